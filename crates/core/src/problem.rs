@@ -1,0 +1,55 @@
+//! Trouble, in the form that an operator reads.
+
+use std::fmt;
+
+use serde::Serialize;
+
+/// Names the object and the cause, and where there is one, the next command.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Problem {
+    /// One line: lower case, no full stop.
+    pub summary: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub details: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next: Option<String>,
+}
+
+impl Problem {
+    pub fn new(summary: impl Into<String>) -> Self {
+        Self { summary: summary.into(), details: Vec::new(), next: None }
+    }
+
+    #[must_use]
+    pub fn detail(mut self, line: impl Into<String>) -> Self {
+        self.details.push(line.into());
+        self
+    }
+
+    #[must_use]
+    pub fn details(mut self, lines: impl IntoIterator<Item = String>) -> Self {
+        self.details.extend(lines);
+        self
+    }
+
+    #[must_use]
+    pub fn next(mut self, action: impl Into<String>) -> Self {
+        self.next = Some(action.into());
+        self
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.summary)?;
+        for line in &self.details {
+            write!(f, "\n  {line}")?;
+        }
+        if let Some(next) = &self.next {
+            write!(f, "\n  next: {next}")?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Problem {}
