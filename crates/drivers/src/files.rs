@@ -1,0 +1,145 @@
+//! Reading files, and writing them so that a crash leaves the old content or the new.
+
+use std::ffi::OsString;
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action} {}: {cause}", path.display())]
+pub struct FileError {
+    pub action: &'static str,
+    pub path: PathBuf,
+    pub cause: io::Error,
+}
+
+/// For `map_err`: names the operation and the file.
+pub(crate) fn failed<E: Into<io::Error>>(
+    action: &'static str,
+    path: &Path,
+) -> impl FnOnce(E) -> FileError {
+    move |cause| FileError { action, path: path.to_owned(), cause: cause.into() }
+}
+
+pub(crate) fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+pub fn read(path: &Path) -> Result<String, FileError> {
+    fs::read_to_string(path).map_err(failed("read", path))
+}
+
+pub fn read_optional(path: &Path) -> Result<Option<String>, FileError> {
+    optional(fs::read_to_string(path)).map_err(failed("read", path))
+}
+
+/// Whether the name is taken, if only by a dangling link.
+pub fn exists(path: &Path) -> Result<bool, FileError> {
+    Ok(optional(fs::symlink_metadata(path)).map_err(failed("look at", path))?.is_some())
+}
+
+/// The path with every link resolved.
+pub fn resolve(path: &Path) -> Result<Option<PathBuf>, FileError> {
+    optional(fs::canonicalize(path)).map_err(failed("resolve", path))
+}
+
+pub fn modified(path: &Path) -> Result<Option<jiff::Timestamp>, FileError> {
+    let time = fs::metadata(path).and_then(|metadata| metadata.modified());
+    optional(time.and_then(|time| time.try_into().map_err(io::Error::other)))
+        .map_err(failed("look at", path))
+}
+
+/// A folder's entries, sorted. It looks at none of them, so a hung mount among them is harmless.
+pub fn list(dir: &Path) -> Result<Option<Vec<PathBuf>>, FileError> {
+    let Some(entries) = optional(fs::read_dir(dir)).map_err(failed("list", dir))? else {
+        return Ok(None);
+    };
+    let mut paths = entries
+        .map(|entry| entry.map(|entry| entry.path()))
+        .collect::<io::Result<Vec<_>>>()
+        .map_err(failed("list", dir))?;
+    paths.sort();
+    Ok(Some(paths))
+}
+
+/// Makes a folder with `mode`, and missing parents with 0755. An existing one keeps its mode.
+pub fn create_dir(path: &Path, mode: u32) -> Result<(), FileError> {
+    if path.as_os_str().is_empty() || path.is_dir() {
+        return Ok(());
+    }
+    create_dir(parent(path), 0o755)?;
+    match DirBuilder::new().mode(mode).create(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists && path.is_dir() => return Ok(()),
+        result => result.map_err(failed("create", path))?,
+    }
+    // The umask has no say in what the cluster's components can read.
+    fs::set_permissions(path, Permissions::from_mode(mode)).map_err(failed("create", path))?;
+    sync_dir(parent(path))
+}
+
+/// Replaces `path` atomically and durably.
+pub fn write(path: &Path, contents: impl AsRef<[u8]>, mode: u32) -> Result<(), FileError> {
+    create_dir(parent(path), 0o755)?;
+    let draft = draft_of(path);
+    let attempt = || {
+        optional(fs::remove_file(&draft))?;
+        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+        file.write_all(contents.as_ref())?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.sync_all()?;
+        fs::rename(&draft, path)
+    };
+    if let Err(cause) = attempt() {
+        // The write's own error is the one worth reporting.
+        let _ = fs::remove_file(&draft);
+        return Err(failed("write", path)(cause));
+    }
+    sync_dir(parent(path))
+}
+
+/// Where the next content of `path` is put together. The leading dot hides it from the kubelet,
+/// and the fixed name lets the next run reclaim what a killed one left.
+pub fn draft_of(path: &Path) -> PathBuf {
+    let mut name = OsString::from(".");
+    name.push(path.file_name().unwrap_or_default());
+    name.push(".kubetide-draft");
+    path.with_file_name(name)
+}
+
+pub(crate) fn parent(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+pub(crate) fn sync_dir(dir: &Path) -> Result<(), FileError> {
+    File::open(dir).and_then(|dir| dir.sync_all()).map_err(failed("sync", dir))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_sets_the_mode_and_reclaims_a_stale_draft() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("a/b/key");
+        write(&path, "one", 0o644).unwrap();
+        fs::write(draft_of(&path), "half").unwrap();
+        write(&path, "two", 0o600).unwrap();
+        assert_eq!(read(&path).unwrap(), "two");
+        assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
+        assert_eq!(list(parent(&path)).unwrap(), Some(vec![path]));
+    }
+
+    #[test]
+    fn unreadable_is_not_absent() {
+        let dir = tempfile::tempdir().unwrap();
+        assert_eq!(read_optional(&dir.path().join("none")).unwrap(), None);
+        let error = read_optional(dir.path()).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("cannot read {}", dir.path().display())), "{error}");
+    }
+}

@@ -1,0 +1,78 @@
+//! Running one of the host's own programs, under a deadline.
+
+use std::io;
+use std::process::Stdio;
+use std::time::Duration;
+
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+/// Boot scripts and cron often run with a `PATH` that lacks these.
+const SYSTEM_DIRS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+#[derive(Debug, thiserror::Error)]
+pub enum ProgramError {
+    #[error("{program} is not installed")]
+    Missing { program: String },
+    #[error("cannot run `{command}`: {cause}")]
+    Io { command: String, cause: io::Error },
+    #[error("`{command}` did not finish within {} s", limit.as_secs())]
+    TimedOut { command: String, limit: Duration },
+    #[error("`{command}` failed: {message}")]
+    Failed { command: String, code: Option<i32>, stdout: String, message: String },
+}
+
+/// Runs `argv` with no shell, and returns what it printed.
+pub async fn run(argv: &[&str], input: &str, limit: Duration) -> Result<String, ProgramError> {
+    let command = argv.join(" ");
+    let (program, arguments) = argv.split_first().unwrap_or((&"", &[]));
+    let spawned = Command::new(program)
+        .args(arguments)
+        .env("PATH", search_path())
+        .env("LC_ALL", "C")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .kill_on_drop(true)
+        .spawn();
+    let mut child = match spawned {
+        Ok(child) => child,
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+            return Err(ProgramError::Missing { program: (*program).to_owned() });
+        }
+        Err(cause) => return Err(ProgramError::Io { command, cause }),
+    };
+    let stdin = child.stdin.take();
+    let feed = async {
+        if let Some(mut stdin) = stdin {
+            // A program that stops reading says why through its exit status.
+            let _ = stdin.write_all(input.as_bytes()).await;
+        }
+    };
+    let finished = async { tokio::join!(feed, child.wait_with_output()).1 };
+    let output = match tokio::time::timeout(limit, finished).await {
+        Ok(Ok(output)) => output,
+        Ok(Err(cause)) => return Err(ProgramError::Io { command, cause }),
+        Err(_) => return Err(ProgramError::TimedOut { command, limit }),
+    };
+    let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
+    if output.status.success() {
+        return Ok(stdout);
+    }
+    let message = match String::from_utf8_lossy(&output.stderr).trim() {
+        "" => output.status.to_string(),
+        stderr => stderr.to_owned(),
+    };
+    Err(ProgramError::Failed { command, code: output.status.code(), stdout, message })
+}
+
+pub fn is_installed(program: &str) -> bool {
+    std::env::split_paths(&search_path()).any(|dir| dir.join(program).is_file())
+}
+
+fn search_path() -> String {
+    match std::env::var("PATH") {
+        Ok(path) if !path.is_empty() => format!("{path}:{SYSTEM_DIRS}"),
+        _ => SYSTEM_DIRS.to_owned(),
+    }
+}
