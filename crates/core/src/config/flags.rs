@@ -1,0 +1,102 @@
+//! What the command line and the host contribute to a configuration.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::Problem;
+use crate::names::{CaPin, CriSocket, HostPort, NodeName};
+use crate::token::{BootstrapToken, CertificateKey};
+use crate::version::KubernetesVersion;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HostDefaults {
+    pub hostname: String,
+    /// The address of the interface with the default route.
+    pub default_address: Option<IpAddr>,
+    pub kubelet_version: Option<KubernetesVersion>,
+    /// Those of [`CriSocket::well_known`] that were found.
+    pub cri_sockets: Vec<CriSocket>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct InitFlags {
+    pub apiserver_advertise_address: Option<IpAddr>,
+    pub apiserver_bind_port: Option<u16>,
+    pub apiserver_cert_extra_sans: Vec<String>,
+    pub cert_dir: Option<PathBuf>,
+    pub certificate_key: Option<CertificateKey>,
+    /// Text, because the port is optional.
+    pub control_plane_endpoint: Option<String>,
+    pub cri_socket: Option<CriSocket>,
+    /// `Name=true,Other=false`.
+    pub feature_gates: Option<String>,
+    pub image_repository: Option<String>,
+    /// A version, or a label such as `stable-1`.
+    pub kubernetes_version: Option<String>,
+    pub node_name: Option<NodeName>,
+    /// One subnet, or two with a comma.
+    pub pod_network_cidr: Option<String>,
+    pub service_cidr: Option<String>,
+    pub service_dns_domain: Option<String>,
+    pub token: Option<BootstrapToken>,
+    pub token_ttl: Option<Duration>,
+    pub ignore_preflight_errors: Vec<String>,
+    pub skip_phases: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct JoinFlags {
+    pub api_server_endpoint: Option<HostPort>,
+    pub token: Option<BootstrapToken>,
+    pub discovery_token: Option<BootstrapToken>,
+    pub discovery_token_ca_cert_hash: Vec<CaPin>,
+    pub discovery_token_unsafe_skip_ca_verification: bool,
+    pub discovery_file: Option<String>,
+    pub tls_bootstrap_token: Option<BootstrapToken>,
+    pub control_plane: bool,
+    pub certificate_key: Option<CertificateKey>,
+    pub apiserver_advertise_address: Option<IpAddr>,
+    pub apiserver_bind_port: Option<u16>,
+    pub cri_socket: Option<CriSocket>,
+    pub node_name: Option<NodeName>,
+    pub ignore_preflight_errors: Vec<String>,
+    pub skip_phases: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ResetFlags {
+    pub cert_dir: Option<PathBuf>,
+    pub cleanup_tmp_dir: bool,
+    pub cri_socket: Option<CriSocket>,
+    pub force: bool,
+    pub ignore_preflight_errors: Vec<String>,
+    pub skip_phases: Vec<String>,
+}
+
+/// Refuses the flags that were given, of those that a configuration file replaces.
+pub(super) fn refuse_beside_config(flags: &[(&str, bool)]) -> Result<(), Problem> {
+    let given: Vec<_> = flags.iter().filter(|(_, given)| *given).map(|(name, _)| *name).collect();
+    if given.is_empty() {
+        return Ok(());
+    }
+    Err(Problem::new(format!("--config cannot be combined with --{}", given.join(", --")))
+        .next("move those settings into the configuration file"))
+}
+
+pub(super) fn parse_feature_gates(text: &str) -> Result<BTreeMap<String, bool>, Problem> {
+    let gate = |pair: &str| {
+        let (name, value) = pair.split_once('=')?;
+        let enabled = match value.trim() {
+            "1" | "t" | "T" | "true" | "True" | "TRUE" => true,
+            "0" | "f" | "F" | "false" | "False" | "FALSE" => false,
+            _ => return None,
+        };
+        Some((name.trim().to_owned(), enabled))
+    };
+    let invalid =
+        |pair| Problem::new(format!("--feature-gates: {pair:?} is not NAME=true or NAME=false"));
+    let pairs = text.split(',').filter(|pair| !pair.is_empty());
+    pairs.map(|pair| gate(pair).ok_or_else(|| invalid(pair))).collect()
+}

@@ -1,0 +1,373 @@
+//! Configuration after flags, file and defaults have been merged and checked.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::Problem;
+use crate::names::{CaPin, CriSocket, HostPort, NodeName, serde_as_text};
+use crate::releases::Release;
+use crate::token::{BootstrapToken, CertificateKey, TokenSpec};
+use crate::version::KubernetesVersion;
+
+pub const DEFAULT_BIND_PORT: u16 = 6443;
+pub const DEFAULT_IMAGE_REPOSITORY: &str = "registry.k8s.io";
+pub const CONTROL_PLANE_ROLE: &str = "node-role.kubernetes.io/control-plane";
+
+/// Declares an enum whose variants are fixed words in a configuration file.
+macro_rules! keywords {
+    ($type:ident { $($variant:ident = $word:literal),+ $(,)? }) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $type { $($variant),+ }
+
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $word),+ })
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = Problem;
+
+            fn from_str(text: &str) -> Result<Self, Problem> {
+                match text {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err(Problem::new(format!("{text:?} is not one of {}", [$($word),+].join(", ")))),
+                }
+            }
+        }
+
+        serde_as_text!($type);
+    };
+}
+
+keywords!(PullPolicy { Always = "Always", IfNotPresent = "IfNotPresent", Never = "Never" });
+keywords!(KeyAlgorithm {
+    Rsa2048 = "RSA-2048",
+    Rsa3072 = "RSA-3072",
+    Rsa4096 = "RSA-4096",
+    EcdsaP256 = "ECDSA-P256",
+    EcdsaP384 = "ECDSA-P384",
+});
+keywords!(UnmountFlag {
+    Force = "MNT_FORCE",
+    Detach = "MNT_DETACH",
+    Expire = "MNT_EXPIRE",
+    NoFollow = "UMOUNT_NOFOLLOW",
+});
+keywords!(TaintEffect {
+    NoSchedule = "NoSchedule",
+    PreferNoSchedule = "PreferNoSchedule",
+    NoExecute = "NoExecute",
+});
+keywords!(PathType {
+    DirectoryOrCreate = "DirectoryOrCreate",
+    Directory = "Directory",
+    FileOrCreate = "FileOrCreate",
+    File = "File",
+    Socket = "Socket",
+    CharDevice = "CharDevice",
+    BlockDevice = "BlockDevice",
+});
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct InitConfig {
+    pub cluster: ClusterConfig,
+    pub node: NodeRegistration,
+    pub api: SocketAddr,
+    pub tokens: Vec<TokenSpec>,
+    pub certificate_key: Option<CertificateKey>,
+    pub kubelet: ComponentConfig,
+    pub proxy: ComponentConfig,
+    pub skip_phases: Vec<String>,
+    pub timeouts: Timeouts,
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct JoinConfig {
+    pub node: NodeRegistration,
+    pub discovery: Discovery,
+    /// With token discovery, always set: it defaults to the discovery token.
+    pub tls_bootstrap_token: Option<BootstrapToken>,
+    pub ca_cert_path: PathBuf,
+    pub control_plane: Option<JoinControlPlane>,
+    pub skip_phases: Vec<String>,
+    pub timeouts: Timeouts,
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Discovery {
+    /// `pins` is empty only if the user chose to skip verification.
+    Token { endpoint: HostPort, token: BootstrapToken, pins: Vec<CaPin> },
+    /// A path, or an `https://` URL.
+    File { path: String },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct JoinControlPlane {
+    pub api: SocketAddr,
+    pub certificate_key: Option<CertificateKey>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ResetConfig {
+    /// Only if the user named one.
+    pub cri_socket: Option<CriSocket>,
+    /// Only if the user named one.
+    pub certificates_dir: Option<PathBuf>,
+    pub cleanup_tmp_dir: bool,
+    pub force: bool,
+    pub dry_run: bool,
+    pub ignore_preflight_errors: Vec<String>,
+    pub skip_phases: Vec<String>,
+    pub unmount_flags: Vec<UnmountFlag>,
+    pub timeouts: Timeouts,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeRegistration {
+    pub name: NodeName,
+    pub cri_socket: CriSocket,
+    pub taints: Vec<Taint>,
+    pub kubelet_extra_args: Vec<Arg>,
+    /// In lower case.
+    pub ignore_preflight_errors: Vec<String>,
+    pub image_pull_policy: PullPolicy,
+    pub image_pull_serial: bool,
+}
+
+/// Serialises as in a Node's `spec.taints`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Taint {
+    pub key: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub value: String,
+    pub effect: TaintEffect,
+}
+
+impl Taint {
+    pub fn control_plane() -> Self {
+        Self {
+            key: CONTROL_PLANE_ROLE.into(),
+            value: String::new(),
+            effect: TaintEffect::NoSchedule,
+        }
+    }
+}
+
+impl fmt::Display for Taint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let equals = if self.value.is_empty() { "" } else { "=" };
+        write!(f, "{}{equals}{}:{}", self.key, self.value, self.effect)
+    }
+}
+
+/// A program's `--name=value`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Arg {
+    pub name: String,
+    pub value: String,
+}
+
+impl Arg {
+    pub fn new(name: impl Into<String>, value: impl ToString) -> Self {
+        Self { name: name.into(), value: value.to_string() }
+    }
+
+    /// The value that a program would use: the last one given.
+    pub fn last<'a>(args: &'a [Self], name: &str) -> Option<&'a str> {
+        args.iter().rfind(|arg| arg.name == name).map(|arg| arg.value.as_str())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Timeouts {
+    pub control_plane_component_health_check: Duration,
+    pub kubelet_health_check: Duration,
+    pub kubernetes_api_call: Duration,
+    pub etcd_api_call: Duration,
+    pub tls_bootstrap: Duration,
+    pub discovery: Duration,
+    pub upgrade_manifests: Duration,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self {
+            control_plane_component_health_check: Duration::from_mins(4),
+            kubelet_health_check: Duration::from_mins(4),
+            kubernetes_api_call: Duration::from_mins(1),
+            etcd_api_call: Duration::from_mins(2),
+            tls_bootstrap: Duration::from_mins(5),
+            discovery: Duration::from_mins(5),
+            upgrade_manifests: Duration::from_mins(5),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ClusterConfig {
+    pub kubernetes_version: KubernetesVersion,
+    pub cluster_name: String,
+    pub control_plane_endpoint: Option<HostPort>,
+    pub certificates_dir: PathBuf,
+    pub image_repository: String,
+    pub networking: Networking,
+    pub etcd: Etcd,
+    pub api_server: ComponentExtras,
+    pub api_server_cert_sans: Vec<String>,
+    pub controller_manager: ComponentExtras,
+    pub scheduler: ComponentExtras,
+    pub encryption_algorithm: KeyAlgorithm,
+    pub certificate_validity: Duration,
+    pub ca_certificate_validity: Duration,
+    pub feature_gates: BTreeMap<String, bool>,
+    pub dns: Dns,
+    pub proxy: Proxy,
+}
+
+impl ClusterConfig {
+    /// Where clients reach the cluster, given this node's own API server.
+    pub fn endpoint(&self, api: SocketAddr) -> HostPort {
+        self.control_plane_endpoint.clone().unwrap_or_else(|| api.into())
+    }
+
+    /// The row for this cluster's version, with its feature gates applied.
+    pub fn release(&self) -> Release {
+        let mut release = Release::of(&self.kubernetes_version);
+        if let Some(&enabled) = self.feature_gates.get("NodeLocalCRISocket") {
+            release.instance_config = enabled;
+        }
+        if let Some(&enabled) = self.feature_gates.get("ControlPlaneKubeletLocalMode") {
+            release.kubelet_local_mode = enabled;
+        }
+        release
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Networking {
+    /// One subnet, or one of each family with the primary first.
+    pub service_subnets: Vec<IpNet>,
+    pub pod_subnets: Vec<IpNet>,
+    pub dns_domain: String,
+}
+
+impl Networking {
+    /// The address of the `kubernetes` Service.
+    pub fn api_service_address(&self) -> Option<IpAddr> {
+        self.service_address(1)
+    }
+
+    pub fn dns_service_address(&self) -> Option<IpAddr> {
+        self.service_address(10)
+    }
+
+    fn service_address(&self, index: u8) -> Option<IpAddr> {
+        let subnet = self.service_subnets.first()?;
+        let address = match subnet.network() {
+            IpAddr::V4(base) => IpAddr::V4(base.to_bits().checked_add(index.into())?.into()),
+            IpAddr::V6(base) => IpAddr::V6(base.to_bits().checked_add(index.into())?.into()),
+        };
+        subnet.contains(&address).then_some(address)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Etcd {
+    Local(LocalEtcd),
+    External(ExternalEtcd),
+}
+
+impl Etcd {
+    pub fn local(&self) -> Option<&LocalEtcd> {
+        match self {
+            Self::Local(local) => Some(local),
+            Self::External(_) => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct LocalEtcd {
+    pub data_dir: PathBuf,
+    pub image: ImageOverride,
+    pub extra_args: Vec<Arg>,
+    pub extra_envs: Vec<EnvVar>,
+    pub server_cert_sans: Vec<String>,
+    pub peer_cert_sans: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ExternalEtcd {
+    pub endpoints: Vec<String>,
+    pub ca_file: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ImageOverride {
+    pub repository: Option<String>,
+    pub tag: Option<String>,
+}
+
+/// What the user adds to a control-plane pod.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ComponentExtras {
+    pub extra_args: Vec<Arg>,
+    pub extra_envs: Vec<EnvVar>,
+    pub extra_volumes: Vec<HostMount>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EnvVar {
+    pub name: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub value: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub value_from: Option<Value>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HostMount {
+    pub name: String,
+    pub host_path: String,
+    pub mount_path: String,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub read_only: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path_type: Option<PathType>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Dns {
+    pub disabled: bool,
+    pub image: ImageOverride,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Proxy {
+    pub disabled: bool,
+}
+
+/// A KubeletConfiguration or KubeProxyConfiguration. It stays untyped so that fields of any
+/// release, and explicit zeros, reach the program that reads them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ComponentConfig {
+    pub document: Value,
+    /// kubeadm regenerates a stored configuration only if the user wrote none of it.
+    pub user_supplied: bool,
+}
