@@ -3,13 +3,16 @@
 
 pub mod config;
 pub mod fact;
+pub mod kubeconfig;
 pub mod names;
 pub mod paths;
 pub mod problem;
 pub mod releases;
+pub mod render;
 pub mod secret;
 pub mod token;
 pub mod version;
+pub mod yaml;
 
 pub use fact::Fact;
 pub use problem::Problem;

@@ -1,8 +1,23 @@
 //! kubeadm's configuration: files and flags in, checked and defaulted values out.
 
+mod cluster;
+mod component;
+mod document;
 pub mod duration;
+mod file;
 mod flags;
+mod init;
+mod join;
 mod model;
+mod node;
+mod reset;
+mod schema;
+mod settings;
+#[cfg(test)]
+pub(crate) mod tests;
+mod validate;
 
+pub(crate) use cluster::{compact, subnet_list};
+pub use file::ConfigFile;
 pub use flags::{HostDefaults, InitFlags, JoinFlags, ResetFlags};
 pub use model::*;

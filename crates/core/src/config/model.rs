@@ -307,6 +307,19 @@ pub struct LocalEtcd {
     pub peer_cert_sans: Vec<String>,
 }
 
+impl Default for LocalEtcd {
+    fn default() -> Self {
+        Self {
+            data_dir: crate::paths::DEFAULT_ETCD_DIR.into(),
+            image: ImageOverride::default(),
+            extra_args: Vec::new(),
+            extra_envs: Vec::new(),
+            server_cert_sans: Vec::new(),
+            peer_cert_sans: Vec::new(),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ExternalEtcd {
     pub endpoints: Vec<String>,

@@ -1,0 +1,200 @@
+//! A configuration file: its documents, sorted by kind and checked against their schemas.
+
+use std::collections::BTreeMap;
+
+use super::document::{ApiVersion, Document};
+use super::schema::{self, Shape, Strays};
+use crate::token::TokenSpec;
+use crate::{Problem, yaml};
+
+pub(super) const KUBELET_API: &str = "kubelet.config.k8s.io/v1beta1";
+pub(super) const PROXY_API: &str = "kubeproxy.config.k8s.io/v1alpha1";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Kind {
+    Init,
+    Cluster,
+    Join,
+    Reset,
+    Kubelet,
+    KubeProxy,
+}
+
+impl Kind {
+    const ALL: [Self; 6] =
+        [Self::Init, Self::Cluster, Self::Join, Self::Reset, Self::Kubelet, Self::KubeProxy];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Init => "InitConfiguration",
+            Self::Cluster => "ClusterConfiguration",
+            Self::Join => "JoinConfiguration",
+            Self::Reset => "ResetConfiguration",
+            Self::Kubelet => "KubeletConfiguration",
+            Self::KubeProxy => "KubeProxyConfiguration",
+        }
+    }
+
+    fn shape(self) -> Shape {
+        match self {
+            Self::Init => schema::INIT,
+            Self::Cluster => schema::CLUSTER,
+            Self::Join => schema::JOIN,
+            Self::Reset => schema::RESET,
+            Self::Kubelet | Self::KubeProxy => Shape::Any,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ConfigFile {
+    origin: String,
+    documents: BTreeMap<Kind, Document>,
+    unknown_fields: Vec<String>,
+    warnings: Vec<String>,
+}
+
+impl ConfigFile {
+    /// `origin` names the file in messages.
+    pub fn parse(origin: &str, bytes: &[u8]) -> Result<Self, Problem> {
+        let (file, slips) = Self::parse_with_slips(origin, bytes)?;
+        let mut slips = slips.into_iter();
+        match slips.next() {
+            Some(first) => Err(first.details(slips.map(|slip| slip.summary))),
+            None => Ok(file),
+        }
+    }
+
+    /// Like `parse`, but duplicate keys and misspelt fields only warn, as they do in kubeadm.
+    pub fn parse_leniently(origin: &str, bytes: &[u8]) -> Result<Self, Problem> {
+        let (mut file, slips) = Self::parse_with_slips(origin, bytes)?;
+        file.unknown_fields.extend(slips.into_iter().map(|slip| slip.summary));
+        Ok(file)
+    }
+
+    fn parse_with_slips(origin: &str, bytes: &[u8]) -> Result<(Self, Vec<Problem>), Problem> {
+        let stream = yaml::parse_stream(origin, bytes)?;
+        let mut file = Self {
+            origin: origin.to_owned(),
+            documents: BTreeMap::new(),
+            unknown_fields: Vec::new(),
+            warnings: Vec::new(),
+        };
+        let mut slips = Vec::from_iter(stream.duplicate_key);
+        for document in stream.documents {
+            slips.extend(file.add(Document::from_yaml(origin, document))?);
+        }
+        if file.documents.values().any(|document| document.api_version == ApiVersion::V1beta3) {
+            file.warnings.push(format!("{origin}: {} is deprecated", ApiVersion::V1beta3));
+        }
+        Ok((file, slips))
+    }
+
+    /// Returns the document's misspelt fields.
+    fn add(&mut self, mut document: Document) -> Result<Vec<Problem>, Problem> {
+        let Some((kind, api_version)) = identify(&document)? else {
+            let kind = document.root().get("kind");
+            self.warnings.push(kind.problem(format!("ignoring {}", kind.value)).summary);
+            return Ok(Vec::new());
+        };
+        if self.documents.contains_key(&kind) {
+            return Err(document.root().problem(format!("a second {}", kind.name())));
+        }
+        document.api_version = api_version;
+        let mut strays = Strays::default();
+        schema::check(&document.root(), kind.shape(), &mut strays)?;
+        // A field of the other API version must not take effect after a warning says it is unknown.
+        for (parent, key) in &strays.places {
+            if let Some(parent) = document.value.pointer_mut(parent).and_then(|p| p.as_object_mut())
+            {
+                parent.remove(key);
+            }
+        }
+        self.unknown_fields.extend(strays.unknown.into_iter().map(|problem| problem.summary));
+        self.documents.insert(kind, document);
+        Ok(strays.near_misses)
+    }
+
+    /// One line for each field that is ignored because kubeadm does not have it.
+    pub fn unknown_fields(&self) -> &[String] {
+        &self.unknown_fields
+    }
+
+    /// The tokens of the InitConfiguration, or one default token.
+    pub fn bootstrap_tokens(&self) -> Result<Vec<TokenSpec>, Problem> {
+        self.require(&[Kind::Init, Kind::Cluster])?;
+        super::init::read_tokens(&self.document(Kind::Init).root().get("bootstrapTokens"))
+    }
+
+    /// An absent document is an empty one.
+    pub(super) fn document(&self, kind: Kind) -> Document {
+        self.documents.get(&kind).cloned().unwrap_or_default()
+    }
+
+    pub(super) fn require(&self, any_of: &[Kind]) -> Result<(), Problem> {
+        if any_of.iter().any(|kind| self.documents.contains_key(kind)) {
+            return Ok(());
+        }
+        let names: Vec<_> = any_of.iter().map(|kind| kind.name()).collect();
+        Err(Problem::new(format!("{} has no {}", self.origin, names.join(" or "))))
+    }
+
+    /// What to tell the user of a command that reads the `used` kinds.
+    pub(super) fn warnings(&self, used: &[Kind]) -> Vec<String> {
+        let unused = self.documents.iter().filter(|(kind, _)| !used.contains(kind));
+        let unused = unused.map(|(kind, document)| {
+            document.root().problem(format!("this command does not read {}", kind.name())).summary
+        });
+        self.warnings.iter().chain(&self.unknown_fields).cloned().chain(unused).collect()
+    }
+}
+
+/// `None` for a kind that no command reads.
+fn identify(document: &Document) -> Result<Option<(Kind, ApiVersion)>, Problem> {
+    let root = document.root();
+    let (version_field, kind_field) = (root.get("apiVersion"), root.get("kind"));
+    let (Some(version), Some(name)) = (version_field.text(), kind_field.text()) else {
+        return Err(root.problem("a document needs both apiVersion and kind"));
+    };
+    if version.starts_with("kubetide.dev/") {
+        return Err(version_field.problem("kubetide.dev documents are not supported yet"));
+    }
+    let Some(kind) = Kind::ALL.into_iter().find(|kind| kind.name() == name) else {
+        let lower = name.to_ascii_lowercase();
+        let is_near = |kind: &Kind| {
+            lower.len() < 32 && strsim::osa_distance(&lower, &kind.name().to_ascii_lowercase()) <= 2
+        };
+        return match Kind::ALL.into_iter().find(is_near) {
+            Some(kind) => {
+                Err(kind_field.problem(format!("unknown kind; did you mean {}?", kind.name())))
+            }
+            None => Ok(None),
+        };
+    };
+    let current = ApiVersion::V1beta4.to_string();
+    let wanted = match kind {
+        Kind::Kubelet => KUBELET_API,
+        Kind::KubeProxy => PROXY_API,
+        _ => &current,
+    };
+    if version == wanted {
+        return Ok(Some((kind, ApiVersion::V1beta4)));
+    }
+    let in_v1beta3 = matches!(kind, Kind::Init | Kind::Cluster | Kind::Join);
+    if in_v1beta3 && version == ApiVersion::V1beta3.to_string() {
+        return Ok(Some((kind, ApiVersion::V1beta3)));
+    }
+    let problem = version_field.problem(format!("{name} of {version:?} is not supported"));
+    let migrator = match version.strip_prefix("kubeadm.k8s.io/") {
+        Some("v1alpha1") => "1.11",
+        Some("v1alpha2") => "1.12",
+        Some("v1alpha3") => "1.14",
+        Some("v1beta1") => "1.15",
+        Some("v1beta2") => "1.22",
+        _ => return Err(problem.next(format!("write it as {wanted}"))),
+    };
+    Err(problem.next(format!(
+        "rewrite it as {wanted}, or with kubeadm {migrator} run: \
+         kubeadm config migrate --old-config OLD --new-config NEW"
+    )))
+}

@@ -1,0 +1,186 @@
+//! Reads the parts that init, join and reset have in common.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::document::Field;
+use super::{Arg, DEFAULT_BIND_PORT, HostDefaults, NodeRegistration, PullPolicy, Taint, Timeouts};
+use crate::Problem;
+use crate::names::{CriSocket, NodeName, is_dns_name};
+
+/// The flags about a node that are allowed beside `--config`.
+pub(super) struct NodeFlags<'a> {
+    pub name: Option<&'a NodeName>,
+    pub ignore_preflight_errors: &'a [String],
+}
+
+pub(super) fn read_node(
+    node: &Field,
+    flags: &NodeFlags,
+    is_control_plane: bool,
+    host: &HostDefaults,
+) -> Result<NodeRegistration, Problem> {
+    let kubelet_extra_args = read_kubelet_args(&node.get("kubeletExtraArgs"))?;
+    let taints = node.get("taints");
+    let taints = match taints.is_set() {
+        true => taints.items().iter().map(read_taint).collect::<Result<_, _>>()?,
+        false => Vec::from_iter(is_control_plane.then(Taint::control_plane)),
+    };
+    Ok(NodeRegistration {
+        name: read_name(node, flags.name, &kubelet_extra_args, host)?,
+        cri_socket: node.get("criSocket").parse()?.map_or_else(|| detected_socket(host), Ok)?,
+        taints,
+        kubelet_extra_args,
+        ignore_preflight_errors: ignored_checks(
+            &node.get("ignorePreflightErrors"),
+            flags.ignore_preflight_errors,
+        )?,
+        image_pull_policy: node.get("imagePullPolicy").parse()?.unwrap_or(PullPolicy::IfNotPresent),
+        image_pull_serial: node.get("imagePullSerial").value.as_bool().unwrap_or(true),
+    })
+}
+
+/// The kubelet registers under its `--hostname-override`, so everything else must use that name.
+fn read_name(
+    node: &Field,
+    flag: Option<&NodeName>,
+    kubelet_args: &[Arg],
+    host: &HostDefaults,
+) -> Result<NodeName, Problem> {
+    let args = node.get("kubeletExtraArgs");
+    let forced = Arg::last(kubelet_args, "hostname-override").filter(|name| !name.is_empty());
+    let forced = forced.map(str::parse::<NodeName>).transpose().map_err(|p| args.locate(p))?;
+    match (flag.cloned().or(node.get("name").parse()?), forced) {
+        (Some(name), Some(forced)) if name != forced => {
+            Err(args
+                .problem(format!("hostname-override is {forced}, but the node's name is {name}")))
+        }
+        (Some(name), _) | (None, Some(name)) => Ok(name),
+        (None, None) => host.hostname.parse().map_err(|problem: Problem| {
+            problem.next("change the host's name, or name the node with --node-name")
+        }),
+    }
+}
+
+fn detected_socket(host: &HostDefaults) -> Result<CriSocket, Problem> {
+    match host.cri_sockets.as_slice() {
+        [] => Ok(CriSocket::containerd()),
+        [only] => Ok(only.clone()),
+        several => Err(Problem::new("this host has more than one container runtime")
+            .details(several.iter().map(CriSocket::to_string))
+            .next("choose one with --cri-socket or nodeRegistration.criSocket")),
+    }
+}
+
+fn read_taint(taint: &Field) -> Result<Taint, Problem> {
+    let is_word = |text: &str| {
+        text.len() <= 63
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            && text.trim_matches(['-', '_', '.']) == text
+    };
+    let (key, value) = (taint.get("key").required_text()?, taint.get("value").text_or(""));
+    let (prefix, name) = key.split_once('/').map_or((None, key.as_str()), |(p, n)| (Some(p), n));
+    if name.is_empty() || !is_word(name) || !is_word(&value) || !prefix.is_none_or(is_dns_name) {
+        return Err(taint.problem("a taint's key and value follow the rules for labels"));
+    }
+    if taint.get("timeAdded").is_set() {
+        return Err(taint.get("timeAdded").problem("is not supported yet"));
+    }
+    Ok(Taint { key, value, effect: taint.get("effect").required()? })
+}
+
+/// From either form: v1beta3's map, in the order of its names, or v1beta4's list.
+pub(super) fn read_args(args: &Field) -> Result<Vec<Arg>, Problem> {
+    let mut read: Vec<_> =
+        args.entries().iter().map(|(name, value)| Arg::new(*name, value.text_or(""))).collect();
+    read.sort();
+    for arg in args.items() {
+        read.push(Arg::new(arg.get("name").required_text()?, arg.get("value").text_or("")));
+    }
+    if read.iter().any(|arg| arg.name.is_empty() || arg.name.starts_with('-')) {
+        return Err(args.problem("write each argument's name without its leading dashes"));
+    }
+    Ok(read)
+}
+
+fn read_kubelet_args(field: &Field) -> Result<Vec<Arg>, Problem> {
+    let args = read_args(field)?;
+    if args.iter().any(|arg| [&arg.name, &arg.value].iter().any(|t| t.contains(char::is_control))) {
+        return Err(
+            field.problem("a kubelet argument cannot hold a line break or control character")
+        );
+    }
+    Ok(args)
+}
+
+pub(super) fn ignored_checks(field: &Field, flag: &[String]) -> Result<Vec<String>, Problem> {
+    let names = field.texts().into_iter().chain(flag.iter().cloned());
+    let mut names: Vec<_> =
+        names.map(|name| name.trim().to_lowercase()).filter(|name| !name.is_empty()).collect();
+    names.sort();
+    names.dedup();
+    if names.len() > 1 && names.iter().any(|name| name == "all") {
+        return Err(Problem::new("the ignored preflight errors list 'all' beside single checks")
+            .next("keep either 'all' or the names, in --ignore-preflight-errors and the file"));
+    }
+    Ok(names)
+}
+
+/// The flag replaces the file's list.
+pub(super) fn skipped_phases(root: &Field, flag: &[String]) -> Vec<String> {
+    let flag: Vec<_> = flag.iter().filter(|phase| !phase.is_empty()).cloned().collect();
+    if flag.is_empty() { root.get("skipPhases").texts() } else { flag }
+}
+
+pub(super) fn read_api_endpoint(field: &Field, host: &HostDefaults) -> Result<SocketAddr, Problem> {
+    let (address_field, port_field) = (field.get("advertiseAddress"), field.get("bindPort"));
+    let given = address_field.read(|text| {
+        text.parse::<IpAddr>().map_err(|_| Problem::new(format!("{text:?} is not an IP address")))
+    })?;
+    // The wildcard address asks for the default one.
+    let default = host
+        .default_address
+        .filter(|default| given.is_none_or(|wildcard| wildcard.is_ipv4() || default.is_ipv6()));
+    let address =
+        given.filter(|address| !address.is_unspecified()).or(default).ok_or_else(|| {
+            Problem::new(
+                "this host has no default route from which to take the API server's address",
+            )
+            .next("set --apiserver-advertise-address or localAPIEndpoint.advertiseAddress")
+        })?;
+    let is_link_local = match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    };
+    if address.is_loopback() || address.is_multicast() || is_link_local {
+        return Err(address_field.problem(format!("other nodes cannot reach {address}")));
+    }
+    let port = match port_field.value.as_i64() {
+        None | Some(0) => DEFAULT_BIND_PORT,
+        Some(port) => port.try_into().map_err(|_| port_field.problem("must be from 1 to 65535"))?,
+    };
+    Ok(SocketAddr::new(address.to_canonical(), port))
+}
+
+pub(super) fn read_timeouts(field: &Field) -> Result<Timeouts, Problem> {
+    let mut timeouts = Timeouts::default();
+    for (name, timeout) in [
+        ("controlPlaneComponentHealthCheck", &mut timeouts.control_plane_component_health_check),
+        ("kubeletHealthCheck", &mut timeouts.kubelet_health_check),
+        ("kubernetesAPICall", &mut timeouts.kubernetes_api_call),
+        ("etcdAPICall", &mut timeouts.etcd_api_call),
+        ("tlsBootstrap", &mut timeouts.tls_bootstrap),
+        ("discovery", &mut timeouts.discovery),
+        ("upgradeManifests", &mut timeouts.upgrade_manifests),
+    ] {
+        *timeout = field.get(name).duration()?.unwrap_or(*timeout);
+    }
+    Ok(timeouts)
+}
+
+pub(super) fn refuse_patches(root: &Field) -> Result<(), Problem> {
+    let patches = root.get("patches");
+    match patches.get("directory").text() {
+        Some(_) => Err(patches.problem("patches are not supported yet")),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,243 @@
+//! The fields of kubeadm's documents, and the check of a document against them.
+
+use serde_json::Value;
+
+use super::document::{ApiVersion, Field};
+use crate::Problem;
+
+#[derive(Clone, Copy)]
+pub(super) enum Shape {
+    Text,
+    Bool,
+    Integer,
+    /// Passed on as it is.
+    Any,
+    List(&'static Shape),
+    Map(&'static Shape),
+    Object(&'static [(&'static str, Shape)]),
+    /// A map in v1beta3, a list of names and values in v1beta4.
+    Args,
+    Only(ApiVersion, &'static Shape),
+}
+
+use ApiVersion::{V1beta3, V1beta4};
+use Shape::{Any, Args, Bool, Integer, List, Map, Object, Only, Text};
+
+const TEXTS: Shape = List(&Text);
+const ARG_LIST: Shape = List(&Object(&[("name", Text), ("value", Text)]));
+const ENVS: Shape =
+    Only(V1beta4, &List(&Object(&[("name", Text), ("value", Text), ("valueFrom", Map(&Any))])));
+const VOLUMES: Shape = List(&Object(&[
+    ("name", Text),
+    ("hostPath", Text),
+    ("mountPath", Text),
+    ("readOnly", Bool),
+    ("pathType", Text),
+]));
+const COMPONENT: Shape =
+    Object(&[("extraArgs", Args), ("extraEnvs", ENVS), ("extraVolumes", VOLUMES)]);
+const API_ENDPOINT: Shape = Object(&[("advertiseAddress", Text), ("bindPort", Integer)]);
+const PATCHES: Shape = Object(&[("directory", Text)]);
+const TAINT: Shape =
+    Object(&[("key", Text), ("value", Text), ("effect", Text), ("timeAdded", Text)]);
+const NODE: Shape = Object(&[
+    ("name", Text),
+    ("criSocket", Text),
+    ("taints", List(&TAINT)),
+    ("kubeletExtraArgs", Args),
+    ("ignorePreflightErrors", TEXTS),
+    ("imagePullPolicy", Text),
+    ("imagePullSerial", Only(V1beta4, &Bool)),
+]);
+const TIMEOUTS: Shape = Object(&[
+    ("controlPlaneComponentHealthCheck", Text),
+    ("kubeletHealthCheck", Text),
+    ("kubernetesAPICall", Text),
+    ("etcdAPICall", Text),
+    ("tlsBootstrap", Text),
+    ("discovery", Text),
+    ("upgradeManifests", Text),
+]);
+const TOKEN: Shape = Object(&[
+    ("token", Text),
+    ("description", Text),
+    ("ttl", Text),
+    ("expires", Text),
+    ("usages", TEXTS),
+    ("groups", TEXTS),
+]);
+
+pub(super) const INIT: Shape = Object(&[
+    ("apiVersion", Text),
+    ("kind", Text),
+    ("bootstrapTokens", List(&TOKEN)),
+    ("dryRun", Only(V1beta4, &Bool)),
+    ("nodeRegistration", NODE),
+    ("localAPIEndpoint", API_ENDPOINT),
+    ("certificateKey", Text),
+    ("skipPhases", TEXTS),
+    ("patches", PATCHES),
+    ("timeouts", Only(V1beta4, &TIMEOUTS)),
+]);
+
+const LOCAL_ETCD: Shape = Object(&[
+    ("imageRepository", Text),
+    ("imageTag", Text),
+    ("dataDir", Text),
+    ("extraArgs", Args),
+    ("extraEnvs", ENVS),
+    ("serverCertSANs", TEXTS),
+    ("peerCertSANs", TEXTS),
+]);
+const EXTERNAL_ETCD: Shape = Object(&[
+    ("endpoints", TEXTS),
+    ("httpEndpoints", Only(V1beta4, &TEXTS)),
+    ("caFile", Text),
+    ("certFile", Text),
+    ("keyFile", Text),
+]);
+const API_SERVER: Shape = Object(&[
+    ("extraArgs", Args),
+    ("extraEnvs", ENVS),
+    ("extraVolumes", VOLUMES),
+    ("certSANs", TEXTS),
+    ("timeoutForControlPlane", Only(V1beta3, &Text)),
+]);
+const DNS: Shape =
+    Object(&[("imageRepository", Text), ("imageTag", Text), ("disabled", Only(V1beta4, &Bool))]);
+
+pub(super) const CLUSTER: Shape = Object(&[
+    ("apiVersion", Text),
+    ("kind", Text),
+    ("etcd", Object(&[("local", LOCAL_ETCD), ("external", EXTERNAL_ETCD)])),
+    ("networking", Object(&[("serviceSubnet", Text), ("podSubnet", Text), ("dnsDomain", Text)])),
+    ("kubernetesVersion", Text),
+    ("controlPlaneEndpoint", Text),
+    ("apiServer", API_SERVER),
+    ("controllerManager", COMPONENT),
+    ("scheduler", COMPONENT),
+    ("dns", DNS),
+    ("proxy", Only(V1beta4, &Object(&[("disabled", Bool)]))),
+    ("certificatesDir", Text),
+    ("imageRepository", Text),
+    ("featureGates", Map(&Bool)),
+    ("clusterName", Text),
+    ("encryptionAlgorithm", Only(V1beta4, &Text)),
+    ("certificateValidityPeriod", Only(V1beta4, &Text)),
+    ("caCertificateValidityPeriod", Only(V1beta4, &Text)),
+]);
+
+const TOKEN_DISCOVERY: Shape = Object(&[
+    ("token", Text),
+    ("apiServerEndpoint", Text),
+    ("caCertHashes", TEXTS),
+    ("unsafeSkipCAVerification", Bool),
+]);
+const DISCOVERY: Shape = Object(&[
+    ("bootstrapToken", TOKEN_DISCOVERY),
+    ("file", Object(&[("kubeConfigPath", Text)])),
+    ("tlsBootstrapToken", Text),
+    ("timeout", Only(V1beta3, &Text)),
+]);
+
+pub(super) const JOIN: Shape = Object(&[
+    ("apiVersion", Text),
+    ("kind", Text),
+    ("dryRun", Only(V1beta4, &Bool)),
+    ("nodeRegistration", NODE),
+    ("caCertPath", Text),
+    ("discovery", DISCOVERY),
+    ("controlPlane", Object(&[("localAPIEndpoint", API_ENDPOINT), ("certificateKey", Text)])),
+    ("skipPhases", TEXTS),
+    ("patches", PATCHES),
+    ("timeouts", Only(V1beta4, &TIMEOUTS)),
+]);
+
+pub(super) const RESET: Shape = Object(&[
+    ("apiVersion", Text),
+    ("kind", Text),
+    ("cleanupTmpDir", Bool),
+    ("certificatesDir", Text),
+    ("criSocket", Text),
+    ("dryRun", Bool),
+    ("force", Bool),
+    ("ignorePreflightErrors", TEXTS),
+    ("skipPhases", TEXTS),
+    ("unmountFlags", TEXTS),
+    ("timeouts", TIMEOUTS),
+]);
+
+/// Fields that the schema lacks.
+#[derive(Default)]
+pub(super) struct Strays {
+    /// Those that were almost certainly meant as a known field.
+    pub near_misses: Vec<Problem>,
+    pub unknown: Vec<Problem>,
+    /// Both kinds, as JSON pointers to the parent and the key there.
+    pub places: Vec<(String, String)>,
+}
+
+/// Fails on a value of the wrong type, which it never quotes.
+pub(super) fn check(field: &Field, shape: Shape, strays: &mut Strays) -> Result<(), Problem> {
+    let expected = match (shape, field.value) {
+        (_, Value::Null) | (Any, _) | (Text, Value::String(_)) | (Bool, Value::Bool(_)) => {
+            return Ok(());
+        }
+        (Integer, number) if number.is_i64() => return Ok(()),
+        (Only(_, inner), _) => return check(field, *inner, strays),
+        (Args, _) if field.api_version() == V1beta3 => return check(field, Map(&Text), strays),
+        (Args, Value::Array(_)) => return check(field, ARG_LIST, strays),
+        (List(item), Value::Array(_)) => {
+            return field.items().iter().try_for_each(|field| check(field, *item, strays));
+        }
+        (Map(item), Value::Object(_)) => {
+            return field.entries().iter().try_for_each(|(_, field)| check(field, *item, strays));
+        }
+        (Object(known), Value::Object(_)) => return check_object(field, known, strays),
+        (Text, Value::Array(_) | Value::Object(_)) => "text",
+        (Text, _) => "text: put the value in quotes",
+        (Bool, _) => "true or false, without quotes",
+        (Integer, _) => "a whole number, without quotes",
+        (Args, _) => "a list of {name, value} in v1beta4",
+        (List(_), _) => "a list",
+        (Map(_) | Object(_), _) => "a mapping",
+    };
+    Err(field.problem(format!("must be {expected}")))
+}
+
+fn check_object(
+    object: &Field,
+    known: &[(&str, Shape)],
+    strays: &mut Strays,
+) -> Result<(), Problem> {
+    for (key, field) in object.entries() {
+        match known.iter().find(|(name, _)| *name == key) {
+            Some((_, Only(version, _))) if *version != object.api_version() => {
+                strays.unknown.push(field.problem(format!("exists only in {version}")));
+            }
+            Some((_, shape)) => {
+                check(&field, *shape, strays)?;
+                continue;
+            }
+            None => match nearest(key, known) {
+                Some(name) => strays
+                    .near_misses
+                    .push(field.problem(format!("unknown field; did you mean {name}?"))),
+                None => strays.unknown.push(field.problem("unknown field")),
+            },
+        }
+        strays.places.push((object.pointer.clone(), key.to_owned()));
+    }
+    Ok(())
+}
+
+/// The known field that differs only in case or by a slip: one edit, or two in a long name.
+fn nearest<'a>(key: &str, known: &[(&'a str, Shape)]) -> Option<&'a str> {
+    let key = key.to_ascii_lowercase();
+    let comparable = known.iter().filter(|(name, _)| name.len().abs_diff(key.len()) <= 2);
+    comparable
+        .map(|(name, _)| (strsim::osa_distance(&key, &name.to_ascii_lowercase()), *name))
+        .filter(|(distance, name)| *distance <= if name.len() < 8 { 1 } else { 2 })
+        .min()
+        .map(|(_, name)| name)
+}

@@ -1,0 +1,134 @@
+//! Rules for a ClusterConfiguration that is well formed. They refuse a new cluster, and only warn
+//! about one that exists.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::document::Field;
+use super::{Arg, ClusterConfig, Etcd, ExternalEtcd};
+use crate::Problem;
+use crate::names::{ImageRef, is_dns_name};
+
+pub(super) fn cluster(cluster: &ClusterConfig, root: &Field) -> Vec<Problem> {
+    let (networking, etcd) = (root.get("networking"), root.get("etcd"));
+    let local = etcd.get("local");
+    let mut checks = vec![
+        service_subnets(&cluster.networking.service_subnets, &networking.get("serviceSubnet")),
+        pod_subnets(cluster, &networking.get("podSubnet")),
+        ensure(
+            is_dns_name(&cluster.networking.dns_domain),
+            &networking.get("dnsDomain"),
+            "must be a DNS name in lower case",
+        ),
+    ];
+    let san_lists = [
+        root.get("apiServer").get("certSANs"),
+        local.get("serverCertSANs"),
+        local.get("peerCertSANs"),
+    ];
+    checks.extend(san_lists.iter().flat_map(Field::items).map(|name| alternative_name(&name)));
+    for owner in [root, &local, &root.get("dns")] {
+        for part in ["imageRepository", "imageTag"] {
+            checks.push(owner.get(part).parse::<ImageRef>().map(drop));
+        }
+    }
+    if let Etcd::External(external) = &cluster.etcd {
+        checks.push(ensure(!local.is_set(), &etcd, "local and external exclude each other"));
+        checks.push(external_etcd(external, &etcd.get("external")));
+    }
+    let gates = root.get("featureGates").entries();
+    checks.extend(gates.iter().map(|(name, gate)| feature_gate(cluster, name, gate)));
+    checks.into_iter().filter_map(Result::err).collect()
+}
+
+fn ensure(holds: bool, field: &Field, rule: &str) -> Result<(), Problem> {
+    if holds { Ok(()) } else { Err(field.problem(rule)) }
+}
+
+fn host_bits(subnet: &IpNet) -> u8 {
+    subnet.max_prefix_len() - subnet.prefix_len()
+}
+
+fn subnets(subnets: &[IpNet], field: &Field) -> Result<(), Problem> {
+    ensure(
+        matches!(subnets, [] | [_] | [IpNet::V4(_), IpNet::V6(_)] | [IpNet::V6(_), IpNet::V4(_)]),
+        field,
+        "must be one subnet, or one IPv4 and one IPv6 subnet",
+    )?;
+    ensure(subnets.iter().all(|net| host_bits(net) >= 4), field, "needs at least 16 addresses")
+}
+
+fn service_subnets(services: &[IpNet], field: &Field) -> Result<(), Problem> {
+    subnets(services, field)?;
+    let fits = services.iter().all(|subnet| host_bits(subnet) <= 20);
+    ensure(fits, field, "is too large: the limit is /12 for IPv4 and /108 for IPv6")
+}
+
+fn pod_subnets(cluster: &ClusterConfig, field: &Field) -> Result<(), Problem> {
+    let pods = &cluster.networking.pod_subnets;
+    subnets(pods, field)?;
+    for subnet in pods {
+        let (family_flag, default) = match subnet {
+            IpNet::V4(_) => ("node-cidr-mask-size-ipv4", "24"),
+            IpNet::V6(_) => ("node-cidr-mask-size-ipv6", "64"),
+        };
+        let arg = |name| Arg::last(&cluster.controller_manager.extra_args, name);
+        let single_stack = arg("node-cidr-mask-size").filter(|_| pods.len() == 1);
+        let mask = single_stack.or(arg(family_flag)).unwrap_or(default);
+        let spare_bits = mask.parse::<u8>().ok().and_then(|m| m.checked_sub(subnet.prefix_len()));
+        if spare_bits.is_none_or(|bits| bits > 16) {
+            return Err(field
+                .problem(format!("{subnet} cannot be divided into a /{mask} for each node"))
+                .detail("a node's mask must be 0 to 16 bits longer than the subnet's")
+                .next(format!(
+                    "change the subnet, or {family_flag} in controllerManager.extraArgs"
+                )));
+        }
+    }
+    Ok(())
+}
+
+fn alternative_name(field: &Field) -> Result<(), Problem> {
+    let valid = field.text().is_none_or(|name| {
+        name.parse::<IpAddr>().is_ok() || is_dns_name(name.strip_prefix("*.").unwrap_or(name))
+    });
+    ensure(valid, field, "must be an IP address, or a DNS name in lower case")
+}
+
+fn external_etcd(etcd: &ExternalEtcd, field: &Field) -> Result<(), Problem> {
+    let has_client = etcd.cert_file.is_some();
+    ensure(has_client == etcd.key_file.is_some(), field, "certFile and keyFile go together")?;
+    ensure(!has_client || etcd.ca_file.is_some(), field, "certFile needs caFile")?;
+    let http = field.get("httpEndpoints");
+    ensure(http.items().is_empty(), &http, "is not supported yet")?;
+    let endpoints = field.get("endpoints");
+    ensure(!etcd.endpoints.is_empty(), &endpoints, "is required")?;
+    let allowed = |url: &String| match url.split_once("://") {
+        Some((scheme, rest)) => !rest.is_empty() && (scheme == "https" || etcd.ca_file.is_none()),
+        None => false,
+    };
+    let rule = "must be URLs, and https:// ones when certificates are given";
+    ensure(etcd.endpoints.iter().all(allowed), &endpoints, rule)
+}
+
+fn feature_gate(cluster: &ClusterConfig, name: &str, gate: &Field) -> Result<(), Problem> {
+    let minor = cluster.kubernetes_version.minor();
+    let supported = match (name, gate.is_true()) {
+        ("PublicKeysECDSA", _) | ("RootlessControlPlane", false) => true,
+        ("ControlPlaneKubeletLocalMode", on) => on || minor < 35,
+        ("NodeLocalCRISocket", on) => on || minor < 36,
+        ("EtcdLearnerMode" | "WaitForAllControlPlaneComponents", on) => on,
+        ("RootlessControlPlane", true) => false,
+        _ => return Err(gate.problem(format!("{name:?} is not one of kubeadm's feature gates"))),
+    };
+    // A gate that the release has dropped would make its kubeadm refuse the stored configuration.
+    let removed_in = match name {
+        "EtcdLearnerMode" => 33,
+        "WaitForAllControlPlaneComponents" => 35,
+        "ControlPlaneKubeletLocalMode" => 36,
+        _ => u32::MAX,
+    };
+    ensure(minor < removed_in, gate, &format!("{name} was removed in 1.{removed_in}"))?;
+    ensure(supported, gate, &format!("{name}={} is not supported yet", gate.is_true()))
+}

@@ -1,0 +1,88 @@
+//! The files from which the kubelet starts.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use serde_json::json;
+
+use super::{HostProfile, RenderedFile, command_line, images};
+use crate::config::{Arg, ClusterConfig, ComponentConfig, NodeRegistration};
+use crate::{paths, yaml};
+
+pub const CRI_SOCKET_ANNOTATION: &str = "kubeadm.alpha.kubernetes.io/cri-socket";
+
+pub fn files(
+    cluster: &ClusterConfig,
+    kubelet: &ComponentConfig,
+    node: &NodeRegistration,
+    is_control_plane: bool,
+    host: &HostProfile,
+) -> Vec<RenderedFile> {
+    let file = |path: &str, contents| RenderedFile { path: path.into(), mode: 0o644, contents };
+    let mut files = vec![file(paths::KUBELET_FLAGS, flags(cluster, node, is_control_plane, host))];
+    let mut config = kubelet.document.clone();
+    // /etc/resolv.conf then names a resolver on the host's loopback, which pods cannot reach.
+    if host.systemd_resolved && config["resolvConf"].is_null() {
+        config["resolvConf"] = json!("/run/systemd/resolve/resolv.conf");
+    }
+    if cluster.release().instance_config {
+        let socket = json!(node.cri_socket);
+        let instance = format!("containerRuntimeEndpoint: {socket}\n");
+        files.push(file(paths::KUBELET_INSTANCE_CONFIG, instance));
+        config["containerRuntimeEndpoint"] = socket;
+    }
+    files.push(file(paths::KUBELET_CONFIG, yaml::to_string(&config)));
+    files
+}
+
+fn flags(
+    cluster: &ClusterConfig,
+    node: &NodeRegistration,
+    is_control_plane: bool,
+    host: &HostProfile,
+) -> String {
+    let release = cluster.release();
+    let mut args = Vec::new();
+    if !release.instance_config {
+        args.push(Arg::new("container-runtime-endpoint", &node.cri_socket));
+    }
+    if release.pod_infra_flag {
+        args.push(Arg::new("pod-infra-container-image", images::pause(cluster)));
+    }
+    if !node.name.as_str().eq_ignore_ascii_case(host.hostname.trim()) {
+        args.push(Arg::new("hostname-override", &node.name));
+    }
+    // A control plane is tainted through the API, together with its labels.
+    if !is_control_plane && !node.taints.is_empty() {
+        let taints: Vec<_> = node.taints.iter().map(ToString::to_string).collect();
+        args.push(Arg::new("register-with-taints", taints.join(",")));
+    }
+    // systemd reads the text twice: as a quoted variable, then as the words of a command line.
+    let words = command_line(cluster, args, &node.kubelet_extra_args);
+    let words: Vec<_> = words.iter().map(|word| escape(word, "\\\"' ")).collect();
+    format!("KUBELET_KUBEADM_ARGS=\"{}\"\n", escape(&words.join(" "), "\\\"$`"))
+}
+
+fn escape(text: &str, special: &str) -> String {
+    text.chars().flat_map(|c| special.contains(c).then_some('\\').into_iter().chain([c])).collect()
+}
+
+/// `None` if the configuration turns the endpoint off.
+pub fn health_url(kubelet: &ComponentConfig) -> Option<String> {
+    let port = kubelet.document["healthzPort"].as_u64().unwrap_or(10248);
+    let port = u16::try_from(port).ok().filter(|&port| port != 0)?;
+    let address = (kubelet.document["healthzBindAddress"].as_str())
+        .and_then(|text| text.parse::<IpAddr>().ok())
+        .filter(|address| !address.is_unspecified())
+        .unwrap_or(Ipv4Addr::LOCALHOST.into());
+    Some(format!("http://{}/healthz", SocketAddr::new(address, port)))
+}
+
+/// What kubeadm expects to find on the Node.
+pub fn node_annotations(
+    cluster: &ClusterConfig,
+    node: &NodeRegistration,
+) -> BTreeMap<String, String> {
+    let socket = (CRI_SOCKET_ANNOTATION.to_owned(), node.cri_socket.to_string());
+    BTreeMap::from_iter((!cluster.release().instance_config).then_some(socket))
+}

@@ -1,0 +1,73 @@
+//! From a configuration to the files, certificates and cluster objects that kubeadm would make.
+
+pub mod certs;
+pub mod images;
+pub mod kubelet;
+pub mod manifests;
+pub mod objects;
+mod pod;
+mod static_pod;
+#[cfg(test)]
+mod tests;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use crate::config::{Arg, ClusterConfig, EnvVar, NodeRegistration, Timeouts};
+
+/// Folders that the links in `/etc/ssl/certs` may lead to, depending on the distribution.
+pub const CA_DIR_CANDIDATES: [&str; 5] = [
+    "/etc/ca-certificates",
+    "/etc/pki/ca-trust",
+    "/etc/pki/tls/certs",
+    "/usr/local/share/ca-certificates",
+    "/usr/share/ca-certificates",
+];
+
+/// What the rendering depends on about the host.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HostProfile {
+    pub hostname: String,
+    /// The variables of this process whose names end in `_proxy`, in any case.
+    pub proxy_env: Vec<(String, String)>,
+    /// Those of [`CA_DIR_CANDIDATES`] that exist.
+    pub ca_dirs: Vec<PathBuf>,
+    pub systemd_resolved: bool,
+}
+
+impl HostProfile {
+    fn proxy_variables(&self) -> Vec<EnvVar> {
+        let mut set: Vec<_> =
+            self.proxy_env.iter().filter(|(_, value)| !value.is_empty()).collect();
+        set.sort();
+        let variable = |(name, value)| EnvVar { name, value, value_from: None };
+        set.into_iter().cloned().map(variable).collect()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RenderedFile {
+    pub path: PathBuf,
+    pub mode: u32,
+    pub contents: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ControlPlaneNode<'a> {
+    pub cluster: &'a ClusterConfig,
+    pub node: &'a NodeRegistration,
+    pub api: SocketAddr,
+    pub timeouts: &'a Timeouts,
+    pub host: &'a HostProfile,
+}
+
+/// Each as `--name=value`. An extra argument replaces every default of its name.
+fn command_line(cluster: &ClusterConfig, mut args: Vec<Arg>, extra: &[Arg]) -> Vec<String> {
+    args.retain(|default| Arg::last(extra, &default.name).is_none());
+    args.sort();
+    args.extend_from_slice(extra);
+    if !cluster.release().extra_args_keep_order {
+        args.sort();
+    }
+    args.iter().map(|arg| format!("--{}={}", arg.name, arg.value)).collect()
+}

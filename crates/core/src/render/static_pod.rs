@@ -1,0 +1,57 @@
+//! Reads a manifest that is already on a host, whoever wrote or edited it.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::{Problem, yaml};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct StaticPod(Value);
+
+impl StaticPod {
+    /// Tolerates a duplicate key, as the kubelet does.
+    pub fn parse(text: &str) -> Result<Self, Problem> {
+        let first = yaml::parse_stream("", text.as_bytes())?.documents.into_iter().next();
+        let pod = first.map(|document| Self(document.value));
+        pod.filter(|pod| pod.0["kind"] == "Pod" && pod.container().is_object())
+            .ok_or_else(|| Problem::new("the manifest is not a Pod with a container"))
+    }
+
+    /// The one that is named after the pod, which a sidecar may precede.
+    fn container(&self) -> &Value {
+        let containers = &self.0["spec"]["containers"];
+        let named = items(containers).find(|item| item["name"] == self.0["metadata"]["name"]);
+        named.unwrap_or(&containers[0])
+    }
+
+    /// The last value given as `--name=value` or `--name value`.
+    pub fn flag(&self, name: &str) -> Option<&str> {
+        let words = items(&self.container()["command"]).chain(items(&self.container()["args"]));
+        let words: Vec<_> = words.filter_map(Value::as_str).collect();
+        words.iter().enumerate().rev().find_map(|(index, word)| {
+            let rest = word.strip_prefix('-')?.trim_start_matches('-').strip_prefix(name)?;
+            match rest {
+                "" => words.get(index + 1).copied().filter(|next| !next.starts_with('-')),
+                _ => rest.strip_prefix('='),
+            }
+        })
+    }
+
+    pub fn host_path(&self, volume_name: &str) -> Option<&Path> {
+        let volume = items(&self.0["spec"]["volumes"]).find(|item| item["name"] == volume_name)?;
+        volume["hostPath"]["path"].as_str().map(Path::new)
+    }
+
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.0["metadata"]["annotations"][key].as_str()
+    }
+
+    pub fn image(&self) -> Option<&str> {
+        self.container()["image"].as_str()
+    }
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}

@@ -1,0 +1,254 @@
+//! YAML in and out. No message from here shows a value, because files hold tokens and keys.
+
+mod write;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::de::{self, Deserialize, Deserializer};
+use serde_json::Value;
+use serde_saphyr::{DuplicateKeyPolicy, Error, Spanned};
+
+use crate::Problem;
+pub use write::to_string;
+
+pub const MAX_BYTES: usize = 4 << 20;
+
+#[derive(Clone, PartialEq)]
+pub struct Document {
+    pub value: Value,
+    /// The line of each key and list item, by JSON pointer.
+    pub lines: BTreeMap<String, u64>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Stream {
+    /// Without the empty ones.
+    pub documents: Vec<Document>,
+    /// The first key that was given twice. Its later value is the one in `documents`.
+    pub duplicate_key: Option<Problem>,
+}
+
+/// Reads one document, which may be JSON. Empty text is null.
+pub fn parse(text: &str) -> Result<Value, Problem> {
+    let mut stream = parse_stream("", text.as_bytes())?;
+    match (stream.duplicate_key, stream.documents.pop()) {
+        (Some(problem), _) => Err(problem),
+        _ if !stream.documents.is_empty() => Err(Problem::new("more than one YAML document")),
+        (None, only) => Ok(only.map(|document| document.value).unwrap_or_default()),
+    }
+}
+
+/// Reads a file as an editor may have saved it. `origin` names it in messages.
+pub fn parse_stream(origin: &str, bytes: &[u8]) -> Result<Stream, Problem> {
+    let text = decode(bytes).map_err(|why| located(origin, 0, why))?;
+    let read = |policy| {
+        let mut options = serde_saphyr::Options::default();
+        options.with_snippet = false;
+        // File modes in manifests are written 0644.
+        options.legacy_octal_numbers = true;
+        options.duplicate_keys = policy;
+        serde_saphyr::from_str_multiple_with_options::<_, Vec<Spanned<Node>>>(&text, options)
+    };
+    let (nodes, duplicate_key) = match read(DuplicateKeyPolicy::Error) {
+        Err(error) if matches!(error.original_error(), Error::DuplicateMappingKey { .. }) => {
+            (read(DuplicateKeyPolicy::LastWins), Some(describe(origin, &error)))
+        }
+        other => (other, None),
+    };
+    let document = |node: Spanned<Node>| {
+        let mut lines = BTreeMap::new();
+        let value = node.value.into_value(String::new(), node.referenced.line(), &mut lines);
+        (!value.is_null()).then_some(Document { value, lines })
+    };
+    let nodes = nodes.map_err(|error| describe(origin, &error))?;
+    Ok(Stream { documents: nodes.into_iter().filter_map(document).collect(), duplicate_key })
+}
+
+fn decode(bytes: &[u8]) -> Result<String, &'static str> {
+    if bytes.len() > MAX_BYTES {
+        return Err("larger than the limit of 4 MiB");
+    }
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let (pairs, rest) = bytes.as_chunks();
+        let units: Vec<_> = pairs.iter().copied().map(unit).collect();
+        String::from_utf16(&units).ok().filter(|_| rest.is_empty())
+    };
+    let text = match bytes {
+        [0xff, 0xfe, ..] | [1..=0xff, 0, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, 1..=0xff, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8(bytes.to_vec()).ok(),
+    };
+    // The parser would take a NUL for the end, and drop what follows without a word.
+    let text = text.filter(|text| !text.contains('\0')).ok_or("not UTF-8 or UTF-16 text")?;
+    // Files joined with cat can have a byte order mark before each document.
+    Ok(text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n").replace("\r\n", "\n"))
+}
+
+fn describe(origin: &str, error: &Error) -> Problem {
+    let why = match error.original_error() {
+        Error::DuplicateMappingKey { key, .. } => {
+            format!("duplicate key {}", shown_key(key.as_deref().unwrap_or_default()))
+        }
+        Error::Budget { .. }
+        | Error::AliasReplayLimitExceeded { .. }
+        | Error::AliasExpansionLimitExceeded { .. }
+        | Error::AliasReplayStackDepthExceeded { .. } => {
+            "too deeply nested, or too large once aliases are expanded".to_owned()
+        }
+        Error::UnknownAnchor { .. } => {
+            "unknown anchor; quote a value that starts with *".to_owned()
+        }
+        // The scanner's messages describe syntax and hold at most one character of the input.
+        Error::ExternalMessage { msg, .. } => format!("invalid YAML: {msg}"),
+        _ => "invalid YAML: this value cannot be read".to_owned(),
+    };
+    located(origin, error.location().map_or(0, |location| location.line()), &why)
+}
+
+fn located(origin: &str, line: u64, why: &str) -> Problem {
+    Problem::new(match (origin, line) {
+        ("", 0) => why.to_owned(),
+        ("", _) => format!("line {line}: {why}"),
+        (_, 0) => format!("{origin}: {why}"),
+        _ => format!("{origin}:{line}: {why}"),
+    })
+}
+
+/// A key as far as it looks like a field's name: `{token:abc...}` makes a key of a secret.
+pub(crate) fn shown_key(key: &str) -> String {
+    let is_name =
+        key.len() < 40 && key.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
+    if is_name {
+        return key.to_owned();
+    }
+    key.chars().take_while(char::is_ascii_alphabetic).take(6).chain("...".chars()).collect()
+}
+
+pub(crate) fn child_pointer(parent: &str, key: &str) -> String {
+    format!("{parent}/{}", key.replace('~', "~0").replace('/', "~1"))
+}
+
+/// A value whose children remember their lines.
+enum Node {
+    Scalar(Value),
+    List(Vec<Spanned<Node>>),
+    Map(Vec<(Spanned<String>, Node)>),
+}
+
+impl Node {
+    fn into_value(self, pointer: String, line: u64, lines: &mut BTreeMap<String, u64>) -> Value {
+        let mut child = |key: &str, node: Self, line| {
+            node.into_value(child_pointer(&pointer, key), line, lines)
+        };
+        let value = match self {
+            Self::Scalar(value) => value,
+            Self::List(items) => (items.into_iter().enumerate())
+                .map(|(index, item)| child(&index.to_string(), item.value, item.referenced.line()))
+                .collect(),
+            Self::Map(entries) => (entries.into_iter())
+                .map(|(key, node)| {
+                    (key.value.clone(), child(&key.value, node, key.referenced.line()))
+                })
+                .collect(),
+        };
+        // No field has a longer path, and long keys above many children would multiply in memory.
+        if pointer.len() <= 256 {
+            lines.insert(pointer, line);
+        }
+        value
+    }
+}
+
+impl<'de> Deserialize<'de> for Node {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(NodeVisitor)
+    }
+}
+
+struct NodeVisitor;
+
+macro_rules! visit_scalars {
+    ($($method:ident: $type:ty),+) => {
+        $(fn $method<E: de::Error>(self, value: $type) -> Result<Node, E> {
+            Ok(Node::Scalar(value.into()))
+        })+
+    };
+}
+
+impl<'de> de::Visitor<'de> for NodeVisitor {
+    type Value = Node;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a YAML value")
+    }
+
+    visit_scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64, visit_str: &str);
+
+    fn visit_unit<E: de::Error>(self) -> Result<Node, E> {
+        Ok(Node::Scalar(Value::Null))
+    }
+
+    fn visit_none<E: de::Error>(self) -> Result<Node, E> {
+        self.visit_unit()
+    }
+
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<Node, A::Error> {
+        let items = std::iter::from_fn(|| items.next_element().transpose());
+        items.collect::<Result<_, _>>().map(Node::List)
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, mut entries: A) -> Result<Node, A::Error> {
+        let entries = std::iter::from_fn(|| entries.next_entry().transpose());
+        entries.collect::<Result<_, _>>().map(Node::Map)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn reads_what_kubernetes_reads() {
+        let text = "base: &b {mode: 0644, up: yes}\nother:\n  <<: *b\n  up: 'no'\n1: x\n";
+        let expected = json!({"base": {"mode": 420, "up": true}, "other": {"mode": 420, "up": "no"}, "1": "x"});
+        assert_eq!(parse(text), Ok(expected));
+        assert_eq!(parse("# nothing\n---\n"), Ok(Value::Null));
+    }
+
+    #[test]
+    fn refusals_give_the_line_and_no_value() {
+        let deep = format!("{}{}", "[".repeat(100), "]".repeat(100));
+        for (text, expected) in [
+            ("a: 1\nb: hunter2\n  c: 3\n", "line 3: invalid YAML"),
+            ("a: hunter2\nb: 1\na: hunter2\n", "line 3: duplicate key a"),
+            ("a: 1\nb: *hunter2\n", "line 2: unknown anchor"),
+            ("a: !!int hunter2\n", "line 1: invalid YAML"),
+            ("a: 1\n---\nb: 1\n", "more than one"),
+            ("a: 1\n\0b: 1\n", "not UTF-8"),
+            (&deep, "line 1: too deeply nested"),
+            (&"#".repeat(MAX_BYTES + 1), "larger than"),
+        ] {
+            let message = parse(text).unwrap_err().to_string();
+            assert!(message.starts_with(expected) && !message.contains("hunter2"), "{message}");
+        }
+    }
+
+    #[test]
+    fn any_text_that_is_written_reads_back() {
+        let pieces = [
+            "", " ", "\n", "\t", "\r", ":", "#", "-", "?", "'", "\"", "\\", "*", "[", ",", "|",
+            "~", "no", "null", "0", "1", "x", "e", ".", "_", "<<", "---", "é", "\u{85}",
+            "\u{feff}",
+        ];
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let text: String =
+                (0..random.usize(..5)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+            let value = json!({"a": [[text], {"b": text, "c": {}}], text.clone(): text});
+            assert_eq!(parse(&to_string(&value)), Ok(value), "{text:?}");
+        }
+    }
+}
