@@ -13,6 +13,8 @@ use crate::Problem;
 pub use write::to_string;
 
 pub const MAX_BYTES: usize = 4 << 20;
+/// Twice what a manifest needs. The parser recurses, and 64 levels can fill a thread's stack.
+const MAX_DEPTH: usize = 24;
 
 #[derive(Clone, PartialEq)]
 pub struct Document {
@@ -48,6 +50,7 @@ pub fn parse_stream(origin: &str, bytes: &[u8]) -> Result<Stream, Problem> {
         // File modes in manifests are written 0644.
         options.legacy_octal_numbers = true;
         options.duplicate_keys = policy;
+        options.budget.get_or_insert_default().max_depth = MAX_DEPTH;
         serde_saphyr::from_str_multiple_with_options::<_, Vec<Spanned<Node>>>(&text, options)
     };
     let (nodes, duplicate_key) = match read(DuplicateKeyPolicy::Error) {
@@ -221,6 +224,8 @@ mod tests {
     #[test]
     fn refusals_give_the_line_and_no_value() {
         let deep = format!("{}{}", "[".repeat(100), "]".repeat(100));
+        let deep_aliases: String = (1..99).map(|n| format!(", &a{n} [*a{}]", n - 1)).collect();
+        let wide_aliases = format!("[&a {}{}]", "x".repeat(1 << 20), ", *a".repeat(99));
         for (text, expected) in [
             ("a: 1\nb: hunter2\n  c: 3\n", "line 3: invalid YAML"),
             ("a: hunter2\nb: 1\na: hunter2\n", "line 3: duplicate key a"),
@@ -228,6 +233,8 @@ mod tests {
             ("a: !!int hunter2\n", "line 1: invalid YAML"),
             ("a: 1\n---\nb: 1\n", "more than one"),
             ("a: 1\n\0b: 1\n", "not UTF-8"),
+            (&format!("[&a0 x{deep_aliases}]"), "line 1: too deeply nested"),
+            (&wide_aliases, "line 1: too deeply nested, or too large"),
             (&deep, "line 1: too deeply nested"),
             (&"#".repeat(MAX_BYTES + 1), "larger than"),
         ] {
