@@ -1,1 +1,33 @@
 
+//! Real Kubernetes hosts on one machine: systemd, containerd and the kubelet in namespaces.
+//!
+//! A test starts from [`scenario`]. `docs/lab.md` is the manual.
+
+mod build;
+mod cgroups;
+mod command;
+mod disk;
+mod evidence;
+pub mod fixtures;
+mod home;
+mod host;
+#[doc(hidden)]
+pub mod inside;
+mod lab;
+mod network;
+mod power;
+mod process;
+mod running;
+mod scenario;
+mod sweep;
+pub mod tools;
+mod wait;
+
+pub use build::{DEFAULT_RELEASE, Release};
+pub use command::Output;
+pub use home::binary_under_test;
+pub use host::Host;
+pub use lab::Lab;
+pub use running::Running;
+pub use scenario::{scenario, with_lab};
+pub use wait::wait_for;

@@ -1,0 +1,200 @@
+//! A set of hosts on one network.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::command::{DEADLINE, capture};
+use crate::disk::{Disk, Spec};
+use crate::sweep::{self, KEPT, OWNER};
+use crate::{DEFAULT_RELEASE, Host, Output, Release, evidence, home, network, tools};
+
+/// Hosts on one network. Unless it is kept, it ends with this value or with this process.
+pub struct Lab {
+    folder: PathBuf,
+    owner: Option<Owner>,
+}
+
+struct Owner {
+    _lock: File,
+    reaper: Child,
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if self.reaper.kill().is_ok() {
+            self.reaper.wait().ok();
+        }
+    }
+}
+
+impl Lab {
+    /// Makes an empty lab. Tests use [`crate::scenario`], which also waits for its turn.
+    pub fn new(name: &str) -> Result<Self> {
+        let folder = folder_of(name)?;
+        tools::install(tools::FOR_HOSTS)?;
+        let labs = sweep::lock_labs()?;
+        sweep::sweep()?;
+        ensure!(!folder.exists(), "the lab {name} exists; `cargo xtask lab --name {name} down`");
+        fs::create_dir(&folder)?;
+        let lock = home::lock(&folder.join(OWNER))?;
+        let mut reaper = Command::new(home::lab_program()?);
+        // In a process group of its own, where Ctrl-C does not reach it.
+        reaper.args(["inside", "reap"]).arg(&folder).process_group(0);
+        reaper.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        let reaper = reaper.spawn().context("cannot start the lab's reaper")?;
+        drop(labs);
+        let lab = Self { folder, owner: Some(Owner { _lock: lock, reaper }) };
+        network::ensure_fabric(&lab.folder)?;
+        Ok(lab)
+    }
+
+    /// Finds a lab that is up, without becoming its owner.
+    pub fn open(name: &str) -> Result<Option<Self>> {
+        let folder = folder_of(name)?;
+        Ok(folder.exists().then_some(Self { folder, owner: None }))
+    }
+
+    /// Takes down every lab whose owner has died. [`Lab::new`] does this too.
+    pub fn sweep() -> Result<()> {
+        home::require_root()?;
+        let _labs = sweep::lock_labs()?;
+        sweep::sweep()
+    }
+
+    pub fn name(&self) -> String {
+        home::file_name(&self.folder)
+    }
+
+    /// Leaves the lab up until `lab --name NAME down`.
+    pub fn keep(&self) -> Result<()> {
+        home::write(&self.folder.join(KEPT), "")
+    }
+
+    /// Creates and boots a host at 198.18.0.`number`.
+    pub fn host(&self, name: &str, number: u8) -> Result<Host> {
+        self.hosts([(name, number)]).map(|[host]| host)
+    }
+
+    /// Creates and boots several hosts at once.
+    pub fn hosts<const N: usize>(&self, hosts: [(&str, u8); N]) -> Result<[Host; N]> {
+        let booted = self.hosts_with(&Release::build(DEFAULT_RELEASE)?, &hosts)?;
+        booted.try_into().ok().context("a host is missing")
+    }
+
+    /// Creates and boots any number of hosts with the given release.
+    pub fn hosts_with(&self, release: &Release, hosts: &[(&str, u8)]) -> Result<Vec<Host>> {
+        let hosts = self.claim(release, hosts)?;
+        let start = |host: &Host| host.disk.fill(&host.spec).and_then(|()| host.boot());
+        thread::scope(|threads| {
+            let boots: Vec<_> = hosts.iter().map(|host| threads.spawn(|| start(host))).collect();
+            boots.into_iter().try_for_each(|boot| boot.join().ok().context("a boot panicked")?)
+        })?;
+        Ok(hosts)
+    }
+
+    fn claim(&self, release: &Release, hosts: &[(&str, u8)]) -> Result<Vec<Host>> {
+        let _labs = sweep::lock_labs()?;
+        let mut all = self.all_hosts()?;
+        let existing = all.len();
+        for &(name, number) in hosts {
+            home::check_name("host", name, 63)?;
+            ensure!((2..=254).contains(&number), "{name}: a host's number is from 2 to 254");
+            for other in &all {
+                ensure!(other.name() != name, "there is already a host {name}");
+                ensure!(other.spec.number != number, "{} has the number {number}", other.name());
+            }
+            let spec = Spec { number, release: release.clone() };
+            all.push(Host::new(Disk::of(&self.folder, name), spec)?);
+        }
+        network::ensure_fabric(&self.folder)?;
+        let new = all.split_off(existing);
+        new.iter().try_for_each(|host| host.disk.claim(&host.spec))?;
+        Ok(new)
+    }
+
+    /// Every host, running or not.
+    pub fn all_hosts(&self) -> Result<Vec<Host>> {
+        let host = |disk: Disk| disk.spec().and_then(|spec| Host::new(disk, spec));
+        Disk::all_of(&self.folder).into_iter().map(host).collect()
+    }
+
+    /// A host that was made earlier.
+    pub fn find(&self, name: &str) -> Result<Host> {
+        let found = self.all_hosts()?.into_iter().find(|host| host.name() == name);
+        found.with_context(|| format!("the lab {} has no host {name}", self.name()))
+    }
+
+    /// Runs a command on this machine's files but the lab's network, as an operator's laptop.
+    pub fn outside(&self, argv: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<Output> {
+        let mut command = self.outside_command(argv);
+        let captured = capture(&mut command, b"", DEADLINE);
+        Ok(captured.with_context(|| format!("{command:?}"))?.0)
+    }
+
+    /// As [`Lab::outside`], for the caller to run. It has no deadline, and ends with the lab.
+    pub fn outside_command(&self, argv: impl IntoIterator<Item: AsRef<OsStr>>) -> Command {
+        let mut command = network::within(&network::fabric(&self.folder));
+        command.args(argv).env_remove("KUBECONFIG");
+        command
+    }
+
+    /// Saves every host's logs, and gives their folder.
+    pub fn save_logs(&self) -> Result<PathBuf> {
+        evidence::save(&self.folder)
+    }
+
+    pub(crate) fn failure_note(&self) -> String {
+        match self.save_logs() {
+            Ok(logs) => {
+                format!("{} failed; the hosts' logs are in {}", self.name(), logs.display())
+            }
+            Err(error) => format!("{} failed, and its logs were not saved: {error:#}", self.name()),
+        }
+    }
+
+    /// Removes every host and the network, even if the lab was kept.
+    pub fn down(mut self) -> Result<()> {
+        self.take_down()
+    }
+
+    /// What dropping does, with its error.
+    pub(crate) fn finish(mut self) -> Result<()> {
+        self.release()
+    }
+
+    fn release(&mut self) -> Result<()> {
+        if self.owner.is_none() || self.folder.join(KEPT).exists() {
+            return Ok(());
+        }
+        self.take_down()
+    }
+
+    fn take_down(&mut self) -> Result<()> {
+        let _labs = sweep::lock_labs()?;
+        let _owner = self.owner.take();
+        sweep::take_down(&self.folder)
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            eprintln!("{}", self.failure_note());
+        }
+        if let Err(error) = self.release() {
+            eprintln!("lab: cannot take {} down: {error:#}", self.name());
+        }
+    }
+}
+
+fn folder_of(name: &str) -> Result<PathBuf> {
+    home::require_root()?;
+    home::check_name("lab", name, 100)?;
+    Ok(home::folder("labs")?.join(name))
+}
