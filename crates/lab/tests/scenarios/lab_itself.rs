@@ -112,7 +112,16 @@ fn a_failed_scenario_saves_the_logs_of_a_host_that_is_off() -> Result<()> {
     assert!(journal.contains("last-words"), "{journal}");
     assert_eq!(fs::read_to_string(logs.join("a/pods/web/0.log"))?, "served");
     assert_eq!(traces("fails-on-purpose")?, [""; 0]);
-    ensure!(Command::new("rm").arg("-r").arg(logs).status()?.success());
+
+    let name = format!("panics-{}", std::process::id());
+    let story = |lab: &Lab| panic!("on purpose, with {}", lab.host("a", 2)?.name());
+    assert!(std::panic::catch_unwind(|| scenario(&name, story)).is_err());
+    let mut saved = fs::read_dir(logs.join(".."))?.flatten().map(|entry| entry.path());
+    let after_panic = saved.find(|path| path.to_string_lossy().contains(&format!("/{name}-")));
+    let after_panic = after_panic.context("no logs after a panic")?;
+    assert!(after_panic.join("a/journal.log").exists());
+    assert_eq!(traces(&name)?, [""; 0]);
+    ensure!(Command::new("rm").arg("-r").arg(after_panic).arg(logs).status()?.success());
     Ok(())
 }
 
