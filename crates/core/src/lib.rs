@@ -6,6 +6,7 @@ pub mod fact;
 pub mod kubeconfig;
 pub mod names;
 pub mod paths;
+pub mod network;
 pub mod problem;
 pub mod releases;
 pub mod render;

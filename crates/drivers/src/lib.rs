@@ -2,4 +2,6 @@
 
 pub mod delete;
 pub mod files;
+pub mod network;
+pub mod packages;
 pub mod program;

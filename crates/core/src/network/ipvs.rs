@@ -1,0 +1,87 @@
+//! IPVS services, and how to tell the cluster's from a load balancer's that shares the host.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+use super::inventory::{Inventory, items};
+use super::known;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+    Sctp,
+}
+
+impl Protocol {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Udp => "udp",
+            Self::Sctp => "sctp",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Service {
+    pub protocol: Protocol,
+    pub address: SocketAddr,
+}
+
+/// Baselines hold this text, so it must not change.
+impl fmt::Display for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.protocol.name(), self.address)
+    }
+}
+
+/// Reads `/proc/net/ip_vs`. Services chosen by firewall mark are left out: kube-proxy makes none.
+pub fn parse(table: &str) -> Vec<Service> {
+    let service = |line: &str| {
+        let mut words = line.split_whitespace();
+        let protocol = match words.next()? {
+            "TCP" => Protocol::Tcp,
+            "UDP" => Protocol::Udp,
+            "SCTP" => Protocol::Sctp,
+            _ => return None,
+        };
+        let (host, port) = words.next()?.rsplit_once(':')?;
+        let host: IpAddr = match host.strip_prefix('[') {
+            Some(host) => host.strip_suffix(']')?.parse().ok()?,
+            None => Ipv4Addr::from(u32::from_str_radix(host, 16).ok()?).into(),
+        };
+        Some(Service { protocol, address: (host, u16::from_str_radix(port, 16).ok()?).into() })
+    };
+    table.lines().filter_map(service).collect()
+}
+
+/// Whether an ipset of this name lists kube-proxy's services or node ports.
+pub fn names_services(set: &str) -> bool {
+    known::any_matches(known::KUBE_PROXY.ipsets, set) && !set.ends_with("LOOP-BACK")
+}
+
+/// The services on the addresses of a service proxy's own link, or in kube-proxy's ipsets.
+pub(super) fn of_the_cluster(inventory: &Inventory) -> impl Iterator<Item = Service> {
+    items(&inventory.ipvs).iter().copied().filter(|service| {
+        let (ip, port) = (service.address.ip(), service.address.port());
+        let holders: Vec<_> = (items(&inventory.links).iter())
+            .filter(|link| link.addresses.iter().any(|address| address.net.addr() == ip))
+            .map(|link| link.name.as_str())
+            .collect();
+        let protocol = service.protocol.name();
+        let (entry, port) = (format!("{ip},{protocol}:{port}"), port.to_string());
+        let node_ports = format!("NODE-PORT-{}", protocol.to_uppercase());
+        holders.iter().any(|name| matches!(*name, "kube-ipvs0" | "kube-dummy-if"))
+            || items(&inventory.ipsets).iter().filter(|set| names_services(&set.name)).any(|set| {
+                set.members.contains(&entry)
+                    || (!holders.is_empty()
+                        && set.name.ends_with(&node_ports)
+                        && set.name.starts_with("KUBE-6-") == ip.is_ipv6()
+                        && set.members.contains(&port))
+            })
+    })
+}

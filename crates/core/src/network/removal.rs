@@ -1,0 +1,173 @@
+//! What reset does to the host's network, as data.
+
+use std::fmt::Display;
+use std::path::PathBuf;
+
+use super::inventory::{CniFile, Lease, Link, Namespace, NftTable, PolicyRule, Route};
+use super::iptables::{Edit, Flavor};
+use super::ipvs;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Removal {
+    /// Such as "kube-proxy" or "pod network labnet". The same in every round.
+    pub owner: String,
+    pub evidence: String,
+    pub action: Action,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    EditIptables {
+        flavor: Flavor,
+        edits: Vec<Edit>,
+    },
+    /// Only the rules listed in the table.
+    DeleteNftRules(NftTable),
+    DeleteNftTables(Vec<NftTable>),
+    DeleteIpvsServices(Vec<ipvs::Service>),
+    DestroyIpsets(Vec<String>),
+    DeletePolicyRules(Vec<PolicyRule>),
+    DeleteRoutes(Vec<Route>),
+    /// The addresses listed in a link that cannot itself be deleted.
+    DeleteAddresses(Link),
+    DeleteLinks(Vec<Link>),
+    DeleteNamespaces(Vec<Namespace>),
+    /// The folder goes too if `whole`, unless it has gained a lease.
+    DeleteLeases {
+        folder: PathBuf,
+        leases: Vec<Lease>,
+        whole: bool,
+    },
+    DeleteCacheEntries(Vec<PathBuf>),
+    DeleteFolders(Vec<PathBuf>),
+    DeleteCredentials(Vec<PathBuf>),
+    MoveConfigAside(CniFile),
+    RestoreName(CniFile),
+}
+
+impl Action {
+    /// Whatever refers to a thing goes before it, and the configs go last: they say where leases
+    /// are kept, and may hold a name that a renamed file wants back.
+    pub(super) fn rank(&self) -> u8 {
+        match self {
+            Self::EditIptables { .. } | Self::DeleteNftRules(_) | Self::DeleteNftTables(_) => 0,
+            Self::DeleteIpvsServices(_) => 1,
+            Self::DestroyIpsets(_) => 2,
+            Self::DeletePolicyRules(_) | Self::DeleteRoutes(_) => 3,
+            Self::DeleteLinks(links) if !links.iter().any(|link| link.is("bridge")) => 4,
+            Self::DeleteLinks(_) | Self::DeleteAddresses(_) | Self::DeleteNamespaces(_) => 5,
+            Self::DeleteLeases { .. } | Self::DeleteCacheEntries(_) => 6,
+            Self::DeleteFolders(_) | Self::DeleteCredentials(_) => 7,
+            Self::MoveConfigAside(_) => 8,
+            Self::RestoreName(_) => 9,
+        }
+    }
+}
+
+impl Removal {
+    /// The trees that it deletes. Whatever is mounted below them must be unmounted first.
+    pub fn folders(&self) -> Vec<PathBuf> {
+        match &self.action {
+            Action::DeleteFolders(folders) => folders.clone(),
+            _ => Vec::new(),
+        }
+    }
+
+    pub fn describe(&self) -> String {
+        let delete = |what: String| format!("delete {what}");
+        match &self.action {
+            Action::EditIptables { flavor, edits } => describe_iptables(*flavor, edits),
+            Action::DeleteNftRules(table) => {
+                delete(format!("{} from nftables table {table}", count(table.rules.len(), "rule")))
+            }
+            Action::DeleteNftTables(tables) => delete(some("nftables table", tables)),
+            Action::DeleteIpvsServices(services) => delete(some("IPVS service", services)),
+            Action::DestroyIpsets(sets) => delete(some("ipset", sets)),
+            Action::DeletePolicyRules(rules) => delete(some("policy rule", rules)),
+            Action::DeleteRoutes(routes) => delete(some("route", routes)),
+            Action::DeleteAddresses(link) => {
+                format!("take {} off link {}", first_few(link.global_addresses()), link.name)
+            }
+            Action::DeleteLinks(links) => delete(some("link", links.iter().map(|l| &l.name))),
+            Action::DeleteNamespaces(namespaces) => {
+                delete(some("network namespace", namespaces.iter().map(|n| &n.name)))
+            }
+            Action::DeleteLeases { folder, leases, whole } => {
+                let (leases, folder) = (count(leases.len(), "address lease"), folder.display());
+                delete(if *whole {
+                    format!("{folder} ({leases})")
+                } else {
+                    format!("{leases} in {folder}")
+                })
+            }
+            Action::DeleteCacheEntries(entries) => {
+                delete(count(entries.len(), "cached CNI result"))
+            }
+            Action::DeleteFolders(paths) => {
+                delete(some("folder", paths.iter().map(|p| p.display())))
+            }
+            Action::DeleteCredentials(paths) => {
+                delete(some("credential", paths.iter().map(|path| path.display())))
+            }
+            Action::MoveConfigAside(file) => match &file.link_target {
+                Some(target) => {
+                    format!(
+                        "move the link {} aside; {} stays",
+                        file.path.display(),
+                        target.display()
+                    )
+                }
+                None => format!("move {} aside", file.path.display()),
+            },
+            Action::RestoreName(file) => {
+                format!("rename {} back to {}", file.path.display(), file.original_path().display())
+            }
+        }
+    }
+}
+
+fn describe_iptables(flavor: Flavor, edits: &[Edit]) -> String {
+    let chains: Vec<_> = edits.iter().flat_map(|edit| &edit.chains).collect();
+    let emptied: Vec<_> = edits.iter().flat_map(|edit| &edit.emptied).collect();
+    let rules: usize = edits.iter().map(|edit| edit.rules.len()).sum();
+    let mut parts = Vec::new();
+    if !chains.is_empty() {
+        let number = count(chains.len(), "iptables chain");
+        parts.push(format!("delete {number} ({flavor}): {}", first_few(chains)));
+    } else if rules > 0 {
+        parts.push(format!("delete {} ({flavor})", count(rules, "iptables rule")));
+    }
+    if !emptied.is_empty() {
+        parts.push(format!("empty {} ({flavor})", some("iptables chain", emptied)));
+    }
+    parts.join("; ")
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// "link cni0", or "5 links: a, b, c, ...".
+pub(super) fn some(noun: &str, things: impl IntoIterator<Item: Display>) -> String {
+    let things: Vec<_> = things.into_iter().collect();
+    match things.as_slice() {
+        [only] => format!("{noun} {only}"),
+        _ => format!("{}: {}", count(things.len(), noun), first_few(things)),
+    }
+}
+
+pub(super) fn first_few(things: impl IntoIterator<Item: Display>) -> String {
+    const SHOWN: usize = 3;
+    let mut names: Vec<String> = Vec::new();
+    for name in things.into_iter().map(|thing| thing.to_string()) {
+        if names.contains(&name) {
+            continue;
+        }
+        if names.len() == SHOWN {
+            names.push("...".to_owned());
+            break;
+        }
+        names.push(name);
+    }
+    names.join(", ")
+}

@@ -1,0 +1,212 @@
+//! The files of CNI plugins and pod networks.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use kubetide_core::Fact;
+use kubetide_core::network::cni::{self, Attachment, Network};
+use kubetide_core::network::{CacheEntry, CniFile, Lease, LeaseFolder, StateFolder, known};
+
+use super::{NetworkError, all};
+use crate::files::{self, FileError, failed, optional, parent, sync_dir};
+use crate::{delete, packages};
+
+/// libcni's, which containerd, CRI-O and podman share; its older place; and that of Multus, for
+/// the networks that it delegates to.
+const CACHES: [&str; 3] =
+    ["/var/lib/cni/results", "/var/lib/cni/cache/results", "/var/lib/cni/multus/results"];
+const LEASES: &str = "/var/lib/cni/networks";
+const BPF_ROOT: &str = "/sys/fs/bpf";
+
+pub async fn files_and_folders(dirs: &[PathBuf]) -> (Fact<Vec<CniFile>>, Fact<Vec<StateFolder>>) {
+    let (mut configs, folders) = (configs(dirs), state_folders());
+    let names = configs.iter().flatten().flat_map(|file| [file.path.clone(), file.original_path()]);
+    let paths: BTreeSet<_> = names.chain(folders.iter().flatten().cloned()).collect();
+    let owners = packages::owners(&Vec::from_iter(paths)).await;
+    let package = |paths: &[&PathBuf]| {
+        let found = owners.as_ref().map(|owners| paths.iter().find_map(|path| owners.get(*path)));
+        Fact::from_lookup(found).map(String::clone)
+    };
+    for file in configs.iter_mut().flatten() {
+        file.package = package(&[&file.path, &file.original_path()]);
+    }
+    let folder = |path| StateFolder { package: package(&[&path]), path };
+    let folders = folders.map(|paths| paths.into_iter().map(folder).collect());
+    (Fact::from_result(configs), Fact::from_result(folders))
+}
+
+fn configs(dirs: &[PathBuf]) -> Result<Vec<CniFile>, FileError> {
+    let mut seen = BTreeSet::new();
+    let mut found = Vec::new();
+    for dir in dirs {
+        if files::resolve(dir)?.is_some_and(|real| seen.insert(real)) {
+            for path in list(dir)? {
+                found.push(config(path)?);
+            }
+        }
+    }
+    Ok(found)
+}
+
+fn config(path: PathBuf) -> Result<CniFile, FileError> {
+    let mut file = CniFile { link_target: fs::read_link(&path).ok(), path, ..CniFile::default() };
+    if cni::is_config_name(&file.original_path())
+        && let Some(content) = read(&file.path)?
+    {
+        file.digest = Some(cni::digest(&content));
+        file.network = Network::parse(&content);
+    }
+    Ok(file)
+}
+
+fn state_folders() -> Result<Vec<PathBuf>, FileError> {
+    let mut found = Vec::new();
+    for path in known::POD_NETWORKS.iter().flat_map(|row| row.folders).map(PathBuf::from) {
+        // From the listing alone, since the folder may itself be a hung mount.
+        if list(parent(&path))?.contains(&path) {
+            found.push(path);
+        }
+    }
+    Ok(found)
+}
+
+pub fn cache() -> Result<Vec<CacheEntry>, FileError> {
+    let mut entries = Vec::new();
+    for dir in CACHES {
+        for path in list(Path::new(dir))? {
+            let attachment =
+                read(&path)?.and_then(|content| Attachment::parse(&name(&path), &content));
+            entries.extend(attachment.map(|attachment| CacheEntry { path, attachment }));
+        }
+    }
+    Ok(entries)
+}
+
+pub fn leases(configs: &[CniFile]) -> Result<Vec<LeaseFolder>, FileError> {
+    let moved = configs.iter().filter_map(|file| {
+        let network = file.network.as_ref()?;
+        let path = network.lease_root.as_ref()?.join(&network.name);
+        // A name such as `..` must not make some other folder a network's.
+        (path.is_absolute() && name(&path) == network.name).then_some(path)
+    });
+    let paths: BTreeSet<_> = list(Path::new(LEASES))?.into_iter().chain(moved).collect();
+    let mut folders = Vec::new();
+    for path in paths {
+        if fs::symlink_metadata(&path).is_ok_and(|metadata| metadata.is_dir()) {
+            let entries = list(&path)?;
+            let leases = leases_in(&path)?;
+            // `dataDir` may point anywhere, so it must look like host-local's folder.
+            let is_host_locals =
+                entries.is_empty() || entries.iter().any(|path| is_bookkeeping(path));
+            if is_host_locals || !leases.is_empty() {
+                folders.push(LeaseFolder { network: name(&path), leases, path });
+            }
+        }
+    }
+    Ok(folders)
+}
+
+fn leases_in(folder: &Path) -> Result<Vec<Lease>, FileError> {
+    let mut leases = Vec::new();
+    for path in list(folder)? {
+        if let Ok(address) = name(&path).parse()
+            && let Some(content) = read(&path)?
+        {
+            let text = String::from_utf8_lossy(&content);
+            let container = text.lines().next().unwrap_or_default().trim().to_owned();
+            leases.push(Lease { path, address, container });
+        }
+    }
+    Ok(leases)
+}
+
+fn is_bookkeeping(path: &Path) -> bool {
+    name(path) == "lock" || name(path).starts_with("last_reserved_ip")
+}
+
+pub fn bpf_pins() -> Result<Vec<String>, FileError> {
+    let root = Path::new(BPF_ROOT);
+    let pins = list(root)?.into_iter().chain(list(&root.join("tc/globals"))?);
+    Ok(pins.filter_map(|pin| Some(pin.strip_prefix(root).ok()?.display().to_string())).collect())
+}
+
+pub fn delete_leases(folder: &Path, judged: &[Lease], whole: bool) -> Result<(), NetworkError> {
+    // host-local holds this lock while it hands out an address. A hung plugin must not hang reset,
+    // so a busy lock is an error, and the next run tries again.
+    let lock_path = folder.join("lock");
+    let lock = optional(File::open(&lock_path)).map_err(failed("open", &lock_path))?;
+    if let Some(lock) = &lock {
+        lock.try_lock().map_err(failed("lock", &lock_path))?;
+    }
+    let (ours, others): (Vec<_>, Vec<_>) =
+        leases_in(folder)?.into_iter().partition(|lease| judged.contains(lease));
+    all(ours.iter().map(|lease| Ok(delete::remove(&lease.path)?)))?;
+    if whole {
+        if !others.is_empty() {
+            return Err(NetworkError::Changed(folder.display().to_string()));
+        }
+        for path in list(folder)?.iter().filter(|path| is_bookkeeping(path)) {
+            delete::remove(path)?;
+        }
+        delete::remove_if_empty(folder)?;
+    }
+    Ok(())
+}
+
+pub fn move_aside(file: &CniFile, aside: &Path) -> Result<(), NetworkError> {
+    if !is_still_there(file)? {
+        return Ok(());
+    }
+    files::create_dir(aside, 0o700)?;
+    let first = aside.join(file.path.strip_prefix("/").unwrap_or(&file.path));
+    // An agent may write its config again. An earlier copy with other content is not this one.
+    let mut target = first.clone();
+    let mut number = 0;
+    while files::exists(&target)? && read(&target)?.map(|c| cni::digest(&c)) != file.digest {
+        number += 1;
+        target = first.with_added_extension(number.to_string());
+    }
+    Ok(delete::move_aside(&file.path, &target)?)
+}
+
+pub fn restore_name(file: &CniFile) -> Result<(), NetworkError> {
+    if !is_still_there(file)? {
+        return Ok(());
+    }
+    let original = file.original_path();
+    if files::exists(&original)? {
+        return Err(NetworkError::Changed(original.display().to_string()));
+    }
+    fs::rename(&file.path, &original).map_err(failed("rename", &file.path))?;
+    Ok(sync_dir(parent(&original))?)
+}
+
+fn is_still_there(judged: &CniFile) -> Result<bool, NetworkError> {
+    if !files::exists(&judged.path)? {
+        return Ok(false);
+    }
+    let now = config(judged.path.clone())?;
+    if (&now.digest, &now.link_target) != (&judged.digest, &judged.link_target) {
+        return Err(NetworkError::Changed(judged.path.display().to_string()));
+    }
+    Ok(true)
+}
+
+/// A regular file's content. Anything else, such as a pipe that would block, counts as absent.
+fn read(path: &Path) -> Result<Option<Vec<u8>>, FileError> {
+    match optional(fs::metadata(path)).map_err(failed("look at", path))? {
+        Some(metadata) if metadata.is_file() => {
+            optional(fs::read(path)).map_err(failed("read", path))
+        }
+        _ => Ok(None),
+    }
+}
+
+fn list(dir: &Path) -> Result<Vec<PathBuf>, FileError> {
+    Ok(files::list(dir)?.unwrap_or_default())
+}
+
+fn name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}

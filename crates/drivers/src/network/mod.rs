@@ -1,0 +1,106 @@
+//! Looking at the host's network, and taking the cluster's part out of it.
+
+mod cni;
+mod ipset;
+mod iptables;
+mod ipvs;
+mod namespaces;
+mod netlink;
+mod nfnetlink;
+mod nft;
+
+use std::io;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use kubetide_core::Fact;
+use kubetide_core::network::{Action, Inventory, Removal, node_address};
+
+use crate::delete;
+use crate::files::FileError;
+use crate::program::ProgramError;
+use netlink::Netlink;
+
+/// For each netfilter program. Tens of thousands of Services take about this long to load.
+const LIMIT: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+pub enum NetworkError {
+    #[error(transparent)]
+    File(#[from] FileError),
+    #[error(transparent)]
+    Program(#[from] ProgramError),
+    #[error("cannot {action}: {cause}")]
+    Kernel { action: String, cause: io::Error },
+    #[error("cannot understand the output of {program}: {cause}")]
+    Output { program: &'static str, cause: String },
+    #[error("{0} changed after it was judged, and was left alone")]
+    Changed(String),
+}
+
+/// Writes nothing and creates no table.
+pub async fn observe(cni_config_dirs: &[PathBuf]) -> Inventory {
+    let (cni_files, state_folders) = cni::files_and_folders(cni_config_dirs).await;
+    let mut hidden = Vec::new();
+    Inventory {
+        cache: Fact::from_result(cni::cache()),
+        leases: Fact::from_result(cni::leases(cni_files.known().map_or(&[], Vec::as_slice))),
+        cni_files,
+        state_folders,
+        bpf_pins: Fact::from_result(cni::bpf_pins()),
+        links: Fact::from_result(async { Netlink::open()?.links().await }.await),
+        routes: Fact::from_result(async { Netlink::open()?.routes().await }.await),
+        policy_rules: Fact::from_result(async { Netlink::open()?.policy_rules().await }.await),
+        namespaces: Fact::from_result(namespaces::list()),
+        iptables: iptables::observe(&mut hidden).await,
+        nft_tables: Fact::from_lookup(nft::observe(&mut hidden).await),
+        ipsets: Fact::from_lookup(ipset::observe(&mut hidden).await),
+        ipvs: Fact::from_lookup(ipvs::observe(&mut hidden)),
+        hidden,
+    }
+}
+
+/// What is already gone is no error. Configs are moved to below `aside`, under their full path.
+pub async fn remove(removal: &Removal, aside: &Path) -> Result<(), NetworkError> {
+    match &removal.action {
+        Action::EditIptables { flavor, edits } => iptables::edit(*flavor, edits).await,
+        Action::DeleteNftRules(table) => nft::delete_rules(table).await,
+        Action::DeleteNftTables(tables) => nft::delete_tables(tables).await,
+        Action::DeleteIpvsServices(services) => ipvs::delete(services).await,
+        Action::DestroyIpsets(sets) => ipset::destroy(sets).await,
+        Action::DeletePolicyRules(rules) => Netlink::open()?.delete_policy_rules(rules).await,
+        Action::DeleteRoutes(routes) => Netlink::open()?.delete_routes(routes).await,
+        Action::DeleteAddresses(link) => Netlink::open()?.delete_addresses(link).await,
+        Action::DeleteLinks(links) => Netlink::open()?.delete_links(links).await,
+        Action::DeleteNamespaces(list) => all(list.iter().map(namespaces::delete)),
+        Action::DeleteLeases { folder, leases, whole } => {
+            cni::delete_leases(folder, leases, *whole)
+        }
+        Action::DeleteCacheEntries(paths)
+        | Action::DeleteFolders(paths)
+        | Action::DeleteCredentials(paths) => {
+            all(paths.iter().map(|path| Ok(delete::remove(path)?)))
+        }
+        Action::MoveConfigAside(file) => cni::move_aside(file, aside),
+        Action::RestoreName(file) => cni::restore_name(file),
+    }
+}
+
+/// The node's address when none is configured. `None` if the host has no default route.
+pub async fn default_address() -> Result<Option<IpAddr>, NetworkError> {
+    let netlink = Netlink::open()?;
+    Ok(node_address(&netlink.links().await?, &netlink.routes().await?))
+}
+
+/// Every address of every link, loopback included.
+pub async fn addresses() -> Result<Vec<IpAddr>, NetworkError> {
+    let links = Netlink::open()?.links().await?;
+    Ok(links.iter().flat_map(|link| &link.addresses).map(|address| address.net.addr()).collect())
+}
+
+/// Makes every attempt, and reports the first that failed.
+fn all(attempts: impl IntoIterator<Item = Result<(), NetworkError>>) -> Result<(), NetworkError> {
+    let failures: Vec<_> = attempts.into_iter().filter_map(Result::err).collect();
+    failures.into_iter().next().map_or(Ok(()), Err)
+}

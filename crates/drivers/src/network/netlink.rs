@@ -1,0 +1,284 @@
+//! Links, addresses, routes and policy rules, through rtnetlink.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use futures::TryStreamExt;
+use ipnet::IpNet;
+use kubetide_core::network::{Address, Link, PolicyRule, Route};
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::address::{
+    AddressAttribute, AddressHeaderFlags, AddressMessage, AddressScope,
+};
+use rtnetlink::packet_route::link::{LinkAttribute, LinkInfo, LinkMessage};
+use rtnetlink::packet_route::route::{
+    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteType, RouteVia,
+};
+use rtnetlink::packet_route::rule::{RuleAttribute, RuleMessage};
+use rtnetlink::{Handle, IpVersion};
+use rustix::io::Errno;
+use tokio::task::JoinHandle;
+
+use super::{NetworkError, all};
+
+pub struct Netlink {
+    handle: Handle,
+    connection: JoinHandle<()>,
+}
+
+impl Drop for Netlink {
+    fn drop(&mut self) {
+        self.connection.abort();
+    }
+}
+
+impl Netlink {
+    pub fn open() -> Result<Self, NetworkError> {
+        let (connection, handle, _) = rtnetlink::new_connection().map_err(|cause| {
+            NetworkError::Kernel { action: "open a netlink socket".into(), cause }
+        })?;
+        Ok(Self { handle, connection: tokio::spawn(connection) })
+    }
+
+    pub async fn links(&self) -> Result<Vec<Link>, NetworkError> {
+        let messages: Vec<_> =
+            self.handle.link().get().execute().try_collect().await.map_err(failed("list links"))?;
+        let mut links: Vec<_> = messages.iter().map(link).collect();
+        for message in self.address_messages().await? {
+            if let Some(link) = links.iter_mut().find(|link| link.index == message.header.index) {
+                link.addresses.extend(address(&message));
+            }
+        }
+        Ok(links)
+    }
+
+    pub async fn routes(&self) -> Result<Vec<Route>, NetworkError> {
+        Ok(self.route_messages().await?.iter().filter_map(route).collect())
+    }
+
+    pub async fn policy_rules(&self) -> Result<Vec<PolicyRule>, NetworkError> {
+        Ok(self.rule_messages().await?.iter().filter_map(policy_rule).collect())
+    }
+
+    pub async fn delete_links(&self, judged: &[Link]) -> Result<(), NetworkError> {
+        let now = self.links().await?;
+        let mut results = Vec::new();
+        for link in judged {
+            let Some(current) = now.iter().find(|other| other.name == link.name) else { continue };
+            // A bridge goes only with all its ports, and those of other owners have gone first.
+            let has_stranger = now.iter().any(|port| {
+                port.controller == Some(link.index) && !judged.iter().any(|l| l.index == port.index)
+            });
+            results.push(if current.index != link.index || has_stranger {
+                Err(NetworkError::Changed(format!("link {}", link.name)))
+            } else {
+                let result = self.handle.link().del(link.index).execute().await;
+                deleted(result, format!("delete link {}", link.name))
+            });
+        }
+        all(results)
+    }
+
+    pub async fn delete_addresses(&self, link: &Link) -> Result<(), NetworkError> {
+        let mut results = Vec::new();
+        for message in self.address_messages().await? {
+            let judged =
+                address(&message).filter(|now| link.addresses.iter().any(|a| a.net == now.net));
+            if let Some(Address { net, .. }) = judged.filter(|_| message.header.index == link.index)
+            {
+                let result = self.handle.address().del(message).execute().await;
+                results.push(deleted(result, format!("take {net} off link {}", link.name)));
+            }
+        }
+        all(results)
+    }
+
+    pub async fn delete_routes(&self, judged: &[Route]) -> Result<(), NetworkError> {
+        let mut results = Vec::new();
+        for mut message in self.route_messages().await? {
+            let Some(route) = route(&message).filter(|route| judged.contains(route)) else {
+                continue;
+            };
+            // The kernel reports a next-hop object along with its contents, but refuses both at once.
+            if message
+                .attributes
+                .iter()
+                .any(|attribute| matches!(attribute, RouteAttribute::NhId(_)))
+            {
+                use RouteAttribute::{Gateway, MultiPath, Oif, Via};
+                message
+                    .attributes
+                    .retain(|a| !matches!(a, Gateway(_) | Via(_) | Oif(_) | MultiPath(_)));
+            }
+            let result = self.handle.route().del(message).execute().await;
+            results.push(deleted(result, format!("delete route {route}")));
+        }
+        all(results)
+    }
+
+    pub async fn delete_policy_rules(&self, judged: &[PolicyRule]) -> Result<(), NetworkError> {
+        let mut results = Vec::new();
+        for message in self.rule_messages().await? {
+            if let Some(rule) = policy_rule(&message).filter(|rule| judged.contains(rule)) {
+                let result = self.handle.rule().del(message).execute().await;
+                results.push(deleted(result, format!("delete policy rule {rule}")));
+            }
+        }
+        all(results)
+    }
+
+    async fn address_messages(&self) -> Result<Vec<AddressMessage>, NetworkError> {
+        self.handle.address().get().execute().try_collect().await.map_err(failed("list addresses"))
+    }
+
+    /// Of every family and table.
+    async fn route_messages(&self) -> Result<Vec<RouteMessage>, NetworkError> {
+        let request = self.handle.route().get(RouteMessage::default());
+        request.execute().try_collect().await.map_err(failed("list routes"))
+    }
+
+    async fn rule_messages(&self) -> Result<Vec<RuleMessage>, NetworkError> {
+        // Asking for IPv6 by name fails on a kernel that was booted without it.
+        let mut request = self.handle.rule().get(IpVersion::V4);
+        request.message_mut().header.family = AddressFamily::Unspec;
+        request.execute().try_collect().await.map_err(failed("list policy rules"))
+    }
+}
+
+fn link(message: &LinkMessage) -> Link {
+    let mut link = Link { index: message.header.index, ..Link::default() };
+    for attribute in &message.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => link.name.clone_from(name),
+            LinkAttribute::Controller(index) => link.controller = Some(*index),
+            LinkAttribute::Address(bytes) => {
+                let octets: Vec<_> = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+                link.mac = Some(octets.join(":"));
+            }
+            LinkAttribute::LinkInfo(infos) => {
+                link.kind = infos.iter().find_map(|info| match info {
+                    LinkInfo::Kind(kind) => Some(kind.to_string()),
+                    _ => None,
+                });
+            }
+            _ => {}
+        }
+    }
+    link
+}
+
+fn address(message: &AddressMessage) -> Option<Address> {
+    let (mut local, mut peer) = (None, None);
+    for attribute in &message.attributes {
+        match attribute {
+            AddressAttribute::Local(ip) => local = Some(*ip),
+            AddressAttribute::Address(ip) => peer = Some(*ip),
+            _ => {}
+        }
+    }
+    let header = &message.header;
+    Some(Address {
+        net: IpNet::new(local.or(peer)?, header.prefix_len).ok()?,
+        global: header.scope == AddressScope::Universe,
+        secondary: header.flags.contains(AddressHeaderFlags::Secondary),
+        deprecated: header.flags.contains(AddressHeaderFlags::Deprecated),
+    })
+}
+
+fn route(message: &RouteMessage) -> Option<Route> {
+    let header = &message.header;
+    if header.flags.contains(RouteFlags::Cloned) {
+        return None;
+    }
+    let prefix = |ip| IpNet::new(ip, header.destination_prefix_length).ok();
+    let mut route = Route {
+        table: header.table.into(),
+        destination: prefix(unspecified(header.address_family)?)?,
+        gateway: gateway(&message.attributes),
+        link: None,
+        protocol: header.protocol.into(),
+        discards: matches!(
+            header.kind,
+            RouteType::BlackHole | RouteType::Unreachable | RouteType::Prohibit
+        ),
+        metric: 0,
+    };
+    for attribute in &message.attributes {
+        match attribute {
+            RouteAttribute::Destination(address) => route.destination = prefix(ip(address)?)?,
+            RouteAttribute::Table(table) => route.table = *table,
+            RouteAttribute::Oif(index) => route.link = Some(*index),
+            RouteAttribute::Priority(metric) => route.metric = *metric,
+            RouteAttribute::MultiPath(hops) => {
+                route.link = hops.first().map(|hop| hop.interface_index);
+                route.gateway = hops.first().and_then(|hop| gateway(&hop.attributes));
+            }
+            _ => {}
+        }
+    }
+    Some(route)
+}
+
+fn gateway(attributes: &[RouteAttribute]) -> Option<IpAddr> {
+    attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Gateway(address) => ip(address),
+        RouteAttribute::Via(RouteVia::Inet(ip)) => Some((*ip).into()),
+        RouteAttribute::Via(RouteVia::Inet6(ip)) => Some((*ip).into()),
+        _ => None,
+    })
+}
+
+fn policy_rule(message: &RuleMessage) -> Option<PolicyRule> {
+    let header = &message.header;
+    let source = IpNet::new(unspecified(header.family)?, 0).ok()?;
+    let mut rule = PolicyRule { priority: 0, source, mark: None, table: header.table.into() };
+    for attribute in &message.attributes {
+        match attribute {
+            RuleAttribute::Priority(priority) => rule.priority = *priority,
+            RuleAttribute::Source(ip) => rule.source = IpNet::new(*ip, header.src_len).ok()?,
+            RuleAttribute::FwMark(mark) => rule.mark = Some(*mark),
+            RuleAttribute::Table(table) => rule.table = *table,
+            _ => {}
+        }
+    }
+    Some(rule)
+}
+
+fn ip(address: &RouteAddress) -> Option<IpAddr> {
+    match address {
+        RouteAddress::Inet(ip) => Some((*ip).into()),
+        RouteAddress::Inet6(ip) => Some((*ip).into()),
+        _ => None,
+    }
+}
+
+fn unspecified(family: AddressFamily) -> Option<IpAddr> {
+    match family {
+        AddressFamily::Inet => Some(Ipv4Addr::UNSPECIFIED.into()),
+        AddressFamily::Inet6 => Some(Ipv6Addr::UNSPECIFIED.into()),
+        _ => None,
+    }
+}
+
+fn failed(action: impl Into<String>) -> impl FnOnce(rtnetlink::Error) -> NetworkError {
+    move |error| {
+        let cause = match error {
+            rtnetlink::Error::NetlinkError(message) => message.to_io(),
+            other => io::Error::other(other),
+        };
+        NetworkError::Kernel { action: action.into(), cause }
+    }
+}
+
+/// Each kind of object has its own way of saying that it is already gone.
+fn deleted(result: Result<(), rtnetlink::Error>, action: String) -> Result<(), NetworkError> {
+    const GONE: [Errno; 4] = [Errno::NODEV, Errno::SRCH, Errno::NOENT, Errno::ADDRNOTAVAIL];
+    match result.map_err(failed(action)) {
+        Err(NetworkError::Kernel { cause, .. })
+            if Errno::from_io_error(&cause).is_some_and(|errno| GONE.contains(&errno)) =>
+        {
+            Ok(())
+        }
+        other => other,
+    }
+}
