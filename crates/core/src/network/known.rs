@@ -224,6 +224,11 @@ pub(super) fn all() -> impl Iterator<Item = &'static Product> {
     [&KUBE_PROXY, &KUBELET].into_iter().chain(POD_NETWORKS)
 }
 
+/// Whether an iptables chain of this name is in any row.
+pub fn lists_chain(name: &str) -> bool {
+    all().any(|row| any_matches(row.chains, name))
+}
+
 /// The pod network that installs a config of this name and content.
 pub(super) fn installer(file_name: &str, network: &Network) -> Option<&'static Product> {
     POD_NETWORKS.iter().find(|row| row.signs(network) && any_matches(row.configs, file_name))

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use kubetide_core::Fact;
 use kubetide_core::network::iptables::{Backend, Edit, Flavor, Ruleset};
-use kubetide_core::network::{Hidden, Tool};
+use kubetide_core::network::{Hidden, Tool, known};
 
 use super::{LIMIT, NetworkError, nfnetlink};
 use crate::files;
@@ -12,6 +12,7 @@ use crate::program::{self, ProgramError};
 
 pub async fn observe(hidden: &mut Vec<Hidden>) -> Vec<Fact<Ruleset>> {
     let mut rulesets = Vec::new();
+    let mut skipped = None;
     for (backend, tool) in
         [(Backend::Legacy, Tool::IptablesLegacy), (Backend::Nft, Tool::IptablesNft)]
     {
@@ -19,8 +20,11 @@ pub async fn observe(hidden: &mut Vec<Hidden>) -> Vec<Fact<Ruleset>> {
         for ipv6 in [false, true] {
             match read(Flavor { backend, ipv6 }).await {
                 Err(NetworkError::Program(ProgramError::Missing { .. })) => lacks_program = true,
-                Ok(ruleset) if ruleset.tables.is_empty() => {}
-                result => rulesets.push(Fact::from_result(result)),
+                Err(error) => rulesets.push(Fact::Unknown(error.to_string())),
+                Ok((ruleset, remark)) => {
+                    skipped = skipped.or(remark);
+                    rulesets.extend((!ruleset.tables.is_empty()).then_some(Fact::Known(ruleset)));
+                }
             }
         }
         if lacks_program {
@@ -28,11 +32,14 @@ pub async fn observe(hidden: &mut Vec<Hidden>) -> Vec<Fact<Ruleset>> {
             hidden.push(Hidden { tool, names });
         }
     }
+    if let Some(remark) = skipped.filter(|_| misses_a_chain(&rulesets)) {
+        rulesets.push(Fact::Unknown(format!("iptables-nft-save says: {remark}")));
+    }
     rulesets
 }
 
 pub async fn edit(flavor: Flavor, edits: &[Edit]) -> Result<(), NetworkError> {
-    let script = read(flavor).await?.script(edits);
+    let script = read(flavor).await?.0.script(edits);
     if !script.is_empty() {
         let restore = format!("{}-restore", program_name(flavor).await?);
         program::run(&[&restore, "--wait", "--noflush"], &script, LIMIT).await?;
@@ -40,20 +47,31 @@ pub async fn edit(flavor: Flavor, edits: &[Edit]) -> Result<(), NetworkError> {
     Ok(())
 }
 
-async fn read(flavor: Flavor) -> Result<Ruleset, NetworkError> {
+/// `iptables-nft-save` skips a table that holds a rule in nft's own form, and still succeeds. Its
+/// remark about that is returned too.
+async fn read(flavor: Flavor) -> Result<(Ruleset, Option<String>), NetworkError> {
     if !has_tables(flavor)? {
-        return Ok(Ruleset::parse(flavor, ""));
+        return Ok((Ruleset::parse(flavor, ""), None));
     }
     let save = format!("{}-save", program_name(flavor).await?);
     let saved = program::run(&[&save], "", LIMIT).await?;
-    // It leaves out a table that holds a rule in nft's own form, and still succeeds.
-    if let Some(line) =
-        saved.lines().find(|line| line.starts_with('#') && line.contains("incompatible"))
-    {
-        let cause = line.trim_start_matches(['#', ' ']).to_owned();
-        return Err(NetworkError::Output { program: "iptables-nft-save", cause });
-    }
-    Ok(Ruleset::parse(flavor, &saved))
+    let skipped =
+        saved.lines().find(|line| line.starts_with("# Table") && line.contains("incompatible"));
+    Ok((
+        Ruleset::parse(flavor, &saved),
+        skipped.map(|line| line.trim_start_matches("# ").to_owned()),
+    ))
+}
+
+/// Whether the kernel has a chain of the cluster's that none of the rulesets shows.
+fn misses_a_chain(rulesets: &[Fact<Ruleset>]) -> bool {
+    let Some(in_kernel) = nfnetlink::nft_chains() else { return true };
+    let shown = (rulesets.iter().filter_map(Fact::known))
+        .filter(|ruleset| ruleset.flavor.backend == Backend::Nft)
+        .flat_map(|ruleset| &ruleset.tables)
+        .flat_map(|table| &table.chains);
+    in_kernel.iter().filter(|name| known::lists_chain(name)).count()
+        > shown.filter(|name| known::lists_chain(name)).count()
 }
 
 /// Asked first, so that no program is run, or missed, for a backend that is not in use.

@@ -33,6 +33,10 @@ const SHARED: [Shared; 2] = [
 
 const PER_CONTAINER: &[&str] = &["CNI-#", "CNI-DN-#", "CNI-SN-#"];
 
+/// Shared and per-container chains have one claim so that they go in one transaction. Only a
+/// comment in the shared chain says whose a `CNI-DN-` chain is.
+const BY_PLUGINS: &str = "the CNI plugins made them for the kubelet's sandboxes alone";
+
 /// Returns the ipsets that the remaining rules refer to.
 pub fn judge(owners: &Owners, verdicts: &mut Verdicts) -> BTreeSet<String> {
     let mut sets_in_use = BTreeSet::new();
@@ -111,7 +115,7 @@ impl<'a> Case<'a> {
     }
 
     fn claim_containers(&mut self, owners: &Owners) {
-        let claim = Claim::pods("the CNI plugins made them for the kubelet's sandboxes");
+        let claim = Claim::pods(BY_PLUGINS);
         let addresses = pod_addresses(owners);
         for (at, rule) in self.table.rules.iter().enumerate() {
             if self.chains.contains_key(rule.chain.as_str()) {
@@ -150,8 +154,7 @@ impl<'a> Case<'a> {
                     .is_some()
             });
             if ours && !theirs && !older {
-                let claim =
-                    Claim::pods(&format!("only the cluster's pods used the {plugin} plugin"));
+                let claim = Claim::pods(BY_PLUGINS);
                 self.chains
                     .extend(members.into_iter().map(|chain| (chain.as_str(), claim.clone())));
             }

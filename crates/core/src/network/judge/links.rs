@@ -7,7 +7,7 @@ use super::owners::{Claim, Owners, Standing, holds};
 use crate::network::cni::DEFAULT_BRIDGE;
 use crate::network::inventory::items;
 use crate::network::removal::some;
-use crate::network::{Action, Link, Route};
+use crate::network::{Action, Link, Route, known};
 
 /// The cluster's links, by index.
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub struct Fates {
 }
 
 /// The kernel makes it when the IPIP module loads, for whoever wants it, and never lets it go.
-pub const IPIP_LINK: &str = "tunl0";
+const IPIP_LINK: &str = "tunl0";
 
 pub fn judge(owners: &Owners, verdicts: &mut Verdicts) -> Fates {
     let mut fates = Fates::default();
@@ -113,6 +113,14 @@ fn tie(owners: &Owners, link: &Link) -> Option<Standing> {
         } else {
             Standing::Spared("its address is not in a known pod subnet".to_owned())
         });
+    }
+    let is_hashed = |pattern: &&str| pattern.ends_with('#') && known::matches(pattern, &link.name);
+    if let Some(row) = known::POD_NETWORKS.iter().find(|row| row.links.iter().any(is_hashed))
+        && !owners.descriptions().any(|(network, _)| row.signs(network))
+    {
+        let why =
+            format!("{} uses such names, but the cluster is not known to have used it", row.name);
+        return Some(Standing::Spared(why));
     }
     (owners.by_name(|row| row.links, &link.name).cloned())
         .or_else(|| link.is("bridge").then(|| bridge(owners, link))?)

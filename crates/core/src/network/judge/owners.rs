@@ -193,8 +193,7 @@ impl<'a> Owners<'a> {
         if self.foreign_attachments().any(|attachment| row.signs(&attachment.network)) {
             return Standing::Spared(format!("a container that is not the cluster's uses {name}"));
         }
-        let mut links_before = self.baseline.iter().flat_map(|b| &b.links).flatten();
-        if row.standalone && links_before.any(|link| known::any_matches(row.links, link)) {
+        if row.standalone && self.ran_before(row, networks.is_empty()) {
             return Standing::Spared(format!("{name} was here before the host joined"));
         }
         if !networks.is_empty() {
@@ -215,6 +214,21 @@ impl<'a> Owners<'a> {
                 "it is {name}'s, which also runs without Kubernetes, and nothing ties it to the cluster"
             ))
         }
+    }
+
+    /// Whether the host ran it for a purpose of its own before joining. What an earlier cluster left
+    /// does not count, and a mere folder counts only if the cluster did not use the product.
+    fn ran_before(&self, row: &Product, unused: bool) -> bool {
+        let Some(baseline) = self.baseline else { return false };
+        let has = |names: &Names, patterns| {
+            let mut names = names.iter().flatten().filter_map(|key| key.rsplit(' ').next());
+            names.any(|name| known::any_matches(patterns, name))
+        };
+        !has(&baseline.chains, known::KUBELET.chains)
+            && !self.evidence.with_credentials.contains(row.name)
+            && (has(&baseline.links, row.links)
+                || has(&baseline.nft_tables, row.nft_tables)
+                || (unused && has(&baseline.state_folders, row.folders)))
     }
 
     pub fn is_pod(&self, container: &str) -> bool {
