@@ -2,17 +2,26 @@
 //! as arguments, and plans, files and cluster objects go out as plain data.
 
 pub mod config;
+pub mod etcd;
 pub mod fact;
+pub mod facts;
 pub mod kubeconfig;
 pub mod names;
-pub mod paths;
 pub mod network;
+pub mod paths;
+pub mod plan;
+pub mod planner;
+pub mod preflight;
 pub mod problem;
 pub mod releases;
 pub mod render;
+pub mod rounds;
 pub mod secret;
+pub mod state;
+pub mod step;
 pub mod token;
 pub mod version;
+pub mod words;
 pub mod yaml;
 
 pub use fact::Fact;

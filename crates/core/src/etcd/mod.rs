@@ -1,0 +1,183 @@
+//! etcd's membership as its members tell it.
+
+pub mod quorum;
+pub mod storage;
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Problem;
+use crate::names::{Host, HostPort, serde_as_text};
+
+pub const CLIENT_PORT: u16 = 2379;
+pub const PEER_PORT: u16 = 2380;
+
+/// Declares a 64-bit ID that is written in hexadecimal, as etcdctl writes it.
+macro_rules! hex_id {
+    ($type:ident) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $type(pub u64);
+
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::LowerHex::fmt(&self.0, f)
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = Problem;
+
+            fn from_str(text: &str) -> Result<Self, Problem> {
+                u64::from_str_radix(text, 16)
+                    .map(Self)
+                    .map_err(|_| Problem::new(format!("{text:?} is not a hexadecimal ID")))
+            }
+        }
+
+        serde_as_text!($type);
+    };
+}
+
+hex_id!(MemberId);
+hex_id!(ClusterId);
+
+/// Which member of which cluster a data folder belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub member: MemberId,
+    pub cluster: ClusterId,
+}
+
+/// A peer or client URL. etcd compares these as text, so the text is kept as it came.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct EtcdUrl(pub String);
+
+impl EtcdUrl {
+    pub fn client(address: IpAddr) -> Self {
+        Self(format!("https://{}", SocketAddr::new(address, CLIENT_PORT)))
+    }
+
+    pub fn peer(address: IpAddr) -> Self {
+        Self(format!("https://{}", SocketAddr::new(address, PEER_PORT)))
+    }
+
+    /// The URLs in the value of one of etcd's flags.
+    pub fn list(text: &str) -> impl Iterator<Item = Self> {
+        text.split(',').filter(|url| !url.is_empty()).map(|url| Self(url.to_owned()))
+    }
+
+    pub fn address(&self) -> Option<IpAddr> {
+        let (_, authority) = self.0.split_once("://")?;
+        match authority.trim_end_matches('/').parse::<HostPort>().ok()?.host {
+            Host::Ip(address) => Some(address),
+            Host::Dns(_) => None,
+        }
+    }
+}
+
+impl fmt::Display for EtcdUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Member {
+    pub id: MemberId,
+    /// Empty until the member has started for the first time.
+    pub name: String,
+    pub peer_urls: Vec<EtcdUrl>,
+    pub client_urls: Vec<EtcdUrl>,
+    pub learner: bool,
+}
+
+impl Member {
+    pub fn address(&self) -> Option<IpAddr> {
+        self.peer_urls.iter().find_map(EtcdUrl::address)
+    }
+
+    /// Its name, or its peer URL while it has none.
+    pub fn label(&self) -> String {
+        match (self.name.as_str(), self.peer_urls.first()) {
+            ("", Some(url)) => url.to_string(),
+            (name, _) => name.to_owned(),
+        }
+    }
+}
+
+/// A member, and what it said when it was asked directly.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Probed {
+    pub member: Member,
+    pub health: Health,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Health {
+    /// A voter served a read that took a quorum; a learner has a leader.
+    Healthy,
+    /// It runs, but cannot do that. Holds the reason.
+    Failing(String),
+    Unreachable(String),
+}
+
+impl Probed {
+    pub fn is_healthy_voter(&self) -> bool {
+        !self.member.learner && self.health == Health::Healthy
+    }
+}
+
+/// Who holds the membership lock, as stored in it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LockHolder {
+    pub host: String,
+    pub doing: String,
+}
+
+impl fmt::Display for LockHolder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.host, self.doing)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LockState {
+    Free,
+    Ours,
+    Taken(LockHolder),
+}
+
+/// One look at an etcd cluster.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Survey {
+    pub cluster: ClusterId,
+    pub members: Vec<Probed>,
+    /// A quorum vouched for the list. Otherwise it is one member's last knowledge.
+    pub confirmed: bool,
+    pub leader: Option<MemberId>,
+    pub lock: LockState,
+}
+
+impl Survey {
+    pub fn member(&self, id: MemberId) -> Option<&Probed> {
+        self.members.iter().find(|probed| probed.member.id == id)
+    }
+
+    pub fn with_peer_url(&self, url: &EtcdUrl) -> Option<&Probed> {
+        self.members.iter().find(|probed| probed.member.peer_urls.contains(url))
+    }
+
+    pub fn voters(&self) -> impl Iterator<Item = &Probed> {
+        self.members.iter().filter(|probed| !probed.member.learner)
+    }
+
+    pub fn client_urls(&self) -> BTreeSet<EtcdUrl> {
+        self.members.iter().flat_map(|probed| probed.member.client_urls.clone()).collect()
+    }
+}

@@ -1,0 +1,77 @@
+//! The arithmetic that guards etcd's quorum.
+//!
+//! etcd has a check of its own, but for about a minute after a voter loses power it still counts
+//! that voter as connected, and accepts the removal of a healthy one. So only what each member
+//! answered when asked directly counts here.
+
+use super::{Health, MemberId, Probed, Survey};
+use crate::Problem;
+use crate::words::count;
+
+pub fn majority(voters: usize) -> usize {
+    voters / 2 + 1
+}
+
+/// Whether the cluster can remove this member and still work afterwards.
+pub fn check_removal(survey: &Survey, id: MemberId) -> Result<(), Problem> {
+    check_quorum(survey)?;
+    let Some(leaving) = survey.member(id).filter(|probed| !probed.member.learner) else {
+        return Ok(());
+    };
+    let name = leaving.member.label();
+    let remaining: Vec<_> = survey.voters().filter(|probed| probed.member.id != id).collect();
+    if remaining.is_empty() {
+        return Err(Problem::new(format!("{name} is etcd's last voter")));
+    }
+    let healthy = remaining.iter().filter(|probed| probed.is_healthy_voter()).count();
+    let needed = majority(remaining.len());
+    if healthy >= needed {
+        return Ok(());
+    }
+    let problem = Problem::new(format!("removing {name} would cost etcd its quorum"))
+        .detail(format!(
+            "{} would remain, {healthy} of them healthy, and quorum would need {needed}",
+            count(remaining.len(), "voter"),
+        ))
+        .details(roster(survey));
+    Err(match remaining.iter().find(|probed| !probed.is_healthy_voter()) {
+        Some(dead) => problem.next(format!(
+            "bring {} back, or remove it first: kubetide remove {}",
+            dead.member.label(),
+            removal_name(dead)
+        )),
+        None => problem,
+    })
+}
+
+pub fn check_quorum(survey: &Survey) -> Result<(), Problem> {
+    if survey.confirmed {
+        return Ok(());
+    }
+    let voters = survey.voters().count();
+    Err(Problem::new("etcd has no quorum")
+        .detail(format!("it needs {} of its {}", majority(voters), count(voters, "voter")))
+        .details(roster(survey))
+        .next("bring enough of the voters back"))
+}
+
+/// What to give `kubetide remove` for this member.
+pub fn removal_name(probed: &Probed) -> String {
+    match probed.member.name.as_str() {
+        "" => probed.member.id.to_string(),
+        name => name.to_owned(),
+    }
+}
+
+/// One line for each member.
+pub fn roster(survey: &Survey) -> impl Iterator<Item = String> {
+    survey.members.iter().map(|Probed { member, health }| {
+        let role = if member.learner { "learner" } else { "voter" };
+        let health = match health {
+            Health::Healthy => "healthy".to_owned(),
+            Health::Failing(reason) => format!("failing: {reason}"),
+            Health::Unreachable(reason) => format!("unreachable: {reason}"),
+        };
+        format!("{} ({role} {}): {health}", member.label(), member.id)
+    })
+}

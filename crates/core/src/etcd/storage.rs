@@ -1,0 +1,204 @@
+//! What a member's files say about it, for when it is not running.
+//!
+//! Both readers take whatever bytes they are given and answer `None` for any that they do not
+//! understand, so a damaged file is never evidence of anything.
+
+use serde::Deserialize;
+
+use super::{ClusterId, EtcdUrl, Identity, Member, MemberId};
+
+/// Reads the member and cluster IDs from the start of any write-ahead log file, whose second
+/// record holds them. A record is a little-endian length, then a protobuf message and padding.
+pub fn identity(mut wal: &[u8]) -> Option<Identity> {
+    const METADATA: u64 = 1;
+    for _ in 0..2 {
+        let header = u64::from_le_bytes(wal.get(..8)?.try_into().ok()?);
+        let length = usize::try_from(header & (u64::MAX >> 8)).ok()?;
+        let padding = if header >> 63 == 1 { (header >> 56) as usize & 7 } else { 0 };
+        let record = wal.get(8..8 + length)?;
+        if field(record, 1)?.number == METADATA {
+            let metadata = field(record, 3)?.bytes;
+            return Some(Identity {
+                member: MemberId(field(metadata, 1)?.number),
+                cluster: ClusterId(field(metadata, 2)?.number),
+            });
+        }
+        wal = wal.get(8 + length + padding..)?;
+    }
+    None
+}
+
+struct Field<'a> {
+    number: u64,
+    bytes: &'a [u8],
+}
+
+fn field(mut message: &[u8], wanted: u64) -> Option<Field<'_>> {
+    loop {
+        let key = varint(&mut message)?;
+        let number = varint(&mut message)?;
+        let length = match key & 7 {
+            0 => 0,
+            2 => usize::try_from(number).ok()?,
+            _ => return None,
+        };
+        let (bytes, rest) = message.split_at_checked(length)?;
+        if key >> 3 == wanted {
+            return Some(Field { number, bytes });
+        }
+        message = rest;
+    }
+}
+
+fn varint(bytes: &mut &[u8]) -> Option<u64> {
+    let mut value = 0;
+    for shift in (0..64).step_by(7) {
+        let byte = *bytes.split_off_first()?;
+        value |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Some(value);
+        }
+    }
+    None
+}
+
+/// Reads the member list from the `members` bucket of a bbolt database. `read(offset, length)`
+/// fetches part of the file, which may be gigabytes long.
+pub fn members(read: impl Fn(u64, usize) -> Option<Vec<u8>>) -> Option<Vec<Member>> {
+    let first = Meta::parse(&read(0, Meta::LENGTH)?)?;
+    let second = read(first.page_size, Meta::LENGTH).and_then(|bytes| Meta::parse(&bytes));
+    let meta = second.filter(|second| second.transaction > first.transaction).unwrap_or(first);
+    let database = Database { read, page_size: meta.page_size };
+
+    let buckets = database.entries(&database.page(meta.root)?, 0)?;
+    let (_, bucket) = buckets.iter().find(|(name, _)| name == b"members")?;
+    let page = match number::<8>(bucket, 0)? {
+        // A small bucket's only page is stored in line, after the bucket's header.
+        0 => bucket.get(16..)?.to_vec(),
+        root => database.page(root)?,
+    };
+    let entries = database.entries(&page, 0)?;
+    entries
+        .iter()
+        .map(|(_, json)| Some(serde_json::from_slice::<Stored>(json).ok()?.into()))
+        .collect()
+}
+
+struct Meta {
+    page_size: u64,
+    root: u64,
+    transaction: u64,
+}
+
+impl Meta {
+    const LENGTH: usize = 80;
+    const MAGIC: u64 = 0xED0C_DAED;
+
+    fn parse(page: &[u8]) -> Option<Self> {
+        let checksum = page.get(16..72)?.iter().fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
+            (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3)
+        });
+        if number::<4>(page, 16)? != Self::MAGIC || number::<8>(page, 72)? != checksum {
+            return None;
+        }
+        Some(Self {
+            page_size: number::<4>(page, 24)?,
+            root: number::<8>(page, 32)?,
+            transaction: number::<8>(page, 64)?,
+        })
+    }
+}
+
+struct Database<R> {
+    read: R,
+    page_size: u64,
+}
+
+impl<R: Fn(u64, usize) -> Option<Vec<u8>>> Database<R> {
+    /// The buckets that are read here are tiny; anything larger or deeper is damage.
+    const MAX_PAGE: u64 = 1 << 20;
+    const MAX_DEPTH: u8 = 2;
+
+    fn page(&self, id: u64) -> Option<Vec<u8>> {
+        let offset = id.checked_mul(self.page_size)?;
+        let overflow = number::<4>(&(self.read)(offset, 16)?, 12)?;
+        let length = (overflow + 1).checked_mul(self.page_size).filter(|n| *n <= Self::MAX_PAGE)?;
+        (self.read)(offset, usize::try_from(length).ok()?)
+    }
+
+    fn entries(&self, page: &[u8], depth: u8) -> Option<Vec<(Vec<u8>, Vec<u8>)>> {
+        const BRANCH: u64 = 1;
+        const LEAF: u64 = 2;
+        let size = |at| usize::try_from(number::<4>(page, at)?).ok();
+        let mut entries = Vec::new();
+        for index in 0..usize::try_from(number::<2>(page, 10)?).ok()? {
+            let element = 16 + 16 * index;
+            match number::<2>(page, 8)? {
+                BRANCH if depth < Self::MAX_DEPTH => {
+                    let child = self.page(number::<8>(page, element + 8)?)?;
+                    entries.extend(self.entries(&child, depth + 1)?);
+                }
+                LEAF => {
+                    let stored = page.get(element + size(element + 4)?..)?;
+                    let (key, rest) = stored.split_at_checked(size(element + 8)?)?;
+                    entries.push((key.to_vec(), rest.get(..size(element + 12)?)?.to_vec()));
+                }
+                _ => return None,
+            }
+        }
+        Some(entries)
+    }
+}
+
+fn number<const BYTES: usize>(bytes: &[u8], at: usize) -> Option<u64> {
+    let bytes = bytes.get(at..at + BYTES)?;
+    Some(bytes.iter().rev().fold(0, |value, byte| value << 8 | u64::from(*byte)))
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    id: u64,
+    #[serde(default)]
+    name: String,
+    #[serde(rename = "peerURLs")]
+    peer_urls: Vec<EtcdUrl>,
+    #[serde(default, rename = "clientURLs")]
+    client_urls: Vec<EtcdUrl>,
+    #[serde(default, rename = "isLearner")]
+    learner: bool,
+}
+
+impl From<Stored> for Member {
+    fn from(Stored { id, name, peer_urls, client_urls, learner }: Stored) -> Self {
+        Self { id: MemberId(id), name, peer_urls, client_urls, learner }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A padded checksum record, then metadata for member 300 of cluster 7.
+    const WAL: &[u8] = &[
+        4, 0, 0, 0, 0, 0, 0, 0x84, 8, 4, 16, 0, 0, 0, 0, 0, //
+        11, 0, 0, 0, 0, 0, 0, 0x85, 8, 1, 16, 9, 26, 5, 8, 0xac, 2, 16, 7,
+    ];
+
+    #[test]
+    fn a_log_names_its_member_only_when_it_is_whole() {
+        assert_eq!(identity(WAL), Some(Identity { member: MemberId(300), cluster: ClusterId(7) }));
+        for length in 0..WAL.len() {
+            assert_eq!(identity(&WAL[..length]), None);
+        }
+    }
+
+    #[test]
+    fn noise_is_evidence_of_nothing() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..500 {
+            let noise: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(200).collect();
+            assert_eq!(identity(&noise), None);
+            assert_eq!(members(|_, length| noise.get(..length).map(Vec::from)), None);
+        }
+    }
+}

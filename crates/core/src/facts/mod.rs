@@ -1,0 +1,11 @@
+//! What observers find out, for planners to read.
+
+mod cluster;
+mod host;
+mod pki;
+mod runtime;
+
+pub use cluster::Node;
+pub use host::{Files, Machine, Unit};
+pub use pki::{Certificate, KeyState, KubeconfigFile, Pair, PairPaths, Pki};
+pub use runtime::{Container, ContainerId, Runtime, Sandbox, SandboxId};

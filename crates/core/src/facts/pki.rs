@@ -1,0 +1,76 @@
+//! Facts about the keys, certificates and kubeconfigs on disk.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+
+use crate::Fact;
+use crate::names::CaPin;
+
+/// A certificate's file and its key's.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PairPaths {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+}
+
+impl PairPaths {
+    pub fn new(dir: &Path, base_name: &str) -> Self {
+        Self {
+            certificate: dir.join(format!("{base_name}.crt")),
+            key: dir.join(format!("{base_name}.key")),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Certificate {
+    pub pin: CaPin,
+    pub common_name: String,
+    pub is_ca: bool,
+    pub not_before: Timestamp,
+    pub not_after: Timestamp,
+    pub dns_names: Vec<String>,
+    pub ips: Vec<IpAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pair {
+    pub certificate: Certificate,
+    pub key: KeyState,
+    /// The CA on disk that should have signed it did. A CA vouches for itself.
+    pub chains: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum KeyState {
+    Matches,
+    Missing,
+    /// Holds the reason.
+    Unusable(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KubeconfigFile {
+    pub ca_pins: Vec<CaPin>,
+    pub embeds_certificate: bool,
+}
+
+/// A file that is there but cannot be understood is `Unknown`.
+#[derive(Clone, Debug, Default)]
+pub struct Pki {
+    pub pairs: BTreeMap<PairPaths, Fact<Pair>>,
+    pub kubeconfigs: BTreeMap<PathBuf, Fact<KubeconfigFile>>,
+}
+
+impl Pki {
+    pub fn pair(&self, files: &PairPaths) -> &Fact<Pair> {
+        self.pairs.get(files).unwrap_or(&Fact::Absent)
+    }
+
+    pub fn kubeconfig(&self, path: impl AsRef<Path>) -> &Fact<KubeconfigFile> {
+        self.kubeconfigs.get(path.as_ref()).unwrap_or(&Fact::Absent)
+    }
+}

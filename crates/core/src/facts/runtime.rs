@@ -1,0 +1,80 @@
+//! Facts from the container runtime.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::names::ImageRef;
+use crate::render::manifests::Component;
+use crate::step::Tier;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Runtime {
+    pub name: String,
+    pub sandbox_image: Option<ImageRef>,
+    pub cni_config_dir: Option<PathBuf>,
+    pub cni_plugin_dirs: Vec<PathBuf>,
+    /// The networks that it has loaded, if it tells.
+    pub cni_networks: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct SandboxId(pub String);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ContainerId(pub String);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Sandbox {
+    pub id: SandboxId,
+    pub namespace: String,
+    pub name: String,
+    pub labels: BTreeMap<String, String>,
+    /// Where the kubelet found the pod: `api`, `file` or `http`. Only the kubelet sets it.
+    pub source: Option<String>,
+    pub host_network: bool,
+}
+
+impl Sandbox {
+    /// Labels would not prove it: other CRI clients set the kubelet's too.
+    pub fn is_kubelets(&self) -> bool {
+        self.source.is_some() && self.labels.contains_key("io.kubernetes.pod.uid")
+    }
+
+    pub fn tier(&self) -> Tier {
+        if !self.host_network {
+            Tier::OwnNetwork
+        } else if self.is_static(Component::ApiServer) {
+            Tier::ApiServer
+        } else if self.is_static(Component::Etcd) {
+            Tier::Etcd
+        } else {
+            Tier::HostNetwork
+        }
+    }
+
+    fn is_static(&self, component: Component) -> bool {
+        self.source.as_deref() == Some("file")
+            && self.labels.get("component").is_some_and(|label| label == component.name())
+    }
+}
+
+impl fmt::Display for Sandbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Container {
+    pub id: ContainerId,
+    pub sandbox: SandboxId,
+    pub name: String,
+    pub running: bool,
+    /// Its pod's `terminationGracePeriodSeconds`.
+    pub grace: Option<Duration>,
+}

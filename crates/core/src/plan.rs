@@ -1,0 +1,184 @@
+//! A plan: steps, what each needs first, and the kubeadm phase that it belongs to.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use crate::Problem;
+use crate::state::Once;
+use crate::step::{Effect, Step};
+
+/// A task's place in its plan. A task only ever needs tasks before it.
+pub type TaskId = usize;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Task {
+    pub step: Step,
+    pub phase: &'static str,
+    pub needs: BTreeSet<TaskId>,
+    /// Why this may be destroyed.
+    pub evidence: Option<String>,
+    /// What the journal takes down once the step has succeeded.
+    pub once: Option<Once>,
+}
+
+impl Task {
+    pub fn new(phase: &'static str, step: impl Into<Step>) -> Self {
+        Self { step: step.into(), phase, needs: BTreeSet::new(), evidence: None, once: None }
+    }
+
+    #[must_use]
+    pub fn because(mut self, evidence: impl Into<String>) -> Self {
+        self.evidence = Some(evidence.into());
+        self
+    }
+
+    #[must_use]
+    pub fn once(mut self, mark: Once) -> Self {
+        self.once = Some(mark);
+        self
+    }
+}
+
+/// A point in a plan that later tasks can come after.
+#[derive(Clone, Debug, Default)]
+pub struct After(BTreeSet<TaskId>);
+
+impl After {
+    pub const START: Self = Self(BTreeSet::new());
+
+    #[must_use]
+    pub fn and(&self, other: &Self) -> Self {
+        Self(&self.0 | &other.0)
+    }
+}
+
+/// Something that an operation leaves alone, and the reason.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Kept {
+    pub what: String,
+    pub why: String,
+    /// It may be the cluster's after all, so the operator should look.
+    pub in_doubt: bool,
+}
+
+impl Kept {
+    pub fn new(what: impl ToString, why: impl Into<String>) -> Self {
+        Self { what: what.to_string(), why: why.into(), in_doubt: false }
+    }
+
+    pub fn in_doubt(what: impl ToString, why: impl Into<String>) -> Self {
+        Self { in_doubt: true, ..Self::new(what, why) }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    tasks: Vec<Task>,
+    /// Tasks from here on are a forecast: they are shown, but planned again before they run.
+    horizon: Option<TaskId>,
+    skipped: Vec<String>,
+    pub warnings: Vec<String>,
+    pub kept: Vec<Kept>,
+    /// What only a reboot clears.
+    pub needs_reboot: Vec<String>,
+    /// What could not be looked at. While there is any, even an empty plan is not success.
+    pub unchecked: Vec<Problem>,
+}
+
+impl Plan {
+    /// A plan that drops the tasks of these phases and their sub-phases, as if they were done.
+    pub fn skipping(phases: &[String]) -> Self {
+        Self { skipped: phases.to_vec(), ..Self::default() }
+    }
+
+    pub fn skips(&self, phase: &str) -> bool {
+        self.skipped.iter().any(|skipped| is_within(phase, skipped))
+    }
+
+    /// Adds tasks that may run together. The point returned comes after `after` even if there are
+    /// none, so an order holds however much of it is already done.
+    pub fn then(&mut self, after: &After, tasks: impl IntoIterator<Item = Task>) -> After {
+        let first = self.tasks.len();
+        for task in tasks {
+            if !self.skips(task.phase) {
+                self.tasks.push(Task { needs: after.0.clone(), ..task });
+            }
+        }
+        let added: BTreeSet<_> = (first..self.tasks.len()).collect();
+        if added.is_empty() { after.clone() } else { After(added) }
+    }
+
+    /// Says that the tasks so far change the facts on which the rest depend.
+    pub fn look_again(&mut self) {
+        if self.horizon.is_none() && !self.tasks.is_empty() {
+            self.horizon = Some(self.tasks.len());
+        }
+    }
+
+    /// Drops every task, and keeps what the plan has to report.
+    pub fn clear(&mut self) {
+        self.tasks.clear();
+        self.horizon = None;
+    }
+
+    /// Everything that is expected to happen.
+    pub fn tasks(&self) -> &[Task] {
+        &self.tasks
+    }
+
+    /// What runs before the next look.
+    pub fn round(&self) -> &[Task] {
+        &self.tasks[..self.horizon.unwrap_or(self.tasks.len())]
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tasks.is_empty()
+    }
+
+    /// What the plan destroys, in the terms that the user consents to.
+    pub fn destroys(&self) -> BTreeSet<String> {
+        let subject = |task: &Task| match task.step.summary().effect {
+            Effect::Destroys(subject) => Some(subject),
+            Effect::Waits | Effect::Coordinates | Effect::Changes => None,
+        };
+        self.tasks.iter().filter_map(subject).collect()
+    }
+}
+
+/// Whether `phase` is `parent` or one of its sub-phases.
+pub fn is_within(phase: &str, parent: &str) -> bool {
+    phase.strip_prefix(parent).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::step::KubeletStep;
+
+    fn task(phase: &'static str) -> Option<Task> {
+        Some(Task::new(phase, KubeletStep::Stop))
+    }
+
+    #[test]
+    fn order_survives_empty_and_skipped_stages() {
+        let mut plan = Plan::skipping(&["certs".into()]);
+        let first = plan.then(&After::START, task("preflight"));
+        let nothing = plan.then(&first, None);
+        let skipped = plan.then(&nothing, task("certs/ca"));
+        plan.then(&skipped, task("certs-and-more"));
+        let needs: Vec<_> = plan.tasks().iter().map(|task| task.needs.clone()).collect();
+        assert_eq!(needs, [BTreeSet::new(), BTreeSet::from([0])]);
+    }
+
+    #[test]
+    fn a_round_ends_at_the_first_look_that_follows_a_task() {
+        let mut plan = Plan::default();
+        for _ in 0..3 {
+            plan.look_again();
+            plan.then(&After::START, task("any"));
+        }
+        assert_eq!((plan.round().len(), plan.tasks().len()), (1, 3));
+    }
+}

@@ -1,0 +1,192 @@
+//! `join`: a host enters a cluster that is already there.
+
+use std::path::PathBuf;
+
+use super::Refusal;
+use super::setup::{Setup, SetupFacts, check_same_intent, finish_if_done};
+use crate::config::{ClusterConfig, ComponentConfig, JoinConfig};
+use crate::facts::Node;
+use crate::names::{CaPin, HostPort};
+use crate::plan::{After, Plan, Task};
+use crate::preflight::Preflight;
+use crate::render::RenderedFile;
+use crate::state::{Intent, Origin};
+use crate::step::{ApiAccess, FileStep};
+use crate::words::list;
+use crate::{Fact, Problem, Secret, paths};
+
+pub const PHASES: &[&str] = &["preflight", "kubelet-start", "kubelet-wait-bootstrap"];
+
+/// What discovery learned, from a cluster that has proved itself.
+#[derive(Clone, Debug)]
+pub struct Discovered {
+    pub server: HostPort,
+    pub ca_pem: String,
+    pub pins: Vec<CaPin>,
+    /// A kubeconfig with which the kubelet can ask for its own certificate.
+    pub bootstrap: Secret,
+    pub config: ClusterConfig,
+    pub kubelet: ComponentConfig,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct JoinFacts {
+    pub setup: SetupFacts,
+    /// Not asked of a host that has joined, whose token may be long gone.
+    pub cluster: Option<Discovered>,
+    /// The CAs of the cluster that this run was pointed at.
+    pub pins: Vec<CaPin>,
+}
+
+/// The refusals that need no cluster. They come first, since discovery may wait for minutes.
+pub fn check_host(config: &JoinConfig, facts: &SetupFacts) -> Result<Vec<String>, Refusal> {
+    check_same_intent(&facts.stored, Origin::Join, &config.settings())?;
+    let mut checks = Preflight::new(facts, &config.node);
+    if runs_preflight(config, facts) {
+        checks.file_is_absent(paths::KUBELET_CONF);
+        checks.file_is_absent(paths::BOOTSTRAP_KUBELET_CONF);
+        checks.any_node();
+    }
+    Ok(checks.finish()?)
+}
+
+pub fn plan(config: &JoinConfig, facts: &JoinFacts) -> Result<Plan, Refusal> {
+    let host = &facts.setup;
+    let mut plan = Plan::skipping(&config.skip_phases);
+    plan.warnings = check_host(config, host)?;
+    check_same_cluster(facts)?;
+    let Some(cluster) = facts.cluster.as_ref().filter(|_| !host.stored.is_finished()) else {
+        check_still_registered(&mut plan, config, host)?;
+        finish_if_done(&mut plan, host);
+        return Ok(plan);
+    };
+    plan.warnings.extend(cluster.warnings.clone());
+    if runs_preflight(config, host) {
+        plan.warnings.extend(check_fit(config, host, cluster)?);
+    }
+    let setup = Setup {
+        facts: host,
+        cluster: &cluster.config,
+        node: &config.node,
+        kubelet: &cluster.kubelet,
+        timeouts: &config.timeouts,
+        ca_file: config.ca_cert_path.clone(),
+        api: None,
+    };
+    worker(&mut plan, config, &setup, cluster);
+    finish_if_done(&mut plan, host);
+    Ok(plan)
+}
+
+fn worker(plan: &mut Plan, config: &JoinConfig, setup: &Setup, cluster: &Discovered) {
+    let pin = cluster.pins.first().cloned();
+    let begun =
+        plan.then(&After::START, setup.begin(Origin::Join, pin, config.settings(), Intent::Join));
+    let trusted = plan.then(&begun, write_ca(setup, cluster));
+    let prepared = plan.then(&trusted, write_bootstrap_conf(setup, &cluster.bootstrap));
+    let started = setup.start_kubelet(plan, &begun, &prepared);
+    let running = plan.then(&started, setup.await_kubelet("kubelet-wait-bootstrap"));
+    let issued = await_bootstrap(plan, &running, setup);
+    setup.register_node(
+        plan,
+        &issued,
+        "kubelet-wait-bootstrap",
+        &ApiAccess::file(paths::KUBELET_CONF),
+    );
+}
+
+fn write_ca(setup: &Setup, cluster: &Discovered) -> Option<Task> {
+    let file =
+        RenderedFile { path: setup.ca_file.clone(), mode: 0o644, contents: cluster.ca_pem.clone() };
+    (!setup.facts.files.has(&file.path)).then(|| Task::new("kubelet-start", FileStep::from(file)))
+}
+
+fn write_bootstrap_conf(setup: &Setup, kubeconfig: &Secret) -> Option<Task> {
+    if setup.facts.files.has(paths::KUBELET_CONF) {
+        return None;
+    }
+    let path = paths::BOOTSTRAP_KUBELET_CONF.into();
+    setup.write(
+        "kubelet-start",
+        RenderedFile { path, mode: 0o600, contents: kubeconfig.expose().into() },
+    )
+}
+
+/// Waits for the kubelet to trade its token for a certificate, then takes the token off the disk.
+fn await_bootstrap(plan: &mut Plan, running: &After, setup: &Setup) -> After {
+    const PHASE: &str = "kubelet-wait-bootstrap";
+    let files = &setup.facts.files;
+    if files.has(paths::KUBELET_CONF) && !files.has(paths::BOOTSTRAP_KUBELET_CONF)
+        || plan.skips("kubelet-start")
+    {
+        return running.clone();
+    }
+    let issued = plan.then(running, [setup.await_kubelet_credential(PHASE)]);
+    let path = PathBuf::from(paths::BOOTSTRAP_KUBELET_CONF);
+    plan.then(&issued, [Task::new(PHASE, FileStep::Discard { path })])
+}
+
+fn runs_preflight(config: &JoinConfig, facts: &SetupFacts) -> bool {
+    facts.is_fresh() && !config.skip_phases.iter().any(|phase| phase == "preflight")
+}
+
+fn check_same_cluster(facts: &JoinFacts) -> Result<(), Problem> {
+    let recorded = facts.setup.stored.record.as_ref().and_then(|record| record.cluster.clone());
+    let own: Vec<_> = facts.setup.membership.ca.iter().cloned().chain(recorded).collect();
+    if own.is_empty() || own.iter().any(|pin| facts.pins.contains(pin)) {
+        return Ok(());
+    }
+    Err(Problem::new("this host belongs to a different cluster")
+        .detail(format!("its CA:       {}", own[0]))
+        .detail(format!("asked to join {}", list(&facts.pins)))
+        .next("to move it: kubetide reset, then join again"))
+}
+
+fn check_fit(
+    config: &JoinConfig,
+    facts: &SetupFacts,
+    cluster: &Discovered,
+) -> Result<Vec<String>, Refusal> {
+    check_name_is_free(config, facts)?;
+    let mut checks = Preflight::new(facts, &config.node);
+    checks.fits_cluster(&cluster.config);
+    Ok(checks.finish()?)
+}
+
+/// A Node stays Ready for most of a minute after its host is reset. If it has this host's
+/// address, it is this host's earlier self and not a namesake.
+fn check_name_is_free(config: &JoinConfig, facts: &SetupFacts) -> Result<(), Problem> {
+    let name = &config.node.name;
+    let is_this_host = |node: &Node| node.addresses.iter().any(|ip| facts.machine.has_address(*ip));
+    match &facts.node {
+        Fact::Known(node) if node.ready && !is_this_host(node) => {
+            Err(Problem::new(format!("the cluster already has a Ready Node named {name}"))
+                .detail(format!("it is at {}", list(&node.addresses)))
+                .next("join under another name with --node-name"))
+        }
+        Fact::Unknown(reason) => {
+            Err(Problem::new(format!("cannot tell whether the name {name} is taken: {reason}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn check_still_registered(
+    plan: &mut Plan,
+    config: &JoinConfig,
+    facts: &SetupFacts,
+) -> Result<(), Problem> {
+    let name = &config.node.name;
+    match &facts.node {
+        Fact::Known(_) => {}
+        Fact::Absent => {
+            return Err(Problem::new(format!("this host joined as {name}, but that Node is gone"))
+                .next("to join again: kubetide reset, then this command"));
+        }
+        Fact::Unknown(reason) => plan.unchecked.push(Problem::new(format!(
+            "this host has joined as {name}, but its Node cannot be checked: {reason}"
+        ))),
+    }
+    Ok(())
+}

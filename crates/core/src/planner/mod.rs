@@ -1,0 +1,36 @@
+//! One planner for each operation: a pure function from intent and facts to a plan or a refusal.
+
+pub mod init;
+pub mod join;
+mod pki;
+pub mod reset;
+pub mod setup;
+pub mod token;
+
+use crate::Problem;
+use crate::plan::is_within;
+
+/// Why an operation will not go ahead.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal(pub Vec<Problem>);
+
+impl From<Problem> for Refusal {
+    fn from(problem: Problem) -> Self {
+        Self(vec![problem])
+    }
+}
+
+impl From<Vec<Problem>> for Refusal {
+    fn from(problems: Vec<Problem>) -> Self {
+        Self(problems)
+    }
+}
+
+/// Refuses a name in `--skip-phases` that is not one of `phases` or a parent of one.
+pub fn check_phases(skipped: &[String], phases: &[&str]) -> Result<(), Problem> {
+    match skipped.iter().find(|name| !phases.iter().any(|phase| is_within(phase, name))) {
+        Some(name) => Err(Problem::new(format!("cannot skip {name:?}: there is no such phase"))
+            .detail(format!("the phases are {}", phases.join(", ")))),
+        None => Ok(()),
+    }
+}

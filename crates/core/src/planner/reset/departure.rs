@@ -1,0 +1,245 @@
+//! Whether this host's etcd member may leave, and what that means for its data.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{EtcdOnDisk, Evidence, LEAVE, LocalEtcd, Reset, ResetFacts, StackedEtcd};
+use crate::etcd::{LockHolder, LockState, Member, MemberId, Survey, quorum};
+use crate::names::{Host, HostPort};
+use crate::plan::{After, Plan, Task};
+use crate::state::Once;
+use crate::step::{EtcdAccess, EtcdStep, Tier};
+use crate::words::list;
+use crate::{Fact, Problem};
+
+/// Each control plane ahead in the queue may spend a minute on its pods.
+const LOCK_WAIT: Duration = Duration::from_mins(10);
+
+#[derive(Clone, Debug, Default)]
+pub struct EtcdFacts {
+    /// Unset when the data folder has no member in it.
+    pub on_disk: Option<EtcdOnDisk>,
+    pub survey: Fact<Survey>,
+    /// This host's API server is ready, and no other is.
+    pub has_only_ready_api: bool,
+    /// The server that `admin.conf` names.
+    pub endpoint: Option<HostPort>,
+}
+
+/// How this host's member ends.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Fate {
+    /// A quorum of survivors has confirmed that it is no member.
+    Left,
+    /// No other voter exists, so its data is the cluster's last copy.
+    Last,
+    /// It stays in the member list, under this name.
+    Abandoned(String),
+}
+
+pub(super) enum Departure {
+    /// There is no stacked member, or that phase is skipped.
+    NotNeeded,
+    Leave {
+        access: EtcdAccess,
+        member: Member,
+    },
+    Settled {
+        access: EtcdAccess,
+        fate: Fate,
+    },
+    Destroy,
+}
+
+/// Whether the member's fate is decided for good, so that etcd need not be asked again. While the
+/// member runs or may be started, the cluster can still change around it.
+pub fn is_settled(facts: &ResetFacts) -> Option<Fate> {
+    if facts.stored.has_done(Once::LeftEtcd) {
+        return Some(Fate::Left);
+    }
+    let is_stopped =
+        facts.sandboxes.is_known() && facts.pods(Tier::Etcd).is_empty() && !facts.kubelet_may_run();
+    Evidence::saved(&facts.stored)?.etcd.clone().filter(|fate| *fate == Fate::Left || is_stopped)
+}
+
+/// Whether this look at etcd would let the reset go on. If not, it is worth a more patient one.
+pub fn may_leave(stacked: &StackedEtcd, facts: &EtcdFacts) -> bool {
+    judge(stacked, facts).is_ok()
+}
+
+pub(super) fn decide(reset: &Reset, facts: &ResetFacts) -> Result<Departure, Problem> {
+    let skipped = reset.config.skip_phases.iter().any(|phase| phase == LEAVE);
+    let stacked = match &facts.layout.etcd {
+        LocalEtcd::Stacked(stacked) if !skipped => stacked,
+        LocalEtcd::Standalone if !(skipped || reset.abandon_etcd || reset.destroy_cluster) => {
+            return Err(Problem::new("this host runs an etcd member that no API server here uses")
+                .detail("a reset would stop it, and whatever cluster it serves could lose quorum")
+                .next(
+                    "to stop it anyway, leaving its data and keys: kubetide reset --abandon-etcd",
+                ));
+        }
+        _ => return Ok(Departure::NotNeeded),
+    };
+    if reset.destroy_cluster {
+        return Ok(Departure::Destroy);
+    }
+    let access = stacked.access(&facts.etcd);
+    if let Some(fate) = is_settled(facts) {
+        return Ok(Departure::Settled { access, fate });
+    }
+    match judge(stacked, &facts.etcd) {
+        Ok(Verdict::Leave(member)) => Ok(Departure::Leave { access, member }),
+        Ok(Verdict::Settled(fate)) => Ok(Departure::Settled { access, fate }),
+        Err(_) if reset.abandon_etcd => {
+            Ok(Departure::Settled { access, fate: Fate::Abandoned(own_name(stacked, facts)) })
+        }
+        Err(mut problem) => {
+            let overrides = "to reset without leaving etcd, add --abandon-etcd; \
+                             if the whole cluster is going, add --destroy-cluster";
+            problem.next =
+                Some(problem.next.map_or(overrides.into(), |next| format!("{next}; {overrides}")));
+            Err(problem)
+        }
+    }
+}
+
+enum Verdict {
+    Leave(Member),
+    Settled(Fate),
+}
+
+fn judge(stacked: &StackedEtcd, facts: &EtcdFacts) -> Result<Verdict, Problem> {
+    let identity = facts.on_disk.as_ref().and_then(|disk| disk.identity);
+    let is_own = |member: &Member| match identity {
+        Some(identity) => member.id == identity.member,
+        None => member.peer_urls.iter().any(|url| stacked.peer_urls.contains(url)),
+    };
+    let survey = match &facts.survey {
+        Fact::Known(survey) if identity.is_none_or(|own| own.cluster == survey.cluster) => survey,
+        Fact::Known(survey) => {
+            return Err(Problem::new(format!(
+                "the etcd that answers is cluster {}, and this host's data is another's",
+                survey.cluster
+            )));
+        }
+        unanswered => return judge_alone(stacked, facts, &is_own, unanswered.why_unknown()),
+    };
+    let own = survey.members.iter().map(|probed| &probed.member).find(|member| is_own(member));
+    let has_peers = survey.voters().any(|probed| !is_own(&probed.member));
+    match own {
+        // Whoever holds the lock is changing the very numbers that a refusal would rest on.
+        Some(own) if survey.confirmed && matches!(survey.lock, LockState::Taken(_)) => {
+            Ok(Verdict::Leave(own.clone()))
+        }
+        Some(_) if !has_peers => Ok(Verdict::Settled(Fate::Last)),
+        Some(own) => {
+            quorum::check_removal(survey, own.id)?;
+            if facts.has_only_ready_api {
+                return Err(Problem::new(format!(
+                    "{} has the cluster's only ready API server",
+                    own.label()
+                ))
+                .next("mend another control plane first"));
+            }
+            Ok(Verdict::Leave(own.clone()))
+        }
+        None => quorum::check_quorum(survey).map(|()| Verdict::Settled(Fate::Left)),
+    }
+}
+
+/// No member answers, so all that is known is what this one last knew.
+fn judge_alone(
+    stacked: &StackedEtcd,
+    facts: &EtcdFacts,
+    is_own: &dyn Fn(&Member) -> bool,
+    why: Option<&str>,
+) -> Result<Verdict, Problem> {
+    let stored = facts.on_disk.as_ref().and_then(|disk| disk.members.as_ref());
+    let peers: Vec<_> = match stored.filter(|members| !members.is_empty()) {
+        Some(members) => {
+            members.iter().filter(|m| !m.learner && !is_own(m)).map(Member::label).collect()
+        }
+        None => {
+            let others = stacked.hints.iter().filter(|url| url.address() != stacked.address());
+            others.map(ToString::to_string).collect()
+        }
+    };
+    let never_started = facts.on_disk.as_ref().is_none_or(|disk| disk.identity.is_none());
+    if peers.is_empty() && (stored.is_some() || never_started) {
+        return Ok(Verdict::Settled(Fate::Last));
+    }
+    let known = match peers.as_slice() {
+        [] => "this member's own list of its peers cannot be read".to_owned(),
+        peers => format!("the other voters were last known as {}", list(peers)),
+    };
+    Err(Problem::new("cannot leave etcd: no member answers")
+        .detail(known)
+        .details(why.map(str::to_owned))
+        .next("bring a quorum of them back"))
+}
+
+fn own_name(stacked: &StackedEtcd, facts: &ResetFacts) -> String {
+    let id: Option<MemberId> =
+        facts.etcd.on_disk.as_ref().and_then(|disk| Some(disk.identity?.member));
+    let address = stacked.address().map(|address| address.to_string());
+    id.map(|id| id.to_string()).or(address).unwrap_or_else(|| facts.hostname.clone())
+}
+
+impl Departure {
+    pub fn fate(&self) -> Option<Fate> {
+        match self {
+            Self::Settled { fate, .. } => Some(fate.clone()),
+            Self::NotNeeded | Self::Leave { .. } | Self::Destroy => None,
+        }
+    }
+
+    /// Takes the lock if the member is to leave, and gives it back if it turned out not to be.
+    pub fn lock(&self, plan: &mut Plan, facts: &ResetFacts) -> After {
+        let is_ours =
+            facts.etcd.survey.known().is_some_and(|survey| survey.lock == LockState::Ours);
+        let step = match self {
+            Self::Leave { access, .. } if !is_ours => {
+                let holder = LockHolder { host: facts.hostname.clone(), doing: "reset".into() };
+                access.step(EtcdStep::Lock { holder, limit: LOCK_WAIT })
+            }
+            Self::Settled { access, .. } if is_ours => access.step(EtcdStep::Unlock),
+            _ => return After::START,
+        };
+        let done = plan.then(&After::START, [Task::new(LEAVE, step)]);
+        plan.look_again();
+        done
+    }
+
+    pub fn hand_over(&self, facts: &ResetFacts) -> Option<Task> {
+        let Self::Leave { access, member } = self else { return None };
+        (facts.etcd.survey.known()?.leader == Some(member.id))
+            .then(|| Task::new(LEAVE, access.step(EtcdStep::MoveLeadership { from: member.id })))
+    }
+
+    /// The member is still running here: going from two voters to one takes both.
+    pub fn leave(&self, plan: &mut Plan, after: &After) -> After {
+        let Self::Leave { access, member } = self else { return after.clone() };
+        let remove = access.step(EtcdStep::RemoveMember { id: member.id, name: member.label() });
+        let task = Task::new(LEAVE, remove).because("it is this host's").once(Once::LeftEtcd);
+        let removed = plan.then(after, [task]);
+        plan.then(&removed, [Task::new(LEAVE, access.step(EtcdStep::Unlock))])
+    }
+
+    pub fn warning(&self, facts: &ResetFacts) -> Option<String> {
+        match self {
+            Self::Settled { fate: Fate::Abandoned(name), .. } => Some(format!(
+                "this host stays in etcd's member list, where it counts against quorum. \
+                 On a surviving control plane, run: kubetide remove {name}"
+            )),
+            Self::Leave { member, .. } => {
+                let endpoint = facts.etcd.endpoint.as_ref()?;
+                (endpoint.host == Host::Ip(member.address()?)).then(|| {
+                    format!("the cluster's endpoint, {endpoint}, is this host's own address: the other nodes will lose the API")
+                })
+            }
+            _ => None,
+        }
+    }
+}

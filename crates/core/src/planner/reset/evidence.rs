@@ -1,0 +1,96 @@
+//! Reset destroys its own evidence, so the journal takes all of it before each change.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::{DEFAULT_CNI_CONFIG_DIR, Fate, Layout, ResetFacts};
+use crate::facts::{Runtime, Sandbox};
+use crate::network::{self, Sandboxes};
+use crate::state::{Intent, Journal, Membership, Once, Stored};
+use crate::step::Tier;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Evidence {
+    /// The host as the reset found it.
+    pub membership: Membership,
+    pub record_applies: bool,
+    pub layout: Layout,
+    pub runtime_cni_dir: Option<PathBuf>,
+    pub cni_plugin_dirs: Vec<PathBuf>,
+    pub network: network::Evidence,
+    pub etcd: Option<Fate>,
+    /// Pods that were removed without their network plugin.
+    pub abandoned_pods: BTreeSet<String>,
+}
+
+impl Evidence {
+    /// What an unfinished reset has saved.
+    pub fn saved(stored: &Stored) -> Option<&Self> {
+        match &stored.journal.as_ref()?.intent {
+            Intent::Reset(evidence) => Some(evidence),
+            Intent::Init(_) | Intent::Join => None,
+        }
+    }
+
+    /// Where to look for CNI configs: the runtime's folder, and the one where installers write anyway.
+    pub fn cni_config_dirs(stored: &Stored, runtime: Option<&Runtime>) -> BTreeSet<PathBuf> {
+        let saved = Self::saved(stored).and_then(|saved| saved.runtime_cni_dir.clone());
+        let told = runtime.and_then(|runtime| runtime.cni_config_dir.clone());
+        told.into_iter().chain(saved).chain([DEFAULT_CNI_CONFIG_DIR.into()]).collect()
+    }
+
+    /// What is saved, and what can be seen now.
+    pub(super) fn gather(facts: &ResetFacts, etcd: Option<Fate>) -> Self {
+        let mut evidence = Self::saved(&facts.stored).cloned().unwrap_or_else(|| Self {
+            membership: facts.membership.clone(),
+            record_applies: facts.stored.record.is_some(),
+            ..Self::default()
+        });
+        let ids = |kubelets: bool| {
+            let all = facts.sandboxes.known().into_iter().flatten();
+            all.filter(|pod| pod.is_kubelets() == kubelets).map(|pod| pod.id.0.clone()).collect()
+        };
+        // Without the runtime's list, another program's sandbox would pass for a pod long gone.
+        if facts.sandboxes.why_unknown().is_none() {
+            let sandboxes = Sandboxes { kubelet: ids(true), foreign: ids(false) };
+            evidence.network.merge(network::Evidence::gather(&facts.network, &sandboxes));
+        }
+        evidence.network.note_pod_subnets(&facts.layout.pod_subnets);
+        evidence.network.note_pod_subnets(&facts.pod_subnets);
+        evidence.layout = facts.layout.clone();
+        if let Some(runtime) = facts.runtime.known() {
+            evidence.runtime_cni_dir = runtime.cni_config_dir.clone();
+            evidence.cni_plugin_dirs = runtime.cni_plugin_dirs.clone();
+        }
+        evidence.etcd = etcd;
+        evidence.abandoned_pods.extend(stuck_pods(facts).iter().map(ToString::to_string));
+        evidence
+    }
+
+    pub(super) fn journal(&self, facts: &ResetFacts) -> Journal {
+        let intent = Intent::Reset(Box::new(self.clone()));
+        let Some(saved) =
+            facts.stored.journal.clone().filter(|_| Self::saved(&facts.stored).is_some())
+        else {
+            return Journal::new(facts.now, intent);
+        };
+        let mut journal = Journal { intent, ..saved };
+        if facts.kubelet_may_run() {
+            // It came back, as after a reboot, and may have started new pods.
+            journal.done.remove(&Once::PodNetworkAsked);
+        }
+        journal
+    }
+}
+
+/// The pods that are left although their network plugin has been asked to release them.
+pub(super) fn stuck_pods(facts: &ResetFacts) -> Vec<Sandbox> {
+    if facts.stored.has_done(Once::PodNetworkAsked) && !facts.kubelet_may_run() {
+        facts.pods(Tier::OwnNetwork)
+    } else {
+        Vec::new()
+    }
+}

@@ -1,0 +1,352 @@
+//! Which of the files on a host are the cluster's.
+
+use std::path::{Path, PathBuf};
+
+use super::departure::Departure;
+use super::{CLEAN, Fate, LocalEtcd, Steps};
+use crate::paths;
+use crate::plan::{After, Kept, Plan, Task};
+use crate::render::manifests::Component;
+use crate::state::{self, SET_ASIDE_DIR};
+use crate::step::{FileStep, Step};
+
+const KUBECONFIGS: [&str; 6] = [
+    "admin.conf",
+    "super-admin.conf",
+    "kubelet.conf",
+    "bootstrap-kubelet.conf",
+    "controller-manager.conf",
+    "scheduler.conf",
+];
+const CLUSTER_KEYS: [&str; 6] =
+    ["ca", "sa", "apiserver", "apiserver-kubelet-client", "front-proxy-ca", "front-proxy-client"];
+const ETCD_CLIENT_KEY: &str = "apiserver-etcd-client";
+const ETCD_KEYS: [&str; 4] = ["ca", "server", "peer", "healthcheck-client"];
+
+/// All that a kubelet makes in its root, for when that folder is not the kubelet's alone.
+const KUBELET_ENTRIES: [&str; 17] = [
+    "actuated_pods_state",
+    "allocated_pods_state",
+    "checkpoints",
+    "config.yaml",
+    "cpu_manager_state",
+    "device-plugins",
+    "dra_manager_state",
+    "image_manager",
+    "instance-config.yaml",
+    "kubeadm-flags.env",
+    "memory_manager_state",
+    "pki",
+    "plugins",
+    "plugins_registry",
+    "pod-resources",
+    "pod_status_manager_state",
+    "pods",
+];
+/// What the kubelet reads from its root but never writes, and what the file system or a package put there.
+const NOT_KUBELETS: [&str; 5] =
+    ["config.json", ".dockercfg", "seccomp", "lost+found", ".kubelet-keep"];
+
+const POD_LOGS: &str = "/var/log/pods";
+const SET_ASIDE_KIND: &str = "cluster";
+/// One name for the data and the keys, whether they are deleted or set aside, so that a member
+/// that finds itself the last one needs no second consent.
+const CLUSTER_DATA: &str = "the cluster's data";
+
+impl super::ResetFacts {
+    /// The folders whose entries the planner needs. `folders` itself adds the set-aside copies.
+    pub fn folders_of_interest(&self) -> Vec<PathBuf> {
+        let layout = &self.layout;
+        let fixed =
+            [paths::KUBERNETES_DIR, paths::MANIFESTS_DIR, paths::TMP_DIR, paths::DEFAULT_ETCD_DIR];
+        let mut dirs: Vec<_> = fixed
+            .into_iter()
+            .chain([state::STATE_DIR, SET_ASIDE_DIR, POD_LOGS])
+            .map(PathBuf::from)
+            .collect();
+        dirs.extend(layout.pki_dirs.iter().flat_map(|dir| [dir.clone(), dir.join("etcd")]));
+        dirs.extend(self.kubelet_roots.iter().chain(&layout.kubelet_cert_dir).cloned());
+        dirs.extend(layout.stacked_etcd().and_then(|etcd| etcd.data_dir.clone()));
+        dirs.extend(
+            self.entries(SET_ASIDE_DIR).iter().map(|name| Path::new(SET_ASIDE_DIR).join(name)),
+        );
+        dirs
+    }
+}
+
+pub(super) fn clean(
+    plan: &mut Plan,
+    steps: &Steps,
+    departure: &Departure,
+    podless: &After,
+    rest: &After,
+) {
+    let sorter = Sorter { steps, departure };
+    // Without its manifest, a kubelet that comes back cannot start etcd on an empty folder.
+    let manifests = sorter.manifests(plan);
+    let disarmed = plan.then(podless, manifests);
+    let data = sorter.etcd_data(plan);
+    let mut done = plan.then(&disarmed, data).and(rest);
+    for root in &steps.facts.kubelet_roots {
+        done = done.and(&sorter.kubelet_root(plan, podless, root));
+    }
+    let scratch = sorter.scratch(plan);
+    done = done.and(&plan.then(podless, scratch));
+    // Last, since a run that was killed needs them to finish.
+    let credentials = sorter.credentials(plan);
+    let wiped = plan.then(&done, credentials);
+    let superseded = sorter.superseded_copies(plan);
+    plan.then(&wiped, superseded.into_iter().chain(sorter.empty_folders()));
+    if !steps.facts.entries(POD_LOGS).is_empty() {
+        plan.kept
+            .push(Kept::new(POD_LOGS, "logs may explain an outage; the next kubelet clears them"));
+    }
+}
+
+pub(super) fn unmount(steps: &Steps, root: &Path, paths: Vec<PathBuf>) -> Option<Task> {
+    let is_below = |point: &&PathBuf| paths.iter().any(|path| point.starts_with(path));
+    let mounts = steps.facts.mount_points.iter().filter(is_below).count();
+    let flags = steps.reset.config.unmount_flags.clone();
+    (mounts > 0).then(|| {
+        Task::new(CLEAN, FileStep::Unmount { root: root.to_owned(), paths, mounts, flags })
+    })
+}
+
+struct Sorter<'a> {
+    steps: &'a Steps<'a>,
+    departure: &'a Departure,
+}
+
+impl Sorter<'_> {
+    /// A folder's entries: those that `is_ours` accepts, and the rest. A draft goes with its file.
+    fn split(
+        &self,
+        dir: impl AsRef<Path>,
+        is_ours: impl Fn(&str) -> bool,
+    ) -> (Vec<PathBuf>, Vec<PathBuf>) {
+        self.steps.facts.entries(dir).iter().cloned().partition(|name| {
+            let name = name.to_string_lossy();
+            let draft_of =
+                name.strip_prefix('.').and_then(|name| name.strip_suffix(".kubetide-draft"));
+            is_ours(draft_of.unwrap_or(&name))
+        })
+    }
+
+    fn manifests(&self, plan: &mut Plan) -> Option<Task> {
+        let dir = Path::new(paths::MANIFESTS_DIR);
+        let standalone = self.steps.facts.layout.etcd == LocalEtcd::Standalone;
+        let (ours, others) = self.split(dir, |name| {
+            let mut own =
+                Component::ALL.into_iter().filter(|c| !(standalone && *c == Component::Etcd));
+            own.any(|component| component.manifest_path() == dir.join(name))
+        });
+        // The kubelet ignores names that start with a dot.
+        for name in others.iter().filter(|name| !name.to_string_lossy().starts_with('.')) {
+            let why = "no init or join writes it; the next kubelet will run it as a static pod";
+            plan.kept.push(Kept::in_doubt(dir.join(name).display(), why));
+        }
+        delete("the control plane's manifests", dir, ours, "init and join write these names")
+    }
+
+    fn etcd_data(&self, plan: &mut Plan) -> Option<Task> {
+        let facts = self.steps.facts;
+        let own = facts.layout.stacked_etcd().and_then(|etcd| etcd.data_dir.as_deref());
+        let own = own.filter(|_| !matches!(self.departure, Departure::NotNeeded));
+        let default = Path::new(paths::DEFAULT_ETCD_DIR);
+        if own != Some(default) && facts.entries(default).iter().any(|name| name != "lost+found") {
+            plan.kept.push(Kept::new(
+                default.display(),
+                "nothing shows that it is this node's member's",
+            ));
+        }
+        let dir = own?;
+        let (member, others) = self.split(dir, |name| name == "member");
+        for name in others.iter().filter(|name| *name != "lost+found") {
+            plan.kept.push(Kept::new(dir.join(name).display(), "etcd did not write it"));
+        }
+        self.dispose(dir, member, "etcd")
+    }
+
+    /// Deletes the cluster's data or keys only where they cannot be its last copy.
+    fn dispose(&self, dir: &Path, entries: Vec<PathBuf>, folder: &str) -> Option<Task> {
+        let why_kept = match self.departure {
+            _ if self.steps.reset.destroy_cluster => {
+                return delete(CLUSTER_DATA, dir, entries, "--destroy-cluster was given");
+            }
+            Departure::Settled { fate: Fate::Left, .. } => {
+                return delete(
+                    CLUSTER_DATA,
+                    dir,
+                    entries,
+                    "etcd's quorum confirmed that this host has left",
+                );
+            }
+            Departure::Leave { .. } => {
+                let why = "the other members hold it; should they leave first, it is set aside in place of any older copy";
+                return delete(CLUSTER_DATA, dir, entries, why);
+            }
+            Departure::Settled { fate: Fate::Last, .. } => "it is the last copy",
+            _ => "it may be the last copy",
+        };
+        if entries.is_empty() {
+            return None;
+        }
+        let (dir, to) = (dir.to_owned(), self.aside().join(folder));
+        let step = FileStep::SetAside { what: CLUSTER_DATA, dir, entries, to };
+        Some(Task::new(CLEAN, step).because(why_kept))
+    }
+
+    fn aside(&self) -> PathBuf {
+        state::set_aside_dir(SET_ASIDE_KIND, self.steps.journal.started)
+    }
+
+    /// Only the newest copy is kept, but keys alone never displace a copy that has data.
+    fn superseded_copies(&self, plan: &mut Plan) -> Option<Task> {
+        let facts = self.steps.facts;
+        let (dir, newest) = (Path::new(SET_ASIDE_DIR), self.aside());
+        let has = |copy: &Path, part: &str| {
+            let is_planned = |task: &Task| matches!(&task.step, Step::File(FileStep::SetAside { to, .. }) if *to == copy.join(part));
+            facts.entries(copy).iter().any(|name| name == part)
+                || plan.tasks().iter().any(is_planned)
+        };
+        let (older, others) = self.split(dir, |name| {
+            let copy = dir.join(name);
+            name.starts_with(SET_ASIDE_KIND)
+                && copy != newest
+                && (has(&newest, "etcd") || has(&newest, "pki") && !has(&copy, "etcd"))
+        });
+        for name in others {
+            let why = if name.to_string_lossy().starts_with(SET_ASIDE_KIND) {
+                "a cluster's last data and keys, set aside; delete it once it is not wanted"
+            } else {
+                "a pod network's configs, set aside"
+            };
+            plan.kept.push(Kept::new(dir.join(name).display(), why));
+        }
+        delete(CLUSTER_DATA, dir, older, "only the newest copy is kept")
+    }
+
+    fn kubelet_root(&self, plan: &mut Plan, after: &After, root: &Path) -> After {
+        let is_dedicated =
+            root.file_name().is_some_and(|name| name.to_string_lossy().contains("kubelet"));
+        let (ours, others) = self.split(root, |name| {
+            if is_dedicated {
+                !NOT_KUBELETS.contains(&name)
+            } else {
+                KUBELET_ENTRIES.contains(&name)
+            }
+        });
+        for name in others.iter().filter(|name| *name != "lost+found" && *name != ".kubelet-keep") {
+            plan.kept.push(Kept::new(root.join(name).display(), "the kubelet did not make it"));
+        }
+        let paths = ours.iter().map(|name| root.join(name)).collect();
+        let unmounted = plan.then(after, unmount(self.steps, root, paths));
+        plan.then(
+            &unmounted,
+            delete("the kubelet's files", root, ours, "it is the kubelet's folder"),
+        )
+    }
+
+    fn scratch(&self, plan: &mut Plan) -> Option<Task> {
+        let entries = self.steps.facts.entries(paths::TMP_DIR).to_vec();
+        if self.steps.reset.config.cleanup_tmp_dir {
+            return delete(
+                "kubeadm's backups",
+                Path::new(paths::TMP_DIR),
+                entries,
+                "--cleanup-tmp-dir was given",
+            );
+        }
+        if !entries.is_empty() {
+            let why = "kubeadm's upgrade backups, which may hold etcd's data; --cleanup-tmp-dir deletes them";
+            plan.kept.push(Kept::in_doubt(paths::TMP_DIR, why));
+        }
+        None
+    }
+
+    fn credentials(&self, plan: &mut Plan) -> Vec<Task> {
+        const WRITTEN: &str = "init and join write these names";
+        let layout = &self.steps.facts.layout;
+        let (kubeconfigs, _) =
+            self.split(paths::KUBERNETES_DIR, |name| KUBECONFIGS.contains(&name));
+        let mut tasks = Vec::from_iter(delete(
+            "the kubeconfigs",
+            Path::new(paths::KUBERNETES_DIR),
+            kubeconfigs,
+            WRITTEN,
+        ));
+        if let Some(dir) = &layout.kubelet_cert_dir {
+            let is_kubelets = |name: &str| {
+                ["kubelet-client", "kubelet-server", "kubelet.crt", "kubelet.key"]
+                    .iter()
+                    .any(|start| name.starts_with(start))
+            };
+            tasks.extend(delete(
+                "the kubelet's files",
+                dir,
+                self.split(dir, is_kubelets).0,
+                "it is the kubelet's --cert-dir",
+            ));
+        }
+        for (index, dir) in layout.pki_dirs.iter().enumerate() {
+            let folder = if index == 0 { "pki".to_owned() } else { format!("pki-{}", index + 1) };
+            let keys = self.keys_in(plan, dir);
+            // A worker has only the public CA, which every node and kubeconfig has too.
+            if keys.iter().all(|name| name == "ca.crt") && layout.stacked_etcd().is_none() {
+                tasks.extend(delete(CLUSTER_DATA, dir, keys, WRITTEN));
+            } else {
+                tasks.extend(self.dispose(dir, keys, &folder));
+            }
+        }
+        tasks
+    }
+
+    /// The cluster's keys and certificates in a PKI folder, as paths below it.
+    fn keys_in(&self, plan: &mut Plan, dir: &Path) -> Vec<PathBuf> {
+        let stacked = self.steps.facts.layout.stacked_etcd().is_some();
+        let is_one_of = |name: &str, bases: &[&str]| {
+            name.rsplit_once('.').is_some_and(|(base, ending)| {
+                bases.contains(&base) && ["crt", "key", "pub"].contains(&ending)
+            })
+        };
+        let (mut ours, mut others) = self.split(dir, |name| {
+            is_one_of(name, &CLUSTER_KEYS) || stacked && is_one_of(name, &[ETCD_CLIENT_KEY])
+        });
+        let (etcds, strays) =
+            self.split(dir.join("etcd"), |name| stacked && is_one_of(name, &ETCD_KEYS));
+        let in_etcd = |name| Path::new("etcd").join(name);
+        others.retain(|name| name != "etcd");
+        others.extend(strays.into_iter().map(in_etcd));
+        ours.extend(etcds.into_iter().map(in_etcd));
+        for name in others {
+            plan.kept.push(Kept::new(
+                dir.join(name).display(),
+                "nothing shows that init or join made it",
+            ));
+        }
+        ours
+    }
+
+    /// The folders that the cluster's files leave empty, unless the host had them before.
+    fn empty_folders(&self) -> Option<Task> {
+        let facts = self.steps.facts;
+        let record = facts.stored.record.as_ref();
+        let stacked = facts.layout.stacked_etcd();
+        let made_here =
+            |dir: &&PathBuf| record.is_some_and(|record| !record.before.directories.contains(*dir));
+        let own =
+            facts.layout.pki_dirs.iter().chain(stacked.and_then(|etcd| etcd.data_dir.as_ref()));
+        let mut dirs: Vec<_> = stacked.map(|etcd| etcd.pki_dir.join("etcd")).into_iter().collect();
+        dirs.extend(own.filter(made_here).cloned());
+        dirs.retain(|dir| {
+            facts.folders.get(dir).is_some_and(Vec::is_empty) && !facts.mount_points.contains(dir)
+        });
+        (!dirs.is_empty()).then(|| Task::new(CLEAN, FileStep::DeleteEmpty { dirs }))
+    }
+}
+
+fn delete(what: &'static str, dir: &Path, entries: Vec<PathBuf>, evidence: &str) -> Option<Task> {
+    (!entries.is_empty()).then(|| {
+        Task::new(CLEAN, FileStep::Delete { what, dir: dir.to_owned(), entries }).because(evidence)
+    })
+}

@@ -1,0 +1,243 @@
+//! `reset`: a host leaves its cluster, and keeps everything that was never the cluster's.
+
+mod departure;
+mod evidence;
+mod files;
+mod layout;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub use departure::{EtcdFacts, Fate, is_settled, may_leave};
+pub use evidence::Evidence;
+use ipnet::IpNet;
+use jiff::Timestamp;
+pub use layout::{Clues, EtcdOnDisk, Layout, LocalEtcd, StackedEtcd};
+
+use self::departure::Departure;
+use super::Refusal;
+use crate::config::ResetConfig;
+use crate::facts::{Runtime, Sandbox, Unit};
+use crate::names::CriSocket;
+use crate::network::{self, Inventory};
+use crate::plan::{After, Kept, Plan, Task};
+use crate::state::{self, Journal, Membership, Once, Stored};
+use crate::step::{FileStep, KubeletStep, PodStep, StateStep, Step, Tier};
+use crate::words::{count, some_of};
+use crate::{Fact, Problem, paths};
+
+pub const PHASES: &[&str] = &["preflight", LEAVE, CLEAN];
+const LEAVE: &str = "remove-etcd-member";
+const CLEAN: &str = "cleanup-node";
+
+pub const DEFAULT_CNI_CONFIG_DIR: &str = "/etc/cni/net.d";
+
+/// An API server takes itself out of the `kubernetes` Service within a moment of SIGTERM, but
+/// then waits a minute for open watches to end. Those clients do better to be cut off.
+const API_SERVER_GRACE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Debug)]
+pub struct Reset {
+    pub config: ResetConfig,
+    /// Caps each pod's own grace period.
+    pub grace_period: Duration,
+    pub destroy_cluster: bool,
+    pub abandon_etcd: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ResetFacts {
+    pub now: Timestamp,
+    pub hostname: String,
+    pub stored: Stored,
+    pub membership: Membership,
+    pub layout: Layout,
+    pub kubelet: Fact<Unit>,
+    pub runtime: Fact<Runtime>,
+    pub sandboxes: Fact<Vec<Sandbox>>,
+    pub etcd: EtcdFacts,
+    pub network: Inventory,
+    /// From the API, when it answers.
+    pub pod_subnets: Vec<IpNet>,
+    pub mount_points: Vec<PathBuf>,
+    /// The layout's kubelet folders, with links resolved.
+    pub kubelet_roots: Vec<PathBuf>,
+    /// The names in each folder that matters and exists.
+    pub folders: BTreeMap<PathBuf, Vec<PathBuf>>,
+}
+
+impl ResetFacts {
+    fn pods(&self, tier: Tier) -> Vec<Sandbox> {
+        let all = self.sandboxes.known().into_iter().flatten();
+        all.filter(|pod| pod.is_kubelets() && pod.tier() == tier).cloned().collect()
+    }
+
+    fn kubelet_may_run(&self) -> bool {
+        self.kubelet.known().map_or(!self.kubelet.is_absent(), |unit| unit.active)
+    }
+
+    fn entries(&self, dir: impl AsRef<Path>) -> &[PathBuf] {
+        self.folders.get(dir.as_ref()).map_or(&[], Vec::as_slice)
+    }
+}
+
+pub fn plan(reset: &Reset, facts: &ResetFacts) -> Result<Plan, Refusal> {
+    let departure = departure::decide(reset, facts)?;
+    let evidence = Evidence::gather(facts, departure.fate());
+    let steps = Steps { reset, facts, journal: &evidence.journal(facts), evidence: &evidence };
+    let mut plan = Plan::skipping(&reset.config.skip_phases);
+
+    let locked = departure.lock(&mut plan, facts);
+    let saved = plan.then(&locked, steps.save_evidence());
+    let handed_over = plan.then(&saved, departure.hand_over(facts));
+    let quiet = steps.stop_kubelet(&mut plan, &handed_over);
+    let unplugged = plan.then(&quiet, steps.remove_networked_pods());
+    let emptied = plan.then(&unplugged, steps.remove_pods(Tier::HostNetwork));
+    let closed = plan.then(&emptied, steps.remove_pods(Tier::ApiServer));
+    let left = departure.leave(&mut plan, &closed);
+    let stopped = plan.then(&left, steps.remove_pods(Tier::Etcd));
+    let podless = steps.abandon_stuck_pods(&mut plan, &stopped);
+    let cleaned = steps.clean_network(&mut plan, &podless);
+    files::clean(&mut plan, &steps, &departure, &podless, &cleaned);
+
+    steps.close(&mut plan);
+    steps.report(&mut plan, &departure);
+    Ok(plan)
+}
+
+struct Steps<'a> {
+    reset: &'a Reset,
+    facts: &'a ResetFacts,
+    journal: &'a Journal,
+    evidence: &'a Evidence,
+}
+
+impl Steps<'_> {
+    fn socket(&self) -> CriSocket {
+        self.facts.layout.cri_socket.clone().unwrap_or_else(CriSocket::containerd)
+    }
+
+    fn save_evidence(&self) -> Option<Task> {
+        (self.facts.stored.journal.as_ref() != Some(self.journal))
+            .then(|| Task::new("record", StateStep::WriteJournal(Box::new(self.journal.clone()))))
+    }
+
+    /// The list of pods is final only once the kubelet has stopped and the runtime has answered.
+    fn stop_kubelet(&self, plan: &mut Plan, after: &After) -> After {
+        let mut quiet = after.clone();
+        if self.facts.kubelet_may_run() {
+            quiet = plan.then(&quiet, [Task::new(CLEAN, KubeletStep::Stop)]);
+            plan.look_again();
+        }
+        if self.facts.sandboxes.why_unknown().is_some() {
+            let wait = PodStep::AwaitRuntime { socket: self.socket() };
+            quiet = plan.then(&quiet, [Task::new(CLEAN, wait)]);
+            plan.look_again();
+        }
+        quiet
+    }
+
+    fn remove_networked_pods(&self) -> Option<Task> {
+        let asked = self.journal.done.contains(&Once::PodNetworkAsked);
+        let task = self.remove_pods(Tier::OwnNetwork).filter(|_| !asked)?;
+        Some(task.once(Once::PodNetworkAsked))
+    }
+
+    fn remove_pods(&self, tier: Tier) -> Option<Task> {
+        let pods = Some(self.facts.pods(tier)).filter(|pods| !pods.is_empty())?;
+        let socket = self.socket();
+        let grace_cap = match tier {
+            Tier::ApiServer => self.reset.grace_period.min(API_SERVER_GRACE),
+            _ => self.reset.grace_period,
+        };
+        let step = PodStep::Remove { socket, tier, pods, grace_cap };
+        Some(Task::new(CLEAN, step).because("the kubelet started them"))
+    }
+
+    /// This comes after leaving etcd because it starts by deleting the kubelet's configuration:
+    /// a reboot must start no pod on the stand-in network, but until then it must bring etcd back.
+    fn abandon_stuck_pods(&self, plan: &mut Plan, after: &After) -> After {
+        let is_pod_step = |task: &Task| matches!(task.step, Step::Pods(_) | Step::Etcd(..));
+        if plan.tasks().iter().any(is_pod_step) {
+            // Teardown changes the network, and shows which pods are stuck.
+            plan.look_again();
+        }
+        let pods = evidence::stuck_pods(self.facts);
+        // A hung plugin can keep containerd from describing itself, so the saved folders serve.
+        let Evidence { runtime_cni_dir, cni_plugin_dirs, .. } = self.evidence;
+        if pods.is_empty() {
+            return after.clone();
+        }
+        let disarmed = plan.then(
+            after,
+            [Task::new(CLEAN, FileStep::Discard { path: paths::KUBELET_CONFIG.into() })],
+        );
+        let step = PodStep::AbandonNetwork {
+            socket: self.socket(),
+            pods,
+            config_dir: runtime_cni_dir.clone().unwrap_or(DEFAULT_CNI_CONFIG_DIR.into()),
+            plugin_dirs: cni_plugin_dirs.clone(),
+        };
+        let done = plan
+            .then(&disarmed, [Task::new(CLEAN, step).because("their plugin did not release them")]);
+        plan.look_again();
+        done
+    }
+
+    fn clean_network(&self, plan: &mut Plan, after: &After) -> After {
+        let baseline = self.facts.stored.record.as_ref().map(|record| &record.before.network);
+        let verdicts = network::judge(&self.facts.network, &self.evidence.network, baseline);
+        let aside = state::set_aside_dir("cni", self.journal.started);
+        let mut done = after.clone();
+        for removal in verdicts.removals {
+            for folder in removal.folders() {
+                let paths = vec![folder.clone()];
+                done = plan.then(&done, files::unmount(self, &folder, paths));
+            }
+            let evidence = removal.evidence.clone();
+            let step = Step::Network { removal, aside: aside.clone() };
+            done = plan.then(&done, [Task::new(CLEAN, step).because(evidence)]);
+        }
+        let kept = verdicts.kept.into_iter();
+        plan.kept.extend(kept.map(|kept| Kept {
+            what: kept.what,
+            why: kept.why,
+            in_doubt: kept.in_doubt,
+        }));
+        plan.needs_reboot = verdicts.needs_reboot;
+        plan.warnings.extend(verdicts.unchecked);
+        plan.unchecked.extend(verdicts.unknown.into_iter().map(Problem::new));
+        done
+    }
+
+    /// With nothing else to do, the journal is not worth writing, and the last step is to drop it.
+    fn close(&self, plan: &mut Plan) {
+        if !plan.tasks().iter().all(|task| matches!(task.step, Step::State(_))) {
+            return;
+        }
+        plan.clear();
+        let is_state = |name: &PathBuf| name.extension().is_some_and(|ending| ending == "json");
+        if plan.unchecked.is_empty() && self.facts.entries(state::STATE_DIR).iter().any(is_state) {
+            plan.then(&After::START, [Task::new(CLEAN, StateStep::Forget)]);
+        }
+    }
+
+    fn report(&self, plan: &mut Plan, departure: &Departure) {
+        let foreign =
+            self.facts.sandboxes.known().into_iter().flatten().filter(|pod| !pod.is_kubelets());
+        plan.kept.extend(
+            foreign.map(|pod| Kept::new(format!("sandbox {pod}"), "the kubelet did not start it")),
+        );
+        plan.warnings.extend(departure.warning(self.facts));
+        let abandoned = &self.evidence.abandoned_pods;
+        if !abandoned.is_empty() {
+            plan.warnings.push(format!(
+                "the network plugin did not release {} ({}). If the cluster lives on, its pod \
+                 network may still hold their addresses or endpoints",
+                count(abandoned.len(), "pod"),
+                some_of(abandoned)
+            ));
+        }
+    }
+}

@@ -1,0 +1,314 @@
+//! What `init` and `join` have in common.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+
+use crate::config::{
+    Arg, CONTROL_PLANE_ROLE, ClusterConfig, ComponentConfig, NodeRegistration, PullPolicy, Timeouts,
+};
+use crate::facts::{Files, Machine, Node, Pki, Runtime, Unit};
+use crate::names::{CaPin, ImageRef};
+use crate::plan::{After, Plan, Task};
+use crate::preflight::is_ignored;
+use crate::render::manifests::{self, Component};
+use crate::render::{ControlPlaneNode, HostProfile, RenderedFile, images, kubelet};
+use crate::state::{Before, Intent, Journal, Membership, Once, Origin, Record, Stored};
+use crate::step::{
+    ApiAccess, ClusterStep, FileStep, HealthWait, KubeletStep, NodeMarks, PodStep, StateStep,
+};
+use crate::{Fact, Problem, paths};
+
+pub const KUBELET: &str = "the kubelet";
+
+#[derive(Clone, Debug, Default)]
+pub struct SetupFacts {
+    pub now: Timestamp,
+    pub stored: Stored,
+    pub membership: Membership,
+    pub machine: Machine,
+    pub profile: HostProfile,
+    pub kubelet: Fact<Unit>,
+    pub runtime: Fact<Runtime>,
+    /// Of the images that this node needs, those that the runtime has.
+    pub images: BTreeSet<ImageRef>,
+    pub files: Files,
+    pub pki: Pki,
+    /// It holds something other than `lost+found`.
+    pub etcd_dir_in_use: bool,
+    /// Observed only while the host has no record.
+    pub before: Before,
+    /// The local programs whose health endpoint answers.
+    pub healthy: BTreeSet<&'static str>,
+    /// This host's Node.
+    pub node: Fact<Node>,
+}
+
+impl SetupFacts {
+    pub fn is_fresh(&self) -> bool {
+        self.stored.record.is_none()
+    }
+
+    /// When the operation first began.
+    pub fn started(&self) -> Timestamp {
+        self.stored.journal.as_ref().map_or(self.now, |journal| journal.started)
+    }
+}
+
+/// Refuses to go on where another operation, or the same one with other settings, came first.
+pub fn check_same_intent(
+    stored: &Stored,
+    origin: Origin,
+    settings: &BTreeMap<String, String>,
+) -> Result<(), Problem> {
+    if matches!(stored.journal, Some(Journal { intent: Intent::Reset(_), .. })) {
+        return Err(Problem::new("a reset of this host did not finish")
+            .next("finish it first: kubetide reset"));
+    }
+    let Some(record) = &stored.record else { return Ok(()) };
+    let state = if stored.is_finished() { "was set up" } else { "is half set up" };
+    let earlier = format!("this host {state} by kubetide {}", record.origin);
+    if record.origin != origin {
+        return Err(Problem::new(earlier).next("to start over: kubetide reset"));
+    }
+    let fields: BTreeSet<_> = record.settings.keys().chain(settings.keys()).collect();
+    let differences: Vec<_> = fields
+        .into_iter()
+        .filter_map(|field| difference(field, record.settings.get(field), settings.get(field)))
+        .collect();
+    if differences.is_empty() {
+        return Ok(());
+    }
+    Err(Problem::new(format!("{earlier} with a different configuration"))
+        .details(differences)
+        .next("run it with the earlier configuration, or start over: kubetide reset"))
+}
+
+fn difference(field: &str, was: Option<&String>, now: Option<&String>) -> Option<String> {
+    const MAY_BE_SECRET: [&str; 5] = ["env", "key", "password", "secret", "token"];
+    if was == now {
+        return None;
+    }
+    if MAY_BE_SECRET.iter().any(|word| field.to_lowercase().contains(word)) {
+        return Some(format!("{field}: differs"));
+    }
+    let show = |value: Option<&String>| value.map_or("unset".into(), |value| format!("{value:?}"));
+    Some(format!("{field}: was {}, now {}", show(was), show(now)))
+}
+
+/// The images that a control plane needs. The runtime's word on the sandbox image beats the table's.
+pub fn control_plane_images(cluster: &ClusterConfig, runtime: &Fact<Runtime>) -> Vec<ImageRef> {
+    let sandbox = runtime.known().and_then(|runtime| runtime.sandbox_image.clone());
+    let mut needed = images::control_plane(cluster);
+    needed.push(sandbox.unwrap_or_else(|| images::pause(cluster)));
+    needed
+}
+
+/// The programs of a control plane that have a health endpoint of their own, with its URL.
+pub fn health_urls(node: &ControlPlaneNode) -> Vec<(&'static str, String)> {
+    [Component::ControllerManager, Component::Scheduler]
+        .map(|component| (component.name(), manifests::health_url(node, component)))
+        .into()
+}
+
+/// One host on its way into a cluster.
+pub(super) struct Setup<'a> {
+    pub facts: &'a SetupFacts,
+    pub cluster: &'a ClusterConfig,
+    pub node: &'a NodeRegistration,
+    pub kubelet: &'a ComponentConfig,
+    pub timeouts: &'a Timeouts,
+    pub ca_file: PathBuf,
+    /// Where its API server listens, if it is a control plane.
+    pub api: Option<SocketAddr>,
+}
+
+impl Setup<'_> {
+    /// Pulls come before the record, so that a wrong repository can be corrected without a reset.
+    pub fn pull_images(&self, plan: &mut Plan) -> After {
+        if !self.facts.is_fresh() || plan.skips("preflight") {
+            return After::START;
+        }
+        let required = !is_ignored(&self.node.ignore_preflight_errors, "ImagePull");
+        let policy = self.node.image_pull_policy;
+        let mut wanted = control_plane_images(self.cluster, &self.facts.runtime);
+        wanted.retain(|image| policy == PullPolicy::Always || !self.facts.images.contains(image));
+        if policy == PullPolicy::Never {
+            let missing = wanted
+                .iter()
+                .map(|image| format!("{image} is missing, and imagePullPolicy is Never"));
+            plan.warnings.extend(missing);
+            return After::START;
+        }
+        let mut pulled = After::START;
+        for image in wanted {
+            let socket = self.node.cri_socket.clone();
+            let pull = Task::new("preflight", PodStep::Pull { socket, image, required });
+            let after = if self.node.image_pull_serial { &pulled } else { &After::START };
+            pulled = pulled.and(&plan.then(after, [pull]));
+        }
+        pulled
+    }
+
+    pub fn begin(
+        &self,
+        origin: Origin,
+        cluster: Option<CaPin>,
+        settings: BTreeMap<String, String>,
+        intent: Intent,
+    ) -> Option<Task> {
+        if self.facts.stored.journal.is_some() {
+            return None;
+        }
+        let etcd = self.cluster.etcd.local().filter(|_| self.api.is_some());
+        let record = self.facts.stored.record.clone().unwrap_or_else(|| Record {
+            origin,
+            cluster,
+            node: self.node.name.clone(),
+            cri_socket: self.node.cri_socket.clone(),
+            ca_file: self.ca_file.clone(),
+            address: self.api.map(|api| api.ip()),
+            etcd_data_dir: etcd.map(|etcd| etcd.data_dir.clone()),
+            pod_subnets: self.cluster.networking.pod_subnets.clone(),
+            settings,
+            before: self.facts.before.clone(),
+            finished: None,
+        });
+        let journal = Box::new(Journal::new(self.facts.now, intent));
+        Some(Task::new("record", StateStep::Begin { record: Box::new(record), journal }))
+    }
+
+    pub fn write(&self, phase: &'static str, file: RenderedFile) -> Option<Task> {
+        (self.facts.files.get(&file.path) != Some(&file.contents))
+            .then(|| Task::new(phase, FileStep::from(file)))
+    }
+
+    /// The manifests of the API server, the controller manager and the scheduler.
+    pub fn write_manifests(
+        &self,
+        node: &ControlPlaneNode,
+        phases: [&'static str; 3],
+        external_ca: bool,
+    ) -> Vec<Task> {
+        let components = [Component::ApiServer, Component::ControllerManager, Component::Scheduler];
+        let files =
+            components.map(|component| manifests::control_plane(node, component, external_ca));
+        phases.into_iter().zip(files).filter_map(|(phase, file)| self.write(phase, file)).collect()
+    }
+
+    /// Writes the kubelet's files after `begun`, and starts it once `prepared` is reached too.
+    pub fn start_kubelet(&self, plan: &mut Plan, begun: &After, prepared: &After) -> After {
+        const PHASE: &str = "kubelet-start";
+        let Self { facts, cluster, node, kubelet, api, .. } = *self;
+        let writes: Vec<_> = kubelet::files(cluster, kubelet, node, api.is_some(), &facts.profile)
+            .into_iter()
+            .filter_map(|file| self.write(PHASE, file))
+            .collect();
+        let runs = writes.is_empty()
+            && facts.stored.has_done(Once::KubeletStarted)
+            && facts.kubelet.known().is_some_and(|unit| unit.active);
+        // A unit that restarts by itself picks the files up as soon as they are there.
+        let written = plan.then(&begun.and(prepared), writes);
+        let restart = Task::new(PHASE, KubeletStep::Restart).once(Once::KubeletStarted);
+        plan.then(&written, (!runs).then_some(restart))
+    }
+
+    pub fn await_kubelet(&self, phase: &'static str) -> Option<Task> {
+        let url = kubelet::health_url(self.kubelet)?;
+        self.await_health(phase, KUBELET, url, self.timeouts.kubelet_health_check)
+    }
+
+    pub fn await_api(&self, phase: &'static str, api: &ApiAccess) -> Option<Task> {
+        let limit = self.timeouts.control_plane_component_health_check;
+        (!self.facts.healthy.contains(Component::ApiServer.name()))
+            .then(|| Task::new(phase, api.step(ClusterStep::AwaitReady { limit })))
+    }
+
+    pub fn await_controllers(&self, phase: &'static str, node: &ControlPlaneNode) -> Vec<Task> {
+        let limit = self.timeouts.control_plane_component_health_check;
+        let waits = health_urls(node).into_iter();
+        waits.filter_map(|(program, url)| self.await_health(phase, program, url, limit)).collect()
+    }
+
+    fn await_health(
+        &self,
+        phase: &'static str,
+        program: &'static str,
+        url: String,
+        limit: std::time::Duration,
+    ) -> Option<Task> {
+        (!self.facts.healthy.contains(program))
+            .then(|| Task::new(phase, HealthWait { program, url, limit }))
+    }
+
+    /// Waits for the Node to register, never for it to be Ready: that takes a pod network, which
+    /// can only be installed once this command has returned.
+    pub fn register_node(
+        &self,
+        plan: &mut Plan,
+        after: &After,
+        phase: &'static str,
+        api: &ApiAccess,
+    ) -> After {
+        let (name, since) = (self.node.name.clone(), self.facts.started());
+        let registered = self.facts.node.known().filter(|node| node.has_reported_since(since));
+        let limit = self.timeouts.tls_bootstrap;
+        let wait = api.step(ClusterStep::AwaitNode { name: name.clone(), since, limit });
+        let waited = plan.then(after, registered.is_none().then(|| Task::new(phase, wait)));
+
+        let marks = self.node_marks();
+        let marked =
+            marks == NodeMarks::default() || registered.is_some_and(|node| marks.are_on(node));
+        let mark = Task::new(phase, api.step(ClusterStep::MarkNode { name, marks }));
+        plan.then(&waited, (!marked).then_some(mark))
+    }
+
+    /// A worker's kubelet registers its own taints.
+    fn node_marks(&self) -> NodeMarks {
+        const NO_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+        let annotations = kubelet::node_annotations(self.cluster, self.node);
+        if self.api.is_none() {
+            return NodeMarks { annotations, ..NodeMarks::default() };
+        }
+        let labels = [CONTROL_PLANE_ROLE, NO_LOAD_BALANCERS].map(|key| (key.into(), String::new()));
+        NodeMarks { labels: labels.into(), annotations, taints: self.node.taints.clone() }
+    }
+
+    pub fn await_kubelet_credential(&self, phase: &'static str) -> Task {
+        let (certificate, limit) = (self.rotated_certificate(), self.timeouts.tls_bootstrap);
+        Task::new(phase, KubeletStep::AwaitCredential { certificate, limit })
+    }
+
+    /// A `kubelet.conf` that was signed here embeds a certificate that nothing renews. The running
+    /// kubelet already uses the one that it rotates, so no restart is needed.
+    pub fn finalize_kubelet(&self, plan: &mut Plan, after: &After, phase: &'static str) -> After {
+        let kubeconfig = self.facts.pki.kubeconfig(paths::KUBELET_CONF);
+        let rotates =
+            Arg::last(&self.node.kubelet_extra_args, "rotate-certificates") != Some("false");
+        if !rotates
+            || plan.skips("kubelet-start")
+            || kubeconfig.known().is_some_and(|file| !file.embeds_certificate)
+        {
+            return after.clone();
+        }
+        let issued = plan.then(after, [self.await_kubelet_credential(phase)]);
+        let certificate = self.rotated_certificate();
+        plan.then(&issued, [Task::new(phase, KubeletStep::UseRotatedCertificate { certificate })])
+    }
+
+    fn rotated_certificate(&self) -> PathBuf {
+        match Arg::last(&self.node.kubelet_extra_args, "cert-dir") {
+            Some(dir) => PathBuf::from(dir).join("kubelet-client-current.pem"),
+            None => paths::KUBELET_CLIENT_CERT.into(),
+        }
+    }
+}
+
+/// Closes the journal, once a look at the host has found nothing left to do.
+pub(super) fn finish_if_done(plan: &mut Plan, facts: &SetupFacts) {
+    if plan.is_empty() && facts.stored.journal.is_some() {
+        plan.then(&After::START, [Task::new("record", StateStep::Finish)]);
+    }
+}

@@ -1,0 +1,52 @@
+//! `token create` and `token delete`, and the join command that goes with a token.
+
+use std::collections::BTreeSet;
+
+use crate::names::{CaPin, HostPort};
+use crate::plan::{After, Plan, Task};
+use crate::step::{ApiAccess, ClusterStep};
+use crate::token::{BootstrapToken, CertificateKey, TokenId, TokenSpec};
+
+const PHASE: &str = "token";
+
+pub fn create(api: &ApiAccess, tokens: &[(BootstrapToken, TokenSpec)]) -> Plan {
+    let step = api.step(ClusterStep::CreateTokens { tokens: tokens.to_vec(), update: false });
+    let mut plan = Plan::default();
+    plan.then(&After::START, (!tokens.is_empty()).then(|| Task::new(PHASE, step)));
+    plan
+}
+
+pub fn delete(api: &ApiAccess, existing: &BTreeSet<TokenId>) -> Plan {
+    let steps = existing.iter().map(|id| api.step(ClusterStep::DeleteToken { id: id.clone() }));
+    let mut plan = Plan::default();
+    plan.then(&After::START, steps.map(|step| Task::new(PHASE, step)));
+    plan
+}
+
+/// The command that joins another host.
+#[derive(Clone, Debug)]
+pub struct JoinCommand {
+    pub endpoint: HostPort,
+    /// Unset to show a placeholder.
+    pub token: Option<BootstrapToken>,
+    pub pins: Vec<CaPin>,
+}
+
+impl JoinCommand {
+    /// Every part has a checked form with no character that a shell treats specially, but for the
+    /// brackets of an IPv6 address.
+    pub fn for_worker(&self) -> String {
+        let endpoint = match self.endpoint.to_string() {
+            bracketed if bracketed.starts_with('[') => format!("'{bracketed}'"),
+            plain => plain,
+        };
+        let token = self.token.as_ref().map_or("<token>".into(), BootstrapToken::expose);
+        let pins = self.pins.iter().map(|pin| format!(" --discovery-token-ca-cert-hash {pin}"));
+        format!("kubetide join {endpoint} --token {token}{}", pins.collect::<String>())
+    }
+
+    pub fn for_control_plane(&self, key: Option<&CertificateKey>) -> String {
+        let key = key.map_or("<key>".into(), CertificateKey::expose);
+        format!("{} --control-plane --certificate-key {key}", self.for_worker())
+    }
+}

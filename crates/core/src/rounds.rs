@@ -1,0 +1,88 @@
+//! The rules of the loop: observe, plan, execute, and again until the plan is empty.
+
+use std::collections::BTreeSet;
+
+use crate::Problem;
+use crate::plan::{Plan, Task};
+use crate::step::{StateStep, Step};
+use crate::words::some_of;
+
+/// Far more than any operation needs; a host that is still changing by then has another master.
+const MAX_ROUNDS: usize = 16;
+
+#[derive(Debug, Default)]
+pub struct Rounds {
+    /// What the first plan destroys, which is what the user saw.
+    consent: Option<BTreeSet<String>>,
+    executed: Vec<Vec<Task>>,
+}
+
+impl Rounds {
+    pub fn is_first(&self) -> bool {
+        self.consent.is_none()
+    }
+
+    /// Decides whether this plan may run, given that every earlier one succeeded.
+    pub fn admit(&mut self, plan: &Plan) -> Result<(), Problem> {
+        const AGAIN: &str = "run the command again";
+        let destroys = plan.destroys();
+        let consent = self.consent.get_or_insert_with(|| destroys.clone());
+        if !destroys.is_subset(consent) {
+            let unseen = some_of(destroys.difference(consent));
+            return Err(Problem::new(format!(
+                "there is now more to remove than the plan showed: {unseen}"
+            ))
+            .next(AGAIN));
+        }
+        if self.executed.len() == MAX_ROUNDS
+            || self.executed.iter().any(|round| round == plan.round())
+        {
+            return Err(Problem::new(
+                "these steps succeeded, yet a new look finds them still to do",
+            )
+            .details(plan.round().iter().map(|task| task.step.summary().text))
+            .next(format!("see what undoes them, then {AGAIN}")));
+        }
+        self.executed.push(plan.round().to_vec());
+        Ok(())
+    }
+}
+
+/// Whether the plan only closes the journal. The look that led to it was the final check.
+pub fn is_closing(plan: &Plan) -> bool {
+    matches!(plan.tasks(), [Task { step: Step::State(StateStep::Finish | StateStep::Forget), .. }])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::After;
+    use crate::step::{FileStep, KubeletStep};
+
+    fn plan(steps: impl IntoIterator<Item = Step>) -> Plan {
+        let mut plan = Plan::default();
+        plan.then(&After::START, steps.into_iter().map(|step| Task::new("any", step)));
+        plan
+    }
+
+    fn delete(what: &'static str, name: &str) -> Step {
+        FileStep::Delete { what, dir: "/d".into(), entries: vec![name.into()] }.into()
+    }
+
+    #[test]
+    fn a_later_round_may_destroy_only_what_the_first_showed() {
+        let mut rounds = Rounds::default();
+        rounds.admit(&plan([delete("logs", "a")])).unwrap();
+        rounds.admit(&plan([delete("logs", "b"), KubeletStep::Restart.into()])).unwrap();
+        let refusal = rounds.admit(&plan([delete("keys", "c")])).unwrap_err();
+        assert!(refusal.summary.ends_with("than the plan showed: keys"), "{refusal}");
+    }
+
+    #[test]
+    fn a_round_that_achieved_nothing_is_not_repeated() {
+        let mut rounds = Rounds::default();
+        rounds.admit(&plan([delete("logs", "a")])).unwrap();
+        let refusal = rounds.admit(&plan([delete("logs", "a")])).unwrap_err();
+        assert_eq!(refusal.details, ["delete logs in /d: a"]);
+    }
+}

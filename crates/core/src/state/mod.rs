@@ -1,0 +1,82 @@
+//! What kubetide keeps on a host. docs/formats.md describes these files; later releases must
+//! still read them, so fields are only ever added, with a default.
+
+mod journal;
+mod record;
+
+use std::path::PathBuf;
+
+pub use journal::{InitSecrets, Intent, Journal, Once};
+pub use record::{Before, Finished, Membership, Origin, Record};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::Problem;
+
+pub const STATE_DIR: &str = "/var/lib/kubetide";
+pub const RECORD: &str = "/var/lib/kubetide/record.json";
+pub const JOURNAL: &str = "/var/lib/kubetide/journal.json";
+pub const SET_ASIDE_DIR: &str = "/var/lib/kubetide/set-aside";
+
+const FORMAT_VERSION: u64 = 1;
+
+/// A folder under [`SET_ASIDE_DIR`]. The names of one kind sort by age.
+pub fn set_aside_dir(kind: &str, time: jiff::Timestamp) -> PathBuf {
+    PathBuf::from(SET_ASIDE_DIR).join(format!("{kind}-{}", time.strftime("%Y%m%dT%H%M%S%.3fZ")))
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stored {
+    pub record: Option<Record>,
+    pub journal: Option<Journal>,
+}
+
+impl Stored {
+    /// Drops what no longer describes the host, because kubeadm has reset or rejoined it since.
+    #[must_use]
+    pub fn still_true_of(self, host: &Membership) -> Self {
+        match &self.journal {
+            Some(Journal { intent: Intent::Reset(evidence), .. }) => {
+                // Reset takes away the marks by which a record is recognised.
+                if host.is_what_remains_of(&evidence.membership) {
+                    Self { record: self.record.filter(|_| evidence.record_applies), ..self }
+                } else {
+                    Self::default()
+                }
+            }
+            _ if self.record.as_ref().is_some_and(|record| record.describes(host)) => self,
+            _ => Self::default(),
+        }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| record.finished.is_some())
+    }
+
+    pub fn has_done(&self, step: Once) -> bool {
+        self.journal.as_ref().is_some_and(|journal| journal.done.contains(&step))
+    }
+}
+
+pub fn encode(value: &impl Serialize) -> Result<String, Problem> {
+    let mut document = serde_json::to_value(value)
+        .map_err(|error| Problem::new(format!("cannot encode kubetide's state: {error}")))?;
+    document["formatVersion"] = FORMAT_VERSION.into();
+    Ok(format!("{document:#}\n"))
+}
+
+pub fn decode<T: DeserializeOwned>(path: &str, text: &str) -> Result<T, Problem> {
+    // serde's own message may quote a secret.
+    let damaged = |error: serde_json::Error| {
+        Problem::new(format!("{path} is damaged at line {}", error.line()))
+            .next(format!("move it away (mv {path} {path}.damaged), then run kubetide reset"))
+    };
+    let document: serde_json::Value = serde_json::from_str(text).map_err(damaged)?;
+    match document["formatVersion"].as_u64() {
+        Some(version) if version > FORMAT_VERSION => Err(Problem::new(format!(
+            "{path} has format {version}, and this kubetide reads up to {FORMAT_VERSION}"
+        ))
+        .next("use the newer kubetide that wrote it")),
+        _ => serde_json::from_str(text).map_err(damaged),
+    }
+}

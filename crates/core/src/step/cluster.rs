@@ -1,0 +1,145 @@
+//! Steps that go through the Kubernetes API.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::{Step, Summary};
+use crate::Secret;
+use crate::config::Taint;
+use crate::facts::Node;
+use crate::names::{HostPort, NodeName};
+use crate::render::objects::Object;
+use crate::token::{BootstrapToken, CertificateKey, TokenId, TokenSpec};
+use crate::words::list;
+
+/// How to reach the API.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ApiAccess {
+    pub credential: ApiCredential,
+    /// In place of the server that the kubeconfig names.
+    pub server: Option<HostPort>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ApiCredential {
+    File(PathBuf),
+    /// A kubeconfig that is only in memory.
+    Text(Secret),
+}
+
+impl ApiAccess {
+    pub fn file(path: impl Into<PathBuf>) -> Self {
+        Self { credential: ApiCredential::File(path.into()), server: None }
+    }
+
+    pub fn text(kubeconfig: Secret) -> Self {
+        Self { credential: ApiCredential::Text(kubeconfig), server: None }
+    }
+
+    #[must_use]
+    pub fn at(self, server: impl Into<HostPort>) -> Self {
+        Self { server: Some(server.into()), ..self }
+    }
+
+    pub fn step(&self, step: ClusterStep) -> Step {
+        Step::Cluster(self.clone(), step)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum ClusterStep {
+    AwaitReady {
+        limit: Duration,
+    },
+    /// Waits until this host's kubelet has reported, so that a stale Node of the name will not do.
+    AwaitNode {
+        name: NodeName,
+        since: Timestamp,
+        limit: Duration,
+    },
+    MarkNode {
+        name: NodeName,
+        marks: NodeMarks,
+    },
+    /// Creates objects. Those that exist are brought up to date only if `update` is set.
+    Create {
+        what: &'static str,
+        objects: Vec<Object>,
+        update: bool,
+    },
+    CreateTokens {
+        tokens: Vec<(BootstrapToken, TokenSpec)>,
+        update: bool,
+    },
+    DeleteToken {
+        id: TokenId,
+    },
+    /// Encrypts `files` into a Secret that lives as long as the token `owner`.
+    UploadCertificates {
+        files: Vec<(String, PathBuf)>,
+        key: CertificateKey,
+        owner: BootstrapToken,
+    },
+}
+
+impl ClusterStep {
+    pub(super) fn summary(&self) -> Summary {
+        match self {
+            Self::AwaitReady { .. } => Summary::waits("await-api", "wait for the API server"),
+            Self::AwaitNode { name, .. } => {
+                Summary::waits("await-node", format!("wait for the Node {name} to register"))
+            }
+            Self::MarkNode { name, .. } => {
+                Summary::changes("mark-node", format!("mark the Node {name} with its role"))
+            }
+            Self::Create { what, .. } => {
+                Summary::changes("create-objects", format!("create {what}"))
+            }
+            Self::CreateTokens { tokens, .. } => {
+                let ids = list(tokens.iter().map(|(token, _)| token.id()));
+                Summary::changes("create-token", format!("create the bootstrap token {ids}"))
+            }
+            Self::DeleteToken { id } => {
+                let text = format!("delete the bootstrap token {id}");
+                Summary::destroys("delete-token", id, text)
+            }
+            Self::UploadCertificates { .. } => Summary::changes(
+                "upload-certs",
+                "upload the encrypted CAs, for two hours, to the Secret kube-system/kubeadm-certs",
+            ),
+        }
+    }
+}
+
+/// What a Node must carry, beside whatever else it has.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeMarks {
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+}
+
+impl NodeMarks {
+    pub fn are_on(&self, node: &Node) -> bool {
+        self.labels.iter().all(|(key, value)| node.labels.get(key) == Some(value))
+            && self.annotations.iter().all(|(key, value)| node.annotations.get(key) == Some(value))
+            && self.taints.iter().all(|taint| node.taints.contains(taint))
+    }
+}
+
+/// Waits until a local program's health endpoint answers 200.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HealthWait {
+    pub program: &'static str,
+    pub url: String,
+    pub limit: Duration,
+}
+
+impl HealthWait {
+    pub(super) fn summary(&self) -> Summary {
+        Summary::waits("await-health", format!("wait for {}", self.program))
+    }
+}

@@ -1,0 +1,154 @@
+//! Steps on this host's files and services.
+
+use std::path::PathBuf;
+
+use super::Summary;
+use crate::Secret;
+use crate::config::UnmountFlag;
+use crate::render::RenderedFile;
+use crate::state::{Journal, Record};
+use crate::words::{count, list};
+
+/// Steps on kubetide's own record and journal.
+#[derive(Clone, Debug, PartialEq)]
+pub enum StateStep {
+    Begin {
+        record: Box<Record>,
+        journal: Box<Journal>,
+    },
+    /// Puts the CA at this path into the record, as the name of its cluster.
+    NameCluster {
+        ca: PathBuf,
+    },
+    /// Marks the record as finished and deletes the journal.
+    Finish,
+    WriteJournal(Box<Journal>),
+    /// Deletes the record and the journal.
+    Forget,
+}
+
+impl StateStep {
+    pub(super) fn summary(&self) -> Summary {
+        match self {
+            Self::Begin { .. } => Summary::changes("begin", "record what this host already has"),
+            Self::NameCluster { .. } => {
+                Summary::changes("name-cluster", "record which cluster this host belongs to")
+            }
+            Self::Finish => Summary::changes("finish", "record that the work is done and checked"),
+            Self::WriteJournal(_) => {
+                Summary::changes("write-journal", "save the evidence that a second run would need")
+            }
+            Self::Forget => Summary::changes("forget", "delete kubetide's record of this host"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum FileStep {
+    Write {
+        path: PathBuf,
+        mode: u32,
+        contents: Secret,
+    },
+    CreateDir {
+        path: PathBuf,
+        mode: u32,
+    },
+    /// Deletes a file that this same operation made for its own use.
+    Discard {
+        path: PathBuf,
+    },
+    /// Deletes these entries of `dir`, with all below them. `what` names them for the user.
+    Delete {
+        what: &'static str,
+        dir: PathBuf,
+        entries: Vec<PathBuf>,
+    },
+    /// Deletes folders, in this order, where they are empty.
+    DeleteEmpty {
+        dirs: Vec<PathBuf>,
+    },
+    /// Moves these entries of `dir` into `to`.
+    SetAside {
+        what: &'static str,
+        dir: PathBuf,
+        entries: Vec<PathBuf>,
+        to: PathBuf,
+    },
+    /// Unmounts whatever is mounted at or below each of `paths`, which lie in `root`.
+    Unmount {
+        root: PathBuf,
+        paths: Vec<PathBuf>,
+        mounts: usize,
+        flags: Vec<UnmountFlag>,
+    },
+}
+
+impl FileStep {
+    pub(super) fn summary(&self) -> Summary {
+        let names = |entries: &[PathBuf]| list(entries.iter().map(|entry| entry.display()));
+        match self {
+            Self::Write { path, .. } => {
+                Summary::changes("write-file", format!("write {}", path.display()))
+            }
+            Self::CreateDir { path, .. } => {
+                Summary::changes("create-folder", format!("create {}", path.display()))
+            }
+            Self::Discard { path } => {
+                Summary::changes("discard-file", format!("delete {}", path.display()))
+            }
+            Self::Delete { what, dir, entries } => {
+                let text = format!("delete {what} in {}: {}", dir.display(), names(entries));
+                Summary::destroys("delete-files", what, text)
+            }
+            Self::DeleteEmpty { dirs } => {
+                Summary::changes("delete-folders", format!("delete, once empty, {}", names(dirs)))
+            }
+            Self::SetAside { what, dir, to, .. } => {
+                let text = format!("move {what} from {} to {}", dir.display(), to.display());
+                Summary::destroys("set-aside", what, text)
+            }
+            Self::Unmount { root, mounts, .. } => {
+                let text = format!("unmount {} below {}", count(*mounts, "mount"), root.display());
+                Summary::changes("unmount", text)
+            }
+        }
+    }
+}
+
+impl From<RenderedFile> for FileStep {
+    fn from(file: RenderedFile) -> Self {
+        Self::Write { path: file.path, mode: file.mode, contents: Secret::new(file.contents) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum KubeletStep {
+    Restart,
+    Stop,
+    /// Waits until the kubelet has a kubeconfig, and the certificate file that it rotates.
+    AwaitCredential {
+        certificate: PathBuf,
+        limit: std::time::Duration,
+    },
+    /// Points `kubelet.conf` at the certificate file that the kubelet rotates.
+    UseRotatedCertificate {
+        certificate: PathBuf,
+    },
+}
+
+impl KubeletStep {
+    pub(super) fn summary(&self) -> Summary {
+        match self {
+            Self::Restart => Summary::changes("start-kubelet", "start the kubelet"),
+            Self::Stop => Summary::destroys("stop-kubelet", "pods", "stop the kubelet"),
+            Self::AwaitCredential { .. } => {
+                Summary::waits("await-kubelet-credential", "wait for the kubelet's certificate")
+            }
+            Self::UseRotatedCertificate { .. } => Summary::changes(
+                "finalize-kubelet",
+                "switch kubelet.conf to the certificate that the kubelet renews",
+            ),
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Everything that kubetide can do, as data. Planners choose steps; the executor carries them out.
+
+mod cluster;
+mod etcd;
+mod host;
+mod pki;
+mod pods;
+
+pub use cluster::{ApiAccess, ApiCredential, ClusterStep, HealthWait, NodeMarks};
+pub use etcd::{EtcdAccess, EtcdCredential, EtcdStep};
+pub use host::{FileStep, KubeletStep, StateStep};
+pub use pki::{KeyPolicy, PkiStep};
+pub use pods::{PodStep, Tier};
+
+use crate::network::Removal;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    State(StateStep),
+    File(FileStep),
+    Pki(PkiStep),
+    Kubelet(KubeletStep),
+    Pods(PodStep),
+    Health(HealthWait),
+    Cluster(ApiAccess, ClusterStep),
+    Etcd(EtcdAccess, EtcdStep),
+    /// `aside` is where this reset keeps the configs that it moves away.
+    Network {
+        removal: Removal,
+        aside: std::path::PathBuf,
+    },
+}
+
+/// How a step is shown and accounted for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Summary {
+    /// A stable name, for programs that read the progress stream.
+    pub kind: &'static str,
+    pub text: String,
+    pub effect: Effect,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Effect {
+    Waits,
+    /// Takes or gives back a lock, which lapses by itself and so counts as no change.
+    Coordinates,
+    Changes,
+    /// Names what is destroyed, in words that stay the same from one round to the next.
+    Destroys(String),
+}
+
+impl Summary {
+    fn waits(kind: &'static str, text: impl Into<String>) -> Self {
+        Self { kind, text: text.into(), effect: Effect::Waits }
+    }
+
+    fn coordinates(kind: &'static str, text: impl Into<String>) -> Self {
+        Self { kind, text: text.into(), effect: Effect::Coordinates }
+    }
+
+    fn changes(kind: &'static str, text: impl Into<String>) -> Self {
+        Self { kind, text: text.into(), effect: Effect::Changes }
+    }
+
+    fn destroys(kind: &'static str, subject: impl ToString, text: impl Into<String>) -> Self {
+        Self { kind, text: text.into(), effect: Effect::Destroys(subject.to_string()) }
+    }
+}
+
+impl Step {
+    pub fn summary(&self) -> Summary {
+        match self {
+            Self::State(step) => step.summary(),
+            Self::File(step) => step.summary(),
+            Self::Pki(step) => step.summary(),
+            Self::Kubelet(step) => step.summary(),
+            Self::Pods(step) => step.summary(),
+            Self::Health(wait) => wait.summary(),
+            Self::Cluster(_, step) => step.summary(),
+            Self::Etcd(_, step) => step.summary(),
+            Self::Network { removal, .. } => {
+                Summary::destroys("clean-network", &removal.owner, removal.describe())
+            }
+        }
+    }
+}
+
+macro_rules! steps_from {
+    ($($variant:ident($type:ty)),+) => {$(
+        impl From<$type> for Step {
+            fn from(step: $type) -> Self {
+                Self::$variant(step)
+            }
+        }
+    )+};
+}
+
+steps_from!(
+    State(StateStep),
+    File(FileStep),
+    Pki(PkiStep),
+    Kubelet(KubeletStep),
+    Pods(PodStep),
+    Health(HealthWait)
+);

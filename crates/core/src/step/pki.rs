@@ -1,0 +1,35 @@
+//! Steps that make keys, certificates and kubeconfigs. Each keeps a key that is already there.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::Summary;
+use crate::config::KeyAlgorithm;
+use crate::facts::PairPaths;
+use crate::render::certs::{CertSpec, KubeconfigSpec};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KeyPolicy {
+    pub algorithm: KeyAlgorithm,
+    pub validity: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PkiStep {
+    Authority { files: PairPaths, common_name: String, policy: KeyPolicy },
+    Certificate { files: PairPaths, issuer: PairPaths, spec: CertSpec, policy: KeyPolicy },
+    ServiceAccountKey { private: PathBuf, public: PathBuf, algorithm: KeyAlgorithm },
+    Kubeconfig { spec: KubeconfigSpec, cluster_name: String, issuer: PairPaths, policy: KeyPolicy },
+}
+
+impl PkiStep {
+    pub(super) fn summary(&self) -> Summary {
+        let (kind, path) = match self {
+            Self::Authority { files, .. } => ("create-ca", &files.certificate),
+            Self::Certificate { files, .. } => ("create-certificate", &files.certificate),
+            Self::ServiceAccountKey { private, .. } => ("create-signing-key", private),
+            Self::Kubeconfig { spec, .. } => ("create-kubeconfig", &spec.path),
+        };
+        Summary::changes(kind, format!("create {}", path.display()))
+    }
+}

@@ -1,0 +1,70 @@
+//! Steps that go through the container runtime.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::Summary;
+use crate::facts::Sandbox;
+use crate::names::{CriSocket, ImageRef};
+use crate::words::{count, some_of};
+
+/// Pods are removed tier by tier, in this order, since each tier may need the later ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    /// Their network plugin may need the API server, kube-proxy's rules or its own agent.
+    OwnNetwork,
+    HostNetwork,
+    ApiServer,
+    Etcd,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum PodStep {
+    /// With `required` off, a failure only warns.
+    Pull { socket: CriSocket, image: ImageRef, required: bool },
+    /// Stops each container, with its own grace period up to `grace_cap`, and removes the pod.
+    /// A pod whose network plugin fails or hangs is left stopped, for `AbandonNetwork`.
+    Remove { socket: CriSocket, tier: Tier, pods: Vec<Sandbox>, grace_cap: Duration },
+    /// Removes pods without their network plugin, by giving the runtime one that does nothing.
+    AbandonNetwork {
+        socket: CriSocket,
+        pods: Vec<Sandbox>,
+        config_dir: PathBuf,
+        plugin_dirs: Vec<PathBuf>,
+    },
+    /// Waits for a runtime that did not answer, since only it can say which pods run.
+    AwaitRuntime { socket: CriSocket },
+}
+
+impl PodStep {
+    pub(super) fn summary(&self) -> Summary {
+        match self {
+            Self::Pull { image, .. } => Summary::changes("pull-image", format!("pull {image}")),
+            Self::Remove { tier, pods, .. } => {
+                let (number, names) = (count(pods.len(), "pod"), some_of(pods));
+                let (kind, text) = match tier {
+                    Tier::OwnNetwork => {
+                        ("remove-pods", format!("remove {number} on the pod network: {names}"))
+                    }
+                    Tier::HostNetwork => (
+                        "remove-host-pods",
+                        format!("remove {number} on the host's network: {names}"),
+                    ),
+                    Tier::ApiServer => ("remove-api-server", format!("remove the pod {names}")),
+                    Tier::Etcd => ("remove-etcd", format!("remove the pod {names}")),
+                };
+                Summary::destroys(kind, "pods", text)
+            }
+            Self::AbandonNetwork { pods, .. } => Summary::destroys(
+                "abandon-pod-network",
+                "pods",
+                format!("remove {} without the network plugin", count(pods.len(), "stopped pod")),
+            ),
+            Self::AwaitRuntime { socket } => Summary::destroys(
+                "await-runtime",
+                "pods",
+                format!("wait for the runtime at {socket}, to remove its pods"),
+            ),
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! Small helpers for messages.
+
+use std::fmt::Display;
+
+/// "1 pod", "2 pods".
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// "a, b, c".
+pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// Like [`list`], but cut short so that it fits a line or two.
+pub fn some_of(items: impl IntoIterator<Item = impl Display>) -> String {
+    const SHOWN: usize = 4;
+    let items: Vec<_> = items.into_iter().collect();
+    match items.len().saturating_sub(SHOWN) {
+        0 | 1 => list(items),
+        more => format!("{} and {more} more", list(&items[..SHOWN])),
+    }
+}
