@@ -1,0 +1,274 @@
+//! The Kubernetes API, and other HTTP endpoints. Objects are plain JSON, so that fields from any
+//! Kubernetes version survive. Nothing here retries; callers do, under their own deadlines.
+
+use std::time::Duration;
+
+use http::{Method, Request, StatusCode, Uri, header};
+use http_body_util::{BodyExt, Limited};
+use kube::client::Body;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+use kubetide_core::render::objects::ObjectRef;
+use kubetide_core::step::{ApiAccess, ApiCredential};
+use serde_json::Value;
+
+const REQUEST: Duration = Duration::from_secs(10);
+const PAGE_SIZE: usize = 250;
+/// For one page of a list, from a server that has proved who it is.
+const MAX_REPLY: usize = 64 << 20;
+const MAX_UNTRUSTED_REPLY: usize = 4 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ApiError {
+    #[error("cannot use {what}: {reason}")]
+    Setup { what: String, reason: String },
+    #[error("{server} does not answer: {reason}")]
+    Unreachable { server: String, reason: String },
+    #[error("{server} answered {request} with {}: {message}", status.as_u16())]
+    Rejected { server: String, request: String, status: StatusCode, message: String },
+}
+
+impl ApiError {
+    pub fn status(&self) -> Option<StatusCode> {
+        match self {
+            Self::Rejected { status, .. } => Some(*status),
+            Self::Setup { .. } | Self::Unreachable { .. } => None,
+        }
+    }
+
+    pub fn is(&self, code: u16) -> bool {
+        self.status().is_some_and(|status| status == code)
+    }
+
+    /// Asking again will not help.
+    pub fn is_permanent(&self) -> bool {
+        matches!(self, Self::Setup { .. }) || self.is(400) || self.is(413) || self.is(422)
+    }
+}
+
+#[derive(Clone)]
+pub struct Api {
+    client: Client,
+    server: String,
+    limit: Duration,
+    max_reply: usize,
+}
+
+impl Api {
+    pub async fn connect(access: &ApiAccess) -> Result<Self, ApiError> {
+        let (what, parsed) = match &access.credential {
+            ApiCredential::File(path) => (path.display().to_string(), Kubeconfig::read_from(path)),
+            ApiCredential::Text(text) => {
+                ("the kubeconfig".into(), Kubeconfig::from_yaml(text.expose()))
+            }
+        };
+        let unusable = |error: kube::config::KubeconfigError| {
+            let reason = match error {
+                // The parser's own message quotes the file, keys and all.
+                kube::config::KubeconfigError::Parse(_) => "it is not a valid kubeconfig".into(),
+                other => crate::root_cause(&other),
+            };
+            ApiError::Setup { what: what.clone(), reason }
+        };
+        let kubeconfig = parsed.map_err(unusable)?;
+        let names_proxy = kubeconfig
+            .clusters
+            .iter()
+            .filter_map(|it| it.cluster.as_ref())
+            .any(|it| it.proxy_url.is_some());
+        let options = KubeConfigOptions::default();
+        let mut config =
+            Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(unusable)?;
+        if let Some(server) = &access.server {
+            config.cluster_url = parse_url(&server.url())?;
+            config.tls_server_name = None;
+        }
+        // Cluster traffic ignores proxy variables, which are there for the way out.
+        if !names_proxy {
+            config.proxy_url = None;
+        }
+        Self::new(config, &what, MAX_REPLY)
+    }
+
+    /// With no credential, and no check of who answers.
+    pub fn unverified(url: &str) -> Result<Self, ApiError> {
+        let mut config = Config::new(origin(url)?);
+        config.accept_invalid_certs = true;
+        config.root_cert = Some(Vec::new());
+        Self::new(config, url, MAX_UNTRUSTED_REPLY)
+    }
+
+    /// With no credential, trusting only these CAs.
+    pub fn trusting(url: &str, ca_pem: &str) -> Result<Self, ApiError> {
+        let mut config = Config::new(origin(url)?);
+        config.root_cert = Some(crate::pki::der_blocks(ca_pem).unwrap_or_default());
+        Self::new(config, url, MAX_UNTRUSTED_REPLY)
+    }
+
+    /// With no credential, trusting the system's CAs.
+    pub fn public(url: &str) -> Result<Self, ApiError> {
+        Self::new(Config::new(origin(url)?), "the discovery URL", MAX_UNTRUSTED_REPLY)
+    }
+
+    fn new(mut config: Config, what: &str, max_reply: usize) -> Result<Self, ApiError> {
+        config.default_retry = false;
+        let server = config.cluster_url.authority().map(ToString::to_string).unwrap_or_default();
+        match Client::try_from(config) {
+            Ok(client) => Ok(Self { client, server, limit: REQUEST, max_reply }),
+            Err(error) => {
+                Err(ApiError::Setup { what: what.to_owned(), reason: crate::root_cause(&error) })
+            }
+        }
+    }
+
+    /// The same client with another deadline for each request.
+    #[must_use]
+    pub fn within(self, limit: Duration) -> Self {
+        Self { limit, ..self }
+    }
+
+    /// Fetches a path, or the path of a whole URL.
+    pub async fn text(&self, url: &str) -> Result<String, ApiError> {
+        let uri = parse_url(url)?;
+        self.send(Method::GET, uri.path_and_query().map_or("/", |path| path.as_str()), None).await
+    }
+
+    pub async fn get(&self, object: &ObjectRef) -> Result<Option<Value>, ApiError> {
+        absent_if_not_found(self.json(Method::GET, &object.url_path(), None).await)
+    }
+
+    /// Every item of a collection, page by page. `path` may carry selectors.
+    pub async fn list(&self, path: &str) -> Result<Vec<Value>, ApiError> {
+        let joint = if path.contains('?') { '&' } else { '?' };
+        let (mut items, mut resume) = (Vec::new(), String::new());
+        loop {
+            let url = format!("{path}{joint}limit={PAGE_SIZE}&continue={resume}");
+            let mut page = self.json(Method::GET, &url, None).await?;
+            if let Some(Value::Array(more)) = page.get_mut("items") {
+                items.append(more);
+            }
+            match page["metadata"]["continue"].as_str() {
+                Some(token) if !token.is_empty() => resume = percent_encode(token),
+                _ => return Ok(items),
+            }
+        }
+    }
+
+    pub async fn post(&self, path: &str, body: &Value) -> Result<Value, ApiError> {
+        self.json(Method::POST, path, Some(body)).await
+    }
+
+    pub async fn replace(&self, object: &ObjectRef, body: &Value) -> Result<Value, ApiError> {
+        self.json(Method::PUT, &object.url_path(), Some(body)).await
+    }
+
+    /// A JSON merge patch.
+    pub async fn patch(&self, object: &ObjectRef, patch: &Value) -> Result<Value, ApiError> {
+        self.json(Method::PATCH, &object.url_path(), Some(patch)).await
+    }
+
+    /// One that is already gone is no error.
+    pub async fn delete(
+        &self,
+        object: &ObjectRef,
+        options: Option<&Value>,
+    ) -> Result<(), ApiError> {
+        absent_if_not_found(self.send(Method::DELETE, &object.url_path(), options).await).map(drop)
+    }
+
+    async fn json(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<Value, ApiError> {
+        let text = self.send(method, path, body).await?;
+        serde_json::from_str(&text).map_err(|_| self.unreachable("its reply is not JSON".into()))
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<String, ApiError> {
+        let content_type = if method == Method::PATCH {
+            "application/merge-patch+json"
+        } else {
+            "application/json"
+        };
+        let request = Request::builder()
+            .method(&method)
+            .uri(path)
+            .header(header::CONTENT_TYPE, content_type)
+            .header(header::USER_AGENT, concat!("kubetide/", env!("CARGO_PKG_VERSION")))
+            .body(body.map_or(Body::empty(), |body| body.to_string().into_bytes().into()))
+            .map_err(|error| ApiError::Setup {
+                what: path.to_owned(),
+                reason: error.to_string(),
+            })?;
+        let exchange = async {
+            let response =
+                self.client.send(request).await.map_err(|error| crate::root_cause(&error))?;
+            let status = response.status();
+            let collected = Limited::new(response.into_body(), self.max_reply).collect().await;
+            let bytes = collected.map_err(|error| crate::root_cause(error.as_ref()))?.to_bytes();
+            Ok((status, String::from_utf8_lossy(&bytes).into_owned()))
+        };
+        let timed_out = |_| Err(format!("timed out after {:.0?}", self.limit));
+        let outcome = tokio::time::timeout(self.limit, exchange).await.unwrap_or_else(timed_out);
+        match outcome.map_err(|reason| self.unreachable(reason))? {
+            (status, text) if status.is_success() => Ok(text),
+            (status, text) => Err(ApiError::Rejected {
+                server: self.server.clone(),
+                request: format!("{method} {}", path.split('?').next().unwrap_or_default()),
+                status,
+                message: message_of(&text),
+            }),
+        }
+    }
+
+    fn unreachable(&self, reason: String) -> ApiError {
+        ApiError::Unreachable { server: self.server.clone(), reason }
+    }
+}
+
+pub fn percent_encode(text: &str) -> String {
+    let encode = |byte: u8| match byte {
+        b'-' | b'.' | b'_' | b'~' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => {
+            char::from(byte).to_string()
+        }
+        _ => format!("%{byte:02X}"),
+    };
+    text.bytes().map(encode).collect()
+}
+
+fn absent_if_not_found<T>(result: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
+    match result {
+        Err(error) if error.is(404) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// A Status object's message, the failed checks of a health endpoint, or the start of anything else.
+fn message_of(body: &str) -> String {
+    let status: Value = serde_json::from_str(body).unwrap_or_default();
+    let text = status["message"].as_str().unwrap_or(body);
+    let failed: Vec<_> =
+        text.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
+    if failed.is_empty() {
+        return text.trim().chars().filter(|character| !character.is_control()).take(400).collect();
+    }
+    format!("not ready: {}", kubetide_core::words::some_of(failed))
+}
+
+fn parse_url(url: &str) -> Result<Uri, ApiError> {
+    url.parse()
+        .map_err(|error| ApiError::Setup { what: "a URL".into(), reason: format!("{error}") })
+}
+
+fn origin(url: &str) -> Result<Uri, ApiError> {
+    let uri = parse_url(url)?;
+    let authority = uri.authority().map(ToString::to_string).unwrap_or_default();
+    parse_url(&format!("{}://{authority}", uri.scheme_str().unwrap_or("https")))
+}

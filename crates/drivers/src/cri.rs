@@ -1,0 +1,237 @@
+//! The container runtime, through CRI v1.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use kubetide_core::facts::{Container, ContainerId, Runtime, Sandbox, SandboxId};
+use kubetide_core::names::{CriSocket, ImageRef};
+use serde_json::Value;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Response, Status};
+
+use self::proto::image_service_client::ImageServiceClient;
+use self::proto::runtime_service_client::RuntimeServiceClient;
+use crate::grpc;
+
+mod proto {
+    tonic::include_proto!("runtime.v1");
+}
+
+/// A runtime answers questions from memory, so one that takes longer is hung.
+const QUESTION: Duration = Duration::from_secs(5);
+/// On top of a container's grace period, for SIGKILL to work and the runtime to notice.
+const KILL: Duration = Duration::from_secs(30);
+/// The default of 4 MiB is too small for a full node's lists.
+const MAX_REPLY: usize = 64 << 20;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the runtime at {socket} cannot {action}: {reason}")]
+pub struct CriError {
+    socket: CriSocket,
+    action: String,
+    pub reason: String,
+    code: Code,
+}
+
+impl CriError {
+    /// The socket is served, but by a containerd whose CRI plugin is off.
+    pub fn is_not_cri(&self) -> bool {
+        self.code == Code::Unimplemented
+    }
+}
+
+#[derive(Clone)]
+pub struct Cri {
+    socket: CriSocket,
+    channel: Channel,
+}
+
+impl Cri {
+    /// Connects at the first call, and again whenever the runtime has restarted.
+    pub fn new(socket: &CriSocket) -> Result<Self, CriError> {
+        match Endpoint::from_shared(socket.to_string()) {
+            Ok(endpoint) => Ok(Self { socket: socket.clone(), channel: endpoint.connect_lazy() }),
+            Err(error) => Err(CriError {
+                socket: socket.clone(),
+                action: "be addressed".into(),
+                reason: crate::root_cause(&error),
+                code: Code::InvalidArgument,
+            }),
+        }
+    }
+
+    pub async fn describe(&self) -> Result<Runtime, CriError> {
+        const ACTION: &str = "be reached";
+        let version = self.call(ACTION, QUESTION, self.runtime().version(proto::Empty {})).await?;
+        let request = proto::StatusRequest { verbose: true };
+        let reply = self.call(ACTION, QUESTION, self.runtime().status(request)).await?;
+        let conditions = reply.status.unwrap_or_default().conditions;
+        if let Some(down) = conditions.iter().find(|it| it.r#type == "RuntimeReady" && !it.status) {
+            return Err(self.error("run containers", &Status::unavailable(&down.message)));
+        }
+        Ok(runtime_from(version.runtime_name, &reply.info))
+    }
+
+    pub async fn sandboxes(&self) -> Result<Vec<Sandbox>, CriError> {
+        let mut client = self.runtime();
+        let list =
+            self.call("list pods", QUESTION, client.list_pod_sandbox(proto::Empty {})).await?;
+        let described = try_join_all(list.items.into_iter().map(|item| self.sandbox(item))).await?;
+        let mut sandboxes: Vec<_> = described.into_iter().flatten().collect();
+        sandboxes.sort_by_cached_key(|sandbox| (sandbox.to_string(), sandbox.id.clone()));
+        Ok(sandboxes)
+    }
+
+    async fn sandbox(
+        &self,
+        mut item: proto::sandbox_list::Item,
+    ) -> Result<Option<Sandbox>, CriError> {
+        const NODE_NAMESPACE: i32 = 2;
+        let request = proto::ById { id: item.id.clone() };
+        let status = match self
+            .call("describe a pod", QUESTION, self.runtime().pod_sandbox_status(request))
+            .await
+        {
+            Ok(reply) => reply.status,
+            Err(error) if error.code == Code::NotFound => return Ok(None),
+            // A half-made sandbox may have no status, and must not hide the others.
+            Err(error) if error.code == Code::Unknown => None,
+            Err(error) => return Err(error),
+        };
+        let network = status.and_then(|status| Some(status.linux?.namespaces?.options?.network));
+        let metadata = item.metadata.unwrap_or_default();
+        Ok(Some(Sandbox {
+            id: SandboxId(item.id),
+            namespace: metadata.namespace,
+            name: metadata.name,
+            labels: item.labels.into_iter().collect(),
+            source: item.annotations.remove("kubernetes.io/config.source"),
+            host_network: network == Some(NODE_NAMESPACE),
+        }))
+    }
+
+    pub async fn containers(&self) -> Result<Vec<Container>, CriError> {
+        const EXITED: i32 = 2;
+        let mut client = self.runtime();
+        let list =
+            self.call("list containers", QUESTION, client.list_containers(proto::Empty {})).await?;
+        let container = |item: proto::container_list::Item| {
+            let grace = item.annotations.get("io.kubernetes.pod.terminationGracePeriod");
+            Container {
+                grace: grace.and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs),
+                id: ContainerId(item.id),
+                sandbox: SandboxId(item.sandbox_id),
+                name: item.metadata.unwrap_or_default().name,
+                running: item.state != EXITED,
+            }
+        };
+        Ok(list.items.into_iter().map(container).collect())
+    }
+
+    /// Sends the container's stop signal, and SIGKILL once `grace` is over.
+    pub async fn stop_container(
+        &self,
+        container: &Container,
+        grace: Duration,
+    ) -> Result<(), CriError> {
+        let timeout_seconds = i64::try_from(grace.as_secs()).unwrap_or(i64::MAX);
+        let request = proto::StopRequest { id: container.id.0.clone(), timeout_seconds };
+        let action = format!("stop the container {}", container.name);
+        let limit = grace.saturating_add(KILL);
+        gone_is_done(self.call(&action, limit, self.runtime().stop_container(request)).await)
+    }
+
+    /// Kills what still runs in the pod, and has its network plugin release it.
+    pub async fn stop_sandbox(&self, pod: &Sandbox, limit: Duration) -> Result<(), CriError> {
+        let request = proto::ById { id: pod.id.0.clone() };
+        let action = format!("stop the pod {pod}");
+        gone_is_done(self.call(&action, limit, self.runtime().stop_pod_sandbox(request)).await)
+    }
+
+    pub async fn remove_sandbox(&self, pod: &Sandbox, limit: Duration) -> Result<(), CriError> {
+        let request = proto::ById { id: pod.id.0.clone() };
+        let action = format!("remove the pod {pod}");
+        gone_is_done(self.call(&action, limit, self.runtime().remove_pod_sandbox(request)).await)
+    }
+
+    pub async fn has_image(&self, image: &ImageRef) -> Result<bool, CriError> {
+        let mut client = ImageServiceClient::new(self.channel.clone());
+        let action = format!("look up {image}");
+        Ok(self
+            .call(&action, QUESTION, client.image_status(image_request(image)))
+            .await?
+            .image
+            .is_some())
+    }
+
+    pub async fn pull(&self, image: &ImageRef, limit: Duration) -> Result<(), CriError> {
+        let mut client = ImageServiceClient::new(self.channel.clone());
+        self.call(&format!("pull {image}"), limit, client.pull_image(image_request(image)))
+            .await
+            .map(drop)
+    }
+
+    fn runtime(&self) -> RuntimeServiceClient<Channel> {
+        RuntimeServiceClient::new(self.channel.clone()).max_decoding_message_size(MAX_REPLY)
+    }
+
+    async fn call<T>(
+        &self,
+        action: &str,
+        limit: Duration,
+        call: impl Future<Output = Result<Response<T>, Status>>,
+    ) -> Result<T, CriError> {
+        grpc::within(limit, call).await.map_err(|status| self.error(action, &status))
+    }
+
+    fn error(&self, action: &str, status: &Status) -> CriError {
+        let reason = match status.code() {
+            Code::Unimplemented => {
+                "it does not serve CRI v1; is its CRI plugin disabled?".to_owned()
+            }
+            _ => grpc::reason(status),
+        };
+        CriError {
+            socket: self.socket.clone(),
+            action: action.to_owned(),
+            reason,
+            code: status.code(),
+        }
+    }
+}
+
+fn gone_is_done(result: Result<proto::Empty, CriError>) -> Result<(), CriError> {
+    match result {
+        Err(error) if error.code != Code::NotFound => Err(error),
+        _ => Ok(()),
+    }
+}
+
+fn image_request(image: &ImageRef) -> proto::ImageRequest {
+    proto::ImageRequest { image: Some(proto::image_request::Spec { name: image.to_string() }) }
+}
+
+/// The verbose status is each runtime's own JSON. CRI-O tells only its sandbox image.
+fn runtime_from(name: String, info: &HashMap<String, String>) -> Runtime {
+    let document = |key| info.get(key).and_then(|text| serde_json::from_str(text).ok());
+    let (config, cni): (Value, Value) =
+        (document("config").unwrap_or_default(), document("cniconfig").unwrap_or_default());
+    let path = |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(PathBuf::from);
+    let network_name = |network: &Value| Some(network["Config"]["Name"].as_str()?.to_owned());
+    Runtime {
+        name,
+        sandbox_image: config["sandboxImage"].as_str().and_then(|image| image.parse().ok()),
+        cni_config_dir: path(&config["cni"]["confDir"]).or(path(&cni["PluginConfDir"])),
+        cni_plugin_dirs: cni["PluginDirs"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(path)
+            .collect(),
+        cni_networks: cni.is_object().then(|| {
+            cni["Networks"].as_array().into_iter().flatten().filter_map(network_name).collect()
+        }),
+    }
+}

@@ -1,0 +1,165 @@
+//! Reading the member list, and asking every member on it directly.
+
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::future::join_all;
+use futures::stream::FuturesUnordered;
+use kubetide_core::etcd::{ClusterId, EtcdUrl, Health, Identity, Member, MemberId, Probed, Survey};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::{Client, Etcd, EtcdError, LeaseId, lock};
+
+const RETRY: Duration = Duration::from_millis(100);
+/// A list that changes under this many surveys in a row is taken as it last was.
+const MAX_SURVEYS: usize = 4;
+
+struct Listing {
+    cluster: ClusterId,
+    members: Vec<Member>,
+    /// The member that vouched for the list with a quorum behind it.
+    witness: Option<Client>,
+}
+
+impl Etcd {
+    /// `patience` is how long a member has to answer. `ours` is the lease of the lock, if we hold it.
+    pub async fn survey(
+        &self,
+        patience: Duration,
+        ours: Option<LeaseId>,
+    ) -> Result<Survey, EtcdError> {
+        let mut listing = self.list(patience).await?;
+        for round in 1.. {
+            let probes =
+                listing.members.iter().map(|member| self.probe(listing.cluster, member, patience));
+            let answers = join_all(probes).await;
+            let mut lock = kubetide_core::etcd::LockState::Free;
+            if let Some(witness) = &listing.witness {
+                // A member that left while it was being asked must not pass for a dead one.
+                let held = lock::state(witness, ours).await;
+                let again = self.with_members(&listing.members).list(patience).await?;
+                if (again.members != listing.members || held.is_err()) && round < MAX_SURVEYS {
+                    listing = again;
+                    continue;
+                }
+                lock = held?;
+            }
+            let leader = answers
+                .iter()
+                .find_map(|(health, leader)| leader.filter(|_| *health == Health::Healthy));
+            let members = listing.members.into_iter().zip(answers);
+            return Ok(Survey {
+                cluster: listing.cluster,
+                members: members.map(|(member, (health, _))| Probed { member, health }).collect(),
+                confirmed: listing.witness.is_some(),
+                leader,
+                lock,
+            });
+        }
+        Err(EtcdError::NoAnswer("its member list keeps changing".into()))
+    }
+
+    /// The member list as a quorum has it, and a member that is part of that quorum.
+    pub async fn confirmed_members(
+        &self,
+        patience: Duration,
+    ) -> Result<(Client, Vec<Member>), EtcdError> {
+        let Listing { members, witness, .. } = self.list(patience).await?;
+        Ok((witness.ok_or_else(|| EtcdError::NoAnswer("with a quorum behind it".into()))?, members))
+    }
+
+    /// The same cluster, to be asked at these members' addresses too.
+    #[must_use]
+    pub fn with_members(&self, members: &[Member]) -> Self {
+        let mut etcd = self.clone();
+        etcd.hints.extend(members.iter().flat_map(client_urls));
+        etcd
+    }
+
+    /// Asks at every address known, and at those that the answers name, until a quorum answers.
+    async fn list(&self, patience: Duration) -> Result<Listing, EtcdError> {
+        let deadline = Instant::now() + patience;
+        let ask = async |url: EtcdUrl, linearizable: bool, delay: Duration| {
+            sleep(delay).await;
+            let answer = async {
+                let client = self.client(&url)?;
+                Ok::<_, EtcdError>((client.members(linearizable).await?, client))
+            };
+            let answer = answer.await;
+            (url, linearizable, answer)
+        };
+        let mut asked = self.hints.clone();
+        let mut pending: FuturesUnordered<_> =
+            asked.iter().map(|url| ask(url.clone(), false, Duration::ZERO)).collect();
+        let mut unconfirmed = None;
+        let mut reasons = std::collections::BTreeMap::new();
+        while let Ok(Some((url, linearizable, answer))) = timeout_at(deadline, pending.next()).await
+        {
+            match answer {
+                Ok(((cluster, members), client)) if linearizable => {
+                    return Ok(Listing { cluster, members, witness: Some(client) });
+                }
+                Ok(((cluster, members), _)) => {
+                    pending.push(ask(url, true, Duration::ZERO));
+                    for url in
+                        members.iter().flat_map(client_urls).filter(|url| asked.insert(url.clone()))
+                    {
+                        pending.push(ask(url, false, Duration::ZERO));
+                    }
+                    unconfirmed = Some(Listing { cluster, members, witness: None });
+                }
+                // It is up, and may only be in the middle of an election.
+                Err(_) if linearizable => pending.push(ask(url, true, RETRY)),
+                Err(error) => drop(reasons.insert(url, error.reason())),
+            }
+        }
+        let reason =
+            |url| format!("{url}: {}", reasons.get(url).map_or("timed out", String::as_str));
+        unconfirmed.ok_or_else(|| {
+            EtcdError::NoAnswer(asked.iter().map(reason).collect::<Vec<_>>().join("; "))
+        })
+    }
+
+    /// A member's health, and whom it takes for the leader.
+    async fn probe(
+        &self,
+        cluster: ClusterId,
+        member: &Member,
+        patience: Duration,
+    ) -> (Health, Option<MemberId>) {
+        let mut last = Health::Unreachable(format!("no answer within {patience:.0?}"));
+        let attempts = async {
+            loop {
+                let url =
+                    client_urls(member).into_iter().next().ok_or("it has no address".to_owned())?;
+                let client = self.client(&url).map_err(|error| error.reason())?;
+                let status = client.status().await.map_err(|error| error.reason())?;
+                if status.identity != (Identity { member: member.id, cluster }) {
+                    return Err(format!(
+                        "{url} is served by another member, {}",
+                        status.identity.member
+                    ));
+                }
+                last = Health::Failing("it cannot reach a quorum".into());
+                if status.leader.is_some() && (member.learner || client.members(true).await.is_ok())
+                {
+                    return Ok(status.leader);
+                }
+                sleep(RETRY).await;
+            }
+        };
+        match timeout(patience, attempts).await {
+            Ok(Ok(leader)) => (Health::Healthy, leader),
+            Ok(Err(reason)) => (Health::Unreachable(reason), None),
+            Err(_) => (last, None),
+        }
+    }
+}
+
+/// A member has no client URL until it has started; kubeadm's is then at its peer address.
+fn client_urls(member: &Member) -> Vec<EtcdUrl> {
+    if member.client_urls.is_empty() {
+        return member.address().map(EtcdUrl::client).into_iter().collect();
+    }
+    member.client_urls.clone()
+}

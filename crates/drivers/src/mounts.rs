@@ -1,0 +1,215 @@
+//! The mount table, and unmounting without hanging or reaching outside the folder asked for.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, io};
+
+use futures::future::join_all;
+use kubetide_core::config::UnmountFlag;
+use rustix::io::Errno;
+use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
+
+use crate::files::{FileError, failed};
+
+/// A healthy unmount writes back dirty pages, which can take a while; a hung one never ends.
+const ATTEMPT: Duration = Duration::from_secs(5);
+/// Each pass takes one level of nesting, or of mounts stacked on one point.
+const MAX_PASSES: usize = 64;
+
+#[derive(Debug, thiserror::Error)]
+pub enum MountError {
+    #[error(transparent)]
+    Table(#[from] FileError),
+    #[error("cannot unmount {}: {cause}", point.display())]
+    Stuck { point: PathBuf, cause: io::Error },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mount {
+    id: u64,
+    parent: u64,
+    pub point: PathBuf,
+    file_system: String,
+}
+
+impl Mount {
+    /// Whether looking up a name in it means asking a server, which may be gone.
+    fn is_remote(&self) -> bool {
+        const REMOTE: [&str; 8] = ["fuse", "nfs", "cifs", "smb", "ceph", "9p", "lustre", "gluster"];
+        REMOTE.iter().any(|kind| self.file_system.starts_with(kind))
+    }
+}
+
+pub fn table() -> Result<Vec<Mount>, FileError> {
+    let path = Path::new("/proc/thread-self/mountinfo");
+    Ok(parse(&fs::read(path).map_err(failed("read", path))?))
+}
+
+/// Unmounts everything at or below `paths`, children first. What is busy or hung is detached, so
+/// that it is out of the way and its users can go on. Returns the mount points that were detached.
+pub async fn unmount_all(
+    paths: &[PathBuf],
+    flags: &[UnmountFlag],
+) -> Result<Vec<PathBuf>, MountError> {
+    let flags = flags.iter().fold(UnmountFlags::NOFOLLOW, |all, flag| all | kernel_flag(*flag));
+    let remaining = || -> Result<Vec<Mount>, FileError> {
+        let is_below = |mount: &Mount| paths.iter().any(|path| mount.point.starts_with(path));
+        Ok(table()?.into_iter().filter(is_below).collect())
+    };
+    let mut detached = Vec::new();
+    let mut failure = None;
+    for _ in 0..MAX_PASSES {
+        let before = remaining()?;
+        let Some(first) = before.first() else { return Ok(detached) };
+        stop_propagation(&before).await?;
+        let next = next_to_unmount(&before);
+        for (mount, result) in
+            next.iter().zip(join_all(next.iter().map(|mount| take_off(mount, flags))).await)
+        {
+            match result {
+                Ok(was_detached) => detached.extend(was_detached.then(|| mount.point.clone())),
+                Err(cause) => {
+                    failure = Some(MountError::Stuck { point: mount.point.clone(), cause })
+                }
+            }
+        }
+        if remaining()? == before {
+            let cause = io::Error::other("it is still mounted");
+            return Err(failure.unwrap_or(MountError::Stuck { point: first.point.clone(), cause }));
+        }
+    }
+    let cause = io::Error::other("something keeps mounting there");
+    Err(MountError::Stuck { point: paths.first().cloned().unwrap_or_default(), cause })
+}
+
+/// An unmount is repeated under every peer of the parent mount. If that parent is a shared bind
+/// mount of someone's folder, unmounting its child would take the original's child too.
+async fn stop_propagation(mounts: &[Mount]) -> Result<(), MountError> {
+    let is_outermost = |mount: &&Mount| {
+        !mounts.iter().any(|other| other.id == mount.parent && other.point != mount.point)
+    };
+    let has_inner = |mount: &&Mount| {
+        mounts.iter().any(|other| other.parent == mount.id && other.point != mount.point)
+    };
+    for mount in mounts.iter().filter(is_outermost).filter(has_inner) {
+        let point = mount.point.clone();
+        let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+        if let Err(cause) = in_thread(move || mount_change(&point, private)).await {
+            return Err(MountError::Stuck { point: mount.point.clone(), cause });
+        }
+    }
+    Ok(())
+}
+
+/// The innermost mounts that can be named. Whatever lies inside a remote file system cannot, as the
+/// look-up may hang, and goes when that one is detached. Nor can what another mount covers.
+fn next_to_unmount(mounts: &[Mount]) -> Vec<&Mount> {
+    let parent_of = |mount: &Mount| {
+        mounts.iter().find(|other| other.id == mount.parent && other.id != mount.id)
+    };
+    let is_hidden_by = |mount: &Mount, other: &Mount| {
+        let mut above = std::iter::successors(parent_of(mount), |mount| parent_of(mount));
+        let is_ancestor = above.any(|ancestor| ancestor.id == other.id);
+        mount.point != other.point
+            && mount.point.starts_with(&other.point)
+            && (other.is_remote() || !is_ancestor)
+    };
+    let nameable: Vec<_> = mounts
+        .iter()
+        .filter(|mount| !mounts.iter().any(|other| is_hidden_by(mount, other)))
+        .collect();
+    let is_innermost = |mount: &&Mount| !nameable.iter().any(|other| other.parent == mount.id);
+    nameable.iter().copied().filter(is_innermost).collect()
+}
+
+/// Says whether it had to be detached.
+async fn take_off(mount: &Mount, flags: UnmountFlags) -> io::Result<bool> {
+    let attempt = async |flags| {
+        let point = mount.point.clone();
+        in_thread(move || match unmount(&point, flags) {
+            // Propagation took it along with a peer.
+            Err(Errno::INVAL | Errno::NOENT) => Ok(()),
+            other => other,
+        })
+        .await
+    };
+    let is_mounted =
+        || table().map_or(true, |table| table.iter().any(|other| other.id == mount.id));
+    if attempt(flags).await.is_ok() && !is_mounted() {
+        return Ok(false);
+    }
+    attempt(UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).await.map(|()| true)
+}
+
+/// A plain thread, which unlike tokio's blocking pool is not waited for at exit if it never returns.
+async fn in_thread(
+    call: impl FnOnce() -> rustix::io::Result<()> + Send + 'static,
+) -> io::Result<()> {
+    let (sender, receiver) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new().spawn(move || sender.send(call()))?;
+    match tokio::time::timeout(ATTEMPT, receiver).await {
+        Ok(Ok(result)) => Ok(result?),
+        _ => Err(io::Error::new(io::ErrorKind::TimedOut, "its file system does not answer")),
+    }
+}
+
+fn kernel_flag(flag: UnmountFlag) -> UnmountFlags {
+    match flag {
+        UnmountFlag::Force => UnmountFlags::FORCE,
+        UnmountFlag::Detach => UnmountFlags::DETACH,
+        UnmountFlag::Expire => UnmountFlags::EXPIRE,
+        UnmountFlag::NoFollow => UnmountFlags::NOFOLLOW,
+    }
+}
+
+fn parse(mountinfo: &[u8]) -> Vec<Mount> {
+    let mount = |line: &[u8]| {
+        let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
+        let number = |index: usize| str::from_utf8(fields.get(index)?).ok()?.parse().ok();
+        let separator = fields.iter().skip(6).position(|field| field == b"-")? + 6;
+        Some(Mount {
+            id: number(0)?,
+            parent: number(1)?,
+            point: unescape(fields.get(4)?),
+            file_system: String::from_utf8_lossy(fields.get(separator + 1)?).into_owned(),
+        })
+    };
+    mountinfo.split(|byte| *byte == b'\n').filter_map(mount).collect()
+}
+
+/// The kernel writes a space, tab, newline or backslash as three octal digits after a backslash.
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut path = Vec::new();
+    while let Some((&byte, rest)) = field.split_first() {
+        let octal = rest
+            .get(..3)
+            .and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
+        let (byte, skipped) = octal.filter(|_| byte == b'\\').map_or((byte, 0), |byte| (byte, 3));
+        path.push(byte);
+        field = &rest[skipped..];
+    }
+    OsString::from_vec(path).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_innermost_nameable_mounts_go_first() {
+        let mounts = parse(
+            b"10 1 0:1 / /k/a\\040b rw shared:1 - tmpfs tmpfs rw\n\
+              11 10 0:2 / /k/a\\040b/inner rw - tmpfs tmpfs rw\n\
+              12 1 0:3 / /k/nfs rw - nfs4 server:/ rw\n\
+              13 12 0:4 / /k/nfs/inner rw - tmpfs tmpfs rw\n\
+              14 1 0:5 / /k/cover/hidden rw - tmpfs tmpfs rw\n\
+              15 1 0:6 / /k/cover rw - tmpfs tmpfs rw\n\
+              16 15 0:7 / /k/cover rw - tmpfs tmpfs rw\n",
+        );
+        assert_eq!(mounts[0].point, Path::new("/k/a b"));
+        let next: Vec<_> = next_to_unmount(&mounts).iter().map(|mount| mount.id).collect();
+        assert_eq!(next, [11, 12, 16]);
+    }
+}

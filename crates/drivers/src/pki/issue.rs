@@ -1,0 +1,171 @@
+//! Signing certificates. Every parameter is set here, since none of rcgen's defaults is fit for use.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kubetide_core::render::certs::CertSpec;
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyUsagePurpose, SanType, SerialNumber,
+};
+use time::OffsetDateTime;
+
+use super::read::{der_blocks, parse};
+use super::{Key, PkiError, failed, to_pem};
+use crate::crypto;
+
+const SIGN: &str = "sign a certificate";
+/// Certificates start a little in the past, for hosts whose clocks are behind.
+const BACKDATE: Duration = Duration::from_mins(5);
+
+pub fn self_signed(
+    common_name: &str,
+    key: &Key,
+    now: Timestamp,
+    validity: Duration,
+) -> Result<String, PkiError> {
+    let mut params = base(common_name, now, validity)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages.push(KeyUsagePurpose::KeyCertSign);
+    params.subject_alt_names = vec![dns_name(common_name)?];
+    let certificate = params.self_signed(&key.pair).map_err(failed(SIGN))?;
+    Ok(to_pem("CERTIFICATE", certificate.der().to_vec()))
+}
+
+/// A CA that can sign.
+pub struct Issuer {
+    signer: rcgen::Issuer<'static, rcgen::KeyPair>,
+    subject: Vec<u8>,
+}
+
+impl Issuer {
+    /// The first certificate of `certificate_pem` is the one that `key_pem` belongs to.
+    pub fn new(certificate_pem: &str, key_pem: &str) -> Result<Self, PkiError> {
+        let der = der_blocks(certificate_pem)?.swap_remove(0);
+        let subject = parse(&der)?.subject().as_raw().to_vec();
+        let signer = rcgen::Issuer::from_ca_cert_der(&der.into(), Key::parse(key_pem)?.pair);
+        Ok(Self { signer: signer.map_err(failed("use the CA"))?, subject })
+    }
+
+    pub fn sign(
+        &self,
+        spec: &CertSpec,
+        key: &Key,
+        now: Timestamp,
+        validity: Duration,
+    ) -> Result<String, PkiError> {
+        let mut params = base(&spec.common_name, now, validity)?;
+        params.distinguished_name = subject(spec)?;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        for name in &spec.dns_names {
+            params.subject_alt_names.push(dns_name(name)?);
+        }
+        params.subject_alt_names.extend(spec.ips.iter().copied().map(SanType::IpAddress));
+        params
+            .extended_key_usages
+            .extend(spec.server_auth.then_some(ExtendedKeyUsagePurpose::ServerAuth));
+        params
+            .extended_key_usages
+            .extend(spec.client_auth.then_some(ExtendedKeyUsagePurpose::ClientAuth));
+        let certificate = params.signed_by(&key.pair, &self.signer).map_err(failed(SIGN))?;
+        // rcgen collapses repeated attributes, and such a certificate would not verify.
+        if parse(certificate.der())?.issuer().as_raw() != self.subject {
+            return Err(PkiError::UnsupportedIssuerName);
+        }
+        Ok(to_pem("CERTIFICATE", certificate.der().to_vec()))
+    }
+}
+
+fn base(
+    common_name: &str,
+    now: Timestamp,
+    validity: Duration,
+) -> Result<CertificateParams, PkiError> {
+    let now = OffsetDateTime::from_unix_timestamp(now.as_second()).map_err(failed(SIGN))?;
+    let end = validity.try_into().ok().and_then(|validity| now.checked_add(validity));
+    let mut serial = crypto::random::<8>();
+    serial[0] = serial[0] & 0x7f | 0x40;
+    let mut params = CertificateParams::default();
+    params.not_before = now - BACKDATE;
+    params.not_after = end.ok_or_else(|| failed(SIGN)("its validity is too long"))?;
+    params.serial_number = Some(SerialNumber::from_slice(&serial));
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyEncipherment];
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    Ok(params)
+}
+
+fn subject(spec: &CertSpec) -> Result<DistinguishedName, PkiError> {
+    let mut name = DistinguishedName::new();
+    match spec.organizations.as_slice() {
+        [] => {}
+        [group] => name.push(DnType::OrganizationName, group.as_str()),
+        // rcgen would keep only the last, and a Kubernetes group would be lost.
+        _ => return Err(failed(SIGN)("it has more than one organization")),
+    }
+    name.push(DnType::CommonName, spec.common_name.as_str());
+    Ok(name)
+}
+
+fn dns_name(name: &str) -> Result<SanType, PkiError> {
+    Ok(SanType::DnsName(name.try_into().map_err(failed(SIGN))?))
+}
+
+#[cfg(test)]
+mod tests {
+    use kubetide_core::config::KeyAlgorithm;
+
+    use super::*;
+    use crate::pki::{certificates, is_signed_by};
+
+    const YEAR: Duration = Duration::from_hours(365 * 24);
+
+    fn spec(organizations: &[&str]) -> CertSpec {
+        CertSpec {
+            common_name: "leaf".into(),
+            organizations: organizations.iter().map(|group| (*group).to_owned()).collect(),
+            dns_names: vec!["*.example".into()],
+            ips: vec!["fd00::1".parse().unwrap()],
+            server_auth: true,
+            client_auth: false,
+        }
+    }
+
+    #[test]
+    fn a_leaf_verifies_against_its_own_ca_only() {
+        let now = Timestamp::from_second(1_800_000_000).unwrap();
+        for (algorithm, label) in [
+            (KeyAlgorithm::Rsa2048, "-----BEGIN RSA PRIVATE KEY-----\n"),
+            (KeyAlgorithm::EcdsaP256, "-----BEGIN EC PRIVATE KEY-----\n"),
+            (KeyAlgorithm::EcdsaP384, "-----BEGIN EC PRIVATE KEY-----\n"),
+        ] {
+            let [key, other] = [(); 2].map(|()| Key::generate(algorithm).unwrap());
+            assert!(key.pem().expose().starts_with(label));
+            let [ca, namesake] =
+                [&key, &other].map(|key| self_signed("ca", key, now, YEAR).unwrap());
+            let issuer = Issuer::new(&ca, key.pem().expose()).unwrap();
+            let [leaf, again] =
+                [(); 2].map(|()| issuer.sign(&spec(&["a"]), &other, now, YEAR).unwrap());
+            assert!(is_signed_by(&leaf, &ca) && !is_signed_by(&leaf, &namesake));
+            let serial = |pem| parse(&der_blocks(pem).unwrap()[0]).unwrap().raw_serial_as_string();
+            assert_ne!(serial(&leaf), serial(&again));
+            let read = certificates(&leaf).unwrap().remove(0);
+            assert_eq!((read.not_before, read.not_after), (now - BACKDATE, now + YEAR));
+            assert_eq!((read.dns_names, read.ips), (spec(&[]).dns_names, spec(&[]).ips));
+            assert!(issuer.sign(&spec(&["a", "b"]), &other, now, YEAR).is_err());
+        }
+    }
+
+    #[test]
+    fn a_ca_whose_name_would_be_mangled_signs_nothing() {
+        let key = Key::generate(KeyAlgorithm::EcdsaP256).unwrap();
+        let mut params = base("corp", Timestamp::UNIX_EPOCH, YEAR).unwrap();
+        params.distinguished_name.push(DnType::OrganizationName, "one");
+        params.distinguished_name.push(DnType::CustomDnType(vec![2, 5, 4, 10]), "two");
+        let ca = params.self_signed(&key.pair).unwrap().pem();
+        let signed = Issuer::new(&ca, key.pem().expose())
+            .and_then(|issuer| issuer.sign(&spec(&[]), &key, Timestamp::UNIX_EPOCH, YEAR));
+        assert!(signed.is_err());
+    }
+}

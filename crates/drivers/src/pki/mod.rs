@@ -1,0 +1,31 @@
+//! Keys and X.509 certificates.
+
+mod issue;
+mod key;
+mod read;
+
+pub use issue::{Issuer, self_signed};
+pub use key::Key;
+pub(crate) use read::der_blocks;
+pub use read::{certificates, is_signed_by, observe_pair, only_pinned, pins};
+
+#[derive(Debug, thiserror::Error)]
+pub enum PkiError {
+    #[error("it holds no PEM certificate that can be read")]
+    NoCertificate,
+    #[error("it holds no RSA or ECDSA private key that can be read")]
+    NoKey,
+    #[error("the CA's name repeats an attribute, and kubetide cannot sign for such a name yet")]
+    UnsupportedIssuerName,
+    #[error("cannot {action}: {reason}")]
+    Crypto { action: &'static str, reason: String },
+}
+
+fn failed<E: std::fmt::Display>(action: &'static str) -> impl FnOnce(E) -> PkiError {
+    move |error| PkiError::Crypto { action, reason: error.to_string() }
+}
+
+fn to_pem(label: &str, der: impl Into<Vec<u8>>) -> String {
+    let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new(label, der), unix)
+}

@@ -1,0 +1,111 @@
+//! Reading certificates.
+
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use kubetide_core::facts::{Certificate, KeyState, Pair};
+use kubetide_core::names::CaPin;
+use rcgen::PublicKeyData;
+use x509_parser::prelude::{GeneralName, X509Certificate};
+
+use super::{Key, PkiError, to_pem};
+
+/// Every certificate in a PEM text; at least one.
+pub fn certificates(pem: &str) -> Result<Vec<Certificate>, PkiError> {
+    der_blocks(pem)?
+        .iter()
+        .map(|der| describe(&parse(der)?).ok_or(PkiError::NoCertificate))
+        .collect()
+}
+
+pub fn pins(pem: &str) -> Result<Vec<CaPin>, PkiError> {
+    Ok(certificates(pem)?.into_iter().map(|certificate| certificate.pin).collect())
+}
+
+/// The certificates of a bundle whose keys these pins name.
+pub fn only_pinned(pem: &str, pins: &[CaPin]) -> Result<String, PkiError> {
+    let is_pinned = |der: &Vec<u8>| {
+        parse(der).is_ok_and(|parsed| pins.contains(&CaPin::from_spki_der(parsed.public_key().raw)))
+    };
+    Ok(der_blocks(pem)?
+        .into_iter()
+        .filter(is_pinned)
+        .map(|der| to_pem("CERTIFICATE", der))
+        .collect())
+}
+
+/// Whether the first certificate leads to one in `ca_pem`, through those that follow it.
+pub fn is_signed_by(chain_pem: &str, ca_pem: &str) -> bool {
+    let (Ok(chain), Ok(cas)) = (der_blocks(chain_pem), der_blocks(ca_pem)) else { return false };
+    let signs = |issuer: &[u8], subject: &[u8]| match (parse(issuer), parse(subject)) {
+        (Ok(issuer), Ok(subject)) => subject.verify_signature(Some(issuer.public_key())).is_ok(),
+        _ => false,
+    };
+    for (index, link) in chain.iter().enumerate() {
+        if cas.iter().any(|ca| signs(ca, link)) {
+            return true;
+        }
+        if !chain.get(index + 1).is_some_and(|next| signs(next, link)) {
+            break;
+        }
+    }
+    false
+}
+
+/// `issuer_pem` is unset for a CA.
+pub fn observe_pair(
+    pem: &str,
+    key_pem: Option<&str>,
+    issuer_pem: Option<&str>,
+) -> Result<Pair, PkiError> {
+    let certificate = certificates(pem)?.swap_remove(0);
+    let key = match key_pem.map(Key::parse) {
+        None => KeyState::Missing,
+        Some(Err(error)) => KeyState::Unusable(error.to_string()),
+        Some(Ok(key))
+            if CaPin::from_spki_der(&key.pair.subject_public_key_info()) == certificate.pin =>
+        {
+            KeyState::Matches
+        }
+        Some(Ok(_)) => KeyState::Unusable("it is not its certificate's key".into()),
+    };
+    Ok(Pair { certificate, key, chains: issuer_pem.is_none_or(|issuer| is_signed_by(pem, issuer)) })
+}
+
+pub(crate) fn der_blocks(pem: &str) -> Result<Vec<Vec<u8>>, PkiError> {
+    let blocks = pem::parse_many(pem).map_err(|_| PkiError::NoCertificate)?;
+    let certificates = blocks.into_iter().filter(|block| block.tag() == "CERTIFICATE");
+    let ders: Vec<_> = certificates.map(pem::Pem::into_contents).collect();
+    if ders.is_empty() { Err(PkiError::NoCertificate) } else { Ok(ders) }
+}
+
+pub(super) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, PkiError> {
+    Ok(x509_parser::parse_x509_certificate(der).map_err(|_| PkiError::NoCertificate)?.1)
+}
+
+fn describe(certificate: &X509Certificate) -> Option<Certificate> {
+    let (mut dns_names, mut ips) = (Vec::new(), Vec::new());
+    let sans = certificate.subject_alternative_name().ok()?;
+    for name in sans.iter().flat_map(|extension| &extension.value.general_names) {
+        match name {
+            GeneralName::DNSName(name) => dns_names.push((*name).to_owned()),
+            GeneralName::IPAddress(bytes) => ips.push(match <[u8; 4]>::try_from(*bytes) {
+                Ok(v4) => IpAddr::from(v4),
+                Err(_) => IpAddr::from(<[u8; 16]>::try_from(*bytes).ok()?),
+            }),
+            _ => {}
+        }
+    }
+    let common_name = certificate.subject().iter_common_name().find_map(|name| name.as_str().ok());
+    let validity = certificate.validity();
+    let time = |seconds| Timestamp::from_second(seconds).unwrap_or(Timestamp::MAX);
+    Some(Certificate {
+        pin: CaPin::from_spki_der(certificate.public_key().raw),
+        common_name: common_name.unwrap_or_default().to_owned(),
+        is_ca: certificate.is_ca(),
+        not_before: time(validity.not_before.timestamp()),
+        not_after: time(validity.not_after.timestamp()),
+        dns_names,
+        ips,
+    })
+}

@@ -1,0 +1,77 @@
+//! The record and the journal on disk.
+
+use std::path::Path;
+
+use kubetide_core::Problem;
+use kubetide_core::state::{self, JOURNAL, Journal, RECORD, Record, STATE_DIR, Stored};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{delete, files};
+
+pub fn load() -> Result<Stored, Problem> {
+    Ok(Stored { record: read(RECORD)?, journal: read(JOURNAL)? })
+}
+
+pub fn save_record(record: &Record) -> Result<(), Problem> {
+    write(RECORD, record)
+}
+
+pub fn save_journal(journal: &Journal) -> Result<(), Problem> {
+    write(JOURNAL, journal)
+}
+
+pub fn update_record(change: impl FnOnce(&mut Record)) -> Result<(), Problem> {
+    update(RECORD, change)
+}
+
+pub fn update_journal(change: impl FnOnce(&mut Journal)) -> Result<(), Problem> {
+    update(JOURNAL, change)
+}
+
+pub fn delete_journal() -> Result<(), Problem> {
+    discard(JOURNAL)
+}
+
+/// The journal goes last: without it, a record that is left would be taken for a stale one anyway.
+pub fn forget() -> Result<(), Problem> {
+    discard(RECORD)?;
+    discard(JOURNAL)?;
+    Ok(delete::remove_if_empty(Path::new(STATE_DIR)).map(drop)?)
+}
+
+/// Deletes what a killed run made for its own passing use.
+pub fn delete_temporary_files() -> Result<(), Problem> {
+    let Some(mut journal) = read::<Journal>(JOURNAL)? else { return Ok(()) };
+    if journal.temporary_files.is_empty() {
+        return Ok(());
+    }
+    for path in std::mem::take(&mut journal.temporary_files) {
+        delete::remove(&files::draft_of(&path))?;
+        delete::remove(&path)?;
+    }
+    save_journal(&journal)
+}
+
+fn read<T: DeserializeOwned>(path: &str) -> Result<Option<T>, Problem> {
+    files::read_optional(Path::new(path))?.map(|text| state::decode(path, &text)).transpose()
+}
+
+fn write(path: &str, value: &impl Serialize) -> Result<(), Problem> {
+    files::create_dir(Path::new(STATE_DIR), 0o700)?;
+    Ok(files::write(Path::new(path), state::encode(value)?, 0o600)?)
+}
+
+fn update<T: Serialize + DeserializeOwned>(
+    path: &str,
+    change: impl FnOnce(&mut T),
+) -> Result<(), Problem> {
+    let mut value = read(path)?.ok_or_else(|| Problem::new(format!("{path} has disappeared")))?;
+    change(&mut value);
+    write(path, &value)
+}
+
+fn discard(path: &str) -> Result<(), Problem> {
+    delete::remove(&files::draft_of(Path::new(path)))?;
+    Ok(delete::remove(Path::new(path))?)
+}

@@ -1,0 +1,119 @@
+//! Units, through `systemctl`, which unlike D-Bus also works on a host with no system bus.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use kubetide_core::facts::Unit;
+
+use crate::files;
+use crate::program::{self, ProgramError};
+
+pub const KUBELET: &str = "kubelet.service";
+
+const QUESTION: Duration = Duration::from_secs(15);
+/// Longer than systemd's own 90 s, after which it kills a unit that will not stop.
+const JOB: Duration = Duration::from_secs(120);
+
+pub async fn unit(name: &str) -> Result<Option<Unit>, ProgramError> {
+    let shown = show(name, "LoadState,ActiveState,UnitFileState").await?;
+    let is = |key, wanted: &[&str]| values(&shown, key).any(|value| wanted.contains(&value));
+    let active = !is("ActiveState", &["inactive", "failed"]);
+    let exists = active || !is("LoadState", &["not-found", "masked"]);
+    Ok(exists.then(|| Unit { active, enabled: is("UnitFileState", &["enabled", "static"]) }))
+}
+
+/// Also reloads the unit files, since a package or script may just have changed them.
+pub async fn restart(name: &str) -> Result<(), ProgramError> {
+    program::run(&["systemctl", "daemon-reload"], "", JOB).await?;
+    program::run(&["systemctl", "restart", name], "", JOB).await.map(drop)
+}
+
+pub async fn stop(name: &str) -> Result<(), ProgramError> {
+    program::run(&["systemctl", "stop", name], "", JOB).await.map(drop)
+}
+
+pub async fn last_log_lines(name: &str, lines: usize) -> Result<Vec<String>, ProgramError> {
+    let argv =
+        ["journalctl", "--quiet", "--output=cat", "--unit", name, "--lines", &lines.to_string()];
+    Ok(program::run(&argv, "", QUESTION).await?.lines().map(str::to_owned).collect())
+}
+
+/// The arguments that a unit's program runs with, or would be started with.
+pub async fn command_line(name: &str) -> Result<Vec<String>, ProgramError> {
+    let shown = show(name, "MainPID,ExecStart,Environment,EnvironmentFiles").await?;
+    let read = |path: &str| files::read_optional(Path::new(path)).ok().flatten();
+    let running = values(&shown, "MainPID").find_map(|pid| read(&format!("/proc/{pid}/cmdline")));
+    // Between its fork and its exec, the process does not have its arguments yet.
+    Ok(
+        match running
+            .filter(|arguments| arguments.contains("\0--") && !arguments.contains("--deserialize"))
+        {
+            Some(arguments) => arguments.split_terminator('\0').map(str::to_owned).collect(),
+            None => expand(&shown, read),
+        },
+    )
+}
+
+async fn show(name: &str, properties: &str) -> Result<String, ProgramError> {
+    program::run(&["systemctl", "show", "--property", properties, name], "", QUESTION).await
+}
+
+fn values<'a>(shown: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
+    shown.lines().filter_map(move |line| line.strip_prefix(key)?.strip_prefix('='))
+}
+
+fn expand(shown: &str, read: impl Fn(&str) -> Option<String>) -> Vec<String> {
+    let mut assignments: Vec<_> = values(shown, "Environment").flat_map(words).collect();
+    for entry in values(shown, "EnvironmentFiles") {
+        let path = entry.rsplit_once(" (ignore_errors=").map_or(entry, |(path, _)| path);
+        let text = read(path).unwrap_or_default().replace("\\\n", " ");
+        assignments.extend(text.lines().map(|line| words(line).join(" ")));
+    }
+    let variables: BTreeMap<_, _> =
+        assignments.iter().filter_map(|line| line.split_once('=')).collect();
+    let command = values(shown, "ExecStart")
+        .find_map(|line| line.split_once("argv[]=")?.1.split(" ; ").next());
+    let expand_word = |word: &str| match word.strip_prefix('$') {
+        Some(name) => words(variables.get(name.trim_matches(['{', '}'])).unwrap_or(&"")),
+        None => vec![word.to_owned()],
+    };
+    command.unwrap_or_default().split_whitespace().flat_map(expand_word).collect()
+}
+
+/// Splits at spaces outside quotes, and drops the quotes.
+fn words(text: &str) -> Vec<String> {
+    let (mut words, mut quote) = (vec![String::new()], None);
+    for character in text.chars() {
+        match (quote, character) {
+            (None, '"' | '\'') => quote = Some(character),
+            (Some(open), _) if open == character => quote = None,
+            (None, ' ' | '\t') => words.push(String::new()),
+            _ => words.last_mut().into_iter().for_each(|word| word.push(character)),
+        }
+    }
+    words.retain(|word| !word.is_empty());
+    words
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stopped_units_arguments_come_from_its_environment() {
+        let shown = "MainPID=0\n\
+            ExecStart={ path=/usr/bin/kubelet ; argv[]=/usr/bin/kubelet $CONFIG $EXTRA $UNSET ; ignore_errors=no }\n\
+            Environment=\"CONFIG=--config=/c --v=2\" EXTRA=--overridden\n\
+            EnvironmentFiles=/missing (ignore_errors=yes)\n\
+            EnvironmentFiles=/etc/default/kubelet (ignore_errors=yes)\n";
+        let read = |path: &str| {
+            (path == "/etc/default/kubelet")
+                .then(|| "# EXTRA=no\nEXTRA=\"--root-dir \\\n /data/k\"\n".into())
+        };
+        assert_eq!(
+            expand(shown, read),
+            ["/usr/bin/kubelet", "--config=/c", "--v=2", "--root-dir", "/data/k"]
+        );
+    }
+}
