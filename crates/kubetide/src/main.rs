@@ -1,1 +1,16 @@
-fn main() {}
+//! kubetide brings machines into a Kubernetes cluster and takes them out again, safely.
+
+mod cli;
+mod engine;
+mod execute;
+mod failure;
+mod observe;
+mod output;
+mod wait;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    kubetide_drivers::crypto::install();
+    cli::main()
+}

@@ -1,4 +1,3 @@
-
 //! Real Kubernetes hosts on one machine: systemd, containerd and the kubelet in namespaces.
 //!
 //! A test starts from [`scenario`]. `docs/lab.md` is the manual.

@@ -1,0 +1,263 @@
+//! `kubetide init`.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures::future::join_all;
+use kubetide_core::config::{InitConfig, InitFlags, Timeouts};
+use kubetide_core::names::NodeName;
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::init::{self, Init, InitFacts};
+use kubetide_core::planner::token::JoinCommand;
+use kubetide_core::planner::{Refusal, check_phases};
+use kubetide_core::render::manifests::Component;
+use kubetide_core::render::objects::Object;
+use kubetide_core::state::InitSecrets;
+use kubetide_core::token::{CertificateKey, TokenUsage};
+use kubetide_core::version::KubernetesVersion;
+use kubetide_core::{Fact, paths};
+use kubetide_drivers::crypto;
+use serde_json::json;
+
+use super::input::{self, HostArgs, parse_duration, secret};
+use crate::engine::{self, Mode, Operation};
+use crate::execute::Executor;
+use crate::failure::Failure;
+use crate::observe;
+use crate::output::{Progress, report};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The address at which this host's API server is reached [default: that of the default route's link]
+    #[arg(long, value_name = "IP")]
+    apiserver_advertise_address: Option<IpAddr>,
+    /// The API server's port [default: 6443]
+    #[arg(long, value_name = "PORT")]
+    apiserver_bind_port: Option<u16>,
+    /// More names and addresses for the API server's certificate
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    apiserver_cert_extra_sans: Vec<String>,
+    /// Where to keep keys and certificates [default: /etc/kubernetes/pki]
+    #[arg(long, value_name = "DIR")]
+    cert_dir: Option<PathBuf>,
+    /// The key that encrypts the uploaded certificates [default: a random one]
+    #[arg(long, value_name = "HEX")]
+    certificate_key: Option<String>,
+    /// The cluster's stable address, which further control planes need
+    #[arg(long, value_name = "HOST[:PORT]")]
+    control_plane_endpoint: Option<String>,
+    /// kubeadm's feature gates
+    #[arg(long, value_name = "NAME=BOOL,...")]
+    feature_gates: Option<String>,
+    /// Where the control plane's images come from [default: registry.k8s.io]
+    #[arg(long, value_name = "REPOSITORY")]
+    image_repository: Option<String>,
+    /// The control plane's version [default: the installed kubelet's]
+    #[arg(long, value_name = "VERSION")]
+    kubernetes_version: Option<String>,
+    /// The Node's name [default: the host's]
+    #[arg(long, value_name = "NAME")]
+    node_name: Option<NodeName>,
+    /// The range from which each node is given its pods' addresses
+    #[arg(long, value_name = "CIDR")]
+    pod_network_cidr: Option<String>,
+    /// The range of Services' addresses [default: 10.96.0.0/12]
+    #[arg(long, value_name = "CIDR")]
+    service_cidr: Option<String>,
+    /// The Services' DNS domain [default: cluster.local]
+    #[arg(long, value_name = "DOMAIN")]
+    service_dns_domain: Option<String>,
+    /// Do not print the certificate key
+    #[arg(long)]
+    skip_certificate_key_print: bool,
+    /// Do not print the token
+    #[arg(long)]
+    skip_token_print: bool,
+    /// The token with which hosts join [default: a random one]
+    #[arg(long)]
+    token: Option<String>,
+    /// How long the token lasts; 0 is for ever [default: 24h]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    token_ttl: Option<Duration>,
+    /// Put the CAs into the cluster for two hours, encrypted, for further control planes
+    #[arg(long)]
+    upload_certs: bool,
+    #[command(flatten)]
+    host: HostArgs,
+}
+
+pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
+    let (flags, file) = (args.flags()?, args.host.file()?);
+    let (defaults, kubelet_version) = input::host_defaults().await;
+    let config = input::resolved(InitConfig::resolve(file.as_ref(), &flags, &defaults), progress)?;
+    check_phases(&config.skip_phases, init::PHASES).map_err(Failure::usage)?;
+    let mode = if args.host.dry_run || config.dry_run { Mode::DryRun } else { Mode::Go };
+    let _lock = input::claim_host("init", mode, &config.node.ignore_preflight_errors)?;
+
+    let secrets = InitSecrets {
+        tokens: config
+            .tokens
+            .iter()
+            .map(|spec| spec.token.clone().unwrap_or_else(crypto::new_token))
+            .collect(),
+        certificate_key: config.certificate_key.clone().unwrap_or_else(crypto::new_certificate_key),
+        certificates_owner: crypto::new_token(),
+    };
+    let operation = Initialize {
+        init: Init { config, upload_certs: args.upload_certs, secrets },
+        kubelet_version,
+    };
+    let outcome = engine::run(&operation, mode, progress).await?;
+
+    let result = Made::new(&operation.init, &outcome.facts, &args);
+    let fields = json!({
+        "node": operation.init.config.node.name,
+        "joinCommand": result.worker,
+        "controlPlaneJoinCommand": result.control_plane,
+    });
+    let text = if outcome.log.changed { result.text() } else { result.unchanged_text() };
+    Ok(report::print(&outcome, args.host.output, progress, &text, fields)?)
+}
+
+impl Args {
+    fn flags(&self) -> Result<InitFlags, Failure> {
+        Ok(InitFlags {
+            apiserver_advertise_address: self.apiserver_advertise_address,
+            apiserver_bind_port: self.apiserver_bind_port,
+            apiserver_cert_extra_sans: input::without_blanks(&self.apiserver_cert_extra_sans),
+            cert_dir: self.cert_dir.clone(),
+            certificate_key: secret("--certificate-key", self.certificate_key.as_deref())?,
+            control_plane_endpoint: self.control_plane_endpoint.clone(),
+            cri_socket: self.host.cri_socket.clone(),
+            feature_gates: self.feature_gates.clone(),
+            image_repository: self.image_repository.clone(),
+            kubernetes_version: self.kubernetes_version.clone(),
+            node_name: self.node_name.clone(),
+            pod_network_cidr: self.pod_network_cidr.clone(),
+            service_cidr: self.service_cidr.clone(),
+            service_dns_domain: self.service_dns_domain.clone(),
+            token: secret("--token", self.token.as_deref())?,
+            token_ttl: self.token_ttl,
+            ignore_preflight_errors: self.host.ignored_checks(),
+            skip_phases: self.host.skipped_phases(),
+        })
+    }
+}
+
+struct Initialize {
+    init: Init,
+    kubelet_version: Fact<KubernetesVersion>,
+}
+
+impl Operation for Initialize {
+    type Facts = InitFacts;
+
+    async fn observe(&self, _: &Executor<'_>) -> Result<InitFacts, Failure> {
+        let config = &self.init.config;
+        let ca_file = config.cluster.certificates_dir.join("ca.crt");
+        let mut setup =
+            observe::setup::host(&config.node, &ca_file, self.kubelet_version.clone()).await?;
+        let profile = setup.profile.clone();
+        observe::setup::add_node(&mut setup, &config.cluster, &config.kubelet).await;
+        observe::setup::add_control_plane(&mut setup, &self.init.node(&profile)).await?;
+        let mut facts = InitFacts { setup, ..InitFacts::default() };
+
+        // Through admin.conf, so that the last look also proves what the user is told to use.
+        let access = self.init.as_admin();
+        if !facts.setup.is_fresh()
+            && let Ok(api) = observe::ready_api(&access).await
+        {
+            facts.setup.healthy.insert(Component::ApiServer.name());
+            facts.setup.node = observe::node(&access, &config.node.name).await;
+            let groups = self.init.objects(&profile, "");
+            let wanted =
+                groups.iter().flat_map(|(.., objects)| objects.iter().map(Object::reference));
+            let look_up =
+                async |object| matches!(api.get(&object).await, Ok(Some(_))).then_some(object);
+            let found = join_all(wanted.chain([init::uploaded_certificates()]).map(look_up)).await;
+            facts.objects = found.into_iter().flatten().collect();
+        }
+        Ok(facts)
+    }
+
+    fn plan(&self, facts: &InitFacts) -> Result<Plan, Refusal> {
+        init::plan(&self.init, facts)
+    }
+
+    fn timeouts(&self) -> Timeouts {
+        self.init.config.timeouts.clone()
+    }
+}
+
+/// What `init` has to say at its end.
+struct Made<'a> {
+    init: &'a Init,
+    worker: Option<String>,
+    control_plane: Option<String>,
+}
+
+impl<'a> Made<'a> {
+    fn new(init: &'a Init, facts: &InitFacts, args: &Args) -> Self {
+        let config = &init.config;
+        let skipped = Plan::skipping(&config.skip_phases);
+        // Without a journal, this run's secrets were never put to use.
+        let journal = facts.setup.stored.journal.as_ref();
+        let secrets = journal.map(|journal| init.secrets_in_force(Some(journal)));
+        let command = secrets
+            .filter(|_| !skipped.skips("show-join-command") && !skipped.skips("bootstrap-token"))
+            .and_then(|secrets| {
+                let mut tokens = secrets.tokens.iter().zip(&config.tokens);
+                let (token, _) = tokens.find(|(_, spec)| {
+                    TokenUsage::ALL.iter().all(|usage| spec.usages.contains(usage))
+                })?;
+                Some(JoinCommand {
+                    endpoint: config.cluster.endpoint(config.api),
+                    token: (!args.skip_token_print).then(|| token.clone()),
+                    pins: facts.setup.membership.ca.clone(),
+                })
+            });
+        let key: Option<&CertificateKey> = secrets
+            .map(|secrets| &secrets.certificate_key)
+            .filter(|_| !args.skip_certificate_key_print);
+        let is_uploaded = init.upload_certs && !skipped.skips("upload-certs");
+        let control_plane =
+            command.as_ref().filter(|_| is_uploaded).map(|command| command.for_control_plane(key));
+        Self { init, worker: command.map(|command| command.for_worker()), control_plane }
+    }
+
+    fn text(&self) -> String {
+        let config = &self.init.config;
+        let (name, version) = (&config.node.name, &config.cluster.kubernetes_version);
+        let mut text = format!(
+            "\nThe cluster is up: Kubernetes {version} at {}.\n\n\
+             {name} can run host-network pods now, and all pods once a pod network is applied.\n\
+             Until then the Node is NotReady and CoreDNS is Pending, as they should be.\n\n  \
+             export KUBECONFIG={}\n  kubectl apply -f <your pod network>.yaml\n",
+            config.cluster.endpoint(config.api),
+            paths::ADMIN_CONF,
+        );
+        if let Some(command) = &self.control_plane {
+            text += &match config.cluster.control_plane_endpoint {
+                Some(_) => format!(
+                    "\nTo add a control plane within two hours, run on it as root:\n\n  {command}\n"
+                ),
+                None => format!(
+                    "\nOnce the cluster has a controlPlaneEndpoint, control planes join with:\n\n  {command}\n"
+                ),
+            };
+        }
+        if let Some(command) = &self.worker {
+            text += &format!("\nTo add a worker, run on it as root:\n\n  {command}\n");
+        }
+        text
+    }
+
+    fn unchanged_text(&self) -> String {
+        format!(
+            "{} is already the control plane of this cluster, and its API server is ready. Nothing was changed.\n\
+             For a join command, run: kubetide token create --print-join-command",
+            self.init.config.node.name
+        )
+    }
+}

@@ -1,0 +1,164 @@
+//! What the commands that change a host share: flags, the config file, and the host's lock.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use kubetide_core::config::{ConfigFile, HostDefaults, duration};
+use kubetide_core::names::CriSocket;
+use kubetide_core::preflight::is_ignored;
+use kubetide_core::version::KubernetesVersion;
+use kubetide_core::{Fact, Problem};
+use kubetide_drivers::host_lock::{self, HostLock, LockError};
+use kubetide_drivers::{machine, network, state};
+
+use crate::engine::Mode;
+use crate::failure::Failure;
+use crate::output::Progress;
+use crate::output::report::Format;
+
+/// Just over the parser's own limit, so that it is the one to refuse, and no endless file is read.
+const MAX_CONFIG_BYTES: u64 = (4 << 20) + 1;
+
+#[derive(clap::Args)]
+pub struct HostArgs {
+    /// A kubeadm configuration file
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// The container runtime's socket [default: the one found]
+    #[arg(long, value_name = "SOCKET")]
+    pub cri_socket: Option<CriSocket>,
+    /// Checks whose errors only warn, or "all"
+    #[arg(long, value_name = "CHECKS", value_delimiter = ',')]
+    ignore_preflight_errors: Vec<String>,
+    /// Phases to leave out
+    #[arg(long, value_name = "PHASES", value_delimiter = ',')]
+    skip_phases: Vec<String>,
+    /// Show what would be done, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// The form of the result
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    pub output: Format,
+}
+
+impl HostArgs {
+    pub fn ignored_checks(&self) -> Vec<String> {
+        without_blanks(&self.ignore_preflight_errors)
+    }
+
+    pub fn skipped_phases(&self) -> Vec<String> {
+        without_blanks(&self.skip_phases)
+    }
+
+    pub fn file(&self) -> Result<Option<ConfigFile>, Failure> {
+        self.config.as_deref().map(config_file).transpose()
+    }
+}
+
+/// Templates often give `--flag=` for an empty list.
+pub fn without_blanks(values: &[String]) -> Vec<String> {
+    values.iter().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty()).collect()
+}
+
+pub fn config_file(path: &Path) -> Result<ConfigFile, Failure> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_CONFIG_BYTES).read_to_end(&mut bytes))
+        .map_err(|error| Problem::new(format!("cannot read {}: {error}", path.display())))
+        .and_then(|_| ConfigFile::parse(&path.display().to_string(), &bytes))
+        .map_err(Failure::usage)
+}
+
+/// Secrets are parsed here and not by clap, whose errors quote the value.
+pub fn secret<T: FromStr<Err = Problem>>(
+    flag: &str,
+    text: Option<&str>,
+) -> Result<Option<T>, Failure> {
+    let named = |problem: Problem| {
+        Failure::usage(Problem { summary: format!("{flag}: {}", problem.summary), ..problem })
+    };
+    text.map(str::parse).transpose().map_err(named)
+}
+
+pub fn parse_duration(text: &str) -> Result<Duration, Problem> {
+    duration::parse(text)
+}
+
+/// Hides whatever looks like a token's secret or a certificate key, for one that lands in the
+/// wrong place on a command line.
+pub fn without_secrets(message: &str) -> String {
+    const SHORTEST_SECRET: usize = 16;
+    let hide = |piece: &str| {
+        let word = piece.trim_end_matches(|character: char| !character.is_ascii_alphanumeric());
+        if word.len() >= SHORTEST_SECRET {
+            piece.replacen(word, "<hidden>", 1)
+        } else {
+            piece.to_owned()
+        }
+    };
+    message
+        .split_inclusive(|character: char| !character.is_ascii_alphanumeric())
+        .map(hide)
+        .collect()
+}
+
+pub async fn host_defaults() -> (HostDefaults, Fact<KubernetesVersion>) {
+    let (version, address) = tokio::join!(machine::kubelet_version(), network::default_address());
+    let defaults = HostDefaults {
+        hostname: machine::hostname(),
+        default_address: address.ok().flatten(),
+        kubelet_version: version.known().cloned(),
+        cri_sockets: machine::cri_sockets(),
+    };
+    (defaults, version)
+}
+
+/// Unpacks a resolved configuration, and shows its warnings.
+pub fn resolved<T>(
+    result: Result<(T, Vec<String>), Problem>,
+    progress: &Progress,
+) -> Result<T, Failure> {
+    let (config, warnings) = result.map_err(Failure::usage)?;
+    warnings.iter().for_each(|warning| progress.warn(warning));
+    Ok(config)
+}
+
+/// Makes this the one command that changes the host. A dry run needs no turn, and takes none.
+pub fn claim_host(
+    command: &str,
+    mode: Mode,
+    ignored_checks: &[String],
+) -> Result<Option<HostLock>, Failure> {
+    const CHECK: &str = "IsPrivilegedUser";
+    if !machine::is_root() && !is_ignored(ignored_checks, CHECK) {
+        let problem = Problem::new(format!("{command} must run as root [{CHECK}]"));
+        return Err(Failure::refused(problem.next(format!("sudo kubetide {command} ..."))));
+    }
+    if mode == Mode::DryRun {
+        return Ok(None);
+    }
+    let lock =
+        host_lock::take(Path::new(host_lock::PATH), command).map_err(|error| match error {
+            LockError::Held { .. } => {
+                Failure::refused(Problem::new(error.to_string()).next("wait for it to end"))
+            }
+            LockError::File(error) => error.into(),
+        })?;
+    state::delete_temporary_files()?;
+    Ok(Some(lock))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stray_token_is_hidden_and_long_flags_are_not() {
+        assert_eq!(
+            without_secrets("'abcdef.0123456789abcdef' for --discovery-token-ca-cert-hash"),
+            "'abcdef.<hidden>' for --discovery-token-ca-cert-hash"
+        );
+    }
+}

@@ -1,0 +1,125 @@
+//! `kubetide reset`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use kubetide_core::config::{ResetConfig, ResetFlags, Timeouts};
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::reset::{self, Evidence, Fate, Reset, ResetFacts};
+use kubetide_core::planner::{Refusal, check_phases};
+use serde_json::json;
+
+use super::input::{self, HostArgs, parse_duration};
+use crate::engine::{self, Mode, Operation, Outcome};
+use crate::execute::Executor;
+use crate::failure::Failure;
+use crate::observe;
+use crate::output::{Progress, report};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Do not ask; this overrides nothing else
+    #[arg(short, long, visible_alias = "yes", visible_short_alias = 'y')]
+    force: bool,
+    /// The longest that a pod may take to stop
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_grace_period)]
+    grace_period: Duration,
+    /// Go on even if this host cannot leave etcd; its data is then set aside
+    #[arg(long, conflicts_with = "destroy_cluster")]
+    abandon_etcd: bool,
+    /// The whole cluster is going: do not leave etcd, and delete its data and keys
+    #[arg(long)]
+    destroy_cluster: bool,
+    /// Another folder of the cluster's keys and certificates to clean
+    #[arg(long, value_name = "DIR")]
+    cert_dir: Option<PathBuf>,
+    /// Also empty /etc/kubernetes/tmp, where kubeadm's upgrades leave backups
+    #[arg(long)]
+    cleanup_tmp_dir: bool,
+    /// An admin kubeconfig with which to look at the other API servers
+    #[arg(long, value_name = "FILE", default_value = kubetide_core::paths::ADMIN_CONF)]
+    kubeconfig: PathBuf,
+    #[command(flatten)]
+    host: HostArgs,
+}
+
+/// kubectl's flag of this name takes bare seconds.
+fn parse_grace_period(text: &str) -> Result<Duration, kubetide_core::Problem> {
+    text.parse().map(Duration::from_secs).or_else(|_| parse_duration(text))
+}
+
+pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
+    let flags = ResetFlags {
+        cert_dir: args.cert_dir.clone(),
+        cleanup_tmp_dir: args.cleanup_tmp_dir,
+        cri_socket: args.host.cri_socket.clone(),
+        force: args.force,
+        ignore_preflight_errors: args.host.ignored_checks(),
+        skip_phases: args.host.skipped_phases(),
+    };
+    let config = input::resolved(
+        ResetConfig::resolve(args.host.file()?.as_ref(), &flags, &Default::default()),
+        progress,
+    )?;
+    check_phases(&config.skip_phases, reset::PHASES).map_err(Failure::usage)?;
+    let mode = if args.host.dry_run || config.dry_run {
+        Mode::DryRun
+    } else if config.force || config.skip_phases.iter().any(|phase| phase == "preflight") {
+        // kubeadm's question is part of its preflight phase.
+        Mode::Go
+    } else {
+        Mode::Ask
+    };
+    let _lock = input::claim_host("reset", mode, &config.ignore_preflight_errors)?;
+
+    let Args { grace_period, destroy_cluster, abandon_etcd, kubeconfig, .. } = args;
+    let operation = Resetting {
+        reset: Reset { config, grace_period, destroy_cluster, abandon_etcd },
+        kubeconfig,
+    };
+    let outcome = engine::run(&operation, mode, progress).await?;
+    let text = format!("{}{}", report::account(&outcome), conclusion(&outcome, &operation.reset));
+    Ok(report::print(&outcome, args.host.output, progress, &text, json!({}))?)
+}
+
+fn conclusion(outcome: &Outcome<ResetFacts>, reset: &Reset) -> String {
+    if !outcome.log.changed {
+        return "Nothing of a cluster is on this host. Nothing was changed.".into();
+    }
+    if !reset.config.skip_phases.iter().all(|phase| phase == "preflight") {
+        return "The phases that were not skipped are done.".into();
+    }
+    let evidence = Evidence::saved(&outcome.facts.stored);
+    let was_in_living_cluster = evidence.is_some_and(|evidence| {
+        evidence.membership.has_kubelet_conf
+            && evidence.etcd != Some(Fate::Last)
+            && !reset.destroy_cluster
+    });
+    let node = if was_in_living_cluster {
+        "\nIts Node is still in the cluster, unless it was removed there: kubectl delete node NAME"
+    } else {
+        ""
+    };
+    format!("This host is reset and checked.{node}")
+}
+
+struct Resetting {
+    reset: Reset,
+    kubeconfig: PathBuf,
+}
+
+impl Operation for Resetting {
+    type Facts = ResetFacts;
+
+    async fn observe(&self, executor: &Executor<'_>) -> Result<ResetFacts, Failure> {
+        observe::reset::observe(&self.reset, &self.kubeconfig, executor.lease()).await
+    }
+
+    fn plan(&self, facts: &ResetFacts) -> Result<Plan, Refusal> {
+        reset::plan(&self.reset, facts)
+    }
+
+    fn timeouts(&self) -> Timeouts {
+        self.reset.config.timeouts.clone()
+    }
+}

@@ -1,0 +1,323 @@
+//! `kubetide token`.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Subcommand;
+use jiff::Timestamp;
+use kubetide_core::kubeconfig::Kubeconfig;
+use kubetide_core::names::HostPort;
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::token::{self, JoinCommand};
+use kubetide_core::render::objects::{KUBE_SYSTEM, Kind, ObjectRef};
+use kubetide_core::step::ApiAccess;
+use kubetide_core::token::{
+    BootstrapToken, ListedToken, SECRET_TYPE, TokenId, TokenLifetime, TokenSpec, TokenUsage,
+};
+use kubetide_core::{Problem, yaml};
+use kubetide_drivers::api::{Api, percent_encode};
+use kubetide_drivers::{crypto, files, pki};
+use serde_json::{Value, json};
+
+use super::input::{self, parse_duration, secret};
+use crate::engine::{self, Mode, Operation};
+use crate::execute::Executor;
+use crate::failure::Failure;
+use crate::observe::admin;
+use crate::observe::setup::ca_of;
+use crate::output::{self, Progress, report};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    /// An admin kubeconfig [default: $KUBECONFIG, ~/.kube/config, /etc/kubernetes/admin.conf]
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Show what would be done, and change nothing
+    #[arg(long, global = true)]
+    dry_run: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Create a token, and print it
+    Create(CreateArgs),
+    /// List the cluster's tokens
+    List {
+        #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+        output: ListFormat,
+    },
+    /// Delete tokens
+    Delete {
+        /// Whole tokens, or their IDs
+        #[arg(required = true, value_name = "TOKEN")]
+        tokens: Vec<String>,
+    },
+    /// Print a random token, without creating it
+    Generate,
+}
+
+#[derive(clap::Args)]
+struct CreateArgs {
+    /// The token to create [default: a random one]
+    #[arg(conflicts_with = "config")]
+    token: Option<String>,
+    /// Create the tokens of this kubeadm configuration file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["description", "groups", "ttl", "usages"])]
+    config: Option<PathBuf>,
+    /// What the token is for
+    #[arg(long, value_name = "TEXT")]
+    description: Option<String>,
+    /// The groups that it authenticates as [default: the one that may join nodes]
+    #[arg(long, value_delimiter = ',')]
+    groups: Option<Vec<String>>,
+    /// How long it lasts; 0 is for ever [default: 24h]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    ttl: Option<Duration>,
+    /// What it may be used for [default: signing,authentication]
+    #[arg(long, value_delimiter = ',')]
+    usages: Option<Vec<TokenUsage>>,
+    /// Print a whole join command instead of the token
+    #[arg(long)]
+    print_join_command: bool,
+    /// Make that command join a control plane, with certificates uploaded under this key
+    #[arg(long, value_name = "HEX", requires = "print_join_command")]
+    certificate_key: Option<String>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum ListFormat {
+    Text,
+    Json,
+    Yaml,
+}
+
+pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
+    let kubeconfig = || admin::kubeconfig(args.kubeconfig.as_deref()).map_err(Failure::usage);
+    let mode = if args.dry_run { Mode::DryRun } else { Mode::Go };
+    match &args.command {
+        Command::Generate => Ok(output::print(&crypto::new_token().expose())?),
+        Command::Create(create_args) => {
+            let specs = create_args.specs()?;
+            create(create_args, specs, &kubeconfig()?, mode, progress).await
+        }
+        Command::List { output } => {
+            list(&admin::access(&kubeconfig()?).await?, *output, progress).await
+        }
+        Command::Delete { tokens } => {
+            let ids = tokens.iter().map(|text| token_id(text)).collect::<Result<_, _>>()?;
+            delete(ids, admin::access(&kubeconfig()?).await?, mode, progress).await
+        }
+    }
+}
+
+impl CreateArgs {
+    fn specs(&self) -> Result<Vec<TokenSpec>, Failure> {
+        if let Some(path) = &self.config {
+            return input::config_file(path)?.bootstrap_tokens().map_err(Failure::usage);
+        }
+        let default = TokenSpec::default();
+        let spec = TokenSpec {
+            token: secret("the token", self.token.as_deref())?,
+            description: self.description.clone(),
+            lifetime: self.ttl.map_or(default.lifetime, TokenLifetime::from_ttl),
+            usages: self.usages.clone().unwrap_or(default.usages),
+            groups: self.groups.as_deref().map_or(default.groups, input::without_blanks),
+        };
+        spec.validate().map_err(Failure::usage)?;
+        Ok(vec![spec])
+    }
+}
+
+async fn create(
+    args: &CreateArgs,
+    specs: Vec<TokenSpec>,
+    kubeconfig: &Path,
+    mode: Mode,
+    progress: &Progress,
+) -> Result<(), Failure> {
+    let key = secret("--certificate-key", args.certificate_key.as_deref())?;
+    let tokens: Vec<_> = specs
+        .into_iter()
+        .map(|spec| (spec.token.clone().unwrap_or_else(crypto::new_token), spec))
+        .collect();
+    let Some((first, _)) = tokens.first() else {
+        return Err(Failure::usage(Problem::new("the configuration lists no token")));
+    };
+    let text = match args.print_join_command.then(|| join_command(kubeconfig, first)).transpose()? {
+        Some(command) if key.is_some() => command.for_control_plane(key.as_ref()),
+        Some(command) => command.for_worker(),
+        None => first.expose(),
+    };
+    let operation =
+        Create { access: admin::access(kubeconfig).await?, tokens, is_first_look: Cell::new(true) };
+    let outcome = engine::run(&operation, mode, progress).await?;
+    Ok(report::print(&outcome, report::Format::Text, progress, &text, json!({}))?)
+}
+
+fn join_command(path: &Path, token: &BootstrapToken) -> Result<JoinCommand, Problem> {
+    let kubeconfig = Kubeconfig::parse(&files::read(path)?)?;
+    let ca = ca_of(&kubeconfig, path)?
+        .ok_or_else(|| Problem::new(format!("{} names no CA to pin", path.display())))?;
+    Ok(JoinCommand {
+        endpoint: HostPort::from_url(kubeconfig.server())?,
+        token: Some(token.clone()),
+        pins: pki::pins(&ca)?,
+    })
+}
+
+struct Create {
+    access: ApiAccess,
+    tokens: Vec<(BootstrapToken, TokenSpec)>,
+    is_first_look: Cell<bool>,
+}
+
+impl Operation for Create {
+    type Facts = BTreeSet<TokenId>;
+
+    async fn observe(&self, _: &Executor<'_>) -> Result<Self::Facts, Failure> {
+        let existing =
+            existing(&self.access, self.tokens.iter().map(|(token, _)| token.id())).await?;
+        match existing.first().filter(|_| self.is_first_look.take()) {
+            Some(id) => Err(Failure::refused(
+                Problem::new(format!("a token with the ID {id} exists"))
+                    .next(format!("kubetide token delete {id}")),
+            )),
+            None => {
+                self.is_first_look.set(false);
+                Ok(existing)
+            }
+        }
+    }
+
+    fn plan(&self, existing: &Self::Facts) -> Result<Plan, Refusal> {
+        let missing: Vec<_> = self
+            .tokens
+            .iter()
+            .filter(|(token, _)| !existing.contains(token.id()))
+            .cloned()
+            .collect();
+        Ok(token::create(&self.access, &missing))
+    }
+}
+
+async fn existing(
+    access: &ApiAccess,
+    ids: impl IntoIterator<Item = &TokenId>,
+) -> Result<BTreeSet<TokenId>, Problem> {
+    let api = Api::connect(access).await?;
+    let mut found = BTreeSet::new();
+    for id in ids {
+        if api.get(&ObjectRef::system(Kind::Secret, id.secret_name())).await?.is_some() {
+            found.insert(id.clone());
+        }
+    }
+    Ok(found)
+}
+
+fn token_id(text: &str) -> Result<TokenId, Failure> {
+    let from_token = |_| text.parse().map(|token: BootstrapToken| token.id().clone());
+    text.parse().or_else(from_token).map_err(Failure::usage)
+}
+
+async fn delete(
+    ids: BTreeSet<TokenId>,
+    access: ApiAccess,
+    mode: Mode,
+    progress: &Progress,
+) -> Result<(), Failure> {
+    let present = existing(&access, &ids).await?;
+    let line = |id| match present.contains(id) {
+        true => format!("bootstrap token \"{id}\" deleted\n"),
+        false => format!("bootstrap token \"{id}\" does not exist\n"),
+    };
+    let text: String = ids.iter().map(line).collect();
+    let outcome = engine::run(&Delete { access, ids }, mode, progress).await?;
+    Ok(report::print(&outcome, report::Format::Text, progress, &text, json!({}))?)
+}
+
+struct Delete {
+    access: ApiAccess,
+    ids: BTreeSet<TokenId>,
+}
+
+impl Operation for Delete {
+    type Facts = BTreeSet<TokenId>;
+
+    async fn observe(&self, _: &Executor<'_>) -> Result<Self::Facts, Failure> {
+        Ok(existing(&self.access, &self.ids).await?)
+    }
+
+    fn plan(&self, existing: &Self::Facts) -> Result<Plan, Refusal> {
+        Ok(token::delete(&self.access, existing))
+    }
+}
+
+async fn list(access: &ApiAccess, format: ListFormat, progress: &Progress) -> Result<(), Failure> {
+    let secrets = Kind::Secret.collection_path(Some(KUBE_SYSTEM));
+    let path =
+        format!("{secrets}?fieldSelector={}", percent_encode(&format!("type={SECRET_TYPE}")));
+    let mut tokens = Vec::new();
+    for secret in Api::connect(access).await?.list(&path).await? {
+        match ListedToken::from_secret(&secret) {
+            Ok(token) => tokens.push(token),
+            Err(problem) => progress.warn(&problem.summary),
+        }
+    }
+    let documents = tokens.iter().map(document);
+    let text = match format {
+        ListFormat::Text => table(&tokens, Timestamp::now()),
+        ListFormat::Json => documents.map(|document| format!("{document:#}\n")).collect(),
+        ListFormat::Yaml => {
+            documents.map(|document| yaml::to_string(&document)).collect::<Vec<_>>().join("---\n")
+        }
+    };
+    Ok(if tokens.is_empty() { Ok(()) } else { output::print(&text) }?)
+}
+
+/// In kubeadm's output schema.
+fn document(listed: &ListedToken) -> Value {
+    let mut document = json!({
+        "apiVersion": "output.kubeadm.k8s.io/v1alpha3",
+        "kind": "BootstrapToken",
+        "token": listed.token.expose(),
+        "description": listed.description,
+        "expires": listed.expires,
+        "usages": listed.usages.iter().map(ToString::to_string).collect::<Vec<_>>(),
+        "groups": listed.groups,
+    });
+    if let Some(fields) = document.as_object_mut() {
+        fields.retain(|_, value| !value.is_null() && *value != json!([]));
+    }
+    document
+}
+
+fn table(tokens: &[ListedToken], now: Timestamp) -> String {
+    let or_none = |text: String| {
+        if text.is_empty() { "<none>".to_owned() } else { text.replace(char::is_control, " ") }
+    };
+    let row = |listed: &ListedToken| {
+        let ttl = listed.expires.map(|expiry| match expiry.as_second() - now.as_second() {
+            ..0 => "<invalid>".to_owned(),
+            seconds @ 0..60 => format!("{seconds}s"),
+            seconds @ 60..3600 => format!("{}m", seconds / 60),
+            seconds @ 3600..86400 => format!("{}h", seconds / 3600),
+            seconds => format!("{}d", seconds / 86400),
+        });
+        [
+            listed.token.expose(),
+            ttl.unwrap_or("<forever>".into()),
+            listed.expires.map_or("<never>".into(), |expiry| expiry.to_string()),
+            or_none(listed.usages.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")),
+            or_none(listed.description.clone().unwrap_or_default()),
+            or_none(listed.groups.join(",")),
+        ]
+    };
+    let heading =
+        ["TOKEN", "TTL", "EXPIRES", "USAGES", "DESCRIPTION", "EXTRA GROUPS"].map(String::from);
+    report::table(&std::iter::once(heading).chain(tokens.iter().map(row)).collect::<Vec<_>>())
+}

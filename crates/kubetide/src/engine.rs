@@ -1,0 +1,150 @@
+//! The one loop behind every operation: observe, plan, execute, and look again.
+
+use std::collections::BTreeSet;
+use std::io::{BufRead, IsTerminal};
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use kubetide_core::Problem;
+use kubetide_core::config::Timeouts;
+use kubetide_core::plan::{Plan, Task, TaskId};
+use kubetide_core::planner::Refusal;
+use kubetide_core::rounds::{self, Rounds};
+use kubetide_core::step::Effect;
+use kubetide_core::words::count;
+
+use crate::execute::Executor;
+use crate::failure::{Exit, Failure, refusal};
+use crate::output::{self, Progress};
+
+pub trait Operation {
+    type Facts;
+
+    async fn observe(&self, executor: &Executor<'_>) -> Result<Self::Facts, Failure>;
+
+    fn plan(&self, facts: &Self::Facts) -> Result<Plan, Refusal>;
+
+    fn timeouts(&self) -> Timeouts {
+        Timeouts::default()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    DryRun,
+    /// Shows the plan and asks, if it destroys anything.
+    Ask,
+    Go,
+}
+
+pub struct Outcome<Facts> {
+    /// From the last look.
+    pub facts: Facts,
+    /// The last plan that had anything in it; in a dry run, the whole forecast.
+    pub plan: Plan,
+    pub log: Log,
+    pub dry_run: bool,
+}
+
+/// What has been carried out.
+#[derive(Default)]
+pub struct Log {
+    pub done: Vec<Task>,
+    /// A step that changes something was started, whatever came of it.
+    pub changed: bool,
+}
+
+pub async fn run<O: Operation>(
+    operation: &O,
+    mode: Mode,
+    progress: &Progress,
+) -> Result<Outcome<O::Facts>, Failure> {
+    let executor = Executor::new(progress, &operation.timeouts());
+    let mut log = Log::default();
+    let result = converge(operation, mode, &executor, &mut log).await;
+    executor.release().await;
+    match result {
+        Ok((facts, plan)) => Ok(Outcome { facts, plan, log, dry_run: mode == Mode::DryRun }),
+        Err(failure) => Err(failure.after_changes(log.changed)),
+    }
+}
+
+async fn converge<O: Operation>(
+    operation: &O,
+    mode: Mode,
+    executor: &Executor<'_>,
+    log: &mut Log,
+) -> Result<(O::Facts, Plan), Failure> {
+    let mut rounds = Rounds::default();
+    loop {
+        let facts = operation.observe(executor).await?;
+        let plan = operation.plan(&facts).map_err(refusal)?;
+        plan.warnings.iter().for_each(|warning| executor.progress.warn(warning));
+        if mode == Mode::DryRun {
+            plan.unchecked.iter().for_each(|problem| executor.progress.warn(&problem.summary));
+            return Ok((facts, plan));
+        }
+        if plan.is_empty() {
+            if !plan.unchecked.is_empty() {
+                return Err(Failure::new(Exit::Failed, plan.unchecked));
+            }
+            return Ok((facts, plan));
+        }
+        if mode == Mode::Ask && rounds.is_first() && !plan.destroys().is_empty() {
+            confirm(&plan).await?;
+        }
+        rounds.admit(&plan)?;
+        execute(&plan, executor, log).await?;
+        if rounds::is_closing(&plan) {
+            return Ok((facts, plan));
+        }
+    }
+}
+
+/// Runs each task of the round as soon as those that it needs are done. A failure blocks only the
+/// tasks that need it; the others go on, and every failure is reported.
+async fn execute(plan: &Plan, executor: &Executor<'_>, log: &mut Log) -> Result<(), Failure> {
+    let tasks = plan.round();
+    let mut waiting: BTreeSet<TaskId> = (0..tasks.len()).collect();
+    let mut done = BTreeSet::new();
+    let mut running = FuturesUnordered::new();
+    let mut problems = Vec::new();
+    loop {
+        for id in waiting.extract_if(.., |id| tasks[*id].needs.is_subset(&done)) {
+            let effect = tasks[id].step.summary().effect;
+            log.changed |= matches!(effect, Effect::Changes | Effect::Destroys(_));
+            running.push(async move { (id, executor.run(&tasks[id]).await) });
+        }
+        match running.next().await {
+            Some((id, Ok(()))) => {
+                done.insert(id);
+                log.done.push(tasks[id].clone());
+            }
+            Some((_, Err(problem))) => problems.push(problem),
+            None if problems.is_empty() => return Ok(()),
+            None => break,
+        }
+    }
+    let blocked = plan.tasks().len() - done.len() - problems.len();
+    if let Some(last) = problems.last_mut() {
+        last.details.extend(
+            (blocked > 0).then(|| format!("{} had to wait for this", count(blocked, "later step"))),
+        );
+        last.next.get_or_insert_with(|| "mend the cause, then run the same command again".into());
+    }
+    Err(Failure::new(Exit::Failed, problems))
+}
+
+async fn confirm(plan: &Plan) -> Result<(), Failure> {
+    output::to_stderr(&format!("{}\nGo ahead? [y/N]: ", output::report::forecast(plan)));
+    let answer = tokio::task::spawn_blocking(|| std::io::stdin().lock().lines().next()).await;
+    if !std::io::stdin().is_terminal() {
+        output::to_stderr("\n");
+    }
+    match answer {
+        Ok(Some(Ok(line))) if ["y", "yes"].contains(&line.trim().to_lowercase().as_str()) => Ok(()),
+        _ => Err(Failure::refused(
+            Problem::new("the plan was not confirmed").next("answer y, or pass --yes"),
+        )),
+    }
+}

@@ -1,0 +1,166 @@
+//! Steps that go through the Kubernetes API. Each can be repeated, so each is retried whole.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use jiff::Timestamp;
+use kubetide_core::Problem;
+use kubetide_core::facts::Node;
+use kubetide_core::names::NodeName;
+use kubetide_core::render::manifests::Component;
+use kubetide_core::render::objects::{self, Kind, Object, ObjectRef};
+use kubetide_core::step::{ApiAccess, ClusterStep, NodeMarks};
+use kubetide_core::token::{BootstrapToken, CertificateKey, ListedToken, TokenLifetime, TokenSpec};
+use kubetide_drivers::api::{Api, ApiError};
+use kubetide_drivers::{crypto, files};
+use serde_json::{Value, json};
+
+use super::host::{read_pod_log, with_kubelet_log};
+use crate::output::Activity;
+use crate::wait::{self, NotYet, because};
+
+const UPLOAD_LIFETIME: Duration = Duration::from_hours(2);
+
+pub async fn perform(
+    access: &ApiAccess,
+    step: &ClusterStep,
+    patience: Duration,
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
+    let api = Api::connect(access).await?;
+    match step {
+        ClusterStep::AwaitReady { limit } => {
+            let ready =
+                wait::until(activity, *limit, async || Ok(api.text("/readyz").await.map(drop)?));
+            ready.await.map_err(|problem| problem.next(read_pod_log(Component::ApiServer.name())))
+        }
+        ClusterStep::AwaitNode { name, since, limit } => {
+            with_kubelet_log(
+                wait::until(activity, *limit, async || has_reported(&api, name, *since).await)
+                    .await,
+            )
+            .await
+        }
+        ClusterStep::MarkNode { name, marks } => {
+            wait::until(activity, patience, async || mark(&api, name, marks).await).await
+        }
+        ClusterStep::Create { objects, update, .. } => {
+            let attempt = async || {
+                Ok(try_join_all(objects.iter().map(|object| create(&api, object, *update))).await?)
+            };
+            wait::until(activity, patience, attempt).await.map(drop)
+        }
+        ClusterStep::CreateTokens { tokens, update } => {
+            let attempt = async || {
+                try_join_all(
+                    tokens.iter().map(|(token, spec)| create_token(&api, token, spec, *update)),
+                )
+                .await
+            };
+            wait::until(activity, patience, attempt).await.map(drop)
+        }
+        ClusterStep::DeleteToken { id } => {
+            let secret = ObjectRef::system(Kind::Secret, id.secret_name());
+            wait::until(activity, patience, async || Ok(api.delete(&secret, None).await?)).await
+        }
+        ClusterStep::UploadCertificates { files, key, owner } => {
+            let sealed = seal(files, key)?;
+            wait::until(activity, patience, async || upload(&api, &sealed, owner).await).await
+        }
+    }
+}
+
+/// Returns the object as the cluster has it.
+async fn create(api: &Api, object: &Object, update: bool) -> Result<Value, ApiError> {
+    let reference = object.reference();
+    match api.post(&reference.collection_path(), object.value()).await {
+        // A Service that exists is turned down for its address before its name is looked at.
+        Err(error) if error.is(409) || error.is(422) => match api.get(&reference).await? {
+            Some(_) if update => api.patch(&reference, object.value()).await,
+            Some(existing) => Ok(existing),
+            None => Err(error),
+        },
+        other => other,
+    }
+}
+
+async fn create_token(
+    api: &Api,
+    token: &BootstrapToken,
+    spec: &TokenSpec,
+    update: bool,
+) -> Result<Value, NotYet> {
+    let secret = create(api, &objects::token_secret(token, spec, Timestamp::now()), update).await?;
+    if ListedToken::from_secret(&secret).is_ok_and(|stored| stored.token == *token) {
+        return Ok(secret);
+    }
+    Err(Problem::new(format!("another token has the ID {}", token.id())).into())
+}
+
+async fn has_reported(api: &Api, name: &NodeName, since: Timestamp) -> Result<(), NotYet> {
+    match api
+        .get(&ObjectRef::cluster(Kind::Node, name.as_str()))
+        .await?
+        .as_ref()
+        .and_then(Node::from_object)
+    {
+        Some(node) if node.has_reported_since(since) => Ok(()),
+        Some(_) => because("a Node has that name, but this kubelet has not reported to it"),
+        None => because("the kubelet has not created it"),
+    }
+}
+
+async fn mark(api: &Api, name: &NodeName, marks: &NodeMarks) -> Result<(), NotYet> {
+    let reference = ObjectRef::cluster(Kind::Node, name.as_str());
+    let Some(node) = api.get(&reference).await? else { return because("the Node does not exist") };
+    let mut patch = json!({"metadata": {"labels": marks.labels, "annotations": marks.annotations}});
+    if !marks.taints.is_empty() {
+        let mut taints = node["spec"]["taints"].as_array().cloned().unwrap_or_default();
+        for taint in marks.taints.iter().map(|taint| json!(taint)) {
+            taints
+                .retain(|other| other["key"] != taint["key"] || other["effect"] != taint["effect"]);
+            taints.push(taint);
+        }
+        // The list is replaced whole, so the patch must fail if a controller got there first.
+        patch["metadata"]["resourceVersion"] = node["metadata"]["resourceVersion"].clone();
+        patch["spec"] = json!({"taints": taints});
+    }
+    Ok(api.patch(&reference, &patch).await.map(drop)?)
+}
+
+/// A file that is not there is uploaded as an empty value, which a download skips.
+fn seal(
+    files: &[(String, PathBuf)],
+    key: &CertificateKey,
+) -> Result<BTreeMap<String, Vec<u8>>, Problem> {
+    let seal_one = |(name, path): &(String, PathBuf)| {
+        let sealed = match files::read_optional(path)? {
+            Some(text) => crypto::seal(key, text.as_bytes()),
+            None => Some(Vec::new()),
+        };
+        Ok((
+            name.clone(),
+            sealed.ok_or_else(|| Problem::new(format!("cannot encrypt {}", path.display())))?,
+        ))
+    };
+    files.iter().map(seal_one).collect()
+}
+
+async fn upload(
+    api: &Api,
+    sealed: &BTreeMap<String, Vec<u8>>,
+    owner: &BootstrapToken,
+) -> Result<(), NotYet> {
+    let spec = TokenSpec {
+        token: None,
+        description: Some("Its expiry deletes the Secret kubeadm-certs".into()),
+        lifetime: TokenLifetime::Ttl(UPLOAD_LIFETIME),
+        usages: Vec::new(),
+        groups: Vec::new(),
+    };
+    let stored = create_token(api, owner, &spec, true).await?;
+    let uid = stored["metadata"]["uid"].as_str().unwrap_or_default();
+    Ok(create(api, &objects::certs_secret(sealed, owner.id(), uid), true).await.map(drop)?)
+}

@@ -1,0 +1,137 @@
+//! Steps on this host's files and services.
+
+use std::path::Path;
+
+use jiff::Timestamp;
+use kubetide_core::kubeconfig::{Credential, Kubeconfig};
+use kubetide_core::planner::setup::KUBELET;
+use kubetide_core::state::Finished;
+use kubetide_core::step::{FileStep, HealthWait, KubeletStep, StateStep};
+use kubetide_core::words::{count, some_of};
+use kubetide_core::{Problem, paths};
+use kubetide_drivers::api::Api;
+use kubetide_drivers::{delete, files, mounts, pki, state, systemd};
+
+use super::in_background;
+use crate::observe;
+use crate::output::Activity;
+use crate::wait::{self, because};
+
+pub fn keep_state(step: &StateStep) -> Result<(), Problem> {
+    match step {
+        StateStep::Begin { record, journal } => {
+            // A stale journal beside the new record would pass for this operation's.
+            state::delete_journal()?;
+            state::save_record(record)?;
+            state::save_journal(journal)
+        }
+        StateStep::NameCluster { ca } => {
+            let pin = pki::pins(&files::read(ca)?)?.into_iter().next();
+            state::update_record(|record| record.cluster = pin)
+        }
+        StateStep::Finish => {
+            let finished = Finished {
+                at: Timestamp::now(),
+                kubelet_keys_created: observe::kubelet_keys_created(),
+            };
+            state::update_record(|record| {
+                record.finished = record.finished.take().or(Some(finished))
+            })?;
+            state::delete_journal()
+        }
+        StateStep::WriteJournal(journal) => state::save_journal(journal),
+        StateStep::Forget => state::forget(),
+    }
+}
+
+pub async fn change_files(step: &FileStep, activity: &Activity<'_>) -> Result<(), Problem> {
+    match step.clone() {
+        FileStep::Write { path, mode, contents } => {
+            Ok(files::write(&path, contents.expose(), mode)?)
+        }
+        FileStep::CreateDir { path, mode } => Ok(files::create_dir(&path, mode)?),
+        FileStep::Discard { path } => Ok(delete::remove(&path)?),
+        FileStep::Delete { dir, entries, .. } => {
+            in_background(move || each(&entries, |entry| delete::remove(&dir.join(entry)))).await
+        }
+        FileStep::DeleteEmpty { dirs } => each(&dirs, |dir| delete::remove_if_empty(dir).map(drop)),
+        FileStep::SetAside { dir, entries, to, .. } => {
+            in_background(move || {
+                to.ancestors().nth(1).map_or(Ok(()), |copy| files::create_dir(copy, 0o700))?;
+                files::create_dir(&to, 0o700)?;
+                each(&entries, |entry| delete::move_aside(&dir.join(entry), &to.join(entry)))
+            })
+            .await
+        }
+        FileStep::Unmount { paths, flags, .. } => {
+            let detached = mounts::unmount_all(&paths, &flags).await?;
+            if !detached.is_empty() {
+                activity.progress.warn(&format!(
+                    "detached {} that would not unmount; whatever uses it still can: {}",
+                    count(detached.len(), "mount"),
+                    some_of(detached.iter().map(|point| point.display()))
+                ));
+            }
+            Ok(())
+        }
+    }
+}
+
+/// Goes on past a failure, and reports them all.
+fn each<T: AsRef<Path>>(
+    paths: &[T],
+    act: impl Fn(&Path) -> Result<(), files::FileError>,
+) -> Result<(), Problem> {
+    let errors: Vec<_> = paths.iter().filter_map(|path| act(path.as_ref()).err()).collect();
+    let mut lines = errors.iter().map(ToString::to_string);
+    lines.next().map_or(Ok(()), |first| Err(Problem::new(first).details(lines)))
+}
+
+pub async fn drive_kubelet(step: &KubeletStep, activity: &Activity<'_>) -> Result<(), Problem> {
+    let kubeconfig = Path::new(paths::KUBELET_CONF);
+    match step {
+        KubeletStep::Restart => Ok(systemd::restart(systemd::KUBELET).await?),
+        KubeletStep::Stop => Ok(systemd::stop(systemd::KUBELET).await?),
+        KubeletStep::AwaitCredential { certificate, limit } => {
+            let issued = wait::until(activity, *limit, async || {
+                let is_whole =
+                    files::read(kubeconfig).is_ok_and(|text| Kubeconfig::parse(&text).is_ok());
+                if is_whole && certificate.exists() {
+                    return Ok(());
+                }
+                because("the cluster has not signed it yet")
+            });
+            with_kubelet_log(issued.await).await
+        }
+        KubeletStep::UseRotatedCertificate { certificate } => {
+            let credential = Credential::CertificateFile(certificate.clone());
+            let text =
+                Kubeconfig::parse(&files::read(kubeconfig)?)?.with_credential(credential).to_yaml();
+            Ok(files::write(kubeconfig, text.expose(), 0o600)?)
+        }
+    }
+}
+
+pub async fn await_health(wait: &HealthWait, activity: &Activity<'_>) -> Result<(), Problem> {
+    let endpoint = Api::unverified(&wait.url)?;
+    let healthy =
+        wait::until(activity, wait.limit, async || Ok(endpoint.text(&wait.url).await.map(drop)?))
+            .await;
+    if wait.program == KUBELET {
+        return with_kubelet_log(healthy).await;
+    }
+    healthy.map_err(|problem| problem.next(read_pod_log(wait.program)))
+}
+
+pub fn read_pod_log(program: &str) -> String {
+    format!("read its log: tail /var/log/pods/kube-system_{program}-*/*/*.log")
+}
+
+pub async fn with_kubelet_log(result: Result<(), Problem>) -> Result<(), Problem> {
+    const LINES: usize = 5;
+    let Err(problem) = result else { return Ok(()) };
+    let lines = systemd::last_log_lines(systemd::KUBELET, LINES).await.unwrap_or_default();
+    Err(problem
+        .details(lines.iter().map(|line| format!("kubelet: {line}")))
+        .next("read more with: journalctl -u kubelet; then run the same command again"))
+}

@@ -1,0 +1,89 @@
+//! Carries out steps. What to do was decided by a planner; only how is decided here.
+
+mod cluster;
+mod etcd;
+mod host;
+mod pki;
+mod pods;
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use kubetide_core::Problem;
+use kubetide_core::config::Timeouts;
+use kubetide_core::plan::Task;
+use kubetide_core::step::Step;
+use kubetide_drivers::etcd::{LeaseId, MembershipLock};
+use kubetide_drivers::{network, state};
+
+use crate::output::{Activity, Progress};
+
+pub struct Executor<'a> {
+    pub progress: &'a Progress,
+    /// How long a call that fails is tried again.
+    api_patience: Duration,
+    etcd_patience: Duration,
+    lock: RefCell<Option<MembershipLock>>,
+}
+
+impl<'a> Executor<'a> {
+    pub fn new(progress: &'a Progress, timeouts: &Timeouts) -> Self {
+        Self {
+            progress,
+            api_patience: timeouts.kubernetes_api_call,
+            etcd_patience: timeouts.etcd_api_call,
+            lock: RefCell::new(None),
+        }
+    }
+
+    pub async fn run(&self, task: &Task) -> Result<(), Problem> {
+        let summary = task.step.summary();
+        let work = async |activity: &Activity<'_>| {
+            self.perform(&task.step, activity).await?;
+            task.once
+                .map_or(Ok(()), |mark| state::update_journal(|journal| journal.done.extend([mark])))
+        };
+        let result = self.progress.step(summary.kind, task.phase, summary.text.clone(), work).await;
+        result.map_err(|problem| Problem {
+            summary: format!("{}: {}", summary.text, problem.summary),
+            ..problem
+        })
+    }
+
+    /// The lease of etcd's membership lock, while this run holds it.
+    pub fn lease(&self) -> Option<LeaseId> {
+        self.lock.borrow().as_ref().map(MembershipLock::lease)
+    }
+
+    pub async fn release(&self) {
+        if let Some(lock) = self.lock.take() {
+            lock.release().await;
+        }
+    }
+
+    async fn perform(&self, step: &Step, activity: &Activity<'_>) -> Result<(), Problem> {
+        match step {
+            Step::State(step) => host::keep_state(step),
+            Step::File(step) => host::change_files(step, activity).await,
+            Step::Kubelet(step) => host::drive_kubelet(step, activity).await,
+            Step::Health(wait) => host::await_health(wait, activity).await,
+            Step::Pki(step) => {
+                let step = step.clone();
+                in_background(move || pki::make(&step)).await
+            }
+            Step::Pods(step) => pods::perform(step, activity).await,
+            Step::Cluster(access, step) => {
+                cluster::perform(access, step, self.api_patience, activity).await
+            }
+            Step::Etcd(access, step) => etcd::perform(self, access, step, activity).await,
+            Step::Network { removal, aside } => Ok(network::remove(removal, aside).await?),
+        }
+    }
+}
+
+/// For work that would hold up the other steps: making keys, and deleting large trees.
+async fn in_background(
+    work: impl FnOnce() -> Result<(), Problem> + Send + 'static,
+) -> Result<(), Problem> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Problem::new(error.to_string()))?
+}

@@ -1,0 +1,62 @@
+//! Steps that make keys, certificates and kubeconfigs.
+
+use std::path::Path;
+
+use jiff::Timestamp;
+use kubetide_core::Problem;
+use kubetide_core::config::KeyAlgorithm;
+use kubetide_core::facts::PairPaths;
+use kubetide_core::kubeconfig::{Credential, Kubeconfig};
+use kubetide_core::step::PkiStep;
+use kubetide_drivers::files;
+use kubetide_drivers::pki::{self, Issuer, Key};
+
+const PRIVATE: u32 = 0o600;
+const PUBLIC: u32 = 0o644;
+
+pub fn make(step: &PkiStep) -> Result<(), Problem> {
+    let now = Timestamp::now();
+    match step {
+        PkiStep::Authority { files, common_name, policy } => {
+            let key = key_at(&files.key, policy.algorithm)?;
+            let certificate = pki::self_signed(common_name, &key, now, policy.validity)?;
+            Ok(files::write(&files.certificate, certificate, PUBLIC)?)
+        }
+        PkiStep::Certificate { files, issuer, spec, policy } => {
+            let key = key_at(&files.key, policy.algorithm)?;
+            let certificate = load(issuer)?.0.sign(spec, &key, now, policy.validity)?;
+            Ok(files::write(&files.certificate, certificate, PUBLIC)?)
+        }
+        PkiStep::ServiceAccountKey { private, public, algorithm } => {
+            Ok(files::write(public, key_at(private, *algorithm)?.public_pem(), PRIVATE)?)
+        }
+        PkiStep::Kubeconfig { spec, cluster_name, issuer, policy } => {
+            let key = Key::generate(policy.algorithm)?;
+            let (signer, ca_pem) = load(issuer)?;
+            let cert_pem = signer.sign(&spec.spec, &key, now, policy.validity)?;
+            let credential = Credential::Certificate { cert_pem, key_pem: key.pem().clone() };
+            let user = &spec.spec.common_name;
+            let kubeconfig =
+                Kubeconfig::new(cluster_name, &spec.server.url(), &ca_pem, user, credential);
+            Ok(files::write(&spec.path, kubeconfig.to_yaml().expose(), PRIVATE)?)
+        }
+    }
+}
+
+/// The key is written before its certificate: a certificate alone would pass for an external CA's.
+fn key_at(path: &Path, algorithm: KeyAlgorithm) -> Result<Key, Problem> {
+    if let Some(text) = files::read_optional(path)? {
+        return Key::parse(&text)
+            .map_err(|error| Problem::new(format!("{}: {error}", path.display())));
+    }
+    let key = Key::generate(algorithm)?;
+    files::write(path, key.pem().expose(), PRIVATE)?;
+    Ok(key)
+}
+
+fn load(ca: &PairPaths) -> Result<(Issuer, String), Problem> {
+    let pem = files::read(&ca.certificate)?;
+    let issuer = Issuer::new(&pem, &files::read(&ca.key)?)
+        .map_err(|error| Problem::new(format!("{}: {error}", ca.certificate.display())))?;
+    Ok((issuer, pem))
+}

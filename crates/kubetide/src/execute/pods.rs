@@ -1,0 +1,198 @@
+//! Steps that go through the container runtime.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use kubetide_core::Problem;
+use kubetide_core::facts::Sandbox;
+use kubetide_core::names::ImageRef;
+use kubetide_core::network::TEARDOWN_CONFIG_NAME;
+use kubetide_core::step::{PodStep, Tier};
+use kubetide_core::words::{count, some_of};
+use kubetide_drivers::cri::{Cri, CriError};
+use kubetide_drivers::{delete, files, processes, state};
+use tokio::time::{sleep, timeout};
+
+use crate::output::Activity;
+use crate::wait::{self, because};
+
+const PULL_LIMIT: Duration = Duration::from_mins(30);
+const RUNTIME_PATIENCE: Duration = Duration::from_secs(15);
+/// Teardown is given up once no pod at all has been released for this long. A deadline for each
+/// pod would be too short for a full node, whose plugin serves them one by one.
+const TEARDOWN_STALL: Duration = Duration::from_secs(15);
+const TEARDOWN_LIMIT: Duration = Duration::from_mins(10);
+const ATTEMPTS: u32 = 3;
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+const TEARDOWN_NETWORK: &str = "kubetide-teardown";
+const CNI_CACHE: &str = "/var/lib/cni/results";
+
+pub async fn perform(step: &PodStep, activity: &Activity<'_>) -> Result<(), Problem> {
+    match step {
+        PodStep::Pull { socket, image, required } => match pull(&Cri::new(socket)?, image, activity).await {
+            Err(error) if *required => Err(Problem::new(error.reason)
+                .next("check the host's way to the registry, or load the image by hand; then run the same command again")),
+            Err(error) => {
+                activity.progress.warn(&error.to_string());
+                Ok(())
+            }
+            Ok(()) => Ok(()),
+        },
+        PodStep::AwaitRuntime { socket } => {
+            let cri = Cri::new(socket)?;
+            let answered = wait::until(activity, RUNTIME_PATIENCE, async || Ok(cri.sandboxes().await.map(drop)?));
+            answered.await.map_err(|problem| {
+                problem
+                    .detail("its pods may still be running, so their files, mounts and network stay")
+                    .next("restart the runtime (systemctl restart containerd, or crio), then: kubetide reset")
+            })
+        }
+        PodStep::Remove { socket, tier, pods, grace_cap } => {
+            let cri = Cri::new(socket)?;
+            stop_containers(&cri, pods, *grace_cap, activity).await?;
+            match release(&cri, pods, activity).await {
+                Err(problem) if *tier == Tier::OwnNetwork => {
+                    activity.progress.warn(&format!("{}; going on without the network plugin", problem.summary));
+                    Ok(())
+                }
+                result => result,
+            }
+        }
+        PodStep::AbandonNetwork { socket, pods, config_dir, plugin_dirs } => {
+            let cri = Cri::new(socket)?;
+            let removed = async {
+                install_idle_network(pods, config_dir, plugin_dirs)?;
+                await_idle_network(&cri, pods, activity).await?;
+                release(&cri, pods, activity).await
+            };
+            let result = removed.await;
+            state::delete_temporary_files().and(result)
+        }
+    }
+}
+
+async fn pull(cri: &Cri, image: &ImageRef, activity: &Activity<'_>) -> Result<(), CriError> {
+    for _ in 1..ATTEMPTS {
+        match cri.pull(image, PULL_LIMIT).await {
+            Ok(()) => return Ok(()),
+            Err(error) => activity.waiting(&error.reason),
+        }
+        sleep(RETRY_PAUSE).await;
+    }
+    cri.pull(image, PULL_LIMIT).await
+}
+
+/// Stopping a sandbox kills its containers outright, so they get their signal and their time first.
+async fn stop_containers(
+    cri: &Cri,
+    pods: &[Sandbox],
+    cap: Duration,
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
+    let mut containers = cri.containers().await?;
+    containers.retain(|container| {
+        container.running && pods.iter().any(|pod| pod.id == container.sandbox)
+    });
+    let stop = async |container| {
+        cri.stop_container(container, Option::unwrap_or(container.grace, cap).min(cap)).await
+    };
+    let mut stopping: FuturesUnordered<_> = containers.iter().map(stop).collect();
+    loop {
+        match timeout(Duration::from_secs(1), stopping.next()).await {
+            Ok(None) => return Ok(()),
+            // Stopping the sandbox tries again, and that is the failure that counts.
+            Ok(Some(Err(error))) => activity.progress.warn(&error.to_string()),
+            Ok(Some(Ok(()))) => {}
+            Err(_) => activity.waiting(&format!(
+                "{} still within the grace period",
+                count(stopping.len(), "container")
+            )),
+        }
+    }
+}
+
+/// Stops and removes the sandboxes, which is when the runtime calls their network plugin.
+async fn release(cri: &Cri, pods: &[Sandbox], activity: &Activity<'_>) -> Result<(), Problem> {
+    let last_error = std::cell::RefCell::new(
+        "the runtime does not answer; a network plugin may be hanging".to_owned(),
+    );
+    let release_one = async |pod| {
+        for _ in 0..ATTEMPTS {
+            let attempt = async {
+                cri.stop_sandbox(pod, TEARDOWN_LIMIT).await?;
+                cri.remove_sandbox(pod, TEARDOWN_LIMIT).await
+            };
+            match attempt.await {
+                Ok(()) => return Some(&pod.id),
+                Err(error) => drop(last_error.replace(error.reason)),
+            }
+            sleep(RETRY_PAUSE).await;
+        }
+        None
+    };
+    let mut left: Vec<_> = pods.iter().collect();
+    let mut releasing: FuturesUnordered<_> = pods.iter().map(release_one).collect();
+    let mut last_progress = tokio::time::Instant::now();
+    while !releasing.is_empty() && last_progress.elapsed() < TEARDOWN_STALL {
+        match timeout(Duration::from_secs(1), releasing.next()).await {
+            Ok(Some(Some(id))) => {
+                left.retain(|pod| pod.id != *id);
+                last_progress = tokio::time::Instant::now();
+            }
+            _ => activity.waiting(&format!("{} not yet released", count(left.len(), "pod"))),
+        }
+    }
+    drop(releasing);
+    if left.is_empty() {
+        return Ok(());
+    }
+    Err(Problem::new(format!("cannot release {}: {}", some_of(left), last_error.take())))
+}
+
+/// containerd tears a pod down with whichever config sorts first. CRI-O prefers the config that
+/// it cached when the pod was made, and falls back to the same one when the cache is gone.
+fn install_idle_network(
+    pods: &[Sandbox],
+    config_dir: &Path,
+    plugin_dirs: &[PathBuf],
+) -> Result<(), Problem> {
+    let config = serde_json::json!({"cniVersion": "0.3.1", "name": TEARDOWN_NETWORK, "plugins": [{"type": "loopback"}]});
+    let mut temporary = vec![(config_dir.join(TEARDOWN_CONFIG_NAME), config.to_string(), 0o644)];
+    // Where the plugins were deleted, loopback's went too. Deleting a network takes it no work.
+    if !plugin_dirs.iter().any(|dir| dir.join("loopback").exists()) {
+        temporary.extend(
+            plugin_dirs.first().map(|dir| (dir.join("loopback"), "#!/bin/sh\n".to_owned(), 0o755)),
+        );
+    }
+    state::update_journal(|journal| {
+        journal.temporary_files.extend(temporary.iter().map(|(path, ..)| path.clone()))
+    })?;
+    for entry in files::list(Path::new(CNI_CACHE))?.unwrap_or_default() {
+        if pods.iter().any(|pod| entry.to_string_lossy().contains(&format!("-{}-", pod.id.0))) {
+            delete::remove(&entry)?;
+        }
+    }
+    temporary.iter().rev().try_for_each(|(path, text, mode)| Ok(files::write(path, text, *mode)?))
+}
+
+async fn await_idle_network(
+    cri: &Cri,
+    pods: &[Sandbox],
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
+    let ids: BTreeSet<_> = pods.iter().map(|pod| &pod.id).collect();
+    wait::until(activity, RUNTIME_PATIENCE, async || {
+        processes::kill_cni_deletions(&ids).map_err(Problem::from)?;
+        match cri.describe().await?.cni_networks {
+            Some(networks) if !networks.iter().any(|name| name == TEARDOWN_NETWORK) => {
+                because("the runtime has not loaded the stand-in network")
+            }
+            _ => Ok(()),
+        }
+    })
+    .await
+}

@@ -1,0 +1,274 @@
+//! How a joining host finds its cluster, and makes sure that it is the right one.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use kubetide_core::config::{
+    ClusterConfig, ComponentConfig, DEFAULT_BIND_PORT, Discovery, JoinConfig,
+};
+use kubetide_core::kubeconfig::{Credential, Kubeconfig};
+use kubetide_core::names::{CaPin, HostPort};
+use kubetide_core::planner::join::Discovered;
+use kubetide_core::render::objects::{
+    CLUSTER_INFO, KUBE_PUBLIC, KUBEADM_CONFIG, KUBELET_CONFIG, Kind, ObjectRef,
+};
+use kubetide_core::step::ApiAccess;
+use kubetide_core::token::BootstrapToken;
+use kubetide_core::words::list;
+use kubetide_core::{Problem, Secret, releases};
+use kubetide_drivers::api::Api;
+use kubetide_drivers::{crypto, files, pki};
+use serde_json::Value;
+
+use super::setup::ca_of;
+use crate::failure::Failure;
+use crate::output::Activity;
+use crate::wait::{self, NotYet, because};
+
+const BOOTSTRAP_USER: &str = "tls-bootstrap-token-user";
+const NEW_COMMAND: &str = "on a control plane, run: kubetide token create --print-join-command";
+/// A token that was only just created takes a moment to reach every API server.
+const TOKEN_SPREAD: Duration = Duration::from_secs(5);
+
+pub struct Seeker<'a> {
+    pub config: &'a JoinConfig,
+    pub activity: &'a Activity<'a>,
+}
+
+impl Seeker<'_> {
+    /// Proves the cluster, and returns a kubeconfig for it with the joining host's credential.
+    pub async fn find(&self) -> Result<Kubeconfig, Failure> {
+        let found = match &self.config.discovery {
+            Discovery::Token { endpoint, token, pins } => {
+                self.by_token(endpoint, token, pins).await?
+            }
+            Discovery::File { path } => self.by_file(path).await?,
+        };
+        let Some(token) = self.config.tls_bootstrap_token.clone() else {
+            if found.has_credential() {
+                return Ok(found);
+            }
+            let problem = Problem::new("the discovery file holds no credential");
+            return Err(Failure::usage(problem.next("add --tls-bootstrap-token")));
+        };
+        let ca = found.ca_data().unwrap_or_default();
+        let name =
+            Some(found.cluster_name()).filter(|name| !name.is_empty()).unwrap_or("kubernetes");
+        Ok(Kubeconfig::new(name, found.server(), &ca, BOOTSTRAP_USER, Credential::Token(token)))
+    }
+
+    /// The CAs of the cluster that the user means, learned without the token, which may have expired.
+    pub async fn pins(&self) -> Result<Vec<CaPin>, Failure> {
+        let kubeconfig = match &self.config.discovery {
+            Discovery::Token { pins, .. } if !pins.is_empty() => return Ok(pins.clone()),
+            Discovery::Token { endpoint, .. } => {
+                let api = Api::unverified(&endpoint.url())?;
+                let fetch = async || cluster_info(&api).await;
+                parse_cluster_info(
+                    &wait::until(self.activity, self.config.timeouts.discovery, fetch).await?,
+                )?
+            }
+            Discovery::File { path } => self.by_file(path).await?,
+        };
+        Ok(pins_of(&kubeconfig)?)
+    }
+
+    /// Reads what a node needs to know of the cluster.
+    pub async fn describe(&self, bootstrap: Kubeconfig) -> Result<Discovered, Failure> {
+        let api = Api::connect(&ApiAccess::text(bootstrap.to_yaml())).await?;
+        let mut rejection = Rejection::default();
+        let (cluster, kubelet) = self
+            .wait_for_cluster(async || {
+                let read = async |name, key| {
+                    let map = api.get(&ObjectRef::system(Kind::ConfigMap, name)).await;
+                    let text = map.map(|map| Some(map?["data"][key].as_str()?.to_owned()));
+                    text.map(|text| {
+                        text.ok_or_else(|| {
+                            format!("the cluster has no ConfigMap kube-system/{name} yet")
+                        })
+                    })
+                };
+                match tokio::try_join!(
+                    read(KUBEADM_CONFIG, "ClusterConfiguration"),
+                    read(KUBELET_CONFIG, "kubelet")
+                ) {
+                    Ok((Ok(cluster), Ok(kubelet))) => Ok((cluster, kubelet)),
+                    Ok((Err(missing), _) | (_, Err(missing))) => because(missing),
+                    Err(error) if error.is(401) => rejection.note(),
+                    Err(error) => Err(error.into()),
+                }
+            })
+            .await?;
+        let port =
+            self.config.control_plane.as_ref().map_or(DEFAULT_BIND_PORT, |plane| plane.api.port());
+        let (config, mut warnings) =
+            ClusterConfig::from_stored(&cluster, port).map_err(Failure::refused)?;
+        warnings.extend(
+            releases::check_supported(&config.kubernetes_version).map_err(Failure::refused)?,
+        );
+        Ok(Discovered {
+            server: HostPort::from_url(bootstrap.server())?,
+            ca_pem: bootstrap.ca_data().unwrap_or_default(),
+            pins: pins_of(&bootstrap)?,
+            bootstrap: bootstrap.to_yaml(),
+            kubelet: ComponentConfig::from_stored(&kubelet).map_err(Failure::refused)?,
+            config,
+            warnings,
+        })
+    }
+
+    async fn by_token(
+        &self,
+        endpoint: &HostPort,
+        token: &BootstrapToken,
+        pins: &[CaPin],
+    ) -> Result<Kubeconfig, Failure> {
+        let stranger = Api::unverified(&endpoint.url())?;
+        let mut rejection = Rejection::default();
+        self.wait_for_cluster(async || {
+            let info = cluster_info(&stranger).await?;
+            let found = parse_cluster_info(&info)?;
+            let ca = found.ca_data().unwrap_or_default();
+            let trusted = if pins.is_empty() { ca } else { pinned(&ca, pins, endpoint)? };
+            let proven = Kubeconfig::new("cluster", &endpoint.url(), &trusted, BOOTSTRAP_USER, Credential::Token(token.clone()));
+            let Some(signature) = info[format!("jws-kubeconfig-{}", token.id())].as_str() else {
+                // The token is shown only to a server that a pin vouches for.
+                if !pins.is_empty() && is_turned_down(&proven).await {
+                    return rejection.note();
+                }
+                return because(format!("the cluster has not signed for the token {}; it may be new, expired or unknown", token.id()));
+            };
+            if !crypto::is_signed_by(token, info["kubeconfig"].as_str().unwrap_or_default(), signature) {
+                let summary = format!("the cluster at {endpoint} has a token {}, but with another secret", token.id());
+                return Err(Problem::new(summary).next(NEW_COMMAND).into());
+            }
+            if !pins.is_empty() {
+                let verified = cluster_info(&Api::trusting(&endpoint.url(), &trusted)?).await?;
+                if verified["kubeconfig"] != info["kubeconfig"] {
+                    return Err(Problem::new(format!("{endpoint} told one thing before it proved itself and another after")).into());
+                }
+            }
+            Ok(found)
+        })
+        .await
+    }
+
+    async fn by_file(&self, source: &str) -> Result<Kubeconfig, Failure> {
+        let is_url = source.starts_with("https://");
+        // A URL may carry a signature in its query.
+        let shown = source.split('?').next().unwrap_or_default();
+        let bad_input = |problem: Problem| {
+            Failure::usage(Problem { summary: format!("{shown}: {}", problem.summary), ..problem })
+        };
+        let text = if is_url {
+            let server = Api::public(source)?;
+            self.wait_for_cluster(async || Ok(server.text(source).await?)).await?
+        } else {
+            files::read(Path::new(source)).map_err(|error| Failure::usage(error.into()))?
+        };
+        let kubeconfig = Kubeconfig::parse(&text)
+            .and_then(|parsed| embed_files(parsed, Path::new(source)))
+            .map_err(bad_input)?;
+        if kubeconfig.ca_data().is_some() {
+            return Ok(kubeconfig);
+        }
+        // The system's CAs, or the file's own word that none is needed, vouch for this server.
+        let api = Api::connect(&ApiAccess::text(kubeconfig.to_yaml())).await;
+        let api = api.or_else(|_| Api::public(kubeconfig.server()))?;
+        let info =
+            parse_cluster_info(&self.wait_for_cluster(async || cluster_info(&api).await).await?)?;
+        Ok(kubeconfig.with_ca(&info.ca_data().unwrap_or_default()))
+    }
+
+    /// Hosts boot in any order, so a cluster that is not there is waited for. One that is there
+    /// and says no is a refusal.
+    async fn wait_for_cluster<T>(
+        &self,
+        mut attempt: impl AsyncFnMut() -> Result<T, NotYet>,
+    ) -> Result<T, Failure> {
+        let outcome = wait::until(self.activity, self.config.timeouts.discovery, async || {
+            match attempt().await {
+                Err(NotYet::Never(problem)) => Ok(Err(problem)),
+                other => other.map(Ok),
+            }
+        });
+        let timed_out = |problem: Problem| {
+            problem.next("check the address and the token, then run the same command again")
+        };
+        outcome.await.map_err(timed_out)?.map_err(Failure::refused)
+    }
+}
+
+/// Since when the cluster has been turning the credential down.
+#[derive(Default)]
+struct Rejection(Option<Instant>);
+
+impl Rejection {
+    fn note<T>(&mut self) -> Result<T, NotYet> {
+        if self.0.get_or_insert_with(Instant::now).elapsed() < TOKEN_SPREAD {
+            return because("the cluster does not accept the token");
+        }
+        Err(Problem::new(
+            "the cluster does not accept the token: it has expired, or never was one of its tokens",
+        )
+        .next(NEW_COMMAND)
+        .into())
+    }
+}
+
+async fn is_turned_down(kubeconfig: &Kubeconfig) -> bool {
+    let asked =
+        async { Api::connect(&ApiAccess::text(kubeconfig.to_yaml())).await?.text("/api").await };
+    asked.await.is_err_and(|error| error.is(401))
+}
+
+/// Of the certificates offered, only those that a pin names are trusted to prove the server. Any
+/// impostor can put the real CA's certificate beside its own.
+fn pinned(ca_pem: &str, pins: &[CaPin], endpoint: &HostPort) -> Result<String, Problem> {
+    let offered = pki::pins(ca_pem)?;
+    if offered.iter().any(|pin| pins.contains(pin)) {
+        return Ok(pki::only_pinned(ca_pem, pins)?);
+    }
+    Err(Problem::new(format!("the cluster at {endpoint} is not the one that the CA pin names"))
+        .detail(format!("its CA is {}", list(offered)))
+        .detail(format!("you gave  {}", list(pins)))
+        .next(NEW_COMMAND))
+}
+
+/// The ConfigMap's data.
+async fn cluster_info(api: &Api) -> Result<Value, NotYet> {
+    match api.get(&ObjectRef::namespaced(Kind::ConfigMap, KUBE_PUBLIC, CLUSTER_INFO)).await? {
+        Some(map) => Ok(map["data"].clone()),
+        None => because("the cluster has no cluster-info yet"),
+    }
+}
+
+fn parse_cluster_info(data: &Value) -> Result<Kubeconfig, Problem> {
+    Kubeconfig::parse(data["kubeconfig"].as_str().unwrap_or_default()).map_err(|problem| {
+        Problem::new(format!("the cluster's cluster-info cannot be read: {}", problem.summary))
+    })
+}
+
+fn pins_of(kubeconfig: &Kubeconfig) -> Result<Vec<CaPin>, Problem> {
+    pki::pins(&kubeconfig.ca_data().unwrap_or_default())
+        .map_err(|error| Problem::new(format!("the cluster's CA: {error}")))
+}
+
+/// The kubelet's copy of a kubeconfig lives in another folder, and must not depend on these files.
+pub fn embed_files(mut kubeconfig: Kubeconfig, path: &Path) -> Result<Kubeconfig, Problem> {
+    let read =
+        |file: Option<&Path>| file.map(|file| files::read(&path.with_file_name(file))).transpose();
+    if kubeconfig.client_cert_file().is_some() || kubeconfig.client_key_file().is_some() {
+        let cert_pem = read(kubeconfig.client_cert_file())?
+            .or(kubeconfig.client_cert_data())
+            .unwrap_or_default();
+        let key =
+            read(kubeconfig.client_key_file())?.map(Secret::new).or(kubeconfig.client_key_data());
+        let key_pem = key.ok_or_else(|| Problem::new("its client certificate has no key"))?;
+        kubeconfig = kubeconfig.with_credential(Credential::Certificate { cert_pem, key_pem });
+    }
+    Ok(match ca_of(&kubeconfig, path)? {
+        Some(ca) => kubeconfig.with_ca(&ca),
+        None => kubeconfig,
+    })
+}

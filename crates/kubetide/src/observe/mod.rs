@@ -1,0 +1,88 @@
+//! Looks at the host and the cluster, and changes neither.
+
+pub mod admin;
+pub mod discovery;
+pub mod etcd;
+pub mod reset;
+pub mod setup;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kubetide_core::facts::{Files, Node, Runtime, Unit};
+use kubetide_core::names::{CriSocket, NodeName};
+use kubetide_core::render::manifests::Component;
+use kubetide_core::render::objects::{Kind, ObjectRef};
+use kubetide_core::state::{Membership, Stored};
+use kubetide_core::step::ApiAccess;
+use kubetide_core::{Fact, Problem, Secret, paths};
+use kubetide_drivers::api::Api;
+use kubetide_drivers::cri::Cri;
+use kubetide_drivers::{files, pki, state, systemd};
+
+/// For a look whose failure only means that the planner waits, or does without.
+const GLANCE: Duration = Duration::from_secs(3);
+
+/// The record and the journal, if they still describe this host, and the marks that tell.
+/// `ca_file` is where the CA would be if no record names the place.
+pub fn stored(ca_file: &Path) -> Result<(Stored, Membership), Problem> {
+    let on_disk = state::load()?;
+    let recorded = on_disk.record.as_ref().map(|record| record.ca_file.clone());
+    let marks = membership(recorded.as_deref().unwrap_or(ca_file))?;
+    let stored = on_disk.still_true_of(&marks);
+    let marks = if stored == Stored::default() { membership(ca_file)? } else { marks };
+    Ok((stored, marks))
+}
+
+fn membership(ca_file: &Path) -> Result<Membership, Problem> {
+    Ok(Membership {
+        ca: files::read_optional(ca_file)?.and_then(|pem| pki::pins(&pem).ok()).unwrap_or_default(),
+        has_kubelet_conf: files::exists(Path::new(paths::KUBELET_CONF))?,
+        has_manifests: Component::ALL.iter().any(|component| component.manifest_path().exists()),
+        kubelet_keys_created: kubelet_keys_created(),
+    })
+}
+
+pub fn kubelet_keys_created() -> Option<Timestamp> {
+    std::fs::metadata(paths::KUBELET_PKI_DIR)
+        .and_then(|folder| folder.created())
+        .ok()?
+        .try_into()
+        .ok()
+}
+
+fn read_files(paths: impl IntoIterator<Item = PathBuf>) -> Result<Files, Problem> {
+    let mut found = Files::default();
+    for path in paths {
+        if let Some(text) = files::read_optional(&path)? {
+            found.0.insert(path, Secret::new(text));
+        }
+    }
+    Ok(found)
+}
+
+async fn kubelet_unit() -> Fact<Unit> {
+    Fact::from_lookup(systemd::unit(systemd::KUBELET).await)
+}
+
+async fn runtime(socket: &CriSocket) -> Fact<Runtime> {
+    Fact::from_result(async { Cri::new(socket)?.describe().await }.await)
+}
+
+pub async fn node(access: &ApiAccess, name: &NodeName) -> Fact<Node> {
+    let object = async {
+        Api::connect(access).await?.get(&ObjectRef::cluster(Kind::Node, name.as_str())).await
+    };
+    Fact::from_lookup(object.await).and_then(|object| {
+        Node::from_object(&object)
+            .map_or_else(|| Fact::Unknown("it is not a Node".into()), Fact::Known)
+    })
+}
+
+/// The API server's client, if it is ready.
+pub async fn ready_api(access: &ApiAccess) -> Result<Api, Problem> {
+    let api = Api::connect(access).await?;
+    api.clone().within(GLANCE).text("/readyz").await?;
+    Ok(api)
+}

@@ -1,0 +1,155 @@
+//! The facts that `init` and `join` plan from.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use futures::future::join_all;
+use jiff::Timestamp;
+use kubetide_core::config::{ClusterConfig, ComponentConfig, NodeRegistration};
+use kubetide_core::facts::{Files, KubeconfigFile, PairPaths};
+use kubetide_core::kubeconfig::Kubeconfig;
+use kubetide_core::planner::reset::Evidence;
+use kubetide_core::planner::setup::{self, KUBELET, SetupFacts};
+use kubetide_core::render::manifests::Component;
+use kubetide_core::render::{ControlPlaneNode, certs, kubelet};
+use kubetide_core::state::Before;
+use kubetide_core::version::KubernetesVersion;
+use kubetide_core::{Fact, Problem, paths};
+use kubetide_drivers::api::Api;
+use kubetide_drivers::cri::Cri;
+use kubetide_drivers::{files, machine, network, pki};
+
+use super::{GLANCE, kubelet_unit, read_files, runtime};
+
+const KUBECONFIGS: [&str; 6] = [
+    paths::ADMIN_CONF,
+    paths::SUPER_ADMIN_CONF,
+    paths::KUBELET_CONF,
+    paths::BOOTSTRAP_KUBELET_CONF,
+    paths::CONTROLLER_MANAGER_CONF,
+    paths::SCHEDULER_CONF,
+];
+
+/// What can be seen without knowing the cluster.
+pub async fn host(
+    node: &NodeRegistration,
+    ca_file: &Path,
+    kubelet_version: Fact<KubernetesVersion>,
+) -> Result<SetupFacts, Problem> {
+    let (stored, membership) = super::stored(ca_file)?;
+    let (machine, profile, kubelet, runtime) = tokio::join!(
+        machine::observe(kubelet_version),
+        machine::profile(),
+        kubelet_unit(),
+        runtime(&node.cri_socket)
+    );
+    let kubelet_files =
+        [paths::KUBELET_CONFIG, paths::KUBELET_INSTANCE_CONFIG, paths::KUBELET_FLAGS];
+    let manifests = Component::ALL.map(Component::manifest_path);
+    let named = KUBECONFIGS.into_iter().chain(kubelet_files).map(PathBuf::from);
+    let mut facts = SetupFacts {
+        now: Timestamp::now(),
+        files: read_files(named.chain(manifests).chain([ca_file.to_owned()]))?,
+        stored,
+        membership,
+        machine,
+        profile,
+        kubelet,
+        runtime,
+        ..SetupFacts::default()
+    };
+    facts.pki.kubeconfigs =
+        KUBECONFIGS.map(|path| (path.into(), kubeconfig(&facts.files, path))).into();
+    Ok(facts)
+}
+
+/// Adds what every node of this cluster has.
+pub async fn add_node(facts: &mut SetupFacts, cluster: &ClusterConfig, config: &ComponentConfig) {
+    if facts.is_fresh() {
+        let cni_dirs =
+            Vec::from_iter(Evidence::cni_config_dirs(&facts.stored, facts.runtime.known()));
+        let usual = [
+            paths::KUBERNETES_DIR,
+            paths::MANIFESTS_DIR,
+            paths::DEFAULT_PKI_DIR,
+            paths::KUBELET_DIR,
+            paths::DEFAULT_ETCD_DIR,
+        ];
+        let configured = cluster
+            .etcd
+            .local()
+            .map(|etcd| etcd.data_dir.clone())
+            .into_iter()
+            .chain([cluster.certificates_dir.clone()]);
+        let all = usual.map(PathBuf::from).into_iter().chain(configured).chain(cni_dirs.clone());
+        let directories = all.filter(|dir| dir.exists()).collect();
+        facts.before =
+            Before { network: network::observe(&cni_dirs).await.baseline(), directories };
+    } else if let Some(url) = kubelet::health_url(config) {
+        facts.healthy.extend(healthy(vec![(KUBELET, url)]).await);
+    }
+}
+
+/// Adds what only a control plane has.
+pub async fn add_control_plane(
+    facts: &mut SetupFacts,
+    node: &ControlPlaneNode<'_>,
+) -> Result<(), Problem> {
+    let dir = &node.cluster.certificates_dir;
+    let authorities = certs::authorities(node.cluster).into_iter().map(|ca| (ca.base_name(), None));
+    let leaves = certs::leaves(node).into_iter().map(|leaf| (leaf.base_name, Some(leaf.authority)));
+    for (name, issuer) in authorities.chain(leaves) {
+        let paths = PairPaths::new(dir, name);
+        let read = |name| files::read_optional(&PairPaths::new(dir, name).certificate);
+        let issuer_pem =
+            issuer.map(|ca| read(ca.base_name())).transpose()?.map(Option::unwrap_or_default);
+        let key = files::read_optional(&paths.key)?;
+        let pair =
+            read(name)?.map(|pem| pki::observe_pair(&pem, key.as_deref(), issuer_pem.as_deref()));
+        facts.pki.pairs.insert(paths, Fact::from_lookup(pair.transpose()));
+    }
+    let shared = certs::shared_files(node.cluster).into_iter().map(|(_, path)| path);
+    facts.files.0.extend(read_files(shared)?.0);
+    if let Some(etcd) = node.cluster.etcd.local() {
+        let entries = files::list(&etcd.data_dir)?.unwrap_or_default();
+        facts.etcd_dir_in_use = entries.iter().any(|entry| !entry.ends_with("lost+found"));
+    }
+    if !facts.is_fresh() {
+        facts.healthy.extend(healthy(setup::health_urls(node)).await);
+    } else if facts.runtime.is_known() {
+        let cri = Cri::new(&node.node.cri_socket)?;
+        for image in setup::control_plane_images(node.cluster, &facts.runtime) {
+            if cri.has_image(&image).await? {
+                facts.images.insert(image);
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn healthy(endpoints: Vec<(&'static str, String)>) -> BTreeSet<&'static str> {
+    let check = async |(program, url): (&'static str, String)| {
+        Api::unverified(&url).ok()?.within(GLANCE).text(&url).await.ok().map(|_| program)
+    };
+    join_all(endpoints.into_iter().map(check)).await.into_iter().flatten().collect()
+}
+
+fn kubeconfig(found: &Files, path: &str) -> Fact<KubeconfigFile> {
+    let describe = |text| {
+        let parsed = Kubeconfig::parse(text)?;
+        let ca = ca_of(&parsed, Path::new(path))?.unwrap_or_default();
+        Ok::<_, Problem>(KubeconfigFile {
+            ca_pins: pki::pins(&ca)?,
+            embeds_certificate: parsed.client_cert_data().is_some(),
+        })
+    };
+    Fact::from_lookup(found.get(path).map(describe).transpose())
+}
+
+/// A kubeconfig's CA, embedded or in the file that it names.
+pub fn ca_of(kubeconfig: &Kubeconfig, path: &Path) -> Result<Option<String>, Problem> {
+    match (kubeconfig.ca_data(), kubeconfig.ca_file()) {
+        (None, Some(file)) => Ok(Some(files::read(&path.with_file_name(file))?)),
+        (embedded, _) => Ok(embedded),
+    }
+}

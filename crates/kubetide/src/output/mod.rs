@@ -1,0 +1,182 @@
+//! One stream of events, shown live on a terminal, as plain lines, or as JSON. Progress goes to
+//! stderr and results to stdout.
+
+mod plain;
+pub mod report;
+mod terminal;
+
+use std::cell::{Cell, RefCell};
+use std::io::{IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use kubetide_core::Problem;
+use serde::Serialize;
+
+/// How often a wait repeats itself where every update takes a line.
+const WAIT_REMINDER: Duration = Duration::from_secs(10);
+/// Waits that are over sooner than this are not worth a line.
+const WAIT_GRACE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Style {
+    /// Live on a terminal, else plain
+    Auto,
+    /// One line for each event
+    Plain,
+    /// One JSON object for each event
+    Json,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(tag = "event", rename_all = "camelCase")]
+enum Event<'a> {
+    Started(&'a StepInfo),
+    Waiting {
+        #[serde(flatten)]
+        step: &'a StepInfo,
+        reason: &'a str,
+        seconds: f64,
+    },
+    Finished {
+        #[serde(flatten)]
+        step: &'a StepInfo,
+        seconds: f64,
+    },
+    Failed {
+        #[serde(flatten)]
+        step: &'a StepInfo,
+        seconds: f64,
+    },
+    Warning {
+        text: &'a str,
+    },
+    Error(&'a Problem),
+    Exit {
+        code: u8,
+        changed: bool,
+    },
+}
+
+#[derive(Debug, Serialize)]
+struct StepInfo {
+    id: usize,
+    kind: &'static str,
+    phase: &'static str,
+    text: String,
+}
+
+enum Sink {
+    Terminal(terminal::Terminal),
+    Plain,
+    Json,
+}
+
+pub struct Progress {
+    sink: Sink,
+    next_id: Cell<usize>,
+    warnings: RefCell<Vec<String>>,
+}
+
+impl Progress {
+    pub fn new(style: Style) -> Self {
+        let is_live = std::io::stderr().is_terminal()
+            && std::env::var("TERM").is_ok_and(|term| term != "dumb");
+        let sink = match style {
+            Style::Auto if is_live => Sink::Terminal(terminal::Terminal::default()),
+            Style::Auto | Style::Plain => Sink::Plain,
+            Style::Json => Sink::Json,
+        };
+        Self { sink, next_id: Cell::new(0), warnings: RefCell::default() }
+    }
+
+    /// Shows `work` as a step, from its start to its end.
+    pub async fn step<T, E>(
+        &self,
+        kind: &'static str,
+        phase: &'static str,
+        text: String,
+        work: impl AsyncFnOnce(&Activity<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let info = StepInfo { id: self.next_id.replace(self.next_id.get() + 1), kind, phase, text };
+        let started = Instant::now();
+        let activity =
+            Activity { progress: self, info, started, next_line: Cell::new(started + WAIT_GRACE) };
+        self.emit(&Event::Started(&activity.info));
+        let result = work(&activity).await;
+        let (step, seconds) = (&activity.info, activity.seconds());
+        self.emit(&if result.is_ok() {
+            Event::Finished { step, seconds }
+        } else {
+            Event::Failed { step, seconds }
+        });
+        result
+    }
+
+    /// Each round plans its warnings again; the user reads them once.
+    pub fn warn(&self, text: &str) {
+        if !self.warnings.borrow().iter().any(|seen| seen == text) {
+            self.warnings.borrow_mut().push(text.to_owned());
+            self.emit(&Event::Warning { text });
+        }
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        self.warnings.borrow().clone()
+    }
+
+    pub fn fail(&self, failure: &crate::failure::Failure) {
+        failure.problems.iter().for_each(|problem| self.emit(&Event::Error(problem)));
+        self.emit(&Event::Exit { code: failure.exit as u8, changed: failure.changed });
+    }
+
+    fn emit(&self, event: &Event) {
+        match &self.sink {
+            Sink::Terminal(terminal) => terminal.show(event),
+            Sink::Plain => {
+                plain::line(event).into_iter().for_each(|line| to_stderr(&format!("{line}\n")))
+            }
+            Sink::Json => to_stderr(&format!("{}\n", serde_json::json!(event))),
+        }
+    }
+}
+
+/// A step that is under way.
+pub struct Activity<'a> {
+    pub progress: &'a Progress,
+    info: StepInfo,
+    started: Instant,
+    next_line: Cell<Instant>,
+}
+
+impl Activity<'_> {
+    pub fn waiting(&self, reason: &str) {
+        let now = Instant::now();
+        if matches!(self.progress.sink, Sink::Terminal(_)) || now >= self.next_line.get() {
+            self.next_line.set(now + WAIT_REMINDER);
+            self.progress.emit(&Event::Waiting {
+                step: &self.info,
+                reason,
+                seconds: self.seconds(),
+            });
+        }
+    }
+
+    fn seconds(&self) -> f64 {
+        self.started.elapsed().as_millis() as f64 / 1000.0
+    }
+}
+
+/// A reader that has gone away must not stop an operation half way, so errors are dropped.
+pub fn to_stderr(text: &str) {
+    let _ = std::io::stderr().write_all(text.as_bytes());
+}
+
+/// A result that could not be delivered is a failure, unless its reader chose to stop reading.
+pub fn print(text: &str) -> Result<(), Problem> {
+    match writeln!(std::io::stdout(), "{}", text.trim_end_matches('\n')) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Problem::new(format!("cannot write the result: {error}")))
+        }
+        _ => Ok(()),
+    }
+}

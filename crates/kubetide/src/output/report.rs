@@ -1,0 +1,106 @@
+//! Plans and results, as text and as JSON.
+
+use std::fmt::Write;
+
+use kubetide_core::plan::{Plan, Task};
+use kubetide_core::step::Effect;
+use serde_json::{Value, json};
+
+use super::Progress;
+use crate::engine::Outcome;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+/// What a plan would do and what it would leave, each with its evidence.
+pub fn forecast(plan: &Plan) -> String {
+    let mut text = if plan.is_empty() {
+        "There is nothing to do.\n".into()
+    } else {
+        tasks("The plan:", plan.tasks())
+    };
+    text.push_str(&remains(plan));
+    text
+}
+
+/// What was destroyed and what was left, in the form of the forecast.
+pub fn account<Facts>(outcome: &Outcome<Facts>) -> String {
+    let is_destructive = |task: &&Task| matches!(task.step.summary().effect, Effect::Destroys(_));
+    tasks("Done:", outcome.log.done.iter().filter(is_destructive)) + &remains(&outcome.plan)
+}
+
+fn tasks<'a>(heading: &str, tasks: impl IntoIterator<Item = &'a Task>) -> String {
+    section(
+        heading,
+        tasks.into_iter().map(|task| (task.step.summary().text, task.evidence.clone())),
+    )
+}
+
+fn remains(plan: &Plan) -> String {
+    let kept = |in_doubt| {
+        let matching = plan.kept.iter().filter(move |kept| kept.in_doubt == in_doubt);
+        matching.map(|kept| (kept.what.clone(), Some(kept.why.clone())))
+    };
+    section("Stays:", kept(false))
+        + &section("Stays, but may be the cluster's:", kept(true))
+        + &section(
+            "Only a reboot clears:",
+            plan.needs_reboot.iter().map(|what| (what.clone(), None)),
+        )
+}
+
+fn section(heading: &str, items: impl Iterator<Item = (String, Option<String>)>) -> String {
+    let mut text = String::new();
+    for (what, why) in items {
+        let why = why.map(|why| format!("\n      {why}")).unwrap_or_default();
+        let _ = writeln!(text, "  {what}{why}");
+    }
+    if text.is_empty() { text } else { format!("{heading}\n{text}") }
+}
+
+/// Prints a command's result. In a dry run the forecast stands in for `text`; `fields` are what
+/// the command adds to the JSON that all of them share.
+pub fn print<Facts>(
+    outcome: &Outcome<Facts>,
+    format: Format,
+    progress: &Progress,
+    text: &str,
+    mut fields: Value,
+) -> Result<(), kubetide_core::Problem> {
+    let Outcome { plan, log, dry_run, .. } = outcome;
+    if format == Format::Text {
+        return super::print(&if *dry_run {
+            forecast(plan) + "This was a dry run: nothing was changed."
+        } else {
+            text.to_owned()
+        });
+    }
+    let step = |task: &Task| {
+        let summary = task.step.summary();
+        json!({"kind": summary.kind, "phase": task.phase, "text": summary.text, "evidence": task.evidence})
+    };
+    fields["changed"] = log.changed.into();
+    fields["dryRun"] = (*dry_run).into();
+    fields["rebootRequired"] = (!plan.needs_reboot.is_empty()).into();
+    fields["rebootReasons"] = json!(plan.needs_reboot);
+    fields["steps"] = if *dry_run { plan.tasks() } else { &log.done }.iter().map(step).collect();
+    fields["kept"] = json!(plan.kept);
+    fields["warnings"] = json!(progress.warnings());
+    super::print(&format!("{fields:#}"))
+}
+
+/// Rows in aligned columns.
+pub fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> String {
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; COLUMNS] = std::array::from_fn(width);
+    let line = |row: &[String; COLUMNS]| {
+        let cells: Vec<_> =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        format!("{}\n", cells.join("   ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}

@@ -1,0 +1,78 @@
+//! Every wait has a deadline, shows what it is waiting for, and ends early on a permanent cause.
+
+use std::time::Duration;
+
+use kubetide_core::Problem;
+use kubetide_core::config::duration;
+use kubetide_drivers::api::ApiError;
+use kubetide_drivers::cri::CriError;
+use kubetide_drivers::etcd::EtcdError;
+use tokio::time::{Instant, sleep};
+
+use crate::output::Activity;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+/// Why one attempt did not end the wait.
+pub enum NotYet {
+    Because(String),
+    Never(Problem),
+}
+
+impl From<ApiError> for NotYet {
+    fn from(error: ApiError) -> Self {
+        if error.is_permanent() {
+            Self::Never(error.into())
+        } else {
+            Self::Because(error.to_string())
+        }
+    }
+}
+
+impl From<EtcdError> for NotYet {
+    fn from(error: EtcdError) -> Self {
+        Self::Because(error.to_string())
+    }
+}
+
+impl From<CriError> for NotYet {
+    fn from(error: CriError) -> Self {
+        Self::Because(error.to_string())
+    }
+}
+
+impl From<Problem> for NotYet {
+    fn from(problem: Problem) -> Self {
+        Self::Never(problem)
+    }
+}
+
+pub fn because<T>(reason: impl Into<String>) -> Result<T, NotYet> {
+    Err(NotYet::Because(reason.into()))
+}
+
+/// Repeats `attempt` until it succeeds. Pauses grow with the time already spent, so that a short
+/// wait ends promptly and a long one burdens nobody.
+pub async fn until<T>(
+    activity: &Activity<'_>,
+    limit: Duration,
+    mut attempt: impl AsyncFnMut() -> Result<T, NotYet>,
+) -> Result<T, Problem> {
+    let started = Instant::now();
+    loop {
+        let reason = match attempt().await {
+            Ok(value) => return Ok(value),
+            Err(NotYet::Never(problem)) => return Err(problem),
+            Err(NotYet::Because(reason)) => reason,
+        };
+        if started.elapsed() >= limit {
+            return Err(Problem::new(format!(
+                "gave up after {}: {reason}",
+                duration::format(limit)
+            )));
+        }
+        activity.waiting(&reason);
+        sleep((started.elapsed() / 40).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
+    }
+}
