@@ -4,6 +4,7 @@
 
 mod build;
 mod cgroups;
+pub mod cluster;
 mod command;
 mod disk;
 mod evidence;
@@ -21,6 +22,7 @@ mod scenario;
 mod sweep;
 pub mod tools;
 mod wait;
+pub mod witness;
 
 pub use build::{DEFAULT_RELEASE, Release};
 pub use command::Output;

@@ -1,0 +1,74 @@
+//! Clusters on lab hosts, made by either tool.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::fixtures::{self, KubeadmConfig, PodNetwork};
+use crate::{Host, wait_for};
+
+/// For every wait. It only bounds a failure, so it is generous.
+pub const PATIENCE: Duration = Duration::from_mins(4);
+/// Where [`init`] puts the config.
+pub const CONFIG: &str = "/root/kubeadm.yaml";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tool {
+    Kubeadm,
+    Kubetide,
+}
+
+impl Tool {
+    pub fn program(self) -> &'static str {
+        match self {
+            Self::Kubeadm => "kubeadm",
+            Self::Kubetide => "kubetide",
+        }
+    }
+}
+
+/// Runs `init --upload-certs`, and returns what it printed.
+pub fn init(tool: Tool, host: &Host, config: &KubeadmConfig) -> Result<String> {
+    host.write(CONFIG, config.yaml(), 0o600)?;
+    host.run([tool.program(), "init", "--config", CONFIG, "--upload-certs"])?.ok()
+}
+
+pub fn add_pod_network(control_plane: &Host, network: &PodNetwork) -> Result<()> {
+    control_plane.apply(fixtures::coredns_fix())?;
+    control_plane.apply(&network.yaml())
+}
+
+/// A worker's join command for `tool`, with a new token from real kubeadm.
+pub fn join_command(tool: Tool, control_plane: &Host) -> Result<Vec<String>> {
+    let line = control_plane.sh("kubeadm token create --print-join-command")?;
+    let arguments = line.split_whitespace().skip(1);
+    Ok([tool.program()].into_iter().chain(arguments).map(String::from).collect())
+}
+
+pub fn join(tool: Tool, control_plane: &Host, worker: &Host) -> Result<()> {
+    worker.run(join_command(tool, control_plane)?)?.ok().map(drop)
+}
+
+/// Starts busybox pods labelled `app=NAME` on a node.
+pub fn start_pods(control_plane: &Host, name: &str, node: &Host, replicas: u32) -> Result<()> {
+    control_plane.apply(&fixtures::busybox_deployment(name, node.name(), replicas))
+}
+
+/// Waits until exactly `replicas` pods labelled `app=NAME` exist and run, and returns their addresses.
+pub fn await_pods(control_plane: &Host, name: &str, replicas: usize) -> Result<Vec<String>> {
+    wait_for(&format!("{replicas} running pods of {name}"), PATIENCE, || {
+        let pods = items(control_plane, &["pods", "-l", &format!("app={name}")])?;
+        let running = pods.iter().filter(|pod| pod["status"]["phase"] == "Running");
+        let addresses: Vec<_> =
+            running.filter_map(|pod| Some(pod["status"]["podIP"].as_str()?.to_owned())).collect();
+        Ok((pods.len() == replicas && addresses.len() == replicas).then_some(addresses))
+    })
+}
+
+/// The objects that `kubectl get` lists.
+pub fn items(control_plane: &Host, what: &[&str]) -> Result<Vec<Value>> {
+    let list: Value =
+        serde_json::from_str(&control_plane.kubectl([&["get", "-ojson"], what].concat())?)?;
+    list["items"].as_array().cloned().context("kubectl printed no list")
+}
