@@ -3,14 +3,18 @@
 
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use http::{Method, Request, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Limited};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::AttachParams;
 use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use kubetide_core::render::objects::ObjectRef;
 use kubetide_core::step::{ApiAccess, ApiCredential};
 use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
 const REQUEST: Duration = Duration::from_secs(10);
 const PAGE_SIZE: usize = 250;
@@ -26,18 +30,27 @@ pub enum ApiError {
     Unreachable { server: String, reason: String },
     #[error("{server} answered {request} with {}: {message}", status.as_u16())]
     Rejected { server: String, request: String, status: StatusCode, message: String },
+    #[error("in the pod {pod}: {reason}")]
+    Exec { pod: String, reason: String },
 }
 
 impl ApiError {
     pub fn status(&self) -> Option<StatusCode> {
         match self {
             Self::Rejected { status, .. } => Some(*status),
-            Self::Setup { .. } | Self::Unreachable { .. } => None,
+            Self::Setup { .. } | Self::Unreachable { .. } | Self::Exec { .. } => None,
         }
     }
 
     pub fn is(&self, code: u16) -> bool {
         self.status().is_some_and(|status| status == code)
+    }
+
+    /// The server's certificate is from another CA than the one trusted.
+    pub fn is_untrusted(&self) -> bool {
+        let is_it =
+            |reason: &str| reason.contains("UnknownIssuer") || reason.contains("BadSignature");
+        matches!(self, Self::Unreachable { reason, .. } if is_it(reason))
     }
 
     /// Asking again will not help.
@@ -137,16 +150,23 @@ impl Api {
         absent_if_not_found(self.json(Method::GET, &object.url_path(), None).await)
     }
 
-    /// Every item of a collection, page by page. `path` may carry selectors.
+    /// Every item of a collection. `path` may carry selectors.
     pub async fn list(&self, path: &str) -> Result<Vec<Value>, ApiError> {
+        self.list_as(path, |item| Some(item.clone())).await
+    }
+
+    /// Reads page by page, and keeps only what `read` makes of each item.
+    pub async fn list_as<T>(
+        &self,
+        path: &str,
+        read: impl Fn(&Value) -> Option<T>,
+    ) -> Result<Vec<T>, ApiError> {
         let joint = if path.contains('?') { '&' } else { '?' };
         let (mut items, mut resume) = (Vec::new(), String::new());
         loop {
             let url = format!("{path}{joint}limit={PAGE_SIZE}&continue={resume}");
-            let mut page = self.json(Method::GET, &url, None).await?;
-            if let Some(Value::Array(more)) = page.get_mut("items") {
-                items.append(more);
-            }
+            let page = self.json(Method::GET, &url, None).await?;
+            items.extend(page["items"].as_array().into_iter().flatten().filter_map(&read));
             match page["metadata"]["continue"].as_str() {
                 Some(token) if !token.is_empty() => resume = percent_encode(token),
                 _ => return Ok(items),
@@ -174,6 +194,39 @@ impl Api {
         options: Option<&Value>,
     ) -> Result<(), ApiError> {
         absent_if_not_found(self.send(Method::DELETE, &object.url_path(), options).await).map(drop)
+    }
+
+    /// Runs a command in a pod's default container, and returns its output. `input` is not closed.
+    pub async fn exec(
+        &self,
+        namespace: &str,
+        pod: &str,
+        argv: &[String],
+        input: &str,
+    ) -> Result<String, ApiError> {
+        let pods = kube::Api::<Pod>::namespaced(self.client.clone(), namespace);
+        let session = async {
+            let options = AttachParams::default().stdin(!input.is_empty());
+            let mut process =
+                pods.exec(pod, argv, &options).await.map_err(|error| crate::root_cause(&error))?;
+            let (mut stdin, status) = (process.stdin(), process.take_status());
+            if let Some(stdin) = &mut stdin {
+                stdin.write_all(input.as_bytes()).await.map_err(|error| error.to_string())?;
+            }
+            let (stdout, stderr) = tokio::join!(drain(process.stdout()), drain(process.stderr()));
+            match OptionFuture::from(status).await.flatten() {
+                Some(status) if status.status.as_deref() == Some("Success") => Ok(stdout),
+                status => {
+                    let said = stderr.lines().next_back().map(str::to_owned);
+                    Err(said
+                        .or(status.and_then(|status| status.message))
+                        .unwrap_or("it ended without a status".into()))
+                }
+            }
+        };
+        let timed_out = |_| Err(format!("timed out after {:.0?}", self.limit));
+        let outcome = tokio::time::timeout(self.limit, session).await.unwrap_or_else(timed_out);
+        outcome.map_err(|reason| ApiError::Exec { pod: pod.to_owned(), reason })
     }
 
     async fn json(
@@ -231,6 +284,15 @@ impl Api {
     fn unreachable(&self, reason: String) -> ApiError {
         ApiError::Unreachable { server: self.server.clone(), reason }
     }
+}
+
+/// What was read before an error still counts; the command's status says whether it is whole.
+async fn drain(stream: Option<impl AsyncRead + Unpin>) -> String {
+    let mut bytes = Vec::new();
+    if let Some(mut stream) = stream {
+        let _ = stream.read_to_end(&mut bytes).await;
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 pub fn percent_encode(text: &str) -> String {

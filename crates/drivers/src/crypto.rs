@@ -3,8 +3,8 @@
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::{constant_time, hmac};
 use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use kubetide_core::token::{BootstrapToken, CertificateKey};
+use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
+use kubetide_core::token::{BootstrapToken, CertificateKey, TokenId};
 
 /// Must run before the first TLS connection.
 pub fn install() {
@@ -24,6 +24,19 @@ pub fn new_token() -> BootstrapToken {
 
 pub fn new_certificate_key() -> CertificateKey {
     CertificateKey::from_bytes(random())
+}
+
+/// A certificate key that whoever has the CA's key can work out again, so that sharing the CAs once
+/// more does not spoil a join command that was printed earlier.
+pub fn derived_certificate_key(ca_key: &str, owner: &TokenId) -> CertificateKey {
+    let key = hmac::Key::new(hmac::HMAC_SHA256, ca_key.trim().as_bytes());
+    let tag = hmac::sign(&key, format!("kubetide certificate key {owner}").as_bytes());
+    CertificateKey::from_bytes(std::array::from_fn(|index| tag.as_ref()[index]))
+}
+
+/// Opens the value of one key of the Secret `kubeadm-certs`, as the API gives it.
+pub fn open_shared(key: &CertificateKey, base64: &str) -> Option<String> {
+    String::from_utf8(open(key, &STANDARD.decode(base64).ok()?)?).ok()
 }
 
 /// Whether `jws` is the detached signature that the token's holder would make of `content`.
@@ -46,7 +59,7 @@ pub fn seal(key: &CertificateKey, plain: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// `None` if the key is not the one that sealed it.
-pub fn open(key: &CertificateKey, sealed: &[u8]) -> Option<Vec<u8>> {
+fn open(key: &CertificateKey, sealed: &[u8]) -> Option<Vec<u8>> {
     let (nonce, rest) = sealed.split_first_chunk::<NONCE_LEN>()?;
     let mut buffer = rest.to_vec();
     let plain =

@@ -85,21 +85,44 @@ pub fn create_dir(path: &Path, mode: u32) -> Result<(), FileError> {
 /// Replaces `path` atomically and durably.
 pub fn write(path: &Path, contents: impl AsRef<[u8]>, mode: u32) -> Result<(), FileError> {
     create_dir(parent(path), 0o755)?;
-    let draft = draft_of(path);
-    let attempt = || {
-        optional(fs::remove_file(&draft))?;
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
-        file.write_all(contents.as_ref())?;
-        file.set_permissions(Permissions::from_mode(mode))?;
-        file.sync_all()?;
-        fs::rename(&draft, path)
-    };
-    if let Err(cause) = attempt() {
-        // The write's own error is the one worth reporting.
-        let _ = fs::remove_file(&draft);
-        return Err(failed("write", path)(cause));
+    let mut draft = Draft::new(path)?;
+    draft.append(contents.as_ref())?;
+    draft.commit(mode)
+}
+
+/// The next content of a file. Unless it is committed, it leaves nothing behind.
+pub struct Draft {
+    file: File,
+    path: PathBuf,
+}
+
+impl Draft {
+    pub fn new(path: &Path) -> Result<Self, FileError> {
+        let draft = draft_of(path);
+        let file = optional(fs::remove_file(&draft))
+            .and_then(|_| OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft));
+        Ok(Self { file: file.map_err(failed("write", path))?, path: path.to_owned() })
     }
-    sync_dir(parent(path))
+
+    pub fn append(&mut self, bytes: &[u8]) -> Result<(), FileError> {
+        self.file.write_all(bytes).map_err(failed("write", &self.path))
+    }
+
+    pub fn commit(self, mode: u32) -> Result<(), FileError> {
+        self.file
+            .set_permissions(Permissions::from_mode(mode))
+            .and_then(|()| self.file.sync_all())
+            .and_then(|()| fs::rename(draft_of(&self.path), &self.path))
+            .map_err(failed("write", &self.path))?;
+        sync_dir(parent(&self.path))
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        // After a commit there is none; after a failure, that failure is the one worth reporting.
+        let _ = fs::remove_file(draft_of(&self.path));
+    }
 }
 
 /// Where the next content of `path` is put together. The leading dot hides it from the kubelet,

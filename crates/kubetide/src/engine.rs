@@ -19,10 +19,17 @@ use crate::output::{self, Progress};
 
 pub trait Operation {
     type Facts;
+    /// Whether a failure is worth another look, for [`Self::retreat`].
+    const RETREATS: bool = false;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<Self::Facts, Failure>;
 
     fn plan(&self, facts: &Self::Facts) -> Result<Plan, Refusal>;
+
+    /// What to take back once a step has failed.
+    fn retreat(&self, _facts: &Self::Facts) -> Plan {
+        Plan::default()
+    }
 
     fn timeouts(&self) -> Timeouts {
         Timeouts::default()
@@ -61,7 +68,14 @@ pub async fn run<O: Operation>(
 ) -> Result<Outcome<O::Facts>, Failure> {
     let executor = Executor::new(progress, &operation.timeouts());
     let mut log = Log::default();
-    let result = converge(operation, mode, &executor, &mut log).await;
+    let mut result = converge(operation, mode, &executor, &mut log).await;
+    if let Err(failure) = &mut result
+        && log.changed
+        && O::RETREATS
+        && let Err(more) = retreat(operation, &executor, &mut log).await
+    {
+        failure.problems.extend(more.problems);
+    }
     executor.release().await;
     match result {
         Ok((facts, plan)) => Ok(Outcome { facts, plan, log, dry_run: mode == Mode::DryRun }),
@@ -98,6 +112,18 @@ async fn converge<O: Operation>(
         if rounds::is_closing(&plan) {
             return Ok((facts, plan));
         }
+    }
+}
+
+/// A look that fails here says nothing new: the failure that led here is the one to report.
+async fn retreat<O: Operation>(
+    operation: &O,
+    executor: &Executor<'_>,
+    log: &mut Log,
+) -> Result<(), Failure> {
+    match operation.observe(executor).await {
+        Ok(facts) => execute(&operation.retreat(&facts), executor, log).await,
+        Err(_) => Ok(()),
     }
 }
 

@@ -30,7 +30,7 @@ impl JoinConfig {
         node::refuse_patches(&root)?;
 
         let discovery_field = root.get("discovery");
-        let discovery = read_discovery(&discovery_field)?;
+        let discovery = read_discovery(&discovery_field, root.get("controlPlane").is_set())?;
         let tls_bootstrap_token =
             match (discovery_field.get("tlsBootstrapToken").parse()?, &discovery) {
                 (None, Discovery::Token { token, .. }) => Some(token.clone()),
@@ -79,9 +79,16 @@ fn read_control_plane(
     }))
 }
 
-fn read_discovery(field: &Field) -> Result<Discovery, Problem> {
+fn read_discovery(field: &Field, is_control_plane: bool) -> Result<Discovery, Problem> {
     let (by_token, by_file) = (field.get("bootstrapToken"), field.get("file"));
     match (by_token.is_set(), by_file.is_set()) {
+        (true, false)
+            if is_control_plane
+                && !by_token.get("token").is_set()
+                && !by_token.get("caCertHashes").is_set() =>
+        {
+            Ok(Discovery::OwnCa { endpoint: by_token.get("apiServerEndpoint").required()? })
+        }
         (true, false) => read_token_discovery(&by_token),
         (false, true) => {
             let field = by_file.get("kubeConfigPath");

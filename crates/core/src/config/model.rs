@@ -110,6 +110,8 @@ pub enum Discovery {
     Token { endpoint: HostPort, token: BootstrapToken, pins: Vec<CaPin> },
     /// A path, or an `https://` URL.
     File { path: String },
+    /// For a control plane that has the cluster's CA and its key, and so needs no token.
+    OwnCa { endpoint: HostPort },
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,5 +1,6 @@
 //! etcd's membership as its members tell it.
 
+pub mod guard;
 pub mod quorum;
 pub mod storage;
 
@@ -127,6 +128,16 @@ pub enum Health {
     Unreachable(String),
 }
 
+impl fmt::Display for Health {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Healthy => f.write_str("healthy"),
+            Self::Failing(reason) => write!(f, "failing: {reason}"),
+            Self::Unreachable(reason) => write!(f, "unreachable: {reason}"),
+        }
+    }
+}
+
 impl Probed {
     pub fn is_healthy_voter(&self) -> bool {
         !self.member.learner && self.health == Health::Healthy
@@ -162,6 +173,9 @@ pub struct Survey {
     pub confirmed: bool,
     pub leader: Option<MemberId>,
     pub lock: LockState,
+    /// The peer URL of the learner that a kubetide join last added. Such a join holds the lock
+    /// until its learner is promoted, so under our own lock that learner is an abandoned one.
+    pub joining: Option<EtcdUrl>,
 }
 
 impl Survey {
@@ -175,6 +189,11 @@ impl Survey {
 
     pub fn voters(&self) -> impl Iterator<Item = &Probed> {
         self.members.iter().filter(|probed| !probed.member.learner)
+    }
+
+    pub fn healthy_voter_other_than(&self, id: Option<MemberId>) -> Option<MemberId> {
+        let healthy = self.members.iter().filter(|probed| probed.is_healthy_voter());
+        healthy.map(|probed| probed.member.id).find(|other| Some(*other) != id)
     }
 
     pub fn client_urls(&self) -> BTreeSet<EtcdUrl> {

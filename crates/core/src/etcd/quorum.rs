@@ -4,7 +4,7 @@
 //! that voter as connected, and accepts the removal of a healthy one. So only what each member
 //! answered when asked directly counts here.
 
-use super::{Health, MemberId, Probed, Survey};
+use super::{MemberId, Probed, Survey};
 use crate::Problem;
 use crate::words::count;
 
@@ -67,11 +67,6 @@ pub fn removal_name(probed: &Probed) -> String {
 pub fn roster(survey: &Survey) -> impl Iterator<Item = String> {
     survey.members.iter().map(|Probed { member, health }| {
         let role = if member.learner { "learner" } else { "voter" };
-        let health = match health {
-            Health::Healthy => "healthy".to_owned(),
-            Health::Failing(reason) => format!("failing: {reason}"),
-            Health::Unreachable(reason) => format!("unreachable: {reason}"),
-        };
         format!("{} ({role} {}): {health}", member.label(), member.id)
     })
 }

@@ -19,15 +19,18 @@ pub struct Node {
     pub taints: Vec<Taint>,
     pub addresses: Vec<IpAddr>,
     pub pod_subnets: Vec<IpNet>,
+    pub attached_volumes: Vec<String>,
+    pub unschedulable: bool,
     pub ready: bool,
+    /// The cluster has given up hearing from its kubelet.
+    pub is_silent: bool,
     /// When its kubelet last reported, by that host's clock.
     pub heartbeat: Option<Timestamp>,
 }
 
 impl Node {
     pub fn from_object(object: &Value) -> Option<Self> {
-        let items =
-            |pointer| object.pointer(pointer).and_then(Value::as_array).into_iter().flatten();
+        let items = |pointer| items(object, pointer);
         let ready = items("/status/conditions").find(|condition| condition["type"] == "Ready");
         Some(Self {
             name: read(&object["metadata"]["name"])?,
@@ -38,7 +41,12 @@ impl Node {
                 .filter_map(|item| read(&item["address"]))
                 .collect(),
             pod_subnets: items("/spec/podCIDRs").filter_map(read).collect(),
+            attached_volumes: items("/status/volumesAttached")
+                .filter_map(|item| read(&item["name"]))
+                .collect(),
+            unschedulable: object["spec"]["unschedulable"] == true,
             ready: ready.is_some_and(|condition| condition["status"] == "True"),
+            is_silent: ready.is_some_and(|condition| condition["status"] == "Unknown"),
             heartbeat: ready.and_then(|condition| read(&condition["lastHeartbeatTime"])),
         })
     }
@@ -53,6 +61,13 @@ impl Node {
     }
 }
 
-fn read<T: DeserializeOwned>(value: &Value) -> Option<T> {
+pub(super) fn items<'a>(
+    object: &'a Value,
+    pointer: &str,
+) -> impl Iterator<Item = &'a Value> + use<'a> {
+    object.pointer(pointer).and_then(Value::as_array).into_iter().flatten()
+}
+
+pub(super) fn read<T: DeserializeOwned>(value: &Value) -> Option<T> {
     T::deserialize(value).ok()
 }

@@ -4,8 +4,10 @@ mod cluster;
 mod host;
 mod pki;
 mod runtime;
+mod workload;
 
 pub use cluster::Node;
 pub use host::{Files, Machine, Unit};
 pub use pki::{Certificate, KeyState, KubeconfigFile, Pair, PairPaths, Pki};
 pub use runtime::{Container, ContainerId, Runtime, Sandbox, SandboxId};
+pub use workload::{Budget, Pod, Selector};

@@ -3,6 +3,7 @@
 pub mod init;
 pub mod join;
 mod pki;
+pub mod remove;
 pub mod reset;
 pub mod setup;
 pub mod token;

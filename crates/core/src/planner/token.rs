@@ -9,10 +9,17 @@ use crate::token::{BootstrapToken, CertificateKey, TokenId, TokenSpec};
 
 const PHASE: &str = "token";
 
-pub fn create(api: &ApiAccess, tokens: &[(BootstrapToken, TokenSpec)]) -> Plan {
+/// `upload` holds the steps that share the CAs, if that is wanted and not yet done.
+pub fn create(
+    api: &ApiAccess,
+    tokens: &[(BootstrapToken, TokenSpec)],
+    upload: &[ClusterStep],
+) -> Plan {
     let step = api.step(ClusterStep::CreateTokens { tokens: tokens.to_vec(), update: false });
     let mut plan = Plan::default();
-    plan.then(&After::START, (!tokens.is_empty()).then(|| Task::new(PHASE, step)));
+    let uploaded = plan
+        .then(&After::START, upload.iter().map(|step| Task::new(PHASE, api.step(step.clone()))));
+    plan.then(&uploaded, (!tokens.is_empty()).then(|| Task::new(PHASE, step)));
     plan
 }
 

@@ -18,6 +18,11 @@ impl StaticPod {
             .ok_or_else(|| Problem::new("the manifest is not a Pod with a container"))
     }
 
+    /// From the mirror pod that the kubelet made of it.
+    pub fn from_mirror(pod: Value) -> Self {
+        Self(pod)
+    }
+
     /// The one that is named after the pod, which a sidecar may precede.
     fn container(&self) -> &Value {
         let containers = &self.0["spec"]["containers"];

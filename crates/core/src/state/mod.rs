@@ -16,6 +16,8 @@ use crate::Problem;
 pub const STATE_DIR: &str = "/var/lib/kubetide";
 pub const RECORD: &str = "/var/lib/kubetide/record.json";
 pub const JOURNAL: &str = "/var/lib/kubetide/journal.json";
+/// etcd as it was before the latest removal of a dead voter.
+pub const SNAPSHOT: &str = "/var/lib/kubetide/etcd-snapshot.db";
 pub const SET_ASIDE_DIR: &str = "/var/lib/kubetide/set-aside";
 
 const FORMAT_VERSION: u64 = 1;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Step, Summary};
+use super::{NodeStep, Step, Summary};
 use crate::Secret;
 use crate::config::Taint;
 use crate::facts::Node;
@@ -46,6 +46,10 @@ impl ApiAccess {
 
     pub fn step(&self, step: ClusterStep) -> Step {
         Step::Cluster(self.clone(), step)
+    }
+
+    pub fn on_node(&self, name: &NodeName, step: NodeStep) -> Step {
+        Step::Node(self.clone(), name.clone(), step)
     }
 }
 

@@ -3,15 +3,18 @@
 mod cluster;
 mod etcd;
 mod host;
+mod node;
 mod pki;
 mod pods;
 
 pub use cluster::{ApiAccess, ApiCredential, ClusterStep, HealthWait, NodeMarks};
-pub use etcd::{EtcdAccess, EtcdCredential, EtcdStep};
+pub use etcd::{Condition, EtcdAccess, EtcdCredential, EtcdPod, EtcdStep};
 pub use host::{FileStep, KubeletStep, StateStep};
+pub use node::{CORDONED_ANNOTATION, MEMBER_ANNOTATION, NodeStep};
 pub use pki::{KeyPolicy, PkiStep};
 pub use pods::{PodStep, Tier};
 
+use crate::names::NodeName;
 use crate::network::Removal;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -23,6 +26,7 @@ pub enum Step {
     Pods(PodStep),
     Health(HealthWait),
     Cluster(ApiAccess, ClusterStep),
+    Node(ApiAccess, NodeName, NodeStep),
     Etcd(EtcdAccess, EtcdStep),
     /// `aside` is where this reset keeps the configs that it moves away.
     Network {
@@ -78,7 +82,8 @@ impl Step {
             Self::Pods(step) => step.summary(),
             Self::Health(wait) => wait.summary(),
             Self::Cluster(_, step) => step.summary(),
-            Self::Etcd(_, step) => step.summary(),
+            Self::Node(_, name, step) => step.summary(name),
+            Self::Etcd(access, step) => step.summary(access),
             Self::Network { removal, .. } => {
                 Summary::destroys("clean-network", &removal.owner, removal.describe())
             }

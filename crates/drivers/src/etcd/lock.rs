@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use kubetide_core::etcd::{LockHolder, LockState};
+use kubetide_core::etcd::{EtcdUrl, LockHolder, LockState};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use super::{Client, Etcd, EtcdError};
 
 const KEY: &str = "/kubetide/membership-lock";
+/// Not leased: it has to outlive a join that is killed.
+pub const JOINING_KEY: &str = "/kubetide/joining";
 /// How long a killed holder keeps the others waiting.
 const LIFETIME: Duration = Duration::from_secs(10);
 const RENEWAL: Duration = Duration::from_secs(2);
@@ -72,6 +74,13 @@ async fn keep_alive(members: Vec<Client>, lease: LeaseId) {
         let renewals = join_all(members.iter().map(|member| timeout(RENEWAL, member.renew(lease))));
         tokio::join!(renewals, sleep(RENEWAL));
     }
+}
+
+pub(super) async fn joining(member: &Client) -> Result<Option<EtcdUrl>, EtcdError> {
+    Ok(member
+        .get(JOINING_KEY)
+        .await?
+        .map(|entry| EtcdUrl(String::from_utf8_lossy(&entry.value).into_owned())))
 }
 
 pub(super) async fn state(member: &Client, ours: Option<LeaseId>) -> Result<LockState, EtcdError> {

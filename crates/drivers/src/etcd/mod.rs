@@ -1,25 +1,33 @@
 //! etcd, reached by each member's own address and without the API server.
 
 mod client;
+mod direct;
 mod disk;
+mod etcdctl;
 mod lock;
 mod survey;
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 pub use client::Client;
 pub use disk::read_data_dir;
 use kubetide_core::etcd::EtcdUrl;
-use kubetide_core::step::{EtcdAccess, EtcdCredential};
-pub use lock::{LeaseId, MembershipLock};
+use kubetide_core::step::{EtcdAccess, EtcdCredential, EtcdPod};
+pub use lock::{JOINING_KEY, LeaseId, MembershipLock};
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
+use self::direct::Direct;
+use self::etcdctl::Etcdctl;
+use crate::api::{Api, ApiError};
 use crate::files::{self, FileError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum EtcdError {
     #[error(transparent)]
-    Credential(#[from] FileError),
+    File(#[from] FileError),
+    #[error(transparent)]
+    Api(#[from] ApiError),
     #[error("etcd at {url} cannot {action}: {reason}")]
     Call { url: EtcdUrl, action: &'static str, reason: String },
     #[error("no etcd member answers ({0})")]
@@ -36,31 +44,54 @@ impl EtcdError {
     }
 }
 
-/// A cluster: a credential, and the addresses at which to start asking.
+/// A cluster: a way in, and the addresses at which to start asking.
 #[derive(Clone)]
 pub struct Etcd {
-    tls: ClientTlsConfig,
+    route: Route,
     hints: BTreeSet<EtcdUrl>,
 }
 
+#[derive(Clone)]
+enum Route {
+    Direct(Box<ClientTlsConfig>),
+    ThroughPod(Api, Box<EtcdPod>),
+}
+
 impl Etcd {
-    pub fn new(access: &EtcdAccess) -> Result<Self, EtcdError> {
-        let (ca, certificate, key) = match &access.credential {
-            EtcdCredential::Files { ca, client } => {
-                (files::read(ca)?, files::read(&client.certificate)?, files::read(&client.key)?)
-            }
-            EtcdCredential::Text { ca, certificate, key } => {
-                (ca.clone(), certificate.clone(), key.expose().to_owned())
+    pub async fn new(access: &EtcdAccess) -> Result<Self, EtcdError> {
+        let direct = |ca: &str, certificate: &str, key: &str| {
+            let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(ca));
+            Route::Direct(Box::new(tls.identity(Identity::from_pem(certificate, key))))
+        };
+        let route = match &access.credential {
+            EtcdCredential::Files { ca, client } => direct(
+                &files::read(ca)?,
+                &files::read(&client.certificate)?,
+                &files::read(&client.key)?,
+            ),
+            EtcdCredential::Text { ca, certificate, key } => direct(ca, certificate, key.expose()),
+            EtcdCredential::Pod(pod) => {
+                Route::ThroughPod(Api::connect(&pod.api).await?, pod.clone())
             }
         };
-        let tls = ClientTlsConfig::new()
-            .ca_certificate(Certificate::from_pem(ca))
-            .identity(Identity::from_pem(certificate, key));
-        Ok(Self { tls, hints: access.hints.clone() })
+        Ok(Self { route, hints: access.hints.clone() })
     }
 
     /// Connects at the first call.
     pub fn client(&self, url: &EtcdUrl) -> Result<Client, EtcdError> {
-        Client::new(url, &self.tls)
+        Ok(match &self.route {
+            Route::Direct(tls) => Client::Direct(Direct::new(url, tls)?),
+            Route::ThroughPod(api, pod) => {
+                Client::Etcdctl(Etcdctl::new(api.clone(), pod.clone(), url.clone()))
+            }
+        })
+    }
+
+    /// Each call through a pod starts a process, so a member is given longer to answer.
+    fn allowing_for_route(&self, patience: Duration) -> Duration {
+        match self.route {
+            Route::Direct(_) => patience,
+            Route::ThroughPod(..) => patience * 3,
+        }
     }
 }

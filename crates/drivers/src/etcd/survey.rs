@@ -5,13 +5,14 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
-use kubetide_core::etcd::{ClusterId, EtcdUrl, Health, Identity, Member, MemberId, Probed, Survey};
+use kubetide_core::etcd::{
+    ClusterId, EtcdUrl, Health, Identity, LockState, Member, MemberId, Probed, Survey,
+};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{Client, Etcd, EtcdError, LeaseId, lock};
 
 const RETRY: Duration = Duration::from_millis(100);
-/// A list that changes under this many surveys in a row is taken as it last was.
 const MAX_SURVEYS: usize = 4;
 
 struct Listing {
@@ -28,25 +29,26 @@ impl Etcd {
         patience: Duration,
         ours: Option<LeaseId>,
     ) -> Result<Survey, EtcdError> {
+        let patience = self.allowing_for_route(patience);
         let mut listing = self.list(patience).await?;
-        for round in 1.. {
+        for _ in 0..MAX_SURVEYS {
             let probes =
                 listing.members.iter().map(|member| self.probe(listing.cluster, member, patience));
             let answers = join_all(probes).await;
-            let mut lock = kubetide_core::etcd::LockState::Free;
+            let (mut lock, mut joining) = (LockState::Free, None);
             if let Some(witness) = &listing.witness {
+                let keys = tokio::try_join!(lock::state(witness, ours), lock::joining(witness));
                 // A member that left while it was being asked must not pass for a dead one.
-                let held = lock::state(witness, ours).await;
                 let again = self.with_members(&listing.members).list(patience).await?;
-                if (again.members != listing.members || held.is_err()) && round < MAX_SURVEYS {
-                    listing = again;
-                    continue;
+                match keys {
+                    Ok(read) if again.members == listing.members => (lock, joining) = read,
+                    _ => {
+                        listing = again;
+                        continue;
+                    }
                 }
-                lock = held?;
             }
-            let leader = answers
-                .iter()
-                .find_map(|(health, leader)| leader.filter(|_| *health == Health::Healthy));
+            let leader = answers.iter().find_map(|(_, leader)| *leader);
             let members = listing.members.into_iter().zip(answers);
             return Ok(Survey {
                 cluster: listing.cluster,
@@ -54,6 +56,7 @@ impl Etcd {
                 confirmed: listing.witness.is_some(),
                 leader,
                 lock,
+                joining,
             });
         }
         Err(EtcdError::NoAnswer("its member list keeps changing".into()))

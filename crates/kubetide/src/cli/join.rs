@@ -1,26 +1,25 @@
 //! `kubetide join`.
 
 use std::cell::OnceCell;
+use std::net::IpAddr;
 use std::path::Path;
+use std::time::Duration;
 
 use kubetide_core::config::{JoinConfig, JoinFlags, Timeouts};
-use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::{CaPin, HostPort, NodeName};
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::join::{self, Discovered, JoinFacts};
-use kubetide_core::planner::setup::SetupFacts;
+use kubetide_core::planner::join::{self, Join, JoinFacts, Replacement};
 use kubetide_core::planner::{Refusal, check_phases};
-use kubetide_core::step::ApiAccess;
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, Problem, paths};
+use kubetide_core::{Fact, Problem};
 use serde_json::json;
 
 use super::input::{self, HostArgs, secret};
 use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
 use crate::failure::{Failure, refusal};
-use crate::observe::discovery::{Seeker, embed_files};
-use crate::observe::{self};
+use crate::observe;
+use crate::observe::join::Found;
 use crate::output::{Activity, Progress, report};
 
 #[derive(clap::Args)]
@@ -49,6 +48,24 @@ pub struct Args {
     /// The Node's name [default: the host's]
     #[arg(long, value_name = "NAME")]
     node_name: Option<NodeName>,
+    /// Join as a control plane. With the cluster's CAs on disk, it needs no token
+    #[arg(long)]
+    control_plane: bool,
+    /// The key that the cluster's CAs were uploaded with
+    #[arg(long, value_name = "HEX")]
+    certificate_key: Option<String>,
+    /// The address at which this host's API server is reached [default: that of the default route's link]
+    #[arg(long, value_name = "IP")]
+    apiserver_advertise_address: Option<IpAddr>,
+    /// The API server's port [default: 6443]
+    #[arg(long, value_name = "PORT")]
+    apiserver_bind_port: Option<u16>,
+    /// Remove a control plane that is in the way, once it is dead
+    #[arg(long)]
+    replace_dead: bool,
+    /// How long an unreachable control plane must have been silent to count as dead
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = input::parse_duration, requires = "replace_dead")]
+    dead_for: Duration,
     #[command(flatten)]
     host: HostArgs,
 }
@@ -57,22 +74,27 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let (flags, file) = (args.flags()?, args.host.file()?);
     let (defaults, kubelet_version) = input::host_defaults().await;
     let config = input::resolved(JoinConfig::resolve(file.as_ref(), &flags, &defaults), progress)?;
-    if config.control_plane.is_some() {
-        return Err(Failure::usage(Problem::new(
-            "joining as a control plane is not supported yet",
-        )));
+    if args.replace_dead && config.control_plane.is_none() {
+        return Err(Failure::usage(
+            Problem::new("--replace-dead is for joining as a control plane")
+                .next("add --control-plane"),
+        ));
     }
     check_phases(&config.skip_phases, join::PHASES).map_err(Failure::usage)?;
     let mode = if args.host.dry_run || config.dry_run { Mode::DryRun } else { Mode::Go };
     let _lock = input::claim_host("join", mode, &config.node.ignore_preflight_errors)?;
 
-    let operation = Join { config, kubelet_version, found: OnceCell::new() };
+    let replacement = Replacement { allowed: args.replace_dead, dead_for: args.dead_for };
+    let operation =
+        Joining { join: Join { config, replacement }, kubelet_version, found: OnceCell::new() };
     let outcome = engine::run(&operation, mode, progress).await?;
 
-    let name = &operation.config.node.name;
+    let name = &operation.join.config.node.name;
+    let role =
+        if operation.join.config.control_plane.is_some() { " as a control plane" } else { "" };
     let text = if outcome.log.changed {
         format!(
-            "\n{name} has joined the cluster. It can run host-network pods now, and all pods once the\npod network has started on it."
+            "\n{name} has joined the cluster{role}.\nIt can run host-network pods now, and all pods once the pod network has started on it."
         )
     } else {
         format!(
@@ -100,90 +122,54 @@ impl Args {
             node_name: self.node_name.clone(),
             ignore_preflight_errors: self.host.ignored_checks(),
             skip_phases: self.host.skipped_phases(),
-            ..JoinFlags::default()
+            control_plane: self.control_plane,
+            certificate_key: secret("--certificate-key", self.certificate_key.as_deref())?,
+            apiserver_advertise_address: self.apiserver_advertise_address,
+            apiserver_bind_port: self.apiserver_bind_port,
         })
     }
 }
 
-struct Join {
-    config: JoinConfig,
+struct Joining {
+    join: Join,
     kubelet_version: Fact<KubernetesVersion>,
     /// Discovery is done once for all rounds.
     found: OnceCell<Found>,
 }
 
-#[derive(Clone)]
-struct Found {
-    pins: Vec<CaPin>,
-    cluster: Option<Discovered>,
-}
-
-impl Operation for Join {
+impl Operation for Joining {
     type Facts = JoinFacts;
+    const RETREATS: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<JoinFacts, Failure> {
-        let config = &self.config;
-        let mut setup =
-            observe::setup::host(&config.node, &config.ca_cert_path, self.kubelet_version.clone())
-                .await?;
-        join::check_host(config, &setup).map_err(refusal)?;
-        let Found { pins, cluster } = match self.found.get() {
-            Some(found) => found.clone(),
+        let config = &self.join.config;
+        let look = async |ca_file: &Path| {
+            observe::setup::host(&config.node, ca_file, self.kubelet_version.clone()).await
+        };
+        let found = match self.found.get() {
+            Some(found) => found,
             None => {
+                let host = look(&config.ca_cert_path).await?;
+                join::check_host(config, &host).map_err(refusal)?;
                 let text = "find the cluster, and check that it is the right one".into();
-                let work = async |activity: &Activity<'_>| self.discover(&setup, activity).await;
+                let work =
+                    async |activity: &Activity<'_>| Found::discover(config, &host, activity).await;
                 let found = executor.progress.step("discover", "preflight", text, work).await?;
-                self.found.get_or_init(|| found).clone()
+                self.found.get_or_init(|| found)
             }
         };
-        let access = match &cluster {
-            Some(cluster) if !has_own_credential(&setup) => {
-                ApiAccess::text(cluster.bootstrap.clone())
-            }
-            _ => ApiAccess::file(paths::KUBELET_CONF),
-        };
-        setup.node = observe::node(&access, &config.node.name).await;
-        if let Some(cluster) = &cluster {
-            observe::setup::add_node(&mut setup, &cluster.config, &cluster.kubelet).await;
-        }
-        Ok(JoinFacts { setup, cluster, pins })
+        found.observe(config, look(&found.ca_file(config)).await?, executor.lease()).await
     }
 
     fn plan(&self, facts: &JoinFacts) -> Result<Plan, Refusal> {
-        join::plan(&self.config, facts)
+        join::plan(&self.join, facts)
+    }
+
+    fn retreat(&self, facts: &JoinFacts) -> Plan {
+        join::retreat(&self.join, facts)
     }
 
     fn timeouts(&self) -> Timeouts {
-        self.config.timeouts.clone()
+        self.join.config.timeouts.clone()
     }
-}
-
-impl Join {
-    /// Once the kubelet has its certificate, the token is not needed, and may have expired.
-    async fn discover(
-        &self,
-        facts: &SetupFacts,
-        activity: &Activity<'_>,
-    ) -> Result<Found, Failure> {
-        let seeker = Seeker { config: &self.config, activity };
-        if !has_own_credential(facts) {
-            let cluster = seeker.describe(seeker.find().await?).await?;
-            return Ok(Found { pins: cluster.pins.clone(), cluster: Some(cluster) });
-        }
-        let pins = seeker.pins().await?;
-        if facts.stored.is_finished() || !facts.membership.ca.iter().any(|pin| pins.contains(pin)) {
-            return Ok(Found { pins, cluster: None });
-        }
-        let own = Kubeconfig::parse(facts.files.get(paths::KUBELET_CONF).unwrap_or_default())?;
-        let cluster = seeker.describe(embed_files(own, Path::new(paths::KUBELET_CONF))?).await?;
-        Ok(Found { pins, cluster: Some(cluster) })
-    }
-}
-
-/// The kubelet writes its kubeconfig first, and gets the certificate that it names afterwards.
-fn has_own_credential(facts: &SetupFacts) -> bool {
-    let kubeconfig =
-        facts.files.get(paths::KUBELET_CONF).and_then(|text| Kubeconfig::parse(text).ok());
-    let is_issued = kubeconfig.is_some_and(|own| own.client_cert_file().is_none_or(Path::exists));
-    facts.stored.is_finished() || !facts.is_fresh() && is_issued
 }

@@ -3,6 +3,7 @@
 mod init;
 mod input;
 mod join;
+mod remove;
 mod reset;
 mod token;
 
@@ -35,6 +36,8 @@ enum Command {
     Join(Box<join::Args>),
     /// Take this host out of its cluster, and leave everything else on it alone
     Reset(reset::Args),
+    /// Take a live or dead node out of the cluster, from any machine with admin credentials
+    Remove(remove::Args),
     /// Manage the tokens with which hosts join
     Token(token::Args),
 }
@@ -68,6 +71,7 @@ fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
             Command::Init(args) => init::run(*args, progress).await,
             Command::Join(args) => join::run(*args, progress).await,
             Command::Reset(args) => reset::run(args, progress).await,
+            Command::Remove(args) => remove::run(args, progress).await,
             Command::Token(args) => token::run(args, progress).await,
         }
     });

@@ -44,7 +44,7 @@ pub struct Args {
 }
 
 /// kubectl's flag of this name takes bare seconds.
-fn parse_grace_period(text: &str) -> Result<Duration, kubetide_core::Problem> {
+pub fn parse_grace_period(text: &str) -> Result<Duration, kubetide_core::Problem> {
     text.parse().map(Duration::from_secs).or_else(|_| parse_duration(text))
 }
 
@@ -70,16 +70,23 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     } else {
         Mode::Ask
     };
-    let _lock = input::claim_host("reset", mode, &config.ignore_preflight_errors)?;
+    let Args { grace_period, destroy_cluster, abandon_etcd, kubeconfig, host, .. } = args;
+    let reset = Reset { config, grace_period, destroy_cluster, abandon_etcd };
+    perform(reset, kubeconfig, mode, host.output, progress).await
+}
 
-    let Args { grace_period, destroy_cluster, abandon_etcd, kubeconfig, .. } = args;
-    let operation = Resetting {
-        reset: Reset { config, grace_period, destroy_cluster, abandon_etcd },
-        kubeconfig,
-    };
+pub async fn perform(
+    reset: Reset,
+    kubeconfig: PathBuf,
+    mode: Mode,
+    format: report::Format,
+    progress: &Progress,
+) -> Result<(), Failure> {
+    let _lock = input::claim_host("reset", mode, &reset.config.ignore_preflight_errors)?;
+    let operation = Resetting { reset, kubeconfig };
     let outcome = engine::run(&operation, mode, progress).await?;
     let text = format!("{}{}", report::account(&outcome), conclusion(&outcome, &operation.reset));
-    Ok(report::print(&outcome, args.host.output, progress, &text, json!({}))?)
+    Ok(report::print(&outcome, format, progress, &text, json!({}))?)
 }
 
 fn conclusion(outcome: &Outcome<ResetFacts>, reset: &Reset) -> String {
@@ -96,7 +103,7 @@ fn conclusion(outcome: &Outcome<ResetFacts>, reset: &Reset) -> String {
             && !reset.destroy_cluster
     });
     let node = if was_in_living_cluster {
-        "\nIts Node is still in the cluster, unless it was removed there: kubectl delete node NAME"
+        "\nIts Node is still in the cluster, unless it was removed there: kubetide remove NAME"
     } else {
         ""
     };

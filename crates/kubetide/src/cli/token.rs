@@ -13,7 +13,7 @@ use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::token::{self, JoinCommand};
 use kubetide_core::render::objects::{KUBE_SYSTEM, Kind, ObjectRef};
-use kubetide_core::step::ApiAccess;
+use kubetide_core::step::{ApiAccess, ClusterStep};
 use kubetide_core::token::{
     BootstrapToken, ListedToken, SECRET_TYPE, TokenId, TokenLifetime, TokenSpec, TokenUsage,
 };
@@ -28,6 +28,7 @@ use crate::execute::Executor;
 use crate::failure::Failure;
 use crate::observe::admin;
 use crate::observe::setup::ca_of;
+use crate::observe::sharing::Sharing;
 use crate::output::{self, Progress, report};
 
 #[derive(clap::Args)]
@@ -84,7 +85,10 @@ struct CreateArgs {
     /// Print a whole join command instead of the token
     #[arg(long)]
     print_join_command: bool,
-    /// Make that command join a control plane, with certificates uploaded under this key
+    /// Make that command join a control plane, and upload the CAs for it
+    #[arg(long, requires = "print_join_command")]
+    control_plane: bool,
+    /// The key of that command. Without --control-plane, the CAs must be uploaded under it already
     #[arg(long, value_name = "HEX", requires = "print_join_command")]
     certificate_key: Option<String>,
 }
@@ -140,7 +144,7 @@ async fn create(
     mode: Mode,
     progress: &Progress,
 ) -> Result<(), Failure> {
-    let key = secret("--certificate-key", args.certificate_key.as_deref())?;
+    let mut key = secret("--certificate-key", args.certificate_key.as_deref())?;
     let tokens: Vec<_> = specs
         .into_iter()
         .map(|spec| (spec.token.clone().unwrap_or_else(crypto::new_token), spec))
@@ -148,13 +152,22 @@ async fn create(
     let Some((first, _)) = tokens.first() else {
         return Err(Failure::usage(Problem::new("the configuration lists no token")));
     };
-    let text = match args.print_join_command.then(|| join_command(kubeconfig, first)).transpose()? {
+    let command = args.print_join_command.then(|| join_command(kubeconfig, first)).transpose()?;
+    let access = admin::access(kubeconfig).await?;
+    let mut upload = Vec::new();
+    if args.control_plane {
+        let sharing = Sharing::observe(&access, kubeconfig, key).await.map_err(Failure::refused)?;
+        if sharing.spoils_earlier_key {
+            progress.warn("the CAs are uploaded under a new key, so control-plane join commands printed earlier stop working");
+        }
+        (key, upload) = (Some(sharing.key.clone()), sharing.steps());
+    }
+    let text = match command {
         Some(command) if key.is_some() => command.for_control_plane(key.as_ref()),
         Some(command) => command.for_worker(),
         None => first.expose(),
     };
-    let operation =
-        Create { access: admin::access(kubeconfig).await?, tokens, is_first_look: Cell::new(true) };
+    let operation = Create { access, tokens, upload, is_first_look: Cell::new(true) };
     let outcome = engine::run(&operation, mode, progress).await?;
     Ok(report::print(&outcome, report::Format::Text, progress, &text, json!({}))?)
 }
@@ -173,6 +186,7 @@ fn join_command(path: &Path, token: &BootstrapToken) -> Result<JoinCommand, Prob
 struct Create {
     access: ApiAccess,
     tokens: Vec<(BootstrapToken, TokenSpec)>,
+    upload: Vec<ClusterStep>,
     is_first_look: Cell<bool>,
 }
 
@@ -201,7 +215,12 @@ impl Operation for Create {
             .filter(|(token, _)| !existing.contains(token.id()))
             .cloned()
             .collect();
-        Ok(token::create(&self.access, &missing))
+        // The upload comes before the token, so a token that exists shows it to be done.
+        Ok(token::create(
+            &self.access,
+            &missing,
+            if missing.is_empty() { &[] } else { &self.upload },
+        ))
     }
 }
 

@@ -1,14 +1,20 @@
 //! Steps on etcd's membership. Every attempt starts from a fresh member list, which is also how an
-//! earlier attempt with an unclear outcome is found out.
+//! earlier attempt with an unclear outcome is found out. etcd's passing refusals, such as
+//! "unhealthy cluster" for five seconds after a promotion, are tried again like any other failure.
 
+use std::path::Path;
 use std::time::Duration;
 
 use kubetide_core::Problem;
-use kubetide_core::etcd::{LockState, MemberId, Probed, Survey, quorum};
-use kubetide_core::step::{EtcdAccess, EtcdStep};
-use kubetide_drivers::etcd::{Client, Etcd, MembershipLock};
+use kubetide_core::etcd::guard::{self, Verdict};
+use kubetide_core::etcd::{EtcdUrl, MemberId, Probed, Survey};
+use kubetide_core::render::manifests::Component;
+use kubetide_core::state::SNAPSHOT;
+use kubetide_core::step::{Condition, EtcdAccess, EtcdStep};
+use kubetide_drivers::etcd::{Client, Etcd, JOINING_KEY, MembershipLock};
 
 use super::Executor;
+use super::host::read_pod_log;
 use crate::observe::etcd::survey_until;
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
@@ -22,7 +28,8 @@ pub async fn perform(
     step: &EtcdStep,
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
-    let cluster = Cluster { etcd: Etcd::new(access)?, executor };
+    let cluster = Cluster { etcd: Etcd::new(access).await?, executor };
+    let patience = executor.etcd_patience;
     match step {
         EtcdStep::Lock { holder, limit } => {
             let lock = wait::until(activity, *limit, async || {
@@ -38,18 +45,45 @@ pub async fn perform(
             Ok(())
         }
         EtcdStep::MoveLeadership { from } => {
-            let moved = wait::until(activity, HANDOVER_LIMIT, async || {
-                cluster.move_leadership(*from).await
-            });
-            if let Err(problem) = moved.await {
+            let hand_over =
+                async || cluster.hand_over(&cluster.survey(|_| true).await?, *from).await;
+            if let Err(problem) = wait::until(activity, HANDOVER_LIMIT, hand_over).await {
                 activity
                     .progress
                     .warn(&format!("etcd will elect its next leader itself: {}", problem.summary));
             }
             Ok(())
         }
-        EtcdStep::RemoveMember { id, .. } => {
-            wait::until(activity, executor.etcd_patience, async || cluster.remove(*id).await).await
+        EtcdStep::SaveSnapshot => {
+            let (witness, _) = wait::until(activity, patience, async || {
+                Ok(cluster.etcd.confirmed_members(HANDOVER_LIMIT).await?)
+            })
+            .await?;
+            Ok(witness.snapshot(Path::new(SNAPSHOT)).await?)
+        }
+        EtcdStep::RemoveMember { id, only_if, .. } => {
+            wait::until(activity, patience, async || cluster.remove(*id, *only_if).await).await
+        }
+        EtcdStep::Watch { id, limit, .. } => {
+            let is_resolved = async || match cluster.survey(|_| true).await?.member(*id) {
+                Some(probed) if !probed.is_healthy_voter() => because(probed.health.to_string()),
+                _ => Ok(()),
+            };
+            // Running out of time is an answer too, and the next look judges it.
+            wait::until(activity, *limit, is_resolved).await.or(Ok(()))
+        }
+        EtcdStep::AddLearner { peer_url } => {
+            wait::until(activity, patience, async || cluster.add_learner(peer_url).await).await
+        }
+        EtcdStep::Promote { peer_url } => {
+            let promoted =
+                wait::until(activity, patience, async || cluster.promote(peer_url).await).await;
+            promoted.map_err(|problem| {
+                problem.next(format!(
+                    "see that the others reach {peer_url}, and {}",
+                    read_pod_log(Component::Etcd.name())
+                ))
+            })
         }
     }
 }
@@ -60,38 +94,76 @@ struct Cluster<'a> {
 }
 
 impl Cluster<'_> {
-    async fn remove(&self, id: MemberId) -> Result<(), NotYet> {
-        let survey = self.survey(|survey| quorum::check_removal(survey, id).is_ok()).await?;
-        if survey.member(id).is_none() {
-            return Ok(());
-        }
-        check_lock(&survey)?;
-        quorum::check_removal(&survey, id)?;
-        if survey.leader == Some(id) {
-            // Leadership may have come back. A failure here costs an election, and nothing more.
-            let _ = self.hand_over(&survey, id).await;
-        }
-        let through = self.voter_other_than(&survey, id)?;
+    async fn remove(&self, id: MemberId, only_if: Condition) -> Result<(), NotYet> {
+        let judge = |survey: &Survey| guard::remove(survey, id, only_if);
+        let Some((survey, through)) = self.cleared(judge).await? else { return Ok(()) };
+        // Leadership may have come back. A failure here costs an election, and nothing more.
+        let _ = self.hand_over(&survey, id).await;
         through.remove(id).await?;
         let (_, members) = through.members(true).await?;
         if members.iter().any(|member| member.id == id) {
-            because("it is still listed")
-        } else {
-            Ok(())
+            return because("it is still listed");
+        }
+        if survey
+            .joining
+            .as_ref()
+            .and_then(|url| survey.with_peer_url(url))
+            .is_some_and(|probed| probed.member.id == id)
+        {
+            forget_joining(&through).await;
+        }
+        Ok(())
+    }
+
+    async fn add_learner(&self, peer_url: &EtcdUrl) -> Result<(), NotYet> {
+        let Some((_, through)) =
+            self.cleared(|survey| guard::add_learner(survey, peer_url)).await?
+        else {
+            return Ok(());
+        };
+        through.put(JOINING_KEY, &peer_url.0).await?;
+        Ok(through.add_learner(peer_url).await?)
+    }
+
+    async fn promote(&self, peer_url: &EtcdUrl) -> Result<(), NotYet> {
+        let Some((survey, through)) =
+            self.cleared(|survey| guard::promote(survey, peer_url)).await?
+        else {
+            return Ok(());
+        };
+        if let Some(learner) = survey.with_peer_url(peer_url) {
+            through.promote(learner.member.id).await?;
+        }
+        forget_joining(&through).await;
+        Ok(())
+    }
+
+    /// Looks again just before a change. `None` if it has been made; else the look, and the voter
+    /// to send the change to.
+    async fn cleared(
+        &self,
+        judge: impl Fn(&Survey) -> Verdict,
+    ) -> Result<Option<(Survey, Client)>, NotYet> {
+        let survey = self.survey(|survey| !matches!(judge(survey), Verdict::Refuse(_))).await?;
+        match judge(&survey) {
+            Verdict::Done => Ok(None),
+            Verdict::Wait(reason) => because(reason),
+            Verdict::Refuse(problem) => Err(problem.into()),
+            Verdict::Go { through } => {
+                let client = self.client(survey.member(through))?;
+                Ok(Some((survey, client)))
+            }
         }
     }
 
-    async fn move_leadership(&self, from: MemberId) -> Result<(), NotYet> {
-        let survey = self.survey(|_| true).await?;
-        if survey.leader == Some(from) { self.hand_over(&survey, from).await } else { Ok(()) }
-    }
-
     async fn hand_over(&self, survey: &Survey, from: MemberId) -> Result<(), NotYet> {
-        let Some((leader, successor)) = survey.member(from).zip(other_healthy_voter(survey, from))
-        else {
+        if survey.leader != Some(from) {
+            return Ok(());
+        }
+        let Some(successor) = survey.healthy_voter_other_than(Some(from)) else {
             return because("no other voter is healthy");
         };
-        Ok(self.client(leader)?.move_leader(successor.member.id).await?)
+        Ok(self.client(survey.member(from))?.move_leader(successor).await?)
     }
 
     /// A survey that a quorum stands behind.
@@ -100,28 +172,15 @@ impl Cluster<'_> {
         if survey.confirmed { Ok(survey) } else { because("etcd has no quorum") }
     }
 
-    fn voter_other_than(&self, survey: &Survey, id: MemberId) -> Result<Client, NotYet> {
-        other_healthy_voter(survey, id)
-            .map_or_else(|| because("no other voter is healthy"), |voter| self.client(voter))
-    }
-
-    fn client(&self, probed: &Probed) -> Result<Client, NotYet> {
-        match probed.member.client_urls.first() {
+    fn client(&self, probed: Option<&Probed>) -> Result<Client, NotYet> {
+        match probed.and_then(|probed| probed.member.client_urls.first()) {
             Some(url) => Ok(self.etcd.client(url)?),
-            None => because(format!("{} has no client URL", probed.member.label())),
+            None => because("the member to ask has no client URL"),
         }
     }
 }
 
-fn other_healthy_voter(survey: &Survey, id: MemberId) -> Option<&Probed> {
-    survey.members.iter().find(|probed| probed.is_healthy_voter() && probed.member.id != id)
-}
-
-fn check_lock(survey: &Survey) -> Result<(), Problem> {
-    match survey.lock {
-        LockState::Ours => Ok(()),
-        _ => {
-            Err(Problem::new("the membership lock has lapsed, so another change may be under way"))
-        }
-    }
+/// The key only ever speaks of a learner, so one that is left behind misleads nobody.
+async fn forget_joining(member: &Client) {
+    let _ = member.delete(JOINING_KEY).await;
 }

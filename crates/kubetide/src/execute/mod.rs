@@ -3,6 +3,7 @@
 mod cluster;
 mod etcd;
 mod host;
+mod node;
 mod pki;
 mod pods;
 
@@ -24,6 +25,7 @@ pub struct Executor<'a> {
     api_patience: Duration,
     etcd_patience: Duration,
     lock: RefCell<Option<MembershipLock>>,
+    done: RefCell<Vec<Step>>,
 }
 
 impl<'a> Executor<'a> {
@@ -33,6 +35,7 @@ impl<'a> Executor<'a> {
             api_patience: timeouts.kubernetes_api_call,
             etcd_patience: timeouts.etcd_api_call,
             lock: RefCell::new(None),
+            done: RefCell::default(),
         }
     }
 
@@ -40,6 +43,7 @@ impl<'a> Executor<'a> {
         let summary = task.step.summary();
         let work = async |activity: &Activity<'_>| {
             self.perform(&task.step, activity).await?;
+            self.done.borrow_mut().push(task.step.clone());
             task.once
                 .map_or(Ok(()), |mark| state::update_journal(|journal| journal.done.extend([mark])))
         };
@@ -48,6 +52,11 @@ impl<'a> Executor<'a> {
             summary: format!("{}: {}", summary.text, problem.summary),
             ..problem
         })
+    }
+
+    /// For steps that leave nothing to observe, and where there is no journal to ask.
+    pub fn has_done(&self, is_it: impl Fn(&Step) -> bool) -> bool {
+        self.done.borrow().iter().any(is_it)
     }
 
     /// The lease of etcd's membership lock, while this run holds it.
@@ -74,6 +83,9 @@ impl<'a> Executor<'a> {
             Step::Pods(step) => pods::perform(step, activity).await,
             Step::Cluster(access, step) => {
                 cluster::perform(access, step, self.api_patience, activity).await
+            }
+            Step::Node(access, name, step) => {
+                node::perform(access, name, step, self.api_patience, activity).await
             }
             Step::Etcd(access, step) => etcd::perform(self, access, step, activity).await,
             Step::Network { removal, aside } => Ok(network::remove(removal, aside).await?),

@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::render::manifests::{API_ENDPOINT_ANNOTATION, Component, StaticPod};
 use kubetide_core::step::ApiAccess;
 use kubetide_core::{Problem, paths};
 use kubetide_drivers::api::{Api, ApiError};
-use kubetide_drivers::files;
+use kubetide_drivers::{files, pki};
 
-use super::ready_api;
+use super::{nodes, ready_api};
 
 /// The flag's kubeconfig, else the one that kubectl would use, else this control plane's.
 pub fn kubeconfig(flag: Option<&Path>) -> Result<PathBuf, Problem> {
@@ -30,17 +31,30 @@ pub fn kubeconfig(flag: Option<&Path>) -> Result<PathBuf, Problem> {
     })
 }
 
-/// The kubeconfig's server, or this host's own API server when the endpoint is what broke. The
-/// kubeconfig's CA decides whether that one is the same cluster's.
+/// This host's own API server, or else the kubeconfig's, so that it works when the endpoint is what
+/// broke. The kubeconfig's CA decides whether this host's is the same cluster's.
 pub async fn access(kubeconfig: &Path) -> Result<ApiAccess, Problem> {
     let named = ApiAccess::file(kubeconfig);
-    let Err(problem) = ready_api(&named).await else { return Ok(named) };
-    if let Some(local) = local_api().map(|address| named.clone().at(address))
-        && ready_api(&local).await.is_ok()
-    {
-        return Ok(local);
+    let local = local_api().map(|address| named.clone().at(address));
+    let mut failure = Problem::new("no API server is ready");
+    // Twice over, since an etcd election makes every API server unready for a moment.
+    for access in [local.as_ref(), Some(&named)].repeat(2).into_iter().flatten() {
+        match ready_api(access).await {
+            Ok(_) => return Ok(access.clone()),
+            Err(problem) => failure = problem,
+        }
     }
-    Err(problem.next("see that an API server is up, or pass another --kubeconfig"))
+    Err(failure.next("see that an API server is up, or pass another --kubeconfig"))
+}
+
+/// Whether the CA in this file is that of the kubeconfig's cluster.
+pub fn trusts(kubeconfig: &Path, ca_file: &Path) -> bool {
+    let compare = || {
+        let parsed = Kubeconfig::parse(&files::read(kubeconfig).ok()?).ok()?;
+        let theirs = pki::pins(&super::setup::ca_of(&parsed, kubeconfig).ok()??).ok()?;
+        Some(pki::pins(&files::read(ca_file).ok()?).ok()?.iter().any(|pin| theirs.contains(pin)))
+    };
+    compare() == Some(true)
 }
 
 pub fn local_api() -> Option<SocketAddr> {
@@ -52,9 +66,8 @@ pub fn local_api() -> Option<SocketAddr> {
 /// of the mirror pods, since the Service has one port for all and is seconds behind.
 pub async fn api_servers(api: &Api) -> Result<BTreeSet<SocketAddr>, ApiError> {
     const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices?labelSelector=kubernetes.io/service-name%3Dkubernetes";
-    const PODS: &str =
-        "/api/v1/namespaces/kube-system/pods?labelSelector=component%3Dkube-apiserver";
-    let (slices, pods) = tokio::try_join!(api.list(SLICES), api.list(PODS))?;
+    let (slices, pods) =
+        tokio::try_join!(api.list(SLICES), nodes::mirror_pods(api, Component::ApiServer))?;
     let in_service = slices.iter().flat_map(|slice| {
         let port = slice["ports"][0]["port"].as_u64().and_then(|port| u16::try_from(port).ok());
         let endpoints = slice["endpoints"].as_array().into_iter().flatten();
@@ -62,8 +75,5 @@ pub async fn api_servers(api: &Api) -> Result<BTreeSet<SocketAddr>, ApiError> {
             Some(SocketAddr::new(endpoint["addresses"][0].as_str()?.parse().ok()?, port?))
         })
     });
-    let annotated = pods.iter().filter_map(|pod| {
-        pod["metadata"]["annotations"][API_ENDPOINT_ANNOTATION].as_str()?.parse().ok()
-    });
-    Ok(in_service.chain(annotated).collect())
+    Ok(in_service.chain(pods.iter().filter_map(nodes::api_address)).collect())
 }

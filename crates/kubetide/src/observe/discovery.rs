@@ -1,6 +1,7 @@
 //! How a joining host finds its cluster, and makes sure that it is the right one.
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use kubetide_core::config::{
@@ -9,8 +10,9 @@ use kubetide_core::config::{
 use kubetide_core::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::names::{CaPin, HostPort};
 use kubetide_core::planner::join::Discovered;
+use kubetide_core::render::certs;
 use kubetide_core::render::objects::{
-    CLUSTER_INFO, KUBE_PUBLIC, KUBEADM_CONFIG, KUBELET_CONFIG, Kind, ObjectRef,
+    CERTS_SECRET, CLUSTER_INFO, KUBE_PUBLIC, KUBEADM_CONFIG, KUBELET_CONFIG, Kind, ObjectRef,
 };
 use kubetide_core::step::ApiAccess;
 use kubetide_core::token::BootstrapToken;
@@ -20,6 +22,7 @@ use kubetide_drivers::api::Api;
 use kubetide_drivers::{crypto, files, pki};
 use serde_json::Value;
 
+use super::membership::mint_admin;
 use super::setup::ca_of;
 use crate::failure::Failure;
 use crate::output::Activity;
@@ -43,6 +46,9 @@ impl Seeker<'_> {
                 self.by_token(endpoint, token, pins).await?
             }
             Discovery::File { path } => self.by_file(path).await?,
+            Discovery::OwnCa { endpoint } => {
+                return self.by_own_ca(endpoint, &self.config.ca_cert_path);
+            }
         };
         let Some(token) = self.config.tls_bootstrap_token.clone() else {
             if found.has_credential() {
@@ -69,12 +75,43 @@ impl Seeker<'_> {
                 )?
             }
             Discovery::File { path } => self.by_file(path).await?,
+            Discovery::OwnCa { endpoint } => self.by_own_ca(endpoint, &self.config.ca_cert_path)?,
         };
         Ok(pins_of(&kubeconfig)?)
     }
 
+    /// The CA proves the server, and its key makes an admin's credential.
+    pub fn by_own_ca(&self, endpoint: &HostPort, ca_file: &Path) -> Result<Kubeconfig, Failure> {
+        let pair = files::read(ca_file)
+            .and_then(|ca| Ok((ca, files::read(&ca_file.with_extension("key"))?)));
+        let (ca, key) =
+            pair.map_err(|error| {
+                let problem = Problem::new(format!(
+                    "with no token, a control plane joins by its copy of the cluster's CA: {error}"
+                ));
+                Failure::usage(problem.next(format!(
+                    "put the shared keys in place; or {NEW_COMMAND} --control-plane"
+                )))
+            })?;
+        mint_admin(endpoint, &ca, &key).map_err(Failure::usage)
+    }
+
+    /// The address that the user gave. A control plane keeps to it, since the cluster's endpoint
+    /// may be the very host that it has come to replace.
+    pub fn given_endpoint(&self) -> Option<&HostPort> {
+        match &self.config.discovery {
+            Discovery::Token { endpoint, .. } | Discovery::OwnCa { endpoint } => Some(endpoint),
+            Discovery::File { .. } => None,
+        }
+    }
+
     /// Reads what a node needs to know of the cluster.
-    pub async fn describe(&self, bootstrap: Kubeconfig) -> Result<Discovered, Failure> {
+    pub async fn describe(&self, mut bootstrap: Kubeconfig) -> Result<Discovered, Failure> {
+        if let Some(endpoint) =
+            self.given_endpoint().filter(|_| self.config.control_plane.is_some())
+        {
+            bootstrap = bootstrap.with_server(&endpoint.url());
+        }
         let api = Api::connect(&ApiAccess::text(bootstrap.to_yaml())).await?;
         let mut rejection = Rejection::default();
         let (cluster, kubelet) = self
@@ -95,6 +132,9 @@ impl Seeker<'_> {
                     Ok((Ok(cluster), Ok(kubelet))) => Ok((cluster, kubelet)),
                     Ok((Err(missing), _) | (_, Err(missing))) => because(missing),
                     Err(error) if error.is(401) => rejection.note(),
+                    Err(error) if error.is_untrusted() => Err(Problem::new(error.to_string())
+                        .detail("it is not of the cluster whose CA this host has")
+                        .into()),
                     Err(error) => Err(error.into()),
                 }
             })
@@ -107,6 +147,7 @@ impl Seeker<'_> {
             releases::check_supported(&config.kubernetes_version).map_err(Failure::refused)?,
         );
         Ok(Discovered {
+            shared: self.download(&api, &config).await?,
             server: HostPort::from_url(bootstrap.server())?,
             ca_pem: bootstrap.ca_data().unwrap_or_default(),
             pins: pins_of(&bootstrap)?,
@@ -115,6 +156,45 @@ impl Seeker<'_> {
             config,
             warnings,
         })
+    }
+
+    /// The uploaded keys, decrypted. A host that has them all does not ask, since they are only
+    /// there for two hours.
+    async fn download(
+        &self,
+        api: &Api,
+        cluster: &ClusterConfig,
+    ) -> Result<BTreeMap<PathBuf, Secret>, Failure> {
+        const NEW_KEY: &str =
+            "on a control plane, run: kubetide token create --print-join-command --control-plane";
+        let mut wanted = certs::shared_files(cluster);
+        wanted.retain(|(_, path)| !path.as_os_str().is_empty());
+        let key =
+            self.config.control_plane.as_ref().and_then(|plane| plane.certificate_key.as_ref());
+        let Some(key) = key.filter(|_| !wanted.iter().all(|(_, path)| path.exists())) else {
+            return Ok(BTreeMap::new());
+        };
+        let reference = ObjectRef::system(Kind::Secret, CERTS_SECRET);
+        let secret = self.wait_for_cluster(async || match api.get(&reference).await {
+            Ok(Some(secret)) => Ok(secret),
+            Err(error) if !error.is(403) => Err(error.into()),
+            _ => Err(Problem::new("the cluster has no uploaded certificates; they last two hours")
+                .next(NEW_KEY)
+                .into()),
+        });
+        let secret = secret.await?;
+        let open = |(name, path): (String, PathBuf)| {
+            let sealed = secret["data"][&name].as_str().filter(|sealed| !sealed.is_empty())?;
+            let wrong_key = || {
+                Problem::new("the certificate key is not the one that the certificates were last uploaded with").next(NEW_KEY)
+            };
+            Some(
+                crypto::open_shared(key, sealed)
+                    .map(|text| (path, Secret::new(text)))
+                    .ok_or_else(wrong_key),
+            )
+        };
+        wanted.into_iter().filter_map(open).collect::<Result<_, _>>().map_err(Failure::refused)
     }
 
     async fn by_token(

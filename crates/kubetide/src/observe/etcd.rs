@@ -6,7 +6,7 @@ use kubetide_core::etcd::Survey;
 use kubetide_drivers::etcd::{Etcd, EtcdError, LeaseId};
 
 /// A dead member makes a survey take this long, so it is short.
-const BRISK: Duration = Duration::from_millis(1500);
+pub(super) const BRISK: Duration = Duration::from_millis(1500);
 /// Before a refusal, a slow member gets longer than an election takes.
 const PATIENT: Duration = Duration::from_secs(4);
 

@@ -3,8 +3,13 @@
 pub mod admin;
 pub mod discovery;
 pub mod etcd;
+pub mod join;
+mod membership;
+pub mod nodes;
+pub mod remove;
 pub mod reset;
 pub mod setup;
+pub mod sharing;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -17,7 +22,7 @@ use kubetide_core::render::objects::{Kind, ObjectRef};
 use kubetide_core::state::{Membership, Stored};
 use kubetide_core::step::ApiAccess;
 use kubetide_core::{Fact, Problem, Secret, paths};
-use kubetide_drivers::api::Api;
+use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{files, pki, state, systemd};
 
@@ -70,10 +75,24 @@ async fn runtime(socket: &CriSocket) -> Fact<Runtime> {
     Fact::from_result(async { Cri::new(socket)?.describe().await }.await)
 }
 
+/// Reads again after a failure, since an etcd election or a control plane's leaving makes the API blink.
+async fn patiently<T>(mut read: impl AsyncFnMut() -> Result<T, ApiError>) -> Result<T, ApiError> {
+    const PAUSES: [Duration; 3] =
+        [Duration::from_millis(300), Duration::from_secs(1), Duration::from_secs(2)];
+    for pause in PAUSES {
+        match read().await {
+            Err(error) if !error.is_permanent() && !error.is(401) && !error.is(403) => {
+                tokio::time::sleep(pause).await
+            }
+            outcome => return outcome,
+        }
+    }
+    read().await
+}
+
 pub async fn node(access: &ApiAccess, name: &NodeName) -> Fact<Node> {
-    let object = async {
-        Api::connect(access).await?.get(&ObjectRef::cluster(Kind::Node, name.as_str())).await
-    };
+    let reference = ObjectRef::cluster(Kind::Node, name.as_str());
+    let object = patiently(async || Api::connect(access).await?.get(&reference).await);
     Fact::from_lookup(object.await).and_then(|object| {
         Node::from_object(&object)
             .map_or_else(|| Fact::Unknown("it is not a Node".into()), Fact::Known)

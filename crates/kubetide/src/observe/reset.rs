@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use futures::future::join_all;
 use ipnet::IpNet;
 use jiff::Timestamp;
-use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT};
+use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT, ResetConfig};
 use kubetide_core::facts::{Node, Runtime, Sandbox};
 use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::{CriSocket, HostPort};
+use kubetide_core::names::{CriSocket, HostPort, NodeName};
 use kubetide_core::planner::reset::{
     self, Clues, EtcdFacts, Evidence, Layout, Reset, ResetFacts, StackedEtcd,
 };
@@ -60,6 +60,34 @@ pub async fn observe(
         facts.etcd = member(stacked, is_open, admin, lease).await?;
     }
     Ok(facts)
+}
+
+/// This host's stacked etcd member, if it has one.
+pub async fn own_member() -> Result<Option<StackedEtcd>, Problem> {
+    let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
+    let clues = Clues { sockets: Vec::new(), ..clues(&stored).await? };
+    let (config, _) = ResetConfig::resolve(None, &Default::default(), &Default::default())?;
+    Ok(Layout::locate(&config, &stored, &clues)?.stacked_etcd().cloned())
+}
+
+/// The name under which this host is a node, and the file that holds its cluster's CA.
+pub async fn own_identity() -> Result<Option<(NodeName, PathBuf)>, Problem> {
+    let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
+    if let Some(record) = stored.record {
+        return Ok(Some((record.node, record.ca_file)));
+    }
+    // A reset deletes the kubelet's certificate before it is done.
+    let assumed = || Evidence::saved(&stored).and_then(|_| machine::hostname().parse().ok());
+    let Some(name) = kubelets_name().or_else(assumed) else { return Ok(None) };
+    Ok(Some((name, clues(&stored).await?.pki_dir(&stored).join("ca.crt"))))
+}
+
+fn kubelets_name() -> Option<NodeName> {
+    let path = Path::new(paths::KUBELET_CONF);
+    let kubeconfig =
+        discovery::embed_files(Kubeconfig::parse(&files::read(path).ok()?).ok()?, path).ok()?;
+    let user = pki::certificates(&kubeconfig.client_cert_data()?).ok()?.swap_remove(0).common_name;
+    user.strip_prefix("system:node:")?.parse().ok()
 }
 
 async fn clues(stored: &Stored) -> Result<Clues, Problem> {
@@ -121,14 +149,9 @@ async fn pods(facts: &ResetFacts) -> (Fact<Runtime>, Fact<Vec<Sandbox>>) {
 /// Asked once, before the journal has them. They are only further evidence, so any failure is fine.
 async fn pod_subnets(stored: &Stored) -> Vec<IpNet> {
     let ask = async {
-        let path = Path::new(paths::KUBELET_CONF);
-        let kubeconfig =
-            discovery::embed_files(Kubeconfig::parse(&files::read(path).ok()?).ok()?, path).ok()?;
-        let user =
-            pki::certificates(&kubeconfig.client_cert_data()?).ok()?.swap_remove(0).common_name;
-        let own_node = ObjectRef::cluster(Kind::Node, user.strip_prefix("system:node:")?);
+        let own_node = ObjectRef::cluster(Kind::Node, kubelets_name()?.as_str());
         let config = ObjectRef::system(Kind::ConfigMap, KUBEADM_CONFIG);
-        let api = Api::connect(&ApiAccess::file(path)).await.ok()?.within(GLANCE);
+        let api = Api::connect(&ApiAccess::file(paths::KUBELET_CONF)).await.ok()?.within(GLANCE);
         let (node, config) = tokio::join!(api.get(&own_node), api.get(&config));
         let of_node =
             node.ok().flatten().as_ref().and_then(Node::from_object).map(|node| node.pod_subnets);
@@ -165,7 +188,7 @@ async fn member(
                 &EtcdFacts { survey: Fact::Known(Clone::clone(survey)), ..facts.clone() },
             )
         };
-        survey_until(&Etcd::new(&stacked.access(&facts))?, lease, is_enough).await
+        survey_until(&Etcd::new(&stacked.access(&facts)).await?, lease, is_enough).await
     };
     let (survey, has_only_ready_api) = tokio::join!(survey, has_only_ready_api(admin));
     Ok(EtcdFacts {

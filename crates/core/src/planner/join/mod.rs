@@ -1,10 +1,18 @@
 //! `join`: a host enters a cluster that is already there.
 
+mod control_plane;
+mod membership;
+
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+
+pub use control_plane::check_shared_files;
+pub use membership::{Candidate, MembershipFacts, Replacement, Suspect, SuspectNode};
 
 use super::Refusal;
 use super::setup::{Setup, SetupFacts, check_same_intent, finish_if_done};
 use crate::config::{ClusterConfig, ComponentConfig, JoinConfig};
+use crate::etcd::Health;
 use crate::facts::Node;
 use crate::names::{CaPin, HostPort};
 use crate::plan::{After, Plan, Task};
@@ -15,7 +23,24 @@ use crate::step::{ApiAccess, FileStep};
 use crate::words::list;
 use crate::{Fact, Problem, Secret, paths};
 
-pub const PHASES: &[&str] = &["preflight", "kubelet-start", "kubelet-wait-bootstrap"];
+pub const PHASES: &[&str] = &[
+    "preflight",
+    "control-plane-prepare/download-certs",
+    "control-plane-prepare/certs",
+    "control-plane-prepare/kubeconfig",
+    "control-plane-prepare/control-plane",
+    "kubelet-start",
+    "etcd-join",
+    "kubelet-wait-bootstrap",
+    "control-plane-join/mark-control-plane",
+    "wait-control-plane",
+];
+
+#[derive(Clone, Debug)]
+pub struct Join {
+    pub config: JoinConfig,
+    pub replacement: Replacement,
+}
 
 /// What discovery learned, from a cluster that has proved itself.
 #[derive(Clone, Debug)]
@@ -27,6 +52,8 @@ pub struct Discovered {
     pub bootstrap: Secret,
     pub config: ClusterConfig,
     pub kubelet: ComponentConfig,
+    /// The control planes' shared keys, if they were downloaded, by where they belong.
+    pub shared: BTreeMap<PathBuf, Secret>,
     pub warnings: Vec<String>,
 }
 
@@ -37,6 +64,8 @@ pub struct JoinFacts {
     pub cluster: Option<Discovered>,
     /// The CAs of the cluster that this run was pointed at.
     pub pins: Vec<CaPin>,
+    /// For a control plane with a stacked member.
+    pub etcd: Option<MembershipFacts>,
 }
 
 /// The refusals that need no cluster. They come first, since discovery may wait for minutes.
@@ -51,8 +80,8 @@ pub fn check_host(config: &JoinConfig, facts: &SetupFacts) -> Result<Vec<String>
     Ok(checks.finish()?)
 }
 
-pub fn plan(config: &JoinConfig, facts: &JoinFacts) -> Result<Plan, Refusal> {
-    let host = &facts.setup;
+pub fn plan(join: &Join, facts: &JoinFacts) -> Result<Plan, Refusal> {
+    let (config, host) = (&join.config, &facts.setup);
     let mut plan = Plan::skipping(&config.skip_phases);
     plan.warnings = check_host(config, host)?;
     check_same_cluster(facts)?;
@@ -63,7 +92,7 @@ pub fn plan(config: &JoinConfig, facts: &JoinFacts) -> Result<Plan, Refusal> {
     };
     plan.warnings.extend(cluster.warnings.clone());
     if runs_preflight(config, host) {
-        plan.warnings.extend(check_fit(config, host, cluster)?);
+        plan.warnings.extend(check_fit(join, facts, cluster)?);
     }
     let setup = Setup {
         facts: host,
@@ -71,12 +100,27 @@ pub fn plan(config: &JoinConfig, facts: &JoinFacts) -> Result<Plan, Refusal> {
         node: &config.node,
         kubelet: &cluster.kubelet,
         timeouts: &config.timeouts,
-        ca_file: config.ca_cert_path.clone(),
-        api: None,
+        ca_file: ca_file(config, &cluster.config),
+        api: config.control_plane.as_ref().map(|plane| plane.api),
     };
-    worker(&mut plan, config, &setup, cluster);
+    match setup.api {
+        Some(api) => control_plane::plan(&mut plan, join, facts, &setup, cluster, api)?,
+        None => worker(&mut plan, config, &setup, cluster),
+    }
     finish_if_done(&mut plan, host);
     Ok(plan)
+}
+
+/// What to take back after a failure.
+pub fn retreat(join: &Join, facts: &JoinFacts) -> Plan {
+    control_plane::candidate(join, facts).map(|candidate| candidate.retreat()).unwrap_or_default()
+}
+
+pub fn ca_file(config: &JoinConfig, cluster: &ClusterConfig) -> PathBuf {
+    match config.control_plane {
+        Some(_) => cluster.certificates_dir.join("ca.crt"),
+        None => config.ca_cert_path.clone(),
+    }
 }
 
 fn worker(plan: &mut Plan, config: &JoinConfig, setup: &Setup, cluster: &Discovered) {
@@ -143,24 +187,36 @@ fn check_same_cluster(facts: &JoinFacts) -> Result<(), Problem> {
         .next("to move it: kubetide reset, then join again"))
 }
 
-fn check_fit(
-    config: &JoinConfig,
-    facts: &SetupFacts,
-    cluster: &Discovered,
-) -> Result<Vec<String>, Refusal> {
-    check_name_is_free(config, facts)?;
-    let mut checks = Preflight::new(facts, &config.node);
+fn check_fit(join: &Join, facts: &JoinFacts, cluster: &Discovered) -> Result<Vec<String>, Refusal> {
+    check_name_is_free(join, facts)?;
+    let mut checks = Preflight::new(&facts.setup, &join.config.node);
     checks.fits_cluster(&cluster.config);
+    if let Some(plane) = &join.config.control_plane {
+        check_has_endpoint(&cluster.config)?;
+        checks.control_plane(&cluster.config, plane.api);
+    }
     Ok(checks.finish()?)
 }
 
-/// A Node stays Ready for most of a minute after its host is reset. If it has this host's
-/// address, it is this host's earlier self and not a namesake.
-fn check_name_is_free(config: &JoinConfig, facts: &SetupFacts) -> Result<(), Problem> {
-    let name = &config.node.name;
-    let is_this_host = |node: &Node| node.addresses.iter().any(|ip| facts.machine.has_address(*ip));
-    match &facts.node {
-        Fact::Known(node) if node.ready && !is_this_host(node) => {
+pub fn check_has_endpoint(cluster: &ClusterConfig) -> Result<(), Problem> {
+    if cluster.control_plane_endpoint.is_some() {
+        return Ok(());
+    }
+    Err(Problem::new("the cluster has no controlPlaneEndpoint, so it can have only one control plane")
+        .next("set it in the ConfigMap kube-system/kubeadm-config, to an address that the API server's certificate covers"))
+}
+
+/// A Node stays Ready for most of a minute after its host is reset or dies. If it has this host's
+/// address, it is this host's earlier self; and a dead control plane is about to be replaced.
+fn check_name_is_free(join: &Join, facts: &JoinFacts) -> Result<(), Problem> {
+    let (name, host) = (&join.config.node.name, &facts.setup);
+    let is_this_host = |node: &Node| node.addresses.iter().any(|ip| host.machine.has_address(*ip));
+    let mut members =
+        facts.etcd.iter().filter_map(|etcd| etcd.survey.known()).flat_map(|survey| &survey.members);
+    let is_down = members
+        .any(|probed| probed.member.name == name.as_str() && probed.health != Health::Healthy);
+    match &host.node {
+        Fact::Known(node) if node.ready && !is_this_host(node) && !is_down => {
             Err(Problem::new(format!("the cluster already has a Ready Node named {name}"))
                 .detail(format!("it is at {}", list(&node.addresses)))
                 .next("join under another name with --node-name"))

@@ -1,20 +1,15 @@
 //! Whether this host's etcd member may leave, and what that means for its data.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 
 use super::{EtcdOnDisk, Evidence, LEAVE, LocalEtcd, Reset, ResetFacts, StackedEtcd};
-use crate::etcd::{LockHolder, LockState, Member, MemberId, Survey, quorum};
+use crate::etcd::{LockState, Member, MemberId, Survey, quorum};
 use crate::names::{Host, HostPort};
 use crate::plan::{After, Plan, Task};
 use crate::state::Once;
-use crate::step::{EtcdAccess, EtcdStep, Tier};
+use crate::step::{Condition, EtcdAccess, EtcdStep, Tier};
 use crate::words::list;
 use crate::{Fact, Problem};
-
-/// Each control plane ahead in the queue may spend a minute on its pods.
-const LOCK_WAIT: Duration = Duration::from_mins(10);
 
 #[derive(Clone, Debug, Default)]
 pub struct EtcdFacts {
@@ -196,18 +191,15 @@ impl Departure {
     }
 
     /// Takes the lock if the member is to leave, and gives it back if it turned out not to be.
-    pub fn lock(&self, plan: &mut Plan, facts: &ResetFacts) -> After {
+    pub fn lock(&self, plan: &mut Plan, after: &After, facts: &ResetFacts) -> After {
         let is_ours =
             facts.etcd.survey.known().is_some_and(|survey| survey.lock == LockState::Ours);
         let step = match self {
-            Self::Leave { access, .. } if !is_ours => {
-                let holder = LockHolder { host: facts.hostname.clone(), doing: "reset".into() };
-                access.step(EtcdStep::Lock { holder, limit: LOCK_WAIT })
-            }
+            Self::Leave { access, .. } if !is_ours => access.lock(&facts.hostname, "reset".into()),
             Self::Settled { access, .. } if is_ours => access.step(EtcdStep::Unlock),
-            _ => return After::START,
+            _ => return after.clone(),
         };
-        let done = plan.then(&After::START, [Task::new(LEAVE, step)]);
+        let done = plan.then(after, [Task::new(LEAVE, step)]);
         plan.look_again();
         done
     }
@@ -221,7 +213,7 @@ impl Departure {
     /// The member is still running here: going from two voters to one takes both.
     pub fn leave(&self, plan: &mut Plan, after: &After) -> After {
         let Self::Leave { access, member } = self else { return after.clone() };
-        let remove = access.step(EtcdStep::RemoveMember { id: member.id, name: member.label() });
+        let remove = access.remove(member, Condition::Always);
         let task = Task::new(LEAVE, remove).because("it is this host's").once(Once::LeftEtcd);
         let removed = plan.then(after, [task]);
         plan.then(&removed, [Task::new(LEAVE, access.step(EtcdStep::Unlock))])

@@ -83,27 +83,40 @@ impl ResetFacts {
 }
 
 pub fn plan(reset: &Reset, facts: &ResetFacts) -> Result<Plan, Refusal> {
+    let mut plan = Plan::skipping(&reset.config.skip_phases);
+    extend(&mut plan, &After::START, reset, facts, &|_, after| after.clone())?;
+    Ok(plan)
+}
+
+/// Adds a reset to a plan. `last_words` adds what needs the kubelet gone and the credentials kept.
+pub(super) fn extend(
+    plan: &mut Plan,
+    after: &After,
+    reset: &Reset,
+    facts: &ResetFacts,
+    last_words: &dyn Fn(&mut Plan, &After) -> After,
+) -> Result<(), Refusal> {
     let departure = departure::decide(reset, facts)?;
     let evidence = Evidence::gather(facts, departure.fate());
     let steps = Steps { reset, facts, journal: &evidence.journal(facts), evidence: &evidence };
-    let mut plan = Plan::skipping(&reset.config.skip_phases);
 
-    let locked = departure.lock(&mut plan, facts);
+    let locked = departure.lock(plan, after, facts);
     let saved = plan.then(&locked, steps.save_evidence());
     let handed_over = plan.then(&saved, departure.hand_over(facts));
-    let quiet = steps.stop_kubelet(&mut plan, &handed_over);
+    let quiet = steps.stop_kubelet(plan, &handed_over);
     let unplugged = plan.then(&quiet, steps.remove_networked_pods());
     let emptied = plan.then(&unplugged, steps.remove_pods(Tier::HostNetwork));
     let closed = plan.then(&emptied, steps.remove_pods(Tier::ApiServer));
-    let left = departure.leave(&mut plan, &closed);
+    let left = departure.leave(plan, &closed);
     let stopped = plan.then(&left, steps.remove_pods(Tier::Etcd));
-    let podless = steps.abandon_stuck_pods(&mut plan, &stopped);
-    let cleaned = steps.clean_network(&mut plan, &podless);
-    files::clean(&mut plan, &steps, &departure, &podless, &cleaned);
+    let podless = steps.abandon_stuck_pods(plan, &stopped);
+    let cleaned = steps.clean_network(plan, &podless);
+    let signed_off = last_words(plan, &cleaned);
+    files::clean(plan, &steps, &departure, &podless, &signed_off);
 
-    steps.close(&mut plan);
-    steps.report(&mut plan, &departure);
-    Ok(plan)
+    steps.close(plan);
+    steps.report(plan, &departure);
+    Ok(())
 }
 
 struct Steps<'a> {

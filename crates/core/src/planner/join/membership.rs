@@ -1,0 +1,404 @@
+//! How a new control plane becomes an etcd voter, and what it does about members in its way.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use crate::etcd::{EtcdUrl, Health, LockState, Member, MemberId, Probed, Survey, quorum};
+use crate::facts::Sandbox;
+use crate::names::{CriSocket, NodeName};
+use crate::plan::{After, Kept, Plan, Task};
+use crate::planner::remove::{Traces, forget_node};
+use crate::planner::reset::EtcdOnDisk;
+use crate::render::manifests::Component;
+use crate::step::{
+    ApiAccess, Condition, EtcdAccess, EtcdStep, FileStep, KubeletStep, NodeStep, PodStep, Tier,
+};
+use crate::words::some_of;
+use crate::{Fact, Problem};
+
+pub(super) const PHASE: &str = "etcd-join";
+/// A Lease is renewed every ten seconds, so the cluster's clock is known no better than that.
+const LEASE_SLACK: Duration = Duration::from_secs(30);
+const SHORTEST_WATCH: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, Default)]
+pub struct Replacement {
+    /// `--replace-dead`.
+    pub allowed: bool,
+    pub dead_for: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct MembershipFacts {
+    pub api: ApiAccess,
+    pub access: EtcdAccess,
+    pub survey: Fact<Survey>,
+    pub on_disk: Option<EtcdOnDisk>,
+    pub has_manifest: bool,
+    pub local_pods: Vec<Sandbox>,
+    /// For each member that is not a healthy voter.
+    pub suspects: BTreeMap<MemberId, Suspect>,
+    /// Nodes whose member a killed run has removed already.
+    pub orphans: Vec<SuspectNode>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Suspect {
+    /// How long this run has seen it so.
+    pub watched: Duration,
+    pub node: Option<SuspectNode>,
+}
+
+#[derive(Clone, Debug)]
+pub struct SuspectNode {
+    pub name: NodeName,
+    /// Since its Lease was last renewed, if it has one.
+    pub silent_for: Option<Duration>,
+    pub pinned_work: Vec<String>,
+    pub traces: Traces,
+}
+
+/// One host on its way into etcd.
+pub struct Candidate<'a> {
+    pub facts: &'a MembershipFacts,
+    pub replacement: &'a Replacement,
+    pub name: &'a NodeName,
+    pub peer_url: EtcdUrl,
+    pub data_dir: &'a Path,
+    pub socket: &'a CriSocket,
+    /// No join has begun here, so data that does not say whose it is may be anyone's.
+    pub is_fresh: bool,
+}
+
+/// What has to happen to the other members first.
+#[derive(Default)]
+pub struct Obstacles<'a> {
+    /// To be given more time, with how long they have had and how much more.
+    watch: Vec<(&'a Member, Duration, Duration)>,
+    /// To be removed, with the evidence.
+    remove: Vec<(&'a Member, String)>,
+}
+
+impl<'a> Candidate<'a> {
+    /// Whether this host's data is a voter's, so that nothing is left to ask of the others.
+    pub fn is_voter(&self) -> bool {
+        let own = self.facts.on_disk.as_ref().and_then(|disk| disk.identity);
+        let listed = own.and_then(|own| self.facts.survey.known()?.member(own.member));
+        listed.is_some_and(|probed| !probed.member.learner)
+    }
+
+    /// Refuses, or says what must be cleared away.
+    pub fn obstacles(&self) -> Result<Obstacles<'a>, Problem> {
+        let survey = self.survey()?;
+        let mut found = Obstacles::default();
+        if self.is_voter() {
+            return Ok(found);
+        }
+        let is_foreign = |disk: &EtcdOnDisk| {
+            disk.identity.map_or(self.is_fresh, |own| own.cluster != survey.cluster)
+        };
+        if self.facts.on_disk.as_ref().is_some_and(is_foreign) {
+            return Err(Problem::new(format!(
+                "{} holds etcd data that is not this cluster's",
+                self.data_dir.display()
+            ))
+            .next("move it away, or clean the host: kubetide reset"));
+        }
+        for probed in &survey.members {
+            let verdict = self.judge(survey, probed, &mut found);
+            // Whoever holds the lock is changing the very list that a refusal would rest on.
+            if !matches!(survey.lock, LockState::Taken(_)) {
+                verdict?;
+            }
+        }
+        Ok(found)
+    }
+
+    fn survey(&self) -> Result<&'a Survey, Problem> {
+        let reason = self.facts.survey.why_unknown().unwrap_or("there is none");
+        let survey = self.facts.survey.known().ok_or_else(|| {
+            Problem::new(format!("cannot read etcd's member list: {reason}")).next(
+                "see that this host reaches port 2379 of the control planes, and has their etcd CA",
+            )
+        })?;
+        quorum::check_quorum(survey).map(|()| survey)
+    }
+
+    fn judge(
+        &self,
+        survey: &Survey,
+        probed: &'a Probed,
+        found: &mut Obstacles<'a>,
+    ) -> Result<(), Problem> {
+        let Probed { member, health } = probed;
+        let at_own_address = member.peer_urls.contains(&self.peer_url);
+        if member.learner && at_own_address {
+            found.remove.push((member, "an earlier join of this host left it".into()));
+        } else if member.learner
+            && survey.joining.as_ref().is_some_and(|url| member.peer_urls.contains(url))
+        {
+            found.remove.push((member, "the join that added it has ended".into()));
+        } else if at_own_address && matches!(health, Health::Unreachable(_)) {
+            found.remove.push((member, "this host has its address, and not its data".into()));
+        } else if at_own_address || probed.is_healthy_voter() && member.name == self.name.as_str() {
+            return Err(Problem::new(format!(
+                "a running etcd member has this host's name or address: {} at {}",
+                member.label(),
+                some_of(&member.peer_urls)
+            ))
+            .next(format!("join with another, or first: kubetide remove {}", member.id)));
+        } else if !probed.is_healthy_voter() {
+            self.judge_suspect(survey, probed, found)?;
+        }
+        Ok(())
+    }
+
+    /// etcd takes no new member while a voter is down or a learner is there.
+    fn judge_suspect(
+        &self,
+        survey: &Survey,
+        probed: &'a Probed,
+        found: &mut Obstacles<'a>,
+    ) -> Result<(), Problem> {
+        let (member, Replacement { allowed, dead_for }) = (&probed.member, self.replacement);
+        let suspect = self.facts.suspects.get(&member.id);
+        let watched = suspect.map_or(Duration::ZERO, |suspect| suspect.watched);
+        let silent_for =
+            suspect.and_then(|suspect| suspect.node.as_ref()?.silent_for).unwrap_or(watched);
+        let refuse = |summary: String, hint: &str| {
+            let next = format!(
+                "on a control plane, run: kubetide remove {}{hint}",
+                quorum::removal_name(probed)
+            );
+            Err(Problem::new(summary).details(quorum::roster(survey)).next(next))
+        };
+        let is_replaceable = *allowed && probed.health != Health::Healthy;
+        let name = member.label();
+        if member.learner {
+            // It may be that of a kubeadm join, which takes no lock.
+            if watched < *dead_for {
+                found.watch.push((member, watched, *dead_for - watched));
+            } else if is_replaceable {
+                found
+                    .remove
+                    .push((member, format!("it has not answered for {} s", watched.as_secs())));
+            } else {
+                return refuse(
+                    format!(
+                        "the etcd learner {name} is not being promoted, and etcd takes one at a time"
+                    ),
+                    "",
+                );
+            }
+        } else if !is_replaceable {
+            return refuse(
+                format!("the etcd member {name} is down, and etcd takes no new member meanwhile"),
+                "; or join with --replace-dead",
+            );
+        } else if silent_for >= *dead_for {
+            found.remove.push((
+                member,
+                format!("it is unreachable, and has been silent for {} s", silent_for.as_secs()),
+            ));
+        } else if watched > *dead_for + LEASE_SLACK {
+            return refuse(
+                format!(
+                    "the etcd member {name} is down, but its kubelet still reports, so it is not dead"
+                ),
+                "",
+            );
+        } else {
+            found.watch.push((member, watched, *dead_for - silent_for));
+            found.remove.push((member, "unless it comes back".into()));
+        }
+        Ok(())
+    }
+
+    /// Comes before the first change, and without the lock, since it may take minutes.
+    pub fn watch(&self, plan: &mut Plan, after: &After, obstacles: &Obstacles) -> After {
+        let is_another_at_work = self
+            .facts
+            .survey
+            .known()
+            .is_some_and(|survey| matches!(survey.lock, LockState::Taken(_)));
+        if obstacles.watch.is_empty() || is_another_at_work {
+            return after.clone();
+        }
+        let released = plan.then(after, self.unlock());
+        let watches = obstacles.watch.iter().map(|(member, watched, more)| {
+            let (id, name, limit) = (member.id, member.label(), SHORTEST_WATCH.max(*more));
+            self.task(EtcdStep::Watch { id, name, watched: *watched, limit })
+        });
+        let done = plan.then(&released, watches);
+        plan.look_again();
+        done
+    }
+
+    /// From the lock to the vote. `write_manifest` is given the members that the new one starts with.
+    pub fn enter(
+        &self,
+        plan: &mut Plan,
+        after: &After,
+        obstacles: &Obstacles,
+        write_manifest: impl FnOnce(&[(String, String)]) -> Option<Task>,
+    ) -> After {
+        let mut done = after.clone();
+        for orphan in &self.facts.orphans {
+            done = self.delete_node(plan, &done, orphan);
+        }
+        let Some(survey) = self.facts.survey.known() else { return done };
+        if self.is_voter() {
+            let released = plan.then(&done, self.unlock());
+            return plan.then(
+                &released,
+                if self.facts.has_manifest {
+                    None
+                } else {
+                    write_manifest(&self.initial_cluster(survey))
+                },
+            );
+        }
+        done = self.lock(plan, &done);
+        let tasks_before = plan.tasks().len();
+        done = self.remove_members(plan, &done, obstacles);
+        done = self.clear_own_member(plan, &done);
+        if plan.tasks().len() > tasks_before {
+            plan.look_again();
+        }
+        let peer_url = &self.peer_url;
+        done = plan.then(&done, [self.task(EtcdStep::AddLearner { peer_url: peer_url.clone() })]);
+        done = plan.then(
+            &done,
+            [Task::new(PHASE, FileStep::CreateDir { path: self.data_dir.to_owned(), mode: 0o700 })],
+        );
+        done = plan.then(&done, write_manifest(&self.initial_cluster(survey)));
+        done = plan.then(&done, [self.task(EtcdStep::Promote { peer_url: peer_url.clone() })]);
+        plan.then(&done, [self.task(EtcdStep::Unlock)])
+    }
+
+    /// After a failure: takes back the learner that this host added. A voter stays.
+    pub fn retreat(&self) -> Plan {
+        let mut plan = Plan::default();
+        let own = self.survey().ok().and_then(|survey| survey.with_peer_url(&self.peer_url));
+        if let Some(learner) = own.filter(|probed| probed.member.learner) {
+            let locked = plan.then(&After::START, self.lock_task());
+            let removed = plan.then(
+                &locked,
+                [Task::new(
+                    PHASE,
+                    self.facts.access.remove(&learner.member, Condition::StillLearner),
+                )],
+            );
+            self.clear_own_member(&mut plan, &removed);
+        }
+        plan
+    }
+
+    fn remove_members(&self, plan: &mut Plan, after: &After, obstacles: &Obstacles) -> After {
+        let has_voters = obstacles.remove.iter().any(|(member, _)| !member.learner);
+        let mut done = plan.then(after, has_voters.then(|| self.task(EtcdStep::SaveSnapshot)));
+        for (member, evidence) in &obstacles.remove {
+            let node =
+                self.facts.suspects.get(&member.id).and_then(|suspect| suspect.node.as_ref());
+            // A Node of this host's own name is taken over.
+            let node = node.filter(|node| !member.learner && node.name != *self.name);
+            if let Some(node) = node.filter(|node| node.pinned_work.is_empty()) {
+                done = plan.then(
+                    &done,
+                    [Task::new(
+                        PHASE,
+                        self.facts.api.on_node(&node.name, NodeStep::NoteMember(member.id)),
+                    )],
+                );
+            }
+            let only_if =
+                if member.learner { Condition::StillLearner } else { Condition::StillDown };
+            done = plan.then(
+                &done,
+                [Task::new(PHASE, self.facts.access.remove(member, only_if)).because(evidence)],
+            );
+            if let Some(node) = node {
+                done = self.delete_node(plan, &done, node);
+            }
+        }
+        done
+    }
+
+    fn delete_node(&self, plan: &mut Plan, after: &After, node: &SuspectNode) -> After {
+        if node.pinned_work.is_empty() {
+            return forget_node(plan, after, &self.facts.api, &node.name, true, &node.traces);
+        }
+        let why = format!("it may still be running {}", some_of(&node.pinned_work));
+        plan.warnings.push(format!(
+            "the Node {0} stays: {why}. Once it is off, run: kubetide remove {0} --powered-off",
+            node.name
+        ));
+        plan.kept.push(Kept::new(format!("the Node {}", node.name), why));
+        after.clone()
+    }
+
+    /// A new member must start on an empty folder. What is there is a learner's, or a removed member's.
+    fn clear_own_member(&self, plan: &mut Plan, after: &After) -> After {
+        let facts = self.facts;
+        if facts.on_disk.is_none() && !facts.has_manifest && facts.local_pods.is_empty() {
+            return after.clone();
+        }
+        let (socket, pods) = (self.socket.clone(), facts.local_pods.clone());
+        let remove = PodStep::Remove { socket, tier: Tier::Etcd, pods, grace_cap: Duration::ZERO };
+        let data = FileStep::Delete {
+            what: "an unfinished member's data",
+            dir: self.data_dir.to_owned(),
+            entries: vec!["member".into()],
+        };
+        let mut done = plan.then(after, [Task::new(PHASE, KubeletStep::Stop)]);
+        done = plan.then(
+            &done,
+            [Task::new(PHASE, FileStep::Discard { path: Component::Etcd.manifest_path() })],
+        );
+        done = plan.then(&done, (!facts.local_pods.is_empty()).then(|| Task::new(PHASE, remove)));
+        plan.then(
+            &done,
+            [Task::new(PHASE, data).because("etcd's quorum confirmed that it is no voter's")],
+        )
+    }
+
+    /// As etcd wants it: every member, the unnamed ones under their ID.
+    fn initial_cluster(&self, survey: &Survey) -> Vec<(String, String)> {
+        let others = survey
+            .members
+            .iter()
+            .map(|probed| &probed.member)
+            .filter(|member| !member.peer_urls.contains(&self.peer_url));
+        let entries = others.flat_map(|member| {
+            let name =
+                if member.name.is_empty() { member.id.to_string() } else { member.name.clone() };
+            member.peer_urls.iter().map(move |url| (name.clone(), url.to_string()))
+        });
+        entries.chain([(self.name.to_string(), self.peer_url.to_string())]).collect()
+    }
+
+    fn lock(&self, plan: &mut Plan, after: &After) -> After {
+        let Some(task) = self.lock_task() else { return after.clone() };
+        let locked = plan.then(after, [task]);
+        plan.look_again();
+        locked
+    }
+
+    fn lock_task(&self) -> Option<Task> {
+        let lock = self.facts.access.lock(self.name.as_str(), format!("join at {}", self.peer_url));
+        (!self.holds_lock()).then(|| Task::new(PHASE, lock))
+    }
+
+    fn unlock(&self) -> Option<Task> {
+        self.holds_lock().then(|| self.task(EtcdStep::Unlock))
+    }
+
+    fn holds_lock(&self) -> bool {
+        self.facts.survey.known().is_some_and(|survey| survey.lock == LockState::Ours)
+    }
+
+    fn task(&self, step: EtcdStep) -> Task {
+        Task::new(PHASE, self.facts.access.step(step))
+    }
+}

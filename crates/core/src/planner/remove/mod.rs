@@ -1,0 +1,366 @@
+//! `remove`: the cluster's half of a node's leaving, whether the node is live or dead.
+
+mod drain;
+mod target;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::Duration;
+
+pub use drain::pinned_work;
+pub use target::{Target, is_same_machine, resolve};
+
+use super::Refusal;
+use super::reset::{self, Reset, ResetFacts};
+use crate::etcd::{Health, LockState, Probed, Survey, quorum};
+use crate::facts::{Budget, Node, Pod};
+use crate::names::{HostPort, NodeName};
+use crate::plan::{After, Kept, Plan, Task};
+use crate::step::{
+    ApiAccess, CORDONED_ANNOTATION, Condition, EtcdAccess, EtcdStep, MEMBER_ANNOTATION, NodeStep,
+};
+use crate::words::some_of;
+use crate::{Fact, Problem};
+
+const PHASE: &str = "remove";
+
+#[derive(Clone, Debug, Default)]
+pub struct Remove {
+    /// For the drain.
+    pub timeout: Duration,
+    pub delete_unmanaged_pods: bool,
+    pub ignore_disruption_budgets: bool,
+    pub powered_off: bool,
+    pub keep_node: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct RemoveFacts {
+    pub hostname: String,
+    pub target: Target,
+    /// Absent when etcd is external.
+    pub etcd: Fact<(EtcdAccess, Survey)>,
+    pub cluster: Fact<ClusterFacts>,
+    /// This run has drained the node. Pods that tolerate a cordon come back, so it cannot be seen.
+    pub drained: bool,
+}
+
+/// What the API says.
+#[derive(Clone, Debug)]
+pub struct ClusterFacts {
+    /// Through another node than the target, where one can be reached.
+    pub api: ApiAccess,
+    pub node: Option<Node>,
+    /// Its kubelet is in touch with the cluster, and so can finish evictions.
+    pub is_live: bool,
+    pub traces: Traces,
+    pub budgets: Vec<Budget>,
+    /// The addresses of the ready API servers.
+    pub ready_apis: BTreeSet<IpAddr>,
+    /// The cluster's endpoint, and the addresses that it stands for.
+    pub endpoint: Option<(HostPort, BTreeSet<IpAddr>)>,
+}
+
+/// What the cluster holds under a node's name, beside its Node.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Traces {
+    pub pods: Vec<Pod>,
+    pub has_lease: bool,
+    pub has_status_entry: bool,
+}
+
+impl RemoveFacts {
+    fn member(&self) -> Option<(&EtcdAccess, &Survey, &Probed)> {
+        let (access, survey) = self.etcd.known()?;
+        Some((access, survey, survey.member(self.target.member?)?))
+    }
+
+    fn node(&self) -> Option<(&ClusterFacts, &Node)> {
+        let cluster = self.cluster.known()?;
+        Some((cluster, cluster.node.as_ref()?))
+    }
+
+    fn is_control_plane(&self) -> bool {
+        self.member().is_some() || self.node().is_some_and(|(_, node)| node.is_control_plane())
+    }
+
+    fn is_live(&self) -> bool {
+        self.node().is_some_and(|(cluster, _)| cluster.is_live)
+    }
+
+    pub fn addresses(&self) -> BTreeSet<IpAddr> {
+        let of_node = self.node().into_iter().flat_map(|(_, node)| node.addresses.clone());
+        of_node.chain(self.member().and_then(|(.., probed)| probed.member.address())).collect()
+    }
+
+    pub fn label(&self) -> String {
+        let member = self.target.member.map(|id| id.to_string());
+        self.target.node.as_ref().map(ToString::to_string).or(member).unwrap_or_default()
+    }
+}
+
+/// From another machine.
+pub fn plan(remove: &Remove, facts: &RemoveFacts) -> Result<Plan, Refusal> {
+    let mut plan = Plan::default();
+    plan.warnings = check(remove, facts)?;
+    let drained = drain(&mut plan, remove, facts)?;
+    let left = remove_member(&mut plan, &drained, remove, facts);
+    if remove.keep_node {
+        plan.kept.extend(facts.node().map(|(_, node)| {
+            Kept::new(format!("the Node {}", node.name), "--keep-node was given")
+        }));
+    } else {
+        delete_node(&mut plan, &left, facts);
+    }
+    Ok(plan)
+}
+
+/// On the departing host, where the reset takes the place of removing the member.
+pub fn plan_here(
+    remove: &Remove,
+    facts: &RemoveFacts,
+    reset: &Reset,
+    host: &ResetFacts,
+) -> Result<Plan, Refusal> {
+    let mut plan = Plan::default();
+    let mut drained = After::START;
+    if reset::Evidence::saved(&host.stored).is_none() {
+        plan.warnings = check(remove, facts)?;
+        drained = drain(&mut plan, remove, facts)?;
+    }
+    if let Some(reason) = facts.cluster.why_unknown() {
+        // Going on would delete the credentials that deleting the Node takes.
+        let problem = Problem::new(format!("cannot reach the Kubernetes API: {reason}"));
+        return Err(problem.next("run this again; or clean only the host: kubetide reset").into());
+    }
+    reset::extend(&mut plan, &drained, reset, host, &|plan, cleaned| {
+        delete_node(plan, cleaned, facts)
+    })?;
+    Ok(plan)
+}
+
+/// After a failure: a node that stays in the cluster goes back to work.
+pub fn retreat(facts: &RemoveFacts) -> Plan {
+    let mut plan = Plan::default();
+    let has_left_etcd =
+        facts.target.member.is_some() && facts.etcd.is_known() && facts.member().is_none();
+    if let Some((cluster, node)) = facts.node()
+        && node.annotations.contains_key(CORDONED_ANNOTATION)
+        && !has_left_etcd
+    {
+        plan.then(
+            &After::START,
+            [Task::new(PHASE, cluster.api.on_node(&node.name, NodeStep::Uncordon))],
+        );
+    }
+    plan
+}
+
+/// Whether this look at etcd would let the removal go on. If not, it is worth a more patient one.
+pub fn may_remove(target: &Target, survey: &Survey) -> bool {
+    target.member.is_none_or(|id| quorum::check_removal(survey, id).is_ok())
+}
+
+fn check(remove: &Remove, facts: &RemoveFacts) -> Result<Vec<String>, Problem> {
+    let name = facts.label();
+    let is_worker =
+        facts.node().is_some() && !facts.is_control_plane() && facts.target.member.is_none();
+    if let Some(reason) = facts.etcd.why_unknown().filter(|_| !is_worker) {
+        return Err(Problem::new(format!(
+            "cannot tell whether {name} is an etcd member: {reason}"
+        ))
+        .next("run this on a control plane whose etcd is up"));
+    }
+    let is_member_up = facts.member().is_some_and(|(.., probed)| probed.health == Health::Healthy);
+    if let Some((_, survey)) = facts.etcd.known().filter(|_| !is_worker) {
+        quorum::check_quorum(survey)?;
+    }
+    if let Some(reason) = facts.cluster.why_unknown().filter(|_| !remove.keep_node || is_member_up)
+    {
+        return Err(Problem::new(format!("cannot reach the Kubernetes API: {reason}"))
+            .next("a dead etcd member alone can be removed without it, with --keep-node"));
+    }
+    if remove.keep_node && is_worker {
+        return Err(Problem::new(format!(
+            "{name} has no etcd member, so --keep-node leaves nothing to remove"
+        )));
+    }
+    let is_up = facts.is_live() || is_member_up;
+    if remove.powered_off && is_up {
+        return Err(Problem::new(format!(
+            "{name} is running, although --powered-off says otherwise"
+        ))
+        .next("check the name, or leave out --powered-off"));
+    }
+    let mut warnings = Vec::new();
+    if facts.is_control_plane() {
+        check_cluster_survives(facts, is_up)?;
+        warnings.extend(check_endpoint(facts, is_up)?);
+    }
+    if let Some((cluster, node)) =
+        facts.node().filter(|_| !facts.is_live() && !remove.powered_off && !remove.keep_node)
+    {
+        let pinned = pinned_work(node, &cluster.traces.pods);
+        if !pinned.is_empty() {
+            let keep = if facts.member().is_some() {
+                "; --keep-node removes only its etcd member"
+            } else {
+                ""
+            };
+            return Err(Problem::new(format!("{name} does not answer, but may still be running {}", some_of(pinned)))
+                .detail("deleting the Node would let them start elsewhere too, and two writers corrupt data")
+                .next(format!("make sure that it is off, then pass --powered-off{keep}")));
+        }
+    }
+    Ok(warnings)
+}
+
+fn check_cluster_survives(facts: &RemoveFacts, is_up: bool) -> Result<(), Problem> {
+    let last = || {
+        Problem::new(format!("{} is the cluster's last working control plane", facts.label()))
+            .next("join another control plane first; to end the cluster, run on that host: kubetide reset")
+    };
+    let survey = facts.etcd.known().map(|(_, survey)| survey);
+    if let Some((_, survey, probed)) = facts.member() {
+        if probed.member.learner {
+            return Ok(());
+        }
+        if survey.voters().count() == 1 {
+            return Err(last().details(quorum::roster(survey)));
+        }
+        // Whoever holds the lock is changing the very numbers that a refusal would rest on.
+        if matches!(survey.lock, LockState::Taken(_)) {
+            return Ok(());
+        }
+        quorum::check_removal(survey, probed.member.id)?;
+    }
+    let own = facts.addresses();
+    let has_healthy_voter = |address: &IpAddr| {
+        let is_there =
+            |probed: &Probed| probed.member.address().is_none_or(|other| other == *address);
+        survey.is_none_or(|survey| {
+            survey.members.iter().any(|probed| probed.is_healthy_voter() && is_there(probed))
+        })
+    };
+    let ready = facts.cluster.known().map(|cluster| &cluster.ready_apis);
+    if is_up && !ready.is_some_and(|ready| ready.difference(&own).any(has_healthy_voter)) {
+        return Err(last().detail("no other has both a ready API server and a healthy etcd member"));
+    }
+    Ok(())
+}
+
+fn check_endpoint(facts: &RemoveFacts, is_up: bool) -> Result<Option<String>, Problem> {
+    let Some((endpoint, addresses)) =
+        facts.cluster.known().and_then(|cluster| cluster.endpoint.as_ref())
+    else {
+        return Ok(None);
+    };
+    if addresses.is_empty() || !addresses.is_subset(&facts.addresses()) {
+        return Ok(None);
+    }
+    let text = format!("the cluster's endpoint, {endpoint}, is the address of {}", facts.label());
+    if is_up {
+        return Err(Problem::new(text)
+            .detail("every worker and every kubeconfig would lose the API")
+            .next("move the endpoint to another control plane or a load balancer first"));
+    }
+    Ok(Some(format!(
+        "{text}: it must move to another control plane before workers can reach the API"
+    )))
+}
+
+fn drain(plan: &mut Plan, remove: &Remove, facts: &RemoveFacts) -> Result<After, Refusal> {
+    let Some((cluster, node)) =
+        facts.node().filter(|_| facts.is_live() && !facts.drained && !remove.keep_node)
+    else {
+        return Ok(After::START);
+    };
+    plan.warnings.extend(drain::predict(remove, &cluster.traces.pods, &cluster.budgets)?);
+    let on_node = |step| Task::new(PHASE, cluster.api.on_node(&node.name, step));
+    let handed_over = plan.then(&After::START, hand_over(facts));
+    let cordoned =
+        plan.then(&handed_over, (!node.unschedulable).then(|| on_node(NodeStep::Cordon)));
+    if !node.unschedulable {
+        // The list of pods is final only now.
+        plan.look_again();
+    }
+    let (pods, staying): (Vec<_>, Vec<_>) =
+        cluster.traces.pods.iter().cloned().partition(Pod::is_evictable);
+    let volumes_staying = staying.iter().map(|pod| pod.volume_claims).sum();
+    let is_empty = pods.is_empty() && node.attached_volumes.len() <= volumes_staying;
+    let step = NodeStep::Drain {
+        pods,
+        volumes_staying,
+        ignore_budgets: remove.ignore_disruption_budgets,
+        limit: remove.timeout,
+    };
+    let drained = plan.then(&cordoned, (!is_empty).then(|| on_node(step)));
+    plan.look_again();
+    Ok(drained)
+}
+
+fn hand_over(facts: &RemoveFacts) -> Option<Task> {
+    let (access, survey, probed) = facts.member()?;
+    let from = probed.member.id;
+    (survey.leader == Some(from))
+        .then(|| Task::new(PHASE, access.step(EtcdStep::MoveLeadership { from })))
+}
+
+/// The lock is taken only after the drain, which may be long, and the checks are made again under it.
+fn remove_member(plan: &mut Plan, after: &After, remove: &Remove, facts: &RemoveFacts) -> After {
+    let Some((access, survey, probed)) = facts.member() else { return after.clone() };
+    let Probed { member, health } = probed;
+    let mut done = after.clone();
+    if survey.lock != LockState::Ours {
+        done = plan.then(
+            &done,
+            [Task::new(PHASE, access.lock(&facts.hostname, format!("remove {}", member.label())))],
+        );
+        plan.look_again();
+    }
+    let is_down = *health != Health::Healthy;
+    let snapshot = Task::new(PHASE, access.step(EtcdStep::SaveSnapshot));
+    done = plan.then(&done, (is_down && !member.learner).then_some(snapshot));
+    if let Some((cluster, node)) = facts
+        .node()
+        .filter(|(_, node)| !remove.keep_node && !node.annotations.contains_key(MEMBER_ANNOTATION))
+    {
+        done = plan.then(
+            &done,
+            [Task::new(PHASE, cluster.api.on_node(&node.name, NodeStep::NoteMember(member.id)))],
+        );
+    }
+    // A node that was taken for dead was not drained.
+    let only_if =
+        if is_down && !facts.is_live() { Condition::StillDown } else { Condition::Always };
+    done = plan.then(&done, [Task::new(PHASE, access.remove(member, only_if))]);
+    plan.then(&done, [Task::new(PHASE, access.step(EtcdStep::Unlock))])
+}
+
+fn delete_node(plan: &mut Plan, after: &After, facts: &RemoveFacts) -> After {
+    match (facts.cluster.known(), &facts.target.node) {
+        (Some(cluster), Some(name)) => {
+            forget_node(plan, after, &cluster.api, name, cluster.node.is_some(), &cluster.traces)
+        }
+        _ => after.clone(),
+    }
+}
+
+/// The Node goes before its pods and Lease, which a DaemonSet or a kubelet would else make again.
+pub(super) fn forget_node(
+    plan: &mut Plan,
+    after: &After,
+    api: &ApiAccess,
+    name: &NodeName,
+    exists: bool,
+    traces: &Traces,
+) -> After {
+    let steps = [
+        (traces.has_status_entry, NodeStep::DeleteStatusEntry),
+        (exists, NodeStep::Delete),
+        (exists || traces.has_lease || !traces.pods.is_empty(), NodeStep::DeleteRemains),
+    ];
+    steps.into_iter().fold(after.clone(), |done, (is_needed, step)| {
+        plan.then(&done, is_needed.then(|| Task::new(PHASE, api.on_node(name, step))))
+    })
+}

@@ -1,0 +1,60 @@
+//! Steps that take a Node out of the cluster.
+
+use std::time::Duration;
+
+use super::Summary;
+use crate::facts::Pod;
+use crate::names::NodeName;
+use crate::words::{count, some_of};
+
+/// On a Node that `remove` cordoned, so that it never uncordons one that someone else did.
+pub const CORDONED_ANNOTATION: &str = "kubetide.dev/cordoned";
+/// On a Node whose etcd member is about to go. It holds the member's ID, by which a second run can
+/// still find the Node.
+pub const MEMBER_ANNOTATION: &str = "kubetide.dev/removing-member";
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum NodeStep {
+    Cordon,
+    Uncordon,
+    NoteMember(crate::etcd::MemberId),
+    /// Waits until the pods are gone and at most `volumes_staying` volumes are attached.
+    Drain {
+        pods: Vec<Pod>,
+        ignore_budgets: bool,
+        volumes_staying: usize,
+        limit: Duration,
+    },
+    /// Takes the node out of the `ClusterStatus` that kubeadm kept until 1.22.
+    DeleteStatusEntry,
+    Delete,
+    /// Deletes the node's Lease, and the pod objects that no kubelet will ever confirm.
+    DeleteRemains,
+}
+
+impl NodeStep {
+    pub(super) fn summary(&self, node: &NodeName) -> Summary {
+        let destroys =
+            |kind, text: String| Summary::destroys(kind, format!("the Node {node}"), text);
+        match self {
+            Self::Cordon => Summary::changes("cordon", format!("cordon {node}")),
+            Self::Uncordon => Summary::changes("uncordon", format!("uncordon {node}")),
+            Self::NoteMember(_) => {
+                Summary::changes("note-member", format!("note on {node} which etcd member it had"))
+            }
+            Self::Drain { pods, .. } => destroys(
+                "drain",
+                format!("evict {} from {node}: {}", count(pods.len(), "pod"), some_of(pods)),
+            ),
+            Self::DeleteStatusEntry => destroys(
+                "delete-status-entry",
+                format!("take {node} out of kubeadm-config's ClusterStatus"),
+            ),
+            Self::Delete => destroys("delete-node", format!("delete the Node {node}")),
+            Self::DeleteRemains => destroys(
+                "delete-node-remains",
+                format!("delete the Lease and the remaining pods of {node}"),
+            ),
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! `kubetide remove`.
+
+use std::cell::OnceCell;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use kubetide_core::config::{ResetConfig, ResetFlags};
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::remove::{self, Remove, RemoveFacts};
+use kubetide_core::planner::reset::{Evidence, Reset, ResetFacts};
+use kubetide_core::step::{NodeStep, Step};
+use kubetide_core::{Problem, paths};
+use kubetide_drivers::host_lock::HostLock;
+use kubetide_drivers::{machine, network};
+use serde_json::json;
+
+use super::input::{self, parse_duration};
+use super::reset::parse_grace_period;
+use crate::engine::{self, Mode, Operation, Outcome};
+use crate::execute::Executor;
+use crate::failure::Failure;
+use crate::observe::remove::Lookout;
+use crate::observe::{self, admin};
+use crate::output::Progress;
+use crate::output::report::{self, Format};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A node's name, its exact address, or its etcd member ID
+    node: String,
+    /// Do not ask; this overrides nothing else
+    #[arg(short, long)]
+    yes: bool,
+    /// How long the drain may take
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
+    timeout: Duration,
+    /// Evict pods that no controller will start again
+    #[arg(long)]
+    delete_unmanaged_pods: bool,
+    /// Delete pods whatever their disruption budgets say
+    #[arg(long)]
+    ignore_disruption_budgets: bool,
+    /// The host is off, so its StatefulSet pods and volumes may start elsewhere
+    #[arg(long)]
+    powered_off: bool,
+    /// Remove only the etcd member
+    #[arg(long)]
+    keep_node: bool,
+    /// On the departing host: the longest that a pod which is not evicted may take to stop
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_grace_period)]
+    grace_period: Duration,
+    /// An admin kubeconfig [default: $KUBECONFIG, ~/.kube/config, /etc/kubernetes/admin.conf]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Show what would be done, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// The form of the result
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    output: Format,
+}
+
+pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
+    let mode = match (args.dry_run, args.yes) {
+        (true, _) => Mode::DryRun,
+        (false, true) => Mode::Go,
+        (false, false) => Mode::Ask,
+    };
+    let Args {
+        timeout,
+        delete_unmanaged_pods,
+        ignore_disruption_budgets,
+        powered_off,
+        keep_node,
+        grace_period,
+        ..
+    } = args;
+    let config = input::resolved(
+        ResetConfig::resolve(None, &ResetFlags::default(), &Default::default()),
+        progress,
+    )?;
+    let reset = Reset { config, grace_period, destroy_cluster: false, abandon_etcd: false };
+    let kubeconfig = match admin::kubeconfig(args.kubeconfig.as_deref()) {
+        Ok(path) => path,
+        // The credentials go last, so only the end of this host's reset can be left to do.
+        Err(_) if is_being_reset() && is_named(&args.node).await => {
+            return super::reset::perform(
+                reset,
+                paths::ADMIN_CONF.into(),
+                mode,
+                args.output,
+                progress,
+            )
+            .await;
+        }
+        Err(problem) => return Err(Failure::usage(problem)),
+    };
+    let operation = Removal {
+        remove: Remove {
+            timeout,
+            delete_unmanaged_pods,
+            ignore_disruption_budgets,
+            powered_off,
+            keep_node,
+        },
+        lookout: Lookout::new(args.node.clone(), kubeconfig.clone()),
+        here: OnceCell::new(),
+        kubeconfig,
+        reset,
+        mode,
+    };
+    let outcome = engine::run(&operation, mode, progress).await?;
+    let text = format!("{}{}", report::account(&outcome), conclusion(&args, &outcome));
+    let target = &outcome.facts.0.target;
+    Ok(report::print(
+        &outcome,
+        args.output,
+        progress,
+        &text,
+        json!({"node": target.node, "member": target.member}),
+    )?)
+}
+
+fn is_being_reset() -> bool {
+    observe::stored(Path::new(paths::DEFAULT_CA_CERT))
+        .is_ok_and(|(stored, _)| Evidence::saved(&stored).is_some())
+}
+
+async fn is_named(word: &str) -> bool {
+    matches!(observe::reset::own_identity().await, Ok(Some((name, _))) if name.as_str() == word)
+}
+
+fn conclusion(args: &Args, outcome: &Outcome<Facts>) -> String {
+    let (facts, host) = &outcome.facts;
+    let name = facts.label();
+    match (outcome.log.changed, host) {
+        (false, _) if args.keep_node => {
+            format!("etcd has no member {}. Nothing was changed.", args.node)
+        }
+        (false, _) => {
+            format!("The cluster has no node or etcd member {}. Nothing was changed.", args.node)
+        }
+        (true, Some(_)) => {
+            format!("{name} has left the cluster, and this host is reset and checked.")
+        }
+        (true, None) if args.keep_node => format!("{name} has left etcd."),
+        (true, None) => format!(
+            "{name} has left the cluster. Its host keeps its credentials, and may register again,\nuntil you run there: kubetide reset"
+        ),
+    }
+}
+
+/// The cluster's, and on the departing host also that host's.
+type Facts = (RemoveFacts, Option<ResetFacts>);
+
+struct Removal {
+    remove: Remove,
+    reset: Reset,
+    kubeconfig: PathBuf,
+    lookout: Lookout,
+    mode: Mode,
+    /// Set at the first look. On the departing host, it holds that host's lock.
+    here: OnceCell<Option<Option<HostLock>>>,
+}
+
+impl Operation for Removal {
+    type Facts = Facts;
+    const RETREATS: bool = true;
+
+    async fn observe(&self, executor: &Executor<'_>) -> Result<Facts, Failure> {
+        let is_here = self.here.get().is_some_and(Option::is_some);
+        let mut facts = if is_here && !self.kubeconfig.exists() {
+            // The reset has deleted it, and does so only once the cluster's half is done.
+            self.lookout.nothing_left()
+        } else {
+            self.lookout.observe(executor.lease(), executor.progress).await?
+        };
+        facts.drained =
+            executor.has_done(|step| matches!(step, Step::Node(.., NodeStep::Drain { .. })));
+        if self.here.get().is_none() {
+            let lock = if self.is_this_host(&facts).await? {
+                Some(input::claim_host("remove", self.mode, &[])?)
+            } else {
+                None
+            };
+            self.here.get_or_init(|| lock);
+        }
+        match self.here.get() {
+            Some(Some(_)) => Ok((
+                facts,
+                Some(
+                    observe::reset::observe(&self.reset, &self.kubeconfig, executor.lease())
+                        .await?,
+                ),
+            )),
+            _ => Ok((facts, None)),
+        }
+    }
+
+    fn plan(&self, (facts, host): &Facts) -> Result<Plan, Refusal> {
+        match host {
+            Some(host) => remove::plan_here(&self.remove, facts, &self.reset, host),
+            None => remove::plan(&self.remove, facts),
+        }
+    }
+
+    fn retreat(&self, (facts, host): &Facts) -> Plan {
+        let has_begun_reset =
+            host.as_ref().is_some_and(|host| Evidence::saved(&host.stored).is_some());
+        if has_begun_reset { Plan::default() } else { remove::retreat(facts) }
+    }
+}
+
+impl Removal {
+    /// It must be of the same cluster, and its kubelet must have the node's name and, where the
+    /// cluster still knows one, its address: two hosts may share a name, and networks an address.
+    async fn is_this_host(&self, facts: &RemoveFacts) -> Result<bool, Problem> {
+        if self.remove.keep_node || !machine::is_root() {
+            return Ok(false);
+        }
+        let Some((name, ca_file)) = observe::reset::own_identity().await? else { return Ok(false) };
+        let (addresses, own) = (facts.addresses(), network::addresses().await?);
+        Ok(facts.target.node == Some(name)
+            && (self.lookout.trusts(&ca_file) || is_being_reset() && !ca_file.exists())
+            && (addresses.is_empty() || own.iter().any(|address| addresses.contains(address))))
+    }
+}

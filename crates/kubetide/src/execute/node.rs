@@ -1,0 +1,154 @@
+//! Steps that take a Node out of the cluster.
+
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use kubetide_core::facts::{Node, Pod};
+use kubetide_core::names::NodeName;
+use kubetide_core::render::objects::{KUBEADM_CONFIG, Kind, ObjectRef};
+use kubetide_core::step::{ApiAccess, CORDONED_ANNOTATION, MEMBER_ANNOTATION, NodeStep};
+use kubetide_core::words::{count, some_of};
+use kubetide_core::{Problem, yaml};
+use kubetide_drivers::api::{Api, ApiError};
+use serde_json::{Value, json};
+
+use crate::observe::nodes;
+use crate::output::Activity;
+use crate::wait::{self, NotYet, because};
+
+/// Requests at a time, so that a full node does not open hundreds of connections.
+const PARALLEL: usize = 16;
+
+pub async fn perform(
+    access: &ApiAccess,
+    name: &NodeName,
+    step: &NodeStep,
+    patience: Duration,
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
+    let api = Api::connect(access).await?;
+    let node = ObjectRef::cluster(Kind::Node, name.as_str());
+    let cordon = |on: Option<bool>| json!({"metadata": {"annotations": {CORDONED_ANNOTATION: on.map(|_| "true")}}, "spec": {"unschedulable": on}});
+    let attempt = async || match step {
+        NodeStep::Cordon => patch_if_there(&api, &node, cordon(Some(true))).await,
+        NodeStep::Uncordon => patch_if_there(&api, &node, cordon(None)).await,
+        NodeStep::NoteMember(id) => {
+            patch_if_there(
+                &api,
+                &node,
+                json!({"metadata": {"annotations": {MEMBER_ANNOTATION: id}}}),
+            )
+            .await
+        }
+        NodeStep::Drain { pods, ignore_budgets, volumes_staying, .. } => {
+            evict(&api, name, pods, *ignore_budgets).await?;
+            match api
+                .get(&node)
+                .await?
+                .as_ref()
+                .and_then(Node::from_object)
+                .map(|node| node.attached_volumes)
+            {
+                Some(volumes) if volumes.len() > *volumes_staying => {
+                    because(format!("still attached: {}", some_of(volumes)))
+                }
+                _ => Ok(()),
+            }
+        }
+        NodeStep::DeleteStatusEntry => delete_status_entry(&api, name).await,
+        NodeStep::Delete => Ok(api.delete(&node, None).await?),
+        NodeStep::DeleteRemains => delete_remains(&api, name).await,
+    };
+    match step {
+        NodeStep::Drain { limit, .. } => {
+            let next = "free those pods, or pass a longer --timeout or --ignore-disruption-budgets";
+            wait::until(activity, *limit, attempt).await.map_err(|problem| problem.next(next))
+        }
+        _ => wait::until(activity, patience, attempt).await,
+    }
+}
+
+async fn patch_if_there(api: &Api, object: &ObjectRef, patch: Value) -> Result<(), NotYet> {
+    match api.patch(object, &patch).await {
+        Err(error) if !error.is(404) => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Asks again for each of `pods` that is still there, and succeeds once none is.
+async fn evict(
+    api: &Api,
+    node: &NodeName,
+    pods: &[Pod],
+    ignore_budgets: bool,
+) -> Result<(), NotYet> {
+    let mut left = nodes::pod_objects(api, node).await?;
+    left.retain(|(_, pod)| pods.iter().any(|planned| planned.uid == pod.uid));
+    let unasked =
+        left.iter().filter(|(object, _)| object["metadata"]["deletionTimestamp"].is_null());
+    let ask = async |(_, pod): &(Value, Pod)| {
+        let (reference, options) = (reference(pod), json!({"preconditions": {"uid": pod.uid}}));
+        let answer = if ignore_budgets {
+            api.delete(&reference, Some(&options)).await
+        } else {
+            let metadata = json!({"namespace": pod.namespace, "name": pod.name});
+            let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": options});
+            api.post(&format!("{}/eviction", reference.url_path()), &eviction).await.map(drop)
+        };
+        match answer {
+            Err(ApiError::Rejected { status, message, .. }) if status == 429 => {
+                Ok(Some(format!("{pod}: {message}")))
+            }
+            other => unless_replaced(other).map(|()| None),
+        }
+    };
+    let refusals: Vec<_> = stream::iter(unasked).map(ask).buffered(PARALLEL).try_collect().await?;
+    match refusals.into_iter().flatten().next() {
+        Some(refusal) => because(refusal),
+        None if left.is_empty() => Ok(()),
+        None => because(format!(
+            "{} still ending: {}",
+            count(left.len(), "pod"),
+            some_of(left.iter().map(|(_, pod)| pod))
+        )),
+    }
+}
+
+async fn delete_remains(api: &Api, node: &NodeName) -> Result<(), NotYet> {
+    api.delete(&nodes::lease(node), None).await?;
+    let pods = nodes::pod_objects(api, node).await?;
+    let delete = async |(_, pod): &(Value, Pod)| {
+        let options = json!({"gracePeriodSeconds": 0, "preconditions": {"uid": pod.uid}});
+        unless_replaced(api.delete(&reference(pod), Some(&options)).await)
+    };
+    Ok(stream::iter(&pods).map(delete).buffered(PARALLEL).try_collect().await?)
+}
+
+/// A pod that is gone, or whose name another has taken, needs nothing more.
+fn unless_replaced(answer: Result<(), ApiError>) -> Result<(), ApiError> {
+    answer.or_else(|error| if error.is(404) || error.is(409) { Ok(()) } else { Err(error) })
+}
+
+fn reference(pod: &Pod) -> ObjectRef {
+    ObjectRef::namespaced(Kind::Pod, &pod.namespace, &pod.name)
+}
+
+async fn delete_status_entry(api: &Api, node: &NodeName) -> Result<(), NotYet> {
+    let reference = ObjectRef::system(Kind::ConfigMap, KUBEADM_CONFIG);
+    let Some(map) = api.get(&reference).await? else { return Ok(()) };
+    let mut status = nodes::document(&map, "ClusterStatus");
+    if status
+        .get_mut("apiEndpoints")
+        .and_then(|entries| entries.as_object_mut()?.remove(node.as_str()))
+        .is_none()
+    {
+        return Ok(());
+    }
+    let unchanged_since = json!({"resourceVersion": map["metadata"]["resourceVersion"]});
+    patch_if_there(
+        api,
+        &reference,
+        json!({"metadata": unchanged_since, "data": {"ClusterStatus": yaml::to_string(&status)}}),
+    )
+    .await
+}

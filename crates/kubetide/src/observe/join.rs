@@ -1,0 +1,155 @@
+//! The facts that `join` plans from.
+
+use std::path::{Path, PathBuf};
+
+use kubetide_core::config::JoinConfig;
+use kubetide_core::kubeconfig::Kubeconfig;
+use kubetide_core::names::CaPin;
+use kubetide_core::paths;
+use kubetide_core::planner::join::{self, Discovered, JoinFacts};
+use kubetide_core::planner::setup::SetupFacts;
+use kubetide_core::render::ControlPlaneNode;
+use kubetide_core::render::manifests::Component;
+use kubetide_core::step::ApiAccess;
+use kubetide_drivers::etcd::LeaseId;
+
+use super::discovery::{Seeker, embed_files};
+use super::membership::Credentials;
+use super::{read_files, setup};
+use crate::failure::Failure;
+use crate::output::Activity;
+
+/// What discovery yields.
+pub struct Found {
+    pins: Vec<CaPin>,
+    cluster: Option<Discovered>,
+    /// For a control plane.
+    credentials: Option<Credentials>,
+}
+
+impl Found {
+    /// A host that has got far enough no longer needs the token, which may have expired.
+    pub async fn discover(
+        config: &JoinConfig,
+        host: &SetupFacts,
+        activity: &Activity<'_>,
+    ) -> Result<Self, Failure> {
+        let seeker = Seeker { config, activity };
+        let own = own_way_in(&seeker, host)?;
+        let mut pins = None;
+        if own.is_some() || host.stored.is_finished() {
+            let asked = seeker.pins().await?;
+            if host.stored.is_finished()
+                || !host.membership.ca.iter().any(|pin| asked.contains(pin))
+            {
+                return Ok(Self { pins: asked, cluster: None, credentials: None });
+            }
+            pins = Some(asked);
+        }
+        let way_in = if let Some(own) = own { own } else { seeker.find().await? };
+        let cluster = seeker.describe(way_in).await?;
+        let mut credentials = None;
+        if config.control_plane.is_some() {
+            let paths = kubetide_core::render::certs::shared_files(&cluster.config)
+                .into_iter()
+                .map(|(_, path)| path);
+            join::check_has_endpoint(&cluster.config).map_err(Failure::refused)?;
+            join::check_shared_files(&cluster.config, &read_files(paths)?, &cluster.shared)
+                .map_err(Failure::refused)?;
+            credentials = Some(Credentials::new(&cluster).map_err(Failure::refused)?);
+        }
+        Ok(Self {
+            pins: pins.unwrap_or_else(|| cluster.pins.clone()),
+            cluster: Some(cluster),
+            credentials,
+        })
+    }
+
+    pub fn ca_file(&self, config: &JoinConfig) -> PathBuf {
+        self.cluster
+            .as_ref()
+            .map_or(config.ca_cert_path.clone(), |cluster| join::ca_file(config, &cluster.config))
+    }
+
+    pub async fn observe(
+        &self,
+        config: &JoinConfig,
+        host: SetupFacts,
+        lease: Option<LeaseId>,
+    ) -> Result<JoinFacts, Failure> {
+        let mut facts = JoinFacts {
+            setup: host,
+            cluster: self.cluster.clone(),
+            pins: self.pins.clone(),
+            etcd: None,
+        };
+        let access = match (&self.cluster, &self.credentials) {
+            (Some(cluster), _) if facts.setup.is_fresh() => {
+                ApiAccess::text(cluster.bootstrap.clone())
+            }
+            (_, Some(credentials)) => credentials.admin.clone(),
+            (Some(cluster), None) if kubelets_own(&facts.setup).is_none() => {
+                ApiAccess::text(cluster.bootstrap.clone())
+            }
+            _ => ApiAccess::file(paths::KUBELET_CONF),
+        };
+        facts.setup.node = super::node(&access, &config.node.name).await;
+        let Some(cluster) = &self.cluster else { return Ok(facts) };
+        setup::add_node(&mut facts.setup, &cluster.config, &cluster.kubelet).await;
+
+        let Some((plane, credentials)) =
+            config.control_plane.as_ref().zip(self.credentials.as_ref())
+        else {
+            return Ok(facts);
+        };
+        let host = facts.setup.profile.clone();
+        let node = ControlPlaneNode {
+            cluster: &cluster.config,
+            node: &config.node,
+            api: plane.api,
+            timeouts: &config.timeouts,
+            host: &host,
+        };
+        setup::add_control_plane(&mut facts.setup, &node).await?;
+        let is_resuming = !facts.setup.is_fresh();
+        if is_resuming
+            && super::ready_api(&ApiAccess::file(paths::ADMIN_CONF).at(plane.api)).await.is_ok()
+        {
+            facts.setup.healthy.insert(Component::ApiServer.name());
+        }
+        // The planner refuses a host with another cluster's CA, whose credentials would only fail here.
+        let own_ca = &facts.setup.membership.ca;
+        let is_same_cluster = own_ca.is_empty() || own_ca.iter().any(|pin| self.pins.contains(pin));
+        if let Some(local) = cluster.config.etcd.local().filter(|_| is_same_cluster) {
+            facts.etcd = Some(
+                credentials
+                    .observe(cluster, local, &config.node.cri_socket, is_resuming, lease)
+                    .await?,
+            );
+        }
+        Ok(facts)
+    }
+}
+
+/// A credential that an unfinished join has already put on this host.
+fn own_way_in(seeker: &Seeker, host: &SetupFacts) -> Result<Option<Kubeconfig>, Failure> {
+    let Some(record) = host.stored.record.as_ref().filter(|_| !host.stored.is_finished()) else {
+        return Ok(None);
+    };
+    if seeker.config.control_plane.is_none() {
+        return Ok(kubelets_own(host));
+    }
+    // A control plane's kubelet talks to an API server that may not be up yet.
+    let has_ca = record.ca_file.exists() && record.ca_file.with_extension("key").exists();
+    let endpoint = seeker.given_endpoint().filter(|_| has_ca);
+    endpoint.map(|endpoint| seeker.by_own_ca(endpoint, &record.ca_file)).transpose()
+}
+
+/// The kubelet writes its kubeconfig first, and gets the certificate that it names afterwards.
+fn kubelets_own(host: &SetupFacts) -> Option<Kubeconfig> {
+    embed_files(
+        Kubeconfig::parse(host.files.get(paths::KUBELET_CONF)?).ok()?,
+        Path::new(paths::KUBELET_CONF),
+    )
+    .ok()
+}

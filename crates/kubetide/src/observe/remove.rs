@@ -1,0 +1,367 @@
+//! The facts that `remove` plans from.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures::future::join_all;
+use kubetide_core::config::DEFAULT_BIND_PORT;
+use kubetide_core::etcd::{EtcdUrl, Health, Survey};
+use kubetide_core::facts::{Budget, Node, PairPaths};
+use kubetide_core::names::{Host, HostPort};
+use kubetide_core::planner::remove::{self, ClusterFacts, RemoveFacts, Target};
+use kubetide_core::planner::reset::EtcdFacts;
+use kubetide_core::render::manifests::StaticPod;
+use kubetide_core::render::objects::{CLUSTER_INFO, KUBE_PUBLIC, KUBE_SYSTEM, Kind, ObjectRef};
+use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential, EtcdPod};
+use kubetide_core::{Fact, Problem};
+use kubetide_drivers::api::{Api, ApiError};
+use kubetide_drivers::etcd::{self, Etcd, LeaseId};
+use kubetide_drivers::machine;
+use serde_json::Value;
+
+use super::etcd::survey_until;
+use super::nodes::{self, Roster};
+use super::{GLANCE, admin, patiently, ready_api};
+use crate::failure::Failure;
+use crate::output::{Activity, Progress};
+use crate::wait::{self, because};
+
+/// A live kubelet renews its Lease every ten seconds.
+const RENEWAL_WAIT: Duration = Duration::from_secs(13);
+
+/// Looks for one node, and remembers what the first look settled.
+pub struct Lookout {
+    word: String,
+    kubeconfig: PathBuf,
+    /// As parts of it go, the operator's word may no longer lead to the rest.
+    target: RefCell<Option<Target>>,
+    is_live: Cell<Option<bool>>,
+    survivor: RefCell<Option<ApiAccess>>,
+    etcd_pod: RefCell<Option<EtcdPod>>,
+}
+
+/// The API's view, before the target is known.
+struct Overview {
+    access: ApiAccess,
+    api: Api,
+    roster: Roster,
+    /// The stored ClusterConfiguration.
+    config: Value,
+}
+
+impl Lookout {
+    pub fn new(word: String, kubeconfig: PathBuf) -> Self {
+        Self {
+            word,
+            kubeconfig,
+            target: RefCell::default(),
+            is_live: Cell::default(),
+            survivor: RefCell::default(),
+            etcd_pod: RefCell::default(),
+        }
+    }
+
+    pub async fn observe(
+        &self,
+        lease: Option<LeaseId>,
+        progress: &Progress,
+    ) -> Result<RemoveFacts, Failure> {
+        let overview = self.overview().await;
+        let (etcd, ready) = tokio::join!(self.etcd(overview.as_ref().ok(), lease), async {
+            if let Ok(overview) = &overview { self.ready_apis(overview).await } else { Vec::new() }
+        });
+        let survey = etcd.known().map(|(_, survey)| survey);
+        let nodes = overview.as_ref().map_or(&[][..], |overview| &overview.roster.nodes);
+        let known = self.target.borrow().clone();
+        let target =
+            known.map_or_else(|| self.resolve(nodes, survey), Ok).map_err(Failure::refused)?;
+        self.target.replace(Some(target.clone()));
+
+        let is_member_down = target
+            .member
+            .and_then(|id| survey?.member(id))
+            .is_some_and(|probed| probed.health != Health::Healthy);
+        let cluster = match &overview {
+            Ok(overview) => Fact::from_result(
+                self.cluster(overview, &target, &ready, is_member_down, progress).await,
+            ),
+            Err(problem) => Fact::Unknown(problem.summary.clone()),
+        };
+        Ok(RemoveFacts { hostname: machine::hostname(), target, etcd, cluster, drained: false })
+    }
+
+    pub fn nothing_left(&self) -> RemoveFacts {
+        RemoveFacts {
+            target: self.target.borrow().clone().unwrap_or_default(),
+            ..RemoveFacts::default()
+        }
+    }
+
+    fn resolve(&self, nodes: &[Node], survey: Option<&Survey>) -> Result<Target, Problem> {
+        let members: Vec<_> = survey
+            .iter()
+            .flat_map(|survey| &survey.members)
+            .map(|probed| probed.member.clone())
+            .collect();
+        remove::resolve(&self.word, nodes, &members)
+    }
+
+    async fn overview(&self) -> Result<Overview, Problem> {
+        let survivor = self.survivor.borrow().clone();
+        let access = match survivor {
+            Some(access) if ready_api(&access).await.is_ok() => access,
+            _ => admin::access(&self.kubeconfig).await?,
+        };
+        let api = Api::connect(&access).await?;
+        let (roster, map) =
+            patiently(async || tokio::try_join!(Roster::of_all(&api), nodes::kubeadm_config(&api)))
+                .await?;
+        Ok(Overview { access, api, roster, config: nodes::document(&map, "ClusterConfiguration") })
+    }
+
+    /// The ready API servers, and the way to each that can be reached by its own address. From
+    /// outside the nodes' network none can, and then their Nodes' state has to do.
+    async fn ready_apis(&self, overview: &Overview) -> Vec<(IpAddr, Option<ApiAccess>)> {
+        let listed = admin::api_servers(&overview.api).await.unwrap_or_default();
+        let probe = async |address: &SocketAddr| {
+            let access = ApiAccess::file(&self.kubeconfig).at(*address);
+            let answer = tokio::time::timeout(super::etcd::BRISK, ready_api(&access)).await;
+            matches!(answer, Ok(Ok(_))).then(|| (address.ip(), Some(access)))
+        };
+        let reached: Vec<_> =
+            join_all(listed.iter().map(probe)).await.into_iter().flatten().collect();
+        if !reached.is_empty() {
+            return reached;
+        }
+        let is_ready = |address: &IpAddr| {
+            overview.roster.nodes.iter().any(|node| node.ready && node.addresses.contains(address))
+        };
+        listed.iter().map(SocketAddr::ip).filter(is_ready).map(|address| (address, None)).collect()
+    }
+
+    async fn cluster(
+        &self,
+        overview: &Overview,
+        target: &Target,
+        ready: &[(IpAddr, Option<ApiAccess>)],
+        is_member_down: bool,
+        progress: &Progress,
+    ) -> Result<ClusterFacts, Problem> {
+        let Overview { api, roster, .. } = overview;
+        let node = roster.nodes.iter().find(|node| Some(&node.name) == target.node.as_ref());
+        let is_own = |address: &IpAddr| node.is_some_and(|node| node.addresses.contains(address));
+        let survivor = ready
+            .iter()
+            .filter(|(address, _)| !is_own(address))
+            .find_map(|(_, access)| access.clone());
+        let access =
+            self.survivor.borrow_mut().insert(survivor.unwrap_or(overview.access.clone())).clone();
+
+        let is_live = match (self.is_live.get(), node) {
+            (Some(known), _) => known,
+            (None, None) => false,
+            (None, Some(node)) => {
+                let has_api =
+                    !node.is_control_plane() || ready.iter().any(|(address, _)| is_own(address));
+                let check = async |activity: &Activity<'_>| {
+                    is_live(api, node, has_api, is_member_down, activity).await
+                };
+                progress
+                    .step(
+                        "check-node",
+                        "remove",
+                        format!("see whether {} is alive", node.name),
+                        check,
+                    )
+                    .await?
+            }
+        };
+        self.is_live.set(Some(is_live));
+        let (traces, budgets, endpoint) = patiently(async || {
+            let traces = async {
+                if let Some(name) = &target.node {
+                    nodes::traces(api, name).await
+                } else {
+                    Ok(Default::default())
+                }
+            };
+            tokio::try_join!(
+                traces,
+                api.list_as("/apis/policy/v1/poddisruptionbudgets", Budget::from_object),
+                endpoint(overview)
+            )
+        })
+        .await?;
+        let ready_apis = ready.iter().map(|(address, _)| *address).collect();
+        Ok(ClusterFacts {
+            api: access,
+            node: node.cloned(),
+            is_live,
+            traces,
+            budgets,
+            ready_apis,
+            endpoint,
+        })
+    }
+
+    async fn etcd(
+        &self,
+        overview: Option<&Overview>,
+        lease: Option<LeaseId>,
+    ) -> Fact<(EtcdAccess, Survey)> {
+        if overview.is_some_and(|overview| overview.config["etcd"]["external"].is_object()) {
+            return Fact::Absent;
+        }
+        let look = async {
+            let mut access = match (self.local_etcd().await, overview) {
+                (Some(access), _) => access,
+                (None, Some(overview)) => self.through_pod(overview).await?,
+                (None, None) => {
+                    return Err(Problem::new(
+                        "this machine has no etcd keys, and the API does not answer",
+                    ));
+                }
+            };
+            access
+                .hints
+                .extend(overview.map(|overview| overview.roster.etcd_hints()).unwrap_or_default());
+            let nodes = overview.map_or(&[][..], |overview| &overview.roster.nodes);
+            let is_enough = |survey: &Survey| {
+                let known = self.target.borrow().clone();
+                known
+                    .or_else(|| self.resolve(nodes, Some(survey)).ok())
+                    .is_none_or(|target| remove::may_remove(&target, survey))
+            };
+            let survey = survey_until(&Etcd::new(&access).await?, lease, is_enough).await?;
+            access.hints.extend(survey.client_urls());
+            Ok((access, survey))
+        };
+        Fact::from_result(look.await.map_err(|problem| problem.summary))
+    }
+
+    /// This control plane's own keys, if it is of the kubeconfig's cluster and they can be read.
+    async fn local_etcd(&self) -> Option<EtcdAccess> {
+        let stacked = super::reset::own_member().await.ok()??;
+        let access = stacked.access(&EtcdFacts {
+            on_disk: etcd::read_data_dir(stacked.data_dir.as_deref()?).ok()?,
+            ..EtcdFacts::default()
+        });
+        (self.trusts(&stacked.pki_dir.join("ca.crt")) && Etcd::new(&access).await.is_ok())
+            .then_some(access)
+    }
+
+    pub fn trusts(&self, ca_file: &Path) -> bool {
+        admin::trusts(&self.kubeconfig, ca_file)
+    }
+
+    /// The pod of a member that answers and is not the one to go.
+    async fn through_pod(&self, overview: &Overview) -> Result<EtcdAccess, Problem> {
+        let known = self.etcd_pod.borrow().clone();
+        let mut candidates: Vec<_> = overview
+            .roster
+            .etcd_pods
+            .iter()
+            .filter_map(|pod| etcd_pod(pod, &overview.access))
+            .collect();
+        candidates.retain(|(pod, _)| known.as_ref().is_none_or(|known| known.name == pod.name));
+        let member_in = async |(pod, url): &(EtcdPod, EtcdUrl)| {
+            let access = EtcdAccess {
+                credential: EtcdCredential::Pod(Box::new(pod.clone())),
+                hints: [url.clone()].into(),
+            };
+            let client = Etcd::new(&access).await?.client(url)?;
+            let (status, (_, members)) = tokio::try_join!(client.status(), client.members(true))?;
+            let target =
+                remove::resolve(&self.word, &overview.roster.nodes, &members).unwrap_or_default();
+            if target.member == Some(status.identity.member) && members.len() > 1 {
+                return Err(Problem::new(format!(
+                    "only {} answers, and it is the one to go",
+                    pod.name
+                )));
+            }
+            Ok((access, pod.clone()))
+        };
+        if candidates.is_empty() {
+            return Err(Problem::new(format!(
+                "this machine has no etcd keys, and {KUBE_SYSTEM} has no etcd pod"
+            )));
+        }
+        let (found, _) = futures::future::select_ok(
+            candidates.iter().map(|candidate| Box::pin(member_in(candidate))),
+        )
+        .await?;
+        self.etcd_pod.replace(Some(found.1));
+        Ok(found.0)
+    }
+}
+
+fn etcd_pod(object: &Value, api: &ApiAccess) -> Option<(EtcdPod, EtcdUrl)> {
+    let pod = StaticPod::from_mirror(object.clone());
+    let path = |flag| pod.flag(flag).map(PathBuf::from);
+    let described = EtcdPod {
+        api: api.clone(),
+        name: object["metadata"]["name"].as_str()?.to_owned(),
+        ca: path("trusted-ca-file")?,
+        client: PairPaths { certificate: path("cert-file")?, key: path("key-file")? },
+        data_dir: path("data-dir")?,
+    };
+    Some((described, EtcdUrl::list(pod.flag("advertise-client-urls")?).next()?))
+}
+
+/// A Node stays Ready for most of a minute after its host dies, so the kubelet itself is asked.
+/// Where the signs disagree, a renewal of its Lease decides; no clocks are compared.
+async fn is_live(
+    api: &Api,
+    node: &Node,
+    has_api: bool,
+    is_member_down: bool,
+    activity: &Activity<'_>,
+) -> Result<bool, Problem> {
+    let health =
+        format!("{}/proxy/healthz", ObjectRef::cluster(Kind::Node, node.name.as_str()).url_path());
+    let limit = if is_member_down { super::etcd::BRISK } else { GLANCE };
+    let answers = api.clone().within(limit).text(&health).await.is_ok();
+    if answers && node.ready && has_api {
+        return Ok(true);
+    }
+    if !answers && (is_member_down && !has_api || node.is_silent) {
+        return Ok(false);
+    }
+    let first = patiently(async || nodes::last_renewal(api, &node.name).await).await?;
+    let renewed = async || match nodes::last_renewal(api, &node.name).await? {
+        latest if latest != first => Ok(()),
+        _ => because("its kubelet has not renewed its Lease"),
+    };
+    Ok(wait::until(activity, RENEWAL_WAIT, renewed).await.is_ok())
+}
+
+/// With no `controlPlaneEndpoint`, the server that joining nodes are sent to is the endpoint.
+async fn endpoint(overview: &Overview) -> Result<Option<(HostPort, BTreeSet<IpAddr>)>, ApiError> {
+    let configured = overview.config["controlPlaneEndpoint"].as_str();
+    let endpoint = match configured
+        .and_then(|text| HostPort::with_default_port(text, DEFAULT_BIND_PORT).ok())
+    {
+        Some(endpoint) => Some(endpoint),
+        None => {
+            let map = overview
+                .api
+                .get(&ObjectRef::namespaced(Kind::ConfigMap, KUBE_PUBLIC, CLUSTER_INFO))
+                .await?;
+            let server = nodes::document(&map.unwrap_or_default(), "kubeconfig")["clusters"][0]["cluster"]["server"].clone();
+            server.as_str().and_then(|url| HostPort::from_url(url).ok())
+        }
+    };
+    let Some(endpoint) = endpoint else { return Ok(None) };
+    let addresses = match &endpoint.host {
+        Host::Ip(address) => [*address].into(),
+        Host::Dns(_) => {
+            let found =
+                tokio::time::timeout(GLANCE, tokio::net::lookup_host(endpoint.to_string())).await;
+            found.into_iter().flatten().flatten().map(|address| address.ip()).collect()
+        }
+    };
+    Ok(Some((endpoint, addresses)))
+}

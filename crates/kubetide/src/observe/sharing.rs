@@ -1,0 +1,76 @@
+//! What it takes to share this control plane's CAs with a new one.
+
+use std::path::{Path, PathBuf};
+
+use kubetide_core::Problem;
+use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT};
+use kubetide_core::planner::join::check_has_endpoint;
+use kubetide_core::render::certs;
+use kubetide_core::render::objects::{self, CERTS_SECRET, Kind, ObjectRef};
+use kubetide_core::step::{ApiAccess, ClusterStep};
+use kubetide_core::token::{BootstrapToken, CertificateKey, ListedToken};
+use kubetide_drivers::api::Api;
+use kubetide_drivers::{crypto, files};
+
+use super::{admin, nodes};
+
+pub struct Sharing {
+    pub key: CertificateKey,
+    /// Certificates are there under another key, which will then stop working.
+    pub spoils_earlier_key: bool,
+    owner: BootstrapToken,
+    files: Vec<(String, PathBuf)>,
+}
+
+impl Sharing {
+    /// An upload that is there keeps its owner, and with it the key that was derived for it.
+    pub async fn observe(
+        access: &ApiAccess,
+        kubeconfig: &Path,
+        key: Option<CertificateKey>,
+    ) -> Result<Self, Problem> {
+        let api = Api::connect(access).await?;
+        let map = nodes::kubeadm_config(&api).await?;
+        let stored = map["data"]["ClusterConfiguration"].as_str().unwrap_or_default();
+        let (cluster, _) = ClusterConfig::from_stored(stored, DEFAULT_BIND_PORT)?;
+        check_has_endpoint(&cluster)?;
+        let dir = &cluster.certificates_dir;
+        let ca_key = files::read(&dir.join("ca.key"))
+            .ok()
+            .filter(|_| admin::trusts(kubeconfig, &dir.join("ca.crt")));
+        let ca_key = ca_key.ok_or_else(|| {
+            Problem::new(format!(
+                "this cluster's CA and its key are not to be read in {}",
+                dir.display()
+            ))
+            .next("run this as root on one of its control planes")
+        })?;
+
+        let uploaded =
+            api.get(&ObjectRef::system(Kind::Secret, CERTS_SECRET)).await?.unwrap_or_default();
+        let owner = match uploaded["metadata"]["ownerReferences"][0]["name"].as_str() {
+            Some(name) => api.get(&ObjectRef::system(Kind::Secret, name)).await?,
+            None => None,
+        };
+        let owner = owner
+            .and_then(|secret| ListedToken::from_secret(&secret).ok())
+            .filter(|listed| listed.usages.is_empty());
+        let owner = owner.map_or_else(crypto::new_token, |listed| listed.token);
+        let key = key.unwrap_or_else(|| crypto::derived_certificate_key(&ca_key, owner.id()));
+        let spoils_earlier_key = uploaded["data"]["ca.crt"]
+            .as_str()
+            .is_some_and(|sealed| crypto::open_shared(&key, sealed).is_none());
+        Ok(Self { key, spoils_earlier_key, owner, files: certs::shared_files(&cluster) })
+    }
+
+    pub fn steps(self) -> Vec<ClusterStep> {
+        vec![
+            ClusterStep::Create {
+                what: "the rule that shares the CAs",
+                objects: objects::certs_rbac(),
+                update: false,
+            },
+            ClusterStep::UploadCertificates { files: self.files, key: self.key, owner: self.owner },
+        ]
+    }
+}
