@@ -15,6 +15,7 @@ pub use write::to_string;
 pub const MAX_BYTES: usize = 4 << 20;
 /// Twice what a manifest needs. The parser recurses, and 64 levels can fill a thread's stack.
 const MAX_DEPTH: usize = 24;
+const NO_BREAK_SPACE: &str = "invalid YAML: a no-break space (U+00A0); type a plain space instead";
 
 #[derive(Clone, PartialEq)]
 pub struct Document {
@@ -64,8 +65,34 @@ pub fn parse_stream(origin: &str, bytes: &[u8]) -> Result<Stream, Problem> {
         let value = node.value.into_value(String::new(), node.referenced.line(), &mut lines);
         (!value.is_null()).then_some(Document { value, lines })
     };
-    let nodes = nodes.map_err(|error| describe(origin, &error))?;
-    Ok(Stream { documents: nodes.into_iter().filter_map(document).collect(), duplicate_key })
+    let nodes = nodes.map_err(|error| {
+        let line = error.location().map_or(0, |location| location.line());
+        pasted_by_mistake(origin, &text, line).unwrap_or_else(|| describe(origin, &error))
+    })?;
+    let documents: Vec<_> = nodes.into_iter().filter_map(document).collect();
+    // Indenting with no-break spaces is valid YAML, in which a field silently becomes another.
+    let keys = documents.iter().flat_map(|document| &document.lines);
+    let indented = keys.filter(|(pointer, _)| pointer.contains("/\u{a0}"));
+    match indented.map(|(_, line)| *line).min() {
+        Some(line) => Err(located(origin, line, NO_BREAK_SPACE)),
+        None => Ok(Stream { documents, duplicate_key }),
+    }
+}
+
+/// What a copy from a web page or a chat brings along, if it explains an error at `line`.
+fn pasted_by_mistake(origin: &str, text: &str, line: u64) -> Option<Problem> {
+    // The parser may notice only on the next line.
+    let mut near = (1..=line).zip(text.lines()).filter(|(number, _)| number + 1 >= line);
+    near.find_map(|(number, text)| {
+        let why = if text.starts_with("```") {
+            "invalid YAML: a Markdown code fence; delete this line"
+        } else if text.contains(":\u{a0}") || text.trim_start_matches(' ').starts_with('\u{a0}') {
+            NO_BREAK_SPACE
+        } else {
+            return None;
+        };
+        Some(located(origin, number, why))
+    })
 }
 
 fn decode(bytes: &[u8]) -> Result<String, &'static str> {
@@ -231,6 +258,9 @@ mod tests {
             ("a: hunter2\nb: 1\na: hunter2\n", "line 3: duplicate key a"),
             ("a: 1\nb: *hunter2\n", "line 2: unknown anchor"),
             ("a: !!int hunter2\n", "line 1: invalid YAML"),
+            ("a:\u{a0}hunter2\nb: 1\n", "line 1: invalid YAML: a no-break space"),
+            ("a:\n\u{a0}\u{a0}b: hunter2\n", "line 2: invalid YAML: a no-break space"),
+            ("```yaml\na: hunter2\n```\n", "line 1: invalid YAML: a Markdown code fence"),
             ("a: 1\n---\nb: 1\n", "more than one"),
             ("a: 1\n\0b: 1\n", "not UTF-8"),
             (&format!("[&a0 x{deep_aliases}]"), "line 1: too deeply nested"),

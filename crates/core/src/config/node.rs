@@ -99,6 +99,9 @@ pub(super) fn read_args(args: &Field) -> Result<Vec<Arg>, Problem> {
     if read.iter().any(|arg| arg.name.is_empty() || arg.name.starts_with('-')) {
         return Err(args.problem("write each argument's name without its leading dashes"));
     }
+    if read.iter().any(|arg| !arg.name.chars().all(|c| c.is_ascii_graphic())) {
+        return Err(args.problem("an argument's name must be one word in ASCII"));
+    }
     Ok(read)
 }
 

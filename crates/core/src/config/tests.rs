@@ -46,6 +46,10 @@ fn cluster_refusals_name_line_and_field() {
             "networking:\n  podSubent: a",
             "4: networking.podSubent: unknown field; did you mean podSubnet?",
         ),
+        (
+            "scheduler: {extraArgs: [{name: \u{2013}v}]}",
+            "3: scheduler.extraArgs: an argument's name must be one word",
+        ),
         ("clusterName: a\nclusterName: b", "4: duplicate key clusterName"),
         ("clusterName: a\n  b: c", "4: invalid YAML"),
         ("kubernetesVersion: 1.30", "3: kubernetesVersion: must be text: put the value in quotes"),
