@@ -11,9 +11,10 @@ mod static_pod;
 mod tests;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::config::{Arg, ClusterConfig, EnvVar, NodeRegistration, Timeouts};
+use crate::paths;
 
 /// Folders that the links in `/etc/ssl/certs` may lead to, depending on the distribution.
 pub const CA_DIR_CANDIDATES: [&str; 5] = [
@@ -50,6 +51,12 @@ pub struct RenderedFile {
     pub path: PathBuf,
     pub mode: u32,
     pub contents: String,
+}
+
+/// The mode for a folder that has to be made to hold a rendered file.
+pub fn folder_mode(folder: &Path) -> u32 {
+    let is_private = [paths::KUBELET_DIR, paths::MANIFESTS_DIR].map(Path::new).contains(&folder);
+    if is_private { 0o700 } else { 0o755 }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

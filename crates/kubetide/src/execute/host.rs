@@ -8,7 +8,7 @@ use kubetide_core::planner::setup::KUBELET;
 use kubetide_core::state::Finished;
 use kubetide_core::step::{FileStep, HealthWait, KubeletStep, StateStep};
 use kubetide_core::words::{count, some_of};
-use kubetide_core::{Problem, paths};
+use kubetide_core::{Problem, paths, render};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{delete, files, mounts, pki, state, systemd};
 
@@ -47,6 +47,9 @@ pub fn keep_state(step: &StateStep) -> Result<(), Problem> {
 pub async fn change_files(step: &FileStep, activity: &Activity<'_>) -> Result<(), Problem> {
     match step.clone() {
         FileStep::Write { path, mode, contents } => {
+            if let Some(folder) = path.parent() {
+                files::create_dir(folder, render::folder_mode(folder))?;
+            }
             Ok(files::write(&path, contents.expose(), mode)?)
         }
         FileStep::CreateDir { path, mode } => Ok(files::create_dir(&path, mode)?),
