@@ -6,9 +6,10 @@ use jiff::Timestamp;
 use kubetide_core::render::certs::CertSpec;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    KeyUsagePurpose, SanType, SerialNumber,
+    KeyUsagePurpose, SanType, SerialNumber, SigningKey,
 };
 use time::OffsetDateTime;
+use x509_parser::der_parser::asn1_rs::{Any, FromDer};
 
 use super::read::{der_blocks, parse};
 use super::{Key, PkiError, failed, to_pem};
@@ -69,12 +70,50 @@ impl Issuer {
             .extended_key_usages
             .extend(spec.client_auth.then_some(ExtendedKeyUsagePurpose::ClientAuth));
         let certificate = params.signed_by(&key.pair, &self.signer).map_err(failed(SIGN))?;
-        // rcgen collapses repeated attributes, and such a certificate would not verify.
-        if parse(certificate.der())?.issuer().as_raw() != self.subject {
-            return Err(PkiError::UnsupportedIssuerName);
-        }
-        Ok(to_pem("CERTIFICATE", certificate.der().to_vec()))
+        Ok(to_pem("CERTIFICATE", self.with_exact_name(certificate.der())?))
     }
+
+    /// rcgen keeps one attribute of each type, so a CA named `DC=com, DC=example` would sign
+    /// certificates that do not verify. This puts the CA's own bytes in, and signs again.
+    fn with_exact_name(&self, der: &[u8]) -> Result<Vec<u8>, PkiError> {
+        const ISSUER_FIELD: usize = 3;
+        const SEQUENCE: u8 = 0x30;
+        const BIT_STRING: u8 = 0x03;
+        if parse(der)?.issuer().as_raw() == self.subject {
+            return Ok(der.to_vec());
+        }
+        let [body, algorithm, _] = elements(der)?[..] else { return Err(PkiError::NoCertificate) };
+        let mut fields = elements(body)?;
+        *fields.get_mut(ISSUER_FIELD).ok_or(PkiError::NoCertificate)? = &self.subject;
+        let body = encode(SEQUENCE, &fields);
+        let signature = self.signer.key().sign(&body).map_err(failed(SIGN))?;
+        let unused_bits = [0];
+        Ok(encode(SEQUENCE, &[&body, algorithm, &encode(BIT_STRING, &[&unused_bits, &signature])]))
+    }
+}
+
+/// The elements of a DER sequence, each with its header.
+fn elements(sequence: &[u8]) -> Result<Vec<&[u8]>, PkiError> {
+    let read = |bytes| Any::from_der(bytes).map_err(|_| PkiError::NoCertificate);
+    let mut unread = read(sequence)?.1.data;
+    let mut found = Vec::new();
+    while !unread.is_empty() {
+        let rest = read(unread)?.0;
+        found.push(&unread[..unread.len() - rest.len()]);
+        unread = rest;
+    }
+    Ok(found)
+}
+
+fn encode(tag: u8, parts: &[&[u8]]) -> Vec<u8> {
+    const LONG_FORM: u8 = 0x80;
+    let contents = parts.concat();
+    let digits: Vec<_> = contents.len().to_be_bytes().into_iter().skip_while(|b| *b == 0).collect();
+    let length = match u8::try_from(contents.len()) {
+        Ok(short) if short < LONG_FORM => vec![short],
+        _ => [vec![LONG_FORM | digits.len() as u8], digits].concat(),
+    };
+    [vec![tag], length, contents].concat()
 }
 
 fn base(
@@ -158,7 +197,7 @@ mod tests {
     }
 
     #[test]
-    fn a_ca_whose_name_would_be_mangled_signs_nothing() {
+    fn a_ca_whose_name_repeats_an_attribute_signs_under_that_name() {
         let key = Key::generate(KeyAlgorithm::EcdsaP256).unwrap();
         let mut params = base("corp", Timestamp::UNIX_EPOCH, YEAR).unwrap();
         params.distinguished_name.push(DnType::OrganizationName, "one");
@@ -166,6 +205,9 @@ mod tests {
         let ca = params.self_signed(&key.pair).unwrap().pem();
         let signed = Issuer::new(&ca, key.pem().expose())
             .and_then(|issuer| issuer.sign(&spec(&[]), &key, Timestamp::UNIX_EPOCH, YEAR));
-        assert!(signed.is_err());
+        let leaf = signed.unwrap();
+        assert!(is_signed_by(&leaf, &ca));
+        let [leaf, ca] = [&leaf, &ca].map(|pem| der_blocks(pem).unwrap().remove(0));
+        assert_eq!(parse(&leaf).unwrap().issuer().as_raw(), parse(&ca).unwrap().subject().as_raw());
     }
 }

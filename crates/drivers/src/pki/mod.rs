@@ -15,8 +15,6 @@ pub enum PkiError {
     NoCertificate,
     #[error("it holds no RSA or ECDSA private key that can be read")]
     NoKey,
-    #[error("the CA's name repeats an attribute, and kubetide cannot sign for such a name yet")]
-    UnsupportedIssuerName,
     #[error("cannot {action}: {reason}")]
     Crypto { action: &'static str, reason: String },
 }
