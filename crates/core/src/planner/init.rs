@@ -7,7 +7,8 @@ use sha2::{Digest, Sha256};
 use super::Refusal;
 use super::pki::PkiPlanner;
 use super::setup::{Setup, SetupFacts, check_same_intent, finish_if_done};
-use crate::config::InitConfig;
+use crate::config::{InitConfig, duration};
+use crate::facts::PairPaths;
 use crate::plan::{After, Plan, Task};
 use crate::preflight::Preflight;
 use crate::render::certs::{self, Authority};
@@ -15,6 +16,8 @@ use crate::render::objects::{self, Object, ObjectRef};
 use crate::render::{ControlPlaneNode, HostProfile, manifests};
 use crate::state::{InitSecrets, Intent, Journal, Once, Origin};
 use crate::step::{ApiAccess, ClusterStep, FileStep, StateStep};
+use crate::token::TokenLifetime;
+use crate::words::list;
 use crate::{Problem, paths};
 
 pub const PHASES: &[&str] = &[
@@ -89,6 +92,7 @@ pub fn plan(init: &Init, facts: &InitFacts) -> Result<Plan, Refusal> {
     if host.is_fresh() && !plan.skips("preflight") {
         plan.warnings = preflight(config, host)?;
     }
+    check_skipped_keys(&plan, config, host)?;
 
     let node = init.node(&host.profile);
     let pki = PkiPlanner { node: &node, facts: host };
@@ -119,7 +123,32 @@ fn preflight(config: &InitConfig, facts: &SetupFacts) -> Result<Vec<String>, Vec
     checks.control_plane(&config.cluster, config.api);
     checks.any_node();
     checks.fits_cluster(&config.cluster);
-    checks.finish()
+    checks.finish().map_err(|problems| {
+        if !(facts.membership.has_manifests && facts.membership.has_kubelet_conf) {
+            return problems;
+        }
+        // A dozen taken ports and files then have one cause, and one remedy.
+        let cause = Problem::new("this host is already a control plane")
+            .details(problems.into_iter().map(|problem| problem.summary))
+            .next("only if it is to leave that cluster: kubetide reset");
+        vec![cause]
+    })
+}
+
+/// A skipped phase counts as done, but these make files that later steps of `init` itself read.
+fn check_skipped_keys(plan: &Plan, config: &InitConfig, facts: &SetupFacts) -> Result<(), Problem> {
+    let authorities = certs::authorities(&config.cluster).into_iter().map(|authority| {
+        let files = PairPaths::new(&config.cluster.certificates_dir, authority.base_name());
+        (authority.phase(), facts.pki.pair(&files).is_absent(), files.certificate)
+    });
+    let admin = ("kubeconfig/admin", !facts.files.has(paths::ADMIN_CONF), paths::ADMIN_CONF.into());
+    match authorities.chain([admin]).find(|(phase, missing, _)| *missing && plan.skips(phase)) {
+        Some((phase, _, path)) => {
+            Err(Problem::new(format!("{phase} is skipped, but {} is missing", path.display()))
+                .next("put the file there, or do not skip that phase"))
+        }
+        None => Ok(()),
+    }
 }
 
 fn keys(plan: &mut Plan, begun: &After, init: &Init, pki: &PkiPlanner) -> Result<After, Problem> {
@@ -251,7 +280,17 @@ impl Init {
         let mut settings = self.config.settings();
         for (index, spec) in self.config.tokens.iter().enumerate() {
             let value = spec.token.as_ref().map_or("random".into(), |token| digest(token.expose()));
-            settings.insert(format!("InitConfiguration.bootstrapTokens[{index}]"), value);
+            let path = format!("InitConfiguration.bootstrapTokens[{index}]");
+            let lifetime = match spec.lifetime {
+                TokenLifetime::Ttl(ttl) => duration::format(ttl),
+                TokenLifetime::Until(time) => time.to_string(),
+                TokenLifetime::Forever => "for ever".into(),
+            };
+            let usages: BTreeSet<_> = spec.usages.iter().map(ToString::to_string).collect();
+            settings.insert(format!("{path}.ttl"), lifetime);
+            settings.insert(format!("{path}.usages"), list(usages));
+            settings.insert(format!("{path}.groups"), list(BTreeSet::from_iter(&spec.groups)));
+            settings.insert(path, value);
         }
         if let Some(key) = &self.config.certificate_key {
             settings.insert("InitConfiguration.certificateKey".into(), digest(key.expose()));

@@ -27,6 +27,8 @@ use crate::failure::Failure;
 use crate::observe;
 use crate::output::{Progress, report};
 
+const UNCHECKED: &str = "With wait-control-plane skipped, its health was not checked.";
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The address at which this host's API server is reached [default: that of the default route's link]
@@ -92,6 +94,9 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let (defaults, kubelet_version) = input::host_defaults().await;
     let config = input::resolved(InitConfig::resolve(file.as_ref(), &flags, &defaults), progress)?;
     check_phases(&config.skip_phases, init::PHASES).map_err(Failure::usage)?;
+    if args.certificate_key.is_some() && !args.upload_certs {
+        progress.warn("--certificate-key has no effect without --upload-certs");
+    }
     let mode = if args.host.dry_run || config.dry_run { Mode::DryRun } else { Mode::Go };
     let _lock = input::claim_host("init", mode, &config.node.ignore_preflight_errors)?;
 
@@ -229,14 +234,19 @@ impl<'a> Made<'a> {
     fn text(&self) -> String {
         let config = &self.init.config;
         let (name, version) = (&config.node.name, &config.cluster.kubernetes_version);
-        let mut text = format!(
-            "\nThe cluster is up: Kubernetes {version} at {}.\n\n\
-             {name} can run host-network pods now, and all pods once a pod network is applied.\n\
-             Until then the Node is NotReady and CoreDNS is Pending, as they should be.\n\n  \
-             export KUBECONFIG={}\n  kubectl apply -f <your pod network>.yaml\n",
-            config.cluster.endpoint(config.api),
-            paths::ADMIN_CONF,
-        );
+        let endpoint = config.cluster.endpoint(config.api);
+        let mut text = if self.has_checked_control_plane() {
+            let dns = if config.cluster.dns.disabled { "" } else { " and CoreDNS is Pending" };
+            format!(
+                "\nThe cluster is up: Kubernetes {version} at {endpoint}.\n\n\
+                 {name} can run host-network pods now, and all pods once a pod network is applied.\n\
+                 Until then the Node is NotReady{dns}, which is normal.\n\n  \
+                 export KUBECONFIG={}\n  kubectl apply -f <your pod network>.yaml\n",
+                paths::ADMIN_CONF,
+            )
+        } else {
+            format!("\nThe phases that were not skipped are done on {name}. {UNCHECKED}\n")
+        };
         if let Some(command) = &self.control_plane {
             text += &match config.cluster.control_plane_endpoint {
                 Some(_) => format!(
@@ -254,10 +264,16 @@ impl<'a> Made<'a> {
     }
 
     fn unchanged_text(&self) -> String {
+        let name = &self.init.config.node.name;
+        let health =
+            if self.has_checked_control_plane() { "Its API server is ready." } else { UNCHECKED };
         format!(
-            "{} is already the control plane of this cluster, and its API server is ready. Nothing was changed.\n\
-             For a join command, run: kubetide token create --print-join-command",
-            self.init.config.node.name
+            "{name} is already the control plane of this cluster. {health}\n\
+             Nothing was changed. For a join command, run: kubetide token create --print-join-command"
         )
+    }
+
+    fn has_checked_control_plane(&self) -> bool {
+        !Plan::skipping(&self.init.config.skip_phases).skips("wait-control-plane")
     }
 }
