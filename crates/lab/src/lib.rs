@@ -6,6 +6,7 @@ mod build;
 mod cgroups;
 pub mod cluster;
 mod command;
+pub mod demo;
 mod disk;
 mod evidence;
 pub mod fixtures;
