@@ -1,3 +1,7 @@
 //! Users' stories on real hosts. Run them with `cargo xtask test`.
 
+mod beside_kubeadm;
+mod demo;
+mod killed_setup;
 mod lab_itself;
+mod same_as_kubeadm;
