@@ -22,7 +22,7 @@ pub use inventory::{
     Address, CacheEntry, CniFile, Hidden, Inventory, Ipset, Lease, LeaseFolder, Link, Namespace,
     NftRule, NftTable, PolicyRule, Route, StateFolder, Tool, node_address,
 };
-pub use judge::{Kept, Verdicts, judge};
+pub use judge::{Verdicts, judge};
 pub use removal::{Action, Removal};
 
 /// The loopback-only config that lets the runtime finish when the pod network's plugin cannot run.

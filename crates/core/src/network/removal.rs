@@ -1,11 +1,13 @@
 //! What reset does to the host's network, as data.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::path::PathBuf;
 
 use super::inventory::{CniFile, Lease, Link, Namespace, NftTable, PolicyRule, Route};
 use super::iptables::{Edit, Flavor};
 use super::ipvs;
+use crate::words::{count, list};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Removal {
@@ -92,6 +94,9 @@ impl Removal {
             Action::DeleteNamespaces(namespaces) => {
                 delete(some("network namespace", namespaces.iter().map(|n| &n.name)))
             }
+            Action::DeleteLeases { folder, leases, .. } if leases.is_empty() => {
+                delete(format!("the unused lease folder {}", folder.display()))
+            }
             Action::DeleteLeases { folder, leases, whole } => {
                 let (leases, folder) = (count(leases.len(), "address lease"), folder.display());
                 delete(if *whole {
@@ -127,8 +132,9 @@ impl Removal {
 }
 
 fn describe_iptables(flavor: Flavor, edits: &[Edit]) -> String {
-    let chains: Vec<_> = edits.iter().flat_map(|edit| &edit.chains).collect();
-    let emptied: Vec<_> = edits.iter().flat_map(|edit| &edit.emptied).collect();
+    // Several tables may each have a chain of one name, which an operator knows as one.
+    let chains: BTreeSet<_> = edits.iter().flat_map(|edit| &edit.chains).collect();
+    let emptied: BTreeSet<_> = edits.iter().flat_map(|edit| &edit.emptied).collect();
     let rules: usize = edits.iter().map(|edit| edit.rules.len()).sum();
     let mut parts = Vec::new();
     if !chains.is_empty() {
@@ -143,11 +149,7 @@ fn describe_iptables(flavor: Flavor, edits: &[Edit]) -> String {
     parts.join("; ")
 }
 
-fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
-/// "link cni0", or "5 links: a, b, c, ...".
+/// "link cni0", or "5 links: a, b, c and 2 more".
 pub(super) fn some(noun: &str, things: impl IntoIterator<Item: Display>) -> String {
     let things: Vec<_> = things.into_iter().collect();
     match things.as_slice() {
@@ -158,16 +160,9 @@ pub(super) fn some(noun: &str, things: impl IntoIterator<Item: Display>) -> Stri
 
 pub(super) fn first_few(things: impl IntoIterator<Item: Display>) -> String {
     const SHOWN: usize = 3;
-    let mut names: Vec<String> = Vec::new();
-    for name in things.into_iter().map(|thing| thing.to_string()) {
-        if names.contains(&name) {
-            continue;
-        }
-        if names.len() == SHOWN {
-            names.push("...".to_owned());
-            break;
-        }
-        names.push(name);
+    let things: Vec<_> = things.into_iter().collect();
+    match things.len().saturating_sub(SHOWN) {
+        0 => list(things),
+        more => format!("{} and {more} more", list(&things[..SHOWN])),
     }
-    names.join(", ")
 }

@@ -194,6 +194,23 @@ fn a_drained_host_is_judged_by_its_pod_subnet() {
 }
 
 #[test]
+fn a_wide_pod_subnet_does_not_claim_the_hosts_own_networks() {
+    let mut host = Host { pod_subnet: Some("10.0.0.0/8"), ..Host::default() };
+    let pods = host.network("a-site", "cni0", "10.0.2", None);
+    host.network("podman", "podman0", "10.88.0", None);
+    host.route("10.50.0.0/16", 4);
+    let drained = ["delete link cni0", "move /etc/cni/net.d/10-a-site.conflist aside"];
+    assert_eq!(host.plan(), drained);
+    host.attach("a", &pods, Caller::Cri);
+    assert!(!host.plan().concat().contains("podman"), "{:?}", host.plan());
+
+    let mut host = Host { pod_subnet: Some("198.18.0.0/16"), ..Host::default() };
+    host.route("198.18.7.0/24", 3);
+    assert_eq!(host.plan(), NOTHING);
+    assert_eq!(host.doubts(), ["route 198.18.7.0/24 via 198.18.0.9"]);
+}
+
+#[test]
 fn a_bridge_with_the_hosts_own_port_stays() {
     let mut host = Host::default();
     let network = host.network("lan", "cni0", "10.244.2", None);
@@ -342,7 +359,9 @@ fn foreign_things_are_never_removed() {
         let shared = (inventory::items(&host.inventory.cache).iter()).any(|entry| {
             entry.attachment.network == network.0 && entry.path.to_string_lossy().contains("alien")
         });
-        let ours = !shared && (pods > 0 || (host.pod_subnet.is_some() && !packaged));
+        let is_first = (inventory::items(&host.inventory.cni_files).iter())
+            .all(|file| file.name() >= "10-pods.conflist");
+        let ours = !shared && (pods > 0 || (host.pod_subnet.is_some() && !packaged && is_first));
         assert_eq!(removals.contains("name: \"cni0\""), ours, "seed {seed}");
         assert_eq!(removals.contains("10-pods.conflist"), ours && !packaged, "seed {seed}");
     }

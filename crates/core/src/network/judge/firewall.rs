@@ -72,7 +72,7 @@ pub fn judge(owners: &Owners, verdicts: &mut Verdicts) -> BTreeSet<String> {
             let what = format!("{} ({flavor})", some("iptables chain", chains));
             match why {
                 Some(why) => verdicts.doubt(what, why),
-                None => verdicts.keep(what, "they are not the cluster's alone"),
+                None => verdicts.keep(what, "not known to be the cluster's alone"),
             }
         }
     }

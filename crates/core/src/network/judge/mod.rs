@@ -8,6 +8,7 @@ mod owners;
 mod routes;
 
 use super::{Action, Baseline, Evidence, Inventory, Removal};
+use crate::plan::Kept;
 use owners::{Claim, Owners};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -20,14 +21,6 @@ pub struct Verdicts {
     pub unknown: Vec<String>,
     /// Parts that a missing program hides.
     pub unchecked: Vec<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Kept {
-    pub what: String,
-    pub why: String,
-    /// It may be the cluster's, and may trouble the next one.
-    pub in_doubt: bool,
 }
 
 /// Judges the host as it will be once the kubelet's sandboxes are gone. A container that
@@ -65,11 +58,11 @@ impl Verdicts {
     }
 
     fn keep(&mut self, what: impl ToString, why: impl Into<String>) {
-        self.kept.push(Kept { what: what.to_string(), why: why.into(), in_doubt: false });
+        self.kept.push(Kept::new(what, why));
     }
 
     fn doubt(&mut self, what: impl ToString, why: impl Into<String>) {
-        self.kept.push(Kept { what: what.to_string(), why: why.into(), in_doubt: true });
+        self.kept.push(Kept::in_doubt(what, why));
     }
 
     /// Names things that no evidence ties to the cluster, in one line.

@@ -112,7 +112,9 @@ fn hidden(owners: &Owners, verdicts: &mut Verdicts) -> bool {
             |name: &&String| owners.by_name(column, name).is_some_and(|s| s.claim().is_some());
         let found = match &hidden.names {
             Some(names) if !names.iter().any(|name| is_ours(&name)) => continue,
-            Some(names) => format!("remain ({})", first_few(names.iter().filter(is_ours))),
+            Some(names) => {
+                format!("remain ({})", first_few(BTreeSet::from_iter(names.iter().filter(is_ours))))
+            }
             None => "may remain".to_owned(),
         };
         iptables_hidden |= matches!(hidden.tool, Tool::IptablesLegacy | Tool::IptablesNft);

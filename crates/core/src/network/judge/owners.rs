@@ -102,10 +102,9 @@ impl<'a> Owners<'a> {
                 continue;
             } else if let Some(row) = config.installer().or(signer.filter(|row| !row.standalone)) {
                 format!("it is {}'s config", row.name)
-            } else if !network.subnets.is_empty()
-                && network.subnets.iter().all(|subnet| self.in_pod_subnets(subnet))
-            {
-                "its address range lies inside the cluster's pod subnet".to_owned()
+            } else if used_names.is_empty() && self.would_serve_pods(config) {
+                "the runtime gives pods this config, and its range lies inside the pod subnet"
+                    .to_owned()
             } else {
                 continue;
             };
@@ -125,6 +124,18 @@ impl<'a> Owners<'a> {
                 self.other_user(name).map_or(Standing::Clusters(claim), Standing::Spared);
             self.networks.insert(name, standing);
         }
+    }
+
+    /// For a drained host, where no pod shows which network it used. The range alone would not do:
+    /// a pod subnet as wide as 10.0.0.0/8 holds podman's.
+    fn would_serve_pods(&self, config: &Config) -> bool {
+        let is_ahead = |other: &Config| {
+            other.path.parent() == config.path.parent() && other.path < config.path
+        };
+        let subnets = &config.network.subnets;
+        !subnets.is_empty()
+            && subnets.iter().all(|subnet| self.in_pod_subnets(subnet))
+            && !self.evidence.configs.iter().any(is_ahead)
     }
 
     /// Why something besides the cluster's pods may be on a network.

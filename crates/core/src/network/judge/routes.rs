@@ -11,6 +11,9 @@ use crate::network::inventory::items;
 use crate::network::removal::some;
 use crate::network::{Action, Route};
 
+/// The protocol of routes from NetworkManager's and systemd-networkd's configuration.
+const STATIC: u8 = 4;
+
 pub fn judge(owners: &Owners, links: &Fates, verdicts: &mut Verdicts) {
     let subnets = owners.node_subnets();
     let mut deleted = Vec::new();
@@ -82,7 +85,15 @@ fn standing(
     {
         return claimed(claim);
     }
-    if to_pods && route.gateway.is_some() {
+    if to_pods && let Some(gateway) = route.gateway {
+        if route.protocol == STATIC {
+            return Some(Standing::Spared("the host's own network settings made it".to_owned()));
+        }
+        // Calico's default of 192.168.0.0/16 often holds the very network that the hosts are on.
+        if speaker.is_none() && owners.in_pod_subnets(&gateway.into()) {
+            let why = "it leads into the pod subnet, but that overlaps the host's own network";
+            return Some(Standing::Spared(why.to_owned()));
+        }
         let shared = owners.descriptions().find(|(network, standing)| {
             standing.claim().is_none() && network.plugins.iter().any(|plugin| plugin != "loopback")
         });
