@@ -1,5 +1,6 @@
 //! Steps that go through the container runtime.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -36,12 +37,17 @@ pub enum PodStep {
     AwaitRuntime { socket: CriSocket },
 }
 
+/// A pod gets a new sandbox at each reboot, and the old one lingers.
+fn names(sandboxes: &[Sandbox]) -> BTreeSet<String> {
+    sandboxes.iter().map(Sandbox::to_string).collect()
+}
+
 impl PodStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
             Self::Pull { image, .. } => Summary::changes("pull-image", format!("pull {image}")),
             Self::Remove { tier, pods, .. } => {
-                let (number, names) = (count(pods.len(), "pod"), some_of(pods));
+                let (number, names) = (count(names(pods).len(), "pod"), some_of(names(pods)));
                 let (kind, text) = match tier {
                     Tier::OwnNetwork => {
                         ("remove-pods", format!("remove {number} on the pod network: {names}"))
@@ -58,7 +64,10 @@ impl PodStep {
             Self::AbandonNetwork { pods, .. } => Summary::destroys(
                 "abandon-pod-network",
                 "pods",
-                format!("remove {} without the network plugin", count(pods.len(), "stopped pod")),
+                format!(
+                    "remove {} without the network plugin",
+                    count(names(pods).len(), "stopped pod")
+                ),
             ),
             Self::AwaitRuntime { socket } => Summary::destroys(
                 "await-runtime",

@@ -90,11 +90,11 @@ pub async fn perform(
 }
 
 fn conclusion(outcome: &Outcome<ResetFacts>, reset: &Reset) -> String {
-    if !outcome.log.changed {
-        return "Nothing of a cluster is on this host. Nothing was changed.".into();
-    }
     if !reset.config.skip_phases.iter().all(|phase| phase == "preflight") {
         return "The phases that were not skipped are done.".into();
+    }
+    if !outcome.log.changed {
+        return "Nothing on this host is known to be a cluster's. Nothing was changed.".into();
     }
     let evidence = Evidence::saved(&outcome.facts.stored);
     let was_in_living_cluster = evidence.is_some_and(|evidence| {

@@ -56,6 +56,8 @@ pub async fn perform(step: &PodStep, activity: &Activity<'_>) -> Result<(), Prob
             stop_containers(&cri, pods, *grace_cap, activity).await?;
             match release(&cri, pods, activity).await {
                 Err(problem) if *tier == Tier::OwnNetwork => {
+                    // If it is the runtime that failed, the plugin has not had its chance.
+                    cri.containers().await?;
                     activity.progress.warn(&format!("{}; going on without the network plugin", problem.summary));
                     Ok(())
                 }
@@ -143,14 +145,20 @@ async fn release(cri: &Cri, pods: &[Sandbox], activity: &Activity<'_>) -> Result
                 left.retain(|pod| pod.id != *id);
                 last_progress = tokio::time::Instant::now();
             }
-            _ => activity.waiting(&format!("{} not yet released", count(left.len(), "pod"))),
+            _ => {
+                activity.waiting(&format!("{} not yet released", count(names(&left).len(), "pod")))
+            }
         }
     }
     drop(releasing);
     if left.is_empty() {
         return Ok(());
     }
-    Err(Problem::new(format!("cannot release {}: {}", some_of(left), last_error.take())))
+    Err(Problem::new(format!("cannot release {}: {}", some_of(names(&left)), last_error.take())))
+}
+
+fn names(sandboxes: &[&Sandbox]) -> BTreeSet<String> {
+    sandboxes.iter().map(ToString::to_string).collect()
 }
 
 /// containerd tears a pod down with whichever config sorts first. CRI-O prefers the config that

@@ -114,6 +114,7 @@ fn add_files(facts: &mut ResetFacts) -> Result<(), Problem> {
     }
     facts.kubelet_roots.sort();
     facts.kubelet_roots.dedup();
+    facts.kubelet_home = files::resolve(Path::new(paths::KUBELET_DIR))?;
     // The first pass finds the set-aside copies, and the second looks into them.
     for _ in 0..2 {
         for dir in facts.folders_of_interest().into_iter().filter(|dir| dir.is_dir()) {
@@ -130,7 +131,7 @@ fn add_files(facts: &mut ResetFacts) -> Result<(), Problem> {
 /// A runtime that is stopped may well have pods, so it counts as absent only on a host where no
 /// kubelet has left any trace of them.
 async fn pods(facts: &ResetFacts) -> (Fact<Runtime>, Fact<Vec<Sandbox>>) {
-    let had_pods = facts.kubelet_roots.iter().any(|root| root.join("pods").exists());
+    let had_pods = facts.has_had_pods();
     let socket = match &facts.layout.cri_socket {
         Some(socket) => socket.clone(),
         None if had_pods => CriSocket::containerd(),

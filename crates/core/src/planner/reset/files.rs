@@ -24,34 +24,37 @@ const ETCD_CLIENT_KEY: &str = "apiserver-etcd-client";
 const ETCD_KEYS: [&str; 4] = ["ca", "server", "peer", "healthcheck-client"];
 
 /// All that a kubelet makes in its root, for when that folder is not the kubelet's alone.
-const KUBELET_ENTRIES: [&str; 17] = [
+const KUBELET_ENTRIES: [&str; 13] = [
     "actuated_pods_state",
     "allocated_pods_state",
     "checkpoints",
-    "config.yaml",
     "cpu_manager_state",
     "device-plugins",
     "dra_manager_state",
     "image_manager",
-    "instance-config.yaml",
-    "kubeadm-flags.env",
     "memory_manager_state",
-    "pki",
     "plugins",
     "plugins_registry",
     "pod-resources",
     "pod_status_manager_state",
     "pods",
 ];
-/// What the kubelet reads from its root but never writes, and what the file system or a package put there.
-const NOT_KUBELETS: [&str; 5] =
-    ["config.json", ".dockercfg", "seccomp", "lost+found", ".kubelet-keep"];
+/// These are in the usual folder, wherever the root is.
+const KUBELET_SETTINGS: [&str; 4] =
+    ["config.yaml", "instance-config.yaml", "kubeadm-flags.env", "pki"];
+/// What the kubelet reads from its root but never writes, and the runtimes' stores, which are often
+/// moved to the kubelet's disk.
+const NOT_KUBELETS: [&str; 6] =
+    ["config.json", ".dockercfg", "seccomp", "containerd", "containers", "docker"];
+/// The file system or a package put these there, and nobody needs to be told that they stay.
+const FURNITURE: [&str; 2] = ["lost+found", ".kubelet-keep"];
 
 const POD_LOGS: &str = "/var/log/pods";
 const SET_ASIDE_KIND: &str = "cluster";
-/// One name for the data and the keys, whether they are deleted or set aside, so that a member
-/// that finds itself the last one needs no second consent.
+/// Each has one name whether it is deleted or set aside, so that a member that finds itself the
+/// last one needs no second consent.
 const CLUSTER_DATA: &str = "the cluster's data";
+const CLUSTER_PKI: &str = "the cluster's keys";
 
 impl super::ResetFacts {
     /// The folders whose entries the planner needs. `folders` itself adds the set-aside copies.
@@ -142,7 +145,7 @@ impl Sorter<'_> {
         });
         // The kubelet ignores names that start with a dot.
         for name in others.iter().filter(|name| !name.to_string_lossy().starts_with('.')) {
-            let why = "no init or join writes it; the next kubelet will run it as a static pod";
+            let why = "it is no part of this host's control plane; the next kubelet will run it as a static pod";
             plan.kept.push(Kept::in_doubt(dir.join(name).display(), why));
         }
         delete("the control plane's manifests", dir, ours, "init and join write these names")
@@ -151,7 +154,10 @@ impl Sorter<'_> {
     fn etcd_data(&self, plan: &mut Plan) -> Option<Task> {
         let facts = self.steps.facts;
         let own = facts.layout.stacked_etcd().and_then(|etcd| etcd.data_dir.as_deref());
-        let own = own.filter(|_| !matches!(self.departure, Departure::NotNeeded));
+        if let (Some(dir), Departure::NotNeeded) = (own, self.departure) {
+            plan.kept.push(Kept::new(dir.display(), "the phase remove-etcd-member is skipped"));
+            return None;
+        }
         let default = Path::new(paths::DEFAULT_ETCD_DIR);
         if own != Some(default) && facts.entries(default).iter().any(|name| name != "lost+found") {
             plan.kept.push(Kept::new(
@@ -164,18 +170,24 @@ impl Sorter<'_> {
         for name in others.iter().filter(|name| *name != "lost+found") {
             plan.kept.push(Kept::new(dir.join(name).display(), "etcd did not write it"));
         }
-        self.dispose(dir, member, "etcd")
+        self.dispose(CLUSTER_DATA, dir, member, "etcd")
     }
 
     /// Deletes the cluster's data or keys only where they cannot be its last copy.
-    fn dispose(&self, dir: &Path, entries: Vec<PathBuf>, folder: &str) -> Option<Task> {
+    fn dispose(
+        &self,
+        what: &'static str,
+        dir: &Path,
+        entries: Vec<PathBuf>,
+        folder: &str,
+    ) -> Option<Task> {
         let why_kept = match self.departure {
             _ if self.steps.reset.destroy_cluster => {
-                return delete(CLUSTER_DATA, dir, entries, "--destroy-cluster was given");
+                return delete(what, dir, entries, "--destroy-cluster was given");
             }
             Departure::Settled { fate: Fate::Left, .. } => {
                 return delete(
-                    CLUSTER_DATA,
+                    what,
                     dir,
                     entries,
                     "etcd's quorum confirmed that this host has left",
@@ -183,7 +195,7 @@ impl Sorter<'_> {
             }
             Departure::Leave { .. } => {
                 let why = "the other members hold it; should they leave first, it is set aside in place of any older copy";
-                return delete(CLUSTER_DATA, dir, entries, why);
+                return delete(what, dir, entries, why);
             }
             Departure::Settled { fate: Fate::Last, .. } => "it is the last copy",
             _ => "it may be the last copy",
@@ -192,7 +204,7 @@ impl Sorter<'_> {
             return None;
         }
         let (dir, to) = (dir.to_owned(), self.aside().join(folder));
-        let step = FileStep::SetAside { what: CLUSTER_DATA, dir, entries, to };
+        let step = FileStep::SetAside { what, dir, entries, to };
         Some(Task::new(CLEAN, step).because(why_kept))
     }
 
@@ -229,22 +241,25 @@ impl Sorter<'_> {
     fn kubelet_root(&self, plan: &mut Plan, after: &After, root: &Path) -> After {
         let is_dedicated =
             root.file_name().is_some_and(|name| name.to_string_lossy().contains("kubelet"));
+        let is_home = self.steps.facts.kubelet_home.as_deref() == Some(root);
         let (ours, others) = self.split(root, |name| {
             if is_dedicated {
-                !NOT_KUBELETS.contains(&name)
+                !NOT_KUBELETS.contains(&name) && !FURNITURE.contains(&name)
             } else {
-                KUBELET_ENTRIES.contains(&name)
+                KUBELET_ENTRIES.contains(&name) || is_home && KUBELET_SETTINGS.contains(&name)
             }
         });
-        for name in others.iter().filter(|name| *name != "lost+found" && *name != ".kubelet-keep") {
+        for name in others.iter().filter(|name| !FURNITURE.iter().any(|piece| name == piece)) {
             plan.kept.push(Kept::new(root.join(name).display(), "the kubelet did not make it"));
         }
         let paths = ours.iter().map(|name| root.join(name)).collect();
         let unmounted = plan.then(after, unmount(self.steps, root, paths));
-        plan.then(
-            &unmounted,
-            delete("the kubelet's files", root, ours, "it is the kubelet's folder"),
-        )
+        let evidence = if is_dedicated {
+            "it is the kubelet's folder"
+        } else {
+            "the kubelet makes these names in its root"
+        };
+        plan.then(&unmounted, delete("the kubelet's files", root, ours, evidence))
     }
 
     fn scratch(&self, plan: &mut Plan) -> Option<Task> {
@@ -275,6 +290,11 @@ impl Sorter<'_> {
             kubeconfigs,
             WRITTEN,
         ));
+        let recorded = self.steps.facts.stored.record.iter().map(|record| &record.ca_file);
+        for ca_file in recorded.filter(|file| !file.ends_with("ca.crt")) {
+            let why = "it was the join's caCertPath, and others may use it too";
+            plan.kept.push(Kept::in_doubt(ca_file.display(), why));
+        }
         if let Some(dir) = &layout.kubelet_cert_dir {
             let is_kubelets = |name: &str| {
                 ["kubelet-client", "kubelet-server", "kubelet.crt", "kubelet.key"]
@@ -293,9 +313,14 @@ impl Sorter<'_> {
             let keys = self.keys_in(plan, dir);
             // A worker has only the public CA, which every node and kubeconfig has too.
             if keys.iter().all(|name| name == "ca.crt") && layout.stacked_etcd().is_none() {
-                tasks.extend(delete(CLUSTER_DATA, dir, keys, WRITTEN));
+                tasks.extend(delete(
+                    "the cluster's CA certificate",
+                    dir,
+                    keys,
+                    "it is public, and every node has it",
+                ));
             } else {
-                tasks.extend(self.dispose(dir, keys, &folder));
+                tasks.extend(self.dispose(CLUSTER_PKI, dir, keys, &folder));
             }
         }
         tasks

@@ -108,7 +108,9 @@ impl Clues {
     pub fn pki_dir(&self, stored: &Stored) -> PathBuf {
         let api = self.manifest(Component::ApiServer);
         let from_api = api.as_ref().and_then(|api| api.host_path("k8s-certs")).map(PathBuf::from);
-        let from_record = stored.record.as_ref().and_then(|record| record.ca_file.parent());
+        // A worker's `caCertPath` may lie in a folder of other people's certificates.
+        let ca_file = stored.record.as_ref().map(|record| &record.ca_file);
+        let from_record = ca_file.filter(|file| file.ends_with("ca.crt")).and_then(|f| f.parent());
         from_record.map(Path::to_owned).or(from_api).unwrap_or(paths::DEFAULT_PKI_DIR.into())
     }
 

@@ -20,7 +20,7 @@ use super::Refusal;
 use crate::config::ResetConfig;
 use crate::facts::{Runtime, Sandbox, Unit};
 use crate::names::CriSocket;
-use crate::network::{self, Inventory};
+use crate::network::{self, Inventory, Sandboxes};
 use crate::plan::{After, Kept, Plan, Task};
 use crate::state::{self, Journal, Membership, Once, Stored};
 use crate::step::{FileStep, KubeletStep, PodStep, StateStep, Step, Tier};
@@ -63,6 +63,8 @@ pub struct ResetFacts {
     pub mount_points: Vec<PathBuf>,
     /// The layout's kubelet folders, with links resolved.
     pub kubelet_roots: Vec<PathBuf>,
+    /// The one of them that the usual folder leads to.
+    pub kubelet_home: Option<PathBuf>,
     /// The names in each folder that matters and exists.
     pub folders: BTreeMap<PathBuf, Vec<PathBuf>>,
 }
@@ -75,6 +77,11 @@ impl ResetFacts {
 
     fn kubelet_may_run(&self) -> bool {
         self.kubelet.known().map_or(!self.kubelet.is_absent(), |unit| unit.active)
+    }
+
+    /// Whether a kubelet has run here, and so may have left pods with the runtime.
+    pub fn has_had_pods(&self) -> bool {
+        self.kubelet_roots.iter().flat_map(|root| self.entries(root)).any(|name| name == "pods")
     }
 
     fn entries(&self, dir: impl AsRef<Path>) -> &[PathBuf] {
@@ -165,7 +172,7 @@ impl Steps<'_> {
             _ => self.reset.grace_period,
         };
         let step = PodStep::Remove { socket, tier, pods, grace_cap };
-        Some(Task::new(CLEAN, step).because("the kubelet started them"))
+        Some(Task::new(CLEAN, step).because("started by the kubelet"))
     }
 
     /// This comes after leaving etcd because it starts by deleting the kubelet's configuration:
@@ -200,7 +207,12 @@ impl Steps<'_> {
 
     fn clean_network(&self, plan: &mut Plan, after: &After) -> After {
         let baseline = self.facts.stored.record.as_ref().map(|record| &record.before.network);
-        let verdicts = network::judge(&self.facts.network, &self.evidence.network, baseline);
+        let mut evidence = self.evidence.network.clone();
+        if self.facts.sandboxes.why_unknown().is_some() {
+            // Only a forecast, and not journaled: none of this runs before the runtime has answered.
+            evidence.merge(network::Evidence::gather(&self.facts.network, &Sandboxes::default()));
+        }
+        let verdicts = network::judge(&self.facts.network, &evidence, baseline);
         let aside = state::set_aside_dir("cni", self.journal.started);
         let mut done = after.clone();
         for removal in verdicts.removals {
@@ -212,12 +224,7 @@ impl Steps<'_> {
             let step = Step::Network { removal, aside: aside.clone() };
             done = plan.then(&done, [Task::new(CLEAN, step).because(evidence)]);
         }
-        let kept = verdicts.kept.into_iter();
-        plan.kept.extend(kept.map(|kept| Kept {
-            what: kept.what,
-            why: kept.why,
-            in_doubt: kept.in_doubt,
-        }));
+        plan.kept.extend(verdicts.kept);
         plan.needs_reboot = verdicts.needs_reboot;
         plan.warnings.extend(verdicts.unchecked);
         plan.unchecked.extend(verdicts.unknown.into_iter().map(Problem::new));
@@ -225,8 +232,10 @@ impl Steps<'_> {
     }
 
     /// With nothing else to do, the journal is not worth writing, and the last step is to drop it.
+    /// A kubelet that has left no trace is one that waits for a join, in its usual restart loop.
     fn close(&self, plan: &mut Plan) {
-        if !plan.tasks().iter().all(|task| matches!(task.step, Step::State(_))) {
+        let is_idle = |task: &Task| matches!(task.step, Step::State(_) | Step::Kubelet(_));
+        if !plan.tasks().iter().all(is_idle) {
             return;
         }
         plan.clear();
