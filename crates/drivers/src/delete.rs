@@ -54,7 +54,9 @@ pub fn move_aside(from: &Path, to: &Path) -> Result<(), FileError> {
                 let draft = files::draft_of(to);
                 remove(&draft)?;
                 let top = File::open(parent(from)).map_err(failed("open", parent(from)))?;
-                copy(from, &draft, mount_id(&top).map_err(failed("look at", from))?)?;
+                let mount = mount_id(&top).map_err(failed("look at", from))?;
+                // Half a copy may be what fills the disk, and the next run starts afresh anyway.
+                copy(from, &draft, mount).inspect_err(|_| drop(remove(&draft)))?;
                 fs::rename(&draft, to).map_err(failed("move", &draft))?;
             }
             result => result.map_err(failed("move", from))?,

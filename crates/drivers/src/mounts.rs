@@ -31,6 +31,10 @@ pub struct Mount {
     id: u64,
     parent: u64,
     pub point: PathBuf,
+    /// The folder of its file system that it shows.
+    root: PathBuf,
+    /// Mounts of one group repeat each other's mounts and unmounts.
+    peer_group: Option<u64>,
     file_system: String,
 }
 
@@ -54,6 +58,7 @@ pub async fn unmount_all(
     flags: &[UnmountFlag],
 ) -> Result<Vec<PathBuf>, MountError> {
     let flags = flags.iter().fold(UnmountFlags::NOFOLLOW, |all, flag| all | kernel_flag(*flag));
+    let paths = with_aliases(paths, &table()?);
     let remaining = || -> Result<Vec<Mount>, FileError> {
         let is_below = |mount: &Mount| paths.iter().any(|path| mount.point.starts_with(path));
         Ok(table()?.into_iter().filter(is_below).collect())
@@ -82,6 +87,25 @@ pub async fn unmount_all(
     }
     let cause = io::Error::other("something keeps mounting there");
     Err(MountError::Stuck { point: paths.first().cloned().unwrap_or_default(), cause })
+}
+
+/// Where a folder is a shared bind mount, each mount in it has a twin in the original folder. The
+/// twin pins the same directory, and does not always go with it: see [`stop_propagation`].
+fn with_aliases(paths: &[PathBuf], table: &[Mount]) -> Vec<PathBuf> {
+    let aliases = |path: &PathBuf| {
+        let folder = path.parent()?;
+        let holders = table.iter().filter(|mount| folder.starts_with(&mount.point));
+        let holder = holders.max_by_key(|mount| mount.point.components().count())?;
+        let (group, inside) =
+            (holder.peer_group?, holder.root.join(path.strip_prefix(&holder.point).ok()?));
+        let peers = table.iter().filter(move |mount| mount.peer_group == Some(group));
+        // A peer that shows this very folder is somebody's own mount of it, not a twin.
+        Some(peers.filter_map(move |peer| {
+            let below = inside.strip_prefix(&peer.root).ok()?;
+            below.components().next().map(|_| peer.point.join(below))
+        }))
+    };
+    paths.iter().cloned().chain(paths.iter().filter_map(aliases).flatten()).collect()
 }
 
 /// An unmount is repeated under every peer of the parent mount. If that parent is a shared bind
@@ -172,7 +196,11 @@ fn parse(mountinfo: &[u8]) -> Vec<Mount> {
         Some(Mount {
             id: number(0)?,
             parent: number(1)?,
+            root: unescape(fields.get(3)?),
             point: unescape(fields.get(4)?),
+            peer_group: fields[6..separator]
+                .iter()
+                .find_map(|tag| str::from_utf8(tag).ok()?.strip_prefix("shared:")?.parse().ok()),
             file_system: String::from_utf8_lossy(fields.get(separator + 1)?).into_owned(),
         })
     };
