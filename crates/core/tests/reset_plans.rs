@@ -1,0 +1,294 @@
+//! What `reset` plans for whole hosts. Each step shows the steps that it waits for.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use insta::assert_snapshot;
+use kubetide_core::config::{ResetConfig, ResetFlags};
+use kubetide_core::etcd::{ClusterId, EtcdUrl, Identity, Member, MemberId};
+use kubetide_core::facts::{Sandbox, SandboxId, Unit};
+use kubetide_core::names::CriSocket;
+use kubetide_core::network::cni::{Attachment, Caller, Network};
+use kubetide_core::network::iptables::{Backend, Flavor, Ruleset};
+use kubetide_core::network::{CacheEntry, CniFile, Inventory};
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::reset::{self, Clues, EtcdOnDisk, Layout, Reset, ResetFacts};
+use kubetide_core::state::Once;
+use kubetide_core::step::{StateStep, Step};
+use kubetide_core::words::list;
+use kubetide_core::{Fact, Secret};
+
+const OWN_ETCD: &str = "https://127.0.0.1:2379";
+
+struct Host {
+    reset: Reset,
+    clues: Clues,
+    facts: ResetFacts,
+}
+
+impl Host {
+    /// With a kubelet that waits for a join.
+    fn clean() -> Self {
+        let resolved = ResetConfig::resolve(None, &ResetFlags::default(), &Default::default());
+        let reset = Reset {
+            config: resolved.expect("the defaults are valid").0,
+            grace_period: Duration::from_secs(30),
+            destroy_cluster: false,
+            abandon_etcd: false,
+        };
+        let facts = ResetFacts {
+            kubelet: Fact::Known(Unit { active: true, enabled: true }),
+            sandboxes: Fact::Known(Vec::new()),
+            ..ResetFacts::default()
+        };
+        let clues = Clues { sockets: vec![CriSocket::containerd()], ..Clues::default() };
+        Self { reset, clues, facts }
+    }
+
+    fn worker() -> Self {
+        let mut host = Self::clean();
+        host.has("/etc/kubernetes", "kubelet.conf manifests pki");
+        host.has("/etc/kubernetes/pki", "ca.crt");
+        host.has("/var/lib/kubelet", "config.yaml pki pods");
+        host.facts.kubelet_roots.push("/var/lib/kubelet".into());
+        host.facts.kubelet_home = Some("/var/lib/kubelet".into());
+        host.facts.mount_points.push("/var/lib/kubelet/pods/web/token".into());
+        host.runs("kube-proxy", Some("api"), true);
+        host.runs("web", Some("api"), false);
+        host.facts.network = network_of("web-1");
+        host
+    }
+
+    fn control_plane(etcd_servers: &str) -> Self {
+        let mut host = Self::worker();
+        host.has("/etc/kubernetes", "admin.conf");
+        host.has("/etc/kubernetes/pki", "apiserver-etcd-client.key ca.key etcd sa.key");
+        host.has("/etc/kubernetes/pki/etcd", "ca.crt");
+        host.clues.has_api_certificate = true;
+        let flags = format!("--advertise-address=10.0.0.1, --etcd-servers={etcd_servers}");
+        host.runs_static("kube-apiserver", &flags);
+        host
+    }
+
+    /// Adds a member whose database lists members at these addresses, itself first.
+    fn with_etcd(mut self, addresses: &[&str]) -> Self {
+        self.has("/etc/kubernetes/pki/etcd", "ca.key healthcheck-client.crt");
+        self.has("/var/lib/etcd", "member");
+        self.runs_static("etcd", "--initial-advertise-peer-urls=https://10.0.0.1:2380");
+        let member = |(id, address): (u64, &&str)| Member {
+            id: MemberId(id),
+            name: format!("cp{id}"),
+            peer_urls: vec![EtcdUrl(format!("https://{address}:2380"))],
+            client_urls: Vec::new(),
+            learner: false,
+        };
+        let on_disk = EtcdOnDisk {
+            identity: Some(Identity { member: MemberId(1), cluster: ClusterId(7) }),
+            members: Some((1..).zip(addresses).map(member).collect()),
+        };
+        self.clues.has_member_certificate = true;
+        self.clues.default_etcd_data = Some(on_disk.clone());
+        self.facts.etcd.on_disk = Some(on_disk);
+        self
+    }
+
+    fn has(&mut self, dir: &str, names: &str) {
+        let entries = self.facts.folders.entry(dir.into()).or_default();
+        entries.extend(names.split(' ').map(PathBuf::from));
+        entries.sort();
+    }
+
+    /// `source` is what only the kubelet sets.
+    fn runs(&mut self, name: &str, source: Option<&str>, host_network: bool) {
+        let mut sandboxes = self.facts.sandboxes.known().cloned().unwrap_or_default();
+        let earlier = sandboxes.iter().filter(|sandbox| sandbox.name == name).count();
+        let labels = [("io.kubernetes.pod.uid", name), ("component", name)];
+        sandboxes.push(Sandbox {
+            id: SandboxId(format!("{name}-{}", earlier + 1)),
+            namespace: "ns".into(),
+            name: name.into(),
+            labels: labels.map(|(key, value)| (key.into(), value.into())).into(),
+            source: source.map(Into::into),
+            host_network,
+        });
+        self.facts.sandboxes = Fact::Known(sandboxes);
+    }
+
+    fn runs_static(&mut self, name: &str, flags: &str) {
+        let manifest = format!(
+            "{{kind: Pod, spec: {{containers: [{{command: [{flags}]}}], \
+             volumes: [{{name: etcd-data, hostPath: {{path: /var/lib/etcd}}}}]}}}}"
+        );
+        self.clues.files.0.insert(manifest_path(name), Secret::new(manifest));
+        self.has("/etc/kubernetes/manifests", &format!("{name}.yaml"));
+        self.runs(name, Some("file"), true);
+    }
+
+    fn plan(&self) -> Result<Plan, Refusal> {
+        let layout = Layout::locate(&self.reset.config, &self.facts.stored, &self.clues)?;
+        reset::plan(&self.reset, &ResetFacts { layout, ..self.facts.clone() })
+    }
+
+    fn shown(&self) -> String {
+        match self.plan() {
+            Ok(plan) => show(&plan).expect("writing to a string"),
+            Err(Refusal(problems)) => format!("refused: {}", list(problems)),
+        }
+    }
+}
+
+fn manifest_path(name: &str) -> PathBuf {
+    Path::new("/etc/kubernetes/manifests").join(format!("{name}.yaml"))
+}
+
+/// One pod on the cluster's network, beside podman's config and Docker's chain.
+fn network_of(sandbox: &str) -> Inventory {
+    let network = |name: &str| Network { name: name.into(), ..Network::default() };
+    let config = |file: &str, name, package| CniFile {
+        path: Path::new("/etc/cni/net.d").join(file),
+        network: Some(network(name)),
+        package,
+        ..CniFile::default()
+    };
+    let attachment = Attachment {
+        container: sandbox.into(),
+        network: network("site"),
+        caller: Caller::Cri,
+        ..Attachment::default()
+    };
+    let rules = "*nat\n:DOCKER - [0:0]\n:KUBE-SERVICES - [0:0]\n-A OUTPUT -j KUBE-SERVICES\n\
+        COMMIT\n*filter\n:KUBE-SERVICES - [0:0]\nCOMMIT\n";
+    let flavor = Flavor { backend: Backend::Nft, ipv6: false };
+    Inventory {
+        cni_files: Fact::Known(vec![
+            config("10-site.conflist", "site", Fact::Absent),
+            config("87-podman.conflist", "podman", Fact::Known("podman".into())),
+            config("90-shop.conflist", "shop", Fact::Absent),
+        ]),
+        cache: Fact::Known(vec![CacheEntry { path: sandbox.into(), attachment }]),
+        iptables: vec![Fact::Known(Ruleset::parse(flavor, rules))],
+        ..Inventory::default()
+    }
+}
+
+fn show(plan: &Plan) -> Result<String, std::fmt::Error> {
+    let mut text = String::new();
+    for (id, task) in plan.tasks().iter().enumerate() {
+        if id == plan.round().len() {
+            writeln!(text, "-- look again; the rest is a forecast")?;
+        }
+        let needs = if task.needs.is_empty() { "nothing".into() } else { list(&task.needs) };
+        writeln!(text, "{id:2} after {needs}: {}", task.step.summary().text)?;
+        task.evidence.iter().try_for_each(|why| writeln!(text, "     because {why}"))?;
+    }
+    for kept in &plan.kept {
+        let verdict = if kept.in_doubt { "in doubt" } else { "stays" };
+        writeln!(text, "{verdict}: {}\n     because {}", kept.what, kept.why)?;
+    }
+    plan.warnings.iter().try_for_each(|warning| writeln!(text, "warning: {warning}"))?;
+    Ok(text)
+}
+
+#[test]
+fn a_clean_host_keeps_its_waiting_kubelet() {
+    assert_eq!(Host::clean().shown(), "");
+}
+
+#[test]
+fn a_worker_among_other_things() {
+    let mut host = Host::worker();
+    host.runs("web", Some("api"), false);
+    host.runs("debugger", None, true);
+    host.has("/var/lib/etcd", "member");
+    host.has("/var/lib/kubelet", "config.json containerd lost+found");
+    host.facts.mount_points.push("/var/lib/kubelet/containerd".into());
+    host.has("/etc/kubernetes/pki", "webhook.key");
+    host.has("/etc/kubernetes/manifests", "haproxy.yaml");
+    assert_snapshot!(host.shown());
+}
+
+#[test]
+fn a_worker_whose_kubelet_shares_its_root() {
+    let mut host = Host::worker();
+    host.facts.kubelet_roots.push("/data".into());
+    host.has("/data", "config.yaml photos pki plugins pods");
+    host.facts.mount_points.extend(["/data", "/data/photos", "/data/pods/a"].map(PathBuf::from));
+    assert_snapshot!(host.shown());
+}
+
+#[test]
+fn a_worker_whose_plugin_did_not_release_its_pods() {
+    let mut host = Host::worker();
+    let first = host.plan().unwrap();
+    let Step::State(StateStep::WriteJournal(journal)) = &first.tasks()[0].step else {
+        panic!("the evidence must be saved first");
+    };
+    host.facts.stored.journal.insert(*journal.clone()).done.insert(Once::PodNetworkAsked);
+    host.facts.kubelet = Fact::Known(Unit { active: false, enabled: true });
+    assert_snapshot!(host.shown());
+}
+
+#[test]
+fn a_worker_whose_runtime_is_down() {
+    let mut host = Host::worker();
+    host.facts.sandboxes = Fact::Unknown("connection refused".into());
+    host.facts.kubelet = Fact::Known(Unit { active: false, enabled: true });
+    assert_snapshot!(host.shown());
+}
+
+#[test]
+fn a_host_with_two_runtimes() {
+    let mut host = Host::worker();
+    host.clues.sockets.push("unix:///var/run/crio/crio.sock".parse().unwrap());
+    assert_snapshot!(host.shown());
+}
+
+#[test]
+fn a_last_control_plane() {
+    let mut host = Host::control_plane(OWN_ETCD).with_etcd(&["10.0.0.1"]);
+    host.has("/var/lib/etcd", "backup.db");
+    host.has("/var/lib/kubetide/set-aside", "cluster-older");
+    assert_snapshot!(host.shown());
+}
+
+#[test]
+fn a_control_plane_whose_peers_do_not_answer() {
+    let host = Host::control_plane(OWN_ETCD).with_etcd(&["10.0.0.1", "10.0.0.2"]);
+    assert_snapshot!(host.shown());
+}
+
+#[test]
+fn a_cluster_that_is_being_destroyed() {
+    let mut host = Host::control_plane(OWN_ETCD).with_etcd(&["10.0.0.1", "10.0.0.2"]);
+    host.reset.destroy_cluster = true;
+    assert_snapshot!(host.shown());
+}
+
+#[test]
+fn without_a_manifest_only_its_own_address_proves_whose_the_data_is() {
+    for (address, is_moved) in [("10.0.0.1", true), ("10.9.9.9", false)] {
+        let mut host = Host::control_plane(OWN_ETCD).with_etcd(&[address]);
+        host.clues.files.0.remove(&manifest_path("etcd"));
+        let plan = host.shown();
+        assert_eq!(plan.contains("data from /var/lib/etcd"), is_moved, "{plan}");
+        assert_eq!(plan.contains("stays: /var/lib/etcd"), !is_moved, "{plan}");
+    }
+}
+
+#[test]
+fn a_control_plane_with_external_etcd() {
+    let mut host = Host::control_plane("https://10.0.0.1:2379");
+    host.has("/var/lib/etcd", "member");
+    host.clues.has_etcd_service = true;
+    assert_snapshot!(host.shown());
+}
+
+#[test]
+fn a_standalone_etcd_pod() {
+    let mut host = Host::clean().with_etcd(&["10.0.0.1"]);
+    let refusal = host.shown();
+    host.reset.abandon_etcd = true;
+    assert_snapshot!(format!("{refusal}\n\nWith --abandon-etcd:\n{}", host.shown()));
+}
