@@ -15,6 +15,7 @@ mod host;
 #[doc(hidden)]
 pub mod inside;
 mod lab;
+pub mod lockstep;
 mod network;
 mod power;
 mod process;

@@ -31,6 +31,8 @@ pub const FOR_TESTS: &[Tool] = &[
     ("iptables", "iptables"),
     ("nft", "nftables"),
     ("ipset", "ipset"),
+    ("rpm", "rpm"),
+    ("rpmbuild", "rpm"),
     ("unshare", "util-linux"),
     ("openssl", "openssl"),
     ("curl", "curl"),

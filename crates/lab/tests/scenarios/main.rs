@@ -5,3 +5,4 @@ mod demo;
 mod killed_setup;
 mod lab_itself;
 mod same_as_kubeadm;
+mod reset;
