@@ -246,6 +246,28 @@ fn a_host_with_two_runtimes() {
 }
 
 #[test]
+fn a_runtime_that_is_not_the_kubelets() {
+    let mut host = Host::worker();
+    let flag = "--container-runtime-endpoint=unix:///run/containerd/containerd.sock";
+    host.clues.kubelet_args.push(flag.into());
+    host.reset.config.cri_socket = Some(CriSocket::containerd());
+    assert!(host.plan().is_ok(), "/var/run is /run");
+    host.reset.config.cri_socket = Some("unix:///var/run/crio/crio.sock".parse().unwrap());
+    assert_snapshot!(host.shown());
+}
+
+#[test]
+fn a_kubelet_that_is_not_systemds() {
+    let mut host = Host::worker();
+    host.facts.ports.insert(10250);
+    assert!(host.plan().is_ok());
+    host.facts.kubelet = Fact::Absent;
+    assert_snapshot!(host.shown());
+    host.reset.config.ignore_preflight_errors.push("Port-10250".into());
+    assert!(host.plan().is_ok());
+}
+
+#[test]
 fn a_last_control_plane() {
     let mut host = Host::control_plane(OWN_ETCD).with_etcd(&["10.0.0.1"]);
     host.has("/var/lib/etcd", "backup.db");

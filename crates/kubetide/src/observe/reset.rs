@@ -43,6 +43,8 @@ pub async fn observe(
         ..ResetFacts::default()
     };
     add_files(&mut facts)?;
+    let listeners = machine::observe(Fact::Absent).await.listeners;
+    facts.ports = listeners.into_iter().map(|(port, _)| port).collect();
 
     let (kubelet, (runtime, sandboxes), pod_subnets) =
         tokio::join!(kubelet_unit(), pods(&facts), pod_subnets(&facts.stored));

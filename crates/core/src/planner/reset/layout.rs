@@ -127,6 +127,25 @@ impl Clues {
         })
     }
 
+    /// Another runtime would list none of the pods, and they would lose their files while running.
+    fn check_socket(&self, config: &ResetConfig) -> Result<(), Problem> {
+        let same = |one: &CriSocket, other: &CriSocket| {
+            let in_var =
+                |path: &Path| Path::new("/var").join(path.strip_prefix("/").unwrap_or(path));
+            let (one, other) = (one.path(), other.path());
+            one == other || in_var(one) == other || one == in_var(other)
+        };
+        match (&config.cri_socket, self.kubelets_socket()) {
+            (Some(named), Some(own))
+                if !same(named, &own) && self.sockets.iter().any(|socket| same(socket, &own)) =>
+            {
+                Err(Problem::new(format!("the kubelet uses the runtime at {own}, not {named}"))
+                    .next("leave out --cri-socket, or the configuration's criSocket"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn kubelets_socket(&self) -> Option<CriSocket> {
         let configured = |path| {
             let document = yaml::parse(self.files.get(path)?).ok()?;
@@ -145,8 +164,9 @@ impl Layout {
             Evidence::saved(stored).map(|saved| saved.layout.clone()).unwrap_or_default();
         let record = stored.record.as_ref();
 
-        let named =
-            config.cri_socket.clone().or(layout.cri_socket).or_else(|| clues.kubelets_socket());
+        clues.check_socket(config)?;
+        // The saved one comes last, so that a mistyped flag does not outlast its run.
+        let named = config.cri_socket.clone().or(clues.kubelets_socket()).or(layout.cri_socket);
         layout.cri_socket = match named.or(record.map(|record| record.cri_socket.clone())) {
             Some(socket) => Some(socket),
             None if clues.sockets.len() > 1 => {

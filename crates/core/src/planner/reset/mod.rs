@@ -5,7 +5,7 @@ mod evidence;
 mod files;
 mod layout;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -22,6 +22,7 @@ use crate::facts::{Runtime, Sandbox, Unit};
 use crate::names::CriSocket;
 use crate::network::{self, Inventory, Sandboxes};
 use crate::plan::{After, Kept, Plan, Task};
+use crate::preflight::is_ignored;
 use crate::state::{self, Journal, Membership, Once, Stored};
 use crate::step::{FileStep, KubeletStep, PodStep, StateStep, Step, Tier};
 use crate::words::{count, some_of};
@@ -54,6 +55,8 @@ pub struct ResetFacts {
     pub membership: Membership,
     pub layout: Layout,
     pub kubelet: Fact<Unit>,
+    /// The TCP ports on which something listens.
+    pub ports: BTreeSet<u16>,
     pub runtime: Fact<Runtime>,
     pub sandboxes: Fact<Vec<Sandbox>>,
     pub etcd: EtcdFacts,
@@ -103,6 +106,7 @@ pub(super) fn extend(
     facts: &ResetFacts,
     last_words: &dyn Fn(&mut Plan, &After) -> After,
 ) -> Result<(), Refusal> {
+    check_kubelet(reset, facts)?;
     let departure = departure::decide(reset, facts)?;
     let evidence = Evidence::gather(facts, departure.fate());
     let steps = Steps { reset, facts, journal: &evidence.journal(facts), evidence: &evidence };
@@ -124,6 +128,21 @@ pub(super) fn extend(
     steps.close(plan);
     steps.report(plan, &departure);
     Ok(())
+}
+
+/// k3s and its like leave the same files and rules as the cluster does, and are not ours to stop.
+fn check_kubelet(reset: &Reset, facts: &ResetFacts) -> Result<(), Problem> {
+    const PORT: u16 = 10250;
+    let check = format!("Port-{PORT}");
+    if facts.kubelet_may_run()
+        || !facts.ports.contains(&PORT)
+        || is_ignored(&reset.config.ignore_preflight_errors, &check)
+    {
+        return Ok(());
+    }
+    Err(Problem::new(format!("the kubelet's port is in use, but not by kubelet.service [{check}]"))
+        .detail("another kubelet, such as k3s's, would lose its pods' files and network while it runs")
+        .next(format!("stop what `ss -ltnp sport {PORT}` shows; if that is no kubelet, add --ignore-preflight-errors={check}")))
 }
 
 struct Steps<'a> {
