@@ -69,10 +69,10 @@ impl PodStep {
                     count(names(pods).len(), "stopped pod")
                 ),
             ),
-            Self::AwaitRuntime { socket } => Summary::destroys(
+            Self::AwaitRuntime { .. } => Summary::destroys(
                 "await-runtime",
                 "pods",
-                format!("wait for the runtime at {socket}, to remove its pods"),
+                "wait for the runtime, to remove its pods",
             ),
         }
     }

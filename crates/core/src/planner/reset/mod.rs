@@ -208,10 +208,11 @@ impl Steps<'_> {
         if pods.is_empty() {
             return after.clone();
         }
-        let disarmed = plan.then(
-            after,
-            [Task::new(CLEAN, FileStep::Discard { path: paths::KUBELET_CONFIG.into() })],
-        );
+        let disarm = Task::new(CLEAN, FileStep::Discard { path: paths::KUBELET_CONFIG.into() })
+            .because("a reboot must start no pod on the stand-in network");
+        let mut settings = self.facts.kubelet_home.iter().flat_map(|dir| self.facts.entries(dir));
+        let is_armed = settings.any(|name| Path::new(paths::KUBELET_CONFIG).ends_with(name));
+        let disarmed = plan.then(after, is_armed.then_some(disarm));
         let step = PodStep::AbandonNetwork {
             socket: self.socket(),
             pods,

@@ -101,9 +101,14 @@ fn a_linked_root_with_a_plugin_that_hangs(cp: &Host, worker: &Host) -> Result<()
     worker.sh("mkdir -p /srv/node; ln -sT /srv/node /var/lib/kubelet")?;
     join_with_pods(Tool::Kubetide, cp, worker)?;
     worker.write("/opt/cni/bin/labnet", "#!/bin/bash\nsleep 86400 &\nwait\n", 0o755)?;
+    // This holds the first run at the point where it is to be killed.
+    let held =
+        format!("#!/bin/bash\n[ ! -e {STAND_IN} ] || sleep 86400\nexec /usr/lib/cni/loopback\n");
+    worker.write("/opt/cni/bin/loopback", held, 0o755)?;
     worker.sh(&format!(
-        "kubetide reset --yes & until [ -e {STAND_IN} ]; do kill -0 $!; sleep 0.002; done
+        "kubetide reset --yes & until [ -e {STAND_IN} ]; do kill -0 $!; sleep 0.05; done
         kill -KILL $!; wait $! || true
+        ln -sf /usr/lib/cni/loopback /opt/cni/bin/loopback
         test -e {STAND_IN}; test ! -e /var/lib/kubelet/config.yaml"
     ))?;
 
