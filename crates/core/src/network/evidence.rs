@@ -60,6 +60,16 @@ impl Config {
     }
 }
 
+/// kube-proxy masquerades what reaches a Service from outside the pod subnet, and so names it.
+fn unmasqueraded_sources(inventory: &Inventory) -> Vec<IpNet> {
+    let tables = inventory.rulesets().flat_map(|ruleset| &ruleset.tables);
+    (tables.flat_map(|table| &table.rules))
+        .filter(|rule| known::any_matches(&["KUBE-SVC-*", "KUBE-SERVICES"], &rule.chain))
+        .filter(|rule| rule.target().is_some_and(|target| target == "KUBE-MARK-MASQ"))
+        .filter_map(|rule| rule.spec.strip_prefix("! -s ")?.split(' ').next()?.parse().ok())
+        .collect()
+}
+
 impl Evidence {
     pub fn gather(inventory: &Inventory, sandboxes: &Sandboxes) -> Self {
         let files = items(&inventory.cni_files);
@@ -70,6 +80,7 @@ impl Evidence {
             ipvs_services: ipvs::of_the_cluster(inventory).collect(),
             ..Self::default()
         };
+        evidence.note_pod_subnets(&unmasqueraded_sources(inventory));
         for file in files {
             // An operator's backup copy says nothing about what runs here.
             let counts = known::renamer(file.name()).is_none_or(|(renamer, _)| {

@@ -194,6 +194,16 @@ fn a_drained_host_is_judged_by_its_pod_subnet() {
 }
 
 #[test]
+fn kube_proxys_rules_tell_the_pod_subnet() {
+    let mut host = Host::default();
+    host.route("10.244.3.0/24", 3);
+    host.route("172.16.3.0/24", 3);
+    host.nat += "-A KUBE-SVC-A ! -s 10.244.0.0/16 -d 10.96.0.1/32 -j KUBE-MARK-MASQ\n\
+        -A OUTPUT ! -s 172.16.0.0/12 -j KUBE-MARK-MASQ\n";
+    assert_eq!(host.plan(), ["delete route 10.244.3.0/24 via 198.18.0.9"]);
+}
+
+#[test]
 fn a_wide_pod_subnet_does_not_claim_the_hosts_own_networks() {
     let mut host = Host { pod_subnet: Some("10.0.0.0/8"), ..Host::default() };
     let pods = host.network("a-site", "cni0", "10.0.2", None);

@@ -57,6 +57,9 @@ pub async fn observe(
         pod_subnets,
         ..facts
     };
+    for text in facts.proxy_configs().iter().filter_map(|path| files::read(path).ok()) {
+        facts.note_proxy_config(&text);
+    }
     if let Some(stacked) = facts.layout.stacked_etcd() {
         let is_open = !reset.destroy_cluster && reset::is_settled(&facts).is_none();
         facts.etcd = member(stacked, is_open, admin, lease).await?;

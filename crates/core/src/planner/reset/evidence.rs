@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{DEFAULT_CNI_CONFIG_DIR, Fate, Layout, ResetFacts};
@@ -10,6 +11,7 @@ use crate::facts::{Runtime, Sandbox};
 use crate::network::{self, Sandboxes};
 use crate::state::{Intent, Journal, Membership, Once, Stored};
 use crate::step::Tier;
+use crate::yaml;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -83,6 +85,29 @@ impl Evidence {
             journal.done.remove(&Once::PodNetworkAsked);
         }
         journal
+    }
+}
+
+impl ResetFacts {
+    /// Where the kubelet may have put kube-proxy's configuration, which outlasts the cluster.
+    pub fn proxy_configs(&self) -> Vec<PathBuf> {
+        const FILE: &str = "volumes/kubernetes.io~configmap/kube-proxy/config.conf";
+        let is_proxy = |pod: &Sandbox| {
+            pod.namespace == "kube-system"
+                && pod.labels.get("k8s-app").is_some_and(|app| app == "kube-proxy")
+        };
+        let proxies = self.pods(Tier::HostNetwork).into_iter().filter(is_proxy);
+        let uids = Vec::from_iter(
+            proxies.filter_map(|mut pod| pod.labels.remove("io.kubernetes.pod.uid")),
+        );
+        let pods = self.kubelet_roots.iter().map(|root| root.join("pods"));
+        pods.flat_map(|pods| uids.iter().map(move |uid| pods.join(uid).join(FILE))).collect()
+    }
+
+    pub fn note_proxy_config(&mut self, text: &str) {
+        let config = yaml::parse(text).unwrap_or_default();
+        let subnets = config["clusterCIDR"].as_str().unwrap_or_default().split(',');
+        self.pod_subnets.extend(subnets.filter_map(|subnet| subnet.trim().parse::<IpNet>().ok()));
     }
 }
 

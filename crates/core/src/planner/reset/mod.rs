@@ -61,7 +61,7 @@ pub struct ResetFacts {
     pub sandboxes: Fact<Vec<Sandbox>>,
     pub etcd: EtcdFacts,
     pub network: Inventory,
-    /// From the API, when it answers.
+    /// From the API, when it answers, and from kube-proxy's configuration.
     pub pod_subnets: Vec<IpNet>,
     pub mount_points: Vec<PathBuf>,
     /// The layout's kubelet folders, with links resolved.

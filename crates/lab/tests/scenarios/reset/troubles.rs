@@ -81,6 +81,9 @@ fn a_moved_root_with_slow_pods_and_another_clients_sandbox(cp: &Host, worker: &H
     // A kubelet removes sandboxes that it does not know.
     worker.sh("systemctl stop kubelet; grep -q ' /data/pods/' /proc/self/mountinfo")?;
     foreign::run_sandbox(worker, "debugger")?;
+    // With neither the API nor these rules, only kube-proxy's configuration has the pod subnet.
+    worker.sh("rm /etc/kubernetes/kubelet.conf
+        iptables-save -t nat | grep -v -F '! -s 10.244.' | iptables-restore")?;
 
     let config = "apiVersion: kubeadm.k8s.io/v1beta4\nkind: ResetConfiguration\nforce: true\n\
         cleanupTmpDir: true\ncriSocket: unix:///run/containerd/containerd.sock\n";
@@ -163,11 +166,7 @@ fn kubeadm_reset_ran_first(cp: &Host, worker: &Host) -> Result<()> {
     // With a plugin that fails, kubeadm leaves the pods behind, and deletes the kubelet's files.
     worker.write("/opt/cni/bin/labnet", "#!/bin/sh\nexit 1\n", 0o755)?;
     worker.sh("kubeadm reset --force; ip netns list | grep cni-")?;
-    let output = run_reset(worker, &["--yes"], "")?.ok()?;
-    // It took the pod subnet along, without which routes to other nodes are only named.
-    assert_has(&output, &["may lead to another node's pods"]);
-    worker.sh("ip route flush root 10.244.0.0/16 metric 100")?;
-    witness::assert_clean(worker)
+    reset(worker, &["--yes"]).map(drop)
 }
 
 /// Without the manifest, only the member's files say whose they are and that it had no peers.
