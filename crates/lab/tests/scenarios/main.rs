@@ -4,5 +4,5 @@ mod beside_kubeadm;
 mod demo;
 mod killed_setup;
 mod lab_itself;
-mod same_as_kubeadm;
 mod reset;
+mod same_as_kubeadm;
