@@ -1,7 +1,10 @@
 //! Private keys, kept together with their text.
 
+use aws_lc_rs::digest::{SHA256, digest};
 use aws_lc_rs::encoding::{AsDer, EcPrivateKeyRfc5915Der};
 use aws_lc_rs::signature::{self, EcdsaKeyPair};
+use base64::Engine;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use kubetide_core::Secret;
 use kubetide_core::config::KeyAlgorithm;
 use rcgen::{KeyPair, PublicKeyData, RsaKeySize};
@@ -52,6 +55,11 @@ impl Key {
 
     pub fn pem(&self) -> &Secret {
         &self.pem
+    }
+
+    /// The name under which an API server publishes this key's public half.
+    pub fn key_id(&self) -> String {
+        URL_SAFE_NO_PAD.encode(digest(&SHA256, &self.pair.subject_public_key_info()))
     }
 
     pub fn public_pem(&self) -> String {

@@ -56,7 +56,11 @@ impl Found {
             join::check_has_endpoint(&cluster.config).map_err(Failure::refused)?;
             join::check_shared_files(&cluster.config, &read_files(paths)?, &cluster.shared)
                 .map_err(Failure::refused)?;
-            credentials = Some(Credentials::new(&cluster).map_err(Failure::refused)?);
+            let made = Credentials::new(&cluster).map_err(Failure::refused)?;
+            if cluster.shared.is_empty() {
+                super::shared_keys::check(&cluster.config, &made.admin).await?;
+            }
+            credentials = Some(made);
         }
         Ok(Self {
             pins: pins.unwrap_or_else(|| cluster.pins.clone()),

@@ -9,6 +9,7 @@ pub mod nodes;
 pub mod remove;
 pub mod reset;
 pub mod setup;
+mod shared_keys;
 pub mod sharing;
 
 use std::path::{Path, PathBuf};

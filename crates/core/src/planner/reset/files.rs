@@ -8,7 +8,7 @@ use crate::paths;
 use crate::plan::{After, Kept, Plan, Task};
 use crate::render::manifests::Component;
 use crate::state::{self, SET_ASIDE_DIR};
-use crate::step::{FileStep, Step};
+use crate::step::{EtcdPod, FileStep, Step};
 
 const KUBECONFIGS: [&str; 6] = [
     "admin.conf",
@@ -89,7 +89,7 @@ pub(super) fn clean(
     let manifests = sorter.manifests(plan);
     let disarmed = plan.then(podless, manifests);
     let data = sorter.etcd_data(plan);
-    let mut done = plan.then(&disarmed, data).and(rest);
+    let mut done = plan.then(&disarmed, data.into_iter().chain(sorter.snapshot())).and(rest);
     for root in &steps.facts.kubelet_roots {
         done = done.and(&sorter.kubelet_root(plan, podless, root));
     }
@@ -166,11 +166,19 @@ impl Sorter<'_> {
             ));
         }
         let dir = own?;
-        let (member, others) = self.split(dir, |name| name == "member");
+        let (member, others) =
+            self.split(dir, |name| ["member", EtcdPod::SNAPSHOT].contains(&name));
         for name in others.iter().filter(|name| *name != "lost+found") {
             plan.kept.push(Kept::new(dir.join(name).display(), "etcd did not write it"));
         }
         self.dispose(CLUSTER_DATA, dir, member, "etcd")
+    }
+
+    /// It holds every Secret, so it goes the way of the data.
+    fn snapshot(&self) -> Option<Task> {
+        let dir = Path::new(state::STATE_DIR);
+        let (snapshot, _) = self.split(dir, |name| dir.join(name) == Path::new(state::SNAPSHOT));
+        self.dispose(CLUSTER_DATA, dir, snapshot, "snapshot")
     }
 
     /// Deletes the cluster's data or keys only where they cannot be its last copy.
