@@ -72,3 +72,35 @@ pub fn items(control_plane: &Host, what: &[&str]) -> Result<Vec<Value>> {
         serde_json::from_str(&control_plane.kubectl([&["get", "-ojson"], what].concat())?)?;
     list["items"].as_array().cloned().context("kubectl printed no list")
 }
+
+/// The Nodes' names, in order and with spaces between.
+pub fn nodes(control_plane: &Host) -> Result<String> {
+    control_plane.kubectl(["get", "nodes", "-ojsonpath={.items[*].metadata.name}"])
+}
+
+/// etcd's members in the same form, by etcdctl. A learner's name has a `?` after it.
+pub fn members(control_plane: &Host) -> Result<String> {
+    let list = control_plane.etcdctl(["member", "list"])?;
+    let name = |line: &str| {
+        let learner = if line.ends_with("true") { "?" } else { "" };
+        format!("{}{learner}", line.split(", ").nth(2).unwrap_or_default())
+    };
+    let mut names: Vec<_> = list.lines().map(name).collect();
+    names.sort();
+    Ok(names.join(" "))
+}
+
+pub fn member_id(control_plane: &Host) -> Result<String> {
+    let status = control_plane.etcdctl(["endpoint", "status"])?;
+    Ok(status.split(", ").nth(1).context("etcdctl printed no ID")?.to_owned())
+}
+
+/// Makes this host's member etcd's leader.
+pub fn make_leader(host: &Host, control_planes: &[&Host]) -> Result<()> {
+    let id = member_id(host)?;
+    wait_for("the leadership to move", PATIENCE, || {
+        // Only the leader accepts it.
+        Ok(control_planes.iter().find_map(|any| any.etcdctl(["move-leader", &id]).ok()))
+    })
+    .map(drop)
+}

@@ -144,6 +144,10 @@ impl Lab {
         command
     }
 
+    pub(crate) fn network_namespace(&self) -> PathBuf {
+        network::namespace_file(&network::fabric(&self.folder))
+    }
+
     /// Saves every host's logs, and gives their folder.
     pub fn save_logs(&self) -> Result<PathBuf> {
         evidence::save(&self.folder)

@@ -23,6 +23,7 @@ mod running;
 mod scenario;
 mod sweep;
 pub mod tools;
+mod traffic;
 mod wait;
 pub mod witness;
 
@@ -33,4 +34,5 @@ pub use host::Host;
 pub use lab::Lab;
 pub use running::Running;
 pub use scenario::{scenario, with_lab};
+pub use traffic::Traffic;
 pub use wait::wait_for;

@@ -46,7 +46,7 @@ fn a_kubetide_cluster_takes_nodes_from_both_tools() -> Result<()> {
         let control_plane = format!("{join} --control-plane --certificate-key {CERTIFICATE_KEY}");
         ensure!(printed.contains(&control_plane), "{printed}");
         cp2.sh(&format!("kubeadm {control_plane}"))?;
-        assert_eq!(nodes(&cp2)?, "cp1 cp2 w1 w2");
+        assert_eq!(cluster::nodes(&cp2)?, "cp1 cp2 w1 w2");
         assert_eq!(cp2.etcdctl(["member", "list"])?.matches(", started, ").count(), 2);
 
         both_tools_see_the_same_tokens(&cp1)?;
@@ -82,7 +82,7 @@ fn kubetide_joins_a_kubeadm_cluster_by_token_and_by_file() -> Result<()> {
         w3.write("/root/cluster.conf", user, 0o600)?;
         kubetide(&w3, by_file)?.ok()?;
 
-        assert_eq!(nodes(&cp1)?, "cp1 w1 w2 w3");
+        assert_eq!(cluster::nodes(&cp1)?, "cp1 w1 w2 w3");
         for host in [&w1, &w2, &w3] {
             let user = host.sh("kubectl --kubeconfig /etc/kubernetes/kubelet.conf auth whoami")?;
             ensure!(user.contains(&format!("system:node:{}", host.name())), "{user}");
@@ -215,10 +215,6 @@ fn says_unchanged(host: &Host, arguments: &str) -> Result<()> {
     let result = documents(&kubetide(host, &format!("{arguments} -o json"))?.ok()?)?;
     assert_eq!(result[0]["changed"], false);
     Ok(())
-}
-
-fn nodes(host: &Host) -> Result<String> {
-    host.kubectl(["get", "nodes", "-ojsonpath={.items[*].metadata.name}"])
 }
 
 fn tokens(host: &Host) -> Result<Vec<Value>> {

@@ -1,8 +1,10 @@
 //! Users' stories on real hosts. Run them with `cargo xtask test`.
 
 mod beside_kubeadm;
+mod control_planes;
 mod demo;
 mod killed_setup;
 mod lab_itself;
+mod operator;
 mod reset;
 mod same_as_kubeadm;

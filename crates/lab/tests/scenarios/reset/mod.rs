@@ -11,6 +11,8 @@ use kubetide_lab::cluster::{self, PATIENCE, Tool};
 use kubetide_lab::fixtures::PodNetwork;
 use kubetide_lab::{Host, Output, wait_for, witness};
 
+use crate::operator::{assert_has, signal};
+
 const SET_ASIDE: &str = "/var/lib/kubetide/set-aside";
 
 /// Runs `kubetide reset`, and prints what an operator would see.
@@ -27,13 +29,6 @@ fn reset(host: &Host, arguments: &[&str]) -> Result<Output> {
     output.clone().ok()?;
     witness::assert_clean(host)?;
     Ok(output)
-}
-
-#[track_caller]
-fn assert_has(text: &str, phrases: &[&str]) {
-    for phrase in phrases {
-        assert!(text.contains(phrase), "{phrase:?} is not in:\n{text}");
-    }
 }
 
 /// Joins, and waits for the pod network's config, so that no pod starts on another one.
@@ -58,8 +53,4 @@ fn only_copy(host: &Host) -> Result<String> {
     host.sh(&format!("cd {copy}; ls pki/ca.key pki/sa.key pki/etcd/ca.key etcd/member/snap/db"))?;
     host.sh("test ! -e /var/lib/etcd/member")?;
     Ok(copy.to_owned())
-}
-
-fn signal(host: &Host, unit: &str, signal: &str) -> Result<()> {
-    host.run(["systemctl", "kill", "--kill-whom=main", "--signal", signal, unit])?.ok().map(drop)
 }

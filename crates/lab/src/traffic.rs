@@ -1,0 +1,129 @@
+//! A client on the lab's network that keeps asking the API, whatever happens to the cluster.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use kubetide_core::Secret;
+use kubetide_core::step::ApiAccess;
+use kubetide_drivers::api::Api;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use serde_json::json;
+use tokio::sync::oneshot;
+
+use crate::cluster::PATIENCE;
+use crate::{Host, Lab};
+
+const WRITES: &str = "/api/v1/namespaces/default/configmaps";
+
+/// Requests start on a fixed beat, so one that hangs delays no other. Dropping it stops them.
+pub struct Traffic {
+    answers: Receiver<Answer>,
+    received: Vec<Answer>,
+    _stop: oneshot::Sender<()>,
+}
+
+#[derive(Clone, Copy)]
+struct Answer {
+    number: u64,
+    asked: Instant,
+    answered: Instant,
+}
+
+#[derive(Clone, Copy)]
+enum Request {
+    Write,
+    Read,
+}
+
+impl Traffic {
+    /// Creates 20 ConfigMaps a second, through the server that the host's `admin.conf` names.
+    pub fn writes(lab: &Lab, admin: &Host) -> Result<Self> {
+        Self::start(lab, admin, Request::Write, Duration::from_millis(50))
+    }
+
+    /// Asks that server for its version 50 times a second.
+    pub fn reads(lab: &Lab, admin: &Host) -> Result<Self> {
+        Self::start(lab, admin, Request::Read, Duration::from_millis(20))
+    }
+
+    fn start(lab: &Lab, admin: &Host, request: Request, beat: Duration) -> Result<Self> {
+        let access = ApiAccess::text(Secret::new(admin.read("/etc/kubernetes/admin.conf")?));
+        let fabric = File::open(lab.network_namespace())?;
+        let (report, answers) = mpsc::channel();
+        let (_stop, stopped) = oneshot::channel();
+        let work = async move {
+            let api = Api::connect(&access).await?.within(Duration::from_secs(2));
+            let mut beats = tokio::time::interval(beat);
+            for number in 0.. {
+                beats.tick().await;
+                let (api, report, asked) = (api.clone(), report.clone(), Instant::now());
+                tokio::spawn(async move {
+                    if request.succeeds(&api, number).await {
+                        report.send(Answer { number, asked, answered: Instant::now() }).ok();
+                    }
+                });
+            }
+            anyhow::Ok(())
+        };
+        let in_fabric = move || {
+            move_into_link_name_space(fabric.as_fd(), Some(LinkNameSpaceType::Network))?;
+            kubetide_drivers::crypto::install();
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            runtime.block_on(async {
+                tokio::select! { result = work => result, _ = stopped => Ok(()) }
+            })
+        };
+        thread::spawn(|| in_fabric().map_err(|error| eprintln!("the client ended: {error:#}")));
+        let mut traffic = Self { answers, received: Vec::new(), _stop };
+        traffic.await_answer()?;
+        Ok(traffic)
+    }
+
+    /// Waits for the answer to a request that starts after this call.
+    pub fn await_answer(&mut self) -> Result<()> {
+        let now = Instant::now();
+        loop {
+            let answer = self.answers.recv_timeout(PATIENCE).context("no request is answered")?;
+            self.received.push(answer);
+            if answer.asked >= now {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The longest time without an answer, from `since` until a request that starts now has one.
+    pub fn longest_gap(&mut self, since: Instant) -> Result<Duration> {
+        self.await_answer()?;
+        let pairs = self.received.windows(2).filter(|pair| pair[1].answered >= since);
+        Ok(pairs.map(|pair| pair[1].answered - pair[0].answered).max().unwrap_or_default())
+    }
+
+    /// Stops, and checks with kubectl that every acknowledged write is there. Returns their number.
+    pub fn assert_no_write_lost(mut self, admin: &Host) -> Result<usize> {
+        self.await_answer()?;
+        let Self { received, .. } = self;
+        let listed = admin.kubectl(["get", "configmaps", "-oname"])?;
+        let listed: BTreeSet<_> = listed.lines().collect();
+        let names = received.iter().map(|answer| format!("configmap/write-{}", answer.number));
+        let lost: Vec<_> = names.filter(|name| !listed.contains(name.as_str())).collect();
+        ensure!(lost.is_empty(), "acknowledged and lost: {lost:?}");
+        Ok(received.len())
+    }
+}
+
+impl Request {
+    async fn succeeds(self, api: &Api, number: u64) -> bool {
+        match self {
+            Self::Read => api.text("/version").await.is_ok(),
+            Self::Write => {
+                let map = json!({"metadata": {"name": format!("write-{number}")}});
+                api.post(WRITES, &map).await.is_ok()
+            }
+        }
+    }
+}
