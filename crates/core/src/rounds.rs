@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::Problem;
 use crate::plan::{Plan, Task};
-use crate::step::{StateStep, Step};
+use crate::step::{Effect, StateStep, Step};
 use crate::words::some_of;
 
 /// Far more than any operation needs; a host that is still changing by then has another master.
@@ -34,8 +34,10 @@ impl Rounds {
             ))
             .next(AGAIN));
         }
+        // A lock that was given back for a long wait has to be taken again.
+        let is_lock = |task: &Task| task.step.summary().effect == Effect::Coordinates;
         if self.executed.len() == MAX_ROUNDS
-            || self.executed.iter().any(|round| round == plan.round())
+            || self.executed.iter().any(|round| round == plan.round() && !round.iter().all(is_lock))
         {
             return Err(Problem::new(
                 "these steps succeeded, yet a new look finds them still to do",

@@ -1,0 +1,173 @@
+//! Gathers facts from the world as the observers do, and hands them to the real planners.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kubetide_core::config::{ResetConfig, ResetFlags};
+use kubetide_core::etcd::{Identity, MemberId};
+use kubetide_core::facts::Unit;
+use kubetide_core::names::CriSocket;
+use kubetide_core::plan::{Plan, Task};
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::join::{MembershipFacts, Suspect};
+use kubetide_core::planner::remove::{self, RemoveFacts, Target};
+use kubetide_core::planner::reset::{self, Clues, EtcdOnDisk, Layout, Reset, ResetFacts};
+use kubetide_core::step::{KubeletStep, MEMBER_ANNOTATION};
+use kubetide_core::{Fact, Secret};
+
+use crate::etcd::Peer;
+use crate::host::{self, ADMIN_CONF, API_SERVER, ETCD, ETCD_DATA, Host};
+use crate::story::{Command, Story};
+use crate::support::{self, Joiner};
+use crate::world::{Registration, World};
+
+/// What one run remembers from look to look.
+#[derive(Default)]
+pub struct Lookout {
+    target: Option<Target>,
+    is_live: Option<bool>,
+    pub has_drained: bool,
+    suspected_since: BTreeMap<MemberId, Duration>,
+}
+
+impl Lookout {
+    pub fn plan(&mut self, story: &Story, world: &World) -> Result<Plan, Refusal> {
+        match &story.command {
+            Command::Remove { word, flags, here: false } => {
+                remove::plan(flags, &self.remove_facts(word, world)?)
+            }
+            Command::Remove { word, flags, .. } if world.host.has(ADMIN_CONF) => {
+                let reset = reset_intent(story);
+                let host = reset_facts(&reset, world)?;
+                remove::plan_here(flags, &self.remove_facts(word, world)?, &reset, &host)
+            }
+            Command::Remove { .. } | Command::Reset { .. } => {
+                let reset = reset_intent(story);
+                reset::plan(&reset, &reset_facts(&reset, world)?)
+            }
+            Command::Join { replace_dead } => {
+                let start = Task::new("kubelet-start", KubeletStep::Restart);
+                Joiner::new(&story.name, story.machine, *replace_dead)
+                    .plan(&self.join_facts(world), (!world.host.kubelet_runs).then_some(start))
+            }
+        }
+    }
+
+    pub fn retreat(&mut self, story: &Story, world: &World) -> Plan {
+        match &story.command {
+            Command::Remove { word, .. } if world.host.journal.is_none() => {
+                let facts = self.remove_facts(word, world);
+                facts.map(|facts| remove::retreat(&facts)).unwrap_or_default()
+            }
+            Command::Remove { .. } | Command::Reset { .. } => Plan::default(),
+            Command::Join { replace_dead } => {
+                let joiner = Joiner::new(&story.name, story.machine, *replace_dead);
+                joiner.candidate(&self.join_facts(world)).retreat()
+            }
+        }
+    }
+
+    fn remove_facts(&mut self, word: &str, world: &World) -> Result<RemoveFacts, Refusal> {
+        let (survey, ready_apis) = (world.etcd.survey(), world.ready_apis());
+        if self.target.is_none() {
+            let nodes = world.nodes.values().filter_map(|it| it.node.clone());
+            let nodes = Vec::from_iter(nodes.filter(|_| !ready_apis.is_empty()));
+            let members = world.etcd.peers.iter().filter(|_| survey.is_known()).map(Peer::member);
+            self.target = Some(remove::resolve(word, &nodes, &Vec::from_iter(members))?);
+        }
+        let target = self.target.clone().unwrap_or_default();
+        let cluster = if ready_apis.is_empty() {
+            Fact::Unknown("no API server is ready".into())
+        } else {
+            let found = target.node.as_ref().and_then(|name| world.nodes.get(name.as_str()));
+            let node = found.and_then(|it| it.node.clone());
+            let is_on = found.is_some_and(|it| !world.off_since.contains_key(&it.machine));
+            let is_live = *self.is_live.get_or_insert(node.is_some() && is_on);
+            let traces = found.map(|it| it.traces.clone()).unwrap_or_default();
+            Fact::Known(support::cluster_facts(node, traces, is_live, ready_apis))
+        };
+        let etcd = survey.map(|survey| (support::etcd_access(), survey));
+        Ok(RemoveFacts { target, etcd, cluster, drained: self.has_drained, ..Default::default() })
+    }
+
+    fn join_facts(&mut self, world: &World) -> MembershipFacts {
+        let World { etcd, host, .. } = world;
+        let mut facts = support::membership_facts(etcd.survey());
+        facts.on_disk = on_disk(host);
+        facts.has_manifest = host.has(host::manifest(ETCD));
+        facts.local_pods = host.pods.iter().filter(|pod| pod.name == ETCD).cloned().collect();
+        if !etcd.has_quorum() {
+            return facts;
+        }
+        let describe = |it: &Registration| {
+            let silence = world.silence_of(it.machine);
+            Some(support::suspect_node(it.node.as_ref()?, it.traces.clone(), silence))
+        };
+        let is_unfit = |peer: &Peer| peer.learner || !peer.running;
+        self.suspected_since.retain(|id, _| etcd.peer(*id).is_some_and(is_unfit));
+        for peer in etcd.peers.iter().filter(|peer| is_unfit(peer)) {
+            let watched = world.now - *self.suspected_since.entry(peer.id).or_insert(world.now);
+            let node = world.nodes.get(&peer.name).and_then(describe);
+            facts.suspects.insert(peer.id, Suspect { watched, node });
+        }
+        for (name, it) in &world.nodes {
+            let noted = it.node.as_ref().and_then(|node| node.annotations.get(MEMBER_ANNOTATION));
+            let is_listed = etcd.peers.iter().any(|peer| peer.name == *name);
+            facts.orphans.extend(describe(it).filter(|_| noted.is_some() && !is_listed));
+        }
+        facts
+    }
+}
+
+fn reset_intent(story: &Story) -> Reset {
+    let resolved = ResetConfig::resolve(None, &ResetFlags::default(), &Default::default());
+    Reset {
+        config: resolved.expect("the defaults are valid").0,
+        grace_period: Duration::from_secs(30),
+        abandon_etcd: matches!(story.command, Command::Reset { abandon_etcd: true, .. }),
+        destroy_cluster: matches!(story.command, Command::Reset { destroy_cluster: true, .. }),
+    }
+}
+
+fn reset_facts(reset: &Reset, world: &World) -> Result<ResetFacts, Refusal> {
+    let host = &world.host;
+    let mut facts = ResetFacts {
+        now: Timestamp::UNIX_EPOCH + world.now,
+        kubelet: Fact::Known(Unit { active: host.kubelet_runs, enabled: true }),
+        sandboxes: Fact::Known(host.pods.clone()),
+        kubelet_roots: vec!["/var/lib/kubelet".into()],
+        kubelet_home: Some("/var/lib/kubelet".into()),
+        folders: host.folders(),
+        ..ResetFacts::default()
+    };
+    facts.stored.journal = host.journal.clone();
+    let mut clues = Clues {
+        sockets: vec![CriSocket::containerd()],
+        has_api_certificate: host.has("/etc/kubernetes/pki/apiserver.crt"),
+        has_member_certificate: host.has("/etc/kubernetes/pki/etcd/healthcheck-client.crt"),
+        default_etcd_data: on_disk(host),
+        ..Clues::default()
+    };
+    for path in [ETCD, API_SERVER].map(host::manifest) {
+        let text = host.files.get(&path).map(|(_, text)| Secret::new(text.clone()));
+        clues.files.0.extend(text.map(|text| (path, text)));
+    }
+    facts.layout = Layout::locate(&reset.config, &facts.stored, &clues)?;
+    if facts.layout.stacked_etcd().is_some() {
+        facts.etcd.on_disk = on_disk(host);
+        if !reset.destroy_cluster && reset::is_settled(&facts).is_none() {
+            facts.etcd.survey = world.etcd.survey();
+            facts.etcd.has_only_ready_api =
+                world.ready_apis() == [support::address(host.machine)].into();
+        }
+    }
+    Ok(facts)
+}
+
+fn on_disk(host: &Host) -> Option<EtcdOnDisk> {
+    host.has(ETCD_DATA).then(|| EtcdOnDisk {
+        identity: host.member.map(|member| Identity { member, cluster: support::CLUSTER }),
+        members: Some(host.known_members.clone()),
+    })
+}
