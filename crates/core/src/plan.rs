@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::Problem;
 use crate::state::Once;
-use crate::step::{Effect, Step};
+use crate::step::Step;
 
 /// A task's place in its plan. A task only ever needs tasks before it.
 pub type TaskId = usize;
@@ -139,11 +139,7 @@ impl Plan {
 
     /// What the plan destroys, in the terms that the user consents to.
     pub fn destroys(&self) -> BTreeSet<String> {
-        let subject = |task: &Task| match task.step.summary().effect {
-            Effect::Destroys(subject) => Some(subject),
-            Effect::Waits | Effect::Coordinates | Effect::Changes => None,
-        };
-        self.tasks.iter().filter_map(subject).collect()
+        self.tasks.iter().filter_map(|task| task.step.destroys()).collect()
     }
 }
 

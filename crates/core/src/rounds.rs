@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::Problem;
 use crate::plan::{Plan, Task};
-use crate::step::{Effect, StateStep, Step};
+use crate::step::{Effect, PODS, StateStep, Step};
 use crate::words::some_of;
 
 /// Far more than any operation needs; a host that is still changing by then has another master.
@@ -27,6 +27,10 @@ impl Rounds {
         const AGAIN: &str = "run the command again";
         let destroys = plan.destroys();
         let consent = self.consent.get_or_insert_with(|| destroys.clone());
+        if consent.contains(PODS) {
+            let leavings = plan.tasks().iter().filter(|task| task.step.clears_up_after_pods());
+            consent.extend(leavings.filter_map(|task| task.step.destroys()));
+        }
         if !destroys.is_subset(consent) {
             let unseen = some_of(destroys.difference(consent));
             return Err(Problem::new(format!(
@@ -58,8 +62,9 @@ pub fn is_closing(plan: &Plan) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::network::{Action, Removal};
     use crate::plan::After;
-    use crate::step::{FileStep, KubeletStep};
+    use crate::step::{FileStep, KUBELET_FILES, KubeletStep};
 
     fn plan(steps: impl IntoIterator<Item = Step>) -> Plan {
         let mut plan = Plan::default();
@@ -78,6 +83,23 @@ mod tests {
         rounds.admit(&plan([delete("logs", "b"), KubeletStep::Restart.into()])).unwrap();
         let refusal = rounds.admit(&plan([delete("keys", "c")])).unwrap_err();
         assert!(refusal.summary.ends_with("than the plan showed: keys"), "{refusal}");
+    }
+
+    #[test]
+    fn consent_to_end_the_pods_covers_what_they_make_meanwhile() {
+        let action = Action::DestroyIpsets(vec!["KUBE-LOOP-BACK".into()]);
+        let removal = Removal { owner: "kube-proxy".into(), evidence: String::new(), action };
+        let rules = Step::Network { removal, aside: "/aside".into() };
+        let later = plan([rules, delete(KUBELET_FILES, "pods")]);
+
+        let mut with_pods = Rounds::default();
+        with_pods.admit(&plan([KubeletStep::Stop.into()])).unwrap();
+        with_pods.admit(&later).unwrap();
+        assert!(with_pods.admit(&plan([delete("keys", "c")])).is_err());
+
+        let mut without = Rounds::default();
+        without.admit(&plan([delete("logs", "a")])).unwrap();
+        assert!(without.admit(&later).is_err());
     }
 
     #[test]

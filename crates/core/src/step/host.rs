@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::Summary;
+use super::{PODS, Summary};
 use crate::Secret;
 use crate::config::UnmountFlag;
 use crate::render::RenderedFile;
@@ -141,7 +141,7 @@ impl KubeletStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
             Self::Restart => Summary::changes("start-kubelet", "start the kubelet"),
-            Self::Stop => Summary::destroys("stop-kubelet", "pods", "stop the kubelet"),
+            Self::Stop => Summary::destroys("stop-kubelet", PODS, "stop the kubelet"),
             Self::AwaitCredential { .. } => {
                 Summary::waits("await-kubelet-credential", "wait for the kubelet's certificate")
             }

@@ -17,6 +17,10 @@ pub use pods::{PodStep, Tier};
 use crate::names::NodeName;
 use crate::network::Removal;
 
+/// Subjects of consent that several steps share.
+pub const PODS: &str = "pods";
+pub const KUBELET_FILES: &str = "the kubelet's files";
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
     State(StateStep),
@@ -88,6 +92,22 @@ impl Step {
                 Summary::destroys("clean-network", &removal.owner, removal.describe())
             }
         }
+    }
+
+    /// What it destroys, in the terms that the user consents to.
+    pub fn destroys(&self) -> Option<String> {
+        match self.summary().effect {
+            Effect::Destroys(subject) => Some(subject),
+            Effect::Waits | Effect::Coordinates | Effect::Changes => None,
+        }
+    }
+
+    /// Whether it removes what a kubelet and its pods go on making for as long as they run.
+    pub fn clears_up_after_pods(&self) -> bool {
+        matches!(
+            self,
+            Self::Network { .. } | Self::File(FileStep::Delete { what: KUBELET_FILES, .. })
+        )
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Summary;
+use super::{PODS, Summary};
 use crate::facts::Sandbox;
 use crate::names::{CriSocket, ImageRef};
 use crate::words::{count, some_of};
@@ -59,21 +59,19 @@ impl PodStep {
                     Tier::ApiServer => ("remove-api-server", format!("remove the pod {names}")),
                     Tier::Etcd => ("remove-etcd", format!("remove the pod {names}")),
                 };
-                Summary::destroys(kind, "pods", text)
+                Summary::destroys(kind, PODS, text)
             }
             Self::AbandonNetwork { pods, .. } => Summary::destroys(
                 "abandon-pod-network",
-                "pods",
+                PODS,
                 format!(
                     "remove {} without the network plugin",
                     count(names(pods).len(), "stopped pod")
                 ),
             ),
-            Self::AwaitRuntime { .. } => Summary::destroys(
-                "await-runtime",
-                "pods",
-                "wait for the runtime, to remove its pods",
-            ),
+            Self::AwaitRuntime { .. } => {
+                Summary::destroys("await-runtime", PODS, "wait for the runtime, to remove its pods")
+            }
         }
     }
 }

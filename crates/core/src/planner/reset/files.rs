@@ -8,7 +8,7 @@ use crate::paths;
 use crate::plan::{After, Kept, Plan, Task};
 use crate::render::manifests::Component;
 use crate::state::{self, SET_ASIDE_DIR};
-use crate::step::{EtcdPod, FileStep, Step};
+use crate::step::{EtcdPod, FileStep, KUBELET_FILES, Step};
 
 const KUBECONFIGS: [&str; 6] = [
     "admin.conf",
@@ -267,7 +267,7 @@ impl Sorter<'_> {
         } else {
             "the kubelet makes these names in its root"
         };
-        plan.then(&unmounted, delete("the kubelet's files", root, ours, evidence))
+        plan.then(&unmounted, delete(KUBELET_FILES, root, ours, evidence))
     }
 
     fn scratch(&self, plan: &mut Plan) -> Option<Task> {
@@ -310,7 +310,7 @@ impl Sorter<'_> {
                     .any(|start| name.starts_with(start))
             };
             tasks.extend(delete(
-                "the kubelet's files",
+                KUBELET_FILES,
                 dir,
                 self.split(dir, is_kubelets).0,
                 "it is the kubelet's --cert-dir",

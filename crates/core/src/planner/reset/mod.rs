@@ -166,7 +166,8 @@ impl Steps<'_> {
     fn stop_kubelet(&self, plan: &mut Plan, after: &After) -> After {
         let mut quiet = after.clone();
         if self.facts.kubelet_may_run() {
-            quiet = plan.then(&quiet, [Task::new(CLEAN, KubeletStep::Stop)]);
+            let more = "the files, links and rules that it and its pods make until then go too";
+            quiet = plan.then(&quiet, [Task::new(CLEAN, KubeletStep::Stop).because(more)]);
             plan.look_again();
         }
         if self.facts.sandboxes.why_unknown().is_some() {
