@@ -153,9 +153,8 @@ fn judge_alone(
 ) -> Result<Verdict, Problem> {
     let stored = facts.on_disk.as_ref().and_then(|disk| disk.members.as_ref());
     let peers: Vec<_> = match stored.filter(|members| !members.is_empty()) {
-        Some(members) => {
-            members.iter().filter(|m| !m.learner && !is_own(m)).map(Member::label).collect()
-        }
+        // Until 3.5.20, etcd's database goes on calling a promoted member a learner.
+        Some(members) => members.iter().filter(|m| !is_own(m)).map(Member::label).collect(),
         None => {
             let others = stacked.hints.iter().filter(|url| url.address() != stacked.address());
             others.map(ToString::to_string).collect()
@@ -167,7 +166,7 @@ fn judge_alone(
     }
     let known = match peers.as_slice() {
         [] => "this member's own list of its peers cannot be read".to_owned(),
-        peers => format!("the other voters were last known as {}", list(peers)),
+        peers => format!("the other members were last known as {}", list(peers)),
     };
     Err(Problem::new("cannot leave etcd: no member answers")
         .detail(known)

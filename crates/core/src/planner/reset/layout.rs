@@ -81,7 +81,10 @@ pub struct StackedEtcd {
 impl StackedEtcd {
     pub fn access(&self, facts: &EtcdFacts) -> EtcdAccess {
         let members = facts.on_disk.iter().flat_map(|disk| disk.members.iter().flatten());
-        let last_known = members.flat_map(|member| member.client_urls.clone());
+        // Until 3.5.20, etcd's database has only the peer URLs of a member.
+        let last_known = members.flat_map(|member| {
+            member.client_urls.iter().cloned().chain(member.address().map(EtcdUrl::client))
+        });
         let surveyed = facts.survey.known().map(Survey::client_urls).unwrap_or_default();
         EtcdAccess {
             credential: EtcdCredential::Files {

@@ -24,7 +24,8 @@ fn its_members_and_data_are_never_touched() -> Result<()> {
         let config = KubeadmConfig { endpoint: Some(ENDPOINT), ..KubeadmConfig::default() }.yaml();
         let external = format!("  external:\n    endpoints: [\"{URL}\"]\n  # ");
         cp1.write(CONFIG, config.replace("  local:\n  ", &external), 0o600)?;
-        succeed(cp1, &format!("kubeadm init --config {CONFIG}"))?;
+        let older_etcd = "--ignore-preflight-errors=ExternalEtcdVersion";
+        succeed(cp1, &format!("kubeadm init --config {CONFIG} {older_etcd}"))?;
         join_together(&[cp2], &join_command(cp1)?)?;
 
         succeed(cp2, "kubetide remove cp2 --yes")?;

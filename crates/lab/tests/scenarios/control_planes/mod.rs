@@ -31,6 +31,8 @@ pub fn join_command(control_plane: &Host) -> Result<String> {
 
 pub fn join_together(hosts: &[&Host], join: &str) -> Result<()> {
     together(hosts, |host| {
+        // Reset leaves the logs of an earlier cluster.
+        host.sh("rm -rf /var/log/pods/*")?;
         succeed(host, join)?;
         let starts = host.sh("ls /var/log/pods/*_kube-apiserver-*/kube-apiserver")?;
         ensure!(starts == "0.log\n", "the API server of {} crashed: {starts}", host.name());
