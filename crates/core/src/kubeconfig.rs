@@ -18,6 +18,7 @@ pub enum Credential {
     /// One file with both certificate and key, as the kubelet keeps them.
     CertificateFile(PathBuf),
     Token(BootstrapToken),
+    Bearer(Secret),
 }
 
 impl Credential {
@@ -32,6 +33,7 @@ impl Credential {
                 json!({"client-certificate": path, "client-key": path})
             }
             Self::Token(token) => json!({"token": token.expose()}),
+            Self::Bearer(token) => json!({"token": token.expose()}),
         }
     }
 }

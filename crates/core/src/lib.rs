@@ -1,6 +1,7 @@
 //! kubetide's rules. Nothing here does I/O or reads the clock: facts, intent and the time come in
 //! as arguments, and plans, files and cluster objects go out as plain data.
 
+pub mod agent;
 pub mod config;
 pub mod etcd;
 pub mod fact;

@@ -90,6 +90,15 @@ pub enum Host {
     Dns(String),
 }
 
+impl Host {
+    pub fn is_loopback(&self) -> bool {
+        match self {
+            Self::Ip(address) => address.is_loopback(),
+            Self::Dns(name) => name == "localhost",
+        }
+    }
+}
+
 impl FromStr for Host {
     type Err = Problem;
 

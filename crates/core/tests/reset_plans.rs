@@ -82,7 +82,8 @@ impl Host {
             name: format!("cp{id}"),
             peer_urls: vec![EtcdUrl(format!("https://{address}:2380"))],
             client_urls: Vec::new(),
-            learner: false,
+            // As etcd 3.5 stores every member that it has promoted.
+            learner: id > 1,
         };
         let on_disk = EtcdOnDisk {
             identity: Some(Identity { member: MemberId(1), cluster: ClusterId(7) }),
@@ -279,6 +280,9 @@ fn a_last_control_plane() {
 fn a_control_plane_whose_peers_do_not_answer() {
     let host = Host::control_plane(OWN_ETCD).with_etcd(&["10.0.0.1", "10.0.0.2"]);
     assert_snapshot!(host.shown());
+    let layout = Layout::locate(&host.reset.config, &host.facts.stored, &host.clues).unwrap();
+    let asked = layout.stacked_etcd().unwrap().access(&host.facts.etcd).hints;
+    assert_eq!(list(asked), "https://10.0.0.1:2379, https://10.0.0.2:2379");
 }
 
 #[test]

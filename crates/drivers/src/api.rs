@@ -11,6 +11,7 @@ use kube::api::AttachParams;
 use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
+use kubetide_core::names::Host;
 use kubetide_core::render::objects::ObjectRef;
 use kubetide_core::step::{ApiAccess, ApiCredential};
 use serde_json::Value;
@@ -53,6 +54,19 @@ impl ApiError {
         matches!(self, Self::Unreachable { reason, .. } if is_it(reason))
     }
 
+    /// Nothing listens there.
+    pub fn is_refused(&self) -> bool {
+        matches!(self, Self::Unreachable { reason, .. } if reason.contains("Connection refused"))
+    }
+
+    /// The server's certificate is from the CA, but does not have the name that was asked for.
+    pub fn lacks_name(&self) -> bool {
+        let is_it = |reason: &str| {
+            reason.contains("not valid for name") || reason.contains("NotValidForName")
+        };
+        matches!(self, Self::Unreachable { reason, .. } if is_it(reason))
+    }
+
     /// Asking again will not help.
     pub fn is_permanent(&self) -> bool {
         matches!(self, Self::Setup { .. }) || self.is(400) || self.is(413) || self.is(422)
@@ -69,6 +83,11 @@ pub struct Api {
 
 impl Api {
     pub async fn connect(access: &ApiAccess) -> Result<Self, ApiError> {
+        Self::expecting(access, None).await
+    }
+
+    /// Wants `name` in the server's certificate, in place of the address that it is reached at.
+    pub async fn expecting(access: &ApiAccess, name: Option<&Host>) -> Result<Self, ApiError> {
         let (what, parsed) = match &access.credential {
             ApiCredential::File(path) => (path.display().to_string(), Kubeconfig::read_from(path)),
             ApiCredential::Text(text) => {
@@ -96,6 +115,7 @@ impl Api {
             config.cluster_url = parse_url(&server.url())?;
             config.tls_server_name = None;
         }
+        config.tls_server_name = name.map(Host::to_string).or(config.tls_server_name);
         // Cluster traffic ignores proxy variables, which are there for the way out.
         if !names_proxy {
             config.proxy_url = None;
@@ -182,7 +202,7 @@ impl Api {
         self.json(Method::PUT, &object.url_path(), Some(body)).await
     }
 
-    /// A JSON merge patch.
+    /// A JSON patch if it is a list, and else a merge patch.
     pub async fn patch(&self, object: &ObjectRef, patch: &Value) -> Result<Value, ApiError> {
         self.json(Method::PATCH, &object.url_path(), Some(patch)).await
     }
@@ -194,6 +214,40 @@ impl Api {
         options: Option<&Value>,
     ) -> Result<(), ApiError> {
         absent_if_not_found(self.send(Method::DELETE, &object.url_path(), options).await).map(drop)
+    }
+
+    /// Reports an object, and each change to it, until the server ends the watch after about a minute.
+    pub async fn follow(
+        &self,
+        object: &ObjectRef,
+        mut report: impl FnMut(Option<&Value>),
+    ) -> Result<(), ApiError> {
+        const SECONDS: u64 = 60;
+        report(self.get(object).await?.as_ref());
+        // The object's own version may be too old to watch from. With none, it is sent once more.
+        let (collection, name) = (object.collection_path(), percent_encode(&object.name));
+        let path = format!(
+            "{collection}?watch=true&timeoutSeconds={SECONDS}&fieldSelector=metadata.name%3D{name}"
+        );
+        let events = async {
+            let mut body = self.open(&Method::GET, &path, None).await?;
+            let mut unread = Vec::new();
+            while let Some(frame) = body.frame().await {
+                let frame = frame.map_err(|error| self.unreachable(crate::root_cause(&error)))?;
+                unread.extend(frame.into_data().unwrap_or_default());
+                while let Some(end) = unread.iter().position(|byte| *byte == b'\n') {
+                    let event: Value = serde_json::from_slice(&unread[..end]).unwrap_or_default();
+                    unread.drain(..=end);
+                    match event["type"].as_str() {
+                        Some("ADDED" | "MODIFIED") => report(Some(&event["object"])),
+                        Some("DELETED") => report(None),
+                        _ => return Ok(()),
+                    }
+                }
+            }
+            Ok(())
+        };
+        self.in_time(Duration::from_secs(SECONDS) + self.limit, events).await
     }
 
     /// Runs a command in a pod's default container, and returns its output. `input` is not closed.
@@ -245,13 +299,24 @@ impl Api {
         path: &str,
         body: Option<&Value>,
     ) -> Result<String, ApiError> {
-        let content_type = if method == Method::PATCH {
-            "application/merge-patch+json"
-        } else {
-            "application/json"
+        self.in_time(self.limit, async { self.read(self.open(&method, path, body).await?).await })
+            .await
+    }
+
+    /// The body of a reply that says success.
+    async fn open(
+        &self,
+        method: &Method,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<Body, ApiError> {
+        let content_type = match (method, body) {
+            (&Method::PATCH, Some(Value::Array(_))) => "application/json-patch+json",
+            (&Method::PATCH, _) => "application/merge-patch+json",
+            _ => "application/json",
         };
         let request = Request::builder()
-            .method(&method)
+            .method(method)
             .uri(path)
             .header(header::CONTENT_TYPE, content_type)
             .header(header::USER_AGENT, concat!("kubetide/", env!("CARGO_PKG_VERSION")))
@@ -260,25 +325,38 @@ impl Api {
                 what: path.to_owned(),
                 reason: error.to_string(),
             })?;
-        let exchange = async {
-            let response =
-                self.client.send(request).await.map_err(|error| crate::root_cause(&error))?;
-            let status = response.status();
-            let collected = Limited::new(response.into_body(), self.max_reply).collect().await;
-            let bytes = collected.map_err(|error| crate::root_cause(error.as_ref()))?.to_bytes();
-            Ok((status, String::from_utf8_lossy(&bytes).into_owned()))
-        };
-        let timed_out = |_| Err(format!("timed out after {:.0?}", self.limit));
-        let outcome = tokio::time::timeout(self.limit, exchange).await.unwrap_or_else(timed_out);
-        match outcome.map_err(|reason| self.unreachable(reason))? {
-            (status, text) if status.is_success() => Ok(text),
-            (status, text) => Err(ApiError::Rejected {
-                server: self.server.clone(),
-                request: format!("{method} {}", path.split('?').next().unwrap_or_default()),
-                status,
-                message: message_of(&text),
-            }),
+        let response = self
+            .client
+            .send(request)
+            .await
+            .map_err(|error| self.unreachable(crate::root_cause(&error)))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response.into_body());
         }
+        Err(ApiError::Rejected {
+            server: self.server.clone(),
+            request: format!("{method} {}", path.split('?').next().unwrap_or_default()),
+            status,
+            message: message_of(&self.read(response.into_body()).await?),
+        })
+    }
+
+    async fn read(&self, body: Body) -> Result<String, ApiError> {
+        let collected = Limited::new(body, self.max_reply).collect().await;
+        let bytes = collected
+            .map_err(|error| self.unreachable(crate::root_cause(error.as_ref())))?
+            .to_bytes();
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    async fn in_time<T>(
+        &self,
+        limit: Duration,
+        work: impl Future<Output = Result<T, ApiError>>,
+    ) -> Result<T, ApiError> {
+        let timed_out = |_| Err(self.unreachable(format!("timed out after {limit:.1?}")));
+        tokio::time::timeout(limit, work).await.unwrap_or_else(timed_out)
     }
 
     fn unreachable(&self, reason: String) -> ApiError {

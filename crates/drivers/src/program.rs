@@ -4,6 +4,7 @@ use std::io;
 use std::process::Stdio;
 use std::time::Duration;
 
+use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
@@ -24,9 +25,36 @@ pub enum ProgramError {
 
 /// Runs `argv` with no shell, and returns what it printed.
 pub async fn run(argv: &[&str], input: &str, limit: Duration) -> Result<String, ProgramError> {
+    execute(argv, input, limit, false).await
+}
+
+/// For a script: at the deadline, or when the future is dropped, what it has started is killed too.
+pub async fn run_script(argv: &[&str], limit: Duration) -> Result<String, ProgramError> {
+    execute(argv, "", limit, true).await
+}
+
+struct Group(Option<Pid>);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        // It fails only if they have all ended.
+        let _ = self.0.map(|leader| kill_process_group(leader, Signal::KILL));
+    }
+}
+
+async fn execute(
+    argv: &[&str],
+    input: &str,
+    limit: Duration,
+    in_own_group: bool,
+) -> Result<String, ProgramError> {
     let command = argv.join(" ");
     let (program, arguments) = argv.split_first().unwrap_or((&"", &[]));
-    let spawned = Command::new(program)
+    let mut launch = Command::new(program);
+    if in_own_group {
+        launch.process_group(0);
+    }
+    let spawned = launch
         .args(arguments)
         .env("PATH", search_path())
         .env("LC_ALL", "C")
@@ -42,6 +70,9 @@ pub async fn run(argv: &[&str], input: &str, limit: Duration) -> Result<String, 
         }
         Err(cause) => return Err(ProgramError::Io { command, cause }),
     };
+    let mut group = Group(
+        child.id().filter(|_| in_own_group).and_then(|id| Pid::from_raw(id.try_into().ok()?)),
+    );
     let stdin = child.stdin.take();
     let feed = async {
         if let Some(mut stdin) = stdin {
@@ -55,6 +86,8 @@ pub async fn run(argv: &[&str], input: &str, limit: Duration) -> Result<String, 
         Ok(Err(cause)) => return Err(ProgramError::Io { command, cause }),
         Err(_) => return Err(ProgramError::TimedOut { command, limit }),
     };
+    // Its number is free for another process now.
+    group.0 = None;
     let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
     if output.status.success() {
         return Ok(stdout);

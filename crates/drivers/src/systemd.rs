@@ -1,6 +1,8 @@
 //! Units, through `systemctl`, which unlike D-Bus also works on a host with no system bus.
 
 use std::collections::BTreeMap;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 use std::time::Duration;
 
@@ -25,12 +27,48 @@ pub async fn unit(name: &str) -> Result<Option<Unit>, ProgramError> {
 
 /// Also reloads the unit files, since a package or script may just have changed them.
 pub async fn restart(name: &str) -> Result<(), ProgramError> {
-    program::run(&["systemctl", "daemon-reload"], "", JOB).await?;
+    reload().await?;
     program::run(&["systemctl", "restart", name], "", JOB).await.map(drop)
 }
 
 pub async fn stop(name: &str) -> Result<(), ProgramError> {
     program::run(&["systemctl", "stop", name], "", JOB).await.map(drop)
+}
+
+pub async fn reload() -> Result<(), ProgramError> {
+    program::run(&["systemctl", "daemon-reload"], "", JOB).await.map(drop)
+}
+
+/// Whether the unit starts at boot.
+pub async fn set_enabled(name: &str, enabled: bool) -> Result<(), ProgramError> {
+    let verb = if enabled { "enable" } else { "disable" };
+    program::run(&["systemctl", verb, "--no-reload", name], "", JOB).await.map(drop)
+}
+
+/// The way by which a unit's program tells systemd that it is ready, and still alive.
+pub struct Notifier(Option<(UnixDatagram, SocketAddr)>);
+
+impl Notifier {
+    /// Outside a unit, it does nothing.
+    pub fn from_environment() -> Self {
+        let open = || {
+            let place = std::env::var("NOTIFY_SOCKET").ok()?;
+            let address = place
+                .strip_prefix('@')
+                .map_or_else(|| SocketAddr::from_pathname(&place), SocketAddr::from_abstract_name);
+            let socket = UnixDatagram::unbound().ok()?;
+            socket.set_nonblocking(true).ok()?;
+            Some((socket, address.ok()?))
+        };
+        Self(open())
+    }
+
+    /// A systemd that is too busy to listen must not hold the sender up.
+    pub fn send(&self, message: &str) {
+        if let Some((socket, address)) = &self.0 {
+            let _ = socket.send_to_addr(message.as_bytes(), address);
+        }
+    }
 }
 
 pub async fn last_log_lines(name: &str, lines: usize) -> Result<Vec<String>, ProgramError> {

@@ -62,6 +62,10 @@ impl Document {
         *pointer.split('/').skip(1).fold(&mut self.value, |parent, key| &mut parent[key]) = value;
     }
 
+    pub fn is_from_file(&self) -> bool {
+        self.places.contains_key("")
+    }
+
     pub fn root(&self) -> Field<'_> {
         Field { document: self, value: &self.value, pointer: String::new() }
     }
@@ -163,9 +167,12 @@ impl<'a> Field<'a> {
             pointer.rsplit_once('/').map(|(parent, _)| parent)
         });
         let place = ancestors.find_map(|pointer| self.document.places.get(pointer));
-        let from_file = self.document.places.contains_key("");
         let prefix = match place {
-            Some(place) if from_file && !self.pointer.is_empty() => {
+            Some(place)
+                if self.document.is_from_file()
+                    && !self.pointer.is_empty()
+                    && !place.starts_with("--") =>
+            {
                 format!("{place}: {}", self.name())
             }
             Some(place) => place.clone(),

@@ -9,6 +9,7 @@ use crate::{Problem, yaml};
 
 pub(super) const KUBELET_API: &str = "kubelet.config.k8s.io/v1beta1";
 pub(super) const PROXY_API: &str = "kubeproxy.config.k8s.io/v1alpha1";
+pub(super) const OWN_API: &str = "kubetide.dev/v1alpha1";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Kind {
@@ -18,10 +19,12 @@ pub(super) enum Kind {
     Reset,
     Kubelet,
     KubeProxy,
+    /// kubetide's own.
+    Own,
 }
 
 impl Kind {
-    const ALL: [Self; 6] =
+    const OF_KUBEADM: [Self; 6] =
         [Self::Init, Self::Cluster, Self::Join, Self::Reset, Self::Kubelet, Self::KubeProxy];
 
     pub fn name(self) -> &'static str {
@@ -32,6 +35,7 @@ impl Kind {
             Self::Reset => "ResetConfiguration",
             Self::Kubelet => "KubeletConfiguration",
             Self::KubeProxy => "KubeProxyConfiguration",
+            Self::Own => "Cluster",
         }
     }
 
@@ -41,6 +45,7 @@ impl Kind {
             Self::Cluster => schema::CLUSTER,
             Self::Join => schema::JOIN,
             Self::Reset => schema::RESET,
+            Self::Own => schema::OWN,
             Self::Kubelet | Self::KubeProxy => Shape::Any,
         }
     }
@@ -157,14 +162,18 @@ fn identify(document: &Document) -> Result<Option<(Kind, ApiVersion)>, Problem> 
         return Err(root.problem("a document needs both apiVersion and kind"));
     };
     if version.starts_with("kubetide.dev/") {
-        return Err(version_field.problem("kubetide.dev documents are not supported yet"));
+        return match (version, name) {
+            (OWN_API, "Cluster") => Ok(Some((Kind::Own, ApiVersion::default()))),
+            (OWN_API, _) => Err(kind_field.problem("unknown kind; did you mean Cluster?")),
+            _ => Err(version_field.problem(format!("this kubetide reads only {OWN_API}"))),
+        };
     }
-    let Some(kind) = Kind::ALL.into_iter().find(|kind| kind.name() == name) else {
+    let Some(kind) = Kind::OF_KUBEADM.into_iter().find(|kind| kind.name() == name) else {
         let lower = name.to_ascii_lowercase();
         let is_near = |kind: &Kind| {
             lower.len() < 32 && strsim::osa_distance(&lower, &kind.name().to_ascii_lowercase()) <= 2
         };
-        return match Kind::ALL.into_iter().find(is_near) {
+        return match Kind::OF_KUBEADM.into_iter().find(is_near) {
             Some(kind) => {
                 Err(kind_field.problem(format!("unknown kind; did you mean {}?", kind.name())))
             }

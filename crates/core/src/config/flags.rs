@@ -42,6 +42,8 @@ pub struct InitFlags {
     pub service_dns_domain: Option<String>,
     pub token: Option<BootstrapToken>,
     pub token_ttl: Option<Duration>,
+    /// Unlike kubeadm's flags, these may stand beside a configuration file.
+    pub agent: super::AgentFlags,
     pub ignore_preflight_errors: Vec<String>,
     pub skip_phases: Vec<String>,
 }

@@ -1,5 +1,6 @@
 //! kubeadm's configuration: files and flags in, checked and defaulted values out.
 
+mod agent;
 mod cluster;
 mod component;
 mod document;
@@ -17,6 +18,7 @@ mod settings;
 pub(crate) mod tests;
 mod validate;
 
+pub use agent::{AgentConfig, AgentFlags, FloatingAddress, FloatingMode};
 pub(crate) use cluster::{compact, subnet_list};
 pub use file::ConfigFile;
 pub use flags::{HostDefaults, InitFlags, JoinFlags, ResetFlags};

@@ -86,6 +86,7 @@ pub struct InitConfig {
     pub certificate_key: Option<CertificateKey>,
     pub kubelet: ComponentConfig,
     pub proxy: ComponentConfig,
+    pub agent: super::AgentConfig,
     pub skip_phases: Vec<String>,
     pub timeouts: Timeouts,
     pub dry_run: bool,

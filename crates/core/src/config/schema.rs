@@ -167,6 +167,25 @@ pub(super) const RESET: Shape = Object(&[
     ("timeouts", TIMEOUTS),
 ]);
 
+const FLOATING_ADDRESS: Shape = Object(&[
+    ("address", Text),
+    ("mode", Text),
+    ("interface", Text),
+    ("hook", Text),
+    ("leaseDuration", Text),
+]);
+
+pub(super) const OWN: Shape = Object(&[
+    ("apiVersion", Text),
+    ("kind", Text),
+    ("floatingAddress", FLOATING_ADDRESS),
+    ("removeDeadAfter", Text),
+    ("ssh", Any),
+    ("hosts", Any),
+    ("manifests", Any),
+    ("installKubelet", Any),
+]);
+
 /// Fields that the schema lacks.
 #[derive(Default)]
 pub(super) struct Strays {

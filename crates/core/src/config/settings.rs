@@ -13,6 +13,7 @@ impl InitConfig {
     pub fn settings(&self) -> BTreeMap<String, String> {
         flatten(&json!({
             "ClusterConfiguration": self.cluster.to_document(),
+            "Cluster": self.agent.to_document(),
             "InitConfiguration": {
                 "localAPIEndpoint": endpoint(self.api),
                 "nodeRegistration": node(&self.node),

@@ -124,8 +124,8 @@ fn documents_of_the_wrong_sort_are_refused() {
         (cluster.replace("v1beta4", "v1beta2"), "k.yaml:1: apiVersion: ClusterConfiguration of"),
         (document("cluster", ""), "k.yaml:2: kind: unknown kind; did you mean Cluster"),
         (
-            "apiVersion: kubetide.dev/v1alpha1\nkind: Cluster".into(),
-            "k.yaml:1: apiVersion: kubetide.dev",
+            "apiVersion: kubetide.dev/v2\nkind: Cluster".into(),
+            "k.yaml:1: apiVersion: this kubetide reads only",
         ),
     ] {
         assert_refused(init(text), expected);

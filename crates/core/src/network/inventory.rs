@@ -164,6 +164,13 @@ pub struct Address {
     pub deprecated: bool,
 }
 
+impl Address {
+    /// Its subnet has no other address.
+    pub fn is_alone(&self) -> bool {
+        self.net.prefix_len() == self.net.max_prefix_len()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     pub table: u32,
@@ -278,7 +285,8 @@ pub enum Tool {
 }
 
 /// The node's own address: a global one of the default route's link, IPv4 first. A router with
-/// unnumbered links keeps it on `lo`. What looks like a floating address is the last choice.
+/// unnumbered links keeps it on `lo`. What looks like a floating address is the last choice, and
+/// the agent's, which is deprecated and alone in its subnet, is none.
 pub fn node_address(links: &[Link], routes: &[Route]) -> Option<IpAddr> {
     let mut defaults: Vec<_> = (routes.iter())
         .filter(|route| route.is_default() && route.table == Route::MAIN_TABLE && !route.discards)
@@ -288,15 +296,26 @@ pub fn node_address(links: &[Link], routes: &[Route]) -> Option<IpAddr> {
         let own = links.iter().filter(|link| Some(link.index) == route.link);
         own.chain(links.iter().filter(|link| link.name == "lo")).find_map(|link| {
             (link.addresses.iter())
-                .filter(|address| address.global)
+                .filter(|address| address.global && !(address.deprecated && address.is_alone()))
                 .filter(|address| {
                     address.net.addr().is_ipv6() == route.destination.addr().is_ipv6()
                 })
-                .min_by_key(|address| {
-                    let alone = address.net.prefix_len() == address.net.max_prefix_len();
-                    (address.deprecated, address.secondary, alone)
-                })
+                .min_by_key(|address| (address.deprecated, address.secondary, address.is_alone()))
                 .map(|address| address.net.addr())
         })
     })
+}
+
+/// The link on which to announce `address`: the one of that name, or else the one whose subnet has it.
+pub fn link_for<'a>(links: &'a [Link], address: IpAddr, name: Option<&str>) -> Option<&'a Link> {
+    if let Some(name) = name {
+        return links.iter().find(|link| link.name == name);
+    }
+    let fit = |link: &'a Link| {
+        let subnets =
+            link.global_addresses().filter(|net| net.addr() != address && net.contains(&address));
+        Some((subnets.map(|net| net.prefix_len()).max()?, link))
+    };
+    let wired = links.iter().filter(|link| link.name != "lo");
+    wired.rev().filter_map(fit).max_by_key(|(length, _)| *length).map(|(_, link)| link)
 }

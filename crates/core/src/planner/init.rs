@@ -5,8 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use sha2::{Digest, Sha256};
 
 use super::Refusal;
+use super::agent::{self, AgentFacts, Installation, Server};
 use super::pki::PkiPlanner;
 use super::setup::{Setup, SetupFacts, check_same_intent, finish_if_done};
+use crate::agent::Settings;
 use crate::config::{InitConfig, duration};
 use crate::facts::PairPaths;
 use crate::plan::{After, Plan, Task};
@@ -52,6 +54,7 @@ pub const PHASES: &[&str] = &[
     "kubelet-finalize/enable-client-cert-rotation",
     "addon/coredns",
     "addon/kube-proxy",
+    agent::PHASE,
     "show-join-command",
 ];
 
@@ -68,6 +71,7 @@ pub struct InitFacts {
     pub setup: SetupFacts,
     /// Of the objects that `init` makes, those that the API server was seen to have.
     pub objects: BTreeSet<ObjectRef>,
+    pub agent: AgentFacts,
 }
 
 pub fn plan(init: &Init, facts: &InitFacts) -> Result<Plan, Refusal> {
@@ -76,7 +80,7 @@ pub fn plan(init: &Init, facts: &InitFacts) -> Result<Plan, Refusal> {
     let setup = Setup {
         facts: host,
         cluster: &config.cluster,
-        node: &config.node,
+        node: &agent::pin_node_address(&config.node, config.api.ip(), &config.agent, &host.machine),
         kubelet: &config.kubelet,
         timeouts: &config.timeouts,
         ca_file: config.cluster.certificates_dir.join("ca.crt"),
@@ -91,6 +95,10 @@ pub fn plan(init: &Init, facts: &InitFacts) -> Result<Plan, Refusal> {
     }
     if host.is_fresh() && !plan.skips("preflight") {
         plan.warnings = preflight(config, host)?;
+    }
+    let agent_settings = init.agent_settings();
+    if let Some(settings) = agent_settings.as_ref().filter(|_| host.is_fresh()) {
+        plan.warnings.extend(agent::check(settings, &Server::of(&config.cluster), &facts.agent)?);
     }
     check_skipped_keys(&plan, config, host)?;
 
@@ -114,6 +122,11 @@ pub fn plan(init: &Init, facts: &InitFacts) -> Result<Plan, Refusal> {
     plan.then(&ready, setup.await_controllers("wait-control-plane", &node));
     setup.register_node(&mut plan, &ready, "mark-control-plane", &api);
     populate(&mut plan, &ready, init, facts, &api);
+    if let Some(settings) = agent_settings {
+        let (node, ca_file) = (host.node.known(), &setup.ca_file);
+        Installation { settings, facts: &facts.agent, node, admin: &api, ca_file }
+            .extend(&mut plan, &ready)?;
+    }
     finish_if_done(&mut plan, host);
     Ok(plan)
 }
@@ -223,6 +236,12 @@ impl Init {
     pub fn node<'a>(&'a self, host: &'a HostProfile) -> ControlPlaneNode<'a> {
         let InitConfig { cluster, node, api, timeouts, .. } = &self.config;
         ControlPlaneNode { cluster, node, api: *api, timeouts, host }
+    }
+
+    /// `None` if this host gets no agent.
+    pub fn agent_settings(&self) -> Option<Settings> {
+        let InitConfig { node, api, agent, skip_phases, .. } = &self.config;
+        agent::settings(&node.name, *api, agent, skip_phases)
     }
 
     /// The endpoint may be a load balancer that knows nothing of this host yet.

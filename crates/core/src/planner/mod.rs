@@ -1,5 +1,7 @@
 //! One planner for each operation: a pure function from intent and facts to a plan or a refusal.
 
+pub mod agent;
+pub mod endpoint;
 pub mod init;
 pub mod join;
 mod pki;

@@ -67,6 +67,14 @@ fn escape(text: &str, special: &str) -> String {
     text.chars().flat_map(|c| special.contains(c).then_some('\\').into_iter().chain([c])).collect()
 }
 
+/// The flags file with `--node-ip` added, or `None` if it is not as kubeadm writes it.
+pub fn with_node_ip(flags_file: &str, address: IpAddr) -> Option<String> {
+    const START: &str = "KUBELET_KUBEADM_ARGS=\"";
+    flags_file
+        .contains(START)
+        .then(|| flags_file.replacen(START, &format!("{START}--node-ip={address} "), 1))
+}
+
 /// `None` if the configuration turns the endpoint off.
 pub fn health_url(kubelet: &ComponentConfig) -> Option<String> {
     let port = kubelet.document["healthzPort"].as_u64().unwrap_or(10248);

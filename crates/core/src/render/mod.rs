@@ -1,5 +1,6 @@
 //! From a configuration to the files, certificates and cluster objects that kubeadm would make.
 
+pub mod agent;
 pub mod certs;
 pub mod images;
 pub mod kubelet;

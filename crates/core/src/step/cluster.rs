@@ -10,8 +10,8 @@ use super::{NodeStep, Step, Summary};
 use crate::Secret;
 use crate::config::Taint;
 use crate::facts::Node;
-use crate::names::{HostPort, NodeName};
-use crate::render::objects::Object;
+use crate::names::{Host, HostPort, NodeName};
+use crate::render::objects::{Object, ObjectRef};
 use crate::token::{BootstrapToken, CertificateKey, TokenId, TokenSpec};
 use crate::words::list;
 
@@ -74,6 +74,19 @@ pub enum ClusterStep {
         objects: Vec<Object>,
         update: bool,
     },
+    /// Merge patches. An object that is gone needs none. `what` is the whole of the step's text.
+    Patch {
+        what: String,
+        patches: Vec<(ObjectRef, serde_json::Value)>,
+    },
+    Delete {
+        what: &'static str,
+        objects: Vec<ObjectRef>,
+    },
+    /// Waits until the server's certificate has this name.
+    AwaitName {
+        name: Host,
+    },
     CreateTokens {
         tokens: Vec<(BootstrapToken, TokenSpec)>,
         update: bool,
@@ -102,6 +115,14 @@ impl ClusterStep {
             Self::Create { what, .. } => {
                 Summary::changes("create-objects", format!("create {what}"))
             }
+            Self::Patch { what, .. } => Summary::changes("patch-objects", what),
+            Self::Delete { what, .. } => {
+                Summary::destroys("delete-objects", what, format!("delete {what}"))
+            }
+            Self::AwaitName { name } => Summary::waits(
+                "await-certificate",
+                format!("wait for the API server to answer as {name}"),
+            ),
             Self::CreateTokens { tokens, .. } => {
                 let ids = list(tokens.iter().map(|(token, _)| token.id()));
                 Summary::changes("create-token", format!("create the bootstrap token {ids}"))

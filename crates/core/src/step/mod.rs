@@ -1,5 +1,6 @@
 //! Everything that kubetide can do, as data. Planners choose steps; the executor carries them out.
 
+mod agent;
 mod cluster;
 mod etcd;
 mod host;
@@ -7,6 +8,7 @@ mod node;
 mod pki;
 mod pods;
 
+pub use agent::AgentStep;
 pub use cluster::{ApiAccess, ApiCredential, ClusterStep, HealthWait, NodeMarks};
 pub use etcd::{Condition, EtcdAccess, EtcdCredential, EtcdPod, EtcdStep};
 pub use host::{FileStep, KubeletStep, StateStep};
@@ -29,6 +31,7 @@ pub enum Step {
     Kubelet(KubeletStep),
     Pods(PodStep),
     Health(HealthWait),
+    Agent(AgentStep),
     Cluster(ApiAccess, ClusterStep),
     Node(ApiAccess, NodeName, NodeStep),
     Etcd(EtcdAccess, EtcdStep),
@@ -85,6 +88,7 @@ impl Step {
             Self::Kubelet(step) => step.summary(),
             Self::Pods(step) => step.summary(),
             Self::Health(wait) => wait.summary(),
+            Self::Agent(step) => step.summary(),
             Self::Cluster(_, step) => step.summary(),
             Self::Node(_, name, step) => step.summary(name),
             Self::Etcd(access, step) => step.summary(access),
@@ -127,5 +131,6 @@ steps_from!(
     Pki(PkiStep),
     Kubelet(KubeletStep),
     Pods(PodStep),
-    Health(HealthWait)
+    Health(HealthWait),
+    Agent(AgentStep)
 );

@@ -15,6 +15,12 @@ pub const MEMBER_ANNOTATION: &str = "kubetide.dev/removing-member";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum NodeStep {
+    /// Asks its agent to hand the floating address over, and not to take it again.
+    AskAgentAside,
+    /// Takes that back.
+    RecallAgent,
+    AwaitHandOver,
+    DeleteAgentEntry,
     Cordon,
     Uncordon,
     NoteMember(crate::etcd::MemberId),
@@ -37,6 +43,21 @@ impl NodeStep {
         let destroys =
             |kind, text: String| Summary::destroys(kind, format!("the Node {node}"), text);
         match self {
+            Self::AskAgentAside => Summary::changes(
+                "ask-agent-aside",
+                format!("ask the agent on {node} to step aside"),
+            ),
+            Self::RecallAgent => {
+                Summary::changes("recall-agent", format!("let the agent on {node} take part again"))
+            }
+            Self::AwaitHandOver => Summary::waits(
+                "await-hand-over",
+                format!("wait for another agent than {node}'s to hold the address"),
+            ),
+            Self::DeleteAgentEntry => Summary::changes(
+                "delete-agent-entry",
+                format!("take {node} off the list of agents"),
+            ),
             Self::Cordon => Summary::changes("cordon", format!("cordon {node}")),
             Self::Uncordon => Summary::changes("uncordon", format!("uncordon {node}")),
             Self::NoteMember(_) => {

@@ -127,6 +127,15 @@ fn on_node(world: &mut World, name: &str, step: &NodeStep) -> Result<(), String>
         (NodeStep::Drain { pods, .. }, _) => it.traces.pods.retain(|pod| !pods.contains(pod)),
         (NodeStep::DeleteStatusEntry, _) => it.traces.has_status_entry = false,
         (NodeStep::Delete, node) => *node = None,
+        (
+            NodeStep::AskAgentAside
+            | NodeStep::RecallAgent
+            | NodeStep::AwaitHandOver
+            | NodeStep::DeleteAgentEntry,
+            _,
+        ) => {
+            panic!("the simulated cluster has no agents")
+        }
         (NodeStep::DeleteRemains, _) => {
             it.traces.pods.clear();
             it.traces.has_lease = false;

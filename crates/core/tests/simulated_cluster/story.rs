@@ -129,6 +129,7 @@ fn register(world: &mut World, random: &mut Rng, name: &str, machine: u8) {
         pods: vec![support::pod("web", Some(controller)), support::pod("cni", Some("DaemonSet"))],
         has_lease: true,
         has_status_entry: machine != WORKER && random.bool(),
+        has_agent_entry: false,
     };
     world.nodes.insert(name.into(), Registration { machine, node, traces });
 }

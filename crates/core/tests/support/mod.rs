@@ -82,7 +82,16 @@ pub fn cluster_facts(
     ready_apis: BTreeSet<IpAddr>,
 ) -> ClusterFacts {
     let api = ApiAccess::file("/admin.conf");
-    ClusterFacts { api, node, is_live, traces, budgets: Vec::new(), ready_apis, endpoint: None }
+    ClusterFacts {
+        api,
+        node,
+        is_live,
+        traces,
+        budgets: Vec::new(),
+        ready_apis,
+        endpoint: None,
+        agents: None,
+    }
 }
 
 /// As a blank host finds them.

@@ -1,6 +1,8 @@
 //! Looking at the host's network, and taking the cluster's part out of it.
 
+mod announce;
 mod cni;
+mod floating;
 mod ipset;
 mod iptables;
 mod ipvs;
@@ -8,6 +10,8 @@ mod namespaces;
 mod netlink;
 mod nfnetlink;
 mod nft;
+mod raw_netlink;
+mod sockets;
 
 use std::io;
 use std::net::IpAddr;
@@ -15,11 +19,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use kubetide_core::Fact;
-use kubetide_core::network::{Action, Inventory, Removal, node_address};
+use kubetide_core::network::{Action, Inventory, Link, Removal, node_address};
 
 use crate::delete;
 use crate::files::FileError;
 use crate::program::ProgramError;
+pub use floating::{Floating, Place, Unbound};
 use netlink::Netlink;
 
 /// For each netfilter program. Tens of thousands of Services take about this long to load.
@@ -93,9 +98,13 @@ pub async fn default_address() -> Result<Option<IpAddr>, NetworkError> {
     Ok(node_address(&netlink.links().await?, &netlink.routes().await?))
 }
 
+pub async fn links() -> Result<Vec<Link>, NetworkError> {
+    Netlink::open()?.links().await
+}
+
 /// Every address of every link, loopback included.
 pub async fn addresses() -> Result<Vec<IpAddr>, NetworkError> {
-    let links = Netlink::open()?.links().await?;
+    let links = links().await?;
     Ok(links.iter().flat_map(|link| &link.addresses).map(|address| address.net.addr()).collect())
 }
 

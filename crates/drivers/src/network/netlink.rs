@@ -22,7 +22,7 @@ use tokio::task::JoinHandle;
 use super::{NetworkError, all};
 
 pub struct Netlink {
-    handle: Handle,
+    pub(super) handle: Handle,
     connection: JoinHandle<()>,
 }
 
@@ -127,7 +127,7 @@ impl Netlink {
         all(results)
     }
 
-    async fn address_messages(&self) -> Result<Vec<AddressMessage>, NetworkError> {
+    pub(super) async fn address_messages(&self) -> Result<Vec<AddressMessage>, NetworkError> {
         self.handle.address().get().execute().try_collect().await.map_err(failed("list addresses"))
     }
 
@@ -167,7 +167,7 @@ fn link(message: &LinkMessage) -> Link {
     link
 }
 
-fn address(message: &AddressMessage) -> Option<Address> {
+pub(super) fn address(message: &AddressMessage) -> Option<Address> {
     let (mut local, mut peer) = (None, None);
     for attribute in &message.attributes {
         match attribute {
@@ -260,7 +260,7 @@ fn unspecified(family: AddressFamily) -> Option<IpAddr> {
     }
 }
 
-fn failed(action: impl Into<String>) -> impl FnOnce(rtnetlink::Error) -> NetworkError {
+pub(super) fn failed(action: impl Into<String>) -> impl FnOnce(rtnetlink::Error) -> NetworkError {
     move |error| {
         let cause = match error {
             rtnetlink::Error::NetlinkError(message) => message.to_io(),
@@ -271,7 +271,10 @@ fn failed(action: impl Into<String>) -> impl FnOnce(rtnetlink::Error) -> Network
 }
 
 /// Each kind of object has its own way of saying that it is already gone.
-fn deleted(result: Result<(), rtnetlink::Error>, action: String) -> Result<(), NetworkError> {
+pub(super) fn deleted(
+    result: Result<(), rtnetlink::Error>,
+    action: String,
+) -> Result<(), NetworkError> {
     const GONE: [Errno; 4] = [Errno::NODEV, Errno::SRCH, Errno::NOENT, Errno::ADDRNOTAVAIL];
     match result.map_err(failed(action)) {
         Err(NetworkError::Kernel { cause, .. })

@@ -13,6 +13,7 @@ use crate::facts::Files;
 use crate::kubeconfig::Kubeconfig;
 use crate::plan::{After, Plan, Task};
 use crate::planner::Refusal;
+use crate::planner::agent::{self, Installation, Server};
 use crate::planner::pki::PkiPlanner;
 use crate::planner::setup::Setup;
 use crate::render::certs::{self, Authority, KubeconfigSpec};
@@ -50,6 +51,11 @@ pub(super) fn plan(
     let joining = candidate.zip(obstacles);
     let local = ApiAccess::file(paths::ADMIN_CONF).at(api);
 
+    let agent_settings = super::agent_settings(config, &facts.agent.cluster.config);
+    if let Some(settings) = agent_settings.as_ref().filter(|_| setup.facts.is_fresh()) {
+        plan.warnings.extend(agent::check(settings, &Server::of(setup.cluster), &facts.agent)?);
+    }
+
     let mut ready = After::START;
     if let Some((candidate, obstacles)) = &joining {
         ready = candidate.watch(plan, &ready, obstacles);
@@ -77,6 +83,11 @@ pub(super) fn plan(
         setup.finalize_kubelet(plan, &serving, "kubelet-wait-bootstrap")
     };
     setup.register_node(plan, &issued, "control-plane-join/mark-control-plane", &local);
+    if let Some(settings) = agent_settings {
+        let (node, ca_file) = (setup.facts.node.known(), &setup.ca_file);
+        Installation { settings, facts: &facts.agent, node, admin: &local, ca_file }
+            .extend(plan, &serving)?;
+    }
     Ok(())
 }
 

@@ -10,8 +10,10 @@ pub use control_plane::check_shared_files;
 pub use membership::{Candidate, MembershipFacts, Replacement, Suspect, SuspectNode};
 
 use super::Refusal;
+use super::agent::{self, AgentFacts};
 use super::setup::{Setup, SetupFacts, check_same_intent, finish_if_done};
-use crate::config::{ClusterConfig, ComponentConfig, JoinConfig};
+use crate::agent::Settings;
+use crate::config::{AgentConfig, ClusterConfig, ComponentConfig, JoinConfig};
 use crate::etcd::Health;
 use crate::facts::Node;
 use crate::names::{CaPin, HostPort};
@@ -34,6 +36,7 @@ pub const PHASES: &[&str] = &[
     "kubelet-wait-bootstrap",
     "control-plane-join/mark-control-plane",
     "wait-control-plane",
+    agent::PHASE,
 ];
 
 #[derive(Clone, Debug)]
@@ -66,6 +69,18 @@ pub struct JoinFacts {
     pub pins: Vec<CaPin>,
     /// For a control plane with a stacked member.
     pub etcd: Option<MembershipFacts>,
+    /// For a control plane.
+    pub agent: AgentFacts,
+}
+
+/// `None` if this host gets no agent.
+pub fn agent_settings(config: &JoinConfig, shared: &AgentConfig) -> Option<Settings> {
+    agent::settings(
+        &config.node.name,
+        config.control_plane.as_ref()?.api,
+        shared,
+        &config.skip_phases,
+    )
 }
 
 /// The refusals that need no cluster. They come first, since discovery may wait for minutes.
@@ -94,14 +109,18 @@ pub fn plan(join: &Join, facts: &JoinFacts) -> Result<Plan, Refusal> {
     if runs_preflight(config, host) {
         plan.warnings.extend(check_fit(join, facts, cluster)?);
     }
+    let api = config.control_plane.as_ref().map(|plane| plane.api);
+    let pinned = api.map(|api| {
+        agent::pin_node_address(&config.node, api.ip(), &facts.agent.cluster.config, &host.machine)
+    });
     let setup = Setup {
         facts: host,
         cluster: &cluster.config,
-        node: &config.node,
+        node: pinned.as_ref().unwrap_or(&config.node),
         kubelet: &cluster.kubelet,
         timeouts: &config.timeouts,
         ca_file: ca_file(config, &cluster.config),
-        api: config.control_plane.as_ref().map(|plane| plane.api),
+        api,
     };
     match setup.api {
         Some(api) => control_plane::plan(&mut plan, join, facts, &setup, cluster, api)?,
@@ -203,7 +222,7 @@ pub fn check_has_endpoint(cluster: &ClusterConfig) -> Result<(), Problem> {
         return Ok(());
     }
     Err(Problem::new("the cluster has no controlPlaneEndpoint, so it can have only one control plane")
-        .next("set it in the ConfigMap kube-system/kubeadm-config, to an address that the API server's certificate covers"))
+        .next("on its control plane, run: kubetide agent install --vip ADDRESS && kubetide endpoint set ADDRESS"))
 }
 
 /// A Node stays Ready for most of a minute after its host is reset or dies. If it has this host's

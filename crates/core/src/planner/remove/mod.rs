@@ -1,5 +1,7 @@
 //! `remove`: the cluster's half of a node's leaving, whether the node is live or dead.
 
+mod address;
+pub mod automatic;
 mod drain;
 mod target;
 
@@ -12,6 +14,8 @@ pub use target::{Target, is_same_machine, resolve};
 
 use super::Refusal;
 use super::reset::{self, Reset, ResetFacts};
+use crate::agent::LEAVING_ANNOTATION;
+use crate::agent::lease::Lease;
 use crate::etcd::{Health, LockState, Probed, Survey, quorum};
 use crate::facts::{Budget, Node, Pod};
 use crate::names::{HostPort, NodeName};
@@ -59,6 +63,7 @@ pub struct ClusterFacts {
     pub ready_apis: BTreeSet<IpAddr>,
     /// The cluster's endpoint, and the addresses that it stands for.
     pub endpoint: Option<(HostPort, BTreeSet<IpAddr>)>,
+    pub agents: Option<Lease>,
 }
 
 /// What the cluster holds under a node's name, beside its Node.
@@ -67,6 +72,7 @@ pub struct Traces {
     pub pods: Vec<Pod>,
     pub has_lease: bool,
     pub has_status_entry: bool,
+    pub has_agent_entry: bool,
 }
 
 impl RemoveFacts {
@@ -144,13 +150,15 @@ pub fn retreat(facts: &RemoveFacts) -> Plan {
     let mut plan = Plan::default();
     let has_left_etcd =
         facts.target.member.is_some() && facts.etcd.is_known() && facts.member().is_none();
-    if let Some((cluster, node)) = facts.node()
-        && node.annotations.contains_key(CORDONED_ANNOTATION)
-        && !has_left_etcd
-    {
+    if let Some((cluster, node)) = facts.node().filter(|_| !has_left_etcd) {
+        let marks = [
+            (CORDONED_ANNOTATION, NodeStep::Uncordon),
+            (LEAVING_ANNOTATION, NodeStep::RecallAgent),
+        ];
+        let set = marks.into_iter().filter(|(mark, _)| node.annotations.contains_key(*mark));
         plan.then(
             &After::START,
-            [Task::new(PHASE, cluster.api.on_node(&node.name, NodeStep::Uncordon))],
+            set.map(|(_, step)| Task::new(PHASE, cluster.api.on_node(&node.name, step))),
         );
     }
     plan
@@ -196,6 +204,7 @@ fn check(remove: &Remove, facts: &RemoveFacts) -> Result<Vec<String>, Problem> {
     if facts.is_control_plane() {
         check_cluster_survives(facts, is_up)?;
         warnings.extend(check_endpoint(facts, is_up)?);
+        warnings.extend(address::check(facts, is_up)?);
     }
     if let Some((cluster, node)) =
         facts.node().filter(|_| !facts.is_live() && !remove.powered_off && !remove.keep_node)
@@ -262,22 +271,23 @@ fn check_endpoint(facts: &RemoveFacts, is_up: bool) -> Result<Option<String>, Pr
     if is_up {
         return Err(Problem::new(text)
             .detail("every worker and every kubeconfig would lose the API")
-            .next("move the endpoint to another control plane or a load balancer first"));
+            .next("first move it to a floating address or a load balancer: kubetide endpoint set ADDRESS"));
     }
     Ok(Some(format!(
-        "{text}: it must move to another control plane before workers can reach the API"
+        "{text}: it must move before workers can reach the API (kubetide endpoint set ADDRESS)"
     )))
 }
 
 fn drain(plan: &mut Plan, remove: &Remove, facts: &RemoveFacts) -> Result<After, Refusal> {
+    let moved = if remove.keep_node { After::START } else { address::hand_over(plan, facts) };
     let Some((cluster, node)) =
         facts.node().filter(|_| facts.is_live() && !facts.drained && !remove.keep_node)
     else {
-        return Ok(After::START);
+        return Ok(moved);
     };
     plan.warnings.extend(drain::predict(remove, &cluster.traces.pods, &cluster.budgets)?);
     let on_node = |step| Task::new(PHASE, cluster.api.on_node(&node.name, step));
-    let handed_over = plan.then(&After::START, hand_over(facts));
+    let handed_over = plan.then(&moved, hand_over(facts));
     let cordoned =
         plan.then(&handed_over, (!node.unschedulable).then(|| on_node(NodeStep::Cordon)));
     if !node.unschedulable {
@@ -358,6 +368,7 @@ pub(super) fn forget_node(
     let steps = [
         (traces.has_status_entry, NodeStep::DeleteStatusEntry),
         (exists, NodeStep::Delete),
+        (traces.has_agent_entry, NodeStep::DeleteAgentEntry),
         (exists || traces.has_lease || !traces.pods.is_empty(), NodeStep::DeleteRemains),
     ];
     steps.into_iter().fold(after.clone(), |done, (is_needed, step)| {

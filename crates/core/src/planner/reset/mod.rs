@@ -24,7 +24,7 @@ use crate::network::{self, Inventory, Sandboxes};
 use crate::plan::{After, Kept, Plan, Task};
 use crate::preflight::is_ignored;
 use crate::state::{self, Journal, Membership, Once, Stored};
-use crate::step::{FileStep, KubeletStep, PodStep, StateStep, Step, Tier};
+use crate::step::{AgentStep, FileStep, KubeletStep, PodStep, StateStep, Step, Tier};
 use crate::words::{count, some_of};
 use crate::{Fact, Problem, paths};
 
@@ -60,6 +60,7 @@ pub struct ResetFacts {
     pub runtime: Fact<Runtime>,
     pub sandboxes: Fact<Vec<Sandbox>>,
     pub etcd: EtcdFacts,
+    pub has_agent: bool,
     pub network: Inventory,
     /// From the API, when it answers, and from kube-proxy's configuration.
     pub pod_subnets: Vec<IpNet>,
@@ -113,12 +114,16 @@ pub(super) fn extend(
 
     let locked = departure.lock(plan, after, facts);
     let saved = plan.then(&locked, steps.save_evidence());
-    let handed_over = plan.then(&saved, departure.hand_over(facts));
+    // With no peer to hand it to, the address must last as long as the pods that may use it.
+    let has_peers = matches!(departure, Departure::Leave { .. });
+    let stepped_aside = plan.then(&saved, steps.remove_agent().filter(|_| has_peers));
+    let handed_over = plan.then(&stepped_aside, departure.hand_over(facts));
     let quiet = steps.stop_kubelet(plan, &handed_over);
     let unplugged = plan.then(&quiet, steps.remove_networked_pods());
     let emptied = plan.then(&unplugged, steps.remove_pods(Tier::HostNetwork));
     let closed = plan.then(&emptied, steps.remove_pods(Tier::ApiServer));
-    let left = departure.leave(plan, &closed);
+    let unbound = plan.then(&closed, steps.remove_agent().filter(|_| !has_peers));
+    let left = departure.leave(plan, &unbound);
     let stopped = plan.then(&left, steps.remove_pods(Tier::Etcd));
     let podless = steps.abandon_stuck_pods(plan, &stopped);
     let cleaned = steps.clean_network(plan, &podless);
@@ -160,6 +165,12 @@ impl Steps<'_> {
     fn save_evidence(&self) -> Option<Task> {
         (self.facts.stored.journal.as_ref() != Some(self.journal))
             .then(|| Task::new("record", StateStep::WriteJournal(Box::new(self.journal.clone()))))
+    }
+
+    fn remove_agent(&self) -> Option<Task> {
+        self.facts.has_agent.then(|| {
+            Task::new(CLEAN, AgentStep::Remove).because("it serves this host's API server")
+        })
     }
 
     /// The list of pods is final only once the kubelet has stopped and the runtime has answered.

@@ -1,6 +1,7 @@
 //! What `init` stores in the cluster.
 
 mod addons;
+pub mod agent;
 mod object;
 mod rbac;
 
@@ -27,6 +28,7 @@ pub const KUBEADM_CONFIG: &str = "kubeadm-config";
 pub const KUBELET_CONFIG: &str = "kubelet-config";
 pub const CLUSTER_INFO: &str = "cluster-info";
 pub const CERTS_SECRET: &str = "kubeadm-certs";
+pub const GENERATED_HASH: &str = "kubeadm.kubernetes.io/component-config.hash";
 
 fn with_readers(object: Object, role: &str, subjects: &[Value]) -> Vec<Object> {
     let rbac = allow_reading(&object.reference(), role, subjects);
@@ -51,11 +53,15 @@ pub fn kubelet_config(kubelet: &ComponentConfig) -> Vec<Object> {
 fn component_map(config: &ComponentConfig, data: BTreeMap<&str, String>) -> Value {
     let mut body = json!({"data": data});
     if !config.user_supplied {
-        let hash = hex::encode(Sha256::digest(data.into_values().collect::<String>()));
         body["metadata"]["annotations"] =
-            json!({"kubeadm.kubernetes.io/component-config.hash": format!("sha256:{hash}")});
+            json!({GENERATED_HASH: generated_hash(data.into_values())});
     }
     body
+}
+
+/// Of a ConfigMap's values, in the order of their keys.
+pub fn generated_hash(values: impl Iterator<Item = String>) -> String {
+    format!("sha256:{}", hex::encode(Sha256::digest(values.collect::<String>())))
 }
 
 /// The ConfigMap, then the Role and binding that let anyone read it.

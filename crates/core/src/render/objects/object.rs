@@ -15,6 +15,8 @@ pub enum Kind {
     ConfigMap,
     DaemonSet,
     Deployment,
+    Event,
+    FlowSchema,
     Lease,
     Namespace,
     Node,
@@ -33,8 +35,10 @@ impl Kind {
                 "rbac.authorization.k8s.io/v1"
             }
             Self::DaemonSet | Self::Deployment => "apps/v1",
+            Self::FlowSchema => "flowcontrol.apiserver.k8s.io/v1",
             Self::Lease => "coordination.k8s.io/v1",
             Self::ConfigMap
+            | Self::Event
             | Self::Namespace
             | Self::Node
             | Self::Pod

@@ -33,17 +33,28 @@ pub(super) fn cluster_binding(name: &str, role: &str, subject: Value) -> Object 
 
 /// A Role and a RoleBinding, both called `name`, that let `subjects` get one object.
 pub(super) fn allow_reading(target: &ObjectRef, name: &str, subjects: &[Value]) -> [Object; 2] {
-    let beside = |kind| ObjectRef { kind, namespace: target.namespace.clone(), name: name.into() };
     let rule = json!({
         "apiGroups": [""],
         "resources": [target.kind.resource()],
         "resourceNames": [target.name],
         "verbs": ["get"],
     });
+    role(target.namespace.as_deref(), name, json!([rule]), subjects)
+}
+
+/// A Role and its binding, both called `name`.
+pub(super) fn role(
+    namespace: Option<&str>,
+    name: &str,
+    rules: Value,
+    subjects: &[Value],
+) -> [Object; 2] {
+    let named =
+        |kind| ObjectRef { kind, namespace: namespace.map(String::from), name: name.into() };
     let role = json!({"apiGroup": RBAC_GROUP, "kind": Kind::Role, "name": name});
     [
-        Object::new(beside(Kind::Role), json!({"rules": [rule]})),
-        Object::new(beside(Kind::RoleBinding), json!({"roleRef": role, "subjects": subjects})),
+        Object::new(named(Kind::Role), json!({"rules": rules})),
+        Object::new(named(Kind::RoleBinding), json!({"roleRef": role, "subjects": subjects})),
     ]
 }
 

@@ -1,0 +1,39 @@
+//! The agent on each control plane, which holds the floating address.
+
+pub mod election;
+pub mod lease;
+mod status;
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+pub use status::{Counters, Status};
+
+use crate::config::AgentConfig;
+use crate::names::NodeName;
+
+/// Of its Lease, its ServiceAccount and whatever else is its own in the cluster.
+pub const NAME: &str = "kubetide-agent";
+pub const UNIT: &str = "kubetide-agent.service";
+pub const UNIT_FILE: &str = "/etc/systemd/system/kubetide-agent.service";
+pub const SETTINGS_DIR: &str = "/etc/kubetide";
+pub const SETTINGS: &str = "/etc/kubetide/agent.json";
+pub const CREDENTIAL: &str = "/etc/kubetide/agent.conf";
+/// Where the program is copied if it runs from a place that may not last.
+pub const PROGRAM_COPY: &str = "/opt/kubetide/bin/kubetide-agent";
+pub const STATUS_ADDRESS: SocketAddr =
+    SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 10280);
+/// On a Node whose agent is to hand the address over, and not take it again.
+pub const LEAVING_ANNOTATION: &str = "kubetide.dev/leaving";
+
+/// What one host's agent runs with.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Settings {
+    pub node: NodeName,
+    /// This host's API server, at its own address.
+    pub api: SocketAddr,
+    /// It runs, but never touches the address.
+    pub standby: bool,
+    pub cluster: AgentConfig,
+}

@@ -1,0 +1,229 @@
+//! Whether this host may be given the floating address.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use super::AgentFacts;
+use crate::Problem;
+use crate::agent::{STATUS_ADDRESS, Settings};
+use crate::config::{Arg, ClusterConfig, FloatingAddress, FloatingMode};
+use crate::names::{Host, HostPort};
+use crate::network::{Link, link_for};
+use crate::words::list;
+
+#[derive(Clone, Debug, Default)]
+pub struct Surroundings {
+    pub links: Vec<Link>,
+    pub rivals: Vec<Rival>,
+    /// Another host answers at the address, although the agents' Lease has no holder.
+    pub is_answered_by_stranger: bool,
+    pub hook_is_executable: bool,
+    pub status_port_is_taken: bool,
+    /// The files of the host's network configuration that mention the address.
+    pub boot_files: Vec<PathBuf>,
+}
+
+/// Another program that manages the address.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Rival {
+    Keepalived(PathBuf),
+    KubeVipPod(PathBuf),
+    KubeVipDaemonSet { namespace: String, name: String },
+}
+
+/// How this host's API server is reached.
+#[derive(Clone, Debug, Default)]
+pub struct Server {
+    pub bind_address: Option<IpAddr>,
+    pub endpoint: Option<HostPort>,
+    pub has_external_etcd: bool,
+}
+
+impl Server {
+    pub fn of(cluster: &ClusterConfig) -> Self {
+        let bind_address = Arg::last(&cluster.api_server.extra_args, "bind-address");
+        Self {
+            bind_address: bind_address.and_then(|text| text.parse().ok()),
+            endpoint: cluster.control_plane_endpoint.clone(),
+            has_external_etcd: cluster.etcd.local().is_none(),
+        }
+    }
+}
+
+impl Surroundings {
+    /// The link on which something else than the agent has put the address.
+    pub fn permanent_link(&self, address: IpAddr) -> Option<&Link> {
+        self.links.iter().find(|link| {
+            link.addresses.iter().any(|own| own.net.addr() == address && !own.deprecated)
+        })
+    }
+}
+
+/// Whether a configuration file has the address as a word of its own, outside comments.
+pub fn mentions(text: &str, address: IpAddr) -> bool {
+    let settings = text.lines().filter_map(|line| line.split(['#', '!']).next());
+    let is_part = |c: char| c.is_ascii_hexdigit() || c == '.' || c == ':' && address.is_ipv6();
+    settings.flat_map(|line| line.split(|c| !is_part(c))).any(|word| word.parse() == Ok(address))
+}
+
+/// The warnings, or a refusal.
+pub fn check(
+    settings: &Settings,
+    server: &Server,
+    facts: &AgentFacts,
+) -> Result<Vec<String>, Problem> {
+    let around = &facts.surroundings;
+    if around.status_port_is_taken && !facts.unit.known().is_some_and(|unit| unit.active) {
+        let port = STATUS_ADDRESS.port();
+        return Err(Problem::new(format!("port {port}, the agent's, is in use"))
+            .next(format!("see by what: ss -ltnp 'sport = :{port}'")));
+    }
+    if settings.cluster.remove_dead_after.is_some() && server.has_external_etcd {
+        return Err(Problem::new("removeDeadAfter tells a dead control plane by its etcd member, and this cluster's etcd is external").next("leave it out"));
+    }
+    let Some(floating) = &settings.cluster.floating else { return Ok(Vec::new()) };
+    check_server(floating.address, settings.api, server)?;
+    check_links(floating, around)?;
+    if let Some(hook) = floating.hook.as_ref().filter(|_| !around.hook_is_executable) {
+        return Err(Problem::new(format!(
+            "the hook {} is not a program that the agent can run",
+            hook.display()
+        ))
+        .next("put it on every control plane, executable, and outside /home, /root and /tmp"));
+    }
+    if settings.standby {
+        return Ok(Vec::new());
+    }
+    check_rivals(floating, settings.api.port(), around)?;
+    Ok(warnings(floating, around))
+}
+
+fn check_server(address: IpAddr, api: SocketAddr, server: &Server) -> Result<(), Problem> {
+    if address == api.ip() {
+        return Err(Problem::new(format!(
+            "{address} is the address that this host's API server advertises"
+        ))
+        .next("give --vip a free address, which no host has as its own"));
+    }
+    if let Some(bound) = server.bind_address.filter(|bound| !bound.is_unspecified()) {
+        return Err(Problem::new(format!(
+            "the API server listens only on {bound}, so it would not answer at {address}"
+        ))
+        .next("take away its --bind-address"));
+    }
+    let leads_here = |endpoint: &&HostPort| {
+        endpoint.host == Host::Ip(address) || matches!(endpoint.host, Host::Dns(_))
+    };
+    match server.endpoint.as_ref().filter(leads_here) {
+        Some(endpoint) if endpoint.port != api.port() => Err(Problem::new(format!(
+            "the endpoint is {endpoint}, but the API server serves port {}",
+            api.port()
+        ))
+        .detail("the agent moves an address, and forwards no port")
+        .next(format!(
+            "keep the load balancer, or make the endpoint {}",
+            HostPort { port: api.port(), ..endpoint.clone() }
+        ))),
+        _ => Ok(()),
+    }
+}
+
+fn check_links(floating: &FloatingAddress, around: &Surroundings) -> Result<(), Problem> {
+    let FloatingAddress { address, interface, .. } = floating;
+    let is_own = |link: &&Link| {
+        let mut of_family = link
+            .addresses
+            .iter()
+            .filter(|own| own.global && own.net.addr().is_ipv4() == address.is_ipv4());
+        link.name != "lo" && of_family.all(|own| own.net.addr() == *address)
+    };
+    if let Some(link) = around.permanent_link(*address).filter(is_own) {
+        return Err(Problem::new(format!("{address} is this host's own address on {}", link.name))
+            .next("give --vip a free address, which no host has as its own"));
+    }
+    if floating.mode == FloatingMode::Routed
+        || link_for(&around.links, *address, interface.as_deref()).is_some()
+    {
+        return Ok(());
+    }
+    let has_subnet = around.links.iter().flat_map(|link| {
+        link.addresses
+            .iter()
+            .filter(|own| own.global)
+            .map(move |own| format!("{} has {}", link.name, own.net))
+    });
+    let summary = match interface {
+        Some(name) => format!("this host has no link {name}"),
+        None => format!("no link of this host is on the subnet of {address}"),
+    };
+    Err(Problem::new(summary).details(has_subnet).next("name the link with --vip-interface; for an address that a provider routes, pass --vip-mode routed"))
+}
+
+fn check_rivals(
+    floating: &FloatingAddress,
+    port: u16,
+    around: &Surroundings,
+) -> Result<(), Problem> {
+    let address = floating.address;
+    let (summary, stop) = match around.rivals.first() {
+        Some(Rival::Keepalived(file)) => (
+            format!("keepalived manages {address}, by {}", file.display()),
+            "systemctl disable --now keepalived".to_owned(),
+        ),
+        Some(Rival::KubeVipPod(file)) => (
+            format!("kube-vip manages {address}, by {}", file.display()),
+            format!("mv {} /root", file.display()),
+        ),
+        Some(Rival::KubeVipDaemonSet { namespace, name }) => (
+            format!("kube-vip manages {address}, as the DaemonSet {namespace}/{name}"),
+            format!("kubectl -n {namespace} delete daemonset {name}, once for all"),
+        ),
+        None if around.is_answered_by_stranger && floating.mode == FloatingMode::Announce => {
+            return Err(Problem::new(format!("a host that runs no agent already has {address}: it answers on port {port}"))
+                .next("stop keepalived or kube-vip on the other control planes first, or choose a free address"));
+        }
+        None => return Ok(()),
+    };
+    let install = format!("kubetide agent install --vip {address}");
+    Err(Problem::new(summary)
+        .detail("two programs would give it to two hosts. To cut over with a gap of seconds:")
+        .detail(format!("1. on each control plane: {install} --standby"))
+        .detail(format!("2. on each, the one that has the address last: {stop}"))
+        .detail(format!("3. at once on that one, then on the others: {install}")))
+}
+
+fn warnings(floating: &FloatingAddress, around: &Surroundings) -> Vec<String> {
+    let address = floating.address;
+    let mut warnings = Vec::new();
+    if !around.boot_files.is_empty() {
+        let files = list(around.boot_files.iter().map(|file| file.display()));
+        warnings.push(format!("{files} would bring {address} back for good, at the next boot or restart of the network: take it out there"));
+    } else if let Some(link) = around.permanent_link(address) {
+        warnings.push(format!("{address} was permanent on {}, and no network configuration file names it: see that no script adds it again", link.name));
+    }
+    if let Some(link) =
+        link_for(&around.links, address, None).filter(|_| floating.mode == FloatingMode::Routed)
+    {
+        warnings.push(format!("{address} is on the subnet of {}, where in the mode routed every control plane answers ARP for it", link.name));
+    }
+    warnings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_mentioned_only_as_a_whole_word() {
+        for (text, address, expected) in [
+            ("virtual_ipaddress {\r\n\t10.0.0.1/24 dev eth0\r\n}", "10.0.0.1", true),
+            ("IPADDR=10.0.0.1", "10.0.0.1", true),
+            ("server: \"10.0.0.1:6443\"", "10.0.0.1", true),
+            ("addresses: [FD00:0::1/128]", "fd00::1", true),
+            ("10.0.0.10 110.0.0.1", "10.0.0.1", false),
+            ("# 10.0.0.1\n  ! 10.0.0.1", "10.0.0.1", false),
+        ] {
+            assert_eq!(mentions(text, address.parse().unwrap()), expected, "{text}");
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! `agent install`: gives a running control plane its agent, whichever tool made it.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use super::{AgentFacts, Installation, PHASE, Server, check, may_confuse_kubelet};
+use crate::agent::{SETTINGS, Settings};
+use crate::config::{AgentConfig, AgentFlags, FloatingMode};
+use crate::facts::Node;
+use crate::names::Host;
+use crate::plan::{After, Plan, Task};
+use crate::planner::Refusal;
+use crate::render::{RenderedFile, kubelet};
+use crate::step::{ApiAccess, FileStep, KubeletStep};
+use crate::words::list;
+use crate::{Problem, paths, state};
+
+#[derive(Clone, Debug)]
+pub struct InstallFacts {
+    pub settings: Settings,
+    pub agent: AgentFacts,
+    pub admin: ApiAccess,
+    pub ca_file: PathBuf,
+    pub node: Option<Node>,
+    pub server: Server,
+    /// What the endpoint's name stands for.
+    pub endpoint_addresses: BTreeSet<IpAddr>,
+    /// As it runs.
+    pub kubelet_args: Vec<String>,
+    pub kubelet_flags_file: Option<String>,
+}
+
+/// The cluster's settings, or else this host's, changed by the flags. A first address that is on
+/// `lo` already is a provider's.
+pub fn choose(flags: &AgentFlags, facts: &AgentFacts) -> Result<AgentConfig, Problem> {
+    let own =
+        facts.files.get(SETTINGS).and_then(|text| state::decode::<Settings>(SETTINGS, text).ok());
+    let shared = Some(facts.cluster.config.clone()).filter(AgentConfig::is_wanted);
+    let known = shared.or(own.map(|own| own.cluster)).unwrap_or_default();
+    let is_on_lo =
+        |address| facts.surroundings.permanent_link(address).is_some_and(|link| link.name == "lo");
+    let implied = (known.floating.is_none() && flags.vip.is_some_and(is_on_lo))
+        .then_some(FloatingMode::Routed);
+    let config =
+        known.with(&AgentFlags { vip_mode: flags.vip_mode.or(implied), ..flags.clone() })?;
+    if !config.is_wanted() {
+        return Err(Problem::new("the agent would have nothing to do")
+            .next("pass --vip ADDRESS; to take an agent away: kubetide agent uninstall"));
+    }
+    Ok(config)
+}
+
+pub fn plan(facts: &InstallFacts) -> Result<Plan, Refusal> {
+    let InstallFacts { settings, agent, admin, ca_file, node, server, .. } = facts;
+    let mut plan = Plan::default();
+    plan.warnings = check(settings, server, agent)?;
+    check_others(&mut plan, facts)?;
+    plan.warnings
+        .extend(settings.cluster.address().and_then(|address| unused_address(address, facts)));
+    let pinned = pin_kubelet(&mut plan, facts);
+    let installation = Installation {
+        settings: settings.clone(),
+        facts: agent,
+        node: node.as_ref(),
+        admin,
+        ca_file,
+    };
+    installation.extend(&mut plan, &pinned)?;
+    Ok(plan)
+}
+
+/// Agents that share a Lease must agree on what it stands for.
+fn check_others(plan: &mut Plan, facts: &InstallFacts) -> Result<(), Problem> {
+    let InstallFacts { settings, agent, .. } = facts;
+    let others = agent.cluster.lease.iter().flat_map(|lease| lease.others(&settings.node));
+    let others: Vec<_> =
+        others.filter(|entry| entry.state.takes_part()).map(|entry| &entry.node).collect();
+    let (old, new) = (&agent.cluster.config, &settings.cluster);
+    if others.is_empty() || old == new || settings.standby {
+        return Ok(());
+    }
+    let what = |config: &AgentConfig| {
+        config.floating.as_ref().map(|floating| (floating.address, floating.mode))
+    };
+    if let Some((address, mode)) = what(old).filter(|_| what(old) != what(new)) {
+        return Err(Problem::new(format!(
+            "the agents on {} have {address} in the mode {mode}",
+            list(others)
+        ))
+        .next("to change either, first run on those: kubetide agent install --standby"));
+    }
+    plan.warnings.push(format!(
+        "the agents on {} keep the old settings until you run there: kubetide agent install",
+        list(others)
+    ));
+    Ok(())
+}
+
+fn unused_address(address: IpAddr, facts: &InstallFacts) -> Option<String> {
+    let set =
+        format!("kubetide endpoint set {}", SocketAddr::new(address, facts.settings.api.port()));
+    match &facts.server.endpoint {
+        _ if facts.endpoint_addresses.contains(&address) => None,
+        None => Some(format!("the cluster has no endpoint. To make it this address, run: {set}")),
+        Some(endpoint) if matches!(endpoint.host, Host::Dns(_)) => Some(format!(
+            "the endpoint's name, {}, does not resolve to {address} here",
+            endpoint.host
+        )),
+        Some(endpoint) => Some(format!(
+            "the cluster's endpoint is {endpoint}. To make it this address, run: {set}"
+        )),
+    }
+}
+
+/// Restarting a kubelet leaves its pods running.
+fn pin_kubelet(plan: &mut Plan, facts: &InstallFacts) -> After {
+    let config = &facts.settings.cluster;
+    let has_flag = |text: &str| text.contains("--node-ip");
+    let own = facts
+        .node
+        .iter()
+        .flat_map(|node| node.addresses.first())
+        .find(|own| Some(**own) != config.address());
+    let own = *own.unwrap_or(&facts.settings.api.ip());
+    let is_same_family = config.address().is_some_and(|address| address.is_ipv4() == own.is_ipv4());
+    if !may_confuse_kubelet(config)
+        || !is_same_family
+        || facts.kubelet_args.iter().any(|arg| has_flag(arg))
+    {
+        return After::START;
+    }
+    let text = facts.kubelet_flags_file.as_deref().unwrap_or_default();
+    // kubeadm's drop-in, which reads the file, also passes this flag.
+    let is_read = facts.kubelet_args.iter().any(|arg| arg.starts_with("--bootstrap-kubeconfig"));
+    let Some(contents) = kubelet::with_node_ip(text, own).filter(|_| is_read) else {
+        plan.warnings.push(format!(
+            "the kubelet may take the floating address for the Node's: give it --node-ip={own}"
+        ));
+        return After::START;
+    };
+    let write =
+        FileStep::from(RenderedFile { path: paths::KUBELET_FLAGS.into(), mode: 0o644, contents });
+    let why = format!("--node-ip={own} keeps it from taking the floating address for the Node's");
+    let written =
+        plan.then(&After::START, (!has_flag(text)).then(|| Task::new(PHASE, write).because(why)));
+    plan.then(&written, [Task::new(PHASE, KubeletStep::Restart)])
+}

@@ -1,0 +1,45 @@
+//! The floating address leaves a node before anything else does.
+
+use super::{ClusterFacts, PHASE, RemoveFacts};
+use crate::Problem;
+use crate::agent::LEAVING_ANNOTATION;
+use crate::agent::lease::{Entry, Lease};
+use crate::plan::{After, Plan, Task};
+use crate::step::NodeStep;
+
+/// The node's agent, and whether another could take its place.
+fn agent(facts: &RemoveFacts) -> Option<(&ClusterFacts, &Lease, &Entry, bool)> {
+    let cluster = facts.cluster.known()?;
+    let lease = cluster.agents.as_ref()?;
+    let own = lease.entry(facts.target.node.as_ref()?)?;
+    let is_fit =
+        |other: &Entry| other.state.takes_part() && cluster.ready_apis.contains(&other.api.ip());
+    Some((cluster, lease, own, lease.others(&own.node).any(is_fit)))
+}
+
+/// A warning, or a refusal.
+pub(super) fn check(facts: &RemoveFacts, is_up: bool) -> Result<Option<String>, Problem> {
+    let Some((_, _, own @ Entry { node, address: Some(address), .. }, false)) = agent(facts) else {
+        return Ok(None);
+    };
+    let text = format!("no other control plane has an agent that could take {address} from {node}");
+    let next = "on one of them, run: kubetide agent install";
+    match (own.state.takes_part(), is_up) {
+        (false, _) => Ok(None),
+        (true, true) => Err(Problem::new(text).next(next)),
+        (true, false) => Ok(Some(format!("{text}; {next}"))),
+    }
+}
+
+pub(super) fn hand_over(plan: &mut Plan, facts: &RemoveFacts) -> After {
+    let Some(((cluster, lease, own, true), (_, node))) = agent(facts).zip(facts.node()) else {
+        return After::START;
+    };
+    let on_node = |step| Task::new(PHASE, cluster.api.on_node(&node.name, step));
+    let must_ask = !node.annotations.contains_key(LEAVING_ANNOTATION);
+    let asked = plan.then(&After::START, must_ask.then(|| on_node(NodeStep::AskAgentAside)));
+    // A dead node's agent will never answer, so only its Lease is waited for.
+    let may_answer = must_ask && cluster.is_live && own.state.takes_part();
+    let holds = lease.holding_node().as_ref() == Some(&node.name);
+    plan.then(&asked, (holds || may_answer).then(|| on_node(NodeStep::AwaitHandOver)))
+}

@@ -1,0 +1,45 @@
+//! `removeDeadAfter`: the removals that the agent makes by itself.
+
+use std::time::Duration;
+
+use super::{Remove, RemoveFacts, pinned_work};
+use crate::Problem;
+use crate::etcd::{Health, Probed, Survey};
+use crate::plan::Plan;
+use crate::planner::Refusal;
+
+/// Going from three voters to two gains nothing: either way, one more failure ends the quorum.
+const FEWEST_VOTERS: usize = 3;
+
+/// The voters that may be on their way to being dead, and whose removal would be of use.
+pub fn suspects(survey: &Survey) -> impl Iterator<Item = &Probed> {
+    let is_worthwhile = survey.confirmed && survey.voters().count() > FEWEST_VOTERS;
+    survey
+        .voters()
+        .filter(move |probed| is_worthwhile && matches!(probed.health, Health::Unreachable(_)))
+}
+
+/// `unreachable_for` is how long this agent has seen the member so, and `silent_for` how long its
+/// node Lease has not been renewed, if it has one.
+pub fn is_dead(unreachable_for: Duration, silent_for: Option<Duration>, after: Duration) -> bool {
+    unreachable_for >= after && silent_for.is_none_or(|silent_for| silent_for >= after)
+}
+
+pub fn plan(facts: &RemoveFacts) -> Result<Plan, Refusal> {
+    let name = facts.label();
+    if let Some((_, survey, probed)) = facts.member()
+        && !suspects(survey).any(|suspect| suspect == probed)
+    {
+        let text = format!(
+            "{name} stays: it answers again, or fewer than {FEWEST_VOTERS} voters would remain"
+        );
+        return Err(Problem::new(text).into());
+    }
+    if facts.is_live() {
+        return Err(Problem::new(format!("{name} stays: its kubelet reports again")).into());
+    }
+    let keep_node = facts
+        .node()
+        .is_some_and(|(cluster, node)| !pinned_work(node, &cluster.traces.pods).is_empty());
+    super::plan(&Remove { keep_node, ..Remove::default() }, facts)
+}
