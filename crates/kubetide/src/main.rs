@@ -1,5 +1,6 @@
 //! kubetide brings machines into a Kubernetes cluster and takes them out again, safely.
 
+mod agent;
 mod cli;
 mod engine;
 mod execute;

@@ -86,6 +86,8 @@ pub struct Args {
     #[arg(long)]
     upload_certs: bool,
     #[command(flatten)]
+    agent: super::agent::SettingArgs,
+    #[command(flatten)]
     host: HostArgs,
 }
 
@@ -144,6 +146,7 @@ impl Args {
             service_dns_domain: self.service_dns_domain.clone(),
             token: secret("--token", self.token.as_deref())?,
             token_ttl: self.token_ttl,
+            agent: self.agent.flags(),
             ignore_preflight_errors: self.host.ignored_checks(),
             skip_phases: self.host.skipped_phases(),
         })
@@ -170,9 +173,14 @@ impl Operation for Initialize {
 
         // Through admin.conf, so that the last look also proves what the user is told to use.
         let access = self.init.as_admin();
-        if !facts.setup.is_fresh()
-            && let Ok(api) = observe::ready_api(&access).await
+        let is_fresh = facts.setup.is_fresh();
+        let api = if is_fresh { None } else { observe::ready_api(&access).await.ok() };
+        if let Some(settings) =
+            self.init.agent_settings().filter(|_| !facts.setup.stored.is_finished())
         {
+            facts.agent = observe::agent::for_setup(&settings, api.as_ref(), is_fresh).await?;
+        }
+        if let Some(api) = api {
             facts.setup.healthy.insert(Component::ApiServer.name());
             facts.setup.node = observe::node(&access, &config.node.name).await;
             let groups = self.init.objects(&profile, "");

@@ -57,6 +57,27 @@ impl HostArgs {
     }
 }
 
+/// The flags of every command that changes something and has no configuration file.
+#[derive(clap::Args)]
+pub struct RunArgs {
+    /// Show what would be done, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// The form of the result
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    pub output: Format,
+}
+
+impl RunArgs {
+    pub fn mode(&self, is_confirmed: bool) -> Mode {
+        match (self.dry_run, is_confirmed) {
+            (true, _) => Mode::DryRun,
+            (false, true) => Mode::Go,
+            (false, false) => Mode::Ask,
+        }
+    }
+}
+
 /// Templates often give `--flag=` for an empty list.
 pub fn without_blanks(values: &[String]) -> Vec<String> {
     values.iter().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty()).collect()

@@ -1,5 +1,7 @@
 //! The command line: flags in, one operation run, its result out.
 
+mod agent;
+mod endpoint;
 mod init;
 mod input;
 mod join;
@@ -11,6 +13,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use kubetide_core::Problem;
+use tokio::runtime::Builder;
 
 use crate::failure::{Exit, Failure};
 use crate::output::{self, Progress, Style};
@@ -40,6 +43,12 @@ enum Command {
     Remove(remove::Args),
     /// Manage the tokens with which hosts join
     Token(token::Args),
+    /// Manage the service on each control plane that holds the floating address
+    #[command(subcommand)]
+    Agent(agent::Command),
+    /// Manage the address at which nodes and clients reach the API
+    #[command(subcommand)]
+    Endpoint(endpoint::Command),
 }
 
 pub fn main() -> ExitCode {
@@ -62,9 +71,11 @@ pub fn main() -> ExitCode {
 }
 
 fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
-    // Steps share the main thread. The workers keep connections and the etcd lock alive meanwhile.
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    let runtime = match command {
+        Command::Agent(agent::Command::Run) => Builder::new_current_thread().enable_all().build(),
+        // Steps share the main thread. The workers keep connections and the etcd lock alive meanwhile.
+        _ => Builder::new_multi_thread().worker_threads(2).enable_all().build(),
+    };
     let runtime = runtime.map_err(|error| Problem::new(format!("cannot start: {error}")))?;
     let result = runtime.block_on(async {
         match command {
@@ -73,6 +84,8 @@ fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
             Command::Reset(args) => reset::run(args, progress).await,
             Command::Remove(args) => remove::run(args, progress).await,
             Command::Token(args) => token::run(args, progress).await,
+            Command::Agent(command) => agent::run(command, progress).await,
+            Command::Endpoint(command) => endpoint::run(command, progress).await,
         }
     });
     // A name look-up that hangs must not hold the exit up.

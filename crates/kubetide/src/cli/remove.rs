@@ -15,7 +15,7 @@ use kubetide_drivers::host_lock::HostLock;
 use kubetide_drivers::{machine, network};
 use serde_json::json;
 
-use super::input::{self, parse_duration};
+use super::input::{self, RunArgs, parse_duration};
 use super::reset::parse_grace_period;
 use crate::engine::{self, Mode, Operation, Outcome};
 use crate::execute::Executor;
@@ -23,7 +23,7 @@ use crate::failure::Failure;
 use crate::observe::remove::Lookout;
 use crate::observe::{self, admin};
 use crate::output::Progress;
-use crate::output::report::{self, Format};
+use crate::output::report;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -53,20 +53,12 @@ pub struct Args {
     /// An admin kubeconfig [default: $KUBECONFIG, ~/.kube/config, /etc/kubernetes/admin.conf]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
-    /// Show what would be done, and change nothing
-    #[arg(long)]
-    dry_run: bool,
-    /// The form of the result
-    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
-    output: Format,
+    #[command(flatten)]
+    run: RunArgs,
 }
 
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
-    let mode = match (args.dry_run, args.yes) {
-        (true, _) => Mode::DryRun,
-        (false, true) => Mode::Go,
-        (false, false) => Mode::Ask,
-    };
+    let mode = args.run.mode(args.yes);
     let Args {
         timeout,
         delete_unmanaged_pods,
@@ -89,7 +81,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
                 reset,
                 paths::ADMIN_CONF.into(),
                 mode,
-                args.output,
+                args.run.output,
                 progress,
             )
             .await;
@@ -115,7 +107,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let target = &outcome.facts.0.target;
     Ok(report::print(
         &outcome,
-        args.output,
+        args.run.output,
         progress,
         &text,
         json!({"node": target.node, "member": target.member}),

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use kubetide_core::Problem;
 use kubetide_core::facts::Node;
@@ -17,7 +18,9 @@ use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{crypto, files};
 use serde_json::{Value, json};
 
-use super::host::{read_pod_log, with_kubelet_log};
+use super::host::{read_pod_log, with_log};
+use super::node::{PARALLEL, patch_if_there};
+use crate::observe::endpoint::answers_as;
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
 
@@ -37,7 +40,8 @@ pub async fn perform(
             ready.await.map_err(|problem| problem.next(read_pod_log(Component::ApiServer.name())))
         }
         ClusterStep::AwaitNode { name, since, limit } => {
-            with_kubelet_log(
+            with_log(
+                "kubelet",
                 wait::until(activity, *limit, async || has_reported(&api, name, *since).await)
                     .await,
             )
@@ -51,6 +55,26 @@ pub async fn perform(
                 Ok(try_join_all(objects.iter().map(|object| create(&api, object, *update))).await?)
             };
             wait::until(activity, patience, attempt).await.map(drop)
+        }
+        ClusterStep::Patch { patches, .. } => {
+            let patch = async |(object, patch): &(ObjectRef, Value)| {
+                patch_if_there(&api, object, patch.clone()).await
+            };
+            wait::until(activity, patience, async || {
+                stream::iter(patches).map(patch).buffered(PARALLEL).try_collect().await
+            })
+            .await
+        }
+        ClusterStep::Delete { objects, .. } => {
+            let attempt = async || {
+                Ok(try_join_all(objects.iter().map(|object| api.delete(object, None))).await?)
+            };
+            wait::until(activity, patience, attempt).await.map(drop)
+        }
+        ClusterStep::AwaitName { name } => {
+            // It watches the file, and reads it again every minute in any case.
+            let limit = Duration::from_secs(90);
+            wait::until(activity, limit, async || Ok(answers_as(access, name).await?)).await
         }
         ClusterStep::CreateTokens { tokens, update } => {
             let attempt = async || {

@@ -104,7 +104,7 @@ pub async fn drive_kubelet(step: &KubeletStep, activity: &Activity<'_>) -> Resul
                 }
                 because("the cluster has not signed it yet")
             });
-            with_kubelet_log(issued.await).await
+            with_log("kubelet", issued.await).await
         }
         KubeletStep::UseRotatedCertificate { certificate } => {
             let credential = Credential::CertificateFile(certificate.clone());
@@ -121,7 +121,7 @@ pub async fn await_health(wait: &HealthWait, activity: &Activity<'_>) -> Result<
         wait::until(activity, wait.limit, async || Ok(endpoint.text(&wait.url).await.map(drop)?))
             .await;
     if wait.program == KUBELET {
-        return with_kubelet_log(healthy).await;
+        return with_log("kubelet", healthy).await;
     }
     healthy.map_err(|problem| problem.next(read_pod_log(wait.program)))
 }
@@ -130,11 +130,12 @@ pub fn read_pod_log(program: &str) -> String {
     format!("read its log: tail /var/log/pods/kube-system_{program}-*/*/*.log")
 }
 
-pub async fn with_kubelet_log(result: Result<(), Problem>) -> Result<(), Problem> {
+/// Adds a unit's last words to a failure.
+pub async fn with_log(unit: &str, result: Result<(), Problem>) -> Result<(), Problem> {
     const LINES: usize = 5;
     let Err(problem) = result else { return Ok(()) };
-    let lines = systemd::last_log_lines(systemd::KUBELET, LINES).await.unwrap_or_default();
+    let lines = systemd::last_log_lines(unit, LINES).await.unwrap_or_default();
     Err(problem
-        .details(lines.iter().map(|line| format!("kubelet: {line}")))
-        .next("read more with: journalctl -u kubelet; then run the same command again"))
+        .details(lines.iter().map(|line| format!("{unit}: {line}")))
+        .next(format!("read more with: journalctl -u {unit}; then run the same command again")))
 }

@@ -1,5 +1,6 @@
 //! Carries out steps. What to do was decided by a planner; only how is decided here.
 
+mod agent;
 mod cluster;
 mod etcd;
 mod host;
@@ -17,6 +18,7 @@ use kubetide_core::step::Step;
 use kubetide_drivers::etcd::{LeaseId, MembershipLock};
 use kubetide_drivers::{network, state};
 
+pub use self::host::read_pod_log;
 use crate::output::{Activity, Progress};
 
 pub struct Executor<'a> {
@@ -76,6 +78,7 @@ impl<'a> Executor<'a> {
             Step::File(step) => host::change_files(step, activity).await,
             Step::Kubelet(step) => host::drive_kubelet(step, activity).await,
             Step::Health(wait) => host::await_health(wait, activity).await,
+            Step::Agent(step) => agent::perform(step, self.api_patience, activity).await,
             Step::Pki(step) => {
                 let step = step.clone();
                 in_background(move || pki::make(&step)).await

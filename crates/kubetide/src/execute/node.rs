@@ -1,8 +1,10 @@
 //! Steps that take a Node out of the cluster.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt, stream};
+use kubetide_core::agent::LEAVING_ANNOTATION;
+use kubetide_core::agent::lease::{self, Lease};
 use kubetide_core::facts::{Node, Pod};
 use kubetide_core::names::NodeName;
 use kubetide_core::render::objects::{KUBEADM_CONFIG, Kind, ObjectRef};
@@ -12,12 +14,14 @@ use kubetide_core::{Problem, yaml};
 use kubetide_drivers::api::{Api, ApiError};
 use serde_json::{Value, json};
 
-use crate::observe::nodes;
+use crate::observe::{agent, nodes};
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
 
 /// Requests at a time, so that a full node does not open hundreds of connections.
-const PARALLEL: usize = 16;
+pub const PARALLEL: usize = 16;
+/// An agent that runs answers within a second.
+const AGENT_REPLY: Duration = Duration::from_secs(10);
 
 pub async fn perform(
     access: &ApiAccess,
@@ -29,7 +33,17 @@ pub async fn perform(
     let api = Api::connect(access).await?;
     let node = ObjectRef::cluster(Kind::Node, name.as_str());
     let cordon = |on: Option<bool>| json!({"metadata": {"annotations": {CORDONED_ANNOTATION: on.map(|_| "true")}}, "spec": {"unschedulable": on}});
+    let leaving = |on: Option<&str>| json!({"metadata": {"annotations": {LEAVING_ANNOTATION: on}}});
+    let started = Instant::now();
     let attempt = async || match step {
+        NodeStep::AskAgentAside => patch_if_there(&api, &node, leaving(Some("true"))).await,
+        NodeStep::RecallAgent => patch_if_there(&api, &node, leaving(None)).await,
+        NodeStep::AwaitHandOver => {
+            has_handed_over(&api, name, started.elapsed() < AGENT_REPLY, activity).await
+        }
+        NodeStep::DeleteAgentEntry => {
+            patch_if_there(&api, &Lease::reference(), lease::enrolment(name, None)).await
+        }
         NodeStep::Cordon => patch_if_there(&api, &node, cordon(Some(true))).await,
         NodeStep::Uncordon => patch_if_there(&api, &node, cordon(None)).await,
         NodeStep::NoteMember(id) => {
@@ -68,11 +82,32 @@ pub async fn perform(
     }
 }
 
-async fn patch_if_there(api: &Api, object: &ObjectRef, patch: Value) -> Result<(), NotYet> {
+pub async fn patch_if_there(api: &Api, object: &ObjectRef, patch: Value) -> Result<(), NotYet> {
     match api.patch(object, &patch).await {
         Err(error) if !error.is(404) => Err(error.into()),
         _ => Ok(()),
     }
+}
+
+async fn has_handed_over(
+    api: &Api,
+    node: &NodeName,
+    may_reply: bool,
+    activity: &Activity<'_>,
+) -> Result<(), NotYet> {
+    let lease = agent::lease(api).await?.unwrap_or_default();
+    if lease.serving_node().is_none_or(|holder| holder == node) {
+        return because("no other agent has taken over");
+    }
+    if lease.entry(node).is_some_and(|entry| entry.state.takes_part()) {
+        if may_reply {
+            return because("its agent has not answered");
+        }
+        activity
+            .progress
+            .warn(&format!("the agent on {node} does not answer; another holds the address"));
+    }
+    Ok(())
 }
 
 /// Asks again for each of `pods` that is still there, and succeeds once none is.

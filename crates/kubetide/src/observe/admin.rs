@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use kubetide_core::kubeconfig::Kubeconfig;
+use kubetide_core::names::NodeName;
 use kubetide_core::render::manifests::{API_ENDPOINT_ANNOTATION, Component, StaticPod};
 use kubetide_core::step::ApiAccess;
 use kubetide_core::{Problem, paths};
@@ -58,8 +59,44 @@ pub fn trusts(kubeconfig: &Path, ca_file: &Path) -> bool {
 }
 
 pub fn local_api() -> Option<SocketAddr> {
-    let manifest = files::read(&Component::ApiServer.manifest_path()).ok()?;
-    StaticPod::parse(&manifest).ok()?.annotation(API_ENDPOINT_ANNOTATION)?.parse().ok()
+    api_manifest()?.annotation(API_ENDPOINT_ANNOTATION)?.parse().ok()
+}
+
+pub fn api_manifest() -> Option<StaticPod> {
+    StaticPod::parse(&files::read(&Component::ApiServer.manifest_path()).ok()?).ok()
+}
+
+/// This host as a control plane, whichever tool made it one.
+pub struct ControlPlane {
+    pub name: NodeName,
+    pub address: SocketAddr,
+    pub ca_file: PathBuf,
+    /// `admin.conf`, at this host's own API server.
+    pub access: ApiAccess,
+}
+
+impl ControlPlane {
+    pub async fn here() -> Result<Option<Self>, Problem> {
+        let found = local_api().zip(super::reset::own_identity().await?);
+        Ok(found.map(|(address, (name, ca_file))| Self {
+            name,
+            address,
+            ca_file,
+            access: ApiAccess::file(paths::ADMIN_CONF).at(address),
+        }))
+    }
+
+    /// Gives an etcd election time to pass.
+    pub async fn ready_api(&self) -> Result<Api, Problem> {
+        let api = Api::connect(&self.access).await?;
+        let ready =
+            super::patiently(async || api.clone().within(super::GLANCE).text("/readyz").await)
+                .await;
+        ready.map(|_| api).map_err(|error| {
+            Problem::new(format!("this host's API server is not ready: {error}"))
+                .next(crate::execute::read_pod_log(Component::ApiServer.name()))
+        })
+    }
 }
 
 /// Every API server's own address: those that the `kubernetes` Service sends clients to, and those

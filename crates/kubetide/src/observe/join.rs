@@ -11,6 +11,7 @@ use kubetide_core::planner::setup::SetupFacts;
 use kubetide_core::render::ControlPlaneNode;
 use kubetide_core::render::manifests::Component;
 use kubetide_core::step::ApiAccess;
+use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::LeaseId;
 
 use super::discovery::{Seeker, embed_files};
@@ -86,6 +87,7 @@ impl Found {
             cluster: self.cluster.clone(),
             pins: self.pins.clone(),
             etcd: None,
+            agent: Default::default(),
         };
         let access = match (&self.cluster, &self.credentials) {
             (Some(cluster), _) if facts.setup.is_fresh() => {
@@ -124,6 +126,13 @@ impl Found {
         // The planner refuses a host with another cluster's CA, whose credentials would only fail here.
         let own_ca = &facts.setup.membership.ca;
         let is_same_cluster = own_ca.is_empty() || own_ca.iter().any(|pin| self.pins.contains(pin));
+        if is_same_cluster {
+            let api = Api::connect(&credentials.admin).await?;
+            if let Some(settings) = join::agent_settings(config, &super::agent::config(&api).await?)
+            {
+                facts.agent = super::agent::for_setup(&settings, Some(&api), !is_resuming).await?;
+            }
+        }
         if let Some(local) = cluster.config.etcd.local().filter(|_| is_same_cluster) {
             facts.etcd = Some(
                 credentials

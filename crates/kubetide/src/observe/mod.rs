@@ -1,7 +1,9 @@
 //! Looks at the host and the cluster, and changes neither.
 
 pub mod admin;
+pub mod agent;
 pub mod discovery;
+pub mod endpoint;
 pub mod etcd;
 pub mod join;
 mod membership;
@@ -11,13 +13,16 @@ pub mod reset;
 pub mod setup;
 mod shared_keys;
 pub mod sharing;
+mod surroundings;
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::facts::{Files, Node, Runtime, Unit};
-use kubetide_core::names::{CriSocket, NodeName};
+use kubetide_core::names::{CriSocket, HostPort, NodeName};
 use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{Kind, ObjectRef};
 use kubetide_core::state::{Membership, Stored};
@@ -105,4 +110,10 @@ pub async fn ready_api(access: &ApiAccess) -> Result<Api, Problem> {
     let api = Api::connect(access).await?;
     api.clone().within(GLANCE).text("/readyz").await?;
     Ok(api)
+}
+
+/// The addresses that an endpoint stands for. None if its name does not resolve.
+async fn resolve(endpoint: &HostPort) -> BTreeSet<IpAddr> {
+    let found = tokio::time::timeout(GLANCE, tokio::net::lookup_host(endpoint.to_string())).await;
+    found.into_iter().flatten().flatten().map(|address| address.ip()).collect()
 }

@@ -109,13 +109,18 @@ pub fn document(map: &Value, key: &str) -> Value {
 
 pub async fn traces(api: &Api, node: &NodeName) -> Result<Traces, ApiError> {
     let lease = lease(node);
-    let (mut pods, lease, config) =
-        tokio::try_join!(pod_objects(api, node), api.get(&lease), kubeadm_config(api))?;
+    let (mut pods, lease, config, agents) = tokio::try_join!(
+        pod_objects(api, node),
+        api.get(&lease),
+        kubeadm_config(api),
+        super::agent::lease(api)
+    )?;
     // Only its finalizers' owners can end a pod that has been deleted with no grace period.
     pods.retain(|(object, _)| object["metadata"]["deletionGracePeriodSeconds"] != 0);
     Ok(Traces {
         pods: pods.into_iter().map(|(_, pod)| pod).collect(),
         has_lease: lease.is_some(),
+        has_agent_entry: agents.is_some_and(|agents| agents.entry(node).is_some()),
         has_status_entry: !document(&config, "ClusterStatus")["apiEndpoints"][node.as_str()]
             .is_null(),
     })

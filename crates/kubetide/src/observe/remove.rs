@@ -10,7 +10,7 @@ use futures::future::join_all;
 use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::etcd::{EtcdUrl, Health, Survey};
 use kubetide_core::facts::{Budget, Node, PairPaths};
-use kubetide_core::names::{Host, HostPort};
+use kubetide_core::names::HostPort;
 use kubetide_core::planner::remove::{self, ClusterFacts, RemoveFacts, Target};
 use kubetide_core::planner::reset::EtcdFacts;
 use kubetide_core::render::manifests::StaticPod;
@@ -180,7 +180,7 @@ impl Lookout {
             }
         };
         self.is_live.set(Some(is_live));
-        let (traces, budgets, endpoint) = patiently(async || {
+        let (traces, budgets, endpoint, agents) = patiently(async || {
             let traces = async {
                 if let Some(name) = &target.node {
                     nodes::traces(api, name).await
@@ -191,7 +191,8 @@ impl Lookout {
             tokio::try_join!(
                 traces,
                 api.list_as("/apis/policy/v1/poddisruptionbudgets", Budget::from_object),
-                endpoint(overview)
+                endpoint(overview),
+                super::agent::lease(api)
             )
         })
         .await?;
@@ -204,6 +205,7 @@ impl Lookout {
             budgets,
             ready_apis,
             endpoint,
+            agents,
         })
     }
 
@@ -243,7 +245,7 @@ impl Lookout {
     }
 
     /// This control plane's own keys, if it is of the kubeconfig's cluster and they can be read.
-    async fn local_etcd(&self) -> Option<EtcdAccess> {
+    pub async fn local_etcd(&self) -> Option<EtcdAccess> {
         let stacked = super::reset::own_member().await.ok()??;
         let access = stacked.access(&EtcdFacts {
             on_disk: etcd::read_data_dir(stacked.data_dir.as_deref()?).ok()?,
@@ -355,13 +357,6 @@ async fn endpoint(overview: &Overview) -> Result<Option<(HostPort, BTreeSet<IpAd
         }
     };
     let Some(endpoint) = endpoint else { return Ok(None) };
-    let addresses = match &endpoint.host {
-        Host::Ip(address) => [*address].into(),
-        Host::Dns(_) => {
-            let found =
-                tokio::time::timeout(GLANCE, tokio::net::lookup_host(endpoint.to_string())).await;
-            found.into_iter().flatten().flatten().map(|address| address.ip()).collect()
-        }
-    };
+    let addresses = super::resolve(&endpoint).await;
     Ok(Some((endpoint, addresses)))
 }

@@ -55,6 +55,7 @@ pub async fn observe(
         runtime,
         sandboxes,
         pod_subnets,
+        has_agent: super::agent::is_installed()?,
         ..facts
     };
     for text in facts.proxy_configs().iter().filter_map(|path| files::read(path).ok()) {

@@ -52,6 +52,11 @@ fn remains(plan: &Plan) -> String {
         )
 }
 
+/// A heading and its lines, or nothing if there are none.
+pub fn items(heading: &str, items: &[impl ToString]) -> String {
+    section(heading, items.iter().map(|item| (item.to_string(), None)))
+}
+
 fn section(heading: &str, items: impl Iterator<Item = (String, Option<String>)>) -> String {
     let mut text = String::new();
     for (what, why) in items {

@@ -1,0 +1,230 @@
+//! The agent's requests to the API. Each runs by itself, so one that hangs delays no other.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::select_ok;
+use jiff::Timestamp;
+use kubetide_core::Problem;
+use kubetide_core::agent::election::{BEAT, Event, Moment};
+use kubetide_core::agent::lease::{self, Entry, Identity, Lease, Term};
+use kubetide_core::agent::{CREDENTIAL, LEAVING_ANNOTATION, Settings};
+use kubetide_core::config::FloatingMode;
+use kubetide_core::render::objects::{Kind, ObjectRef};
+use kubetide_core::step::ApiAccess;
+use kubetide_drivers::api::{Api, ApiError};
+use serde_json::Value;
+use tokio::sync::{Notify, watch};
+use tokio::time::sleep;
+
+use super::{Messenger, News, Topic, credential};
+
+/// The Lease's renewal goes through etcd, and proves more than these checks, which an election fails.
+const READY_BUT_FOR_ETCD: &str = "/readyz?exclude=etcd&exclude=etcd-readiness";
+
+#[derive(Clone)]
+pub(super) struct Cluster {
+    settings: Arc<Settings>,
+    /// This host's API server, with the newest credential.
+    local: watch::Receiver<Api>,
+    limit: Duration,
+    look_afresh: Arc<Notify>,
+    messenger: Messenger,
+}
+
+impl Cluster {
+    pub async fn start(
+        settings: &Settings,
+        limit: Duration,
+        messenger: Messenger,
+    ) -> Result<Self, Problem> {
+        let (renewed, local) = watch::channel(Api::connect(&ApiAccess::file(CREDENTIAL)).await?);
+        tokio::spawn(credential::keep_fresh(renewed, messenger.clone()));
+        let cluster = Self {
+            settings: Arc::new(settings.clone()),
+            local,
+            limit,
+            look_afresh: Arc::default(),
+            messenger,
+        };
+        tokio::spawn(cluster.clone().follow_lease());
+        tokio::spawn(cluster.clone().follow_node());
+        Ok(cluster)
+    }
+
+    pub fn probe(&self, sent: Moment) {
+        let floating = self.settings.cluster.floating.as_ref();
+        let is_routed = floating.is_some_and(|floating| floating.mode == FloatingMode::Routed);
+        let this = self.clone();
+        tokio::spawn(async move {
+            let answer =
+                this.brisk().text(if is_routed { "/readyz" } else { READY_BUT_FOR_ETCD }).await;
+            match &answer {
+                Ok(_) => this.tell(Event::Probed { sent, ready: true }),
+                Err(error) if error.is(500) || error.is_refused() => {
+                    this.tell(Event::Probed { sent, ready: false })
+                }
+                // A busy server is given until the address's lifetime ends.
+                Err(_) => {}
+            }
+            this.report(Topic::Readiness, answer);
+        });
+    }
+
+    pub fn claim(&self, version: &str, term: Term) {
+        let duration = self.settings.cluster.lease_duration();
+        let patch = lease::claim(version, &self.identity(), term, duration, Timestamp::now());
+        let this = self.clone();
+        tokio::spawn(async move {
+            let answer = this.brisk().patch(&Lease::reference(), &patch).await;
+            this.tell(Event::Claimed { term, won: answer.is_ok() });
+            if answer.is_err() {
+                // A watch that has stalled would have it claim on old knowledge for ever.
+                this.look_afresh.notify_one();
+            }
+            this.report(
+                Topic::Claim,
+                answer.or_else(|error| if error.is(409) { Ok(Value::Null) } else { Err(error) }),
+            );
+        });
+    }
+
+    pub fn renew(&self, term: Term, sent: Moment) {
+        let (patch, this) =
+            (lease::renewal(&self.identity(), term, Timestamp::now()), self.clone());
+        tokio::spawn(async move {
+            match this.brisk().patch(&Lease::reference(), &patch).await {
+                Err(error) if is_over(&error) => this.tell(Event::Ended(term)),
+                answer => {
+                    if answer.is_ok() {
+                        this.tell(Event::Renewed { term, sent });
+                    }
+                    this.report(Topic::Renewal, answer);
+                }
+            }
+        });
+    }
+
+    /// A release that fails costs only the wait for the Lease to run out.
+    pub fn release(&self, term: Term, lease: Option<&Lease>) {
+        let (patch, this, lease) =
+            (lease::release(&self.identity(), term), self.clone(), lease.cloned());
+        tokio::spawn(async move {
+            if this.patch_anywhere(&patch, lease.as_ref()).await {
+                this.tell(Event::Ended(term));
+            }
+        });
+    }
+
+    pub fn recreate_lease(&self) {
+        let (object, this) =
+            (lease::held_by_unknown(self.settings.cluster.lease_duration()), self.clone());
+        tokio::spawn(async move {
+            // With no version, it is turned down if another agent was first.
+            let answer = this.brisk().replace(&Lease::reference(), object.value()).await;
+            this.report(
+                Topic::Claim,
+                answer.or_else(|error| {
+                    if error.is(409) || error.is(422) { Ok(Value::Null) } else { Err(error) }
+                }),
+            );
+        });
+    }
+
+    /// It is repeated for as long as the Lease says otherwise.
+    pub fn enrol(&self, entry: Option<Entry>) {
+        let (patch, api) = (lease::enrolment(&self.settings.node, entry.as_ref()), self.brisk());
+        tokio::spawn(async move { api.patch(&Lease::reference(), &patch).await });
+    }
+
+    pub async fn sign_off(&self, entry: Option<Entry>, lease: Option<&Lease>) {
+        self.patch_anywhere(&lease::enrolment(&self.settings.node, entry.as_ref()), lease).await;
+    }
+
+    /// Through every API server at once, since this host's may be the reason for letting go.
+    async fn patch_anywhere(&self, patch: &Value, lease: Option<&Lease>) -> bool {
+        let peers = lease
+            .into_iter()
+            .flat_map(|lease| lease.others(&self.settings.node))
+            .map(|entry| Some(entry.api));
+        let attempts = [None].into_iter().chain(peers).map(|peer| {
+            Box::pin(async move {
+                let api = match peer {
+                    Some(peer) => Api::connect(&ApiAccess::file(CREDENTIAL).at(peer))
+                        .await?
+                        .within(self.limit),
+                    None => self.brisk(),
+                };
+                match api.patch(&Lease::reference(), patch).await {
+                    Err(error) if !is_over(&error) => Err(error),
+                    _ => Ok(()),
+                }
+            })
+        });
+        select_ok(Vec::from_iter(attempts)).await.is_ok()
+    }
+
+    async fn follow_lease(self) {
+        let reference = Lease::reference();
+        loop {
+            let api = self.local.borrow().clone();
+            let follow = api.follow(&reference, |object| {
+                self.tell(Event::Seen(object.map(Lease::from_object)));
+                self.report(Topic::Watch, Ok(()));
+            });
+            tokio::select! {
+                ended = follow => {
+                    let pause = if ended.is_ok() { BEAT / 10 } else { BEAT };
+                    self.report(Topic::Watch, ended);
+                    sleep(pause).await;
+                }
+                () = self.look_afresh.notified() => {}
+            }
+        }
+    }
+
+    /// Its failures have the same causes as those of the Lease's watch, which are reported.
+    async fn follow_node(self) {
+        let reference = ObjectRef::cluster(Kind::Node, self.settings.node.as_str());
+        loop {
+            let api = self.local.borrow().clone();
+            let is_leaving =
+                |node: &Value| node["metadata"]["annotations"][LEAVING_ANNOTATION].is_string();
+            let _ =
+                api.follow(&reference, |node| self.send(News::Node(node.map(is_leaving)))).await;
+            sleep(BEAT).await;
+        }
+    }
+
+    fn brisk(&self) -> Api {
+        self.local.borrow().clone().within(self.limit)
+    }
+
+    fn identity(&self) -> Identity {
+        Identity::of(&self.settings)
+    }
+
+    fn tell(&self, event: Event) {
+        self.send(News::Election(event));
+    }
+
+    fn report<T>(&self, topic: Topic, outcome: Result<T, ApiError>) {
+        let explain = |error: ApiError| match error.is(401) {
+            true => {
+                format!("{CREDENTIAL} is not accepted; for a new one, run: kubetide agent install")
+            }
+            false => error.to_string(),
+        };
+        self.send(News::Outcome(topic, outcome.map(drop).map_err(explain)));
+    }
+
+    /// The loop outlives every task.
+    fn send(&self, news: News) {
+        let _ = self.messenger.send(news);
+    }
+}
+
+/// The Lease is gone, or the patch's test of its term failed.
+fn is_over(error: &ApiError) -> bool {
+    error.is(404) || error.is(422)
+}

@@ -1,0 +1,407 @@
+//! `agent run`: carries out what the election decides, and tells it what came of that.
+
+mod cluster;
+pub mod credential;
+mod reaper;
+mod serve;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use kubetide_core::agent::election::{Action, Duty, Election, Event, Moment, Stance};
+use kubetide_core::agent::lease::{Entry, Identity, Lease, State, Term};
+use kubetide_core::agent::{Counters, SETTINGS, Settings, Status};
+use kubetide_core::config::{FloatingAddress, FloatingMode};
+use kubetide_core::{Problem, state};
+use kubetide_drivers::network::{Floating, Place, Unbound};
+use kubetide_drivers::systemd::Notifier;
+use kubetide_drivers::{crypto, files, program};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use self::cluster::Cluster;
+use crate::output::to_stderr;
+
+const HOOK_LIMIT: Duration = Duration::from_secs(30);
+/// These three together stay below the unit's `TimeoutStopSec`.
+const LINGER: Duration = Duration::from_secs(10);
+const LETTING_GO: Duration = Duration::from_secs(2);
+const SIGNING_OFF: Duration = Duration::from_secs(1);
+/// Between signs of life to systemd, and between attempts to correct the roster.
+const ERRAND_PAUSE: Duration = Duration::from_secs(1);
+
+/// What reaches the agent's one loop from its tasks.
+enum News {
+    Election(Event),
+    /// Whether this host's Node is leaving, or `None` if there is no such Node.
+    Node(Option<bool>),
+    Outcome(Topic, Result<(), String>),
+    Question(oneshot::Sender<Status>),
+    Signal,
+}
+
+/// In the order in which they explain each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Topic {
+    Readiness,
+    Watch,
+    Claim,
+    Renewal,
+    Address,
+    Announcement,
+    Hook,
+    Credential,
+    StatusPort,
+}
+
+type Messenger = mpsc::UnboundedSender<News>;
+
+struct Agent {
+    settings: Settings,
+    election: Election,
+    epoch: Instant,
+    floating: Option<Floating>,
+    cluster: Cluster,
+    messenger: Messenger,
+    inbox: mpsc::UnboundedReceiver<News>,
+    notifier: Notifier,
+    /// The term that the hook was last started for. Dropping the set kills it.
+    hook: Option<(Term, JoinSet<()>)>,
+    is_holder: Arc<AtomicBool>,
+    has_node: bool,
+    is_ending: bool,
+    troubles: BTreeMap<Topic, String>,
+    counters: Counters,
+    logged_state: Option<State>,
+    next_errand: Instant,
+}
+
+pub async fn run() -> Result<(), Problem> {
+    let text = files::read(Path::new(SETTINGS)).map_err(|error| {
+        Problem::from(error).next("set the agent up with: kubetide agent install")
+    })?;
+    let mut agent = Agent::start(state::decode(SETTINGS, &text)?).await?;
+    agent.work_until(|agent| agent.is_ending).await;
+    agent.stop().await;
+    Ok(())
+}
+
+fn log(text: impl std::fmt::Display) {
+    to_stderr(&format!("{text}\n"));
+}
+
+impl Agent {
+    async fn start(settings: Settings) -> Result<Self, Problem> {
+        let (messenger, inbox) = mpsc::unbounded_channel();
+        let (duty, floating) = match &settings.cluster.floating {
+            None => (Duty::LeaseOnly, None),
+            Some(FloatingAddress { address, mode: FloatingMode::Announce, interface, .. }) => {
+                (Duty::Announce, Some(Floating::new(*address, Place::Link(interface.clone()))?))
+            }
+            Some(FloatingAddress { address, mode: FloatingMode::Routed, hook, .. }) => (
+                Duty::Routed { has_hook: hook.is_some() },
+                Some(Floating::new(*address, Place::Loopback)?),
+            ),
+        };
+        let (seed, duration) =
+            (u64::from_ne_bytes(crypto::random()), settings.cluster.lease_duration());
+        let mut election =
+            Election::new(Identity::of(&settings), duty, duration, seed, Moment::ZERO);
+        if settings.standby {
+            election.handle(Event::Stance(Stance::Standby), Moment::ZERO);
+        }
+        let cluster =
+            Cluster::start(&settings, election.request_limit(), messenger.clone()).await?;
+        for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+            let mut signals = signal(kind)
+                .map_err(|error| Problem::new(format!("cannot handle signals: {error}")))?;
+            let messenger = messenger.clone();
+            tokio::spawn(
+                async move { signals.recv().await.map(|()| messenger.send(News::Signal)) },
+            );
+        }
+        tokio::spawn(serve::serve(messenger.clone()));
+        let is_holder = Arc::new(AtomicBool::new(false));
+        if let Some(after) = settings.cluster.remove_dead_after {
+            reaper::start(after, is_holder.clone())?;
+        }
+        let notifier = Notifier::from_environment();
+        notifier.send("READY=1");
+        Ok(Self {
+            settings,
+            election,
+            epoch: Instant::now(),
+            floating,
+            cluster,
+            messenger,
+            inbox,
+            notifier,
+            hook: None,
+            is_holder,
+            has_node: true,
+            is_ending: false,
+            troubles: BTreeMap::new(),
+            counters: Counters::default(),
+            logged_state: None,
+            next_errand: Instant::now(),
+        })
+    }
+
+    fn now(&self) -> Moment {
+        self.epoch.elapsed()
+    }
+
+    fn tell(&mut self, event: Event) {
+        self.election.handle(event, self.epoch.elapsed());
+    }
+
+    async fn work_until(&mut self, is_done: impl Fn(&Self) -> bool) {
+        loop {
+            // After a stall, what has come in meanwhile is heard before anything is decided.
+            while let Ok(news) = self.inbox.try_recv() {
+                self.hear(news);
+            }
+            let asked = loop {
+                let now = self.now();
+                match self.election.next(now) {
+                    Some(action) => self.act(action, now).await,
+                    None => break now,
+                }
+            };
+            self.keep_house();
+            if is_done(self) {
+                return;
+            }
+            let wake = self.epoch + self.election.wake_at(asked);
+            if let Ok(Some(news)) = timeout_at(wake, self.inbox.recv()).await {
+                self.hear(news);
+            }
+        }
+    }
+
+    /// A provider moves a routed address at its own pace, so it stays until the next hook has run.
+    async fn stop(&mut self) {
+        let has_successor = |agent: &Self| {
+            agent.election.lease().is_some_and(|lease| {
+                lease.others(&agent.settings.node).any(|entry| entry.state.takes_part())
+            })
+        };
+        if self.hook.is_some() && has_successor(self) {
+            self.tell(Event::Stance(Stance::Aside));
+            let limit = Instant::now() + LINGER;
+            let has_moved = |agent: &Self| {
+                agent.status().holder.is_some_and(|node| node != agent.settings.node)
+            };
+            self.work_until(|agent| {
+                has_moved(agent) || !agent.election.is_bound() || Instant::now() >= limit
+            })
+            .await;
+        }
+        if !self.settings.standby {
+            self.tell(Event::Stance(Stance::Stopping));
+        }
+        let limit = Instant::now() + LETTING_GO;
+        self.work_until(|agent| agent.election.is_at_rest(agent.now()) || Instant::now() >= limit)
+            .await;
+        // Whoever removes the agent for good deletes its settings first.
+        let entry = self.entry(State::Stopped).filter(|_| Path::new(SETTINGS).exists());
+        let _ = timeout(SIGNING_OFF, self.cluster.sign_off(entry, self.election.lease())).await;
+    }
+
+    fn hear(&mut self, news: News) {
+        match news {
+            News::Election(event) => {
+                self.counters.terms += u64::from(matches!(event, Event::Claimed { won: true, .. }));
+                self.counters.renewals += u64::from(matches!(event, Event::Renewed { .. }));
+                self.tell(event);
+            }
+            News::Node(is_leaving) => {
+                self.has_node = is_leaving.is_some();
+                // A Node that is gone was either asked to leave, or has yet to register.
+                if let Some(is_leaving) =
+                    is_leaving.filter(|_| !self.settings.standby && !self.is_ending)
+                {
+                    self.tell(Event::Stance(if is_leaving {
+                        Stance::Aside
+                    } else {
+                        Stance::Active
+                    }));
+                }
+            }
+            News::Outcome(topic, outcome) => self.note(topic, outcome),
+            News::Question(answer) => drop(answer.send(self.status())),
+            News::Signal => self.is_ending = true,
+        }
+    }
+
+    async fn act(&mut self, action: Action, now: Moment) {
+        match action {
+            Action::Probe => self.cluster.probe(now),
+            Action::Claim { version, term } => self.cluster.claim(&version, term),
+            Action::Renew(term) => self.cluster.renew(term, now),
+            Action::Release(term) => self.cluster.release(term, self.election.lease()),
+            Action::RecreateLease => self.cluster.recreate_lease(),
+            Action::RunHook(term) => self.run_hook(term),
+            Action::Bind { seconds, is_first } => self.bind(seconds, is_first, now).await,
+            Action::Unbind => self.unbind().await,
+            Action::Announce => {
+                let sent = self.floating.as_ref().map_or(Ok(()), Floating::announce);
+                self.note(Topic::Announcement, sent.map_err(|error| error.to_string()));
+            }
+        }
+    }
+
+    async fn bind(&mut self, seconds: u64, is_first: bool, now: Moment) {
+        let Some(floating) = &mut self.floating else { return };
+        let bound = floating.bind(seconds.try_into().unwrap_or(1), is_first).await;
+        match bound {
+            Ok(was_missing) => {
+                if was_missing {
+                    log(if is_first {
+                        "bound the address"
+                    } else {
+                        "the address was gone, and is bound again"
+                    });
+                }
+                self.tell(Event::Bound { until: now + Duration::from_secs(seconds), was_missing });
+            }
+            Err(_) => self.tell(Event::BindFailed),
+        }
+        self.note(Topic::Address, bound.map(drop).map_err(|error| error.to_string()));
+    }
+
+    async fn unbind(&mut self) {
+        let Some(floating) = &mut self.floating else { return };
+        match floating.unbind().await {
+            Err(error) => return self.note(Topic::Address, Err(error.to_string())),
+            Ok(Unbound::WasAbsent) => return self.tell(Event::Unbound),
+            Ok(Unbound::Removed) => log("gave up the address, and reset its connections"),
+            Ok(Unbound::LeftConnections(cause)) => log(format!(
+                "gave up the address, but cannot reset its connections, which takes a kernel with CONFIG_INET_DIAG_DESTROY: {cause}"
+            )),
+        }
+        self.counters.unbinds += 1;
+        self.tell(Event::Unbound);
+    }
+
+    fn run_hook(&mut self, term: Term) {
+        let Settings { node, api, cluster, .. } = &self.settings;
+        let Some(FloatingAddress { address, hook: Some(hook), .. }) = &cluster.floating else {
+            return;
+        };
+        let argv = [
+            hook.display().to_string(),
+            address.to_string(),
+            node.to_string(),
+            api.ip().to_string(),
+        ];
+        log(format!("running {}", argv.join(" ")));
+        let (messenger, mut task) = (self.messenger.clone(), JoinSet::new());
+        task.spawn(async move {
+            let outcome =
+                program::run_script(&argv.each_ref().map(String::as_str), HOOK_LIMIT).await;
+            let _ = messenger.send(News::Election(Event::HookEnded { term, ok: outcome.is_ok() }));
+            let _ = messenger.send(News::Outcome(
+                Topic::Hook,
+                outcome.map(drop).map_err(|error| error.to_string()),
+            ));
+        });
+        self.hook = Some((term, task));
+    }
+
+    fn keep_house(&mut self) {
+        // A hook that outlived its term could undo the next holder's.
+        self.hook.take_if(|(term, _)| self.election.term() != Some(*term));
+        self.is_holder.store(self.election.term().is_some(), Ordering::Relaxed);
+        let state = self.election.state();
+        let is_new = self.logged_state.replace(state) != Some(state);
+        if is_new {
+            log(format!("state: {state}"));
+            self.notifier.send(&format!("STATUS={state}"));
+        }
+        if is_new || Instant::now() >= self.next_errand {
+            self.next_errand = Instant::now() + ERRAND_PAUSE;
+            self.notifier.send("WATCHDOG=1");
+            let (listed, entry) = (
+                self.election.lease().map(|lease| lease.entry(&self.settings.node)),
+                self.entry(state),
+            );
+            if state != State::Stopped
+                && listed.is_some_and(|listed| listed != entry.as_ref())
+                && self.election.is_ready(self.now())
+            {
+                self.cluster.enrol(entry);
+            }
+        }
+    }
+
+    /// `None` once `remove` has taken this node out.
+    fn entry(&self, state: State) -> Option<Entry> {
+        let Settings { node, api, cluster, .. } = &self.settings;
+        (self.has_node || state != State::Aside).then(|| Entry {
+            node: node.clone(),
+            api: *api,
+            address: cluster.address(),
+            state,
+        })
+    }
+
+    /// Logs each trouble when it begins and when it ends.
+    fn note(&mut self, topic: Topic, outcome: Result<(), String>) {
+        self.counters.failed_renewals += u64::from(topic == Topic::Renewal && outcome.is_err());
+        self.counters.failed_hooks += u64::from(topic == Topic::Hook && outcome.is_err());
+        match outcome {
+            Err(text) if self.troubles.get(&topic) != Some(&text) => {
+                log(format!("warning: {}: {text}", topic.name()));
+                self.troubles.insert(topic, text);
+            }
+            Ok(()) if self.troubles.remove(&topic).is_some() => {
+                log(format!("{}: fine again", topic.name()))
+            }
+            _ => {}
+        }
+    }
+
+    fn status(&self) -> Status {
+        let (lease, state) = (self.election.lease(), self.election.state());
+        // What the Lease says of this node may be an earlier run's word.
+        let is_true = |node: &&_| **node != self.settings.node || state == State::Holding;
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            settings: self.settings.clone(),
+            state,
+            api_ready: self.election.is_ready(self.now()),
+            sees_lease: lease.is_some() && !self.troubles.contains_key(&Topic::Watch),
+            listed: lease.and_then(|lease| lease.entry(&self.settings.node))
+                == self.entry(state).as_ref(),
+            bound: self.election.is_bound(),
+            holder: lease.and_then(Lease::serving_node).filter(is_true).cloned(),
+            trouble: self
+                .troubles
+                .first_key_value()
+                .map(|(topic, text)| format!("{}: {text}", topic.name())),
+            counters: self.counters.clone(),
+        }
+    }
+}
+
+impl Topic {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Readiness => "the API server",
+            Self::Watch => "watching the Lease",
+            Self::Claim => "claiming the Lease",
+            Self::Renewal => "renewing the Lease",
+            Self::Address => "the address",
+            Self::Announcement => "announcing",
+            Self::Hook => "the hook",
+            Self::Credential => "renewing the credential",
+            Self::StatusPort => "the status port",
+        }
+    }
+}

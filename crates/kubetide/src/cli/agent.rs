@@ -1,0 +1,157 @@
+//! `kubetide agent`.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use kubetide_core::config::{AgentFlags, FloatingMode};
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::agent::install::{self, InstallFacts};
+use kubetide_core::planner::agent::uninstall::{self, UninstallFacts};
+use serde_json::json;
+
+use super::input::{self, RunArgs, parse_duration};
+use crate::engine::{self, Operation};
+use crate::execute::Executor;
+use crate::failure::Failure;
+use crate::observe;
+use crate::output::{Progress, report};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Give this control plane an agent, or change its settings. Flags that are left out keep the cluster's values
+    Install {
+        #[command(flatten)]
+        settings: SettingArgs,
+        /// Run, but leave the address to the program that has it
+        #[arg(long)]
+        standby: bool,
+        #[command(flatten)]
+        run: RunArgs,
+    },
+    /// Hand the address over, and remove this host's agent
+    Uninstall {
+        /// Do not ask
+        #[arg(short, long)]
+        yes: bool,
+        #[command(flatten)]
+        run: RunArgs,
+    },
+    /// Be the agent; kubetide-agent.service runs this
+    Run,
+}
+
+#[derive(clap::Args)]
+pub struct SettingArgs {
+    /// A free address that the control planes move between them
+    #[arg(long, value_name = "IP")]
+    vip: Option<IpAddr>,
+    /// announce, on the hosts' own subnet; or routed, by a provider [default: announce]
+    #[arg(long, value_name = "MODE")]
+    vip_mode: Option<FloatingMode>,
+    /// The link on which to announce it [default: the one on its subnet]
+    #[arg(long, value_name = "LINK")]
+    vip_interface: Option<String>,
+    /// A program that asks the provider to route it to this host
+    #[arg(long, value_name = "FILE")]
+    vip_hook: Option<PathBuf>,
+    /// How long a failover takes; raise it if etcd's disk is slow [default: 3.4s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    vip_lease_duration: Option<Duration>,
+    /// Remove a control plane that has been dead this long, where three voters remain [default: 0, never]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    remove_dead_after: Option<Duration>,
+}
+
+impl SettingArgs {
+    pub fn flags(&self) -> AgentFlags {
+        AgentFlags {
+            vip: self.vip,
+            vip_mode: self.vip_mode,
+            vip_interface: self.vip_interface.clone(),
+            vip_hook: self.vip_hook.clone(),
+            vip_lease_duration: self.vip_lease_duration,
+            remove_dead_after: self.remove_dead_after,
+        }
+    }
+}
+
+pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
+    match command {
+        Command::Run => Ok(crate::agent::run().await?),
+        Command::Install { settings, standby, run } => {
+            install(Installing { flags: settings.flags(), standby }, run, progress).await
+        }
+        Command::Uninstall { yes, run } => uninstall(yes, run, progress).await,
+    }
+}
+
+async fn install(operation: Installing, args: RunArgs, progress: &Progress) -> Result<(), Failure> {
+    let _lock = input::claim_host("agent install", args.mode(true), &[])?;
+    let outcome = engine::run(&operation, args.mode(true), progress).await?;
+    let InstallFacts { settings, agent, .. } = &outcome.facts;
+    let holder = agent.status.as_ref().and_then(|status| status.holder.as_ref());
+    let name = &settings.node;
+    let state = match (&settings.cluster.floating, holder) {
+        _ if settings.standby => format!(
+            "The agent on {name} stands by. To let it take part, run: kubetide agent install"
+        ),
+        (Some(floating), Some(holder)) => format!(
+            "The agent on {name} runs in the mode {}, and {holder} holds {}.",
+            floating.mode, floating.address
+        ),
+        _ => format!("The agent on {name} runs."),
+    };
+    let text = if outcome.log.changed { state } else { format!("{state}\nNothing was changed.") };
+    let fields = json!({"node": name, "address": settings.cluster.address(), "holder": holder});
+    Ok(report::print(&outcome, args.output, progress, &text, fields)?)
+}
+
+async fn uninstall(yes: bool, args: RunArgs, progress: &Progress) -> Result<(), Failure> {
+    let _lock = input::claim_host("agent uninstall", args.mode(yes), &[])?;
+    let outcome = engine::run(&Uninstalling, args.mode(yes), progress).await?;
+    let conclusion = if outcome.log.changed {
+        "The agent is removed from this host."
+    } else {
+        "This host has no agent. Nothing was changed."
+    };
+    Ok(report::print(
+        &outcome,
+        args.output,
+        progress,
+        &(report::account(&outcome) + conclusion),
+        json!({}),
+    )?)
+}
+
+struct Installing {
+    flags: AgentFlags,
+    standby: bool,
+}
+
+impl Operation for Installing {
+    type Facts = InstallFacts;
+
+    async fn observe(&self, _: &Executor<'_>) -> Result<InstallFacts, Failure> {
+        observe::agent::for_install(&self.flags, self.standby).await
+    }
+
+    fn plan(&self, facts: &InstallFacts) -> Result<Plan, Refusal> {
+        install::plan(facts)
+    }
+}
+
+struct Uninstalling;
+
+impl Operation for Uninstalling {
+    type Facts = UninstallFacts;
+
+    async fn observe(&self, _: &Executor<'_>) -> Result<UninstallFacts, Failure> {
+        Ok(observe::agent::for_uninstall().await?)
+    }
+
+    fn plan(&self, facts: &UninstallFacts) -> Result<Plan, Refusal> {
+        Ok(uninstall::plan(facts))
+    }
+}

@@ -1,0 +1,94 @@
+//! `kubetide endpoint`.
+
+use std::path::Path;
+
+use kubetide_core::config::DEFAULT_BIND_PORT;
+use kubetide_core::kubeconfig::Kubeconfig;
+use kubetide_core::names::HostPort;
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::endpoint::{self, EndpointFacts};
+use kubetide_core::{Problem, paths};
+use kubetide_drivers::files;
+use serde_json::json;
+
+use super::input::{self, RunArgs};
+use crate::engine::{self, Operation};
+use crate::execute::Executor;
+use crate::failure::Failure;
+use crate::observe;
+use crate::output::{Progress, report};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Give the cluster a new endpoint, or its first. Run it on each control plane, then on each other node
+    Set {
+        /// It must lead to the API servers already [default port: the one in use]
+        #[arg(value_name = "HOST[:PORT]")]
+        address: String,
+        #[command(flatten)]
+        run: RunArgs,
+    },
+}
+
+pub async fn run(
+    Command::Set { address, run }: Command,
+    progress: &Progress,
+) -> Result<(), Failure> {
+    let endpoint = HostPort::with_default_port(&address, port_in_use()).map_err(|problem| {
+        Failure::usage(Problem::new(format!("the endpoint: {}", problem.summary)))
+    })?;
+    let _lock = input::claim_host("endpoint set", run.mode(true), &[])?;
+    let outcome = engine::run(&Switching(endpoint.clone()), run.mode(true), progress).await?;
+
+    let facts = &outcome.facts;
+    let unchanged = if outcome.log.changed { "" } else { " Nothing was changed." };
+    let mut text =
+        format!("The cluster's endpoint is {endpoint}, and {} uses it.{unchanged}\n", facts.name);
+    let mut fields = json!({"node": facts.name, "endpoint": endpoint});
+    if facts.control_plane.is_some() {
+        let pending = Vec::from_iter(facts.pending());
+        let settings = observe::endpoint::stale_settings(&facts.api, &endpoint.host).await?;
+        text += &report::items(
+            &format!(
+                "\nThese nodes still use the old address. On each, run: kubetide endpoint set {endpoint}"
+            ),
+            &pending,
+        );
+        text += &report::items(
+            "\nThese settings name another address. Change them with the tool that installed them:",
+            &settings,
+        );
+        if outcome.log.changed {
+            text += "\nThe old address stays valid. Copies of admin.conf, such as ~/.kube/config, still have it.";
+        }
+        (fields["pendingNodes"], fields["staleSettings"]) = (json!(pending), json!(settings));
+    }
+    Ok(report::print(&outcome, run.output, progress, &text, fields)?)
+}
+
+fn port_in_use() -> u16 {
+    let of_kubelet = || {
+        let kubeconfig =
+            Kubeconfig::parse(&files::read(Path::new(paths::KUBELET_CONF)).ok()?).ok()?;
+        HostPort::from_url(kubeconfig.server()).ok().map(|server| server.port)
+    };
+    observe::admin::local_api()
+        .map(|own| own.port())
+        .or_else(of_kubelet)
+        .unwrap_or(DEFAULT_BIND_PORT)
+}
+
+struct Switching(HostPort);
+
+impl Operation for Switching {
+    type Facts = EndpointFacts;
+
+    async fn observe(&self, _: &Executor<'_>) -> Result<EndpointFacts, Failure> {
+        observe::endpoint::observe(&self.0).await
+    }
+
+    fn plan(&self, facts: &EndpointFacts) -> Result<Plan, Refusal> {
+        endpoint::plan(&self.0, facts)
+    }
+}

@@ -1,0 +1,88 @@
+//! Steps on this host's agent.
+
+use std::path::Path;
+use std::time::Duration;
+
+use kubetide_core::Problem;
+use kubetide_core::agent::{NAME, PROGRAM_COPY, SETTINGS, SETTINGS_DIR, Settings, UNIT, UNIT_FILE};
+use kubetide_core::kubeconfig::Kubeconfig;
+use kubetide_core::names::HostPort;
+use kubetide_core::step::AgentStep;
+use kubetide_drivers::api::Api;
+use kubetide_drivers::{delete, files, systemd};
+
+use super::host::with_log;
+use crate::agent::credential;
+use crate::observe::agent::{self, FILES, OWN_PROGRAM};
+use crate::output::Activity;
+use crate::wait::{self, NotYet, because};
+
+/// Beyond a Lease that has to run out first; longer than a hook may take.
+const SETTLING: Duration = Duration::from_secs(45);
+
+pub async fn perform(
+    step: &AgentStep,
+    patience: Duration,
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
+    match step {
+        AgentStep::CopyProgram => {
+            let program = std::fs::read(OWN_PROGRAM)
+                .map_err(|error| Problem::new(format!("cannot read this program: {error}")))?;
+            Ok(files::write(Path::new(PROGRAM_COPY), program, 0o755)?)
+        }
+        AgentStep::IssueCredential { admin, ca_file, server } => {
+            let api = Api::connect(admin).await?;
+            let (token, _) =
+                wait::until(activity, patience, async || Ok(credential::request(&api).await?))
+                    .await?;
+            credential::save(&Kubeconfig::new(
+                "kubernetes",
+                &HostPort::from(*server).url(),
+                &files::read(ca_file)?,
+                NAME,
+                token,
+            ))
+        }
+        AgentStep::Start => {
+            systemd::set_enabled(UNIT, true).await?;
+            with_log(NAME, systemd::restart(UNIT).await.map_err(Problem::from)).await
+        }
+        AgentStep::Await(settings) => {
+            let limit = SETTLING + settings.cluster.lease_duration();
+            with_log(NAME, wait::until(activity, limit, async || is_settled(settings).await).await)
+                .await
+        }
+        AgentStep::Remove => remove().await,
+    }
+}
+
+async fn is_settled(settings: &Settings) -> Result<(), NotYet> {
+    let status = agent::status().await.map_err(NotYet::Because)?;
+    if status.settings != *settings {
+        return because("it still runs with other settings");
+    }
+    status.unsettled().map_or(Ok(()), because)
+}
+
+/// The settings go first: without them it takes itself off the list as it stops, and never starts
+/// again. The unit's file goes last, since it is what shows a second run that there is more to do.
+async fn remove() -> Result<(), Problem> {
+    delete::remove(Path::new(SETTINGS))?;
+    if systemd::unit(UNIT).await?.is_some() {
+        systemd::stop(UNIT).await?;
+    }
+    if files::exists(Path::new(UNIT_FILE))? {
+        systemd::set_enabled(UNIT, false).await?;
+    }
+    for path in FILES.map(Path::new) {
+        delete::remove(&files::draft_of(path))?;
+        delete::remove(path)?;
+    }
+    for folder in
+        Path::new(PROGRAM_COPY).ancestors().skip(1).take(2).chain([Path::new(SETTINGS_DIR)])
+    {
+        delete::remove_if_empty(folder)?;
+    }
+    Ok(systemd::reload().await?)
+}
