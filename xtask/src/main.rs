@@ -28,6 +28,11 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
+    /// Measure a release build on lab hosts (needs root)
+    Bench {
+        /// Run only the benchmarks whose names contain one of these
+        filters: Vec<OsString>,
+    },
     /// Make a cluster on lab hosts and take it down again, with commentary (needs root)
     Demo {
         /// Leave the cluster up
@@ -65,6 +70,14 @@ fn perform(task: Task) -> Result<()> {
         Task::Lab { args } => {
             run(&mut cargo("build --workspace --locked --quiet"))?;
             Err(programs.command("lab").args(args).exec()).context("cannot run the lab")
+        }
+        Task::Bench { filters } => {
+            require_root("bench")?;
+            run(&mut cargo("build --workspace --locked"))?;
+            run(&mut cargo("build --package kubetide --release --locked"))?;
+            let release = programs.0.with_file_name("release").join("kubetide");
+            let error = programs.command("bench").env("KUBETIDE_BIN", release).args(filters).exec();
+            Err(error).context("cannot run the benchmarks")
         }
         Task::Demo { keep } => {
             require_root("demo")?;

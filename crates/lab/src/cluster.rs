@@ -34,6 +34,21 @@ pub fn init(tool: Tool, host: &Host, config: &KubeadmConfig) -> Result<String> {
     host.run([tool.program(), "init", "--config", CONFIG, "--upload-certs"])?.ok()
 }
 
+/// The line that joins a control plane, with a new token and the CAs uploaded.
+pub fn control_plane_join_command(control_plane: &Host) -> Result<String> {
+    Ok(control_plane
+        .sh("kubetide token create --print-join-command --control-plane")?
+        .trim()
+        .into())
+}
+
+/// Waits until this host's own API server is ready.
+pub fn await_api(host: &Host) -> Result<()> {
+    let probe = "curl -sfk --max-time 2 https://127.0.0.1:6443/readyz";
+    wait_for(&format!("the API server of {}", host.name()), PATIENCE, || host.sh(probe).map(Some))
+        .map(drop)
+}
+
 pub fn add_pod_network(control_plane: &Host, network: &PodNetwork) -> Result<()> {
     control_plane.apply(fixtures::coredns_fix())?;
     control_plane.apply(&network.yaml())

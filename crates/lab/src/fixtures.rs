@@ -29,6 +29,13 @@ impl Default for KubeadmConfig<'_> {
 }
 
 impl KubeadmConfig<'_> {
+    /// For `extra`: kubetide's own document, with a floating address.
+    pub fn floating(address: std::net::IpAddr) -> String {
+        format!(
+            "---\napiVersion: kubetide.dev/v1alpha1\nkind: Cluster\nfloatingAddress: {{address: '{address}'}}\n"
+        )
+    }
+
     pub fn yaml(&self) -> String {
         let Self { version, endpoint, pod_subnet, extra } = self;
         let endpoint = endpoint.map(|to| format!("controlPlaneEndpoint: \"{to}\"\n"));

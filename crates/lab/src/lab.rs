@@ -2,12 +2,14 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::command::{DEADLINE, capture};
 use crate::disk::{Disk, Spec};
@@ -144,8 +146,15 @@ impl Lab {
         command
     }
 
-    pub(crate) fn network_namespace(&self) -> PathBuf {
-        network::namespace_file(&network::fabric(&self.folder))
+    /// Runs `work` in a thread that is on the lab's network, as are the programs that it starts.
+    pub fn on_network(&self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+        let fabric = File::open(network::namespace_file(&network::fabric(&self.folder)))?;
+        let inside = move || {
+            move_into_link_name_space(fabric.as_fd(), Some(LinkNameSpaceType::Network))?;
+            work()
+        };
+        thread::spawn(|| inside().map_err(|error| eprintln!("lab: a thread ended: {error:#}")));
+        Ok(())
     }
 
     /// Saves every host's logs, and gives their folder.

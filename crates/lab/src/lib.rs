@@ -2,6 +2,7 @@
 //!
 //! A test starts from [`scenario`]. `docs/lab.md` is the manual.
 
+pub mod bench;
 mod build;
 mod cgroups;
 pub mod cluster;
@@ -10,6 +11,7 @@ pub mod demo;
 mod disk;
 mod evidence;
 pub mod fixtures;
+pub mod floating;
 mod home;
 mod host;
 #[doc(hidden)]

@@ -1,17 +1,13 @@
 //! A client on the lab's network that keeps asking the API, whatever happens to the cluster.
 
 use std::collections::BTreeSet;
-use std::fs::File;
-use std::os::fd::AsFd;
 use std::sync::mpsc::{self, Receiver};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use kubetide_core::Secret;
 use kubetide_core::step::ApiAccess;
 use kubetide_drivers::api::Api;
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde_json::json;
 use tokio::sync::oneshot;
 
@@ -53,7 +49,6 @@ impl Traffic {
 
     fn start(lab: &Lab, admin: &Host, request: Request, beat: Duration) -> Result<Self> {
         let access = ApiAccess::text(Secret::new(admin.read("/etc/kubernetes/admin.conf")?));
-        let fabric = File::open(lab.network_namespace())?;
         let (report, answers) = mpsc::channel();
         let (_stop, stopped) = oneshot::channel();
         let work = async move {
@@ -70,15 +65,13 @@ impl Traffic {
             }
             anyhow::Ok(())
         };
-        let in_fabric = move || {
-            move_into_link_name_space(fabric.as_fd(), Some(LinkNameSpaceType::Network))?;
+        lab.on_network(move || {
             kubetide_drivers::crypto::install();
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             runtime.block_on(async {
                 tokio::select! { result = work => result, _ = stopped => Ok(()) }
             })
-        };
-        thread::spawn(|| in_fabric().map_err(|error| eprintln!("the client ended: {error:#}")));
+        })?;
         let mut traffic = Self { answers, received: Vec::new(), _stop };
         traffic.await_answer()?;
         Ok(traffic)

@@ -17,7 +17,8 @@ const LEFTOVERS: &str = r#"
     find /etc/cni/net.d \( -name '10-*net.conflist' -o -name '*kubetide*' \) -printf 'CNI config %p\n'
     find /etc/kubernetes /var/lib/kubelet/ -mindepth 1 ! -type d -printf 'file %p\n' 2>/dev/null || true
     find /var/lib/kubetide -maxdepth 1 -type f -printf 'state %p\n' 2>/dev/null || true
-    pgrep -l '^(kubelet|kube-|etcd$)' | sed 's/^/process /' || true
+    find /etc/kubetide /opt/kubetide /etc/systemd/system -name '*kubetide*' -printf 'agent %p\n' 2>/dev/null || true
+    pgrep -l '^(kubelet|kubetide|kube-|etcd$)' | sed 's/^/process /' || true
 "#;
 
 /// Everything that a refusal or a dry run could have changed.

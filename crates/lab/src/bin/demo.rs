@@ -25,7 +25,7 @@ fn main() -> Result<()> {
         lab.keep()?;
         println!(
             "\nThe cluster stays up. As root:\n\n  \
-             cargo xtask lab --name {LAB} exec cp1 kubectl --kubeconfig /etc/kubernetes/admin.conf get pods -A\n  \
+             cargo xtask lab --name {LAB} exec cp4 kubectl --kubeconfig /etc/kubernetes/admin.conf get pods -A\n  \
              cargo xtask lab --name {LAB} exec w1 kubetide reset --dry-run\n  \
              cargo xtask lab --name {LAB} down"
         );

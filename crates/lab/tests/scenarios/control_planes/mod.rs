@@ -53,7 +53,7 @@ pub fn stop_static_pod(host: &Host, program: &str) -> Result<()> {
     wait_for("the pod to stop", PATIENCE, || host.sh(&stopped).map(Some)).map(drop)
 }
 
-fn assert_no_trace(survivor: &Host, name: &str) -> Result<()> {
+pub fn assert_no_trace(survivor: &Host, name: &str) -> Result<()> {
     let pods = format!("pods -A --field-selector=spec.nodeName={name}");
     let named = format!("nodes,leases -nkube-node-lease --field-selector=metadata.name={name}");
     for query in [pods, named] {
