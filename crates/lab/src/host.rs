@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::command::{DEADLINE, capture};
 use crate::disk::{Disk, Spec};
-use crate::{Output, Release, Running, home, network, power};
+use crate::{Output, Release, Running, home, network, power, sweep};
 
 const KUBECTL: [&str; 2] = ["kubectl", "--kubeconfig=/etc/kubernetes/admin.conf"];
 const ETCDCTL: [&str; 4] = [
@@ -160,6 +160,8 @@ impl Host {
     /// Powers off and deletes the disk, which frees the name and the number.
     pub fn remove(&self) -> Result<()> {
         self.power_off()?;
+        // Whoever adds a host meanwhile reads every other host's files.
+        let _labs = sweep::lock_labs()?;
         home::remove_tree(&self.disk.folder)
     }
 
