@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use kubetide_core::agent::election::{
-    Action, DEFAULT_LEASE, Duty, Election, Event, Moment, SHORTEST_LEASE, Stance,
+    Action, BEAT, DEFAULT_LEASE, Duty, Election, Event, Moment, SHORTEST_LEASE, Stance,
 };
 use kubetide_core::agent::lease::{Holder, Identity, Lease, Term};
 
@@ -348,11 +348,11 @@ fn a_planned_move_waits_for_no_expiry_and_a_death_for_one() {
     for seed in 0..50 {
         let (mut world, holder) = World::settled(seed);
         world.deliver(holder, 0, Event::Stance(Stance::Stopping));
-        assert!(world.time_to_next_holder(holder) < ms(60), "seed {seed}");
+        assert!(world.time_to_next_holder(holder) < 2 * BEAT, "seed {seed}");
 
         let (mut world, holder) = World::settled(seed);
         world.hosts[holder].cut_until = Moment::MAX;
-        assert!(world.time_to_next_holder(holder) < DEFAULT_LEASE + ms(60), "seed {seed}");
+        assert!(world.time_to_next_holder(holder) < DEFAULT_LEASE + 2 * BEAT, "seed {seed}");
     }
 }
 

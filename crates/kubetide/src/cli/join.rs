@@ -25,7 +25,7 @@ use crate::output::{Activity, Progress, report};
 #[derive(clap::Args)]
 pub struct Args {
     /// An API server's address
-    #[arg(value_name = "HOST:PORT")]
+    #[arg(value_name = "HOST:PORT", value_parser = parse_endpoint)]
     api_server_endpoint: Option<HostPort>,
     /// A bootstrap token, used both to find the cluster and to join it
     #[arg(long)]
@@ -68,6 +68,11 @@ pub struct Args {
     dead_for: Duration,
     #[command(flatten)]
     host: HostArgs,
+}
+
+/// A printed join command quotes an IPv6 address for the shell, and `$(...)` passes the quotes on.
+fn parse_endpoint(text: &str) -> Result<HostPort, Problem> {
+    text.trim_matches('\'').parse()
 }
 
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
