@@ -24,7 +24,6 @@ struct Cluster {
 
 pub fn agent(lab: &Lab) -> Result<()> {
     let mut cluster = Cluster::new(lab, AGENT)?;
-    cluster.idle_cost()?;
     let mut log = AddressLog::start(lab, ADDRESS)?;
     cluster.troubles_of_the_holder()?;
     report("power off, following in etcd", || cluster.power_off(false, true))?;
@@ -44,6 +43,10 @@ pub fn agent(lab: &Lab) -> Result<()> {
     );
     println!("two holders, in all of the above: {} times", history.overlaps.len());
     Ok(())
+}
+
+pub fn idle(lab: &Lab) -> Result<()> {
+    Cluster::new(lab, AGENT)?.idle_cost()
 }
 
 pub fn keepalived(lab: &Lab) -> Result<()> {
