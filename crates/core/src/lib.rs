@@ -2,10 +2,12 @@
 //! as arguments, and plans, files and cluster objects go out as plain data.
 
 pub mod agent;
+pub mod checks;
 pub mod config;
 pub mod etcd;
 pub mod fact;
 pub mod facts;
+pub mod health;
 pub mod kubeconfig;
 pub mod names;
 pub mod network;

@@ -4,18 +4,19 @@
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
-use crate::config::{Arg, ClusterConfig, LocalEtcd, NodeRegistration};
+use crate::checks::{self, MAX_KUBELET_LAG};
+use crate::config::{Arg, ClusterConfig, ComponentConfig, LocalEtcd, NodeRegistration};
 use crate::etcd::{CLIENT_PORT, PEER_PORT};
+use crate::names::Host;
 use crate::planner::setup::SetupFacts;
 use crate::releases::OLDEST_MINOR;
 use crate::render::manifests::Component;
 use crate::{Fact, Problem};
 
-const MIN_CPUS: usize = 2;
-const MIN_MEMORY_MIB: u64 = 1700;
-const KUBELET_PORT: u16 = 10250;
-/// How many minors a kubelet may be behind the API server.
-const MAX_KUBELET_LAG: u32 = 3;
+pub const KUBELET_PORT: u16 = 10250;
+/// The names of two checks that `join` makes during discovery.
+pub const RESOLVES: &str = "Endpoint";
+pub const CLOCK: &str = "ClockSkew";
 
 pub fn is_ignored(ignored: &[String], check: &str) -> bool {
     ignored.iter().any(|name| name == "all" || name.eq_ignore_ascii_case(check))
@@ -47,6 +48,17 @@ impl<'a> Preflight<'a> {
         }
     }
 
+    fn require(&mut self, check: &str, problem: Option<Problem>) {
+        problem.into_iter().for_each(|problem| self.error(check, problem));
+    }
+
+    /// For what may be harmless.
+    fn advise(&mut self, check: &str, problem: Option<Problem>) {
+        if let Some(Problem { summary, next, .. }) = problem {
+            self.warn(check, &format!("{summary}; {}", next.unwrap_or_default()));
+        }
+    }
+
     fn warn(&mut self, check: &str, text: &str) {
         self.warnings.push(format!("{text} [{check}]"));
     }
@@ -54,10 +66,7 @@ impl<'a> Preflight<'a> {
     /// What every node needs.
     pub fn any_node(&mut self) {
         let SetupFacts { machine, runtime, kubelet, .. } = self.facts;
-        if let Some(reason) = runtime.why_unknown() {
-            let next = "start it (systemctl start containerd), or name it with --cri-socket";
-            self.error("CRI", Problem::new(reason).next(next));
-        }
+        self.require("CRI", checks::runtime(runtime));
         match &machine.kubelet_version {
             Fact::Known(version) if version.minor() + MAX_KUBELET_LAG < OLDEST_MINOR => {
                 let problem = Problem::new(format!("the kubelet, {version}, is too old"));
@@ -83,55 +92,51 @@ impl<'a> Preflight<'a> {
                 );
             }
         }
-        if machine.swap_on == Fact::Known(true) {
-            self.warn("Swap", "swap is on, so the kubelet starts only with failSwapOn: false");
-        }
         let port =
             Arg::last(&self.node.kubelet_extra_args, "port").and_then(|port| port.parse().ok());
         self.port_is_free(port.unwrap_or(KUBELET_PORT));
     }
 
     /// What every node needs, given its cluster.
-    pub fn fits_cluster(&mut self, cluster: &ClusterConfig) {
-        let machine = &self.facts.machine;
-        let wanted = &cluster.kubernetes_version;
-        if let Some(kubelet) = machine.kubelet_version.known()
-            && (kubelet.minor() > wanted.minor()
-                || kubelet.minor() + MAX_KUBELET_LAG < wanted.minor())
+    pub fn fits_cluster(&mut self, cluster: &ClusterConfig, kubelet: &ComponentConfig) {
+        let SetupFacts { machine, runtime, network, .. } = self.facts;
+        let skew = |own| checks::version_skew(own, &cluster.kubernetes_version);
+        self.require("KubeletVersion", machine.kubelet_version.known().and_then(skew));
+        for (sysctl, problem) in cluster
+            .networking
+            .service_subnets
+            .iter()
+            .filter_map(|subnet| checks::forwarding(machine, subnet.addr()))
         {
-            let problem =
-                Problem::new(format!("the kubelet is {kubelet}, and the cluster {wanted}"))
-                    .detail(
-                        "a kubelet may be up to three minors older than its cluster, never newer",
-                    )
-                    .next(format!("install the kubelet {wanted}"));
-            self.error("KubeletVersion", problem);
+            self.error(&format!("FileContent--proc-sys-{}", sysctl.replace('.', "-")), problem);
         }
-        for subnet in &cluster.networking.service_subnets {
-            let (forwards, sysctl) = match subnet.addr() {
-                IpAddr::V4(_) => (&machine.forwards_ipv4, "net.ipv4.ip_forward"),
-                IpAddr::V6(_) => (&machine.forwards_ipv6, "net.ipv6.conf.default.forwarding"),
-            };
-            if forwards.known() != Some(&true) {
-                let problem = Problem::new(format!("{sysctl} is off, so pods could reach nothing"))
-                    .next(format!("sysctl -w {sysctl}=1, and keep it in /etc/sysctl.d"));
-                self.error(&format!("FileContent--proc-sys-{}", sysctl.replace('.', "-")), problem);
-            }
-        }
+        let kubelet = self.facts.kubelet_settings(self.node, kubelet);
+        self.require("CgroupDriver", checks::cgroup_driver(runtime, &kubelet));
+        self.require("Swap", checks::swap(machine, &kubelet));
+        self.require("SystemVerification", checks::cgroup_version(machine, &kubelet));
+        self.advise(
+            "Subnets",
+            checks::subnets_beside_host(&cluster.networking, &network.destinations()),
+        );
+        self.advise("CNIConfig", network.earlier_config());
+    }
+
+    /// What is settled when a cluster is made.
+    pub fn new_cluster(&mut self, cluster: &ClusterConfig) {
+        self.require("Subnets", checks::subnets_apart(&cluster.networking));
+        let endpoint = cluster.control_plane_endpoint.as_ref();
+        self.require(
+            RESOLVES,
+            endpoint.and_then(|name| checks::resolves(name, &self.facts.endpoint_addresses)),
+        );
     }
 
     pub fn control_plane(&mut self, cluster: &ClusterConfig, api: SocketAddr) {
-        let machine = &self.facts.machine;
-        if machine.cpus < MIN_CPUS {
-            let text =
-                format!("a control plane needs {MIN_CPUS} CPUs; this host has {}", machine.cpus);
-            self.error("NumCPU", Problem::new(text));
-        }
-        if let Some(memory) = machine.memory_mib.known().filter(|mib| **mib < MIN_MEMORY_MIB) {
-            let text =
-                format!("a control plane needs {MIN_MEMORY_MIB} MiB; this host has {memory}");
-            self.error("Mem", Problem::new(text));
-        }
+        let SetupFacts { machine, profile, .. } = self.facts;
+        self.require("NumCPU", checks::cpus(machine));
+        self.require("Mem", checks::memory(machine));
+        let servers = [Host::Ip(api.ip()), cluster.endpoint(api).host];
+        self.advise("HTTPProxy", checks::proxy(&profile.proxy_env, &servers, &cluster.networking));
         self.port_is_free(api.port());
         for (extras, default) in [(&cluster.controller_manager, 10257), (&cluster.scheduler, 10259)]
         {
@@ -178,11 +183,7 @@ impl<'a> Preflight<'a> {
     }
 
     fn port_is_free(&mut self, port: u16) {
-        if let Some((_, address)) = self.facts.machine.listeners.iter().find(|(p, _)| *p == port) {
-            let problem = Problem::new(format!("port {port} is in use, on {address}"))
-                .next(format!("see by what: ss -ltnp 'sport = :{port}'"));
-            self.error(&format!("Port-{port}"), problem);
-        }
+        self.require(&format!("Port-{port}"), checks::port(&self.facts.machine, port));
     }
 }
 

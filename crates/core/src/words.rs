@@ -21,3 +21,10 @@ pub fn some_of(items: impl IntoIterator<Item = impl Display>) -> String {
         more => format!("{} and {more} more", list(&items[..SHOWN])),
     }
 }
+
+/// "2.1 MB".
+pub fn bytes(number: u64) -> String {
+    let (scale, unit) = if number < 1_000_000_000 { (1e6, "MB") } else { (1e9, "GB") };
+    let scaled = number as f64 / scale;
+    format!("{scaled:.*} {unit}", usize::from(scaled < 10.0))
+}

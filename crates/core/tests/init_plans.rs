@@ -11,7 +11,7 @@ use kubetide_core::facts::{
 };
 use kubetide_core::names::CaPin;
 use kubetide_core::planner::init::{self, Init, InitFacts};
-use kubetide_core::planner::setup::control_plane_images;
+use kubetide_core::planner::setup::needed_images;
 use kubetide_core::state::{Finished, InitSecrets, Origin};
 use kubetide_core::step::{FileStep, PkiStep, StateStep, Step};
 use kubetide_core::{Fact, Secret, paths};
@@ -68,7 +68,7 @@ impl Case {
         };
         host.kubelet = Fact::Known(Unit { active: true, enabled: true });
         host.runtime = Fact::Known(Runtime::default());
-        host.images.extend(control_plane_images(&init.config.cluster, &host.runtime));
+        host.images.extend(needed_images(&init.config.cluster, &host.runtime, true));
         Self { init, facts }
     }
 

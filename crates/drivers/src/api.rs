@@ -6,6 +6,8 @@ use std::time::Duration;
 use futures::future::OptionFuture;
 use http::{Method, Request, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Limited};
+use jiff::fmt::rfc2822::DateTimeParser;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::AttachParams;
 use kube::client::Body;
@@ -17,6 +19,7 @@ use kubetide_core::step::{ApiAccess, ApiCredential};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
+const USER_AGENT: &str = concat!("kubetide/", env!("CARGO_PKG_VERSION"));
 const REQUEST: Duration = Duration::from_secs(10);
 const PAGE_SIZE: usize = 250;
 /// For one page of a list, from a server that has proved who it is.
@@ -164,6 +167,18 @@ impl Api {
     pub async fn text(&self, url: &str) -> Result<String, ApiError> {
         let uri = parse_url(url)?;
         self.send(Method::GET, uri.path_and_query().map_or("/", |path| path.as_str()), None).await
+    }
+
+    /// How far this host's clock is ahead of the server's, to about a second. Any reply tells.
+    pub async fn clock_ahead(&self) -> Option<SignedDuration> {
+        let request = Request::get("/version")
+            .header(header::USER_AGENT, USER_AGENT)
+            .body(Body::empty())
+            .ok()?;
+        let response =
+            tokio::time::timeout(self.limit, self.client.send(request)).await.ok()?.ok()?;
+        let date = response.headers().get(header::DATE)?.as_bytes();
+        Some(Timestamp::now().duration_since(DateTimeParser::new().parse_timestamp(date).ok()?))
     }
 
     pub async fn get(&self, object: &ObjectRef) -> Result<Option<Value>, ApiError> {
@@ -319,7 +334,7 @@ impl Api {
             .method(method)
             .uri(path)
             .header(header::CONTENT_TYPE, content_type)
-            .header(header::USER_AGENT, concat!("kubetide/", env!("CARGO_PKG_VERSION")))
+            .header(header::USER_AGENT, USER_AGENT)
             .body(body.map_or(Body::empty(), |body| body.to_string().into_bytes().into()))
             .map_err(|error| ApiError::Setup {
                 what: path.to_owned(),

@@ -1,19 +1,23 @@
 //! The container runtime, through CRI v1.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures::future::try_join_all;
+use jiff::Timestamp;
 use kubetide_core::facts::{Container, ContainerId, Runtime, Sandbox, SandboxId};
+use kubetide_core::health::vitals::{Exit, Run};
 use kubetide_core::names::{CriSocket, ImageRef};
+use kubetide_core::render::manifests::Component;
+use kubetide_core::render::objects::KUBE_SYSTEM;
 use serde_json::Value;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
 use self::proto::image_service_client::ImageServiceClient;
 use self::proto::runtime_service_client::RuntimeServiceClient;
-use crate::grpc;
+use crate::{files, grpc};
 
 mod proto {
     tonic::include_proto!("runtime.v1");
@@ -25,6 +29,7 @@ const QUESTION: Duration = Duration::from_secs(5);
 const KILL: Duration = Duration::from_secs(30);
 /// The default of 4 MiB is too small for a full node's lists.
 const MAX_REPLY: usize = 64 << 20;
+const EXITED: i32 = 2;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the runtime at {socket} cannot {action}: {reason}")]
@@ -71,7 +76,64 @@ impl Cri {
         if let Some(down) = conditions.iter().find(|it| it.r#type == "RuntimeReady" && !it.status) {
             return Err(self.error("run containers", &Status::unavailable(&down.message)));
         }
-        Ok(runtime_from(version.runtime_name, &reply.info))
+        let mut runtime = runtime_from(version.runtime_name, &reply.info);
+        // containerd has this call from 2.0 on.
+        let told =
+            self.call(ACTION, QUESTION, self.runtime().runtime_config(proto::Empty {})).await;
+        if let Some(linux) = told.ok().and_then(|reply| reply.linux) {
+            (runtime.cgroup_driver, runtime.leads_cgroup_driver) =
+                (Some(driver(linux.cgroup_driver == 0)), true);
+        }
+        Ok(runtime)
+    }
+
+    /// The newest container of each of the control plane's components.
+    pub async fn component_runs(&self) -> Result<Vec<Run>, CriError> {
+        let list = self
+            .call("list containers", QUESTION, self.runtime().list_containers(proto::Empty {}))
+            .await?;
+        let mut runs = Vec::new();
+        for component in Component::ALL {
+            let is_it = |item: &&proto::container_list::Item| {
+                item.metadata.as_ref().is_some_and(|metadata| metadata.name == component.name())
+                    && item
+                        .labels
+                        .get("io.kubernetes.pod.namespace")
+                        .is_some_and(|it| it == KUBE_SYSTEM)
+            };
+            if let Some(item) =
+                list.items.iter().filter(is_it).max_by_key(|item| item.created_nanoseconds)
+            {
+                let exit = if item.state == EXITED {
+                    Some(self.exit_of(&item.id, component).await?)
+                } else {
+                    None
+                };
+                runs.push(Run { component, id: ContainerId(item.id.clone()), exit });
+            }
+        }
+        Ok(runs)
+    }
+
+    async fn exit_of(&self, id: &str, component: Component) -> Result<Exit, CriError> {
+        let request = proto::ById { id: id.to_owned() };
+        let status = self
+            .call("describe a container", QUESTION, self.runtime().container_status(request))
+            .await?
+            .status
+            .unwrap_or_default();
+        let at = Timestamp::from_nanosecond(status.finished_nanoseconds.into()).unwrap_or_default();
+        // Each line has a time, a stream and a tag before it.
+        let tail = files::tail(Path::new(&status.log_path)).unwrap_or_default();
+        let lines = tail.lines().filter_map(|line| line.splitn(4, ' ').nth(3));
+        let log = lines.chain(status.message.lines()).map(String::from).collect();
+        let written = files::modified(&component.manifest_path()).ok().flatten();
+        Ok(Exit {
+            code: status.exit_code,
+            at,
+            is_outdated: written.is_none_or(|written| written > at),
+            log,
+        })
     }
 
     pub async fn sandboxes(&self) -> Result<Vec<Sandbox>, CriError> {
@@ -113,7 +175,6 @@ impl Cri {
     }
 
     pub async fn containers(&self) -> Result<Vec<Container>, CriError> {
-        const EXITED: i32 = 2;
         let mut client = self.runtime();
         let list =
             self.call("list containers", QUESTION, client.list_containers(proto::Empty {})).await?;
@@ -213,6 +274,10 @@ fn image_request(image: &ImageRef) -> proto::ImageRequest {
     proto::ImageRequest { image: Some(proto::image_request::Spec { name: image.to_string() }) }
 }
 
+fn driver(is_systemd: bool) -> &'static str {
+    if is_systemd { "systemd" } else { "cgroupfs" }
+}
+
 /// The verbose status is each runtime's own JSON. CRI-O tells only its sandbox image.
 fn runtime_from(name: String, info: &HashMap<String, String>) -> Runtime {
     let document = |key| info.get(key).and_then(|text| serde_json::from_str(text).ok());
@@ -220,8 +285,15 @@ fn runtime_from(name: String, info: &HashMap<String, String>) -> Runtime {
         (document("config").unwrap_or_default(), document("cniconfig").unwrap_or_default());
     let path = |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(PathBuf::from);
     let network_name = |network: &Value| Some(network["Config"]["Name"].as_str()?.to_owned());
+    let containerd = &config["containerd"];
+    let default =
+        &containerd["runtimes"][containerd["defaultRuntimeName"].as_str().unwrap_or_default()];
+    let is_runc =
+        default["runtimeType"].as_str().is_some_and(|kind| kind.starts_with("io.containerd.runc."));
     Runtime {
         name,
+        cgroup_driver: is_runc.then(|| driver(default["options"]["SystemdCgroup"] == true)),
+        leads_cgroup_driver: false,
         sandbox_image: config["sandboxImage"].as_str().and_then(|image| image.parse().ok()),
         cni_config_dir: path(&config["cni"]["confDir"]).or(path(&cni["PluginConfDir"])),
         cni_plugin_dirs: cni["PluginDirs"]

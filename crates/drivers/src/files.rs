@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -36,6 +36,18 @@ pub fn read(path: &Path) -> Result<String, FileError> {
 
 pub fn read_optional(path: &Path) -> Result<Option<String>, FileError> {
     optional(fs::read_to_string(path)).map_err(failed("read", path))
+}
+
+/// The end of a log.
+pub fn tail(path: &Path) -> Result<String, FileError> {
+    const LENGTH: u64 = 128 << 10;
+    let read = || {
+        let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+        file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(LENGTH)))?;
+        file.take(LENGTH).read_to_end(&mut bytes)?;
+        Ok::<_, io::Error>(String::from_utf8_lossy(&bytes).into_owned())
+    };
+    read().map_err(failed("read", path))
 }
 
 /// Whether the name is taken, if only by a dangling link.

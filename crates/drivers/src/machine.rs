@@ -1,12 +1,12 @@
 //! What the kernel and the installed programs say about this host.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use kubetide_core::Fact;
-use kubetide_core::facts::Machine;
+use kubetide_core::facts::{Machine, Process};
 use kubetide_core::names::CriSocket;
 use kubetide_core::render::{CA_DIR_CANDIDATES, HostProfile};
 use kubetide_core::version::KubernetesVersion;
@@ -53,7 +53,6 @@ pub async fn profile() -> HostProfile {
 pub async fn observe(kubelet_version: Fact<KubernetesVersion>) -> Machine {
     let read = |path| Fact::from_lookup(files::read_optional(Path::new(path)));
     let is_on = |path| read(path).map(|text| text.trim() == "1");
-    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(read);
     Machine {
         cpus: rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize),
         memory_mib: read("/proc/meminfo")
@@ -61,14 +60,41 @@ pub async fn observe(kubelet_version: Fact<KubernetesVersion>) -> Machine {
         swap_on: read("/proc/swaps").map(|text| text.lines().count() > 1),
         forwards_ipv4: is_on("/proc/sys/net/ipv4/ip_forward"),
         forwards_ipv6: is_on("/proc/sys/net/ipv6/conf/default/forwarding"),
-        listeners: tables
-            .iter()
-            .filter_map(Fact::known)
-            .flat_map(|table| listeners(table))
-            .collect(),
+        listeners: all_listeners().into_keys().collect(),
+        port_owners: BTreeMap::new(),
+        has_cgroup_v1: Path::new("/sys/fs/cgroup/memory").is_dir()
+            && !Path::new("/sys/fs/cgroup/cgroup.controllers").exists(),
         addresses: Fact::from_result(network::addresses().await),
         kubelet_version,
     }
+}
+
+/// Looks through every process's descriptors, and so is left out of [`observe`].
+pub fn port_owners() -> BTreeMap<u16, Process> {
+    let ports: BTreeMap<_, _> = all_listeners()
+        .into_iter()
+        .map(|((port, _), inode)| (PathBuf::from(format!("socket:[{inode}]")), port))
+        .collect();
+    let entries = |dir: &Path| files::list(dir).ok().flatten().unwrap_or_default();
+    let mut owners = BTreeMap::new();
+    for dir in entries(Path::new("/proc")) {
+        let Some(id) = dir.file_name().and_then(|name| name.to_str()?.parse().ok()) else {
+            continue;
+        };
+        for port in
+            entries(&dir.join("fd")).iter().filter_map(|fd| ports.get(&fd.read_link().ok()?))
+        {
+            let name = files::read(&dir.join("comm")).unwrap_or_default().trim().to_owned();
+            owners.insert(*port, Process { id, name });
+        }
+    }
+    owners
+}
+
+fn all_listeners() -> BTreeMap<(u16, IpAddr), u64> {
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"]
+        .map(|path| files::read(Path::new(path)).unwrap_or_default());
+    tables.iter().flat_map(|table| listeners(table)).collect()
 }
 
 fn memory_mib(meminfo: &str) -> Option<u64> {
@@ -77,7 +103,7 @@ fn memory_mib(meminfo: &str) -> Option<u64> {
 }
 
 /// Reads the socket table instead of binding, which could take a port from a program that is starting.
-fn listeners(table: &str) -> BTreeSet<(u16, IpAddr)> {
+fn listeners(table: &str) -> BTreeMap<(u16, IpAddr), u64> {
     const LISTEN: &str = "0A";
     let listener = |line: &str| {
         let mut fields = line.split_whitespace().skip(1);
@@ -90,7 +116,8 @@ fn listeners(table: &str) -> BTreeSet<(u16, IpAddr)> {
             Ok(v4) => IpAddr::from(v4),
             Err(_) => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?),
         };
-        Some((u16::from_str_radix(port, 16).ok()?, address))
+        let inode = fields.nth(5)?.parse().ok()?;
+        Some(((u16::from_str_radix(port, 16).ok()?, address), inode))
     };
     table.lines().filter_map(listener).collect()
 }
@@ -105,7 +132,8 @@ mod tests {
         let client = std::net::TcpStream::connect(server.local_addr().unwrap()).unwrap();
         let found = listeners(&files::read(Path::new("/proc/net/tcp")).unwrap());
         let key = |address: std::net::SocketAddr| (address.port(), address.ip());
-        assert!(found.contains(&key(server.local_addr().unwrap())));
-        assert!(!found.contains(&key(client.local_addr().unwrap())));
+        assert!(found.contains_key(&key(server.local_addr().unwrap())));
+        assert_eq!(port_owners()[&server.local_addr().unwrap().port()].id, std::process::id());
+        assert!(!found.contains_key(&key(client.local_addr().unwrap())));
     }
 }

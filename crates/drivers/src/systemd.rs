@@ -6,7 +6,9 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use kubetide_core::facts::Unit;
+use kubetide_core::health::vitals::Kubelet;
 
 use crate::files;
 use crate::program::{self, ProgramError};
@@ -75,6 +77,29 @@ pub async fn last_log_lines(name: &str, lines: usize) -> Result<Vec<String>, Pro
     let argv =
         ["journalctl", "--quiet", "--output=cat", "--unit", name, "--lines", &lines.to_string()];
     Ok(program::run(&argv, "", QUESTION).await?.lines().map(str::to_owned).collect())
+}
+
+/// Whether the kubelet runs. Its last run's log, from `since` on, is read if it has failed, or
+/// if `wants_log`.
+pub async fn kubelet_vitals(since: Timestamp, wants_log: bool) -> Result<Kubelet, ProgramError> {
+    let shown = show(KUBELET, "SubState,NRestarts,InvocationID").await?;
+    let is_down = values(&shown, "SubState")
+        .any(|state| state.starts_with("auto-restart") || ["dead", "failed"].contains(&state));
+    let restarts = values(&shown, "NRestarts").find_map(|number| number.parse().ok()).unwrap_or(0);
+    let mut log = Vec::new();
+    let is_stopped = values(&shown, "SubState").any(|state| state == "dead");
+    if is_down && !is_stopped || wants_log {
+        let since = format!("--since=@{}.{:06}", since.as_second(), since.subsec_microsecond());
+        // Unlike --unit, these leave out systemd's own remarks.
+        let own = match values(&shown, "InvocationID").find(|id| !id.is_empty()) {
+            Some(id) => format!("_SYSTEMD_INVOCATION_ID={id}"),
+            None => format!("_SYSTEMD_UNIT={KUBELET}"),
+        };
+        let argv =
+            ["journalctl", "--quiet", "--output=cat", "--reverse", "--lines=400", &since, &own];
+        log = program::run(&argv, "", QUESTION).await?.lines().rev().map(str::to_owned).collect();
+    }
+    Ok(Kubelet { is_down, is_stopped, restarts, log })
 }
 
 /// The arguments that a unit's program runs with, or would be started with.

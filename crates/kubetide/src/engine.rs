@@ -21,6 +21,8 @@ pub trait Operation {
     type Facts;
     /// Whether a failure is worth another look, for [`Self::retreat`].
     const RETREATS: bool = false;
+    /// Whether it asks even if it destroys nothing, since the user did not choose its steps.
+    const ALWAYS_ASKS: bool = false;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<Self::Facts, Failure>;
 
@@ -104,7 +106,8 @@ async fn converge<O: Operation>(
             }
             return Ok((facts, plan));
         }
-        if mode == Mode::Ask && rounds.is_first() && !plan.destroys().is_empty() {
+        if mode == Mode::Ask && rounds.is_first() && (O::ALWAYS_ASKS || !plan.destroys().is_empty())
+        {
             confirm(&plan).await?;
         }
         rounds.admit(&plan)?;
@@ -134,11 +137,12 @@ async fn execute(plan: &Plan, executor: &Executor<'_>, log: &mut Log) -> Result<
     let mut waiting: BTreeSet<TaskId> = (0..tasks.len()).collect();
     let mut done = BTreeSet::new();
     let mut running = FuturesUnordered::new();
-    let mut problems = Vec::new();
+    let (mut failed, mut problems) = (Vec::new(), Vec::new());
     loop {
         for id in waiting.extract_if(.., |id| tasks[*id].needs.is_subset(&done)) {
-            let effect = tasks[id].step.summary().effect;
-            log.changed |= matches!(effect, Effect::Changes | Effect::Destroys(_));
+            let step = &tasks[id].step;
+            log.changed |= !step.is_trial()
+                && matches!(step.summary().effect, Effect::Changes | Effect::Destroys(_));
             running.push(async move { (id, executor.run(&tasks[id]).await) });
         }
         match running.next().await {
@@ -146,12 +150,23 @@ async fn execute(plan: &Plan, executor: &Executor<'_>, log: &mut Log) -> Result<
                 done.insert(id);
                 log.done.push(tasks[id].clone());
             }
-            Some((_, Err(problem))) => problems.push(problem),
+            Some((id, Err(problem))) => {
+                failed.push(&tasks[id].step);
+                // Waits that run together end for one cause.
+                if problem.details.is_empty()
+                    || problems.iter().all(|earlier: &Problem| earlier.details != problem.details)
+                {
+                    problems.push(problem);
+                }
+            }
             None if problems.is_empty() => return Ok(()),
             None => break,
         }
     }
-    let blocked = plan.tasks().len() - done.len() - problems.len();
+    if !log.changed && failed.iter().all(|step| step.is_trial()) {
+        return Err(Failure::new(Exit::Refused, problems));
+    }
+    let blocked = plan.tasks().len() - done.len() - failed.len();
     if let Some(last) = problems.last_mut() {
         last.details.extend(
             (blocked > 0).then(|| format!("{} had to wait for this", count(blocked, "later step"))),

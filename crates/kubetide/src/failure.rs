@@ -10,6 +10,8 @@ pub enum Exit {
     Usage = 2,
     /// Nothing was changed.
     Refused = 3,
+    /// `doctor` found a problem.
+    Found = 4,
 }
 
 #[derive(Debug)]

@@ -7,6 +7,7 @@ mod execute;
 mod failure;
 mod observe;
 mod output;
+mod verify;
 mod wait;
 
 use std::process::ExitCode;

@@ -17,7 +17,9 @@ impl ComponentConfig {
         let stream = yaml::parse_stream("the cluster's stored configuration", text.as_bytes())?;
         let document = stream.documents.into_iter().next().map(|d| d.value).unwrap_or_default();
         match document["apiVersion"].as_str() {
-            Some(KUBELET_API | PROXY_API) => Ok(Self { document, user_supplied: true }),
+            Some(KUBELET_API | PROXY_API) => {
+                Ok(Self { document, user_supplied: true, chooses_cgroup_driver: false })
+            }
             _ => Err(Problem::new(format!(
                 "the cluster's stored configuration is neither {KUBELET_API} nor {PROXY_API}"
             ))),
@@ -84,7 +86,11 @@ fn defaulted(
         warnings.push(field.problem(format!("differs from the recommended {wanted}")).summary);
     })?;
     fill(&mut document, blank, given, &mut |_, _| ())?;
-    Ok(ComponentConfig { document, user_supplied: given.is_set() })
+    Ok(ComponentConfig {
+        document,
+        user_supplied: given.is_set(),
+        chooses_cgroup_driver: given.get("cgroupDriver").text().is_some(),
+    })
 }
 
 /// Gives `value` whatever it lacks of `default`, and reports where it has something else.

@@ -386,4 +386,6 @@ pub struct ComponentConfig {
     pub document: Value,
     /// kubeadm regenerates a stored configuration only if the user wrote none of it.
     pub user_supplied: bool,
+    /// The user wrote `cgroupDriver` for this very host. A cluster's stored value may be a default.
+    pub chooses_cgroup_driver: bool,
 }

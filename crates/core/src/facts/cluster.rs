@@ -5,11 +5,13 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use jiff::Timestamp;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::config::{CONTROL_PLANE_ROLE, Taint};
 use crate::names::NodeName;
+use crate::version::KubernetesVersion;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
@@ -26,13 +28,43 @@ pub struct Node {
     pub is_silent: bool,
     /// When its kubelet last reported, by that host's clock.
     pub heartbeat: Option<Timestamp>,
+    pub version: Option<KubernetesVersion>,
+    pub runs: Runs,
+    /// Its own words on why it cannot run every pod.
+    pub trouble: Option<String>,
+}
+
+/// Which pods a node can run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Runs {
+    None,
+    HostNetwork,
+    All,
 }
 
 impl Node {
     pub fn from_object(object: &Value) -> Option<Self> {
         let items = |pointer| items(object, pointer);
         let ready = items("/status/conditions").find(|condition| condition["type"] == "Ready");
+        let no_network = items("/status/conditions")
+            .find(|it| it["type"] == "NetworkUnavailable" && it["status"] == "True");
+        let complaint = ready.filter(|condition| condition["status"] != "True");
+        let message =
+            |condition: &Value| condition["message"].as_str().unwrap_or_default().to_owned();
+        // The kubelet puts several complaints into brackets.
+        let runs = match complaint.map(message) {
+            Some(text) if text.starts_with("container runtime network not ready") => {
+                Runs::HostNetwork
+            }
+            None if ready.is_some() && no_network.is_some() => Runs::HostNetwork,
+            None if ready.is_some() => Runs::All,
+            _ => Runs::None,
+        };
         Some(Self {
+            version: read(&object["status"]["nodeInfo"]["kubeletVersion"]),
+            runs,
+            trouble: complaint.or(no_network).map(message),
             name: read(&object["metadata"]["name"])?,
             labels: read(&object["metadata"]["labels"]).unwrap_or_default(),
             annotations: read(&object["metadata"]["annotations"]).unwrap_or_default(),

@@ -16,6 +16,9 @@ pub struct Machine {
     pub forwards_ipv6: Fact<bool>,
     /// TCP ports on which something listens, and at which address.
     pub listeners: BTreeSet<(u16, IpAddr)>,
+    /// The processes that listen, where they were looked for.
+    pub port_owners: BTreeMap<u16, Process>,
+    pub has_cgroup_v1: bool,
     pub addresses: Fact<Vec<IpAddr>>,
     pub kubelet_version: Fact<KubernetesVersion>,
 }
@@ -24,6 +27,43 @@ impl Machine {
     pub fn has_address(&self, address: IpAddr) -> bool {
         self.addresses.known().is_some_and(|addresses| addresses.contains(&address))
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Process {
+    pub id: u32,
+    /// As the kernel has it: at most 15 bytes.
+    pub name: String,
+}
+
+/// What a kubelet runs with, or will.
+#[derive(Clone, Debug, Default)]
+pub struct KubeletSettings {
+    pub document: serde_json::Value,
+    pub args: Vec<String>,
+}
+
+impl KubeletSettings {
+    pub fn flag(&self, name: &str) -> Option<&str> {
+        flag_value(&self.args, name)
+    }
+
+    /// A flag beats the document.
+    pub fn get(&self, flag: &str, field: &str) -> Option<String> {
+        let value = &self.document[field];
+        let written = value.as_str().map(String::from).or(value.as_bool().map(|it| it.to_string()));
+        self.flag(flag).map(String::from).or(written).filter(|text| !text.is_empty())
+    }
+}
+
+/// The last value given as `--name=value` or `--name value`.
+pub fn flag_value<'a>(args: &'a [String], name: &str) -> Option<&'a str> {
+    args.iter().enumerate().rev().find_map(|(index, arg)| {
+        match arg.strip_prefix("--")?.strip_prefix(name)? {
+            "" => args.get(index + 1).map(String::as_str),
+            rest => rest.strip_prefix('='),
+        }
+    })
 }
 
 /// A systemd unit.

@@ -6,8 +6,8 @@ mod pki;
 mod runtime;
 mod workload;
 
-pub use cluster::Node;
-pub use host::{Files, Machine, Unit};
+pub use cluster::{Node, Runs};
+pub use host::{Files, KubeletSettings, Machine, Process, Unit, flag_value};
 pub use pki::{Certificate, KeyState, KubeconfigFile, Pair, PairPaths, Pki};
 pub use runtime::{Container, ContainerId, Runtime, Sandbox, SandboxId};
 pub use workload::{Budget, Pod, Selector};

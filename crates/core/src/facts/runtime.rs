@@ -15,6 +15,10 @@ use crate::step::Tier;
 pub struct Runtime {
     pub name: String,
     pub sandbox_image: Option<ImageRef>,
+    /// `systemd` or `cgroupfs`, if it tells.
+    pub cgroup_driver: Option<&'static str>,
+    /// It tells the kubelet too, which then ignores its own setting.
+    pub leads_cgroup_driver: bool,
     pub cni_config_dir: Option<PathBuf>,
     pub cni_plugin_dirs: Vec<PathBuf>,
     /// The networks that it has loaded, if it tells.

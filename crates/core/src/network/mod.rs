@@ -6,6 +6,7 @@
 
 mod baseline;
 pub mod cni;
+mod diagnosis;
 mod evidence;
 mod inventory;
 pub mod iptables;

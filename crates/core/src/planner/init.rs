@@ -75,8 +75,13 @@ pub struct InitFacts {
 }
 
 pub fn plan(init: &Init, facts: &InitFacts) -> Result<Plan, Refusal> {
-    let config = &init.config;
-    let host = &facts.setup;
+    let (host, asked) = (&facts.setup, init.settings());
+    let mut plan = Plan::skipping(&init.config.skip_phases);
+    let mut init = init.clone();
+    if !host.stored.is_finished() {
+        init.config.kubelet = host.adopt_cgroup_driver(&init.config.kubelet, &mut plan.warnings);
+    }
+    let (init, config) = (&init, &init.config);
     let setup = Setup {
         facts: host,
         cluster: &config.cluster,
@@ -86,15 +91,14 @@ pub fn plan(init: &Init, facts: &InitFacts) -> Result<Plan, Refusal> {
         ca_file: config.cluster.certificates_dir.join("ca.crt"),
         api: Some(config.api),
     };
-    let mut plan = Plan::skipping(&config.skip_phases);
-    check_same_intent(&host.stored, Origin::Init, &init.settings())?;
+    check_same_intent(&host.stored, Origin::Init, &asked)?;
     if host.stored.is_finished() {
         plan.then(&After::START, setup.await_api("wait-control-plane", &init.as_admin()));
         finish_if_done(&mut plan, host);
         return Ok(plan);
     }
     if host.is_fresh() && !plan.skips("preflight") {
-        plan.warnings = preflight(config, host)?;
+        plan.warnings.extend(preflight(config, host)?);
     }
     let agent_settings = init.agent_settings();
     if let Some(settings) = agent_settings.as_ref().filter(|_| host.is_fresh()) {
@@ -108,7 +112,7 @@ pub fn plan(init: &Init, facts: &InitFacts) -> Result<Plan, Refusal> {
     let intent = Intent::Init(init.secrets.clone());
 
     let pulled = setup.pull_images(&mut plan);
-    let begun = plan.then(&pulled, setup.begin(Origin::Init, None, init.settings(), intent));
+    let begun = plan.then(&pulled, setup.begin(Origin::Init, None, asked, intent));
     let keyed = keys(&mut plan, &begun, init, &pki)?;
     if !host.files.has(&setup.ca_file) {
         // cluster-info holds the CA, which is only about to be made.
@@ -135,7 +139,8 @@ fn preflight(config: &InitConfig, facts: &SetupFacts) -> Result<Vec<String>, Vec
     let mut checks = Preflight::new(facts, &config.node);
     checks.control_plane(&config.cluster, config.api);
     checks.any_node();
-    checks.fits_cluster(&config.cluster);
+    checks.fits_cluster(&config.cluster, &config.kubelet);
+    checks.new_cluster(&config.cluster);
     checks.finish().map_err(|problems| {
         if !(facts.membership.has_manifests && facts.membership.has_kubelet_conf) {
             return problems;

@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod endpoint;
+pub mod fix;
 pub mod init;
 pub mod join;
 mod pki;

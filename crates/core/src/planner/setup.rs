@@ -1,7 +1,7 @@
 //! What `init` and `join` have in common.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use jiff::Timestamp;
@@ -9,8 +9,9 @@ use jiff::Timestamp;
 use crate::config::{
     Arg, CONTROL_PLANE_ROLE, ClusterConfig, ComponentConfig, NodeRegistration, PullPolicy, Timeouts,
 };
-use crate::facts::{Files, Machine, Node, Pki, Runtime, Unit};
+use crate::facts::{Files, KubeletSettings, Machine, Node, Pki, Runtime, Unit};
 use crate::names::{CaPin, ImageRef};
+use crate::network::Inventory;
 use crate::plan::{After, Plan, Task};
 use crate::preflight::is_ignored;
 use crate::render::manifests::{self, Component};
@@ -44,11 +45,51 @@ pub struct SetupFacts {
     pub healthy: BTreeSet<&'static str>,
     /// This host's Node.
     pub node: Fact<Node>,
+    /// The command line that the kubelet's unit gives it.
+    pub kubelet_args: Vec<String>,
+    /// These two are observed only while the host has no record.
+    pub network: Inventory,
+    pub endpoint_addresses: Fact<BTreeSet<IpAddr>>,
 }
 
 impl SetupFacts {
     pub fn is_fresh(&self) -> bool {
         self.stored.record.is_none()
+    }
+
+    /// The unit's own arguments come last, and so win.
+    pub fn kubelet_settings(
+        &self,
+        node: &NodeRegistration,
+        config: &ComponentConfig,
+    ) -> KubeletSettings {
+        let extra =
+            node.kubelet_extra_args.iter().map(|arg| format!("--{}={}", arg.name, arg.value));
+        KubeletSettings {
+            document: config.document.clone(),
+            args: extra.chain(self.kubelet_args.clone()).collect(),
+        }
+    }
+
+    /// The kubelet's configuration with the runtime's cgroup driver, unless the user has chosen one.
+    pub fn adopt_cgroup_driver(
+        &self,
+        config: &ComponentConfig,
+        warnings: &mut Vec<String>,
+    ) -> ComponentConfig {
+        let mut config = config.clone();
+        if let Some(Runtime {
+            name, cgroup_driver: Some(driver), leads_cgroup_driver: false, ..
+        }) = self.runtime.known()
+            && !config.chooses_cgroup_driver
+            && config.document["cgroupDriver"] != *driver
+        {
+            config.document["cgroupDriver"] = (*driver).into();
+            warnings.push(format!(
+                "{name} uses the cgroup driver {driver}, so this host's kubelet is given that too"
+            ));
+        }
+        config
     }
 
     /// When the operation first began.
@@ -98,12 +139,19 @@ fn difference(field: &str, was: Option<&String>, now: Option<&String>) -> Option
     Some(format!("{field}: was {}, now {}", show(was), show(now)))
 }
 
-/// The images that a control plane needs. The runtime's word on the sandbox image beats the table's.
-pub fn control_plane_images(cluster: &ClusterConfig, runtime: &Fact<Runtime>) -> Vec<ImageRef> {
+/// The images that a node needs before it can say what is wrong. The runtime's word on the sandbox
+/// image beats the table's, which is too much of a guess to hold a worker to.
+pub fn needed_images(
+    cluster: &ClusterConfig,
+    runtime: &Fact<Runtime>,
+    is_control_plane: bool,
+) -> Vec<ImageRef> {
     let sandbox = runtime.known().and_then(|runtime| runtime.sandbox_image.clone());
-    let mut needed = images::control_plane(cluster);
-    needed.push(sandbox.unwrap_or_else(|| images::pause(cluster)));
-    needed
+    if !is_control_plane {
+        return Vec::from_iter(sandbox);
+    }
+    let sandbox = sandbox.unwrap_or_else(|| images::pause(cluster));
+    [sandbox].into_iter().chain(images::control_plane(cluster)).collect()
 }
 
 /// The programs of a control plane that have a health endpoint of their own, with its URL.
@@ -133,7 +181,7 @@ impl Setup<'_> {
         }
         let required = !is_ignored(&self.node.ignore_preflight_errors, "ImagePull");
         let policy = self.node.image_pull_policy;
-        let mut wanted = control_plane_images(self.cluster, &self.facts.runtime);
+        let mut wanted = needed_images(self.cluster, &self.facts.runtime, self.api.is_some());
         wanted.retain(|image| policy == PullPolicy::Always || !self.facts.images.contains(image));
         if policy == PullPolicy::Never {
             let missing = wanted

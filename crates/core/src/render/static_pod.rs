@@ -52,6 +52,18 @@ impl StaticPod {
         self.0["metadata"]["annotations"][key].as_str()
     }
 
+    /// Its namespace and name, of which a kubelet runs only one pod.
+    pub fn identity(&self) -> (&str, &str) {
+        let text = |key| self.0["metadata"][key].as_str();
+        (text("namespace").unwrap_or("default"), text("name").unwrap_or_default())
+    }
+
+    pub fn environment(&self) -> Vec<(String, String)> {
+        let pair =
+            |item: &Value| Some((item["name"].as_str()?.into(), item["value"].as_str()?.into()));
+        items(&self.container()["env"]).filter_map(pair).collect()
+    }
+
     pub fn image(&self) -> Option<&str> {
         self.container()["image"].as_str()
     }

@@ -106,6 +106,22 @@ impl Step {
         }
     }
 
+    /// Whether it waits for something that the kubelet or the control plane's pods must do.
+    pub fn waits_on_node(&self) -> bool {
+        matches!(
+            self,
+            Self::Health(_)
+                | Self::Kubelet(KubeletStep::AwaitCredential { .. })
+                | Self::Cluster(_, ClusterStep::AwaitReady { .. } | ClusterStep::AwaitNode { .. })
+                | Self::Etcd(_, EtcdStep::Promote { .. })
+        )
+    }
+
+    /// A pull is also the check that an image can be had, and one that fails leaves nothing.
+    pub fn is_trial(&self) -> bool {
+        matches!(self, Self::Pods(PodStep::Pull { .. }))
+    }
+
     /// Whether it removes what a kubelet and its pods go on making for as long as they run.
     pub fn clears_up_after_pods(&self) -> bool {
         matches!(

@@ -18,6 +18,9 @@ pub enum Client {
 pub struct MemberStatus {
     pub identity: Identity,
     pub leader: Option<MemberId>,
+    pub database_bytes: u64,
+    /// Its alarms, and that it has no leader.
+    pub errors: Vec<String>,
 }
 
 pub struct Entry {

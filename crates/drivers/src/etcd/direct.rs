@@ -58,6 +58,8 @@ impl Direct {
                 cluster: ClusterId(header.cluster_id),
             },
             leader: Some(MemberId(reply.leader)).filter(|leader| leader.0 != 0),
+            database_bytes: reply.database_bytes,
+            errors: reply.errors,
         })
     }
 

@@ -38,6 +38,8 @@ impl Etcdctl {
                     cluster: ClusterId(id("cluster_id")?),
                 },
                 leader: status["leader"].as_u64().map(MemberId),
+                database_bytes: status["dbSize"].as_u64().unwrap_or(0),
+                errors: serde_json::from_value(status["errors"].clone()).unwrap_or_default(),
             })
         })
         .await

@@ -1,5 +1,6 @@
 //! Reading the member list, and asking every member on it directly.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -8,6 +9,7 @@ use futures::stream::FuturesUnordered;
 use kubetide_core::etcd::{
     ClusterId, EtcdUrl, Health, Identity, LockState, Member, MemberId, Probed, Survey,
 };
+use kubetide_core::health::MemberStats;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{Client, Etcd, EtcdError, LeaseId, lock};
@@ -62,6 +64,27 @@ impl Etcd {
         Err(EtcdError::NoAnswer("its member list keeps changing".into()))
     }
 
+    /// Of the members that answer.
+    pub async fn stats(
+        &self,
+        survey: &Survey,
+        patience: Duration,
+    ) -> BTreeMap<MemberId, MemberStats> {
+        let ask = async |probed: &Probed| {
+            let client = self.client(client_urls(&probed.member).first()?).ok()?;
+            let mut status =
+                timeout(self.allowing_for_route(patience), client.status()).await.ok()?.ok()?;
+            status.errors.retain(|error| error.contains("alarm:"));
+            Some((
+                probed.member.id,
+                MemberStats { database_bytes: status.database_bytes, alarms: status.errors },
+            ))
+        };
+        let answering =
+            survey.members.iter().filter(|probed| !matches!(probed.health, Health::Unreachable(_)));
+        join_all(answering.map(ask)).await.into_iter().flatten().collect()
+    }
+
     /// The member list as a quorum has it, and a member that is part of that quorum.
     pub async fn confirmed_members(
         &self,
@@ -95,7 +118,7 @@ impl Etcd {
         let mut pending: FuturesUnordered<_> =
             asked.iter().map(|url| ask(url.clone(), false, Duration::ZERO)).collect();
         let mut unconfirmed = None;
-        let mut reasons = std::collections::BTreeMap::new();
+        let mut reasons = BTreeMap::new();
         while let Ok(Some((url, linearizable, answer))) = timeout_at(deadline, pending.next()).await
         {
             match answer {

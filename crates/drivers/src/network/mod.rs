@@ -66,6 +66,16 @@ pub async fn observe(cni_config_dirs: &[PathBuf]) -> Inventory {
     }
 }
 
+/// Only the CNI configs, links and routes, which are quick to read however large the cluster is.
+pub async fn outline(cni_config_dirs: &[PathBuf]) -> Inventory {
+    Inventory {
+        cni_files: cni::files_and_folders(cni_config_dirs).await.0,
+        links: Fact::from_result(links().await),
+        routes: Fact::from_result(async { Netlink::open()?.routes().await }.await),
+        ..Inventory::default()
+    }
+}
+
 /// What is already gone is no error. Configs are moved to below `aside`, under their full path.
 pub async fn remove(removal: &Removal, aside: &Path) -> Result<(), NetworkError> {
     match &removal.action {

@@ -3,11 +3,13 @@
 mod issue;
 mod key;
 mod read;
+mod served;
 
 pub use issue::{Issuer, self_signed};
 pub use key::Key;
 pub(crate) use read::der_blocks;
 pub use read::{certificates, is_signed_by, observe_pair, only_pinned, pins};
+pub use served::served_certificate;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PkiError {

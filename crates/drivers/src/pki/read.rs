@@ -83,7 +83,7 @@ pub(super) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, PkiError> {
     Ok(x509_parser::parse_x509_certificate(der).map_err(|_| PkiError::NoCertificate)?.1)
 }
 
-fn describe(certificate: &X509Certificate) -> Option<Certificate> {
+pub(super) fn describe(certificate: &X509Certificate) -> Option<Certificate> {
     let (mut dns_names, mut ips) = (Vec::new(), Vec::new());
     let sans = certificate.subject_alternative_name().ok()?;
     for name in sans.iter().flat_map(|extension| &extension.value.general_names) {

@@ -3,13 +3,11 @@
 use std::path::Path;
 
 use kubetide_core::config::DEFAULT_BIND_PORT;
-use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::HostPort;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::endpoint::{self, EndpointFacts};
 use kubetide_core::{Problem, paths};
-use kubetide_drivers::files;
 use serde_json::json;
 
 use super::input::{self, RunArgs};
@@ -68,11 +66,8 @@ pub async fn run(
 }
 
 fn port_in_use() -> u16 {
-    let of_kubelet = || {
-        let kubeconfig =
-            Kubeconfig::parse(&files::read(Path::new(paths::KUBELET_CONF)).ok()?).ok()?;
-        HostPort::from_url(kubeconfig.server()).ok().map(|server| server.port)
-    };
+    let of_kubelet =
+        || observe::server_of(Path::new(paths::KUBELET_CONF)).map(|server| server.port);
     observe::admin::local_api()
         .map(|own| own.port())
         .or_else(of_kubelet)

@@ -169,6 +169,12 @@ impl Operation for Initialize {
         let profile = setup.profile.clone();
         observe::setup::add_node(&mut setup, &config.cluster, &config.kubelet).await;
         observe::setup::add_control_plane(&mut setup, &self.init.node(&profile)).await?;
+        observe::setup::add_images(&mut setup, &config.cluster, &config.node, true).await?;
+        if let Some(endpoint) =
+            config.cluster.control_plane_endpoint.as_ref().filter(|_| setup.is_fresh())
+        {
+            setup.endpoint_addresses = observe::resolve(endpoint).await;
+        }
         let mut facts = InitFacts { setup, ..InitFacts::default() };
 
         // Through admin.conf, so that the last look also proves what the user is told to use.

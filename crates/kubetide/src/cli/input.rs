@@ -6,15 +6,17 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use kubetide_core::config::{ConfigFile, HostDefaults, duration};
+use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::CriSocket;
 use kubetide_core::preflight::is_ignored;
 use kubetide_core::version::KubernetesVersion;
 use kubetide_core::{Fact, Problem};
 use kubetide_drivers::host_lock::{self, HostLock, LockError};
-use kubetide_drivers::{machine, network, state};
+use kubetide_drivers::{files, machine, network, state};
 
 use crate::engine::Mode;
 use crate::failure::Failure;
+use crate::observe::admin;
 use crate::output::Progress;
 use crate::output::report::Format;
 
@@ -75,6 +77,24 @@ impl RunArgs {
             (false, true) => Mode::Go,
             (false, false) => Mode::Ask,
         }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct AdminArgs {
+    /// An admin kubeconfig [default: $KUBECONFIG, ~/.kube/config, /etc/kubernetes/admin.conf]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+}
+
+impl AdminArgs {
+    /// One that can be read, so that a bad file never passes for a cluster that is down.
+    pub fn find(&self) -> Result<PathBuf, Problem> {
+        let path = admin::kubeconfig(self.kubeconfig.as_deref())?;
+        let named =
+            |problem: Problem| Problem::new(format!("{}: {}", path.display(), problem.summary));
+        Kubeconfig::parse(&files::read(&path)?).map_err(named)?;
+        Ok(path)
     }
 }
 

@@ -1,13 +1,16 @@
 //! The command line: flags in, one operation run, its result out.
 
 mod agent;
+mod doctor;
 mod endpoint;
 mod init;
 mod input;
 mod join;
 mod remove;
 mod reset;
+mod status;
 mod token;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -29,7 +32,7 @@ struct Cli {
     progress: Style,
 }
 
-const EXIT_CODES: &str = "Exit codes: 0 done and checked; 1 failed, run it again; 2 bad usage or input; 3 refused, nothing changed.";
+const EXIT_CODES: &str = "Exit codes: 0 done and checked; 1 failed, run it again; 2 bad usage or input; 3 refused, nothing changed; 4 doctor found a problem.";
 
 #[derive(Subcommand)]
 enum Command {
@@ -41,6 +44,12 @@ enum Command {
     Reset(reset::Args),
     /// Take a live or dead node out of the cluster, from any machine with admin credentials
     Remove(remove::Args),
+    /// Show the nodes, and how many more failures the cluster survives
+    Status(status::Args),
+    /// Say what is wrong with the cluster and this host, and how to mend it
+    Doctor(doctor::Args),
+    /// Check that pods, Services, DNS, logs and exec work on every node
+    Verify(verify::Args),
     /// Manage the tokens with which hosts join
     Token(token::Args),
     /// Manage the service on each control plane that holds the floating address
@@ -83,6 +92,9 @@ fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
             Command::Join(args) => join::run(*args, progress).await,
             Command::Reset(args) => reset::run(args, progress).await,
             Command::Remove(args) => remove::run(args, progress).await,
+            Command::Status(args) => status::run(args).await,
+            Command::Doctor(args) => doctor::run(args, progress).await,
+            Command::Verify(args) => verify::run(args, progress).await,
             Command::Token(args) => token::run(args, progress).await,
             Command::Agent(command) => agent::run(command, progress).await,
             Command::Endpoint(command) => endpoint::run(command, progress).await,

@@ -338,5 +338,8 @@ fn table(tokens: &[ListedToken], now: Timestamp) -> String {
     };
     let heading =
         ["TOKEN", "TTL", "EXPIRES", "USAGES", "DESCRIPTION", "EXTRA GROUPS"].map(String::from);
-    report::table(&std::iter::once(heading).chain(tokens.iter().map(row)).collect::<Vec<_>>())
+    report::table(
+        &std::iter::once(heading).chain(tokens.iter().map(row)).collect::<Vec<_>>(),
+        "   ",
+    )
 }

@@ -7,6 +7,7 @@ mod host;
 mod node;
 mod pki;
 mod pods;
+mod sentry;
 
 use std::cell::RefCell;
 use std::time::Duration;
@@ -19,6 +20,7 @@ use kubetide_drivers::etcd::{LeaseId, MembershipLock};
 use kubetide_drivers::{network, state};
 
 pub use self::host::read_pod_log;
+use self::sentry::Sentry;
 use crate::output::{Activity, Progress};
 
 pub struct Executor<'a> {
@@ -28,6 +30,7 @@ pub struct Executor<'a> {
     etcd_patience: Duration,
     lock: RefCell<Option<MembershipLock>>,
     done: RefCell<Vec<Step>>,
+    sentry: Sentry,
 }
 
 impl<'a> Executor<'a> {
@@ -38,13 +41,17 @@ impl<'a> Executor<'a> {
             etcd_patience: timeouts.etcd_api_call,
             lock: RefCell::new(None),
             done: RefCell::default(),
+            sentry: Sentry::new(),
         }
     }
 
     pub async fn run(&self, task: &Task) -> Result<(), Problem> {
         let summary = task.step.summary();
         let work = async |activity: &Activity<'_>| {
-            self.perform(&task.step, activity).await?;
+            tokio::select! {
+                outcome = self.perform(&task.step, activity) => outcome?,
+                cause = self.sentry.cause(), if task.step.waits_on_node() => return Err(cause),
+            }
             self.done.borrow_mut().push(task.step.clone());
             task.once
                 .map_or(Ok(()), |mark| state::update_journal(|journal| journal.done.extend([mark])))

@@ -27,6 +27,15 @@ const TEARDOWN_STALL: Duration = Duration::from_secs(15);
 const TEARDOWN_LIMIT: Duration = Duration::from_mins(10);
 const ATTEMPTS: u32 = 3;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// Reasons for a failed pull that a second's pause does not change.
+const FINAL_ANSWERS: [&str; 6] = [
+    "not found",
+    "manifest unknown",
+    "Unauthorized",
+    "no such host",
+    "network is unreachable",
+    "connection refused",
+];
 
 const TEARDOWN_NETWORK: &str = "kubetide-teardown";
 const CNI_CACHE: &str = "/var/lib/cni/results";
@@ -81,6 +90,9 @@ async fn pull(cri: &Cri, image: &ImageRef, activity: &Activity<'_>) -> Result<()
     for _ in 1..ATTEMPTS {
         match cri.pull(image, PULL_LIMIT).await {
             Ok(()) => return Ok(()),
+            Err(error) if FINAL_ANSWERS.iter().any(|answer| error.reason.contains(answer)) => {
+                return Err(error);
+            }
             Err(error) => activity.waiting(&error.reason),
         }
         sleep(RETRY_PAUSE).await;

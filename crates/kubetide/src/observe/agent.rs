@@ -9,7 +9,6 @@ use kubetide_core::agent::{
     CREDENTIAL, PROGRAM_COPY, SETTINGS, STATUS_ADDRESS, Settings, Status, UNIT, UNIT_FILE,
 };
 use kubetide_core::config::{AgentConfig, AgentFlags};
-use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::HostPort;
 use kubetide_core::planner::agent::install::{self, InstallFacts};
 use kubetide_core::planner::agent::uninstall::UninstallFacts;
@@ -89,8 +88,8 @@ async fn host(server: SocketAddr) -> Result<AgentFacts, Problem> {
     let is_copied = render::agent::program(&program) == PROGRAM_COPY;
     let credential = async {
         let api = Api::connect(&ApiAccess::file(CREDENTIAL)).await.ok()?;
-        let own = Kubeconfig::parse(&files::read(Path::new(CREDENTIAL)).ok()?).ok()?;
-        (own.server() == HostPort::from(server).url()).then_some(lease(&api).await.ok()?)
+        (super::server_of(Path::new(CREDENTIAL))? == server.into())
+            .then_some(lease(&api).await.ok()?)
     };
     let (unit, status, credential) = tokio::join!(systemd::unit(UNIT), status(), credential);
     Ok(AgentFacts {
@@ -136,7 +135,11 @@ pub async fn for_install(flags: &AgentFlags, standby: bool) -> Result<InstallFac
             endpoint,
             has_external_etcd: stored["etcd"]["external"].is_object(),
         },
-        endpoint_addresses: endpoint_addresses.unwrap_or_default(),
+        endpoint_addresses: endpoint_addresses
+            .unwrap_or_default()
+            .known()
+            .cloned()
+            .unwrap_or_default(),
         kubelet_args: systemd::command_line(systemd::KUBELET).await?,
         kubelet_flags_file: files::read_optional(Path::new(paths::KUBELET_FLAGS))?,
         admin: plane.access,

@@ -10,6 +10,7 @@ use kubetide_core::config::{
 use kubetide_core::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::names::{CaPin, HostPort};
 use kubetide_core::planner::join::Discovered;
+use kubetide_core::preflight::{CLOCK, RESOLVES, is_ignored};
 use kubetide_core::render::certs;
 use kubetide_core::render::objects::{
     CERTS_SECRET, CLUSTER_INFO, KUBE_PUBLIC, KUBEADM_CONFIG, KUBELET_CONFIG, Kind, ObjectRef,
@@ -17,7 +18,7 @@ use kubetide_core::render::objects::{
 use kubetide_core::step::ApiAccess;
 use kubetide_core::token::BootstrapToken;
 use kubetide_core::words::list;
-use kubetide_core::{Problem, Secret, releases};
+use kubetide_core::{Problem, Secret, checks, releases};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{crypto, files, pki};
 use serde_json::Value;
@@ -113,9 +114,12 @@ impl Seeker<'_> {
             bootstrap = bootstrap.with_server(&endpoint.url());
         }
         let api = Api::connect(&ApiAccess::text(bootstrap.to_yaml())).await?;
+        let server = HostPort::from_url(bootstrap.server())?;
+        self.check_resolves(&server).await?;
         let mut rejection = Rejection::default();
         let (cluster, kubelet) = self
             .wait_for_cluster(async || {
+                self.check_clock(&server).await?;
                 let read = async |name, key| {
                     let map = api.get(&ObjectRef::system(Kind::ConfigMap, name)).await;
                     let text = map.map(|map| Some(map?["data"][key].as_str()?.to_owned()));
@@ -148,7 +152,7 @@ impl Seeker<'_> {
         );
         Ok(Discovered {
             shared: self.download(&api, &config).await?,
-            server: HostPort::from_url(bootstrap.server())?,
+            server,
             ca_pem: bootstrap.ca_data().unwrap_or_default(),
             pins: pins_of(&bootstrap)?,
             bootstrap: bootstrap.to_yaml(),
@@ -204,8 +208,10 @@ impl Seeker<'_> {
         pins: &[CaPin],
     ) -> Result<Kubeconfig, Failure> {
         let stranger = Api::unverified(&endpoint.url())?;
+        self.check_resolves(endpoint).await?;
         let mut rejection = Rejection::default();
         self.wait_for_cluster(async || {
+            self.check_clock(endpoint).await?;
             let info = cluster_info(&stranger).await?;
             let found = parse_cluster_info(&info)?;
             let ca = found.ca_data().unwrap_or_default();
@@ -258,6 +264,33 @@ impl Seeker<'_> {
         let info =
             parse_cluster_info(&self.wait_for_cluster(async || cluster_info(&api).await).await?)?;
         Ok(kubeconfig.with_ca(&info.ca_data().unwrap_or_default()))
+    }
+
+    async fn check_resolves(&self, server: &HostPort) -> Result<(), Failure> {
+        let problem = checks::resolves(server, &super::resolve(server).await);
+        problem
+            .map_or(Ok(()), |problem| self.object(RESOLVES, problem, true))
+            .map_err(Failure::refused)
+    }
+
+    /// Without verifying the server, since a wrong clock is what would make that fail.
+    async fn check_clock(&self, server: &HostPort) -> Result<(), Problem> {
+        let Some(ahead) = Api::unverified(&server.url())?.within(super::GLANCE).clock_ahead().await
+        else {
+            return Ok(());
+        };
+        checks::clock(ahead).map_or(Ok(()), |problem| {
+            self.object(CLOCK, problem, ahead.abs() >= checks::FATAL_SKEW)
+        })
+    }
+
+    fn object(&self, check: &str, problem: Problem, is_fatal: bool) -> Result<(), Problem> {
+        let summary = format!("{} [{check}]", problem.summary);
+        if is_fatal && !is_ignored(&self.config.node.ignore_preflight_errors, check) {
+            return Err(Problem { summary, ..problem });
+        }
+        self.activity.progress.warn(&summary);
+        Ok(())
     }
 
     /// Hosts boot in any order, so a cluster that is not there is waited for. One that is there

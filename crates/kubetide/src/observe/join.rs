@@ -102,6 +102,13 @@ impl Found {
         facts.setup.node = super::node(&access, &config.node.name).await;
         let Some(cluster) = &self.cluster else { return Ok(facts) };
         setup::add_node(&mut facts.setup, &cluster.config, &cluster.kubelet).await;
+        setup::add_images(
+            &mut facts.setup,
+            &cluster.config,
+            &config.node,
+            config.control_plane.is_some(),
+        )
+        .await?;
 
         let Some((plane, credentials)) =
             config.control_plane.as_ref().zip(self.credentials.as_ref())

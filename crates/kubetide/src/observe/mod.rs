@@ -2,9 +2,11 @@
 
 pub mod admin;
 pub mod agent;
+pub mod cluster_view;
 pub mod discovery;
 pub mod endpoint;
 pub mod etcd;
+pub mod host_view;
 pub mod join;
 mod membership;
 pub mod nodes;
@@ -22,6 +24,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::facts::{Files, Node, Runtime, Unit};
+use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::{CriSocket, HostPort, NodeName};
 use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{Kind, ObjectRef};
@@ -112,8 +115,16 @@ pub async fn ready_api(access: &ApiAccess) -> Result<Api, Problem> {
     Ok(api)
 }
 
-/// The addresses that an endpoint stands for. None if its name does not resolve.
-async fn resolve(endpoint: &HostPort) -> BTreeSet<IpAddr> {
-    let found = tokio::time::timeout(GLANCE, tokio::net::lookup_host(endpoint.to_string())).await;
-    found.into_iter().flatten().flatten().map(|address| address.ip()).collect()
+/// The addresses that an endpoint stands for.
+pub async fn resolve(endpoint: &HostPort) -> Fact<BTreeSet<IpAddr>> {
+    match tokio::time::timeout(GLANCE, tokio::net::lookup_host(endpoint.to_string())).await {
+        Ok(Ok(found)) => Fact::Known(found.map(|address| address.ip()).collect()),
+        Ok(Err(_)) => Fact::Absent,
+        Err(_) => Fact::Unknown("the resolver does not answer".into()),
+    }
+}
+
+/// The server that a kubeconfig names.
+pub fn server_of(kubeconfig: &Path) -> Option<HostPort> {
+    HostPort::from_url(Kubeconfig::parse(&files::read(kubeconfig).ok()?).ok()?.server()).ok()
 }

@@ -300,7 +300,7 @@ impl Lookout {
     }
 }
 
-fn etcd_pod(object: &Value, api: &ApiAccess) -> Option<(EtcdPod, EtcdUrl)> {
+pub(super) fn etcd_pod(object: &Value, api: &ApiAccess) -> Option<(EtcdPod, EtcdUrl)> {
     let pod = StaticPod::from_mirror(object.clone());
     let path = |flag| pod.flag(flag).map(PathBuf::from);
     let described = EtcdPod {
@@ -357,6 +357,6 @@ async fn endpoint(overview: &Overview) -> Result<Option<(HostPort, BTreeSet<IpAd
         }
     };
     let Some(endpoint) = endpoint else { return Ok(None) };
-    let addresses = super::resolve(&endpoint).await;
+    let addresses = super::resolve(&endpoint).await.known().cloned().unwrap_or_default();
     Ok(Some((endpoint, addresses)))
 }

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT, ResetConfig};
 use kubetide_core::facts::{Node, Runtime, Sandbox};
 use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::{CriSocket, HostPort, NodeName};
+use kubetide_core::names::{CriSocket, NodeName};
 use kubetide_core::planner::reset::{
     self, Clues, EtcdFacts, Evidence, Layout, Reset, ResetFacts, StackedEtcd,
 };
@@ -94,6 +94,13 @@ fn kubelets_name() -> Option<NodeName> {
         discovery::embed_files(Kubeconfig::parse(&files::read(path).ok()?).ok()?, path).ok()?;
     let user = pki::certificates(&kubeconfig.client_cert_data()?).ok()?.swap_remove(0).common_name;
     user.strip_prefix("system:node:")?.parse().ok()
+}
+
+/// Where this host keeps its part of the cluster.
+pub async fn layout(stored: &Stored) -> Result<(Layout, Clues), Problem> {
+    let (config, _) = ResetConfig::resolve(None, &Default::default(), &Default::default())?;
+    let clues = clues(stored).await?;
+    Ok((Layout::locate(&config, stored, &clues)?, clues))
 }
 
 async fn clues(stored: &Stored) -> Result<Clues, Problem> {
@@ -186,8 +193,7 @@ async fn member(
     if !is_open {
         return Ok(facts);
     }
-    let kubeconfig = files::read(admin).ok().and_then(|text| Kubeconfig::parse(&text).ok());
-    facts.endpoint = kubeconfig.and_then(|kubeconfig| HostPort::from_url(kubeconfig.server()).ok());
+    facts.endpoint = super::server_of(admin);
     let survey = async {
         let is_enough = |survey: &_| {
             reset::may_leave(

@@ -17,7 +17,7 @@ use kubetide_core::version::KubernetesVersion;
 use kubetide_core::{Fact, Problem, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
-use kubetide_drivers::{files, machine, network, pki};
+use kubetide_drivers::{files, machine, network, pki, systemd};
 
 use super::{GLANCE, kubelet_unit, read_files, runtime};
 
@@ -37,12 +37,16 @@ pub async fn host(
     kubelet_version: Fact<KubernetesVersion>,
 ) -> Result<SetupFacts, Problem> {
     let (stored, membership) = super::stored(ca_file)?;
-    let (machine, profile, kubelet, runtime) = tokio::join!(
+    let (mut machine, profile, kubelet, runtime, kubelet_args) = tokio::join!(
         machine::observe(kubelet_version),
         machine::profile(),
         kubelet_unit(),
-        runtime(&node.cri_socket)
+        runtime(&node.cri_socket),
+        systemd::command_line(systemd::KUBELET)
     );
+    if stored.record.is_none() {
+        machine.port_owners = machine::port_owners();
+    }
     let kubelet_files =
         [paths::KUBELET_CONFIG, paths::KUBELET_INSTANCE_CONFIG, paths::KUBELET_FLAGS];
     let manifests = Component::ALL.map(Component::manifest_path);
@@ -56,6 +60,7 @@ pub async fn host(
         profile,
         kubelet,
         runtime,
+        kubelet_args: kubelet_args.unwrap_or_default(),
         ..SetupFacts::default()
     };
     facts.pki.kubeconfigs =
@@ -83,8 +88,8 @@ pub async fn add_node(facts: &mut SetupFacts, cluster: &ClusterConfig, config: &
             .chain([cluster.certificates_dir.clone()]);
         let all = usual.map(PathBuf::from).into_iter().chain(configured).chain(cni_dirs.clone());
         let directories = all.filter(|dir| dir.exists()).collect();
-        facts.before =
-            Before { network: network::observe(&cni_dirs).await.baseline(), directories };
+        facts.network = network::observe(&cni_dirs).await;
+        facts.before = Before { network: facts.network.baseline(), directories };
     } else if let Some(url) = kubelet::health_url(config) {
         facts.healthy.extend(healthy(vec![(KUBELET, url)]).await);
     }
@@ -116,9 +121,19 @@ pub async fn add_control_plane(
     }
     if !facts.is_fresh() {
         facts.healthy.extend(healthy(setup::health_urls(node)).await);
-    } else if facts.runtime.is_known() {
-        let cri = Cri::new(&node.node.cri_socket)?;
-        for image in setup::control_plane_images(node.cluster, &facts.runtime) {
+    }
+    Ok(())
+}
+
+pub async fn add_images(
+    facts: &mut SetupFacts,
+    cluster: &ClusterConfig,
+    node: &NodeRegistration,
+    is_control_plane: bool,
+) -> Result<(), Problem> {
+    if facts.is_fresh() && facts.runtime.is_known() {
+        let cri = Cri::new(&node.cri_socket)?;
+        for image in setup::needed_images(cluster, &facts.runtime, is_control_plane) {
             if cri.has_image(&image).await? {
                 facts.images.insert(image);
             }

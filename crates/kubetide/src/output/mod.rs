@@ -1,8 +1,10 @@
 //! One stream of events, shown live on a terminal, as plain lines, or as JSON. Progress goes to
 //! stderr and results to stdout.
 
+pub mod findings;
 mod plain;
 pub mod report;
+pub mod status;
 mod terminal;
 
 use std::cell::{Cell, RefCell};

@@ -97,15 +97,34 @@ pub fn print<Facts>(
     super::print(&format!("{fields:#}"))
 }
 
-/// Rows in aligned columns.
-pub fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> String {
+/// Breaks text at spaces, to fit 80 columns. `lead` starts the first line, and spaces as wide the rest.
+pub fn wrap(lead: &str, text: &str) -> String {
+    const WIDTH: usize = 80;
+    let (mut wrapped, mut column) = (lead.to_owned(), lead.len());
+    for word in text.split_whitespace() {
+        let length = word.chars().count();
+        if column > lead.len() && column + 1 + length > WIDTH {
+            let _ = write!(wrapped, "\n{:1$}", "", lead.len());
+            column = lead.len();
+        } else if column > lead.len() {
+            wrapped.push(' ');
+            column += 1;
+        }
+        wrapped.push_str(word);
+        column += length;
+    }
+    wrapped + "\n"
+}
+
+/// Rows in aligned columns, with `gap` between them.
+pub fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]], gap: &str) -> String {
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: [usize; COLUMNS] = std::array::from_fn(width);
     let line = |row: &[String; COLUMNS]| {
         let cells: Vec<_> =
             row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        format!("{}\n", cells.join("   ").trim_end())
+        format!("{}\n", cells.join(gap).trim_end())
     };
     rows.iter().map(line).collect()
 }

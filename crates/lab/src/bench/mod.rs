@@ -1,6 +1,7 @@
 //! What `cargo xtask bench` measures. Tests assert no speed; the figures in the manual come from here.
 
 mod failover;
+mod large_cluster;
 
 use std::time::Duration;
 
@@ -17,6 +18,8 @@ pub const ALL: &[Benchmark] = &[
     Benchmark { name: "failover-agent", run: failover::agent },
     Benchmark { name: "failover-keepalived", run: failover::keepalived },
     Benchmark { name: "failover-busy", run: failover::busy },
+    Benchmark { name: "agent-idle", run: failover::idle },
+    Benchmark { name: "large-cluster", run: large_cluster::status_and_doctor },
 ];
 
 const RUNS: usize = 5;

@@ -3,6 +3,7 @@
 mod beside_kubeadm;
 mod control_planes;
 mod demo;
+mod diagnosis;
 mod floating;
 mod killed_setup;
 mod lab_itself;

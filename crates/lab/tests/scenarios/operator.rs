@@ -4,7 +4,8 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use kubetide_lab::{Host, Output};
+use kubetide_lab::cluster::PATIENCE;
+use kubetide_lab::{Host, Output, wait_for};
 
 /// Runs a command line, split at spaces, and prints what an operator would see.
 pub fn run(host: &Host, line: &str) -> Result<Output> {
@@ -25,6 +26,11 @@ pub fn refused(host: &Host, line: &str, phrases: &[&str]) -> Result<()> {
     ensure!(output.code == 3, "`{line}` on {} was not refused: {output}", host.name());
     assert_has(&output.stderr, phrases);
     Ok(())
+}
+
+/// Waits until a script succeeds.
+pub fn eventually(host: &Host, script: &str) -> Result<String> {
+    wait_for(&format!("`{script}` on {}", host.name()), PATIENCE, || host.sh(script).map(Some))
 }
 
 /// Does the same on each host at the same moment, and waits for all of them.

@@ -52,13 +52,18 @@ pub fn choose(flags: &AgentFlags, facts: &AgentFacts) -> Result<AgentConfig, Pro
 }
 
 pub fn plan(facts: &InstallFacts) -> Result<Plan, Refusal> {
-    let InstallFacts { settings, agent, admin, ca_file, node, server, .. } = facts;
     let mut plan = Plan::default();
-    plan.warnings = check(settings, server, agent)?;
-    check_others(&mut plan, facts)?;
+    extend(&mut plan, facts)?;
+    Ok(plan)
+}
+
+pub fn extend(plan: &mut Plan, facts: &InstallFacts) -> Result<(), Problem> {
+    let InstallFacts { settings, agent, admin, ca_file, node, server, .. } = facts;
+    plan.warnings.extend(check(settings, server, agent)?);
+    check_others(plan, facts)?;
     plan.warnings
         .extend(settings.cluster.address().and_then(|address| unused_address(address, facts)));
-    let pinned = pin_kubelet(&mut plan, facts);
+    let pinned = pin_kubelet(plan, facts);
     let installation = Installation {
         settings: settings.clone(),
         facts: agent,
@@ -66,8 +71,7 @@ pub fn plan(facts: &InstallFacts) -> Result<Plan, Refusal> {
         admin,
         ca_file,
     };
-    installation.extend(&mut plan, &pinned)?;
-    Ok(plan)
+    installation.extend(plan, &pinned).map(drop)
 }
 
 /// Agents that share a Lease must agree on what it stands for.

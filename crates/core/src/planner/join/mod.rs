@@ -106,8 +106,9 @@ pub fn plan(join: &Join, facts: &JoinFacts) -> Result<Plan, Refusal> {
         return Ok(plan);
     };
     plan.warnings.extend(cluster.warnings.clone());
+    let kubelet = host.adopt_cgroup_driver(&cluster.kubelet, &mut plan.warnings);
     if runs_preflight(config, host) {
-        plan.warnings.extend(check_fit(join, facts, cluster)?);
+        plan.warnings.extend(check_fit(join, facts, &cluster.config, &kubelet)?);
     }
     let api = config.control_plane.as_ref().map(|plane| plane.api);
     let pinned = api.map(|api| {
@@ -117,7 +118,7 @@ pub fn plan(join: &Join, facts: &JoinFacts) -> Result<Plan, Refusal> {
         facts: host,
         cluster: &cluster.config,
         node: pinned.as_ref().unwrap_or(&config.node),
-        kubelet: &cluster.kubelet,
+        kubelet: &kubelet,
         timeouts: &config.timeouts,
         ca_file: ca_file(config, &cluster.config),
         api,
@@ -144,8 +145,8 @@ pub fn ca_file(config: &JoinConfig, cluster: &ClusterConfig) -> PathBuf {
 
 fn worker(plan: &mut Plan, config: &JoinConfig, setup: &Setup, cluster: &Discovered) {
     let pin = cluster.pins.first().cloned();
-    let begun =
-        plan.then(&After::START, setup.begin(Origin::Join, pin, config.settings(), Intent::Join));
+    let pulled = setup.pull_images(plan);
+    let begun = plan.then(&pulled, setup.begin(Origin::Join, pin, config.settings(), Intent::Join));
     let trusted = plan.then(&begun, write_ca(setup, cluster));
     let prepared = plan.then(&trusted, write_bootstrap_conf(setup, &cluster.bootstrap));
     let started = setup.start_kubelet(plan, &begun, &prepared);
@@ -206,13 +207,18 @@ fn check_same_cluster(facts: &JoinFacts) -> Result<(), Problem> {
         .next("to move it: kubetide reset, then join again"))
 }
 
-fn check_fit(join: &Join, facts: &JoinFacts, cluster: &Discovered) -> Result<Vec<String>, Refusal> {
+fn check_fit(
+    join: &Join,
+    facts: &JoinFacts,
+    cluster: &ClusterConfig,
+    kubelet: &ComponentConfig,
+) -> Result<Vec<String>, Refusal> {
     check_name_is_free(join, facts)?;
     let mut checks = Preflight::new(&facts.setup, &join.config.node);
-    checks.fits_cluster(&cluster.config);
+    checks.fits_cluster(cluster, kubelet);
     if let Some(plane) = &join.config.control_plane {
-        check_has_endpoint(&cluster.config)?;
-        checks.control_plane(&cluster.config, plane.api);
+        check_has_endpoint(cluster)?;
+        checks.control_plane(cluster, plane.api);
     }
     Ok(checks.finish()?)
 }

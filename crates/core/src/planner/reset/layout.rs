@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{EtcdFacts, Evidence};
 use crate::config::ResetConfig;
 use crate::etcd::{EtcdUrl, Identity, Member, Survey};
-use crate::facts::{Files, PairPaths};
+use crate::facts::{Files, PairPaths, flag_value};
 use crate::names::CriSocket;
 use crate::render::manifests::{Component, StaticPod};
 use crate::state::Stored;
@@ -122,12 +122,7 @@ impl Clues {
     }
 
     fn kubelet_flag(&self, name: &str) -> Option<&str> {
-        let flag = format!("--{name}");
-        let args = &self.kubelet_args;
-        args.iter().enumerate().rev().find_map(|(index, arg)| match arg.strip_prefix(&flag)? {
-            "" => args.get(index + 1).map(String::as_str),
-            rest => rest.strip_prefix('='),
-        })
+        flag_value(&self.kubelet_args, name)
     }
 
     /// Another runtime would list none of the pods, and they would lose their files while running.

@@ -3,6 +3,7 @@
 mod addons;
 pub mod agent;
 mod object;
+pub mod probe;
 mod rbac;
 
 use std::collections::BTreeMap;

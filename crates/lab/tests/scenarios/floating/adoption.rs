@@ -6,9 +6,8 @@ use kubetide_lab::fixtures::KubeadmConfig;
 use kubetide_lab::floating::{self, ADDRESS, AddressLog, holder};
 use kubetide_lab::{Host, scenario, witness};
 
-use super::eventually;
 use crate::control_planes::{join_command, join_together};
-use crate::operator::{assert_has, refused, run, succeed};
+use crate::operator::{assert_has, eventually, refused, run, succeed};
 
 const KUBECTL: &str = "kubectl --kubeconfig /etc/kubernetes/admin.conf";
 const CALICO_SETTING: &str = "create configmap -nkube-system kubernetes-services-endpoint --from-literal=KUBERNETES_SERVICE_HOST=198.18.0.11";

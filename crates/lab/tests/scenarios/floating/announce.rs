@@ -10,9 +10,8 @@ use kubetide_lab::fixtures::KubeadmConfig;
 use kubetide_lab::floating::{self, ADDRESS, AGENT, AddressLog, await_agents, holder, without};
 use kubetide_lab::{Host, Traffic, scenario, wait_for};
 
-use super::eventually;
 use crate::control_planes::{assert_no_trace, join_command, join_together, reset};
-use crate::operator::{assert_has, refused, succeed, together};
+use crate::operator::{assert_has, eventually, refused, succeed, together};
 
 /// What befalls the holder, and what mends it.
 const TROUBLES: [(&str, &str); 4] = [

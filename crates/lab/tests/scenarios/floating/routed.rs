@@ -10,9 +10,8 @@ use kubetide_lab::fixtures::KubeadmConfig;
 use kubetide_lab::floating::without;
 use kubetide_lab::{Host, Lab, Traffic, scenario, wait_for};
 
-use super::eventually;
 use crate::control_planes::{join_command, join_together, reset, stop_static_pod};
-use crate::operator::{assert_has, refused, run};
+use crate::operator::{assert_has, eventually, refused, run};
 
 const ELASTIC: &str = "198.19.0.100";
 const PROVIDER: &str = "198.18.0.1:8000";

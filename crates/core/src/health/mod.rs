@@ -1,0 +1,26 @@
+//! What state a cluster and a host are in: the facts, the rows of `status`, the findings of `doctor`,
+//! and the causes that end a wait.
+
+mod cluster;
+mod finding;
+mod host;
+pub mod status;
+mod view;
+pub mod vitals;
+
+pub use finding::{Finding, Id, Remedy, Severity};
+pub use view::{ApiView, ClusterView, EtcdView, HostView, MemberStats, ServerView};
+
+use crate::Fact;
+
+/// Every finding, the gravest first. A view is absent where there is nothing of its kind.
+pub fn examine(cluster: &Fact<ClusterView>, host: &Fact<HostView>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    findings.extend(cluster.why_unknown().map(|why| Finding::unchecked("the cluster", why)));
+    findings.extend(host.why_unknown().map(|why| Finding::unchecked("this host", why)));
+    let own_name = host.known().and_then(|host| host.name.as_ref());
+    findings.extend(cluster.known().into_iter().flat_map(|view| cluster::examine(view, own_name)));
+    findings.extend(host.known().into_iter().flat_map(host::examine));
+    findings.sort_by_key(|finding| (finding.severity, finding.id));
+    findings
+}

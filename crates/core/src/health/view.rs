@@ -1,0 +1,105 @@
+//! What `status` and `doctor` see. Each part may be missing without the others.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::vitals::Vitals;
+use crate::Fact;
+use crate::agent::lease::Lease;
+use crate::config::ClusterConfig;
+use crate::etcd::{Member, MemberId, Survey};
+use crate::facts::{Certificate, Files, KubeletSettings, Machine, Node, Runtime, Sandbox, Unit};
+use crate::names::{HostPort, NodeName};
+use crate::network::Inventory;
+use crate::plan::Plan;
+use crate::state::Stored;
+use crate::step::{ApiAccess, EtcdAccess};
+use crate::version::KubernetesVersion;
+
+#[derive(Clone, Debug, Default)]
+pub struct ClusterView {
+    pub now: Timestamp,
+    /// The server that the kubeconfig names, and why it is not ready if it is not.
+    pub endpoint: Option<(HostPort, Option<String>)>,
+    pub api: Fact<ApiView>,
+    /// Absent when etcd is external.
+    pub etcd: Fact<EtcdView>,
+    /// Each API server, asked at its own address. Empty from outside the nodes' network.
+    pub servers: BTreeMap<SocketAddr, ServerView>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ApiView {
+    pub access: ApiAccess,
+    pub version: Option<KubernetesVersion>,
+    pub nodes: Vec<Node>,
+    /// The names in an old cluster's ClusterStatus.
+    pub status_entries: Vec<NodeName>,
+    pub agents: Option<Lease>,
+}
+
+#[derive(Clone, Debug)]
+pub struct EtcdView {
+    pub access: EtcdAccess,
+    pub survey: Survey,
+    pub stats: BTreeMap<MemberId, MemberStats>,
+    pub quota_bytes: u64,
+    /// How long this run has seen each learner.
+    pub watched: BTreeMap<MemberId, Duration>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct MemberStats {
+    pub database_bytes: u64,
+    pub alarms: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ServerView {
+    /// Why it is not ready.
+    pub trouble: Option<String>,
+    pub certificate: Option<Certificate>,
+}
+
+impl ApiView {
+    /// A Node that shares either its name or its address may be a member's.
+    pub fn node_of(&self, member: &Member) -> Option<&Node> {
+        let has_address = |node: &&Node| {
+            member.address().is_some_and(|address| node.addresses.contains(&address))
+        };
+        let by_name = self.nodes.iter().find(|node| node.name.as_str() == member.name);
+        by_name.or_else(|| self.nodes.iter().find(has_address))
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct HostView {
+    pub now: Timestamp,
+    /// Set if it is in a cluster.
+    pub name: Option<NodeName>,
+    pub stored: Stored,
+    pub machine: Machine,
+    pub runtime: Fact<Runtime>,
+    pub has_sandbox_image: Option<bool>,
+    pub sandboxes: Vec<Sandbox>,
+    pub kubelet: Fact<Unit>,
+    pub kubelet_settings: KubeletSettings,
+    pub vitals: Vitals,
+    pub network: Inventory,
+    /// The programs in the runtime's CNI folders, and in the usual ones.
+    pub cni_plugins: BTreeSet<PathBuf>,
+    /// Every file that the kubelet reads as a static pod.
+    pub manifests: Files,
+    pub certificates: BTreeMap<PathBuf, Fact<Certificate>>,
+    /// Its API server's address, and whether that is ready.
+    pub api: Option<(SocketAddr, bool)>,
+    pub endpoint: Option<(HostPort, Fact<BTreeSet<IpAddr>>)>,
+    pub cluster: Fact<ClusterConfig>,
+    pub clock_ahead: Option<SignedDuration>,
+    /// What a reset would do to a host that is in no cluster.
+    pub reset: Fact<Plan>,
+}

@@ -1,0 +1,121 @@
+//! `doctor --fix`: the remedies of the findings, as a plan.
+
+use std::path::Path;
+use std::time::Duration;
+
+use super::agent::install::{self, InstallFacts};
+use crate::etcd::{LockState, Member};
+use crate::health::{self, ClusterView, EtcdView, Finding, HostView, Remedy};
+use crate::plan::{After, Plan, Task};
+use crate::step::{Condition, EtcdStep, FileStep, NodeStep};
+use crate::{Fact, state};
+
+const PHASE: &str = "fix";
+/// kubeadm takes no lock, so only time tells that the join which added a learner has ended.
+const KUBEADM_JOIN: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, Default)]
+pub struct Examination {
+    pub hostname: String,
+    pub cluster: Fact<ClusterView>,
+    pub host: Fact<HostView>,
+    /// Observed only for the remedy that needs it.
+    pub install: Option<InstallFacts>,
+}
+
+impl Examination {
+    pub fn findings(&self) -> Vec<Finding> {
+        health::examine(&self.cluster, &self.host)
+    }
+}
+
+pub fn plan(facts: &Examination) -> Plan {
+    let (cluster, host) = (facts.cluster.known(), facts.host.known());
+    let findings = facts.findings();
+    let remedies = || {
+        findings
+            .iter()
+            .filter_map(|finding| Some((finding.remedy.as_ref()?, &finding.problem.summary)))
+    };
+    // A host that is in no cluster has no other remedy of its own.
+    let resets = remedies().any(|(remedy, _)| *remedy == Remedy::Reset);
+    let mut plan =
+        host.and_then(|host| host.reset.known()).filter(|_| resets).cloned().unwrap_or_default();
+    let mut members = Vec::new();
+    for (remedy, why) in remedies() {
+        let step = match remedy {
+            Remedy::SetAside(path) => host.map(|host| set_aside(path, host).into()),
+            Remedy::DeleteStatusEntry(name) => cluster
+                .and_then(|cluster| cluster.api.known())
+                .map(|api| api.access.on_node(name, NodeStep::DeleteStatusEntry)),
+            Remedy::RemoveMember(id) => {
+                members.push((*id, why));
+                None
+            }
+            Remedy::InstallAgent | Remedy::Reset => None,
+        };
+        plan.then(&After::START, step.map(|step| Task::new(PHASE, step).because(why)));
+    }
+    if let Some(Err(problem)) =
+        facts.install.as_ref().map(|install| install::extend(&mut plan, install))
+    {
+        plan.warnings.push(format!("cannot install the agent: {}", problem.summary));
+    }
+    if let Some(etcd) = cluster.and_then(|cluster| cluster.etcd.known()) {
+        let members = members
+            .into_iter()
+            .filter_map(|(id, why)| Some((&etcd.survey.member(id)?.member, why)));
+        remove_members(&mut plan, etcd, &members.collect::<Vec<_>>(), &facts.hostname);
+    }
+    plan
+}
+
+fn set_aside(path: &Path, host: &HostView) -> FileStep {
+    let dir = path.parent().unwrap_or(path);
+    FileStep::SetAside {
+        what: "a file that shadows another",
+        dir: dir.to_owned(),
+        entries: path.file_name().map(Into::into).into_iter().collect(),
+        to: state::set_aside_dir("doctor", host.now).join(dir.file_name().unwrap_or_default()),
+    }
+}
+
+/// Each is judged again under the lock, and once more by the guard.
+fn remove_members(
+    plan: &mut Plan,
+    etcd: &EtcdView,
+    members: &[(&Member, &String)],
+    hostname: &str,
+) {
+    let task = |step| Task::new(PHASE, etcd.access.step(step));
+    let is_locked = etcd.survey.lock == LockState::Ours;
+    let watch = |(member, _): &(&Member, _)| {
+        let is_kubetides =
+            etcd.survey.joining.as_ref().is_some_and(|url| member.peer_urls.contains(url));
+        let watched = etcd.watched.get(&member.id).copied().unwrap_or_default();
+        let limit =
+            KUBEADM_JOIN.checked_sub(watched).filter(|_| member.learner && !is_kubetides)?;
+        Some(task(EtcdStep::Watch {
+            id: member.id,
+            name: member.label(),
+            watched,
+            limit: limit + Duration::from_secs(1),
+        }))
+    };
+    let watches = Vec::from_iter(members.iter().filter_map(watch));
+    let must_look_again = !watches.is_empty() || !is_locked && !members.is_empty();
+    let mut done = plan.then(&After::START, watches);
+    let lock = Task::new(PHASE, etcd.access.lock(hostname, "doctor --fix".into()));
+    done = plan.then(&done, (!is_locked && !members.is_empty()).then_some(lock));
+    if must_look_again {
+        plan.look_again();
+    }
+    let has_voters = members.iter().any(|(member, _)| !member.learner);
+    done = plan.then(&done, has_voters.then(|| task(EtcdStep::SaveSnapshot)));
+    for (member, why) in members {
+        let only_if = if member.learner { Condition::StillLearner } else { Condition::StillDown };
+        done =
+            plan.then(&done, [Task::new(PHASE, etcd.access.remove(member, only_if)).because(*why)]);
+    }
+    plan.then(&done, (is_locked || !members.is_empty()).then(|| task(EtcdStep::Unlock)));
+}

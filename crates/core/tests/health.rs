@@ -1,0 +1,141 @@
+//! What `doctor` finds and mends in states that lab hosts cannot be put in, or only slowly.
+#![cfg(test)]
+
+#[expect(dead_code, reason = "the other tests use the rest")]
+mod support;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::SignedDuration;
+use kubetide_core::Fact;
+use kubetide_core::etcd::{Health, LockState, MemberId, Probed};
+use kubetide_core::facts::{Machine, Runtime};
+use kubetide_core::health::status::Status;
+use kubetide_core::health::{ApiView, ClusterView, EtcdView, HostView, Id, ServerView};
+use kubetide_core::planner::fix::{self, Examination};
+use kubetide_core::step::ApiAccess;
+
+/// `V` is a healthy voter, `v` a dead one and `l` a learner. The first `nodes` of them have a Node.
+fn cluster(members: &str, nodes: u8) -> ClusterView {
+    let probed = |(machine, letter): (u8, char)| Probed {
+        member: support::member(
+            MemberId(machine.into()),
+            &format!("cp{machine}"),
+            machine,
+            letter == 'l',
+        ),
+        health: if letter == 'V' {
+            Health::Healthy
+        } else {
+            Health::Unreachable("no answer".into())
+        },
+    };
+    let survey = support::survey((1..).zip(members.chars()).map(probed).collect());
+    let serving = survey.members.iter().filter(|probed| probed.is_healthy_voter());
+    ClusterView {
+        servers: serving
+            .map(|probed| ((probed.member.address().unwrap(), 6443).into(), ServerView::default()))
+            .collect(),
+        api: Fact::Known(ApiView {
+            access: ApiAccess::file("/admin.conf"),
+            version: None,
+            nodes: (1..=nodes)
+                .map(|machine| support::node(&format!("cp{machine}"), machine, true))
+                .collect(),
+            status_entries: Vec::new(),
+            agents: None,
+        }),
+        etcd: Fact::Known(EtcdView {
+            access: support::etcd_access(),
+            survey,
+            stats: BTreeMap::new(),
+            quota_bytes: 1 << 30,
+            watched: BTreeMap::new(),
+        }),
+        ..ClusterView::default()
+    }
+}
+
+fn fix_steps(view: &ClusterView) -> Vec<&'static str> {
+    let plan =
+        fix::plan(&Examination { cluster: Fact::Known(view.clone()), ..Examination::default() });
+    plan.tasks().iter().map(|task| task.step.summary().kind).collect()
+}
+
+fn etcd(view: &mut ClusterView) -> &mut EtcdView {
+    let Fact::Known(etcd) = &mut view.etcd else { panic!("it has etcd") };
+    etcd
+}
+
+#[test]
+fn only_a_dead_voter_that_surely_has_no_node_is_removed() {
+    assert_eq!(fix_steps(&cluster("VVv", 2)), ["lock", "save-snapshot", "remove-member", "unlock"]);
+    let blind = ClusterView { api: Fact::Unknown("down".into()), ..cluster("VVv", 2) };
+    let (mut renamed, mut busy) = (cluster("VVv", 3), cluster("VVv", 2));
+    etcd(&mut renamed).survey.members[2].member.name = "other".into();
+    etcd(&mut busy).survey.lock = support::taken_lock();
+    for view in [cluster("VVv", 3), cluster("VVV", 2), blind, renamed, busy] {
+        assert_eq!(fix_steps(&view), [""; 0]);
+    }
+}
+
+#[test]
+fn a_learner_that_may_be_kubeadms_is_given_a_minute() {
+    let mut view = cluster("VVVl", 3);
+    assert_eq!(fix_steps(&view), ["watch-member", "lock", "remove-learner", "unlock"]);
+    etcd(&mut view).watched.insert(MemberId(4), Duration::from_secs(61));
+    etcd(&mut view).survey.lock = LockState::Ours;
+    assert_eq!(fix_steps(&view), ["remove-learner", "unlock"]);
+}
+
+#[test]
+fn how_many_failures_are_survived() {
+    for (members, expected) in [
+        ("V", 0),
+        ("VV", 0),
+        ("VVV", 1),
+        ("VVv", 0),
+        ("VVVl", 1),
+        ("VVVV", 1),
+        ("VVVVV", 2),
+        ("VVVVv", 1),
+    ] {
+        assert_eq!(
+            Status::of(&cluster(members, members.len() as u8)).survives,
+            Some(expected),
+            "{members}"
+        );
+    }
+}
+
+#[test]
+fn a_small_host_with_a_wrong_clock_and_no_sandbox_image() {
+    let host = HostView {
+        name: "cp1".parse().ok(),
+        machine: Machine { cpus: 1, forwards_ipv4: Fact::Known(true), ..Machine::default() },
+        runtime: Fact::Known(Runtime {
+            sandbox_image: "pause:1".parse().ok(),
+            ..Runtime::default()
+        }),
+        has_sandbox_image: Some(false),
+        api: Some(((support::address(1), 6443).into(), true)),
+        clock_ahead: Some(SignedDuration::from_secs(-45)),
+        ..HostView::default()
+    };
+    let found = Examination { host: Fact::Known(host), ..Examination::default() }.findings();
+    let ids = Vec::from_iter(found.iter().map(|finding| finding.id.name()));
+    assert_eq!(ids, ["cni-config-missing", "sandbox-image-missing", "clock-skew", "small-host"]);
+}
+
+#[test]
+fn every_id_is_documented_with_its_severity() {
+    let manual = include_str!("../../../docs/diagnosis.md");
+    for id in Id::ALL {
+        let is_its_row = |row: &str| {
+            row.contains(&format!("`{}`", id.name()))
+                && row.contains(&format!("| {} |", id.severity()))
+        };
+        assert!(manual.lines().any(is_its_row), "{}", id.name());
+    }
+}

@@ -1,0 +1,203 @@
+//! `kubetide doctor`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures::future::OptionFuture;
+use kubetide_core::config::AgentFlags;
+use kubetide_core::etcd::LockState;
+use kubetide_core::health::{ClusterView, Finding, Remedy, Severity};
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::fix::{self, Examination};
+use kubetide_core::{Fact, Problem};
+use kubetide_drivers::etcd::LeaseId;
+use kubetide_drivers::machine;
+use serde_json::json;
+
+use super::input::{self, AdminArgs, RunArgs};
+use crate::engine::{self, Mode, Operation};
+use crate::execute::Executor;
+use crate::failure::{Exit, Failure};
+use crate::observe::cluster_view::Surveyor;
+use crate::observe::{agent, host_view};
+use crate::output::report::{self, Format};
+use crate::output::{self, Activity, Progress, findings};
+use crate::wait::{self, because};
+
+/// A kubeadm join takes no lock, and promotes its learner within seconds.
+const LEARNERS_CHANCE: Duration = Duration::from_secs(15);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Show a plan that mends what is safe to mend, ask, and carry it out
+    #[arg(long)]
+    fix: bool,
+    /// Do not ask
+    #[arg(short, long, requires = "fix")]
+    yes: bool,
+    #[command(flatten)]
+    admin: AdminArgs,
+    #[command(flatten)]
+    run: RunArgs,
+}
+
+pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
+    let kubeconfig = match args.admin.find() {
+        Err(problem) if args.admin.kubeconfig.is_some() => return Err(Failure::usage(problem)),
+        found => found,
+    };
+    let doctor =
+        Doctor { surveyor: kubeconfig.clone().map(Surveyor::new), kubeconfig: kubeconfig.ok() };
+    let (found, changed) = if args.fix {
+        doctor.mend(&args, progress).await?
+    } else {
+        (doctor.report(args.run.output, progress).await?, false)
+    };
+    if found.iter().all(|finding| finding.severity == Severity::Note) {
+        return Ok(());
+    }
+    Err(Failure { exit: Exit::Found, problems: Vec::new(), changed })
+}
+
+struct Doctor {
+    /// On a worker there is none, and the host is all that can be examined.
+    surveyor: Result<Surveyor, Problem>,
+    kubeconfig: Option<PathBuf>,
+}
+
+impl Doctor {
+    async fn report(&self, format: Format, progress: &Progress) -> Result<Vec<Finding>, Failure> {
+        let found = self.examine(None, progress).await?.findings();
+        output::print(&match format {
+            Format::Text => findings::text(&found),
+            Format::Json => format!(
+                "{:#}",
+                json!({"findings": findings::json(&found), "changed": false, "rebootRequired": false})
+            ),
+        })?;
+        Ok(found)
+    }
+
+    async fn mend(
+        &self,
+        args: &Args,
+        progress: &Progress,
+    ) -> Result<(Vec<Finding>, bool), Failure> {
+        let mode = args.run.mode(args.yes);
+        let _lock =
+            machine::is_root().then(|| input::claim_host("doctor --fix", mode, &[])).transpose()?;
+        let outcome = engine::run(self, mode, progress).await?;
+        // A reset's last step comes after the last look.
+        let is_fresh = outcome.plan.is_empty() || mode == Mode::DryRun;
+        let found = if is_fresh {
+            outcome.facts.findings()
+        } else {
+            self.examine(None, progress).await?.findings()
+        };
+        let done = if outcome.log.changed {
+            report::account(&outcome)
+        } else {
+            "There is nothing that --fix can mend. Nothing was changed.\n".into()
+        };
+        let text = format!("{done}\n{}", findings::text(&found));
+        report::print(
+            &outcome,
+            args.run.output,
+            progress,
+            &text,
+            json!({"findings": findings::json(&found)}),
+        )?;
+        Ok((found, outcome.log.changed))
+    }
+
+    async fn examine(
+        &self,
+        lease: Option<LeaseId>,
+        progress: &Progress,
+    ) -> Result<Examination, Failure> {
+        let cluster = OptionFuture::from(
+            self.surveyor.as_ref().ok().map(|surveyor| settled_view(surveyor, lease, progress)),
+        );
+        let (cluster, host) = tokio::join!(cluster, host_view::observe(self.kubeconfig.as_deref()));
+        let cluster = match (cluster, &self.surveyor) {
+            (_, Err(problem)) if !host.is_known() => {
+                return Err(Failure::usage(problem.clone().details(
+                    host.why_unknown().map(|why| format!("nor can this host be checked: {why}")),
+                )));
+            }
+            (_, Err(problem)) => Fact::Unknown(problem.summary.clone()),
+            (view, Ok(_)) => view.map_or(Fact::Absent, Fact::Known),
+        };
+        Ok(Examination { hostname: machine::hostname(), cluster, host, install: None })
+    }
+}
+
+/// Gives a learner that no kubetide join added the time to be promoted.
+async fn settled_view(
+    surveyor: &Surveyor,
+    lease: Option<LeaseId>,
+    progress: &Progress,
+) -> ClusterView {
+    let is_in_doubt = |view: &ClusterView| {
+        view.etcd.known().is_some_and(|etcd| {
+            let is_kubetides = |id: &_| {
+                etcd.survey
+                    .joining
+                    .as_ref()
+                    .and_then(|url| etcd.survey.with_peer_url(url))
+                    .is_some_and(|it| it.member.id == *id)
+            };
+            let is_new = etcd
+                .watched
+                .iter()
+                .any(|(id, watched)| *watched < LEARNERS_CHANCE && !is_kubetides(id));
+            is_new && view.api.is_known() && etcd.survey.lock == LockState::Free
+        })
+    };
+    let view = surveyor.view(lease).await;
+    if !is_in_doubt(&view) {
+        return view;
+    }
+    let watch = async |activity: &Activity<'_>| {
+        let look = async || {
+            Some(surveyor.view(lease).await)
+                .filter(|view| !is_in_doubt(view))
+                .map_or(because("it is still a learner"), Ok)
+        };
+        wait::until(activity, 2 * LEARNERS_CHANCE, look).await
+    };
+    progress
+        .step(
+            "watch-member",
+            "doctor",
+            "see whether a join is promoting etcd's learner".into(),
+            watch,
+        )
+        .await
+        .unwrap_or(view)
+}
+
+impl Operation for Doctor {
+    type Facts = Examination;
+    const ALWAYS_ASKS: bool = true;
+
+    async fn observe(&self, executor: &Executor<'_>) -> Result<Examination, Failure> {
+        let mut facts = self.examine(executor.lease(), executor.progress).await?;
+        if facts.findings().iter().any(|finding| finding.remedy == Some(Remedy::InstallAgent)) {
+            match agent::for_install(&AgentFlags::default(), false).await {
+                Ok(install) => facts.install = Some(install),
+                Err(failure) => failure.problems.iter().for_each(|problem| {
+                    executor
+                        .progress
+                        .warn(&format!("cannot install the agent: {}", problem.summary))
+                }),
+            }
+        }
+        Ok(facts)
+    }
+
+    fn plan(&self, facts: &Examination) -> Result<Plan, Refusal> {
+        Ok(fix::plan(facts))
+    }
+}

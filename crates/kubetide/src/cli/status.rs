@@ -1,0 +1,68 @@
+//! `kubetide status`.
+
+use std::io::{IsTerminal, Write};
+use std::time::Duration;
+
+use kubetide_core::Problem;
+use kubetide_core::health::status::Status;
+use serde_json::json;
+
+use super::input::AdminArgs;
+use crate::failure::Failure;
+use crate::observe::cluster_view::Surveyor;
+use crate::output::report::Format;
+use crate::output::{self, status};
+
+const PAUSE: Duration = Duration::from_secs(2);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Keep looking, and show each change
+    #[arg(short, long)]
+    watch: bool,
+    /// List every worker, however many there are
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    admin: AdminArgs,
+    /// The form of the result
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    output: Format,
+}
+
+pub async fn run(args: Args) -> Result<(), Failure> {
+    let surveyor = Surveyor::new(args.admin.find().map_err(Failure::usage)?);
+    let mut shown = String::new();
+    loop {
+        let view = surveyor.view(None).await;
+        let status = Status::of(&view);
+        let text = match args.output {
+            Format::Text => status::text(&status, view.now, args.all),
+            Format::Json if args.watch => json!(status).to_string(),
+            Format::Json => format!("{:#}", json!(status)),
+        };
+        if !args.watch {
+            output::print(&text)?;
+            let is_blind = !view.api.is_known() && !view.etcd.is_known();
+            return if is_blind {
+                Err(Problem::new("nothing of the cluster could be seen").into())
+            } else {
+                Ok(())
+            };
+        }
+        if text != shown {
+            let heading = match (args.output, std::io::stdout().is_terminal()) {
+                (Format::Json, _) => String::new(),
+                (Format::Text, true) => format!("{CLEAR_SCREEN}Since {:.0}\n\n", view.now),
+                (Format::Text, false) => format!("== {:.0}\n", view.now),
+            };
+            if writeln!(std::io::stdout(), "{heading}{text}").is_err() {
+                // Its reader has had enough.
+                return Ok(());
+            }
+            shown = text;
+        }
+        tokio::time::sleep(PAUSE).await;
+    }
+}

@@ -1,0 +1,127 @@
+//! `kubetide verify`.
+
+use std::time::Duration;
+
+use kubetide_core::Problem;
+use kubetide_core::facts::Node;
+use kubetide_core::names::{ImageRef, NodeName};
+use kubetide_core::render::objects::Kind;
+use kubetide_core::render::objects::probe::NAMESPACE;
+use kubetide_core::words::{count, some_of};
+use kubetide_drivers::api::Api;
+use serde_json::json;
+
+use super::input::{AdminArgs, RunArgs, parse_duration};
+use crate::engine::Mode;
+use crate::failure::Failure;
+use crate::observe::admin;
+use crate::output::report::{self, Format};
+use crate::output::{self, Progress};
+use crate::verify::{Check, Outcomes, Trial};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A busybox image
+    #[arg(long, default_value = "registry.k8s.io/e2e-test-images/busybox:1.36.1-1")]
+    image: ImageRef,
+    /// Only these nodes [default: every Linux node]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    nodes: Vec<NodeName>,
+    /// How long the pods, and then the checks, are given to work
+    #[arg(long, value_name = "DURATION", default_value = "90s", value_parser = parse_duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    admin: AdminArgs,
+    #[command(flatten)]
+    run: RunArgs,
+}
+
+pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
+    let api =
+        Api::connect(&admin::access(&args.admin.find().map_err(Failure::usage)?).await?).await?;
+    let nodes = choose(
+        api.list_as(&Kind::Node.collection_path(None), Node::from_object).await?,
+        &args.nodes,
+    )
+    .map_err(Failure::usage)?;
+    if args.run.mode(true) == Mode::DryRun {
+        let names: Vec<_> = nodes.iter().map(|node| &node.name).collect();
+        let plan = format!(
+            "Would run {} of {} in the namespace {NAMESPACE}, on {}, and delete it again.",
+            count(names.len(), "pod"),
+            args.image,
+            some_of(&names)
+        );
+        return Ok(output::print(&match args.run.output {
+            Format::Text => report::wrap("", &plan) + "This was a dry run: nothing was changed.",
+            Format::Json => format!(
+                "{:#}",
+                json!({"dryRun": true, "changed": false, "rebootRequired": false, "nodes": names})
+            ),
+        })?);
+    }
+    let outcomes =
+        Trial { api, image: args.image, patience: args.timeout, progress }.run(&nodes).await?;
+    output::print(&match args.run.output {
+        Format::Text => text(&outcomes),
+        Format::Json => format!("{:#}", json_of(&outcomes)),
+    })?;
+    let failed = Vec::from_iter(
+        outcomes
+            .iter()
+            .filter(|(_, checks)| checks.values().any(Result::is_err))
+            .map(|(node, _)| node),
+    );
+    if failed.is_empty() {
+        return Ok(());
+    }
+    Err(Problem::new(format!("checks failed on {}", some_of(failed)))
+        .next("on those nodes, run: kubetide doctor")
+        .into())
+}
+
+fn choose(mut nodes: Vec<Node>, wanted: &[NodeName]) -> Result<Vec<Node>, Problem> {
+    nodes.retain(|node| node.labels.get("kubernetes.io/os").is_none_or(|system| system == "linux"));
+    if let Some(name) = wanted.iter().find(|name| !nodes.iter().any(|node| node.name == **name)) {
+        return Err(Problem::new(format!("the cluster has no Linux node {name}"))
+            .next("to list the nodes: kubetide status"));
+    }
+    nodes.retain(|node| wanted.is_empty() || wanted.contains(&node.name));
+    if nodes.is_empty() { Err(Problem::new("the cluster has no Linux node")) } else { Ok(nodes) }
+}
+
+fn text(outcomes: &Outcomes) -> String {
+    let heading = |column: usize| {
+        column.checked_sub(1).map_or("node", |index| Check::ALL[index].name()).to_uppercase()
+    };
+    let mut rows = vec![std::array::from_fn::<_, 7, _>(heading)];
+    let mut failures = String::new();
+    for (node, checks) in outcomes {
+        let cell = |index: usize| {
+            checks
+                .get(&Check::ALL[index])
+                .map_or("-", |outcome| if outcome.is_ok() { "ok" } else { "FAILED" })
+        };
+        rows.push(std::array::from_fn(|column| {
+            column.checked_sub(1).map_or(node.as_str(), cell).to_owned()
+        }));
+        let errors =
+            checks.iter().filter_map(|(check, outcome)| Some((check, outcome.as_ref().err()?)));
+        failures.extend(errors.map(|(check, error)| {
+            report::wrap("  ", &format!("{node}, {}: {error}", check.name()))
+        }));
+    }
+    let conclusion = match (failures.is_empty(), outcomes.len()) {
+        (false, _) => format!("Failed:\n{failures}"),
+        (true, 1) => "Everything works that one node can show.".into(),
+        (true, _) => "Everything works.".into(),
+    };
+    format!("{}\n{conclusion}", report::table(&rows, "  "))
+}
+
+fn json_of(outcomes: &Outcomes) -> serde_json::Value {
+    let checks = outcomes.iter().flat_map(|(node, checks)| {
+        checks.iter().map(move |(check, outcome)| json!({"node": node, "check": check.name(), "ok": outcome.is_ok(), "error": outcome.as_ref().err()}))
+    });
+    json!({"dryRun": false, "changed": false, "rebootRequired": false, "checks": Vec::from_iter(checks)})
+}

@@ -1,0 +1,264 @@
+//! The cluster as `status` and `doctor` see it. Every part has a short deadline and is looked at
+//! beside the others, so that what is broken delays the answer by seconds.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use futures::future::{join_all, select_ok};
+use jiff::Timestamp;
+use kubetide_core::config::DEFAULT_BIND_PORT;
+use kubetide_core::etcd::MemberId;
+use kubetide_core::health::{ApiView, ClusterView, EtcdView, ServerView};
+use kubetide_core::render::manifests::{Component, StaticPod};
+use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential};
+use kubetide_core::{Fact, Problem};
+use kubetide_drivers::api::Api;
+use kubetide_drivers::etcd::{Etcd, LeaseId};
+use kubetide_drivers::{files, pki};
+use serde_json::Value;
+
+use super::nodes::{self, Roster};
+use super::remove::{Lookout, etcd_pod};
+use super::{admin, agent};
+
+const ETCD_PATIENCE: Duration = Duration::from_secs(2);
+/// Longer than an API server gives etcd, so that it can say what it lacks.
+const API_PATIENCE: Duration = Duration::from_millis(2500);
+const DEFAULT_QUOTA: u64 = 2 << 30;
+
+pub struct Surveyor {
+    kubeconfig: PathBuf,
+    learners_since: RefCell<BTreeMap<MemberId, Instant>>,
+}
+
+/// What the API says, and what leads on from it.
+struct Reading {
+    view: ApiView,
+    servers: BTreeSet<SocketAddr>,
+    etcd_pods: Vec<Value>,
+    has_external_etcd: bool,
+}
+
+impl Surveyor {
+    pub fn new(kubeconfig: PathBuf) -> Self {
+        Self { kubeconfig, learners_since: RefCell::default() }
+    }
+
+    pub async fn view(&self, lease: Option<LeaseId>) -> ClusterView {
+        let named = ApiAccess::file(&self.kubeconfig);
+        let local = admin::local_api();
+        let first = async {
+            let candidates =
+                local.map(|address| named.clone().at(address)).into_iter().chain([named.clone()]);
+            let (access, _) =
+                select_ok(candidates.map(|access| {
+                    async { check_ready(&access).await.map(|()| access) }.boxed_local()
+                }))
+                .await?;
+            read(access).await
+        };
+        let (mut reading, endpoint_trouble, mut etcd) =
+            tokio::join!(first, check_ready(&named), self.etcd_by_own_keys(lease));
+
+        let known = reading.as_ref().ok();
+        let port = known
+            .and_then(|it| it.servers.first().copied())
+            .or(local)
+            .map_or(DEFAULT_BIND_PORT, |server| server.port());
+        let addresses = server_addresses(known, etcd.known(), local, port);
+        let servers = join_all(
+            addresses.into_iter().map(async |address| (address, self.server(address).await)),
+        )
+        .await;
+        let mut servers: BTreeMap<_, _> = servers.into_iter().collect();
+        if let Some((address, _)) =
+            servers.iter().find(|(_, server)| server.trouble.is_none() && reading.is_err())
+        {
+            reading = read(named.at(*address)).await;
+        }
+        if let Ok(reading) = &reading {
+            if servers.values().all(|server| server.certificate.is_none()) {
+                servers.clear();
+            }
+            if reading.has_external_etcd {
+                etcd = Fact::Absent;
+            } else if etcd.is_absent() {
+                etcd = Fact::from_result(
+                    self.etcd_through_pod(reading, lease).await.map_err(|problem| problem.summary),
+                );
+            }
+        } else if etcd.is_absent() {
+            etcd =
+                Fact::Unknown("this machine has no etcd keys, and no API server is ready".into());
+        }
+        ClusterView {
+            now: Timestamp::now(),
+            endpoint: super::server_of(&self.kubeconfig)
+                .map(|server| (server, endpoint_trouble.err().map(|problem| problem.summary))),
+            api: Fact::from_result(
+                reading.map(|reading| reading.view).map_err(|problem| problem.summary),
+            ),
+            etcd,
+            servers,
+        }
+    }
+
+    async fn server(&self, address: SocketAddr) -> ServerView {
+        let access = ApiAccess::file(&self.kubeconfig).at(address);
+        let (ready, certificate) =
+            tokio::join!(check_ready(&access), pki::served_certificate(address, API_PATIENCE));
+        ServerView { trouble: ready.err().map(|problem| problem.summary), certificate }
+    }
+
+    /// Absent if this machine has none.
+    async fn etcd_by_own_keys(&self, lease: Option<LeaseId>) -> Fact<EtcdView> {
+        let Some(access) = Lookout::new(String::new(), self.kubeconfig.clone()).local_etcd().await
+        else {
+            return Fact::Absent;
+        };
+        let pod = files::read(&Component::Etcd.manifest_path())
+            .ok()
+            .and_then(|text| StaticPod::parse(&text).ok());
+        Fact::from_result(
+            self.etcd(access, pod.as_ref(), lease).await.map_err(|problem| problem.summary),
+        )
+    }
+
+    async fn etcd_through_pod(
+        &self,
+        reading: &Reading,
+        lease: Option<LeaseId>,
+    ) -> Result<EtcdView, Problem> {
+        let is_alive = |pod: &&Value| {
+            reading
+                .view
+                .nodes
+                .iter()
+                .any(|node| pod["spec"]["nodeName"] == node.name.as_str() && !node.is_silent)
+        };
+        let attempts = reading.etcd_pods.iter().filter(is_alive).filter_map(|object| {
+            let (pod, url) = etcd_pod(object, &reading.view.access)?;
+            let access = EtcdAccess {
+                credential: EtcdCredential::Pod(Box::new(pod)),
+                hints: [url.clone()].into(),
+            };
+            Some(
+                async move {
+                    Etcd::new(&access).await?.client(&url)?.status().await?;
+                    Ok::<_, Problem>((access, StaticPod::from_mirror(object.clone())))
+                }
+                .boxed_local(),
+            )
+        });
+        let attempts = Vec::from_iter(attempts);
+        if attempts.is_empty() {
+            return Err(Problem::new("this machine has no etcd keys, and the cluster no etcd pod"));
+        }
+        let ((access, pod), _) = select_ok(attempts).await?;
+        self.etcd(access, Some(&pod), lease).await
+    }
+
+    async fn etcd(
+        &self,
+        mut access: EtcdAccess,
+        pod: Option<&StaticPod>,
+        lease: Option<LeaseId>,
+    ) -> Result<EtcdView, Problem> {
+        let etcd = Etcd::new(&access).await?;
+        let mut survey = etcd.survey(ETCD_PATIENCE, lease).await?;
+        if !survey.confirmed && survey.members.iter().any(|probed| probed.is_healthy_voter()) {
+            // It was only an election.
+            survey = etcd.survey(ETCD_PATIENCE, lease).await?;
+        }
+        access.hints.extend(survey.client_urls());
+        let learners = survey
+            .members
+            .iter()
+            .filter(|probed| probed.member.learner)
+            .map(|probed| probed.member.id);
+        let watched = learners
+            .map(|id| {
+                (
+                    id,
+                    self.learners_since
+                        .borrow_mut()
+                        .entry(id)
+                        .or_insert_with(Instant::now)
+                        .elapsed(),
+                )
+            })
+            .collect();
+        let quota = pod
+            .and_then(|pod| pod.flag("quota-backend-bytes")?.parse().ok())
+            .filter(|bytes| *bytes > 0);
+        Ok(EtcdView {
+            stats: etcd.stats(&survey, ETCD_PATIENCE).await,
+            quota_bytes: quota.unwrap_or(DEFAULT_QUOTA),
+            access,
+            survey,
+            watched,
+        })
+    }
+}
+
+async fn check_ready(access: &ApiAccess) -> Result<(), Problem> {
+    Ok(Api::connect(access).await?.within(API_PATIENCE).text("/readyz").await.map(drop)?)
+}
+
+async fn read(access: ApiAccess) -> Result<Reading, Problem> {
+    let api = Api::connect(&access).await?;
+    let (roster, map, agents, servers, version) = tokio::try_join!(
+        Roster::of_all(&api),
+        nodes::kubeadm_config(&api),
+        agent::lease(&api),
+        admin::api_servers(&api),
+        api.text("/version")
+    )?;
+    let version = serde_json::from_str::<Value>(&version).unwrap_or_default()["gitVersion"]
+        .as_str()
+        .and_then(|text| text.parse().ok());
+    let status = nodes::document(&map, "ClusterStatus");
+    let entries = status["apiEndpoints"].as_object().into_iter().flat_map(|entries| entries.keys());
+    Ok(Reading {
+        view: ApiView {
+            access,
+            version,
+            nodes: roster.nodes,
+            status_entries: entries.filter_map(|name| name.parse().ok()).collect(),
+            agents,
+        },
+        servers,
+        etcd_pods: roster.etcd_pods,
+        has_external_etcd: nodes::document(&map, "ClusterConfiguration")["etcd"]["external"]
+            .is_object(),
+    })
+}
+
+/// A server that has stopped may be listed nowhere, so each control plane is asked in any case.
+fn server_addresses(
+    reading: Option<&Reading>,
+    etcd: Option<&EtcdView>,
+    local: Option<SocketAddr>,
+    port: u16,
+) -> BTreeSet<SocketAddr> {
+    let Some(Reading { view, servers, .. }) = reading else {
+        let voters = etcd
+            .into_iter()
+            .flat_map(|etcd| etcd.survey.voters())
+            .filter_map(|probed| probed.member.address());
+        return voters.map(|address| SocketAddr::new(address, port)).chain(local).collect();
+    };
+    let is_listed = |address: &_| servers.iter().any(|server| server.ip() == *address);
+    let unlisted = view
+        .nodes
+        .iter()
+        .filter(|node| node.is_control_plane() && !node.addresses.iter().any(is_listed));
+    unlisted
+        .filter_map(|node| Some(SocketAddr::new(*node.addresses.first()?, port)))
+        .chain(servers.clone())
+        .collect()
+}

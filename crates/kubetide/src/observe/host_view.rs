@@ -1,0 +1,221 @@
+//! This host as `doctor` sees it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT, ResetConfig};
+use kubetide_core::facts::{Certificate, Files, KubeletSettings, flag_value};
+use kubetide_core::health::HostView;
+use kubetide_core::health::vitals::Vitals;
+use kubetide_core::kubeconfig::Kubeconfig;
+use kubetide_core::names::{CriSocket, HostPort};
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::endpoint::KUBECONFIGS;
+use kubetide_core::planner::reset::{self, DEFAULT_CNI_CONFIG_DIR, Layout, Reset};
+use kubetide_core::step::ApiAccess;
+use kubetide_core::{Fact, Problem, Secret, paths, yaml};
+use kubetide_drivers::api::Api;
+use kubetide_drivers::cri::Cri;
+use kubetide_drivers::{files, machine, network, pki, program, systemd};
+
+use super::{GLANCE, admin, discovery, kubelet_unit, nodes};
+
+const USUAL_PLUGIN_DIRS: [&str; 3] = ["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"];
+
+/// Absent on a machine that has no kubelet, such as a workstation.
+pub async fn observe(kubeconfig: Option<&Path>) -> Fact<HostView> {
+    if !program::is_installed("kubelet") && !Path::new(paths::KUBELET_CONF).exists() {
+        return Fact::Absent;
+    }
+    if !machine::is_root() {
+        return Fact::Unknown("that takes root".into());
+    }
+    Fact::from_result(look(kubeconfig).await.map_err(|problem| problem.summary))
+}
+
+/// Also says whether the runtime answered. What cannot be read counts as no news.
+pub async fn vitals(socket: &CriSocket, since: Timestamp, wants_log: bool) -> (Vitals, bool) {
+    let (kubelet, runs) = tokio::join!(systemd::kubelet_vitals(since, wants_log), async {
+        Cri::new(socket)?.component_runs().await
+    });
+    let is_runtime_up = runs.is_ok();
+    (Vitals { kubelet: kubelet.unwrap_or_default(), runs: runs.unwrap_or_default() }, is_runtime_up)
+}
+
+async fn look(kubeconfig: Option<&Path>) -> Result<HostView, Problem> {
+    let (stored, membership) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
+    let (layout, clues) = super::reset::layout(&stored).await?;
+    let socket = layout.cri_socket.clone().unwrap_or_else(CriSocket::containerd);
+    let is_member = membership.has_kubelet_conf || membership.has_manifests;
+    let config_file = flag_value(&clues.kubelet_args, "config").unwrap_or(paths::KUBELET_CONFIG);
+    let document =
+        files::read(Path::new(config_file)).ok().and_then(|text| yaml::parse(&text).ok());
+    let mut view = HostView {
+        now: Timestamp::now(),
+        kubelet_settings: KubeletSettings {
+            document: document.unwrap_or_default(),
+            args: clues.kubelet_args,
+        },
+        stored,
+        ..HostView::default()
+    };
+    let local = async {
+        (view.machine, view.kubelet, view.runtime) = tokio::join!(
+            async { machine::observe(machine::kubelet_version().await).await },
+            kubelet_unit(),
+            super::runtime(&socket)
+        );
+        if let Some(image) = view.runtime.known().and_then(|runtime| runtime.sandbox_image.as_ref())
+        {
+            view.has_sandbox_image = Cri::new(&socket)?.has_image(image).await.ok();
+        }
+        if is_member {
+            add_member(&mut view, &layout, &socket).await?;
+        } else {
+            view.reset = Fact::from_result(reset_plan().await.map_err(|problem| problem.summary));
+        }
+        Ok::<_, Problem>(())
+    };
+    let remote = async {
+        if is_member {
+            Some(tokio::join!(own_api(), endpoint(kubeconfig), cluster()))
+        } else {
+            None
+        }
+    };
+    let (local, remote) = tokio::join!(local, remote);
+    local?;
+    if let Some((api, endpoint, (cluster, clock_ahead))) = remote {
+        view = HostView { api, endpoint, cluster, clock_ahead, ..view };
+    }
+    Ok(view)
+}
+
+async fn add_member(
+    view: &mut HostView,
+    layout: &Layout,
+    socket: &CriSocket,
+) -> Result<(), Problem> {
+    let named = super::reset::own_identity().await?.map(|(name, _)| name);
+    view.name = Some(named.map_or_else(|| machine::hostname().parse(), Ok)?);
+    view.machine.port_owners = machine::port_owners();
+    let runtime = view.runtime.known();
+    if runtime.is_some() {
+        view.sandboxes = Cri::new(socket)?.sandboxes().await.unwrap_or_default();
+    }
+    let recently = view.now - SignedDuration::from_hours(24);
+    view.vitals = match runtime {
+        Some(_) => vitals(socket, recently, false).await.0,
+        None => {
+            Vitals { kubelet: systemd::kubelet_vitals(recently, false).await?, runs: Vec::new() }
+        }
+    };
+    let config_dir = runtime
+        .and_then(|runtime| runtime.cni_config_dir.clone())
+        .unwrap_or(DEFAULT_CNI_CONFIG_DIR.into());
+    view.network = network::outline(&[config_dir]).await;
+    let plugin_dirs = runtime
+        .into_iter()
+        .flat_map(|runtime| runtime.cni_plugin_dirs.clone())
+        .chain(USUAL_PLUGIN_DIRS.map(PathBuf::from));
+    view.cni_plugins = plugin_dirs.flat_map(|dir| files_in(&dir)).collect();
+    let manifests = files_in(Path::new(paths::MANIFESTS_DIR));
+    view.manifests = Files(
+        manifests
+            .filter_map(|path| Some((path.clone(), Secret::new(files::read(&path).ok()?))))
+            .collect(),
+    );
+    view.certificates = certificates(layout);
+    Ok(())
+}
+
+/// But for hidden ones.
+fn files_in(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let is_plain = |path: &PathBuf| {
+        path.is_file()
+            && path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
+    };
+    files::list(dir).ok().flatten().into_iter().flatten().filter(is_plain)
+}
+
+fn certificates(layout: &Layout) -> BTreeMap<PathBuf, Fact<Certificate>> {
+    let first = |pem: &str| Ok::<_, Problem>(Some(pki::certificates(pem)?.swap_remove(0)));
+    let in_folder = layout
+        .pki_dirs
+        .iter()
+        .take(1)
+        .flat_map(|dir| files_in(dir).chain(files_in(&dir.join("etcd"))));
+    let plain = in_folder
+        .filter(|path| path.extension().is_some_and(|ending| ending == "crt"))
+        .map(|path| {
+            let read = files::read(&path).map_err(Problem::from).and_then(|pem| first(&pem));
+            (path, read)
+        });
+    let kubeconfigs = KUBECONFIGS
+        .into_iter()
+        .chain([paths::CONTROLLER_MANAGER_CONF, paths::SCHEDULER_CONF])
+        .map(PathBuf::from);
+    let embedded = kubeconfigs.filter(|path| path.exists()).map(|path| {
+        let read = || {
+            let kubeconfig =
+                discovery::embed_files(Kubeconfig::parse(&files::read(&path)?)?, &path)?;
+            kubeconfig.client_cert_data().map_or(Ok(None), |pem| first(&pem))
+        };
+        (path.clone(), read())
+    });
+    plain
+        .chain(embedded)
+        .map(|(path, read)| (path, Fact::from_lookup(read.map_err(|problem| problem.summary))))
+        .collect()
+}
+
+async fn own_api() -> Option<(SocketAddr, bool)> {
+    let address = admin::local_api()?;
+    Some((address, super::ready_api(&ApiAccess::file(paths::ADMIN_CONF).at(address)).await.is_ok()))
+}
+
+/// A control plane's kubelet may talk to its own API server, and its admin never does.
+async fn endpoint(kubeconfig: Option<&Path>) -> Option<(HostPort, Fact<BTreeSet<IpAddr>>)> {
+    let mut places =
+        [paths::ADMIN_CONF, paths::KUBELET_CONF].map(Path::new).into_iter().chain(kubeconfig);
+    let server = places.find_map(super::server_of)?;
+    Some((server.clone(), super::resolve(&server).await))
+}
+
+/// With the kubelet's credential, so that it works on a worker too.
+async fn cluster() -> (Fact<ClusterConfig>, Option<SignedDuration>) {
+    let path = Path::new(paths::KUBELET_CONF);
+    let config = async {
+        let api = Api::connect(&ApiAccess::file(path)).await?.within(GLANCE);
+        let map = nodes::kubeadm_config(&api).await?;
+        ClusterConfig::from_stored(
+            map["data"]["ClusterConfiguration"].as_str().unwrap_or_default(),
+            DEFAULT_BIND_PORT,
+        )
+    };
+    let clock = async {
+        Api::unverified(&super::server_of(path)?.url()).ok()?.within(GLANCE).clock_ahead().await
+    };
+    let (config, clock) = tokio::join!(config, clock);
+    (Fact::from_result(config.map(|(config, _)| config).map_err(|problem| problem.summary)), clock)
+}
+
+async fn reset_plan() -> Result<Plan, Problem> {
+    let first = |problems: Vec<Problem>| {
+        problems.into_iter().next().unwrap_or(Problem::new("reset would refuse"))
+    };
+    let (config, _) = ResetConfig::resolve(None, &Default::default(), &Default::default())?;
+    let reset = Reset {
+        config,
+        grace_period: Duration::from_secs(30),
+        destroy_cluster: false,
+        abandon_etcd: false,
+    };
+    let facts = super::reset::observe(&reset, Path::new(paths::ADMIN_CONF), None)
+        .await
+        .map_err(|failure| first(failure.problems))?;
+    reset::plan(&reset, &facts).map_err(|refusal| first(refusal.0))
+}
