@@ -69,7 +69,7 @@ pub async fn until<T>(
         if started.elapsed() >= limit {
             return Err(Problem::new(format!(
                 "gave up after {}: {reason}",
-                duration::format(limit)
+                duration::format(Duration::from_secs_f64(limit.as_secs_f64().ceil()))
             )));
         }
         activity.waiting(&reason);

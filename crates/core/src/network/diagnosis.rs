@@ -74,7 +74,9 @@ impl CniFile {
     /// Whether only a Kubernetes pod network can have written it.
     pub fn is_a_pod_networks(&self) -> bool {
         Config::of(self).is_some_and(|config| {
-            !config.packaged && config.installer().is_some_and(|product| !product.standalone)
+            // Calico also runs without Kubernetes, but then under another network's name.
+            let is_for_pods = config.network.name == "k8s-pod-network";
+            !config.packaged && config.installer().is_some_and(|it| !it.standalone || is_for_pods)
         })
     }
 }

@@ -96,7 +96,7 @@ impl Doctor {
             self.examine(None, progress).await?.findings()
         };
         let done = if outcome.log.changed {
-            report::account(&outcome)
+            report::account(&outcome) + "What --fix can mend is mended.\n"
         } else {
             "There is nothing that --fix can mend. Nothing was changed.\n".into()
         };

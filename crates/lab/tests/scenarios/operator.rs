@@ -41,10 +41,13 @@ pub fn together(hosts: &[&Host], work: impl Fn(&Host) -> Result<()> + Sync) -> R
     })
 }
 
+/// A phrase may be wrapped over two lines.
 #[track_caller]
 pub fn assert_has(text: &str, phrases: &[&str]) {
+    let unwrapped = Vec::from_iter(text.split_whitespace()).join(" ");
     for phrase in phrases {
-        assert!(text.contains(phrase), "{phrase:?} is not in:\n{text}");
+        let is_there = text.contains(phrase) || unwrapped.contains(phrase);
+        assert!(is_there, "{phrase:?} is not in:\n{text}");
     }
 }
 

@@ -16,7 +16,10 @@ const AUDIT: &str = "apiServer:
   - {name: audit-log-path, value: /var/log/audit/log}
   extraVolumes: [{name: audit, hostPath: /var/log/audit, mountPath: /var/log/audit}]
 ";
-const POLICY: &str = "{apiVersion: audit.k8s.io/v1, kind: Policy, omitStages: [RequestReceived], rules: [{level: Metadata}]}";
+const POLICY: &str = "apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [RequestReceived]
+rules: [{level: Metadata}]";
 const STALE_CONFIG: &str = r#"echo '{"cniVersion": "1.0.0", "name": "k8s-pod-network", "plugins": [{"type": "calico"}]}' >/etc/cni/net.d/10-calico.conflist"#;
 
 #[test]
@@ -145,7 +148,7 @@ fn faults_of_a_worker(w1: &Host) -> Result<()> {
             "systemctl stop squatter; systemctl start kubelet",
             "kubelet-down port-in-use",
         ),
-        ("systemctl stop containerd", "systemctl start containerd", "runtime-down"),
+        ("systemctl stop containerd", "systemctl restart containerd kubelet", "runtime-down"),
     ];
     for (plant, undo, ids) in faults {
         w1.sh(plant)?;
