@@ -4,7 +4,7 @@
 use kubetide_core::agent::Settings;
 use kubetide_core::agent::lease::{Lease, State};
 use kubetide_core::render::objects::agent::{config_map, read_config_map};
-use kubetide_core::state::{self, Journal, Record};
+use kubetide_core::state::{self, Journal, Record, Rollout};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -42,6 +42,7 @@ fn the_files_of_a_host() {
     for intent in ["init", "join", "reset"] {
         assert_opens_whole::<Journal>(&format!("journal-{intent}-1.json"));
     }
+    assert_opens_whole::<Rollout>("rollout-1.json");
     assert_opens_whole::<Settings>("agent-1.json");
 }
 

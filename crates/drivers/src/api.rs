@@ -21,6 +21,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
 const USER_AGENT: &str = concat!("kubetide/", env!("CARGO_PKG_VERSION"));
 const REQUEST: Duration = Duration::from_secs(10);
+const APPLY: &str = "?fieldManager=kubetide&force=true";
 const PAGE_SIZE: usize = 250;
 /// For one page of a list, from a server that has proved who it is.
 const MAX_REPLY: usize = 64 << 20;
@@ -182,7 +183,11 @@ impl Api {
     }
 
     pub async fn get(&self, object: &ObjectRef) -> Result<Option<Value>, ApiError> {
-        absent_if_not_found(self.json(Method::GET, &object.url_path(), None).await)
+        self.get_at(&object.url_path()).await
+    }
+
+    pub async fn get_at(&self, path: &str) -> Result<Option<Value>, ApiError> {
+        absent_if_not_found(self.json(Method::GET, path, None).await)
     }
 
     /// Every item of a collection. `path` may carry selectors.
@@ -220,6 +225,12 @@ impl Api {
     /// A JSON patch if it is a list, and else a merge patch.
     pub async fn patch(&self, object: &ObjectRef, patch: &Value) -> Result<Value, ApiError> {
         self.json(Method::PATCH, &object.url_path(), Some(patch)).await
+    }
+
+    /// Server-side apply, which takes over the fields that `object` has from whoever had them.
+    pub async fn apply(&self, path: &str, object: &Value) -> Result<(), ApiError> {
+        let path = format!("{path}{APPLY}");
+        self.send(Method::PATCH, &path, Some(object)).await.map(drop)
     }
 
     /// One that is already gone is no error.
@@ -326,6 +337,7 @@ impl Api {
         body: Option<&Value>,
     ) -> Result<Body, ApiError> {
         let content_type = match (method, body) {
+            (&Method::PATCH, _) if path.ends_with(APPLY) => "application/apply-patch+yaml",
             (&Method::PATCH, Some(Value::Array(_))) => "application/json-patch+json",
             (&Method::PATCH, _) => "application/merge-patch+json",
             _ => "application/json",

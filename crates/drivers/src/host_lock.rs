@@ -2,8 +2,9 @@
 
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::time::SystemTime;
 
 use crate::files::{self, FileError, failed};
 
@@ -19,7 +20,23 @@ pub enum LockError {
 
 #[derive(Debug)]
 pub struct HostLock {
-    _file: File,
+    file: File,
+}
+
+impl HostLock {
+    /// Shows whoever waits for it that its holder is still at work.
+    pub fn touch(&self) {
+        // A holder that cannot do this is only taken for a silent one, and waited for.
+        let _ = self.file.set_modified(SystemTime::now());
+    }
+}
+
+/// Who holds it, found without taking it even for a moment.
+pub fn holder(path: &Path) -> Option<String> {
+    let (inode, holder) = (std::fs::metadata(path).ok()?.ino(), files::read(path).ok()?);
+    let entry = format!(" {} ", holder.rsplit(' ').next()?);
+    let is_it = |line: &str| line.contains(&entry) && line.contains(&format!(":{inode} "));
+    files::read(Path::new("/proc/locks")).ok()?.lines().any(is_it).then_some(holder)
 }
 
 /// `command` is shown to whoever finds the lock taken, so it must hold no secret.
@@ -38,7 +55,7 @@ pub fn take(path: &Path, command: &str) -> Result<HostLock, LockError> {
     file.set_len(0)
         .and_then(|()| file.write_all(holder.as_bytes()))
         .map_err(failed("write", path))?;
-    Ok(HostLock { _file: file })
+    Ok(HostLock { file })
 }
 
 #[cfg(test)]
@@ -49,11 +66,14 @@ mod tests {
     fn the_second_taker_is_told_who_holds_it() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("lock");
-        let _held = take(&path, "init").unwrap();
+        let held = take(&path, "init").unwrap();
         let error = take(&path, "reset").unwrap_err().to_string();
         assert!(
             error.ends_with(&format!("kubetide init, process {}", std::process::id())),
             "{error}"
         );
+        assert!(holder(&path).is_some_and(|holder| error.ends_with(&holder)));
+        drop(held);
+        assert_eq!(holder(&path), None);
     }
 }

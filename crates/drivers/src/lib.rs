@@ -15,6 +15,7 @@ pub mod packages;
 pub mod pki;
 pub mod processes;
 pub mod program;
+pub mod ssh;
 pub mod state;
 pub mod systemd;
 

@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use kubetide_core::Problem;
-use kubetide_core::state::{self, JOURNAL, Journal, RECORD, Record, STATE_DIR, Stored};
+use kubetide_core::state::{
+    self, JOURNAL, Journal, RECORD, ROLLOUT, Record, Rollout, STATE_DIR, Stored,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -21,6 +23,14 @@ pub fn save_journal(journal: &Journal) -> Result<(), Problem> {
     write(JOURNAL, journal)
 }
 
+pub fn load_rollout() -> Result<Option<Rollout>, Problem> {
+    read(ROLLOUT)
+}
+
+pub fn save_rollout(rollout: &Rollout) -> Result<(), Problem> {
+    write(ROLLOUT, rollout)
+}
+
 pub fn update_record(change: impl FnOnce(&mut Record)) -> Result<(), Problem> {
     update(RECORD, change)
 }
@@ -35,6 +45,7 @@ pub fn delete_journal() -> Result<(), Problem> {
 
 /// The journal goes last: without it, a record that is left would be taken for a stale one anyway.
 pub fn forget() -> Result<(), Problem> {
+    discard(ROLLOUT)?;
     discard(RECORD)?;
     discard(JOURNAL)?;
     Ok(delete::remove_if_empty(Path::new(STATE_DIR)).map(drop)?)

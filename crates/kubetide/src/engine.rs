@@ -15,7 +15,11 @@ use kubetide_core::words::count;
 
 use crate::execute::Executor;
 use crate::failure::{Exit, Failure, refusal};
+use crate::fleet::Fleet;
 use crate::output::{self, Progress};
+
+/// Ends the line that counts the steps which a failure kept from running.
+const BLOCKED: &str = "had to wait for this";
 
 pub trait Operation {
     type Facts;
@@ -35,6 +39,10 @@ pub trait Operation {
 
     fn timeouts(&self) -> Timeouts {
         Timeouts::default()
+    }
+
+    fn fleet(&self) -> Option<&Fleet> {
+        None
     }
 }
 
@@ -68,7 +76,8 @@ pub async fn run<O: Operation>(
     mode: Mode,
     progress: &Progress,
 ) -> Result<Outcome<O::Facts>, Failure> {
-    let executor = Executor::new(progress, &operation.timeouts());
+    let mut executor = Executor::new(progress, &operation.timeouts());
+    executor.fleet = operation.fleet();
     let mut log = Log::default();
     let mut result = converge(operation, mode, &executor, &mut log).await;
     if let Err(failure) = &mut result
@@ -124,6 +133,7 @@ async fn retreat<O: Operation>(
     executor: &Executor<'_>,
     log: &mut Log,
 ) -> Result<(), Failure> {
+    executor.hope_again().await;
     match operation.observe(executor).await {
         Ok(facts) => execute(&operation.retreat(&facts), executor, log).await,
         Err(_) => Ok(()),
@@ -154,6 +164,7 @@ async fn execute(plan: &Plan, executor: &Executor<'_>, log: &mut Log) -> Result<
                 failed.push(&tasks[id].step);
                 // Waits that run together end for one cause.
                 if problem.details.is_empty()
+                    || !tasks[id].step.waits_on_node()
                     || problems.iter().all(|earlier: &Problem| earlier.details != problem.details)
                 {
                     problems.push(problem);
@@ -168,9 +179,10 @@ async fn execute(plan: &Plan, executor: &Executor<'_>, log: &mut Log) -> Result<
     }
     let blocked = plan.tasks().len() - done.len() - failed.len();
     if let Some(last) = problems.last_mut() {
-        last.details.extend(
-            (blocked > 0).then(|| format!("{} had to wait for this", count(blocked, "later step"))),
-        );
+        // One that comes from another host has its own count.
+        last.details.retain(|line| !line.ends_with(BLOCKED));
+        last.details
+            .extend((blocked > 0).then(|| format!("{} {BLOCKED}", count(blocked, "later step"))));
         last.next.get_or_insert_with(|| "mend the cause, then run the same command again".into());
     }
     Err(Failure::new(Exit::Failed, problems))

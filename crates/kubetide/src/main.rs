@@ -5,8 +5,10 @@ mod cli;
 mod engine;
 mod execute;
 mod failure;
+mod fleet;
 mod observe;
 mod output;
+mod serve;
 mod verify;
 mod wait;
 

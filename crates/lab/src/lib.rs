@@ -28,6 +28,7 @@ pub mod tools;
 mod traffic;
 mod wait;
 pub mod witness;
+pub mod workstation;
 
 pub use build::{DEFAULT_RELEASE, Release};
 pub use command::Output;

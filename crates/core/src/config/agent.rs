@@ -15,6 +15,7 @@ use crate::Problem;
 use crate::agent::election::{DEFAULT_LEASE, SHORTEST_LEASE};
 use crate::names::serde_as_text;
 
+pub(super) const APPLY_FIELDS: [&str; 4] = ["ssh", "hosts", "manifests", "installKubelet"];
 const LONGEST_LEASE: Duration = Duration::from_mins(5);
 /// A kubelet renews its Lease every ten seconds, so a shorter silence proves nothing.
 const SHORTEST_DEATH: Duration = Duration::from_secs(15);
@@ -126,9 +127,9 @@ impl AgentFlags {
 }
 
 pub(super) fn read(root: &Field) -> Result<AgentConfig, Problem> {
-    let for_apply = ["ssh", "hosts", "manifests", "installKubelet"].map(|name| root.get(name));
+    let for_apply = APPLY_FIELDS.map(|name| root.get(name));
     if let Some(field) = for_apply.iter().find(|field| field.is_set()) {
-        return Err(field.problem("is for `kubetide apply`, which is not there yet"));
+        return Err(field.problem("is only for `kubetide apply`"));
     }
     let (floating, dead) = (root.get("floatingAddress"), root.get("removeDeadAfter"));
     let remove_dead_after = dead.duration()?.filter(|after| !after.is_zero());

@@ -39,7 +39,7 @@ impl Kind {
         }
     }
 
-    fn shape(self) -> Shape {
+    pub fn shape(self) -> Shape {
         match self {
             Self::Init => schema::INIT,
             Self::Cluster => schema::CLUSTER,
@@ -54,7 +54,7 @@ impl Kind {
 #[derive(Clone, Debug, PartialEq)]
 pub struct ConfigFile {
     origin: String,
-    documents: BTreeMap<Kind, Document>,
+    pub(super) documents: BTreeMap<Kind, Document>,
     unknown_fields: Vec<String>,
     warnings: Vec<String>,
 }

@@ -2,13 +2,17 @@
 
 mod agent;
 mod cluster;
+mod cluster_file;
 mod component;
 mod document;
 pub mod duration;
 mod file;
 mod flags;
+mod host_documents;
 mod init;
 mod join;
+pub mod json_schema;
+mod live;
 mod model;
 mod node;
 mod reset;
@@ -20,6 +24,9 @@ mod validate;
 
 pub use agent::{AgentConfig, AgentFlags, FloatingAddress, FloatingMode};
 pub(crate) use cluster::{compact, subnet_list};
+pub use cluster_file::ClusterFile;
 pub use file::ConfigFile;
 pub use flags::{HostDefaults, InitFlags, JoinFlags, ResetFlags};
+pub use live::LiveConfig;
 pub use model::*;
+pub(crate) use settings::differences;

@@ -47,6 +47,7 @@ macro_rules! keywords {
         serde_as_text!($type);
     };
 }
+pub(crate) use keywords;
 
 keywords!(PullPolicy { Always = "Always", IfNotPresent = "IfNotPresent", Never = "Never" });
 keywords!(KeyAlgorithm {

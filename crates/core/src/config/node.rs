@@ -71,15 +71,19 @@ fn detected_socket(host: &HostDefaults) -> Result<CriSocket, Problem> {
     }
 }
 
-fn read_taint(taint: &Field) -> Result<Taint, Problem> {
+pub(super) fn is_label(key: &str, value: &str) -> bool {
     let is_word = |text: &str| {
         text.len() <= 63
             && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
             && text.trim_matches(['-', '_', '.']) == text
     };
+    let (prefix, name) = key.split_once('/').map_or((None, key), |(p, n)| (Some(p), n));
+    !name.is_empty() && is_word(name) && is_word(value) && prefix.is_none_or(is_dns_name)
+}
+
+fn read_taint(taint: &Field) -> Result<Taint, Problem> {
     let (key, value) = (taint.get("key").required_text()?, taint.get("value").text_or(""));
-    let (prefix, name) = key.split_once('/').map_or((None, key.as_str()), |(p, n)| (Some(p), n));
-    if name.is_empty() || !is_word(name) || !is_word(&value) || !prefix.is_none_or(is_dns_name) {
+    if !is_label(&key, &value) {
         return Err(taint.problem("a taint's key and value follow the rules for labels"));
     }
     if taint.get("timeAdded").is_set() {

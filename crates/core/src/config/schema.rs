@@ -18,13 +18,17 @@ pub(super) enum Shape {
     /// A map in v1beta3, a list of names and values in v1beta4.
     Args,
     Only(ApiVersion, &'static Shape),
+    /// Text, of which the reader accepts only these.
+    Words(&'static [&'static str]),
+    /// With a line for editors to show.
+    About(&'static str, &'static Shape),
 }
 
 use ApiVersion::{V1beta3, V1beta4};
-use Shape::{Any, Args, Bool, Integer, List, Map, Object, Only, Text};
+use Shape::{About, Any, Args, Bool, Integer, List, Map, Object, Only, Text, Words};
 
 const TEXTS: Shape = List(&Text);
-const ARG_LIST: Shape = List(&Object(&[("name", Text), ("value", Text)]));
+pub(super) const ARG_LIST: Shape = List(&Object(&[("name", Text), ("value", Text)]));
 const ENVS: Shape =
     Only(V1beta4, &List(&Object(&[("name", Text), ("value", Text), ("valueFrom", Map(&Any))])));
 const VOLUMES: Shape = List(&Object(&[
@@ -168,22 +172,35 @@ pub(super) const RESET: Shape = Object(&[
 ]);
 
 const FLOATING_ADDRESS: Shape = Object(&[
-    ("address", Text),
-    ("mode", Text),
-    ("interface", Text),
-    ("hook", Text),
-    ("leaseDuration", Text),
+    ("address", About("A free address that the control planes move between them.", &Text)),
+    ("mode", About("On the hosts' own subnet, or by a provider.", &Words(&["announce", "routed"]))),
+    ("interface", About("The link on which to announce it.", &Text)),
+    ("hook", About("A program on each control plane that has the provider route it there.", &Text)),
+    ("leaseDuration", About("How long a failover takes, such as 3.4s.", &Text)),
+]);
+const SSH: Shape = Object(&[
+    ("user", About("One other than root needs sudo without a password.", &Text)),
+    ("port", Integer),
+    ("identityFile", About("The private key, relative to this file.", &Text)),
+    ("knownHostsFile", About("The hosts' keys, relative to this file.", &Text)),
+]);
+const HOST: Shape = Object(&[
+    ("name", About("The Node's name.", &Text)),
+    ("address", About("The IP address at which ssh and the other nodes reach it.", &Text)),
+    ("role", Words(&["control-plane", "worker"])),
+    ("labels", About("For the Node. null deletes one.", &Map(&Text))),
+    ("ssh", About("In place of the file's settings.", &SSH)),
 ]);
 
 pub(super) const OWN: Shape = Object(&[
     ("apiVersion", Text),
     ("kind", Text),
     ("floatingAddress", FLOATING_ADDRESS),
-    ("removeDeadAfter", Text),
-    ("ssh", Any),
-    ("hosts", Any),
-    ("manifests", Any),
-    ("installKubelet", Any),
+    ("removeDeadAfter", About("Remove a control plane that is dead this long; 0 is never.", &Text)),
+    ("ssh", About("What is left out comes from ssh's own configuration.", &SSH)),
+    ("hosts", List(&HOST)),
+    ("manifests", About("Files of objects to apply, relative to this file.", &TEXTS)),
+    ("installKubelet", About("For upgrades, which are not there yet.", &Text)),
 ]);
 
 /// Fields that the schema lacks.
@@ -203,7 +220,8 @@ pub(super) fn check(field: &Field, shape: Shape, strays: &mut Strays) -> Result<
             return Ok(());
         }
         (Integer, number) if number.is_i64() => return Ok(()),
-        (Only(_, inner), _) => return check(field, *inner, strays),
+        (Words(_), _) => return check(field, Text, strays),
+        (Only(_, inner) | About(_, inner), _) => return check(field, *inner, strays),
         (Args, _) if field.api_version() == V1beta3 => return check(field, Map(&Text), strays),
         (Args, Value::Array(_)) => return check(field, ARG_LIST, strays),
         (List(item), Value::Array(_)) => {

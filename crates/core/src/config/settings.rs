@@ -51,7 +51,24 @@ fn node(node: &NodeRegistration) -> Value {
     })
 }
 
-fn flatten(kinds: &Value) -> BTreeMap<String, String> {
+/// A line for each field that differs.
+pub(crate) fn differences(
+    was: &BTreeMap<String, String>,
+    now: &BTreeMap<String, String>,
+) -> BTreeMap<String, String> {
+    const MAY_BE_SECRET: [&str; 5] = ["env", "key", "password", "secret", "token"];
+    let show = |value: Option<&String>| value.map_or("unset".into(), |value| format!("{value:?}"));
+    let line = |field: &String| {
+        if MAY_BE_SECRET.iter().any(|word| field.to_lowercase().contains(word)) {
+            return format!("{field}: differs");
+        }
+        format!("{field}: was {}, now {}", show(was.get(field)), show(now.get(field)))
+    };
+    let changed = was.keys().chain(now.keys()).filter(|field| was.get(*field) != now.get(*field));
+    changed.map(|field| (field.clone(), line(field))).collect()
+}
+
+pub(super) fn flatten(kinds: &Value) -> BTreeMap<String, String> {
     let mut settings = BTreeMap::new();
     for (kind, fields) in kinds.as_object().into_iter().flatten() {
         let fields = fields.as_object().into_iter().flatten();

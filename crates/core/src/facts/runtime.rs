@@ -46,7 +46,7 @@ pub struct Sandbox {
 impl Sandbox {
     /// Labels would not prove it: other CRI clients set the kubelet's too.
     pub fn is_kubelets(&self) -> bool {
-        self.source.is_some() && self.labels.contains_key("io.kubernetes.pod.uid")
+        self.source.is_some() && self.uid().is_some()
     }
 
     pub fn tier(&self) -> Tier {
@@ -61,7 +61,12 @@ impl Sandbox {
         }
     }
 
-    fn is_static(&self, component: Component) -> bool {
+    /// For a static pod, a hash of its manifest.
+    pub fn uid(&self) -> Option<&String> {
+        self.labels.get("io.kubernetes.pod.uid")
+    }
+
+    pub fn is_static(&self, component: Component) -> bool {
         self.source.as_deref() == Some("file")
             && self.labels.get("component").is_some_and(|label| label == component.name())
     }

@@ -1,11 +1,14 @@
 //! One planner for each operation: a pure function from intent and facts to a plan or a refusal.
 
 pub mod agent;
+pub mod apply;
+pub mod destroy;
 pub mod endpoint;
 pub mod fix;
 pub mod init;
 pub mod join;
 mod pki;
+pub mod reconfigure;
 pub mod remove;
 pub mod reset;
 pub mod setup;

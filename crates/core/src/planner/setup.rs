@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 
 use crate::config::{
-    Arg, CONTROL_PLANE_ROLE, ClusterConfig, ComponentConfig, NodeRegistration, PullPolicy, Timeouts,
+    Arg, CONTROL_PLANE_ROLE, ClusterConfig, ComponentConfig, NodeRegistration, PullPolicy,
+    Timeouts, differences,
 };
 use crate::facts::{Files, KubeletSettings, Machine, Node, Pki, Runtime, Unit};
 use crate::names::{CaPin, ImageRef};
@@ -114,29 +115,13 @@ pub fn check_same_intent(
     if record.origin != origin {
         return Err(Problem::new(earlier).next("to start over: kubetide reset"));
     }
-    let fields: BTreeSet<_> = record.settings.keys().chain(settings.keys()).collect();
-    let differences: Vec<_> = fields
-        .into_iter()
-        .filter_map(|field| difference(field, record.settings.get(field), settings.get(field)))
-        .collect();
+    let differences = differences(&record.settings, settings);
     if differences.is_empty() {
         return Ok(());
     }
     Err(Problem::new(format!("{earlier} with a different configuration"))
-        .details(differences)
+        .details(differences.into_values())
         .next("run it with the earlier configuration, or start over: kubetide reset"))
-}
-
-fn difference(field: &str, was: Option<&String>, now: Option<&String>) -> Option<String> {
-    const MAY_BE_SECRET: [&str; 5] = ["env", "key", "password", "secret", "token"];
-    if was == now {
-        return None;
-    }
-    if MAY_BE_SECRET.iter().any(|word| field.to_lowercase().contains(word)) {
-        return Some(format!("{field}: differs"));
-    }
-    let show = |value: Option<&String>| value.map_or("unset".into(), |value| format!("{value:?}"));
-    Some(format!("{field}: was {}, now {}", show(was), show(now)))
 }
 
 /// The images that a node needs before it can say what is wrong. The runtime's word on the sandbox

@@ -3,11 +3,13 @@
 
 mod journal;
 mod record;
+mod rollout;
 
 use std::path::PathBuf;
 
 pub use journal::{InitSecrets, Intent, Journal, Once};
 pub use record::{Before, Finished, Membership, Origin, Record};
+pub use rollout::{Rollout, SavedFile};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -16,6 +18,7 @@ use crate::Problem;
 pub const STATE_DIR: &str = "/var/lib/kubetide";
 pub const RECORD: &str = "/var/lib/kubetide/record.json";
 pub const JOURNAL: &str = "/var/lib/kubetide/journal.json";
+pub const ROLLOUT: &str = "/var/lib/kubetide/rollout.json";
 /// etcd as it was before the latest removal of a dead voter.
 pub const SNAPSHOT: &str = "/var/lib/kubetide/etcd-snapshot.db";
 pub const SET_ASIDE_DIR: &str = "/var/lib/kubetide/set-aside";

@@ -7,6 +7,8 @@ mod host;
 mod node;
 mod pki;
 mod pods;
+mod remote;
+mod rollout;
 
 pub use agent::AgentStep;
 pub use cluster::{ApiAccess, ApiCredential, ClusterStep, HealthWait, NodeMarks};
@@ -15,6 +17,8 @@ pub use host::{FileStep, KubeletStep, StateStep};
 pub use node::{CORDONED_ANNOTATION, MEMBER_ANNOTATION, NodeStep};
 pub use pki::{KeyPolicy, PkiStep};
 pub use pods::{PodStep, Tier};
+pub use remote::{Change, ClusterOrder, HostOrder, Overrides, RemoteStep};
+pub use rollout::{NodeGate, RolloutStep};
 
 use crate::names::NodeName;
 use crate::network::Removal;
@@ -32,6 +36,8 @@ pub enum Step {
     Pods(PodStep),
     Health(HealthWait),
     Agent(AgentStep),
+    Rollout(RolloutStep),
+    Remote(RemoteStep),
     Cluster(ApiAccess, ClusterStep),
     Node(ApiAccess, NodeName, NodeStep),
     Etcd(EtcdAccess, EtcdStep),
@@ -89,6 +95,8 @@ impl Step {
             Self::Pods(step) => step.summary(),
             Self::Health(wait) => wait.summary(),
             Self::Agent(step) => step.summary(),
+            Self::Rollout(step) => step.summary(),
+            Self::Remote(step) => step.summary(),
             Self::Cluster(_, step) => step.summary(),
             Self::Node(_, name, step) => step.summary(name),
             Self::Etcd(access, step) => step.summary(access),
@@ -114,6 +122,9 @@ impl Step {
                 | Self::Kubelet(KubeletStep::AwaitCredential { .. })
                 | Self::Cluster(_, ClusterStep::AwaitReady { .. } | ClusterStep::AwaitNode { .. })
                 | Self::Etcd(_, EtcdStep::Promote { .. })
+                | Self::Rollout(
+                    RolloutStep::ReplacePod { .. } | RolloutStep::RestartKubelet { .. }
+                )
         )
     }
 
@@ -148,5 +159,7 @@ steps_from!(
     Kubelet(KubeletStep),
     Pods(PodStep),
     Health(HealthWait),
-    Agent(AgentStep)
+    Agent(AgentStep),
+    Rollout(RolloutStep),
+    Remote(RemoteStep)
 );

@@ -55,7 +55,7 @@ pub struct SettingArgs {
     vip_interface: Option<String>,
     /// A program that asks the provider to route it to this host
     #[arg(long, value_name = "FILE")]
-    vip_hook: Option<PathBuf>,
+    vip_hook: Option<String>,
     /// How long a failover takes; raise it if etcd's disk is slow [default: 3.4s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     vip_lease_duration: Option<Duration>,
@@ -70,7 +70,7 @@ impl SettingArgs {
             vip: self.vip,
             vip_mode: self.vip_mode,
             vip_interface: self.vip_interface.clone(),
-            vip_hook: self.vip_hook.clone(),
+            vip_hook: self.vip_hook.clone().map(PathBuf::from),
             vip_lease_duration: self.vip_lease_duration,
             remove_dead_after: self.remove_dead_after,
         }

@@ -24,27 +24,33 @@ pub enum Command {
         /// It must lead to the API servers already [default port: the one in use]
         #[arg(value_name = "HOST[:PORT]")]
         address: String,
+        /// Only add the name to this control plane's certificate
+        #[arg(long)]
+        certificate_only: bool,
         #[command(flatten)]
         run: RunArgs,
     },
 }
 
 pub async fn run(
-    Command::Set { address, run }: Command,
+    Command::Set { address, certificate_only, run }: Command,
     progress: &Progress,
 ) -> Result<(), Failure> {
     let endpoint = HostPort::with_default_port(&address, port_in_use()).map_err(|problem| {
         Failure::usage(Problem::new(format!("the endpoint: {}", problem.summary)))
     })?;
     let _lock = input::claim_host("endpoint set", run.mode(true), &[])?;
-    let outcome = engine::run(&Switching(endpoint.clone()), run.mode(true), progress).await?;
+    let operation = Switching { endpoint: endpoint.clone(), certificate_only };
+    let outcome = engine::run(&operation, run.mode(true), progress).await?;
 
     let facts = &outcome.facts;
     let unchanged = if outcome.log.changed { "" } else { " Nothing was changed." };
     let mut text =
         format!("The cluster's endpoint is {endpoint}, and {} uses it.{unchanged}\n", facts.name);
     let mut fields = json!({"node": facts.name, "endpoint": endpoint});
-    if facts.control_plane.is_some() {
+    if certificate_only {
+        text = format!("The API server of {} answers as {}.{unchanged}", facts.name, endpoint.host);
+    } else if facts.control_plane.is_some() {
         let pending = Vec::from_iter(facts.pending());
         let settings = observe::endpoint::stale_settings(&facts.api, &endpoint.host).await?;
         text += &report::items(
@@ -74,16 +80,20 @@ fn port_in_use() -> u16 {
         .unwrap_or(DEFAULT_BIND_PORT)
 }
 
-struct Switching(HostPort);
+struct Switching {
+    endpoint: HostPort,
+    certificate_only: bool,
+}
 
 impl Operation for Switching {
     type Facts = EndpointFacts;
 
     async fn observe(&self, _: &Executor<'_>) -> Result<EndpointFacts, Failure> {
-        observe::endpoint::observe(&self.0).await
+        observe::endpoint::observe(&self.endpoint).await
     }
 
     fn plan(&self, facts: &EndpointFacts) -> Result<Plan, Refusal> {
-        endpoint::plan(&self.0, facts)
+        let plan = if self.certificate_only { endpoint::plan_certificate } else { endpoint::plan };
+        plan(&self.endpoint, facts)
     }
 }

@@ -104,12 +104,16 @@ pub fn without_blanks(values: &[String]) -> Vec<String> {
 }
 
 pub fn config_file(path: &Path) -> Result<ConfigFile, Failure> {
+    let bytes = read_bounded(path).map_err(Failure::usage)?;
+    ConfigFile::parse(&path.display().to_string(), &bytes).map_err(Failure::usage)
+}
+
+pub fn read_bounded(path: &Path) -> Result<Vec<u8>, Problem> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)
         .and_then(|file| file.take(MAX_CONFIG_BYTES).read_to_end(&mut bytes))
-        .map_err(|error| Problem::new(format!("cannot read {}: {error}", path.display())))
-        .and_then(|_| ConfigFile::parse(&path.display().to_string(), &bytes))
-        .map_err(Failure::usage)
+        .map_err(|error| Problem::new(format!("cannot read {}: {error}", path.display())))?;
+    Ok(bytes)
 }
 
 /// Secrets are parsed here and not by clap, whose errors quote the value.

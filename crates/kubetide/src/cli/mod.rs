@@ -1,8 +1,11 @@
 //! The command line: flags in, one operation run, its result out.
 
 mod agent;
+mod apply;
+mod destroy;
 mod doctor;
 mod endpoint;
+mod host;
 mod init;
 mod input;
 mod join;
@@ -11,6 +14,7 @@ mod reset;
 mod status;
 mod token;
 mod verify;
+mod workstation;
 
 use std::process::ExitCode;
 
@@ -18,6 +22,7 @@ use clap::{Parser, Subcommand};
 use kubetide_core::Problem;
 use tokio::runtime::Builder;
 
+pub use self::input::host_defaults;
 use crate::failure::{Exit, Failure};
 use crate::output::{self, Progress, Style};
 
@@ -44,6 +49,10 @@ enum Command {
     Reset(reset::Args),
     /// Take a live or dead node out of the cluster, from any machine with admin credentials
     Remove(remove::Args),
+    /// Make a whole cluster match a file, over SSH: create, grow, replace or reconfigure it
+    Apply(apply::Args),
+    /// Reset every host of a cluster's file, and delete the cluster's data
+    Destroy(destroy::Args),
     /// Show the nodes, and how many more failures the cluster survives
     Status(status::Args),
     /// Say what is wrong with the cluster and this host, and how to mend it
@@ -58,6 +67,8 @@ enum Command {
     /// Manage the address at which nodes and clients reach the API
     #[command(subcommand)]
     Endpoint(endpoint::Command),
+    #[command(subcommand, hide = true)]
+    Host(host::Command),
 }
 
 pub fn main() -> ExitCode {
@@ -92,6 +103,9 @@ fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
             Command::Join(args) => join::run(*args, progress).await,
             Command::Reset(args) => reset::run(args, progress).await,
             Command::Remove(args) => remove::run(args, progress).await,
+            Command::Apply(args) => apply::run(args, progress).await,
+            Command::Destroy(args) => destroy::run(args, progress).await,
+            Command::Host(command) => host::run(command, progress).await,
             Command::Status(args) => status::run(args).await,
             Command::Doctor(args) => doctor::run(args, progress).await,
             Command::Verify(args) => verify::run(args, progress).await,

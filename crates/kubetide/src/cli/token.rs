@@ -7,11 +7,9 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use jiff::Timestamp;
-use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::HostPort;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
-use kubetide_core::planner::token::{self, JoinCommand};
+use kubetide_core::planner::token;
 use kubetide_core::render::objects::{KUBE_SYSTEM, Kind, ObjectRef};
 use kubetide_core::step::{ApiAccess, ClusterStep};
 use kubetide_core::token::{
@@ -19,7 +17,7 @@ use kubetide_core::token::{
 };
 use kubetide_core::{Problem, yaml};
 use kubetide_drivers::api::{Api, percent_encode};
-use kubetide_drivers::{crypto, files, pki};
+use kubetide_drivers::crypto;
 use serde_json::{Value, json};
 
 use super::input::{self, parse_duration, secret};
@@ -27,8 +25,7 @@ use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
 use crate::failure::Failure;
 use crate::observe::admin;
-use crate::observe::setup::ca_of;
-use crate::observe::sharing::Sharing;
+use crate::observe::sharing::{Sharing, join_command};
 use crate::output::{self, Progress, report};
 
 #[derive(clap::Args)]
@@ -170,17 +167,6 @@ async fn create(
     let operation = Create { access, tokens, upload, is_first_look: Cell::new(true) };
     let outcome = engine::run(&operation, mode, progress).await?;
     Ok(report::print(&outcome, report::Format::Text, progress, &text, json!({}))?)
-}
-
-fn join_command(path: &Path, token: &BootstrapToken) -> Result<JoinCommand, Problem> {
-    let kubeconfig = Kubeconfig::parse(&files::read(path)?)?;
-    let ca = ca_of(&kubeconfig, path)?
-        .ok_or_else(|| Problem::new(format!("{} names no CA to pin", path.display())))?;
-    Ok(JoinCommand {
-        endpoint: HostPort::from_url(kubeconfig.server())?,
-        token: Some(token.clone()),
-        pins: pki::pins(&ca)?,
-    })
 }
 
 struct Create {

@@ -7,11 +7,13 @@ mod host;
 mod node;
 mod pki;
 mod pods;
+mod rollout;
 mod sentry;
 
 use std::cell::RefCell;
 use std::time::Duration;
 
+use futures::future::OptionFuture;
 use kubetide_core::Problem;
 use kubetide_core::config::Timeouts;
 use kubetide_core::plan::Task;
@@ -21,6 +23,7 @@ use kubetide_drivers::{network, state};
 
 pub use self::host::read_pod_log;
 use self::sentry::Sentry;
+use crate::fleet::Fleet;
 use crate::output::{Activity, Progress};
 
 pub struct Executor<'a> {
@@ -31,6 +34,8 @@ pub struct Executor<'a> {
     lock: RefCell<Option<MembershipLock>>,
     done: RefCell<Vec<Step>>,
     sentry: Sentry,
+    /// Where an operation has other hosts to work on.
+    pub fleet: Option<&'a Fleet>,
 }
 
 impl<'a> Executor<'a> {
@@ -42,11 +47,13 @@ impl<'a> Executor<'a> {
             lock: RefCell::new(None),
             done: RefCell::default(),
             sentry: Sentry::new(),
+            fleet: None,
         }
     }
 
     pub async fn run(&self, task: &Task) -> Result<(), Problem> {
         let summary = task.step.summary();
+        let _turn = OptionFuture::from(self.fleet.map(|fleet| fleet.turns.acquire())).await;
         let work = async |activity: &Activity<'_>| {
             tokio::select! {
                 outcome = self.perform(&task.step, activity) => outcome?,
@@ -73,6 +80,11 @@ impl<'a> Executor<'a> {
         self.lock.borrow().as_ref().map(MembershipLock::lease)
     }
 
+    /// What was hopeless may no longer be, once it is taken back.
+    pub async fn hope_again(&self) {
+        self.sentry.start_over().await;
+    }
+
     pub async fn release(&self) {
         if let Some(lock) = self.lock.take() {
             lock.release().await;
@@ -86,6 +98,11 @@ impl<'a> Executor<'a> {
             Step::Kubelet(step) => host::drive_kubelet(step, activity).await,
             Step::Health(wait) => host::await_health(wait, activity).await,
             Step::Agent(step) => agent::perform(step, self.api_patience, activity).await,
+            Step::Rollout(step) => rollout::perform(step, activity).await,
+            Step::Remote(step) => match self.fleet {
+                Some(fleet) => fleet.perform(step, activity).await,
+                None => Err(Problem::new("this command reaches no other host")),
+            },
             Step::Pki(step) => {
                 let step = step.clone();
                 in_background(move || pki::make(&step)).await

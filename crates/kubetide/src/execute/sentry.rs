@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kubetide_core::Problem;
 use kubetide_core::health::vitals::Vigil;
-use kubetide_drivers::state;
+use kubetide_drivers::{machine, state};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
@@ -28,14 +28,11 @@ struct Watch {
 
 impl Sentry {
     pub fn new() -> Self {
-        let since = Timestamp::now();
-        Self(Mutex::new(Watch {
-            since,
-            vigil: Vigil::new(since),
-            next_look: Instant::now(),
-            looks: 0,
-            verdict: None,
-        }))
+        Self(Mutex::new(Watch::new()))
+    }
+
+    pub async fn start_over(&self) {
+        *self.0.lock().await = Watch::new();
     }
 
     /// Never returns while there is hope.
@@ -55,12 +52,22 @@ impl Sentry {
 }
 
 impl Watch {
+    fn new() -> Self {
+        let since = Timestamp::now();
+        Self { since, vigil: Vigil::new(since), next_look: Instant::now(), looks: 0, verdict: None }
+    }
+
     async fn look(&mut self) -> Option<Problem> {
         self.looks += 1;
-        let socket = state::load().ok()?.record?.cri_socket;
+        let stored = state::load().ok()?;
+        let recorded = stored.record.map(|record| record.cri_socket);
+        let socket = recorded.or_else(|| machine::cri_sockets().into_iter().next())?;
         let (vitals, is_runtime_up) =
             vitals(&socket, self.since, self.looks.is_multiple_of(LOG_EVERY)).await;
         let problem = self.vigil.judge(&vitals, is_runtime_up)?;
+        if stored.journal.is_none() {
+            return Some(problem);
+        }
         let advice =
             "if that takes another configuration, run kubetide reset before you start again";
         Some(Problem {

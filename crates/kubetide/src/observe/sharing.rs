@@ -1,17 +1,21 @@
-//! What it takes to share this control plane's CAs with a new one.
+//! What it takes to let a new host in: the cluster's address and CA, and for a control plane its keys.
 
 use std::path::{Path, PathBuf};
 
 use kubetide_core::Problem;
 use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT};
+use kubetide_core::kubeconfig::Kubeconfig;
+use kubetide_core::names::HostPort;
 use kubetide_core::planner::join::check_has_endpoint;
+use kubetide_core::planner::token::JoinCommand;
 use kubetide_core::render::certs;
 use kubetide_core::render::objects::{self, CERTS_SECRET, Kind, ObjectRef};
 use kubetide_core::step::{ApiAccess, ClusterStep};
 use kubetide_core::token::{BootstrapToken, CertificateKey, ListedToken};
 use kubetide_drivers::api::Api;
-use kubetide_drivers::{crypto, files};
+use kubetide_drivers::{crypto, files, pki};
 
+use super::setup::ca_of;
 use super::{admin, nodes};
 
 pub struct Sharing {
@@ -73,4 +77,15 @@ impl Sharing {
             ClusterStep::UploadCertificates { files: self.files, key: self.key, owner: self.owner },
         ]
     }
+}
+
+pub fn join_command(path: &Path, token: &BootstrapToken) -> Result<JoinCommand, Problem> {
+    let kubeconfig = Kubeconfig::parse(&files::read(path)?)?;
+    let ca = ca_of(&kubeconfig, path)?
+        .ok_or_else(|| Problem::new(format!("{} names no CA to pin", path.display())))?;
+    Ok(JoinCommand {
+        endpoint: HostPort::from_url(kubeconfig.server())?,
+        token: Some(token.clone()),
+        pins: pki::pins(&ca)?,
+    })
 }

@@ -60,7 +60,8 @@ pub fn items(heading: &str, items: &[impl ToString]) -> String {
 fn section(heading: &str, items: impl Iterator<Item = (String, Option<String>)>) -> String {
     let mut text = String::new();
     for (what, why) in items {
-        let why = why.map(|why| format!("\n      {why}")).unwrap_or_default();
+        let why = why.iter().flat_map(|why| why.lines()).map(|line| format!("\n      {line}"));
+        let why: String = why.collect();
         let _ = writeln!(text, "  {what}{why}");
     }
     if text.is_empty() { text } else { format!("{heading}\n{text}") }

@@ -1,5 +1,6 @@
 //! What `cargo xtask bench` measures. Tests assert no speed; the figures in the manual come from here.
 
+mod apply;
 mod failover;
 mod large_cluster;
 
@@ -19,6 +20,7 @@ pub const ALL: &[Benchmark] = &[
     Benchmark { name: "failover-keepalived", run: failover::keepalived },
     Benchmark { name: "failover-busy", run: failover::busy },
     Benchmark { name: "agent-idle", run: failover::idle },
+    Benchmark { name: "apply", run: apply::create_and_replace },
     Benchmark { name: "large-cluster", run: large_cluster::status_and_doctor },
 ];
 

@@ -1,5 +1,6 @@
 //! Users' stories on real hosts. Run them with `cargo xtask test`.
 
+mod apply;
 mod beside_kubeadm;
 mod control_planes;
 mod demo;

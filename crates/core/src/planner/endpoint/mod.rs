@@ -9,7 +9,7 @@ pub mod pod_networks;
 use std::net::SocketAddr;
 use std::path::Path;
 
-pub use objects::Objects;
+pub use objects::{Objects, redirect};
 use serde_json::json;
 
 use super::Refusal;
@@ -105,6 +105,15 @@ pub fn plan(endpoint: &HostPort, facts: &EndpointFacts) -> Result<Plan, Refusal>
         done = plan.then(&done, [Task::new(PHASE, facts.api.step(step))]);
     }
     switch_host(&mut plan, &done, endpoint, facts, is_new)?;
+    Ok(plan)
+}
+
+/// Only the first part: this host's API server answers to the new name.
+pub fn plan_certificate(endpoint: &HostPort, facts: &EndpointFacts) -> Result<Plan, Refusal> {
+    let plane = facts.control_plane.as_ref();
+    let plane = plane.ok_or_else(|| Problem::new("this host is not a control plane"))?;
+    let mut plan = Plan::default();
+    certify(&mut plan, &endpoint.host, facts, plane)?;
     Ok(plan)
 }
 

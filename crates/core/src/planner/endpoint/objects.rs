@@ -89,16 +89,9 @@ impl Objects {
         })
     }
 
-    /// The old endpoint joins the certificates' names, so that later control planes answer to it too.
     fn configuration_with(&self, endpoint: &HostPort) -> Result<String, Problem> {
         let mut document = self.configuration()?;
-        if let Some(old) = self.endpoint(endpoint.port).filter(|old| old.host != endpoint.host) {
-            let mut names =
-                document["apiServer"]["certSANs"].as_array().cloned().unwrap_or_default();
-            names.extend(Some(json!(old.host)).filter(|name| !names.contains(name)));
-            document["apiServer"]["certSANs"] = names.into();
-        }
-        document["controlPlaneEndpoint"] = json!(endpoint);
+        redirect(&mut document, endpoint);
         Ok(yaml::to_string(&document))
     }
 
@@ -118,6 +111,19 @@ impl Objects {
         }
         patch
     }
+}
+
+/// Gives a ClusterConfiguration this endpoint. The old one joins the certificates' names, so that
+/// later control planes answer to it too.
+pub fn redirect(document: &mut Value, endpoint: &HostPort) {
+    let old = document["controlPlaneEndpoint"].as_str();
+    let old = old.and_then(|text| HostPort::with_default_port(text, endpoint.port).ok());
+    if let Some(old) = old.filter(|old| old.host != endpoint.host) {
+        let mut names = document["apiServer"]["certSANs"].as_array().cloned().unwrap_or_default();
+        names.extend(Some(json!(old.host)).filter(|name| !names.contains(name)));
+        document["apiServer"]["certSANs"] = names.into();
+    }
+    document["controlPlaneEndpoint"] = json!(endpoint);
 }
 
 fn server_of(kubeconfig: &Value) -> Option<HostPort> {

@@ -191,7 +191,7 @@ fn await_bootstrap(plan: &mut Plan, running: &After, setup: &Setup) -> After {
     plan.then(&issued, [Task::new(PHASE, FileStep::Discard { path })])
 }
 
-fn runs_preflight(config: &JoinConfig, facts: &SetupFacts) -> bool {
+pub fn runs_preflight(config: &JoinConfig, facts: &SetupFacts) -> bool {
     facts.is_fresh() && !config.skip_phases.iter().any(|phase| phase == "preflight")
 }
 
@@ -214,10 +214,22 @@ fn check_fit(
     kubelet: &ComponentConfig,
 ) -> Result<Vec<String>, Refusal> {
     check_name_is_free(join, facts)?;
-    let mut checks = Preflight::new(&facts.setup, &join.config.node);
-    checks.fits_cluster(cluster, kubelet);
-    if let Some(plane) = &join.config.control_plane {
+    if join.config.control_plane.is_some() {
         check_has_endpoint(cluster)?;
+    }
+    check_host_fits(&join.config, &facts.setup, cluster, kubelet)
+}
+
+/// The refusals that need the cluster's configuration, but not the cluster.
+pub fn check_host_fits(
+    config: &JoinConfig,
+    facts: &SetupFacts,
+    cluster: &ClusterConfig,
+    kubelet: &ComponentConfig,
+) -> Result<Vec<String>, Refusal> {
+    let mut checks = Preflight::new(facts, &config.node);
+    checks.fits_cluster(cluster, kubelet);
+    if let Some(plane) = &config.control_plane {
         checks.control_plane(cluster, plane.api);
     }
     Ok(checks.finish()?)

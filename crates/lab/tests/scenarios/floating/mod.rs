@@ -2,4 +2,4 @@
 
 mod adoption;
 mod announce;
-mod routed;
+pub mod routed;

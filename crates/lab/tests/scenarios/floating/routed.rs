@@ -13,9 +13,9 @@ use kubetide_lab::{Host, Lab, Traffic, scenario, wait_for};
 use crate::control_planes::{join_command, join_together, reset, stop_static_pod};
 use crate::operator::{assert_has, eventually, refused, run};
 
-const ELASTIC: &str = "198.19.0.100";
+pub const ELASTIC: &str = "198.19.0.100";
 const PROVIDER: &str = "198.18.0.1:8000";
-const HOOK: &str = "/usr/local/bin/vip-hook";
+pub const HOOK: &str = "/usr/local/bin/vip-hook";
 
 #[test]
 fn the_address_is_on_lo_only_while_the_api_server_is_ready() -> Result<()> {
@@ -62,7 +62,7 @@ fn the_address_is_on_lo_only_while_the_api_server_is_ready() -> Result<()> {
     })
 }
 
-fn give_hook(host: &Host) -> Result<()> {
+pub fn give_hook(host: &Host) -> Result<()> {
     host.write(HOOK, include_str!("../../../../../docs/examples/vip-hook.sh"), 0o755)?;
     host.write("/etc/vip-hook.url", format!("http://{PROVIDER}"), 0o644)?;
     host.write("/etc/vip-hook.curlrc", "header = \"Authorization: Bearer lab\"\n", 0o600)
@@ -76,7 +76,7 @@ fn target<'a>(lab: &Lab, hosts: &[&'a Host]) -> Result<&'a Host> {
 }
 
 /// The bridge is the fabric's only link, so forwarding opens no way out.
-fn start_provider(lab: &Lab, first: &Host) -> Result<()> {
+pub fn start_provider(lab: &Lab, first: &Host) -> Result<()> {
     let router = "sysctl -q net.ipv4.ip_forward=1 net.ipv4.conf.all.send_redirects=0 net.ipv4.conf.br0.send_redirects=0";
     lab.outside(router.split(' '))?.ok()?;
     lab.on_network(|| {

@@ -1,0 +1,190 @@
+//! The file of `apply` and `destroy`: a kubeadm configuration whose `Cluster` document lists hosts.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::agent::APPLY_FIELDS;
+use super::document::{ApiVersion, Field};
+use super::file::{ConfigFile, Kind};
+use super::node::{self, is_label};
+use super::{CONTROL_PLANE_ROLE, HostDefaults, InitConfig, InitFlags, JoinConfig, JoinFlags};
+use crate::fleet::{Labels, Listed, Role, Ssh, Target};
+use crate::version::KubernetesVersion;
+use crate::{Problem, releases};
+
+#[derive(Clone, Debug)]
+pub struct ClusterFile {
+    /// At least one is a control plane.
+    pub hosts: Vec<Listed>,
+    /// For hosts that are no longer listed.
+    pub ssh: Ssh,
+    pub manifests: Vec<PathBuf>,
+    /// What a new cluster would be made from, but for what depends on its first host.
+    pub fresh: InitConfig,
+    /// Without the fields that only `apply` reads.
+    pub(super) file: ConfigFile,
+}
+
+impl ClusterFile {
+    /// Paths start from `dir`. The second result holds warnings for the user.
+    pub fn read(mut file: ConfigFile, dir: &Path) -> Result<(Self, Vec<String>), Problem> {
+        file.require(&[Kind::Own])?;
+        refuse_per_host_fields(&file)?;
+        let own = file.document(Kind::Own);
+        let root = own.root();
+        let ssh = read_ssh(&root.get("ssh"), &Ssh::default(), dir)?;
+        let hosts = read_hosts(&root.get("hosts"), &ssh, dir)?;
+        let paths = root.get("manifests").items();
+        let manifests =
+            paths.iter().map(|path| read_manifest(path, dir)).collect::<Result<_, _>>()?;
+
+        let members = file.documents.get_mut(&Kind::Own).and_then(|it| it.value.as_object_mut());
+        members
+            .into_iter()
+            .for_each(|it| it.retain(|key, _| !APPLY_FIELDS.contains(&key.as_str())));
+        let cluster = file.documents.entry(Kind::Cluster).or_default();
+        if cluster.value.is_null() {
+            let version = ApiVersion::V1beta4.to_string();
+            cluster.value = json!({"apiVersion": version, "kind": Kind::Cluster.name()});
+        }
+        let (fresh, warnings) = try_out(&file, hosts[0].target.address)?;
+        if let Some(host) = hosts.iter().find(|it| Some(it.target.address) == fresh.agent.address())
+        {
+            let field = root.get("floatingAddress").get("address");
+            return Err(field.problem(format!("is the address of {}", host.target.name)));
+        }
+        Ok((Self { hosts, ssh, manifests, fresh, file }, warnings))
+    }
+
+    pub fn control_planes(&self) -> impl Iterator<Item = &Listed> {
+        self.hosts.iter().filter(|host| host.role == Role::ControlPlane)
+    }
+}
+
+/// Reads kubeadm's documents as the hosts will, so that a fault is reported with its line.
+fn try_out(file: &ConfigFile, address: IpAddr) -> Result<(InitConfig, Vec<String>), Problem> {
+    file.document(Kind::Cluster).root().get("kubernetesVersion").parse::<KubernetesVersion>()?;
+    let host = HostDefaults {
+        hostname: "any".into(),
+        default_address: Some(address),
+        kubelet_version: Some(KubernetesVersion::new(1, releases::NEWEST_MINOR, 0)),
+        cri_sockets: Vec::new(),
+    };
+    let mut file = file.clone();
+    if let Some(join) = file.documents.get_mut(&Kind::Join) {
+        join.value["discovery"] = json!({"file": {"kubeConfigPath": "/any"}});
+        JoinConfig::resolve(Some(&file), &JoinFlags::default(), &host)?;
+        file.documents.remove(&Kind::Join);
+    }
+    InitConfig::resolve(Some(&file), &InitFlags::default(), &host)
+}
+
+fn refuse_per_host_fields(file: &ConfigFile) -> Result<(), Problem> {
+    const OWN_AFFAIR: &str = "is not for apply, which sets it for each host";
+    let [init, join, own] = [Kind::Init, Kind::Join, Kind::Own].map(|kind| file.document(kind));
+    let (init, join) = (init.root(), join.root());
+    let mut fields = vec![
+        (own.root().get("installKubelet"), "is for upgrades, which are not there yet"),
+        (init.get("localAPIEndpoint").get("advertiseAddress"), OWN_AFFAIR),
+        (join.get("discovery"), OWN_AFFAIR),
+        (join.get("controlPlane"), "is not for apply; all control planes use InitConfiguration"),
+    ];
+    for root in [&init, &join] {
+        let registration = root.get("nodeRegistration");
+        let args = registration.get("kubeletExtraArgs");
+        let is_per_host = |name: &str| ["hostname-override", "node-ip"].contains(&name);
+        if let Some(arg) = node::read_args(&args)?.iter().find(|arg| is_per_host(&arg.name)) {
+            return Err(args.problem(format!("{} {OWN_AFFAIR}", arg.name)));
+        }
+        fields.push((registration.get("name"), OWN_AFFAIR));
+        fields.push((root.get("dryRun"), "is not for apply; pass --dry-run"));
+    }
+    let given = fields.iter().find(|(field, _)| field.is_set());
+    given.map_or(Ok(()), |(field, why)| Err(field.problem(*why)))
+}
+
+fn read_hosts(list: &Field, ssh: &Ssh, dir: &Path) -> Result<Vec<Listed>, Problem> {
+    let mut hosts: Vec<Listed> = Vec::new();
+    for field in list.items() {
+        let (name, address) = (field.get("name"), field.get("address"));
+        let target = Target {
+            name: name.required()?,
+            address: address.read(parse_address)?.ok_or_else(|| address.problem("is required"))?,
+            ssh: read_ssh(&field.get("ssh"), ssh, dir)?,
+        };
+        if hosts.iter().any(|other| other.target.name == target.name) {
+            return Err(name.problem(format!("two hosts are named {}", target.name)));
+        }
+        if let Some(other) = hosts.iter().find(|other| other.target.address == target.address) {
+            let other = &other.target.name;
+            return Err(address.problem(format!("{} is also that of {other}", target.address)));
+        }
+        let (role, labels) = (field.get("role").required()?, read_labels(&field.get("labels"))?);
+        hosts.push(Listed { target, role, labels });
+    }
+    if !hosts.iter().any(|host| host.role == Role::ControlPlane) {
+        return Err(list.problem("needs a host with the role control-plane"));
+    }
+    Ok(hosts)
+}
+
+fn parse_address(text: &str) -> Result<IpAddr, Problem> {
+    let address = text.parse::<IpAddr>().map_err(|_| {
+        Problem::new(format!("{text:?} is not an IP address"))
+            .next("give the node's own address; to reach it by another, use ssh's configuration")
+    })?;
+    if address.is_loopback() || address.is_unspecified() || address.is_multicast() {
+        return Err(Problem::new(format!("other nodes cannot reach {address}")));
+    }
+    Ok(address.to_canonical())
+}
+
+fn read_labels(field: &Field) -> Result<Labels, Problem> {
+    let label = |(key, field): (&str, Field)| {
+        let value = field.value.as_str();
+        if key == CONTROL_PLANE_ROLE {
+            return Err(field.problem("follows from the host's role"));
+        }
+        if !is_label(key, value.unwrap_or_default()) {
+            return Err(field
+                .problem("is not a valid label")
+                .detail("a key and a value have up to 63 letters, digits, '-', '_' and '.'"));
+        }
+        Ok((key.to_owned(), value.map(str::to_owned)))
+    };
+    field.entries().into_iter().map(label).collect()
+}
+
+fn read_ssh(field: &Field, default: &Ssh, dir: &Path) -> Result<Ssh, Problem> {
+    let path = |name| {
+        field.get(name).read(|text| {
+            let path = if text.starts_with("~/") { text.into() } else { dir.join(text) };
+            let is_special = |c: char| c.is_control() || "\"\\$".contains(c);
+            if path.to_string_lossy().contains(is_special) {
+                return Err(Problem::new(format!("ssh cannot be given the path {path:?}")));
+            }
+            Ok(path)
+        })
+    };
+    let port = field.get("port");
+    let number = |number| {
+        let valid = u16::try_from(number).ok().filter(|port| *port > 0);
+        valid.ok_or_else(|| port.problem("must be from 1 to 65535"))
+    };
+    let default = default.clone();
+    Ok(Ssh {
+        user: field.get("user").parse()?.or(default.user),
+        port: port.value.as_i64().map(number).transpose()?.or(default.port),
+        identity_file: path("identityFile")?.or(default.identity_file),
+        known_hosts_file: path("knownHostsFile")?.or(default.known_hosts_file),
+    })
+}
+
+fn read_manifest(field: &Field, dir: &Path) -> Result<PathBuf, Problem> {
+    match field.required_text()? {
+        url if url.contains("://") => Err(field.problem("must be a file; download it first")),
+        path => Ok(dir.join(path)),
+    }
+}

@@ -1,0 +1,96 @@
+//! The configuration that a running cluster's nodes follow, and which of it can change in place.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::file::Kind;
+use super::{ClusterConfig, DEFAULT_BIND_PORT, differences, settings};
+use crate::Problem;
+use crate::names::HostPort;
+
+/// The starts of the fields that a rollout can carry to the nodes.
+const CHANGEABLE: [&str; 10] = [
+    "ClusterConfiguration.apiServer.",
+    "ClusterConfiguration.certificateValidityPeriod",
+    "ClusterConfiguration.controllerManager.",
+    "ClusterConfiguration.etcd.external.",
+    "ClusterConfiguration.etcd.local.extraArgs.",
+    "ClusterConfiguration.etcd.local.extraEnvs.",
+    "ClusterConfiguration.etcd.local.peerCertSANs",
+    "ClusterConfiguration.etcd.local.serverCertSANs",
+    "ClusterConfiguration.scheduler.",
+    "KubeletConfiguration.",
+];
+/// The ends of those among them that would pass the health gate and still break the cluster, or
+/// that putting the old file back would not undo.
+const FIXED: [&str; 12] = [
+    ".extraArgs.cluster-cidr",
+    ".extraArgs.cluster-signing-cert-file",
+    ".extraArgs.data-dir",
+    ".extraArgs.etcd-prefix",
+    ".extraArgs.force-new-cluster",
+    ".extraArgs.initial-advertise-peer-urls",
+    ".extraArgs.name",
+    ".extraArgs.service-cluster-ip-range",
+    ".extraArgs.wal-dir",
+    "KubeletConfiguration.cgroupDriver",
+    "KubeletConfiguration.clusterDomain",
+    "KubeletConfiguration.staticPodPath",
+];
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct LiveConfig {
+    /// As v1beta4, with every default filled in.
+    pub cluster: Value,
+    pub kubelet: Value,
+}
+
+/// People put credentials into arguments and variables.
+impl fmt::Debug for LiveConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "LiveConfig({})", self.digest())
+    }
+}
+
+impl LiveConfig {
+    pub fn read(&self) -> Result<ClusterConfig, Problem> {
+        Ok(ClusterConfig::from_stored(&self.cluster.to_string(), DEFAULT_BIND_PORT)?.0)
+    }
+
+    pub fn digest(&self) -> String {
+        hex::encode(&Sha256::digest(format!("{}{}", self.cluster, self.kubelet))[..16])
+    }
+
+    pub fn endpoint(&self) -> Option<HostPort> {
+        self.cluster["controlPlaneEndpoint"].as_str()?.parse().ok()
+    }
+
+    /// From each field that differs to a line that says how.
+    pub fn changes_to(&self, wanted: &Self) -> BTreeMap<String, String> {
+        let flat = |config: &Self| {
+            let [cluster, kubelet] = [Kind::Cluster, Kind::Kubelet].map(Kind::name);
+            settings::flatten(&json!({cluster: config.cluster, kubelet: config.kubelet}))
+        };
+        differences(&flat(self), &flat(wanted))
+    }
+
+    pub fn check_changes_to(&self, wanted: &Self) -> Result<(), Problem> {
+        let mut fixed = self.changes_to(wanted);
+        fixed.retain(|field, _| {
+            !CHANGEABLE.iter().any(|start| field.starts_with(start))
+                || FIXED.iter().any(|end| field.ends_with(end))
+        });
+        if fixed.is_empty() {
+            return Ok(());
+        }
+        let is_upgrade = fixed.keys().any(|field| field.ends_with(".kubernetesVersion"));
+        let upgrade = if is_upgrade { "; to upgrade, use kubeadm upgrade first" } else { "" };
+        Err(Problem::new("the file changes what apply cannot change in a running cluster")
+            .details(fixed.into_values())
+            .next(format!("leave those fields out, or give them the cluster's values{upgrade}")))
+    }
+}

@@ -1,0 +1,120 @@
+//! The objects of the file's `manifests`, and the list of departures.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use crate::names::NodeName;
+use crate::render::objects::{Kind, Object, ObjectRef};
+use crate::{Problem, merge, yaml};
+
+/// On each object that was applied: a digest of what the file said.
+const DIGEST_ANNOTATION: &str = "kubetide.dev/manifest";
+
+/// An object of any kind. It has an `apiVersion`, a `kind` and a name.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Manifest(Value);
+
+impl Manifest {
+    pub fn parse_all(origin: &str, bytes: &[u8]) -> Result<Vec<Self>, Problem> {
+        let stream = yaml::parse_stream(origin, bytes)?;
+        stream.duplicate_key.map_or(Ok(()), Err)?;
+        let mut manifests = Vec::new();
+        for yaml::Document { value, lines } in stream.documents {
+            let is_list = value["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
+            let items = value["items"].as_array().filter(|_| is_list).cloned();
+            for manifest in items.unwrap_or_else(|| vec![value]).into_iter().map(Self) {
+                if !manifest.is_whole() {
+                    let line = lines.get("").copied().unwrap_or(1);
+                    return Err(Problem::new(format!(
+                        "{origin}:{line}: an object needs apiVersion, kind and metadata.name"
+                    )));
+                }
+                manifests.push(manifest);
+            }
+        }
+        Ok(manifests)
+    }
+
+    fn is_whole(&self) -> bool {
+        let annotations = &self.0["metadata"]["annotations"];
+        [self.api_version(), self.kind(), self.name()].iter().all(|text| !text.is_empty())
+            && (annotations.is_null() || annotations.is_object())
+    }
+
+    pub fn api_version(&self) -> &str {
+        self.0["apiVersion"].as_str().unwrap_or_default()
+    }
+
+    pub fn kind(&self) -> &str {
+        self.0["kind"].as_str().unwrap_or_default()
+    }
+
+    pub fn name(&self) -> &str {
+        self.0["metadata"]["name"].as_str().unwrap_or_default()
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.0["metadata"]["namespace"].as_str().filter(|it| !it.is_empty()).unwrap_or("default")
+    }
+
+    pub fn is_same_object(&self, other: &Self) -> bool {
+        let group = |it: &Self| it.api_version().split_once('/').map(|(group, _)| group.to_owned());
+        (self.kind(), self.namespace(), self.name())
+            == (other.kind(), other.namespace(), other.name())
+            && group(self) == group(other)
+    }
+
+    fn digest(&self) -> String {
+        hex::encode(&Sha256::digest(self.0.to_string())[..16])
+    }
+
+    /// What is sent to the server.
+    pub fn stamped(&self) -> Value {
+        let mut object = self.0.clone();
+        object["metadata"]["annotations"][DIGEST_ANNOTATION] = self.digest().into();
+        object
+    }
+
+    /// Once it was applied, only a change to the file counts, so that controllers may edit it.
+    pub fn is_met_by(&self, live: &Value) -> bool {
+        match live["metadata"]["annotations"][DIGEST_ANNOTATION].as_str() {
+            Some(digest) => digest == self.digest(),
+            None => merge::contains(live, &self.0),
+        }
+    }
+}
+
+impl fmt::Display for Manifest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind(), self.name())
+    }
+}
+
+/// It may be a Secret.
+impl fmt::Debug for Manifest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// Once a Node is deleted, nothing else says where the host is that has still to be reset.
+pub fn departures_reference() -> ObjectRef {
+    ObjectRef::system(Kind::ConfigMap, "kubetide-departures")
+}
+
+pub fn departure(name: &NodeName, address: Option<IpAddr>) -> Object {
+    Object::new(departures_reference(), json!({"data": {name.as_str(): address}}))
+}
+
+pub fn read_departures(map: &Value) -> BTreeMap<NodeName, IpAddr> {
+    let entries = map["data"].as_object().into_iter().flatten();
+    entries
+        .filter_map(|(name, address)| Some((name.parse().ok()?, address.as_str()?.parse().ok()?)))
+        .collect()
+}

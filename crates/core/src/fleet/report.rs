@@ -1,0 +1,117 @@
+//! What a host tells the workstation. Both ends are the same version, so none of this is a stored format.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Role;
+use crate::agent::Settings;
+use crate::config::{AgentConfig, LiveConfig};
+use crate::etcd::Member;
+use crate::names::{CaPin, HostPort, NodeName};
+use crate::state::Rollout;
+use crate::token::{BootstrapToken, CertificateKey};
+use crate::version::KubernetesVersion;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct HostReport {
+    /// The kubetide that is installed there is the workstation's.
+    pub has_program: bool,
+    pub addresses: BTreeSet<IpAddr>,
+    pub default_address: Option<IpAddr>,
+    pub stage: Stage,
+    /// Of a blank host.
+    pub kubelet_version: Option<KubernetesVersion>,
+    pub name: Option<NodeName>,
+    pub ca: Vec<CaPin>,
+    pub is_control_plane: bool,
+    pub has_admin_conf: bool,
+    /// The server that its kubelet talks to.
+    pub server: Option<HostPort>,
+    /// What its agent runs with, if one of this version runs.
+    pub agent: Option<Settings>,
+    pub rollout: Option<Rollout>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    #[default]
+    Blank,
+    Founding,
+    Joining,
+    Member,
+    Resetting,
+}
+
+impl HostReport {
+    /// Whether it holds a place in a cluster, or is about to.
+    pub fn has_entered(&self) -> bool {
+        matches!(self.stage, Stage::Founding | Stage::Joining | Stage::Member)
+    }
+
+    pub fn role(&self) -> Role {
+        if self.is_control_plane { Role::ControlPlane } else { Role::Worker }
+    }
+
+    pub fn is_of(&self, ca: &[CaPin]) -> bool {
+        self.ca.iter().any(|pin| ca.contains(pin))
+    }
+
+    /// Whether the cluster can be asked through it.
+    pub fn can_guide(&self) -> bool {
+        self.stage == Stage::Member && self.is_control_plane && self.has_admin_conf
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ClusterReport {
+    pub ca: Vec<CaPin>,
+    /// Of the API servers.
+    pub port: u16,
+    pub stored: LiveConfig,
+    /// The KubeProxyConfiguration, or null.
+    pub proxy: Value,
+    pub agent: AgentConfig,
+    pub nodes: Vec<NodeReport>,
+    /// Empty when etcd is external.
+    pub members: Vec<MemberReport>,
+    /// Hosts that an earlier run began to take out, and has not seen reset.
+    pub departures: BTreeMap<NodeName, IpAddr>,
+    /// The places, among the manifests' objects, of those that are missing or differ.
+    pub due_objects: BTreeSet<usize>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeReport {
+    pub name: NodeName,
+    pub addresses: Vec<IpAddr>,
+    pub role: Role,
+    pub labels: BTreeMap<String, String>,
+    pub ready: bool,
+    pub is_silent: bool,
+    /// It has yet to switch to the cluster's endpoint.
+    pub is_switching: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MemberReport {
+    pub member: Member,
+    pub is_healthy: bool,
+}
+
+impl ClusterReport {
+    pub fn node(&self, name: &NodeName) -> Option<&NodeReport> {
+        self.nodes.iter().find(|node| node.name == *name)
+    }
+}
+
+/// What lets a host join.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Ticket {
+    pub endpoint: HostPort,
+    pub token: BootstrapToken,
+    pub pins: Vec<CaPin>,
+    pub certificate_key: Option<CertificateKey>,
+}

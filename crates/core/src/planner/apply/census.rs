@@ -1,0 +1,165 @@
+//! Which of the cluster's nodes are the file's hosts, which are strangers to it, and what is wrong
+//! with that picture.
+
+use std::net::IpAddr;
+
+use super::ApplyFacts;
+use crate::config::ClusterFile;
+use crate::fleet::{
+    ClusterReport, HostReport, Listed, MemberReport, NodeReport, Role, Stage, Target,
+};
+use crate::names::{CaPin, NodeName};
+use crate::{Fact, Problem};
+
+/// A host of the file, with what it has told.
+#[derive(Clone, Copy)]
+pub struct Seen<'a> {
+    pub host: &'a Listed,
+    pub report: &'a HostReport,
+}
+
+impl Seen<'_> {
+    pub fn name(&self) -> &NodeName {
+        &self.host.target.name
+    }
+
+    pub fn has(&self, address: IpAddr) -> bool {
+        self.host.target.address == address || self.report.addresses.contains(&address)
+    }
+
+    /// A host that was installed again is still its old Node's machine.
+    fn owns(&self, node: &NodeReport) -> bool {
+        let is_successor =
+            || node.role == self.host.role && node.addresses.iter().any(|it| self.has(*it));
+        node.name == *self.name() && (self.report.has_entered() || is_successor())
+    }
+
+    pub fn is_at(&self, MemberReport { member, .. }: &MemberReport) -> bool {
+        member.address().map_or(member.name == self.name().as_str(), |address| self.has(address))
+    }
+}
+
+/// A node that the file does not list.
+#[derive(Clone, Debug)]
+pub struct Stranger {
+    pub name: NodeName,
+    /// What names it to `remove`. `None` once it is out of the cluster.
+    pub word: Option<String>,
+    /// Where its host can be asked, unless a host of the file has that address now.
+    pub target: Option<Target>,
+    pub role: Role,
+    pub is_dead: bool,
+}
+
+impl Stranger {
+    /// The report of the host at its address, if that still is its host.
+    pub fn host<'a>(&'a self, facts: &'a ApplyFacts) -> Fact<(&'a Target, &'a HostReport)> {
+        let Some((target, report)) =
+            self.target.as_ref().and_then(|it| Some((it, facts.strangers.get(&it.address)?)))
+        else {
+            return Fact::Absent;
+        };
+        let ca = facts.cluster.known().map_or(&[][..], |cluster| &cluster.ca);
+        match report {
+            Fact::Known(report) if report.stage == Stage::Blank => Fact::Absent,
+            Fact::Known(report) if report.stage == Stage::Resetting && report.ca.is_empty() => {
+                Fact::Known((target, report))
+            }
+            Fact::Known(report) if !report.is_of(ca) => {
+                Fact::Unknown("the host at that address is in another cluster".into())
+            }
+            Fact::Known(HostReport { name: Some(name), stage: Stage::Member, .. })
+                if *name != self.name =>
+            {
+                Fact::Unknown(format!("the host at that address is {name}"))
+            }
+            Fact::Known(report) => Fact::Known((target, report)),
+            Fact::Unknown(why) => Fact::Unknown(why.clone()),
+            Fact::Absent => Fact::Absent,
+        }
+    }
+}
+
+pub fn seen<'a>(file: &'a ClusterFile, facts: &'a ApplyFacts) -> Vec<Seen<'a>> {
+    let pair = |host: &'a Listed| Some(Seen { host, report: facts.hosts.get(&host.target.name)? });
+    file.hosts.iter().filter_map(pair).collect()
+}
+
+pub fn strangers(file: &ClusterFile, hosts: &[Seen], cluster: &ClusterReport) -> Vec<Stranger> {
+    let is_listed = |address: &IpAddr| hosts.iter().any(|seen| seen.has(*address));
+    let stranger = |name: &NodeName, word, address: Option<IpAddr>, role, is_dead: bool| Stranger {
+        target: (address.filter(|address| !is_listed(address))).map(|address| Target {
+            name: name.clone(),
+            address,
+            ssh: file.ssh.clone(),
+        }),
+        is_dead: is_dead || address.as_ref().is_some_and(is_listed),
+        name: name.clone(),
+        word,
+        role,
+    };
+    let is_of = |node: &NodeReport, it: &MemberReport| node.name.as_str() == it.member.name;
+    let mut found = Vec::new();
+    for node in cluster.nodes.iter().filter(|node| !hosts.iter().any(|seen| seen.owns(node))) {
+        let member = cluster.members.iter().find(|member| is_of(node, member));
+        let is_dead = node.is_silent || member.is_some_and(|member| !member.is_healthy);
+        let address = member.and_then(|it| it.member.address()).or(node.addresses.first().copied());
+        found.push(stranger(&node.name, Some(node.name.to_string()), address, node.role, is_dead));
+    }
+    for loose in cluster.members.iter().filter(|member| {
+        !cluster.nodes.iter().any(|node| is_of(node, member))
+            && !hosts.iter().any(|seen| seen.is_at(member))
+    }) {
+        let MemberReport { member, is_healthy } = loose;
+        let (id, is_dead) = (member.id.to_string(), !is_healthy || member.learner);
+        found.extend(member.name.parse().or_else(|_| id.parse()).ok().map(|name: NodeName| {
+            stranger(&name, Some(id), member.address(), Role::ControlPlane, is_dead)
+        }));
+    }
+    for (name, address) in &cluster.departures {
+        let is_back = hosts.iter().any(|seen| seen.name() == name && seen.has(*address));
+        if !is_back && !found.iter().any(|other| other.name == *name) {
+            found.push(stranger(name, None, Some(*address), Role::Worker, true));
+        }
+    }
+    found
+}
+
+/// What keeps the file's hosts from being one cluster, whatever is to be done with it.
+pub fn check_hosts(hosts: &[Seen], ca: Option<&[CaPin]>) -> Vec<Problem> {
+    let entered = || hosts.iter().filter(|seen| seen.report.has_entered());
+    let with_ca = || entered().filter(|seen| !seen.report.ca.is_empty());
+    // Where they disagree, most of them are more likely right than the first.
+    let company =
+        |one: &&Seen| with_ca().filter(|other| other.report.is_of(&one.report.ca)).count();
+    let ca = ca.or(with_ca().rev().max_by_key(company).map(|seen| &seen.report.ca[..]));
+    let mut problems = Vec::new();
+    for seen @ Seen { host, report } in entered() {
+        let problem = match (&report.name, ca) {
+            (_, Some(ca)) if !report.ca.is_empty() && !report.is_of(ca) => {
+                Problem::new("it belongs to another cluster")
+                    .detail(format!("its CA is {}", report.ca[0]))
+                    .next("take it out of the file; or to move it, run there: kubetide reset")
+            }
+            (Some(name), _) if name != seen.name() => {
+                Problem::new(format!("it is the node {name}")).next("give it that name in the file")
+            }
+            _ if report.role() != host.role => Problem::new(format!(
+                "it has the role {}, which cannot change in place",
+                report.role()
+            ))
+            .next("take it out of the file, apply with --prune, and list it again"),
+            _ => continue,
+        };
+        problems.push(problem.of(&host.target));
+    }
+    for (index, seen) in hosts.iter().enumerate() {
+        let is_same = |other: &&Seen| {
+            seen.has(other.host.target.address) && other.has(seen.host.target.address)
+        };
+        problems.extend(hosts[..index].iter().find(is_same).map(|other| {
+            Problem::new(format!("{} and {} are one machine", other.host.target, seen.host.target))
+        }));
+    }
+    problems
+}

@@ -1,0 +1,184 @@
+//! Who comes and who goes. The dead go first. Of the living, one comes before one goes.
+
+use super::census::{Seen, Stranger};
+use super::{Course, check_has_endpoint, in_cluster, names};
+use crate::fleet::{ClusterReport, Role, Stage};
+use crate::names::{Host, HostPort};
+use crate::plan::{After, Kept};
+use crate::step::{ClusterOrder, HostOrder, Overrides};
+use crate::{Fact, Problem};
+
+const UNLISTED: &str = "the file does not list it";
+
+impl<'a> Course<'a> {
+    fn newcomers(&self, role: Role) -> Vec<Seen<'a>> {
+        let is_new = |seen: &Seen| seen.host.role == role && seen.report.stage != Stage::Member;
+        self.hosts.iter().copied().filter(is_new).collect()
+    }
+
+    pub(super) fn check_membership(
+        &mut self,
+        cluster: &ClusterReport,
+        strangers: &[Stranger],
+        endpoint: Option<HostPort>,
+    ) -> Result<(), Problem> {
+        let adds_plane = !self.newcomers(Role::ControlPlane).is_empty();
+        check_has_endpoint(adds_plane, endpoint.is_some())?;
+        let is_namesake = |it: &&Stranger| {
+            it.word.is_some() && self.hosts.iter().any(|seen| *seen.name() == it.name)
+        };
+        if let Some(Stranger { name, .. }) =
+            strangers.iter().filter(is_namesake).find(|it| !it.is_dead)
+        {
+            return Err(Problem::new(format!("another machine is running as the node {name}"))
+                .next("give the new host another name"));
+        }
+        if let Some(name) =
+            self.apply.powered_off.iter().find(|name| strangers.iter().all(|it| it.name != **name))
+        {
+            let is_listed = self.hosts.iter().any(|seen| seen.name() == name);
+            if is_listed || cluster.node(name).is_some() {
+                return Err(Problem::new(format!(
+                    "--powered-off names {name}, which is not leaving"
+                )));
+            }
+        }
+        let has_endpoint = |it: &&Stranger| {
+            let own = it.target.as_ref().map(|target| Host::Ip(target.address));
+            own.is_some() && own.as_ref() == endpoint.as_ref().map(|endpoint| &endpoint.host)
+        };
+        if let Some(Stranger { name, .. }) =
+            strangers.iter().find(has_endpoint).filter(|_| self.apply.prune)
+        {
+            return Err(Problem::new(format!(
+                "the cluster's endpoint is the address of {name}, which is to go"
+            ))
+            .next("give the file a floatingAddress, and that as its controlPlaneEndpoint"));
+        }
+        if self.apply.prune {
+            return Ok(());
+        }
+        let blocks = |it: &&Stranger| {
+            is_namesake(it) || adds_plane && it.is_dead && it.role == Role::ControlPlane
+        };
+        if strangers.iter().any(|it| blocks(&it)) {
+            let dead = names(strangers.iter().filter(blocks));
+            return Err(Problem::new(format!(
+                "dead nodes that the file does not list are in the way: {dead}"
+            ))
+            .next("to take them out, pass --prune"));
+        }
+        let why = format!("{UNLISTED}, and --prune was not given");
+        self.plan
+            .kept
+            .extend(strangers.iter().map(|it| Kept::new(format!("the node {}", it.name), &why)));
+        Ok(())
+    }
+
+    /// The members of hosts that were installed again are among the dead, and need no `--prune`.
+    pub(super) fn remove_dead(&mut self, cluster: &ClusterReport, strangers: &[Stranger]) -> After {
+        let mut done = After::START;
+        for seen in self.hosts.iter().filter(|seen| seen.report.stage == Stage::Blank) {
+            for old in cluster.members.iter().filter(|old| seen.is_at(old) && !old.is_healthy) {
+                let (name, word) = (seen.name().clone(), old.member.id.to_string());
+                let overrides = self.apply.overrides.clone();
+                let order = ClusterOrder::Remove { name, word, keep_node: true, overrides };
+                done = self
+                    .plan
+                    .then(&done, [in_cluster(order).because("the host at its address is blank")]);
+            }
+        }
+        let is_back = |name: &&_| strangers.iter().all(|it| it.name != **name);
+        for name in cluster.departures.keys().filter(is_back).cloned() {
+            self.plan.then(
+                &After::START,
+                [in_cluster(ClusterOrder::NoteDeparture { name, address: None })],
+            );
+        }
+        for role in [Role::ControlPlane, Role::Worker] {
+            for stranger in self.leaving(strangers, role, true) {
+                done = self.depart(&done, cluster, stranger);
+            }
+        }
+        done
+    }
+
+    /// Old workers go last, when their pods have somewhere to go.
+    pub(super) fn replace(
+        &mut self,
+        after: &After,
+        cluster: &ClusterReport,
+        strangers: &[Stranger],
+    ) {
+        let [old_planes, old_workers] =
+            [Role::ControlPlane, Role::Worker].map(|role| self.leaving(strangers, role, false));
+        let has_network = cluster.nodes.iter().any(|node| node.ready);
+        let await_ready = |course: &mut Self, joined: &After, seen: Seen, is_heir: bool| {
+            let order = ClusterOrder::AwaitReady { name: seen.name().clone() };
+            course.plan.then(joined, (is_heir && has_network).then(|| in_cluster(order)))
+        };
+        let mut staffed = after.clone();
+        for seen in self.newcomers(Role::Worker) {
+            let joined = self.join(after, seen, cluster.port);
+            staffed = staffed.and(&await_ready(self, &joined, seen, !old_workers.is_empty()));
+        }
+        let (mut whole, mut old_planes) = (after.clone(), old_planes.into_iter());
+        for seen in self.newcomers(Role::ControlPlane) {
+            whole = self.join(&whole, seen, cluster.port);
+            if let Some(old) = old_planes.next() {
+                let ready = await_ready(self, &whole, seen, true);
+                whole = self.depart(&ready, cluster, old);
+            }
+        }
+        let whole = old_planes.fold(whole, |done, old| self.depart(&done, cluster, old));
+        old_workers
+            .into_iter()
+            .fold(whole.and(&staffed), |done, old| self.depart(&done, cluster, old));
+    }
+
+    fn leaving<'s>(&self, strangers: &'s [Stranger], role: Role, dead: bool) -> Vec<&'s Stranger> {
+        strangers
+            .iter()
+            .filter(|it| self.apply.prune && it.role == role && it.is_dead == dead)
+            .collect()
+    }
+
+    fn depart(&mut self, after: &After, cluster: &ClusterReport, stranger: &Stranger) -> After {
+        let Stranger { name, word, .. } = stranger;
+        let powered_off = self.apply.powered_off.contains(name);
+        let overrides = Overrides { powered_off, ..self.apply.overrides.clone() };
+        let why =
+            if stranger.is_dead { format!("it is down, and {UNLISTED}") } else { UNLISTED.into() };
+        let remove = word.clone().map(|word| {
+            let (name, overrides) = (name.clone(), overrides.clone());
+            in_cluster(ClusterOrder::Remove { name, word, keep_node: false, overrides })
+                .because(&why)
+        });
+        let note =
+            |address| in_cluster(ClusterOrder::NoteDeparture { name: name.clone(), address });
+        let is_noted = cluster.departures.contains_key(name);
+        let host = stranger.host(self.facts);
+        if let (Fact::Unknown(why), Some(target)) = (&host, &stranger.target) {
+            self.plan.warnings.push(format!(
+                "{target} will not be reset: {why}. Before it is used again, run there: kubetide reset"
+            ));
+        }
+        let Some((target, report)) = host.known() else {
+            let removed = self.plan.then(after, remove);
+            return self.plan.then(&removed, is_noted.then(|| note(None)));
+        };
+        let noted = self.plan.then(after, (!is_noted).then(|| note(Some(target.address))));
+        // Only a control plane has the credentials to do both halves in the right order by itself.
+        let leaves_by_itself = report.has_admin_conf
+            && report.is_control_plane
+            && report.name.as_ref() == Some(name)
+            && (report.stage == Stage::Resetting || !stranger.is_dead);
+        let left = if leaves_by_itself && word.is_some() {
+            self.order(&noted, target, HostOrder::Leave(overrides), Some(&why))
+        } else {
+            let removed = self.plan.then(&noted, remove);
+            self.order(&removed, target, HostOrder::Reset, None)
+        };
+        self.plan.then(&left, [note(None)])
+    }
+}

@@ -1,0 +1,232 @@
+//! `apply`: the hosts and the cluster come to match a file.
+//!
+//! Every step is a whole operation on one host, which can be repeated and has its own refusals.
+//! What is decided here is which of them are due, and in what order.
+
+pub mod census;
+mod membership;
+mod rollout;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use census::Seen;
+
+use super::Refusal;
+use crate::config::ClusterFile;
+use crate::fleet::objects::Manifest;
+use crate::fleet::{ClusterReport, HostReport, Role, Stage, Target};
+use crate::names::NodeName;
+use crate::plan::{After, Plan, Task};
+use crate::step::{ClusterOrder, HostOrder, Overrides, RemoteStep};
+use crate::words::{list, some_of};
+use crate::{Fact, Problem};
+
+const PHASE: &str = "apply";
+
+#[derive(Clone, Debug)]
+pub struct Apply {
+    pub file: ClusterFile,
+    pub objects: Vec<Manifest>,
+    pub prune: bool,
+    pub overrides: Overrides,
+    pub powered_off: BTreeSet<NodeName>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ApplyFacts {
+    /// Every host of the file.
+    pub hosts: BTreeMap<NodeName, HostReport>,
+    /// What preflight says of those that are blank.
+    pub unfit: BTreeMap<NodeName, Vec<Problem>>,
+    /// Absent only if there is no sign of one.
+    pub cluster: Fact<ClusterReport>,
+    /// The hosts of nodes that the file does not list, where they were asked.
+    pub strangers: BTreeMap<IpAddr, Fact<HostReport>>,
+}
+
+fn on(target: &Target, order: HostOrder) -> Task {
+    Task::new(PHASE, RemoteStep::On(target.clone(), order))
+}
+
+fn in_cluster(order: ClusterOrder) -> Task {
+    Task::new(PHASE, RemoteStep::InCluster(order))
+}
+
+/// The host that makes a new cluster: one that has begun to, or else the first control plane.
+pub fn founder<'a>(hosts: &[Seen<'a>]) -> Option<Seen<'a>> {
+    let begun = hosts.iter().find(|seen| seen.report.stage == Stage::Founding);
+    begun.or_else(|| hosts.iter().find(|seen| seen.host.role == Role::ControlPlane)).copied()
+}
+
+pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
+    let hosts = census::seen(&apply.file, facts);
+    let mut plan = Plan::default();
+    check(&mut plan, apply, facts, &hosts)?;
+    let lacking = hosts.iter().filter(|seen| !seen.report.has_program);
+    let mut installed = BTreeMap::new();
+    for seen in lacking {
+        let done = plan.then(&After::START, [on(&seen.host.target, HostOrder::CopyProgram)]);
+        installed.insert(seen.name().clone(), done);
+    }
+    let mut course = Course { plan, apply, facts, hosts, installed };
+    match facts.cluster.known() {
+        Some(cluster) => course.amend(cluster)?,
+        None => course.create()?,
+    }
+    Ok(course.plan)
+}
+
+fn check(
+    plan: &mut Plan,
+    apply: &Apply,
+    facts: &ApplyFacts,
+    hosts: &[Seen],
+) -> Result<(), Refusal> {
+    let cluster = facts.cluster.known();
+    let mut problems = census::check_hosts(hosts, cluster.map(|cluster| &cluster.ca[..]));
+    if let Some(why) = facts.cluster.why_unknown() {
+        problems.push(
+            Problem::new("the cluster exists, but none of its control planes can be asked")
+                .details(why.lines().map(String::from))
+                .next("bring one back, or list one that runs; to give the cluster up: kubetide destroy"),
+        );
+    }
+    for Seen { host, report } in hosts {
+        let unfit = facts.unfit.get(&host.target.name).into_iter().flatten();
+        let unfit = unfit.map(|problem| problem.clone().of(&host.target.name));
+        match host.role {
+            Role::ControlPlane => problems.extend(unfit),
+            // One bad worker must not hold up the rest.
+            Role::Worker => {
+                plan.warnings.extend(unfit.map(|it| format!("{}; its join will fail", it.summary)))
+            }
+        }
+        let is_cast_out = cluster.is_some_and(|it| it.node(&host.target.name).is_none());
+        if report.stage == Stage::Member && is_cast_out && problems.is_empty() {
+            let problem = Problem::new("its Node was deleted, and the host was not reset");
+            problems.push(problem.of(&host.target).next("run there: kubetide reset"));
+        }
+    }
+    let planes = apply.file.control_planes().count();
+    if planes.is_multiple_of(2) && apply.file.fresh.cluster.etcd.local().is_some() {
+        plan.warnings
+            .push(format!("{planes} control planes survive no more failures than {}", planes - 1));
+    }
+    if problems.is_empty() { Ok(()) } else { Err(Refusal(problems)) }
+}
+
+/// A plan in the making.
+struct Course<'a> {
+    plan: Plan,
+    apply: &'a Apply,
+    facts: &'a ApplyFacts,
+    hosts: Vec<Seen<'a>>,
+    /// The point at which each host that lacked the program has it.
+    installed: BTreeMap<NodeName, After>,
+}
+
+impl Course<'_> {
+    fn create(&mut self) -> Result<(), Problem> {
+        let (file, Some(first)) = (&self.apply.file, founder(&self.hosts)) else { return Ok(()) };
+        let endpoint = &file.fresh.cluster.control_plane_endpoint;
+        check_has_endpoint(file.control_planes().count() > 1, endpoint.is_some())?;
+        let cleared = self.clear(&After::START, first);
+        let init = HostOrder::Init { file: file.for_init(first.host, first.report) };
+        let founded = self.order(&cleared, &first.host.target, init, None);
+        self.label(&founded, first, None);
+        let up = self.apply_objects(&founded, self.apply.objects.clone());
+
+        let (port, mut whole) = (file.fresh.api.port(), up.clone());
+        for seen in self.hosts.clone().into_iter().filter(|seen| seen.name() != first.name()) {
+            match seen.host.role {
+                Role::ControlPlane => whole = self.join(&whole, seen, port),
+                Role::Worker => drop(self.join(&up, seen, port)),
+            }
+        }
+        Ok(())
+    }
+
+    fn amend(&mut self, cluster: &ClusterReport) -> Result<(), Problem> {
+        let strangers = census::strangers(&self.apply.file, &self.hosts, cluster);
+        let aim = rollout::Aim::of(self.apply, cluster)?;
+        self.check_membership(cluster, &strangers, aim.change.wanted.endpoint())?;
+        if !self.hosts.iter().any(|seen| seen.report.has_entered()) {
+            self.plan.warnings.push(format!(
+                "no host of the file is in a cluster, but its endpoint leads to that of {}",
+                some_of(cluster.nodes.iter().map(|node| &node.name))
+            ));
+        }
+        for seen in self.hosts.clone().into_iter().filter(|seen| seen.report.stage == Stage::Member)
+        {
+            self.label(&After::START, seen, Some(cluster));
+        }
+        let due = cluster.due_objects.iter().filter_map(|index| self.apply.objects.get(*index));
+        let supplied = self.apply_objects(&After::START, due.cloned().collect());
+        let buried = self.remove_dead(cluster, &strangers);
+        let rolled = self.roll(&supplied.and(&buried), cluster, &strangers, &aim);
+        self.replace(&rolled, cluster, &strangers);
+        Ok(())
+    }
+
+    /// Adds an order for a host, once that has the program.
+    fn order(
+        &mut self,
+        after: &After,
+        target: &Target,
+        order: HostOrder,
+        why: Option<&str>,
+    ) -> After {
+        let after = self.installed.get(&target.name).map_or(after.clone(), |it| it.and(after));
+        let task = Task { evidence: why.map(String::from), ..on(target, order) };
+        self.plan.then(&after, [task])
+    }
+
+    fn clear(&mut self, after: &After, seen: Seen) -> After {
+        if seen.report.stage != Stage::Resetting {
+            return after.clone();
+        }
+        self.order(
+            after,
+            &seen.host.target,
+            HostOrder::Reset,
+            Some("an earlier reset did not finish"),
+        )
+    }
+
+    fn join(&mut self, after: &After, seen: Seen, port: u16) -> After {
+        let config = self.apply.file.for_join(seen.host, seen.report, port);
+        let (cleared, role) = (self.clear(after, seen), seen.host.role);
+        let joined =
+            self.order(&cleared, &seen.host.target, HostOrder::Join { role, config }, None);
+        self.label(&joined, seen, None);
+        joined
+    }
+
+    fn label(&mut self, after: &After, seen: Seen, cluster: Option<&ClusterReport>) {
+        let node = cluster.and_then(|cluster| cluster.node(seen.name()));
+        let mut labels = seen.host.labels.clone();
+        labels.retain(|key, value| node.and_then(|node| node.labels.get(key)) != value.as_ref());
+        let (is_due, name) = (!labels.is_empty(), seen.name().clone());
+        self.plan.then(after, is_due.then(|| in_cluster(ClusterOrder::Label { name, labels })));
+    }
+
+    fn apply_objects(&mut self, after: &After, objects: Vec<Manifest>) -> After {
+        let (is_due, names) = (!objects.is_empty(), some_of(&objects));
+        let task = in_cluster(ClusterOrder::ApplyObjects(objects)).because(names);
+        self.plan.then(after, is_due.then_some(task))
+    }
+}
+
+fn check_has_endpoint(is_needed: bool, is_there: bool) -> Result<(), Problem> {
+    if is_there || !is_needed {
+        return Ok(());
+    }
+    Err(Problem::new("more than one control plane takes an endpoint that is none of theirs").next(
+        "give the file a floatingAddress, or a controlPlaneEndpoint that leads to all of them",
+    ))
+}
+
+fn names<'a>(strangers: impl IntoIterator<Item = &'a census::Stranger>) -> String {
+    list(strangers.into_iter().map(|stranger| &stranger.name))
+}

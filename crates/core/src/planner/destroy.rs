@@ -1,0 +1,40 @@
+//! `destroy`: every host of the file is reset, and the cluster's data and keys go with them.
+
+use super::Refusal;
+use super::apply::{ApplyFacts, census};
+use crate::Problem;
+use crate::config::ClusterFile;
+use crate::fleet::{Role, Stage};
+use crate::plan::{After, Kept, Plan, Task};
+use crate::step::{HostOrder, RemoteStep};
+use crate::words::list;
+
+/// Workers go first, while their pod network can still reach the API.
+pub fn plan(file: &ClusterFile, facts: &ApplyFacts) -> Result<Plan, Refusal> {
+    let (hosts, mut plan) = (census::seen(file, facts), Plan::default());
+    let mut problems = census::check_hosts(&hosts, None);
+    let strangers = facts.cluster.known().map(|cluster| census::strangers(file, &hosts, cluster));
+    let (planes, others): (Vec<_>, Vec<_>) = (strangers.into_iter().flatten())
+        .partition(|stranger| stranger.role == Role::ControlPlane && !stranger.is_dead);
+    if !planes.is_empty() {
+        let names = list(planes.iter().map(|stranger| &stranger.name));
+        problems.push(
+            Problem::new(format!(
+                "the cluster has control planes that the file does not list: {names}"
+            ))
+            .next("list them too; to take only some hosts out, use apply --prune"),
+        );
+    }
+    if !problems.is_empty() {
+        return Err(Refusal(problems));
+    }
+    let why = "the file does not list it; run there: kubetide reset";
+    plan.kept.extend(others.iter().map(|it| Kept::new(format!("the host of {}", it.name), why)));
+    [Role::Worker, Role::ControlPlane].into_iter().fold(After::START, |done, role| {
+        let due = hosts.iter().filter(|it| it.host.role == role && it.report.stage != Stage::Blank);
+        let order = if role == Role::Worker { HostOrder::Reset } else { HostOrder::Destroy };
+        let steps = due.map(|seen| RemoteStep::On(seen.host.target.clone(), order.clone()));
+        plan.then(&done, steps.map(|step| Task::new("destroy", step)))
+    });
+    Ok(plan)
+}

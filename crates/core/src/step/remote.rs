@@ -1,0 +1,172 @@
+//! Steps that a workstation has other hosts take.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::Summary;
+use crate::Secret;
+use crate::config::{AgentConfig, LiveConfig, duration};
+use crate::fleet::objects::Manifest;
+use crate::fleet::{Labels, Role, Target};
+use crate::names::{HostPort, NodeName};
+use crate::words::{count, list};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum RemoteStep {
+    On(Target, HostOrder),
+    /// Through any control plane that works at the time.
+    InCluster(ClusterOrder),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum HostOrder {
+    CopyProgram,
+    Init {
+        file: Secret,
+    },
+    /// The configuration lacks its discovery, whose secrets are made when they are needed.
+    Join {
+        role: Role,
+        config: Value,
+    },
+    InstallAgent(AgentConfig),
+    AddName(HostPort),
+    SetEndpoint(HostPort),
+    Reconfigure(Box<Change>),
+    /// Both halves of `remove`.
+    Leave(Overrides),
+    Reset,
+    Destroy,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ClusterOrder {
+    ApplyObjects(Vec<Manifest>),
+    StoreConfig(Box<Change>),
+    Label {
+        name: NodeName,
+        labels: Labels,
+    },
+    /// Without an address, it takes the note away.
+    NoteDeparture {
+        name: NodeName,
+        address: Option<IpAddr>,
+    },
+    /// Until every control plane but this one has a healthy member and a ready API server.
+    AwaitOthers {
+        except: NodeName,
+    },
+    AwaitReady {
+        name: NodeName,
+    },
+    /// `word` is a name, or a member's ID.
+    Remove {
+        name: NodeName,
+        word: String,
+        keep_node: bool,
+        overrides: Overrides,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Change {
+    pub stored: LiveConfig,
+    pub wanted: LiveConfig,
+}
+
+/// The flags of `remove`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Overrides {
+    pub timeout: Duration,
+    pub delete_unmanaged_pods: bool,
+    pub ignore_disruption_budgets: bool,
+    pub powered_off: bool,
+}
+
+impl Overrides {
+    pub fn flags(&self) -> Vec<String> {
+        let switches = [
+            (self.delete_unmanaged_pods, "--delete-unmanaged-pods"),
+            (self.ignore_disruption_budgets, "--ignore-disruption-budgets"),
+            (self.powered_off, "--powered-off"),
+        ];
+        let given = switches.into_iter().filter(|(is_on, _)| *is_on).map(|(_, flag)| flag.into());
+        given.chain([format!("--timeout={}", duration::format(self.timeout))]).collect()
+    }
+}
+
+impl RemoteStep {
+    pub(super) fn summary(&self) -> Summary {
+        match self {
+            Self::On(target, order) => order.summary(&target.name),
+            Self::InCluster(order) => order.summary(),
+        }
+    }
+}
+
+impl HostOrder {
+    fn summary(&self, name: &NodeName) -> Summary {
+        let changes = |kind, text: &str| Summary::changes(kind, format!("{name}: {text}"));
+        let destroys = |kind, text| Summary::destroys(kind, name, format!("{name}: {text}"));
+        match self {
+            Self::CopyProgram => changes("copy-program", "install this kubetide"),
+            Self::Init { .. } => changes("init", "become the first control plane"),
+            Self::Join { role: Role::Worker, .. } => changes("join", "join as a worker"),
+            Self::Join { .. } => changes("join", "join as a control plane"),
+            Self::InstallAgent(_) => changes("install-agent", "install the agent"),
+            Self::AddName(endpoint) => {
+                changes("add-name", &format!("add {} to its certificate", endpoint.host))
+            }
+            Self::SetEndpoint(endpoint) => {
+                changes("set-endpoint", &format!("switch to {endpoint}"))
+            }
+            Self::Reconfigure(_) => changes("reconfigure", "take the new configuration"),
+            Self::Leave(_) => destroys("leave", "drain, leave the cluster, and reset"),
+            Self::Reset => destroys("reset", "reset"),
+            Self::Destroy => destroys("destroy", "reset, and delete the cluster's data and keys"),
+        }
+    }
+}
+
+impl ClusterOrder {
+    fn summary(&self) -> Summary {
+        match self {
+            Self::ApplyObjects(objects) => Summary::changes(
+                "apply-objects",
+                format!("apply {} of the manifests", count(objects.len(), "object")),
+            ),
+            Self::StoreConfig(_) => Summary::changes("store-config", "store the new configuration"),
+            Self::Label { name, labels } => {
+                let show = |(key, value): (&String, &Option<String>)| {
+                    value.as_ref().map_or(format!("{key}-"), |value| format!("{key}={value}"))
+                };
+                Summary::changes(
+                    "label",
+                    format!("{name}: label {}", list(labels.iter().map(show))),
+                )
+            }
+            Self::NoteDeparture { name, address: Some(_) } => {
+                Summary::changes("note-departure", format!("{name}: note that it is leaving"))
+            }
+            Self::NoteDeparture { name, address: None } => {
+                Summary::changes("note-departure", format!("{name}: note that it has left"))
+            }
+            Self::AwaitOthers { except } => Summary::waits(
+                "await-others",
+                format!("{except}: check that the other control planes are healthy"),
+            ),
+            Self::AwaitReady { name } => {
+                Summary::waits("await-ready", format!("{name}: wait until it can run all pods"))
+            }
+            Self::Remove { name, keep_node: true, .. } => {
+                Summary::destroys("remove", name, format!("{name}: remove its old etcd member"))
+            }
+            Self::Remove { name, .. } => {
+                Summary::destroys("remove", name, format!("{name}: take it out of the cluster"))
+            }
+        }
+    }
+}

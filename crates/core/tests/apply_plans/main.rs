@@ -1,0 +1,118 @@
+//! The orders and refusals of `apply` and `destroy`, and one node's reconfiguration.
+#![cfg(test)]
+
+mod file;
+mod node;
+mod site;
+
+use insta::assert_snapshot;
+use kubetide_core::fleet::Stage;
+use kubetide_core::names::CaPin;
+use kubetide_core::state::Rollout;
+use kubetide_core::{Fact, Problem};
+use site::{Site, VIP};
+
+const FLAG: &str = "apiServer: {extraArgs: [{name: event-ttl, value: 2h}]}";
+
+#[test]
+fn creating() {
+    let mut site = Site::blank();
+    let fresh = site.apply("cp1 cp2 cp3 w1 w2", VIP, "");
+    site.host("cp2").stage = Stage::Founding;
+    site.host("cp2").is_control_plane = true;
+    site.host("w1").stage = Stage::Resetting;
+    site.facts.unfit.insert("w2".parse().unwrap(), vec![Problem::new("swap is on")]);
+    let resumed = site.apply("cp1 cp2 cp3 w1 w2", VIP, "");
+    assert_snapshot!([fresh, resumed, Site::blank().apply("cp1 cp2 cp3", "", "")].join("\n"));
+}
+
+#[test]
+fn a_file_that_matches_has_no_steps() {
+    let mut site = Site::running("cp1 cp2 cp3 w1");
+    let kubelet = "---\n{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, \
+        readOnlyPort: 0, syncFrequency: 0m, rotateCertificates: true}";
+    for (own, more) in [("", ""), (VIP, "networking: {dnsDomain: cluster.local}"), ("", kubelet)] {
+        assert_eq!(site.apply("cp1 cp2 cp3 w1", own, more), "");
+    }
+    let exported = kubetide_core::config::ClusterFile::export(site.cluster());
+    assert_eq!(site.apply_text(&exported), "");
+}
+
+#[test]
+fn replacing() {
+    let mut site = Site::running("cp1 cp2 cp3 w1");
+    let kept = site.apply("cp1 cp2 cp3 w2", "", "");
+    site.prune = true;
+    let all = site.apply("cp4 cp5 cp6 w2", "", "");
+    site.kill("cp3");
+    let dead_first = site.apply("cp1 cp4 cp5 w1", "", "");
+    site.prune = false;
+    assert_snapshot!([kept, all, dead_first, site.apply("cp1 cp2 cp4 w1", "", "")].join("\n"));
+}
+
+#[test]
+fn a_host_that_was_installed_again_joins_and_founds_nothing() {
+    let mut site = Site::running("cp1 cp2 cp3");
+    site.kill("cp1");
+    site.wipe("cp1");
+    let rejoined = site.apply("cp1 cp2 cp3", "", "");
+    site.facts.cluster = Fact::Unknown("cp2: etcd has no quorum".into());
+    assert_snapshot!([rejoined, site.apply("cp1 cp2 cp3", VIP, "")].join("\n"));
+}
+
+#[test]
+fn a_host_is_reset_only_if_it_is_the_one_that_left() {
+    let mut site = Site::running("cp1 w1 w2 w3");
+    site.prune = true;
+    site.host("w1").ca = vec![CaPin::from_spki_der(b"another")];
+    site.host("w2").name = "w9".parse().ok();
+    site.cluster().nodes.retain(|node| node.name.as_str() != "w3");
+    site.cluster().departures.insert("w3".parse().unwrap(), site::address("w3"));
+    assert_snapshot!(site.apply("cp1", "", ""));
+}
+
+#[test]
+fn hosts_that_are_not_what_the_file_says() {
+    let mut site = Site::running("cp1 cp2 cp3 w1 w2");
+    site.host("cp2").ca = vec![CaPin::from_spki_der(b"another")];
+    site.host("w1").name = "w9".parse().ok();
+    site.host("w2").is_control_plane = true;
+    assert_snapshot!(site.apply("cp1 cp2 cp3 w1 w2", "", ""));
+}
+
+#[test]
+fn rolling() {
+    let (mut site, all) = (Site::running("cp1 cp2 cp3 w1"), "cp1 cp2 cp3 w1");
+    let flag = site.apply(all, "", FLAG);
+    let endpoint = site.apply(all, "", "controlPlaneEndpoint: api.example.com");
+
+    let stored = site.cluster().stored.clone();
+    let applied = site::read(&site::text(all, "", FLAG)).unwrap().lay_over(&stored, 6443).unwrap();
+    let (based_on, before) = (stored.digest(), Default::default());
+    site.host("cp1").rollout =
+        Some(Rollout { kubelet_keys_created: None, based_on, applied, before });
+    let (resumed, taken_back) = (site.apply(all, "", FLAG), site.apply(all, "", ""));
+    assert_snapshot!([flag, endpoint, resumed, taken_back].join("\n"));
+}
+
+#[test]
+fn what_cannot_change_in_place() {
+    let mut site = Site::running("cp1");
+    let refusals = [
+        ("", "networking: {serviceSubnet: 10.32.0.0/16}\ncaCertificateValidityPeriod: 9000h"),
+        ("", "etcd: {local: {extraArgs: [{name: force-new-cluster, value: 'true'}]}}"),
+        ("", "kubernetesVersion: v1.35.0"),
+        (
+            "",
+            "---\n{apiVersion: kubeproxy.config.k8s.io/v1alpha1, kind: KubeProxyConfiguration, mode: ipvs}",
+        ),
+        ("floatingAddress: {address: 198.18.0.101}", ""),
+    ];
+    assert_snapshot!(refusals.map(|(own, more)| site.apply("cp1", own, more)).join("\n"));
+}
+
+#[test]
+fn destroying() {
+    let mut site = Site::running("cp1 cp2 cp3 w1 w2");
+    assert_snapshot!([site.destroy("cp1 cp2 cp3 w1"), site.destroy("cp1 cp2 w1")].join("\n"));
+}

@@ -1,0 +1,102 @@
+//! One control plane takes a changed configuration.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use insta::assert_snapshot;
+use jiff::Timestamp;
+use kubetide_core::facts::{Certificate, Node};
+use kubetide_core::fleet::HostReport;
+use kubetide_core::names::{CaPin, CriSocket};
+use kubetide_core::planner::reconfigure::{self, ReconfigureFacts};
+use kubetide_core::render::manifests::{self, Component};
+use kubetide_core::render::{ControlPlaneNode, HostProfile};
+use kubetide_core::state::SavedFile;
+use kubetide_core::step::{Change, PkiStep, RolloutStep, Step};
+use kubetide_core::{Fact, Secret, paths, yaml};
+use serde_json::json;
+
+use crate::site::{VIP, read, show, text};
+
+const BEFORE: &str = "kubernetesVersion: v1.34.3\napiServer: {certSANs: [old.test]}";
+const AFTER: &str = "apiServer: {certSANs: [new.test], extraArgs: [{name: event-ttl, value: 2h}]}
+etcd: {local: {extraArgs: [{name: snapshot-count, value: '5000'}]}}
+---
+{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, maxPods: 77}";
+const CERTIFICATE: &str = "/etc/kubernetes/pki/apiserver.crt";
+
+fn story() -> (Change, ReconfigureFacts) {
+    let file = read(&text("cp1", VIP, BEFORE)).unwrap();
+    let stored = file.founded_by(&HostReport::default());
+    let wanted = read(&text("cp1", VIP, AFTER)).unwrap().lay_over(&stored, 6443).unwrap();
+    let (config, host) = (&file.fresh, &HostProfile::default());
+    let (cluster, timeouts) = (&config.cluster, &config.timeouts);
+    let node = ControlPlaneNode { cluster, node: &config.node, api: config.api, timeouts, host };
+    let saved = |text: String| SavedFile { mode: 0o600, contents: Secret::new(text) };
+    let mut files = BTreeMap::from(Component::ALL.map(|component| {
+        let file = manifests::control_plane(&node, component, false);
+        (file.path, saved(file.contents.replace("--allow-privileged=true", "--by-hand=true")))
+    }));
+    files.insert(paths::KUBELET_CONFIG.into(), saved(yaml::to_string(&stored.kubelet)));
+    files.insert(CERTIFICATE.into(), saved("PEM".into()));
+    let leaf = kubetide_core::render::certs::leaves(&node).remove(0).spec;
+    let certificate = Certificate {
+        pin: CaPin::from_spki_der(b"key"),
+        common_name: leaf.common_name,
+        is_ca: false,
+        not_before: Timestamp::MIN,
+        not_after: Timestamp::MAX,
+        dns_names: [leaf.dns_names, vec!["by-hand.test".into()]].concat(),
+        ips: leaf.ips,
+    };
+    let facts = ReconfigureFacts {
+        name: config.node.name.clone(),
+        socket: CriSocket::containerd(),
+        api: Some(config.api),
+        kubelet_config: paths::KUBELET_CONFIG.into(),
+        kubelet_keys_created: None,
+        rollout: None,
+        files,
+        certificates: [(CERTIFICATE.into(), certificate)].into(),
+        ca_keys: [PathBuf::from("/etc/kubernetes/pki/ca.key")].into(),
+        node: Fact::Known(Node::from_object(&json!({"metadata": {"name": "any"}})).unwrap()),
+        agents: None,
+    };
+    (Change { stored, wanted }, facts)
+}
+
+#[test]
+fn edits_by_hand_stay_and_a_failure_puts_every_file_back() {
+    let (change, mut facts) = story();
+    let forward = reconfigure::plan(&change, &facts).unwrap();
+    let (last, steps) = forward.tasks().split_last().unwrap();
+    for task in steps {
+        match &task.step {
+            Step::Rollout(RolloutStep::Save(rollout)) => facts.rollout = Some(*rollout.clone()),
+            Step::Rollout(RolloutStep::ReplacePod { component, manifest, .. }) => {
+                facts.files.insert(component.manifest_path(), manifest.clone());
+            }
+            Step::Pki(PkiStep::Certificate { spec, .. }) => {
+                let names = spec.dns_names.iter().filter(|name| name.ends_with(".test"));
+                assert_eq!(Vec::from_iter(names), ["by-hand.test", "new.test"]);
+                facts.files.remove(&PathBuf::from(CERTIFICATE));
+            }
+            _ => {}
+        }
+    }
+    let manifest = facts.files[&Component::ApiServer.manifest_path()].contents.expose();
+    assert!(manifest.contains("--by-hand=true") && manifest.contains("--event-ttl=2h"));
+    assert!(!manifest.contains("--allow-privileged"));
+
+    let back = reconfigure::retreat(&facts);
+    assert_eq!(reconfigure::plan(&change, &facts).unwrap(), back, "a killed run goes back first");
+    let Step::Rollout(RolloutStep::Save(done)) = &last.step else { panic!("it notes nothing") };
+    facts.rollout = Some(*done.clone());
+    assert!(reconfigure::plan(&change, &facts).unwrap().is_empty());
+
+    let (change, mut keyless) = story();
+    keyless.ca_keys.clear();
+    assert_snapshot!(
+        [Ok(forward), Ok(back), reconfigure::plan(&change, &keyless)].map(show).join("\n")
+    );
+}

@@ -1,0 +1,163 @@
+//! Starting kubetide as root on another host, through the operator's own `ssh`.
+
+use std::path::Path;
+use std::process::Stdio;
+
+use kubetide_core::Problem;
+use kubetide_core::fleet::Target;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
+
+use crate::crypto;
+
+/// Where kubetide is looked for. It is installed in the first two, which no package owns.
+pub const PLACES: [&str; 3] = ["/usr/local/bin/kubetide", "/opt/bin/kubetide", "/usr/bin/kubetide"];
+const GREETING: &str = "kubetide-host ";
+
+/// The program that the hosts are to run.
+pub struct Program {
+    bytes: Vec<u8>,
+    digest: String,
+    /// As `uname -m` names it.
+    machine: &'static str,
+}
+
+impl Program {
+    pub fn read(path: &Path) -> Result<Self, Problem> {
+        let named = |text: String| Problem::new(text).of(path.display());
+        let bytes = std::fs::read(path).map_err(|error| named(error.to_string()))?;
+        let machine = match bytes.get(18..20).filter(|_| bytes.starts_with(b"\x7fELF")) {
+            Some([0x3e, 0]) => "x86_64",
+            Some([0xb7, 0]) => "aarch64",
+            Some([0x15, 0]) => "ppc64le",
+            Some([0, 0x16]) => "s390x",
+            Some([0xf3, 0]) => "riscv64",
+            _ => return Err(named("it is not a 64-bit Linux program".into())),
+        };
+        Ok(Self { digest: crypto::sha256(&bytes), bytes, machine })
+    }
+}
+
+/// `kubetide host serve` on a host. Dropping it ends ssh.
+pub struct Link {
+    pub input: ChildStdin,
+    pub output: Lines<BufReader<ChildStdout>>,
+    pub errors: Lines<BufReader<ChildStderr>>,
+    /// It runs from the installed program, which is the same one.
+    pub is_installed: bool,
+    pub ssh: Child,
+}
+
+/// It says what the host has, and is told either 0, to run that, or the length of a program that
+/// follows. That one runs from a deleted file, so that looking leaves nothing behind.
+///
+/// It is constant, and on one line without single quotes, so that any login shell passes it on.
+fn script() -> String {
+    let places = PLACES.join(" ");
+    let inner = format!(
+        r#"for p in {places}; do test -x $p && break; done;
+        echo; echo "{GREETING}$(uname -m) $(sha256sum $p 2>/dev/null)";
+        read -r n || exit; test "$n" = 0 && exec $p host serve;
+        for d in /dev/shm /run /tmp /var/tmp /root; do
+          f=$(mktemp $d/kubetide.XXXXXX 2>/dev/null) || continue;
+          chmod 700 $f; test -x $f && break; rm $f;
+        done;
+        exec 3<$f; rm $f; head -c "$n" >/proc/self/fd/3 && exec /proc/self/fd/3 host serve"#
+    );
+    let inner = Vec::from_iter(inner.split_whitespace()).join(" ");
+    format!(r#"sh -c 'test "$(id -u)" = 0 || set -- sudo -n; exec "$@" sh -c "$0"' '{inner}'"#)
+}
+
+fn command(target: &Target) -> Command {
+    let Target { address, ssh, .. } = target;
+    // ssh expands % in these.
+    let file = |option, path: &Path| format!("{option}=\"{}\"", path.display()).replace('%', "%%");
+    let options = [
+        "BatchMode=yes",
+        "StrictHostKeyChecking=yes",
+        "ConnectTimeout=10",
+        "ServerAliveInterval=5",
+        "ServerAliveCountMax=3",
+    ];
+    let options = (options.into_iter().map(String::from))
+        .chain(ssh.user.as_ref().map(|user| format!("User={user}")))
+        .chain(ssh.port.map(|port| format!("Port={port}")))
+        .chain(ssh.identity_file.as_ref().map(|path| file("IdentityFile", path)))
+        .chain(ssh.known_hosts_file.as_ref().map(|path| file("UserKnownHostsFile", path)));
+    let mut command = Command::new("ssh");
+    command.args(options.flat_map(|option| ["-o".into(), option]));
+    command.args(["-T", "--", &address.to_string(), &script()]);
+    command
+}
+
+/// It runs the first of `programs` that is for the host's architecture.
+pub async fn open(target: &Target, programs: &[Program]) -> Result<Link, Problem> {
+    let mut command = command(target);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    let mut ssh =
+        command.spawn().map_err(|error| Problem::new(format!("cannot run ssh: {error}")))?;
+    let pipes = ssh.stdin.take().zip(ssh.stdout.take()).zip(ssh.stderr.take());
+    let ((input, output), errors) = pipes.ok_or_else(|| Problem::new("ssh has no pipes"))?;
+    let (output, errors) = (BufReader::new(output).lines(), BufReader::new(errors).lines());
+    let mut link = Link { input, output, errors, is_installed: false, ssh };
+
+    // A login script may have things of its own to say first.
+    let greeting = loop {
+        match link.output.next_line().await {
+            Ok(Some(line)) if line.starts_with(GREETING) => break line,
+            Ok(Some(_)) => {}
+            Ok(None) | Err(_) => return Err(explain(target, &last_words(&mut link.errors).await)),
+        }
+    };
+    let mut words = greeting.split(' ').skip(1);
+    let machine = words.next().unwrap_or_default();
+    let Some(program) = programs.iter().find(|program| program.machine == machine) else {
+        return Err(Problem::new(format!("it is {machine}, and this kubetide is not"))
+            .next("pass --binary with a kubetide of this version that is built for it"));
+    };
+    link.is_installed = words.next() == Some(&program.digest);
+    let bytes = if link.is_installed { &[][..] } else { &program.bytes };
+    let sent = async {
+        link.input.write_all(format!("{}\n", bytes.len()).as_bytes()).await?;
+        link.input.write_all(bytes).await
+    };
+    match sent.await {
+        Ok(()) => Ok(link),
+        Err(_) => Err(explain(target, &last_words(&mut link.errors).await)),
+    }
+}
+
+/// What ssh, or the far end, said as it ended. A connection that ssh shares keeps the pipe open.
+pub async fn last_words(errors: &mut Lines<BufReader<ChildStderr>>) -> Vec<String> {
+    let (mut lines, patience) = (Vec::new(), std::time::Duration::from_secs(1));
+    while let Ok(Ok(Some(line))) = tokio::time::timeout(patience, errors.next_line()).await {
+        lines.push(line);
+    }
+    lines
+}
+
+pub fn explain(target: &Target, said: &[String]) -> Problem {
+    let has = |phrase: &str| said.iter().any(|line| line.contains(phrase));
+    let last = said.iter().map(|line| line.trim()).rfind(|line| !line.is_empty());
+    let (last, address) = (last.unwrap_or("the connection ended"), target.address);
+    let known_hosts = target.ssh.known_hosts_file.as_deref();
+    let known_hosts = known_hosts.unwrap_or("~/.ssh/known_hosts".as_ref()).display();
+    let port = target.ssh.port.map(|port| format!("-p {port} ")).unwrap_or_default();
+    if has("IDENTIFICATION HAS CHANGED") {
+        Problem::new("its SSH host key has changed").next(format!(
+            "if it was installed again, forget the old key: ssh-keygen -f {known_hosts} -R {address}"
+        ))
+    } else if has("Host key verification failed") {
+        Problem::new("its SSH host key is not known")
+            .next(format!("check the key, and add it: ssh-keyscan {port}{address} >>{known_hosts}"))
+    } else if has("sudo") {
+        Problem::new(format!("cannot become root: {last}"))
+            .next("let the user run sudo without a password, or set ssh.user to root")
+    } else if has("Permission denied (") {
+        Problem::new(format!("cannot log in: {last}"))
+            .next("check ssh.user and ssh.identityFile; add a key with a passphrase to ssh-agent")
+    } else {
+        Problem::new(format!("cannot be reached: {last}"))
+            .next("bring it back; if it is gone for good, take it out of the file and pass --prune")
+    }
+}

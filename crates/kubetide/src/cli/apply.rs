@@ -1,0 +1,213 @@
+//! `kubetide apply`.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kubetide_core::config::{ClusterFile, json_schema};
+use kubetide_core::fleet::objects::Manifest;
+use kubetide_core::names::NodeName;
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::apply::{self, Apply, ApplyFacts};
+use kubetide_core::step::Overrides;
+use kubetide_core::words::count;
+use kubetide_core::{Problem, Secret};
+use kubetide_drivers::files;
+use serde_json::json;
+
+use super::input::{self, AdminArgs, parse_duration};
+use super::workstation::{FleetArgs, Workstation, cluster_file};
+use crate::engine::{self, Mode, Operation, Outcome};
+use crate::execute::Executor;
+use crate::failure::{Exit, Failure};
+use crate::fleet::Fleet;
+use crate::fleet::wire::Request;
+use crate::observe::reports;
+use crate::output::{self, Activity, Progress, report};
+
+/// The flags that mean something only with a file.
+const FOR_FILE: [&str; 8] =
+    ["file", "prune", "kubeconfig_out", "yes", "parallel", "binary", "dry_run", "output"];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The cluster's file
+    #[arg(short, long, value_name = "FILE", required_unless_present_any = ["export", "schema"], conflicts_with = "kubeconfig")]
+    file: Option<PathBuf>,
+    /// Take out the nodes that the file does not list, and reset their hosts
+    #[arg(long)]
+    prune: bool,
+    /// Save the admin kubeconfig here
+    #[arg(long, value_name = "FILE")]
+    kubeconfig_out: Option<PathBuf>,
+    #[command(flatten)]
+    fleet: FleetArgs,
+    /// How long each drain may take
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration, requires = "prune")]
+    timeout: Duration,
+    /// Evict pods that no controller will start again
+    #[arg(long, requires = "prune")]
+    delete_unmanaged_pods: bool,
+    /// Delete pods whatever their disruption budgets say
+    #[arg(long, requires = "prune")]
+    ignore_disruption_budgets: bool,
+    /// These hosts are off, so their StatefulSet pods and volumes may start elsewhere
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', requires = "prune")]
+    powered_off: Vec<NodeName>,
+    /// Print a file that matches the kubeconfig's cluster
+    #[arg(long, conflicts_with_all = FOR_FILE)]
+    export: bool,
+    #[command(flatten)]
+    admin: AdminArgs,
+    /// Print the file's JSON Schema, for editors
+    #[arg(long, conflicts_with_all = FOR_FILE, conflicts_with_all = ["export", "kubeconfig"])]
+    schema: bool,
+}
+
+pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
+    let Some(path) = &args.file else {
+        if args.schema {
+            return Ok(output::print(&format!("{:#}", json_schema::cluster_file()))?);
+        }
+        let cluster = reports::cluster(&args.admin.find().map_err(Failure::usage)?, &[]).await?;
+        return Ok(output::print(&ClusterFile::export(&cluster))?);
+    };
+    let file = cluster_file(path, progress)?;
+    args.kubeconfig_out.as_deref().map_or(Ok(()), check_place).map_err(Failure::usage)?;
+    let Args { timeout, delete_unmanaged_pods, ignore_disruption_budgets, prune, .. } = args;
+    let apply = Apply {
+        objects: read_manifests(&file.manifests).map_err(Failure::usage)?,
+        file,
+        prune,
+        overrides: Overrides {
+            timeout,
+            delete_unmanaged_pods,
+            ignore_disruption_budgets,
+            powered_off: false,
+        },
+        powered_off: args.powered_off.iter().cloned().collect(),
+    };
+    let operation = Applying { apply, workstation: Workstation::new("apply", &args.fleet)? };
+    let Workstation { fleet, mode, .. } = &operation.workstation;
+    let result = engine::run(&operation, *mode, progress).await;
+
+    // A cluster that has come up is worth its kubeconfig, even if one of its hosts has not.
+    let went_ahead = result.as_ref().err().is_none_or(|failure| failure.exit == Exit::Failed);
+    let out =
+        args.kubeconfig_out.filter(|_| *mode != Mode::DryRun && went_ahead && fleet.has_cluster());
+    let saved = match &out {
+        Some(path) => save_kubeconfig(fleet, path, progress).await,
+        None => Ok(()),
+    };
+    let outcome = result?;
+    saved?;
+    let cluster = outcome.facts.cluster.known();
+    let fields =
+        json!({"endpoint": cluster.and_then(|it| it.stored.endpoint()), "kubeconfig": out});
+    let text =
+        report::account(&outcome) + &conclusion(&operation.apply.file, &outcome, out.as_deref());
+    Ok(report::print(&outcome, args.fleet.run.output, progress, &text, fields)?)
+}
+
+fn conclusion(
+    file: &ClusterFile,
+    outcome: &Outcome<ApplyFacts>,
+    kubeconfig: Option<&Path>,
+) -> String {
+    let (planes, cluster) = (file.control_planes().count(), outcome.facts.cluster.known());
+    let (planes, workers) =
+        (count(planes, "control plane"), count(file.hosts.len() - planes, "worker"));
+    let endpoint = cluster.and_then(|cluster| cluster.stored.endpoint());
+    let endpoint = endpoint.map(|endpoint| format!(" at {endpoint}")).unwrap_or_default();
+    let mut text = format!("The cluster{endpoint} has the file's {planes} and {workers}.\n");
+    if !outcome.log.changed {
+        text += "Nothing was changed.\n";
+    }
+    let unready = Vec::from_iter(
+        cluster.iter().flat_map(|it| &it.nodes).filter(|it| !it.ready).map(|it| &it.name),
+    );
+    if !unready.is_empty() {
+        let names = kubetide_core::words::some_of(unready);
+        text += &report::wrap(
+            "",
+            &format!("Not Ready, as a node is until its pod network has started: {names}."),
+        );
+    }
+    if let Some(path) = kubeconfig.filter(|_| outcome.log.changed) {
+        text += &format!(
+            "To check it from end to end: kubetide verify --kubeconfig {}",
+            path.display()
+        );
+    }
+    text
+}
+
+/// A later file may set an object right that an earlier one has, and then only the later counts.
+fn read_manifests(paths: &[PathBuf]) -> Result<Vec<Manifest>, Problem> {
+    let mut objects: Vec<Manifest> = Vec::new();
+    for path in paths {
+        for object in Manifest::parse_all(&path.display().to_string(), &input::read_bounded(path)?)?
+        {
+            match objects.iter_mut().find(|earlier| earlier.is_same_object(&object)) {
+                Some(earlier) => *earlier = object,
+                None => objects.push(object),
+            }
+        }
+    }
+    Ok(objects)
+}
+
+fn check_place(path: &Path) -> Result<(), Problem> {
+    let folder = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    if folder.is_dir() && (path.is_file() || !path.exists()) {
+        return Ok(());
+    }
+    Err(Problem::new(format!("--kubeconfig-out: {} cannot be a file", path.display()))
+        .next("name a file in a folder that exists"))
+}
+
+/// What is there may be someone's only way into other clusters, so it is kept.
+async fn save_kubeconfig(fleet: &Fleet, path: &Path, progress: &Progress) -> Result<(), Problem> {
+    let save = async |activity: &Activity<'_>| {
+        let text: Secret = fleet.ask_cluster(&Request::AdminConf, activity).await?;
+        let path = std::path::absolute(path).map_err(|error| Problem::new(error.to_string()))?;
+        match files::read_optional(&path)? {
+            Some(old) if old == text.expose() => return Ok(()),
+            Some(old) if !old.is_empty() => {
+                let copy = path
+                    .with_added_extension(Timestamp::now().strftime("%Y%m%dT%H%M%SZ").to_string());
+                files::write(&copy, old, 0o600)?;
+                progress.warn(&format!("the kubeconfig that was there is now {}", copy.display()));
+            }
+            _ => {}
+        }
+        Ok(files::write(&path, text.expose(), 0o600)?)
+    };
+    progress.step("save-kubeconfig", "apply", format!("save {}", path.display()), save).await
+}
+
+struct Applying {
+    apply: Apply,
+    workstation: Workstation,
+}
+
+impl Operation for Applying {
+    type Facts = ApplyFacts;
+    const ALWAYS_ASKS: bool = true;
+
+    async fn observe(&self, executor: &Executor<'_>) -> Result<ApplyFacts, Failure> {
+        let Apply { file, objects, prune, .. } = &self.apply;
+        self.workstation
+            .look(file, executor.progress, async |look| look.for_apply(objects, *prune).await)
+            .await
+    }
+
+    fn plan(&self, facts: &ApplyFacts) -> Result<Plan, Refusal> {
+        apply::plan(&self.apply, facts)
+    }
+
+    fn fleet(&self) -> Option<&Fleet> {
+        Some(&self.workstation.fleet)
+    }
+}

@@ -1,0 +1,61 @@
+//! `kubetide destroy`.
+
+use std::path::PathBuf;
+
+use kubetide_core::config::ClusterFile;
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::apply::ApplyFacts;
+use kubetide_core::planner::{Refusal, destroy};
+use serde_json::json;
+
+use super::workstation::{FleetArgs, Workstation, cluster_file};
+use crate::engine::{self, Operation};
+use crate::execute::Executor;
+use crate::failure::Failure;
+use crate::fleet::Fleet;
+use crate::output::{Progress, report};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The cluster's file, as for apply
+    #[arg(short, long, value_name = "FILE")]
+    file: PathBuf,
+    #[command(flatten)]
+    fleet: FleetArgs,
+}
+
+pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
+    let file = cluster_file(&args.file, progress)?;
+    let operation = Destroying { file, workstation: Workstation::new("destroy", &args.fleet)? };
+    let outcome = engine::run(&operation, operation.workstation.mode, progress).await?;
+    let conclusion = if outcome.log.changed {
+        "The cluster is gone, and its hosts are reset and checked."
+    } else {
+        "No host of the file is in a cluster. Nothing was changed."
+    };
+    let text = report::account(&outcome) + conclusion;
+    Ok(report::print(&outcome, args.fleet.run.output, progress, &text, json!({}))?)
+}
+
+struct Destroying {
+    file: ClusterFile,
+    workstation: Workstation,
+}
+
+impl Operation for Destroying {
+    type Facts = ApplyFacts;
+
+    async fn observe(&self, executor: &Executor<'_>) -> Result<ApplyFacts, Failure> {
+        self.workstation
+            .look(&self.file, executor.progress, async |look| look.for_destroy().await)
+            .await
+    }
+
+    fn plan(&self, facts: &ApplyFacts) -> Result<Plan, Refusal> {
+        destroy::plan(&self.file, facts)
+    }
+
+    fn fleet(&self) -> Option<&Fleet> {
+        Some(&self.workstation.fleet)
+    }
+}

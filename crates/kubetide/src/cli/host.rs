@@ -1,0 +1,72 @@
+//! `kubetide host`: what `apply` runs on each host. It is not for people, and may change.
+
+use kubetide_core::Problem;
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::reconfigure::{self, ReconfigureFacts};
+use kubetide_core::step::Change;
+
+use super::input;
+use crate::engine::{self, Mode, Operation};
+use crate::execute::Executor;
+use crate::failure::Failure;
+use crate::fleet::garbled;
+use crate::observe;
+use crate::output::Progress;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Answer a workstation's requests
+    Serve,
+    /// Take the changed configuration that comes on standard input
+    Reconfigure,
+}
+
+pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
+    if matches!(command, Command::Serve) {
+        return Ok(crate::serve::run().await?);
+    }
+    let change = serde_json::from_reader(std::io::stdin().lock()).map_err(|_| garbled())?;
+    let _lock = input::claim_host("apply", Mode::Go, &[])?;
+    let outcome = engine::run(&Reconfiguring(change), Mode::Go, progress).await;
+    outcome.map(drop).map_err(|mut failure| {
+        if let Some(first) = failure.problems.first_mut().filter(|_| failure.changed) {
+            conclude(first);
+        }
+        failure
+    })
+}
+
+fn conclude(problem: &mut Problem) {
+    let is_back =
+        observe::reconfigure::rollout().is_ok_and(|it| it.is_none_or(|it| !it.is_on_trial()));
+    let (state, next) = if is_back {
+        ("the node is rolled back, and healthy", "correct the file, then apply again")
+    } else {
+        (
+            "the node could not be rolled back",
+            "run there: kubetide doctor; the next apply tries again",
+        )
+    };
+    problem.details.push(state.into());
+    problem.next = Some(next.into());
+}
+
+struct Reconfiguring(Change);
+
+impl Operation for Reconfiguring {
+    type Facts = ReconfigureFacts;
+    const RETREATS: bool = true;
+
+    async fn observe(&self, _: &Executor<'_>) -> Result<ReconfigureFacts, Failure> {
+        Ok(observe::reconfigure::observe(&self.0.wanted).await?)
+    }
+
+    fn plan(&self, facts: &ReconfigureFacts) -> Result<Plan, Refusal> {
+        reconfigure::plan(&self.0, facts)
+    }
+
+    fn retreat(&self, facts: &ReconfigureFacts) -> Plan {
+        reconfigure::retreat(facts)
+    }
+}

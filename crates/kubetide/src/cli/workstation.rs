@@ -1,0 +1,77 @@
+//! What `apply` and `destroy` share: the file, and the way to its hosts.
+
+use std::num::NonZeroU16;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use kubetide_core::config::ClusterFile;
+use kubetide_core::planner::apply::ApplyFacts;
+use kubetide_drivers::machine;
+use kubetide_drivers::ssh::Program;
+
+use super::input::{self, RunArgs};
+use crate::engine::Mode;
+use crate::failure::Failure;
+use crate::fleet::Fleet;
+use crate::fleet::look::Look;
+use crate::observe::agent::OWN_PROGRAM;
+use crate::output::{Activity, Progress};
+
+#[derive(clap::Args)]
+pub struct FleetArgs {
+    /// Do not ask; this overrides nothing else
+    #[arg(short, long)]
+    yes: bool,
+    /// How many hosts to work on at a time
+    #[arg(long, value_name = "NUMBER", default_value = "20")]
+    parallel: NonZeroU16,
+    /// The kubetide for hosts of its architecture, in place of this one; it can be repeated
+    #[arg(long, value_name = "FILE")]
+    binary: Vec<PathBuf>,
+    #[command(flatten)]
+    pub run: RunArgs,
+}
+
+pub struct Workstation {
+    pub fleet: Fleet,
+    pub mode: Mode,
+    holder: String,
+}
+
+pub fn cluster_file(path: &Path, progress: &Progress) -> Result<ClusterFile, Failure> {
+    let dir = path.parent().unwrap_or(Path::new(""));
+    input::resolved(ClusterFile::read(input::config_file(path)?, dir), progress)
+}
+
+impl Workstation {
+    pub fn new(command: &str, args: &FleetArgs) -> Result<Self, Failure> {
+        let paths = args.binary.iter().map(PathBuf::as_path).chain([Path::new(OWN_PROGRAM)]);
+        let programs =
+            paths.map(Program::read).collect::<Result<_, _>>().map_err(Failure::usage)?;
+        let user =
+            ["SUDO_USER", "USER", "LOGNAME"].iter().find_map(|name| std::env::var(name).ok());
+        let user = user.map(|user| format!(" by {user}")).unwrap_or_default();
+        let (host, process) = (machine::hostname(), std::process::id());
+        Ok(Self {
+            fleet: Fleet::new(programs, args.parallel.get().into()),
+            mode: args.run.mode(args.yes),
+            holder: format!(
+                "{command}{user} on {host} (process {process}), since {:.0}",
+                Timestamp::now()
+            ),
+        })
+    }
+
+    pub async fn look(
+        &self,
+        file: &ClusterFile,
+        progress: &Progress,
+        work: impl AsyncFnOnce(&Look<'_>) -> Result<ApplyFacts, Failure>,
+    ) -> Result<ApplyFacts, Failure> {
+        let holder = (self.mode != Mode::DryRun).then(|| self.holder.clone());
+        let look = async |activity: &Activity<'_>| {
+            work(&Look { fleet: &self.fleet, file, holder, activity }).await
+        };
+        progress.step("check-hosts", "check", "check the hosts and the cluster".into(), look).await
+    }
+}

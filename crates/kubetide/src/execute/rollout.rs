@@ -1,0 +1,94 @@
+//! Steps that change the configuration of a node while it runs.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kubetide_core::Problem;
+use kubetide_core::facts::{Container, Node};
+use kubetide_core::render::manifests::Component;
+use kubetide_core::render::objects::{Kind, ObjectRef};
+use kubetide_core::step::{NodeGate, RolloutStep};
+use kubetide_drivers::api::Api;
+use kubetide_drivers::cri::{Cri, CriError};
+use kubetide_drivers::{files, state, systemd};
+use tokio::time::Instant;
+
+use super::host::{read_pod_log, with_log};
+use crate::observe::nodes;
+use crate::output::Activity;
+use crate::wait::{self, NotYet, because};
+
+/// A kubelet answers its health check before it has tried all of its settings.
+const STEADY: Duration = Duration::from_secs(4);
+
+pub async fn perform(step: &RolloutStep, activity: &Activity<'_>) -> Result<(), Problem> {
+    match step {
+        RolloutStep::Save(rollout) => state::save_rollout(rollout),
+        RolloutStep::ReplacePod { socket, component, manifest, grace, must_differ, limit } => {
+            let cri = Cri::new(socket)?;
+            let old = running(&cri, *component).await?;
+            files::write(&component.manifest_path(), manifest.contents.expose(), manifest.mode)?;
+            for (container, _) in &old {
+                cri.stop_container(container, *grace).await?;
+            }
+            let is_new = |(container, uid): &(Container, String)| {
+                old.iter().all(|(was, was_uid)| {
+                    was.id != container.id && (was_uid != uid || !must_differ)
+                })
+            };
+            let started = wait::until(activity, *limit, async || {
+                if running(&cri, *component).await?.iter().any(is_new) {
+                    return Ok(());
+                }
+                because("the kubelet has not started its new pod")
+            });
+            started.await.map_err(|problem| problem.next(read_pod_log(component.name())))
+        }
+        RolloutStep::RestartKubelet { health_url, node, limit } => {
+            systemd::restart(systemd::KUBELET).await?;
+            let (restarted, mut well_since) = (Timestamp::now(), None);
+            let steady = wait::until(activity, *limit, async || {
+                let health = is_well(health_url.as_deref(), node.as_ref(), restarted).await;
+                well_since = health.is_ok().then(|| well_since.unwrap_or_else(Instant::now));
+                match well_since {
+                    Some(since) if since.elapsed() < STEADY => because("to see that it stays up"),
+                    _ => health,
+                }
+            });
+            with_log("kubelet", steady.await).await
+        }
+    }
+}
+
+/// Each with its pod's UID.
+async fn running(cri: &Cri, component: Component) -> Result<Vec<(Container, String)>, CriError> {
+    let (containers, pods) = tokio::try_join!(cri.containers(), cri.sandboxes())?;
+    let with_uid = |container: Container| {
+        let pod =
+            pods.iter().find(|pod| pod.id == container.sandbox && pod.is_static(component))?;
+        Some((container, pod.uid()?.clone()))
+    };
+    let own = containers.into_iter().filter(|it| it.running && it.name == component.name());
+    Ok(own.filter_map(with_uid).collect())
+}
+
+async fn is_well(
+    url: Option<&str>,
+    gate: Option<&NodeGate>,
+    since: Timestamp,
+) -> Result<(), NotYet> {
+    if let Some(url) = url {
+        Api::unverified(url)?.text(url).await?;
+    }
+    let Some(NodeGate { api, name, must_be_ready }) = gate else { return Ok(()) };
+    let api = Api::connect(api).await?;
+    if nodes::last_renewal(&api, name).await?.is_none_or(|renewed| renewed < since) {
+        return because("it has not renewed its Lease");
+    }
+    let node = api.get(&ObjectRef::cluster(Kind::Node, name.as_str())).await?;
+    match node.as_ref().and_then(Node::from_object) {
+        Some(node) if *must_be_ready && !node.ready => because(node.trouble.unwrap_or_default()),
+        Some(_) => Ok(()),
+        None => because("its Node is gone"),
+    }
+}

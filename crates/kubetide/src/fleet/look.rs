@@ -1,0 +1,235 @@
+//! The facts that `apply` and `destroy` plan from.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use futures::future::join_all;
+use kubetide_core::config::ClusterFile;
+use kubetide_core::fleet::objects::Manifest;
+use kubetide_core::fleet::{ClusterReport, HostReport, Listed, Role, Stage, Target, Ticket};
+use kubetide_core::names::{CaPin, HostPort};
+use kubetide_core::planner::apply::{ApplyFacts, census, founder};
+use kubetide_core::{Fact, Problem};
+use kubetide_drivers::crypto;
+
+use super::orders::run;
+use super::wire::Request;
+use super::{Fleet, Trouble};
+use crate::failure::{Exit, Failure};
+use crate::output::Activity;
+
+pub struct Look<'a> {
+    pub fleet: &'a Fleet,
+    pub file: &'a ClusterFile,
+    /// Who is at work, for whoever comes second. A dry run takes no lock.
+    pub holder: Option<String>,
+    pub activity: &'a Activity<'a>,
+}
+
+impl Look<'_> {
+    pub async fn for_apply(
+        &self,
+        objects: &[Manifest],
+        prune: bool,
+    ) -> Result<ApplyFacts, Failure> {
+        let mut facts = self.hosts().await?;
+        facts.cluster = match self.survey_through_listed(&facts, objects).await {
+            Fact::Known(cluster) => Fact::Known(cluster),
+            otherwise => self.survey_through_endpoint(&facts, objects, otherwise).await?,
+        };
+        if prune {
+            self.add_strangers(&mut facts).await?;
+        }
+        self.add_preflight(&mut facts).await?;
+        Ok(facts)
+    }
+
+    pub async fn for_destroy(&self) -> Result<ApplyFacts, Failure> {
+        let mut facts = self.hosts().await?;
+        facts.cluster = self.survey_through_listed(&facts, &[]).await;
+        Ok(facts)
+    }
+
+    async fn hosts(&self) -> Result<ApplyFacts, Failure> {
+        let targets = || self.file.hosts.iter().map(|host| &host.target);
+        let planes = || self.file.control_planes().map(|host| &host.target);
+        // In one order, so that of two runs that start together one gets them all.
+        let opened = self.each(planes(), async |target| self.fleet.connect(target).await).await;
+        if opened.iter().all(|(_, result)| result.is_ok()) {
+            let mut planes = Vec::from_iter(planes());
+            planes.sort_by_key(|target| target.address);
+            for target in planes {
+                self.lock(target).await?;
+            }
+        }
+        let (mut facts, mut problems) = (ApplyFacts::default(), Vec::new());
+        let (_, failed): (Vec<_>, Vec<_>) = opened.into_iter().partition(|(_, it)| it.is_ok());
+        let rest = targets().filter(|target| failed.iter().all(|(other, _)| other != target));
+        let described = self.each(rest, async |target| self.describe(target).await).await;
+        let failed = failed.into_iter().filter_map(|(target, it)| Some((target, Err(it.err()?))));
+        for (target, result) in failed.chain(described) {
+            match result {
+                Ok(report) => drop(facts.hosts.insert(target.name.clone(), report)),
+                Err(trouble) => problems.push(Problem::from(trouble).of(target)),
+            }
+        }
+        if problems.is_empty() { Ok(facts) } else { Err(Failure::new(Exit::Refused, problems)) }
+    }
+
+    async fn each<'t, T>(
+        &self,
+        targets: impl Iterator<Item = &'t Target>,
+        work: impl AsyncFn(&'t Target) -> T,
+    ) -> Vec<(&'t Target, T)> {
+        let in_turn = async |target| {
+            let _turn = self.fleet.turns.acquire().await;
+            (target, work(target).await)
+        };
+        join_all(targets.map(in_turn)).await
+    }
+
+    async fn lock(&self, target: &Target) -> Result<(), Failure> {
+        let Some(holder) = self.holder.clone() else { return Ok(()) };
+        let locked = self.fleet.ask(target, &Request::Lock { holder }, self.activity).await;
+        locked.map_err(|trouble| Failure::refused(Problem::from(trouble).of(target)))
+    }
+
+    async fn describe(&self, target: &Target) -> Result<HostReport, Trouble> {
+        let has_program = self.fleet.connect(target).await?;
+        let report = self.fleet.ask(target, &Request::Describe, self.activity).await?;
+        Ok(HostReport { has_program, ..report })
+    }
+
+    async fn survey(&self, guide: &Target, objects: &[Manifest]) -> Result<ClusterReport, Problem> {
+        let cluster =
+            self.fleet.ask(guide, &Request::Survey(objects.to_vec()), self.activity).await;
+        let cluster = cluster.map_err(|trouble| Problem::from(trouble).of(&guide.name))?;
+        self.fleet.guides.replace(vec![guide.clone()]);
+        Ok(cluster)
+    }
+
+    async fn survey_through_listed(
+        &self,
+        facts: &ApplyFacts,
+        objects: &[Manifest],
+    ) -> Fact<ClusterReport> {
+        let hosts = census::seen(self.file, facts);
+        let mut reasons = Vec::new();
+        for guide in hosts.iter().filter(|seen| seen.report.can_guide()) {
+            match self.survey(&guide.host.target, objects).await {
+                Ok(cluster) => return Fact::Known(cluster),
+                Err(problem) => reasons.push(problem.summary),
+            }
+        }
+        let inside =
+            hosts.iter().filter(|it| matches!(it.report.stage, Stage::Member | Stage::Joining));
+        let sign = inside.take(1).map(|seen| format!("{} is in it", seen.name()));
+        reasons.splice(..0, sign);
+        if reasons.is_empty() { Fact::Absent } else { Fact::Unknown(reasons.join("\n")) }
+    }
+
+    /// When the file keeps none of the control planes, only the endpoint still leads to them.
+    async fn survey_through_endpoint(
+        &self,
+        facts: &ApplyFacts,
+        objects: &[Manifest],
+        so_far: Fact<ClusterReport>,
+    ) -> Result<Fact<ClusterReport>, Failure> {
+        let hosts = census::seen(self.file, facts);
+        if hosts.iter().any(|seen| seen.report.stage == Stage::Founding) {
+            return Ok(so_far);
+        }
+        let Some(scout) = hosts.first().map(|seen| &seen.host.target) else { return Ok(so_far) };
+        let in_use = hosts
+            .iter()
+            .filter(|it| it.report.has_entered())
+            .filter_map(|it| it.report.server.clone());
+        let endpoints: BTreeSet<HostPort> =
+            in_use.chain(self.file.fresh.cluster.control_plane_endpoint.clone()).collect();
+        let mut reasons = Vec::from_iter(so_far.why_unknown().map(String::from));
+        for endpoint in endpoints.into_iter().filter(|endpoint| !endpoint.host.is_loopback()) {
+            let trace =
+                self.fleet.ask(scout, &Request::Trace(endpoint.clone()), self.activity).await;
+            let found: Option<IpAddr> =
+                trace.map_err(|it| Failure::refused(Problem::from(it).of(scout)))?;
+            let Some(address) = found else { continue };
+            let name =
+                format!("the-host-behind-{}", endpoint.host).replace([':', '.'], "-").parse()?;
+            let mut guide = Target { name, address, ssh: self.file.ssh.clone() };
+            let trouble = match self.describe(&guide).await {
+                Ok(report) if report.can_guide() => {
+                    guide.name = report.name.unwrap_or(guide.name);
+                    self.lock(&guide).await?;
+                    match self.survey(&guide, objects).await {
+                        Ok(cluster) => return Ok(Fact::Known(cluster)),
+                        Err(problem) => problem.summary,
+                    }
+                }
+                Ok(_) => "it is not a control plane with an admin.conf".into(),
+                Err(trouble) => Problem::from(trouble).summary,
+            };
+            reasons.push(format!("an API server answers at {endpoint}, from {address}: {trouble}"));
+        }
+        Ok(if reasons.is_empty() { Fact::Absent } else { Fact::Unknown(reasons.join("\n")) })
+    }
+
+    async fn add_strangers(&self, facts: &mut ApplyFacts) -> Result<(), Failure> {
+        let Some(cluster) = facts.cluster.known() else { return Ok(()) };
+        let strangers = census::strangers(self.file, &census::seen(self.file, facts), cluster);
+        let targets = strangers.iter().filter_map(|stranger| stranger.target.as_ref());
+        for (target, report) in self.each(targets, async |target| self.describe(target).await).await
+        {
+            let report = report.map_err(|trouble| Problem::from(trouble).summary);
+            facts.strangers.insert(target.address, Fact::from_result(report));
+        }
+        for stranger in strangers.iter().filter(|stranger| stranger.role == Role::ControlPlane) {
+            if let Some((target, report)) = stranger.host(facts).known() {
+                self.lock(target).await?;
+                let is_fit = report.can_guide() && !stranger.is_dead;
+                self.fleet.guides.borrow_mut().extend(is_fit.then(|| (*target).clone()));
+            }
+        }
+        Ok(())
+    }
+
+    /// The host that is to found the cluster rehearses all of `init`.
+    async fn add_preflight(&self, facts: &mut ApplyFacts) -> Result<(), Failure> {
+        let hosts = census::seen(self.file, facts);
+        let first = founder(&hosts).filter(|_| facts.cluster.is_absent());
+        let port = facts.cluster.known().map_or(self.file.fresh.api.port(), |it| it.port);
+        let config = match (facts.cluster.known(), first) {
+            (Some(cluster), _) => {
+                self.file.lay_over(&cluster.stored, port).map_err(Failure::usage)?
+            }
+            (None, Some(first)) => self.file.founded_by(first.report),
+            (None, None) => return Ok(()),
+        };
+        let request = |host: &Listed, report: &HostReport| {
+            if first.is_some_and(|first| first.host == host) {
+                return run(
+                    ["init", "--dry-run", "--config=/dev/stdin"],
+                    Some(self.file.for_init(host, report)),
+                );
+            }
+            let (endpoint, token) = (self.file.fresh.api.into(), crypto::new_token());
+            let pins = vec![CaPin::from_spki_der(&[])];
+            let stand_in = Ticket { endpoint, token, pins, certificate_key: None };
+            let file = stand_in.complete(self.file.for_join(host, report, port));
+            Request::Check { file, config: config.clone() }
+        };
+        let check = async |seen: &census::Seen<'_>| {
+            let _turn = self.fleet.turns.acquire().await;
+            let (target, request) = (&seen.host.target, request(seen.host, seen.report));
+            match self.fleet.ask(target, &request, self.activity).await {
+                Ok(()) => Ok(None),
+                Err(Trouble::Answered(problems)) => Ok(Some((target.name.clone(), problems))),
+                Err(Trouble::Unreachable(problem)) => Err(Failure::refused(problem)),
+            }
+        };
+        let blank = hosts.iter().filter(|seen| seen.report.stage == Stage::Blank);
+        let verdicts = join_all(blank.map(check)).await;
+        facts.unfit =
+            verdicts.into_iter().filter_map(Result::transpose).collect::<Result<_, _>>()?;
+        Ok(())
+    }
+}

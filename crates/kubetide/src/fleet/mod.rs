@@ -1,0 +1,141 @@
+//! The hosts of a cluster's file, each at the far end of an SSH connection.
+
+pub mod look;
+mod orders;
+mod session;
+pub mod wire;
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::rc::Rc;
+
+use kubetide_core::Problem;
+use kubetide_core::fleet::{Target, Ticket};
+use kubetide_drivers::ssh::Program;
+use serde::de::DeserializeOwned;
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::Instant;
+
+pub use self::orders::TICKET_REUSE;
+use self::session::Session;
+pub use self::session::garbled;
+use self::wire::Request;
+use crate::output::Activity;
+
+/// Each connection is a process with three pipes. Those that hold a lock stay open in any case.
+const KEPT_OPEN: usize = 100;
+
+pub struct Fleet {
+    programs: Vec<Program>,
+    slots: RefCell<BTreeMap<IpAddr, Rc<Mutex<Slot>>>>,
+    /// The control planes that work, the best first.
+    guides: RefCell<Vec<Target>>,
+    /// For workers and for control planes, each with the time at which it was made.
+    tickets: Mutex<[Option<(Instant, Ticket)>; 2]>,
+    /// How many hosts are worked on at a time.
+    pub turns: Semaphore,
+}
+
+#[derive(Default)]
+struct Slot {
+    session: Option<Session>,
+    is_locked: bool,
+}
+
+/// Why a host did not do what it was asked.
+pub enum Trouble {
+    Unreachable(Problem),
+    Answered(Vec<Problem>),
+}
+
+impl Trouble {
+    pub fn problems(self) -> Vec<Problem> {
+        match self {
+            Self::Unreachable(problem) => vec![problem],
+            Self::Answered(problems) => problems,
+        }
+    }
+}
+
+impl From<Trouble> for Problem {
+    fn from(trouble: Trouble) -> Self {
+        let mut problems = trouble.problems().into_iter();
+        let first = problems.next().unwrap_or_else(garbled);
+        let more =
+            problems.flat_map(|it| [format!("also: {}", it.summary)].into_iter().chain(it.next));
+        first.details(more)
+    }
+}
+
+impl Fleet {
+    pub fn new(programs: Vec<Program>, parallel: usize) -> Self {
+        Self {
+            programs,
+            slots: RefCell::default(),
+            guides: RefCell::default(),
+            tickets: Mutex::default(),
+            turns: Semaphore::new(parallel),
+        }
+    }
+
+    fn slot(&self, target: &Target) -> Rc<Mutex<Slot>> {
+        self.slots.borrow_mut().entry(target.address).or_default().clone()
+    }
+
+    /// Connects if need be, and says whether the host has this kubetide installed.
+    async fn connect(&self, target: &Target) -> Result<bool, Trouble> {
+        let slot = self.slot(target);
+        Ok(self.session(&mut *slot.lock().await, target).await?.is_installed)
+    }
+
+    async fn session<'a>(
+        &self,
+        slot: &'a mut Slot,
+        target: &Target,
+    ) -> Result<&'a mut Session, Trouble> {
+        let session = match slot.session.take() {
+            Some(session) => session,
+            None => Session::open(target, &self.programs).await.map_err(Trouble::Unreachable)?,
+        };
+        Ok(slot.session.insert(session))
+    }
+
+    /// A connection that is lost is not made again, since its lock went with it.
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        target: &Target,
+        request: &Request,
+        activity: &Activity<'_>,
+    ) -> Result<T, Trouble> {
+        let slot = self.slot(target);
+        let mut slot = slot.lock().await;
+        let session = self.session(&mut slot, target).await?;
+        let reply = session.ask(request, |doing| activity.waiting(doing)).await;
+        let reply = reply.map_err(Trouble::Unreachable)?;
+        for warning in &reply.warnings {
+            activity.progress.warn(&format!("{}: {warning}", target.name));
+        }
+        let value = reply.result.map_err(Trouble::Answered)?;
+        session.is_installed |= matches!(request, Request::Install);
+        slot.is_locked |= matches!(request, Request::Lock { .. });
+        if !slot.is_locked && self.slots.borrow().len() > KEPT_OPEN {
+            slot.session = None;
+        }
+        serde_json::from_value(value).map_err(|_| Trouble::Answered(vec![garbled()]))
+    }
+
+    pub async fn ask_cluster<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        activity: &Activity<'_>,
+    ) -> Result<T, Problem> {
+        let guide = self.guides.borrow().first().cloned();
+        let guide = guide.ok_or_else(|| Problem::new("no control plane is left to ask"))?;
+        Ok(self.ask(&guide, request, activity).await?)
+    }
+
+    pub fn has_cluster(&self) -> bool {
+        !self.guides.borrow().is_empty()
+    }
+}

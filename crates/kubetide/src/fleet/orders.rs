@@ -1,0 +1,114 @@
+//! Steps on other hosts, each as the command that an operator would type there.
+
+use std::time::Duration;
+
+use kubetide_core::config::{AgentConfig, duration};
+use kubetide_core::fleet::{Role, Target, Ticket};
+use kubetide_core::step::{ClusterOrder, HostOrder, RemoteStep};
+use kubetide_core::{Problem, Secret, paths};
+use tokio::time::Instant;
+
+use super::Fleet;
+use super::wire::Request;
+use crate::output::Activity;
+
+/// A ticket lasts three times as long, which leaves a join that gets an old one time to use it.
+pub const TICKET_REUSE: Duration = Duration::from_mins(10);
+
+pub(super) fn run(args: impl IntoIterator<Item: ToString>, input: Option<Secret>) -> Request {
+    let args = args.into_iter().map(|arg| arg.to_string()).collect();
+    Request::Run { args, input: input.unwrap_or_else(|| Secret::new("")) }
+}
+
+impl Fleet {
+    pub async fn perform(&self, step: &RemoteStep, activity: &Activity<'_>) -> Result<(), Problem> {
+        match step {
+            RemoteStep::On(target, order) => self.command(target, order, activity).await,
+            RemoteStep::InCluster(ClusterOrder::Remove { word, keep_node, overrides, .. }) => {
+                let args = removal(word, overrides.flags());
+                let args = args.chain(keep_node.then(|| "--keep-node".into()));
+                self.ask_cluster(&run(args, None), activity).await
+            }
+            RemoteStep::InCluster(order) => {
+                self.ask_cluster(&Request::Perform(order.clone()), activity).await
+            }
+        }
+    }
+
+    async fn command(
+        &self,
+        target: &Target,
+        order: &HostOrder,
+        activity: &Activity<'_>,
+    ) -> Result<(), Problem> {
+        let request = match order {
+            HostOrder::CopyProgram => Request::Install,
+            HostOrder::Init { file } => run(["init", "--config=/dev/stdin"], Some(file.clone())),
+            HostOrder::Join { role, config } => {
+                let file = self.ticket(*role, activity).await?.complete(config.clone());
+                run(["join", "--config=/dev/stdin"], Some(file))
+            }
+            HostOrder::InstallAgent(config) => run(agent_install(config), None),
+            HostOrder::AddName(to) => {
+                run(["endpoint", "set", "--certificate-only", &to.to_string()], None)
+            }
+            HostOrder::SetEndpoint(to) => run(["endpoint", "set", &to.to_string()], None),
+            HostOrder::Reconfigure(change) => run(
+                ["host", "reconfigure"],
+                Some(Secret::new(serde_json::json!(change).to_string())),
+            ),
+            HostOrder::Leave(overrides) => {
+                run(removal(target.name.as_str(), overrides.flags()), None)
+            }
+            HostOrder::Reset => run(["reset", "--yes"], None),
+            HostOrder::Destroy => run(["reset", "--yes", "--destroy-cluster"], None),
+        };
+        if matches!(order, HostOrder::Leave(_) | HostOrder::Reset | HostOrder::Destroy) {
+            self.guides.borrow_mut().retain(|guide| guide.address != target.address);
+        }
+        self.ask::<()>(target, &request, activity).await?;
+        if matches!(
+            order,
+            HostOrder::Init { .. } | HostOrder::Join { role: Role::ControlPlane, .. }
+        ) {
+            self.guides.borrow_mut().push(target.clone());
+        }
+        Ok(())
+    }
+
+    async fn ticket(&self, role: Role, activity: &Activity<'_>) -> Result<Ticket, Problem> {
+        let for_control_plane = role == Role::ControlPlane;
+        let mut tickets = self.tickets.lock().await;
+        let slot = &mut tickets[usize::from(for_control_plane)];
+        if let Some((_, ticket)) = slot.as_ref().filter(|(made, _)| made.elapsed() < TICKET_REUSE) {
+            return Ok(ticket.clone());
+        }
+        let ticket: Ticket =
+            self.ask_cluster(&Request::Ticket { for_control_plane }, activity).await?;
+        *slot = Some((Instant::now(), ticket.clone()));
+        Ok(ticket)
+    }
+}
+
+fn removal(word: &str, flags: Vec<String>) -> impl Iterator<Item = String> + use<> {
+    ["remove", word, "--yes", "--kubeconfig", paths::ADMIN_CONF]
+        .map(String::from)
+        .into_iter()
+        .chain(flags)
+}
+
+/// Every flag is given, since one that is left out would keep the cluster's value.
+fn agent_install(config: &AgentConfig) -> Vec<String> {
+    let dead = duration::format(config.remove_dead_after.unwrap_or_default());
+    let mut args = vec!["agent".into(), "install".into(), format!("--remove-dead-after={dead}")];
+    if let Some(floating) = &config.floating {
+        args.extend([
+            format!("--vip={}", floating.address),
+            format!("--vip-mode={}", floating.mode),
+            format!("--vip-interface={}", floating.interface.clone().unwrap_or_default()),
+            format!("--vip-hook={}", floating.hook.clone().unwrap_or_default().display()),
+            format!("--vip-lease-duration={}", duration::format(floating.lease_duration)),
+        ]);
+    }
+    args
+}

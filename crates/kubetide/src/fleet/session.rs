@@ -1,0 +1,98 @@
+//! The workstation's end of the connection to one host.
+
+use std::time::Duration;
+
+use kubetide_core::Problem;
+use kubetide_core::fleet::Target;
+use kubetide_drivers::ssh::{self, Link, Program};
+use serde_json::Value;
+use tokio::io::{AsyncWriteExt, BufReader, Lines};
+use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use super::wire::{HEARTBEAT, HELLO, Reply, Request};
+
+/// For a login, and the program's way over a slow link.
+const OPENING: Duration = Duration::from_mins(5);
+
+pub struct Session {
+    target: Target,
+    requests: mpsc::UnboundedSender<String>,
+    replies: Lines<BufReader<ChildStdout>>,
+    events: Lines<BufReader<ChildStderr>>,
+    pub is_installed: bool,
+    _ssh: Child,
+}
+
+impl Session {
+    pub async fn open(target: &Target, programs: &[Program]) -> Result<Self, Problem> {
+        let greeted = async {
+            let mut link = ssh::open(target, programs).await?;
+            match link.output.next_line().await {
+                Ok(Some(line)) if line == HELLO => Ok(link),
+                Ok(Some(line)) => Err(Problem::new(format!("--binary is {line:?}, not {HELLO}"))),
+                _ => Err(Problem::new("kubetide does not start there")
+                    .details(ssh::last_words(&mut link.errors).await)
+                    .next("pass --binary with a kubetide that is built for that host")),
+            }
+        };
+        let timed_out = |_| Err(Problem::new("the login did not finish in five minutes"));
+        let Link { input, output, errors, is_installed, ssh } =
+            timeout(OPENING, greeted).await.unwrap_or_else(timed_out)?;
+        let (requests, queue) = mpsc::unbounded_channel();
+        tokio::spawn(send(queue, input));
+        let target = target.clone();
+        Ok(Self { target, requests, replies: output, events: errors, is_installed, _ssh: ssh })
+    }
+
+    /// `show` gets what the host is doing meanwhile. The error is the connection's.
+    pub async fn ask(&mut self, request: &Request, show: impl Fn(&str)) -> Result<Reply, Problem> {
+        // If it cannot be sent, the reply's pipe is closed too.
+        let _ = self.requests.send(format!("{}\n", serde_json::json!(request)));
+        let (mut said, mut is_talking) = (Vec::new(), true);
+        loop {
+            tokio::select! {
+                event = self.events.next_line(), if is_talking => match event {
+                    Ok(Some(line)) if line.starts_with('{') => doing(&line).inspect(|text| show(text)).map_or((), drop),
+                    Ok(Some(line)) => said.push(line),
+                    Ok(None) | Err(_) => is_talking = false,
+                },
+                reply = self.replies.next_line() => match reply {
+                    Ok(Some(line)) => return serde_json::from_str(&line).map_err(|_| garbled()),
+                    Ok(None) | Err(_) => break,
+                },
+            }
+        }
+        said.extend(ssh::last_words(&mut self.events).await);
+        let last = said.iter().rfind(|line| !line.starts_with('{') && !line.trim().is_empty());
+        Err(Problem::new(format!("the connection to {} was lost", self.target))
+            .details(last.cloned())
+            .detail("what the host had begun, it finishes by itself")
+            .next("run the same command again"))
+    }
+}
+
+/// serde's own message may quote a secret.
+pub fn garbled() -> Problem {
+    Problem::new("the two ends do not understand each other").next("use one build of kubetide")
+}
+
+/// On a task of its own, so that the heartbeat goes on while the user reads the plan.
+async fn send(mut queue: mpsc::UnboundedReceiver<String>, mut input: ChildStdin) {
+    while let Some(line) = timeout(HEARTBEAT, queue.recv()).await.unwrap_or(Some("\n".into())) {
+        if input.write_all(line.as_bytes()).await.is_err() {
+            return;
+        }
+    }
+}
+
+fn doing(event: &str) -> Option<String> {
+    let event: Value = serde_json::from_str(event).ok()?;
+    let text = event["text"].as_str()?;
+    match event["event"].as_str()? {
+        "started" => Some(text.to_owned()),
+        "waiting" => Some(format!("{text}: {}", event["reason"].as_str()?)),
+        _ => None,
+    }
+}

@@ -1,0 +1,122 @@
+//! What a host tells a workstation of itself and of its cluster.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
+
+use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT, LiveConfig};
+use kubetide_core::etcd::Health;
+use kubetide_core::facts::Node;
+use kubetide_core::fleet::objects::{self, Manifest};
+use kubetide_core::fleet::{ClusterReport, HostReport, MemberReport, NodeReport, Role, Stage};
+use kubetide_core::kubeconfig::Kubeconfig;
+use kubetide_core::names::HostPort;
+use kubetide_core::planner::endpoint::{Objects, PENDING_ANNOTATION};
+use kubetide_core::render::objects::{KUBELET_CONFIG, Kind, ObjectRef};
+use kubetide_core::state::{Intent, Origin};
+use kubetide_core::{Fact, Problem, paths};
+use kubetide_drivers::api::Api;
+use kubetide_drivers::{files, machine, network, pki};
+
+use super::cluster_view::Surveyor;
+use super::{GLANCE, admin, agent, manifests, nodes, patiently, reconfigure};
+
+pub async fn host() -> Result<HostReport, Problem> {
+    let identity = super::reset::own_identity().await?;
+    let ca_file = identity.as_ref().map_or(Path::new(paths::DEFAULT_CA_CERT), |(_, file)| file);
+    let (stored, marks) = super::stored(ca_file)?;
+    let record = stored.record.as_ref();
+    let stage = match (stored.journal.as_ref().map(|journal| &journal.intent), record) {
+        (Some(Intent::Reset(_)), _) => Stage::Resetting,
+        (_, Some(record)) if record.finished.is_none() && record.origin == Origin::Init => {
+            Stage::Founding
+        }
+        (_, Some(record)) if record.finished.is_none() => Stage::Joining,
+        _ if marks.has_kubelet_conf || marks.has_manifests => Stage::Member,
+        _ => Stage::Blank,
+    };
+    let (addresses, default_address, status) =
+        tokio::join!(network::addresses(), network::default_address(), agent::status());
+    let kubelet =
+        if stage == Stage::Blank { machine::kubelet_version().await } else { Fact::Absent };
+    Ok(HostReport {
+        kubelet_version: kubelet.known().cloned(),
+        has_program: false,
+        addresses: addresses?.into_iter().collect(),
+        default_address: default_address?,
+        stage,
+        name: identity.as_ref().map(|(name, _)| name.clone()),
+        ca: marks.ca.into_iter().chain(record.and_then(|record| record.cluster.clone())).collect(),
+        is_control_plane: marks.has_manifests || record.is_some_and(|it| it.address.is_some()),
+        has_admin_conf: files::exists(paths::ADMIN_CONF.as_ref())?,
+        server: super::server_of(paths::KUBELET_CONF.as_ref()),
+        agent: status.ok().map(|status| status.settings),
+        rollout: reconfigure::rollout()?,
+    })
+}
+
+/// An API server's certificate has the Service's address first, and then the server's own. This is
+/// only a lead: the host there must still prove itself by its SSH key.
+pub async fn trace(endpoint: &HostPort) -> Option<IpAddr> {
+    let address = *super::resolve(endpoint).await.known()?.first()?;
+    let served = pki::served_certificate(SocketAddr::new(address, endpoint.port), GLANCE).await?;
+    let is_api = served.dns_names.iter().any(|name| name == "kubernetes.default");
+    is_api.then(|| served.ips.get(1).copied().unwrap_or(address))
+}
+
+pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterReport, Problem> {
+    let view = Surveyor::new(kubeconfig.into()).view(None).await;
+    if let Some(reason) = view.etcd.why_unknown().filter(|_| view.api.is_known()) {
+        return Err(Problem::new(format!("cannot ask etcd: {reason}")));
+    }
+    let Fact::Known(known) = view.api else {
+        return Err(Problem::new(view.api.why_unknown().unwrap_or("the API does not answer")));
+    };
+    let api = Api::connect(&known.access).await?;
+    let get = async |object: &ObjectRef| Ok(api.get(object).await?.unwrap_or_default());
+    let [kubeadm, _, proxy, _] = Objects::references();
+    let kubelet = ObjectRef::system(Kind::ConfigMap, KUBELET_CONFIG);
+    let departures = objects::departures_reference();
+    let (kubeadm, kubelet, proxy, departures, due_objects) = patiently(async || {
+        let due = manifests::due(&api, objects);
+        tokio::try_join!(get(&kubeadm), get(&kubelet), get(&proxy), get(&departures), due)
+    })
+    .await?;
+
+    let any_server = admin::local_api().or(view.servers.keys().next().copied());
+    let port = any_server.map_or(DEFAULT_BIND_PORT, |server| server.port());
+    let stored = kubeadm["data"]["ClusterConfiguration"].as_str().unwrap_or_default();
+    let (config, _) = ClusterConfig::from_stored(stored, port)?;
+    let ca = super::setup::ca_of(&Kubeconfig::parse(&files::read(kubeconfig)?)?, kubeconfig)?;
+    let members = view.etcd.known().into_iter().flat_map(|etcd| &etcd.survey.members);
+    Ok(ClusterReport {
+        ca: ca.as_deref().map(pki::pins).transpose()?.unwrap_or_default(),
+        port,
+        stored: LiveConfig {
+            cluster: config.to_document(),
+            kubelet: nodes::document(&kubelet, "kubelet"),
+        },
+        proxy: nodes::document(&proxy, "config.conf"),
+        agent: agent::config(&api).await?,
+        nodes: known.nodes.into_iter().map(node).collect(),
+        members: members
+            .map(|it| MemberReport {
+                member: it.member.clone(),
+                is_healthy: it.health == Health::Healthy,
+            })
+            .collect(),
+        departures: objects::read_departures(&departures),
+        due_objects,
+    })
+}
+
+fn node(node: Node) -> NodeReport {
+    NodeReport {
+        role: if node.is_control_plane() { Role::ControlPlane } else { Role::Worker },
+        is_switching: node.annotations.contains_key(PENDING_ANNOTATION),
+        name: node.name,
+        addresses: node.addresses,
+        labels: node.labels,
+        ready: node.ready,
+        is_silent: node.is_silent,
+    }
+}

@@ -1,0 +1,174 @@
+//! What a control plane does in the cluster for the workstation.
+
+use std::path::Path;
+use std::time::Duration;
+
+use kubetide_core::config::Timeouts;
+use kubetide_core::fleet::Ticket;
+use kubetide_core::fleet::objects::{self, Manifest};
+use kubetide_core::names::NodeName;
+use kubetide_core::plan::Task;
+use kubetide_core::render::objects::{KUBEADM_CONFIG, KUBELET_CONFIG, Kind, ObjectRef};
+use kubetide_core::step::{ApiAccess, Change, ClusterOrder, ClusterStep};
+use kubetide_core::token::{TokenLifetime, TokenSpec};
+use kubetide_core::{Fact, Problem, merge, paths, yaml};
+use kubetide_drivers::api::Api;
+use kubetide_drivers::crypto;
+use serde_json::{Value, json};
+
+use crate::execute::Executor;
+use crate::fleet::{TICKET_REUSE, garbled};
+use crate::observe::cluster_view::Surveyor;
+use crate::observe::manifests::Catalog;
+use crate::observe::sharing::{self, Sharing};
+use crate::observe::{self, admin, nodes};
+use crate::output::{Activity, Progress};
+use crate::wait::{self, NotYet, because};
+
+const PHASE: &str = "apply";
+const SETTLING: Duration = Duration::from_mins(1);
+/// A pod network has its images to pull.
+const READINESS: Duration = Duration::from_mins(10);
+
+pub async fn ticket(for_control_plane: bool, progress: &Progress) -> Result<Ticket, Problem> {
+    let (kubeconfig, token) = (Path::new(paths::ADMIN_CONF), crypto::new_token());
+    let access = admin::access(kubeconfig).await?;
+    let spec = TokenSpec {
+        description: Some("For the hosts that kubetide apply joins".into()),
+        lifetime: TokenLifetime::Ttl(3 * TICKET_REUSE),
+        ..TokenSpec::default()
+    };
+    let mut steps =
+        vec![ClusterStep::CreateTokens { tokens: vec![(token.clone(), spec)], update: false }];
+    let mut certificate_key = None;
+    if for_control_plane {
+        let sharing = Sharing::observe(&access, kubeconfig, None).await?;
+        certificate_key = Some(sharing.key.clone());
+        steps.extend(sharing.steps());
+    }
+    take(&access, steps, progress).await?;
+    let command = sharing::join_command(kubeconfig, &token)?;
+    Ok(Ticket { endpoint: command.endpoint, token, pins: command.pins, certificate_key })
+}
+
+pub async fn perform(order: ClusterOrder, progress: &Progress) -> Result<(), Problem> {
+    let access = admin::access(paths::ADMIN_CONF.as_ref()).await?;
+    let steps = match order {
+        ClusterOrder::ApplyObjects(objects) => return apply(&access, &objects, progress).await,
+        ClusterOrder::AwaitOthers { except } => {
+            let surveyor = Surveyor::new(paths::ADMIN_CONF.into());
+            let waited = wait_for(progress, "health", SETTLING, async || {
+                others_are_well(&surveyor, &except).await
+            });
+            return waited
+                .await
+                .map_err(|problem| problem.next("on a control plane, run: kubetide doctor"));
+        }
+        ClusterOrder::AwaitReady { name } => {
+            let waited =
+                wait_for(progress, "its Node", READINESS, async || is_ready(&access, &name).await);
+            return waited.await.map_err(|problem| problem.next("run there: kubetide doctor"));
+        }
+        ClusterOrder::StoreConfig(change) => vec![store(&access, &change).await?],
+        ClusterOrder::Label { name, labels } => {
+            let node = ObjectRef::cluster(Kind::Node, name.as_str());
+            let patches = vec![(node, json!({"metadata": {"labels": labels}}))];
+            vec![ClusterStep::Patch { what: "label the Node".into(), patches }]
+        }
+        ClusterOrder::NoteDeparture { name, address } => {
+            let objects = vec![objects::departure(&name, address)];
+            vec![ClusterStep::Create { what: "the list of departures", objects, update: true }]
+        }
+        // It comes as a command.
+        ClusterOrder::Remove { .. } => return Err(garbled()),
+    };
+    take(&access, steps, progress).await
+}
+
+async fn take(
+    access: &ApiAccess,
+    steps: Vec<ClusterStep>,
+    progress: &Progress,
+) -> Result<(), Problem> {
+    let executor = Executor::new(progress, &Timeouts::default());
+    for step in steps {
+        executor.run(&Task::new(PHASE, access.step(step))).await?;
+    }
+    Ok(())
+}
+
+async fn wait_for(
+    progress: &Progress,
+    text: &str,
+    limit: Duration,
+    attempt: impl AsyncFnMut() -> Result<(), NotYet>,
+) -> Result<(), Problem> {
+    let work = async |activity: &Activity<'_>| wait::until(activity, limit, attempt).await;
+    progress.step("await", PHASE, text.into(), work).await
+}
+
+/// In the files' order. A kind may take a moment to be served after its definition is applied.
+async fn apply(
+    access: &ApiAccess,
+    objects: &[Manifest],
+    progress: &Progress,
+) -> Result<(), Problem> {
+    let api = Api::connect(access).await?;
+    let catalog = Catalog::new(&api);
+    for object in objects {
+        let attempt = async || match catalog.path_of(object).await? {
+            Some(path) => Ok(api.apply(&path, &object.stamped()).await?),
+            None => because(format!("the cluster has no such kind in {}", object.api_version())),
+        };
+        wait_for(progress, &object.to_string(), SETTLING, attempt)
+            .await
+            .map_err(|it| it.of(object))?;
+    }
+    Ok(())
+}
+
+/// The change is carried into the stored text, whose fields from a newer kubeadm must stay.
+async fn store(
+    access: &ApiAccess,
+    Change { stored, wanted }: &Change,
+) -> Result<ClusterStep, Problem> {
+    let (api, mut patches) = (Api::connect(access).await?, Vec::new());
+    for (name, key, old, new) in [
+        (KUBELET_CONFIG, "kubelet", &stored.kubelet, &wanted.kubelet),
+        (KUBEADM_CONFIG, "ClusterConfiguration", &stored.cluster, &wanted.cluster),
+    ] {
+        let reference = ObjectRef::system(Kind::ConfigMap, name);
+        let current = nodes::document(&api.get(&reference).await?.unwrap_or_default(), key);
+        let is_same_form = current["apiVersion"] == new["apiVersion"];
+        let document: Value =
+            if is_same_form { merge::carry(old, new, &current) } else { new.clone() };
+        let patch = json!({"data": {key: yaml::to_string(&document)}});
+        patches.extend((old != new).then_some((reference, patch)));
+    }
+    Ok(ClusterStep::Patch { what: "update the ConfigMaps".into(), patches })
+}
+
+async fn is_ready(access: &ApiAccess, name: &NodeName) -> Result<(), NotYet> {
+    match observe::node(access, name).await {
+        Fact::Known(node) if node.ready => Ok(()),
+        Fact::Known(node) => because(node.trouble.unwrap_or("it is not Ready".into())),
+        Fact::Unknown(reason) => because(reason),
+        Fact::Absent => Err(Problem::new("its Node is gone").into()),
+    }
+}
+
+async fn others_are_well(surveyor: &Surveyor, except: &NodeName) -> Result<(), NotYet> {
+    let view = surveyor.view(None).await;
+    if let Some(reason) = view.api.why_unknown().or(view.etcd.why_unknown()) {
+        return because(reason);
+    }
+    let voters = view.etcd.known().into_iter().flat_map(|etcd| etcd.survey.voters());
+    let mut others = voters.filter(|probed| probed.member.name != except.as_str());
+    if let Some(probed) = others.find(|probed| !probed.is_healthy_voter()) {
+        return because(format!("the etcd member {} is {}", probed.member.label(), probed.health));
+    }
+    let own = view.api.known().into_iter().flat_map(|api| &api.nodes).find(|it| it.name == *except);
+    let is_own = |address| own.is_some_and(|node| node.addresses.contains(&address));
+    let mut others = view.servers.iter().filter(|(address, _)| !is_own(address.ip()));
+    others.find_map(|(_, server)| server.trouble.clone()).map_or(Ok(()), because)
+}

@@ -1,0 +1,57 @@
+//! Running one of kubetide's own commands for the workstation.
+
+use std::path::Path;
+use std::process::Stdio;
+
+use kubetide_core::{Problem, Secret};
+use serde_json::Value;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::process::Command;
+
+use crate::failure::{Exit, Failure};
+use crate::output::{self, Progress};
+
+/// Its progress is passed on as it comes. Its result is dropped, since that may hold a token.
+pub async fn run(
+    program: &Path,
+    args: &[String],
+    input: &Secret,
+    progress: &Progress,
+) -> Result<(), Failure> {
+    let failed = |error| Problem::new(format!("cannot run {}: {error}", program.display()));
+    let mut command = Command::new(program);
+    command.arg0("kubetide").args(args).arg("--progress=json");
+    command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
+    let mut child = command.spawn().map_err(failed)?;
+    let (stdin, stderr) = (child.stdin.take(), child.stderr.take());
+    let feed = async {
+        if let Some(mut stdin) = stdin {
+            // A command that stops reading says why.
+            let _ = stdin.write_all(input.expose().as_bytes()).await;
+        }
+    };
+    let (mut problems, mut other_lines) = (Vec::new(), Vec::new());
+    let relay = async {
+        let Some(mut lines) = stderr.map(|stderr| BufReader::new(stderr).lines()) else { return };
+        while let Ok(Some(line)) = lines.next_line().await {
+            let event: Value = serde_json::from_str(&line).unwrap_or_default();
+            match (event["event"].as_str(), event["text"].as_str()) {
+                (Some("error"), _) => problems.extend(serde_json::from_value::<Problem>(event)),
+                // The workstation has warned of the file already, with its real name and lines.
+                (Some("warning"), Some(text)) if text.starts_with("/dev/stdin") => {}
+                (Some("warning"), Some(text)) => progress.warn(text),
+                (Some(_), _) => output::to_stderr(&format!("{line}\n")),
+                (None, _) => other_lines.push(line),
+            }
+        }
+    };
+    tokio::join!(feed, relay);
+    let status = child.wait().await.map_err(failed)?;
+    if status.success() {
+        return Ok(());
+    }
+    if problems.is_empty() {
+        problems.push(Problem::new(format!("kubetide ended with {status}")).details(other_lines));
+    }
+    Err(Failure::new(Exit::Failed, problems))
+}

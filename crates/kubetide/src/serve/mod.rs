@@ -1,0 +1,157 @@
+//! `kubetide host serve`: a host's end of the connection from `apply` or `destroy`.
+//!
+//! When the workstation goes away, the lock goes at once, but what has begun is finished: half a
+//! reconfiguration would leave a node broken, with nobody there to roll it back.
+
+mod cluster;
+mod command;
+mod preflight;
+
+use std::cell::RefCell;
+use std::io::BufRead;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use kubetide_core::{Problem, paths};
+use kubetide_drivers::host_lock::{self, HostLock, LockError};
+use kubetide_drivers::{files, machine, ssh};
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use crate::failure::Failure;
+use crate::fleet::garbled;
+use crate::fleet::wire::{HELLO, Reply, Request, SILENCE};
+use crate::observe::agent::OWN_PROGRAM;
+use crate::observe::reports;
+use crate::output::{self, Activity, Progress, Style};
+use crate::wait::{self, because};
+
+const LOCK: &str = "/run/kubetide-apply.lock";
+/// For a command that an earlier run left at work here.
+const BUSY_LIMIT: Duration = Duration::from_mins(15);
+
+struct Server {
+    lock: RefCell<Option<HostLock>>,
+    /// Where the commands' program is. An agent's unit will name it.
+    program: RefCell<PathBuf>,
+}
+
+pub async fn run() -> Result<(), Problem> {
+    let installed = std::env::current_exe().ok().filter(|path| path.exists());
+    let program = RefCell::new(installed.unwrap_or(OWN_PROGRAM.into()));
+    let server = Server { lock: RefCell::default(), program };
+    output::print(HELLO)?;
+
+    let (heard, mut lines) = mpsc::unbounded_channel();
+    std::thread::spawn(move || {
+        std::io::stdin().lock().lines().map_while(Result::ok).try_for_each(|line| heard.send(line))
+    });
+    let (asked, mut requests) = mpsc::unbounded_channel();
+    let listen = async {
+        while let Ok(Some(line)) = timeout(SILENCE, lines.recv()).await {
+            server.lock.borrow().iter().for_each(HostLock::touch);
+            if !line.is_empty() && asked.send(line).is_err() {
+                break;
+            }
+        }
+        server.lock.take();
+        drop(asked);
+    };
+    let answer = async {
+        while let Some(line) = requests.recv().await {
+            let progress = Progress::new(Style::Json);
+            let result = match serde_json::from_str(&line) {
+                Ok(request) => server.answer(request, &progress).await,
+                Err(_) => Err(garbled().into()),
+            };
+            let result = result.map_err(|failure| failure.problems);
+            output::print(&json!(Reply { result, warnings: progress.warnings() }).to_string())?;
+        }
+        Ok(())
+    };
+    tokio::join!(listen, answer).1
+}
+
+impl Server {
+    async fn answer(&self, request: Request, progress: &Progress) -> Result<Value, Failure> {
+        Ok(match request {
+            Request::Lock { holder } => json!(self.take_lock(&holder, progress).await?),
+            Request::Describe => {
+                await_quiet(progress).await?;
+                json!(reports::host().await?)
+            }
+            Request::Check { file, config } => json!(preflight::check(&file, &config).await?),
+            Request::Trace(endpoint) => json!(reports::trace(&endpoint).await),
+            Request::Survey(objects) => {
+                json!(reports::cluster(paths::ADMIN_CONF.as_ref(), &objects).await?)
+            }
+            Request::Ticket { for_control_plane } => {
+                json!(cluster::ticket(for_control_plane, progress).await?)
+            }
+            Request::AdminConf => json!(files::read(paths::ADMIN_CONF.as_ref())?),
+            Request::Install => json!(self.install()?),
+            Request::Run { args, input } => {
+                let program = self.program.borrow().clone();
+                json!(command::run(&program, &args, &input, progress).await?)
+            }
+            Request::Perform(order) => json!(cluster::perform(order, progress).await?),
+        })
+    }
+
+    /// A holder that shows no sign of life has lost its workstation, and is about to notice.
+    async fn take_lock(&self, holder: &str, progress: &Progress) -> Result<(), Problem> {
+        if self.lock.borrow().is_some() {
+            return Ok(());
+        }
+        let path = Path::new(LOCK);
+        let first_seen = files::modified(path)?;
+        let attempt = async || match host_lock::take(path, holder) {
+            Ok(lock) => Ok(lock),
+            Err(LockError::File(error)) => Err(Problem::from(error).into()),
+            Err(LockError::Held { holder }) => {
+                let holder = holder.rsplit_once(", process").map_or(&*holder, |(who, _)| who);
+                if holder.is_empty() || files::modified(path).is_ok_and(|now| now == first_seen) {
+                    return because(format!("it is held by {holder}"));
+                }
+                let problem = Problem::new(format!("another run holds the lock: {holder}"));
+                Err(problem.next("wait for it to end").into())
+            }
+        };
+        let take =
+            async |activity: &Activity<'_>| wait::until(activity, 2 * SILENCE, attempt).await;
+        let lock = progress.step("lock", "apply", "take the lock".into(), take).await?;
+        self.lock.replace(Some(lock));
+        Ok(())
+    }
+
+    /// Some systems keep all of `/usr` read-only.
+    fn install(&self) -> Result<(), Problem> {
+        let bytes = std::fs::read(OWN_PROGRAM)
+            .map_err(|error| Problem::new(format!("cannot read this program: {error}")))?;
+        let put = |place: &'static str| {
+            let path = Path::new(place);
+            path.parent().map_or(Ok(()), |dir| files::create_dir(dir, 0o755))?;
+            files::write(path, &bytes, 0o755).map(|()| path)
+        };
+        let [usual, other, _] = ssh::PLACES;
+        let path = match put(usual) {
+            Err(error) if error.cause.kind() == std::io::ErrorKind::ReadOnlyFilesystem => {
+                put(other)
+            }
+            result => result,
+        };
+        self.program.replace(path?.into());
+        Ok(())
+    }
+}
+
+async fn await_quiet(progress: &Progress) -> Result<(), Problem> {
+    let is_quiet = async || host_lock::holder(host_lock::PATH.as_ref()).map_or(Ok(()), because);
+    let work = async |activity: &Activity<'_>| wait::until(activity, BUSY_LIMIT, is_quiet).await;
+    let text = format!("wait for the command that is changing {}", machine::hostname());
+    match is_quiet().await {
+        Ok(()) => Ok(()),
+        Err(_) => progress.step("await-quiet", "apply", text, work).await,
+    }
+}

@@ -1,0 +1,30 @@
+//! The checks of `join`, on a host whose cluster may not exist yet.
+
+use kubetide_core::Secret;
+use kubetide_core::config::{ComponentConfig, ConfigFile, JoinConfig, JoinFlags, LiveConfig};
+use kubetide_core::planner::join;
+use kubetide_core::render::ControlPlaneNode;
+
+use crate::failure::{Failure, refusal};
+use crate::observe::setup;
+
+/// Warnings are left to the join itself.
+pub async fn check(file: &Secret, stored: &LiveConfig) -> Result<(), Failure> {
+    let file = ConfigFile::parse("the file", file.expose().as_bytes())?;
+    let (defaults, version) = crate::cli::host_defaults().await;
+    let (config, _) = JoinConfig::resolve(Some(&file), &JoinFlags::default(), &defaults)?;
+    let (cluster, kubelet) =
+        (stored.read()?, ComponentConfig::from_stored(&stored.kubelet.to_string())?);
+    let mut facts = setup::host(&config.node, &join::ca_file(&config, &cluster), version).await?;
+    join::check_host(&config, &facts).map_err(refusal)?;
+    if !join::runs_preflight(&config, &facts) {
+        return Ok(());
+    }
+    if let Some(plane) = &config.control_plane {
+        let (node, timeouts, host) = (&config.node, &config.timeouts, &facts.profile.clone());
+        let node = ControlPlaneNode { cluster: &cluster, node, api: plane.api, timeouts, host };
+        setup::add_control_plane(&mut facts, &node).await?;
+    }
+    let kubelet = facts.adopt_cgroup_driver(&kubelet, &mut Vec::new());
+    join::check_host_fits(&config, &facts, &cluster, &kubelet).map(drop).map_err(refusal)
+}
