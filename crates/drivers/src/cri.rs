@@ -105,7 +105,7 @@ impl Cri {
                 list.items.iter().filter(is_it).max_by_key(|item| item.created_nanoseconds)
             {
                 let exit = if item.state == EXITED {
-                    Some(self.exit_of(&item.id, component).await?)
+                    Some(self.exit_of(item, component).await?)
                 } else {
                     None
                 };
@@ -115,8 +115,14 @@ impl Cri {
         Ok(runs)
     }
 
-    async fn exit_of(&self, id: &str, component: Component) -> Result<Exit, CriError> {
-        let request = proto::ById { id: id.to_owned() };
+    async fn exit_of(
+        &self,
+        item: &proto::container_list::Item,
+        component: Component,
+    ) -> Result<Exit, CriError> {
+        let request = proto::ById { id: item.id.clone() };
+        let created =
+            Timestamp::from_nanosecond(item.created_nanoseconds.into()).unwrap_or_default();
         let status = self
             .call("describe a container", QUESTION, self.runtime().container_status(request))
             .await?
@@ -131,7 +137,7 @@ impl Cri {
         Ok(Exit {
             code: status.exit_code,
             at,
-            is_outdated: written.is_none_or(|written| written > at),
+            is_outdated: written.is_none_or(|written| written > created),
             log,
         })
     }

@@ -133,7 +133,7 @@ async fn retreat<O: Operation>(
     executor: &Executor<'_>,
     log: &mut Log,
 ) -> Result<(), Failure> {
-    executor.hope_again().await;
+    executor.stop_watching();
     match operation.observe(executor).await {
         Ok(facts) => execute(&operation.retreat(&facts), executor, log).await,
         Err(_) => Ok(()),

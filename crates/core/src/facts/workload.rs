@@ -99,6 +99,8 @@ enum Operator {
 }
 
 impl Budget {
+    pub const ALL: &str = "/apis/policy/v1/poddisruptionbudgets";
+
     pub fn from_object(object: &Value) -> Option<Self> {
         let number = |name| object["status"][name].as_u64().unwrap_or(0);
         Some(Self {

@@ -70,7 +70,7 @@ pub struct Run {
 pub struct Exit {
     pub code: i32,
     pub at: Timestamp,
-    /// Its manifest has been written since, so the next run may differ.
+    /// Its manifest has been written since it was started, so the next run may differ.
     pub is_outdated: bool,
     pub log: Vec<String>,
 }

@@ -5,7 +5,7 @@ use super::apply::{ApplyFacts, census};
 use crate::Problem;
 use crate::config::ClusterFile;
 use crate::fleet::{Role, Stage};
-use crate::plan::{After, Kept, Plan, Task};
+use crate::plan::{After, Plan, Task};
 use crate::step::{HostOrder, RemoteStep};
 use crate::words::list;
 
@@ -25,11 +25,16 @@ pub fn plan(file: &ClusterFile, facts: &ApplyFacts) -> Result<Plan, Refusal> {
             .next("list them too; to take only some hosts out, use apply --prune"),
         );
     }
+    problems.extend(facts.strangers.keys().map(|address| {
+        Problem::new(format!("the endpoint leads to {address}, which the file does not list"))
+            .next("list the cluster's control planes, as kubetide apply --export does")
+    }));
     if !problems.is_empty() {
         return Err(Refusal(problems));
     }
-    let why = "the file does not list it; run there: kubetide reset";
-    plan.kept.extend(others.iter().map(|it| Kept::new(format!("the host of {}", it.name), why)));
+    plan.warnings.extend(others.iter().map(|stranger| {
+        format!("the file does not list {}; afterwards run there: kubetide reset", stranger.name)
+    }));
     [Role::Worker, Role::ControlPlane].into_iter().fold(After::START, |done, role| {
         let due = hosts.iter().filter(|it| it.host.role == role && it.report.stage != Stage::Blank);
         let order = if role == Role::Worker { HostOrder::Reset } else { HostOrder::Destroy };

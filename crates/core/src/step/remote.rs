@@ -36,6 +36,8 @@ pub enum HostOrder {
     AddName(HostPort),
     SetEndpoint(HostPort),
     Reconfigure(Box<Change>),
+    /// To this configuration, from a change that was neither finished nor taken back.
+    RollBack(Box<LiveConfig>),
     /// Both halves of `remove`.
     Leave(Overrides),
     Reset,
@@ -44,7 +46,12 @@ pub enum HostOrder {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ClusterOrder {
-    ApplyObjects(Vec<Manifest>),
+    /// While hosts have yet to join, an object may be waiting for one of them, such as for a
+    /// webhook to run on. Then it only warns, and is planned again in the next round.
+    ApplyObjects {
+        objects: Vec<Manifest>,
+        may_fail: bool,
+    },
     StoreConfig(Box<Change>),
     Label {
         name: NodeName,
@@ -124,6 +131,7 @@ impl HostOrder {
                 changes("set-endpoint", &format!("switch to {endpoint}"))
             }
             Self::Reconfigure(_) => changes("reconfigure", "take the new configuration"),
+            Self::RollBack(_) => changes("roll-back", "take back an unfinished change"),
             Self::Leave(_) => destroys("leave", "drain, leave the cluster, and reset"),
             Self::Reset => destroys("reset", "reset"),
             Self::Destroy => destroys("destroy", "reset, and delete the cluster's data and keys"),
@@ -134,7 +142,7 @@ impl HostOrder {
 impl ClusterOrder {
     fn summary(&self) -> Summary {
         match self {
-            Self::ApplyObjects(objects) => Summary::changes(
+            Self::ApplyObjects { objects, .. } => Summary::changes(
                 "apply-objects",
                 format!("apply {} of the manifests", count(objects.len(), "object")),
             ),

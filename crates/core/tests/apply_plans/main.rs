@@ -8,8 +8,8 @@ mod site;
 use insta::assert_snapshot;
 use kubetide_core::fleet::Stage;
 use kubetide_core::names::CaPin;
-use kubetide_core::state::Rollout;
-use kubetide_core::{Fact, Problem};
+use kubetide_core::state::{Rollout, SavedFile};
+use kubetide_core::{Fact, Problem, Secret};
 use site::{Site, VIP};
 
 const FLAG: &str = "apiServer: {extraArgs: [{name: event-ttl, value: 2h}]}";
@@ -109,6 +109,46 @@ fn what_cannot_change_in_place() {
         ("floatingAddress: {address: 198.18.0.101}", ""),
     ];
     assert_snapshot!(refusals.map(|(own, more)| site.apply("cp1", own, more)).join("\n"));
+}
+
+#[test]
+fn an_old_node_stays_until_the_new_one_is_ready_even_across_runs() {
+    let mut site = Site::running("cp1 cp2 cp3 cp4 w1 w2");
+    site.prune = true;
+    let is_new = |name: &str| ["cp4", "w2"].contains(&name);
+    site.cluster().nodes.iter_mut().for_each(|node| node.ready = !is_new(node.name.as_str()));
+    assert_snapshot!(site.apply("cp3 cp4 cp5 w2", "", ""));
+}
+
+#[test]
+fn a_broken_node_is_no_success() {
+    let mut site = Site::running("cp1 cp2 cp3 w1");
+    site.cluster().members[1].is_healthy = false;
+    site.cluster().nodes[3].is_silent = true;
+    assert_snapshot!(site.apply("cp1 cp2 cp3 w1", "", ""));
+}
+
+#[test]
+fn an_unfinished_change_is_taken_back_first_even_with_the_api_down() {
+    let mut site = Site::running("cp1 cp2 cp3");
+    let applied = site.cluster().stored.clone();
+    let file = SavedFile { mode: 0o600, contents: Secret::new("") };
+    let (based_on, before) = (applied.digest(), [("/any".into(), file)].into());
+    site.host("cp2").rollout =
+        Some(Rollout { kubelet_keys_created: None, based_on, applied, before });
+    let with_api = site.apply("cp1 cp2 cp3", "", FLAG);
+    site.facts.cluster = Fact::Unknown("it is down".into());
+    assert_snapshot!([with_api, site.apply("cp1 cp2 cp3", "", FLAG)].join("\n"));
+}
+
+#[test]
+fn a_change_may_miss_no_node_and_cost_no_quorum() {
+    let mut site = Site::running("cp1 cp2 cp3");
+    let missed = site.apply("cp1", "", FLAG);
+    site.prune = true;
+    site.kill("cp3");
+    let etcd = "etcd: {local: {extraArgs: [{name: snapshot-count, value: '5000'}]}}";
+    assert_snapshot!([missed, site.apply("cp1 cp2 cp4", "", etcd)].join("\n"));
 }
 
 #[test]

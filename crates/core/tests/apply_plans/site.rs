@@ -56,7 +56,8 @@ pub fn show(result: Result<Plan, Refusal>) -> String {
     });
     let warnings = plan.warnings.iter().map(|warning| format!("warning: {warning}\n"));
     let kept = plan.kept.iter().map(|kept| format!("stays: {}: {}\n", kept.what, kept.why));
-    tasks.chain(warnings).chain(kept).collect()
+    let unchecked = plan.unchecked.iter().map(|problem| format!("fails: {problem}\n"));
+    tasks.chain(warnings).chain(kept).chain(unchecked).collect()
 }
 
 #[derive(Default)]
@@ -173,6 +174,7 @@ impl Site {
 
     pub fn destroy(&mut self, hosts: &str) -> String {
         self.look();
+        self.facts.strangers.clear();
         show(destroy::plan(&read(&text(hosts, "", "")).unwrap(), &self.facts))
     }
 }

@@ -100,7 +100,8 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         Some(path) => save_kubeconfig(fleet, path, progress).await,
         None => Ok(()),
     };
-    let outcome = result?;
+    let mut outcome = result?;
+    fleet.add_remains(&mut outcome.plan);
     saved?;
     let cluster = outcome.facts.cluster.known();
     let fields =
@@ -197,9 +198,10 @@ impl Operation for Applying {
     const ALWAYS_ASKS: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<ApplyFacts, Failure> {
-        let Apply { file, objects, prune, .. } = &self.apply;
         self.workstation
-            .look(file, executor.progress, async |look| look.for_apply(objects, *prune).await)
+            .look(&self.apply.file, executor.progress, async |look| {
+                look.for_apply(&self.apply).await
+            })
             .await
     }
 

@@ -27,7 +27,8 @@ pub struct Args {
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let file = cluster_file(&args.file, progress)?;
     let operation = Destroying { file, workstation: Workstation::new("destroy", &args.fleet)? };
-    let outcome = engine::run(&operation, operation.workstation.mode, progress).await?;
+    let mut outcome = engine::run(&operation, operation.workstation.mode, progress).await?;
+    operation.workstation.fleet.add_remains(&mut outcome.plan);
     let conclusion = if outcome.log.changed {
         "The cluster is gone, and its hosts are reset and checked."
     } else {

@@ -10,7 +10,7 @@ mod pods;
 mod rollout;
 mod sentry;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use futures::future::OptionFuture;
@@ -34,6 +34,7 @@ pub struct Executor<'a> {
     lock: RefCell<Option<MembershipLock>>,
     done: RefCell<Vec<Step>>,
     sentry: Sentry,
+    is_watching: Cell<bool>,
     /// Where an operation has other hosts to work on.
     pub fleet: Option<&'a Fleet>,
 }
@@ -47,6 +48,7 @@ impl<'a> Executor<'a> {
             lock: RefCell::new(None),
             done: RefCell::default(),
             sentry: Sentry::new(),
+            is_watching: Cell::new(true),
             fleet: None,
         }
     }
@@ -54,10 +56,11 @@ impl<'a> Executor<'a> {
     pub async fn run(&self, task: &Task) -> Result<(), Problem> {
         let summary = task.step.summary();
         let _turn = OptionFuture::from(self.fleet.map(|fleet| fleet.turns.acquire())).await;
+        let is_watched = self.is_watching.get() && task.step.waits_on_node();
         let work = async |activity: &Activity<'_>| {
             tokio::select! {
                 outcome = self.perform(&task.step, activity) => outcome?,
-                cause = self.sentry.cause(), if task.step.waits_on_node() => return Err(cause),
+                cause = self.sentry.cause(), if is_watched => return Err(cause),
             }
             self.done.borrow_mut().push(task.step.clone());
             task.once
@@ -80,9 +83,9 @@ impl<'a> Executor<'a> {
         self.lock.borrow().as_ref().map(MembershipLock::lease)
     }
 
-    /// What was hopeless may no longer be, once it is taken back.
-    pub async fn hope_again(&self) {
-        self.sentry.start_over().await;
+    /// From now on, waits run to their deadline: what crashes may be the very thing being undone.
+    pub fn stop_watching(&self) {
+        self.is_watching.set(false);
     }
 
     pub async fn release(&self) {

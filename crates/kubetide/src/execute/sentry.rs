@@ -31,10 +31,6 @@ impl Sentry {
         Self(Mutex::new(Watch::new()))
     }
 
-    pub async fn start_over(&self) {
-        *self.0.lock().await = Watch::new();
-    }
-
     /// Never returns while there is hope.
     pub async fn cause(&self) -> Problem {
         loop {

@@ -1,6 +1,6 @@
 //! The facts that `apply` and `destroy` plan from.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use futures::future::join_all;
@@ -8,9 +8,10 @@ use kubetide_core::config::ClusterFile;
 use kubetide_core::fleet::objects::Manifest;
 use kubetide_core::fleet::{ClusterReport, HostReport, Listed, Role, Stage, Target, Ticket};
 use kubetide_core::names::{CaPin, HostPort};
-use kubetide_core::planner::apply::{ApplyFacts, census, founder};
+use kubetide_core::planner::apply::{Apply, ApplyFacts, census, founder};
 use kubetide_core::{Fact, Problem};
 use kubetide_drivers::crypto;
+use serde::de::IgnoredAny;
 
 use super::orders::run;
 use super::wire::Request;
@@ -27,18 +28,15 @@ pub struct Look<'a> {
 }
 
 impl Look<'_> {
-    pub async fn for_apply(
-        &self,
-        objects: &[Manifest],
-        prune: bool,
-    ) -> Result<ApplyFacts, Failure> {
+    pub async fn for_apply(&self, apply: &Apply) -> Result<ApplyFacts, Failure> {
+        let objects = &apply.objects;
         let mut facts = self.hosts().await?;
         facts.cluster = match self.survey_through_listed(&facts, objects).await {
             Fact::Known(cluster) => Fact::Known(cluster),
             otherwise => self.survey_through_endpoint(&facts, objects, otherwise).await?,
         };
-        if prune {
-            self.add_strangers(&mut facts).await?;
+        if apply.prune {
+            self.add_strangers(apply, &mut facts).await?;
         }
         self.add_preflight(&mut facts).await?;
         Ok(facts)
@@ -47,6 +45,12 @@ impl Look<'_> {
     pub async fn for_destroy(&self) -> Result<ApplyFacts, Failure> {
         let mut facts = self.hosts().await?;
         facts.cluster = self.survey_through_listed(&facts, &[]).await;
+        if !facts.cluster.is_known() {
+            let hosts = census::seen(self.file, &facts);
+            let mut leads = self.leads(&hosts).await?;
+            leads.retain(|address, _| !hosts.iter().any(|seen| seen.has(*address)));
+            facts.strangers = leads.into_keys().map(|address| (address, Fact::Absent)).collect();
+        }
         Ok(facts)
     }
 
@@ -139,20 +143,8 @@ impl Look<'_> {
         if hosts.iter().any(|seen| seen.report.stage == Stage::Founding) {
             return Ok(so_far);
         }
-        let Some(scout) = hosts.first().map(|seen| &seen.host.target) else { return Ok(so_far) };
-        let in_use = hosts
-            .iter()
-            .filter(|it| it.report.has_entered())
-            .filter_map(|it| it.report.server.clone());
-        let endpoints: BTreeSet<HostPort> =
-            in_use.chain(self.file.fresh.cluster.control_plane_endpoint.clone()).collect();
         let mut reasons = Vec::from_iter(so_far.why_unknown().map(String::from));
-        for endpoint in endpoints.into_iter().filter(|endpoint| !endpoint.host.is_loopback()) {
-            let trace =
-                self.fleet.ask(scout, &Request::Trace(endpoint.clone()), self.activity).await;
-            let found: Option<IpAddr> =
-                trace.map_err(|it| Failure::refused(Problem::from(it).of(scout)))?;
-            let Some(address) = found else { continue };
+        for (address, endpoint) in self.leads(&hosts).await? {
             let name =
                 format!("the-host-behind-{}", endpoint.host).replace([':', '.'], "-").parse()?;
             let mut guide = Target { name, address, ssh: self.file.ssh.clone() };
@@ -173,7 +165,28 @@ impl Look<'_> {
         Ok(if reasons.is_empty() { Fact::Absent } else { Fact::Unknown(reasons.join("\n")) })
     }
 
-    async fn add_strangers(&self, facts: &mut ApplyFacts) -> Result<(), Failure> {
+    /// The API servers that answer at the file's endpoint, or at the one that its hosts use.
+    async fn leads(
+        &self,
+        hosts: &[census::Seen<'_>],
+    ) -> Result<BTreeMap<IpAddr, HostPort>, Failure> {
+        let mut leads = BTreeMap::new();
+        let Some(scout) = hosts.first().map(|seen| &seen.host.target) else { return Ok(leads) };
+        let entered = hosts.iter().filter(|seen| seen.report.has_entered());
+        let in_use = entered.filter_map(|seen| seen.report.server.clone());
+        let endpoints: BTreeSet<HostPort> =
+            in_use.chain(self.file.fresh.cluster.control_plane_endpoint.clone()).collect();
+        for endpoint in endpoints.into_iter().filter(|endpoint| !endpoint.host.is_loopback()) {
+            let trace =
+                self.fleet.ask(scout, &Request::Trace(endpoint.clone()), self.activity).await;
+            let found: Vec<IpAddr> =
+                trace.map_err(|it| Failure::refused(Problem::from(it).of(scout)))?;
+            leads.extend(found.into_iter().map(|address| (address, endpoint.clone())));
+        }
+        Ok(leads)
+    }
+
+    async fn add_strangers(&self, apply: &Apply, facts: &mut ApplyFacts) -> Result<(), Failure> {
         let Some(cluster) = facts.cluster.known() else { return Ok(()) };
         let strangers = census::strangers(self.file, &census::seen(self.file, facts), cluster);
         let targets = strangers.iter().filter_map(|stranger| stranger.target.as_ref());
@@ -189,6 +202,10 @@ impl Look<'_> {
                 self.fleet.guides.borrow_mut().extend(is_fit.then(|| (*target).clone()));
             }
         }
+        let nodes = strangers.iter().map(|it| (it.name.clone(), apply.overrides_for(&it.name)));
+        let blocked =
+            self.fleet.ask_cluster(&Request::Blockers(nodes.collect()), self.activity).await;
+        facts.blocked = blocked.map_err(Failure::refused)?;
         Ok(())
     }
 
@@ -221,7 +238,7 @@ impl Look<'_> {
             let _turn = self.fleet.turns.acquire().await;
             let (target, request) = (&seen.host.target, request(seen.host, seen.report));
             match self.fleet.ask(target, &request, self.activity).await {
-                Ok(()) => Ok(None),
+                Ok(IgnoredAny) => Ok(None),
                 Err(Trouble::Answered(problems)) => Ok(Some((target.name.clone(), problems))),
                 Err(Trouble::Unreachable(problem)) => Err(Failure::refused(problem)),
             }

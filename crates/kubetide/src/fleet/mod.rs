@@ -12,6 +12,8 @@ use std::rc::Rc;
 
 use kubetide_core::Problem;
 use kubetide_core::fleet::{Target, Ticket};
+use kubetide_core::names::NodeName;
+use kubetide_core::plan::{Kept, Plan};
 use kubetide_drivers::ssh::Program;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Mutex, Semaphore};
@@ -20,7 +22,7 @@ use tokio::time::Instant;
 pub use self::orders::TICKET_REUSE;
 use self::session::Session;
 pub use self::session::garbled;
-use self::wire::Request;
+use self::wire::{Remains, Request};
 use crate::output::Activity;
 
 /// Each connection is a process with three pipes. Those that hold a lock stay open in any case.
@@ -33,6 +35,7 @@ pub struct Fleet {
     guides: RefCell<Vec<Target>>,
     /// For workers and for control planes, each with the time at which it was made.
     tickets: Mutex<[Option<(Instant, Ticket)>; 2]>,
+    remains: RefCell<Vec<(NodeName, Remains)>>,
     /// How many hosts are worked on at a time.
     pub turns: Semaphore,
 }
@@ -75,6 +78,7 @@ impl Fleet {
             slots: RefCell::default(),
             guides: RefCell::default(),
             tickets: Mutex::default(),
+            remains: RefCell::default(),
             turns: Semaphore::new(parallel),
         }
     }
@@ -130,9 +134,22 @@ impl Fleet {
         request: &Request,
         activity: &Activity<'_>,
     ) -> Result<T, Problem> {
+        Ok(self.ask(&self.guide()?, request, activity).await?)
+    }
+
+    fn guide(&self) -> Result<Target, Problem> {
         let guide = self.guides.borrow().first().cloned();
-        let guide = guide.ok_or_else(|| Problem::new("no control plane is left to ask"))?;
-        Ok(self.ask(&guide, request, activity).await?)
+        guide.ok_or_else(|| Problem::new("no control plane is left to ask"))
+    }
+
+    /// Adds what the resets left in doubt, or for a reboot to clear, to the plan that is reported.
+    pub fn add_remains(&self, plan: &mut Plan) {
+        for (name, Remains { kept, reboot_reasons }) in self.remains.take() {
+            let in_doubt = kept.into_iter().filter(|kept| kept.in_doubt);
+            plan.kept
+                .extend(in_doubt.map(|it| Kept { what: format!("{name}: {}", it.what), ..it }));
+            plan.needs_reboot.extend(reboot_reasons.iter().map(|what| format!("{name}: {what}")));
+        }
     }
 
     pub fn has_cluster(&self) -> bool {

@@ -4,16 +4,19 @@ use std::time::Duration;
 
 use kubetide_core::config::{AgentConfig, duration};
 use kubetide_core::fleet::{Role, Target, Ticket};
-use kubetide_core::step::{ClusterOrder, HostOrder, RemoteStep};
+use kubetide_core::step::{Change, ClusterOrder, HostOrder, RemoteStep};
 use kubetide_core::{Problem, Secret, paths};
 use tokio::time::Instant;
 
-use super::Fleet;
-use super::wire::Request;
+use super::wire::{Remains, Request};
+use super::{Fleet, Trouble};
 use crate::output::Activity;
+use crate::wait::{self, because};
 
 /// A ticket lasts three times as long, which leaves a join that gets an old one time to use it.
 pub const TICKET_REUSE: Duration = Duration::from_mins(10);
+/// A pod network has its images to pull.
+const READINESS: Duration = Duration::from_mins(10);
 
 pub(super) fn run(args: impl IntoIterator<Item: ToString>, input: Option<Secret>) -> Request {
     let args = args.into_iter().map(|arg| arg.to_string()).collect();
@@ -27,7 +30,18 @@ impl Fleet {
             RemoteStep::InCluster(ClusterOrder::Remove { word, keep_node, overrides, .. }) => {
                 let args = removal(word, overrides.flags());
                 let args = args.chain(keep_node.then(|| "--keep-node".into()));
-                self.ask_cluster(&run(args, None), activity).await
+                self.ask_cluster::<Remains>(&run(args, None), activity).await.map(drop)
+            }
+            // Asked again and again, so that the control plane is free for other requests meanwhile.
+            RemoteStep::InCluster(order @ ClusterOrder::AwaitReady { .. }) => {
+                let (request, guide) = (Request::Perform(order.clone()), || self.guide());
+                let attempt = async || match self.ask(&guide()?, &request, activity).await {
+                    Err(Trouble::Unreachable(problem)) => Err(problem.into()),
+                    Err(answered) => because(Problem::from(answered).summary),
+                    Ok(()) => Ok(()),
+                };
+                let waited = wait::until(activity, READINESS, attempt).await;
+                waited.map_err(|problem| problem.next("run there: kubetide doctor"))
             }
             RemoteStep::InCluster(order) => {
                 self.ask_cluster(&Request::Perform(order.clone()), activity).await
@@ -53,20 +67,21 @@ impl Fleet {
                 run(["endpoint", "set", "--certificate-only", &to.to_string()], None)
             }
             HostOrder::SetEndpoint(to) => run(["endpoint", "set", &to.to_string()], None),
-            HostOrder::Reconfigure(change) => run(
-                ["host", "reconfigure"],
-                Some(Secret::new(serde_json::json!(change).to_string())),
-            ),
+            HostOrder::Reconfigure(change) => reconfigure(change),
+            HostOrder::RollBack(to) => {
+                reconfigure(&Change { stored: *to.clone(), wanted: *to.clone() })
+            }
             HostOrder::Leave(overrides) => {
                 run(removal(target.name.as_str(), overrides.flags()), None)
             }
-            HostOrder::Reset => run(["reset", "--yes"], None),
-            HostOrder::Destroy => run(["reset", "--yes", "--destroy-cluster"], None),
+            HostOrder::Reset => run(["reset", "--yes", "-ojson"], None),
+            HostOrder::Destroy => run(["reset", "--yes", "-ojson", "--destroy-cluster"], None),
         };
         if matches!(order, HostOrder::Leave(_) | HostOrder::Reset | HostOrder::Destroy) {
             self.guides.borrow_mut().retain(|guide| guide.address != target.address);
         }
-        self.ask::<()>(target, &request, activity).await?;
+        let remains: Option<Remains> = self.ask(target, &request, activity).await?;
+        self.remains.borrow_mut().extend(remains.map(|remains| (target.name.clone(), remains)));
         if matches!(
             order,
             HostOrder::Init { .. } | HostOrder::Join { role: Role::ControlPlane, .. }
@@ -90,8 +105,12 @@ impl Fleet {
     }
 }
 
+fn reconfigure(change: &Change) -> Request {
+    run(["host", "reconfigure"], Some(Secret::new(serde_json::json!(change).to_string())))
+}
+
 fn removal(word: &str, flags: Vec<String>) -> impl Iterator<Item = String> + use<> {
-    ["remove", word, "--yes", "--kubeconfig", paths::ADMIN_CONF]
+    ["remove", word, "--yes", "-ojson", "--kubeconfig", paths::ADMIN_CONF]
         .map(String::from)
         .into_iter()
         .chain(flags)

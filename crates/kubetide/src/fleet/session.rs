@@ -11,7 +11,7 @@ use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::wire::{HEARTBEAT, HELLO, Reply, Request};
+use super::wire::{HEARTBEAT, HELLO, Reply, Request, SILENCE};
 
 /// For a login, and the program's way over a slow link.
 const OPENING: Duration = Duration::from_mins(5);
@@ -22,7 +22,8 @@ pub struct Session {
     replies: Lines<BufReader<ChildStdout>>,
     events: Lines<BufReader<ChildStderr>>,
     pub is_installed: bool,
-    _ssh: Child,
+    is_lost: bool,
+    ssh: Child,
 }
 
 impl Session {
@@ -43,11 +44,22 @@ impl Session {
         let (requests, queue) = mpsc::unbounded_channel();
         tokio::spawn(send(queue, input));
         let target = target.clone();
-        Ok(Self { target, requests, replies: output, events: errors, is_installed, _ssh: ssh })
+        Ok(Self {
+            target,
+            requests,
+            replies: output,
+            events: errors,
+            is_installed,
+            is_lost: false,
+            ssh,
+        })
     }
 
     /// `show` gets what the host is doing meanwhile. The error is the connection's.
     pub async fn ask(&mut self, request: &Request, show: impl Fn(&str)) -> Result<Reply, Problem> {
+        if self.is_lost {
+            return Err(self.lost(None));
+        }
         // If it cannot be sent, the reply's pipe is closed too.
         let _ = self.requests.send(format!("{}\n", serde_json::json!(request)));
         let (mut said, mut is_talking) = (Vec::new(), true);
@@ -58,18 +70,26 @@ impl Session {
                     Ok(Some(line)) => said.push(line),
                     Ok(None) | Err(_) => is_talking = false,
                 },
-                reply = self.replies.next_line() => match reply {
-                    Ok(Some(line)) => return serde_json::from_str(&line).map_err(|_| garbled()),
-                    Ok(None) | Err(_) => break,
+                reply = timeout(2 * SILENCE, self.replies.next_line()) => match reply {
+                    Ok(Ok(Some(line))) if line.is_empty() => {}
+                    Ok(Ok(Some(line))) => return serde_json::from_str(&line).map_err(|_| garbled()),
+                    _ => break,
                 },
             }
         }
+        // A late reply must not pass for that to the next request.
+        let _ = self.ssh.start_kill();
+        self.is_lost = true;
         said.extend(ssh::last_words(&mut self.events).await);
         let last = said.iter().rfind(|line| !line.starts_with('{') && !line.trim().is_empty());
-        Err(Problem::new(format!("the connection to {} was lost", self.target))
-            .details(last.cloned())
+        Err(self.lost(last.cloned()))
+    }
+
+    fn lost(&self, why: Option<String>) -> Problem {
+        Problem::new(format!("the connection to {} was lost", self.target))
+            .details(why)
             .detail("what the host had begun, it finishes by itself")
-            .next("run the same command again"))
+            .next("run the same command again")
     }
 }
 

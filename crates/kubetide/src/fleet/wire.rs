@@ -1,12 +1,14 @@
 //! What passes between the workstation and `kubetide host serve`: a line of JSON each way on the
-//! standard streams, and progress events on standard error. An empty line says "still here".
+//! standard streams, and progress events on standard error. An empty line, either way, says
+//! "still here".
 
 use std::time::Duration;
 
 use kubetide_core::config::LiveConfig;
 use kubetide_core::fleet::objects::Manifest;
-use kubetide_core::names::HostPort;
-use kubetide_core::step::ClusterOrder;
+use kubetide_core::names::{HostPort, NodeName};
+use kubetide_core::plan::Kept;
+use kubetide_core::step::{ClusterOrder, Overrides};
 use kubetide_core::{Problem, Secret};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -14,7 +16,7 @@ use serde_json::Value;
 /// The host's first line.
 pub const HELLO: &str = concat!("kubetide ", env!("CARGO_PKG_VERSION"));
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
-/// After this long without a heartbeat, the host gives the lock up.
+/// After this long without a heartbeat, the other end counts as gone.
 pub const SILENCE: Duration = Duration::from_secs(15);
 
 #[derive(Serialize, Deserialize)]
@@ -29,9 +31,11 @@ pub enum Request {
         file: Secret,
         config: LiveConfig,
     },
-    /// Where the API server is that answers at this endpoint.
+    /// Where the API servers are that answer at this endpoint.
     Trace(HostPort),
     Survey(Vec<Manifest>),
+    /// What the pods of these nodes would have their removal refuse.
+    Blockers(Vec<(NodeName, Overrides)>),
     Ticket {
         for_control_plane: bool,
     },
@@ -43,6 +47,14 @@ pub enum Request {
         input: Secret,
     },
     Perform(ClusterOrder),
+}
+
+/// The part of a command's JSON result that the operator must hear of.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Remains {
+    pub kept: Vec<Kept>,
+    pub reboot_reasons: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]

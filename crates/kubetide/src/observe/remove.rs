@@ -190,7 +190,7 @@ impl Lookout {
             };
             tokio::try_join!(
                 traces,
-                api.list_as("/apis/policy/v1/poddisruptionbudgets", Budget::from_object),
+                api.list_as(Budget::ALL, Budget::from_object),
                 endpoint(overview),
                 super::agent::lease(api)
             )

@@ -3,16 +3,20 @@
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
+use futures::future::join_all;
 use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT, LiveConfig};
 use kubetide_core::etcd::Health;
-use kubetide_core::facts::Node;
+use kubetide_core::facts::{Budget, Node};
 use kubetide_core::fleet::objects::{self, Manifest};
 use kubetide_core::fleet::{ClusterReport, HostReport, MemberReport, NodeReport, Role, Stage};
 use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::HostPort;
+use kubetide_core::names::{HostPort, NodeName};
+use kubetide_core::planner::Refusal;
 use kubetide_core::planner::endpoint::{Objects, PENDING_ANNOTATION};
+use kubetide_core::planner::remove::{self, Remove};
 use kubetide_core::render::objects::{KUBELET_CONFIG, Kind, ObjectRef};
 use kubetide_core::state::{Intent, Origin};
+use kubetide_core::step::Overrides;
 use kubetide_core::{Fact, Problem, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, machine, network, pki};
@@ -56,11 +60,45 @@ pub async fn host() -> Result<HostReport, Problem> {
 
 /// An API server's certificate has the Service's address first, and then the server's own. This is
 /// only a lead: the host there must still prove itself by its SSH key.
-pub async fn trace(endpoint: &HostPort) -> Option<IpAddr> {
-    let address = *super::resolve(endpoint).await.known()?.first()?;
-    let served = pki::served_certificate(SocketAddr::new(address, endpoint.port), GLANCE).await?;
-    let is_api = served.dns_names.iter().any(|name| name == "kubernetes.default");
-    is_api.then(|| served.ips.get(1).copied().unwrap_or(address))
+pub async fn trace(endpoint: &HostPort) -> Result<Vec<IpAddr>, Problem> {
+    let addresses = super::resolve(endpoint).await;
+    if let Some(why) = addresses.why_unknown() {
+        return Err(Problem::new(format!("cannot tell whether a cluster is at {endpoint}: {why}")));
+    }
+    let ask = async |address: &IpAddr| {
+        let served =
+            pki::served_certificate(SocketAddr::new(*address, endpoint.port), GLANCE).await?;
+        let is_api = served.dns_names.iter().any(|name| name == "kubernetes.default");
+        is_api.then(|| served.ips.get(1).copied().unwrap_or(*address))
+    };
+    Ok(join_all(addresses.known().into_iter().flatten().map(ask))
+        .await
+        .into_iter()
+        .flatten()
+        .collect())
+}
+
+pub async fn blockers(leaving: &[(NodeName, Overrides)]) -> Result<Vec<Problem>, Problem> {
+    let access = admin::access(paths::ADMIN_CONF.as_ref()).await?;
+    let (api, mut problems) = (Api::connect(&access).await?, Vec::new());
+    let budgets = patiently(async || api.list_as(Budget::ALL, Budget::from_object).await).await?;
+    for (name, overrides) in leaving {
+        let Fact::Known(node) = super::node(&access, name).await else { continue };
+        let pods = patiently(async || nodes::traces(&api, name).await).await?.pods;
+        let Overrides { timeout, delete_unmanaged_pods, ignore_disruption_budgets, powered_off } =
+            *overrides;
+        let flags = Remove {
+            timeout,
+            delete_unmanaged_pods,
+            ignore_disruption_budgets,
+            powered_off,
+            keep_node: false,
+        };
+        if let Err(Refusal(found)) = remove::check_pods(&flags, &node, &pods, &budgets) {
+            problems.extend(found.into_iter().map(|problem| problem.of(name)));
+        }
+    }
+    Ok(problems)
 }
 
 pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterReport, Problem> {

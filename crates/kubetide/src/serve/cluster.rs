@@ -27,8 +27,9 @@ use crate::wait::{self, NotYet, because};
 
 const PHASE: &str = "apply";
 const SETTLING: Duration = Duration::from_mins(1);
-/// A pod network has its images to pull.
-const READINESS: Duration = Duration::from_mins(10);
+/// For a webhook, whose image has to be pulled first.
+const LAST_TRY: Duration = Duration::from_mins(5);
+const FIRST_TRY: Duration = Duration::from_secs(10);
 
 pub async fn ticket(for_control_plane: bool, progress: &Progress) -> Result<Ticket, Problem> {
     let (kubeconfig, token) = (Path::new(paths::ADMIN_CONF), crypto::new_token());
@@ -54,7 +55,9 @@ pub async fn ticket(for_control_plane: bool, progress: &Progress) -> Result<Tick
 pub async fn perform(order: ClusterOrder, progress: &Progress) -> Result<(), Problem> {
     let access = admin::access(paths::ADMIN_CONF.as_ref()).await?;
     let steps = match order {
-        ClusterOrder::ApplyObjects(objects) => return apply(&access, &objects, progress).await,
+        ClusterOrder::ApplyObjects { objects, may_fail } => {
+            return apply(&access, &objects, may_fail, progress).await;
+        }
         ClusterOrder::AwaitOthers { except } => {
             let surveyor = Surveyor::new(paths::ADMIN_CONF.into());
             let waited = wait_for(progress, "health", SETTLING, async || {
@@ -64,11 +67,7 @@ pub async fn perform(order: ClusterOrder, progress: &Progress) -> Result<(), Pro
                 .await
                 .map_err(|problem| problem.next("on a control plane, run: kubetide doctor"));
         }
-        ClusterOrder::AwaitReady { name } => {
-            let waited =
-                wait_for(progress, "its Node", READINESS, async || is_ready(&access, &name).await);
-            return waited.await.map_err(|problem| problem.next("run there: kubetide doctor"));
-        }
+        ClusterOrder::AwaitReady { name } => return check_ready(&access, &name).await,
         ClusterOrder::StoreConfig(change) => vec![store(&access, &change).await?],
         ClusterOrder::Label { name, labels } => {
             let node = ObjectRef::cluster(Kind::Node, name.as_str());
@@ -111,18 +110,26 @@ async fn wait_for(
 async fn apply(
     access: &ApiAccess,
     objects: &[Manifest],
+    may_fail: bool,
     progress: &Progress,
 ) -> Result<(), Problem> {
     let api = Api::connect(access).await?;
-    let catalog = Catalog::new(&api);
+    let (catalog, mut limit) = (Catalog::new(&api), if may_fail { FIRST_TRY } else { LAST_TRY });
     for object in objects {
         let attempt = async || match catalog.path_of(object).await? {
             Some(path) => Ok(api.apply(&path, &object.stamped()).await?),
             None => because(format!("the cluster has no such kind in {}", object.api_version())),
         };
-        wait_for(progress, &object.to_string(), SETTLING, attempt)
-            .await
-            .map_err(|it| it.of(object))?;
+        match wait_for(progress, &object.to_string(), limit, attempt).await {
+            Err(problem) if may_fail => {
+                progress.warn(&format!(
+                    "{object} is left until the hosts have joined: {}",
+                    problem.summary
+                ));
+                limit = Duration::ZERO;
+            }
+            result => result.map_err(|problem| problem.of(object))?,
+        }
     }
     Ok(())
 }
@@ -148,13 +155,14 @@ async fn store(
     Ok(ClusterStep::Patch { what: "update the ConfigMaps".into(), patches })
 }
 
-async fn is_ready(access: &ApiAccess, name: &NodeName) -> Result<(), NotYet> {
-    match observe::node(access, name).await {
-        Fact::Known(node) if node.ready => Ok(()),
-        Fact::Known(node) => because(node.trouble.unwrap_or("it is not Ready".into())),
-        Fact::Unknown(reason) => because(reason),
-        Fact::Absent => Err(Problem::new("its Node is gone").into()),
-    }
+/// One look. The workstation does the waiting.
+async fn check_ready(access: &ApiAccess, name: &NodeName) -> Result<(), Problem> {
+    Err(Problem::new(match observe::node(access, name).await {
+        Fact::Known(node) if node.ready => return Ok(()),
+        Fact::Known(node) => node.trouble.unwrap_or("it is not Ready".into()),
+        Fact::Unknown(reason) => reason,
+        Fact::Absent => "its Node is gone".into(),
+    }))
 }
 
 async fn others_are_well(surveyor: &Surveyor, except: &NodeName) -> Result<(), NotYet> {

@@ -1,7 +1,7 @@
 //! Running one of kubetide's own commands for the workstation.
 
 use std::path::Path;
-use std::process::Stdio;
+use std::process::{Output, Stdio};
 
 use kubetide_core::{Problem, Secret};
 use serde_json::Value;
@@ -9,19 +9,21 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
 
 use crate::failure::{Exit, Failure};
+use crate::fleet::wire::Remains;
 use crate::output::{self, Progress};
 
-/// Its progress is passed on as it comes. Its result is dropped, since that may hold a token.
+/// Its progress is passed on as it comes. Of its result, which may hold a token, only what it
+/// has left is.
 pub async fn run(
     program: &Path,
     args: &[String],
     input: &Secret,
     progress: &Progress,
-) -> Result<(), Failure> {
+) -> Result<Remains, Failure> {
     let failed = |error| Problem::new(format!("cannot run {}: {error}", program.display()));
     let mut command = Command::new(program);
     command.arg0("kubetide").args(args).arg("--progress=json");
-    command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().map_err(failed)?;
     let (stdin, stderr) = (child.stdin.take(), child.stderr.take());
     let feed = async {
@@ -31,6 +33,7 @@ pub async fn run(
         }
     };
     let (mut problems, mut other_lines) = (Vec::new(), Vec::new());
+    let is_agents = args.first().is_some_and(|command| command == "agent");
     let relay = async {
         let Some(mut lines) = stderr.map(|stderr| BufReader::new(stderr).lines()) else { return };
         while let Ok(Some(line)) = lines.next_line().await {
@@ -39,16 +42,18 @@ pub async fn run(
                 (Some("error"), _) => problems.extend(serde_json::from_value::<Problem>(event)),
                 // The workstation has warned of the file already, with its real name and lines.
                 (Some("warning"), Some(text)) if text.starts_with("/dev/stdin") => {}
+                // It advises the very commands that come next in the plan.
+                (Some("warning"), Some(text)) if is_agents && text.contains(": kubetide ") => {}
                 (Some("warning"), Some(text)) => progress.warn(text),
                 (Some(_), _) => output::to_stderr(&format!("{line}\n")),
                 (None, _) => other_lines.push(line),
             }
         }
     };
-    tokio::join!(feed, relay);
-    let status = child.wait().await.map_err(failed)?;
+    let (.., ended) = tokio::join!(feed, relay, child.wait_with_output());
+    let Output { status, stdout, .. } = ended.map_err(failed)?;
     if status.success() {
-        return Ok(());
+        return Ok(serde_json::from_slice(&stdout).unwrap_or_default());
     }
     if problems.is_empty() {
         problems.push(Problem::new(format!("kubetide ended with {status}")).details(other_lines));

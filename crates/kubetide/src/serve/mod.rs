@@ -21,7 +21,7 @@ use tokio::time::timeout;
 
 use crate::failure::Failure;
 use crate::fleet::garbled;
-use crate::fleet::wire::{HELLO, Reply, Request, SILENCE};
+use crate::fleet::wire::{HEARTBEAT, HELLO, Reply, Request, SILENCE};
 use crate::observe::agent::OWN_PROGRAM;
 use crate::observe::reports;
 use crate::output::{self, Activity, Progress, Style};
@@ -43,6 +43,11 @@ pub async fn run() -> Result<(), Problem> {
     let server = Server { lock: RefCell::default(), program };
     output::print(HELLO)?;
 
+    std::thread::spawn(|| {
+        while output::print("").is_ok() {
+            std::thread::sleep(HEARTBEAT);
+        }
+    });
     let (heard, mut lines) = mpsc::unbounded_channel();
     std::thread::spawn(move || {
         std::io::stdin().lock().lines().map_while(Result::ok).try_for_each(|line| heard.send(line))
@@ -82,7 +87,8 @@ impl Server {
                 json!(reports::host().await?)
             }
             Request::Check { file, config } => json!(preflight::check(&file, &config).await?),
-            Request::Trace(endpoint) => json!(reports::trace(&endpoint).await),
+            Request::Trace(endpoint) => json!(reports::trace(&endpoint).await?),
+            Request::Blockers(nodes) => json!(reports::blockers(&nodes).await?),
             Request::Survey(objects) => {
                 json!(reports::cluster(paths::ADMIN_CONF.as_ref(), &objects).await?)
             }

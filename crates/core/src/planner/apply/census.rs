@@ -34,6 +34,19 @@ impl Seen<'_> {
         node.name == *self.name() && (self.report.has_entered() || is_successor())
     }
 
+    /// What is wrong with a host that is in the cluster, and that no step of `apply` mends.
+    pub fn ailment(&self, cluster: &ClusterReport) -> Option<Problem> {
+        let node = cluster.node(self.name()).filter(|_| self.report.stage == Stage::Member)?;
+        let votes = |it: &MemberReport| self.is_at(it) && it.is_healthy && !it.member.learner;
+        let has_member = self.report.is_control_plane && !cluster.members.is_empty();
+        let text = if has_member && !cluster.members.iter().any(votes) {
+            "it has no healthy etcd member"
+        } else {
+            node.is_silent.then_some("the cluster does not hear from its kubelet")?
+        };
+        Some(Problem::new(text).of(&self.host.target).next("run there: kubetide doctor"))
+    }
+
     pub fn is_at(&self, MemberReport { member, .. }: &MemberReport) -> bool {
         member.address().map_or(member.name == self.name().as_str(), |address| self.has(address))
     }

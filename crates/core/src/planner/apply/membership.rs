@@ -5,7 +5,7 @@ use super::{Course, check_has_endpoint, in_cluster, names};
 use crate::fleet::{ClusterReport, Role, Stage};
 use crate::names::{Host, HostPort};
 use crate::plan::{After, Kept};
-use crate::step::{ClusterOrder, HostOrder, Overrides};
+use crate::step::{ClusterOrder, HostOrder};
 use crate::{Fact, Problem};
 
 const UNLISTED: &str = "the file does not list it";
@@ -76,8 +76,13 @@ impl<'a> Course<'a> {
     }
 
     /// The members of hosts that were installed again are among the dead, and need no `--prune`.
-    pub(super) fn remove_dead(&mut self, cluster: &ClusterReport, strangers: &[Stranger]) -> After {
-        let mut done = After::START;
+    pub(super) fn remove_dead(
+        &mut self,
+        after: &After,
+        cluster: &ClusterReport,
+        strangers: &[Stranger],
+    ) -> After {
+        let mut done = after.clone();
         for seen in self.hosts.iter().filter(|seen| seen.report.stage == Stage::Blank) {
             for old in cluster.members.iter().filter(|old| seen.is_at(old) && !old.is_healthy) {
                 let (name, word) = (seen.name().clone(), old.member.id.to_string());
@@ -95,12 +100,18 @@ impl<'a> Course<'a> {
                 [in_cluster(ClusterOrder::NoteDeparture { name, address: None })],
             );
         }
-        for role in [Role::ControlPlane, Role::Worker] {
-            for stranger in self.leaving(strangers, role, true) {
-                done = self.depart(&done, cluster, stranger);
+        for stranger in self.leaving(strangers, Role::ControlPlane, true) {
+            done = self.depart(&done, cluster, stranger);
+        }
+        // A dead worker holds nothing up, unless a new host needs its name.
+        let mut all = done.clone();
+        for stranger in self.leaving(strangers, Role::Worker, true) {
+            let gone = self.depart(&done, cluster, stranger);
+            if self.hosts.iter().any(|seen| *seen.name() == stranger.name) {
+                all = all.and(&gone);
             }
         }
-        done
+        all
     }
 
     /// Old workers go last, when their pods have somewhere to go.
@@ -117,20 +128,33 @@ impl<'a> Course<'a> {
             let order = ClusterOrder::AwaitReady { name: seen.name().clone() };
             course.plan.then(joined, (is_heir && has_network).then(|| in_cluster(order)))
         };
-        let mut staffed = after.clone();
+        // An earlier run may have ended between a join and this wait.
+        let (mut whole, mut staffed) = (after.clone(), after.clone());
+        for seen in self.hosts.clone().into_iter().filter(|it| it.report.stage == Stage::Member) {
+            let (point, old) = match seen.host.role {
+                Role::ControlPlane => (&mut whole, &old_planes),
+                Role::Worker => (&mut staffed, &old_workers),
+            };
+            let is_unready = cluster.node(seen.name()).is_some_and(|node| !node.ready);
+            *point = await_ready(self, point, seen, is_unready && !old.is_empty());
+        }
         for seen in self.newcomers(Role::Worker) {
             let joined = self.join(after, seen, cluster.port);
             staffed = staffed.and(&await_ready(self, &joined, seen, !old_workers.is_empty()));
         }
-        let (mut whole, mut old_planes) = (after.clone(), old_planes.into_iter());
-        for seen in self.newcomers(Role::ControlPlane) {
+        let new_planes = self.newcomers(Role::ControlPlane);
+        let surplus = old_planes.len().saturating_sub(new_planes.len());
+        let mut old_planes = old_planes.into_iter();
+        for old in old_planes.by_ref().take(surplus) {
+            whole = self.depart(&whole, cluster, old);
+        }
+        for seen in new_planes {
             whole = self.join(&whole, seen, cluster.port);
             if let Some(old) = old_planes.next() {
                 let ready = await_ready(self, &whole, seen, true);
                 whole = self.depart(&ready, cluster, old);
             }
         }
-        let whole = old_planes.fold(whole, |done, old| self.depart(&done, cluster, old));
         old_workers
             .into_iter()
             .fold(whole.and(&staffed), |done, old| self.depart(&done, cluster, old));
@@ -145,8 +169,7 @@ impl<'a> Course<'a> {
 
     fn depart(&mut self, after: &After, cluster: &ClusterReport, stranger: &Stranger) -> After {
         let Stranger { name, word, .. } = stranger;
-        let powered_off = self.apply.powered_off.contains(name);
-        let overrides = Overrides { powered_off, ..self.apply.overrides.clone() };
+        let overrides = self.apply.overrides_for(name);
         let why =
             if stranger.is_dead { format!("it is down, and {UNLISTED}") } else { UNLISTED.into() };
         let remove = word.clone().map(|word| {

@@ -33,12 +33,20 @@ pub struct Apply {
     pub powered_off: BTreeSet<NodeName>,
 }
 
+impl Apply {
+    pub fn overrides_for(&self, name: &NodeName) -> Overrides {
+        Overrides { powered_off: self.powered_off.contains(name), ..self.overrides.clone() }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct ApplyFacts {
     /// Every host of the file.
     pub hosts: BTreeMap<NodeName, HostReport>,
     /// What preflight says of those that are blank.
     pub unfit: BTreeMap<NodeName, Vec<Problem>>,
+    /// What the pods of the nodes that are to go would have their removal refuse.
+    pub blocked: Vec<Problem>,
     /// Absent only if there is no sign of one.
     pub cluster: Fact<ClusterReport>,
     /// The hosts of nodes that the file does not list, where they were asked.
@@ -62,6 +70,16 @@ pub fn founder<'a>(hosts: &[Seen<'a>]) -> Option<Seen<'a>> {
 pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
     let hosts = census::seen(&apply.file, facts);
     let mut plan = Plan::default();
+    let cluster = facts.cluster.known();
+    let problems = census::check_hosts(&hosts, cluster.map(|cluster| &cluster.ca[..]));
+    if !problems.is_empty() {
+        return Err(Refusal(problems));
+    }
+    let restored = plan.then(&After::START, hosts.iter().filter_map(rollout::take_back));
+    if cluster.is_none() && !plan.is_empty() {
+        plan.warnings.push("the rest can be planned only once the API is back".into());
+        return Ok(plan);
+    }
     check(&mut plan, apply, facts, &hosts)?;
     let lacking = hosts.iter().filter(|seen| !seen.report.has_program);
     let mut installed = BTreeMap::new();
@@ -71,7 +89,7 @@ pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
     }
     let mut course = Course { plan, apply, facts, hosts, installed };
     match facts.cluster.known() {
-        Some(cluster) => course.amend(cluster)?,
+        Some(cluster) => course.amend(&restored, cluster)?,
         None => course.create()?,
     }
     Ok(course.plan)
@@ -84,7 +102,7 @@ fn check(
     hosts: &[Seen],
 ) -> Result<(), Refusal> {
     let cluster = facts.cluster.known();
-    let mut problems = census::check_hosts(hosts, cluster.map(|cluster| &cluster.ca[..]));
+    let mut problems = facts.blocked.clone();
     if let Some(why) = facts.cluster.why_unknown() {
         problems.push(
             Problem::new("the cluster exists, but none of its control planes can be asked")
@@ -92,7 +110,7 @@ fn check(
                 .next("bring one back, or list one that runs; to give the cluster up: kubetide destroy"),
         );
     }
-    for Seen { host, report } in hosts {
+    for seen @ Seen { host, report } in hosts {
         let unfit = facts.unfit.get(&host.target.name).into_iter().flatten();
         let unfit = unfit.map(|problem| problem.clone().of(&host.target.name));
         match host.role {
@@ -103,10 +121,11 @@ fn check(
             }
         }
         let is_cast_out = cluster.is_some_and(|it| it.node(&host.target.name).is_none());
-        if report.stage == Stage::Member && is_cast_out && problems.is_empty() {
+        if report.stage == Stage::Member && is_cast_out {
             let problem = Problem::new("its Node was deleted, and the host was not reset");
             problems.push(problem.of(&host.target).next("run there: kubetide reset"));
         }
+        plan.unchecked.extend(cluster.and_then(|cluster| seen.ailment(cluster)));
     }
     let planes = apply.file.control_planes().count();
     if planes.is_multiple_of(2) && apply.file.fresh.cluster.etcd.local().is_some() {
@@ -147,7 +166,7 @@ impl Course<'_> {
         Ok(())
     }
 
-    fn amend(&mut self, cluster: &ClusterReport) -> Result<(), Problem> {
+    fn amend(&mut self, restored: &After, cluster: &ClusterReport) -> Result<(), Problem> {
         let strangers = census::strangers(&self.apply.file, &self.hosts, cluster);
         let aim = rollout::Aim::of(self.apply, cluster)?;
         self.check_membership(cluster, &strangers, aim.change.wanted.endpoint())?;
@@ -162,9 +181,9 @@ impl Course<'_> {
             self.label(&After::START, seen, Some(cluster));
         }
         let due = cluster.due_objects.iter().filter_map(|index| self.apply.objects.get(*index));
-        let supplied = self.apply_objects(&After::START, due.cloned().collect());
-        let buried = self.remove_dead(cluster, &strangers);
-        let rolled = self.roll(&supplied.and(&buried), cluster, &strangers, &aim);
+        let supplied = self.apply_objects(restored, due.cloned().collect());
+        let buried = self.remove_dead(restored, cluster, &strangers);
+        let rolled = self.roll(&supplied.and(&buried), cluster, &strangers, &aim)?;
         self.replace(&rolled, cluster, &strangers);
         Ok(())
     }
@@ -213,7 +232,8 @@ impl Course<'_> {
 
     fn apply_objects(&mut self, after: &After, objects: Vec<Manifest>) -> After {
         let (is_due, names) = (!objects.is_empty(), some_of(&objects));
-        let task = in_cluster(ClusterOrder::ApplyObjects(objects)).because(names);
+        let may_fail = self.hosts.iter().any(|seen| seen.report.stage != Stage::Member);
+        let task = in_cluster(ClusterOrder::ApplyObjects { objects, may_fail }).because(names);
         self.plan.then(after, is_due.then_some(task))
     }
 }

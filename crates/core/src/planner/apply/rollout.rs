@@ -3,13 +3,13 @@
 //! The cluster's stored configuration changes last. Until then it is what a joining host gets, and
 //! what tells a second run that the rollout is unfinished.
 
-use super::census::Stranger;
-use super::{Apply, Course, in_cluster, names};
+use super::census::{Seen, Stranger};
+use super::{Apply, Course, in_cluster, names, on};
 use crate::Problem;
 use crate::config::{AgentConfig, LiveConfig};
-use crate::fleet::{ClusterReport, HostReport, Stage, Target};
+use crate::fleet::{ClusterReport, HostReport, Role, Stage, Target};
 use crate::names::HostPort;
-use crate::plan::After;
+use crate::plan::{After, Task};
 use crate::planner::endpoint;
 use crate::state::Rollout;
 use crate::step::{Change, ClusterOrder, HostOrder};
@@ -68,6 +68,42 @@ fn check_agent(old: &AgentConfig, new: &AgentConfig) -> Result<(), Problem> {
     }
 }
 
+/// It has no gate and needs no cluster, since this host may be what is wrong with that.
+pub(super) fn take_back(seen: &Seen) -> Option<Task> {
+    let rollout = seen.report.rollout.as_ref().filter(|rollout| rollout.is_on_trial())?;
+    Some(on(&seen.host.target, HostOrder::RollBack(Box::new(rollout.applied.clone()))))
+}
+
+/// A node that misses a change would pass for having it, once the cluster has stored it.
+fn check_none_is_missed(strangers: &[Stranger], change: &Change) -> Result<(), Problem> {
+    let is_missed = |it: &&Stranger| {
+        let lines = changes_for(it.role == Role::ControlPlane, &change.stored, &change.wanted);
+        it.word.is_some() && !lines.is_empty()
+    };
+    let missed = names(strangers.iter().filter(is_missed));
+    if missed.is_empty() {
+        return Ok(());
+    }
+    Err(Problem::new(format!("the change would miss nodes that the file does not list: {missed}"))
+        .next("list them, as kubetide apply --export does; or take them out with --prune"))
+}
+
+/// The warning, if a restart takes the API down. `planes` counts those left once the dead are gone.
+fn check_outage(planes: usize, change: &Change) -> Result<Option<String>, Problem> {
+    let fields = change.stored.changes_to(&change.wanted);
+    let restarts = |part: &str| {
+        fields.keys().any(|field| field.starts_with(&format!("ClusterConfiguration.{part}.extra")))
+    };
+    if planes == 2 && restarts("etcd.local") {
+        return Err(Problem::new(
+            "etcd would lose its quorum while one of its two members restarts",
+        )
+        .next("first apply a file that changes only the hosts, to one or three control planes"));
+    }
+    let is_alone = planes == 1 && (restarts("etcd.local") || restarts("apiServer"));
+    Ok(is_alone.then(|| "there is one control plane, so the API is down while it restarts".into()))
+}
+
 type Member<'a> = (&'a Target, &'a HostReport);
 
 impl Course<'_> {
@@ -77,28 +113,30 @@ impl Course<'_> {
         cluster: &ClusterReport,
         strangers: &[Stranger],
         aim: &Aim,
-    ) -> After {
-        let (facts, hosts) = (self.facts, self.hosts.clone());
-        let (mut members, mut left_out): (Vec<Member>, Vec<_>) = Default::default();
-        members.extend(hosts.iter().map(|seen| (&seen.host.target, seen.report)));
-        for stranger in strangers.iter().filter(|it| !it.is_dead) {
-            match stranger.host(facts).known().filter(|_| self.apply.prune) {
-                Some(member) => members.push(*member),
-                None => left_out.push(stranger),
-            }
+    ) -> Result<After, Problem> {
+        if !self.apply.prune {
+            check_none_is_missed(strangers, &aim.change)?;
         }
+        let (facts, hosts) = (self.facts, self.hosts.clone());
+        let mut members = Vec::from_iter(hosts.iter().map(|seen| (&seen.host.target, seen.report)));
         members.retain(|(_, report)| report.stage == Stage::Member);
+        let living = || strangers.iter().filter(|it| !it.is_dead);
+        let planes = members.iter().filter(|(_, report)| report.is_control_plane).count()
+            + living().filter(|it| it.role == Role::ControlPlane).count();
+        self.plan.warnings.extend(check_outage(planes, &aim.change)?);
+
+        let leaving =
+            living().filter(|_| self.apply.prune).filter_map(|it| it.host(facts).known().copied());
+        members.extend(leaving.filter(|(_, report)| report.stage == Stage::Member));
         members.sort_by_key(|(_, report)| !report.is_control_plane);
-        if !left_out.is_empty()
-            && (aim.new_endpoint.is_some() || aim.change.stored != aim.change.wanted)
-        {
+        if aim.new_endpoint.is_some() && !self.apply.prune && living().next().is_some() {
             self.plan
                 .warnings
-                .push(format!("these nodes keep the old configuration: {}", names(left_out)));
+                .push(format!("these nodes keep the old endpoint: {}", names(living())));
         }
         let installed = self.install_agents(after, cluster, &members, &aim.agent);
         let switched = self.switch(&installed, cluster, &members, aim);
-        self.reconfigure(&switched, cluster, &members, &aim.change)
+        Ok(self.reconfigure(&switched, planes > 1, &members, &aim.change))
     }
 
     /// An agent that stands by is in the middle of someone's cutover, and is left to them.
@@ -151,23 +189,21 @@ impl Course<'_> {
     fn reconfigure(
         &mut self,
         after: &After,
-        cluster: &ClusterReport,
+        has_peers: bool,
         members: &[Member],
         change: &Change,
     ) -> After {
-        let planes = members.iter().filter(|(_, report)| report.is_control_plane).count();
         let (mut done, mut shown) = (after.clone(), String::new());
         for (target, report) in members {
             let applied = Rollout::in_force(report.rollout.as_ref(), &change.stored);
-            let lines = changes_for(report, applied, &change.wanted);
-            if lines.is_empty() && !report.rollout.as_ref().is_some_and(Rollout::is_on_trial) {
+            let lines = changes_for(report.is_control_plane, applied, &change.wanted);
+            if lines.is_empty() {
                 continue;
             }
-            self.warn_of_outage(cluster, planes, &lines);
             let gate = ClusterOrder::AwaitOthers { except: target.name.clone() };
             done = self
                 .plan
-                .then(&done, (report.is_control_plane && planes > 1).then(|| in_cluster(gate)));
+                .then(&done, (report.is_control_plane && has_peers).then(|| in_cluster(gate)));
             let why = lines.join("\n");
             let order = HostOrder::Reconfigure(Box::new(change.clone()));
             done = self.order(&done, target, order, Some(why.as_str()).filter(|why| *why != shown));
@@ -176,25 +212,10 @@ impl Course<'_> {
         let store = in_cluster(ClusterOrder::StoreConfig(Box::new(change.clone())));
         self.plan.then(&done, (change.stored != change.wanted).then_some(store))
     }
-
-    fn warn_of_outage(&mut self, cluster: &ClusterReport, planes: usize, lines: &[String]) {
-        let changes = |part: &str| {
-            lines.iter().any(|line| line.starts_with(&format!("ClusterConfiguration.{part}.extra")))
-        };
-        let warning = if changes("etcd.local") && cluster.members.len() < 3 {
-            "etcd has fewer than three members, so the API is down while one restarts"
-        } else if changes("apiServer") && planes == 1 {
-            "there is one API server, so the API is down while it restarts"
-        } else {
-            return;
-        };
-        self.plan.warnings.push(warning.into());
-    }
 }
 
-fn changes_for(report: &HostReport, applied: &LiveConfig, wanted: &LiveConfig) -> Vec<String> {
+fn changes_for(is_control_plane: bool, applied: &LiveConfig, wanted: &LiveConfig) -> Vec<String> {
     let mut changes = applied.changes_to(wanted);
-    changes
-        .retain(|field, _| report.is_control_plane || field.starts_with("KubeletConfiguration."));
+    changes.retain(|field, _| is_control_plane || field.starts_with("KubeletConfiguration."));
     changes.into_values().collect()
 }

@@ -209,19 +209,37 @@ fn check(remove: &Remove, facts: &RemoveFacts) -> Result<Vec<String>, Problem> {
     if let Some((cluster, node)) =
         facts.node().filter(|_| !facts.is_live() && !remove.powered_off && !remove.keep_node)
     {
-        let pinned = pinned_work(node, &cluster.traces.pods);
-        if !pinned.is_empty() {
-            let keep = if facts.member().is_some() {
-                "; --keep-node removes only its etcd member"
-            } else {
-                ""
-            };
-            return Err(Problem::new(format!("{name} does not answer, but may still be running {}", some_of(pinned)))
-                .detail("deleting the Node would let them start elsewhere too, and two writers corrupt data")
-                .next(format!("make sure that it is off, then pass --powered-off{keep}")));
-        }
+        check_unpinned(node, &cluster.traces.pods, facts.member().is_some())?;
     }
     Ok(warnings)
+}
+
+fn check_unpinned(node: &Node, pods: &[Pod], has_member: bool) -> Result<(), Problem> {
+    let (name, pinned) = (&node.name, pinned_work(node, pods));
+    if pinned.is_empty() {
+        return Ok(());
+    }
+    let keep = if has_member { "; --keep-node removes only its etcd member" } else { "" };
+    Err(Problem::new(format!(
+        "{name} does not answer, but may still be running {}",
+        some_of(pinned)
+    ))
+    .detail("deleting the Node would let them start elsewhere too, and two writers corrupt data")
+    .next(format!("make sure that it is off, then pass --powered-off{keep}")))
+}
+
+/// What its pods would have a removal refuse, asked ahead of time.
+pub fn check_pods(
+    remove: &Remove,
+    node: &Node,
+    pods: &[Pod],
+    budgets: &[Budget],
+) -> Result<(), Refusal> {
+    match (node.is_silent, remove.powered_off) {
+        (true, true) => Ok(()),
+        (true, false) => Ok(check_unpinned(node, pods, false)?),
+        (false, _) => Ok(drain::predict(remove, pods, budgets).map(drop)?),
+    }
 }
 
 fn check_cluster_survives(facts: &RemoveFacts, is_up: bool) -> Result<(), Problem> {

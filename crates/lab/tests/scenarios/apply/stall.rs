@@ -80,14 +80,31 @@ fn kubeadms_cluster_is_adopted(workstation: &Workstation, cp1: &Host, w1: &Host)
 }
 
 fn swap(workstation: &Workstation, [old, new, worker]: [&Host; 3], own: &str) -> Result<()> {
-    // A Deployment's pods would come back to a node that tolerates being cordoned.
+    // Pods that tolerate everything would come back to a cordoned node.
     old.apply(
         &kubetide_lab::fixtures::busybox_deployment("web", old.name(), 3)
             .replace("operator: Exists", "key: node-role.kubernetes.io/control-plane"),
     )?;
     cluster::await_pods(old, "web", 3)?;
+    let bare = format!("--overrides={{\"spec\": {{\"nodeName\": \"{}\"}}}}", old.name());
+    old.kubectl([
+        "run",
+        "bare",
+        "--image=lab.local/busybox:1",
+        &bare,
+        "--command",
+        "--",
+        "sh",
+        "-c",
+        "trap exit TERM; sleep inf & wait",
+    ])?;
     workstation.describe(&[new, worker], own, "")?;
-    apply(&workstation.0, "--prune")?;
+    refused(
+        &workstation.0,
+        &format!("{APPLY} --yes --prune"),
+        &["no controller would start 1 pod again"],
+    )?;
+    apply(&workstation.0, "--prune --delete-unmanaged-pods")?;
 
     assert_eq!(cluster::members(new)?, new.name());
     assert_eq!(cluster::nodes(new)?, format!("{} {}", new.name(), worker.name()));
