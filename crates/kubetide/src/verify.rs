@@ -100,7 +100,13 @@ impl Trial<'_> {
             _ = terminate.recv() => Err(stopped()),
         };
         tokio::select! {
-            cleaned = self.clean_up() => cleaned?,
+            // With a broken pod network an aggregated API is down, and no namespace ever goes.
+            cleaned = self.clean_up() => match (cleaned, &outcomes) {
+                (Err(problem), Ok(all)) if all.values().flat_map(|it| it.values()).any(Result::is_err) => {
+                    self.progress.warn(&format!("the namespace {NAMESPACE} is not gone yet: {}", problem.summary));
+                }
+                (cleaned, _) => cleaned?,
+            },
             _ = interrupt.recv() => return Err(stopped().into()),
             _ = terminate.recv() => return Err(stopped().into()),
         }

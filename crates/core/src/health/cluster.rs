@@ -34,7 +34,13 @@ fn servers(view: &ClusterView) -> Vec<Finding> {
         .filter_map(|(address, server)| Some((address, server.trouble.clone()?)));
     let has_quorum = view.etcd.known().map(|etcd| etcd.survey.confirmed);
     let mut findings = Vec::new();
-    if let Some(why) = view.api.why_unknown() {
+    if let Some(why) = view.api.why_unknown().filter(|_| view.is_turned_away) {
+        let problem =
+            Problem::new("the API server turns the kubeconfig's credential down").detail(why);
+        let next =
+            "it may have expired; on a control plane, pass --kubeconfig /etc/kubernetes/admin.conf";
+        findings.push(Id::CredentialRejected.found(problem.next(next)));
+    } else if let Some(why) = view.api.why_unknown() {
         let (summary, next) = match has_quorum {
             Some(true) => (
                 "no API server is ready, although etcd has its quorum",

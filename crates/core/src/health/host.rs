@@ -129,6 +129,12 @@ fn programs(host: &HostView) -> Vec<Finding> {
             }),
         ),
     ]);
+    let is_api_ready = host.api.is_some_and(|(_, is_ready)| is_ready);
+    findings.extend(host.agent_trouble.as_ref().filter(|_| is_api_ready).map(|trouble| {
+        let problem =
+            Problem::new("this host's agent could not take the address over").detail(trouble);
+        Id::AgentDown.found(problem.next("to start it afresh: kubetide agent install"))
+    }));
     findings.extend(host.kubelet.why_unknown().map(|why| Finding::unchecked("the kubelet", why)));
     let crashed =
         host.vitals.runs.iter().filter(|run| host.manifests.has(run.component.manifest_path()));
@@ -323,11 +329,13 @@ fn shadowed_manifests(host: &HostView) -> Vec<Finding> {
                 "move the one that is a copy out of the folder: mv {} /root",
                 copy.display()
             ));
-            findings.push(
-                Id::StaticPodShadowed
-                    .found(problem)
-                    .mended_by(original.map(|_| Remedy::SetAside((*copy).clone()))),
-            );
+            // The kubelet stops the pod when either file goes, so a person must choose the moment.
+            let is_vital = [Component::Etcd, Component::ApiServer]
+                .iter()
+                .any(|it| it.name() == pod.identity().1);
+            let problem = problem.details(is_vital.then(|| "moving it restarts the pod".into()));
+            let remedy = original.filter(|_| !is_vital).map(|_| Remedy::SetAside((*copy).clone()));
+            findings.push(Id::StaticPodShadowed.found(problem).mended_by(remedy));
         }
     }
     findings

@@ -96,7 +96,11 @@ impl Status {
 
 fn api(view: &ClusterView) -> Part {
     let reason = view.api.why_unknown().map(String::from);
-    let state = if view.api.is_known() { PartState::Up } else { PartState::Down };
+    let state = match (view.api.is_known(), view.is_turned_away) {
+        (true, _) => PartState::Up,
+        (false, true) => PartState::Unknown,
+        (false, false) => PartState::Down,
+    };
     let planes = || {
         view.api
             .known()
@@ -219,7 +223,7 @@ fn row(view: &ClusterView, node: Option<&Node>, probed: Option<&Probed>) -> Row 
         name: node.map(|node| node.name.to_string()).or_else(unnamed).unwrap_or_default(),
         control_plane: probed.is_some() || node.is_some_and(Node::is_control_plane),
         version: node.and_then(|node| node.version.clone()),
-        api_ready: server.map(|server| server.trouble.is_none()),
+        api_ready: server.filter(|_| !view.is_turned_away).map(|server| server.trouble.is_none()),
         etcd,
         holds_address: holder.zip(node).is_some_and(|(entry, node)| entry.node == node.name),
         certificate_expires: server.and_then(|server| Some(server.certificate.as_ref()?.not_after)),

@@ -26,6 +26,8 @@ pub struct ClusterView {
     /// The server that the kubeconfig names, and why it is not ready if it is not.
     pub endpoint: Option<(HostPort, Option<String>)>,
     pub api: Fact<ApiView>,
+    /// The endpoint answers, and turns the kubeconfig's credential down.
+    pub is_turned_away: bool,
     /// Absent when etcd is external.
     pub etcd: Fact<EtcdView>,
     /// Each API server, asked at its own address. Empty from outside the nodes' network.
@@ -48,7 +50,7 @@ pub struct EtcdView {
     pub survey: Survey,
     pub stats: BTreeMap<MemberId, MemberStats>,
     pub quota_bytes: u64,
-    /// How long this run has seen each learner.
+    /// How long this run has seen each member as a learner, or down.
     pub watched: BTreeMap<MemberId, Duration>,
 }
 
@@ -99,6 +101,8 @@ pub struct HostView {
     pub api: Option<(SocketAddr, bool)>,
     pub endpoint: Option<(HostPort, Fact<BTreeSet<IpAddr>>)>,
     pub cluster: Fact<ClusterConfig>,
+    /// Why its agent, if it has one, could not take the address over.
+    pub agent_trouble: Option<String>,
     pub clock_ahead: Option<SignedDuration>,
     /// What a reset would do to a host that is in no cluster.
     pub reset: Fact<Plan>,

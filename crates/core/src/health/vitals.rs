@@ -25,6 +25,8 @@ const HOPELESS: [&str; 13] = [
     "running with swap on",
     "cgroup v1",
 ];
+/// How many of those, from the start, are about a flag.
+const FLAG_FAULTS: usize = 4;
 /// What the kubelet says of a pod that it will never start.
 const UNSTARTABLE: [&str; 4] = [
     "expected cgroupsPath",
@@ -183,7 +185,8 @@ impl Vigil {
         let Some(exit) = run.exit.as_ref().filter(|exit| !exit.is_outdated) else { return false };
         if KILLED.contains(&exit.code)
             || exit.code == 0
-            || ends_with_any(&exit.log, &STARVED) && !ends_with_any(&exit.log, &HOPELESS[..4])
+            || ends_with_any(&exit.log, &STARVED)
+                && !ends_with_any(&exit.log, &HOPELESS[..FLAG_FAULTS])
         {
             return false;
         }
@@ -201,7 +204,9 @@ impl Vigil {
         if has_all_it_needs && exit.at >= self.since && !self.crashes.contains(&crash) {
             self.crashes.push(crash);
         }
-        ends_with_any(&exit.log, &HOPELESS)
+        // A file that it reads may have been mended since an earlier crash. Its flags have not.
+        let hopeless = if exit.at >= self.since { &HOPELESS[..] } else { &HOPELESS[..FLAG_FAULTS] };
+        ends_with_any(&exit.log, hopeless)
             || self.crashes.iter().filter(|(component, _)| *component == run.component).count()
                 >= ENOUGH
     }

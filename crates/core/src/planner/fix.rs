@@ -11,8 +11,9 @@ use crate::step::{Condition, EtcdStep, FileStep, NodeStep};
 use crate::{Fact, state};
 
 const PHASE: &str = "fix";
-/// kubeadm takes no lock, so only time tells that the join which added a learner has ended.
-const KUBEADM_JOIN: Duration = Duration::from_secs(60);
+/// Only time tells a dead voter from one that reboots, or that a kubeadm join, which takes no lock,
+/// has given its learner up.
+const DEAD_FOR: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, Default)]
 pub struct Examination {
@@ -93,8 +94,7 @@ fn remove_members(
         let is_kubetides =
             etcd.survey.joining.as_ref().is_some_and(|url| member.peer_urls.contains(url));
         let watched = etcd.watched.get(&member.id).copied().unwrap_or_default();
-        let limit =
-            KUBEADM_JOIN.checked_sub(watched).filter(|_| member.learner && !is_kubetides)?;
+        let limit = DEAD_FOR.checked_sub(watched).filter(|_| !(member.learner && is_kubetides))?;
         Some(task(EtcdStep::Watch {
             id: member.id,
             name: member.label(),

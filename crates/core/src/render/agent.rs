@@ -18,11 +18,18 @@ pub fn program(running: &Path) -> &Path {
 pub fn files(settings: &Settings, running: &Path) -> Result<[RenderedFile; 2], Problem> {
     Ok([
         RenderedFile { path: SETTINGS.into(), mode: 0o600, contents: state::encode(settings)? },
-        RenderedFile { path: UNIT_FILE.into(), mode: 0o644, contents: unit(program(running)) },
+        RenderedFile {
+            path: UNIT_FILE.into(),
+            mode: 0o644,
+            contents: unit(program(running), settings),
+        },
     ])
 }
 
-fn unit(program: &Path) -> String {
+fn unit(program: &Path, settings: &Settings) -> String {
+    // Hardening guides give etcd's folder to a user of its own.
+    let more =
+        if settings.cluster.remove_dead_after.is_some() { " CAP_DAC_READ_SEARCH" } else { "" };
     let (program, state_dir) = (program.display(), state::STATE_DIR);
     format!(
         "\
@@ -45,7 +52,7 @@ WatchdogSignal=SIGKILL
 Nice=-10
 OOMScoreAdjust=-900
 
-CapabilityBoundingSet=CAP_NET_ADMIN CAP_NET_RAW
+CapabilityBoundingSet=CAP_NET_ADMIN CAP_NET_RAW{more}
 NoNewPrivileges=yes
 ProtectSystem=strict
 ReadWritePaths={SETTINGS_DIR} -{state_dir}

@@ -78,6 +78,10 @@ fn finish(simulation: &mut Simulation) {
     if ending == Ending::Refused {
         simulation.note("the operator mends the cluster");
         simulation.world.mend(simulation.story.machine);
+        if let story::Command::Remove { flags, .. } = &mut simulation.story.command {
+            // It is refused for a node that is well.
+            flags.keep_node = false;
+        }
         ending = simulation.run(CALM);
     }
     let Simulation { story, world, .. } = &*simulation;

@@ -148,10 +148,10 @@ async fn settled_view(
                     .and_then(|url| etcd.survey.with_peer_url(url))
                     .is_some_and(|it| it.member.id == *id)
             };
-            let is_new = etcd
-                .watched
-                .iter()
-                .any(|(id, watched)| *watched < LEARNERS_CHANCE && !is_kubetides(id));
+            let is_learner = |id: &_| etcd.survey.member(*id).is_some_and(|it| it.member.learner);
+            let mut learners = etcd.watched.iter().filter(|(id, _)| is_learner(id));
+            let is_new =
+                learners.any(|(id, watched)| *watched < LEARNERS_CHANCE && !is_kubetides(id));
             is_new && view.api.is_known() && etcd.survey.lock == LockState::Free
         })
     };

@@ -1,6 +1,6 @@
 //! Looking at this host's agent, and at what the agents have in the cluster.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use futures::future::{OptionFuture, try_join_all};
@@ -49,6 +49,15 @@ pub async fn status() -> Result<Status, String> {
 
 pub async fn lease(api: &Api) -> Result<Option<Lease>, ApiError> {
     Ok(api.get(&Lease::reference()).await?.as_ref().map(Lease::from_object))
+}
+
+/// The address, if this host's agent is the only one that takes part in holding it.
+pub async fn sole_address() -> Option<IpAddr> {
+    let Settings { node, .. } = status().await.ok()?.settings;
+    let api = Api::connect(&ApiAccess::file(CREDENTIAL)).await.ok()?.within(GLANCE);
+    let lease = lease(&api).await.ok()??;
+    let own = lease.entry(&node).filter(|own| own.state.takes_part())?;
+    own.address.filter(|_| !lease.others(&node).any(|other| other.state.takes_part()))
 }
 
 pub async fn config(api: &Api) -> Result<AgentConfig, Problem> {

@@ -16,7 +16,7 @@ use kubetide_core::health::{ApiView, ClusterView, EtcdView, ServerView};
 use kubetide_core::render::manifests::{Component, StaticPod};
 use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential};
 use kubetide_core::{Fact, Problem};
-use kubetide_drivers::api::Api;
+use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::etcd::{Etcd, LeaseId};
 use kubetide_drivers::{files, pki};
 use serde_json::Value;
@@ -32,7 +32,7 @@ const DEFAULT_QUOTA: u64 = 2 << 30;
 
 pub struct Surveyor {
     kubeconfig: PathBuf,
-    learners_since: RefCell<BTreeMap<MemberId, Instant>>,
+    doubtful_since: RefCell<BTreeMap<MemberId, Instant>>,
 }
 
 /// What the API says, and what leads on from it.
@@ -45,7 +45,7 @@ struct Reading {
 
 impl Surveyor {
     pub fn new(kubeconfig: PathBuf) -> Self {
-        Self { kubeconfig, learners_since: RefCell::default() }
+        Self { kubeconfig, doubtful_since: RefCell::default() }
     }
 
     pub async fn view(&self, lease: Option<LeaseId>) -> ClusterView {
@@ -97,8 +97,9 @@ impl Surveyor {
         }
         ClusterView {
             now: Timestamp::now(),
+            is_turned_away: endpoint_trouble.as_ref().is_err_and(|error| error.is(401)),
             endpoint: super::server_of(&self.kubeconfig)
-                .map(|server| (server, endpoint_trouble.err().map(|problem| problem.summary))),
+                .map(|server| (server, endpoint_trouble.err().map(|error| error.to_string()))),
             api: Fact::from_result(
                 reading.map(|reading| reading.view).map_err(|problem| problem.summary),
             ),
@@ -111,7 +112,7 @@ impl Surveyor {
         let access = ApiAccess::file(&self.kubeconfig).at(address);
         let (ready, certificate) =
             tokio::join!(check_ready(&access), pki::served_certificate(address, API_PATIENCE));
-        ServerView { trouble: ready.err().map(|problem| problem.summary), certificate }
+        ServerView { trouble: ready.err().map(|error| error.to_string()), certificate }
     }
 
     /// Absent if this machine has none.
@@ -175,23 +176,12 @@ impl Surveyor {
             survey = etcd.survey(ETCD_PATIENCE, lease).await?;
         }
         access.hints.extend(survey.client_urls());
-        let learners = survey
-            .members
-            .iter()
-            .filter(|probed| probed.member.learner)
-            .map(|probed| probed.member.id);
-        let watched = learners
-            .map(|id| {
-                (
-                    id,
-                    self.learners_since
-                        .borrow_mut()
-                        .entry(id)
-                        .or_insert_with(Instant::now)
-                        .elapsed(),
-                )
-            })
-            .collect();
+        let doubtful = survey.members.iter().filter(|probed| !probed.is_healthy_voter());
+        let earlier = self.doubtful_since.take();
+        let since = |id| (id, earlier.get(&id).copied().unwrap_or_else(Instant::now));
+        self.doubtful_since.replace(doubtful.map(|probed| since(probed.member.id)).collect());
+        let watched =
+            self.doubtful_since.borrow().iter().map(|(id, since)| (*id, since.elapsed())).collect();
         let quota = pod
             .and_then(|pod| pod.flag("quota-backend-bytes")?.parse().ok())
             .filter(|bytes| *bytes > 0);
@@ -205,8 +195,8 @@ impl Surveyor {
     }
 }
 
-async fn check_ready(access: &ApiAccess) -> Result<(), Problem> {
-    Ok(Api::connect(access).await?.within(API_PATIENCE).text("/readyz").await.map(drop)?)
+async fn check_ready(access: &ApiAccess) -> Result<(), ApiError> {
+    Api::connect(access).await?.within(API_PATIENCE).text("/readyz").await.map(drop)
 }
 
 async fn read(access: ApiAccess) -> Result<Reading, Problem> {

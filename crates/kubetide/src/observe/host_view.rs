@@ -14,7 +14,7 @@ use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::{CriSocket, HostPort};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::endpoint::KUBECONFIGS;
-use kubetide_core::planner::reset::{self, DEFAULT_CNI_CONFIG_DIR, Layout, Reset};
+use kubetide_core::planner::reset::{self, DEFAULT_CNI_CONFIG_DIR, Evidence, Layout, Reset};
 use kubetide_core::step::ApiAccess;
 use kubetide_core::{Fact, Problem, Secret, paths, yaml};
 use kubetide_drivers::api::Api;
@@ -49,10 +49,16 @@ async fn look(kubeconfig: Option<&Path>) -> Result<HostView, Problem> {
     let (stored, membership) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
     let (layout, clues) = super::reset::layout(&stored).await?;
     let socket = layout.cri_socket.clone().unwrap_or_else(CriSocket::containerd);
-    let is_member = membership.has_kubelet_conf || membership.has_manifests;
     let config_file = flag_value(&clues.kubelet_args, "config").unwrap_or(paths::KUBELET_CONFIG);
     let document =
         files::read(Path::new(config_file)).ok().and_then(|text| yaml::parse(&text).ok());
+    // Renewing a kubelet's certificate by hand begins with deleting its kubeconfig.
+    let has_kubeconfig =
+        flag_value(&clues.kubelet_args, "kubeconfig").is_some_and(|path| Path::new(path).exists());
+    let is_resetting = Evidence::saved(&stored).is_some();
+    let is_member = membership.has_kubelet_conf
+        || membership.has_manifests
+        || !is_resetting && (has_kubeconfig || document.is_some());
     let mut view = HostView {
         now: Timestamp::now(),
         kubelet_settings: KubeletSettings {
@@ -129,6 +135,9 @@ async fn add_member(
             .collect(),
     );
     view.certificates = certificates(layout);
+    if super::agent::is_installed()? {
+        view.agent_trouble = super::agent::status().await.map_or_else(Some, |it| it.unhealthy());
+    }
     Ok(())
 }
 
@@ -174,7 +183,14 @@ fn certificates(layout: &Layout) -> BTreeMap<PathBuf, Fact<Certificate>> {
 
 async fn own_api() -> Option<(SocketAddr, bool)> {
     let address = admin::local_api()?;
-    Some((address, super::ready_api(&ApiAccess::file(paths::ADMIN_CONF).at(address)).await.is_ok()))
+    // As the kubelet asks, so that an expired admin.conf does not pass for a dead server.
+    let url = format!("{}/readyz", HostPort::from(address).url());
+    let (as_admin, as_anyone) = (
+        ApiAccess::file(paths::ADMIN_CONF).at(address),
+        Api::unverified(&url).ok()?.within(GLANCE),
+    );
+    let (as_admin, as_anyone) = tokio::join!(super::ready_api(&as_admin), as_anyone.text(&url));
+    Some((address, as_admin.is_ok() || as_anyone.is_ok()))
 }
 
 /// A control plane's kubelet may talk to its own API server, and its admin never does.

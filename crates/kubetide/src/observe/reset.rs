@@ -58,6 +58,9 @@ pub async fn observe(
         has_agent: super::agent::is_installed()?,
         ..facts
     };
+    if facts.has_agent {
+        facts.sole_address = super::agent::sole_address().await;
+    }
     for text in facts.proxy_configs().iter().filter_map(|path| files::read(path).ok()) {
         facts.note_proxy_config(&text);
     }

@@ -93,6 +93,9 @@ fn member(member: &MemberRow) -> String {
 
 fn api(Status { api, endpoint, .. }: &Status) -> String {
     match (&api.reason, endpoint) {
+        (Some(reason), _) if api.state == PartState::Unknown => {
+            format!("The API turns this kubeconfig down: {reason}.")
+        }
         (Some(reason), _) => format!("The API is down: {reason}."),
         (None, endpoint) => format!(
             "API servers: {} of {} ready. Endpoint: {}.",

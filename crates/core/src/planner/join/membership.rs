@@ -173,7 +173,13 @@ impl<'a> Candidate<'a> {
             );
             Err(Problem::new(summary).details(quorum::roster(survey)).next(next))
         };
-        let is_replaceable = *allowed && probed.health != Health::Healthy;
+        // A voter that answers at all may be catching up after a reboot.
+        let is_down = match probed.health {
+            Health::Healthy => false,
+            Health::Failing(_) => member.learner,
+            Health::Unreachable(_) => true,
+        };
+        let is_replaceable = *allowed && is_down;
         let name = member.label();
         if member.learner {
             // It may be that of a kubeadm join, which takes no lock.
@@ -194,7 +200,11 @@ impl<'a> Candidate<'a> {
         } else if !is_replaceable {
             return refuse(
                 format!("the etcd member {name} is down, and etcd takes no new member meanwhile"),
-                "; or join with --replace-dead",
+                if is_down {
+                    "; or join with --replace-dead"
+                } else {
+                    "; or wait for it to recover"
+                },
             );
         } else if silent_for >= *dead_for {
             found.remove.push((

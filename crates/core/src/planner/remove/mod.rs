@@ -193,6 +193,12 @@ fn check(remove: &Remove, facts: &RemoveFacts) -> Result<Vec<String>, Problem> {
             "{name} has no etcd member, so --keep-node leaves nothing to remove"
         )));
     }
+    if remove.keep_node && is_member_up && facts.is_live() {
+        return Err(Problem::new(format!(
+            "{name} is healthy, and --keep-node would strand its API server and pods"
+        ))
+        .next("leave out --keep-node"));
+    }
     let is_up = facts.is_live() || is_member_up;
     if remove.powered_off && is_up {
         return Err(Problem::new(format!(
@@ -282,6 +288,14 @@ fn check_endpoint(facts: &RemoveFacts, is_up: bool) -> Result<Option<String>, Pr
     else {
         return Ok(None);
     };
+    if addresses.is_empty() && is_up {
+        return Err(Problem::new(format!(
+            "cannot tell whether the endpoint is {}: {} does not resolve here",
+            facts.label(),
+            endpoint.host
+        ))
+        .next("run this on a control plane, or add the name to /etc/hosts"));
+    }
     if addresses.is_empty() || !addresses.is_subset(&facts.addresses()) {
         return Ok(None);
     }

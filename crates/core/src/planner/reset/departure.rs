@@ -224,6 +224,9 @@ impl Departure {
                 "this host stays in etcd's member list, where it counts against quorum. \
                  On a surviving control plane, run: kubetide remove {name}"
             )),
+            Self::Leave { .. } if facts.sole_address.is_some() => facts.sole_address.map(|address| {
+                format!("no other agent could take {address}, so nodes will lose the API until you run on another control plane: kubetide agent install")
+            }),
             Self::Leave { member, .. } => {
                 let endpoint = facts.etcd.endpoint.as_ref()?;
                 (endpoint.host == Host::Ip(member.address()?)).then(|| {

@@ -6,6 +6,7 @@ mod files;
 mod layout;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -61,6 +62,8 @@ pub struct ResetFacts {
     pub sandboxes: Fact<Vec<Sandbox>>,
     pub etcd: EtcdFacts,
     pub has_agent: bool,
+    /// The floating address, if no agent but this host's takes part in holding it.
+    pub sole_address: Option<IpAddr>,
     pub network: Inventory,
     /// From the API, when it answers, and from kube-proxy's configuration.
     pub pod_subnets: Vec<IpNet>,
@@ -115,7 +118,7 @@ pub(super) fn extend(
     let locked = departure.lock(plan, after, facts);
     let saved = plan.then(&locked, steps.save_evidence());
     // With no peer to hand it to, the address must last as long as the pods that may use it.
-    let has_peers = matches!(departure, Departure::Leave { .. });
+    let has_peers = matches!(departure, Departure::Leave { .. }) && facts.sole_address.is_none();
     let stepped_aside = plan.then(&saved, steps.remove_agent().filter(|_| has_peers));
     let handed_over = plan.then(&stepped_aside, departure.hand_over(facts));
     let quiet = steps.stop_kubelet(plan, &handed_over);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use kubetide_lab::workstation::{ANNOUNCED, APPLY, FILE, Workstation};
-use kubetide_lab::{Host, Lab, Running, Traffic, cluster, scenario, witness};
+use kubetide_lab::{Host, Lab, Running, Traffic, cluster, scenario, wait_for, witness};
 
 use super::{apply, changes_nothing, destroy, interrupt};
 use crate::operator::{assert_has, eventually, refused, run, succeed};
@@ -140,8 +140,11 @@ fn all_control_planes_are_replaced(
     };
     interrupt(ws, &["cp4: join as a control plane"], kill_while(cp4, "join"))?;
     interrupt(ws, &["cp1: note that it is leaving"], Running::kill)?;
-    interrupt(ws, &["cp1: drain, leave"], |_| {
-        eventually(hosts[0], "pgrep -f '^kubetide remove'")?;
+    interrupt(ws, &[": drain, leave"], |_| {
+        let is_leaving = |host: &&Host| host.sh("pgrep -f '^kubetide remove'").is_ok();
+        wait_for("a removal to begin", cluster::PATIENCE, || {
+            Ok(hosts.iter().copied().find(is_leaving))
+        })?;
         ws.cut()
     })?;
     ws.heal()?;

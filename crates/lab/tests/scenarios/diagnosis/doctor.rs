@@ -55,6 +55,9 @@ fn it_finds_each_fault_and_mends_the_safe_ones() -> Result<()> {
         }
         await_health(cp1)?;
         shows_the_cluster(lab, cp1)?;
+        cp2.sh("systemctl stop kubetide-agent")?;
+        finds(cp2, "agent-down")?;
+        succeed(cp2, "kubetide agent install")?;
 
         w1.sh("kubeadm reset -f 2>&1")?;
         mends(w1, "reset-leftovers")?;
@@ -155,6 +158,9 @@ fn faults_of_a_worker(w1: &Host) -> Result<()> {
         finds(w1, ids)?;
         w1.sh(undo)?;
     }
+    w1.sh("mv /etc/kubernetes/kubelet.conf /root")?;
+    ensure!(!findings(w1)?.contains(&"reset-leftovers".into()), "it would reset a running node");
+    w1.sh("mv /root/kubelet.conf /etc/kubernetes")?;
     w1.sh(STALE_CONFIG)?;
     mends(w1, "cni-config-shadowed")?;
     w1.sh("ls /var/lib/kubetide/set-aside/doctor-*/net.d/10-calico.conflist")?;
@@ -170,6 +176,12 @@ fn faults_of_a_control_plane(cp1: &Host, w1: &Host) -> Result<()> {
     cp1.apply("{apiVersion: v1, kind: Node, metadata: {name: cp9, labels: {node-role.kubernetes.io/control-plane: ''}}, status: {nodeInfo: {kubeletVersion: v1.29.0}}}")?;
     finds(cp1, "certificate-expiring node-without-member node-not-ready version-skew")?;
     cp1.sh(&format!("mv /root/good.crt {certificate}"))?;
+    cp1.sh("sed '/client-key-data/d; s/client-certificate-data.*/token: stale/' /etc/kubernetes/admin.conf >/root/stale")?;
+    let printed = run(cp1, "kubetide doctor --kubeconfig /root/stale")?.stdout;
+    ensure!(
+        printed.contains("[credential-rejected]") && !printed.contains("[api-down]"),
+        "{printed}"
+    );
     cp1.kubectl(["delete", "node", "cp9"])?;
 
     let status = "{\"data\": {\"ClusterStatus\": \"apiEndpoints: {cp1: {bindPort: 6443}, old: {bindPort: 6443}}\"}}";
