@@ -136,7 +136,7 @@ pub async fn last_words(errors: &mut Lines<BufReader<ChildStderr>>) -> Vec<Strin
     lines
 }
 
-pub fn explain(target: &Target, said: &[String]) -> Problem {
+fn explain(target: &Target, said: &[String]) -> Problem {
     let has = |phrase: &str| said.iter().any(|line| line.contains(phrase));
     let last = said.iter().map(|line| line.trim()).rfind(|line| !line.is_empty());
     let (last, address) = (last.unwrap_or("the connection ended"), target.address);

@@ -133,6 +133,11 @@ impl Lease {
     pub fn others<'a>(&'a self, node: &'a NodeName) -> impl Iterator<Item = &'a Entry> {
         self.roster.iter().filter(move |entry| entry.node != *node)
     }
+
+    /// Whether another node's agent could hold the address in this one's place.
+    pub fn has_successor(&self, node: &NodeName) -> bool {
+        self.others(node).any(|other| other.state.takes_part())
+    }
 }
 
 /// For the first agent, which may take it at once.

@@ -82,7 +82,7 @@ fn servers(view: &ClusterView) -> Vec<Finding> {
     let served = view.servers.iter().filter_map(|(address, server)| {
         Some((format!("what {address} serves"), server.certificate.as_ref()?))
     });
-    findings.extend(host::expiry(served, view.now, host::RENEW));
+    findings.extend(host::expiry(served, view.now, &host::renew_on("that control plane")));
     findings
 }
 

@@ -9,6 +9,7 @@ use super::{Finding, HostView, Id, Remedy};
 use crate::etcd::{CLIENT_PORT, PEER_PORT};
 use crate::facts::Certificate;
 use crate::names::Host;
+use crate::planner::reset::DEFAULT_CNI_CONFIG_DIR;
 use crate::preflight::KUBELET_PORT;
 use crate::render::manifests::{Component, StaticPod};
 use crate::state::Intent;
@@ -16,8 +17,9 @@ use crate::step::{FileStep, Step};
 use crate::words::{list, some_of};
 use crate::{Fact, Problem, checks, paths};
 
-pub(super) const RENEW: &str =
-    "on that control plane, renew them and restart its static pods: kubeadm certs renew all";
+pub(super) fn renew_on(host: &str) -> String {
+    format!("on {host}, renew them and restart its static pods: kubeadm certs renew all")
+}
 
 pub(super) fn examine(host: &HostView) -> Vec<Finding> {
     let mut findings = basics(host);
@@ -260,7 +262,7 @@ fn certificates(host: &HostView) -> Vec<Finding> {
             ))
         })
     };
-    let mut findings = expiry(readable(false), host.now, &RENEW.replace("that", "this"));
+    let mut findings = expiry(readable(false), host.now, &renew_on("this control plane"));
     findings.extend(expiry(readable(true), host.now, KUBELETS));
     let unreadable = host.certificates.iter().filter_map(|(path, it)| {
         Some(Finding::unchecked(&path.display().to_string(), it.why_unknown()?))
@@ -351,7 +353,7 @@ fn pod_network(host: &HostView) -> Vec<Finding> {
             .runtime
             .known()
             .and_then(|runtime| runtime.cni_config_dir.clone())
-            .unwrap_or("/etc/cni/net.d".into());
+            .unwrap_or(DEFAULT_CNI_CONFIG_DIR.into());
         let problem =
             Problem::new("this host has no CNI config, so it runs only host-network pods")
                 .detail(format!("{} has none", dir.display()));

@@ -138,7 +138,7 @@ fn in_turn(plan: &mut Plan, phase: &'static str, steps: Vec<Step>) {
 fn has_heir(facts: &ReconfigureFacts) -> bool {
     facts.agents.as_ref().is_some_and(|lease| {
         lease.entry(&facts.name).is_some_and(|own| own.state.takes_part())
-            && lease.others(&facts.name).any(|other| other.state.takes_part())
+            && lease.has_successor(&facts.name)
     })
 }
 

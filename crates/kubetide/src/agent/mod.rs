@@ -187,9 +187,7 @@ impl Agent {
     /// A provider moves a routed address at its own pace, so it stays until the next hook has run.
     async fn stop(&mut self) {
         let has_successor = |agent: &Self| {
-            agent.election.lease().is_some_and(|lease| {
-                lease.others(&agent.settings.node).any(|entry| entry.state.takes_part())
-            })
+            agent.election.lease().is_some_and(|lease| lease.has_successor(&agent.settings.node))
         };
         if self.hook.is_some() && has_successor(self) {
             self.tell(Event::Stance(Stance::Aside));

@@ -121,9 +121,7 @@ pub fn secret<T: FromStr<Err = Problem>>(
     flag: &str,
     text: Option<&str>,
 ) -> Result<Option<T>, Failure> {
-    let named = |problem: Problem| {
-        Failure::usage(Problem { summary: format!("{flag}: {}", problem.summary), ..problem })
-    };
+    let named = |problem: Problem| Failure::usage(problem.of(flag));
     text.map(str::parse).transpose().map_err(named)
 }
 

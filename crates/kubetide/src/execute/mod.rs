@@ -67,10 +67,7 @@ impl<'a> Executor<'a> {
                 .map_or(Ok(()), |mark| state::update_journal(|journal| journal.done.extend([mark])))
         };
         let result = self.progress.step(summary.kind, task.phase, summary.text.clone(), work).await;
-        result.map_err(|problem| Problem {
-            summary: format!("{}: {}", summary.text, problem.summary),
-            ..problem
-        })
+        result.map_err(|problem| problem.of(&summary.text))
     }
 
     /// For steps that leave nothing to observe, and where there is no journal to ask.

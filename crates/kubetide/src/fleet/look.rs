@@ -59,7 +59,9 @@ impl Look<'_> {
         let planes = || self.file.control_planes().map(|host| &host.target);
         // In one order, so that of two runs that start together one gets them all.
         let opened = self.each(planes(), async |target| self.fleet.connect(target).await).await;
-        if opened.iter().all(|(_, result)| result.is_ok()) {
+        let failed =
+            Vec::from_iter(opened.into_iter().filter_map(|(target, it)| Some((target, it.err()?))));
+        if failed.is_empty() {
             let mut planes = Vec::from_iter(planes());
             planes.sort_by_key(|target| target.address);
             for target in planes {
@@ -67,10 +69,9 @@ impl Look<'_> {
             }
         }
         let (mut facts, mut problems) = (ApplyFacts::default(), Vec::new());
-        let (_, failed): (Vec<_>, Vec<_>) = opened.into_iter().partition(|(_, it)| it.is_ok());
         let rest = targets().filter(|target| failed.iter().all(|(other, _)| other != target));
         let described = self.each(rest, async |target| self.describe(target).await).await;
-        let failed = failed.into_iter().filter_map(|(target, it)| Some((target, Err(it.err()?))));
+        let failed = failed.into_iter().map(|(target, trouble)| (target, Err(trouble)));
         for (target, result) in failed.chain(described) {
             match result {
                 Ok(report) => drop(facts.hosts.insert(target.name.clone(), report)),
@@ -80,16 +81,16 @@ impl Look<'_> {
         if problems.is_empty() { Ok(facts) } else { Err(Failure::new(Exit::Refused, problems)) }
     }
 
-    async fn each<'t, T>(
+    async fn each<Host: Copy, T>(
         &self,
-        targets: impl Iterator<Item = &'t Target>,
-        work: impl AsyncFn(&'t Target) -> T,
-    ) -> Vec<(&'t Target, T)> {
-        let in_turn = async |target| {
+        hosts: impl Iterator<Item = Host>,
+        work: impl AsyncFn(Host) -> T,
+    ) -> Vec<(Host, T)> {
+        let in_turn = async |host| {
             let _turn = self.fleet.turns.acquire().await;
-            (target, work(target).await)
+            (host, work(host).await)
         };
-        join_all(targets.map(in_turn)).await
+        join_all(hosts.map(in_turn)).await
     }
 
     async fn lock(&self, target: &Target) -> Result<(), Failure> {
@@ -235,18 +236,21 @@ impl Look<'_> {
             Request::Check { file, config: config.clone() }
         };
         let check = async |seen: &census::Seen<'_>| {
-            let _turn = self.fleet.turns.acquire().await;
-            let (target, request) = (&seen.host.target, request(seen.host, seen.report));
-            match self.fleet.ask(target, &request, self.activity).await {
-                Ok(IgnoredAny) => Ok(None),
-                Err(Trouble::Answered(problems)) => Ok(Some((target.name.clone(), problems))),
-                Err(Trouble::Unreachable(problem)) => Err(Failure::refused(problem)),
-            }
+            let request = request(seen.host, seen.report);
+            self.fleet.ask(&seen.host.target, &request, self.activity).await
         };
         let blank = hosts.iter().filter(|seen| seen.report.stage == Stage::Blank);
-        let verdicts = join_all(blank.map(check)).await;
-        facts.unfit =
-            verdicts.into_iter().filter_map(Result::transpose).collect::<Result<_, _>>()?;
+        let mut unfit = BTreeMap::new();
+        for (seen, verdict) in self.each(blank, check).await {
+            match verdict {
+                Ok(IgnoredAny) => {}
+                Err(Trouble::Answered(problems)) => {
+                    drop(unfit.insert(seen.name().clone(), problems))
+                }
+                Err(Trouble::Unreachable(problem)) => return Err(Failure::refused(problem)),
+            }
+        }
+        facts.unfit = unfit;
         Ok(())
     }
 }

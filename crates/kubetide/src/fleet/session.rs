@@ -66,7 +66,11 @@ impl Session {
         loop {
             tokio::select! {
                 event = self.events.next_line(), if is_talking => match event {
-                    Ok(Some(line)) if line.starts_with('{') => doing(&line).inspect(|text| show(text)).map_or((), drop),
+                    Ok(Some(line)) if line.starts_with('{') => {
+                        if let Some(text) = doing(&line) {
+                            show(&text);
+                        }
+                    }
                     Ok(Some(line)) => said.push(line),
                     Ok(None) | Err(_) => is_talking = false,
                 },

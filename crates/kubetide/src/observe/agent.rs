@@ -57,7 +57,7 @@ pub async fn sole_address() -> Option<IpAddr> {
     let api = Api::connect(&ApiAccess::file(CREDENTIAL)).await.ok()?.within(GLANCE);
     let lease = lease(&api).await.ok()??;
     let own = lease.entry(&node).filter(|own| own.state.takes_part())?;
-    own.address.filter(|_| !lease.others(&node).any(|other| other.state.takes_part()))
+    own.address.filter(|_| !lease.has_successor(&node))
 }
 
 pub async fn config(api: &Api) -> Result<AgentConfig, Problem> {

@@ -243,9 +243,7 @@ impl Seeker<'_> {
         let is_url = source.starts_with("https://");
         // A URL may carry a signature in its query.
         let shown = source.split('?').next().unwrap_or_default();
-        let bad_input = |problem: Problem| {
-            Failure::usage(Problem { summary: format!("{shown}: {}", problem.summary), ..problem })
-        };
+        let bad_input = |problem: Problem| Failure::usage(problem.of(shown));
         let text = if is_url {
             let server = Api::public(source)?;
             self.wait_for_cluster(async || Ok(server.text(source).await?)).await?

@@ -49,9 +49,8 @@ async fn look(kubeconfig: Option<&Path>) -> Result<HostView, Problem> {
     let (stored, membership) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
     let (layout, clues) = super::reset::layout(&stored).await?;
     let socket = layout.cri_socket.clone().unwrap_or_else(CriSocket::containerd);
-    let config_file = flag_value(&clues.kubelet_args, "config").unwrap_or(paths::KUBELET_CONFIG);
     let document =
-        files::read(Path::new(config_file)).ok().and_then(|text| yaml::parse(&text).ok());
+        files::read(clues.kubelet_config_file()).ok().and_then(|text| yaml::parse(&text).ok());
     // Renewing a kubelet's certificate by hand begins with deleting its kubeconfig.
     let has_kubeconfig =
         flag_value(&clues.kubelet_args, "kubeconfig").is_some_and(|path| Path::new(path).exists());
@@ -206,17 +205,13 @@ async fn cluster() -> (Fact<ClusterConfig>, Option<SignedDuration>) {
     let path = Path::new(paths::KUBELET_CONF);
     let config = async {
         let api = Api::connect(&ApiAccess::file(path)).await?.within(GLANCE);
-        let map = nodes::kubeadm_config(&api).await?;
-        ClusterConfig::from_stored(
-            map["data"]["ClusterConfiguration"].as_str().unwrap_or_default(),
-            DEFAULT_BIND_PORT,
-        )
+        nodes::cluster_config(&nodes::kubeadm_config(&api).await?, DEFAULT_BIND_PORT)
     };
     let clock = async {
         Api::unverified(&super::server_of(path)?.url()).ok()?.within(GLANCE).clock_ahead().await
     };
     let (config, clock) = tokio::join!(config, clock);
-    (Fact::from_result(config.map(|(config, _)| config).map_err(|problem| problem.summary)), clock)
+    (Fact::from_result(config.map_err(|problem| problem.summary)), clock)
 }
 
 async fn reset_plan() -> Result<Plan, Problem> {

@@ -5,14 +5,14 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kubetide_core::config::CONTROL_PLANE_ROLE;
+use kubetide_core::config::{CONTROL_PLANE_ROLE, ClusterConfig};
 use kubetide_core::etcd::EtcdUrl;
 use kubetide_core::facts::{Node, Pod};
 use kubetide_core::names::NodeName;
 use kubetide_core::planner::remove::Traces;
 use kubetide_core::render::manifests::{API_ENDPOINT_ANNOTATION, Component, ETCD_URL_ANNOTATION};
 use kubetide_core::render::objects::{KUBE_SYSTEM, KUBEADM_CONFIG, Kind, ObjectRef};
-use kubetide_core::yaml;
+use kubetide_core::{Problem, yaml};
 use kubetide_drivers::api::{Api, ApiError, percent_encode};
 use serde_json::Value;
 
@@ -100,6 +100,12 @@ pub async fn pod_objects(api: &Api, node: &NodeName) -> Result<Vec<(Value, Pod)>
 
 pub async fn kubeadm_config(api: &Api) -> Result<Value, ApiError> {
     Ok(api.get(&ObjectRef::system(Kind::ConfigMap, KUBEADM_CONFIG)).await?.unwrap_or_default())
+}
+
+/// The configuration in kubeadm-config. `port` is for an endpoint that names none.
+pub fn cluster_config(map: &Value, port: u16) -> Result<ClusterConfig, Problem> {
+    let stored = map["data"]["ClusterConfiguration"].as_str().unwrap_or_default();
+    Ok(ClusterConfig::from_stored(stored, port)?.0)
 }
 
 /// One YAML document of a ConfigMap, untyped, so that any kubeadm's version of it will do.

@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use kubetide_core::config::LiveConfig;
-use kubetide_core::facts::{PairPaths, flag_value};
+use kubetide_core::facts::PairPaths;
 use kubetide_core::names::CriSocket;
 use kubetide_core::planner::reconfigure::ReconfigureFacts;
 use kubetide_core::render::certs;
@@ -26,12 +26,11 @@ pub async fn observe(config: &LiveConfig) -> Result<ReconfigureFacts, Problem> {
     let identity = super::reset::own_identity().await?;
     let (name, ca_file) = identity.ok_or_else(|| Problem::new("this host is in no cluster"))?;
     let (layout, clues) = super::reset::layout(&super::stored(&ca_file)?.0).await?;
-    let kubelet_config = flag_value(&clues.kubelet_args, "config").unwrap_or(paths::KUBELET_CONFIG);
     let mut facts = ReconfigureFacts {
         name,
         socket: layout.cri_socket.unwrap_or_else(CriSocket::containerd),
         api: admin::local_api(),
-        kubelet_config: kubelet_config.into(),
+        kubelet_config: clues.kubelet_config_file().into(),
         kubelet_keys_created: super::kubelet_keys_created(),
         rollout: rollout()?,
         files: Default::default(),

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use futures::future::join_all;
-use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT, LiveConfig};
+use kubetide_core::config::{DEFAULT_BIND_PORT, LiveConfig};
 use kubetide_core::etcd::Health;
 use kubetide_core::facts::{Budget, Node};
 use kubetide_core::fleet::objects::{self, Manifest};
@@ -122,8 +122,7 @@ pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterR
 
     let any_server = admin::local_api().or(view.servers.keys().next().copied());
     let port = any_server.map_or(DEFAULT_BIND_PORT, |server| server.port());
-    let stored = kubeadm["data"]["ClusterConfiguration"].as_str().unwrap_or_default();
-    let (config, _) = ClusterConfig::from_stored(stored, port)?;
+    let config = nodes::cluster_config(&kubeadm, port)?;
     let ca = super::setup::ca_of(&Kubeconfig::parse(&files::read(kubeconfig)?)?, kubeconfig)?;
     let members = view.etcd.known().into_iter().flat_map(|etcd| &etcd.survey.members);
     Ok(ClusterReport {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use futures::future::join_all;
 use ipnet::IpNet;
 use jiff::Timestamp;
-use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT, ResetConfig};
+use kubetide_core::config::{DEFAULT_BIND_PORT, ResetConfig};
 use kubetide_core::facts::{Node, Runtime, Sandbox};
 use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::{CriSocket, NodeName};
@@ -23,7 +23,7 @@ use kubetide_drivers::etcd::{self, Etcd, LeaseId};
 use kubetide_drivers::{files, machine, mounts, network, pki, systemd};
 
 use super::etcd::survey_until;
-use super::{GLANCE, admin, discovery, kubelet_unit, read_files, ready_api};
+use super::{GLANCE, admin, discovery, kubelet_unit, nodes, read_files, ready_api};
 use crate::failure::Failure;
 
 pub async fn observe(
@@ -173,12 +173,7 @@ async fn pod_subnets(stored: &Stored) -> Vec<IpNet> {
         let of_node =
             node.ok().flatten().as_ref().and_then(Node::from_object).map(|node| node.pod_subnets);
         let of_cluster = config.ok().flatten().and_then(|map| {
-            let (cluster, _) = ClusterConfig::from_stored(
-                map["data"]["ClusterConfiguration"].as_str()?,
-                DEFAULT_BIND_PORT,
-            )
-            .ok()?;
-            Some(cluster.networking.pod_subnets)
+            Some(nodes::cluster_config(&map, DEFAULT_BIND_PORT).ok()?.networking.pod_subnets)
         });
         Some(of_node.into_iter().chain(of_cluster).flatten().collect())
     };

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use kubetide_core::Problem;
-use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT};
+use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::HostPort;
 use kubetide_core::planner::join::check_has_endpoint;
@@ -35,8 +35,7 @@ impl Sharing {
     ) -> Result<Self, Problem> {
         let api = Api::connect(access).await?;
         let map = nodes::kubeadm_config(&api).await?;
-        let stored = map["data"]["ClusterConfiguration"].as_str().unwrap_or_default();
-        let (cluster, _) = ClusterConfig::from_stored(stored, DEFAULT_BIND_PORT)?;
+        let cluster = nodes::cluster_config(&map, DEFAULT_BIND_PORT)?;
         check_has_endpoint(&cluster)?;
         let dir = &cluster.certificates_dir;
         let ca_key = files::read(&dir.join("ca.key"))

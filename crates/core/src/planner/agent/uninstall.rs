@@ -30,7 +30,7 @@ pub fn plan(facts: &UninstallFacts) -> Plan {
     let unlisted = plan.then(&removed, own.map(|_| on_node(NodeStep::DeleteAgentEntry)));
 
     let others: Vec<_> = lease.others(node).collect();
-    let has_successor = others.iter().any(|entry| entry.state.takes_part());
+    let has_successor = lease.has_successor(node);
     let held = own.filter(|own| own.state.takes_part()).and_then(|own| own.address);
     if let Some(address) = held.filter(|_| !has_successor) {
         plan.warnings.push(format!("no other agent takes part, so nothing will answer at {address} until you give it to another program"));

@@ -121,6 +121,10 @@ impl Clues {
         StaticPod::parse(self.files.get(component.manifest_path())?).ok()
     }
 
+    pub fn kubelet_config_file(&self) -> &Path {
+        Path::new(self.kubelet_flag("config").unwrap_or(paths::KUBELET_CONFIG))
+    }
+
     fn kubelet_flag(&self, name: &str) -> Option<&str> {
         flag_value(&self.kubelet_args, name)
     }
