@@ -13,6 +13,7 @@ pub mod kubeconfig;
 pub mod merge;
 pub mod names;
 pub mod network;
+pub mod patch;
 pub mod paths;
 pub mod plan;
 pub mod planner;
