@@ -9,6 +9,7 @@ pub mod fact;
 pub mod facts;
 pub mod fleet;
 pub mod health;
+pub mod jsonpath;
 pub mod kubeconfig;
 pub mod merge;
 pub mod names;
