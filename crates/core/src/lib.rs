@@ -12,6 +12,7 @@ pub mod health;
 pub mod jsonpath;
 pub mod kubeconfig;
 pub mod merge;
+pub mod mount_table;
 pub mod names;
 pub mod network;
 pub mod patch;

@@ -1,13 +1,12 @@
 //! The mount table, and unmounting without hanging or reaching outside the folder asked for.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
 use futures::future::join_all;
 use kubetide_core::config::UnmountFlag;
+use kubetide_core::mount_table::{Mount, parse};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 
@@ -24,26 +23,6 @@ pub enum MountError {
     Table(#[from] FileError),
     #[error("cannot unmount {}: {cause}", point.display())]
     Stuck { point: PathBuf, cause: io::Error },
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Mount {
-    id: u64,
-    parent: u64,
-    pub point: PathBuf,
-    /// The folder of its file system that it shows.
-    root: PathBuf,
-    /// Mounts of one group repeat each other's mounts and unmounts.
-    peer_group: Option<u64>,
-    file_system: String,
-}
-
-impl Mount {
-    /// Whether looking up a name in it means asking a server, which may be gone.
-    fn is_remote(&self) -> bool {
-        const REMOTE: [&str; 8] = ["fuse", "nfs", "cifs", "smb", "ceph", "9p", "lustre", "gluster"];
-        REMOTE.iter().any(|kind| self.file_system.starts_with(kind))
-    }
 }
 
 pub fn table() -> Result<Vec<Mount>, FileError> {
@@ -186,39 +165,6 @@ fn kernel_flag(flag: UnmountFlag) -> UnmountFlags {
         UnmountFlag::Expire => UnmountFlags::EXPIRE,
         UnmountFlag::NoFollow => UnmountFlags::NOFOLLOW,
     }
-}
-
-fn parse(mountinfo: &[u8]) -> Vec<Mount> {
-    let mount = |line: &[u8]| {
-        let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
-        let number = |index: usize| str::from_utf8(fields.get(index)?).ok()?.parse().ok();
-        let separator = fields.iter().skip(6).position(|field| field == b"-")? + 6;
-        Some(Mount {
-            id: number(0)?,
-            parent: number(1)?,
-            root: unescape(fields.get(3)?),
-            point: unescape(fields.get(4)?),
-            peer_group: fields[6..separator]
-                .iter()
-                .find_map(|tag| str::from_utf8(tag).ok()?.strip_prefix("shared:")?.parse().ok()),
-            file_system: String::from_utf8_lossy(fields.get(separator + 1)?).into_owned(),
-        })
-    };
-    mountinfo.split(|byte| *byte == b'\n').filter_map(mount).collect()
-}
-
-/// The kernel writes a space, tab, newline or backslash as three octal digits after a backslash.
-fn unescape(mut field: &[u8]) -> PathBuf {
-    let mut path = Vec::new();
-    while let Some((&byte, rest)) = field.split_first() {
-        let octal = rest
-            .get(..3)
-            .and_then(|digits| u8::from_str_radix(str::from_utf8(digits).ok()?, 8).ok());
-        let (byte, skipped) = octal.filter(|_| byte == b'\\').map_or((byte, 0), |byte| (byte, 3));
-        path.push(byte);
-        field = &rest[skipped..];
-    }
-    OsString::from_vec(path).into()
 }
 
 #[cfg(test)]
