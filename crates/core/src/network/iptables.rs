@@ -61,7 +61,8 @@ pub struct Edit {
 impl Ruleset {
     pub fn parse(flavor: Flavor, saved: &str) -> Self {
         let mut tables: Vec<Table> = Vec::new();
-        for line in saved.lines() {
+        // Not `lines`, which drops a final carriage return: `-D` needs the rule exactly.
+        for line in saved.split('\n') {
             if let Some(name) = line.strip_prefix('*') {
                 tables.push(Table { name: name.to_owned(), ..Table::default() });
             }
@@ -156,4 +157,37 @@ fn words(spec: &str) -> Vec<String> {
     }
     words.push(word);
     words
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FLAVOR: Flavor = Flavor { backend: Backend::Nft, ipv6: false };
+
+    #[test]
+    fn a_carriage_return_is_part_of_its_rule() {
+        let ruleset = Ruleset::parse(FLAVOR, "*nat\n-A INPUT -i eth0\r\nCOMMIT\n");
+        assert_eq!(ruleset.tables[0].rules[0].spec, "-i eth0\r");
+    }
+
+    #[test]
+    fn no_comment_changes_what_a_rule_does_or_how_it_is_deleted() {
+        let pieces = [" ", "\"", "'", "\\", "-j", "-g", "DROP", "--comment", "*", ":", "-A ", "é"];
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let comment: String =
+                (0..random.usize(..6)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+            let escaped = comment.replace('\\', r"\\").replace('"', "\\\"").replace('\'', r"\'");
+            let spec = format!("-m comment --comment \"{escaped}\" -j OWN");
+            let saved =
+                format!("*nat\n:INPUT ACCEPT [0:0]\n:OWN - [0:0]\n-A INPUT {spec}\nCOMMIT\n");
+            let ruleset = Ruleset::parse(FLAVOR, &saved);
+            let Table { name, chains, rules } = ruleset.tables[0].clone();
+            assert_eq!(rules[0].values(&["-j", "-g"]), ["OWN"], "{spec}");
+            assert_eq!(rules[0].values(&["--comment"]), [comment]);
+            let script = ruleset.script(&[Edit { table: name, rules, chains, ..Edit::default() }]);
+            assert_eq!(script, format!("*nat\n-D INPUT {spec}\n-F OWN\n-X OWN\nCOMMIT\n"));
+        }
+    }
 }
