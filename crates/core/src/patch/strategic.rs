@@ -103,6 +103,9 @@ fn merge_mapping(target: &mut Members, patch: &Members, name: &str, at: &str) ->
             (Some(Value::Array(items)), Value::Array(change), Some(identity)) => {
                 merge_list(items, change, identity, field, &at)?;
             }
+            (Some(Value::Array(items)), Value::Array(change), None) => {
+                *items = change.iter().filter_map(replacing_item).collect();
+            }
             (
                 _,
                 Value::Object(_) | Value::String(_) | Value::Number(_) | Value::Bool(_),
@@ -253,6 +256,14 @@ fn plain(value: &Value) -> Option<Value> {
         Value::Object(members) => Some(plain_members(members).into()),
         Value::Array(items) => Some(items.iter().filter_map(plain).collect()),
         _ => Some(value.clone()),
+    }
+}
+
+/// In a list that does not merge, kubeadm overlooks `$patch` and keeps the rest of the item.
+fn replacing_item(item: &Value) -> Option<Value> {
+    match item {
+        Value::Object(members) if members.len() > 1 => Some(plain_members(members).into()),
+        _ => plain(item),
     }
 }
 

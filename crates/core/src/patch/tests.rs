@@ -99,6 +99,12 @@ fn each_type_does_what_it_does_in_kubeadm() {
             "/spec/volumes",
             "[{name: data, emptyDir: {}}]",
         ),
+        (
+            "",
+            "spec: {tolerations: [{key: a}]}\n---\nspec: {tolerations: [{key: b, $patch: delete}]}",
+            "/spec/tolerations",
+            "[{key: b}]",
+        ),
         ("+merge", "spec: {volumes: [{name: x}]}", "/spec/volumes", "[{name: x}]"),
         (".x+merge", "metadata: {finalizers: [c]}", "/metadata/finalizers", "[c, a, b]"),
         ("+json", "[{op: replace, path: /spec/hostname, value: x}]", "/spec/hostname", "x"),
