@@ -303,6 +303,27 @@ mod tests {
     }
 
     #[test]
+    fn a_token_reads_back_and_one_wrong_character_spoils_it() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let token = BootstrapToken::generate(&mut || random.u8(..));
+            let key = CertificateKey(std::array::from_fn(|_| random.u8(..)));
+            assert_eq!(token.expose().parse().as_ref(), Ok(&token));
+            assert_eq!(key.expose().parse().as_ref(), Ok(&key));
+            let mut spoil = |mut text: String| {
+                let place = random.usize(..text.len());
+                text.replace_range(
+                    place..=place,
+                    ["", "G", " ", "é", "..", "00"][random.usize(..6)],
+                );
+                text
+            };
+            assert!(spoil(token.expose()).parse::<BootstrapToken>().is_err());
+            assert!(spoil(key.expose()).parse::<CertificateKey>().is_err());
+        }
+    }
+
+    #[test]
     fn groups_need_the_prefix_and_authentication() {
         let spec = TokenSpec::default;
         assert_eq!(spec().validate(), Ok(()));

@@ -85,3 +85,28 @@ pub(super) fn of_the_cluster(inventory: &Inventory) -> impl Iterator<Item = Serv
             })
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv6Addr;
+
+    use super::*;
+
+    #[test]
+    fn any_service_that_the_kernel_lists_reads_back() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let protocol = [Protocol::Tcp, Protocol::Udp, Protocol::Sctp][random.usize(..3)];
+            let (ip, host): (IpAddr, _) = if random.bool() {
+                let bits = random.u32(..) >> random.u32(..32);
+                (Ipv4Addr::from(bits).into(), format!("{bits:08X}"))
+            } else {
+                let ip = Ipv6Addr::from(random.u128(..) >> random.u32(..128));
+                (ip.into(), format!("[{}]", ip.segments().map(|it| format!("{it:04x}")).join(":")))
+            };
+            let (name, port) = (protocol.name().to_uppercase(), random.u16(..));
+            let table = format!("{name}  {host}:{port:04X} rr\n  -> {host}:0050 Masq 1 0 0\n");
+            assert_eq!(parse(&table), [Service { protocol, address: (ip, port).into() }]);
+        }
+    }
+}
