@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
+use crate::config::compact;
 use crate::token::BootstrapToken;
 use crate::{Problem, Secret, yaml};
 
@@ -24,10 +25,10 @@ pub enum Credential {
 impl Credential {
     fn to_user(&self) -> Value {
         match self {
-            Self::Certificate { cert_pem, key_pem } => json!({
+            Self::Certificate { cert_pem, key_pem } => compact(json!({
                 "client-certificate-data": BASE64_STANDARD.encode(cert_pem),
                 "client-key-data": BASE64_STANDARD.encode(key_pem.expose()),
-            }),
+            })),
             Self::CertificateFile(path) => {
                 let path = path.to_string_lossy();
                 json!({"client-certificate": path, "client-key": path})
@@ -82,10 +83,10 @@ impl Kubeconfig {
         let document = json!({
             "apiVersion": "v1",
             "kind": "Config",
-            "clusters": [{"name": cluster_name, "cluster": {
+            "clusters": [{"name": cluster_name, "cluster": compact(json!({
                 "server": server_url,
                 "certificate-authority-data": BASE64_STANDARD.encode(ca_pem),
-            }}],
+            }))}],
             "contexts": null,
             "current-context": "",
             "users": null,

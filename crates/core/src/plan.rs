@@ -110,6 +110,11 @@ impl Plan {
         if added.is_empty() { after.clone() } else { After(added) }
     }
 
+    /// The point after every task so far.
+    pub fn end(&self) -> After {
+        After((0..self.tasks.len()).collect())
+    }
+
     /// Says that the tasks so far change the facts on which the rest depend.
     pub fn look_again(&mut self) {
         if self.horizon.is_none() && !self.tasks.is_empty() {

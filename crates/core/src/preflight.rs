@@ -5,7 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use crate::checks::{self, MAX_KUBELET_LAG};
-use crate::config::{Arg, ClusterConfig, ComponentConfig, LocalEtcd, NodeRegistration};
+use crate::config::{
+    Arg, ClusterConfig, ComponentConfig, Etcd, ExternalEtcd, LocalEtcd, NodeRegistration,
+};
 use crate::etcd::{CLIENT_PORT, PEER_PORT};
 use crate::names::Host;
 use crate::planner::setup::SetupFacts;
@@ -17,6 +19,13 @@ pub const KUBELET_PORT: u16 = 10250;
 /// The names of two checks that `join` makes during discovery.
 pub const RESOLVES: &str = "Endpoint";
 pub const CLOCK: &str = "ClockSkew";
+
+/// The checks that stop kubetide, where kubeadm warns or does not look.
+pub const STRICTER_THAN_KUBEADM: [&str; 7] =
+    ["AdvertiseAddress", "CgroupDriver", CLOCK, RESOLVES, "Service-Kubelet", "Subnets", "Swap"];
+pub const EXTERNAL_ETCD: &str = "ExternalEtcdVersion";
+/// Older ones have known ways of losing data.
+const OLDEST_SAFE_ETCD: (u32, u32, u32) = (3, 5, 24);
 
 pub fn is_ignored(ignored: &[String], check: &str) -> bool {
     ignored.iter().any(|name| name == "all" || name.eq_ignore_ascii_case(check))
@@ -129,6 +138,38 @@ impl<'a> Preflight<'a> {
             RESOLVES,
             endpoint.and_then(|name| checks::resolves(name, &self.facts.endpoint_addresses)),
         );
+        if let Etcd::External(etcd) = &cluster.etcd {
+            self.external_etcd(etcd);
+        }
+    }
+
+    /// Its health and version only warn: it may be on its way up, and it is not ours to judge.
+    fn external_etcd(&mut self, etcd: &ExternalEtcd) {
+        let facts = self.facts;
+        let files = [&etcd.ca_file, &etcd.cert_file, &etcd.key_file].into_iter().flatten();
+        for path in files.filter(|path| !facts.files.has(path)) {
+            let problem =
+                Problem::new(format!("{}, which etcd.external names, is missing", path.display()));
+            self.error(
+                "ExternalEtcdClientCertificates",
+                problem.next("put it there, or correct the path"),
+            );
+        }
+        for (url, version) in &facts.etcd_versions {
+            let (major, minor, patch) = OLDEST_SAFE_ETCD;
+            let text = match version {
+                Fact::Known(it) if (it.major(), it.minor(), it.patch()) >= OLDEST_SAFE_ETCD => {
+                    continue;
+                }
+                Fact::Known(it) => {
+                    format!("is {it}; upgrade it to {major}.{minor}.{patch} or later")
+                }
+                other => {
+                    format!("does not say its version: {}", other.why_unknown().unwrap_or_default())
+                }
+            };
+            self.warn(EXTERNAL_ETCD, &format!("the etcd at {url} {text}"));
+        }
     }
 
     pub fn control_plane(&mut self, cluster: &ClusterConfig, api: SocketAddr) {

@@ -88,6 +88,10 @@ const RELEASES: &[Release] = &[
 pub const OLDEST_MINOR: u32 = V1_32.since.0;
 pub const NEWEST_MINOR: u32 = RELEASES[RELEASES.len() - 1].since.0;
 
+pub fn newest() -> KubernetesVersion {
+    KubernetesVersion::new(1, NEWEST_MINOR, 0)
+}
+
 impl Release {
     /// The row for this version, or the nearest one.
     pub fn of(version: &KubernetesVersion) -> Self {

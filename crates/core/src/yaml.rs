@@ -2,7 +2,7 @@
 
 mod write;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::de::{self, Deserialize, Deserializer};
@@ -22,6 +22,8 @@ pub struct Document {
     pub value: Value,
     /// The line of each key and list item, by JSON pointer.
     pub lines: BTreeMap<String, u64>,
+    /// The keys that were given twice.
+    pub duplicate_keys: Vec<Problem>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -61,9 +63,12 @@ pub fn parse_stream(origin: &str, bytes: &[u8]) -> Result<Stream, Problem> {
         other => (other, None),
     };
     let document = |node: Spanned<Node>| {
-        let mut lines = BTreeMap::new();
+        let (mut lines, mut duplicate_keys) = (BTreeMap::new(), Vec::new());
+        if duplicate_key.is_some() {
+            node.value.find_duplicates(origin, &mut duplicate_keys);
+        }
         let value = node.value.into_value(String::new(), node.referenced.line(), &mut lines);
-        (!value.is_null()).then_some(Document { value, lines })
+        (!value.is_null()).then_some(Document { value, lines, duplicate_keys })
     };
     let nodes = nodes.map_err(|error| {
         let line = error.location().map_or(0, |location| location.line());
@@ -73,10 +78,25 @@ pub fn parse_stream(origin: &str, bytes: &[u8]) -> Result<Stream, Problem> {
     // Indenting with no-break spaces is valid YAML, in which a field silently becomes another.
     let keys = documents.iter().flat_map(|document| &document.lines);
     let indented = keys.filter(|(pointer, _)| pointer.contains("/\u{a0}"));
-    match indented.map(|(_, line)| *line).min() {
+    let swallowed = documents.iter().flat_map(|document| swallowed_keys(document, &text));
+    match indented.map(|(_, line)| *line).chain(swallowed).min() {
         Some(line) => Err(located(origin, line, NO_BREAK_SPACE)),
         None => Ok(Stream { documents, duplicate_key }),
     }
+}
+
+/// The lines on which a no-break space after a key has made one text of the key and its value.
+fn swallowed_keys(document: &Document, text: &str) -> Vec<u64> {
+    let suspects = (1..).zip(text.lines()).filter_map(|(number, line)| {
+        let line = line.trim_start_matches([' ', '-']);
+        Some((number, line))
+            .filter(|_| line.split(' ').next().is_some_and(|it| it.contains(":\u{a0}")))
+    });
+    let is_value = |line: &str| {
+        let mut texts = document.lines.keys().filter_map(|it| document.value.pointer(it)?.as_str());
+        texts.any(|text| text.starts_with(line.trim_end()) && !text.contains('\n'))
+    };
+    suspects.take(16).filter(|(_, line)| is_value(line)).map(|(number, _)| number).collect()
 }
 
 /// What a copy from a web page or a chat brings along, if it explains an error at `line`.
@@ -93,6 +113,11 @@ fn pasted_by_mistake(origin: &str, text: &str, line: u64) -> Option<Problem> {
         };
         Some(located(origin, number, why))
     })
+}
+
+/// The text of a file, in whichever encoding an editor saved it.
+pub fn text_of(bytes: &[u8]) -> Result<String, Problem> {
+    decode(bytes).map_err(Problem::new)
 }
 
 fn decode(bytes: &[u8]) -> Result<String, &'static str> {
@@ -167,6 +192,26 @@ enum Node {
 }
 
 impl Node {
+    fn find_duplicates(&self, origin: &str, found: &mut Vec<Problem>) {
+        const ENOUGH: usize = 20;
+        match self {
+            Self::Scalar(_) => {}
+            Self::List(items) => {
+                items.iter().for_each(|item| item.value.find_duplicates(origin, found));
+            }
+            Self::Map(entries) => {
+                let mut seen = BTreeSet::new();
+                for (key, node) in entries {
+                    if !seen.insert(&key.value) && found.len() < ENOUGH {
+                        let why = format!("duplicate key {}", shown_key(&key.value));
+                        found.push(located(origin, key.referenced.line(), &why));
+                    }
+                    node.find_duplicates(origin, found);
+                }
+            }
+        }
+    }
+
     fn into_value(self, pointer: String, line: u64, lines: &mut BTreeMap<String, u64>) -> Value {
         let mut child = |key: &str, node: Self, line| {
             node.into_value(child_pointer(&pointer, key), line, lines)
@@ -245,6 +290,7 @@ mod tests {
         let text = "base: &b {mode: 0644, up: yes}\nother:\n  <<: *b\n  up: 'no'\n1: x\n";
         let expected = json!({"base": {"mode": 420, "up": true}, "other": {"mode": 420, "up": "no"}, "1": "x"});
         assert_eq!(parse(text), Ok(expected));
+        assert_eq!(parse("a: |\n  b:\u{a0}c\n"), Ok(json!({"a": "b:\u{a0}c\n"})));
         assert_eq!(parse("# nothing\n---\n"), Ok(Value::Null));
     }
 
@@ -260,6 +306,7 @@ mod tests {
             ("a: !!int hunter2\n", "line 1: invalid YAML"),
             ("a:\u{a0}hunter2\nb: 1\n", "line 1: invalid YAML: a no-break space"),
             ("a:\n\u{a0}\u{a0}b: hunter2\n", "line 2: invalid YAML: a no-break space"),
+            ("a:\n  b:\u{a0}hunter2\n", "line 2: invalid YAML: a no-break space"),
             ("```yaml\na: hunter2\n```\n", "line 1: invalid YAML: a Markdown code fence"),
             ("a: 1\n---\nb: 1\n", "more than one"),
             ("a: 1\n\0b: 1\n", "not UTF-8"),

@@ -10,10 +10,16 @@ use kubetide_core::facts::{
     Certificate, KeyState, KubeconfigFile, Machine, Pair, PairPaths, Runtime, Unit,
 };
 use kubetide_core::names::CaPin;
+use kubetide_core::patch::Patches;
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::init::phase::{LiveCluster, PhaseFacts};
 use kubetide_core::planner::init::{self, Init, InitFacts};
-use kubetide_core::planner::setup::needed_images;
+use kubetide_core::planner::phase::Phase;
+use kubetide_core::planner::setup::{SetupFacts, needed_images};
+use kubetide_core::render::objects::{Kind, ObjectRef};
 use kubetide_core::state::{Finished, InitSecrets, Origin};
-use kubetide_core::step::{FileStep, PkiStep, StateStep, Step};
+use kubetide_core::step::{ApiAccess, ClusterStep, FileStep, PkiStep, StateStep, Step};
 use kubetide_core::{Fact, Secret, paths};
 
 const HOUR: SignedDuration = SignedDuration::from_hours(1);
@@ -109,6 +115,7 @@ impl Case {
             Step::File(FileStep::Write { path, contents, .. }) => {
                 host.files.0.insert(path.clone(), contents.clone());
             }
+            Step::File(FileStep::CreateDir { .. }) => host.has_etcd_dir = true,
             Step::Pki(PkiStep::Authority { files, .. }) => self.add_pair(files, |_| {}),
             Step::Pki(PkiStep::Certificate { files, spec, .. }) => self.add_pair(files, |pair| {
                 pair.certificate.dns_names = spec.dns_names.clone();
@@ -159,19 +166,30 @@ impl Case {
     }
 
     fn plan(&self) -> String {
-        let plan = init::plan(&self.init, &self.facts).unwrap();
-        let mut text: String =
-            plan.warnings.iter().map(|line| format!("warning: {line}\n")).collect();
-        for (id, task) in plan.tasks().iter().enumerate() {
-            if id == plan.round().len() {
-                text += "-- look again --\n";
-            }
-            let (phase, step, needs) = (task.phase, task.step.summary().text, &task.needs);
-            let after = if needs.is_empty() { String::new() } else { format!(", after {needs:?}") };
-            writeln!(text, "{id:2} [{phase}] {step}{after}").unwrap();
-        }
-        text
+        shown(&init::plan(&self.init, &self.facts).unwrap())
     }
+
+    fn phase(&self, name: &'static str, cluster: Option<LiveCluster>) -> Result<Plan, Refusal> {
+        let (phase, mut init) = (Phase(name), self.init.clone());
+        init::phase::select(phase, &mut init.config);
+        let stored = phase.stored(Default::default(), false);
+        let facts =
+            PhaseFacts { setup: SetupFacts { stored, ..self.facts.setup.clone() }, cluster };
+        init::phase::plan(phase, &init, Path::new("/elsewhere"), &facts)
+    }
+}
+
+fn shown(plan: &Plan) -> String {
+    let mut text: String = plan.warnings.iter().map(|line| format!("warning: {line}\n")).collect();
+    for (id, task) in plan.tasks().iter().enumerate() {
+        if id == plan.round().len() {
+            text += "-- look again --\n";
+        }
+        let (phase, step, needs) = (task.phase, task.step.summary().text, &task.needs);
+        let after = if needs.is_empty() { String::new() } else { format!(", after {needs:?}") };
+        writeln!(text, "{id:2} [{phase}] {step}{after}").unwrap();
+    }
+    text
 }
 
 fn refusals<const N: usize>(cases: [(&str, Case); N]) -> String {
@@ -296,4 +314,127 @@ fn refusals_of_another_intent() {
         ("an upload after all", Case::finished().with(|case| case.init.upload_certs = true)),
         ("a host that joined", Case::finished().with(joined)),
     ]));
+}
+
+#[test]
+fn a_single_phase_does_its_own_work_and_no_other() {
+    let expired_ca =
+        || Case::fresh("").with_pair("ca", |pair| pair.certificate.not_after -= 9 * HOUR);
+    let rootless = || {
+        Case::fresh("")
+            .with(|case| case.init = intent("", "featureGates: {RootlessControlPlane: true}"))
+    };
+    let mut text = String::new();
+    for (phase, host, case) in [
+        ("certs/apiserver", "no CA", Case::fresh("")),
+        ("certs/apiserver", "an expired CA", expired_ca()),
+        ("certs/front-proxy-ca", "an expired CA", expired_ca()),
+        ("kubeconfig/admin", "a CA", Case::fresh("").with_pair("ca", |_| {})),
+        ("control-plane", "an expired CA", expired_ca()),
+        ("etcd", "the gate RootlessControlPlane", rootless()),
+        ("kubelet-start", "nothing", Case::fresh("")),
+        ("kubelet-finalize", "nothing", Case::fresh("")),
+        ("certs", "everything", Case::finished()),
+        ("control-plane", "everything", Case::finished()),
+        ("kubelet-start", "everything", Case::finished()),
+    ] {
+        let outcome = case.phase(phase, None);
+        let outcome =
+            outcome.map_or_else(|refusal| format!("{}\n", refusal.0[0]), |plan| shown(&plan));
+        writeln!(text, "# {phase}, on a host with {host}\n{outcome}").unwrap();
+    }
+    insta::assert_snapshot!(text);
+}
+
+#[test]
+fn the_etcd_phase_never_turns_a_member_that_joined_into_a_founder() {
+    let mut case = Case::finished();
+    let manifest =
+        case.facts.setup.files.0.get_mut(Path::new("/etc/kubernetes/manifests/etcd.yaml")).unwrap();
+    let joined =
+        "--initial-cluster-state=existing\n    - --initial-cluster=cp0=https://192.0.2.10:2380,";
+    *manifest = Secret::new(manifest.expose().replace("--initial-cluster=", joined));
+    let plan = case.phase("etcd", None).unwrap();
+    let Step::File(FileStep::Write { contents, .. }) = &plan.tasks()[0].step else {
+        panic!("{plan:?}")
+    };
+    assert!(
+        ["state=existing", "cp0=https://192.0.2.10:2380,cp1="]
+            .iter()
+            .all(|it| contents.expose().contains(it))
+    );
+}
+
+#[test]
+fn the_kubelet_phase_keeps_the_address_that_was_pinned_for_the_agent() {
+    let mut case = Case::finished();
+    let flags = case.facts.setup.files.0.get_mut(Path::new(paths::KUBELET_FLAGS)).unwrap();
+    *flags = Secret::new(flags.expose().replace("=\"", "=\"--node-ip=192.0.2.11 "));
+    assert!(shown(&case.phase("kubelet-start", None).unwrap()).contains("kubeadm-flags.env"));
+    case.facts.setup.has_agent = true;
+    assert_eq!(
+        shown(&case.phase("kubelet-start", None).unwrap()),
+        " 0 [kubelet-start] start the kubelet\n"
+    );
+}
+
+#[test]
+fn the_addon_phase_updates_what_differs_and_keeps_the_users_choices() {
+    let mut case = Case::finished();
+    let groups = case.init.objects(&case.facts.setup.profile, "").unwrap();
+    let objects = groups.iter().flat_map(|(.., objects)| objects);
+    let mut live = LiveCluster {
+        api: ApiAccess::file(paths::ADMIN_CONF),
+        server: "192.0.2.100:6443".parse().unwrap(),
+        ca_pem: String::new(),
+        binder: None,
+        objects: objects.map(|it| (it.reference(), it.value().clone())).collect(),
+    };
+    let [map, deployment] =
+        [Kind::ConfigMap, Kind::Deployment].map(|kind| ObjectRef::system(kind, "coredns"));
+    live.objects.get_mut(&map).unwrap()["data"]["Corefile"] = ".:53 { kubernetes mine }".into();
+    live.objects.get_mut(&deployment).unwrap()["spec"]["replicas"] = 7.into();
+    assert_eq!(shown(&case.phase("addon", Some(live.clone())).unwrap()), "");
+
+    case.init = intent("", "dns: {imageTag: v9}");
+    let plan = case.phase("addon", Some(live)).unwrap();
+    let [task] = plan.tasks() else { panic!("{plan:?}") };
+    let Step::Cluster(_, ClusterStep::Create { objects, update: true, .. }) = &task.step else {
+        panic!("{plan:?}")
+    };
+    let [only] = &objects[..] else { panic!("{objects:?}") };
+    assert_eq!((only.reference(), &only.value()["spec"]["replicas"]), (deployment, &7.into()));
+}
+
+#[test]
+fn patches_decide_where_health_is_asked_and_a_bad_one_refuses_at_once() {
+    let patched = |name: &str, text: &str| {
+        let patches = Patches::read(vec![(Path::new("/p").join(name), text.into())]).unwrap().0;
+        Case::fresh("").with(|case| case.init.config.patches.contents = patches)
+    };
+    let urls = |case: Case| {
+        let plan = init::plan(&case.init, &case.facts).unwrap();
+        let url =
+            |step: &Step| if let Step::Health(wait) = step { Some(wait.url.clone()) } else { None };
+        Vec::from_iter(plan.tasks().iter().filter_map(|task| url(&task.step))).join(" ")
+    };
+    let flag = "[{op: add, path: /spec/containers/0/command/-, value: --secure-port=1}]";
+    assert!(urls(patched("kube-scheduler+json.yaml", flag)).ends_with("https://127.0.0.1:1/livez"));
+    assert!(
+        urls(patched("kubeletconfiguration.yaml", "healthzPort: 2"))
+            .starts_with("http://127.0.0.1:2/")
+    );
+    let case =
+        patched("etcd.yaml", "spec: {containers: [{name: etcd, env: [{name: A, value: 1}]}]}");
+    let refusal = init::plan(&case.init, &case.facts).unwrap_err();
+    assert_eq!(refusal.0[0].summary, "with the patches, the variable \"A\" of etcd is not text");
+    let case = patched("etcd.yaml", "spec: {containers: [{name: ectd}]}");
+    assert!(
+        init::plan(&case.init, &case.facts).unwrap_err().0[0].summary.ends_with("has no image")
+    );
+    for target in ["etcd", "kubeletconfiguration", "corednsdeployment"] {
+        let case = patched(&format!("{target}+json.yaml"), "[{op: remove, path: /none}]");
+        let refusal = init::plan(&case.init, &case.facts).unwrap_err();
+        assert!(refusal.0[0].summary.contains(&format!("/p/{target}+json.yaml")), "{refusal:?}");
+    }
 }

@@ -14,6 +14,7 @@ use kubetide_core::network::iptables::{Backend, Flavor, Ruleset};
 use kubetide_core::network::{CacheEntry, CniFile, Inventory};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
+use kubetide_core::planner::phase::Phase;
 use kubetide_core::planner::reset::{self, Clues, EtcdOnDisk, Layout, Reset, ResetFacts};
 use kubetide_core::state::Once;
 use kubetide_core::step::{StateStep, Step};
@@ -317,4 +318,23 @@ fn a_standalone_etcd_pod() {
     let refusal = host.shown();
     host.reset.abandon_etcd = true;
     assert_snapshot!(format!("{refusal}\n\nWith --abandon-etcd:\n{}", host.shown()));
+}
+
+#[test]
+fn a_single_phase_keeps_no_journal_and_strands_no_voter() {
+    let phase = |name, addresses: &[&str]| {
+        let mut host = Host::control_plane(OWN_ETCD).with_etcd(addresses);
+        reset::select(Phase(name), &mut host.reset.config);
+        host
+    };
+    let has = |host: &Host, text| assert!(host.shown().contains(text), "{}", host.shown());
+    assert!(phase("remove-etcd-member", &["10.0.0.1"]).plan().unwrap().is_empty());
+    has(&phase("cleanup-node", &["10.0.0.1"]), "move the cluster's data from /var/lib/etcd");
+
+    let mut one_of_two = phase("cleanup-node", &["10.0.0.1", "10.0.0.2"]);
+    has(&one_of_two, "refused: cannot leave etcd");
+    one_of_two.reset.abandon_etcd = true;
+    has(&one_of_two, "move the cluster's data from /var/lib/etcd");
+    (one_of_two.reset.abandon_etcd, one_of_two.reset.destroy_cluster) = (false, true);
+    has(&one_of_two, "delete the cluster's data in /var/lib/etcd");
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use http::{Method, Request, StatusCode, Uri, header};
-use http_body_util::{BodyExt, Limited};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
 use jiff::fmt::rfc2822::DateTimeParser;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
@@ -35,6 +35,8 @@ pub enum ApiError {
     Unreachable { server: String, reason: String },
     #[error("{server} answered {request} with {}: {message}", status.as_u16())]
     Rejected { server: String, request: String, status: StatusCode, message: String },
+    #[error("the reply of {server} is {limit}")]
+    Excessive { server: String, limit: String },
     #[error("in the pod {pod}: {reason}")]
     Exec { pod: String, reason: String },
 }
@@ -43,7 +45,7 @@ impl ApiError {
     pub fn status(&self) -> Option<StatusCode> {
         match self {
             Self::Rejected { status, .. } => Some(*status),
-            Self::Setup { .. } | Self::Unreachable { .. } | Self::Exec { .. } => None,
+            _ => None,
         }
     }
 
@@ -73,7 +75,10 @@ impl ApiError {
 
     /// Asking again will not help.
     pub fn is_permanent(&self) -> bool {
-        matches!(self, Self::Setup { .. }) || self.is(400) || self.is(413) || self.is(422)
+        matches!(self, Self::Setup { .. } | Self::Excessive { .. })
+            || self.is(400)
+            || self.is(413)
+            || self.is(422)
     }
 }
 
@@ -316,7 +321,12 @@ impl Api {
         body: Option<&Value>,
     ) -> Result<Value, ApiError> {
         let text = self.send(method, path, body).await?;
-        serde_json::from_str(&text).map_err(|_| self.unreachable("its reply is not JSON".into()))
+        serde_json::from_str(&text).map_err(|error| {
+            match error.to_string().contains("recursion limit") {
+                true => self.excessive("nested deeper than the limit of 128 levels".into()),
+                false => self.unreachable("its reply is not JSON".into()),
+            }
+        })
     }
 
     async fn send(
@@ -371,9 +381,13 @@ impl Api {
 
     async fn read(&self, body: Body) -> Result<String, ApiError> {
         let collected = Limited::new(body, self.max_reply).collect().await;
-        let bytes = collected
-            .map_err(|error| self.unreachable(crate::root_cause(error.as_ref())))?
-            .to_bytes();
+        let bytes = collected.map_err(|error| match error.is::<LengthLimitError>() {
+            true => {
+                self.excessive(format!("larger than the limit of {} MiB", self.max_reply >> 20))
+            }
+            false => self.unreachable(crate::root_cause(error.as_ref())),
+        });
+        let bytes = bytes?.to_bytes();
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
@@ -384,6 +398,10 @@ impl Api {
     ) -> Result<T, ApiError> {
         let timed_out = |_| Err(self.unreachable(format!("timed out after {limit:.1?}")));
         tokio::time::timeout(limit, work).await.unwrap_or_else(timed_out)
+    }
+
+    fn excessive(&self, limit: String) -> ApiError {
+        ApiError::Excessive { server: self.server.clone(), limit }
     }
 
     fn unreachable(&self, reason: String) -> ApiError {

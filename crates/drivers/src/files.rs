@@ -38,6 +38,29 @@ pub fn read_optional(path: &Path) -> Result<Option<String>, FileError> {
     optional(fs::read_to_string(path)).map_err(failed("read", path))
 }
 
+/// A user's file, up to just over the parser's limit. The parser then refuses it, and no endless
+/// file is read.
+pub fn read_bounded(path: &Path) -> Result<Vec<u8>, FileError> {
+    let (limit, mut bytes) = (kubetide_core::yaml::MAX_BYTES as u64 + 1, Vec::new());
+    File::open(path)
+        .and_then(|file| file.take(limit).read_to_end(&mut bytes))
+        .map_err(failed("read", path))?;
+    Ok(bytes)
+}
+
+/// The files in a folder and in those below it. No link to a folder is followed.
+pub fn list_deep(dir: &Path) -> Result<Vec<PathBuf>, FileError> {
+    let mut found = Vec::new();
+    for path in list(dir)?.ok_or_else(|| failed("list", dir)(rustix::io::Errno::NOENT))? {
+        match (path.is_dir(), path.is_symlink()) {
+            (true, true) => {}
+            (true, false) => found.extend(list_deep(&path)?),
+            (false, _) => found.push(path),
+        }
+    }
+    Ok(found)
+}
+
 /// The end of a log.
 pub fn tail(path: &Path) -> Result<String, FileError> {
     const LENGTH: u64 = 128 << 10;

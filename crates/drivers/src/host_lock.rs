@@ -41,6 +41,7 @@ pub fn holder(path: &Path) -> Option<String> {
 
 /// `command` is shown to whoever finds the lock taken, so it must hold no secret.
 pub fn take(path: &Path, command: &str) -> Result<HostLock, LockError> {
+    files::create_dir(files::parent(path), 0o755)?;
     let mut options = OpenOptions::new();
     options.write(true).create(true).truncate(false).mode(0o600);
     let mut file = options.open(path).map_err(failed("open", path))?;

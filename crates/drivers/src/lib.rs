@@ -1,5 +1,6 @@
 //! One module for each outside thing. Drivers look and act; they never decide what should happen.
 
+pub mod accounts;
 pub mod api;
 pub mod cri;
 pub mod crypto;

@@ -44,6 +44,10 @@ pub trait Operation {
     fn fleet(&self) -> Option<&Fleet> {
         None
     }
+
+    fn keeps_journal(&self) -> bool {
+        true
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +82,7 @@ pub async fn run<O: Operation>(
 ) -> Result<Outcome<O::Facts>, Failure> {
     let mut executor = Executor::new(progress, &operation.timeouts());
     executor.fleet = operation.fleet();
+    executor.marks = (!operation.keeps_journal()).then(Default::default);
     let mut log = Log::default();
     let mut result = converge(operation, mode, &executor, &mut log).await;
     if let Err(failure) = &mut result
@@ -188,7 +193,7 @@ async fn execute(plan: &Plan, executor: &Executor<'_>, log: &mut Log) -> Result<
     Err(Failure::new(Exit::Failed, problems))
 }
 
-async fn confirm(plan: &Plan) -> Result<(), Failure> {
+pub async fn confirm(plan: &Plan) -> Result<(), Failure> {
     output::to_stderr(&format!("{}\nGo ahead? [y/N]: ", output::report::forecast(plan)));
     let answer = tokio::task::spawn_blocking(|| std::io::stdin().lock().lines().next()).await;
     if !std::io::stdin().is_terminal() {

@@ -14,6 +14,13 @@ pub enum Exit {
     Found = 4,
 }
 
+impl Exit {
+    /// kubeadm's callers know only one code for failure.
+    pub fn code(self) -> u8 {
+        if crate::name::is_kubeadm() { Self::Failed as u8 } else { self as u8 }
+    }
+}
+
 #[derive(Debug)]
 pub struct Failure {
     pub exit: Exit,

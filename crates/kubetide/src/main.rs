@@ -6,6 +6,7 @@ mod engine;
 mod execute;
 mod failure;
 mod fleet;
+mod name;
 mod observe;
 mod output;
 mod serve;

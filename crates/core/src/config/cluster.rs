@@ -52,9 +52,13 @@ impl ClusterConfig {
             }))}),
             Etcd::External(etcd) => {
                 let [ca, cert, key] = etcd.files();
-                json!({"external": {
+                let mut external = json!({
                     "endpoints": etcd.endpoints, "caFile": ca, "certFile": cert, "keyFile": key,
-                }})
+                });
+                if !etcd.http_endpoints.is_empty() {
+                    external["httpEndpoints"] = json!(etcd.http_endpoints);
+                }
+                json!({"external": external})
             }
         };
         compact(json!({
@@ -168,6 +172,7 @@ fn read_etcd(field: &Field) -> Result<Etcd, Problem> {
     if external.is_set() {
         return Ok(Etcd::External(ExternalEtcd {
             endpoints: external.get("endpoints").texts(),
+            http_endpoints: external.get("httpEndpoints").texts(),
             ca_file: external.get("caFile").absolute_path()?,
             cert_file: external.get("certFile").absolute_path()?,
             key_file: external.get("keyFile").absolute_path()?,

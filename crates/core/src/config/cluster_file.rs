@@ -10,9 +10,9 @@ use super::document::{ApiVersion, Field};
 use super::file::{ConfigFile, Kind};
 use super::node::{self, is_label};
 use super::{CONTROL_PLANE_ROLE, HostDefaults, InitConfig, InitFlags, JoinConfig, JoinFlags};
+use crate::Problem;
 use crate::fleet::{Labels, Listed, Role, Ssh, Target};
 use crate::version::KubernetesVersion;
-use crate::{Problem, releases};
 
 #[derive(Clone, Debug)]
 pub struct ClusterFile {
@@ -66,12 +66,8 @@ impl ClusterFile {
 /// Reads kubeadm's documents as the hosts will, so that a fault is reported with its line.
 fn try_out(file: &ConfigFile, address: IpAddr) -> Result<(InitConfig, Vec<String>), Problem> {
     file.document(Kind::Cluster).root().get("kubernetesVersion").parse::<KubernetesVersion>()?;
-    let host = HostDefaults {
-        hostname: "any".into(),
-        default_address: Some(address),
-        kubelet_version: Some(KubernetesVersion::new(1, releases::NEWEST_MINOR, 0)),
-        cri_sockets: Vec::new(),
-    };
+    let host =
+        HostDefaults { default_address: Some(address), ..HostDefaults::default() }.for_any_host();
     let mut file = file.clone();
     if let Some(join) = file.documents.get_mut(&Kind::Join) {
         join.value["discovery"] = json!({"file": {"kubeConfigPath": "/any"}});

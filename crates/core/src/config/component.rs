@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::document::Field;
 use super::file::{KUBELET_API, Kind, PROXY_API};
-use super::{ClusterConfig, ComponentConfig, duration, subnet_list};
+use super::{ClusterConfig, ComponentConfig, component_fields, duration, subnet_list};
 use crate::{Problem, paths, yaml};
 
 const ZERO: &str = "0s";
@@ -45,11 +45,12 @@ pub(super) fn kubelet(
         "healthzBindAddress": "127.0.0.1",
         "healthzPort": 10248,
     });
-    let mut config = defaulted(given, &recommended, &kubelet_blank(), warnings)?;
     let port = given.get("healthzPort");
     if port.is_set() && port.value.as_u64().is_none_or(|port| port > 65535) {
         return Err(port.problem("must be a number from 0 to 65535"));
     }
+    component_fields::KUBELET.check(given, warnings)?;
+    let mut config = defaulted(given, &recommended, &kubelet_blank(), warnings)?;
     let rotate = given.get("rotateCertificates");
     if rotate.value == false {
         warnings
@@ -72,6 +73,7 @@ pub(super) fn proxy(
     if !cluster.networking.pod_subnets.is_empty() {
         recommended["clusterCIDR"] = json!(subnet_list(&cluster.networking.pod_subnets));
     }
+    component_fields::PROXY.check(given, warnings)?;
     defaulted(given, &recommended, &proxy_blank(), warnings)
 }
 

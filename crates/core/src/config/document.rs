@@ -150,6 +150,12 @@ impl<'a> Field<'a> {
         self.read(duration::parse)
     }
 
+    pub fn time(&self) -> Result<Option<jiff::Timestamp>, Problem> {
+        self.read(|text| {
+            text.parse().map_err(|_| Problem::new("must be a time such as 2030-01-31T12:00:00Z"))
+        })
+    }
+
     pub fn absolute_path(&self) -> Result<Option<PathBuf>, Problem> {
         self.read(|text| match text.starts_with('/') {
             true => Ok(PathBuf::from(text).components().collect()),

@@ -17,6 +17,7 @@ pub(super) enum Kind {
     Cluster,
     Join,
     Reset,
+    Upgrade,
     Kubelet,
     KubeProxy,
     /// kubetide's own.
@@ -24,8 +25,15 @@ pub(super) enum Kind {
 }
 
 impl Kind {
-    const OF_KUBEADM: [Self; 6] =
-        [Self::Init, Self::Cluster, Self::Join, Self::Reset, Self::Kubelet, Self::KubeProxy];
+    const OF_KUBEADM: [Self; 7] = [
+        Self::Init,
+        Self::Cluster,
+        Self::Join,
+        Self::Reset,
+        Self::Upgrade,
+        Self::Kubelet,
+        Self::KubeProxy,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -33,6 +41,7 @@ impl Kind {
             Self::Cluster => "ClusterConfiguration",
             Self::Join => "JoinConfiguration",
             Self::Reset => "ResetConfiguration",
+            Self::Upgrade => "UpgradeConfiguration",
             Self::Kubelet => "KubeletConfiguration",
             Self::KubeProxy => "KubeProxyConfiguration",
             Self::Own => "Cluster",
@@ -46,16 +55,18 @@ impl Kind {
             Self::Join => schema::JOIN,
             Self::Reset => schema::RESET,
             Self::Own => schema::OWN,
-            Self::Kubelet | Self::KubeProxy => Shape::Any,
+            Self::Upgrade | Self::Kubelet | Self::KubeProxy => Shape::Any,
         }
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ConfigFile {
-    origin: String,
+    pub(super) origin: String,
     pub(super) documents: BTreeMap<Kind, Document>,
     unknown_fields: Vec<String>,
+    /// Documents of kinds that no command reads, each with a line that says so.
+    pub(super) foreign: Vec<String>,
     warnings: Vec<String>,
 }
 
@@ -83,24 +94,34 @@ impl ConfigFile {
             origin: origin.to_owned(),
             documents: BTreeMap::new(),
             unknown_fields: Vec::new(),
+            foreign: Vec::new(),
             warnings: Vec::new(),
         };
-        let mut slips = Vec::from_iter(stream.duplicate_key);
-        for document in stream.documents {
-            slips.extend(file.add(Document::from_yaml(origin, document))?);
+        // One inside an anchor that is merged shows only in the stream.
+        let is_placed = stream.documents.iter().any(|it| !it.duplicate_keys.is_empty());
+        let mut slips = Vec::from_iter(stream.duplicate_key.filter(|_| !is_placed));
+        for mut document in stream.documents {
+            let duplicates = std::mem::take(&mut document.duplicate_keys);
+            slips.extend(file.add(Document::from_yaml(origin, document), duplicates)?);
         }
         if file.documents.values().any(|document| document.api_version == ApiVersion::V1beta3) {
-            file.warnings.push(format!("{origin}: {} is deprecated", ApiVersion::V1beta3));
+            let way_forward = "kubetide config migrate rewrites it";
+            file.warnings
+                .push(format!("{origin}: {} is deprecated; {way_forward}", ApiVersion::V1beta3));
         }
         Ok((file, slips))
     }
 
-    /// Returns the document's misspelt fields.
-    fn add(&mut self, mut document: Document) -> Result<Vec<Problem>, Problem> {
+    /// Returns the document's duplicate keys and misspelt fields.
+    fn add(
+        &mut self,
+        mut document: Document,
+        duplicates: Vec<Problem>,
+    ) -> Result<Vec<Problem>, Problem> {
         let Some((kind, api_version)) = identify(&document)? else {
             let kind = document.root().get("kind");
-            self.warnings.push(kind.problem(format!("ignoring {}", kind.value)).summary);
-            return Ok(Vec::new());
+            self.foreign.push(kind.problem(format!("ignoring {}", kind.value)).summary);
+            return Ok(duplicates);
         };
         if self.documents.contains_key(&kind) {
             return Err(document.root().problem(format!("a second {}", kind.name())));
@@ -117,7 +138,11 @@ impl ConfigFile {
         }
         self.unknown_fields.extend(strays.unknown.into_iter().map(|problem| problem.summary));
         self.documents.insert(kind, document);
-        Ok(strays.near_misses)
+        if matches!(kind, Kind::Kubelet | Kind::KubeProxy) {
+            self.warnings.extend(duplicates.into_iter().map(|problem| problem.summary));
+            return Ok(Vec::new());
+        }
+        Ok([duplicates, strays.near_misses].concat())
     }
 
     /// One line for each field that is ignored because kubeadm does not have it.
@@ -150,7 +175,12 @@ impl ConfigFile {
         let unused = unused.map(|(kind, document)| {
             document.root().problem(format!("this command does not read {}", kind.name())).summary
         });
-        self.warnings.iter().chain(&self.unknown_fields).cloned().chain(unused).collect()
+        [&self.warnings, &self.foreign, &self.unknown_fields]
+            .into_iter()
+            .flatten()
+            .cloned()
+            .chain(unused)
+            .collect()
     }
 }
 

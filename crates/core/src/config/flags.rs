@@ -5,10 +5,10 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::Problem;
 use crate::names::{CaPin, CriSocket, HostPort, NodeName};
 use crate::token::{BootstrapToken, CertificateKey};
 use crate::version::KubernetesVersion;
+use crate::{Problem, releases};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HostDefaults {
@@ -18,6 +18,36 @@ pub struct HostDefaults {
     pub kubelet_version: Option<KubernetesVersion>,
     /// Those of [`CriSocket::well_known`] that were found.
     pub cri_sockets: Vec<CriSocket>,
+}
+
+impl HostDefaults {
+    /// For a command that works without a kubelet, and then takes the newest known release.
+    #[must_use]
+    pub fn with_any_version(self) -> Self {
+        Self { kubelet_version: self.kubelet_version.or_else(|| Some(releases::newest())), ..self }
+    }
+
+    /// For a command that uses no runtime.
+    #[must_use]
+    pub fn with_any_runtime(self) -> Self {
+        Self { cri_sockets: Vec::new(), ..self }
+    }
+
+    /// For a command whose result does not have the node's address in it.
+    #[must_use]
+    pub fn with_any_address(self) -> Self {
+        const FOR_DOCUMENTATION: [u8; 4] = [192, 0, 2, 1];
+        Self { default_address: self.default_address.or(Some(FOR_DOCUMENTATION.into())), ..self }
+    }
+
+    /// For a command that is about no host in particular. Only the kubelet's version is kept.
+    #[must_use]
+    pub fn for_any_host(self) -> Self {
+        Self { hostname: "node".into(), ..self }
+            .with_any_version()
+            .with_any_runtime()
+            .with_any_address()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -36,6 +66,7 @@ pub struct InitFlags {
     /// A version, or a label such as `stable-1`.
     pub kubernetes_version: Option<String>,
     pub node_name: Option<NodeName>,
+    pub patches: Option<String>,
     /// One subnet, or two with a comma.
     pub pod_network_cidr: Option<String>,
     pub service_cidr: Option<String>,
@@ -63,6 +94,7 @@ pub struct JoinFlags {
     pub apiserver_bind_port: Option<u16>,
     pub cri_socket: Option<CriSocket>,
     pub node_name: Option<NodeName>,
+    pub patches: Option<String>,
     pub ignore_preflight_errors: Vec<String>,
     pub skip_phases: Vec<String>,
 }

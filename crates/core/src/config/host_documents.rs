@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::document::{ApiVersion, Document};
 use super::file::{Kind, OWN_API};
-use super::{AgentConfig, ClusterFile, LiveConfig, agent, cluster, node, validate};
+use super::{AgentConfig, ClusterFile, LiveConfig, agent, cluster, migrate, validate};
 use crate::fleet::{ClusterReport, HostReport, Listed, Role, Ticket};
 use crate::{Problem, Secret, merge, yaml};
 
@@ -49,6 +49,7 @@ impl ClusterFile {
             "apiVersion": init["apiVersion"],
             "kind": Kind::Join.name(),
             "nodeRegistration": init["nodeRegistration"],
+            "patches": init["patches"],
             "timeouts": init["timeouts"],
             "controlPlane": {"localAPIEndpoint": api},
         }))
@@ -76,7 +77,7 @@ impl ClusterFile {
     /// The stored configuration, with whatever the file says in place of its own.
     pub fn lay_over(&self, stored: &LiveConfig, port: u16) -> Result<LiveConfig, Problem> {
         let mut merged = self.file.document(Kind::Cluster);
-        let patch = as_v1beta4(&merged)?;
+        let patch = migrate::with_listed_args(&merged)?;
         (merged.value, merged.api_version) = (stored.cluster.clone(), ApiVersion::V1beta4);
         merge::lay_over(&mut merged.value, &patch);
         let root = merged.root();
@@ -148,18 +149,6 @@ impl ClusterFile {
         let documents = documents.into_iter().filter(|it| !it.is_null()).map(yaml::to_string);
         Vec::from_iter(documents).join("---\n")
     }
-}
-
-fn as_v1beta4(document: &Document) -> Result<Value, Problem> {
-    let (root, mut value) = (document.root(), document.value.clone());
-    let owners = ["apiServer", "controllerManager", "scheduler"].map(|name| root.get(name));
-    for args in owners.iter().chain([&root.get("etcd").get("local")]).map(|it| it.get("extraArgs"))
-    {
-        if let Some(place) = value.pointer_mut(&args.pointer) {
-            *place = json!(node::read_args(&args)?);
-        }
-    }
-    Ok(value)
 }
 
 impl Ticket {

@@ -43,7 +43,6 @@ impl InitConfig {
         let [.., own] = &mut documents;
         flags.agent.lay_over(own);
         let [init, cluster_root, kubelet, proxy, own] = documents.each_ref().map(Document::root);
-        node::refuse_patches(&init)?;
 
         let api = node::read_api_endpoint(&init.get("localAPIEndpoint"), host)?;
         let mut cluster = read_cluster(&cluster_root, api.port(), host, &mut warnings)?;
@@ -71,6 +70,7 @@ impl InitConfig {
             certificate_key: init.get("certificateKey").parse()?,
             kubelet: component::kubelet(&kubelet, &cluster, &mut warnings)?,
             proxy: component::proxy(&proxy, &cluster, api.ip(), &mut warnings)?,
+            patches: node::read_patches(&init),
             dry_run: init.get("dryRun").is_true(),
             cluster,
             agent,
@@ -106,6 +106,7 @@ fn read_cluster(
     if let Some(first) = problems.next() {
         return Err(first.details(problems.map(|problem| problem.summary)));
     }
+    warnings.extend(validate::beyond_kubeadm(&cluster, root).err().map(|problem| problem.summary));
     if cluster.certificate_validity > cluster.ca_certificate_validity {
         warnings
             .push("certificates will outlive their CA, and stop working when it expires".into());
@@ -147,10 +148,7 @@ pub(super) fn read_tokens(field: &Field) -> Result<Vec<TokenSpec>, Problem> {
 
 fn read_token(field: &Field) -> Result<TokenSpec, Problem> {
     let default = TokenSpec::default();
-    let expires = field.get("expires").read(|text| {
-        text.parse().map_err(|_| Problem::new("must be a time such as 2030-01-31T12:00:00Z"))
-    })?;
-    let lifetime = match (field.get("ttl").duration()?, expires) {
+    let lifetime = match (field.get("ttl").duration()?, field.get("expires").time()?) {
         (Some(_), Some(_)) => return Err(field.problem("ttl and expires exclude each other")),
         (Some(ttl), None) => TokenLifetime::from_ttl(ttl),
         (None, Some(time)) => TokenLifetime::Until(time),
@@ -181,6 +179,7 @@ impl InitFlags {
             ("feature-gates", self.feature_gates.is_some()),
             ("image-repository", self.image_repository.is_some()),
             ("kubernetes-version", self.kubernetes_version.is_some()),
+            ("patches", self.patches.is_some()),
             ("pod-network-cidr", self.pod_network_cidr.is_some()),
             ("service-cidr", self.service_cidr.is_some()),
             ("service-dns-domain", self.service_dns_domain.is_some()),
@@ -196,6 +195,7 @@ impl InitFlags {
         init.set("/localAPIEndpoint/bindPort", "--apiserver-bind-port", port);
         init.set("/certificateKey", "--certificate-key", &self.certificate_key);
         init.set("/nodeRegistration/criSocket", "--cri-socket", &self.cri_socket);
+        init.set("/patches/directory", "--patches", &self.patches);
         let ttl = self.token_ttl.map(duration::format);
         let token = serde_json::json!({"token": self.token, "ttl": ttl, "description": DEFAULT_TOKEN_DESCRIPTION});
         init.set("/bootstrapTokens", "--token", [token]);

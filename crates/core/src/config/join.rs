@@ -27,7 +27,6 @@ impl JoinConfig {
         };
         warnings.extend(flags.without_effect(file.is_some()));
         let root = document.root();
-        node::refuse_patches(&root)?;
 
         let discovery_field = root.get("discovery");
         let discovery = read_discovery(&discovery_field, root.get("controlPlane").is_set())?;
@@ -55,6 +54,7 @@ impl JoinConfig {
         let config = Self {
             node: node::read_node(&registration, &node_flags, control_plane.is_some(), host)?,
             skip_phases: node::skipped_phases(&root, &flags.skip_phases),
+            patches: node::read_patches(&root),
             dry_run: root.get("dryRun").is_true(),
             discovery,
             tls_bootstrap_token,
@@ -140,6 +140,7 @@ impl JoinFlags {
             ("discovery-token", self.discovery_token.is_some()),
             ("discovery-token-ca-cert-hash", !self.discovery_token_ca_cert_hash.is_empty()),
             ("discovery-token-unsafe-skip-ca-verification", skips_verification),
+            ("patches", self.patches.is_some()),
             ("tls-bootstrap-token", self.tls_bootstrap_token.is_some()),
             ("token", self.token.is_some()),
         ];
@@ -167,6 +168,7 @@ impl JoinFlags {
     fn document(&self) -> Document {
         let mut join = Document::default();
         join.set("/nodeRegistration/criSocket", "--cri-socket", &self.cri_socket);
+        join.set("/patches/directory", "--patches", &self.patches);
         let tls_token = self.tls_bootstrap_token.as_ref().or(self.token.as_ref());
         join.set("/discovery/tlsBootstrapToken", "--tls-bootstrap-token", tls_token);
         join.set("/discovery/file/kubeConfigPath", "--discovery-file", &self.discovery_file);

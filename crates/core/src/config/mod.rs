@@ -4,6 +4,8 @@ mod agent;
 mod cluster;
 mod cluster_file;
 mod component;
+mod component_fields;
+pub mod defaults;
 mod document;
 pub mod duration;
 mod file;
@@ -13,6 +15,7 @@ mod init;
 mod join;
 pub mod json_schema;
 mod live;
+mod migrate;
 mod model;
 mod node;
 mod reset;
@@ -21,6 +24,9 @@ mod settings;
 #[cfg(test)]
 pub(crate) mod tests;
 mod validate;
+mod verdict;
+#[cfg(test)]
+mod whole_file_tests;
 
 pub use agent::{AgentConfig, AgentFlags, FloatingAddress, FloatingMode};
 pub(crate) use cluster::{compact, subnet_list};

@@ -8,11 +8,13 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Problem;
 use crate::names::{CaPin, CriSocket, HostPort, NodeName, serde_as_text};
+use crate::patch::Patches;
 use crate::releases::Release;
 use crate::token::{BootstrapToken, CertificateKey, TokenSpec};
 use crate::version::KubernetesVersion;
@@ -88,6 +90,7 @@ pub struct InitConfig {
     pub kubelet: ComponentConfig,
     pub proxy: ComponentConfig,
     pub agent: super::AgentConfig,
+    pub patches: PatchFolder,
     pub skip_phases: Vec<String>,
     pub timeouts: Timeouts,
     pub dry_run: bool,
@@ -101,9 +104,17 @@ pub struct JoinConfig {
     pub tls_bootstrap_token: Option<BootstrapToken>,
     pub ca_cert_path: PathBuf,
     pub control_plane: Option<JoinControlPlane>,
+    pub patches: PatchFolder,
     pub skip_phases: Vec<String>,
     pub timeouts: Timeouts,
     pub dry_run: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PatchFolder {
+    pub path: Option<PathBuf>,
+    /// Empty until the command has read the folder.
+    pub contents: Patches,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -133,6 +144,8 @@ pub struct ResetConfig {
     pub dry_run: bool,
     pub ignore_preflight_errors: Vec<String>,
     pub skip_phases: Vec<String>,
+    /// For the phase `cleanup-node` by itself, which takes no member out of etcd.
+    pub only_cleans: bool,
     pub unmount_flags: Vec<UnmountFlag>,
     pub timeouts: Timeouts,
 }
@@ -156,6 +169,8 @@ pub struct Taint {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub value: String,
     pub effect: TaintEffect,
+    #[serde(default, rename = "timeAdded", skip_serializing_if = "Option::is_none")]
+    pub time_added: Option<Timestamp>,
 }
 
 impl Taint {
@@ -164,7 +179,13 @@ impl Taint {
             key: CONTROL_PLANE_ROLE.into(),
             value: String::new(),
             effect: TaintEffect::NoSchedule,
+            time_added: None,
         }
+    }
+
+    /// Whenever each was added.
+    pub fn is(&self, other: &Self) -> bool {
+        (&self.key, &self.value, self.effect) == (&other.key, &other.value, other.effect)
     }
 }
 
@@ -202,6 +223,20 @@ pub struct Timeouts {
     pub tls_bootstrap: Duration,
     pub discovery: Duration,
     pub upgrade_manifests: Duration,
+}
+
+impl Timeouts {
+    pub(super) fn by_name(&mut self) -> [(&'static str, &mut Duration); 7] {
+        [
+            ("controlPlaneComponentHealthCheck", &mut self.control_plane_component_health_check),
+            ("kubeletHealthCheck", &mut self.kubelet_health_check),
+            ("kubernetesAPICall", &mut self.kubernetes_api_call),
+            ("etcdAPICall", &mut self.etcd_api_call),
+            ("tlsBootstrap", &mut self.tls_bootstrap),
+            ("discovery", &mut self.discovery),
+            ("upgradeManifests", &mut self.upgrade_manifests),
+        ]
+    }
 }
 
 impl Default for Timeouts {
@@ -243,6 +278,16 @@ impl ClusterConfig {
     /// Where clients reach the cluster, given this node's own API server.
     pub fn endpoint(&self, api: SocketAddr) -> HostPort {
         self.control_plane_endpoint.clone().unwrap_or_else(|| api.into())
+    }
+
+    /// The control plane's programs run under accounts of their own.
+    pub fn is_rootless(&self) -> bool {
+        self.feature_gates.get("RootlessControlPlane") == Some(&true)
+    }
+
+    /// Whether setting up waits for the controller manager and the scheduler too.
+    pub fn waits_for_controllers(&self) -> bool {
+        self.feature_gates.get("WaitForAllControlPlaneComponents") != Some(&false)
     }
 
     /// The row for this cluster's version, with its feature gates applied.
@@ -327,6 +372,8 @@ impl Default for LocalEtcd {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ExternalEtcd {
     pub endpoints: Vec<String>,
+    /// Where etcd answers plain HTTP requests, if that is somewhere else.
+    pub http_endpoints: Vec<String>,
     pub ca_file: Option<PathBuf>,
     pub cert_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,

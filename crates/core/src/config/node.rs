@@ -3,7 +3,10 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::document::Field;
-use super::{Arg, DEFAULT_BIND_PORT, HostDefaults, NodeRegistration, PullPolicy, Taint, Timeouts};
+use super::{
+    Arg, DEFAULT_BIND_PORT, HostDefaults, NodeRegistration, PatchFolder, PullPolicy, Taint,
+    Timeouts,
+};
 use crate::Problem;
 use crate::names::{CriSocket, NodeName, is_dns_name};
 
@@ -86,10 +89,8 @@ fn read_taint(taint: &Field) -> Result<Taint, Problem> {
     if !is_label(&key, &value) {
         return Err(taint.problem("a taint's key and value follow the rules for labels"));
     }
-    if taint.get("timeAdded").is_set() {
-        return Err(taint.get("timeAdded").problem("is not supported yet"));
-    }
-    Ok(Taint { key, value, effect: taint.get("effect").required()? })
+    let time_added = taint.get("timeAdded").time()?;
+    Ok(Taint { key, value, effect: taint.get("effect").required()?, time_added })
 }
 
 /// From either form: v1beta3's map, in the order of its names, or v1beta4's list.
@@ -170,24 +171,13 @@ pub(super) fn read_api_endpoint(field: &Field, host: &HostDefaults) -> Result<So
 
 pub(super) fn read_timeouts(field: &Field) -> Result<Timeouts, Problem> {
     let mut timeouts = Timeouts::default();
-    for (name, timeout) in [
-        ("controlPlaneComponentHealthCheck", &mut timeouts.control_plane_component_health_check),
-        ("kubeletHealthCheck", &mut timeouts.kubelet_health_check),
-        ("kubernetesAPICall", &mut timeouts.kubernetes_api_call),
-        ("etcdAPICall", &mut timeouts.etcd_api_call),
-        ("tlsBootstrap", &mut timeouts.tls_bootstrap),
-        ("discovery", &mut timeouts.discovery),
-        ("upgradeManifests", &mut timeouts.upgrade_manifests),
-    ] {
+    for (name, timeout) in timeouts.by_name() {
         *timeout = field.get(name).duration()?.unwrap_or(*timeout);
     }
     Ok(timeouts)
 }
 
-pub(super) fn refuse_patches(root: &Field) -> Result<(), Problem> {
-    let patches = root.get("patches");
-    match patches.get("directory").text() {
-        Some(_) => Err(patches.problem("patches are not supported yet")),
-        None => Ok(()),
-    }
+pub(super) fn read_patches(root: &Field) -> PatchFolder {
+    let path = root.get("patches").get("directory").text().map(Into::into);
+    PatchFolder { path, ..PatchFolder::default() }
 }

@@ -45,6 +45,7 @@ impl ResetConfig {
                 &flags.ignore_preflight_errors,
             )?,
             skip_phases: node::skipped_phases(&root, &flags.skip_phases),
+            only_cleans: false,
             unmount_flags: root.get("unmountFlags").parse_each()?,
             timeouts: node::read_timeouts(&root.get("timeouts"))?,
         };

@@ -256,7 +256,7 @@ fn check_object(
                 check(&field, *shape, strays)?;
                 continue;
             }
-            None => match nearest(key, known) {
+            None => match nearest(key, known.iter().map(|(name, _)| *name)) {
                 Some(name) => strays
                     .near_misses
                     .push(field.problem(format!("unknown field; did you mean {name}?"))),
@@ -269,11 +269,11 @@ fn check_object(
 }
 
 /// The known field that differs only in case or by a slip: one edit, or two in a long name.
-fn nearest<'a>(key: &str, known: &[(&'a str, Shape)]) -> Option<&'a str> {
+pub(super) fn nearest<'a>(key: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let key = key.to_ascii_lowercase();
-    let comparable = known.iter().filter(|(name, _)| name.len().abs_diff(key.len()) <= 2);
-    comparable
-        .map(|(name, _)| (strsim::osa_distance(&key, &name.to_ascii_lowercase()), *name))
+    known
+        .filter(|name| name.len().abs_diff(key.len()) <= 2)
+        .map(|name| (strsim::osa_distance(&key, &name.to_ascii_lowercase()), name))
         .filter(|(distance, name)| *distance <= if name.len() < 8 { 1 } else { 2 })
         .min()
         .map(|(_, name)| name)

@@ -17,6 +17,7 @@ impl InitConfig {
             "InitConfiguration": {
                 "localAPIEndpoint": endpoint(self.api),
                 "nodeRegistration": node(&self.node),
+                "patches": self.patches.contents.digest(),
             },
             "KubeletConfiguration": self.kubelet.document,
             "KubeProxyConfiguration": self.proxy.document,
@@ -32,6 +33,7 @@ impl JoinConfig {
             "caCertPath": self.ca_cert_path.to_string_lossy(),
             "controlPlane": {"localAPIEndpoint": api},
             "nodeRegistration": node(&self.node),
+            "patches": self.patches.contents.digest(),
         }}))
     }
 }

@@ -68,10 +68,6 @@ fn cluster_refusals_name_line_and_field() {
         ("certificatesDir: pki", "3: certificatesDir: \"pki\" is not an absolute path"),
         ("encryptionAlgorithm: DSA", "3: encryptionAlgorithm: \"DSA\" is not one of RSA-2048"),
         ("featureGates: {Fast: true}", "3: featureGates.Fast: \"Fast\" is not one of"),
-        (
-            "featureGates: {RootlessControlPlane: true}",
-            "3: featureGates.RootlessControlPlane: RootlessControlPlane=true is not supported yet",
-        ),
         ("etcd: {local: {}, external: {endpoints: ['http://a']}}", "3: etcd: local and external"),
         (
             "etcd: {external: {endpoints: ['http://a'], caFile: /a}}",
@@ -95,7 +91,6 @@ fn init_refusals_keep_secrets() {
             "bootstrapTokens[0]: ttl and expires",
         ),
         ("certificateKey: 0123456789ab", "certificateKey: the certificate key is malformed"),
-        ("patches: {directory: /p}", "patches: patches are not supported yet"),
         (
             "localAPIEndpoint: {advertiseAddress: 127.0.0.1}",
             "localAPIEndpoint.advertiseAddress: other nodes",
@@ -143,7 +138,7 @@ fn unknown_fields_warn_and_have_no_effect() {
     assert_eq!(
         warnings,
         [
-            "k.yaml: kubeadm.k8s.io/v1beta3 is deprecated",
+            "k.yaml: kubeadm.k8s.io/v1beta3 is deprecated; kubetide config migrate rewrites it",
             "k.yaml:3: colour: unknown field",
             "k.yaml:5: dns.token...: unknown field",
             "k.yaml:4: proxy: exists only in kubeadm.k8s.io/v1beta4",
@@ -232,7 +227,13 @@ fn component_documents_keep_unknown_fields_and_zeros() {
     let read = ["fromTheFuture", "maxPods", "healthzPort", "syncFrequency", "clusterDNS"]
         .map(|name| &config.kubelet.document[name]);
     assert_eq!(json!(read), json!([{"a": 0}, 0, 0, "1m30s", ["10.96.0.10"]]));
-    assert_eq!(warnings, ["k.yaml:9: healthzPort: differs from the recommended 10248"]);
+    assert_eq!(
+        warnings,
+        [
+            "k.yaml:7: fromTheFuture: unknown field, passed on as it is",
+            "k.yaml:9: healthzPort: differs from the recommended 10248"
+        ]
+    );
     assert!(config.kubelet.user_supplied && !config.proxy.user_supplied);
 }
 

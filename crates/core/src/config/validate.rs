@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::document::Field;
-use super::{Arg, ClusterConfig, Etcd, ExternalEtcd};
+use super::{Arg, ClusterConfig, Etcd, ExternalEtcd, KeyAlgorithm};
 use crate::Problem;
 use crate::names::{ImageRef, is_dns_name};
 
@@ -35,11 +35,22 @@ pub(super) fn cluster(cluster: &ClusterConfig, root: &Field) -> Vec<Problem> {
     }
     if let Etcd::External(external) = &cluster.etcd {
         checks.push(ensure(!local.is_set(), &etcd, "local and external exclude each other"));
-        checks.push(external_etcd(external, &etcd.get("external")));
+        checks.push(external_etcd(cluster, external, &etcd.get("external")));
     }
     let gates = root.get("featureGates").entries();
     checks.extend(gates.iter().map(|(name, gate)| feature_gate(cluster, name, gate)));
     checks.into_iter().filter_map(Result::err).collect()
+}
+
+/// What kubetide can do, and the kubeadm of that release could not take over.
+pub(super) fn beyond_kubeadm(cluster: &ClusterConfig, root: &Field) -> Result<(), Problem> {
+    let is_known = cluster.encryption_algorithm != KeyAlgorithm::EcdsaP384
+        || cluster.kubernetes_version.minor() >= 34;
+    ensure(
+        is_known,
+        &root.get("encryptionAlgorithm"),
+        "kubeadm before 1.34 cannot join or upgrade a cluster with ECDSA-P384",
+    )
 }
 
 fn ensure(holds: bool, field: &Field, rule: &str) -> Result<(), Problem> {
@@ -96,12 +107,18 @@ fn alternative_name(field: &Field) -> Result<(), Problem> {
     ensure(valid, field, "must be an IP address, or a DNS name in lower case")
 }
 
-fn external_etcd(etcd: &ExternalEtcd, field: &Field) -> Result<(), Problem> {
+fn external_etcd(
+    cluster: &ClusterConfig,
+    etcd: &ExternalEtcd,
+    field: &Field,
+) -> Result<(), Problem> {
     let has_client = etcd.cert_file.is_some();
     ensure(has_client == etcd.key_file.is_some(), field, "certFile and keyFile go together")?;
     ensure(!has_client || etcd.ca_file.is_some(), field, "certFile needs caFile")?;
     let http = field.get("httpEndpoints");
-    ensure(http.items().is_empty(), &http, "is not supported yet")?;
+    // An older kubeadm would drop the field from the stored configuration.
+    let is_known = etcd.http_endpoints.is_empty() || cluster.kubernetes_version.minor() >= 35;
+    ensure(is_known, &http, "needs Kubernetes 1.35 or later")?;
     let endpoints = field.get("endpoints");
     ensure(!etcd.endpoints.is_empty(), &endpoints, "is required")?;
     let allowed = |url: &String| match url.split_once("://") {
@@ -109,26 +126,23 @@ fn external_etcd(etcd: &ExternalEtcd, field: &Field) -> Result<(), Problem> {
         None => false,
     };
     let rule = "must be URLs, and https:// ones when certificates are given";
+    ensure(etcd.http_endpoints.iter().all(allowed), &http, rule)?;
     ensure(etcd.endpoints.iter().all(allowed), &endpoints, rule)
 }
 
 fn feature_gate(cluster: &ClusterConfig, name: &str, gate: &Field) -> Result<(), Problem> {
-    let minor = cluster.kubernetes_version.minor();
-    let supported = match (name, gate.is_true()) {
-        ("PublicKeysECDSA", _) | ("RootlessControlPlane", false) => true,
-        ("ControlPlaneKubeletLocalMode", on) => on || minor < 35,
-        ("NodeLocalCRISocket", on) => on || minor < 36,
-        ("EtcdLearnerMode" | "WaitForAllControlPlaneComponents", on) => on,
-        ("RootlessControlPlane", true) => false,
+    const NEVER: u32 = u32::MAX;
+    let (always_on_from, removed_in) = match name {
+        "PublicKeysECDSA" | "RootlessControlPlane" => (NEVER, NEVER),
+        "EtcdLearnerMode" => (32, 33),
+        "WaitForAllControlPlaneComponents" => (NEVER, 35),
+        "ControlPlaneKubeletLocalMode" => (35, 36),
+        "NodeLocalCRISocket" => (36, NEVER),
         _ => return Err(gate.problem(format!("{name:?} is not one of kubeadm's feature gates"))),
     };
     // A gate that the release has dropped would make its kubeadm refuse the stored configuration.
-    let removed_in = match name {
-        "EtcdLearnerMode" => 33,
-        "WaitForAllControlPlaneComponents" => 35,
-        "ControlPlaneKubeletLocalMode" => 36,
-        _ => u32::MAX,
-    };
+    let minor = cluster.kubernetes_version.minor();
     ensure(minor < removed_in, gate, &format!("{name} was removed in 1.{removed_in}"))?;
-    ensure(supported, gate, &format!("{name}={} is not supported yet", gate.is_true()))
+    let rule = format!("{name} cannot be turned off since 1.{always_on_from}");
+    ensure(gate.is_true() || minor < always_on_from, gate, &rule)
 }

@@ -87,3 +87,17 @@ impl Files {
         self.0.contains_key(path.as_ref())
     }
 }
+
+/// The host's own users and groups, each with its number.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Accounts {
+    pub users: BTreeMap<String, u32>,
+    pub groups: BTreeMap<String, u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Owner {
+    pub user: u32,
+    pub group: u32,
+    pub mode: u32,
+}

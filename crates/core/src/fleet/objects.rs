@@ -25,7 +25,7 @@ impl Manifest {
         let stream = yaml::parse_stream(origin, bytes)?;
         stream.duplicate_key.map_or(Ok(()), Err)?;
         let mut manifests = Vec::new();
-        for yaml::Document { value, lines } in stream.documents {
+        for yaml::Document { value, lines, .. } in stream.documents {
             let is_list = value["kind"].as_str().is_some_and(|kind| kind.ends_with("List"));
             let items = value["items"].as_array().filter(|_| is_list).cloned();
             for manifest in items.unwrap_or_else(|| vec![value]).into_iter().map(Self) {

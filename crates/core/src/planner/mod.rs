@@ -7,11 +7,14 @@ pub mod endpoint;
 pub mod fix;
 pub mod init;
 pub mod join;
+pub mod phase;
 mod pki;
 pub mod reconfigure;
 pub mod remove;
+pub mod requests;
 pub mod reset;
 pub mod setup;
+mod static_pods;
 pub mod token;
 
 use crate::Problem;

@@ -64,7 +64,7 @@ impl PkiPlanner<'_> {
                     .map_err(|reason| unfit(&files.certificate, &reason))?;
                 continue;
             }
-            let issuer = self.signer(authority, &files.certificate)?;
+            let issuer = self.signer(plan, authority, &files.certificate)?;
             let step =
                 PkiStep::Certificate { files, issuer, spec: leaf.spec, policy: self.policy() };
             tasks.push(Task::new(phase, step));
@@ -96,7 +96,7 @@ impl PkiPlanner<'_> {
                 Fact::Known(_) => return Err(unfit(&spec.path, "it is for another cluster's CA")),
                 Fact::Unknown(reason) => return Err(unfit(&spec.path, reason)),
                 Fact::Absent => {
-                    let issuer = self.signer(Authority::Cluster, &spec.path)?;
+                    let issuer = self.signer(plan, Authority::Cluster, &spec.path)?;
                     let (phase, policy) = (spec.phase, self.policy());
                     let cluster_name = self.node.cluster.cluster_name.clone();
                     let step = PkiStep::Kubeconfig { spec, cluster_name, issuer, policy };
@@ -115,8 +115,19 @@ impl PkiPlanner<'_> {
         }
     }
 
-    fn signer(&self, authority: Authority, wanted: &Path) -> Result<PairPaths, Problem> {
+    fn signer(
+        &self,
+        plan: &Plan,
+        authority: Authority,
+        wanted: &Path,
+    ) -> Result<PairPaths, Problem> {
         let files = self.files_of(authority);
+        if self.facts.pki.pair(&files).is_absent() && plan.skips(authority.phase()) {
+            let (wanted, ca) = (wanted.display(), files.certificate.display());
+            let phase = authority.phase().replace('/', " ");
+            return Err(Problem::new(format!("cannot make {wanted}: its CA, {ca}, is missing"))
+                .next(format!("put it there, or run: kubetide init phase {phase}")));
+        }
         if !self.is_external(authority) {
             return Ok(files);
         }

@@ -6,21 +6,24 @@ use std::path::PathBuf;
 
 use jiff::Timestamp;
 
+use super::phase::RECORD;
 use crate::config::{
     Arg, CONTROL_PLANE_ROLE, ClusterConfig, ComponentConfig, NodeRegistration, PullPolicy,
     Timeouts, differences,
 };
-use crate::facts::{Files, KubeletSettings, Machine, Node, Pki, Runtime, Unit};
+use crate::facts::{Accounts, Files, KubeletSettings, Machine, Node, Owner, Pki, Runtime, Unit};
 use crate::names::{CaPin, ImageRef};
 use crate::network::Inventory;
+use crate::patch::Patches;
 use crate::plan::{After, Plan, Task};
 use crate::preflight::is_ignored;
-use crate::render::manifests::{self, Component};
+use crate::render::manifests::{self, Component, StaticPod};
 use crate::render::{ControlPlaneNode, HostProfile, RenderedFile, images, kubelet};
 use crate::state::{Before, Intent, Journal, Membership, Once, Origin, Record, Stored};
 use crate::step::{
     ApiAccess, ClusterStep, FileStep, HealthWait, KubeletStep, NodeMarks, PodStep, StateStep,
 };
+use crate::version::KubernetesVersion;
 use crate::{Fact, Problem, paths};
 
 pub const KUBELET: &str = "the kubelet";
@@ -40,6 +43,10 @@ pub struct SetupFacts {
     pub pki: Pki,
     /// It holds something other than `lost+found`.
     pub etcd_dir_in_use: bool,
+    pub has_etcd_dir: bool,
+    pub has_agent: bool,
+    /// The kubelet has a certificate that it asked for itself.
+    pub has_rotated_certificate: bool,
     /// Observed only while the host has no record.
     pub before: Before,
     /// The local programs whose health endpoint answers.
@@ -51,11 +58,21 @@ pub struct SetupFacts {
     /// These two are observed only while the host has no record.
     pub network: Inventory,
     pub endpoint_addresses: Fact<BTreeSet<IpAddr>>,
+    /// What each endpoint of an external etcd says its version is. Observed only for `init`.
+    pub etcd_versions: BTreeMap<String, Fact<KubernetesVersion>>,
+    /// These two are observed only for a control plane that does not run as root.
+    pub accounts: Accounts,
+    pub owners: BTreeMap<PathBuf, Owner>,
 }
 
 impl SetupFacts {
     pub fn is_fresh(&self) -> bool {
-        self.stored.record.is_none()
+        self.stored.record.is_none() && self.stored.journal.is_none()
+    }
+
+    /// A phase that is run by itself has a journal, and no record.
+    pub fn is_single_phase(&self) -> bool {
+        self.stored.record.is_none() && self.stored.journal.is_some()
     }
 
     /// The unit's own arguments come last, and so win.
@@ -139,11 +156,46 @@ pub fn needed_images(
     [sandbox].into_iter().chain(images::control_plane(cluster)).collect()
 }
 
-/// The programs of a control plane that have a health endpoint of their own, with its URL.
-pub fn health_urls(node: &ControlPlaneNode) -> Vec<(&'static str, String)> {
-    [Component::ControllerManager, Component::Scheduler]
-        .map(|component| (component.name(), manifests::health_url(node, component)))
-        .into()
+/// One after the other or all at once, as the node's configuration has it.
+pub fn pull(
+    plan: &mut Plan,
+    phase: &'static str,
+    node: &NodeRegistration,
+    images: Vec<ImageRef>,
+    required: bool,
+) -> After {
+    let mut pulled = After::START;
+    for image in images {
+        let task =
+            Task::new(phase, PodStep::Pull { socket: node.cri_socket.clone(), image, required });
+        let after = if node.image_pull_serial { &pulled } else { &After::START };
+        pulled = pulled.and(&plan.then(after, [task]));
+    }
+    pulled
+}
+
+/// The programs on this host that have a health endpoint of their own, with its URL.
+pub fn health_urls(files: &Files, node: Option<&ControlPlaneNode>) -> Vec<(&'static str, String)> {
+    let Some(node) = node else {
+        let config =
+            files.get(paths::KUBELET_CONFIG).and_then(|it| ComponentConfig::from_stored(it).ok());
+        return Vec::from_iter(
+            config.as_ref().and_then(kubelet::health_url).map(|url| (KUBELET, url)),
+        );
+    };
+    let url = |component: Component| {
+        let pod = StaticPod::parse(files.get(component.manifest_path())?).ok()?;
+        Some((component.name(), manifests::controller_health_url(node, component, &pod)))
+    };
+    manifests::CONTROLLERS.into_iter().filter_map(url).collect()
+}
+
+/// The file in which the kubelet keeps the certificate that it renews.
+pub fn rotated_certificate(node: &NodeRegistration) -> PathBuf {
+    match Arg::last(&node.kubelet_extra_args, "cert-dir") {
+        Some(dir) => PathBuf::from(dir).join("kubelet-client-current.pem"),
+        None => paths::KUBELET_CLIENT_CERT.into(),
+    }
 }
 
 /// One host on its way into a cluster.
@@ -151,7 +203,9 @@ pub(super) struct Setup<'a> {
     pub facts: &'a SetupFacts,
     pub cluster: &'a ClusterConfig,
     pub node: &'a NodeRegistration,
+    /// As this node runs it.
     pub kubelet: &'a ComponentConfig,
+    pub patches: &'a Patches,
     pub timeouts: &'a Timeouts,
     pub ca_file: PathBuf,
     /// Where its API server listens, if it is a control plane.
@@ -175,14 +229,7 @@ impl Setup<'_> {
             plan.warnings.extend(missing);
             return After::START;
         }
-        let mut pulled = After::START;
-        for image in wanted {
-            let socket = self.node.cri_socket.clone();
-            let pull = Task::new("preflight", PodStep::Pull { socket, image, required });
-            let after = if self.node.image_pull_serial { &pulled } else { &After::START };
-            pulled = pulled.and(&plan.then(after, [pull]));
-        }
-        pulled
+        pull(plan, "preflight", self.node, wanted, required)
     }
 
     pub fn begin(
@@ -210,7 +257,7 @@ impl Setup<'_> {
             finished: None,
         });
         let journal = Box::new(Journal::new(self.facts.now, intent));
-        Some(Task::new("record", StateStep::Begin { record: Box::new(record), journal }))
+        Some(Task::new(RECORD, StateStep::Begin { record: Box::new(record), journal }))
     }
 
     pub fn write(&self, phase: &'static str, file: RenderedFile) -> Option<Task> {
@@ -218,39 +265,50 @@ impl Setup<'_> {
             .then(|| Task::new(phase, FileStep::from(file)))
     }
 
-    /// The manifests of the API server, the controller manager and the scheduler.
-    pub fn write_manifests(
-        &self,
-        node: &ControlPlaneNode,
-        phases: [&'static str; 3],
-        external_ca: bool,
-    ) -> Vec<Task> {
-        let components = [Component::ApiServer, Component::ControllerManager, Component::Scheduler];
-        let files =
-            components.map(|component| manifests::control_plane(node, component, external_ca));
-        phases.into_iter().zip(files).filter_map(|(phase, file)| self.write(phase, file)).collect()
-    }
-
     /// Writes the kubelet's files after `begun`, and starts it once `prepared` is reached too.
     pub fn start_kubelet(&self, plan: &mut Plan, begun: &After, prepared: &After) -> After {
         const PHASE: &str = "kubelet-start";
-        let Self { facts, cluster, node, kubelet, api, .. } = *self;
+        let Self { facts, cluster, kubelet, api, .. } = *self;
+        let node = &self.with_agents_pin();
         let writes: Vec<_> = kubelet::files(cluster, kubelet, node, api.is_some(), &facts.profile)
             .into_iter()
             .filter_map(|file| self.write(PHASE, file))
             .collect();
+        // After a single phase it may still lack its credential, and go on restarting.
         let runs = writes.is_empty()
             && facts.stored.has_done(Once::KubeletStarted)
-            && facts.kubelet.known().is_some_and(|unit| unit.active);
+            && (facts.is_single_phase() || facts.kubelet.known().is_some_and(|unit| unit.active));
         // A unit that restarts by itself picks the files up as soon as they are there.
         let written = plan.then(&begun.and(prepared), writes);
+        if facts.is_single_phase() && !facts.kubelet.is_known() && !plan.skips(PHASE) {
+            let why = facts.kubelet.why_unknown().unwrap_or("systemd has no kubelet.service");
+            plan.warnings.push(format!("the kubelet is not started: {why}"));
+            return written;
+        }
         let restart = Task::new(PHASE, KubeletStep::Restart).once(Once::KubeletStarted);
         plan.then(&written, (!runs).then_some(restart))
     }
 
-    pub fn await_kubelet(&self, phase: &'static str) -> Option<Task> {
-        let url = kubelet::health_url(self.kubelet)?;
-        self.await_health(phase, KUBELET, url, self.timeouts.kubelet_health_check)
+    /// A single phase is not told of the floating address, for which the kubelet's own was pinned.
+    fn with_agents_pin(&self) -> NodeRegistration {
+        let (facts, mut node) = (self.facts, self.node.clone());
+        let was_pinned =
+            facts.files.get(paths::KUBELET_FLAGS).is_some_and(|it| it.contains("--node-ip="));
+        let is_lost =
+            facts.is_single_phase() && Arg::last(&node.kubelet_extra_args, "node-ip").is_none();
+        if let Some(api) = self.api.filter(|_| facts.has_agent && was_pinned && is_lost) {
+            node.kubelet_extra_args.push(Arg::new("node-ip", api.ip()));
+        }
+        node
+    }
+
+    pub fn await_kubelet(&self, plan: &mut Plan, after: &After, phase: &'static str) -> After {
+        let url = match health_urls(&self.facts.files, None).pop() {
+            Some((_, on_disk)) if plan.skips("kubelet-start") => Some(on_disk),
+            _ => kubelet::health_url(self.kubelet),
+        };
+        let limit = self.timeouts.kubelet_health_check;
+        plan.then(after, url.and_then(|url| self.await_health(phase, KUBELET, url, limit)))
     }
 
     pub fn await_api(&self, phase: &'static str, api: &ApiAccess) -> Option<Task> {
@@ -259,13 +317,7 @@ impl Setup<'_> {
             .then(|| Task::new(phase, api.step(ClusterStep::AwaitReady { limit })))
     }
 
-    pub fn await_controllers(&self, phase: &'static str, node: &ControlPlaneNode) -> Vec<Task> {
-        let limit = self.timeouts.control_plane_component_health_check;
-        let waits = health_urls(node).into_iter();
-        waits.filter_map(|(program, url)| self.await_health(phase, program, url, limit)).collect()
-    }
-
-    fn await_health(
+    pub fn await_health(
         &self,
         phase: &'static str,
         program: &'static str,
@@ -310,7 +362,7 @@ impl Setup<'_> {
     }
 
     pub fn await_kubelet_credential(&self, phase: &'static str) -> Task {
-        let (certificate, limit) = (self.rotated_certificate(), self.timeouts.tls_bootstrap);
+        let (certificate, limit) = (rotated_certificate(self.node), self.timeouts.tls_bootstrap);
         Task::new(phase, KubeletStep::AwaitCredential { certificate, limit })
     }
 
@@ -321,27 +373,25 @@ impl Setup<'_> {
         let rotates =
             Arg::last(&self.node.kubelet_extra_args, "rotate-certificates") != Some("false");
         if !rotates
-            || plan.skips("kubelet-start")
+            || self.leaves_kubelet_alone(plan)
             || kubeconfig.known().is_some_and(|file| !file.embeds_certificate)
         {
             return after.clone();
         }
         let issued = plan.then(after, [self.await_kubelet_credential(phase)]);
-        let certificate = self.rotated_certificate();
+        let certificate = rotated_certificate(self.node);
         plan.then(&issued, [Task::new(phase, KubeletStep::UseRotatedCertificate { certificate })])
     }
 
-    fn rotated_certificate(&self) -> PathBuf {
-        match Arg::last(&self.node.kubelet_extra_args, "cert-dir") {
-            Some(dir) => PathBuf::from(dir).join("kubelet-client-current.pem"),
-            None => paths::KUBELET_CLIENT_CERT.into(),
-        }
+    /// Nothing that needs the kubelet is waited for, if the user has chosen to start it later.
+    pub fn leaves_kubelet_alone(&self, plan: &Plan) -> bool {
+        plan.skips("kubelet-start") && !self.facts.is_single_phase()
     }
 }
 
 /// Closes the journal, once a look at the host has found nothing left to do.
 pub(super) fn finish_if_done(plan: &mut Plan, facts: &SetupFacts) {
     if plan.is_empty() && facts.stored.journal.is_some() {
-        plan.then(&After::START, [Task::new("record", StateStep::Finish)]);
+        plan.then(&After::START, [Task::new(RECORD, StateStep::Finish)]);
     }
 }

@@ -1,7 +1,7 @@
 //! Which certificates a control plane has, and what each one says.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::ControlPlaneNode;
 use crate::config::{ClusterConfig, Etcd};
@@ -58,7 +58,7 @@ pub struct CertSpec {
 }
 
 impl CertSpec {
-    fn client(user: &str, group: Option<&str>) -> Self {
+    pub fn client(user: &str, group: Option<&str>) -> Self {
         Self {
             common_name: user.to_owned(),
             organizations: Vec::from_iter(group.map(str::to_owned)),
@@ -156,6 +156,15 @@ fn etcd_member(node: &ControlPlaneNode, extra_names: &[String]) -> CertSpec {
         .chain(extra_names.iter().cloned());
     // A member also calls: its peers, and itself through the gRPC gateway.
     CertSpec { client_auth: true, ..CertSpec::server(name, names) }
+}
+
+/// In another folder than the usual one.
+pub fn kubeconfigs_in(node: &ControlPlaneNode, dir: &Path) -> Vec<KubeconfigSpec> {
+    let moved = |spec: KubeconfigSpec| KubeconfigSpec {
+        path: dir.join(spec.path.file_name().unwrap_or_default()),
+        ..spec
+    };
+    kubeconfigs(node).into_iter().map(moved).collect()
 }
 
 pub fn kubeconfigs(node: &ControlPlaneNode) -> Vec<KubeconfigSpec> {

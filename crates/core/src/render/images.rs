@@ -13,6 +13,13 @@ pub fn control_plane(cluster: &ClusterConfig) -> Vec<ImageRef> {
         .collect()
 }
 
+/// With `pause`, in kubeadm's order.
+pub fn all(cluster: &ClusterConfig) -> Vec<ImageRef> {
+    let mut images = control_plane(cluster);
+    images.insert(images.len() - usize::from(cluster.etcd.local().is_some()), pause(cluster));
+    images
+}
+
 pub fn pause(cluster: &ClusterConfig) -> ImageRef {
     ImageRef::from_parts(&cluster.image_repository, "pause", cluster.release().pause)
 }

@@ -7,10 +7,27 @@ use serde_json::json;
 
 use super::{HostProfile, RenderedFile, command_line, images};
 use crate::config::{Arg, ClusterConfig, ComponentConfig, NodeRegistration};
-use crate::{paths, yaml};
+use crate::patch::{Patches, Target};
+use crate::{Problem, paths, yaml};
 
 pub const CRI_SOCKET_ANNOTATION: &str = "kubeadm.alpha.kubernetes.io/cri-socket";
 
+/// The cluster's configuration as one node runs it.
+pub fn for_node(
+    shared: &ComponentConfig,
+    host: &HostProfile,
+    patches: &Patches,
+) -> Result<ComponentConfig, Problem> {
+    let mut document = shared.document.clone();
+    // /etc/resolv.conf then names a resolver on the host's loopback, which pods cannot reach.
+    if host.systemd_resolved && document["resolvConf"].is_null() {
+        document["resolvConf"] = json!("/run/systemd/resolve/resolv.conf");
+    }
+    let document = patches.apply(Target::KubeletConfiguration, document)?;
+    Ok(ComponentConfig { document, ..shared.clone() })
+}
+
+/// `kubelet` is what [`for_node`] gives.
 pub fn files(
     cluster: &ClusterConfig,
     kubelet: &ComponentConfig,
@@ -21,10 +38,6 @@ pub fn files(
     let file = |path: &str, contents| RenderedFile { path: path.into(), mode: 0o644, contents };
     let mut files = vec![file(paths::KUBELET_FLAGS, flags(cluster, node, is_control_plane, host))];
     let mut config = kubelet.document.clone();
-    // /etc/resolv.conf then names a resolver on the host's loopback, which pods cannot reach.
-    if host.systemd_resolved && config["resolvConf"].is_null() {
-        config["resolvConf"] = json!("/run/systemd/resolve/resolv.conf");
-    }
     if cluster.release().instance_config {
         let socket = json!(node.cri_socket);
         let instance = format!("containerRuntimeEndpoint: {socket}\n");

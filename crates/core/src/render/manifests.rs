@@ -57,24 +57,31 @@ impl Component {
     }
 
     pub(super) fn probe_target(self, node: &ControlPlaneNode) -> ProbeTarget {
-        let (args, default_port) = match self {
+        let args = match self {
             Self::Etcd => return etcd_probe_target(node),
             Self::ApiServer => {
                 let host = Some(node.api.ip().to_string());
                 return ProbeTarget { https: true, host, port: node.api.port() };
             }
-            Self::ControllerManager => (&node.cluster.controller_manager.extra_args, 10257),
-            Self::Scheduler => (&node.cluster.scheduler.extra_args, 10259),
+            Self::ControllerManager => &node.cluster.controller_manager.extra_args,
+            Self::Scheduler => &node.cluster.scheduler.extra_args,
         };
-        let host = Arg::last(args, "bind-address").unwrap_or("127.0.0.1");
-        let port = Arg::last(args, "secure-port").and_then(|port| port.parse().ok());
+        self.listener(|name| Arg::last(args, name))
+    }
+
+    /// Where one of [`CONTROLLERS`] listens, given its flags.
+    fn listener<'a>(self, flag: impl Fn(&str) -> Option<&'a str>) -> ProbeTarget {
+        let host = flag("bind-address").unwrap_or("127.0.0.1");
+        let port = flag("secure-port").and_then(|port| port.parse().ok());
         ProbeTarget {
             https: true,
             host: (!["0.0.0.0", "::", ""].contains(&host)).then(|| host.to_owned()),
-            port: port.unwrap_or(default_port),
+            port: port.unwrap_or(if self == Self::Scheduler { 10259 } else { 10257 }),
         }
     }
 }
+
+pub const CONTROLLERS: [Component; 2] = [Component::ControllerManager, Component::Scheduler];
 
 impl fmt::Display for Component {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -84,7 +91,20 @@ impl fmt::Display for Component {
 
 /// The URL that answers 200 once the component has started.
 pub fn health_url(node: &ControlPlaneNode, component: Component) -> String {
-    let ProbeTarget { https, host, port } = component.probe_target(node);
+    url_of(node, component, component.probe_target(node))
+}
+
+/// The same for one of [`CONTROLLERS`], going by its manifest.
+pub fn controller_health_url(
+    node: &ControlPlaneNode,
+    component: Component,
+    pod: &StaticPod,
+) -> String {
+    url_of(node, component, component.listener(|name| pod.flag(name)))
+}
+
+fn url_of(node: &ControlPlaneNode, component: Component, target: ProbeTarget) -> String {
+    let ProbeTarget { https, host, port } = target;
     let host = host.unwrap_or_else(|| loopback(node).to_string());
     let host = if host.contains(':') { format!("[{host}]") } else { host };
     let scheme = if https { "https" } else { "http" };

@@ -7,6 +7,7 @@ pub mod kubelet;
 pub mod manifests;
 pub mod objects;
 mod pod;
+pub mod rootless;
 mod static_pod;
 #[cfg(test)]
 mod tests;

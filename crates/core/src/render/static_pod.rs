@@ -18,6 +18,25 @@ impl StaticPod {
             .ok_or_else(|| Problem::new("the manifest is not a Pod with a container"))
     }
 
+    /// The first field that must be text and is a number or a boolean, of those in which people
+    /// write such values.
+    pub fn first_unquoted(pod: &Value) -> Option<String> {
+        let is_unquoted = |value: &Value| value.is_number() || value.is_boolean();
+        let in_metadata = ["annotations", "labels"].into_iter().find_map(|map| {
+            let mut entries = pod["metadata"][map].as_object()?.iter();
+            entries.find(|(_, value)| is_unquoted(value)).map(|(key, _)| format!("{map}.{key}"))
+        });
+        let mut containers =
+            ["containers", "initContainers"].into_iter().flat_map(|it| items(&pod["spec"][it]));
+        in_metadata.or(containers.find_map(|container| {
+            let variable = items(&container["env"]).find(|it| is_unquoted(&it["value"]));
+            let list =
+                ["command", "args"].into_iter().find(|it| items(&container[it]).any(is_unquoted));
+            (variable.map(|it| format!("the variable {}", it["name"])))
+                .or(list.map(|list| format!("an item in {list}")))
+        }))
+    }
+
     /// From the mirror pod that the kubelet made of it.
     pub fn from_mirror(pod: Value) -> Self {
         Self(pod)
@@ -41,6 +60,13 @@ impl StaticPod {
                 _ => rest.strip_prefix('='),
             }
         })
+    }
+
+    /// The names and peer URLs that an etcd member starts with, if it joined a cluster.
+    pub fn joined_members(&self) -> Option<Vec<(String, String)>> {
+        self.flag("initial-cluster-state").filter(|state| *state == "existing")?;
+        let member = |text: &str| text.split_once('=').map(|(name, url)| (name.into(), url.into()));
+        self.flag("initial-cluster")?.split(',').map(member).collect()
     }
 
     pub fn host_path(&self, volume_name: &str) -> Option<&Path> {

@@ -31,6 +31,7 @@ impl Setup {
 
     fn kubelet_files(&self, is_control_plane: bool) -> Vec<RenderedFile> {
         let InitConfig { cluster, kubelet, node, .. } = &self.config;
+        let kubelet = &kubelet::for_node(kubelet, &self.host, &Default::default()).unwrap();
         kubelet::files(cluster, kubelet, node, is_control_plane, &self.host)
     }
 }

@@ -55,4 +55,6 @@ pub enum Once {
     PodNetworkAsked,
     /// A quorum has confirmed that this node is no longer a member.
     LeftEtcd,
+    /// Only of a single phase, whose journal is never stored.
+    ObjectsWritten,
 }

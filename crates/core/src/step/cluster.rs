@@ -151,7 +151,7 @@ impl NodeMarks {
     pub fn are_on(&self, node: &Node) -> bool {
         self.labels.iter().all(|(key, value)| node.labels.get(key) == Some(value))
             && self.annotations.iter().all(|(key, value)| node.annotations.get(key) == Some(value))
-            && self.taints.iter().all(|taint| node.taints.contains(taint))
+            && self.taints.iter().all(|taint| node.taints.iter().any(|own| own.is(taint)))
     }
 }
 

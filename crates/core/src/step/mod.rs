@@ -1,5 +1,6 @@
 //! Everything that kubetide can do, as data. Planners choose steps; the executor carries them out.
 
+mod accounts;
 mod agent;
 mod cluster;
 mod etcd;
@@ -10,12 +11,13 @@ mod pods;
 mod remote;
 mod rollout;
 
+pub use accounts::AccountStep;
 pub use agent::AgentStep;
 pub use cluster::{ApiAccess, ApiCredential, ClusterStep, HealthWait, NodeMarks};
 pub use etcd::{Condition, EtcdAccess, EtcdCredential, EtcdPod, EtcdStep};
 pub use host::{FileStep, KubeletStep, StateStep};
 pub use node::{CORDONED_ANNOTATION, MEMBER_ANNOTATION, NodeStep};
-pub use pki::{KeyPolicy, PkiStep};
+pub use pki::{KeyPlace, KeyPolicy, PkiStep};
 pub use pods::{PodStep, Tier};
 pub use remote::{Change, ClusterOrder, HostOrder, Overrides, RemoteStep};
 pub use rollout::{NodeGate, RolloutStep};
@@ -32,6 +34,7 @@ pub enum Step {
     State(StateStep),
     File(FileStep),
     Pki(PkiStep),
+    Accounts(AccountStep),
     Kubelet(KubeletStep),
     Pods(PodStep),
     Health(HealthWait),
@@ -91,6 +94,7 @@ impl Step {
             Self::State(step) => step.summary(),
             Self::File(step) => step.summary(),
             Self::Pki(step) => step.summary(),
+            Self::Accounts(step) => step.summary(),
             Self::Kubelet(step) => step.summary(),
             Self::Pods(step) => step.summary(),
             Self::Health(wait) => wait.summary(),
@@ -156,6 +160,7 @@ steps_from!(
     State(StateStep),
     File(FileStep),
     Pki(PkiStep),
+    Accounts(AccountStep),
     Kubelet(KubeletStep),
     Pods(PodStep),
     Health(HealthWait),

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Summary;
 use crate::config::KeyAlgorithm;
 use crate::facts::PairPaths;
+use crate::names::HostPort;
 use crate::render::certs::{CertSpec, KubeconfigSpec};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +21,19 @@ pub enum PkiStep {
     Certificate { files: PairPaths, issuer: PairPaths, spec: CertSpec, policy: KeyPolicy },
     ServiceAccountKey { private: PathBuf, public: PathBuf, algorithm: KeyAlgorithm },
     Kubeconfig { spec: KubeconfigSpec, cluster_name: String, issuer: PairPaths, policy: KeyPolicy },
+    Request { path: PathBuf, key: KeyPlace, spec: CertSpec, algorithm: KeyAlgorithm },
+}
+
+/// Where the key of a signing request is kept.
+#[derive(Clone, Debug, PartialEq)]
+pub enum KeyPlace {
+    File(PathBuf),
+    /// One that lacks only its certificates.
+    Kubeconfig {
+        path: PathBuf,
+        server: HostPort,
+        cluster_name: String,
+    },
 }
 
 impl PkiStep {
@@ -29,6 +43,7 @@ impl PkiStep {
             Self::Certificate { files, .. } => ("create-certificate", &files.certificate),
             Self::ServiceAccountKey { private, .. } => ("create-signing-key", private),
             Self::Kubeconfig { spec, .. } => ("create-kubeconfig", &spec.path),
+            Self::Request { path, .. } => ("create-request", path),
         };
         Summary::changes(kind, format!("create {}", path.display()))
     }

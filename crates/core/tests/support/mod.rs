@@ -151,12 +151,12 @@ impl Joiner {
         let mut plan = Plan::default();
         let watched = candidate.watch(&mut plan, &After::START, &obstacles);
         let prepared = plan.then(&watched, prepare);
-        candidate.enter(&mut plan, &prepared, &obstacles, |members| {
+        candidate.enter(&mut plan, &prepared, &obstacles, |plan, after, members| {
             let contents = members.iter().map(|(_, url)| format!("{url}\n")).collect();
             let file =
                 RenderedFile { path: Component::Etcd.manifest_path(), mode: 0o600, contents };
-            Some(Task::new("etcd-join", FileStep::from(file)))
-        });
+            Ok(plan.then(after, [Task::new("etcd-join", FileStep::from(file))]))
+        })?;
         Ok(plan)
     }
 }

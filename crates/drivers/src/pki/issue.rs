@@ -16,6 +16,7 @@ use super::{Key, PkiError, failed, to_pem};
 use crate::crypto;
 
 const SIGN: &str = "sign a certificate";
+const SEQUENCE: u8 = 0x30;
 /// Certificates start a little in the past, for hosts whose clocks are behind.
 const BACKDATE: Duration = Duration::from_mins(5);
 
@@ -31,6 +32,18 @@ pub fn self_signed(
     params.subject_alt_names = vec![dns_name(common_name)?];
     let certificate = params.self_signed(&key.pair).map_err(failed(SIGN))?;
     Ok(to_pem("CERTIFICATE", certificate.der().to_vec()))
+}
+
+/// A signing request. As in kubeadm's, the uses of the key are left to the signer.
+pub fn request(spec: &CertSpec, key: &Key) -> Result<String, PkiError> {
+    const ACTION: &str = "make a signing request";
+    if spec.organizations.len() > 1 {
+        return Err(failed(ACTION)("it has more than one organization"));
+    }
+    let mut params = CertificateParams::default();
+    describe(&mut params, spec)?;
+    let request = params.serialize_request(&key.pair).map_err(failed(ACTION))?;
+    Ok(to_pem("CERTIFICATE REQUEST", request.der().to_vec()))
 }
 
 /// A CA that can sign.
@@ -56,13 +69,9 @@ impl Issuer {
         validity: Duration,
     ) -> Result<String, PkiError> {
         let mut params = base(&spec.common_name, now, validity)?;
-        params.distinguished_name = subject(spec)?;
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
-        for name in &spec.dns_names {
-            params.subject_alt_names.push(dns_name(name)?);
-        }
-        params.subject_alt_names.extend(spec.ips.iter().copied().map(SanType::IpAddress));
+        describe(&mut params, spec)?;
         params
             .extended_key_usages
             .extend(spec.server_auth.then_some(ExtendedKeyUsagePurpose::ServerAuth));
@@ -70,21 +79,23 @@ impl Issuer {
             .extended_key_usages
             .extend(spec.client_auth.then_some(ExtendedKeyUsagePurpose::ClientAuth));
         let certificate = params.signed_by(&key.pair, &self.signer).map_err(failed(SIGN))?;
-        Ok(to_pem("CERTIFICATE", self.with_exact_name(certificate.der())?))
+        Ok(to_pem("CERTIFICATE", self.with_exact_names(certificate.der(), spec)?))
     }
 
     /// rcgen keeps one attribute of each type, so a CA named `DC=com, DC=example` would sign
-    /// certificates that do not verify. This puts the CA's own bytes in, and signs again.
-    fn with_exact_name(&self, der: &[u8]) -> Result<Vec<u8>, PkiError> {
+    /// certificates that do not verify, and a user would lose all groups but one. This puts the
+    /// right names in, and signs again.
+    fn with_exact_names(&self, der: &[u8], spec: &CertSpec) -> Result<Vec<u8>, PkiError> {
         const ISSUER_FIELD: usize = 3;
-        const SEQUENCE: u8 = 0x30;
+        const SUBJECT_FIELD: usize = 5;
         const BIT_STRING: u8 = 0x03;
-        if parse(der)?.issuer().as_raw() == self.subject {
+        if parse(der)?.issuer().as_raw() == self.subject && spec.organizations.len() < 2 {
             return Ok(der.to_vec());
         }
         let [body, algorithm, _] = elements(der)?[..] else { return Err(PkiError::NoCertificate) };
-        let mut fields = elements(body)?;
+        let (mut fields, subject) = (elements(body)?, encoded_subject(spec));
         *fields.get_mut(ISSUER_FIELD).ok_or(PkiError::NoCertificate)? = &self.subject;
+        *fields.get_mut(SUBJECT_FIELD).ok_or(PkiError::NoCertificate)? = &subject;
         let body = encode(SEQUENCE, &fields);
         let signature = self.signer.key().sign(&body).map_err(failed(SIGN))?;
         let unused_bits = [0];
@@ -135,16 +146,32 @@ fn base(
     Ok(params)
 }
 
-fn subject(spec: &CertSpec) -> Result<DistinguishedName, PkiError> {
-    let mut name = DistinguishedName::new();
-    match spec.organizations.as_slice() {
-        [] => {}
-        [group] => name.push(DnType::OrganizationName, group.as_str()),
-        // rcgen would keep only the last, and a Kubernetes group would be lost.
-        _ => return Err(failed(SIGN)("it has more than one organization")),
+/// Its names, with the first of its groups.
+fn describe(params: &mut CertificateParams, spec: &CertSpec) -> Result<(), PkiError> {
+    params.distinguished_name = DistinguishedName::new();
+    if let Some(group) = spec.organizations.first() {
+        params.distinguished_name.push(DnType::OrganizationName, group.as_str());
     }
-    name.push(DnType::CommonName, spec.common_name.as_str());
-    Ok(name)
+    params.distinguished_name.push(DnType::CommonName, spec.common_name.as_str());
+    params.subject_alt_names =
+        spec.dns_names.iter().map(|it| dns_name(it)).collect::<Result<_, _>>()?;
+    params.subject_alt_names.extend(spec.ips.iter().copied().map(SanType::IpAddress));
+    Ok(())
+}
+
+fn encoded_subject(spec: &CertSpec) -> Vec<u8> {
+    const SET: u8 = 0x31;
+    const OID: u8 = 0x06;
+    const UTF8_STRING: u8 = 0x0c;
+    const ORGANIZATION: &[u8] = &[0x55, 4, 10];
+    const COMMON_NAME: &[u8] = &[0x55, 4, 3];
+    let attribute = |kind, text: &String| {
+        let pair = [encode(OID, &[kind]), encode(UTF8_STRING, &[text.as_bytes()])].concat();
+        encode(SET, &[&encode(SEQUENCE, &[&pair])])
+    };
+    let groups =
+        Vec::from_iter(spec.organizations.iter().flat_map(|it| attribute(ORGANIZATION, it)));
+    encode(SEQUENCE, &[&groups, &attribute(COMMON_NAME, &spec.common_name)])
 }
 
 fn dns_name(name: &str) -> Result<SanType, PkiError> {
@@ -192,7 +219,12 @@ mod tests {
             let read = certificates(&leaf).unwrap().remove(0);
             assert_eq!((read.not_before, read.not_after), (now - BACKDATE, now + YEAR));
             assert_eq!((read.dns_names, read.ips), (spec(&[]).dns_names, spec(&[]).ips));
-            assert!(issuer.sign(&spec(&["a", "b"]), &other, now, YEAR).is_err());
+            let in_groups = issuer.sign(&spec(&["a", "b", "c"]), &other, now, YEAR).unwrap();
+            let subject = parse(&der_blocks(&in_groups).unwrap()[0]).unwrap().subject().to_string();
+            assert_eq!(
+                (subject.as_str(), is_signed_by(&in_groups, &ca)),
+                ("O=a, O=b, O=c, CN=leaf", true)
+            );
         }
     }
 

@@ -5,7 +5,7 @@ mod key;
 mod read;
 mod served;
 
-pub use issue::{Issuer, self_signed};
+pub use issue::{Issuer, request, self_signed};
 pub use key::Key;
 pub(crate) use read::der_blocks;
 pub use read::{certificates, is_signed_by, observe_pair, only_pinned, pins};

@@ -108,7 +108,7 @@ impl Reaper {
         let outcome = engine::run(
             &Reaping(lookout(member.id.to_string())),
             Mode::Go,
-            &Progress::new(Style::Plain),
+            &Progress::new(Style::Plain, false),
         )
         .await?;
         let rest = match outcome.facts.cluster.known().and_then(|cluster| cluster.node.as_ref()) {

@@ -16,7 +16,7 @@ use kubetide_core::{Problem, Secret};
 use kubetide_drivers::files;
 use serde_json::json;
 
-use super::input::{self, AdminArgs, parse_duration};
+use super::input::{AdminArgs, parse_duration};
 use super::workstation::{FleetArgs, Workstation, cluster_file};
 use crate::engine::{self, Mode, Operation, Outcome};
 use crate::execute::Executor;
@@ -148,8 +148,10 @@ fn conclusion(
 fn read_manifests(paths: &[PathBuf]) -> Result<Vec<Manifest>, Problem> {
     let mut objects: Vec<Manifest> = Vec::new();
     for path in paths {
-        for object in Manifest::parse_all(&path.display().to_string(), &input::read_bounded(path)?)?
-        {
+        for object in Manifest::parse_all(
+            &path.display().to_string(),
+            &kubetide_drivers::files::read_bounded(path)?,
+        )? {
             match objects.iter_mut().find(|earlier| earlier.is_same_object(&object)) {
                 Some(earlier) => *earlier = object,
                 None => objects.push(object),

@@ -4,15 +4,12 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use futures::future::join_all;
-use kubetide_core::config::{InitConfig, InitFlags, Timeouts};
+use kubetide_core::config::{HostDefaults, InitFlags, Timeouts};
 use kubetide_core::names::NodeName;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::init::{self, Init, InitFacts};
 use kubetide_core::planner::token::JoinCommand;
 use kubetide_core::planner::{Refusal, check_phases};
-use kubetide_core::render::manifests::Component;
-use kubetide_core::render::objects::Object;
 use kubetide_core::state::InitSecrets;
 use kubetide_core::token::{CertificateKey, TokenUsage};
 use kubetide_core::version::KubernetesVersion;
@@ -24,8 +21,8 @@ use super::input::{self, HostArgs, parse_duration, secret};
 use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
 use crate::failure::Failure;
-use crate::observe;
 use crate::output::{Progress, report};
+use crate::{name, observe};
 
 const UNCHECKED: &str = "With wait-control-plane skipped, its health was not checked.";
 
@@ -61,6 +58,9 @@ pub struct Args {
     /// The Node's name [default: the host's]
     #[arg(long, value_name = "NAME")]
     node_name: Option<NodeName>,
+    /// A folder of patches for the manifests, the kubelet's configuration and CoreDNS
+    #[arg(long, value_name = "DIR")]
+    patches: Option<String>,
     /// The range from which each node is given its pods' addresses
     #[arg(long, value_name = "CIDR")]
     pod_network_cidr: Option<String>,
@@ -72,10 +72,10 @@ pub struct Args {
     service_dns_domain: Option<String>,
     /// Do not print the certificate key
     #[arg(long)]
-    skip_certificate_key_print: bool,
+    pub skip_certificate_key_print: bool,
     /// Do not print the token
     #[arg(long)]
-    skip_token_print: bool,
+    pub skip_token_print: bool,
     /// The token with which hosts join [default: a random one]
     #[arg(long)]
     token: Option<String>,
@@ -88,33 +88,15 @@ pub struct Args {
     #[command(flatten)]
     agent: super::agent::SettingArgs,
     #[command(flatten)]
-    host: HostArgs,
+    pub host: HostArgs,
 }
 
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
-    let (flags, file) = (args.flags()?, args.host.file()?);
     let (defaults, kubelet_version) = input::host_defaults().await;
-    let config = input::resolved(InitConfig::resolve(file.as_ref(), &flags, &defaults), progress)?;
-    check_phases(&config.skip_phases, init::PHASES).map_err(Failure::usage)?;
-    if args.certificate_key.is_some() && !args.upload_certs {
-        progress.warn("--certificate-key has no effect without --upload-certs");
-    }
-    let mode = if args.host.dry_run || config.dry_run { Mode::DryRun } else { Mode::Go };
-    let _lock = input::claim_host("init", mode, &config.node.ignore_preflight_errors)?;
-
-    let secrets = InitSecrets {
-        tokens: config
-            .tokens
-            .iter()
-            .map(|spec| spec.token.clone().unwrap_or_else(crypto::new_token))
-            .collect(),
-        certificate_key: config.certificate_key.clone().unwrap_or_else(crypto::new_certificate_key),
-        certificates_owner: crypto::new_token(),
-    };
-    let operation = Initialize {
-        init: Init { config, upload_certs: args.upload_certs, secrets },
-        kubelet_version,
-    };
+    let init = args.resolve(&defaults, progress)?;
+    let mode = args.mode(&init);
+    let _lock = input::claim_host("init", mode, &init.config.node.ignore_preflight_errors)?;
+    let operation = Initialize { init, kubelet_version };
     let outcome = engine::run(&operation, mode, progress).await?;
 
     let result = Made::new(&operation.init, &outcome.facts, &args);
@@ -127,7 +109,44 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     Ok(report::print(&outcome, args.host.output, progress, &text, fields)?)
 }
 
+/// kubeadm's callers look for these lines.
+pub fn token_lines(secrets: &InitSecrets) -> String {
+    let lines =
+        secrets.tokens.iter().map(|it| format!("[bootstrap-token] Using token: {}\n", it.expose()));
+    lines.collect()
+}
+
+/// They take the last of these for the key.
+pub fn key_lines(secrets: &InitSecrets) -> String {
+    format!("[upload-certs] Using certificate key:\n{}\n", secrets.certificate_key.expose())
+}
+
 impl Args {
+    pub fn resolve(&self, host: &HostDefaults, progress: &Progress) -> Result<Init, Failure> {
+        progress.narrate_as_kubeadm(self.host.output);
+        let mut config =
+            input::init_config(self.host.config.as_deref(), &self.flags()?, host, progress)?;
+        input::complete(&mut config.node, &mut config.patches, progress)?;
+        check_phases(&config.skip_phases, init::PHASES).map_err(Failure::usage)?;
+        if self.certificate_key.is_some() && !self.upload_certs {
+            progress.warn("--certificate-key has no effect without --upload-certs");
+        }
+        let tokens = config.tokens.iter().map(|spec| spec.token.clone());
+        let secrets = InitSecrets {
+            tokens: tokens.map(|given| given.unwrap_or_else(crypto::new_token)).collect(),
+            certificate_key: config
+                .certificate_key
+                .clone()
+                .unwrap_or_else(crypto::new_certificate_key),
+            certificates_owner: crypto::new_token(),
+        };
+        Ok(Init { config, upload_certs: self.upload_certs, secrets })
+    }
+
+    pub fn mode(&self, init: &Init) -> Mode {
+        if self.host.dry_run || init.config.dry_run { Mode::DryRun } else { Mode::Go }
+    }
+
     fn flags(&self) -> Result<InitFlags, Failure> {
         Ok(InitFlags {
             apiserver_advertise_address: self.apiserver_advertise_address,
@@ -141,6 +160,7 @@ impl Args {
             image_repository: self.image_repository.clone(),
             kubernetes_version: self.kubernetes_version.clone(),
             node_name: self.node_name.clone(),
+            patches: self.patches.clone(),
             pod_network_cidr: self.pod_network_cidr.clone(),
             service_cidr: self.service_cidr.clone(),
             service_dns_domain: self.service_dns_domain.clone(),
@@ -162,42 +182,7 @@ impl Operation for Initialize {
     type Facts = InitFacts;
 
     async fn observe(&self, _: &Executor<'_>) -> Result<InitFacts, Failure> {
-        let config = &self.init.config;
-        let ca_file = config.cluster.certificates_dir.join("ca.crt");
-        let mut setup =
-            observe::setup::host(&config.node, &ca_file, self.kubelet_version.clone()).await?;
-        let profile = setup.profile.clone();
-        observe::setup::add_node(&mut setup, &config.cluster, &config.kubelet).await;
-        observe::setup::add_control_plane(&mut setup, &self.init.node(&profile)).await?;
-        observe::setup::add_images(&mut setup, &config.cluster, &config.node, true).await?;
-        if let Some(endpoint) =
-            config.cluster.control_plane_endpoint.as_ref().filter(|_| setup.is_fresh())
-        {
-            setup.endpoint_addresses = observe::resolve(endpoint).await;
-        }
-        let mut facts = InitFacts { setup, ..InitFacts::default() };
-
-        // Through admin.conf, so that the last look also proves what the user is told to use.
-        let access = self.init.as_admin();
-        let is_fresh = facts.setup.is_fresh();
-        let api = if is_fresh { None } else { observe::ready_api(&access).await.ok() };
-        if let Some(settings) =
-            self.init.agent_settings().filter(|_| !facts.setup.stored.is_finished())
-        {
-            facts.agent = observe::agent::for_setup(&settings, api.as_ref(), is_fresh).await?;
-        }
-        if let Some(api) = api {
-            facts.setup.healthy.insert(Component::ApiServer.name());
-            facts.setup.node = observe::node(&access, &config.node.name).await;
-            let groups = self.init.objects(&profile, "");
-            let wanted =
-                groups.iter().flat_map(|(.., objects)| objects.iter().map(Object::reference));
-            let look_up =
-                async |object| matches!(api.get(&object).await, Ok(Some(_))).then_some(object);
-            let found = join_all(wanted.chain([init::uploaded_certificates()]).map(look_up)).await;
-            facts.objects = found.into_iter().flatten().collect();
-        }
-        Ok(facts)
+        Ok(observe::init::observe(&self.init, &self.kubelet_version).await?)
     }
 
     fn plan(&self, facts: &InitFacts) -> Result<Plan, Refusal> {
@@ -214,6 +199,8 @@ struct Made<'a> {
     init: &'a Init,
     worker: Option<String>,
     control_plane: Option<String>,
+    /// Only under the name `kubeadm`.
+    secret_lines: String,
 }
 
 impl<'a> Made<'a> {
@@ -242,7 +229,17 @@ impl<'a> Made<'a> {
         let is_uploaded = init.upload_certs && !skipped.skips("upload-certs");
         let control_plane =
             command.as_ref().filter(|_| is_uploaded).map(|command| command.for_control_plane(key));
-        Self { init, worker: command.map(|command| command.for_worker()), control_plane }
+        let shown = secrets.filter(|_| name::is_kubeadm());
+        let key_lines = shown.filter(|_| is_uploaded && key.is_some()).map(key_lines);
+        let has_tokens = !args.skip_token_print && !skipped.skips("bootstrap-token");
+        let secret_lines =
+            key_lines.into_iter().chain(shown.filter(|_| has_tokens).map(token_lines)).collect();
+        Self {
+            init,
+            worker: command.map(|command| command.for_worker()),
+            control_plane,
+            secret_lines,
+        }
     }
 
     fn text(&self) -> String {
@@ -274,7 +271,7 @@ impl<'a> Made<'a> {
         if let Some(command) = &self.worker {
             text += &format!("\nTo add a worker, run on it as root:\n\n  {command}\n");
         }
-        text
+        self.secret_lines.clone() + &text
     }
 
     fn unchanged_text(&self) -> String {

@@ -1,14 +1,16 @@
 //! What the commands that change a host share: flags, the config file, and the host's lock.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use kubetide_core::config::{ConfigFile, HostDefaults, duration};
+use kubetide_core::config::{
+    ConfigFile, HostDefaults, InitConfig, InitFlags, NodeRegistration, PatchFolder, duration,
+};
 use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::CriSocket;
-use kubetide_core::preflight::is_ignored;
+use kubetide_core::patch::Patches;
+use kubetide_core::preflight::{STRICTER_THAN_KUBEADM, is_ignored};
 use kubetide_core::version::KubernetesVersion;
 use kubetide_core::{Fact, Problem};
 use kubetide_drivers::host_lock::{self, HostLock, LockError};
@@ -16,12 +18,10 @@ use kubetide_drivers::{files, machine, network, state};
 
 use crate::engine::Mode;
 use crate::failure::Failure;
+use crate::name;
 use crate::observe::admin;
 use crate::output::Progress;
 use crate::output::report::Format;
-
-/// Just over the parser's own limit, so that it is the one to refuse, and no endless file is read.
-const MAX_CONFIG_BYTES: u64 = (4 << 20) + 1;
 
 #[derive(clap::Args)]
 pub struct HostArgs {
@@ -103,17 +103,57 @@ pub fn without_blanks(values: &[String]) -> Vec<String> {
     values.iter().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty()).collect()
 }
 
+/// Under the name `kubeadm`, a duplicate key or a misspelt field only warns.
 pub fn config_file(path: &Path) -> Result<ConfigFile, Failure> {
-    let bytes = read_bounded(path).map_err(Failure::usage)?;
-    ConfigFile::parse(&path.display().to_string(), &bytes).map_err(Failure::usage)
+    if !name::is_kubeadm() {
+        return strict_config_file(path);
+    }
+    ConfigFile::parse_leniently(&path.display().to_string(), &read_bounded(path)?)
+        .map_err(Failure::usage)
 }
 
-pub fn read_bounded(path: &Path) -> Result<Vec<u8>, Problem> {
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_CONFIG_BYTES).read_to_end(&mut bytes))
-        .map_err(|error| Problem::new(format!("cannot read {}: {error}", path.display())))?;
-    Ok(bytes)
+pub fn strict_config_file(path: &Path) -> Result<ConfigFile, Failure> {
+    ConfigFile::parse(&path.display().to_string(), &read_bounded(path)?).map_err(Failure::usage)
+}
+
+fn read_bounded(path: &Path) -> Result<Vec<u8>, Failure> {
+    files::read_bounded(path).map_err(|error| Failure::usage(error.into()))
+}
+
+pub fn init_config(
+    file: Option<&Path>,
+    flags: &InitFlags,
+    host: &HostDefaults,
+    progress: &Progress,
+) -> Result<InitConfig, Failure> {
+    let file = file.map(config_file).transpose()?;
+    resolved(InitConfig::resolve(file.as_ref(), flags, host), progress)
+}
+
+/// Fills in the folder's contents, and returns a warning for each file that is ignored.
+pub fn read_patches(folder: &mut PatchFolder) -> Result<Vec<String>, Problem> {
+    let Some(dir) = &folder.path else { return Ok(Vec::new()) };
+    let read = |path: PathBuf| {
+        let bytes = if Patches::concerns(&path) { files::read_bounded(&path)? } else { Vec::new() };
+        Ok::<_, Problem>((path, bytes))
+    };
+    let listed = files::list_deep(dir).map_err(|error| Problem::from(error).of("the patches"))?;
+    let (contents, warnings) =
+        Patches::read(listed.into_iter().map(read).collect::<Result<_, _>>()?)?;
+    folder.contents = contents;
+    Ok(warnings)
+}
+
+/// What `init` and `join` add to a configuration once it is resolved.
+pub fn complete(
+    node: &mut NodeRegistration,
+    patches: &mut PatchFolder,
+    progress: &Progress,
+) -> Result<(), Failure> {
+    if name::is_kubeadm() {
+        node.ignore_preflight_errors.extend(STRICTER_THAN_KUBEADM.map(str::to_lowercase));
+    }
+    resolved(read_patches(patches).map(|warnings| ((), warnings)), progress)
 }
 
 /// Secrets are parsed here and not by clap, whose errors quote the value.

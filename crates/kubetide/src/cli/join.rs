@@ -9,9 +9,10 @@ use kubetide_core::config::{JoinConfig, JoinFlags, Timeouts};
 use kubetide_core::names::{CaPin, HostPort, NodeName};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::join::{self, Join, JoinFacts, Replacement};
+use kubetide_core::planner::phase::Phase;
 use kubetide_core::planner::{Refusal, check_phases};
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, Problem};
+use kubetide_core::{Fact, Problem, paths};
 use serde_json::json;
 
 use super::input::{self, HostArgs, secret};
@@ -48,6 +49,9 @@ pub struct Args {
     /// The Node's name [default: the host's]
     #[arg(long, value_name = "NAME")]
     node_name: Option<NodeName>,
+    /// A folder of patches for the manifests and the kubelet's configuration
+    #[arg(long, value_name = "DIR")]
+    patches: Option<String>,
     /// Join as a control plane. With the cluster's CAs on disk, it needs no token
     #[arg(long)]
     control_plane: bool,
@@ -75,10 +79,19 @@ fn parse_endpoint(text: &str) -> Result<HostPort, Problem> {
     text.trim_matches('\'').parse()
 }
 
-pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
-    let (flags, file) = (args.flags()?, args.host.file()?);
+pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Result<(), Failure> {
+    progress.narrate_as_kubeadm(args.host.output);
+    let (mut flags, file) = (args.flags()?, args.host.file()?);
+    let names_cluster = flags.api_server_endpoint.is_some() || flags.discovery_file.is_some();
+    if phase.is_some() && file.is_none() && !names_cluster && Path::new(paths::ADMIN_CONF).exists()
+    {
+        // An earlier phase has left it.
+        flags.discovery_file = Some(paths::ADMIN_CONF.into());
+    }
     let (defaults, kubelet_version) = input::host_defaults().await;
-    let config = input::resolved(JoinConfig::resolve(file.as_ref(), &flags, &defaults), progress)?;
+    let mut config =
+        input::resolved(JoinConfig::resolve(file.as_ref(), &flags, &defaults), progress)?;
+    input::complete(&mut config.node, &mut config.patches, progress)?;
     if args.replace_dead && config.control_plane.is_none() {
         return Err(Failure::usage(
             Problem::new("--replace-dead is for joining as a control plane")
@@ -86,18 +99,30 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         ));
     }
     check_phases(&config.skip_phases, join::PHASES).map_err(Failure::usage)?;
+    if let Some(phase) = phase {
+        if config.control_plane.is_none() && !["preflight", "kubelet-start"].contains(&phase.0) {
+            progress.warn(&format!("{phase} does nothing: it is for a join with --control-plane"));
+        }
+        config.skip_phases = join::phases_beside(phase, &config);
+    }
     let mode = if args.host.dry_run || config.dry_run { Mode::DryRun } else { Mode::Go };
     let _lock = input::claim_host("join", mode, &config.node.ignore_preflight_errors)?;
 
     let replacement = Replacement { allowed: args.replace_dead, dead_for: args.dead_for };
-    let operation =
-        Joining { join: Join { config, replacement }, kubelet_version, found: OnceCell::new() };
+    let operation = Joining {
+        join: Join { config, replacement },
+        phase,
+        kubelet_version,
+        found: OnceCell::new(),
+    };
     let outcome = engine::run(&operation, mode, progress).await?;
 
     let name = &operation.join.config.node.name;
     let role =
         if operation.join.config.control_plane.is_some() { " as a control plane" } else { "" };
-    let text = if outcome.log.changed {
+    let text = if let Some(phase) = phase {
+        report::phase_done(phase, &outcome)
+    } else if outcome.log.changed {
         format!(
             "\n{name} has joined the cluster{role}.\nIt can run host-network pods now, and all pods once the pod network has started on it."
         )
@@ -125,6 +150,7 @@ impl Args {
             )?,
             cri_socket: self.host.cri_socket.clone(),
             node_name: self.node_name.clone(),
+            patches: self.patches.clone(),
             ignore_preflight_errors: self.host.ignored_checks(),
             skip_phases: self.host.skipped_phases(),
             control_plane: self.control_plane,
@@ -137,6 +163,8 @@ impl Args {
 
 struct Joining {
     join: Join,
+    /// Set if it is the only one to run.
+    phase: Option<Phase>,
     kubelet_version: Fact<KubernetesVersion>,
     /// Discovery is done once for all rounds.
     found: OnceCell<Found>,
@@ -149,7 +177,8 @@ impl Operation for Joining {
     async fn observe(&self, executor: &Executor<'_>) -> Result<JoinFacts, Failure> {
         let config = &self.join.config;
         let look = async |ca_file: &Path| {
-            observe::setup::host(&config.node, ca_file, self.kubelet_version.clone()).await
+            let stored = self.phase.map(|phase| executor.stored_for(phase));
+            observe::setup::host(&config.node, ca_file, stored, self.kubelet_version.clone()).await
         };
         let found = match self.found.get() {
             Some(found) => found,
@@ -176,5 +205,9 @@ impl Operation for Joining {
 
     fn timeouts(&self) -> Timeouts {
         self.join.config.timeouts.clone()
+    }
+
+    fn keeps_journal(&self) -> bool {
+        self.phase.is_none()
     }
 }

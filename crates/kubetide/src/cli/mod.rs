@@ -1,29 +1,40 @@
 //! The command line: flags in, one operation run, its result out.
 
+mod about;
 mod agent;
 mod apply;
+mod certs;
+mod config;
 mod destroy;
 mod doctor;
 mod endpoint;
 mod host;
 mod init;
+mod init_phase;
 mod input;
 mod join;
+mod kubeconfig;
+mod phases;
 mod remove;
 mod reset;
 mod status;
 mod token;
 mod verify;
+mod words;
 mod workstation;
 
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use kubetide_core::Problem;
+use kubetide_core::planner::phase::Phase;
 use tokio::runtime::Builder;
 
-pub use self::input::host_defaults;
+pub use self::input::{host_defaults, read_patches};
 use crate::failure::{Exit, Failure};
+use crate::name;
 use crate::output::{self, Progress, Style};
 
 /// Brings machines into a Kubernetes cluster and takes them out again, safely.
@@ -35,9 +46,21 @@ struct Cli {
     /// How to show progress, which goes to stderr
     #[arg(long, global = true, value_name = "STYLE", default_value = "auto")]
     progress: Style,
+    /// Work on the host whose root is this folder, by a chroot into it
+    #[arg(long, global = true, value_name = "DIR")]
+    rootfs: Option<PathBuf>,
+    /// Above 0, show the end of every step and the reason of every wait
+    #[arg(short, long = "v", global = true, value_name = "LEVEL", default_value = "0")]
+    verbosity: u32,
+    /// For kubeadm's scripts; the same as -v=1
+    #[arg(long, global = true, value_name = "SPEC")]
+    vmodule: Option<String>,
 }
 
 const EXIT_CODES: &str = "Exit codes: 0 done and checked; 1 failed, run it again; 2 bad usage or input; 3 refused, nothing changed; 4 doctor found a problem.";
+
+/// Whoever has linked `kubeadm` to this program must be told why these have stopped working.
+const LEFT_TO_KUBEADM: [&str; 3] = ["upgrade", "certs renew", "certs check-expiration"];
 
 #[derive(Subcommand)]
 enum Command {
@@ -61,31 +84,101 @@ enum Command {
     Verify(verify::Args),
     /// Manage the tokens with which hosts join
     Token(token::Args),
+    /// Print, check or migrate a configuration; list or pull its images
+    Config(config::Args),
+    /// Make certificate keys and signing requests
+    #[command(subcommand)]
+    Certs(certs::Command),
+    /// Make kubeconfigs
+    #[command(subcommand)]
+    Kubeconfig(kubeconfig::Command),
     /// Manage the service on each control plane that holds the floating address
     #[command(subcommand)]
     Agent(agent::Command),
     /// Manage the address at which nodes and clients reach the API
     #[command(subcommand)]
     Endpoint(endpoint::Command),
+    /// Print the version
+    Version(about::VersionArgs),
+    /// Print a script that completes these commands in a shell
+    Completion(about::CompletionArgs),
     #[command(subcommand, hide = true)]
     Host(host::Command),
+    #[command(skip)]
+    InitPhase(Phase, Box<init_phase::Args>),
+    #[command(skip)]
+    JoinPhase(Phase, Box<join::Args>),
+    #[command(skip)]
+    ResetPhase(Phase, reset::Args),
+}
+
+/// The phases are many, and the agent is held to little memory, so they are there only if wanted.
+fn command(with_phases: bool) -> clap::Command {
+    let command = Cli::command().name(name::get()).bin_name(name::get());
+    if !with_phases {
+        return command;
+    }
+    command
+        .mut_subcommand("init", |it| it.subcommand(phases::tree::<init_phase::Args>(phases::INIT)))
+        .mut_subcommand("join", |it| it.subcommand(phases::tree::<join::Args>(phases::JOIN)))
+        .mut_subcommand("reset", |it| it.subcommand(phases::tree::<reset::Args>(phases::RESET)))
+}
+
+fn parse(words: Vec<OsString>) -> Result<Cli, clap::Error> {
+    let command =
+        command(words.iter().any(|it| ["init", "join", "reset"].iter().any(|name| it == name)));
+    let words = words::arrange(&command, words);
+    let starts_with = |name: &&str| {
+        words
+            .iter()
+            .map(|it| it.to_str())
+            .take(name.split(' ').count())
+            .eq(name.split(' ').map(Some))
+    };
+    if let Some(missing) = LEFT_TO_KUBEADM.into_iter().find(starts_with) {
+        let problem = Problem::new(format!("kubetide has no `{missing}`"))
+            .next("use the real kubeadm, which works on this cluster");
+        return Err(clap::Error::raw(
+            clap::error::ErrorKind::InvalidSubcommand,
+            format!("{problem}\n"),
+        ));
+    }
+    let matches = command.no_binary_name(true).try_get_matches_from(words)?;
+    let phase =
+        match matches.subcommand() {
+            Some(("init", it)) => phases::chosen(phases::INIT, it)?
+                .map(|(phase, args)| Command::InitPhase(phase, args)),
+            Some(("join", it)) => phases::chosen(phases::JOIN, it)?
+                .map(|(phase, args)| Command::JoinPhase(phase, args)),
+            Some(("reset", it)) => phases::chosen(phases::RESET, it)?
+                .map(|(phase, args)| Command::ResetPhase(phase, args)),
+            _ => None,
+        };
+    let cli = Cli::from_arg_matches(&matches)?;
+    Ok(Cli { command: phase.unwrap_or(cli.command), ..cli })
+}
+
+fn enter(root: &Path) -> Result<(), Failure> {
+    std::os::unix::fs::chroot(root).and_then(|()| std::env::set_current_dir("/")).map_err(|error| {
+        Failure::usage(Problem::new(format!("--rootfs: cannot enter {}: {error}", root.display())))
+    })
 }
 
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    let cli = match parse(std::env::args_os().skip(1).collect()) {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() => {
             output::to_stderr(&input::without_secrets(&error.to_string()));
-            return ExitCode::from(Exit::Usage as u8);
+            return ExitCode::from(Exit::Usage.code());
         }
         Err(help) => help.exit(),
     };
-    let progress = Progress::new(cli.progress);
-    match run(cli.command, &progress) {
+    let progress = Progress::new(cli.progress, cli.verbosity > 0 || cli.vmodule.is_some());
+    match cli.rootfs.as_deref().map_or(Ok(()), enter).and_then(|()| run(cli.command, &progress)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             progress.fail(&failure);
-            ExitCode::from(failure.exit as u8)
+            ExitCode::from(failure.exit.code())
         }
     }
 }
@@ -100,8 +193,16 @@ fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
     let result = runtime.block_on(async {
         match command {
             Command::Init(args) => init::run(*args, progress).await,
-            Command::Join(args) => join::run(*args, progress).await,
-            Command::Reset(args) => reset::run(args, progress).await,
+            Command::Join(args) => join::run(None, *args, progress).await,
+            Command::Reset(args) => reset::run(None, args, progress).await,
+            Command::InitPhase(phase, args) => init_phase::run(phase, *args, progress).await,
+            Command::JoinPhase(phase, args) => join::run(Some(phase), *args, progress).await,
+            Command::ResetPhase(phase, args) => reset::run(Some(phase), args, progress).await,
+            Command::Config(args) => config::run(args, progress).await,
+            Command::Certs(command) => certs::run(command, progress).await,
+            Command::Kubeconfig(command) => kubeconfig::run(command, progress).await,
+            Command::Version(args) => about::version(args).await,
+            Command::Completion(args) => about::completion(&args),
             Command::Remove(args) => remove::run(args, progress).await,
             Command::Apply(args) => apply::run(args, progress).await,
             Command::Destroy(args) => destroy::run(args, progress).await,
@@ -121,10 +222,8 @@ fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     #[test]
     fn the_flags_are_consistent() {
-        super::Cli::command().debug_assert();
+        super::command(true).debug_assert();
     }
 }

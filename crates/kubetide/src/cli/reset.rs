@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use kubetide_core::config::{ResetConfig, ResetFlags, Timeouts};
 use kubetide_core::plan::Plan;
+use kubetide_core::planner::phase::{PREFLIGHT, Phase};
 use kubetide_core::planner::reset::{self, Evidence, Fate, Reset, ResetFacts};
 use kubetide_core::planner::{Refusal, check_phases};
 use serde_json::json;
@@ -48,7 +49,8 @@ pub fn parse_grace_period(text: &str) -> Result<Duration, kubetide_core::Problem
     text.parse().map(Duration::from_secs).or_else(|_| parse_duration(text))
 }
 
-pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
+pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Result<(), Failure> {
+    progress.narrate_as_kubeadm(args.host.output);
     let flags = ResetFlags {
         cert_dir: args.cert_dir.clone(),
         cleanup_tmp_dir: args.cleanup_tmp_dir,
@@ -57,11 +59,14 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         ignore_preflight_errors: args.host.ignored_checks(),
         skip_phases: args.host.skipped_phases(),
     };
-    let config = input::resolved(
+    let mut config = input::resolved(
         ResetConfig::resolve(args.host.file()?.as_ref(), &flags, &Default::default()),
         progress,
     )?;
     check_phases(&config.skip_phases, reset::PHASES).map_err(Failure::usage)?;
+    if let Some(phase) = phase.filter(|phase| phase.0 != PREFLIGHT) {
+        reset::select(phase, &mut config);
+    }
     let mode = if args.host.dry_run || config.dry_run {
         Mode::DryRun
     } else if config.force || config.skip_phases.iter().any(|phase| phase == "preflight") {
@@ -72,7 +77,20 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     };
     let Args { grace_period, destroy_cluster, abandon_etcd, kubeconfig, host, .. } = args;
     let reset = Reset { config, grace_period, destroy_cluster, abandon_etcd };
-    perform(reset, kubeconfig, mode, host.output, progress).await
+    match phase {
+        Some(phase @ Phase(PREFLIGHT)) if mode != Mode::DryRun => {
+            input::claim_host("reset", Mode::DryRun, &reset.config.ignore_preflight_errors)?;
+            let forecast =
+                engine::run(&Resetting { reset, kubeconfig }, Mode::DryRun, progress).await?;
+            if mode == Mode::Ask && !forecast.plan.destroys().is_empty() {
+                engine::confirm(&forecast.plan).await?;
+            }
+            let outcome = Outcome { plan: Plan::default(), dry_run: false, ..forecast };
+            let text = report::phase_done(phase, &outcome);
+            Ok(report::print(&outcome, host.output, progress, &text, json!({}))?)
+        }
+        _ => perform(reset, kubeconfig, mode, host.output, progress).await,
+    }
 }
 
 pub async fn perform(
@@ -128,5 +146,9 @@ impl Operation for Resetting {
 
     fn timeouts(&self) -> Timeouts {
         self.reset.config.timeouts.clone()
+    }
+
+    fn keeps_journal(&self) -> bool {
+        self.reset.keeps_journal()
     }
 }

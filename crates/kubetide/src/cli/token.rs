@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use jiff::Timestamp;
+use kubetide_core::Problem;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::token;
@@ -15,7 +16,6 @@ use kubetide_core::step::{ApiAccess, ClusterStep};
 use kubetide_core::token::{
     BootstrapToken, ListedToken, SECRET_TYPE, TokenId, TokenLifetime, TokenSpec, TokenUsage,
 };
-use kubetide_core::{Problem, yaml};
 use kubetide_drivers::api::{Api, percent_encode};
 use kubetide_drivers::crypto;
 use serde_json::{Value, json};
@@ -26,7 +26,7 @@ use crate::execute::Executor;
 use crate::failure::Failure;
 use crate::observe::admin;
 use crate::observe::sharing::{Sharing, join_command};
-use crate::output::{self, Progress, report};
+use crate::output::{self, Progress, report, structured};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,10 +45,7 @@ enum Command {
     /// Create a token, and print it
     Create(CreateArgs),
     /// List the cluster's tokens
-    List {
-        #[arg(short, long, value_name = "FORMAT", default_value = "text")]
-        output: ListFormat,
-    },
+    List(structured::Args),
     /// Delete tokens
     Delete {
         /// Whole tokens, or their IDs
@@ -90,13 +87,6 @@ struct CreateArgs {
     certificate_key: Option<String>,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum ListFormat {
-    Text,
-    Json,
-    Yaml,
-}
-
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let kubeconfig = || admin::kubeconfig(args.kubeconfig.as_deref()).map_err(Failure::usage);
     let mode = if args.dry_run { Mode::DryRun } else { Mode::Go };
@@ -106,8 +96,8 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
             let specs = create_args.specs()?;
             create(create_args, specs, &kubeconfig()?, mode, progress).await
         }
-        Command::List { output } => {
-            list(&admin::access(&kubeconfig()?).await?, *output, progress).await
+        Command::List(output) => {
+            list(&admin::access(&kubeconfig()?).await?, output, progress).await
         }
         Command::Delete { tokens } => {
             let ids = tokens.iter().map(|text| token_id(text)).collect::<Result<_, _>>()?;
@@ -262,7 +252,11 @@ impl Operation for Delete {
     }
 }
 
-async fn list(access: &ApiAccess, format: ListFormat, progress: &Progress) -> Result<(), Failure> {
+async fn list(
+    access: &ApiAccess,
+    output: &structured::Args,
+    progress: &Progress,
+) -> Result<(), Failure> {
     let secrets = Kind::Secret.collection_path(Some(KUBE_SYSTEM));
     let path =
         format!("{secrets}?fieldSelector={}", percent_encode(&format!("type={SECRET_TYPE}")));
@@ -273,21 +267,14 @@ async fn list(access: &ApiAccess, format: ListFormat, progress: &Progress) -> Re
             Err(problem) => progress.warn(&problem.summary),
         }
     }
-    let documents = tokens.iter().map(document);
-    let text = match format {
-        ListFormat::Text => table(&tokens, Timestamp::now()),
-        ListFormat::Json => documents.map(|document| format!("{document:#}\n")).collect(),
-        ListFormat::Yaml => {
-            documents.map(|document| yaml::to_string(&document)).collect::<Vec<_>>().join("---\n")
-        }
-    };
-    Ok(if tokens.is_empty() { Ok(()) } else { output::print(&text) }?)
+    let text = if tokens.is_empty() { String::new() } else { table(&tokens, Timestamp::now()) };
+    Ok(output.print(&Vec::from_iter(tokens.iter().map(document)), &text, progress)?)
 }
 
 /// In kubeadm's output schema.
 fn document(listed: &ListedToken) -> Value {
     let mut document = json!({
-        "apiVersion": "output.kubeadm.k8s.io/v1alpha3",
+        "apiVersion": structured::API_VERSION,
         "kind": "BootstrapToken",
         "token": listed.token.expose(),
         "description": listed.description,

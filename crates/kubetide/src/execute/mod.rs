@@ -1,5 +1,6 @@
 //! Carries out steps. What to do was decided by a planner; only how is decided here.
 
+mod accounts;
 mod agent;
 mod cluster;
 mod etcd;
@@ -11,17 +12,21 @@ mod rollout;
 mod sentry;
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures::future::OptionFuture;
 use kubetide_core::Problem;
 use kubetide_core::config::Timeouts;
 use kubetide_core::plan::Task;
+use kubetide_core::planner::phase::Phase;
+use kubetide_core::state::{Once, Stored};
 use kubetide_core::step::Step;
 use kubetide_drivers::etcd::{LeaseId, MembershipLock};
 use kubetide_drivers::{network, state};
 
 pub use self::host::read_pod_log;
+pub use self::pki::issue_credential;
 use self::sentry::Sentry;
 use crate::fleet::Fleet;
 use crate::output::{Activity, Progress};
@@ -33,6 +38,8 @@ pub struct Executor<'a> {
     etcd_patience: Duration,
     lock: RefCell<Option<MembershipLock>>,
     done: RefCell<Vec<Step>>,
+    /// Without a journal on disk, one-shot steps are noted here.
+    pub marks: Option<RefCell<BTreeSet<Once>>>,
     sentry: Sentry,
     is_watching: Cell<bool>,
     /// Where an operation has other hosts to work on.
@@ -47,6 +54,7 @@ impl<'a> Executor<'a> {
             etcd_patience: timeouts.etcd_api_call,
             lock: RefCell::new(None),
             done: RefCell::default(),
+            marks: None,
             sentry: Sentry::new(),
             is_watching: Cell::new(true),
             fleet: None,
@@ -63,8 +71,12 @@ impl<'a> Executor<'a> {
                 cause = self.sentry.cause(), if is_watched => return Err(cause),
             }
             self.done.borrow_mut().push(task.step.clone());
-            task.once
-                .map_or(Ok(()), |mark| state::update_journal(|journal| journal.done.extend([mark])))
+            match (task.once, &self.marks) {
+                (None, _) => {}
+                (mark, Some(marks)) => marks.borrow_mut().extend(mark),
+                (mark, None) => state::update_journal(|journal| journal.done.extend(mark))?,
+            }
+            Ok(())
         };
         let result = self.progress.step(summary.kind, task.phase, summary.text.clone(), work).await;
         result.map_err(|problem| problem.of(&summary.text))
@@ -73,6 +85,12 @@ impl<'a> Executor<'a> {
     /// For steps that leave nothing to observe, and where there is no journal to ask.
     pub fn has_done(&self, is_it: impl Fn(&Step) -> bool) -> bool {
         self.done.borrow().iter().any(is_it)
+    }
+
+    /// What a phase that runs by itself has in place of the host's record and journal.
+    pub fn stored_for(&self, phase: Phase) -> Stored {
+        let marks = self.marks.as_ref().map(|marks| marks.borrow().clone());
+        phase.stored(marks.unwrap_or_default(), self.has_done(|_| true))
     }
 
     /// The lease of etcd's membership lock, while this run holds it.
@@ -95,6 +113,7 @@ impl<'a> Executor<'a> {
         match step {
             Step::State(step) => host::keep_state(step),
             Step::File(step) => host::change_files(step, activity).await,
+            Step::Accounts(step) => accounts::perform(step).await,
             Step::Kubelet(step) => host::drive_kubelet(step, activity).await,
             Step::Health(wait) => host::await_health(wait, activity).await,
             Step::Agent(step) => agent::perform(step, self.api_patience, activity).await,

@@ -7,7 +7,8 @@ use kubetide_core::Problem;
 use kubetide_core::config::KeyAlgorithm;
 use kubetide_core::facts::PairPaths;
 use kubetide_core::kubeconfig::{Credential, Kubeconfig};
-use kubetide_core::step::PkiStep;
+use kubetide_core::render::certs::CertSpec;
+use kubetide_core::step::{KeyPlace, KeyPolicy, PkiStep};
 use kubetide_drivers::files;
 use kubetide_drivers::pki::{self, Issuer, Key};
 
@@ -31,16 +32,61 @@ pub fn make(step: &PkiStep) -> Result<(), Problem> {
             Ok(files::write(public, key_at(private, *algorithm)?.public_pem(), PRIVATE)?)
         }
         PkiStep::Kubeconfig { spec, cluster_name, issuer, policy } => {
-            let key = Key::generate(policy.algorithm)?;
-            let (signer, ca_pem) = load(issuer)?;
-            let cert_pem = signer.sign(&spec.spec, &key, now, policy.validity)?;
-            let credential = Credential::Certificate { cert_pem, key_pem: key.pem().clone() };
+            let (credential, ca_pem) = issue_credential(&spec.spec, issuer, *policy)?;
             let user = &spec.spec.common_name;
             let kubeconfig =
                 Kubeconfig::new(cluster_name, &spec.server.url(), &ca_pem, user, credential);
             Ok(files::write(&spec.path, kubeconfig.to_yaml().expose(), PRIVATE)?)
         }
+        PkiStep::Request { path, key, spec, algorithm } => {
+            let key = match key {
+                KeyPlace::File(file) => key_at(file, *algorithm)?,
+                KeyPlace::Kubeconfig { path, server, cluster_name } => {
+                    key_in_kubeconfig(path, *algorithm, |credential| {
+                        Kubeconfig::new(
+                            cluster_name,
+                            &server.url(),
+                            "",
+                            &spec.common_name,
+                            credential,
+                        )
+                    })?
+                }
+            };
+            Ok(files::write(path, pki::request(spec, &key)?, PUBLIC)?)
+        }
     }
+}
+
+/// A new key with its certificate, and the certificate of the CA that signed.
+pub fn issue_credential(
+    spec: &CertSpec,
+    ca: &PairPaths,
+    policy: KeyPolicy,
+) -> Result<(Credential, String), Problem> {
+    let ((signer, ca_pem), key) = (load(ca)?, Key::generate(policy.algorithm)?);
+    let cert_pem = signer.sign(spec, &key, Timestamp::now(), policy.validity)?;
+    Ok((Credential::Certificate { cert_pem, key_pem: key.pem().clone() }, ca_pem))
+}
+
+/// The key of the kubeconfig that is there, or else of the one that `make` builds around a new key.
+fn key_in_kubeconfig(
+    path: &Path,
+    algorithm: KeyAlgorithm,
+    make: impl FnOnce(Credential) -> Kubeconfig,
+) -> Result<Key, Problem> {
+    if let Some(text) = files::read_optional(path)? {
+        let embedded = Kubeconfig::parse(&text)?.client_key_data();
+        return embedded.and_then(|pem| Key::parse(pem.expose()).ok()).ok_or_else(|| {
+            Problem::new(format!("{} exists, and holds no key", path.display()))
+                .next("move it away, or choose another folder with --kubeconfig-dir")
+        });
+    }
+    let key = Key::generate(algorithm)?;
+    let kubeconfig =
+        make(Credential::Certificate { cert_pem: String::new(), key_pem: key.pem().clone() });
+    files::write(path, kubeconfig.to_yaml().expose(), PRIVATE)?;
+    Ok(key)
 }
 
 /// The key is written before its certificate: a certificate alone would pass for an external CA's.

@@ -18,7 +18,7 @@ use kubetide_core::render::objects::{
 use kubetide_core::step::ApiAccess;
 use kubetide_core::token::BootstrapToken;
 use kubetide_core::words::list;
-use kubetide_core::{Problem, Secret, checks, releases};
+use kubetide_core::{Problem, Secret, checks, releases, yaml};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{crypto, files, pki};
 use serde_json::Value;
@@ -248,7 +248,9 @@ impl Seeker<'_> {
             let server = Api::public(source)?;
             self.wait_for_cluster(async || Ok(server.text(source).await?)).await?
         } else {
-            files::read(Path::new(source)).map_err(|error| Failure::usage(error.into()))?
+            let bytes = files::read_bounded(Path::new(source));
+            yaml::text_of(&bytes.map_err(|error| Failure::usage(error.into()))?)
+                .map_err(bad_input)?
         };
         let kubeconfig = Kubeconfig::parse(&text)
             .and_then(|parsed| embed_files(parsed, Path::new(source)))

@@ -101,7 +101,7 @@ impl Found {
         };
         facts.setup.node = super::node(&access, &config.node.name).await;
         let Some(cluster) = &self.cluster else { return Ok(facts) };
-        setup::add_node(&mut facts.setup, &cluster.config, &cluster.kubelet).await;
+        setup::add_node(&mut facts.setup, &cluster.config).await;
         setup::add_images(
             &mut facts.setup,
             &cluster.config,

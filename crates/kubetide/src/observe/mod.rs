@@ -7,6 +7,7 @@ pub mod discovery;
 pub mod endpoint;
 pub mod etcd;
 pub mod host_view;
+pub mod init;
 pub mod join;
 pub mod manifests;
 mod membership;

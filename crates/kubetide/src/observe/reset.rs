@@ -32,8 +32,11 @@ pub async fn observe(
     lease: Option<LeaseId>,
 ) -> Result<ResetFacts, Failure> {
     let (stored, membership) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
-    let layout =
+    let mut layout =
         Layout::locate(&reset.config, &stored, &clues(&stored).await?).map_err(Failure::usage)?;
+    // Kubespray makes the usual folder a link to its own.
+    let mut seen = std::collections::BTreeSet::new();
+    layout.pki_dirs.retain(|dir| seen.insert(dir.canonicalize().unwrap_or_else(|_| dir.clone())));
     let mut facts = ResetFacts {
         now: Timestamp::now(),
         hostname: machine::hostname(),
@@ -56,6 +59,7 @@ pub async fn observe(
         sandboxes,
         pod_subnets,
         has_agent: super::agent::is_installed()?,
+        accounts: kubetide_drivers::accounts::observe()?,
         ..facts
     };
     if facts.has_agent {

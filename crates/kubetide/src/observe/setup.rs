@@ -5,19 +5,19 @@ use std::path::{Path, PathBuf};
 
 use futures::future::join_all;
 use jiff::Timestamp;
-use kubetide_core::config::{ClusterConfig, ComponentConfig, NodeRegistration};
+use kubetide_core::config::{ClusterConfig, NodeRegistration};
 use kubetide_core::facts::{Files, KubeconfigFile, PairPaths};
 use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::planner::reset::Evidence;
-use kubetide_core::planner::setup::{self, KUBELET, SetupFacts};
+use kubetide_core::planner::setup::{self, SetupFacts};
 use kubetide_core::render::manifests::Component;
-use kubetide_core::render::{ControlPlaneNode, certs, kubelet};
-use kubetide_core::state::Before;
+use kubetide_core::render::{ControlPlaneNode, certs, rootless};
+use kubetide_core::state::{Before, Stored};
 use kubetide_core::version::KubernetesVersion;
 use kubetide_core::{Fact, Problem, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
-use kubetide_drivers::{files, machine, network, pki, systemd};
+use kubetide_drivers::{accounts, files, machine, network, pki, systemd};
 
 use super::{GLANCE, kubelet_unit, read_files, runtime};
 
@@ -30,13 +30,17 @@ const KUBECONFIGS: [&str; 6] = [
     paths::SCHEDULER_CONF,
 ];
 
-/// What can be seen without knowing the cluster.
+/// What can be seen without knowing the cluster. A single phase brings its own `stored`.
 pub async fn host(
     node: &NodeRegistration,
     ca_file: &Path,
+    stored: Option<Stored>,
     kubelet_version: Fact<KubernetesVersion>,
 ) -> Result<SetupFacts, Problem> {
-    let (stored, membership) = super::stored(ca_file)?;
+    let (stored, membership) = match stored {
+        Some(stored) => (stored, super::membership(ca_file)?),
+        None => super::stored(ca_file)?,
+    };
     let (mut machine, profile, kubelet, runtime, kubelet_args) = tokio::join!(
         machine::observe(kubelet_version),
         machine::profile(),
@@ -44,13 +48,13 @@ pub async fn host(
         runtime(&node.cri_socket),
         systemd::command_line(systemd::KUBELET)
     );
-    if stored.record.is_none() {
+    if stored == Stored::default() {
         machine.port_owners = machine::port_owners();
     }
     let kubelet_files =
         [paths::KUBELET_CONFIG, paths::KUBELET_INSTANCE_CONFIG, paths::KUBELET_FLAGS];
     let manifests = Component::ALL.map(Component::manifest_path);
-    let named = KUBECONFIGS.into_iter().chain(kubelet_files).map(PathBuf::from);
+    let named = kubelet_files.into_iter().map(PathBuf::from);
     let mut facts = SetupFacts {
         now: Timestamp::now(),
         files: read_files(named.chain(manifests).chain([ca_file.to_owned()]))?,
@@ -60,16 +64,28 @@ pub async fn host(
         profile,
         kubelet,
         runtime,
+        has_agent: super::agent::is_installed()?,
+        has_rotated_certificate: setup::rotated_certificate(node).exists(),
         kubelet_args: kubelet_args.unwrap_or_default(),
         ..SetupFacts::default()
     };
-    facts.pki.kubeconfigs =
-        KUBECONFIGS.map(|path| (path.into(), kubeconfig(&facts.files, path))).into();
+    add_kubeconfigs(&mut facts, KUBECONFIGS.map(PathBuf::from))?;
     Ok(facts)
 }
 
+pub fn add_kubeconfigs(
+    facts: &mut SetupFacts,
+    paths: impl IntoIterator<Item = PathBuf>,
+) -> Result<(), Problem> {
+    for path in paths {
+        facts.files.0.extend(read_files([path.clone()])?.0);
+        facts.pki.kubeconfigs.insert(path.clone(), kubeconfig(&facts.files, &path));
+    }
+    Ok(())
+}
+
 /// Adds what every node of this cluster has.
-pub async fn add_node(facts: &mut SetupFacts, cluster: &ClusterConfig, config: &ComponentConfig) {
+pub async fn add_node(facts: &mut SetupFacts, cluster: &ClusterConfig) {
     if facts.is_fresh() {
         let cni_dirs =
             Vec::from_iter(Evidence::cni_config_dirs(&facts.stored, facts.runtime.known()));
@@ -90,8 +106,8 @@ pub async fn add_node(facts: &mut SetupFacts, cluster: &ClusterConfig, config: &
         let directories = all.filter(|dir| dir.exists()).collect();
         facts.network = network::observe(&cni_dirs).await;
         facts.before = Before { network: facts.network.baseline(), directories };
-    } else if let Some(url) = kubelet::health_url(config) {
-        facts.healthy.extend(healthy(vec![(KUBELET, url)]).await);
+    } else {
+        facts.healthy.extend(healthy(setup::health_urls(&facts.files, None)).await);
     }
 }
 
@@ -100,6 +116,29 @@ pub async fn add_control_plane(
     facts: &mut SetupFacts,
     node: &ControlPlaneNode<'_>,
 ) -> Result<(), Problem> {
+    add_keys(facts, node)?;
+    if let Some(etcd) = node.cluster.etcd.local() {
+        let entries = files::list(&etcd.data_dir)?;
+        facts.has_etcd_dir = entries.is_some();
+        facts.etcd_dir_in_use =
+            entries.iter().flatten().any(|entry| !entry.ends_with("lost+found"));
+    }
+    if node.cluster.is_rootless() {
+        facts.accounts = accounts::observe()?;
+        for (path, _) in Component::ALL
+            .iter()
+            .flat_map(|it| rootless::owners(node.cluster, *it, &facts.accounts))
+        {
+            facts.owners.extend(accounts::owner(&path)?.map(|owner| (path, owner)));
+        }
+    }
+    if !facts.is_fresh() {
+        facts.healthy.extend(healthy(setup::health_urls(&facts.files, Some(node))).await);
+    }
+    Ok(())
+}
+
+pub fn add_keys(facts: &mut SetupFacts, node: &ControlPlaneNode<'_>) -> Result<(), Problem> {
     let dir = &node.cluster.certificates_dir;
     let authorities = certs::authorities(node.cluster).into_iter().map(|ca| (ca.base_name(), None));
     let leaves = certs::leaves(node).into_iter().map(|leaf| (leaf.base_name, Some(leaf.authority)));
@@ -115,13 +154,6 @@ pub async fn add_control_plane(
     }
     let shared = certs::shared_files(node.cluster).into_iter().map(|(_, path)| path);
     facts.files.0.extend(read_files(shared)?.0);
-    if let Some(etcd) = node.cluster.etcd.local() {
-        let entries = files::list(&etcd.data_dir)?.unwrap_or_default();
-        facts.etcd_dir_in_use = entries.iter().any(|entry| !entry.ends_with("lost+found"));
-    }
-    if !facts.is_fresh() {
-        facts.healthy.extend(healthy(setup::health_urls(node)).await);
-    }
     Ok(())
 }
 
@@ -149,10 +181,10 @@ async fn healthy(endpoints: Vec<(&'static str, String)>) -> BTreeSet<&'static st
     join_all(endpoints.into_iter().map(check)).await.into_iter().flatten().collect()
 }
 
-fn kubeconfig(found: &Files, path: &str) -> Fact<KubeconfigFile> {
+fn kubeconfig(found: &Files, path: &Path) -> Fact<KubeconfigFile> {
     let describe = |text| {
         let parsed = Kubeconfig::parse(text)?;
-        let ca = ca_of(&parsed, Path::new(path))?.unwrap_or_default();
+        let ca = ca_of(&parsed, path)?.unwrap_or_default();
         Ok::<_, Problem>(KubeconfigFile {
             ca_pins: pki::pins(&ca)?,
             embeds_certificate: parsed.client_cert_data().is_some(),

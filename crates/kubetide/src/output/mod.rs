@@ -5,6 +5,7 @@ pub mod findings;
 mod plain;
 pub mod report;
 pub mod status;
+pub mod structured;
 mod terminal;
 
 use std::cell::{Cell, RefCell};
@@ -13,6 +14,9 @@ use std::time::{Duration, Instant};
 
 use kubetide_core::Problem;
 use serde::Serialize;
+
+use crate::failure::{Exit, Failure};
+use crate::name;
 
 /// How often a wait repeats itself where every update takes a line.
 const WAIT_REMINDER: Duration = Duration::from_secs(10);
@@ -55,6 +59,8 @@ enum Event<'a> {
     Error(&'a Problem),
     Exit {
         code: u8,
+        #[serde(skip)]
+        is_refusal: bool,
         changed: bool,
     },
 }
@@ -75,20 +81,30 @@ enum Sink {
 
 pub struct Progress {
     sink: Sink,
+    /// Shows the end of every step, and the first reason of every wait.
+    is_verbose: bool,
+    steps_go_to_stdout: Cell<bool>,
     next_id: Cell<usize>,
     warnings: RefCell<Vec<String>>,
 }
 
 impl Progress {
-    pub fn new(style: Style) -> Self {
-        let is_live = std::io::stderr().is_terminal()
+    pub fn new(style: Style, is_verbose: bool) -> Self {
+        let is_live = !is_verbose
+            && std::io::stderr().is_terminal()
             && std::env::var("TERM").is_ok_and(|term| term != "dumb");
         let sink = match style {
             Style::Auto if is_live => Sink::Terminal(terminal::Terminal::default()),
             Style::Auto | Style::Plain => Sink::Plain,
             Style::Json => Sink::Json,
         };
-        Self { sink, next_id: Cell::new(0), warnings: RefCell::default() }
+        let (steps_go_to_stdout, next_id, warnings) = Default::default();
+        Self { sink, is_verbose, steps_go_to_stdout, next_id, warnings }
+    }
+
+    /// For `init`, `join` and `reset`, whose phases kubeadm's callers follow on standard output.
+    pub fn narrate_as_kubeadm(&self, format: report::Format) {
+        self.steps_go_to_stdout.set(name::is_kubeadm() && format == report::Format::Text);
     }
 
     /// Shows `work` as a step, from its start to its end.
@@ -101,8 +117,8 @@ impl Progress {
     ) -> Result<T, E> {
         let info = StepInfo { id: self.next_id.replace(self.next_id.get() + 1), kind, phase, text };
         let started = Instant::now();
-        let activity =
-            Activity { progress: self, info, started, next_line: Cell::new(started + WAIT_GRACE) };
+        let next_line = Cell::new(if self.is_verbose { started } else { started + WAIT_GRACE });
+        let activity = Activity { progress: self, info, started, next_line };
         self.emit(&Event::Started(&activity.info));
         let result = work(&activity).await;
         let (step, seconds) = (&activity.info, activity.seconds());
@@ -126,17 +142,23 @@ impl Progress {
         self.warnings.borrow().clone()
     }
 
-    pub fn fail(&self, failure: &crate::failure::Failure) {
+    pub fn fail(&self, failure: &Failure) {
         failure.problems.iter().for_each(|problem| self.emit(&Event::Error(problem)));
-        self.emit(&Event::Exit { code: failure.exit as u8, changed: failure.changed });
+        let Failure { exit, changed, .. } = *failure;
+        self.emit(&Event::Exit { code: exit.code(), is_refusal: exit == Exit::Refused, changed });
     }
 
     fn emit(&self, event: &Event) {
+        let is_narration = self.steps_go_to_stdout.get() && matches!(event, Event::Started(_));
         match &self.sink {
-            Sink::Terminal(terminal) => terminal.show(event),
-            Sink::Plain => {
-                plain::line(event).into_iter().for_each(|line| to_stderr(&format!("{line}\n")))
+            Sink::Terminal(terminal) if !is_narration || std::io::stdout().is_terminal() => {
+                terminal.show(event);
             }
+            Sink::Terminal(_) | Sink::Plain => match plain::line(event, self.is_verbose) {
+                Some(line) if is_narration => drop(print(&line)),
+                Some(line) => to_stderr(&format!("{line}\n")),
+                None => {}
+            },
             Sink::Json => to_stderr(&format!("{}\n", serde_json::json!(event))),
         }
     }
@@ -170,12 +192,18 @@ impl Activity<'_> {
 
 /// A reader that has gone away must not stop an operation half way, so errors are dropped.
 pub fn to_stderr(text: &str) {
-    let _ = std::io::stderr().write_all(text.as_bytes());
+    let _ = std::io::stderr().write_all(name::in_commands(text).as_bytes());
+}
+
+/// Lines for a person, in which there may be commands to run.
+pub fn print(text: &str) -> Result<(), Problem> {
+    print_data(&format!("{}\n", name::in_commands(text.trim_end_matches('\n'))))
 }
 
 /// A result that could not be delivered is a failure, unless its reader chose to stop reading.
-pub fn print(text: &str) -> Result<(), Problem> {
-    match writeln!(std::io::stdout(), "{}", text.trim_end_matches('\n')) {
+pub fn print_data(text: &str) -> Result<(), Problem> {
+    let mut stdout = std::io::stdout();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
             Err(Problem::new(format!("cannot write the result: {error}")))
         }

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use kubetide_core::plan::{Plan, Task};
+use kubetide_core::planner::phase::Phase;
 use kubetide_core::step::Effect;
 use serde_json::{Value, json};
 
@@ -30,6 +31,11 @@ pub fn forecast(plan: &Plan) -> String {
 pub fn account<Facts>(outcome: &Outcome<Facts>) -> String {
     let is_destructive = |task: &&Task| matches!(task.step.summary().effect, Effect::Destroys(_));
     tasks("Done:", outcome.log.done.iter().filter(is_destructive)) + &remains(&outcome.plan)
+}
+
+pub fn phase_done<Facts>(phase: Phase, outcome: &Outcome<Facts>) -> String {
+    let changes = if outcome.log.changed { "" } else { " Nothing was changed." };
+    format!("The phase {phase} is done.{changes}")
 }
 
 fn tasks<'a>(heading: &str, tasks: impl IntoIterator<Item = &'a Task>) -> String {

@@ -33,7 +33,7 @@ impl Terminal {
             Event::Finished { step, seconds } => self.end(step, '✓', *seconds),
             Event::Failed { step, seconds } => self.end(step, '✗', *seconds),
             Event::Warning { .. } | Event::Error(_) | Event::Exit { .. } => {
-                plain::line(event).into_iter().for_each(|line| self.print(&line));
+                plain::line(event, false).into_iter().for_each(|line| self.print(&line));
             }
         }
     }

@@ -65,7 +65,7 @@ pub async fn run() -> Result<(), Problem> {
     };
     let answer = async {
         while let Some(line) = requests.recv().await {
-            let progress = Progress::new(Style::Json);
+            let progress = Progress::new(Style::Json, false);
             let result = match serde_json::from_str(&line) {
                 Ok(request) => server.answer(request, &progress).await,
                 Err(_) => Err(garbled().into()),

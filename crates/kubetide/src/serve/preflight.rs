@@ -12,10 +12,12 @@ use crate::observe::setup;
 pub async fn check(file: &Secret, stored: &LiveConfig) -> Result<(), Failure> {
     let file = ConfigFile::parse("the file", file.expose().as_bytes())?;
     let (defaults, version) = crate::cli::host_defaults().await;
-    let (config, _) = JoinConfig::resolve(Some(&file), &JoinFlags::default(), &defaults)?;
+    let (mut config, _) = JoinConfig::resolve(Some(&file), &JoinFlags::default(), &defaults)?;
+    crate::cli::read_patches(&mut config.patches)?;
     let (cluster, kubelet) =
         (stored.read()?, ComponentConfig::from_stored(&stored.kubelet.to_string())?);
-    let mut facts = setup::host(&config.node, &join::ca_file(&config, &cluster), version).await?;
+    let mut facts =
+        setup::host(&config.node, &join::ca_file(&config, &cluster), None, version).await?;
     join::check_host(&config, &facts).map_err(refusal)?;
     if !join::runs_preflight(&config, &facts) {
         return Ok(());
@@ -25,6 +27,6 @@ pub async fn check(file: &Secret, stored: &LiveConfig) -> Result<(), Failure> {
         let node = ControlPlaneNode { cluster: &cluster, node, api: plane.api, timeouts, host };
         setup::add_control_plane(&mut facts, &node).await?;
     }
-    let kubelet = facts.adopt_cgroup_driver(&kubelet, &mut Vec::new());
+    let kubelet = join::own_kubelet(&config, &facts, &kubelet, &mut Vec::new())?;
     join::check_host_fits(&config, &facts, &cluster, &kubelet).map(drop).map_err(refusal)
 }

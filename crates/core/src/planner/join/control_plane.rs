@@ -6,7 +6,10 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use super::membership::{self, Candidate};
-use super::{Discovered, Join, JoinFacts, await_bootstrap, write_bootstrap_conf};
+use super::{
+    BOOTSTRAP, CHECK_ETCD, Discovered, Join, JoinFacts, LATE_ETCD, await_bootstrap,
+    write_bootstrap_conf,
+};
 use crate::config::ClusterConfig;
 use crate::etcd::EtcdUrl;
 use crate::facts::Files;
@@ -16,13 +19,15 @@ use crate::planner::Refusal;
 use crate::planner::agent::{self, Installation, Server};
 use crate::planner::pki::PkiPlanner;
 use crate::planner::setup::Setup;
+use crate::planner::static_pods::StaticPods;
+use crate::render::ControlPlaneNode;
 use crate::render::certs::{self, Authority, KubeconfigSpec};
-use crate::render::{ControlPlaneNode, manifests};
 use crate::state::{Intent, Origin};
-use crate::step::{ApiAccess, FileStep};
+use crate::step::{ApiAccess, FileStep, KubeletStep};
 use crate::words::list;
 use crate::{Problem, Secret, paths};
 
+const DOWNLOAD: &str = "control-plane-prepare/download-certs";
 const CERTS: &str = "control-plane-prepare/certs";
 const KUBECONFIG: &str = "control-plane-prepare/kubeconfig";
 const MANIFESTS: &str = "control-plane-prepare/control-plane";
@@ -46,7 +51,16 @@ pub(super) fn plan(
     };
     let pki = PkiPlanner { node: &node, facts: setup.facts };
     let downloads = download_tasks(setup.cluster, &setup.facts.files, &cluster.shared)?;
-    let candidate = candidate(join, facts).filter(|_| !plan.skips(membership::PHASE));
+    let pods = StaticPods {
+        setup,
+        node: &node,
+        external_ca: pki.is_external(Authority::Cluster),
+        phases: [membership::PHASE, MANIFESTS, MANIFESTS, MANIFESTS],
+    };
+    let candidate = candidate(join, facts);
+    if candidate.is_some() && plan.skips(CHECK_ETCD) {
+        plan.warnings.push(format!("{CHECK_ETCD} is not skipped: etcd is never changed unchecked"));
+    }
     let obstacles = candidate.as_ref().map(Candidate::obstacles).transpose()?;
     let joining = candidate.zip(obstacles);
     let local = ApiAccess::file(paths::ADMIN_CONF).at(api);
@@ -66,21 +80,24 @@ pub(super) fn plan(
         setup.begin(Origin::Join, cluster.pins.first().cloned(), config.settings(), Intent::Join),
     );
     let keyed = keys(plan, &begun, setup, &pki, cluster, downloads)?;
+    let keyed = pods.create_accounts(plan, &keyed);
     let started = setup.start_kubelet(plan, &begun, &keyed);
-    let mut running = plan.then(&started, setup.await_kubelet("kubelet-start"));
-    if let (Some((candidate, obstacles)), Some(etcd)) = (&joining, setup.cluster.etcd.local()) {
-        let manifest =
-            |members: &[_]| setup.write(membership::PHASE, manifests::etcd(&node, etcd, members));
-        running = candidate.enter(plan, &running, obstacles, manifest);
+    let mut running = setup.await_kubelet(plan, &started, "kubelet-start");
+    if let Some((candidate, obstacles)) = &joining {
+        if setup.facts.is_single_phase() {
+            running = without_other_phases(plan, &running, setup, candidate);
+        }
+        let write =
+            |plan: &mut Plan, after: &After, members: &[_]| pods.write_etcd(plan, after, members);
+        running = candidate.enter(plan, &running, obstacles, write)?;
     }
-    let external_ca = pki.is_external(Authority::Cluster);
-    let written = plan.then(&running, setup.write_manifests(&node, [MANIFESTS; 3], external_ca));
+    let written = pods.write_servers(plan, &running)?;
     let serving = plan.then(&written, setup.await_api(WAIT, &local));
-    plan.then(&serving, setup.await_controllers(WAIT, &node));
-    let issued = if external_ca {
+    pods.await_controllers(plan, &serving, WAIT)?;
+    let issued = if pods.external_ca {
         await_bootstrap(plan, &serving, setup)
     } else {
-        setup.finalize_kubelet(plan, &serving, "kubelet-wait-bootstrap")
+        setup.finalize_kubelet(plan, &serving, BOOTSTRAP)
     };
     setup.register_node(plan, &issued, "control-plane-join/mark-control-plane", &local);
     if let Some(settings) = agent_settings {
@@ -91,16 +108,40 @@ pub(super) fn plan(
     Ok(())
 }
 
-/// `None` for a worker, and where etcd is external.
+/// What joining etcd has to see to, when it is the only phase to run.
+fn without_other_phases(
+    plan: &mut Plan,
+    after: &After,
+    setup: &Setup,
+    candidate: &Candidate,
+) -> After {
+    let has_patches = setup.patches.digest().is_some();
+    if candidate.is_voter() && has_patches {
+        plan.warnings.push("etcd's manifest is patched only as the member joins; to patch it later, run: kubetide init phase etcd local".into());
+    }
+    // Clearing an earlier member away stops it.
+    let is_needed =
+        !candidate.is_voter() && setup.facts.kubelet.known().is_some_and(|unit| !unit.active);
+    plan.then(after, is_needed.then(|| Task::new(membership::PHASE, KubeletStep::Restart)))
+}
+
+/// `None` for a worker, where etcd is external, and where joining it is skipped.
 pub(super) fn candidate<'a>(join: &'a Join, facts: &'a JoinFacts) -> Option<Candidate<'a>> {
+    let (plan, cluster) =
+        (Plan::skipping(&join.config.skip_phases), &facts.cluster.as_ref()?.config);
+    if plan.skips(membership::PHASE)
+        || plan.skips(LATE_ETCD) && !cluster.release().kubelet_local_mode
+    {
+        return None;
+    }
     Some(Candidate {
         facts: facts.etcd.as_ref()?,
         replacement: &join.replacement,
         name: &join.config.node.name,
         peer_url: EtcdUrl::peer(join.config.control_plane.as_ref()?.api.ip()),
-        data_dir: &facts.cluster.as_ref()?.config.etcd.local()?.data_dir,
+        data_dir: &cluster.etcd.local()?.data_dir,
         socket: &join.config.node.cri_socket,
-        is_fresh: facts.setup.is_fresh(),
+        is_fresh: facts.setup.stored.record.is_none(),
     })
 }
 
@@ -148,7 +189,7 @@ fn download_tasks(
                 };
                 let write =
                     FileStep::Write { path: path.clone(), mode, contents: contents.clone() };
-                tasks.push(Task::new("control-plane-prepare/download-certs", write));
+                tasks.push(Task::new(DOWNLOAD, write));
             }
         }
     }
@@ -165,6 +206,12 @@ fn keys(
     downloads: Vec<Task>,
 ) -> Result<After, Problem> {
     let is_downloading = !downloads.is_empty();
+    if is_downloading && plan.skips(DOWNLOAD) && !(plan.skips(CERTS) && plan.skips(KUBECONFIG)) {
+        return Err(Problem::new(
+            "the keys that all control planes share are not on this host yet",
+        )
+        .next(format!("run the phase {DOWNLOAD} first")));
+    }
     let shared = plan.then(begun, downloads);
     if is_downloading {
         plan.look_again();
@@ -184,6 +231,10 @@ fn keys(
             done = done.and(&plan.then(&shared, write_bootstrap_conf(setup, &bootstrap.to_yaml())));
         }
     }
-    let specs = specs.into_iter().map(|spec| KubeconfigSpec { phase: KUBECONFIG, ..spec });
+    let specs = specs.into_iter().map(|spec| {
+        // Preflight takes a kubelet.conf for the sign of a host that has joined.
+        let is_kubelets = spec.path.as_os_str() == paths::KUBELET_CONF;
+        KubeconfigSpec { phase: if is_kubelets { "kubelet-start" } else { KUBECONFIG }, ..spec }
+    });
     Ok(done.and(&pki.add_kubeconfigs(plan, &shared, specs)?))
 }

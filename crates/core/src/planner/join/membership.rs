@@ -251,23 +251,19 @@ impl<'a> Candidate<'a> {
         plan: &mut Plan,
         after: &After,
         obstacles: &Obstacles,
-        write_manifest: impl FnOnce(&[(String, String)]) -> Option<Task>,
-    ) -> After {
+        write_manifest: impl FnOnce(&mut Plan, &After, &[(String, String)]) -> Result<After, Problem>,
+    ) -> Result<After, Problem> {
         let mut done = after.clone();
         for orphan in &self.facts.orphans {
             done = self.delete_node(plan, &done, orphan);
         }
-        let Some(survey) = self.facts.survey.known() else { return done };
+        let Some(survey) = self.facts.survey.known() else { return Ok(done) };
         if self.is_voter() {
             let released = plan.then(&done, self.unlock());
-            return plan.then(
-                &released,
-                if self.facts.has_manifest {
-                    None
-                } else {
-                    write_manifest(&self.initial_cluster(survey))
-                },
-            );
+            return match self.facts.has_manifest {
+                true => Ok(released),
+                false => write_manifest(plan, &released, &self.initial_cluster(survey)),
+            };
         }
         done = self.lock(plan, &done);
         let tasks_before = plan.tasks().len();
@@ -282,9 +278,9 @@ impl<'a> Candidate<'a> {
             &done,
             [Task::new(PHASE, FileStep::CreateDir { path: self.data_dir.to_owned(), mode: 0o700 })],
         );
-        done = plan.then(&done, write_manifest(&self.initial_cluster(survey)));
+        done = write_manifest(plan, &done, &self.initial_cluster(survey))?;
         done = plan.then(&done, [self.task(EtcdStep::Promote { peer_url: peer_url.clone() })]);
-        plan.then(&done, [self.task(EtcdStep::Unlock)])
+        Ok(plan.then(&done, [self.task(EtcdStep::Unlock)]))
     }
 
     /// After a failure: takes back the learner that this host added. A voter stays.

@@ -11,6 +11,7 @@ pub use membership::{Candidate, MembershipFacts, Replacement, Suspect, SuspectNo
 
 use super::Refusal;
 use super::agent::{self, AgentFacts};
+use super::phase::Phase;
 use super::setup::{Setup, SetupFacts, check_same_intent, finish_if_done};
 use crate::agent::Settings;
 use crate::config::{AgentConfig, ClusterConfig, ComponentConfig, JoinConfig};
@@ -19,11 +20,16 @@ use crate::facts::Node;
 use crate::names::{CaPin, HostPort};
 use crate::plan::{After, Plan, Task};
 use crate::preflight::Preflight;
-use crate::render::RenderedFile;
+use crate::render::{RenderedFile, kubelet};
 use crate::state::{Intent, Origin};
-use crate::step::{ApiAccess, FileStep};
+use crate::step::{ApiAccess, FileStep, KubeletStep};
 use crate::words::list;
 use crate::{Fact, Problem, Secret, paths};
+
+const CHECK_ETCD: &str = "check-etcd";
+const BOOTSTRAP: &str = "kubelet-wait-bootstrap";
+/// Where kubeadm joins etcd while a control plane's kubelet uses the cluster's endpoint.
+const LATE_ETCD: &str = "control-plane-join/etcd";
 
 pub const PHASES: &[&str] = &[
     "preflight",
@@ -31,9 +37,11 @@ pub const PHASES: &[&str] = &[
     "control-plane-prepare/certs",
     "control-plane-prepare/kubeconfig",
     "control-plane-prepare/control-plane",
+    CHECK_ETCD,
     "kubelet-start",
-    "etcd-join",
-    "kubelet-wait-bootstrap",
+    membership::PHASE,
+    BOOTSTRAP,
+    LATE_ETCD,
     "control-plane-join/mark-control-plane",
     "wait-control-plane",
     agent::PHASE,
@@ -73,6 +81,22 @@ pub struct JoinFacts {
     pub agent: AgentFacts,
 }
 
+/// What to skip so that only this phase runs. kubeadm cannot run the wait for the kubelet's
+/// credential by itself, so that goes with the first phase after which it can end.
+pub fn phases_beside(phase: Phase, config: &JoinConfig) -> Vec<String> {
+    let last = match config.control_plane {
+        Some(_) => "control-plane-join/mark-control-plane",
+        None => "kubelet-start",
+    };
+    let also = [
+        Some(CHECK_ETCD),
+        phase.includes(last).then_some(BOOTSTRAP),
+        phase.includes(LATE_ETCD).then_some(membership::PHASE),
+        phase.includes(membership::PHASE).then_some(LATE_ETCD),
+    ];
+    phase.others(PHASES, &Vec::from_iter(also.into_iter().flatten()))
+}
+
 /// `None` if this host gets no agent.
 pub fn agent_settings(config: &JoinConfig, shared: &AgentConfig) -> Option<Settings> {
     agent::settings(
@@ -106,7 +130,7 @@ pub fn plan(join: &Join, facts: &JoinFacts) -> Result<Plan, Refusal> {
         return Ok(plan);
     };
     plan.warnings.extend(cluster.warnings.clone());
-    let kubelet = host.adopt_cgroup_driver(&cluster.kubelet, &mut plan.warnings);
+    let kubelet = own_kubelet(config, host, &cluster.kubelet, &mut plan.warnings)?;
     if runs_preflight(config, host) {
         plan.warnings.extend(check_fit(join, facts, &cluster.config, &kubelet)?);
     }
@@ -119,6 +143,7 @@ pub fn plan(join: &Join, facts: &JoinFacts) -> Result<Plan, Refusal> {
         cluster: &cluster.config,
         node: pinned.as_ref().unwrap_or(&config.node),
         kubelet: &kubelet,
+        patches: &config.patches.contents,
         timeouts: &config.timeouts,
         ca_file: ca_file(config, &cluster.config),
         api,
@@ -133,7 +158,24 @@ pub fn plan(join: &Join, facts: &JoinFacts) -> Result<Plan, Refusal> {
 
 /// What to take back after a failure.
 pub fn retreat(join: &Join, facts: &JoinFacts) -> Plan {
-    control_plane::candidate(join, facts).map(|candidate| candidate.retreat()).unwrap_or_default()
+    let candidate = control_plane::candidate(join, facts);
+    let mut plan = candidate.map(|candidate| candidate.retreat()).unwrap_or_default();
+    // A whole join starts it again by itself, and a single phase may run on a live node.
+    if facts.setup.is_single_phase() && !plan.is_empty() {
+        plan.then(&plan.end(), [Task::new(membership::PHASE, KubeletStep::Restart)]);
+    }
+    plan
+}
+
+/// The cluster's configuration for the kubelet, as this host will run it.
+pub fn own_kubelet(
+    config: &JoinConfig,
+    host: &SetupFacts,
+    shared: &ComponentConfig,
+    warnings: &mut Vec<String>,
+) -> Result<ComponentConfig, Problem> {
+    let adapted = host.adopt_cgroup_driver(shared, warnings);
+    kubelet::for_node(&adapted, &host.profile, &config.patches.contents)
 }
 
 pub fn ca_file(config: &JoinConfig, cluster: &ClusterConfig) -> PathBuf {
@@ -150,14 +192,9 @@ fn worker(plan: &mut Plan, config: &JoinConfig, setup: &Setup, cluster: &Discove
     let trusted = plan.then(&begun, write_ca(setup, cluster));
     let prepared = plan.then(&trusted, write_bootstrap_conf(setup, &cluster.bootstrap));
     let started = setup.start_kubelet(plan, &begun, &prepared);
-    let running = plan.then(&started, setup.await_kubelet("kubelet-wait-bootstrap"));
+    let running = setup.await_kubelet(plan, &started, BOOTSTRAP);
     let issued = await_bootstrap(plan, &running, setup);
-    setup.register_node(
-        plan,
-        &issued,
-        "kubelet-wait-bootstrap",
-        &ApiAccess::file(paths::KUBELET_CONF),
-    );
+    setup.register_node(plan, &issued, BOOTSTRAP, &ApiAccess::file(paths::KUBELET_CONF));
 }
 
 fn write_ca(setup: &Setup, cluster: &Discovered) -> Option<Task> {
@@ -179,16 +216,15 @@ fn write_bootstrap_conf(setup: &Setup, kubeconfig: &Secret) -> Option<Task> {
 
 /// Waits for the kubelet to trade its token for a certificate, then takes the token off the disk.
 fn await_bootstrap(plan: &mut Plan, running: &After, setup: &Setup) -> After {
-    const PHASE: &str = "kubelet-wait-bootstrap";
     let files = &setup.facts.files;
     if files.has(paths::KUBELET_CONF) && !files.has(paths::BOOTSTRAP_KUBELET_CONF)
-        || plan.skips("kubelet-start")
+        || setup.leaves_kubelet_alone(plan)
     {
         return running.clone();
     }
-    let issued = plan.then(running, [setup.await_kubelet_credential(PHASE)]);
+    let issued = plan.then(running, [setup.await_kubelet_credential(BOOTSTRAP)]);
     let path = PathBuf::from(paths::BOOTSTRAP_KUBELET_CONF);
-    plan.then(&issued, [Task::new(PHASE, FileStep::Discard { path })])
+    plan.then(&issued, [Task::new(BOOTSTRAP, FileStep::Discard { path })])
 }
 
 pub fn runs_preflight(config: &JoinConfig, facts: &SetupFacts) -> bool {

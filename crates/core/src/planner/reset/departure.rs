@@ -84,7 +84,14 @@ pub(super) fn decide(reset: &Reset, facts: &ResetFacts) -> Result<Departure, Pro
     if let Some(fate) = is_settled(facts) {
         return Ok(Departure::Settled { access, fate });
     }
-    match judge(stacked, &facts.etcd) {
+    let verdict = judge(stacked, &facts.etcd).and_then(|verdict| match verdict {
+        Verdict::Leave(member) if reset.config.only_cleans => {
+            Err(Problem::new(format!("{} is still a member of etcd", member.label()))
+                .next("first run: kubetide reset phase remove-etcd-member"))
+        }
+        other => Ok(other),
+    });
+    match verdict {
         Ok(Verdict::Leave(member)) => Ok(Departure::Leave { access, member }),
         Ok(Verdict::Settled(fate)) => Ok(Departure::Settled { access, fate }),
         Err(_) if reset.abandon_etcd => {

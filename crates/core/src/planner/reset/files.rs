@@ -290,8 +290,9 @@ impl Sorter<'_> {
     fn credentials(&self, plan: &mut Plan) -> Vec<Task> {
         const WRITTEN: &str = "init and join write these names";
         let layout = &self.steps.facts.layout;
-        let (kubeconfigs, _) =
-            self.split(paths::KUBERNETES_DIR, |name| KUBECONFIGS.contains(&name));
+        let (kubeconfigs, _) = self.split(paths::KUBERNETES_DIR, |name| {
+            KUBECONFIGS.contains(&name.trim_end_matches(".csr"))
+        });
         let mut tasks = Vec::from_iter(delete(
             "the kubeconfigs",
             Path::new(paths::KUBERNETES_DIR),
@@ -339,7 +340,7 @@ impl Sorter<'_> {
         let stacked = self.steps.facts.layout.stacked_etcd().is_some();
         let is_one_of = |name: &str, bases: &[&str]| {
             name.rsplit_once('.').is_some_and(|(base, ending)| {
-                bases.contains(&base) && ["crt", "key", "pub"].contains(&ending)
+                bases.contains(&base) && ["crt", "csr", "key", "pub"].contains(&ending)
             })
         };
         let (mut ours, mut others) = self.split(dir, |name| {

@@ -18,18 +18,20 @@ pub use layout::{Clues, EtcdOnDisk, Layout, LocalEtcd, StackedEtcd};
 
 use self::departure::Departure;
 use super::Refusal;
+use super::phase::{PREFLIGHT, Phase};
 use crate::config::ResetConfig;
-use crate::facts::{Runtime, Sandbox, Unit};
+use crate::facts::{Accounts, Runtime, Sandbox, Unit};
 use crate::names::CriSocket;
 use crate::network::{self, Inventory, Sandboxes};
 use crate::plan::{After, Kept, Plan, Task};
 use crate::preflight::is_ignored;
+use crate::render::rootless;
 use crate::state::{self, Journal, Membership, Once, Stored};
-use crate::step::{AgentStep, FileStep, KubeletStep, PodStep, StateStep, Step, Tier};
+use crate::step::{AccountStep, AgentStep, FileStep, KubeletStep, PodStep, StateStep, Step, Tier};
 use crate::words::{count, some_of};
 use crate::{Fact, Problem, paths};
 
-pub const PHASES: &[&str] = &["preflight", LEAVE, CLEAN];
+pub const PHASES: &[&str] = &[PREFLIGHT, LEAVE, CLEAN];
 const LEAVE: &str = "remove-etcd-member";
 const CLEAN: &str = "cleanup-node";
 
@@ -48,6 +50,20 @@ pub struct Reset {
     pub abandon_etcd: bool,
 }
 
+impl Reset {
+    /// Leaving etcd destroys no evidence, and the host may live on: a journal would go stale.
+    pub fn keeps_journal(&self) -> bool {
+        !self.config.skip_phases.iter().any(|phase| phase == CLEAN)
+    }
+}
+
+/// Makes a reset run only this phase. Cleaning up still asks etcd what has become of the member.
+pub fn select(phase: Phase, config: &mut ResetConfig) {
+    let others = [PREFLIGHT, CLEAN].into_iter().filter(|other| !phase.includes(other));
+    config.skip_phases = others.map(String::from).collect();
+    config.only_cleans = phase.includes(CLEAN);
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct ResetFacts {
     pub now: Timestamp,
@@ -62,6 +78,7 @@ pub struct ResetFacts {
     pub sandboxes: Fact<Vec<Sandbox>>,
     pub etcd: EtcdFacts,
     pub has_agent: bool,
+    pub accounts: Accounts,
     /// The floating address, if no agent but this host's takes part in holding it.
     pub sole_address: Option<IpAddr>,
     pub network: Inventory,
@@ -130,6 +147,7 @@ pub(super) fn extend(
     let stopped = plan.then(&left, steps.remove_pods(Tier::Etcd));
     let podless = steps.abandon_stuck_pods(plan, &stopped);
     let cleaned = steps.clean_network(plan, &podless);
+    let cleaned = plan.then(&cleaned, steps.delete_accounts());
     let signed_off = last_words(plan, &cleaned);
     files::clean(plan, &steps, &departure, &podless, &signed_off);
 
@@ -166,13 +184,24 @@ impl Steps<'_> {
     }
 
     fn save_evidence(&self) -> Option<Task> {
-        (self.facts.stored.journal.as_ref() != Some(self.journal))
+        (self.reset.keeps_journal() && self.facts.stored.journal.as_ref() != Some(self.journal))
             .then(|| Task::new("record", StateStep::WriteJournal(Box::new(self.journal.clone()))))
     }
 
     fn remove_agent(&self) -> Option<Task> {
         self.facts.has_agent.then(|| {
             Task::new(CLEAN, AgentStep::Remove).because("it serves this host's API server")
+        })
+    }
+
+    fn delete_accounts(&self) -> Option<Task> {
+        let has = &self.facts.accounts;
+        let users =
+            Vec::from_iter(rootless::users().into_iter().filter(|it| has.users.contains_key(*it)));
+        let groups = Vec::from_iter(rootless::groups().filter(|it| has.groups.contains_key(*it)));
+        (!users.is_empty() || !groups.is_empty()).then(|| {
+            Task::new(CLEAN, AccountStep::Delete { users, groups })
+                .because("RootlessControlPlane makes these names")
         })
     }
 

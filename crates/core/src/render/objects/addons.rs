@@ -51,6 +51,12 @@ pub fn coredns(cluster: &ClusterConfig) -> Vec<Object> {
     ]
 }
 
+/// Whether it is as it was made, for whichever domain.
+pub fn is_default_corefile(text: &str) -> bool {
+    let domain = text.split_whitespace().skip_while(|word| *word != "kubernetes").nth(1);
+    domain.is_some_and(|domain| text == corefile(domain))
+}
+
 /// The spacing matters: `kubeadm upgrade` replaces only a Corefile that it knows as a default.
 fn corefile(domain: &str) -> String {
     format!(

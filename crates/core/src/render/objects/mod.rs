@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-pub use addons::{coredns, kube_proxy};
+pub use addons::{coredns, is_default_corefile, kube_proxy};
 pub use object::{KUBE_PUBLIC, KUBE_SYSTEM, Kind, Object, ObjectRef};
 pub use rbac::{admin_binding, bootstrap_rbac, certs_rbac};
 

@@ -1,0 +1,148 @@
+//! The control plane's manifests on their way to a host's disk, for `init` and `join`.
+
+use super::setup::Setup;
+use crate::patch::Target;
+use crate::plan::{After, Plan, Task};
+use crate::render::manifests::{self, Component, StaticPod};
+use crate::render::{ControlPlaneNode, RenderedFile, rootless};
+use crate::step::AccountStep;
+use crate::{Problem, yaml};
+
+/// Those that come once etcd is there.
+const SERVERS: [Component; 3] =
+    [Component::ApiServer, Component::ControllerManager, Component::Scheduler];
+
+pub(super) struct StaticPods<'a> {
+    pub setup: &'a Setup<'a>,
+    pub node: &'a ControlPlaneNode<'a>,
+    pub external_ca: bool,
+    /// Of each in [`Component::ALL`].
+    pub phases: [&'static str; 4],
+}
+
+impl StaticPods<'_> {
+    /// The manifests name the accounts by number, so those come a round earlier.
+    pub fn create_accounts(&self, plan: &mut Plan, after: &After) -> After {
+        let has = &self.setup.facts.accounts;
+        let groups = Vec::from_iter(rootless::groups().filter(|it| !has.groups.contains_key(*it)));
+        let user = |component| {
+            let further = rootless::reads_signing_key(component).then_some(rootless::KEY_READERS);
+            Some((rootless::account(component), further)).filter(|it| !has.users.contains_key(it.0))
+        };
+        let users = Vec::from_iter(Component::ALL.into_iter().filter_map(user));
+        let is_needed = self.node.cluster.is_rootless() && !(groups.is_empty() && users.is_empty());
+        let Some(phase) = self.phases.into_iter().find(|phase| is_needed && !plan.skips(phase))
+        else {
+            return after.clone();
+        };
+        let created = plan.then(after, [Task::new(phase, AccountStep::Create { groups, users })]);
+        plan.look_again();
+        created
+    }
+
+    /// `members` are those that it starts with, or none in a new cluster.
+    pub fn write_etcd(
+        &self,
+        plan: &mut Plan,
+        after: &After,
+        members: &[(String, String)],
+    ) -> Result<After, Problem> {
+        let Some(local) = self.node.cluster.etcd.local() else { return Ok(after.clone()) };
+        self.write(plan, after, Component::Etcd, manifests::etcd(self.node, local, members))
+    }
+
+    pub fn write_servers(&self, plan: &mut Plan, after: &After) -> Result<After, Problem> {
+        SERVERS.into_iter().try_fold(After::START, |written, component| {
+            Ok(written.and(&self.write(plan, after, component, self.render(component))?))
+        })
+    }
+
+    /// Each is asked where its manifest has it listen, whoever wrote or patched that.
+    pub fn await_controllers(
+        &self,
+        plan: &mut Plan,
+        after: &After,
+        phase: &'static str,
+    ) -> Result<After, Problem> {
+        if plan.skips(phase) || !self.node.cluster.waits_for_controllers() {
+            return Ok(after.clone());
+        }
+        let mut waits = Vec::new();
+        for component in manifests::CONTROLLERS {
+            let manifest = match self.setup.facts.files.get(component.manifest_path()) {
+                Some(on_disk) if plan.skips(self.phase(component)) => on_disk.to_owned(),
+                _ => self.finish(component, self.render(component))?.contents,
+            };
+            let pod = StaticPod::parse(&manifest)
+                .map_err(|it| it.of(component.manifest_path().display()))?;
+            let url = manifests::controller_health_url(self.node, component, &pod);
+            let limit = self.node.timeouts.control_plane_component_health_check;
+            waits.extend(self.setup.await_health(phase, component.name(), url, limit));
+        }
+        Ok(plan.then(after, waits))
+    }
+
+    fn write(
+        &self,
+        plan: &mut Plan,
+        after: &After,
+        component: Component,
+        file: RenderedFile,
+    ) -> Result<After, Problem> {
+        let phase = self.phase(component);
+        if plan.skips(phase) {
+            return Ok(after.clone());
+        }
+        let given = plan.then(after, self.give_files(component));
+        Ok(plan.then(&given, self.setup.write(phase, self.finish(component, file)?)))
+    }
+
+    fn give_files(&self, component: Component) -> Option<Task> {
+        let (cluster, facts) = (self.node.cluster, self.setup.facts);
+        let mut paths = rootless::owners(cluster, component, &facts.accounts);
+        paths.retain(|(path, owner)| {
+            facts.owners.get(path) != Some(owner) && !(self.external_ca && path.ends_with("ca.key"))
+        });
+        (cluster.is_rootless() && !paths.is_empty()).then(|| {
+            Task::new(self.phase(component), AccountStep::Give { program: component.name(), paths })
+        })
+    }
+
+    fn render(&self, component: Component) -> RenderedFile {
+        manifests::control_plane(self.node, component, self.external_ca)
+    }
+
+    /// The user's patches have the last word.
+    fn finish(&self, component: Component, file: RenderedFile) -> Result<RenderedFile, Problem> {
+        let mut pod = yaml::parse(&file.contents)?;
+        if self.node.cluster.is_rootless() {
+            rootless::confine(&mut pod, component, &self.setup.facts.accounts);
+        }
+        let target = match component {
+            Component::Etcd => Target::Etcd,
+            Component::ApiServer => Target::ApiServer,
+            Component::ControllerManager => Target::ControllerManager,
+            Component::Scheduler => Target::Scheduler,
+        };
+        let pod = self.setup.patches.apply(target, pod)?;
+        let mut containers = pod["spec"]["containers"].as_array().into_iter().flatten();
+        if let Some(added) = containers.find(|container| container["image"].is_null()) {
+            let name = &added["name"];
+            return Err(Problem::new(format!(
+                "with the patches, the container {name} of {component} has no image"
+            ))
+            .next(format!("give it one, or name the container \"{component}\" if that is meant")));
+        }
+        if let Some(field) = StaticPod::first_unquoted(&pod) {
+            return Err(Problem::new(format!(
+                "with the patches, {field} of {component} is not text"
+            ))
+            .next("put the value in quotes; the kubelet would not run this pod"));
+        }
+        Ok(RenderedFile { contents: yaml::to_string(&pod), ..file })
+    }
+
+    fn phase(&self, component: Component) -> &'static str {
+        self.phases[component as usize]
+    }
+}

@@ -1,0 +1,47 @@
+//! Steps on the accounts of a control plane that does not run as root.
+
+use std::path::PathBuf;
+
+use super::Summary;
+use crate::facts::Owner;
+use crate::words::list;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum AccountStep {
+    /// Each user gets the group of its name, and the further one if it has any.
+    Create {
+        groups: Vec<&'static str>,
+        users: Vec<(&'static str, Option<&'static str>)>,
+    },
+    /// A folder's contents change hands with it.
+    Give {
+        program: &'static str,
+        paths: Vec<(PathBuf, Owner)>,
+    },
+    Delete {
+        users: Vec<&'static str>,
+        groups: Vec<&'static str>,
+    },
+}
+
+impl AccountStep {
+    pub(super) fn summary(&self) -> Summary {
+        const ACCOUNTS: &str = "the control plane's accounts";
+        match self {
+            Self::Create { .. } => {
+                Summary::changes("create-accounts", format!("create {ACCOUNTS}"))
+            }
+            Self::Give { program, .. } => {
+                Summary::changes("give-files", format!("give the account of {program} its files"))
+            }
+            Self::Delete { users, groups } => {
+                let names = std::collections::BTreeSet::from_iter(users.iter().chain(groups));
+                Summary::destroys(
+                    "delete-accounts",
+                    ACCOUNTS,
+                    format!("delete {ACCOUNTS}: {}", list(names)),
+                )
+            }
+        }
+    }
+}

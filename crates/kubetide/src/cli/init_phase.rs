@@ -1,0 +1,162 @@
+//! `kubetide init phase`.
+
+use std::path::PathBuf;
+
+use kubetide_core::config::Timeouts;
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::init::Init;
+use kubetide_core::planner::init::phase::{self, PhaseFacts};
+use kubetide_core::planner::phase::Phase;
+use kubetide_core::planner::token::JoinCommand;
+use kubetide_core::version::KubernetesVersion;
+use kubetide_core::{Fact, Problem, paths, yaml};
+use kubetide_drivers::machine;
+use serde_json::json;
+
+use super::init::{self, key_lines, token_lines};
+use super::input;
+use crate::engine::{self, Operation};
+use crate::execute::Executor;
+use crate::failure::Failure;
+use crate::observe;
+use crate::output::{self, Progress, report};
+
+#[derive(clap::Args)]
+#[group(id = "phase")]
+pub struct Args {
+    /// An admin kubeconfig [default: /etc/kubernetes/admin.conf]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Where to write the kubeconfigs
+    #[arg(long, value_name = "DIR", default_value = paths::KUBERNETES_DIR)]
+    kubeconfig_dir: PathBuf,
+    /// Print the objects, and install nothing
+    #[arg(long)]
+    print_manifest: bool,
+    #[command(flatten)]
+    init: init::Args,
+}
+
+pub async fn run(phase: Phase, args: Args, progress: &Progress) -> Result<(), Failure> {
+    let (mut defaults, kubelet_version) = input::host_defaults().await;
+    let only_makes_keys = ["certs", "kubeconfig"].contains(&phase.group());
+    if only_makes_keys {
+        defaults = defaults.with_any_version();
+    }
+    if !["preflight", "kubelet-start", "mark-control-plane"].contains(&phase.0) {
+        defaults = defaults.with_any_runtime();
+    }
+    if !phase::needs_address(phase) {
+        defaults = defaults.with_any_address();
+    }
+    let mut init = args.init.resolve(&defaults, progress)?;
+    phase::select(phase, &mut init.config);
+    if let Some(reason) = why_idle(phase, &init) {
+        progress.warn(&format!("{phase} does nothing: {reason}"));
+    }
+    if args.print_manifest {
+        return print_objects(&init).await;
+    }
+    let mode = args.init.mode(&init);
+    // Anyone may make keys in a folder of their own.
+    let _lock = match only_makes_keys && !machine::is_root() {
+        true => None,
+        false => input::claim_host("init", mode, &init.config.node.ignore_preflight_errors)?,
+    };
+    let operation = Running { phase, init, args, kubelet_version };
+    let outcome = engine::run(&operation, mode, progress).await?;
+
+    let Running { init, args, .. } = &operation;
+    let plan = Plan::skipping(&init.config.skip_phases);
+    let (mut text, mut fields) = (report::phase_done(phase, &outcome), json!({}));
+    if !plan.skips("bootstrap-token") && !args.init.skip_token_print {
+        text = token_lines(&init.secrets);
+        fields["tokens"] = json!(init.secrets.tokens);
+    } else if !plan.skips("upload-certs")
+        && init.upload_certs
+        && !args.init.skip_certificate_key_print
+    {
+        text = key_lines(&init.secrets);
+        fields["certificateKey"] = json!(init.secrets.certificate_key);
+    } else if !plan.skips("show-join-command") {
+        text = join_command(init, &outcome.facts, args.init.skip_token_print)?;
+        fields["joinCommand"] = text.clone().into();
+    }
+    Ok(report::print(&outcome, args.init.host.output, progress, &text, fields)?)
+}
+
+fn why_idle(phase: Phase, init: &Init) -> Option<&'static str> {
+    let cluster = &init.config.cluster;
+    [
+        (phase.0 == "upload-certs" && !init.upload_certs, "--upload-certs is not given"),
+        (phase.0 == "addon" && cluster.dns.disabled && cluster.proxy.disabled, "both are disabled"),
+        (phase.0.contains("etcd") && cluster.etcd.local().is_none(), "etcd is external"),
+    ]
+    .into_iter()
+    .find_map(|(holds, reason)| holds.then_some(reason))
+}
+
+async fn print_objects(init: &Init) -> Result<(), Failure> {
+    let plan = Plan::skipping(&init.config.skip_phases);
+    let groups = init.objects(&machine::profile().await, "").map_err(Failure::usage)?;
+    let addons =
+        groups.iter().filter(|(phase, ..)| phase.starts_with("addon") && !plan.skips(phase));
+    let objects = addons.flat_map(|(.., objects)| objects);
+    let text: String = objects.map(|it| format!("---\n{}", yaml::to_string(it.value()))).collect();
+    Ok(output::print_data(&text)?)
+}
+
+/// Only a token that the configuration names can be shown, since this phase creates none.
+fn join_command(init: &Init, facts: &PhaseFacts, hides_token: bool) -> Result<String, Failure> {
+    let (config, pins) = (&init.config, facts.setup.membership.ca.clone());
+    if pins.is_empty() {
+        let dir = config.cluster.certificates_dir.display();
+        let problem = Problem::new(format!("there is no CA in {dir}"));
+        return Err(Failure::refused(problem.next("run this on a control plane")));
+    }
+    let token = config.tokens.first().and_then(|spec| spec.token.clone()).filter(|_| !hides_token);
+    Ok(JoinCommand { endpoint: config.cluster.endpoint(config.api), token, pins }.for_worker())
+}
+
+struct Running {
+    phase: Phase,
+    init: Init,
+    args: Args,
+    kubelet_version: Fact<KubernetesVersion>,
+}
+
+impl Operation for Running {
+    type Facts = PhaseFacts;
+
+    async fn observe(&self, executor: &Executor<'_>) -> Result<PhaseFacts, Failure> {
+        let Self { phase, init, args, kubelet_version } = self;
+        let (stored, dir) = (executor.stored_for(*phase), &args.kubeconfig_dir);
+        let mut setup =
+            observe::init::for_phase(*phase, init, stored, dir, kubelet_version).await?;
+        let mut cluster = None;
+        let plan = Plan::skipping(&init.config.skip_phases);
+        if phase::needs_cluster(*phase) {
+            let kubeconfig = args.kubeconfig.as_deref();
+            let live =
+                observe::init::live_cluster(init, kubeconfig, &setup, executor.progress).await?;
+            if !plan.skips("mark-control-plane") {
+                setup.node = observe::node(&live.api, &init.config.node.name).await;
+            }
+            cluster = Some(live);
+        }
+        Ok(PhaseFacts { setup, cluster })
+    }
+
+    fn plan(&self, facts: &PhaseFacts) -> Result<Plan, Refusal> {
+        phase::plan(self.phase, &self.init, &self.args.kubeconfig_dir, facts)
+    }
+
+    fn timeouts(&self) -> Timeouts {
+        self.init.config.timeouts.clone()
+    }
+
+    fn keeps_journal(&self) -> bool {
+        false
+    }
+}

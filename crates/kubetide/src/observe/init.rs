@@ -1,0 +1,187 @@
+//! The facts that `init` and its phases plan from.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use futures::future::{join_all, try_join_all};
+use jiff::Timestamp;
+use kubetide_core::config::{Etcd, ExternalEtcd};
+use kubetide_core::facts::Files;
+use kubetide_core::kubeconfig::{Credential, Kubeconfig};
+use kubetide_core::names::HostPort;
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::init::phase::LiveCluster;
+use kubetide_core::planner::init::{self, Init, InitFacts};
+use kubetide_core::planner::phase::Phase;
+use kubetide_core::planner::setup::SetupFacts;
+use kubetide_core::render::manifests::Component;
+use kubetide_core::render::objects::{self, Object, ObjectRef};
+use kubetide_core::render::{HostProfile, certs};
+use kubetide_core::state::Stored;
+use kubetide_core::step::ApiAccess;
+use kubetide_core::version::KubernetesVersion;
+use kubetide_core::{Fact, Problem, Secret, paths};
+use kubetide_drivers::api::{Api, ApiError};
+use kubetide_drivers::files;
+use serde_json::Value;
+
+use super::{GLANCE, admin, agent, patiently, ready_api, setup};
+use crate::failure::Failure;
+use crate::output::{Activity, Progress};
+use crate::wait::{self, because};
+
+pub async fn observe(init: &Init, version: &Fact<KubernetesVersion>) -> Result<InitFacts, Problem> {
+    let mut facts = InitFacts { setup: host(init, None, version).await?, ..InitFacts::default() };
+    let (is_fresh, api) = (facts.setup.is_fresh(), own_api(init, &mut facts.setup).await);
+    if let Some(settings) = init.agent_settings().filter(|_| !facts.setup.stored.is_finished()) {
+        facts.agent = agent::for_setup(&settings, api.as_ref(), is_fresh).await?;
+    }
+    if let Some(api) = api {
+        facts.setup.node = super::node(&init.as_admin(), &init.config.node.name).await;
+        let look_up =
+            async |object| matches!(api.get(&object).await, Ok(Some(_))).then_some(object);
+        let wanted = references(init, &facts.setup.profile);
+        facts.objects =
+            join_all(wanted.into_iter().map(look_up)).await.into_iter().flatten().collect();
+    }
+    Ok(facts)
+}
+
+/// `stored` stands in for the host's record and journal.
+pub async fn for_phase(
+    phase: Phase,
+    init: &Init,
+    stored: Stored,
+    kubeconfig_dir: &Path,
+    version: &Fact<KubernetesVersion>,
+) -> Result<SetupFacts, Problem> {
+    if !["certs", "kubeconfig"].contains(&phase.group()) {
+        let mut facts = host(init, Some(stored), version).await?;
+        if phase.0 == "wait-control-plane" {
+            own_api(init, &mut facts).await;
+        }
+        return Ok(facts);
+    }
+    // These look no further than the files that they make, and so need no root.
+    let mut facts = SetupFacts { now: Timestamp::now(), stored, ..SetupFacts::default() };
+    let profile = HostProfile::default();
+    let node = init.node(&profile);
+    setup::add_keys(&mut facts, &node)?;
+    let specs = certs::kubeconfigs_in(&node, kubeconfig_dir).into_iter();
+    setup::add_kubeconfigs(
+        &mut facts,
+        specs.filter(|it| phase.includes(it.phase)).map(|it| it.path),
+    )?;
+    Ok(facts)
+}
+
+async fn host(
+    init: &Init,
+    stored: Option<Stored>,
+    version: &Fact<KubernetesVersion>,
+) -> Result<SetupFacts, Problem> {
+    let (cluster, node) = (&init.config.cluster, &init.config.node);
+    let ca_file = cluster.certificates_dir.join("ca.crt");
+    let mut facts = setup::host(node, &ca_file, stored, version.clone()).await?;
+    let profile = facts.profile.clone();
+    setup::add_node(&mut facts, cluster).await;
+    setup::add_control_plane(&mut facts, &init.node(&profile)).await?;
+    setup::add_images(&mut facts, cluster, node, true).await?;
+    if facts.is_fresh() {
+        if let Some(endpoint) = &cluster.control_plane_endpoint {
+            facts.endpoint_addresses = super::resolve(endpoint).await;
+        }
+        if let Etcd::External(etcd) = &cluster.etcd {
+            facts.etcd_versions = etcd_versions(etcd, &facts.files).await;
+        }
+    }
+    Ok(facts)
+}
+
+/// Through admin.conf, so that the last look also proves what the user is told to use.
+async fn own_api(init: &Init, facts: &mut SetupFacts) -> Option<Api> {
+    if facts.is_fresh() {
+        return None;
+    }
+    let api = ready_api(&init.as_admin()).await.ok()?;
+    facts.healthy.insert(Component::ApiServer.name());
+    Some(api)
+}
+
+/// The objects of the phases that run. A patch that fails is the planner's to report.
+fn references(init: &Init, profile: &HostProfile) -> Vec<ObjectRef> {
+    let plan = Plan::skipping(&init.config.skip_phases);
+    let groups = init.objects(profile, "").unwrap_or_default();
+    let objects =
+        groups.iter().filter(|(phase, ..)| !plan.skips(phase)).flat_map(|(.., objects)| objects);
+    objects.map(Object::reference).chain([init::uploaded_certificates()]).collect()
+}
+
+async fn etcd_versions(
+    etcd: &ExternalEtcd,
+    found: &Files,
+) -> BTreeMap<String, Fact<KubernetesVersion>> {
+    let read = |path: &Option<_>| path.as_ref().and_then(|it| found.get(it)).unwrap_or_default();
+    let ask = async |url: &String| {
+        let credential = Credential::Certificate {
+            cert_pem: read(&etcd.cert_file).into(),
+            key_pem: Secret::new(read(&etcd.key_file)),
+        };
+        let kubeconfig = Kubeconfig::new("etcd", url, read(&etcd.ca_file), "client", credential);
+        let api = Api::connect(&ApiAccess::text(kubeconfig.to_yaml())).await?.within(GLANCE);
+        let reply = api.get_at("/version").await?.unwrap_or_default();
+        reply["etcdserver"].as_str().unwrap_or_default().parse::<KubernetesVersion>()
+    };
+    let urls = if etcd.http_endpoints.is_empty() { &etcd.endpoints } else { &etcd.http_endpoints };
+    let versions = join_all(urls.iter().map(ask)).await;
+    urls.iter().cloned().zip(versions.into_iter().map(Fact::from_result)).collect()
+}
+
+/// The cluster as a phase finds it. Its API server may only just have been started.
+pub async fn live_cluster(
+    init: &Init,
+    kubeconfig: Option<&Path>,
+    host: &SetupFacts,
+    progress: &Progress,
+) -> Result<LiveCluster, Failure> {
+    let path = kubeconfig.unwrap_or(Path::new(paths::ADMIN_CONF));
+    let unusable = |problem: Problem| {
+        Failure::refused(problem.next("run this on a control plane, or pass --kubeconfig"))
+    };
+    let text = files::read(path).map_err(|error| unusable(error.into()))?;
+    let parsed =
+        Kubeconfig::parse(&text).map_err(|problem| unusable(problem.of(path.display())))?;
+    let access = match admin::access(path).await {
+        Ok(access) => access,
+        Err(_) => {
+            let reach = async || admin::access(path).await.or_else(|it| because(it.summary));
+            let limit = init.config.timeouts.kubernetes_api_call;
+            let work = async |activity: &Activity<'_>| wait::until(activity, limit, reach).await;
+            progress.step("await-api", "preflight", "wait for the API server".into(), work).await?
+        }
+    };
+    let api = Api::connect(&access).await?;
+    let binding = objects::admin_binding().reference();
+    let is_unbound = api.get(&binding).await.is_err_and(|error| error.is(403));
+    let binder = (is_unbound
+        && host.files.has(paths::SUPER_ADMIN_CONF)
+        && path == paths::ADMIN_CONF)
+        .then(|| ApiAccess {
+            server: access.server.clone(),
+            ..ApiAccess::file(paths::SUPER_ADMIN_CONF)
+        });
+    let reader = Api::connect(binder.as_ref().unwrap_or(&access)).await?;
+    let look_up = async |object: ObjectRef| {
+        let live: Option<Value> = patiently(async || reader.get(&object).await).await?;
+        Ok::<_, ApiError>(live.map(|live| (object, live)))
+    };
+    let found = try_join_all(references(init, &host.profile).into_iter().map(look_up)).await?;
+    Ok(LiveCluster {
+        api: access,
+        server: HostPort::from_url(parsed.server())?,
+        ca_pem: setup::ca_of(&parsed, path)?
+            .ok_or_else(|| unusable(Problem::new(format!("{} names no CA", path.display()))))?,
+        binder,
+        objects: found.into_iter().flatten().collect(),
+    })
+}
