@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{PODS, Summary};
-use crate::facts::Sandbox;
+use crate::facts::{Sandbox, SandboxId};
 use crate::names::{CriSocket, ImageRef};
 use crate::words::{count, some_of};
 
@@ -35,6 +35,9 @@ pub enum PodStep {
     },
     /// Waits for a runtime that did not answer, since only it can say which pods run.
     AwaitRuntime { socket: CriSocket },
+    /// Waits until the runtime has made these sandboxes or given them up, and ends a plugin that
+    /// hangs on one. Until then it does not list them.
+    AwaitUnlisted { sandboxes: BTreeSet<SandboxId> },
 }
 
 /// A pod gets a new sandbox at each reboot, and the old one lingers.
@@ -69,6 +72,13 @@ impl PodStep {
                     count(names(pods).len(), "stopped pod")
                 ),
             ),
+            Self::AwaitUnlisted { sandboxes } => {
+                let text = format!(
+                    "wait for {} that the runtime is still starting",
+                    count(sandboxes.len(), "pod")
+                );
+                Summary::destroys("await-starting-pods", PODS, text)
+            }
             Self::AwaitRuntime { .. } => {
                 Summary::destroys("await-runtime", PODS, "wait for the runtime, to remove its pods")
             }

@@ -7,14 +7,14 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use kubetide_core::Problem;
-use kubetide_core::facts::Sandbox;
+use kubetide_core::facts::{Sandbox, SandboxId};
 use kubetide_core::names::ImageRef;
 use kubetide_core::network::TEARDOWN_CONFIG_NAME;
 use kubetide_core::step::{PodStep, Tier};
 use kubetide_core::words::{count, some_of};
 use kubetide_drivers::cri::{Cri, CriError};
 use kubetide_drivers::{delete, files, processes, state};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::output::Activity;
 use crate::wait::{self, because};
@@ -51,6 +51,7 @@ pub async fn perform(step: &PodStep, activity: &Activity<'_>) -> Result<(), Prob
             }
             Ok(()) => Ok(()),
         },
+        PodStep::AwaitUnlisted { sandboxes } => await_unlisted(sandboxes, activity).await,
         PodStep::AwaitRuntime { socket } => {
             let cri = Cri::new(socket)?;
             let answered = wait::until(activity, RUNTIME_PATIENCE, async || Ok(cri.sandboxes().await.map(drop)?));
@@ -212,6 +213,30 @@ async fn await_idle_network(
                 because("the runtime has not loaded the stand-in network")
             }
             _ => Ok(()),
+        }
+    })
+    .await
+}
+
+/// The runtime undoes a start that was called off, so one call of the plugin is followed by another.
+async fn await_unlisted(
+    sandboxes: &BTreeSet<SandboxId>,
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
+    const QUIET: Duration = Duration::from_secs(1);
+    let started = Instant::now();
+    let mut last_call = started;
+    wait::until(activity, 4 * TEARDOWN_STALL, async || {
+        if !processes::sandboxes_with_cni_calls().map_err(Problem::from)?.is_disjoint(sandboxes) {
+            last_call = Instant::now();
+        }
+        if started.elapsed() >= TEARDOWN_STALL {
+            processes::kill_cni_calls(sandboxes).map_err(Problem::from)?;
+        }
+        if last_call.elapsed() < QUIET {
+            because("their network plugin is at work")
+        } else {
+            Ok(())
         }
     })
     .await

@@ -49,6 +49,8 @@ pub async fn observe(
     let listeners = machine::observe(Fact::Absent).await.listeners;
     facts.ports = listeners.into_iter().map(|(port, _)| port).collect();
 
+    // Before the runtime's list, so that a sandbox whose plugin ends in between is in one of them.
+    facts.sandboxes_with_cni_calls = kubetide_drivers::processes::sandboxes_with_cni_calls()?;
     let (kubelet, (runtime, sandboxes), pod_subnets) =
         tokio::join!(kubelet_unit(), pods(&facts), pod_subnets(&facts.stored));
     let cni_dirs = Vec::from_iter(Evidence::cni_config_dirs(&facts.stored, runtime.known()));

@@ -20,7 +20,7 @@ use self::departure::Departure;
 use super::Refusal;
 use super::phase::{PREFLIGHT, Phase};
 use crate::config::ResetConfig;
-use crate::facts::{Accounts, Runtime, Sandbox, Unit};
+use crate::facts::{Accounts, Runtime, Sandbox, SandboxId, Unit};
 use crate::names::CriSocket;
 use crate::network::{self, Inventory, Sandboxes};
 use crate::plan::{After, Kept, Plan, Task};
@@ -76,6 +76,7 @@ pub struct ResetFacts {
     pub ports: BTreeSet<u16>,
     pub runtime: Fact<Runtime>,
     pub sandboxes: Fact<Vec<Sandbox>>,
+    pub sandboxes_with_cni_calls: BTreeSet<SandboxId>,
     pub etcd: EtcdFacts,
     pub has_agent: bool,
     pub accounts: Accounts,
@@ -205,7 +206,8 @@ impl Steps<'_> {
         })
     }
 
-    /// The list of pods is final only once the kubelet has stopped and the runtime has answered.
+    /// The list of pods is final only once the kubelet has stopped, and the runtime has answered and
+    /// finished what the kubelet last asked of it.
     fn stop_kubelet(&self, plan: &mut Plan, after: &After) -> After {
         let mut quiet = after.clone();
         if self.facts.kubelet_may_run() {
@@ -216,6 +218,13 @@ impl Steps<'_> {
         if self.facts.sandboxes.why_unknown().is_some() {
             let wait = PodStep::AwaitRuntime { socket: self.socket() };
             quiet = plan.then(&quiet, [Task::new(CLEAN, wait)]);
+            plan.look_again();
+        }
+        let mut sandboxes = self.facts.sandboxes_with_cni_calls.clone();
+        let listed = self.facts.sandboxes.known().into_iter().flatten();
+        sandboxes.retain(|id| listed.clone().all(|pod| pod.id != *id));
+        if !sandboxes.is_empty() && self.facts.has_had_pods() {
+            quiet = plan.then(&quiet, [Task::new(CLEAN, PodStep::AwaitUnlisted { sandboxes })]);
             plan.look_again();
         }
         quiet

@@ -14,17 +14,25 @@ type Trouble = fn(&Host, &Host) -> Result<()>;
 #[test]
 fn odd_and_broken_hosts() -> Result<()> {
     scenario("reset-troubles", |lab| {
-        let [cp, workers @ ..] =
-            &lab.hosts([("cp1", 11), ("w1", 21), ("w2", 22), ("w3", 23), ("w4", 24), ("w5", 25)])?;
+        let [cp, workers @ ..] = &lab.hosts([
+            ("cp1", 11),
+            ("w1", 21),
+            ("w2", 22),
+            ("w3", 23),
+            ("w4", 24),
+            ("w5", 25),
+            ("w6", 26),
+        ])?;
         cluster::init(Tool::Kubeadm, cp, &KubeadmConfig::default())?;
         cluster::add_pod_network(cp, &PodNetwork::default())?;
         run_pods(cp, cp, 1)?;
-        let troubles: [Trouble; 5] = [
+        let troubles: [Trouble; 6] = [
             a_moved_root_with_slow_pods_and_another_clients_sandbox,
             a_linked_root_with_a_plugin_that_hangs,
             a_mounted_root_with_a_stopped_runtime_and_no_plugins,
             a_hung_runtime_and_no_config,
             kubeadm_reset_ran_first,
+            a_pod_that_is_still_starting,
         ];
         thread::scope(|threads| {
             let start =
@@ -167,6 +175,19 @@ fn kubeadm_reset_ran_first(cp: &Host, worker: &Host) -> Result<()> {
     worker.write("/opt/cni/bin/labnet", "#!/bin/sh\nexit 1\n", 0o755)?;
     worker.sh("kubeadm reset --force; ip netns list | grep cni-")?;
     reset(worker, &["--yes"]).map(drop)
+}
+
+/// The runtime lists a sandbox only once its plugin has answered.
+fn a_pod_that_is_still_starting(cp: &Host, worker: &Host) -> Result<()> {
+    join_with_pods(Tool::Kubetide, cp, worker)?;
+    let plugin = "#!/bin/bash\n[[ $CNI_COMMAND != ADD ]] || sleep 86400\n\
+                  [[ $CNI_ARGS != *starting* ]] && exec /opt/cni/bin/bridge\n";
+    worker.write("/opt/cni/bin/labnet", plugin, 0o755)?;
+    cp.apply(&slow_pod("starting", worker.name(), 1, 0))?;
+    wait_for("the plugin's call", PATIENCE, || worker.sh("pgrep -fx 'sleep 86400'").map(Some))?;
+    assert_has(&reset(worker, &["--yes"])?.stderr, &["1 pod that the runtime is still starting"]);
+    assert_eq!(worker.run(["pgrep", "-x", "sleep|labnet"])?.stdout, "");
+    Ok(())
 }
 
 /// Without the manifest, only the member's files say whose they are and that it had no peers.
