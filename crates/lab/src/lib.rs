@@ -9,6 +9,7 @@ pub mod cluster;
 mod command;
 pub mod demo;
 mod disk;
+pub mod drop_in;
 mod evidence;
 pub mod fixtures;
 pub mod floating;

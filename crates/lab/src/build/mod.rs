@@ -63,6 +63,11 @@ impl Release {
         &self.version
     }
 
+    /// Its kubeadm, on this machine.
+    pub fn kubeadm(&self) -> PathBuf {
+        self.layer().join("usr/bin/kubeadm")
+    }
+
     /// Lies over the root file system, and adds the kubelet, kubeadm and kubectl.
     pub(crate) fn layer(&self) -> PathBuf {
         self.folder.join("layer")

@@ -1,10 +1,14 @@
 //! The same config through real kubeadm and through kubetide, on hosts of the same name and address.
 
+mod config_fields;
+mod configs;
+mod differences;
 mod portrait;
-
-use std::collections::BTreeSet;
+mod samples;
+mod transcript;
 
 use anyhow::{Result, ensure};
+use differences::{ABSENT, Deliberate, Judge};
 use kubetide_lab::cluster::{self, CONFIG, PATIENCE, Tool};
 use kubetide_lab::fixtures::KubeadmConfig;
 use kubetide_lab::{Lab, scenario, wait_for};
@@ -39,8 +43,8 @@ podsPerCore: 0
 fieldOfALaterRelease: 0
 ";
 
-/// The end of a trait's name, kubeadm's value and kubetide's. docs/kubeadm.md gives the reasons.
-const DELIBERATE: &[(&str, &str, &str)] = &[
+/// docs/kubeadm.md gives the reasons.
+const DELIBERATE: &[Deliberate] = &[
     ("kube-scheduler.yaml.spec.containers[0].ports[0].containerPort", "10259", "10269"),
     ("X509v3 Subject Key Identifier", ABSENT, ""),
     (
@@ -51,26 +55,14 @@ const DELIBERATE: &[(&str, &str, &str)] = &[
     ("fieldOfALaterRelease", ABSENT, "0"),
     ("podsPerCore", ABSENT, "0"),
 ];
-const ABSENT: &str = "<absent>";
 
 #[test]
 fn files_certificates_and_objects_differ_only_on_purpose() -> Result<()> {
     scenario("same-as-kubeadm", |lab| {
         let (theirs, ours) = (made_by(Tool::Kubeadm, lab)?, made_by(Tool::Kubetide, lab)?);
-        let mut unseen: BTreeSet<_> = DELIBERATE.iter().collect();
-        let mut unexpected = String::new();
-        for name in theirs.keys().chain(ours.keys()).collect::<BTreeSet<_>>() {
-            let [left, right] =
-                [&theirs, &ours].map(|portrait| portrait.get(name).map_or(ABSENT, String::as_str));
-            let listed = |(end, was, is): &&(&str, &str, &str)| {
-                name.ends_with(end) && (*was, *is) == (left, right)
-            };
-            if let Some(difference) = DELIBERATE.iter().find(listed) {
-                unseen.remove(difference);
-            } else if left != right {
-                unexpected += &format!("{name}\n  kubeadm:  {left}\n  kubetide: {right}\n");
-            }
-        }
+        let mut judge = Judge::new(DELIBERATE);
+        let unexpected = judge.unexpected(&theirs, &ours);
+        let unseen = judge.unseen();
         println!("compared {} traits", theirs.len());
         ensure!(
             unexpected.is_empty() && unseen.is_empty(),

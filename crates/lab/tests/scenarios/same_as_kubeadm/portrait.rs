@@ -2,24 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kubetide_lab::fixtures::TOKEN;
 use kubetide_lab::{Host, cluster};
 use serde_json::{Value, json};
 
-pub type Portrait = BTreeMap<String, String>;
+use super::transcript::{self, Transcript};
 
-const MODES: &str = r#"
-    find /etc/kubernetes /var/lib/kubelet/*.{yaml,env} -printf '%p %y %m %u:%g\n'
-    find /var/lib -maxdepth 1 \( -name kubelet -o -name etcd \) -printf '%p %y %m %u:%g\n'"#;
-/// Reads a certificate on standard input.
-const CERTIFICATE: &str = r#"
-    pem=$(cat)
-    field() { openssl x509 -noout "$@" <<<"$pem"; }
-    seconds() { date -d "$(field "$1" | cut -d= -f2)" +%s; }
-    field -text -certopt no_serial,no_validity,no_sigdump | grep -Ev '^ *([0-9a-fA-F]{2}:)*[0-9a-fA-F]{2}:?$'
-    echo "Lifetime: $(( ($(seconds -enddate) - $(seconds -startdate)) / 60 )) minutes""#;
+pub type Portrait = BTreeMap<String, String>;
+/// Gives openssl's text for a certificate in PEM.
+type Describe<'a> = &'a dyn Fn(&str) -> Result<String>;
+
 /// The API server and the controller manager make these.
 const NOT_THE_TOOLS: [&str; 3] = [
     "kube-root-ca.crt",
@@ -28,23 +22,29 @@ const NOT_THE_TOOLS: [&str; 3] = [
 ];
 
 pub fn of_files(host: &Host) -> Result<Portrait> {
+    let transcript = Transcript::of(host, "print_files", "")?;
+    let files = of_printed_files(&transcript)?.into_iter();
+    Ok(files.map(|(name, value)| (format!("{}:{name}", host.name()), value)).collect())
+}
+
+/// The files that `print_files` printed.
+pub fn of_printed_files(transcript: &Transcript) -> Result<Portrait> {
+    let describe = |pem: &str| {
+        let found = transcript.get("certificate", &BASE64_STANDARD.encode(pem));
+        found.map(String::from).context("a certificate was not described")
+    };
     let mut portrait = Portrait::new();
-    for line in host.sh(MODES)?.lines() {
-        let (path, mode) = line.split_once(' ').context("find printed no mode")?;
-        let name = format!("{}:{path}", host.name());
-        portrait.insert(format!("{name} mode"), mode.into());
-        if !mode.starts_with('f') {
-            continue;
-        }
-        let text = host.read(path)?;
+    for (path, mode) in transcript.all("mode") {
+        portrait.insert(format!("{path} mode"), mode.trim().into());
+    }
+    for (path, text) in transcript.all("file") {
         let contents = match path.rsplit('.').next() {
-            Some("crt") => certificate(host, &text)?,
-            Some("key" | "pub") => json!(text.lines().next()),
-            Some("yaml") => yaml(&text)?,
-            Some("conf") => kubeconfig(host, &text)?,
+            Some("crt") => certificate(&describe(text)?),
+            Some("yaml") => yaml(text)?,
+            Some("conf") => kubeconfig(text, &describe)?,
             _ => json!(text),
         };
-        flatten(&mut portrait, name, &contents);
+        flatten(&mut portrait, path.into(), &contents);
     }
     Ok(portrait)
 }
@@ -54,6 +54,38 @@ pub fn of_objects(host: &Host) -> Result<Portrait> {
                  daemonsets,deployments,services";
     let mut objects = cluster::items(host, &[kinds, "-A", "-l!kubernetes.io/bootstrapping"])?;
     objects.extend(cluster::items(host, &["-nkube-system", "sa", "coredns", "kube-proxy"])?);
+    of_listed(objects, &|pem| transcript::describe_certificate(host, pem))
+}
+
+/// The objects in a stream of YAML documents.
+pub fn of_manifest(text: &str) -> Result<Portrait> {
+    // kubeadm reports on its patches in the same stream.
+    let text: String =
+        text.split_inclusive('\n').filter(|line| !line.starts_with("[patches]")).collect();
+    of_listed(documents(&text)?, &|_| bail!("a manifest has a certificate"))
+}
+
+/// The documents of a kubeadm config, by kind.
+pub fn of_config(text: &str) -> Result<Portrait> {
+    let mut portrait = Portrait::new();
+    for mut document in documents(text)? {
+        if let Some(token) = document.pointer_mut("/bootstrapTokens/0/token") {
+            // One that the file did not give is random.
+            *token = json!(token.as_str().map(str::len));
+        }
+        let kind = document["kind"].as_str().context("a document has no kind")?;
+        flatten(&mut portrait, kind.into(), &document);
+    }
+    Ok(portrait)
+}
+
+pub fn documents(text: &str) -> Result<Vec<Value>> {
+    let mut documents: Vec<Value> = serde_saphyr::from_multiple(text)?;
+    documents.retain(|document| !document.is_null());
+    Ok(documents)
+}
+
+fn of_listed(objects: Vec<Value>, describe: Describe) -> Result<Portrait> {
     let mut portrait = Portrait::new();
     for mut object in objects {
         let name = object["metadata"]["name"].as_str().context("no name")?.to_owned();
@@ -70,7 +102,7 @@ pub fn of_objects(host: &Host) -> Result<Portrait> {
                     _ if name == "kubeadm-certs" => json!(!text.is_empty()),
                     _ if is_secret => json!(decoded(text)?),
                     "Corefile" => json!(text),
-                    _ if key.starts_with("kubeconfig") => kubeconfig(host, text)?,
+                    _ if key.starts_with("kubeconfig") => kubeconfig(text, describe)?,
                     _ => yaml(text)?,
                 };
             }
@@ -127,7 +159,7 @@ fn steady_name(name: &str) -> &str {
     }
 }
 
-fn kubeconfig(host: &Host, text: &str) -> Result<Value> {
+fn kubeconfig(text: &str, describe: Describe) -> Result<Value> {
     let mut config = yaml(text)?;
     for pointer in [
         "/clusters/0/cluster/certificate-authority-data",
@@ -137,15 +169,14 @@ fn kubeconfig(host: &Host, text: &str) -> Result<Value> {
         let Some(value) = config.pointer_mut(pointer) else { continue };
         let pem = decoded(value.as_str().unwrap_or_default())?;
         let is_key = pointer.ends_with("key-data");
-        *value = if is_key { json!(pem.lines().next()) } else { certificate(host, &pem)? };
+        *value = if is_key { json!(pem.lines().next()) } else { certificate(&describe(&pem)?) };
     }
     Ok(config)
 }
 
 /// Each heading of openssl's text, with the values on and under it in sorted order.
-fn certificate(host: &Host, pem: &str) -> Result<Value> {
+fn certificate(text: &str) -> Value {
     let mut traits: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-    let text = host.sh_with_stdin(CERTIFICATE, pem)?;
     let mut heading = "";
     for line in text.lines() {
         let mut values = line.trim();
@@ -156,7 +187,7 @@ fn certificate(host: &Host, pem: &str) -> Result<Value> {
         under.extend(values.split(',').map(str::trim).filter(|value| !value.is_empty()));
         under.sort_unstable();
     }
-    Ok(traits.into_iter().map(|(heading, values)| (heading, values.join(", "))).collect())
+    traits.into_iter().map(|(heading, values)| (heading, values.join(", "))).collect()
 }
 
 fn yaml(text: &str) -> Result<Value> {

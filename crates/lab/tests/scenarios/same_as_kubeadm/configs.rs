@@ -1,0 +1,212 @@
+//! Many configs through the phases that need no cluster, with two releases of kubeadm and with kubetide.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Result, ensure};
+use kubetide_lab::{DEFAULT_RELEASE, Host, Release, drop_in, scenario};
+
+use super::differences::{ABSENT, Deliberate, Judge};
+use super::portrait::{self, Portrait};
+use super::samples::{self, Sample};
+use super::transcript::Transcript;
+
+const EARLIER_RELEASE: &str = "1.33.4";
+/// docs/kubeadm.md gives the reasons.
+const DELIBERATE: &[Deliberate] = &[("X509v3 Subject Key Identifier", ABSENT, "")];
+
+/// The kubelet starts nothing, and a version label's lookup fails before it sends anything.
+const QUIET_HOST: &str = r"
+    printf '[Service]\nExecStart=\nExecStart=/usr/bin/sleep infinity\n' \
+        >/etc/systemd/system/kubelet.service.d/99-idle.conf
+    systemctl daemon-reload
+    systemctl restart kubelet
+    echo 'hosts: files' >/etc/nsswitch.conf
+    mkdir /root/accounts
+    cp -a /etc/{passwd,group} /root/accounts";
+/// Where the configs put certificates and etcd's data, if not in the usual place.
+const OTHER_FOLDERS: &str = "/srv/* /var/lib/minikube";
+const VALIDATE: &str = "config validate";
+const ACCOUNTS: &str = "accounts";
+
+#[test]
+fn verdicts_files_and_manifests_differ_only_on_purpose() -> Result<()> {
+    scenario("same-configs", |lab| {
+        let host = lab.host("cp1", 11)?;
+        prepare(&host)?;
+        let mut comparison = Comparison { host, judge: Judge::new(DELIBERATE), report: "".into() };
+        match env::var_os("KUBETIDE_LAB_CONFIGS").map(PathBuf::from) {
+            Some(folder) => comparison.of_other_configs(&folder)?,
+            None => comparison.of_own_configs()?,
+        }
+        ensure!(comparison.report.is_empty(), "\n{}", comparison.report);
+        Ok(())
+    })
+}
+
+fn prepare(host: &Host) -> Result<()> {
+    host.sh(QUIET_HOST)?;
+    // Validation wants it to exist, and does not read it.
+    host.write("/root/discovery.conf", "", 0o600)?;
+    let earlier = fs::read(Release::build(EARLIER_RELEASE)?.kubeadm())?;
+    host.write(&kubeadm(EARLIER_RELEASE), earlier, 0o755)?;
+    for patch in samples::files_under(&Path::new(samples::OWN).join("patches"))? {
+        let path = format!("/root/{}", patch.strip_prefix(samples::OWN)?.display());
+        host.write(&path, fs::read(patch)?, 0o644)?;
+    }
+    Ok(())
+}
+
+fn kubeadm(version: &str) -> String {
+    match version {
+        DEFAULT_RELEASE => "/usr/bin/kubeadm".into(),
+        _ => format!("/opt/k8s/{version}/kubeadm"),
+    }
+}
+
+struct Comparison {
+    host: Host,
+    judge: Judge,
+    report: String,
+}
+
+impl Comparison {
+    fn of_own_configs(&mut self) -> Result<()> {
+        for sample in Sample::all_in(Path::new(samples::OWN))? {
+            for version in [DEFAULT_RELEASE, EARLIER_RELEASE] {
+                let title = format!("{} with {version}", sample.name);
+                let sample = sample.for_release(version);
+                let [theirs, ours] = self.both(version, &script(&sample), &sample.text)?;
+                // Two tools that fail alike would otherwise hide a mistake in the file.
+                if theirs.all("failed").next().is_none() != sample.is_meant_to_be_valid(version) {
+                    let failures = failures("kubeadm", &theirs);
+                    self.note(&title, &format!("not the verdict that was meant\n{failures}"));
+                }
+                self.compare(&title, &theirs, &ours);
+            }
+        }
+        let defaults = r#"for kind in init join reset upgrade; do
+            step "config print $kind-defaults" $tool config print $kind-defaults || true
+        done"#;
+        let [theirs, ours] = self.both(DEFAULT_RELEASE, defaults, "")?;
+        self.note("defaults", &failures("kubeadm", &theirs));
+        self.compare("defaults", &theirs, &ours);
+        let unseen = self.judge.unseen();
+        if !unseen.is_empty() && !drop_in::is_real_kubeadm() {
+            self.note("listed, but not seen", &format!("{unseen:?}\n"));
+        }
+        Ok(())
+    }
+
+    fn of_other_configs(&mut self, folder: &Path) -> Result<()> {
+        for sample in Sample::all_in(folder)? {
+            let [theirs, ours] = self.both(DEFAULT_RELEASE, &script(&sample), &sample.text)?;
+            let only_kubetide_supports_it =
+                sample.names_minor("1.32") && theirs.get("failed", VALIDATE).is_some();
+            if !only_kubetide_supports_it {
+                self.compare(&sample.name, &theirs, &ours);
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs a script with kubeadm as `$tool`, and then with kubetide.
+    fn both(&self, version: &str, script: &str, stdin: &str) -> Result<[Transcript; 2]> {
+        let run = |tool: &str| Transcript::of(&self.host, &format!("tool={tool}\n{script}"), stdin);
+        let theirs = kubeadm(version);
+        let ours = if drop_in::is_real_kubeadm() { &theirs } else { "/usr/bin/kubetide" };
+        Ok([run(&theirs)?, run(ours)?])
+    }
+
+    fn compare(&mut self, title: &str, theirs: &Transcript, ours: &Transcript) {
+        let found = match (portrait_of(theirs), portrait_of(ours)) {
+            (Ok(mut left), Ok(mut right)) => {
+                print!("{title}: {} traits\n{}", left.len(), failures("kubeadm", theirs));
+                let failed = |by: &Transcript| -> Vec<String> {
+                    by.all("failed").map(|(step, _)| step.into()).collect()
+                };
+                let fail_alike = failed(theirs) == failed(ours);
+                if !fail_alike {
+                    // What a failed step did not make would bury the rest.
+                    left.retain(|name, _| right.contains_key(name));
+                    right.retain(|name, _| left.contains_key(name));
+                }
+                let mut found = self.judge.unexpected(&left, &right);
+                if !fail_alike && !found.is_empty() {
+                    found += &(failures("kubeadm", theirs) + &failures("kubetide", ours));
+                }
+                found
+            }
+            (Err(error), _) => format!("cannot read what kubeadm made: {error:#}\n"),
+            (_, Err(error)) => format!("cannot read what kubetide made: {error:#}\n"),
+        };
+        self.note(title, &found);
+    }
+
+    fn note(&mut self, title: &str, found: &str) {
+        if !found.is_empty() {
+            self.report += &format!("=== {title}\n{found}");
+        }
+    }
+}
+
+/// Reads the config on standard input, and prints all that `$tool` makes of it.
+fn script(sample: &Sample) -> String {
+    let mut script = format!(
+        "config=/root/config.yaml
+        cat >$config
+        step '{VALIDATE}' $tool {VALIDATE} --config $config || exit 0\n"
+    );
+    if sample.is_v1beta3() {
+        script += "step 'config migrate' $tool config migrate --old-config $config || true\n";
+    }
+    if !sample.is_for_init() {
+        return script;
+    }
+    script += &format!(
+        "rm -rf /etc/kubernetes /var/lib/{{kubelet,kubetide,etcd}} {OTHER_FOLDERS}
+        cp -a /root/accounts/* /etc\n"
+    );
+    let keys = ["init phase certs all", "init phase kubeconfig all"];
+    let commands = keys.into_iter().filter(|_| sample.wants_certificates()).chain([
+        "init phase control-plane all",
+        "init phase etcd local",
+        "init phase kubelet-start",
+        "init phase addon coredns --print-manifest",
+        "init phase addon kube-proxy --print-manifest",
+        "config images list",
+    ]);
+    for command in commands {
+        script += &format!("step '{command}' $tool {command} --config $config || true\n");
+    }
+    script
+        + &format!(
+            "step {ACCOUNTS} sed -n /^kubeadm-/p /etc/passwd /etc/group
+            print_files {OTHER_FOLDERS}"
+        )
+}
+
+fn portrait_of(transcript: &Transcript) -> Result<Portrait> {
+    let mut portrait = portrait::of_printed_files(transcript)?;
+    for (step, stdout) in transcript.all("stdout") {
+        let succeeded = transcript.get("succeeded", step).is_some();
+        portrait.insert(step.into(), if succeeded { "succeeds" } else { "fails" }.into());
+        let printed = match step {
+            _ if !succeeded => continue,
+            "config images list" | ACCOUNTS => Portrait::from([("lines".into(), stdout.into())]),
+            _ if step.ends_with("--print-manifest") => portrait::of_manifest(stdout)?,
+            _ if step.ends_with("-defaults") || step.ends_with("migrate") => {
+                portrait::of_config(stdout)?
+            }
+            _ => continue,
+        };
+        portrait
+            .extend(printed.into_iter().map(|(name, value)| (format!("{step}: {name}"), value)));
+    }
+    Ok(portrait)
+}
+
+fn failures(tool: &str, transcript: &Transcript) -> String {
+    let failure = |(step, stderr): (&str, &str)| format!("{tool} {step}: {}\n", stderr.trim());
+    transcript.all("failed").map(failure).collect()
+}

@@ -1,0 +1,77 @@
+//! Folders of kubeadm configs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use kubetide_lab::DEFAULT_RELEASE;
+
+pub const OWN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/configs");
+
+pub struct Sample {
+    pub name: String,
+    pub text: String,
+}
+
+impl Sample {
+    pub fn all_in(folder: &Path) -> Result<Vec<Self>> {
+        let mut samples = Vec::new();
+        for path in entries(folder)? {
+            if path.extension().is_some_and(|extension| extension == "yaml") {
+                let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+                samples.push(Self { name, text: fs::read_to_string(&path)? });
+            }
+        }
+        ensure!(!samples.is_empty(), "{} has no *.yaml", folder.display());
+        Ok(samples)
+    }
+
+    pub fn for_release(&self, version: &str) -> Self {
+        let [from, to] = [DEFAULT_RELEASE, version].map(|to| format!("kubernetesVersion: v{to}"));
+        Self { name: self.name.clone(), text: self.text.replace(&from, &to) }
+    }
+
+    pub fn is_meant_to_be_valid(&self, version: &str) -> bool {
+        !self.name.starts_with("invalid-") && !self.says(&format!("invalid in {version}"))
+    }
+
+    pub fn wants_certificates(&self) -> bool {
+        self.says("certificates")
+    }
+
+    pub fn is_for_init(&self) -> bool {
+        self.text.contains("kind: InitConfiguration")
+            || self.text.contains("kind: ClusterConfiguration")
+    }
+
+    pub fn is_v1beta3(&self) -> bool {
+        self.text.contains("kubeadm.k8s.io/v1beta3")
+    }
+
+    /// Whether its `kubernetesVersion` is of a minor release such as `1.32`.
+    pub fn names_minor(&self, minor: &str) -> bool {
+        let versions = self.text.lines().filter_map(|line| line.strip_prefix("kubernetesVersion:"));
+        let mut versions = versions.map(|text| text.trim_matches([' ', '"', '\'', 'v']));
+        versions.any(|version| version.starts_with(&format!("{minor}.")))
+    }
+
+    fn says(&self, directive: &str) -> bool {
+        self.text.lines().any(|line| line.strip_prefix("# lab: ") == Some(directive))
+    }
+}
+
+/// Every file under a folder, at any depth.
+pub fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for path in entries(folder)? {
+        files.extend(if path.is_dir() { files_under(&path)? } else { vec![path] });
+    }
+    Ok(files)
+}
+
+fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let listing = fs::read_dir(folder).with_context(|| format!("cannot list {folder:?}"))?;
+    let mut paths = listing.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    paths.sort();
+    Ok(paths)
+}
