@@ -2,9 +2,11 @@
 
 use anyhow::Result;
 
-use crate::build::{BUSYBOX_IMAGE, ETCD_TAG};
+use crate::build::{self, BUSYBOX_IMAGE};
 use crate::{DEFAULT_RELEASE, Host};
 
+/// `etcd.local.imageTag` for lab hosts.
+pub const ETCD_TAG: &str = build::ETCD_TAG;
 /// The bootstrap token of [`KubeadmConfig`].
 pub const TOKEN: &str = "abcdef.0123456789abcdef";
 /// The certificate key of [`KubeadmConfig`].

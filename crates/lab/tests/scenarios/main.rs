@@ -5,6 +5,7 @@ mod beside_kubeadm;
 mod control_planes;
 mod demo;
 mod diagnosis;
+mod drop_in;
 mod floating;
 mod killed_setup;
 mod lab_itself;

@@ -1,0 +1,105 @@
+//! Hosts with no IPv4 address on their link. They are brought up by phases, to spare CI a cluster.
+
+use anyhow::{Context, Result};
+use kubetide_lab::cluster::CONFIG;
+use kubetide_lab::fixtures::{CERTIFICATE_KEY, KubeadmConfig, TOKEN};
+use kubetide_lab::{Host, scenario};
+
+use super::{KUBECTL, assert_clean, assert_reset, hosts};
+use crate::operator::{eventually, succeed};
+
+const ENDPOINT: &str = "[fd00:18::11]:6443";
+const HOST_PHASES: [&str; 6] = [
+    "preflight",
+    "certs all",
+    "kubeconfig all",
+    "etcd local",
+    "control-plane all",
+    "kubelet-start",
+];
+const CLUSTER_PHASES: [&str; 6] = [
+    "upload-config all",
+    "upload-certs --upload-certs",
+    "mark-control-plane",
+    "bootstrap-token",
+    "kubelet-finalize all",
+    "addon all",
+];
+
+#[test]
+fn phases_alone_then_two_control_planes_and_a_clean_reset() -> Result<()> {
+    scenario("ipv6-only", |lab| {
+        let [cp1, cp2] = &hosts(lab, [("cp1", 11), ("cp2", 12)])?;
+        [cp1, cp2].into_iter().try_for_each(remove_ipv4)?;
+        let discovery = init_by_phases(cp1)?;
+        be_a_worker_by_phases(cp1, cp2, &discovery)?;
+
+        let control_plane = format!("--control-plane --certificate-key {CERTIFICATE_KEY}");
+        succeed(cp2, &format!("kubeadm join {discovery} {control_plane}"))?;
+        assert_eq!(members(cp1)?, "https://[fd00:18::11]:2380\nhttps://[fd00:18::12]:2380\n");
+        for host in [cp1, cp2] {
+            let own = format!("https://[{}]:6443", host.address_v6());
+            eventually(host, &format!("{KUBECTL} --server='{own}' get --raw=/readyz"))?;
+            let node = format!("{KUBECTL} get node {} -owide", host.name());
+            eventually(host, &format!("{node} | grep 'control-plane.* {} '", host.address_v6()))?;
+        }
+        let service = "--cacert /etc/kubernetes/pki/ca.crt 'https://[fd00:96::1]/version'";
+        eventually(cp2, &format!("curl -sf --max-time 2 {service}"))?;
+
+        succeed(cp2, "kubeadm reset --force")?;
+        assert_eq!(members(cp1)?, "https://[fd00:18::11]:2380\n");
+        succeed(cp1, "kubeadm reset --force")?;
+        [cp1, cp2].into_iter().try_for_each(assert_clean)
+    })
+}
+
+fn remove_ipv4(host: &Host) -> Result<()> {
+    let (old, new) = (host.address(), host.address_v6());
+    host.sh(&format!(
+        "ip -4 address flush dev eth0
+        ip -6 route add default via fd00:18::1
+        sed -i 's/^{old} /{new} /' /etc/hosts
+        echo nameserver fd00:18::1 >/etc/resolv.conf"
+    ))
+    .map(drop)
+}
+
+/// Returns the arguments with which another host finds the cluster.
+fn init_by_phases(host: &Host) -> Result<String> {
+    let config = KubeadmConfig {
+        endpoint: Some(ENDPOINT),
+        pod_subnet: "fd00:244::/56",
+        extra: "  serviceSubnet: fd00:96::/112\nencryptionAlgorithm: ECDSA-P256\n",
+        ..KubeadmConfig::default()
+    };
+    host.write(CONFIG, config.yaml(), 0o600)?;
+    let phase = |name| succeed(host, &format!("kubeadm init phase {name} --config {CONFIG}"));
+    HOST_PHASES.into_iter().try_for_each(|name| phase(name).map(drop))?;
+    // kubeadm's `wait-control-plane` takes no `--config`, so scripts wait by themselves.
+    eventually(host, &format!("curl -sfk --max-time 2 'https://{ENDPOINT}/readyz'"))?;
+    CLUSTER_PHASES.into_iter().try_for_each(|name| phase(name).map(drop))?;
+    let shown = phase("show-join-command")?;
+    let pin = shown.split_whitespace().find(|word| word.starts_with("sha256:"));
+    let pin = pin.context("the join command has no hash")?;
+    assert!(shown.contains(&format!("kubeadm join {ENDPOINT} --token {TOKEN}")), "{shown}");
+    Ok(format!("{ENDPOINT} --token {TOKEN} --discovery-token-ca-cert-hash {pin}"))
+}
+
+fn be_a_worker_by_phases(control_plane: &Host, host: &Host, discovery: &str) -> Result<()> {
+    for phase in ["preflight", "kubelet-start"] {
+        succeed(host, &format!("kubeadm join phase {phase} {discovery}"))?;
+    }
+    eventually(control_plane, &format!("{KUBECTL} get node {}", host.name()))?;
+    for phase in ["preflight --force", "remove-etcd-member", "cleanup-node"] {
+        succeed(host, &format!("kubeadm reset phase {phase}"))?;
+    }
+    assert_reset(host)?;
+    control_plane.kubectl(["delete", "node", "--ignore-not-found", host.name()]).map(drop)
+}
+
+/// The peer URLs of etcd's voting members.
+fn members(host: &Host) -> Result<String> {
+    host.sh("cd /etc/kubernetes/pki/etcd
+        etcdctl --endpoints='https://[::1]:2379' --cacert=ca.crt --cert=peer.crt --key=peer.key \
+            member list | awk -F', ' '$6 == \"false\" { print $4 }' | sort")
+}
