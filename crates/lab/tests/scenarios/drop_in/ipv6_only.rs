@@ -73,15 +73,17 @@ fn init_by_phases(host: &Host) -> Result<String> {
         ..KubeadmConfig::default()
     };
     host.write(CONFIG, config.yaml(), 0o600)?;
-    let phase = |name| succeed(host, &format!("kubeadm init phase {name} --config {CONFIG}"));
-    HOST_PHASES.into_iter().try_for_each(|name| phase(name).map(drop))?;
+    let phase =
+        |name| succeed(host, &format!("kubeadm init phase {name} --config {CONFIG}")).map(drop);
+    HOST_PHASES.into_iter().try_for_each(phase)?;
     // kubeadm's `wait-control-plane` takes no `--config`, so scripts wait by themselves.
     eventually(host, &format!("curl -sfk --max-time 2 'https://{ENDPOINT}/readyz'"))?;
-    CLUSTER_PHASES.into_iter().try_for_each(|name| phase(name).map(drop))?;
-    let shown = phase("show-join-command")?;
-    let pin = shown.split_whitespace().find(|word| word.starts_with("sha256:"));
-    let pin = pin.context("the join command has no hash")?;
-    assert!(shown.contains(&format!("kubeadm join {ENDPOINT} --token {TOKEN}")), "{shown}");
+    CLUSTER_PHASES.into_iter().try_for_each(phase)?;
+    let shown = succeed(host, "kubeadm token create --print-join-command")?;
+    let discovery = shown.trim().strip_prefix("kubeadm join ").context("no join command")?;
+    assert!(discovery.starts_with(&format!("{ENDPOINT} --token ")), "{shown}");
+    // The token that the phase made, in place of the new one.
+    let pin = discovery.split_whitespace().last().context("no hash")?;
     Ok(format!("{ENDPOINT} --token {TOKEN} --discovery-token-ca-cert-hash {pin}"))
 }
 

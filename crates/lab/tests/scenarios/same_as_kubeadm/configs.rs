@@ -24,9 +24,21 @@ const QUIET_HOST: &str = r"
     echo 'hosts: files' >/etc/nsswitch.conf
     mkdir /root/accounts
     cp -a /etc/{passwd,group} /root/accounts";
+/// No unit changes between configs, and a reload costs more than a phase.
+const SYSTEMCTL_WITHOUT_RELOAD: &str =
+    "#!/bin/sh\n[ \"$1\" = daemon-reload ] || exec /usr/bin/systemctl \"$@\"\n";
 /// Where the configs put certificates and etcd's data, if not in the usual place.
 const OTHER_FOLDERS: &str = "/srv/* /var/lib/minikube";
 const VALIDATE: &str = "config validate";
+const KEY_PHASES: [&str; 2] = ["init phase certs all", "init phase kubeconfig all"];
+const FILE_PHASES: [&str; 3] =
+    ["init phase control-plane all", "init phase etcd local", "init phase kubelet-start"];
+/// They change nothing, so they run beside the others.
+const PRINTING_COMMANDS: [&str; 3] = [
+    "init phase addon coredns --print-manifest",
+    "init phase addon kube-proxy --print-manifest",
+    "config images list",
+];
 const ACCOUNTS: &str = "accounts";
 
 #[test]
@@ -46,6 +58,7 @@ fn verdicts_files_and_manifests_differ_only_on_purpose() -> Result<()> {
 
 fn prepare(host: &Host) -> Result<()> {
     host.sh(QUIET_HOST)?;
+    host.write("/usr/local/bin/systemctl", SYSTEMCTL_WITHOUT_RELOAD, 0o755)?;
     // Validation wants it to exist, and does not read it.
     host.write("/root/discovery.conf", "", 0o600)?;
     let earlier = fs::read(Release::build(EARLIER_RELEASE)?.kubeadm())?;
@@ -163,27 +176,23 @@ fn script(sample: &Sample) -> String {
     if !sample.is_for_init() {
         return script;
     }
-    script += &format!(
-        "rm -rf /etc/kubernetes /var/lib/{{kubelet,kubetide,etcd}} {OTHER_FOLDERS}
-        cp -a /root/accounts/* /etc\n"
-    );
-    let keys = ["init phase certs all", "init phase kubeconfig all"];
-    let commands = keys.into_iter().filter(|_| sample.wants_certificates()).chain([
-        "init phase control-plane all",
-        "init phase etcd local",
-        "init phase kubelet-start",
-        "init phase addon coredns --print-manifest",
-        "init phase addon kube-proxy --print-manifest",
-        "config images list",
-    ]);
-    for command in commands {
-        script += &format!("step '{command}' $tool {command} --config $config || true\n");
-    }
-    script
-        + &format!(
-            "step {ACCOUNTS} sed -n /^kubeadm-/p /etc/passwd /etc/group
-            print_files {OTHER_FOLDERS}"
-        )
+    let steps = |commands: &[&str]| -> String {
+        let step = |command| format!("step '{command}' $tool {command} --config $config || true\n");
+        commands.iter().map(step).collect()
+    };
+    let keys = if sample.wants_certificates() { steps(&KEY_PHASES) } else { String::new() };
+    let (files, printing) = (steps(&FILE_PHASES), steps(&PRINTING_COMMANDS));
+    format!(
+        "{script}
+        rm -rf /etc/kubernetes /var/lib/{{kubelet,kubetide,etcd}} {OTHER_FOLDERS}
+        cp -a /root/accounts/* /etc
+        ({printing}) >/run/printed &
+        {keys}{files}
+        step {ACCOUNTS} sed -n /^kubeadm-/p /etc/passwd /etc/group
+        print_files {OTHER_FOLDERS}
+        wait $!
+        cat /run/printed"
+    )
 }
 
 fn portrait_of(transcript: &Transcript) -> Result<Portrait> {

@@ -47,14 +47,14 @@ print_files() {
 
 # Runs a command under a name. Its outcome is the section `succeeded` or `failed`.
 step() {
-    local name=$1
+    local name=$1 errors=/run/stderr.$BASHPID
     shift
     section stdout "$name"
-    if "$@" 2>/run/step.stderr </dev/null; then
+    if "$@" 2>"$errors" </dev/null; then
         section succeeded "$name"
     else
         section failed "$name"
-        cat /run/step.stderr
+        cat "$errors"
         return 1
     fi
 }
