@@ -37,6 +37,6 @@ pub use home::binary_under_test;
 pub use host::Host;
 pub use lab::Lab;
 pub use running::Running;
-pub use scenario::{scenario, with_lab};
+pub use scenario::{scenario, small_scenario, with_lab};
 pub use traffic::Traffic;
 pub use wait::wait_for;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use kubetide_lab::cluster::{self, CONFIG};
 use kubetide_lab::demo::worker_join_command;
 use kubetide_lab::fixtures::{CERTIFICATE_KEY, KubeadmConfig, TOKEN};
-use kubetide_lab::{Host, Lab, scenario, witness};
+use kubetide_lab::{Host, Lab, scenario, small_scenario, witness};
 
 const INIT: [&str; 5] = ["kubetide", "init", "--config", CONFIG, "--upload-certs"];
 const PROGRESS: &str = "--progress=json";
@@ -42,7 +42,7 @@ fn init_is_finished_by_a_second_run() -> Result<()> {
 
 #[test]
 fn join_is_finished_by_a_second_run() -> Result<()> {
-    scenario("killed-join", |lab| {
+    small_scenario("killed-join", |lab| {
         let (cp, first) = (control_plane(lab, "cp", 10)?, lab.host("w", 20)?);
         witness::kill_after(&cp, &INIT, "create-token")?;
         let join = worker_join_command(&cp.run(INIT)?.ok()?)?;

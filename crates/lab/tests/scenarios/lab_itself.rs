@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use kubetide_lab::fixtures::{self, KubeadmConfig, PodNetwork, TOKEN};
-use kubetide_lab::{Lab, scenario, wait_for};
+use kubetide_lab::{Lab, scenario, small_scenario, wait_for};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 const PATIENCE: Duration = Duration::from_secs(240);
 
 #[test]
 fn kubeadm_makes_a_working_cluster() -> Result<()> {
-    scenario("kubeadm-cluster", |lab| {
+    small_scenario("kubeadm-cluster", |lab| {
         let [cp1, w1] = lab.hosts([("cp1", 11), ("w1", 21)])?;
         cp1.write("/root/kubeadm.yaml", KubeadmConfig::default().yaml(), 0o600)?;
         cp1.sh("kubeadm init --config /root/kubeadm.yaml")?;

@@ -24,7 +24,7 @@ fn joins_and_resets_take_turns() -> Result<()> {
         bring_up(hosts)?;
         together(&[cp2, cp3], |host| stop_static_pod(host, "etcd"))?;
         refused(cp1, "kubetide reset -f", &["etcd has no quorum", "--destroy-cluster"])?;
-        together(&hosts, |host| reset(host, "--destroy-cluster"))?;
+        together(&hosts, |host| reset(host, "--destroy-cluster --grace-period 2"))?;
         assert_eq!(copies()?, last_copy);
         Ok(())
     })

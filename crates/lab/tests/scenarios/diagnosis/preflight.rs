@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use kubetide_lab::cluster::{self, CONFIG};
 use kubetide_lab::demo::worker_join_command;
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
-use kubetide_lab::{Host, scenario, witness};
+use kubetide_lab::{Host, small_scenario, witness};
 
 use super::{SWAP_OFF, SWAP_ON, VERIFY, await_health, finds};
 use crate::operator::{assert_has, eventually, refused, run, succeed};
@@ -84,7 +84,7 @@ fn each_is_refused(host: &Host, command: &str, faults: Vec<Fault>) -> Result<()>
 
 #[test]
 fn faults_are_named_before_any_change_or_at_once() -> Result<()> {
-    scenario("preflight", |lab| {
+    small_scenario("preflight", |lab| {
         let [cp1, w1] = &lab.hosts([("cp1", 11), ("w1", 21)])?;
         let quota = "  local:\n    extraArgs: [{name: quota-backend-bytes, value: '16000000'}]\n";
         let config = KubeadmConfig::default().yaml().replace("  local:\n", quota);
