@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use kubetide_lab::fixtures::{ETCD_TAG, TOKEN};
-use kubetide_lab::{DEFAULT_RELEASE, Host, cluster, scenario};
+use kubetide_lab::{DEFAULT_RELEASE, Host, cluster, small_scenario};
 use serde_json::{Value, json};
 
 use super::{
@@ -19,7 +19,7 @@ const IGNORED: &str = "--ignore-preflight-errors=SystemVerification,Swap,\
 
 #[test]
 fn supplied_cas_and_an_edited_cluster_configuration() -> Result<()> {
-    scenario("cluster-api", |lab| {
+    small_scenario("cluster-api", |lab| {
         let [cp1, cp2] = &hosts(lab, [("cp1", 11), ("cp2", 12)])?;
         let pin = make_cas(cp1)?;
         copy(cp1, cp2, SUPPLIED)?;

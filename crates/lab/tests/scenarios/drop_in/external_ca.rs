@@ -3,7 +3,7 @@
 use anyhow::Result;
 use kubetide_lab::cluster::{self, CONFIG};
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
-use kubetide_lab::{Host, scenario};
+use kubetide_lab::{Host, small_scenario};
 
 use super::{KUBECTL, NEW_KEY, assert_clean, copy, hosts};
 use crate::operator::{assert_has, eventually, succeed};
@@ -16,7 +16,7 @@ const REQUESTS: &str = "$(find /etc/kubernetes -name '*.csr')";
 
 #[test]
 fn signed_elsewhere_dual_stack_and_rootless() -> Result<()> {
-    scenario("external-ca", |lab| {
+    small_scenario("external-ca", |lab| {
         let [cp1, signer] = &hosts(lab, [("cp1", 11), ("signer", 31)])?;
         let config = KubeadmConfig {
             pod_subnet: "10.244.0.0/16,fd00:244::/56",
@@ -38,12 +38,14 @@ fn signed_elsewhere_dual_stack_and_rootless() -> Result<()> {
             assert_ne!(user.trim().parse::<u32>()?, 0, "{component} runs as root");
         }
         eventually(cp1, &format!("{KUBECTL} wait --for=condition=Ready node/cp1"))?;
+        cluster::start_pods(cp1, "web", cp1, 1)?;
+        cluster::await_pods(cp1, "web", 1)?;
         let ranges = cp1.kubectl(["get", "node/cp1", "servicecidr/kubernetes", "-oyaml"])?;
         assert_has(&ranges, &["10.244.0.0/24", "fd00:244::/64", "10.96.0.0/16", "fd00:96::/112"]);
 
         succeed(cp1, "kubeadm reset --force")?;
         // These are the operator's, and no tool's to remove.
-        cp1.sh("rm -f /etc/kubernetes/*.conf.{csr,crt}")?;
+        cp1.sh("rm /etc/kubernetes/*.conf.crt")?;
         assert_clean(cp1)
     })
 }

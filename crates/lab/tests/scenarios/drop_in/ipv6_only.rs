@@ -3,10 +3,10 @@
 use anyhow::{Context, Result};
 use kubetide_lab::cluster::CONFIG;
 use kubetide_lab::fixtures::{CERTIFICATE_KEY, KubeadmConfig, TOKEN};
-use kubetide_lab::{Host, scenario};
+use kubetide_lab::{Host, drop_in, small_scenario};
 
 use super::{KUBECTL, assert_clean, assert_reset, hosts};
-use crate::operator::{eventually, succeed};
+use crate::operator::{assert_has, eventually, run, succeed};
 
 const ENDPOINT: &str = "[fd00:18::11]:6443";
 const HOST_PHASES: [&str; 6] = [
@@ -28,11 +28,12 @@ const CLUSTER_PHASES: [&str; 6] = [
 
 #[test]
 fn phases_alone_then_two_control_planes_and_a_clean_reset() -> Result<()> {
-    scenario("ipv6-only", |lab| {
+    small_scenario("ipv6-only", |lab| {
         let [cp1, cp2] = &hosts(lab, [("cp1", 11), ("cp2", 12)])?;
         [cp1, cp2].into_iter().try_for_each(remove_ipv4)?;
         let discovery = init_by_phases(cp1)?;
         be_a_worker_by_phases(cp1, cp2, &discovery)?;
+        be_a_control_plane_by_phases(cp1, cp2, &discovery)?;
 
         let control_plane = format!("--control-plane --certificate-key {CERTIFICATE_KEY}");
         succeed(cp2, &format!("kubeadm join {discovery} {control_plane}"))?;
@@ -48,6 +49,8 @@ fn phases_alone_then_two_control_planes_and_a_clean_reset() -> Result<()> {
 
         succeed(cp2, "kubeadm reset --force")?;
         assert_eq!(members(cp1)?, "https://[fd00:18::11]:2380\n");
+        succeed(cp1, "kubeadm reset --force")?;
+        succeed(cp1, &format!("kubeadm init --config {CONFIG}"))?;
         succeed(cp1, "kubeadm reset --force")?;
         [cp1, cp2].into_iter().try_for_each(assert_clean)
     })
@@ -97,6 +100,40 @@ fn be_a_worker_by_phases(control_plane: &Host, host: &Host, discovery: &str) -> 
     }
     assert_reset(host)?;
     control_plane.kubectl(["delete", "node", "--ignore-not-found", host.name()]).map(drop)
+}
+
+fn be_a_control_plane_by_phases(first: &Host, host: &Host, discovery: &str) -> Result<()> {
+    let pin = discovery.split_whitespace().last().context("no hash")?;
+    let config = format!(
+        "apiVersion: kubeadm.k8s.io/v1beta4
+kind: JoinConfiguration
+discovery: {{bootstrapToken: {{apiServerEndpoint: '{ENDPOINT}', token: {TOKEN}, caCertHashes: ['{pin}']}}}}
+controlPlane: {{certificateKey: {CERTIFICATE_KEY}}}"
+    );
+    host.write(CONFIG, config, 0o600)?;
+    let phases =
+        ["control-plane-prepare all", "kubelet-start", "etcd-join", "control-plane-join all"];
+    // The second time, on a live node.
+    for phase in ["preflight"].into_iter().chain(phases).chain(phases) {
+        succeed(host, &format!("kubeadm join phase {phase} --config {CONFIG}"))?;
+    }
+    assert_eq!(members(first)?.lines().count(), 2);
+    first.sh(&format!("{KUBECTL} get node {} | grep control-plane", host.name()))?;
+    if !drop_in::is_real_kubeadm() {
+        succeed(host, "kubeadm join phase wait-control-plane --control-plane")?;
+        host.sh("grep kubelet-client-current.pem /etc/kubernetes/kubelet.conf")?;
+        let early = run(host, "kubeadm reset phase cleanup-node")?;
+        assert_has(
+            &early.stderr,
+            &["still a member of etcd", "kubeadm reset phase remove-etcd-member"],
+        );
+    }
+    for phase in ["remove-etcd-member", "cleanup-node"] {
+        succeed(host, &format!("kubeadm reset phase {phase}"))?;
+        assert_eq!(members(first)?.lines().count(), 1);
+    }
+    assert_clean(host)?;
+    first.kubectl(["delete", "node", host.name()]).map(drop)
 }
 
 /// The peer URLs of etcd's voting members.

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use kubetide_lab::fixtures::{ETCD_TAG, TOKEN};
-use kubetide_lab::{DEFAULT_RELEASE, Host, cluster, scenario};
+use kubetide_lab::{DEFAULT_RELEASE, Host, cluster, small_scenario};
 
 use super::{
     CRI_SOCKET, await_workload, component_configs, config_map, copy, hosts, start_workload,
@@ -14,7 +14,7 @@ const PKI: &str = "/etc/kubernetes/pki";
 
 #[test]
 fn two_control_planes_from_one_v1beta3_file() -> Result<()> {
-    scenario("kind", |lab| {
+    small_scenario("kind", |lab| {
         let [cp1, cp2] = &hosts(lab, [("cp1", 11), ("cp2", 12)])?;
         [cp1, cp2].into_iter().try_for_each(|host| host.write(CONFIG, config(host), 0o644))?;
         list_images(cp1)?;

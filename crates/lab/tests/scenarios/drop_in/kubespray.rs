@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use kubetide_lab::fixtures::{CERTIFICATE_KEY, TOKEN};
-use kubetide_lab::{DEFAULT_RELEASE, Host, cluster, scenario};
+use kubetide_lab::{DEFAULT_RELEASE, Host, cluster, small_scenario};
 use serde_json::Value;
 
 use super::{
@@ -21,7 +21,7 @@ const ETCD: &str = "https://198.18.0.11:2379";
 
 #[test]
 fn two_control_planes_on_external_etcd() -> Result<()> {
-    scenario("kubespray", |lab| {
+    small_scenario("kubespray", |lab| {
         let [cp1, cp2] = &hosts(lab, [("cp1", 11), ("cp2", 12)])?;
         start_etcd(cp1)?;
         [cp1, cp2].into_iter().try_for_each(prepare)?;

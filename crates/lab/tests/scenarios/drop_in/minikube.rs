@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use kubetide_lab::fixtures::ETCD_TAG;
-use kubetide_lab::{DEFAULT_RELEASE, Host, cluster, scenario};
+use kubetide_lab::{DEFAULT_RELEASE, Host, cluster, small_scenario};
 
 use super::{
     CRI_SOCKET, assert_reset, await_workload, component_configs, copy, hosts, start_workload,
@@ -26,7 +26,7 @@ const LASTING: &str =
 
 #[test]
 fn start_restart_add_a_node_and_delete() -> Result<()> {
-    scenario("minikube", |lab| {
+    small_scenario("minikube", |lab| {
         let [first, second] = &hosts(lab, [("minikube", 11), ("minikube-m02", 21)])?;
         [first, second].into_iter().try_for_each(prepare)?;
         start(first)?;

@@ -3,6 +3,7 @@
 mod config_fields;
 mod configs;
 mod differences;
+mod help;
 mod portrait;
 mod samples;
 mod transcript;
@@ -11,7 +12,7 @@ use anyhow::{Result, ensure};
 use differences::{ABSENT, Deliberate, Judge};
 use kubetide_lab::cluster::{self, CONFIG, PATIENCE, Tool};
 use kubetide_lab::fixtures::KubeadmConfig;
-use kubetide_lab::{Lab, scenario, wait_for};
+use kubetide_lab::{Lab, small_scenario, wait_for};
 use portrait::Portrait;
 
 const CLUSTER_EXTRAS: &str = r#"clusterName: compared
@@ -58,7 +59,7 @@ const DELIBERATE: &[Deliberate] = &[
 
 #[test]
 fn files_certificates_and_objects_differ_only_on_purpose() -> Result<()> {
-    scenario("same-as-kubeadm", |lab| {
+    small_scenario("same-as-kubeadm", |lab| {
         let (theirs, ours) = (made_by(Tool::Kubeadm, lab)?, made_by(Tool::Kubetide, lab)?);
         let mut judge = Judge::new(DELIBERATE);
         let unexpected = judge.unexpected(&theirs, &ours);

@@ -62,7 +62,10 @@ pub fn of_manifest(text: &str) -> Result<Portrait> {
     // kubeadm reports on its patches in the same stream.
     let text: String =
         text.split_inclusive('\n').filter(|line| !line.starts_with("[patches]")).collect();
-    of_listed(documents(&text)?, &|_| bail!("a manifest has a certificate"))
+    // It also leaves out the line end before a patched object.
+    of_listed(documents(&text.replace("---apiVersion", "---\napiVersion"))?, &|_| {
+        bail!("a manifest has a certificate")
+    })
 }
 
 /// The documents of a kubeadm config, by kind.

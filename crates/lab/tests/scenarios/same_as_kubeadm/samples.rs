@@ -28,7 +28,12 @@ impl Sample {
 
     pub fn for_release(&self, version: &str) -> Self {
         let [from, to] = [DEFAULT_RELEASE, version].map(|to| format!("kubernetesVersion: v{to}"));
-        Self { name: self.name.clone(), text: self.text.replace(&from, &to) }
+        let mut text = self.text.replace(&from, &to);
+        if version != DEFAULT_RELEASE {
+            // kubeadm 1.33 does not know etcd 3.6, and gives it the flags of 3.5.
+            text = text.replace("imageTag: 3.6.", "imageTag: 3.5.2");
+        }
+        Self { name: self.name.clone(), text }
     }
 
     pub fn is_meant_to_be_valid(&self, version: &str) -> bool {
