@@ -4,7 +4,7 @@ use anyhow::Result;
 use kubetide_lab::cluster::{self, Tool};
 use kubetide_lab::fixtures::{self, KubeadmConfig, PodNetwork};
 use kubetide_lab::lockstep::{self, Step};
-use kubetide_lab::{Host, Lab, small_scenario, witness};
+use kubetide_lab::{Host, Lab, scenario, witness};
 
 use super::foreign::Planted;
 use super::{SET_ASIDE, assert_has, join, only_copy, reset, run_pods, run_reset, signal};
@@ -14,12 +14,12 @@ const WITH_EVENTS: &[&str] = &["--yes", "--progress=json"];
 
 #[test]
 fn hosts_that_kubeadm_made() -> Result<()> {
-    small_scenario("reset-kubeadm", |lab| story(lab, Tool::Kubeadm))
+    scenario("reset-kubeadm", |lab| story(lab, Tool::Kubeadm))
 }
 
 #[test]
 fn hosts_that_kubetide_made() -> Result<()> {
-    small_scenario("reset-kubetide", |lab| story(lab, Tool::Kubetide))
+    scenario("reset-kubetide", |lab| story(lab, Tool::Kubetide))
 }
 
 fn story(lab: &Lab, tool: Tool) -> Result<()> {
