@@ -10,7 +10,7 @@ use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, Error, Spanned};
 
 use crate::Problem;
-pub use write::to_string;
+pub use write::{to_stream, to_string};
 
 pub const MAX_BYTES: usize = 4 << 20;
 /// Twice what a manifest needs. The parser recurses, and 64 levels can fill a thread's stack.

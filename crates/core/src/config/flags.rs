@@ -119,15 +119,19 @@ pub(super) fn refuse_beside_config(flags: &[(&str, bool)]) -> Result<(), Problem
         .next("move those settings into the configuration file"))
 }
 
+/// A boolean in any spelling that kubeadm's flags take.
+pub fn parse_bool(text: &str) -> Option<bool> {
+    match text {
+        "1" | "t" | "T" | "true" | "True" | "TRUE" => Some(true),
+        "0" | "f" | "F" | "false" | "False" | "FALSE" => Some(false),
+        _ => None,
+    }
+}
+
 pub(super) fn parse_feature_gates(text: &str) -> Result<BTreeMap<String, bool>, Problem> {
     let gate = |pair: &str| {
         let (name, value) = pair.split_once('=')?;
-        let enabled = match value.trim() {
-            "1" | "t" | "T" | "true" | "True" | "TRUE" => true,
-            "0" | "f" | "F" | "false" | "False" | "FALSE" => false,
-            _ => return None,
-        };
-        Some((name.trim().to_owned(), enabled))
+        Some((name.trim().to_owned(), parse_bool(value.trim())?))
     };
     let invalid =
         |pair| Problem::new(format!("--feature-gates: {pair:?} is not NAME=true or NAME=false"));

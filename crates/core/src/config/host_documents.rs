@@ -22,8 +22,8 @@ impl ClusterFile {
         }
         let others = [Kind::Cluster, Kind::Kubelet, Kind::KubeProxy, Kind::Own];
         let others = others.map(|kind| self.file.document(kind).value);
-        let documents = [init].into_iter().chain(others).filter(|it| !it.is_null());
-        Secret::new(Vec::from_iter(documents.map(|it| yaml::to_string(&it))).join("---\n"))
+        let documents = [&init].into_iter().chain(&others).filter(|it| !it.is_null());
+        Secret::new(yaml::to_stream(documents))
     }
 
     /// What the cluster will store that this host founds.
@@ -146,8 +146,7 @@ impl ClusterFile {
         let mut own = cluster.agent.to_document();
         (own["apiVersion"], own["hosts"]) = (OWN_API.into(), hosts.collect());
         let documents = [&own, &cluster.stored.cluster, &cluster.stored.kubelet, &cluster.proxy];
-        let documents = documents.into_iter().filter(|it| !it.is_null()).map(yaml::to_string);
-        Vec::from_iter(documents).join("---\n")
+        yaml::to_stream(documents.into_iter().filter(|it| !it.is_null()))
     }
 }
 

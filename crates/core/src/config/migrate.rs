@@ -45,8 +45,7 @@ impl ConfigFile {
                 value["timeouts"][new_name] = timeout;
             }
         }
-        let texts = documents.values().map(|document| yaml::to_string(&document.value));
-        Ok(Secret::new(Vec::from_iter(texts).join("---\n")))
+        Ok(Secret::new(yaml::to_stream(documents.values().map(|document| &document.value))))
     }
 }
 

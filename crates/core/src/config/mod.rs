@@ -32,7 +32,7 @@ pub use agent::{AgentConfig, AgentFlags, FloatingAddress, FloatingMode};
 pub(crate) use cluster::{compact, subnet_list};
 pub use cluster_file::ClusterFile;
 pub use file::ConfigFile;
-pub use flags::{HostDefaults, InitFlags, JoinFlags, ResetFlags};
+pub use flags::{HostDefaults, InitFlags, JoinFlags, ResetFlags, parse_bool};
 pub use live::LiveConfig;
 pub use model::*;
 pub(crate) use settings::differences;

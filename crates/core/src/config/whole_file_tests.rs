@@ -59,7 +59,7 @@ fn the_printed_defaults_are_the_defaults() {
     let kinds = ["KubeletConfiguration", "KubeProxyConfiguration"].map(String::from);
     let mut documents = defaults::init(host(), &kinds).unwrap();
     documents.extend([defaults::join("W1"), defaults::reset(), defaults::upgrade()]);
-    let text = Vec::from_iter(documents.iter().map(yaml::to_string)).join("---\n");
+    let text = yaml::to_stream(&documents);
     assert_eq!(parse(&text).unwrap().validate(host()), Ok(Vec::new()));
     let (printed, unsaid) = (init(text).unwrap().0, init(document("Init", "")).unwrap().0);
     assert_eq!((printed.cluster, printed.timeouts), (unsaid.cluster, unsaid.timeouts));

@@ -20,6 +20,11 @@ pub const PREFLIGHT: &str = "preflight";
 pub struct Phase(pub &'static str);
 
 impl Phase {
+    /// Whether it writes keys and credentials, and needs nothing else of the host.
+    pub fn only_makes_keys(self) -> bool {
+        ["certs", "kubeconfig"].contains(&self.group())
+    }
+
     pub fn group(self) -> &'static str {
         self.0.split('/').next().unwrap_or_default()
     }

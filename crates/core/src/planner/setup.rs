@@ -174,15 +174,17 @@ pub fn pull(
     pulled
 }
 
-/// The programs on this host that have a health endpoint of their own, with its URL.
-pub fn health_urls(files: &Files, node: Option<&ControlPlaneNode>) -> Vec<(&'static str, String)> {
-    let Some(node) = node else {
-        let config =
-            files.get(paths::KUBELET_CONFIG).and_then(|it| ComponentConfig::from_stored(it).ok());
-        return Vec::from_iter(
-            config.as_ref().and_then(kubelet::health_url).map(|url| (KUBELET, url)),
-        );
-    };
+/// The health endpoint that the kubelet's configuration on this host gives it.
+pub fn kubelet_health_url(files: &Files) -> Option<(&'static str, String)> {
+    let config = ComponentConfig::from_stored(files.get(paths::KUBELET_CONFIG)?).ok()?;
+    Some((KUBELET, kubelet::health_url(&config)?))
+}
+
+/// The health endpoints that the manifests on this host give the controllers.
+pub fn controller_health_urls(
+    files: &Files,
+    node: &ControlPlaneNode,
+) -> Vec<(&'static str, String)> {
     let url = |component: Component| {
         let pod = StaticPod::parse(files.get(component.manifest_path())?).ok()?;
         Some((component.name(), manifests::controller_health_url(node, component, &pod)))
@@ -303,7 +305,7 @@ impl Setup<'_> {
     }
 
     pub fn await_kubelet(&self, plan: &mut Plan, after: &After, phase: &'static str) -> After {
-        let url = match health_urls(&self.facts.files, None).pop() {
+        let url = match kubelet_health_url(&self.facts.files) {
             Some((_, on_disk)) if plan.skips("kubelet-start") => Some(on_disk),
             _ => kubelet::health_url(self.kubelet),
         };

@@ -9,6 +9,11 @@ pub fn to_string(value: &Value) -> String {
     out
 }
 
+/// Several documents as one file.
+pub fn to_stream<'a>(documents: impl IntoIterator<Item = &'a Value>) -> String {
+    Vec::from_iter(documents.into_iter().map(to_string)).join("---\n")
+}
+
 /// Continues the current line, whose content starts at column `indent`, and ends with a newline.
 fn write_value(out: &mut String, value: &Value, indent: usize) {
     let margin = " ".repeat(indent);

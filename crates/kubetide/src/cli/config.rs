@@ -143,8 +143,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
                 Defaults::Reset => vec![defaults::reset()],
                 Defaults::Upgrade => vec![defaults::upgrade()],
             };
-            let texts = Vec::from_iter(documents.iter().map(yaml::to_string));
-            Ok(output::print_data(&texts.join("---\n"))?)
+            Ok(output::print_data(&yaml::to_stream(&documents))?)
         }
         Command::Validate { config, experimental } => {
             validated(&config, &experimental)?;

@@ -40,7 +40,7 @@ pub struct Args {
 
 pub async fn run(phase: Phase, args: Args, progress: &Progress) -> Result<(), Failure> {
     let (mut defaults, kubelet_version) = input::host_defaults().await;
-    let only_makes_keys = ["certs", "kubeconfig"].contains(&phase.group());
+    let only_makes_keys = phase.only_makes_keys();
     if only_makes_keys {
         defaults = defaults.with_any_version();
     }

@@ -4,6 +4,7 @@
 use std::ffi::OsString;
 
 use clap::{Arg, ArgAction, Command};
+use kubetide_core::config::parse_bool;
 
 const INHERITED: [&str; 7] = ["certs", "config", "init", "join", "kubeconfig", "reset", "token"];
 /// For these an empty value means something, or is an unset variable that must not go unnoticed.
@@ -65,8 +66,9 @@ impl Word {
         let words = match (arg.get_action().takes_values(), attached) {
             (true, None) if arg.is_require_equals_set() => vec![name.into()],
             (true, None) => [name.into()].into_iter().chain(later.next()).collect(),
-            (false, None | Some("1" | "t" | "T" | "true" | "True" | "TRUE")) => vec![name.into()],
-            (false, Some("0" | "f" | "F" | "false" | "False" | "FALSE")) => Vec::new(),
+            (false, None) => vec![name.into()],
+            (false, Some(value)) if parse_bool(value) == Some(true) => vec![name.into()],
+            (false, Some(value)) if parse_bool(value) == Some(false) => Vec::new(),
             (_, Some(value)) => vec![OsString::from(format!("{name}={value}"))],
         };
         let is_empty = attached == Some("") || words.get(1).is_some_and(|value| value.is_empty());

@@ -55,7 +55,7 @@ pub async fn for_phase(
     kubeconfig_dir: &Path,
     version: &Fact<KubernetesVersion>,
 ) -> Result<SetupFacts, Problem> {
-    if !["certs", "kubeconfig"].contains(&phase.group()) {
+    if !phase.only_makes_keys() {
         let mut facts = host(init, Some(stored), version).await?;
         if phase.0 == "wait-control-plane" {
             own_api(init, &mut facts).await;

@@ -107,7 +107,8 @@ pub async fn add_node(facts: &mut SetupFacts, cluster: &ClusterConfig) {
         facts.network = network::observe(&cni_dirs).await;
         facts.before = Before { network: facts.network.baseline(), directories };
     } else {
-        facts.healthy.extend(healthy(setup::health_urls(&facts.files, None)).await);
+        let kubelet = Vec::from_iter(setup::kubelet_health_url(&facts.files));
+        facts.healthy.extend(healthy(kubelet).await);
     }
 }
 
@@ -133,7 +134,7 @@ pub async fn add_control_plane(
         }
     }
     if !facts.is_fresh() {
-        facts.healthy.extend(healthy(setup::health_urls(&facts.files, Some(node))).await);
+        facts.healthy.extend(healthy(setup::controller_health_urls(&facts.files, node)).await);
     }
     Ok(())
 }
