@@ -2,6 +2,7 @@
 
 pub mod accounts;
 pub mod api;
+pub mod archive;
 pub mod cri;
 pub mod crypto;
 pub mod delete;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use kubetide_core::Problem;
 use kubetide_core::state::{
-    self, JOURNAL, Journal, RECORD, ROLLOUT, Record, Rollout, STATE_DIR, Stored,
+    self, JOURNAL, Journal, RECORD, RECOVERY, ROLLOUT, Record, Rollout, STATE_DIR, Stored, UPGRADE,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -45,7 +45,7 @@ pub fn delete_journal() -> Result<(), Problem> {
 
 /// The journal goes last: without it, a record that is left would be taken for a stale one anyway.
 pub fn forget() -> Result<(), Problem> {
-    discard(ROLLOUT)?;
+    [ROLLOUT, RECOVERY, UPGRADE].into_iter().try_for_each(discard)?;
     discard(RECORD)?;
     discard(JOURNAL)?;
     Ok(delete::remove_if_empty(Path::new(STATE_DIR)).map(drop)?)
@@ -64,11 +64,11 @@ pub fn delete_temporary_files() -> Result<(), Problem> {
     save_journal(&journal)
 }
 
-fn read<T: DeserializeOwned>(path: &str) -> Result<Option<T>, Problem> {
+pub fn read<T: DeserializeOwned>(path: &str) -> Result<Option<T>, Problem> {
     files::read_optional(Path::new(path))?.map(|text| state::decode(path, &text)).transpose()
 }
 
-fn write(path: &str, value: &impl Serialize) -> Result<(), Problem> {
+pub fn write(path: &str, value: &impl Serialize) -> Result<(), Problem> {
     files::create_dir(Path::new(STATE_DIR), 0o700)?;
     Ok(files::write(Path::new(path), state::encode(value)?, 0o600)?)
 }
@@ -82,7 +82,7 @@ fn update<T: Serialize + DeserializeOwned>(
     write(path, &value)
 }
 
-fn discard(path: &str) -> Result<(), Problem> {
+pub fn discard(path: &str) -> Result<(), Problem> {
     delete::remove(&files::draft_of(Path::new(path)))?;
     Ok(delete::remove(Path::new(path))?)
 }

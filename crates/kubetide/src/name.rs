@@ -7,9 +7,10 @@ use std::sync::LazyLock;
 
 const OWN: &str = "kubetide";
 const KUBEADM: &str = "kubeadm";
-const COMMANDS: [&str; 15] = [
+const COMMANDS: [&str; 19] = [
     "agent",
     "apply",
+    "backup",
     "certs",
     "config",
     "destroy",
@@ -18,10 +19,13 @@ const COMMANDS: [&str; 15] = [
     "init",
     "join",
     "kubeconfig",
+    "recover",
     "remove",
     "reset",
+    "restore",
     "status",
     "token",
+    "upgrade",
     "verify",
 ];
 

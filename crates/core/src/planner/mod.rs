@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod apply;
+pub mod backup;
 pub mod destroy;
 pub mod endpoint;
 pub mod fix;
@@ -10,12 +11,15 @@ pub mod join;
 pub mod phase;
 mod pki;
 pub mod reconfigure;
+pub mod recovery;
 pub mod remove;
+pub mod renew;
 pub mod requests;
 pub mod reset;
 pub mod setup;
 mod static_pods;
 pub mod token;
+pub mod upgrade;
 
 use crate::Problem;
 use crate::plan::is_within;

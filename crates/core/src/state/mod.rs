@@ -3,7 +3,9 @@
 
 mod journal;
 mod record;
+pub mod recovery;
 mod rollout;
+pub mod upgrade;
 
 use std::path::PathBuf;
 
@@ -19,6 +21,8 @@ pub const STATE_DIR: &str = "/var/lib/kubetide";
 pub const RECORD: &str = "/var/lib/kubetide/record.json";
 pub const JOURNAL: &str = "/var/lib/kubetide/journal.json";
 pub const ROLLOUT: &str = "/var/lib/kubetide/rollout.json";
+pub const RECOVERY: &str = "/var/lib/kubetide/recovery.json";
+pub const UPGRADE: &str = "/var/lib/kubetide/upgrade.json";
 /// etcd as it was before the latest removal of a dead voter.
 pub const SNAPSHOT: &str = "/var/lib/kubetide/etcd-snapshot.db";
 pub const SET_ASIDE_DIR: &str = "/var/lib/kubetide/set-aside";

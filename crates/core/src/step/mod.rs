@@ -2,25 +2,33 @@
 
 mod accounts;
 mod agent;
+mod backup;
 mod cluster;
 mod etcd;
 mod host;
 mod node;
 mod pki;
 mod pods;
+mod recovery;
 mod remote;
+mod renewal;
 mod rollout;
+mod upgrade;
 
 pub use accounts::AccountStep;
 pub use agent::AgentStep;
+pub use backup::*;
 pub use cluster::{ApiAccess, ApiCredential, ClusterStep, HealthWait, NodeMarks};
 pub use etcd::{Condition, EtcdAccess, EtcdCredential, EtcdPod, EtcdStep};
 pub use host::{FileStep, KubeletStep, StateStep};
 pub use node::{CORDONED_ANNOTATION, MEMBER_ANNOTATION, NodeStep};
-pub use pki::{KeyPlace, KeyPolicy, PkiStep};
+pub use pki::*;
 pub use pods::{PodStep, Tier};
-pub use remote::{Change, ClusterOrder, HostOrder, Overrides, RemoteStep};
+pub use recovery::*;
+pub use remote::*;
+pub use renewal::*;
 pub use rollout::{NodeGate, RolloutStep};
+pub use upgrade::*;
 
 use crate::names::NodeName;
 use crate::network::Removal;
@@ -40,6 +48,10 @@ pub enum Step {
     Health(HealthWait),
     Agent(AgentStep),
     Rollout(RolloutStep),
+    Backup(BackupStep),
+    Recovery(RecoveryStep),
+    Renewal(RenewalStep),
+    Upgrade(UpgradeStep),
     Remote(RemoteStep),
     Cluster(ApiAccess, ClusterStep),
     Node(ApiAccess, NodeName, NodeStep),
@@ -100,6 +112,10 @@ impl Step {
             Self::Health(wait) => wait.summary(),
             Self::Agent(step) => step.summary(),
             Self::Rollout(step) => step.summary(),
+            Self::Backup(step) => step.summary(),
+            Self::Recovery(step) => step.summary(),
+            Self::Renewal(step) => step.summary(),
+            Self::Upgrade(step) => step.summary(),
             Self::Remote(step) => step.summary(),
             Self::Cluster(_, step) => step.summary(),
             Self::Node(_, name, step) => step.summary(name),
@@ -166,5 +182,9 @@ steps_from!(
     Health(HealthWait),
     Agent(AgentStep),
     Rollout(RolloutStep),
+    Backup(BackupStep),
+    Recovery(RecoveryStep),
+    Renewal(RenewalStep),
+    Upgrade(UpgradeStep),
     Remote(RemoteStep)
 );

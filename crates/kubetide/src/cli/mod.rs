@@ -3,6 +3,7 @@
 mod about;
 mod agent;
 mod apply;
+mod backup;
 mod certs;
 mod config;
 mod destroy;
@@ -15,10 +16,13 @@ mod input;
 mod join;
 mod kubeconfig;
 mod phases;
+mod recover;
 mod remove;
 mod reset;
+mod restore;
 mod status;
 mod token;
+mod upgrade;
 mod verify;
 mod words;
 mod workstation;
@@ -59,9 +63,6 @@ struct Cli {
 
 const EXIT_CODES: &str = "Exit codes: 0 done and checked; 1 failed, run it again; 2 bad usage or input; 3 refused, nothing changed; 4 doctor found a problem.";
 
-/// Whoever has linked `kubeadm` to this program must be told why these have stopped working.
-const LEFT_TO_KUBEADM: [&str; 3] = ["upgrade", "certs renew", "certs check-expiration"];
-
 #[derive(Subcommand)]
 enum Command {
     /// Make this host the first control plane of a new cluster
@@ -82,11 +83,19 @@ enum Command {
     Doctor(doctor::Args),
     /// Check that pods, Services, DNS, logs and exec work on every node
     Verify(verify::Args),
+    /// Move this node, or the cluster, to a newer Kubernetes
+    Upgrade(upgrade::Args),
+    /// Save etcd, the keys and the configuration in one archive
+    Backup(backup::Args),
+    /// Bring a cluster back from an archive, with this host as its one control plane
+    Restore(restore::Args),
+    /// Bring a cluster back from lost quorum, with this survivor as its one control plane
+    Recover(recover::Args),
     /// Manage the tokens with which hosts join
     Token(token::Args),
     /// Print, check or migrate a configuration; list or pull its images
     Config(config::Args),
-    /// Make certificate keys and signing requests
+    /// Check and renew certificates; make certificate keys and signing requests
     #[command(subcommand)]
     Certs(certs::Command),
     /// Make kubeconfigs
@@ -128,21 +137,6 @@ fn parse(words: Vec<OsString>) -> Result<Cli, clap::Error> {
     let command =
         command(words.iter().any(|it| ["init", "join", "reset"].iter().any(|name| it == name)));
     let words = words::arrange(&command, words);
-    let starts_with = |name: &&str| {
-        words
-            .iter()
-            .map(|it| it.to_str())
-            .take(name.split(' ').count())
-            .eq(name.split(' ').map(Some))
-    };
-    if let Some(missing) = LEFT_TO_KUBEADM.into_iter().find(starts_with) {
-        let problem = Problem::new(format!("kubetide has no `{missing}`"))
-            .next("use the real kubeadm, which works on this cluster");
-        return Err(clap::Error::raw(
-            clap::error::ErrorKind::InvalidSubcommand,
-            format!("{problem}\n"),
-        ));
-    }
     let matches = command.no_binary_name(true).try_get_matches_from(words)?;
     let phase =
         match matches.subcommand() {
@@ -210,6 +204,10 @@ fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
             Command::Status(args) => status::run(args).await,
             Command::Doctor(args) => doctor::run(args, progress).await,
             Command::Verify(args) => verify::run(args, progress).await,
+            Command::Upgrade(args) => upgrade::run(args, progress).await,
+            Command::Backup(args) => backup::run(args, progress).await,
+            Command::Restore(args) => restore::run(args, progress).await,
+            Command::Recover(args) => recover::run(args, progress).await,
             Command::Token(args) => token::run(args, progress).await,
             Command::Agent(command) => agent::run(command, progress).await,
             Command::Endpoint(command) => endpoint::run(command, progress).await,

@@ -6,7 +6,8 @@ use std::ffi::OsString;
 use clap::{Arg, ArgAction, Command};
 use kubetide_core::config::parse_bool;
 
-const INHERITED: [&str; 7] = ["certs", "config", "init", "join", "kubeconfig", "reset", "token"];
+const INHERITED: [&str; 8] =
+    ["certs", "config", "init", "join", "kubeconfig", "reset", "token", "upgrade"];
 /// For these an empty value means something, or is an unset variable that must not go unnoticed.
 const NEVER_DROPPED: [&str; 6] =
     ["config", "groups", "kubeconfig", "old-config", "rootfs", "usages"];

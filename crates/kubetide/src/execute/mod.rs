@@ -2,14 +2,18 @@
 
 mod accounts;
 mod agent;
+mod backup;
 mod cluster;
 mod etcd;
 mod host;
 mod node;
 mod pki;
 mod pods;
+mod recovery;
+mod renewal;
 mod rollout;
 mod sentry;
+mod upgrade;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -118,6 +122,10 @@ impl<'a> Executor<'a> {
             Step::Health(wait) => host::await_health(wait, activity).await,
             Step::Agent(step) => agent::perform(step, self.api_patience, activity).await,
             Step::Rollout(step) => rollout::perform(step, activity).await,
+            Step::Backup(step) => backup::perform(self, step, activity).await,
+            Step::Recovery(step) => recovery::perform(self, step, activity).await,
+            Step::Renewal(step) => renewal::perform(self, step, activity).await,
+            Step::Upgrade(step) => upgrade::perform(self, step, activity).await,
             Step::Remote(step) => match self.fleet {
                 Some(fleet) => fleet.perform(step, activity).await,
                 None => Err(Problem::new("this command reaches no other host")),

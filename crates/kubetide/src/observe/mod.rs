@@ -2,6 +2,8 @@
 
 pub mod admin;
 pub mod agent;
+pub mod backup;
+pub mod certs;
 pub mod cluster_view;
 pub mod discovery;
 pub mod endpoint;
@@ -13,6 +15,7 @@ pub mod manifests;
 mod membership;
 pub mod nodes;
 pub mod reconfigure;
+pub mod recovery;
 pub mod remove;
 pub mod reports;
 pub mod reset;
@@ -20,6 +23,7 @@ pub mod setup;
 mod shared_keys;
 pub mod sharing;
 mod surroundings;
+pub mod upgrade;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;

@@ -1,6 +1,7 @@
 //! One stream of events, shown live on a terminal, as plain lines, or as JSON. Progress goes to
 //! stderr and results to stdout.
 
+pub mod expiry;
 pub mod findings;
 mod plain;
 pub mod report;

@@ -2,6 +2,7 @@
 
 mod apply;
 mod beside_kubeadm;
+mod certificates;
 mod control_planes;
 mod demo;
 mod diagnosis;
@@ -10,5 +11,7 @@ mod floating;
 mod killed_setup;
 mod lab_itself;
 mod operator;
+mod recovery;
 mod reset;
 mod same_as_kubeadm;
+mod upgrade;

@@ -1,0 +1,1 @@
+//! Back from lost quorum, or from an archive.

@@ -1,0 +1,1 @@
+//! How far a recovery or a restore has come.

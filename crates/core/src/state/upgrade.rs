@@ -1,0 +1,1 @@
+//! How far an upgrade has come.

@@ -1,0 +1,11 @@
+//! Steps.
+
+use kubetide_core::Problem;
+use kubetide_core::step::BackupStep;
+
+use super::Executor;
+use crate::output::Activity;
+
+pub async fn perform(_: &Executor<'_>, step: &BackupStep, _: &Activity<'_>) -> Result<(), Problem> {
+    match *step {}
+}

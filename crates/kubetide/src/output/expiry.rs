@@ -1,0 +1,1 @@
+//! When certificates expire, in the forms that kubeadm prints.
