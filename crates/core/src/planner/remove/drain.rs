@@ -3,6 +3,7 @@
 use super::Remove;
 use crate::Problem;
 use crate::facts::{Budget, Node, Pod};
+use crate::step::NodeStep;
 use crate::words::{count, list, some_of};
 
 /// The warnings, or everything that would block the drain for good.
@@ -53,6 +54,15 @@ pub(super) fn predict(
         }
     }
     if blockers.is_empty() { Ok(warnings) } else { Err(blockers) }
+}
+
+/// The step that empties a cordoned node, unless it is empty.
+pub fn eviction(remove: &Remove, node: &Node, pods: &[Pod]) -> Option<NodeStep> {
+    let (pods, staying): (Vec<_>, Vec<_>) = pods.iter().cloned().partition(Pod::is_evictable);
+    let volumes_staying = staying.iter().map(|pod| pod.volume_claims).sum();
+    let is_empty = pods.is_empty() && node.attached_volumes.len() <= volumes_staying;
+    let (ignore_budgets, limit) = (remove.ignore_disruption_budgets, remove.timeout);
+    (!is_empty).then_some(NodeStep::Drain { pods, volumes_staying, ignore_budgets, limit })
 }
 
 /// What deleting the Node would free to start elsewhere, although it may still be running here.

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
-pub use drain::pinned_work;
+pub use drain::{eviction, pinned_work};
 pub use target::{Target, is_same_machine, resolve};
 
 use super::Refusal;
@@ -326,17 +326,7 @@ fn drain(plan: &mut Plan, remove: &Remove, facts: &RemoveFacts) -> Result<After,
         // The list of pods is final only now.
         plan.look_again();
     }
-    let (pods, staying): (Vec<_>, Vec<_>) =
-        cluster.traces.pods.iter().cloned().partition(Pod::is_evictable);
-    let volumes_staying = staying.iter().map(|pod| pod.volume_claims).sum();
-    let is_empty = pods.is_empty() && node.attached_volumes.len() <= volumes_staying;
-    let step = NodeStep::Drain {
-        pods,
-        volumes_staying,
-        ignore_budgets: remove.ignore_disruption_budgets,
-        limit: remove.timeout,
-    };
-    let drained = plan.then(&cordoned, (!is_empty).then(|| on_node(step)));
+    let drained = plan.then(&cordoned, eviction(remove, node, &cluster.traces.pods).map(on_node));
     plan.look_again();
     Ok(drained)
 }
