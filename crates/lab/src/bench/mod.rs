@@ -3,10 +3,12 @@
 mod apply;
 mod failover;
 mod large_cluster;
+mod upgrade;
 
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::Lab;
 
@@ -21,15 +23,28 @@ pub const ALL: &[Benchmark] = &[
     Benchmark { name: "failover-busy", run: failover::busy },
     Benchmark { name: "agent-idle", run: failover::idle },
     Benchmark { name: "apply", run: apply::create_and_replace },
+    Benchmark { name: "upgrade", run: upgrade::beside_kubeadm },
     Benchmark { name: "large-cluster", run: large_cluster::status_and_doctor },
 ];
 
-const RUNS: usize = 5;
+fn runs() -> Result<usize> {
+    const VARIABLE: &str = "KUBETIDE_BENCH_RUNS";
+    let text = std::env::var(VARIABLE).unwrap_or("5".into());
+    let runs = text.parse::<NonZeroUsize>();
+    Ok(runs.with_context(|| format!("{VARIABLE} must be a number from 1"))?.get())
+}
 
-/// Prints the median of several runs, and their spread.
 fn report(what: &str, mut measure: impl FnMut() -> Result<Duration>) -> Result<()> {
-    let mut times = (0..RUNS).map(|_| Ok(measure()?.as_secs_f64())).collect::<Result<Vec<_>>>()?;
-    times.sort_by(f64::total_cmp);
-    println!("{what:50} {:6.2} s  ({:.2} to {:.2})", times[RUNS / 2], times[0], times[RUNS - 1]);
+    summarise(what, (0..runs()?).map(|_| measure()).collect::<Result<_>>()?);
     Ok(())
+}
+
+/// Prints the median of several runs and their spread, and gives the median.
+fn summarise(what: &str, mut times: Vec<Duration>) -> Duration {
+    times.sort();
+    let last = times.len() - 1;
+    let median = (times[last / 2] + times[last.div_ceil(2)]) / 2;
+    let [middle, least, most] = [median, times[0], times[last]].map(|time| time.as_secs_f64());
+    println!("{what:50} {middle:6.2} s  ({least:.2} to {most:.2})");
+    median
 }
