@@ -1,1 +1,18 @@
-//! What a backup archive holds.
+//! Backups: what goes into an archive, how it describes itself, and what it is called.
+//! docs/backup.md has the format.
+
+mod container;
+mod gather;
+mod index;
+mod name;
+mod rebuilt;
+mod sources;
+
+pub use gather::{Found, Gathered, gather};
+pub use index::{
+    ConfigOrigin, Entry, Etcd, FORMAT_VERSION, Index, MAX_FILE_BYTES, MAX_INDEX_BYTES, Role,
+    Snapshot, is_clean_absolute, is_clean_relative,
+};
+pub use name::{DEFAULT_DIR, Kind, Retention, Series, scratch_dir};
+pub use rebuilt::cluster_configuration;
+pub use sources::{HostFacts, Sources};

@@ -1,6 +1,6 @@
 //! What a member's files say about it, for when it is not running.
 //!
-//! Both readers take whatever bytes they are given and answer `None` for any that they do not
+//! The readers take whatever bytes they are given and answer `None` for any that they do not
 //! understand, so a damaged file is never evidence of anything.
 
 use serde::Deserialize;
@@ -65,24 +65,31 @@ fn varint(bytes: &mut &[u8]) -> Option<u64> {
 /// Reads the member list from the `members` bucket of a bbolt database. `read(offset, length)`
 /// fetches part of the file, which may be gigabytes long.
 pub fn members(read: impl Fn(u64, usize) -> Option<Vec<u8>>) -> Option<Vec<Member>> {
-    let first = Meta::parse(&read(0, Meta::LENGTH)?)?;
-    let second = read(first.page_size, Meta::LENGTH).and_then(|bytes| Meta::parse(&bytes));
-    let meta = second.filter(|second| second.transaction > first.transaction).unwrap_or(first);
-    let database = Database { read, page_size: meta.page_size };
-
-    let buckets = database.entries(&database.page(meta.root)?, 0)?;
-    let (_, bucket) = buckets.iter().find(|(name, _)| name == b"members")?;
-    let page = match number::<8>(bucket, 0)? {
-        // A small bucket's only page is stored in line, after the bucket's header.
-        0 => bucket.get(16..)?.to_vec(),
-        root => database.page(root)?,
-    };
-    let entries = database.entries(&page, 0)?;
+    let database = Database::open(read)?;
+    let entries = database.entries(&database.bucket(b"members")?, 0)?;
     entries
         .iter()
         .map(|(_, json)| Some(serde_json::from_slice::<Stored>(json).ok()?.into()))
         .collect()
 }
+
+/// Reads the revision that a bbolt database stands at, through `read` as for [`members`].
+pub fn revision(read: impl Fn(u64, usize) -> Option<Vec<u8>>) -> Option<u64> {
+    let database = Database::open(read)?;
+    let of = |bytes: &[u8]| Some(u64::from_be_bytes(*bytes.first_chunk()?));
+    let written = match database.last_key(database.bucket(b"key")?)? {
+        // An etcd that was never written to is at revision 1.
+        key if key.is_empty() => 1,
+        key => of(&key)?,
+    };
+    // A compaction takes the newest key away if that one was a deletion.
+    let meta = database.entries(&database.bucket(b"meta")?, 0)?;
+    let compactions = meta.iter().filter(|(name, _)| name.ends_with(b"CompactRev"));
+    Some(compactions.filter_map(|(_, value)| of(value)).fold(written, u64::max))
+}
+
+const BRANCH: u64 = 1;
+const LEAF: u64 = 2;
 
 struct Meta {
     page_size: u64,
@@ -112,12 +119,45 @@ impl Meta {
 struct Database<R> {
     read: R,
     page_size: u64,
+    root: u64,
 }
 
 impl<R: Fn(u64, usize) -> Option<Vec<u8>>> Database<R> {
-    /// The buckets that are read here are tiny; anything larger or deeper is damage.
-    const MAX_PAGE: u64 = 1 << 20;
+    /// A leaf has a few values, each of a few megabytes at most. Anything larger is damage.
+    const MAX_PAGE: u64 = 64 << 20;
+    /// The buckets that are read whole are tiny.
     const MAX_DEPTH: u8 = 2;
+    const MAX_DEPTH_OF_KEYS: u8 = 16;
+
+    fn open(read: R) -> Option<Self> {
+        let first = Meta::parse(&read(0, Meta::LENGTH)?)?;
+        let second = read(first.page_size, Meta::LENGTH).and_then(|bytes| Meta::parse(&bytes));
+        let meta = second.filter(|second| second.transaction > first.transaction).unwrap_or(first);
+        Some(Self { read, page_size: meta.page_size, root: meta.root })
+    }
+
+    /// Its top page.
+    fn bucket(&self, name: &[u8]) -> Option<Vec<u8>> {
+        let buckets = self.entries(&self.page(self.root)?, 0)?;
+        let (_, bucket) = buckets.iter().find(|(found, _)| found == name)?;
+        match number::<8>(bucket, 0)? {
+            // A small bucket's only page is stored in line, after the bucket's header.
+            0 => Some(bucket.get(16..)?.to_vec()),
+            root => self.page(root),
+        }
+    }
+
+    /// Empty if there is none.
+    fn last_key(&self, mut page: Vec<u8>) -> Option<Vec<u8>> {
+        for _ in 0..Self::MAX_DEPTH_OF_KEYS {
+            if number::<2>(&page, 8)? != BRANCH {
+                return Some(self.entries(&page, 0)?.pop().unwrap_or_default().0);
+            }
+            let last = 16 * usize::try_from(number::<2>(&page, 10)?).ok()?;
+            page = self.page(number::<8>(&page, last + 8)?)?;
+        }
+        None
+    }
 
     fn page(&self, id: u64) -> Option<Vec<u8>> {
         let offset = id.checked_mul(self.page_size)?;
@@ -127,8 +167,6 @@ impl<R: Fn(u64, usize) -> Option<Vec<u8>>> Database<R> {
     }
 
     fn entries(&self, page: &[u8], depth: u8) -> Option<Vec<(Vec<u8>, Vec<u8>)>> {
-        const BRANCH: u64 = 1;
-        const LEAF: u64 = 2;
         let size = |at| usize::try_from(number::<4>(page, at)?).ok();
         let mut entries = Vec::new();
         for index in 0..usize::try_from(number::<2>(page, 10)?).ok()? {
@@ -192,6 +230,53 @@ mod tests {
         }
     }
 
+    const PAGE: usize = 512;
+
+    fn page(kind: u64, elements: &[Vec<u8>]) -> Vec<u8> {
+        let mut page = vec![0; 16];
+        (page[8], page[10]) = (kind as u8, elements.len() as u8);
+        [page, elements.concat()].concat()
+    }
+
+    fn leaf(entries: &[(&[u8], &[u8])]) -> Vec<u8> {
+        let (mut elements, mut data) = (Vec::new(), Vec::new());
+        for (place, (key, value)) in entries.iter().enumerate() {
+            let fields = [0, 16 * (entries.len() - place) + data.len(), key.len(), value.len()];
+            elements.push(fields.map(|field| (field as u32).to_le_bytes()).concat());
+            data.extend([*key, *value].concat());
+        }
+        [page(LEAF, &elements), data].concat()
+    }
+
+    /// Page 2 lists the buckets, and the keys are in two leaves below page 3.
+    fn database(last_written: u64, compacted: u64) -> Vec<u8> {
+        let words = |words: &[u64]| Vec::from_iter(words.iter().flat_map(|it| it.to_le_bytes()));
+        let meta = words(&[Meta::MAGIC, PAGE as u64, 2, 0, 0, 0, 1]);
+        let sum = meta.iter().fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
+            (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3)
+        });
+        let meta = [vec![0; 16], meta, words(&[sum])].concat();
+        let inline = [vec![0; 16], leaf(&[(b"finishedCompactRev", &compacted.to_be_bytes())])];
+        let pages = [
+            meta.clone(),
+            meta,
+            leaf(&[(b"key", &words(&[3, 0])), (b"meta", &inline.concat())]),
+            page(BRANCH, &[words(&[0, 4]), words(&[0, 5])]),
+            leaf(&[(&2u64.to_be_bytes(), b"old")]),
+            leaf(&[(&3u64.to_be_bytes(), b"newer"), (&last_written.to_be_bytes(), b"newest")]),
+        ];
+        pages.iter().flat_map(|page| [page.clone(), vec![0; PAGE - page.len()]].concat()).collect()
+    }
+
+    #[test]
+    fn the_revision_is_that_of_the_last_write_or_compaction() {
+        for (written, compacted, expected) in [(700, 5, 700), (700, 900, 900)] {
+            let file = database(written, compacted);
+            let read = |at: u64, length| file.get(at as usize..)?.get(..length).map(Vec::from);
+            assert_eq!(revision(read), Some(expected));
+        }
+    }
+
     #[test]
     fn noise_is_evidence_of_nothing() {
         let mut random = fastrand::Rng::with_seed(1);
@@ -199,6 +284,7 @@ mod tests {
             let noise: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(200).collect();
             assert_eq!(identity(&noise), None);
             assert_eq!(members(|_, length| noise.get(..length).map(Vec::from)), None);
+            assert_eq!(revision(|_, length| noise.get(..length).map(Vec::from)), None);
         }
     }
 }

@@ -1,1 +1,198 @@
-//! Taking a backup.
+//! `backup`: one archive, and then fewer old ones.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+
+use super::Refusal;
+use crate::backup::{DEFAULT_DIR, Etcd, Index, Kind, Retention, Series, Sources};
+use crate::plan::{After, Plan, Task};
+use crate::step::{Backup, BackupStep, Step};
+use crate::words::{bytes, list};
+use crate::{Fact, Problem, paths};
+
+const PHASE: &str = "backup";
+const KEPT_FROM_UPGRADES: NonZeroUsize = NonZeroUsize::new(3).expect("three is not zero");
+/// etcd may be on the same disk, and stops when that is full.
+const SPARE_BYTES: u64 = 200_000_000;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Destination {
+    File(PathBuf),
+    /// kubetide names the archive.
+    Folder {
+        dir: PathBuf,
+        keep: Option<NonZeroUsize>,
+    },
+}
+
+/// What decides whether a backup can be taken now.
+#[derive(Clone, Debug, Default)]
+pub struct Prospects {
+    /// What has the archive's name already. Anything but an archive is unknown.
+    pub occupant: Fact<Index>,
+    /// Absent where the file system does not tell.
+    pub free_bytes: Option<u64>,
+    /// The member that would give the snapshot. Absent if none is wanted.
+    pub donor: Fact<Donor>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Donor {
+    pub database_bytes: u64,
+    pub has_quorum: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Intent {
+    pub backup: Backup,
+    pub retention: Option<Retention>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct BackupFacts {
+    pub prospects: Prospects,
+    /// The files of the series that is to be pruned.
+    pub series: BTreeMap<PathBuf, Fact<Index>>,
+}
+
+impl Intent {
+    pub fn new(
+        sources: &Sources,
+        to: &Destination,
+        without_etcd: bool,
+        now: Timestamp,
+    ) -> Result<Self, Problem> {
+        if without_etcd && !sources.has_external_etcd() {
+            return Err(Problem::new("--without-etcd is only for a cluster with external etcd")
+                .next("leave it out"));
+        }
+        let kind = if without_etcd { Kind::WithoutEtcd } else { Kind::Whole };
+        Ok(Self::of_kind(kind, sources, to, !without_etcd, now))
+    }
+
+    fn of_kind(
+        kind: Kind,
+        sources: &Sources,
+        to: &Destination,
+        with_snapshot: bool,
+        created: Timestamp,
+    ) -> Self {
+        let (path, retention) = match to {
+            Destination::File(path) => (path.clone(), None),
+            Destination::Folder { dir, keep } => {
+                let series = Series { dir: dir.clone(), kind, node: sources.node.clone() };
+                let (newest, ca) = (series.path_at(created), sources.ca.clone());
+                (newest.clone(), keep.map(|keep| Retention { series, ca, newest, keep }))
+            }
+        };
+        Self {
+            backup: Backup { sources: sources.clone(), path, created, with_snapshot },
+            retention,
+        }
+    }
+}
+
+/// Steps to run in order. An upgrade leaves external etcd alone, and so does not depend on it.
+pub fn before_upgrade(sources: &Sources, now: Timestamp) -> Vec<Step> {
+    let to = Destination::Folder { dir: DEFAULT_DIR.into(), keep: Some(KEPT_FROM_UPGRADES) };
+    let Intent { backup, retention } =
+        Intent::of_kind(Kind::BeforeUpgrade, sources, &to, !sources.has_external_etcd(), now);
+    let steps = [BackupStep::Take(Box::new(backup))].into_iter();
+    steps.chain(retention.map(BackupStep::Prune)).map(Step::from).collect()
+}
+
+pub fn plan(Intent { backup, retention }: &Intent, facts: &BackupFacts) -> Result<Plan, Refusal> {
+    let mut plan = Plan::default();
+    let mut taken = After::START;
+    if !is_taken(backup, &facts.prospects.occupant) {
+        plan.warnings = admit(backup, &facts.prospects)?;
+        let mut task = Task::new(PHASE, BackupStep::Take(Box::new(backup.clone())));
+        if let Some(earlier) = facts.prospects.occupant.known() {
+            task = task.because(format!("it replaces the backup of {:.0}", earlier.created));
+        }
+        taken = plan.then(&taken, [task]);
+    }
+    if let Some(retention) = retention {
+        let (superseded, kept) = retention.judge(&facts.series);
+        plan.kept = kept;
+        let names = superseded.iter().filter_map(|path| Some(path.file_name()?.display()));
+        let task = Task::new(PHASE, BackupStep::Prune(retention.clone()))
+            .because(format!("it deletes {}", list(names)));
+        plan.then(&taken, (!superseded.is_empty()).then_some(task));
+    }
+    Ok(plan)
+}
+
+pub fn is_taken(backup: &Backup, occupant: &Fact<Index>) -> bool {
+    occupant.known().is_some_and(|it| it.created == backup.created && it.ca == backup.sources.ca)
+}
+
+/// Refuses a backup that cannot be taken, or gives the warnings that go with it. The step asks
+/// again just before it acts.
+pub fn admit(backup: &Backup, prospects: &Prospects) -> Result<Vec<String>, Problem> {
+    let Backup { sources, path, with_snapshot, .. } = backup;
+    check_place(sources, path)?;
+    check_occupant(backup, &prospects.occupant)?;
+    let mut warnings =
+        Vec::from_iter(sources.gathered.omitted.iter().map(|it| format!("not backed up: {it}")));
+    if !with_snapshot {
+        warnings.push("etcd is external, and the backup holds none of its data".into());
+        return Ok(warnings);
+    }
+    let Fact::Known(donor) = &prospects.donor else {
+        let reason = prospects.donor.why_unknown().unwrap_or("it was not asked");
+        let next = if sources.has_external_etcd() {
+            "mend that; or back etcd up by its own means, and run: kubetide backup --without-etcd"
+        } else {
+            "find out why with: kubetide doctor"
+        };
+        return Err(Problem::new(format!("etcd cannot give a snapshot: {reason}")).next(next));
+    };
+    // The snapshot and its copy in the archive exist side by side for a moment.
+    let needed = donor.database_bytes.saturating_mul(2).saturating_add(SPARE_BYTES);
+    if let Some(free) = prospects.free_bytes.filter(|free| *free < needed) {
+        let (path, needed, free) = (path.display(), bytes(needed), bytes(free));
+        return Err(Problem::new(format!(
+            "{path} needs {needed} of room, and its disk has {free}"
+        ))
+        .next("make room there, or name a folder on another disk"));
+    }
+    if !donor.has_quorum {
+        warnings.push("etcd has no quorum, so the snapshot may lack the latest writes".into());
+    }
+    Ok(warnings)
+}
+
+/// Only an earlier backup of the same cluster may be replaced.
+pub fn check_occupant(backup: &Backup, occupant: &Fact<Index>) -> Result<(), Problem> {
+    let why = match occupant {
+        Fact::Absent => return Ok(()),
+        Fact::Known(index) if index.ca == backup.sources.ca => return Ok(()),
+        Fact::Known(_) => "it is a backup of another cluster",
+        Fact::Unknown(reason) => reason,
+    };
+    Err(Problem::new(format!("{} exists, and will not be replaced", backup.path.display()))
+        .detail(why)
+        .next("name another file, or move that one away"))
+}
+
+/// There a backup would be deleted by a reset, read as a pod, or packed into the next one.
+fn check_place(sources: &Sources, path: &Path) -> Result<(), Problem> {
+    let mut taken =
+        [paths::KUBELET_DIR, paths::MANIFESTS_DIR, paths::TMP_DIR].map(Path::new).to_vec();
+    taken.push(&sources.pki_dir);
+    if let Etcd::Stacked { data_dir, .. } = &sources.etcd {
+        taken.push(data_dir);
+    }
+    match taken.iter().find(|dir| path.starts_with(dir)) {
+        Some(dir) => Err(Problem::new(format!(
+            "{} is the cluster's own folder, and no safe place for its backup",
+            dir.display()
+        ))
+        .next(format!("name another, such as {DEFAULT_DIR}"))),
+        None => Ok(()),
+    }
+}

@@ -1,11 +1,124 @@
 //! `kubetide backup`.
 
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use kubetide_core::backup::{DEFAULT_DIR, Etcd, Index};
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::backup::{self, BackupFacts, Destination, Intent, Prospects};
+use kubetide_core::words::{bytes, count};
+use kubetide_core::{Fact, Problem};
+use kubetide_drivers::files;
+use serde_json::json;
+
+use super::input::{self, RunArgs};
+use crate::engine::{self, Operation};
+use crate::execute::Executor;
 use crate::failure::Failure;
-use crate::output::Progress;
+use crate::observe;
+use crate::output::{Progress, report};
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The archive, or a folder in which it gets a name with the time [default: /var/backups/kubetide/]
+    file: Option<PathBuf>,
+    /// Afterwards, delete all but the newest N of this node's backups in that folder
+    #[arg(long, value_name = "N")]
+    keep: Option<NonZeroUsize>,
+    /// Leave out the snapshot of an external etcd, which has backups of its own
+    #[arg(long)]
+    without_etcd: bool,
+    #[command(flatten)]
+    run: RunArgs,
+}
 
-pub async fn run(_: Args, _: &Progress) -> Result<(), Failure> {
-    Err(kubetide_core::Problem::new("kubetide has no `backup`").into())
+pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
+    let to = destination(args.file, args.keep).map_err(Failure::usage)?;
+    let mode = args.run.mode(true);
+    // It also keeps the files from changing half way through.
+    let _lock = input::claim_host("backup", mode, &[])?;
+    let sources = observe::backup::sources().await.map_err(Failure::refused)?;
+    let intent =
+        Intent::new(&sources, &to, args.without_etcd, Timestamp::now()).map_err(Failure::usage)?;
+    let before = series(&intent)?;
+    let outcome = engine::run(&intent, mode, progress).await?;
+
+    let path = &intent.backup.path;
+    let deleted = Vec::from_iter(before.into_keys().filter_map(|path| {
+        (!outcome.facts.series.contains_key(&path)).then(|| path.display().to_string())
+    }));
+    let mut fields =
+        json!({"node": sources.node, "file": path.to_string_lossy(), "deleted": deleted});
+    let mut text = String::new();
+    if let Some(index) = outcome.facts.prospects.occupant.known().filter(|_| !outcome.dry_run) {
+        let size = path.metadata().map_or(0, |file| file.len());
+        fields["bytes"] = size.into();
+        fields["revision"] = json!(index.snapshot.as_ref().map(|snapshot| snapshot.revision));
+        text = describe(path, size, index);
+    }
+    text += &(report::items("Deleted:", &deleted) + &report::account(&outcome));
+    Ok(report::print(&outcome, args.run.output, progress, &text, fields)?)
+}
+
+fn describe(path: &Path, size: u64, index: &Index) -> String {
+    let etcd = index.snapshot.as_ref().map(|it| format!("etcd at revision {} and ", it.revision));
+    let mut text = format!(
+        "Saved and verified {}\nIt has {}{}, in {}.\n",
+        path.display(),
+        etcd.unwrap_or_default(),
+        count(index.files().count(), "file"),
+        bytes(size),
+    );
+    if let (Etcd::External { .. }, Some(_)) = (&index.etcd, &index.snapshot) {
+        text += "etcd is external: the snapshot has all that it stores, for etcd's own tools to restore.\n";
+    }
+    text + "It has the cluster's keys too. Keep a copy on another machine, where only admins can read it.\n"
+}
+
+fn destination(file: Option<PathBuf>, keep: Option<NonZeroUsize>) -> Result<Destination, Problem> {
+    let Some(file) = file else {
+        return Ok(Destination::Folder { dir: DEFAULT_DIR.into(), keep });
+    };
+    if file == Path::new("-") {
+        return Err(Problem::new("a backup is read back to check it, so it cannot go to a pipe")
+            .next("name a file or a folder"));
+    }
+    let is_folder = file.is_dir() || file.as_os_str().as_encoded_bytes().ends_with(b"/");
+    let path = std::path::absolute(&file)
+        .map_err(|error| Problem::new(format!("cannot find {}: {error}", file.display())))?;
+    let resolved = |dir: &Path| Ok::<_, Problem>(files::resolve(dir)?.unwrap_or(dir.to_owned()));
+    match path.parent().zip(path.file_name()).filter(|_| !is_folder) {
+        None => Ok(Destination::Folder { dir: resolved(&path)?, keep }),
+        Some((dir, name)) if keep.is_none() => Ok(Destination::File(resolved(dir)?.join(name))),
+        Some(_) => {
+            Err(Problem::new(format!("--keep needs a folder, and {} is none", file.display()))
+                .next("name a folder; with a / at its end, it is made if it is missing"))
+        }
+    }
+}
+
+fn series(intent: &Intent) -> Result<BTreeMap<PathBuf, Fact<Index>>, Problem> {
+    let found = intent.retention.as_ref().map(|it| observe::backup::series(&it.series));
+    Ok(found.transpose()?.unwrap_or_default())
+}
+
+impl Operation for Intent {
+    type Facts = BackupFacts;
+
+    async fn observe(&self, _: &Executor<'_>) -> Result<BackupFacts, Failure> {
+        let occupant = observe::backup::occupant(&self.backup.path);
+        let prospects = if backup::is_taken(&self.backup, &occupant) {
+            Prospects { occupant, ..Prospects::default() }
+        } else {
+            observe::backup::prospects(&self.backup).await.0
+        };
+        Ok(BackupFacts { prospects, series: series(self)? })
+    }
+
+    fn plan(&self, facts: &BackupFacts) -> Result<Plan, Refusal> {
+        backup::plan(self, facts)
+    }
 }

@@ -1,1 +1,156 @@
-//! Facts.
+//! What a backup would hold, and whether it can be taken.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures::future::join_all;
+use kubetide_core::agent::{SETTINGS, Settings};
+use kubetide_core::backup::{self, ConfigOrigin, HostFacts, Index, Role, Series, Sources};
+use kubetide_core::etcd::{ClusterId, Member};
+use kubetide_core::planner::backup::{Donor, Prospects};
+use kubetide_core::render::manifests::Component;
+use kubetide_core::render::objects::agent::config_map_reference;
+use kubetide_core::render::objects::{KUBEADM_CONFIG, KUBELET_CONFIG, Kind, ObjectRef};
+use kubetide_core::step::{ApiAccess, Backup};
+use kubetide_core::{Fact, Problem, paths, yaml};
+use kubetide_drivers::api::Api;
+use kubetide_drivers::etcd::{Client, Etcd, EtcdError};
+use kubetide_drivers::{archive, files, machine, pki, state};
+
+use super::GLANCE;
+use super::admin::ControlPlane;
+
+/// Longer than an election.
+const QUORUM_PATIENCE: Duration = Duration::from_secs(4);
+
+/// Asks nothing of the cluster.
+pub async fn sources() -> Result<Sources, Problem> {
+    let here = ControlPlane::here().await?.ok_or_else(|| {
+        Problem::new("this host is no control plane, or its API server's manifest is gone")
+            .next("take the backup on a control plane")
+    })?;
+    let stored = super::stored(&here.ca_file)?.0;
+    let (layout, clues) = super::reset::layout(&stored).await?;
+    let pki_dir = clues.pki_dir(&stored);
+    let ca = pki::certificates(&files::read(&here.ca_file)?)
+        .map_err(|error| Problem::from(error).of(here.ca_file.display()))?;
+    let host = HostFacts {
+        node: here.name,
+        api: here.address,
+        ca: ca[0].pin.clone(),
+        pki_files: files::list_deep(&pki_dir)?,
+        pki_dir,
+        manifests: files::list(Path::new(paths::MANIFESTS_DIR))?.unwrap_or_default(),
+        stacked: layout.stacked_etcd().cloned(),
+        kubelet_config: clues.kubelet_config_file().into(),
+        kubelet_version: machine::kubelet_version().await.known().cloned(),
+        texts: clues.files,
+    };
+    let gathered = backup::gather(&host, |path| Ok(archive::look_at(path)?))?;
+    Sources::new(host, gathered)
+}
+
+/// The member that gives the snapshot.
+pub struct Source {
+    pub client: Client,
+    pub cluster: ClusterId,
+    pub members: Vec<Member>,
+    pub donor: Donor,
+}
+
+pub async fn prospects(backup: &Backup) -> (Prospects, Option<Source>) {
+    let source = if backup.with_snapshot { Some(source(&backup.sources).await) } else { None };
+    let source = source.transpose();
+    let donor = source.as_ref().map(|source| source.as_ref().map(|source| source.donor));
+    let prospects = Prospects {
+        occupant: occupant(&backup.path),
+        free_bytes: archive::free_bytes(&backup.path),
+        donor: Fact::from_lookup(donor),
+    };
+    (prospects, source.ok().flatten())
+}
+
+/// A member that has a quorum behind it, or else any that answers, this host's own first.
+async fn source(sources: &Sources) -> Result<Source, EtcdError> {
+    let etcd = Etcd::new(&sources.etcd_access).await?;
+    let ask = async |client: Client, has_quorum| {
+        let (status, (cluster, members)) =
+            tokio::try_join!(client.status(), client.members(false))?;
+        let donor = Donor { database_bytes: status.database_bytes, has_quorum };
+        Ok::<_, EtcdError>(Source { client, cluster, members, donor })
+    };
+    let failure = match etcd.confirmed_members(QUORUM_PATIENCE).await {
+        Ok((witness, _)) => return ask(witness, true).await,
+        Err(failure) => failure,
+    };
+    let mut urls = Vec::from_iter(&sources.etcd_access.hints);
+    urls.sort_by_key(|url| url.address() != Some(sources.api.ip()));
+    let answers = urls.into_iter().map(async |url| ask(etcd.client(url)?, false).await);
+    join_all(answers).await.into_iter().flatten().next().ok_or(failure)
+}
+
+/// The index of the archive that has this name.
+pub fn occupant(path: &Path) -> Fact<Index> {
+    if path.is_symlink() {
+        return Fact::Unknown("it is a link".into());
+    }
+    let read = || files::exists(path)?.then(|| archive::read_index(path)).transpose();
+    let named = format!("{}: ", path.display());
+    Fact::from_lookup(read().map_err(|problem| problem.summary.replacen(&named, "", 1)))
+}
+
+pub fn series(series: &Series) -> Result<BTreeMap<PathBuf, Fact<Index>>, Problem> {
+    let named = files::list(&series.dir)?.into_iter().flatten().filter(|path| series.names(path));
+    Ok(named.map(|path| (path.clone(), occupant(&path))).collect())
+}
+
+/// The cluster's configuration, kubelet configuration and settings, as text.
+pub async fn documents(
+    sources: &Sources,
+) -> Result<(ConfigOrigin, BTreeMap<Role, String>), Problem> {
+    let named = ApiAccess::file(paths::ADMIN_CONF);
+    for access in [named.clone().at(sources.api), named] {
+        if let Some(documents) = stored_documents(&access).await {
+            return Ok((ConfigOrigin::Api, documents));
+        }
+    }
+    let served = files::read(&sources.pki_dir.join("apiserver.crt")).ok();
+    let served = served.and_then(|pem| pki::certificates(&pem).ok()).unwrap_or_default();
+    let cluster = backup::cluster_configuration(
+        sources,
+        &super::read_files(Component::ALL.map(Component::manifest_path))?,
+        super::server_of(Path::new(paths::ADMIN_CONF)),
+        served.first(),
+    )?;
+    let settings = state::read::<Settings>(SETTINGS)?;
+    let documents = present([
+        (Role::ClusterConfiguration, Some(cluster)),
+        (Role::KubeletConfiguration, files::read_optional(&sources.kubelet_config)?),
+        (Role::Settings, settings.map(|it| yaml::to_string(&it.cluster.to_document()))),
+    ]);
+    Ok((ConfigOrigin::Host, documents))
+}
+
+async fn stored_documents(access: &ApiAccess) -> Option<BTreeMap<Role, String>> {
+    let api = Api::connect(access).await.ok()?.within(GLANCE);
+    let read = async |map: ObjectRef, key: &str| {
+        let text = |map: serde_json::Value| Some(map["data"][key].as_str()?.to_owned());
+        api.get(&map).await.map(|map| map.and_then(text))
+    };
+    let (cluster, kubelet, settings) = tokio::try_join!(
+        read(ObjectRef::system(Kind::ConfigMap, KUBEADM_CONFIG), "ClusterConfiguration"),
+        read(ObjectRef::system(Kind::ConfigMap, KUBELET_CONFIG), "kubelet"),
+        read(config_map_reference(), "Cluster"),
+    )
+    .ok()?;
+    Some(present([
+        (Role::ClusterConfiguration, Some(cluster?)),
+        (Role::KubeletConfiguration, Some(kubelet?)),
+        (Role::Settings, settings),
+    ]))
+}
+
+fn present(documents: [(Role, Option<String>); 3]) -> BTreeMap<Role, String> {
+    documents.into_iter().filter_map(|(role, text)| Some((role, text?))).collect()
+}

@@ -1,0 +1,90 @@
+//! The flags and mounts of a static pod's containers, whoever wrote the manifest.
+
+use std::path::{Component, Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::config::{Arg, HostMount};
+use crate::yaml;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Container {
+    pub name: String,
+    pub flags: Vec<Arg>,
+    /// Only those of the host's folders and files.
+    pub mounts: Vec<HostMount>,
+}
+
+impl Container {
+    /// None for text that is no pod.
+    pub fn all(manifest: &str) -> Vec<Self> {
+        let pod = documents(manifest).next().unwrap_or_default();
+        let spec = &pod["spec"];
+        let containers = items(&spec["containers"]).chain(items(&spec["initContainers"]));
+        containers.map(|container| Self::read(container, &spec["volumes"])).collect()
+    }
+
+    fn read(container: &Value, volumes: &Value) -> Self {
+        let words = items(&container["command"]).chain(items(&container["args"]));
+        let mut words = words.filter_map(Value::as_str).peekable();
+        let mut flags = Vec::new();
+        while let Some(word) = words.next() {
+            let Some(flag) = word.strip_prefix('-') else { continue };
+            let flag = flag.trim_start_matches('-');
+            let (name, value) = flag.split_once('=').unwrap_or_else(|| {
+                (flag, words.next_if(|next| !next.starts_with('-')).unwrap_or("true"))
+            });
+            flags.push(Arg::new(name, value));
+        }
+        let mount = |mount: &Value| {
+            let source = &items(volumes).find(|it| it["name"] == mount["name"])?["hostPath"];
+            let below = mount["subPath"].as_str().unwrap_or_default();
+            let host_path = clean(&Path::new(source["path"].as_str()?).join(below));
+            Some(HostMount {
+                name: mount["name"].as_str()?.into(),
+                host_path: host_path.to_string_lossy().into(),
+                mount_path: mount["mountPath"].as_str()?.into(),
+                read_only: mount["readOnly"] == true,
+                path_type: source["type"].as_str().and_then(|text| text.parse().ok()),
+            })
+        };
+        Self {
+            name: container["name"].as_str().unwrap_or_default().into(),
+            flags,
+            mounts: items(&container["volumeMounts"]).filter_map(mount).collect(),
+        }
+    }
+
+    /// Where the host has what the container sees at `path`. None for what is in the image.
+    pub fn on_host(&self, path: &Path) -> Option<PathBuf> {
+        let path = clean(path);
+        let covering = self.mounts.iter().filter_map(|mount| {
+            Some((path.strip_prefix(&mount.mount_path).ok()?, Path::new(&mount.host_path)))
+        });
+        let (rest, source) = covering.min_by_key(|(rest, _)| rest.components().count())?;
+        Some(clean(&source.join(rest)))
+    }
+}
+
+/// Without `.`, `..` or a slash at its end.
+pub(super) fn clean(path: &Path) -> PathBuf {
+    let mut cleaned = PathBuf::new();
+    for part in path.components() {
+        if part == Component::ParentDir {
+            cleaned.pop();
+        } else {
+            cleaned.push(part);
+        }
+    }
+    cleaned
+}
+
+/// None for text that is neither YAML nor JSON.
+pub(super) fn documents(text: &str) -> impl Iterator<Item = Value> + use<> {
+    let stream = yaml::parse_stream("", text.as_bytes());
+    stream.into_iter().flat_map(|stream| stream.documents).map(|document| document.value)
+}
+
+pub(super) fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}

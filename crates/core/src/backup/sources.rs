@@ -1,0 +1,122 @@
+//! Where a control plane's backup comes from.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use super::container::{Container, clean};
+use super::{Etcd, Gathered};
+use crate::Problem;
+use crate::etcd::EtcdUrl;
+use crate::facts::{Files, PairPaths};
+use crate::names::{CaPin, ImageRef, NodeName};
+use crate::planner::reset::{EtcdFacts, StackedEtcd};
+use crate::render::manifests::{Component, StaticPod};
+use crate::step::{EtcdAccess, EtcdCredential};
+use crate::version::KubernetesVersion;
+
+/// What a look at a control plane finds, with no help from the cluster.
+#[derive(Clone, Debug)]
+pub struct HostFacts {
+    pub node: NodeName,
+    pub api: SocketAddr,
+    pub ca: CaPin,
+    pub pki_dir: PathBuf,
+    /// In and below `pki_dir`.
+    pub pki_files: Vec<PathBuf>,
+    /// Whatever is in the manifests' folder.
+    pub manifests: Vec<PathBuf>,
+    /// Has the control plane's manifests.
+    pub texts: Files,
+    pub stacked: Option<StackedEtcd>,
+    pub kubelet_config: PathBuf,
+    /// For an API server whose image has no version in its tag.
+    pub kubelet_version: Option<KubernetesVersion>,
+}
+
+/// It names places and holds no contents, so it stays the same while the cluster works.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sources {
+    pub node: NodeName,
+    pub api: SocketAddr,
+    pub kubernetes_version: KubernetesVersion,
+    pub ca: CaPin,
+    pub pki_dir: PathBuf,
+    pub kubelet_config: PathBuf,
+    pub etcd: Etcd,
+    pub etcd_access: EtcdAccess,
+    pub gathered: Gathered,
+}
+
+impl Sources {
+    pub fn new(host: HostFacts, gathered: Gathered) -> Result<Self, Problem> {
+        let api = manifest(&host, Component::ApiServer)?;
+        let tagged = image(&api).and_then(|image| image.tag()?.replace('_', "+").parse().ok());
+        let kubernetes_version = tagged.or(host.kubelet_version.clone()).ok_or_else(|| {
+            Problem::new("neither the API server's image nor the kubelet tells its version")
+                .next("see that `kubelet --version` works")
+        })?;
+        let (etcd, etcd_access) = match &host.stacked {
+            Some(stacked) => {
+                let image = image(&manifest(&host, Component::Etcd)?);
+                let (image, data_dir) =
+                    image.zip(stacked.data_dir.as_deref()).ok_or_else(|| {
+                        unusable(Component::Etcd, "lacks an image, or the volume etcd-data")
+                    })?;
+                let etcd = Etcd::Stacked { image, data_dir: clean(data_dir) };
+                (etcd, stacked.access(&EtcdFacts::default()))
+            }
+            None => external_etcd(&host, &api),
+        };
+        Ok(Self {
+            node: host.node,
+            api: host.api,
+            kubernetes_version,
+            ca: host.ca,
+            pki_dir: clean(&host.pki_dir),
+            kubelet_config: host.kubelet_config,
+            etcd,
+            etcd_access,
+            gathered,
+        })
+    }
+
+    pub fn has_external_etcd(&self) -> bool {
+        matches!(self.etcd, Etcd::External { .. })
+    }
+}
+
+/// It is reached as the API server reaches it.
+fn external_etcd(host: &HostFacts, api: &StaticPod) -> (Etcd, EtcdAccess) {
+    let text = host.texts.get(Component::ApiServer.manifest_path()).unwrap_or_default();
+    let containers = Container::all(text);
+    let file = |flag| {
+        let inside = Path::new(api.flag(flag)?);
+        containers.iter().find_map(|container| container.on_host(inside))
+    };
+    // An etcd that the API server shows no certificate asks for none, so any will do.
+    let client = match file("etcd-certfile").zip(file("etcd-keyfile")) {
+        Some((certificate, key)) => PairPaths { certificate, key },
+        None => PairPaths::new(&host.pki_dir, "apiserver-kubelet-client"),
+    };
+    let ca = file("etcd-cafile").unwrap_or_else(|| host.pki_dir.join("ca.crt"));
+    let hints: BTreeSet<_> = EtcdUrl::list(api.flag("etcd-servers").unwrap_or_default()).collect();
+    let etcd = Etcd::External { endpoints: hints.iter().cloned().collect() };
+    (etcd, EtcdAccess { credential: EtcdCredential::Files { ca, client }, hints })
+}
+
+fn manifest(host: &HostFacts, component: Component) -> Result<StaticPod, Problem> {
+    let text = host.texts.get(component.manifest_path());
+    StaticPod::parse(text.ok_or_else(|| unusable(component, "is missing"))?)
+        .map_err(|_| unusable(component, "is damaged"))
+}
+
+fn image(pod: &StaticPod) -> Option<ImageRef> {
+    pod.image()?.parse().ok()
+}
+
+fn unusable(component: Component, fault: &str) -> Problem {
+    let path = component.manifest_path();
+    Problem::new(format!("{} {fault}, so a backup could not be restored", path.display()))
+        .next("put it right, or take the backup on another control plane")
+}

@@ -1,0 +1,132 @@
+//! Reading tar's blocks. The `tar` crate's own reader forgives a missing end, follows extension
+//! headers and skips padding, and in a backup each of those is damage.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, BufReader, ErrorKind, Read};
+use std::path::Path;
+
+use kubetide_core::Problem;
+use kubetide_core::backup::is_clean_relative;
+use tar::{EntryType, Header};
+
+use super::{BLOCK, padding};
+
+const PART: usize = 256 << 10;
+
+pub(super) struct Tape {
+    file: BufReader<File>,
+    length: u64,
+    position: u64,
+}
+
+impl Tape {
+    pub fn open(path: &Path) -> Result<Self, Problem> {
+        // Asked before opening, which on a pipe would wait for ever.
+        if !path.metadata().map_err(unreadable)?.is_file() {
+            return Err(Problem::new("it is no kubetide backup: it is not a plain file"));
+        }
+        let file = File::open(path).map_err(unreadable)?;
+        let length = file.metadata().map_err(unreadable)?.len();
+        Ok(Self { file: BufReader::new(file), length, position: 0 })
+    }
+
+    /// The next entry's name and size, or nothing once the archive has properly ended.
+    pub fn next_entry(&mut self) -> Result<Option<(String, u64)>, Problem> {
+        let (at, mut block) = (self.position, [0; BLOCK]);
+        self.fill(&mut block)?;
+        if is_blank(&block) {
+            self.expect_blank((self.length - self.position).max(BLOCK as u64))?;
+            return Ok(None);
+        }
+        let header = Header::from_byte_slice(&block);
+        let mut expected = header.clone();
+        expected.set_cksum();
+        let size = header.entry_size().ok().filter(|_| *expected.as_bytes() == block);
+        let Some(size) = size else {
+            return Err(match header.as_ustar() {
+                None if at == 0 => {
+                    Problem::new("it is no kubetide backup, or its start is corrupt")
+                        .next("if it is compressed or encrypted, undo that first")
+                }
+                _ => corrupt(format!("the header at byte {at} is damaged")),
+            });
+        };
+        let name = String::from_utf8_lossy(&header.path_bytes()).into_owned();
+        let kind = match header.entry_type() {
+            EntryType::Regular if is_clean_relative(&name) => return Ok(Some((name, size))),
+            EntryType::Regular => "leads out of the archive",
+            EntryType::Symlink => "is a symbolic link",
+            EntryType::Link => "is a hard link",
+            EntryType::Char | EntryType::Block => "is a device",
+            _ => "is not a plain file",
+        };
+        Err(Problem::new(format!("the entry {name:?} {kind}")))
+    }
+
+    pub fn fill(&mut self, bytes: &mut [u8]) -> Result<(), Problem> {
+        self.advance(bytes.len() as u64)?;
+        self.file.read_exact(bytes).map_err(|error| match error.kind() {
+            ErrorKind::UnexpectedEof => Problem::new("it was truncated while it was being read"),
+            _ => unreadable(error),
+        })
+    }
+
+    pub fn stream(
+        &mut self,
+        mut size: u64,
+        mut sink: impl FnMut(&[u8]) -> Result<(), Problem>,
+    ) -> Result<(), Problem> {
+        let mut buffer = vec![0; size.min(PART as u64) as usize];
+        while size > 0 {
+            let part = &mut buffer[..size.min(PART as u64) as usize];
+            self.fill(part)?;
+            sink(part)?;
+            size -= part.len() as u64;
+        }
+        Ok(())
+    }
+
+    /// Follows the last byte of an entry.
+    pub fn end_entry(&mut self, size: u64) -> Result<(), Problem> {
+        self.expect_blank(padding(size) as u64)
+    }
+
+    /// Passes over a whole entry without reading it.
+    pub fn skip(&mut self, size: u64) -> Result<(), Problem> {
+        self.advance(size)?;
+        self.file.seek_relative(size.cast_signed()).map_err(unreadable)?;
+        self.end_entry(size)
+    }
+
+    fn advance(&mut self, size: u64) -> Result<(), Problem> {
+        if size > self.length - self.position {
+            return Err(Problem::new(format!("it is truncated, after {} bytes", self.length))
+                .next(ANOTHER_COPY));
+        }
+        self.position += size;
+        Ok(())
+    }
+
+    fn expect_blank(&mut self, size: u64) -> Result<(), Problem> {
+        let at = self.position;
+        self.stream(size, |part| {
+            let stray = || corrupt(format!("it has stray data after byte {at}"));
+            is_blank(part).then_some(()).ok_or_else(stray)
+        })
+    }
+}
+
+const ANOTHER_COPY: &str = "copy it again from where it is kept, or use another backup";
+
+pub(super) fn corrupt(cause: impl Display) -> Problem {
+    Problem::new(format!("it is corrupt: {cause}")).next(ANOTHER_COPY)
+}
+
+fn unreadable(error: io::Error) -> Problem {
+    Problem::new(format!("it cannot be read: {error}"))
+}
+
+fn is_blank(bytes: &[u8]) -> bool {
+    bytes.iter().all(|byte| *byte == 0)
+}

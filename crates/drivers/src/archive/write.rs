@@ -1,0 +1,192 @@
+//! Putting an archive together where nobody else looks, and moving it into place.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use aws_lc_rs::digest::{Context, SHA256};
+use kubetide_core::backup::{Entry, Found, Index, MAX_FILE_BYTES, Role};
+use kubetide_core::etcd::storage;
+use kubetide_core::{Problem, Secret};
+use tar::{EntryType, Header};
+
+use super::{END, INDEX, INDEX_CHECKSUM, checksum_line, inspect, padding};
+use crate::files::{self, FileError, failed, optional};
+use crate::{crypto, delete};
+
+const PRIVATE: u32 = 0o600;
+const BUFFER: usize = 256 << 10;
+
+/// A small entry, read once so that its hash and its bytes agree whatever happens to the file.
+pub struct Item {
+    pub(super) entry: Entry,
+    pub(super) bytes: Vec<u8>,
+}
+
+impl Item {
+    pub fn document(role: Role, text: String) -> Self {
+        Self::new(role, None, PRIVATE, text.into_bytes())
+    }
+
+    /// Follows links.
+    pub fn file(role: Role, path: &Path) -> Result<Self, FileError> {
+        let read = || {
+            let (file, mut bytes) = (File::open(path)?, Vec::new());
+            let mode = file.metadata()?.permissions().mode() & 0o777;
+            // One byte more than an index admits, so that no file is quietly cut short.
+            file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+            Ok::<_, io::Error>(Self::new(role, Some(path.to_owned()), mode, bytes))
+        };
+        read().map_err(failed("read", path))
+    }
+
+    pub(super) fn new(role: Role, path: Option<PathBuf>, mode: u32, bytes: Vec<u8>) -> Self {
+        let entry = Entry::new(role, path, bytes.len() as u64, mode, crypto::sha256(&bytes));
+        Self { entry, bytes }
+    }
+}
+
+/// Whether there is a file that an archive could hold.
+pub fn look_at(path: &Path) -> Result<Found, FileError> {
+    let metadata = match fs::metadata(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotADirectory => None,
+        other => optional(other).map_err(failed("look at", path))?,
+    };
+    Ok(match metadata {
+        None => Found::Nothing,
+        Some(metadata) if !metadata.is_file() => Found::Other,
+        Some(metadata) if metadata.len() > MAX_FILE_BYTES => Found::TooLarge,
+        Some(_) => {
+            let bytes = Item::file(Role::Named, path)?.bytes;
+            Found::File(Secret::new(String::from_utf8(bytes).unwrap_or_default()))
+        }
+    })
+}
+
+/// The room on the disk that has, or would have, this path.
+pub fn free_bytes(path: &Path) -> Option<u64> {
+    let disk = path.ancestors().find_map(|place| rustix::fs::statvfs(place).ok())?;
+    // Some network file systems report no size at all.
+    (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+/// A private folder beside the archive to be. It goes when this is dropped.
+pub struct Scratch {
+    dir: PathBuf,
+}
+
+impl Scratch {
+    /// Reclaims what a killed run left at `dir`.
+    pub fn new(dir: PathBuf) -> Result<Self, FileError> {
+        files::create_dir(files::parent(&dir), 0o700)?;
+        delete::remove(&dir)?;
+        DirBuilder::new().mode(0o700).create(&dir).map_err(failed("create", &dir))?;
+        Ok(Self { dir })
+    }
+
+    /// Where etcd's snapshot is to be saved.
+    pub fn snapshot(&self) -> PathBuf {
+        self.dir.join("snapshot.db")
+    }
+
+    /// The revision that the saved snapshot stands at.
+    pub fn revision(&self) -> Result<u64, Problem> {
+        let path = self.snapshot();
+        let file = File::open(&path).map_err(failed("read", &path))?;
+        let part = |offset, length| {
+            let mut bytes = vec![0; length];
+            file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
+        };
+        storage::revision(part).ok_or_else(|| {
+            Problem::new("what etcd sent is no database that this kubetide can read")
+        })
+    }
+
+    /// Writes the archive durably, with `items` and any snapshot as the index's entries, and then
+    /// checks it as a restore would.
+    pub fn pack(&self, mut index: Index, items: &[Item]) -> Result<(), Problem> {
+        let (archive, snapshot) = (self.archive(), self.snapshot());
+        index.entries = items.iter().map(|item| item.entry.clone()).collect();
+        if index.snapshot.is_some() {
+            index.entries.push(measure(&snapshot).map_err(failed("read", &snapshot))?);
+        }
+        let text = index.encode()?;
+        let write = || {
+            let file =
+                OpenOptions::new().write(true).create_new(true).mode(PRIVATE).open(&archive)?;
+            let mut out = BufWriter::with_capacity(BUFFER, file);
+            let time = index.created.as_second().try_into().unwrap_or(0);
+            for (name, text) in [(INDEX, &text), (INDEX_CHECKSUM, &checksum_line(text.as_bytes()))]
+            {
+                append(
+                    &mut out,
+                    &header(name, text.len() as u64, PRIVATE, time)?,
+                    text.as_bytes(),
+                )?;
+            }
+            for (place, entry) in index.entries.iter().enumerate() {
+                let header = header(&entry.name, entry.size, entry.mode, time)?;
+                match items.get(place) {
+                    Some(item) => append(&mut out, &header, &item.bytes[..])?,
+                    None => append(&mut out, &header, File::open(&snapshot)?)?,
+                }
+            }
+            out.write_all(&END)?;
+            out.into_inner()?.sync_all()
+        };
+        write().map_err(failed("write", &archive))?;
+        inspect(&archive).map(drop).map_err(|problem| Problem { next: None, ..problem })
+    }
+
+    /// Gives the packed archive its name, in place of whatever has it.
+    pub fn commit(self, to: &Path) -> Result<(), FileError> {
+        fs::rename(self.archive(), to).map_err(failed("write", to))?;
+        files::sync_dir(files::parent(to))
+    }
+
+    fn archive(&self) -> PathBuf {
+        self.dir.join("archive.tar")
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // The next backup reclaims it, and says so if it cannot.
+        let _ = delete::remove(&self.dir);
+    }
+}
+
+fn measure(snapshot: &Path) -> io::Result<Entry> {
+    let mut file = BufReader::with_capacity(BUFFER, File::open(snapshot)?);
+    let (mut hash, mut size) = (Context::new(&SHA256), 0);
+    loop {
+        let part = file.fill_buf()?;
+        let length = part.len();
+        if length == 0 {
+            return Ok(Entry::new(Role::Snapshot, None, size, PRIVATE, hex::encode(hash.finish())));
+        }
+        hash.update(part);
+        file.consume(length);
+        size += length as u64;
+    }
+}
+
+pub(super) fn header(name: &str, size: u64, mode: u32, time: u64) -> io::Result<Header> {
+    let mut header = Header::new_ustar();
+    header.set_path(name)?;
+    header.set_entry_type(EntryType::Regular);
+    header.set_size(size);
+    header.set_mode(mode);
+    header.set_mtime(time);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_cksum();
+    Ok(header)
+}
+
+pub(super) fn append(out: &mut impl Write, header: &Header, mut data: impl Read) -> io::Result<()> {
+    out.write_all(header.as_bytes())?;
+    let size = io::copy(&mut data, out)?;
+    out.write_all(&END[..padding(size)])
+}
