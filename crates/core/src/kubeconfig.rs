@@ -7,6 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::config::compact;
+use crate::facts::PairPaths;
 use crate::token::BootstrapToken;
 use crate::{Problem, Secret, yaml};
 
@@ -158,6 +159,14 @@ impl Kubeconfig {
 
     pub fn client_key_file(&self) -> Option<&Path> {
         text(&self.user()["client-key"]).map(Path::new)
+    }
+
+    /// Where its certificate and key are, if it names a file for each. `own_path` is this file's.
+    pub fn client_files(&self, own_path: &Path) -> Option<PairPaths> {
+        Some(PairPaths {
+            certificate: own_path.with_file_name(self.client_cert_file()?),
+            key: own_path.with_file_name(self.client_key_file()?),
+        })
     }
 
     pub fn token(&self) -> Option<Secret> {

@@ -35,7 +35,7 @@ fn a_bad_flag_is_named() {
         ("init --token-ttl soon", "--token-ttl"),
         ("init --config /nonexistent/k.yaml", "cannot read /nonexistent/k.yaml"),
         ("init phase certs ca --service-cidr 10.0.0.0/20", "does not take --service-cidr"),
-        ("certs renew all", "use the real kubeadm"),
+        ("certs renew ca", "ca"),
         ("init phase certs cs", "cs"),
         ("init --rootfs /nonexistent", "--rootfs: cannot enter /nonexistent"),
         ("init --config=", "--config"),

@@ -90,6 +90,19 @@ impl StaticPod {
         items(&self.container()["env"]).filter_map(pair).collect()
     }
 
+    /// Where the kubelet asks whether it is ready, or else alive, if that is over HTTP.
+    pub fn probe_url(&self) -> Option<String> {
+        let container = self.container();
+        let probes = ["readinessProbe", "livenessProbe"].map(|name| &container[name]["httpGet"]);
+        let get = probes.into_iter().find(|get| get.is_object())?;
+        let named = || items(&container["ports"]).find(|port| port["name"] == get["port"]);
+        let port = get["port"].as_u64().or_else(|| named()?["containerPort"].as_u64())?;
+        let host = get["host"].as_str().unwrap_or("127.0.0.1");
+        let host = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
+        let scheme = if get["scheme"] == "HTTPS" { "https" } else { "http" };
+        Some(format!("{scheme}://{host}:{port}{}", get["path"].as_str().unwrap_or("/")))
+    }
+
     pub fn image(&self) -> Option<&str> {
         self.container()["image"].as_str()
     }

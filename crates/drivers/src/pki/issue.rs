@@ -5,11 +5,14 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kubetide_core::render::certs::CertSpec;
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    KeyUsagePurpose, SanType, SerialNumber, SigningKey,
+    BasicConstraints, CertificateParams, CustomExtension, DistinguishedName, DnType,
+    ExtendedKeyUsagePurpose, IsCa, KeyUsagePurpose, SanType, SerialNumber, SigningKey,
 };
 use time::OffsetDateTime;
 use x509_parser::der_parser::asn1_rs::{Any, FromDer};
+use x509_parser::oid_registry::{
+    OID_X509_EXT_EXTENDED_KEY_USAGE, OID_X509_EXT_KEY_USAGE, OID_X509_EXT_SUBJECT_ALT_NAME,
+};
 
 use super::read::{der_blocks, parse};
 use super::{Key, PkiError, failed, to_pem};
@@ -78,24 +81,64 @@ impl Issuer {
         params
             .extended_key_usages
             .extend(spec.client_auth.then_some(ExtendedKeyUsagePurpose::ClientAuth));
+        let subject = (spec.organizations.len() > 1).then(|| encoded_subject(spec));
+        self.issue(&params, key, subject.as_deref())
+    }
+
+    /// A certificate for `key` with the subject, names and uses of `old_pem`, byte for byte.
+    pub fn renew(
+        &self,
+        old_pem: &str,
+        key: &Key,
+        now: Timestamp,
+        validity: Duration,
+    ) -> Result<String, PkiError> {
+        let der = der_blocks(old_pem)?.swap_remove(0);
+        let old = parse(&der)?;
+        let mut params = base("", now, validity)?;
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
+        params.key_usages.clear();
+        let kept = [
+            OID_X509_EXT_KEY_USAGE,
+            OID_X509_EXT_EXTENDED_KEY_USAGE,
+            OID_X509_EXT_SUBJECT_ALT_NAME,
+        ];
+        for extension in old.extensions().iter().filter(|it| kept.contains(&it.oid)) {
+            let oid = Vec::from_iter(extension.oid.iter().into_iter().flatten());
+            let mut copy = CustomExtension::from_oid_content(&oid, extension.value.to_vec());
+            copy.set_criticality(extension.critical);
+            params.custom_extensions.push(copy);
+        }
+        self.issue(&params, key, Some(old.subject().as_raw()))
+    }
+
+    /// `subject`, in DER, stands in for that of `params`.
+    fn issue(
+        &self,
+        params: &CertificateParams,
+        key: &Key,
+        subject: Option<&[u8]>,
+    ) -> Result<String, PkiError> {
         let certificate = params.signed_by(&key.pair, &self.signer).map_err(failed(SIGN))?;
-        Ok(to_pem("CERTIFICATE", self.with_exact_names(certificate.der(), spec)?))
+        Ok(to_pem("CERTIFICATE", self.with_exact_names(certificate.der(), subject)?))
     }
 
     /// rcgen keeps one attribute of each type, so a CA named `DC=com, DC=example` would sign
     /// certificates that do not verify, and a user would lose all groups but one. This puts the
     /// right names in, and signs again.
-    fn with_exact_names(&self, der: &[u8], spec: &CertSpec) -> Result<Vec<u8>, PkiError> {
+    fn with_exact_names(&self, der: &[u8], subject: Option<&[u8]>) -> Result<Vec<u8>, PkiError> {
         const ISSUER_FIELD: usize = 3;
         const SUBJECT_FIELD: usize = 5;
         const BIT_STRING: u8 = 0x03;
-        if parse(der)?.issuer().as_raw() == self.subject && spec.organizations.len() < 2 {
+        let signed = parse(der)?;
+        if signed.issuer().as_raw() == self.subject && subject.is_none() {
             return Ok(der.to_vec());
         }
         let [body, algorithm, _] = elements(der)?[..] else { return Err(PkiError::NoCertificate) };
-        let (mut fields, subject) = (elements(body)?, encoded_subject(spec));
+        let (mut fields, subject) = (elements(body)?, subject.unwrap_or(signed.subject().as_raw()));
         *fields.get_mut(ISSUER_FIELD).ok_or(PkiError::NoCertificate)? = &self.subject;
-        *fields.get_mut(SUBJECT_FIELD).ok_or(PkiError::NoCertificate)? = &subject;
+        *fields.get_mut(SUBJECT_FIELD).ok_or(PkiError::NoCertificate)? = subject;
         let body = encode(SEQUENCE, &fields);
         let signature = self.signer.key().sign(&body).map_err(failed(SIGN))?;
         let unused_bits = [0];
@@ -181,9 +224,10 @@ fn dns_name(name: &str) -> Result<SanType, PkiError> {
 #[cfg(test)]
 mod tests {
     use kubetide_core::config::KeyAlgorithm;
+    use kubetide_core::facts::KeyState;
 
     use super::*;
-    use crate::pki::{certificates, is_signed_by};
+    use crate::pki::{certificates, is_signed_by, observe_pair};
 
     const YEAR: Duration = Duration::from_hours(365 * 24);
 
@@ -226,6 +270,27 @@ mod tests {
                 ("O=a, O=b, O=c, CN=leaf", true)
             );
         }
+    }
+
+    #[test]
+    fn a_renewal_changes_only_the_key_the_serial_and_the_dates() {
+        let [ca_key, old_key, new_key] =
+            [(); 3].map(|()| Key::generate(KeyAlgorithm::EcdsaP256).unwrap());
+        let (then, now) = (Timestamp::UNIX_EPOCH, Timestamp::UNIX_EPOCH + 2 * YEAR);
+        let ca = self_signed("ca", &ca_key, then, 10 * YEAR).unwrap();
+        let issuer = Issuer::new(&ca, ca_key.pem().expose()).unwrap();
+        let old = issuer.sign(&spec(&["a", "b"]), &old_key, then, YEAR).unwrap();
+        let new = issuer.renew(&old, &new_key, now, YEAR).unwrap();
+        let pair = observe_pair(&new, Some(new_key.pem().expose()), Some(&ca)).unwrap();
+        assert_eq!((pair.key, pair.chains), (KeyState::Matches, true));
+        assert_eq!(pair.certificate.not_after, now + YEAR);
+        let says = |pem: &str| {
+            let der = der_blocks(pem).unwrap().remove(0);
+            let read = parse(&der).unwrap();
+            let uses = (read.key_usage(), read.extended_key_usage(), read.basic_constraints());
+            format!("{} {:?} {uses:?}", read.subject(), read.subject_alternative_name())
+        };
+        assert_eq!(says(&new), says(&old));
     }
 
     #[test]

@@ -4,12 +4,14 @@ mod issue;
 mod key;
 mod read;
 mod served;
+mod store;
 
 pub use issue::{Issuer, request, self_signed};
 pub use key::Key;
 pub(crate) use read::der_blocks;
 pub use read::{certificates, is_signed_by, observe_pair, only_pinned, pins};
 pub use served::served_certificate;
+pub use store::{replace_combined, replace_pair, write_like};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PkiError {

@@ -100,7 +100,7 @@ fn key_at(path: &Path, algorithm: KeyAlgorithm) -> Result<Key, Problem> {
     Ok(key)
 }
 
-fn load(ca: &PairPaths) -> Result<(Issuer, String), Problem> {
+pub(super) fn load(ca: &PairPaths) -> Result<(Issuer, String), Problem> {
     let pem = files::read(&ca.certificate)?;
     let issuer = Issuer::new(&pem, &files::read(&ca.key)?)
         .map_err(|error| Problem::new(format!("{}: {error}", ca.certificate.display())))?;

@@ -1,11 +1,134 @@
-//! Steps.
+//! Steps that renew certificates.
 
-use kubetide_core::Problem;
-use kubetide_core::step::RenewalStep;
+use std::path::Path;
+use std::time::Duration;
 
-use super::Executor;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use jiff::Timestamp;
+use kubetide_core::config::KeyAlgorithm;
+use kubetide_core::facts::PairPaths;
+use kubetide_core::kubeconfig::{Credential, Kubeconfig};
+use kubetide_core::render::certs::{CertSpec, NODES_GROUP};
+use kubetide_core::step::{ApiAccess, KeyPolicy, RenewalStep, Store};
+use kubetide_core::token::BootstrapToken;
+use kubetide_core::{Fact, Problem, Secret, paths};
+use kubetide_drivers::api::{Api, percent_encode};
+use kubetide_drivers::files;
+use kubetide_drivers::pki::{self, Key};
+use serde_json::json;
+
+use super::{Executor, in_background};
+use crate::observe::{certs, discovery};
 use crate::output::Activity;
+use crate::wait::{self, because};
 
-pub async fn perform(_: &Executor<'_>, step: &RenewalStep, _: &Activity<'_>) -> Result<(), Problem> {
-    match *step {}
+const HANDSHAKE: Duration = Duration::from_secs(3);
+const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+
+pub async fn perform(
+    _: &Executor<'_>,
+    step: &RenewalStep,
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
+    match step.clone() {
+        RenewalStep::Sign { store, issuer, policy } => {
+            in_background(move || sign(&store, &issuer, policy)).await
+        }
+        RenewalStep::Request { token, limit } => request(token, limit, activity).await,
+        RenewalStep::AwaitServed { server, certificate, limit } => {
+            let wanted = pki::certificates(&files::read(&certificate)?)?.swap_remove(0);
+            let is_served = async || match pki::served_certificate(server, HANDSHAKE).await {
+                Some(served) if served == wanted => Ok(()),
+                Some(served) => because(format!("it serves one that ends at {}", served.not_after)),
+                None => because("it does not answer"),
+            };
+            let served = wait::until(activity, limit, is_served).await;
+            served.map_err(|problem| problem.next("see that its manifest names that file"))
+        }
+    }
+}
+
+fn sign(store: &Store, issuer: &PairPaths, policy: KeyPolicy) -> Result<(), Problem> {
+    let ((signer, ca_pem), key) = (super::pki::load(issuer)?, Key::generate(policy.algorithm)?);
+    let renewed = signer.renew(&current(store)?, &key, Timestamp::now(), policy.validity)?;
+    keep(store, renewed, key.pem(), Some(&ca_pem))
+}
+
+async fn request(
+    token: BootstrapToken,
+    limit: Duration,
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
+    let path = Path::new(paths::KUBELET_CONF);
+    let (store, key) = (Store::Kubeconfig(path.into()), Key::generate(KeyAlgorithm::EcdsaP256)?);
+    let user = pki::certificates(&current(&store)?)?.swap_remove(0).common_name;
+    let pem = pki::request(&CertSpec::client(&user, Some(NODES_GROUP)), &key)?;
+    let object = json!({
+        "metadata": {"generateName": "node-csr-"},
+        "spec": {
+            "request": BASE64_STANDARD.encode(pem),
+            "signerName": "kubernetes.io/kube-apiserver-client-kubelet",
+            "usages": ["digital signature", "client auth"],
+        },
+    });
+    let as_joiner =
+        Kubeconfig::parse(&files::read(path)?)?.with_credential(Credential::Token(token));
+    let access = ApiAccess::text(discovery::embed_files(as_joiner, path)?.to_yaml());
+    let api = Api::connect(&access).await?;
+    let create = async || match api.post(REQUESTS, &object).await {
+        Err(error) if error.is(401) => Err(Problem::new("the cluster does not know the token")
+            .next("on a control plane, make one: kubetide token create")
+            .into()),
+        created => Ok(created?),
+    };
+    let created = wait::until(activity, limit, create).await?;
+    let name = created["metadata"]["name"].as_str().unwrap_or_default();
+    let url = format!("{REQUESTS}/{}", percent_encode(name));
+    let signed = wait::until(activity, limit, async || {
+        let status = &api.get_at(&url).await?.unwrap_or_default()["status"];
+        let decode = |text| String::from_utf8(BASE64_STANDARD.decode(text).ok()?).ok();
+        match status["certificate"].as_str().and_then(decode) {
+            Some(pem) => Ok(pem),
+            None => because(format!("the cluster has not signed the request {name}")),
+        }
+    });
+    let next = "see that the controller manager runs and has the CA's key: kubectl get csr";
+    let pem = signed.await.map_err(|problem| problem.next(next))?;
+    keep(&store, pem, key.pem(), None)
+}
+
+fn current(store: &Store) -> Result<String, Problem> {
+    match certs::contents(store)? {
+        Fact::Known((pem, _)) => Ok(pem),
+        Fact::Absent => Err(Problem::new("its certificate has disappeared")),
+        Fact::Unknown(reason) => Err(Problem::new(reason)),
+    }
+}
+
+/// A kubeconfig that embeds a CA takes `ca_pem` in its place, which may have been extended.
+fn keep(store: &Store, pem: String, key: &Secret, ca_pem: Option<&str>) -> Result<(), Problem> {
+    let path = match store {
+        Store::Files(files) if files.certificate == files.key => {
+            let both = Secret::new(pem + key.expose());
+            return Ok(pki::replace_combined(&files.key, &both, Timestamp::now())?);
+        }
+        Store::Files(files) => return Ok(pki::replace_pair(files, &pem, key)?),
+        Store::Kubeconfig(path) => path,
+    };
+    let old = Kubeconfig::parse(&files::read(path)?)?;
+    let mut new = match ca_pem.filter(|_| old.ca_data().is_some()) {
+        Some(ca_pem) => old.clone().with_ca(ca_pem),
+        None => old.clone(),
+    };
+    match old.client_files(path) {
+        Some(files) => keep(&Store::Files(files), pem, key, None)?,
+        None => {
+            new = new
+                .with_credential(Credential::Certificate { cert_pem: pem, key_pem: key.clone() });
+        }
+    }
+    if new != old {
+        pki::write_like(path, new.to_yaml().expose(), path)?;
+    }
+    Ok(())
 }

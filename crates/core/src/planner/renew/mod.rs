@@ -1,1 +1,5 @@
-//! Renewing certificates.
+//! `certs renew`.
+
+mod inventory;
+
+pub use inventory::{Inventory, Renewable, Standing, for_upgrade};
