@@ -55,7 +55,8 @@ impl Kind {
             Self::Join => schema::JOIN,
             Self::Reset => schema::RESET,
             Self::Own => schema::OWN,
-            Self::Upgrade | Self::Kubelet | Self::KubeProxy => Shape::Any,
+            Self::Upgrade => super::upgrade::SHAPE,
+            Self::Kubelet | Self::KubeProxy => Shape::Any,
         }
     }
 }

@@ -23,6 +23,7 @@ mod schema;
 mod settings;
 #[cfg(test)]
 pub(crate) mod tests;
+mod upgrade;
 mod validate;
 mod verdict;
 #[cfg(test)]
@@ -36,3 +37,4 @@ pub use flags::{HostDefaults, InitFlags, JoinFlags, ResetFlags, parse_bool};
 pub use live::LiveConfig;
 pub use model::*;
 pub(crate) use settings::differences;
+pub use upgrade::{UpgradeCommand, UpgradeConfig, UpgradeFlags};

@@ -41,7 +41,7 @@ const VOLUMES: Shape = List(&Object(&[
 const COMPONENT: Shape =
     Object(&[("extraArgs", Args), ("extraEnvs", ENVS), ("extraVolumes", VOLUMES)]);
 const API_ENDPOINT: Shape = Object(&[("advertiseAddress", Text), ("bindPort", Integer)]);
-const PATCHES: Shape = Object(&[("directory", Text)]);
+pub(super) const PATCHES: Shape = Object(&[("directory", Text)]);
 const TAINT: Shape =
     Object(&[("key", Text), ("value", Text), ("effect", Text), ("timeAdded", Text)]);
 const NODE: Shape = Object(&[
@@ -53,7 +53,7 @@ const NODE: Shape = Object(&[
     ("imagePullPolicy", Text),
     ("imagePullSerial", Only(V1beta4, &Bool)),
 ]);
-const TIMEOUTS: Shape = Object(&[
+pub(super) const TIMEOUTS: Shape = Object(&[
     ("controlPlaneComponentHealthCheck", Text),
     ("kubeletHealthCheck", Text),
     ("kubernetesAPICall", Text),
@@ -200,7 +200,13 @@ pub(super) const OWN: Shape = Object(&[
     ("ssh", About("What is left out comes from ssh's own configuration.", &SSH)),
     ("hosts", List(&HOST)),
     ("manifests", About("Files of objects to apply, relative to this file.", &TEXTS)),
-    ("installKubelet", About("For upgrades, which are not there yet.", &Text)),
+    (
+        "installKubelet",
+        About(
+            "A script, relative to this file, that installs the kubelet of $KUBERNETES_VERSION.",
+            &Text,
+        ),
+    ),
 ]);
 
 /// Fields that the schema lacks.

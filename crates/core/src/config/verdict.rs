@@ -1,7 +1,9 @@
 //! `config validate`: whether every command would take its part of a file.
 
 use super::file::{ConfigFile, Kind};
-use super::{HostDefaults, InitConfig, JoinConfig, ResetConfig, validate};
+use super::{
+    HostDefaults, InitConfig, JoinConfig, ResetConfig, UpgradeCommand, UpgradeConfig, validate,
+};
 use crate::Problem;
 
 impl ConfigFile {
@@ -33,6 +35,9 @@ impl ConfigFile {
         }
         if let Some(part) = self.part(|kind| kind == Kind::Reset) {
             ResetConfig::resolve(Some(&part), &Default::default(), &host)?;
+        }
+        for command in UpgradeCommand::ALL {
+            UpgradeConfig::resolve(command, Some(self), &Default::default())?;
         }
         Ok(warnings)
     }

@@ -34,6 +34,8 @@ const FORWARD: &str = "reconfigure";
 const BACK: &str = "roll-back";
 /// An API server with open watches takes a minute to exit, although it has stopped serving at once.
 const GRACE: Duration = Duration::from_secs(5);
+/// With it an operator asks for more time, for a load balancer to notice.
+pub(super) const DELAY_FLAG: &str = "shutdown-delay-duration";
 
 #[derive(Clone, Debug)]
 pub struct ReconfigureFacts {
@@ -81,7 +83,7 @@ pub fn plan(change: &Change, facts: &ReconfigureFacts) -> Result<Plan, Refusal> 
     let mut steps: Vec<Step> = vec![note(applied, before.collect()).into()];
     steps.extend(certificates.into_values().flatten());
     let stops_api = manifests.keys().any(|component| *component <= Component::ApiServer);
-    let steps_aside = stops_api && has_heir(facts);
+    let steps_aside = stops_api && has_heir(facts.agents.as_ref(), &facts.name);
     if steps_aside {
         steps.extend([NodeStep::AskAgentAside, NodeStep::AwaitHandOver].map(|it| new.on_node(it)));
     }
@@ -135,14 +137,19 @@ fn in_turn(plan: &mut Plan, phase: &'static str, steps: Vec<Step>) {
 }
 
 /// Whether this node's agent takes part, and another could hold the address in its place.
-fn has_heir(facts: &ReconfigureFacts) -> bool {
-    facts.agents.as_ref().is_some_and(|lease| {
-        lease.entry(&facts.name).is_some_and(|own| own.state.takes_part())
-            && lease.has_successor(&facts.name)
+pub(super) fn has_heir(agents: Option<&Lease>, name: &NodeName) -> bool {
+    agents.is_some_and(|lease| {
+        lease.entry(name).is_some_and(|own| own.state.takes_part()) && lease.has_successor(name)
     })
 }
 
-fn write(path: &Path, SavedFile { mode, contents }: &SavedFile) -> Step {
+/// How long a component may take to stop. `delay` is the API server's [`DELAY_FLAG`].
+pub(super) fn grace(component: Component, delay: Option<&str>) -> Duration {
+    let delay = delay.and_then(|text| duration::parse(text).ok()).unwrap_or_default();
+    if component == Component::ApiServer { GRACE + delay } else { 6 * GRACE }
+}
+
+pub(super) fn write(path: &Path, SavedFile { mode, contents }: &SavedFile) -> Step {
     FileStep::Write { path: path.into(), mode: *mode, contents: contents.clone() }.into()
 }
 
@@ -278,10 +285,7 @@ impl<'a> Setting<'a> {
     }
 
     fn replace(&self, component: Component, manifest: SavedFile, must_differ: bool) -> Step {
-        // Its operator has asked for that long, for a load balancer to notice.
-        let delay = Arg::last(&self.cluster.api_server.extra_args, "shutdown-delay-duration");
-        let delay = delay.and_then(|text| duration::parse(text).ok()).unwrap_or_default();
-        let grace = if component == Component::ApiServer { GRACE + delay } else { 6 * GRACE };
+        let grace = grace(component, Arg::last(&self.cluster.api_server.extra_args, DELAY_FLAG));
         let (socket, limit) = (self.facts.socket.clone(), self.timeouts.upgrade_manifests);
         RolloutStep::ReplacePod { socket, component, manifest, grace, must_differ, limit }.into()
     }

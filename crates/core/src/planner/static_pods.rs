@@ -1,7 +1,11 @@
 //! The control plane's manifests on their way to a host's disk, for `init` and `join`.
 
+use serde_json::Value;
+
 use super::setup::Setup;
-use crate::patch::Target;
+use crate::config::ClusterConfig;
+use crate::facts::Accounts;
+use crate::patch::{Patches, Target};
 use crate::plan::{After, Plan, Task};
 use crate::render::manifests::{self, Component, StaticPod};
 use crate::render::{ControlPlaneNode, RenderedFile, rootless};
@@ -112,37 +116,47 @@ impl StaticPods<'_> {
         manifests::control_plane(self.node, component, self.external_ca)
     }
 
-    /// The user's patches have the last word.
     fn finish(&self, component: Component, file: RenderedFile) -> Result<RenderedFile, Problem> {
-        let mut pod = yaml::parse(&file.contents)?;
-        if self.node.cluster.is_rootless() {
-            rootless::confine(&mut pod, component, &self.setup.facts.accounts);
-        }
-        let target = match component {
-            Component::Etcd => Target::Etcd,
-            Component::ApiServer => Target::ApiServer,
-            Component::ControllerManager => Target::ControllerManager,
-            Component::Scheduler => Target::Scheduler,
-        };
-        let pod = self.setup.patches.apply(target, pod)?;
-        let mut containers = pod["spec"]["containers"].as_array().into_iter().flatten();
-        if let Some(added) = containers.find(|container| container["image"].is_null()) {
-            let name = &added["name"];
-            return Err(Problem::new(format!(
-                "with the patches, the container {name} of {component} has no image"
-            ))
-            .next(format!("give it one, or name the container \"{component}\" if that is meant")));
-        }
-        if let Some(field) = StaticPod::first_unquoted(&pod) {
-            return Err(Problem::new(format!(
-                "with the patches, {field} of {component} is not text"
-            ))
-            .next("put the value in quotes; the kubelet would not run this pod"));
-        }
+        let Setup { cluster, facts, patches, .. } = self.setup;
+        let pod = finished(cluster, component, &file, &facts.accounts, patches)?;
         Ok(RenderedFile { contents: yaml::to_string(&pod), ..file })
     }
 
     fn phase(&self, component: Component) -> &'static str {
         self.phases[component as usize]
     }
+}
+
+/// The user's patches have the last word.
+pub(super) fn finished(
+    cluster: &ClusterConfig,
+    component: Component,
+    file: &RenderedFile,
+    accounts: &Accounts,
+    patches: &Patches,
+) -> Result<Value, Problem> {
+    let mut pod = yaml::parse(&file.contents)?;
+    if cluster.is_rootless() {
+        rootless::confine(&mut pod, component, accounts);
+    }
+    let target = match component {
+        Component::Etcd => Target::Etcd,
+        Component::ApiServer => Target::ApiServer,
+        Component::ControllerManager => Target::ControllerManager,
+        Component::Scheduler => Target::Scheduler,
+    };
+    let pod = patches.apply(target, pod)?;
+    let mut containers = pod["spec"]["containers"].as_array().into_iter().flatten();
+    if let Some(added) = containers.find(|container| container["image"].is_null()) {
+        let name = &added["name"];
+        return Err(Problem::new(format!(
+            "with the patches, the container {name} of {component} has no image"
+        ))
+        .next(format!("give it one, or name the container \"{component}\" if that is meant")));
+    }
+    if let Some(field) = StaticPod::first_unquoted(&pod) {
+        return Err(Problem::new(format!("with the patches, {field} of {component} is not text"))
+            .next("put the value in quotes; the kubelet would not run this pod"));
+    }
+    Ok(pod)
 }

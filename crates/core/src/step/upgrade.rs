@@ -1,12 +1,24 @@
-//! Steps.
+//! Steps on the record of an upgrade that is under way.
 
 use super::Summary;
+use crate::state::upgrade::Attempt;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum UpgradeStep {}
+pub enum UpgradeStep {
+    Begin(Box<Attempt>),
+    /// The same attempt without etcd, which from now on stays as it is.
+    KeepEtcd(Box<Attempt>),
+    End,
+}
 
 impl UpgradeStep {
     pub(super) fn summary(&self) -> Summary {
-        match *self {}
+        match self {
+            Self::Begin(_) => {
+                Summary::changes("begin-upgrade", "save the manifests, to be able to go back")
+            }
+            Self::KeepEtcd(_) => Summary::changes("keep-etcd", "record that etcd is upgraded"),
+            Self::End => Summary::changes("end-upgrade", "record that the control plane is well"),
+        }
     }
 }

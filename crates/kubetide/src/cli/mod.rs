@@ -84,7 +84,8 @@ enum Command {
     /// Check that pods, Services, DNS, logs and exec work on every node
     Verify(verify::Args),
     /// Move this node, or the cluster, to a newer Kubernetes
-    Upgrade(upgrade::Args),
+    #[command(subcommand)]
+    Upgrade(upgrade::Command),
     /// Save etcd, the keys and the configuration in one archive
     Backup(backup::Args),
     /// Bring a cluster back from an archive, with this host as its one control plane
@@ -119,6 +120,10 @@ enum Command {
     JoinPhase(Phase, Box<join::Args>),
     #[command(skip)]
     ResetPhase(Phase, reset::Args),
+    #[command(skip)]
+    UpgradeApplyPhase(Phase, upgrade::ApplyArgs),
+    #[command(skip)]
+    UpgradeNodePhase(Phase, upgrade::NodeArgs),
 }
 
 /// The phases are many, and the agent is held to little memory, so they are there only if wanted.
@@ -131,11 +136,18 @@ fn command(with_phases: bool) -> clap::Command {
         .mut_subcommand("init", |it| it.subcommand(phases::tree::<init_phase::Args>(phases::INIT)))
         .mut_subcommand("join", |it| it.subcommand(phases::tree::<join::Args>(phases::JOIN)))
         .mut_subcommand("reset", |it| it.subcommand(phases::tree::<reset::Args>(phases::RESET)))
+        .mut_subcommand("upgrade", |upgrade| {
+            let apply = phases::tree::<upgrade::ApplyArgs>(phases::UPGRADE_APPLY);
+            let node = phases::tree::<upgrade::NodeArgs>(phases::UPGRADE_NODE);
+            (upgrade.mut_subcommand("apply", |it| it.subcommand(apply)))
+                .mut_subcommand("node", |it| it.subcommand(node))
+        })
 }
 
 fn parse(words: Vec<OsString>) -> Result<Cli, clap::Error> {
-    let command =
-        command(words.iter().any(|it| ["init", "join", "reset"].iter().any(|name| it == name)));
+    let command = command(
+        words.iter().any(|it| ["init", "join", "reset", "upgrade"].iter().any(|name| it == name)),
+    );
     let words = words::arrange(&command, words);
     let matches = command.no_binary_name(true).try_get_matches_from(words)?;
     let phase =
@@ -146,6 +158,13 @@ fn parse(words: Vec<OsString>) -> Result<Cli, clap::Error> {
                 .map(|(phase, args)| Command::JoinPhase(phase, args)),
             Some(("reset", it)) => phases::chosen(phases::RESET, it)?
                 .map(|(phase, args)| Command::ResetPhase(phase, args)),
+            Some(("upgrade", it)) => match it.subcommand() {
+                Some(("apply", it)) => phases::chosen(phases::UPGRADE_APPLY, it)?
+                    .map(|(phase, args)| Command::UpgradeApplyPhase(phase, args)),
+                Some(("node", it)) => phases::chosen(phases::UPGRADE_NODE, it)?
+                    .map(|(phase, args)| Command::UpgradeNodePhase(phase, args)),
+                _ => None,
+            },
             _ => None,
         };
     let cli = Cli::from_arg_matches(&matches)?;
@@ -192,6 +211,12 @@ fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
             Command::InitPhase(phase, args) => init_phase::run(phase, *args, progress).await,
             Command::JoinPhase(phase, args) => join::run(Some(phase), *args, progress).await,
             Command::ResetPhase(phase, args) => reset::run(Some(phase), args, progress).await,
+            Command::UpgradeApplyPhase(phase, args) => {
+                upgrade::apply(Some(phase), args, progress).await
+            }
+            Command::UpgradeNodePhase(phase, args) => {
+                upgrade::node(Some(phase), args, progress).await
+            }
             Command::Config(args) => config::run(args, progress).await,
             Command::Certs(command) => certs::run(command, progress).await,
             Command::Kubeconfig(command) => kubeconfig::run(command, progress).await,

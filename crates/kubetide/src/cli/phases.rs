@@ -1,4 +1,4 @@
-//! The commands below `init phase`, `join phase` and `reset phase`, and the flags that each takes.
+//! The commands below the `phase` of `init`, `join`, `reset` and `upgrade`, and the flags that each takes.
 
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
@@ -93,6 +93,27 @@ pub const RESET: &[Row] = &[
     ("cleanup-node", "Remove the pods, and the cluster's files, links and rules", &[OVERRIDES, "cert-dir cleanup-tmp-dir cri-socket grace-period kubeconfig"]),
 ];
 
+const UPGRADING: &str = "kubeconfig version";
+const SOURCES: &str = "manifest-edits patches";
+const CONSENT: &str = "allow-experimental-upgrades allow-release-candidate-upgrades force yes";
+
+#[rustfmt::skip]
+pub const UPGRADE_APPLY: &[Row] = &[
+    ("preflight", "Check that the upgrade can begin, and pull the images", &[UPGRADING, SOURCES, CONSENT, "etcd-upgrade ignore-preflight-errors"]),
+    ("control-plane", "Take a backup, and replace this host's etcd and control plane", &[UPGRADING, SOURCES, CONSENT, "certificate-renewal etcd-upgrade"]),
+    ("kubelet-config", "Rewrite the kubelet's files from the cluster's configuration", &[UPGRADING, SOURCES]),
+    ("addon", "Upgrade the add-ons, once every API server is upgraded", &[UPGRADING, "patches"]),
+    ("addon/coredns", "CoreDNS", &[UPGRADING, "patches"]),
+    ("addon/kube-proxy", "kube-proxy", &[UPGRADING, "patches"]),
+    ("post-upgrade", "Take out the kubelet's flags that this version has dropped", &[UPGRADING]),
+    ("upload-config", "Store the new version in the cluster", &[UPGRADING]),
+    ("upload-config/kubeadm", "The ConfigMap kubeadm-config", &[UPGRADING]),
+    ("upload-config/kubelet", "The rules for reading the ConfigMap kubelet-config", &[UPGRADING]),
+    ("bootstrap-token", "Create the rules for joining that this version needs", &[UPGRADING]),
+];
+/// Those that do not change what the cluster stores.
+pub const UPGRADE_NODE: &[Row] = UPGRADE_APPLY.split_at(7).0;
+
 const ALL: &str = "all";
 
 /// The command `phase`. Each phase knows all the flags of `Args`, and hides those that it refuses.
@@ -151,13 +172,19 @@ fn takes((.., flags): &Row, name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use kubetide_core::planner::{check_phases, init, join, reset};
+    use kubetide_core::planner::{check_phases, init, join, reset, upgrade};
 
     use super::*;
 
     #[test]
     fn each_row_names_a_phase_of_its_planner() {
-        for (rows, phases) in [(INIT, init::PHASES), (JOIN, join::PHASES), (RESET, reset::PHASES)] {
+        for (rows, phases) in [
+            (INIT, init::PHASES),
+            (JOIN, join::PHASES),
+            (RESET, reset::PHASES),
+            (UPGRADE_APPLY, upgrade::APPLY_PHASES),
+            (UPGRADE_NODE, upgrade::NODE_PHASES),
+        ] {
             check_phases(&Vec::from_iter(rows.iter().map(|row| row.0.into())), phases).unwrap();
         }
     }

@@ -31,6 +31,7 @@ use kubetide_drivers::{network, state};
 
 pub use self::host::read_pod_log;
 pub use self::pki::issue_credential;
+pub use self::rollout::running;
 use self::sentry::Sentry;
 use crate::fleet::Fleet;
 use crate::output::{Activity, Progress};
@@ -91,6 +92,10 @@ impl<'a> Executor<'a> {
         self.done.borrow().iter().any(is_it)
     }
 
+    pub fn done(&self) -> Vec<Step> {
+        self.done.borrow().clone()
+    }
+
     /// What a phase that runs by itself has in place of the host's record and journal.
     pub fn stored_for(&self, phase: Phase) -> Stored {
         let marks = self.marks.as_ref().map(|marks| marks.borrow().clone());
@@ -125,7 +130,7 @@ impl<'a> Executor<'a> {
             Step::Backup(step) => backup::perform(self, step, activity).await,
             Step::Recovery(step) => recovery::perform(self, step, activity).await,
             Step::Renewal(step) => renewal::perform(self, step, activity).await,
-            Step::Upgrade(step) => upgrade::perform(self, step, activity).await,
+            Step::Upgrade(step) => upgrade::perform(step),
             Step::Remote(step) => match self.fleet {
                 Some(fleet) => fleet.perform(step, activity).await,
                 None => Err(Problem::new("this command reaches no other host")),

@@ -61,7 +61,10 @@ pub async fn perform(step: &RolloutStep, activity: &Activity<'_>) -> Result<(), 
 }
 
 /// Each with its pod's UID.
-async fn running(cri: &Cri, component: Component) -> Result<Vec<(Container, String)>, CriError> {
+pub async fn running(
+    cri: &Cri,
+    component: Component,
+) -> Result<Vec<(Container, String)>, CriError> {
     let (containers, pods) = tokio::try_join!(cri.containers(), cri.sandboxes())?;
     let with_uid = |container: Container| {
         let pod =

@@ -7,7 +7,7 @@ use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
 use kubetide_core::config::{Etcd, ExternalEtcd};
 use kubetide_core::facts::Files;
-use kubetide_core::kubeconfig::{Credential, Kubeconfig};
+use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::HostPort;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::init::phase::LiveCluster;
@@ -25,7 +25,7 @@ use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::files;
 use serde_json::Value;
 
-use super::{GLANCE, admin, agent, patiently, ready_api, setup};
+use super::{admin, agent, patiently, ready_api, setup};
 use crate::failure::Failure;
 use crate::output::{Activity, Progress};
 use crate::wait::{self, because};
@@ -123,14 +123,9 @@ async fn etcd_versions(
 ) -> BTreeMap<String, Fact<KubernetesVersion>> {
     let read = |path: &Option<_>| path.as_ref().and_then(|it| found.get(it)).unwrap_or_default();
     let ask = async |url: &String| {
-        let credential = Credential::Certificate {
-            cert_pem: read(&etcd.cert_file).into(),
-            key_pem: Secret::new(read(&etcd.key_file)),
-        };
-        let kubeconfig = Kubeconfig::new("etcd", url, read(&etcd.ca_file), "client", credential);
-        let api = Api::connect(&ApiAccess::text(kubeconfig.to_yaml())).await?.within(GLANCE);
-        let reply = api.get_at("/version").await?.unwrap_or_default();
-        reply["etcdserver"].as_str().unwrap_or_default().parse::<KubernetesVersion>()
+        let (ca, certificate) = (read(&etcd.ca_file), read(&etcd.cert_file));
+        let key = Secret::new(read(&etcd.key_file));
+        Ok::<_, Problem>(super::etcd::versions(url, ca, certificate, key).await?.server)
     };
     let urls = if etcd.http_endpoints.is_empty() { &etcd.endpoints } else { &etcd.http_endpoints };
     let versions = join_all(urls.iter().map(ask)).await;

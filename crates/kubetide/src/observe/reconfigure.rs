@@ -64,7 +64,7 @@ pub async fn observe(config: &LiveConfig) -> Result<ReconfigureFacts, Problem> {
     Ok(facts)
 }
 
-fn saved(path: &Path) -> Result<Option<(PathBuf, SavedFile)>, Problem> {
+pub(super) fn saved(path: &Path) -> Result<Option<(PathBuf, SavedFile)>, Problem> {
     let mode = std::fs::metadata(path).map_or(0o600, |it| it.permissions().mode() & 0o777);
     let text = files::read_optional(path)?;
     Ok(text.map(|text| (path.into(), SavedFile { mode, contents: Secret::new(text) })))

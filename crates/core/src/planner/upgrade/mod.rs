@@ -1,1 +1,267 @@
-//! Upgrading one node.
+//! `upgrade`: one node moves to another Kubernetes version, and goes back if it does not come up
+//! healthy.
+
+mod addons;
+mod checks;
+mod edits;
+pub mod etcd;
+mod facts;
+mod kubelet;
+pub mod manifests;
+pub mod overview;
+pub mod skew;
+mod swap;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+pub use addons::objects_of_interest;
+pub use facts::{ClusterFacts, EtcdFacts, UpgradeFacts};
+pub use swap::retreat;
+
+use super::{Refusal, backup, setup};
+use crate::config::{ClusterConfig, NodeRegistration, PullPolicy, UpgradeConfig, keywords};
+use crate::names::{ImageRef, serde_as_text};
+use crate::plan::{After, Plan, Task};
+use crate::planner::phase::{PREFLIGHT, Phase};
+use crate::preflight::is_ignored;
+use crate::render::objects;
+use crate::step::{ClusterStep, FileStep, Step, UpgradeStep};
+use crate::{Problem, paths};
+
+const BACKUP: &str = "backup";
+const CONTROL_PLANE: &str = "control-plane";
+
+pub const APPLY_PHASES: &[&str] = &[
+    PREFLIGHT,
+    BACKUP,
+    CONTROL_PLANE,
+    "upload-config/kubeadm",
+    "upload-config/kubelet",
+    "kubeconfig",
+    "kubelet-config",
+    "bootstrap-token",
+    "addon/coredns",
+    "addon/kube-proxy",
+    "post-upgrade",
+];
+pub const NODE_PHASES: &[&str] = &[
+    PREFLIGHT,
+    BACKUP,
+    CONTROL_PLANE,
+    "kubeconfig",
+    "kubelet-config",
+    "addon/coredns",
+    "addon/kube-proxy",
+    "post-upgrade",
+];
+
+keywords!(ManifestEdits { Keep = "keep", Drop = "drop" });
+
+#[derive(Clone, Debug)]
+pub struct Upgrade {
+    pub config: UpgradeConfig,
+    /// It also changes what the cluster stores, which the other nodes then follow.
+    pub leads: bool,
+    /// For the phase `preflight` by itself.
+    pub only_checks: bool,
+    /// What becomes of edits by hand. Unless told, they are a reason to refuse.
+    pub edits: Option<ManifestEdits>,
+    /// Names the folders of the copies that it keeps.
+    pub started: jiff::Timestamp,
+}
+
+impl Upgrade {
+    /// Leaves only this phase to run.
+    pub fn select(&mut self, phase: Phase) {
+        let also = if phase.0 == CONTROL_PLANE { &[BACKUP][..] } else { &[] };
+        self.config.skip_phases = phase.others(APPLY_PHASES, also);
+        self.only_checks = phase.0 == PREFLIGHT;
+    }
+}
+
+/// One node, and the configuration that it is to follow.
+pub struct Goal<'a> {
+    upgrade: &'a Upgrade,
+    facts: &'a UpgradeFacts,
+    live: &'a ClusterFacts,
+    pub cluster: ClusterConfig,
+}
+
+pub fn plan(upgrade: &Upgrade, facts: &UpgradeFacts) -> Result<Plan, Refusal> {
+    let mut plan = Plan::skipping(&upgrade.config.skip_phases);
+    if let Some(attempt) = &facts.attempt {
+        if upgrade.config.version.as_ref().is_some_and(|wanted| *wanted != attempt.version) {
+            return Ok(retreat(upgrade, facts));
+        }
+        if plan.skips(CONTROL_PLANE) {
+            let command = if upgrade.leads { "apply" } else { "node" };
+            return Err(Problem::new(format!("an upgrade to {} did not finish", attempt.version))
+                .next(format!("finish it first: kubetide upgrade {command} phase {CONTROL_PLANE}"))
+                .into());
+        }
+        swap::carry_out(&mut plan, upgrade, facts, attempt)?;
+        return Ok(plan);
+    }
+    let goal = Goal::of(upgrade, facts)?;
+    let changes = goal.changes()?;
+    plan.warnings.extend(checks::run(&goal, &changes, plan.skips(PREFLIGHT))?);
+    if let Some(attempt) = goal.attempt(&changes) {
+        let pulled = goal.pull_images(&mut plan, &changes);
+        swap::lock(&mut plan, &pulled, facts, &attempt);
+        plan.look_again();
+        goal.back_up(&mut plan, &changes)?;
+        let begin = UpgradeStep::Begin(Box::new(attempt.clone()));
+        plan.then(&plan.end(), [Task::new(CONTROL_PLANE, begin)]);
+        plan.look_again();
+        swap::forward(&mut plan, upgrade, facts, &attempt)?;
+    } else {
+        // For the phase `preflight` by itself.
+        goal.pull_images(&mut plan, &changes);
+    }
+    let upgraded = plan.end();
+    let stored = goal.store(&mut plan, &upgraded);
+    kubelet::follow(&mut plan, &stored, &goal)?;
+    addons::follow(&mut plan, &stored, &goal, &changes)?;
+    Ok(plan)
+}
+
+/// The images of which the planner has to know whether the runtime has them.
+pub fn needed_images(upgrade: &Upgrade, facts: &UpgradeFacts) -> Vec<ImageRef> {
+    let images = |goal: Goal| Ok::<_, Problem>(goal.images(&goal.changes()?));
+    Goal::of(upgrade, facts).and_then(images).unwrap_or_default()
+}
+
+impl<'a> Goal<'a> {
+    pub fn of(upgrade: &'a Upgrade, facts: &'a UpgradeFacts) -> Result<Self, Problem> {
+        let Some(live) = facts.cluster.known() else {
+            let why = facts.cluster.why_unknown().unwrap_or("it has no stored configuration");
+            return Err(Problem::new(format!("the cluster cannot be read: {why}"))
+                .next("an upgrade needs a healthy cluster; see what is wrong: kubetide doctor"));
+        };
+        if upgrade.leads && facts.api.is_none() {
+            return Err(Problem::new(format!("{} is not a control plane", facts.name))
+                .next("run this on a control plane, and then here: kubetide upgrade node"));
+        }
+        let mut cluster = live.config.clone();
+        cluster.kubernetes_version =
+            upgrade.config.version.clone().unwrap_or(cluster.kubernetes_version);
+        Ok(Self { upgrade, facts, live, cluster })
+    }
+
+    fn skips(&self, phase: &str) -> bool {
+        Plan::skipping(&self.upgrade.config.skip_phases).skips(phase)
+    }
+
+    fn registration(&self) -> NodeRegistration {
+        let config = &self.upgrade.config;
+        NodeRegistration {
+            name: self.facts.name.clone(),
+            cri_socket: self.facts.socket.clone(),
+            taints: Vec::new(),
+            kubelet_extra_args: Vec::new(),
+            ignore_preflight_errors: config.ignore_preflight_errors.clone(),
+            image_pull_policy: config.image_pull_policy,
+            image_pull_serial: config.image_pull_serial,
+        }
+    }
+
+    fn images(&self, changes: &manifests::Changes) -> Vec<ImageRef> {
+        let mut images = changes.images();
+        if !images.is_empty() {
+            images.extend(addons::images(self));
+        }
+        images
+    }
+
+    fn pull_images(&self, plan: &mut Plan, changes: &manifests::Changes) -> After {
+        let (config, facts) = (&self.upgrade.config, self.facts);
+        let mut wanted = self.images(changes);
+        wanted.retain(|image| {
+            !facts.pulled.contains(image)
+                && match config.image_pull_policy {
+                    PullPolicy::Always => true,
+                    PullPolicy::IfNotPresent => !facts.images.contains(image),
+                    PullPolicy::Never => false,
+                }
+        });
+        let required = !is_ignored(&config.ignore_preflight_errors, checks::IMAGE_PULL);
+        setup::pull(plan, PREFLIGHT, &self.registration(), wanted, required)
+    }
+
+    /// The archive, and the manifests where kubeadm's users know to look for them.
+    fn back_up(&self, plan: &mut Plan, changes: &manifests::Changes) -> Result<(), Problem> {
+        if !plan.skips(BACKUP) {
+            let Some(sources) = self.facts.backup.known() else {
+                let why = self.facts.backup.why_unknown().unwrap_or("there is nothing to save");
+                return Err(Problem::new(format!("no backup can be taken: {why}"))
+                    .next(format!("mend that, or go without: --skip-phases={BACKUP}")));
+            };
+            for step in backup::before_upgrade(sources, self.facts.now) {
+                plan.then(&plan.end(), [Task::new(BACKUP, step)]);
+            }
+        }
+        let folder = self.copies("kubeadm-backup-manifests");
+        let copies = changes.manifests.iter().filter(|change| change.differs).map(|change| {
+            let path = folder.join(format!("{}.yaml", change.component));
+            Task::new(CONTROL_PLANE, private_copy(path, &change.before))
+        });
+        plan.then(&plan.end(), copies);
+        Ok(())
+    }
+
+    fn copies(&self, kind: &str) -> PathBuf {
+        let time = self.upgrade.started.strftime("%Y-%m-%d-%H-%M-%S");
+        Path::new(paths::TMP_DIR).join(format!("{kind}-{time}"))
+    }
+
+    /// The stored version, and the rules that this release needs. Rules that exist stay as they are.
+    fn store(&self, plan: &mut Plan, after: &After) -> After {
+        if !self.upgrade.leads {
+            return after.clone();
+        }
+        let mut tasks = Vec::new();
+        for (phase, what, mut objects) in self.stored_objects() {
+            objects.retain(|object| !self.live.objects.contains_key(&object.reference()));
+            if !objects.is_empty() {
+                let create = ClusterStep::Create { what, objects, update: false };
+                tasks.push(Task::new(phase, self.live.api.step(create)));
+            }
+        }
+        let version = &self.cluster.kubernetes_version;
+        if *version != self.live.config.kubernetes_version {
+            let map = objects::kubeadm_config(&self.cluster).swap_remove(0);
+            let what = format!("store {version} as the cluster's version");
+            let patch =
+                ClusterStep::Patch { what, patches: vec![(map.reference(), map.value().clone())] };
+            tasks.push(Task::new("upload-config/kubeadm", self.live.api.step(patch)));
+        }
+        plan.then(after, tasks)
+    }
+
+    fn stored_objects(&self) -> [(&'static str, &'static str, Vec<objects::Object>); 3] {
+        [
+            (
+                "upload-config/kubeadm",
+                "the rules for reading kubeadm-config",
+                objects::kubeadm_config(&self.cluster),
+            ),
+            (
+                "upload-config/kubelet",
+                "the rules for reading kubelet-config",
+                objects::kubelet_config(&self.live.kubelet),
+            ),
+            (
+                "bootstrap-token",
+                "the rules that let nodes join",
+                objects::bootstrap_rbac(&self.cluster),
+            ),
+        ]
+    }
+}
+
+/// People put credentials into these files.
+fn private_copy(path: PathBuf, file: &crate::state::SavedFile) -> Step {
+    FileStep::Write { path, mode: 0o600, contents: file.contents.clone() }.into()
+}

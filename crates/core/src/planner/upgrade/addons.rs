@@ -1,0 +1,143 @@
+//! CoreDNS and kube-proxy follow once every API server has the new version. Only their images
+//! change, so what others have set on them stays, and one that was deleted is not brought back.
+
+use serde_json::{Value, json};
+
+use super::manifests::Changes;
+use super::{Goal, UpgradeFacts, etcd, skew};
+use crate::Problem;
+use crate::names::ImageRef;
+use crate::patch::Target;
+use crate::plan::{After, Plan, Task};
+use crate::render::images;
+use crate::render::objects::{self, Kind, Object, ObjectRef};
+use crate::step::ClusterStep;
+use crate::version::KubernetesVersion;
+use crate::words::list;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Addon {
+    KubeProxy,
+    CoreDns,
+}
+
+impl Addon {
+    pub const ALL: [Self; 2] = [Self::KubeProxy, Self::CoreDns];
+
+    /// Of its workload, and of the container in that.
+    fn name(self) -> &'static str {
+        if self == Self::CoreDns { "coredns" } else { "kube-proxy" }
+    }
+
+    fn phase(self) -> &'static str {
+        if self == Self::CoreDns { "addon/coredns" } else { "addon/kube-proxy" }
+    }
+
+    fn workload(self) -> ObjectRef {
+        let kind = if self == Self::CoreDns { Kind::Deployment } else { Kind::DaemonSet };
+        ObjectRef::system(kind, self.name())
+    }
+
+    fn containers<'a>(self, goal: &Goal<'a>) -> Option<&'a Vec<Value>> {
+        goal.live.objects.get(&self.workload())?["spec"]["template"]["spec"]["containers"]
+            .as_array()
+    }
+
+    /// The image that it has, and the one that it is to have.
+    pub fn images(self, goal: &Goal) -> Option<(ImageRef, ImageRef)> {
+        let cluster = &goal.cluster;
+        let own = self.containers(goal)?.iter().find(|it| it["name"] == self.name())?;
+        let current: ImageRef = own["image"].as_str()?.parse().ok()?;
+        let version = |image: &ImageRef| image.tag()?.parse::<KubernetesVersion>().ok();
+        let wanted = match self {
+            Self::KubeProxy if !cluster.proxy.disabled => images::kubernetes(cluster, self.name()),
+            Self::CoreDns if !cluster.dns.disabled => images::coredns(cluster),
+            _ => return None,
+        };
+        let is_ahead = self == Self::CoreDns
+            && cluster.dns.image.tag.is_none()
+            && version(&current) > version(&wanted);
+        Some((current.clone(), if is_ahead { current } else { wanted }))
+    }
+}
+
+fn corefile() -> ObjectRef {
+    ObjectRef::system(Kind::ConfigMap, "coredns")
+}
+
+/// The objects that a control plane's upgrade has to read. `facts` need not have any yet.
+pub fn objects_of_interest(upgrade: &super::Upgrade, facts: &UpgradeFacts) -> Vec<ObjectRef> {
+    let Ok(goal) = Goal::of(upgrade, facts) else { return Vec::new() };
+    let stored = goal.stored_objects().into_iter().flat_map(|(.., objects)| objects);
+    let stored = stored.filter(|_| upgrade.leads).map(|object| object.reference());
+    stored.chain(Addon::ALL.map(Addon::workload)).chain([corefile()]).collect()
+}
+
+pub fn images(goal: &Goal) -> impl Iterator<Item = ImageRef> {
+    let wanted = Addon::ALL.into_iter().filter(|addon| !goal.skips(addon.phase()));
+    wanted.filter_map(|addon| addon.images(goal)).filter(|(old, new)| old != new).map(|it| it.1)
+}
+
+pub fn follow(
+    plan: &mut Plan,
+    after: &After,
+    goal: &Goal,
+    changes: &Changes,
+) -> Result<(), Problem> {
+    let behind = goal.facts.etcd.as_ref().map(etcd::left_behind).unwrap_or_default();
+    if !behind.is_empty() && !changes.any() {
+        plan.warnings
+            .push(format!("etcd is older on {}; run there: kubetide upgrade node", list(behind)));
+    }
+    let version = skew::release(&goal.cluster.kubernetes_version);
+    let is_upgraded = |(address, said): (_, &crate::Fact<KubernetesVersion>)| {
+        Some(address) == goal.facts.api.as_ref() && changes.any()
+            || said.known().map(skew::release).as_ref() == Some(&version)
+    };
+    if !goal.live.servers.iter().all(is_upgraded) {
+        return Ok(());
+    }
+    for addon in Addon::ALL.into_iter().filter(|addon| !goal.skips(addon.phase())) {
+        let Some((current, wanted)) = addon.images(goal) else { continue };
+        let mut containers = addon.containers(goal).cloned().unwrap_or_default();
+        for container in containers.iter_mut().filter(|it| it["name"] == addon.name()) {
+            container["image"] = json!(wanted);
+        }
+        let patched = if addon == Addon::CoreDns { patched_coredns(goal)? } else { None };
+        let spec = patched.unwrap_or(json!({"template": {"spec": {"containers": containers}}}));
+        let mut containers =
+            spec["template"]["spec"]["containers"].as_array().into_iter().flatten();
+        if containers.any(|it| it["name"] == addon.name() && it["image"] == json!(current)) {
+            continue;
+        }
+        let text =
+            goal.live.objects.get(&corefile()).and_then(|it| it["data"]["Corefile"].as_str());
+        if addon == Addon::CoreDns && text.is_some_and(|it| !objects::is_default_corefile(it)) {
+            plan.warnings.push(format!(
+                "the Corefile has been changed and stays as it is; see that {wanted} starts with it"
+            ));
+        }
+        let what = format!("move {} to {}", addon.name(), wanted.tag().unwrap_or_default());
+        let patches = vec![(addon.workload(), json!({"spec": spec}))];
+        let step = goal.live.api.step(ClusterStep::Patch { what, patches });
+        plan.then(after, [Task::new(addon.phase(), step)]);
+    }
+    Ok(())
+}
+
+/// Patches are written against the Deployment as `init` makes it.
+fn patched_coredns(goal: &Goal) -> Result<Option<Value>, Problem> {
+    let is_it = |object: &Object| object.reference().kind == Kind::Deployment;
+    let Some(made) = objects::coredns(&goal.cluster).into_iter().find(is_it) else {
+        return Ok(None);
+    };
+    let patches = &goal.upgrade.config.patches.contents;
+    let patched = patches.apply(Target::CoreDnsDeployment, made.value().clone())?;
+    let mut spec = patched["spec"].clone();
+    if let Some(fields) = spec.as_object_mut()
+        && fields.get("replicas") == Some(&made.value()["spec"]["replicas"])
+    {
+        fields.remove("replicas");
+    }
+    Ok((patched != *made.value()).then_some(spec))
+}

@@ -1,0 +1,176 @@
+//! The reasons not to begin an upgrade.
+
+use super::manifests::Changes;
+use super::{Goal, ManifestEdits, etcd, skew};
+use crate::checks::version_skew;
+use crate::config::{ClusterConfig, DEFAULT_BIND_PORT, PullPolicy};
+use crate::facts::Runs;
+use crate::preflight::is_ignored;
+use crate::words::some_of;
+use crate::{Problem, paths};
+
+pub const IMAGE_PULL: &str = "ImagePull";
+
+#[derive(Default)]
+struct Findings {
+    errors: Vec<Problem>,
+    warnings: Vec<String>,
+}
+
+/// The warnings, or every error at once. Skipping preflight leaves out only the checks that have a
+/// name, which can be ignored too.
+pub fn run(
+    goal: &Goal,
+    changes: &Changes,
+    skips_preflight: bool,
+) -> Result<Vec<String>, Vec<Problem>> {
+    let mut found = Findings { warnings: changes.warnings.clone(), ..Findings::default() };
+    found.versions(goal, changes);
+    if found.errors.is_empty() && changes.any() {
+        found.edits(goal, changes);
+        found.ready_to_restart(goal, changes);
+    }
+    let is_new = goal.cluster.kubernetes_version != goal.live.config.kubernetes_version;
+    if !skips_preflight && !goal.facts.has_begun && (changes.any() || is_new) {
+        found.preflight(goal, changes);
+    }
+    if found.errors.is_empty() { Ok(found.warnings) } else { Err(found.errors) }
+}
+
+impl Findings {
+    fn versions(&mut self, goal: &Goal, changes: &Changes) {
+        let (to, stored) = (&goal.cluster.kubernetes_version, &goal.live.config.kubernetes_version);
+        let config = &goal.upgrade.config;
+        let from = changes.version.as_ref().unwrap_or(stored);
+        let servers = goal.live.servers.values().filter_map(|version| version.known());
+        // The oldest first, since the advice is then the next step.
+        let mut all = Vec::from_iter(servers.chain([from, stored]));
+        all.sort();
+        self.errors.extend(all.into_iter().find_map(|any| skew::check(any, to).err()));
+        if config.version.is_none() && skew::release(from) > skew::release(stored) {
+            let problem = Problem::new(format!(
+                "this node runs {from}, and the cluster's version is {stored}"
+            ));
+            self.errors.push(problem.next(format!(
+                "kubetide upgrade apply {from}; or to go back: kubetide upgrade apply {stored}"
+            )));
+        }
+        if goal.upgrade.leads && !goal.facts.has_begun {
+            let mut risks = skew::risks(from, to, config);
+            risks.extend(kubelets(goal).filter(|_| from != to));
+            match config.force {
+                true => self.warnings.extend(risks.into_iter().map(|risk| risk.summary)),
+                false => self.errors.extend(risks),
+            }
+        }
+    }
+
+    fn edits(&mut self, goal: &Goal, changes: &Changes) {
+        let edited = changes.manifests.iter().filter(|it| it.differs && !it.edits.is_empty());
+        for change in edited {
+            let path = change.component.manifest_path();
+            let lines = change.edits.iter().map(ToString::to_string);
+            let problem = Problem::new(format!(
+                "{} differs from what the cluster's configuration gives, and the upgrade would undo that",
+                path.display()
+            ));
+            let moves_data = change.edits.iter().any(|edit| edit.places_data());
+            match goal.upgrade.edits {
+                Some(ManifestEdits::Keep) => {}
+                _ if moves_data => self.errors.push(
+                    (problem.details(lines).detail("without this, the cluster would start empty"))
+                        .next("pass --manifest-edits=keep"),
+                ),
+                None => {
+                    self.errors.push(problem.details(lines).next(
+                        "pass --manifest-edits=keep or =drop; or --patches, if patches made it",
+                    ))
+                }
+                Some(ManifestEdits::Drop) => self.warnings.push(format!(
+                    "{} loses its edits ({}); a copy stays in {}",
+                    path.display(),
+                    some_of(lines),
+                    goal.copies("kubeadm-backup-manifests").display()
+                )),
+            }
+        }
+    }
+
+    fn ready_to_restart(&mut self, goal: &Goal, changes: &Changes) {
+        let facts = goal.facts;
+        if facts.is_reconfiguring {
+            self.errors.push(
+                Problem::new("a change of this node's configuration did not finish")
+                    .next("finish it first: kubetide apply -f FILE"),
+            );
+        }
+        if facts.kubelet.known().is_some_and(|unit| !unit.active) {
+            self.errors
+                .push(Problem::new("the kubelet is not running").next("systemctl start kubelet"));
+        }
+        let restarts = changes.restarts(crate::render::manifests::Component::Etcd);
+        match facts.etcd.as_ref().map(|member| etcd::check(member, restarts)) {
+            Some(Ok(warning)) => self.warnings.extend(warning),
+            Some(Err(problem)) => self.errors.push(problem),
+            None => {}
+        }
+    }
+
+    fn preflight(&mut self, goal: &Goal, changes: &Changes) {
+        let (facts, config) = (goal.facts, &goal.upgrade.config);
+        let mut named = Vec::new();
+        let down =
+            goal.live.nodes.iter().filter(|it| it.is_control_plane() && it.runs == Runs::None);
+        let down = Vec::from_iter(down.map(|node| &node.name));
+        if !down.is_empty() {
+            let problem = Problem::new(format!("a control plane is not ready: {}", some_of(down)));
+            named.push(("ControlPlaneNodesReady", problem.next("kubetide doctor")));
+        }
+        if config.image_pull_policy == PullPolicy::Never {
+            let missing = goal.images(changes).into_iter().filter(|it| !facts.images.contains(it));
+            named.extend(missing.map(|image| {
+                let problem = format!("{image} is missing, and imagePullPolicy is Never");
+                (IMAGE_PULL, Problem::new(problem).next("load it into the runtime"))
+            }));
+        }
+        named.extend(cgroup_v1(goal).map(|problem| ("SystemVerification", problem)));
+        for (check, problem) in named {
+            let summary = format!("{} [{check}]", problem.summary);
+            match is_ignored(&config.ignore_preflight_errors, check) {
+                true => self.warnings.push(summary),
+                false => self.errors.push(Problem { summary, ..problem }),
+            }
+        }
+        // Such as a feature gate that the new release has dropped.
+        let document = goal.cluster.to_document().to_string();
+        let read = ClusterConfig::from_stored(&document, DEFAULT_BIND_PORT);
+        self.warnings.extend(read.map(|(_, warnings)| warnings).unwrap_or_default());
+    }
+}
+
+fn kubelets(goal: &Goal) -> Option<Problem> {
+    let to = &goal.cluster.kubernetes_version;
+    let unfit = goal.live.nodes.iter().filter_map(|node| {
+        let version = node.version.as_ref()?;
+        version_skew(version, to).map(|_| format!("{} ({version})", node.name))
+    });
+    let unfit = Vec::from_iter(unfit);
+    (!unfit.is_empty()).then(|| {
+        Problem::new(format!("these kubelets cannot work with {to}: {}", some_of(unfit)))
+            .detail("a kubelet may be up to three minors older than its cluster, never newer")
+            .next("install other kubelets there first, or pass --force")
+    })
+}
+
+fn cgroup_v1(goal: &Goal) -> Option<Problem> {
+    const FIRST_TO_REFUSE: u32 = 35;
+    let to = &goal.cluster.kubernetes_version;
+    let own = goal.facts.text(paths::KUBELET_CONFIG).and_then(|text| crate::yaml::parse(text).ok());
+    let allows = |document: &serde_json::Value| document["failCgroupV1"] == false;
+    let is_allowed = allows(&goal.live.kubelet.document) || own.as_ref().is_some_and(allows);
+    (goal.facts.has_cgroup_v1 && to.minor() >= FIRST_TO_REFUSE && !is_allowed).then(|| {
+        Problem::new(format!("this host has cgroup v1, which the kubelet {to} refuses")).next(
+            "boot with systemd.unified_cgroup_hierarchy=1; or give the kubelet failCgroupV1: false",
+        )
+    })
+}

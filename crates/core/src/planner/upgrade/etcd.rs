@@ -1,0 +1,123 @@
+//! Which etcd a member may go to, when it may restart, and whether it may go back.
+
+use super::EtcdFacts;
+use super::skew::release;
+use crate::Problem;
+use crate::etcd::quorum;
+use crate::version::KubernetesVersion;
+use crate::words::list;
+
+/// Earlier releases of 3.5 can hold members that were removed long ago. 3.6 would count those, and
+/// lose its quorum. This one cleans them out as it starts.
+const BEFORE_3_6: KubernetesVersion = KubernetesVersion::new(3, 5, 26);
+const BEFORE_3_6_TAG: &str = "3.5.26-0";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hop {
+    pub tag: String,
+    /// Why that is not the tag that was wanted.
+    pub note: Option<String>,
+}
+
+fn version_of(tag: &str) -> Option<KubernetesVersion> {
+    tag.parse().ok().as_ref().map(release)
+}
+
+fn minor(version: &KubernetesVersion) -> (u32, u32) {
+    (version.major(), version.minor())
+}
+
+/// The next image on the way from the tag `current` to `wanted`.
+pub fn next(current: &str, wanted: &str, etcd: &EtcdFacts) -> Result<Hop, Problem> {
+    let to = |tag: &str, note| Ok(Hop { tag: tag.into(), note });
+    let running = etcd.own.and_then(|id| etcd.versions.get(&id)).map(release);
+    let Some((from, goal)) = running.or(version_of(current)).zip(version_of(wanted)) else {
+        let note =
+            format!("the version of etcd's image {wanted} is not known, so it is not checked");
+        return to(wanted, (current != wanted).then_some(note));
+    };
+    if goal < from {
+        return to(current, None);
+    }
+    if minor(&goal) == minor(&from) {
+        return to(wanted, None);
+    }
+    if minor(&goal) != (from.major(), from.minor() + 1) {
+        return Err(Problem::new(format!("etcd cannot go from {current} to {wanted} in one step"))
+            .next(
+                "set etcd.local.imageTag to its next minor release, or pass --etcd-upgrade=false",
+            ));
+    }
+    let least = match minor(&goal) {
+        (3, 6) => BEFORE_3_6,
+        _ => KubernetesVersion::new(from.major(), from.minor(), 0),
+    };
+    let members = etcd.survey.known().into_iter().flat_map(|survey| &survey.members);
+    let behind = Vec::from_iter(members.map(|probed| &probed.member).filter(|member| {
+        Some(member.id) != etcd.own
+            && etcd.versions.get(&member.id).is_none_or(|version| release(version) < least)
+    }));
+    let note = (!behind.is_empty()).then(|| {
+        format!(
+            "etcd goes to {wanted} only once every member is seen to run {} or later; upgrade {}, \
+             and then run here: kubetide upgrade node",
+            least.to_string().trim_start_matches('v'),
+            list(behind.iter().map(|member| member.label()))
+        )
+    });
+    match note {
+        _ if from < least => to(BEFORE_3_6_TAG, note),
+        Some(_) => to(current, note),
+        None if !etcd.survey.is_known() => to(current, None),
+        None => to(wanted, None),
+    }
+}
+
+/// The other members that still run an older minor release than this host's.
+pub fn left_behind(etcd: &EtcdFacts) -> Vec<String> {
+    let own = etcd.own.and_then(|id| etcd.versions.get(&id)).map(minor);
+    let members = etcd.survey.known().into_iter().flat_map(|survey| &survey.members);
+    let is_older = |id| etcd.versions.get(id).is_some_and(|it| Some(minor(it)) < own);
+    members.filter(|it| is_older(&it.member.id)).map(|it| it.member.label()).collect()
+}
+
+/// Whether etcd is well enough for an upgrade, and can spare this member for a restart.
+pub fn check(etcd: &EtcdFacts, restarts: bool) -> Result<Option<String>, Problem> {
+    let Some(survey) = etcd.survey.known() else {
+        let why = etcd.survey.why_unknown().unwrap_or("it has no members");
+        return Err(Problem::new(format!("etcd cannot be asked: {why}")).next("kubetide doctor"));
+    };
+    quorum::check_quorum(survey)?;
+    let voters = survey.voters().count();
+    let others = Vec::from_iter(survey.voters().filter(|it| Some(it.member.id) != etcd.own));
+    let healthy = others.iter().filter(|it| it.is_healthy_voter()).count();
+    if !restarts || healthy >= quorum::majority(voters) {
+        return Ok(None);
+    }
+    match others.iter().find(|it| !it.is_healthy_voter()) {
+        Some(down) => Err(Problem::new("restarting this member would cost etcd its quorum")
+            .details(quorum::roster(survey))
+            .next(format!(
+                "bring {} back, or remove it first: kubetide remove {}",
+                down.member.label(),
+                quorum::removal_name(down)
+            ))),
+        None if others.is_empty() => Ok(None),
+        None => {
+            Ok(Some("etcd has two voters, so it stops for as long as this one restarts".into()))
+        }
+    }
+}
+
+/// Once the members have agreed on a newer minor release, the older program cannot use their data.
+pub fn check_way_back(old_tag: &str, new_tag: &str, etcd: &EtcdFacts) -> Result<(), String> {
+    let Some((old, new)) = version_of(old_tag).zip(version_of(new_tag)) else { return Ok(()) };
+    match &etcd.cluster_version {
+        _ if minor(&old) == minor(&new) => Ok(()),
+        Some(agreed) if minor(agreed) <= minor(&old) => Ok(()),
+        Some(agreed) => {
+            Err(format!("its data is already that of {}.{}", agreed.major(), agreed.minor()))
+        }
+        None => Err("the version of its data cannot be read".into()),
+    }
+}

@@ -1,0 +1,157 @@
+//! The kubelet's files follow the cluster's version. They take effect when the kubelet restarts,
+//! which comes with the new kubelet.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::{Goal, ManifestEdits, edits, private_copy};
+use crate::config::ComponentConfig;
+use crate::kubeconfig::Kubeconfig;
+use crate::names::HostPort;
+use crate::plan::{After, Plan, Task};
+use crate::planner::reconfigure::write;
+use crate::render::kubelet::{self, CRI_SOCKET_ANNOTATION};
+use crate::render::objects::{Kind, ObjectRef};
+use crate::state::SavedFile;
+use crate::step::{ClusterStep, RolloutStep, Step};
+use crate::words::some_of;
+use crate::{Problem, Secret, paths, yaml};
+
+const PHASE: &str = "kubelet-config";
+const SOCKET_FIELD: &str = "containerRuntimeEndpoint";
+
+pub fn follow(plan: &mut Plan, after: &After, goal: &Goal) -> Result<(), Problem> {
+    let release = goal.cluster.release();
+    let mut done = after.clone();
+    let mut add = |plan: &mut Plan, phase, steps: Vec<Step>| {
+        for step in steps {
+            done = plan.then(&done, [Task::new(phase, step)]);
+        }
+    };
+    let mut dropped = Vec::new();
+    if !plan.skips(PHASE) {
+        // The flag goes last, so that a kubelet that restarts in between still finds its runtime.
+        let steps = configuration(goal, &mut plan.warnings)?;
+        add(plan, PHASE, steps);
+        dropped.extend(release.instance_config.then_some("--container-runtime-endpoint"));
+    }
+    let is_last = !plan.skips("post-upgrade");
+    dropped.extend((is_last && !release.pod_infra_flag).then_some("--pod-infra-container-image"));
+    add(plan, if is_last { "post-upgrade" } else { PHASE }, without_flags(goal, &dropped));
+    add(plan, PHASE, Vec::from_iter(without_annotation(goal)));
+    add(plan, "kubeconfig", to_own_api_server(goal));
+    Ok(())
+}
+
+fn configuration(goal: &Goal, warnings: &mut Vec<String>) -> Result<Vec<Step>, Problem> {
+    let (facts, path) = (goal.facts, Path::new(paths::KUBELET_CONFIG));
+    let named = |problem: Problem| problem.of(path.display());
+    let file = facts.files.get(path).ok_or_else(|| {
+        named(Problem::new("there is no such file").next(format!("pass --skip-phases={PHASE}")))
+    })?;
+    let current = ComponentConfig::from_stored(file.contents.expose()).map_err(named)?.document;
+    let patches = &goal.upgrade.config.patches.contents;
+    let mut wanted = match goal.upgrade.edits {
+        Some(ManifestEdits::Keep) => current.clone(),
+        _ => kubelet::for_node(&goal.live.kubelet, &facts.profile, patches)?.document,
+    };
+    // It has to match this host's runtime, and cannot change under running pods.
+    if current["cgroupDriver"].is_string() {
+        wanted["cgroupDriver"] = current["cgroupDriver"].clone();
+    }
+    let mut steps = Vec::new();
+    if goal.cluster.release().instance_config {
+        let instance =
+            facts.text(paths::KUBELET_INSTANCE_CONFIG).and_then(|it| yaml::parse(it).ok());
+        let recorded = instance.map(|it| it[SOCKET_FIELD].clone());
+        let recorded = recorded.filter(|socket| socket.is_string() && socket != "");
+        wanted[SOCKET_FIELD] = recorded.clone().unwrap_or(json!(facts.socket));
+        if recorded.is_none() {
+            let text = format!("{SOCKET_FIELD}: {}\n", wanted[SOCKET_FIELD]);
+            steps.push(rewritten(paths::KUBELET_INSTANCE_CONFIG, file, text));
+        }
+    }
+    if edits::is_same(&current, &wanted) {
+        return Ok(steps);
+    }
+    let copy = goal.copies("kubeadm-kubelet-config").join("config.yaml");
+    let lost = lost_fields(&current, &wanted);
+    if !lost.is_empty() {
+        warnings.push(format!(
+            "{} takes the cluster's values for {}; a copy stays in {}",
+            path.display(),
+            some_of(lost),
+            copy.display()
+        ));
+    }
+    steps.extend([private_copy(copy, file), rewritten(path, file, yaml::to_string(&wanted))]);
+    Ok(steps)
+}
+
+fn lost_fields<'a>(current: &'a Value, wanted: &Value) -> Vec<&'a String> {
+    let fields = current.as_object().into_iter().flatten();
+    let is_lost = |(name, value): &(&String, &Value)| {
+        *name != SOCKET_FIELD && !edits::is_same(value, &wanted[name])
+    };
+    fields.filter(is_lost).map(|(name, _)| name).collect()
+}
+
+fn rewritten(path: impl AsRef<Path>, like: &SavedFile, text: String) -> Step {
+    write(path.as_ref(), &SavedFile { mode: like.mode, contents: Secret::new(text) })
+}
+
+/// Neither flag's value can hold a space or a quote, so the rest of the text is left as it is.
+fn without_flags(goal: &Goal, flags: &[&str]) -> Vec<Step> {
+    let Some(file) = goal.facts.files.get(Path::new(paths::KUBELET_FLAGS)) else {
+        return Vec::new();
+    };
+    let mut text = file.contents.expose().to_owned();
+    for flag in flags {
+        while let Some(start) = text.find(&format!("{flag}=")) {
+            let length = text[start..].find([' ', '"', '\n']).unwrap_or(text.len() - start);
+            let (head, tail) = (&text[..start], &text[start + length..]);
+            text = match head.strip_suffix(' ') {
+                Some(head) => format!("{head}{tail}"),
+                None => format!("{head}{}", tail.trim_start_matches(' ')),
+            };
+        }
+    }
+    Vec::from_iter(
+        (text != file.contents.expose()).then(|| rewritten(paths::KUBELET_FLAGS, file, text)),
+    )
+}
+
+fn without_annotation(goal: &Goal) -> Option<Step> {
+    let name = &goal.facts.name;
+    let node = goal.live.nodes.iter().find(|node| node.name == *name)?;
+    let is_stale = goal.cluster.release().instance_config
+        && node.annotations.contains_key(CRI_SOCKET_ANNOTATION);
+    let patch = json!({"metadata": {"annotations": {CRI_SOCKET_ANNOTATION: null}}});
+    let patches = vec![(ObjectRef::cluster(Kind::Node, name.as_str()), patch)];
+    let what = format!("take the runtime's socket off the Node {name}");
+    is_stale.then(|| goal.live.api.step(ClusterStep::Patch { what, patches }))
+}
+
+/// A control plane's kubelet is upgraded with it, and must not talk to an older API server.
+fn to_own_api_server(goal: &Goal) -> Vec<Step> {
+    let steps = || {
+        let own =
+            HostPort::from(goal.facts.api.filter(|_| goal.cluster.release().kubelet_local_mode)?);
+        let file = goal.facts.files.get(Path::new(paths::KUBELET_CONF))?;
+        let kubeconfig = Kubeconfig::parse(file.contents.expose()).ok()?;
+        let server = HostPort::from_url(kubeconfig.server()).ok()?;
+        if server == own || goal.cluster.control_plane_endpoint != Some(server) {
+            return None;
+        }
+        let contents = kubeconfig.with_server(&own.url()).to_yaml();
+        let restart = RolloutStep::RestartKubelet {
+            health_url: kubelet::health_url(&goal.live.kubelet),
+            node: None,
+            limit: goal.upgrade.config.timeouts.kubelet_health_check,
+        };
+        let file = SavedFile { mode: file.mode, contents };
+        Some(vec![write(Path::new(paths::KUBELET_CONF), &file), restart.into()])
+    };
+    steps().unwrap_or_default()
+}
