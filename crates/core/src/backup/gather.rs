@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::container::{Container, clean, documents, items};
 use super::{HostFacts, MAX_FILE_BYTES, Role, is_clean_absolute};
 use crate::agent::{SETTINGS, Settings};
-use crate::{Problem, Secret, paths, state, words};
+use crate::{Problem, Secret, paths, state};
 
 /// The fields in which the components' own files name further files: those of kubeconfigs, and of
 /// the admission, authorization, egress and scheduler configurations.
@@ -116,7 +116,7 @@ impl<L: Fn(&Path) -> Result<Found, Problem>> Walk<L> {
             Found::Nothing if why.is_none() => return Ok(None),
             Found::Nothing => "does not exist".into(),
             Found::File(_) => "has a name that an archive cannot hold".into(),
-            Found::TooLarge => format!("is larger than {}", words::bytes(MAX_FILE_BYTES)),
+            Found::TooLarge => format!("is larger than {} MiB", MAX_FILE_BYTES >> 20),
         };
         let why = why.map(|why| format!(" {why}, but")).unwrap_or_default();
         self.gathered.omitted.insert(format!("{}{why} {fault}", path.display()));

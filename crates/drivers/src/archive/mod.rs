@@ -3,6 +3,8 @@
 
 mod read;
 mod tape;
+#[cfg(test)]
+mod tests;
 mod write;
 
 pub use read::{extract, inspect, read, read_index, read_text};

@@ -3,14 +3,14 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, BufReader, ErrorKind, Read};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::Path;
 
 use kubetide_core::Problem;
 use kubetide_core::backup::is_clean_relative;
 use tar::{EntryType, Header};
 
-use super::{BLOCK, padding};
+use super::{BLOCK, INDEX, padding};
 
 const PART: usize = 256 << 10;
 
@@ -28,7 +28,14 @@ impl Tape {
         }
         let file = File::open(path).map_err(unreadable)?;
         let length = file.metadata().map_err(unreadable)?.len();
-        Ok(Self { file: BufReader::new(file), length, position: 0 })
+        let mut file = BufReader::new(file);
+        // Otherwise any short file would pass for a truncated backup.
+        let start = file.fill_buf().map_err(unreadable)?;
+        if !start.iter().zip(INDEX.as_bytes()).all(|(found, expected)| found == expected) {
+            return Err(Problem::new("it is no kubetide backup, or its start is corrupt")
+                .next("if it is compressed or encrypted, undo that first"));
+        }
+        Ok(Self { file, length, position: 0 })
     }
 
     /// The next entry's name and size, or nothing once the archive has properly ended.
@@ -42,15 +49,9 @@ impl Tape {
         let header = Header::from_byte_slice(&block);
         let mut expected = header.clone();
         expected.set_cksum();
-        let size = header.entry_size().ok().filter(|_| *expected.as_bytes() == block);
-        let Some(size) = size else {
-            return Err(match header.as_ustar() {
-                None if at == 0 => {
-                    Problem::new("it is no kubetide backup, or its start is corrupt")
-                        .next("if it is compressed or encrypted, undo that first")
-                }
-                _ => corrupt(format!("the header at byte {at} is damaged")),
-            });
+        let is_intact = header.cksum().ok() == expected.cksum().ok();
+        let Some(size) = header.entry_size().ok().filter(|_| is_intact) else {
+            return Err(corrupt(format!("the header at byte {at} is damaged")));
         };
         let name = String::from_utf8_lossy(&header.path_bytes()).into_owned();
         let kind = match header.entry_type() {

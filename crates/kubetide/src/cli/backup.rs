@@ -89,6 +89,11 @@ fn destination(file: Option<PathBuf>, keep: Option<NonZeroUsize>) -> Result<Dest
     let is_folder = file.is_dir() || file.as_os_str().as_encoded_bytes().ends_with(b"/");
     let path = std::path::absolute(&file)
         .map_err(|error| Problem::new(format!("cannot find {}: {error}", file.display())))?;
+    let path = PathBuf::from_iter(path.components());
+    let mut folders = path.ancestors().skip(usize::from(!is_folder));
+    if let Some(other) = folders.find(|it| it.exists() && !it.is_dir()) {
+        return Err(Problem::new(format!("{} is not a folder", other.display())));
+    }
     let resolved = |dir: &Path| Ok::<_, Problem>(files::resolve(dir)?.unwrap_or(dir.to_owned()));
     match path.parent().zip(path.file_name()).filter(|_| !is_folder) {
         None => Ok(Destination::Folder { dir: resolved(&path)?, keep }),
@@ -120,5 +125,25 @@ impl Operation for Intent {
 
     fn plan(&self, facts: &BackupFacts) -> Result<Plan, Refusal> {
         backup::plan(self, facts)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_is_one_that_exists_or_ends_in_a_slash() {
+        let top = tempfile::tempdir().unwrap();
+        let top = top.path().canonicalize().unwrap();
+        std::fs::write(top.join("note"), "").unwrap();
+        let of = |name, keep| destination(Some(top.join(name)), NonZeroUsize::new(keep));
+        let folder = |name| Ok(Destination::Folder { dir: top.join(name), keep: None });
+        assert_eq!((of(".", 0), of("new/", 0)), (folder(""), folder("new")));
+        assert_eq!(of("new", 0), Ok(Destination::File(top.join("new"))));
+        assert!(of("new", 2).unwrap_err().summary.starts_with("--keep needs a folder"));
+        for name in ["note/", "note/a.tar"] {
+            assert!(of(name, 0).unwrap_err().summary.ends_with("/note is not a folder"));
+        }
     }
 }

@@ -39,7 +39,7 @@ pub async fn sources() -> Result<Sources, Problem> {
         node: here.name,
         api: here.address,
         ca: ca[0].pin.clone(),
-        pki_files: files::list_deep(&pki_dir)?,
+        pki_files: pki_files(&pki_dir)?,
         pki_dir,
         manifests: files::list(Path::new(paths::MANIFESTS_DIR))?.unwrap_or_default(),
         stacked: layout.stacked_etcd().cloned(),
@@ -49,6 +49,15 @@ pub async fn sources() -> Result<Sources, Problem> {
     };
     let gathered = backup::gather(&host, |path| Ok(archive::look_at(path)?))?;
     Sources::new(host, gathered)
+}
+
+fn pki_files(dir: &Path) -> Result<Vec<PathBuf>, Problem> {
+    let (mut found, etcd) = (files::list_deep(dir)?, dir.join("etcd"));
+    // The listing follows no link to a folder, and no flag names the key of etcd's CA.
+    if etcd.is_symlink() && etcd.is_dir() {
+        found.extend(files::list_deep(&etcd)?);
+    }
+    Ok(found)
 }
 
 /// The member that gives the snapshot.
@@ -97,7 +106,9 @@ pub fn occupant(path: &Path) -> Fact<Index> {
     }
     let read = || files::exists(path)?.then(|| archive::read_index(path)).transpose();
     let named = format!("{}: ", path.display());
-    Fact::from_lookup(read().map_err(|problem| problem.summary.replacen(&named, "", 1)))
+    Fact::from_lookup(
+        read().map_err(|problem| problem.summary.trim_start_matches(&named).to_owned()),
+    )
 }
 
 pub fn series(series: &Series) -> Result<BTreeMap<PathBuf, Fact<Index>>, Problem> {

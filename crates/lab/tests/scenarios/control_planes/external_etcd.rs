@@ -6,7 +6,7 @@ use kubetide_lab::fixtures::KubeadmConfig;
 use kubetide_lab::{small_scenario, wait_for};
 
 use super::{ENDPOINT, join_command, join_together, reset};
-use crate::operator::succeed;
+use crate::operator::{assert_has, succeed};
 
 const URL: &str = "http://198.18.0.12:2379";
 
@@ -27,6 +27,9 @@ fn its_members_and_data_are_never_touched() -> Result<()> {
         let older_etcd = "--ignore-preflight-errors=ExternalEtcdVersion";
         succeed(cp1, &format!("kubeadm init --config {CONFIG} {older_etcd}"))?;
         join_together(&[cp2], &join_command(cp1)?)?;
+
+        let saved = succeed(cp2, "kubetide backup")?;
+        assert_has(&saved, &["etcd at revision", "etcd is external"]);
 
         succeed(cp2, "kubetide remove cp2 --yes")?;
         assert_eq!(cluster::nodes(cp1)?, "cp1");
