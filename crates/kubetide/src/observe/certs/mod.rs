@@ -1,14 +1,40 @@
 //! The certificates on this host's disk.
 
-use std::path::Path;
+pub mod running;
 
+use std::path::{Path, PathBuf};
+
+use futures::future::select_ok;
+use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT};
 use kubetide_core::facts::{Pair, PairPaths};
 use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::planner::renew::{Inventory, Renewable};
 use kubetide_core::render::certs::Authority;
-use kubetide_core::step::Store;
-use kubetide_core::{Fact, Problem, Secret};
+use kubetide_core::step::{ApiAccess, Store};
+use kubetide_core::{Fact, Problem, Secret, paths};
+use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, pki};
+
+use super::{GLANCE, admin, nodes};
+
+/// The folder that this host's API server reads, or else the usual one.
+pub fn folder() -> PathBuf {
+    let mounted =
+        admin::api_manifest().and_then(|pod| pod.host_path("k8s-certs").map(PathBuf::from));
+    mounted.unwrap_or(paths::DEFAULT_PKI_DIR.into())
+}
+
+/// One short try, at this host's API server and at the kubeconfig's: both may well be down.
+pub async fn cluster_config(kubeconfig: &Path) -> Result<ClusterConfig, Problem> {
+    let named = ApiAccess::file(kubeconfig);
+    let local = admin::local_api().map(|address| named.clone().at(address));
+    let read = async |access: ApiAccess| {
+        let api = Api::connect(&access).await?.within(GLANCE);
+        nodes::cluster_config(&nodes::kubeadm_config(&api).await?, DEFAULT_BIND_PORT)
+    };
+    let tries = local.into_iter().chain([named]).map(|access| Box::pin(read(access)));
+    Ok(select_ok(tries).await?.0)
+}
 
 pub fn inventory(certificates_dir: &Path) -> Result<Inventory, Problem> {
     let mut found = Inventory { certificates_dir: certificates_dir.into(), ..Inventory::default() };

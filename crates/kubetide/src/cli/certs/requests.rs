@@ -1,34 +1,24 @@
-//! `kubetide certs`.
+//! `kubetide certs generate-csr`.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use clap::Subcommand;
 use kubetide_core::config::InitFlags;
 use kubetide_core::paths;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::{Refusal, requests};
 use kubetide_core::render::{ControlPlaneNode, HostProfile};
 use kubetide_core::step::PkiStep;
-use kubetide_drivers::crypto;
 use serde_json::json;
 
-use super::input::{self, RunArgs};
+use crate::cli::input::{self, RunArgs};
 use crate::engine::{self, Operation};
 use crate::execute::Executor;
 use crate::failure::Failure;
-use crate::output::{self, Progress, report};
-
-#[derive(Subcommand)]
-pub enum Command {
-    /// Print a random key for --certificate-key
-    CertificateKey,
-    /// Make a control plane's keys and signing requests, for a CA that is elsewhere
-    GenerateCsr(RequestArgs),
-}
+use crate::output::{Progress, report};
 
 #[derive(clap::Args)]
-pub struct RequestArgs {
+pub struct Args {
     /// Where to write the keys and their requests [default: the configuration's]
     #[arg(long, value_name = "DIR")]
     cert_dir: Option<PathBuf>,
@@ -42,14 +32,7 @@ pub struct RequestArgs {
     run: RunArgs,
 }
 
-pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
-    match command {
-        Command::CertificateKey => Ok(output::print(&crypto::new_certificate_key().expose())?),
-        Command::GenerateCsr(args) => generate_requests(args, progress).await,
-    }
-}
-
-async fn generate_requests(args: RequestArgs, progress: &Progress) -> Result<(), Failure> {
+pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let host = input::host_defaults().await.0.with_any_version().with_any_runtime();
     let mut config =
         input::init_config(args.config.as_deref(), &InitFlags::default(), &host, progress)?;

@@ -1,0 +1,301 @@
+//! What `certs renew` plans, and what it refuses.
+#![cfg(test)]
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::net::SocketAddr;
+
+use insta::assert_snapshot;
+use jiff::{SignedDuration, Timestamp};
+use kubetide_core::agent::LEAVING_ANNOTATION;
+use kubetide_core::agent::lease::{Entry, Lease, State};
+use kubetide_core::config::{HostDefaults, InitConfig, InitFlags, Timeouts};
+use kubetide_core::etcd::{EtcdUrl, Health, LockState, MemberId, Probed, Survey};
+use kubetide_core::facts::{Certificate, KeyState, Pair};
+use kubetide_core::names::{CaPin, CriSocket};
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::renew::{
+    self, AgentFacts, ContainerState, DEFAULT_POLICY, Inventory, KubeletFacts, PodFacts,
+    RenewFacts, Renewable, Renewal, Running,
+};
+use kubetide_core::render::certs::Authority;
+use kubetide_core::render::manifests::{self, Component, StaticPod};
+use kubetide_core::render::{ControlPlaneNode, HostProfile};
+use kubetide_core::state::SavedFile;
+use kubetide_core::step::CORDONED_ANNOTATION;
+use kubetide_core::{Fact, Secret};
+
+#[expect(dead_code, reason = "the other tests use the rest")]
+mod support;
+
+const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
+
+fn pair(key: &str, days_left: i64) -> Fact<Pair> {
+    let certificate = Certificate {
+        pin: CaPin::from_spki_der(key.as_bytes()),
+        common_name: "any".into(),
+        is_ca: false,
+        not_before: Timestamp::UNIX_EPOCH,
+        not_after: NOW + SignedDuration::from_hours(24 * days_left),
+        dns_names: Vec::new(),
+        ips: Vec::new(),
+    };
+    Fact::Known(Pair { certificate, key: KeyState::Matches, chains: true })
+}
+
+fn inventory(key: &str, days_left: i64) -> Inventory {
+    let authorities = [Authority::Cluster, Authority::FrontProxy, Authority::Etcd];
+    Inventory {
+        certificates_dir: "/pki".into(),
+        authorities: authorities.map(|authority| (authority, pair("ca", 3000))).into(),
+        leaves: Renewable::all().map(|which| (which, pair(key, days_left))).collect(),
+    }
+}
+
+fn take_key(inventory: &mut Inventory, authority: Authority) {
+    let keyless = pair("ca", 3000).map(|ca| Pair { key: KeyState::Missing, ..ca });
+    inventory.authorities.insert(authority, keyless);
+}
+
+fn api(machine: u8) -> SocketAddr {
+    SocketAddr::new(support::address(machine), 6443)
+}
+
+fn pods() -> BTreeMap<Component, PodFacts> {
+    let host = HostDefaults::default().for_any_host();
+    let (config, _) = InitConfig::resolve(None, &InitFlags::default(), &host).unwrap();
+    let (cluster, timeouts, host) = (&config.cluster, &config.timeouts, &HostProfile::default());
+    let node = ControlPlaneNode { cluster, node: &config.node, api: api(1), timeouts, host };
+    BTreeMap::from(Component::ALL.map(|component| {
+        let text = manifests::control_plane(&node, component, false).contents;
+        let manifest = StaticPod::parse(&text).unwrap();
+        let file = SavedFile { mode: 0o600, contents: Secret::new(text) };
+        let container = ContainerState::Outdated;
+        (component, PodFacts { file, manifest, container, is_healthy: Some(true) })
+    }))
+}
+
+/// `certs renew all --restart` on the first of some control planes, once the files are written.
+struct Story {
+    renewal: Renewal,
+    inventory: Inventory,
+    host: Running,
+}
+
+impl Story {
+    /// One letter for each member: `h` is healthy, and any other is down.
+    fn new(members: &str) -> Self {
+        let probed = members.chars().zip(1u8..).map(|(letter, machine)| Probed {
+            member: support::member(MemberId(machine.into()), "cp", machine, false),
+            health: if letter == 'h' { Health::Healthy } else { Health::Unreachable("off".into()) },
+        });
+        let survey = Survey { leader: Some(MemberId(1)), ..support::survey(probed.collect()) };
+        let inventory = inventory("new", 365);
+        let served = |which, port| {
+            let key = inventory.certificate(which).map(|it| it.pin.clone());
+            (which, (SocketAddr::new(support::address(1), port), key))
+        };
+        let host = Running {
+            name: "cp1".parse().unwrap(),
+            socket: CriSocket::containerd(),
+            kubelet: KubeletFacts::default(),
+            pods: pods(),
+            served: [served(Renewable::API_SERVER, 6443), served(Renewable::ETCD_PEER, 2380)]
+                .into(),
+            etcd: Some((support::etcd_access(), survey)),
+            etcd_peer_urls: vec![EtcdUrl::peer(support::address(1))],
+            is_only_member: members.len() == 1,
+            api: Some(api(1)),
+            node: Some(support::node("cp1", 1, true)),
+            agent: AgentFacts::default(),
+        };
+        let renewal = Renewal {
+            wanted: Renewable::all().collect(),
+            policy: DEFAULT_POLICY,
+            token: None,
+            restart: true,
+            accepts_expired_ca: false,
+            timeouts: Timeouts::default(),
+            before: self::inventory("old", 10),
+        };
+        Self { renewal, inventory, host }
+    }
+
+    /// Before the first change.
+    fn finding(mut self, inventory: Inventory) -> Self {
+        (self.renewal.before, self.inventory) = (inventory.clone(), inventory);
+        self
+    }
+
+    fn with_agents(mut self) -> Self {
+        let entry = |machine: u8| Entry {
+            node: format!("cp{machine}").parse().unwrap(),
+            api: api(machine),
+            address: None,
+            state: State::Active,
+        };
+        self.host.agent.lease =
+            Some(Lease { roster: vec![entry(1), entry(2)], ..Lease::default() });
+        self.host.agent.ready_apis = [api(1), api(2)].into();
+        self
+    }
+
+    fn locked(mut self) -> Self {
+        self.host.etcd.as_mut().unwrap().1.lock = LockState::Ours;
+        self
+    }
+
+    fn restarted(mut self) -> Self {
+        self.host.pods.values_mut().for_each(|pod| pod.container = ContainerState::Fresh);
+        self.host.kubelet.has_reported = true;
+        self
+    }
+
+    fn without_etcds_answer(mut self, is_healthy: bool) -> Self {
+        self.host.etcd = None;
+        self.pod(Component::Etcd).is_healthy = Some(is_healthy);
+        self
+    }
+
+    fn pod(&mut self, component: Component) -> &mut PodFacts {
+        self.host.pods.get_mut(&component).unwrap()
+    }
+
+    fn shown(&self) -> String {
+        let (inventory, running) = (self.inventory.clone(), Fact::Known(self.host.clone()));
+        let mut text = String::new();
+        let mut say = |line: String| writeln!(text, "{line}").unwrap();
+        match renew::plan(&self.renewal, &RenewFacts { now: NOW, inventory, running }) {
+            Err(Refusal(problems)) => problems.iter().for_each(|it| say(format!("refused: {it}"))),
+            Ok(plan) => {
+                for (index, task) in plan.tasks().iter().enumerate() {
+                    let later = if index < plan.round().len() { "" } else { "later: " };
+                    say(format!("{later}{}", task.step.summary().text));
+                }
+                plan.warnings.iter().for_each(|it| say(format!("warning: {it}")));
+                plan.kept.iter().for_each(|it| say(format!("stays: {}: {}", it.what, it.why)));
+                plan.unchecked.iter().for_each(|it| say(format!("unchecked: {it}")));
+            }
+        }
+        text
+    }
+}
+
+#[test]
+fn the_files_come_first_then_the_lock_and_one_restart_at_a_time() {
+    let story = Story::new("hhh").with_agents();
+    assert!(story.shown().starts_with("take etcd's membership lock\nlater: "));
+    assert_snapshot!(story.finding(inventory("old", 10)).shown());
+    assert_eq!(Story::new("hhh").with_agents().restarted().shown(), "");
+}
+
+#[test]
+fn etcd_is_not_restarted_at_the_cost_of_a_quorum() {
+    for (members, restarts) in [
+        ("h", true),
+        ("hh", false),
+        ("hh-", false),
+        ("-hh", true),
+        ("hhhh-", true),
+        ("hhh--", false),
+    ] {
+        let plan = Story::new(members).locked().shown();
+        assert_eq!(plan.contains("restart etcd"), restarts, "{members}: {plan}");
+        assert_eq!(plan.contains("stays: etcd"), !restarts, "{members}: {plan}");
+        assert!(plan.contains("restart kube-apiserver"), "{members}: {plan}");
+    }
+    let unseen = Story::new("hhh").without_etcds_answer(true).shown();
+    assert!(unseen.contains("stays: etcd") && !unseen.contains("lock"), "{unseen}");
+
+    let mut story = Story::new("hh-").restarted();
+    story.pod(Component::Etcd).container = ContainerState::Outdated;
+    story.host.served.get_mut(&Renewable::ETCD_PEER).unwrap().1 = None;
+    assert_snapshot!(story.shown());
+}
+
+#[test]
+fn a_dead_control_plane_gets_its_kubelet_back_first() {
+    let mut story = Story::new("h");
+    story.host.kubelet.is_down = true;
+    story.pod(Component::ApiServer).container = ContainerState::Down;
+    story.pod(Component::ApiServer).is_healthy = Some(false);
+    story.host.agent.is_turned_down = true;
+    assert_snapshot!(story.shown());
+}
+
+#[test]
+fn without_a_quorum_nothing_waits_for_what_other_hosts_must_do() {
+    let mut story = Story::new("h--").without_etcds_answer(false);
+    story.host.kubelet.was_restarted = true;
+    assert_snapshot!(story.shown());
+    let alone = Story::new("h").without_etcds_answer(false).restarted();
+    assert_eq!(alone.shown(), "wait for etcd\n");
+}
+
+#[test]
+fn the_address_goes_only_to_a_ready_heir_and_a_second_run_takes_it_back() {
+    let mut story = Story::new("hhh").with_agents().locked();
+    story.host.agent.ready_apis.remove(&api(2));
+    assert!(!story.shown().contains("agent"));
+
+    let mut story = story.restarted();
+    let mut note = |key: &str| {
+        story.host.node.as_mut().unwrap().annotations.insert(key.into(), "true".into());
+        story.shown()
+    };
+    assert!(note(LEAVING_ANNOTATION).ends_with("let the agent on cp1 take part again\n"));
+    assert_eq!(note(CORDONED_ANNOTATION), "");
+}
+
+#[test]
+fn what_is_missing_or_external_is_skipped() {
+    let mut found = inventory("old", -1);
+    take_key(&mut found, Authority::Cluster);
+    found
+        .leaves
+        .retain(|which, _| !which.name.starts_with("etcd") && !which.name.contains("admin"));
+    found.authorities.insert(Authority::FrontProxy, pair("ca", 30));
+    let mut story = Story::new("h").finding(found);
+    assert_snapshot!(story.shown());
+    story.renewal.restart = false;
+    assert_snapshot!(story.shown());
+}
+
+#[test]
+fn an_expired_ca_or_a_damaged_file_is_refused() {
+    let mut found = inventory("old", -1);
+    found.authorities.insert(Authority::Cluster, pair("ca", -1));
+    found.leaves.insert(Renewable::ETCD_PEER, Fact::Unknown("it is empty".into()));
+    let mut story = Story::new("h").finding(found);
+    assert_snapshot!(story.shown());
+    (story.renewal.wanted, story.renewal.restart) = (vec![Renewable::API_SERVER], false);
+    story.renewal.accepts_expired_ca = true;
+    assert!(story.shown().starts_with("renew /pki/apiserver.crt\nwarning: the CA /pki/ca.crt"));
+}
+
+#[test]
+fn a_worker_needs_a_token() {
+    let mut found = inventory("old", -1);
+    take_key(&mut found, Authority::Cluster);
+    let mut story = Story::new("h").finding(found);
+    (story.host.pods, story.host.etcd, story.host.api) = Default::default();
+    story.renewal.wanted = vec![Renewable::KUBELET];
+    assert_snapshot!(story.shown());
+    story.renewal.token = "abcdef.0123456789abcdef".parse().ok();
+    assert_snapshot!(story.shown());
+}
+
+#[test]
+fn an_upgrade_renews_only_what_this_hosts_cas_have_signed() {
+    let mut found = inventory("old", 10);
+    take_key(&mut found, Authority::Etcd);
+    found.leaves.retain(|which, _| which.name != "super-admin.conf");
+    let foreign = pair("old", 10).map(|leaf| Pair { chains: false, ..leaf });
+    found.leaves.insert(Renewable::API_SERVER, foreign);
+    let users = Component::ALL.map(Some).into_iter().chain([None]);
+    let lines = users.map(|user| {
+        let steps = renew::for_upgrade(&found, user, DEFAULT_POLICY);
+        format!("{user:?}: {:?}\n", Vec::from_iter(steps.iter().map(|step| step.summary().text)))
+    });
+    assert_snapshot!(String::from_iter(lines));
+}

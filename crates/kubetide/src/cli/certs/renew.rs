@@ -1,0 +1,215 @@
+//! `kubetide certs renew`.
+
+use std::cell::OnceCell;
+
+use clap::error::ErrorKind;
+use clap::{ArgMatches, FromArgMatches, Subcommand};
+use jiff::Timestamp;
+use kubetide_core::config::Timeouts;
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::renew::{self, RenewFacts, Renewable, Renewal, Status};
+use kubetide_core::step::KeyPolicy;
+use kubetide_core::words::list;
+use kubetide_core::{Fact, Problem};
+use serde_json::{Value, json};
+
+use super::{SourceArgs, read_inventory};
+use crate::cli::input::{self, RunArgs};
+use crate::engine::{self, Operation, Outcome};
+use crate::execute::Executor;
+use crate::failure::Failure;
+use crate::name;
+use crate::observe::certs::running::{self, Containers};
+use crate::output::{Progress, report};
+
+const ALL: &str = "all";
+const KUBELET: &str = "kubelet";
+
+#[derive(clap::Args)]
+#[command(mut_args(|arg| arg.global(true)))]
+pub struct Args {
+    #[command(subcommand)]
+    chosen: Chosen,
+    /// Also restart what uses them, one at a time, and check that the new ones are served
+    #[arg(long)]
+    restart: bool,
+    /// For kubelet.conf on a worker: a bootstrap token, with which the cluster signs it
+    #[arg(long)]
+    token: Option<String>,
+    #[command(flatten)]
+    source: SourceArgs,
+    #[command(flatten)]
+    run: RunArgs,
+}
+
+/// One certificate, or all. As in kubeadm, each name is a command.
+struct Chosen(Option<Renewable>);
+
+impl Subcommand for Chosen {
+    fn augment_subcommands(command: clap::Command) -> clap::Command {
+        let one = |it: Renewable| clap::Command::new(it.name).about(format!("The {}", it.purpose));
+        command
+            .subcommand(clap::Command::new(ALL).about("All that this host has"))
+            .subcommands(Renewable::all().map(one))
+    }
+
+    fn augment_subcommands_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_subcommands(command)
+    }
+
+    fn has_subcommand(name: &str) -> bool {
+        name == ALL || Renewable::all().any(|which| which.name == name)
+    }
+}
+
+impl FromArgMatches for Chosen {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let name =
+            matches.subcommand_name().ok_or(clap::Error::new(ErrorKind::MissingSubcommand))?;
+        Ok(Self(Renewable::all().find(|which| which.name == name)))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|chosen| *self = chosen)
+    }
+}
+
+pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
+    let (Chosen(chosen), mode) = (args.chosen, args.run.mode(true));
+    let token = input::secret("--token", args.token.as_deref())?;
+    if token.is_some() && chosen != Some(Renewable::KUBELET) {
+        return Err(Failure::usage(Problem::new("--token is only for certs renew kubelet.conf")));
+    }
+    let source = args.source.read(progress).await?;
+    let _lock = input::claim_host("certs renew", mode, &[])?;
+    let cluster = source.cluster.as_ref().ok();
+    // A script for kubeadm restarts no kubelet, and never passes --restart.
+    let kubelets = (args.restart || !name::is_kubeadm()).then_some(Renewable::KUBELET);
+    let all = || renew::of_cluster(cluster).into_iter().chain(kubelets).collect();
+    let renewal = Renewal {
+        wanted: chosen.map_or_else(all, |which| vec![which]),
+        policy: cluster.map_or(renew::DEFAULT_POLICY, |cluster| KeyPolicy {
+            algorithm: cluster.encryption_algorithm,
+            validity: cluster.certificate_validity,
+        }),
+        token,
+        restart: args.restart,
+        accepts_expired_ca: name::is_kubeadm(),
+        timeouts: source.timeouts.clone(),
+        before: read_inventory(&source.dir).map_err(Failure::refused)?,
+    };
+    if let Err(problem) = &source.cluster
+        && renewal.token.is_none()
+        && renewal.targets().next().is_some()
+    {
+        progress.warn(&format!(
+            "the cluster's configuration cannot be read, so keys are RSA-2048 and certificates last a year, unless you pass --config: {}",
+            problem.summary
+        ));
+    }
+    let of_kubelet = renewal.before.certificate(Renewable::KUBELET);
+    if of_kubelet.is_some_and(|it| it.not_after < Timestamp::now())
+        && !renewal.wanted.contains(&Renewable::KUBELET)
+    {
+        progress
+            .warn("the kubelet's credential has expired too: kubetide certs renew kubelet.conf");
+    }
+
+    let operation = Renewing { renewal, outdated: OnceCell::new() };
+    let outcome = engine::run(&operation, mode, progress).await?;
+    let renewal = &operation.renewal;
+    let outdated = if renewal.restart { Vec::new() } else { still_running(renewal).await };
+    let mut text = source.preamble("renew");
+    text.extend(renewal.wanted.iter().map(|which| line(renewal, *which) + "\n"));
+    text += &ending(renewal, chosen, &outdated, &outcome);
+    let entry = |which: &Renewable| entry(renewal, *which, &outcome);
+    let fields = json!({
+        "certificates": Value::from_iter(renewal.wanted.iter().map(entry)),
+        "restartRequired": outdated,
+    });
+    Ok(report::print(&outcome, args.run.output, progress, &text, fields)?)
+}
+
+/// If the host cannot tell, all of the certificates' users may.
+async fn still_running(renewal: &Renewal) -> Vec<&'static str> {
+    let (containers, is_down) = tokio::join!(running::containers(), running::is_kubelet_down());
+    let runs =
+        |component: &_| containers.as_ref().ok().is_none_or(|all| all.contains_key(component));
+    let pods = renewal.users().into_iter().filter(runs).map(|component| component.name());
+    pods.chain((renewal.renews_kubelets() && is_down != Ok(true)).then_some(KUBELET)).collect()
+}
+
+/// kubeadm's lines, which scripts look for.
+fn line(renewal: &Renewal, which: Renewable) -> String {
+    let (purpose, ca) = (which.purpose, which.authority.base_name());
+    match renewal.status(which) {
+        Status::Renewed => format!("{purpose} renewed"),
+        Status::External => format!("Detected external {ca}, {purpose} can't be renewed"),
+        Status::Missing => format!("MISSING! {purpose}"),
+    }
+}
+
+fn entry(renewal: &Renewal, which: Renewable, outcome: &Outcome<RenewFacts>) -> Value {
+    let end = outcome.facts.inventory.certificate(which).map(|it| it.not_after);
+    json!({"name": which.name, "status": renewal.status(which), "expirationDate": end})
+}
+
+fn ending(
+    renewal: &Renewal,
+    chosen: Option<Renewable>,
+    outdated: &[&str],
+    outcome: &Outcome<RenewFacts>,
+) -> String {
+    let mut text = "\nDone renewing certificates.".to_owned();
+    if !outdated.is_empty() {
+        text += &format!(
+            " These started with the old ones, and must be restarted: {}.\nTo have that done: kubetide certs renew {}{} --restart",
+            list(outdated),
+            chosen.map_or(ALL, |which| which.name),
+            if renewal.token.is_some() { " --token TOKEN" } else { "" },
+        );
+    } else if renewal.restart && outcome.log.changed {
+        text += " The new ones are in use.";
+    }
+    if renewal.targets().any(|which| which.name == "admin.conf") {
+        text += "\nA copy of admin.conf, such as ~/.kube/config, still has the old one.";
+    }
+    text + "\n" + &report::account(outcome)
+}
+
+struct Renewing {
+    renewal: Renewal,
+    /// Those that ran once the files were written.
+    outdated: OnceCell<Containers>,
+}
+
+impl Operation for Renewing {
+    type Facts = RenewFacts;
+
+    async fn observe(&self, executor: &Executor<'_>) -> Result<RenewFacts, Failure> {
+        let look = async {
+            if !self.renewal.restart {
+                return Ok(None);
+            }
+            if executor.has_done(|_| true) && self.outdated.get().is_none() {
+                let containers = running::containers().await?;
+                self.outdated.get_or_init(|| containers);
+            }
+            running::observe(self.outdated.get(), executor).await.map(Some)
+        };
+        Ok(RenewFacts {
+            running: Fact::from_lookup(look.await.map_err(|problem: Problem| problem.summary)),
+            inventory: read_inventory(&self.renewal.before.certificates_dir)?,
+            now: Timestamp::now(),
+        })
+    }
+
+    fn plan(&self, facts: &RenewFacts) -> Result<Plan, Refusal> {
+        renew::plan(&self.renewal, facts)
+    }
+
+    fn timeouts(&self) -> Timeouts {
+        self.renewal.timeouts.clone()
+    }
+}
