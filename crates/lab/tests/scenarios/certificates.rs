@@ -21,14 +21,13 @@ const EACH_CERTIFICATE: &str = r#"
             embedded $file | openssl x509 -noout "$@"
         done
     }"#;
-/// The lab cannot set the clock, so each is signed again with dates in the past. Then all starts
-/// afresh, as after a reboot.
+/// The lab cannot set the clock, so each is signed again with dates in the past. Then the pods start
+/// afresh, and last the kubelet, which would start none with its own expired.
 const EXPIRE: &str = r#"
     expired() {
         openssl x509 -CA pki/$1.crt -CAkey pki/$1.key -set_serial $RANDOM \
             -not_before 20200101000000Z -not_after 20210101000000Z
     }
-    systemctl stop kubelet
     for file in $leaves; do
         case $file in *etcd*) ca=etcd/ca;; *front*) ca=front-proxy-ca;; *) ca=ca;; esac
         expired $ca <$file >/root/new; cat /root/new >$file
@@ -36,11 +35,13 @@ const EXPIRE: &str = r#"
     for file in {admin,super-admin,controller-manager,scheduler}.conf; do
         sed -i "s|\(client-certificate-data:\).*|\1 $(embedded $file | expired ca | base64 -w0)|" $file
     done
-    { expired ca <$current; openssl pkey <$current; } >/root/new; cat /root/new >$current
     for id in $(ctr -n k8s.io containers ls -q 'labels."io.kubernetes.container.name"~="^(etcd|kube-(api|con|sch))"'); do
         ctr -n k8s.io tasks kill -s KILL $id || true
+        while ctr -n k8s.io tasks ls | grep "$id.*RUNNING" >/dev/null; do sleep 0.1; done
     done
-    systemctl start kubelet"#;
+    timeout 240 bash -c 'until ss -ltn | grep -q :2380 && ss -ltn | grep -q :10259; do sleep 0.2; done'
+    { expired ca <$current; openssl pkey <$current; } >/root/new; cat /root/new >$current
+    systemctl restart kubelet"#;
 const NAMES: &str = "each_certificate -subject -ext subjectAltName,keyUsage,extendedKeyUsage";
 
 #[test]
@@ -61,7 +62,9 @@ fn one_command_mends_a_control_plane_whose_certificates_have_all_expired() -> Re
         let expired = succeed(&cp1, "kubetide certs check-expiration")?;
         assert_eq!(expired.matches("<invalid>").count(), 12, "{expired}");
 
-        succeed(&cp1, "kubetide certs renew all --restart")?;
+        let renewal = run(&cp1, "kubetide certs renew all --restart")?;
+        assert_eq!(renewal.code, 0, "{renewal}");
+        assert_has(&renewal.stderr, &["membership lock", "restart etcd", "restart kube-scheduler"]);
 
         cp1.kubectl(["get", "--raw", "/readyz"])?;
         certificates("each_certificate -checkend 31000000")?;
@@ -100,7 +103,7 @@ fn agrees_with_kubeadm(host: &Host) -> Result<()> {
         let kubelets = own.as_object_mut().and_then(|it| it.remove("kubeletCertificate"));
         assert_eq!((own, &kubelets.unwrap_or_default()["residualTime"]), (real, &json!(364)));
     }
-    let [real, linked, _] = outputs("-o jsonpath={.certificates[?(@.residualTime>1000)].name}")?;
+    let [real, linked, _] = outputs("-o jsonpath={.certificates[?(@.residualTime>1000.0)].name}")?;
     assert_eq!(linked, real);
     Ok(())
 }
