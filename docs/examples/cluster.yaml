@@ -9,6 +9,7 @@ hosts:
   - {name: cp3, address: 192.0.2.13, role: control-plane}
   - {name: w1, address: 192.0.2.21, role: worker, labels: {disk: ssd}}
 manifests: [pod-network.yaml]
+installKubelet: install-kubelet.sh
 ---
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration

@@ -10,9 +10,12 @@ use super::document::{ApiVersion, Field};
 use super::file::{ConfigFile, Kind};
 use super::node::{self, is_label};
 use super::{CONTROL_PLANE_ROLE, HostDefaults, InitConfig, InitFlags, JoinConfig, JoinFlags};
-use crate::Problem;
 use crate::fleet::{Labels, Listed, Role, Ssh, Target};
 use crate::version::KubernetesVersion;
+use crate::{Problem, Secret, merge, yaml};
+
+/// The parts of an UpgradeConfiguration that `apply` has hosts read.
+const UPGRADE_COMMANDS: [&str; 2] = ["apply", "node"];
 
 #[derive(Clone, Debug)]
 pub struct ClusterFile {
@@ -21,6 +24,9 @@ pub struct ClusterFile {
     /// For hosts that are no longer listed.
     pub ssh: Ssh,
     pub manifests: Vec<PathBuf>,
+    pub install_kubelet: Option<PathBuf>,
+    /// Only if the file gives one.
+    pub version: Option<KubernetesVersion>,
     /// What a new cluster would be made from, but for what depends on its first host.
     pub fresh: InitConfig,
     /// Without the fields that only `apply` reads.
@@ -37,8 +43,10 @@ impl ClusterFile {
         let ssh = read_ssh(&root.get("ssh"), &Ssh::default(), dir)?;
         let hosts = read_hosts(&root.get("hosts"), &ssh, dir)?;
         let paths = root.get("manifests").items();
-        let manifests =
-            paths.iter().map(|path| read_manifest(path, dir)).collect::<Result<_, _>>()?;
+        let manifests = paths.iter().map(|path| read_path(path, dir)).collect::<Result<_, _>>()?;
+        let script = root.get("installKubelet");
+        let install_kubelet = script.is_set().then(|| read_path(&script, dir)).transpose()?;
+        let version = file.document(Kind::Cluster).root().get("kubernetesVersion").parse()?;
 
         let members = file.documents.get_mut(&Kind::Own).and_then(|it| it.value.as_object_mut());
         members
@@ -55,17 +63,32 @@ impl ClusterFile {
             let field = root.get("floatingAddress").get("address");
             return Err(field.problem(format!("is the address of {}", host.target.name)));
         }
-        Ok((Self { hosts, ssh, manifests, fresh, file }, warnings))
+        Ok((Self { hosts, ssh, manifests, install_kubelet, version, fresh, file }, warnings))
     }
 
     pub fn control_planes(&self) -> impl Iterator<Item = &Listed> {
         self.hosts.iter().filter(|host| host.role == Role::ControlPlane)
     }
+
+    /// The file for `upgrade` on a host. Unless the UpgradeConfiguration names other patches, they
+    /// are those with which a host of that role enters.
+    pub fn for_upgrade(&self, role: Role) -> Secret {
+        let entry = if role == Role::Worker { Kind::Join } else { Kind::Init };
+        let patches = &self.file.document(entry).value["patches"];
+        let mut upgrade = self.file.document(Kind::Upgrade).value;
+        upgrade["apiVersion"] = ApiVersion::V1beta4.to_string().into();
+        upgrade["kind"] = Kind::Upgrade.name().into();
+        for command in UPGRADE_COMMANDS {
+            if patches.is_object() && upgrade[command]["patches"].is_null() {
+                merge::lay_over(&mut upgrade, &json!({command: {"patches": patches}}));
+            }
+        }
+        Secret::new(yaml::to_string(&upgrade))
+    }
 }
 
 /// Reads kubeadm's documents as the hosts will, so that a fault is reported with its line.
 fn try_out(file: &ConfigFile, address: IpAddr) -> Result<(InitConfig, Vec<String>), Problem> {
-    file.document(Kind::Cluster).root().get("kubernetesVersion").parse::<KubernetesVersion>()?;
     let host =
         HostDefaults { default_address: Some(address), ..HostDefaults::default() }.for_any_host();
     let mut file = file.clone();
@@ -79,10 +102,14 @@ fn try_out(file: &ConfigFile, address: IpAddr) -> Result<(InitConfig, Vec<String
 
 fn refuse_per_host_fields(file: &ConfigFile) -> Result<(), Problem> {
     const OWN_AFFAIR: &str = "is not for apply, which sets it for each host";
-    let [init, join, own] = [Kind::Init, Kind::Join, Kind::Own].map(|kind| file.document(kind));
-    let (init, join) = (init.root(), join.root());
+    const DRY_RUN: &str = "is not for apply; pass --dry-run";
+    let documents = [Kind::Init, Kind::Join, Kind::Upgrade].map(|kind| file.document(kind));
+    let [init, join, upgrade] = documents.each_ref().map(|document| document.root());
     let mut fields = vec![
-        (own.root().get("installKubelet"), "is for upgrades, which are not there yet"),
+        (
+            upgrade.get("apply").get("kubernetesVersion"),
+            "is not for apply, which takes that of the ClusterConfiguration",
+        ),
         (init.get("localAPIEndpoint").get("advertiseAddress"), OWN_AFFAIR),
         (join.get("discovery"), OWN_AFFAIR),
         (join.get("controlPlane"), "is not for apply; all control planes use InitConfiguration"),
@@ -95,8 +122,9 @@ fn refuse_per_host_fields(file: &ConfigFile) -> Result<(), Problem> {
             return Err(args.problem(format!("{} {OWN_AFFAIR}", arg.name)));
         }
         fields.push((registration.get("name"), OWN_AFFAIR));
-        fields.push((root.get("dryRun"), "is not for apply; pass --dry-run"));
+        fields.push((root.get("dryRun"), DRY_RUN));
     }
+    fields.extend(UPGRADE_COMMANDS.map(|command| (upgrade.get(command).get("dryRun"), DRY_RUN)));
     let given = fields.iter().find(|(field, _)| field.is_set());
     given.map_or(Ok(()), |(field, why)| Err(field.problem(*why)))
 }
@@ -178,7 +206,7 @@ fn read_ssh(field: &Field, default: &Ssh, dir: &Path) -> Result<Ssh, Problem> {
     })
 }
 
-fn read_manifest(field: &Field, dir: &Path) -> Result<PathBuf, Problem> {
+fn read_path(field: &Field, dir: &Path) -> Result<PathBuf, Problem> {
     match field.required_text()? {
         url if url.contains("://") => Err(field.problem("must be a file; download it first")),
         path => Ok(dir.join(path)),

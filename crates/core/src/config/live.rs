@@ -87,10 +87,8 @@ impl LiveConfig {
         if fixed.is_empty() {
             return Ok(());
         }
-        let is_upgrade = fixed.keys().any(|field| field.ends_with(".kubernetesVersion"));
-        let upgrade = if is_upgrade { "; to upgrade, use kubeadm upgrade first" } else { "" };
         Err(Problem::new("the file changes what apply cannot change in a running cluster")
             .details(fixed.into_values())
-            .next(format!("leave those fields out, or give them the cluster's values{upgrade}")))
+            .next("leave those fields out, or give them the cluster's values"))
     }
 }

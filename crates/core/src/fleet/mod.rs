@@ -2,6 +2,7 @@
 
 pub mod objects;
 mod report;
+mod script;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,12 +11,16 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 pub use report::{ClusterReport, HostReport, MemberReport, NodeReport, Stage, Ticket};
+pub use script::Script;
 
 use crate::Problem;
 use crate::config::keywords;
 use crate::names::{NodeName, checked_text, serde_as_text};
 
 keywords!(Role { ControlPlane = "control-plane", Worker = "worker" });
+
+/// On a Node from its drain for an upgrade until it is back in service. It holds the new version.
+pub const UPGRADING_ANNOTATION: &str = "kubetide.dev/upgrading";
 
 /// A label that is to be deleted has no value.
 pub type Labels = BTreeMap<String, Option<String>>;

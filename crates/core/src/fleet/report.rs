@@ -22,8 +22,10 @@ pub struct HostReport {
     pub addresses: BTreeSet<IpAddr>,
     pub default_address: Option<IpAddr>,
     pub stage: Stage,
-    /// Of a blank host.
+    /// Of a host that has yet to enter a cluster.
     pub kubelet_version: Option<KubernetesVersion>,
+    /// By the image in its API server's manifest.
+    pub api_version: Option<KubernetesVersion>,
     pub name: Option<NodeName>,
     pub ca: Vec<CaPin>,
     pub is_control_plane: bool,
@@ -33,6 +35,8 @@ pub struct HostReport {
     /// What its agent runs with, if one of this version runs.
     pub agent: Option<Settings>,
     pub rollout: Option<Rollout>,
+    /// The version of an `upgrade` that has neither finished there nor gone back.
+    pub unfinished_upgrade: Option<KubernetesVersion>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,6 +97,10 @@ pub struct NodeReport {
     pub is_silent: bool,
     /// It has yet to switch to the cluster's endpoint.
     pub is_switching: bool,
+    /// Of its kubelet.
+    pub version: Option<KubernetesVersion>,
+    /// Set while an upgrade has it out of service.
+    pub upgrading_to: Option<KubernetesVersion>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

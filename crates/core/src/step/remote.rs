@@ -10,9 +10,12 @@ use super::Summary;
 use crate::Secret;
 use crate::config::{AgentConfig, LiveConfig, duration};
 use crate::fleet::objects::Manifest;
-use crate::fleet::{Labels, Role, Target};
+use crate::fleet::{Labels, Role, Script, Target};
 use crate::names::{HostPort, NodeName};
-use crate::words::{count, list};
+use crate::planner::remove::Remove;
+use crate::planner::upgrade::ManifestEdits;
+use crate::version::KubernetesVersion;
+use crate::words::{count, list, some_of};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum RemoteStep {
@@ -38,6 +41,10 @@ pub enum HostOrder {
     Reconfigure(Box<Change>),
     /// To this configuration, from a change that was neither finished nor taken back.
     RollBack(Box<LiveConfig>),
+    Upgrade(NodeUpgrade),
+    InstallKubelet(KubeletInstall),
+    /// Until a new kubelet has replaced whichever static pods it is going to.
+    AwaitStaticPods,
     /// Both halves of `remove`.
     Leave(Overrides),
     Reset,
@@ -62,11 +69,34 @@ pub enum ClusterOrder {
         name: NodeName,
         address: Option<IpAddr>,
     },
-    /// Until every control plane but this one has a healthy member and a ready API server.
+    /// Until every control plane but this one has a healthy member, API server and kubelet.
     AwaitOthers {
         except: NodeName,
     },
     AwaitReady {
+        name: NodeName,
+    },
+    /// Marks and cordons them, and evicts their pods. If one fails, those that it marked go back.
+    Drain {
+        names: Vec<NodeName>,
+        to: KubernetesVersion,
+        overrides: Overrides,
+    },
+    /// Keeps the floating address away from it, if another agent can hold that.
+    HandOver {
+        name: NodeName,
+    },
+    AwaitKubelet {
+        name: NodeName,
+        to: KubernetesVersion,
+        must_be_ready: bool,
+    },
+    /// Until all of them are healthy, now that this one has a new kubelet.
+    AwaitControlPlanes {
+        after: NodeName,
+    },
+    /// Undoes `Drain` and `HandOver`. A cordon that is someone else's stays.
+    PutBack {
         name: NodeName,
     },
     /// `word` is a name, or a member's ID.
@@ -82,6 +112,32 @@ pub enum ClusterOrder {
 pub struct Change {
     pub stored: LiveConfig,
     pub wanted: LiveConfig,
+}
+
+/// One run of `upgrade apply` or `upgrade node`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeUpgrade {
+    pub to: KubernetesVersion,
+    pub reach: Reach,
+    /// An UpgradeConfiguration.
+    pub file: Secret,
+    pub manifest_edits: Option<ManifestEdits>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// The first control plane, and the version that the cluster stores.
+    Cluster,
+    ControlPlane,
+    Worker,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KubeletInstall {
+    pub script: Script,
+    pub to: KubernetesVersion,
+    /// Not on a host that has yet to enter the cluster.
+    pub restarts: bool,
 }
 
 /// The flags of `remove`.
@@ -102,6 +158,15 @@ impl Overrides {
         ];
         let given = switches.into_iter().filter(|(is_on, _)| *is_on).map(|(_, flag)| flag.into());
         given.chain([format!("--timeout={}", duration::format(self.timeout))]).collect()
+    }
+}
+
+impl From<&Overrides> for Remove {
+    fn from(overrides: &Overrides) -> Self {
+        let Overrides { timeout, delete_unmanaged_pods, ignore_disruption_budgets, powered_off } =
+            *overrides;
+        let keep_node = false;
+        Self { timeout, delete_unmanaged_pods, ignore_disruption_budgets, powered_off, keep_node }
     }
 }
 
@@ -132,6 +197,22 @@ impl HostOrder {
             }
             Self::Reconfigure(_) => changes("reconfigure", "take the new configuration"),
             Self::RollBack(_) => changes("roll-back", "take back an unfinished change"),
+            Self::Upgrade(NodeUpgrade { to, reach, .. }) => {
+                let text = match reach {
+                    Reach::Cluster => format!("upgrade its control plane to {to}, and store that"),
+                    Reach::ControlPlane => format!("upgrade its control plane to {to}"),
+                    Reach::Worker => format!("write the kubelet's files for {to}"),
+                };
+                changes("upgrade", &text)
+            }
+            Self::InstallKubelet(KubeletInstall { to, restarts, .. }) => {
+                let restart = if *restarts { ", and restart it" } else { "" };
+                changes("install-kubelet", &format!("install the kubelet {to}{restart}"))
+            }
+            Self::AwaitStaticPods => Summary::waits(
+                "await-static-pods",
+                format!("{name}: wait until its static pods run"),
+            ),
             Self::Leave(_) => destroys("leave", "drain, leave the cluster, and reset"),
             Self::Reset => destroys("reset", "reset"),
             Self::Destroy => destroys("destroy", "reset, and delete the cluster's data and keys"),
@@ -169,6 +250,27 @@ impl ClusterOrder {
             Self::AwaitReady { name } => {
                 Summary::waits("await-ready", format!("{name}: wait until it can run all pods"))
             }
+            Self::Drain { names, .. } => Summary::destroys(
+                "drain",
+                "the pods of the nodes that get a new kubelet",
+                format!("{}: cordon and drain", some_of(names)),
+            ),
+            Self::HandOver { name } => {
+                Summary::changes("hand-over", format!("{name}: hand the floating address over"))
+            }
+            Self::AwaitKubelet { name, to, must_be_ready } => {
+                let ready = if *must_be_ready { " and is Ready" } else { "" };
+                let text = format!("{name}: wait until its Node reports {to}{ready}");
+                Summary::waits("await-kubelet", text)
+            }
+            Self::AwaitControlPlanes { after } => Summary::waits(
+                "await-control-planes",
+                format!("{after}: wait until every control plane is healthy"),
+            ),
+            Self::PutBack { name } => Summary::changes(
+                "put-back",
+                format!("{name}: uncordon, unless it was cordoned before"),
+            ),
             Self::Remove { name, keep_node: true, .. } => {
                 Summary::destroys("remove", name, format!("{name}: remove its old etcd member"))
             }

@@ -22,6 +22,7 @@ fn bad_files() {
     let good = text("cp1 w1", VIP, "");
     let init =
         "---\napiVersion: kubeadm.k8s.io/v1beta4\nkind: InitConfiguration\nnodeRegistration:";
+    let upgrade = "---\napiVersion: kubeadm.k8s.io/v1beta4\nkind: UpgradeConfiguration\napply:";
     let texts = [
         good.replace("name: w1", "name: CP1"),
         good.replace("name: w1", "name: '-oProxyCommand=x'"),
@@ -34,10 +35,11 @@ fn bad_files() {
         text("cp1", "ssh: {user: 'a;b'}", ""),
         text("cp1", "ssh: {identityFile: '${HOME}/key'}", ""),
         text("cp1", "manifests: ['https://example.com/net.yaml']", ""),
-        text("cp1", "installKubelet: ./install", ""),
+        text("cp1", "installKubelet: https://example.com/install.sh", ""),
         text("cp1", "", "kubernetesVersion: stable"),
         text("cp1", "", "networking: {podSubnet: 10.244.0.0}"),
         text("cp1", "", &format!("{init} {{name: cp1}}")),
+        text("cp1", "", &format!("{upgrade} {{kubernetesVersion: v1.35.0}}")),
     ];
     assert_snapshot!(texts.map(|text| read(&text).unwrap_err().to_string()).join("\n"));
 }

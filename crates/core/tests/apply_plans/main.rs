@@ -4,6 +4,7 @@
 mod file;
 mod node;
 mod site;
+mod upgrade;
 
 use insta::assert_snapshot;
 use kubetide_core::fleet::Stage;
@@ -101,7 +102,7 @@ fn what_cannot_change_in_place() {
     let refusals = [
         ("", "networking: {serviceSubnet: 10.32.0.0/16}\ncaCertificateValidityPeriod: 9000h"),
         ("", "etcd: {local: {extraArgs: [{name: force-new-cluster, value: 'true'}]}}"),
-        ("", "kubernetesVersion: v1.35.0"),
+        ("", "dns: {imageTag: v1.13.1}"),
         (
             "",
             "---\n{apiVersion: kubeproxy.config.k8s.io/v1alpha1, kind: KubeProxyConfiguration, mode: ipvs}",

@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use kubetide_core::agent::Settings;
 use kubetide_core::config::{ClusterFile, ConfigFile};
 use kubetide_core::etcd::{EtcdUrl, Member, MemberId};
-use kubetide_core::fleet::{ClusterReport, HostReport, MemberReport, NodeReport, Role, Stage};
+use kubetide_core::fleet::{
+    ClusterReport, HostReport, MemberReport, NodeReport, Role, Script, Stage,
+};
 use kubetide_core::names::{CaPin, NodeName};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::apply::{self, Apply, ApplyFacts};
@@ -64,6 +67,8 @@ pub fn show(result: Result<Plan, Refusal>) -> String {
 pub struct Site {
     pub facts: ApplyFacts,
     pub prune: bool,
+    pub script: Option<Script>,
+    pub batch_size: Option<NonZeroUsize>,
     /// Those that answer.
     hosts: BTreeMap<NodeName, HostReport>,
 }
@@ -97,6 +102,7 @@ impl Site {
                 ca: ca.clone(),
                 is_control_plane,
                 has_admin_conf: is_control_plane,
+                api_version: file.version.clone().filter(|_| is_control_plane),
                 agent: is_control_plane.then_some(Settings {
                     node,
                     api,
@@ -124,6 +130,8 @@ impl Site {
                 ready: true,
                 is_silent: false,
                 is_switching: false,
+                version: file.version.clone(),
+                upgrading_to: None,
             });
         }
         site.facts.cluster = Fact::Known(cluster);
@@ -137,6 +145,10 @@ impl Site {
     pub fn cluster(&mut self) -> &mut ClusterReport {
         let Fact::Known(cluster) = &mut self.facts.cluster else { panic!("there is no cluster") };
         cluster
+    }
+
+    pub fn node(&mut self, name: &str) -> &mut NodeReport {
+        self.cluster().nodes.iter_mut().find(|node| node.name.as_str() == name).unwrap()
     }
 
     pub fn wipe(&mut self, name: &str) {
@@ -167,7 +179,16 @@ impl Site {
         self.look();
         let (file, (objects, overrides, powered_off)) = (read(text).unwrap(), Default::default());
         show(apply::plan(
-            &Apply { file, objects, prune: self.prune, overrides, powered_off },
+            &Apply {
+                file,
+                objects,
+                prune: self.prune,
+                overrides,
+                powered_off,
+                install_kubelet: self.script.clone(),
+                manifest_edits: None,
+                batch_size: self.batch_size,
+            },
             &self.facts,
         ))
     }

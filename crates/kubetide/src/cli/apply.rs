@@ -1,15 +1,18 @@
 //! `kubetide apply`.
 
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::config::{ClusterFile, json_schema};
+use kubetide_core::fleet::Script;
 use kubetide_core::fleet::objects::Manifest;
 use kubetide_core::names::NodeName;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::apply::{self, Apply, ApplyFacts};
+use kubetide_core::planner::upgrade::ManifestEdits;
 use kubetide_core::step::Overrides;
 use kubetide_core::words::count;
 use kubetide_core::{Problem, Secret};
@@ -27,8 +30,21 @@ use crate::observe::reports;
 use crate::output::{self, Activity, Progress, report};
 
 /// The flags that mean something only with a file.
-const FOR_FILE: [&str; 8] =
-    ["file", "prune", "kubeconfig_out", "yes", "parallel", "binary", "dry_run", "output"];
+const FOR_FILE: [&str; 13] = [
+    "file",
+    "prune",
+    "kubeconfig_out",
+    "yes",
+    "parallel",
+    "binary",
+    "dry_run",
+    "output",
+    "timeout",
+    "delete_unmanaged_pods",
+    "ignore_disruption_budgets",
+    "manifest_edits",
+    "batch_size",
+];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,17 +60,23 @@ pub struct Args {
     #[command(flatten)]
     fleet: FleetArgs,
     /// How long each drain may take
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration, requires = "prune")]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
     timeout: Duration,
     /// Evict pods that no controller will start again
-    #[arg(long, requires = "prune")]
+    #[arg(long)]
     delete_unmanaged_pods: bool,
     /// Delete pods whatever their disruption budgets say
-    #[arg(long, requires = "prune")]
+    #[arg(long)]
     ignore_disruption_budgets: bool,
     /// These hosts are off, so their StatefulSet pods and volumes may start elsewhere
     #[arg(long, value_name = "NAMES", value_delimiter = ',', requires = "prune")]
     powered_off: Vec<NodeName>,
+    /// In an upgrade: keep or drop what was edited by hand in the static pods' manifests
+    #[arg(long, value_name = "keep|drop")]
+    manifest_edits: Option<ManifestEdits>,
+    /// In an upgrade: how many workers to drain at a time [default: a tenth, and at least 1]
+    #[arg(long, value_name = "NUMBER")]
+    batch_size: Option<NonZeroUsize>,
     /// Print a file that matches the kubeconfig's cluster
     #[arg(long, conflicts_with_all = FOR_FILE)]
     export: bool,
@@ -78,6 +100,10 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let Args { timeout, delete_unmanaged_pods, ignore_disruption_budgets, prune, .. } = args;
     let apply = Apply {
         objects: read_manifests(&file.manifests).map_err(Failure::usage)?,
+        install_kubelet: (file.install_kubelet.as_deref().map(read_script).transpose())
+            .map_err(Failure::usage)?,
+        manifest_edits: args.manifest_edits,
+        batch_size: args.batch_size,
         file,
         prune,
         overrides: Overrides {
@@ -104,8 +130,11 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     fleet.add_remains(&mut outcome.plan);
     saved?;
     let cluster = outcome.facts.cluster.known();
-    let fields =
-        json!({"endpoint": cluster.and_then(|it| it.stored.endpoint()), "kubeconfig": out});
+    let fields = json!({
+        "endpoint": cluster.and_then(|it| it.stored.endpoint()),
+        "kubernetesVersion": cluster.map(|it| &it.stored.cluster["kubernetesVersion"]),
+        "kubeconfig": out,
+    });
     let text =
         report::account(&outcome) + &conclusion(&operation.apply.file, &outcome, out.as_deref());
     Ok(report::print(&outcome, args.fleet.run.output, progress, &text, fields)?)
@@ -122,6 +151,9 @@ fn conclusion(
     let endpoint = cluster.and_then(|cluster| cluster.stored.endpoint());
     let endpoint = endpoint.map(|endpoint| format!(" at {endpoint}")).unwrap_or_default();
     let mut text = format!("The cluster{endpoint} has the file's {planes} and {workers}.\n");
+    if let Some(config) = cluster.and_then(|cluster| cluster.stored.read().ok()) {
+        text += &format!("It runs Kubernetes {}.\n", config.kubernetes_version);
+    }
     if !outcome.log.changed {
         text += "Nothing was changed.\n";
     }
@@ -159,6 +191,11 @@ fn read_manifests(paths: &[PathBuf]) -> Result<Vec<Manifest>, Problem> {
         }
     }
     Ok(objects)
+}
+
+fn read_script(path: &Path) -> Result<Script, Problem> {
+    let script = Script::parse(&files::read_bounded(path)?);
+    script.map_err(|problem| problem.of(format!("installKubelet: {}", path.display())))
 }
 
 fn check_place(path: &Path) -> Result<(), Problem> {

@@ -5,14 +5,16 @@ use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::reconfigure::{self, ReconfigureFacts};
 use kubetide_core::step::Change;
+use kubetide_drivers::host_lock::HostLock;
+use serde::de::DeserializeOwned;
 
 use super::input;
 use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
 use crate::failure::Failure;
 use crate::fleet::garbled;
-use crate::observe;
 use crate::output::Progress;
+use crate::{observe, serve};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -20,14 +22,30 @@ pub enum Command {
     Serve,
     /// Take the changed configuration that comes on standard input
     Reconfigure,
+    /// Run the script that comes on standard input, and start the kubelet that it installs
+    InstallKubelet,
 }
 
 pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
-    if matches!(command, Command::Serve) {
-        return Ok(crate::serve::run().await?);
+    match command {
+        Command::Serve => Ok(serve::run().await?),
+        Command::Reconfigure => {
+            let (change, _lock) = take_order()?;
+            reconfigure(change, progress).await
+        }
+        Command::InstallKubelet => {
+            let (order, _lock) = take_order()?;
+            Ok(serve::kubelet::install(&order, progress).await?)
+        }
     }
-    let change = serde_json::from_reader(std::io::stdin().lock()).map_err(|_| garbled())?;
-    let _lock = input::claim_host("apply", Mode::Go, &[])?;
+}
+
+fn take_order<T: DeserializeOwned>() -> Result<(T, Option<HostLock>), Failure> {
+    let order = serde_json::from_reader(std::io::stdin().lock()).map_err(|_| garbled())?;
+    Ok((order, input::claim_host("apply", Mode::Go, &[])?))
+}
+
+async fn reconfigure(change: Change, progress: &Progress) -> Result<(), Failure> {
     let outcome = engine::run(&Reconfiguring(change), Mode::Go, progress).await;
     outcome.map(drop).map_err(|mut failure| {
         if let Some(first) = failure.problems.first_mut().filter(|_| failure.changed) {

@@ -7,13 +7,14 @@ use futures::future::join_all;
 use kubetide_core::config::ClusterFile;
 use kubetide_core::fleet::objects::Manifest;
 use kubetide_core::fleet::{ClusterReport, HostReport, Listed, Role, Stage, Target, Ticket};
-use kubetide_core::names::{CaPin, HostPort};
+use kubetide_core::names::{CaPin, HostPort, NodeName};
+use kubetide_core::planner::apply::upgrade::{Backlog, Turn};
 use kubetide_core::planner::apply::{Apply, ApplyFacts, census, founder};
 use kubetide_core::{Fact, Problem};
 use kubetide_drivers::crypto;
 use serde::de::IgnoredAny;
 
-use super::orders::run;
+use super::orders::{run, upgrade_request};
 use super::wire::Request;
 use super::{Fleet, Trouble};
 use crate::failure::{Exit, Failure};
@@ -39,6 +40,7 @@ impl Look<'_> {
             self.add_strangers(apply, &mut facts).await?;
         }
         self.add_preflight(&mut facts).await?;
+        self.add_rehearsals(apply, &mut facts).await?;
         Ok(facts)
     }
 
@@ -235,22 +237,54 @@ impl Look<'_> {
             let file = stand_in.complete(self.file.for_join(host, report, port));
             Request::Check { file, config: config.clone() }
         };
-        let check = async |seen: &census::Seen<'_>| {
-            let request = request(seen.host, seen.report);
-            self.fleet.ask(&seen.host.target, &request, self.activity).await
-        };
         let blank = hosts.iter().filter(|seen| seen.report.stage == Stage::Blank);
-        let mut unfit = BTreeMap::new();
-        for (seen, verdict) in self.each(blank, check).await {
+        let checks = blank.map(|seen| (&seen.host.target, request(seen.host, seen.report)));
+        facts.unfit = self.objections(checks.collect()).await?;
+        Ok(())
+    }
+
+    async fn add_rehearsals(&self, apply: &Apply, facts: &mut ApplyFacts) -> Result<(), Failure> {
+        let hosts = census::seen(self.file, facts);
+        // If there is no backlog to be had, the planner says why.
+        let Some(Ok(Backlog { turns, .. })) =
+            facts.cluster.known().map(|cluster| Backlog::of(apply, &hosts, cluster))
+        else {
+            return Ok(());
+        };
+        let rehearsals = turns.iter().filter_map(|Turn { seen, upgrade, .. }| {
+            Some((&seen.host.target, upgrade_request(upgrade.as_ref()?, true)))
+        });
+        let rehearsals = self.objections(rehearsals.collect()).await?;
+        let drained = turns.iter().filter(|turn| turn.replaces_kubelet && !turn.node.is_silent);
+        let drained =
+            Vec::from_iter(drained.map(|it| (it.node.name.clone(), apply.overrides.clone())));
+        facts.rehearsals = rehearsals;
+        if !drained.is_empty() {
+            let request = Request::Blockers(drained);
+            let blocked = self.fleet.ask_cluster::<Vec<_>>(&request, self.activity).await;
+            facts.blocked.extend(blocked.map_err(Failure::refused)?);
+        }
+        Ok(())
+    }
+
+    /// What each host has against a request that changes nothing.
+    async fn objections(
+        &self,
+        requests: Vec<(&Target, Request)>,
+    ) -> Result<BTreeMap<NodeName, Vec<Problem>>, Failure> {
+        let ask = async |(target, request): &(&Target, Request)| {
+            self.fleet.ask(target, request, self.activity).await
+        };
+        let mut objections = BTreeMap::new();
+        for ((target, _), verdict) in self.each(requests.iter(), ask).await {
             match verdict {
                 Ok(IgnoredAny) => {}
                 Err(Trouble::Answered(problems)) => {
-                    drop(unfit.insert(seen.name().clone(), problems))
+                    drop(objections.insert(target.name.clone(), problems))
                 }
                 Err(Trouble::Unreachable(problem)) => return Err(Failure::refused(problem)),
             }
         }
-        facts.unfit = unfit;
-        Ok(())
+        Ok(objections)
     }
 }

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use kubetide_core::config::{AgentConfig, duration};
 use kubetide_core::fleet::{Role, Target, Ticket};
-use kubetide_core::step::{Change, ClusterOrder, HostOrder, RemoteStep};
+use kubetide_core::step::{Change, ClusterOrder, HostOrder, NodeUpgrade, Reach, RemoteStep};
 use kubetide_core::{Problem, Secret, paths};
+use serde::Serialize;
 use tokio::time::Instant;
 
 use super::wire::{Remains, Request};
@@ -33,7 +34,9 @@ impl Fleet {
                 self.ask_cluster::<Remains>(&run(args, None), activity).await.map(drop)
             }
             // Asked again and again, so that the control plane is free for other requests meanwhile.
-            RemoteStep::InCluster(order @ ClusterOrder::AwaitReady { .. }) => {
+            RemoteStep::InCluster(
+                order @ (ClusterOrder::AwaitReady { .. } | ClusterOrder::AwaitKubelet { .. }),
+            ) => {
                 let (request, guide) = (Request::Perform(order.clone()), || self.guide());
                 let attempt = async || match self.ask(&guide()?, &request, activity).await {
                     Err(Trouble::Unreachable(problem)) => Err(problem.into()),
@@ -67,10 +70,13 @@ impl Fleet {
                 run(["endpoint", "set", "--certificate-only", &to.to_string()], None)
             }
             HostOrder::SetEndpoint(to) => run(["endpoint", "set", &to.to_string()], None),
-            HostOrder::Reconfigure(change) => reconfigure(change),
+            HostOrder::Reconfigure(change) => hidden("reconfigure", change),
             HostOrder::RollBack(to) => {
-                reconfigure(&Change { stored: *to.clone(), wanted: *to.clone() })
+                hidden("reconfigure", &Change { stored: *to.clone(), wanted: *to.clone() })
             }
+            HostOrder::Upgrade(upgrade) => upgrade_request(upgrade, false),
+            HostOrder::InstallKubelet(install) => hidden("install-kubelet", install),
+            HostOrder::AwaitStaticPods => Request::AwaitStaticPods,
             HostOrder::Leave(overrides) => {
                 run(removal(target.name.as_str(), overrides.flags()), None)
             }
@@ -105,8 +111,24 @@ impl Fleet {
     }
 }
 
-fn reconfigure(change: &Change) -> Request {
-    run(["host", "reconfigure"], Some(Secret::new(serde_json::json!(change).to_string())))
+fn hidden(command: &str, order: &impl Serialize) -> Request {
+    run(["host", command], Some(Secret::new(serde_json::json!(order).to_string())))
+}
+
+/// A rehearsal comes before the cluster has stored the version, so it has to be told that.
+pub(super) fn upgrade_request(upgrade: &NodeUpgrade, is_rehearsal: bool) -> Request {
+    let NodeUpgrade { to, reach, file, manifest_edits } = upgrade;
+    let mut args = vec!["upgrade".to_owned()];
+    if *reach == Reach::Cluster {
+        args.extend(["apply".into(), to.to_string(), "--yes".into()]);
+    } else {
+        args.push("node".into());
+        args.extend(is_rehearsal.then(|| format!("--for-version={to}")));
+    }
+    args.extend(["-ojson".into(), "--config=/dev/stdin".into()]);
+    args.extend(manifest_edits.map(|choice| format!("--manifest-edits={choice}")));
+    args.extend(is_rehearsal.then(|| "--dry-run".into()));
+    run(args, Some(file.clone()))
 }
 
 fn removal(word: &str, flags: Vec<String>) -> impl Iterator<Item = String> + use<> {

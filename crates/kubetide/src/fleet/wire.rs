@@ -34,12 +34,13 @@ pub enum Request {
     /// Where the API servers are that answer at this endpoint.
     Trace(HostPort),
     Survey(Vec<Manifest>),
-    /// What the pods of these nodes would have their removal refuse.
+    /// What the pods of these nodes would have their removal or their drain refuse.
     Blockers(Vec<(NodeName, Overrides)>),
     Ticket {
         for_control_plane: bool,
     },
     AdminConf,
+    AwaitStaticPods,
     Install,
     /// A command of kubetide's. Secrets go into `input`.
     Run {

@@ -6,17 +6,20 @@ use std::path::Path;
 use futures::future::join_all;
 use kubetide_core::config::{DEFAULT_BIND_PORT, LiveConfig};
 use kubetide_core::etcd::Health;
-use kubetide_core::facts::{Budget, Node};
+use kubetide_core::facts::{Budget, Node, Pod};
 use kubetide_core::fleet::objects::{self, Manifest};
-use kubetide_core::fleet::{ClusterReport, HostReport, MemberReport, NodeReport, Role, Stage};
+use kubetide_core::fleet::{
+    ClusterReport, HostReport, MemberReport, NodeReport, Role, Stage, UPGRADING_ANNOTATION,
+};
 use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::{HostPort, NodeName};
+use kubetide_core::names::{CriSocket, HostPort, NodeName};
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::endpoint::{Objects, PENDING_ANNOTATION};
-use kubetide_core::planner::remove::{self, Remove};
+use kubetide_core::planner::remove;
 use kubetide_core::render::objects::{KUBELET_CONFIG, Kind, ObjectRef};
 use kubetide_core::state::{Intent, Origin};
-use kubetide_core::step::Overrides;
+use kubetide_core::step::{ApiAccess, Overrides};
+use kubetide_core::version::KubernetesVersion;
 use kubetide_core::{Fact, Problem, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, machine, network, pki};
@@ -40,10 +43,11 @@ pub async fn host() -> Result<HostReport, Problem> {
     };
     let (addresses, default_address, status) =
         tokio::join!(network::addresses(), network::default_address(), agent::status());
-    let kubelet =
-        if stage == Stage::Blank { machine::kubelet_version().await } else { Fact::Absent };
+    let is_outside = matches!(stage, Stage::Blank | Stage::Resetting);
+    let kubelet = if is_outside { machine::kubelet_version().await } else { Fact::Absent };
     Ok(HostReport {
         kubelet_version: kubelet.known().cloned(),
+        api_version: admin::api_manifest().and_then(|pod| tagged_version(pod.image()?)),
         has_program: false,
         addresses: addresses?.into_iter().collect(),
         default_address: default_address?,
@@ -55,7 +59,17 @@ pub async fn host() -> Result<HostReport, Problem> {
         server: super::server_of(paths::KUBELET_CONF.as_ref()),
         agent: status.ok().map(|status| status.settings),
         rollout: reconfigure::rollout()?,
+        unfinished_upgrade: super::upgrade::attempt()?.map(|attempt| attempt.version),
     })
+}
+
+pub async fn cri_socket() -> Result<CriSocket, Problem> {
+    let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
+    Ok(super::reset::layout(&stored).await?.0.cri_socket.unwrap_or_else(CriSocket::containerd))
+}
+
+fn tagged_version(image: &str) -> Option<KubernetesVersion> {
+    image.split('@').next()?.rsplit_once(':')?.1.replace('_', "+").parse().ok()
 }
 
 /// An API server's certificate has the Service's address first, and then the server's own. This is
@@ -85,20 +99,30 @@ pub async fn blockers(leaving: &[(NodeName, Overrides)]) -> Result<Vec<Problem>,
     for (name, overrides) in leaving {
         let Fact::Known(node) = super::node(&access, name).await else { continue };
         let pods = patiently(async || nodes::traces(&api, name).await).await?.pods;
-        let Overrides { timeout, delete_unmanaged_pods, ignore_disruption_budgets, powered_off } =
-            *overrides;
-        let flags = Remove {
-            timeout,
-            delete_unmanaged_pods,
-            ignore_disruption_budgets,
-            powered_off,
-            keep_node: false,
-        };
-        if let Err(Refusal(found)) = remove::check_pods(&flags, &node, &pods, &budgets) {
+        if let Err(Refusal(found)) = remove::check_pods(&overrides.into(), &node, &pods, &budgets) {
             problems.extend(found.into_iter().map(|problem| problem.of(name)));
         }
     }
     Ok(problems)
+}
+
+/// A node's pods, and the budgets that may guard them.
+pub async fn workload(
+    access: &ApiAccess,
+    name: &NodeName,
+) -> Result<(Vec<Pod>, Vec<Budget>), Problem> {
+    let api = Api::connect(access).await?;
+    let budgets = || api.list_as(Budget::ALL, Budget::from_object);
+    let (traces, budgets) =
+        patiently(async || tokio::try_join!(nodes::traces(&api, name), budgets())).await?;
+    Ok((traces.pods, budgets))
+}
+
+/// Whether another node's agent could hold the floating address.
+pub async fn has_successor(access: &ApiAccess, name: &NodeName) -> Result<bool, Problem> {
+    let api = Api::connect(access).await?;
+    let lease = patiently(async || agent::lease(&api).await).await?;
+    Ok(lease.is_some_and(|lease| lease.has_successor(name)))
 }
 
 pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterReport, Problem> {
@@ -150,6 +174,8 @@ fn node(node: Node) -> NodeReport {
     NodeReport {
         role: if node.is_control_plane() { Role::ControlPlane } else { Role::Worker },
         is_switching: node.annotations.contains_key(PENDING_ANNOTATION),
+        upgrading_to: node.annotations.get(UPGRADING_ANNOTATION).and_then(|to| to.parse().ok()),
+        version: node.version,
         name: node.name,
         addresses: node.addresses,
         labels: node.labels,

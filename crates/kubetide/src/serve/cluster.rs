@@ -3,29 +3,29 @@
 use std::path::Path;
 use std::time::Duration;
 
-use kubetide_core::config::Timeouts;
+use kubetide_core::facts::Runs;
 use kubetide_core::fleet::Ticket;
 use kubetide_core::fleet::objects::{self, Manifest};
 use kubetide_core::names::NodeName;
-use kubetide_core::plan::Task;
 use kubetide_core::render::objects::{KUBEADM_CONFIG, KUBELET_CONFIG, Kind, ObjectRef};
 use kubetide_core::step::{ApiAccess, Change, ClusterOrder, ClusterStep};
 use kubetide_core::token::{TokenLifetime, TokenSpec};
-use kubetide_core::{Fact, Problem, merge, paths, yaml};
+use kubetide_core::{Problem, merge, paths, yaml};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::crypto;
 use serde_json::{Value, json};
 
-use crate::execute::Executor;
+use super::service::Service;
+use super::{RESTARTING, take, wait_for};
+use crate::failure::Failure;
 use crate::fleet::{TICKET_REUSE, garbled};
 use crate::observe::cluster_view::Surveyor;
 use crate::observe::manifests::Catalog;
 use crate::observe::sharing::{self, Sharing};
-use crate::observe::{self, admin, nodes};
-use crate::output::{Activity, Progress};
-use crate::wait::{self, NotYet, because};
+use crate::observe::{admin, nodes};
+use crate::output::Progress;
+use crate::wait::{NotYet, because};
 
-const PHASE: &str = "apply";
 const SETTLING: Duration = Duration::from_mins(1);
 /// For a webhook, whose image has to be pulled first.
 const LAST_TRY: Duration = Duration::from_mins(5);
@@ -47,63 +47,65 @@ pub async fn ticket(for_control_plane: bool, progress: &Progress) -> Result<Tick
         certificate_key = Some(sharing.key.clone());
         steps.extend(sharing.steps());
     }
-    take(&access, steps, progress).await?;
+    take(steps.into_iter().map(|step| access.step(step)), progress).await?;
     let command = sharing::join_command(kubeconfig, &token)?;
     Ok(Ticket { endpoint: command.endpoint, token, pins: command.pins, certificate_key })
 }
 
-pub async fn perform(order: ClusterOrder, progress: &Progress) -> Result<(), Problem> {
-    let access = admin::access(paths::ADMIN_CONF.as_ref()).await?;
-    let steps = match order {
-        ClusterOrder::ApplyObjects { objects, may_fail } => {
-            return apply(&access, &objects, may_fail, progress).await;
-        }
+pub async fn perform(order: ClusterOrder, progress: &Progress) -> Result<(), Failure> {
+    // These wait for the very API that the rest need.
+    match &order {
         ClusterOrder::AwaitOthers { except } => {
-            let surveyor = Surveyor::new(paths::ADMIN_CONF.into());
-            let waited = wait_for(progress, "health", SETTLING, async || {
-                others_are_well(&surveyor, &except).await
-            });
-            return waited
-                .await
-                .map_err(|problem| problem.next("on a control plane, run: kubetide doctor"));
+            return await_health(Some(except), SETTLING, progress).await;
         }
-        ClusterOrder::AwaitReady { name } => return check_ready(&access, &name).await,
-        ClusterOrder::StoreConfig(change) => vec![store(&access, &change).await?],
+        ClusterOrder::AwaitControlPlanes { .. } => {
+            return await_health(None, RESTARTING, progress).await;
+        }
+        _ => {}
+    }
+    let access = admin::access(paths::ADMIN_CONF.as_ref()).await?;
+    let service = Service { access: &access, progress };
+    let step = match order {
+        ClusterOrder::ApplyObjects { objects, may_fail } => {
+            return Ok(apply(&access, &objects, may_fail, progress).await?);
+        }
+        ClusterOrder::AwaitReady { name } => {
+            return Ok(service.check_kubelet(&name, None, true).await?);
+        }
+        ClusterOrder::AwaitKubelet { name, to, must_be_ready } => {
+            return Ok(service.check_kubelet(&name, Some(&to), must_be_ready).await?);
+        }
+        ClusterOrder::Drain { names, to, overrides } => {
+            return service.drain(&names, &to, &overrides).await;
+        }
+        ClusterOrder::HandOver { name } => return Ok(service.hand_over(&name).await?),
+        ClusterOrder::PutBack { name } => return Ok(service.put_back(&name).await?),
+        ClusterOrder::StoreConfig(change) => store(&access, &change).await?,
         ClusterOrder::Label { name, labels } => {
             let node = ObjectRef::cluster(Kind::Node, name.as_str());
             let patches = vec![(node, json!({"metadata": {"labels": labels}}))];
-            vec![ClusterStep::Patch { what: "label the Node".into(), patches }]
+            ClusterStep::Patch { what: "label the Node".into(), patches }
         }
         ClusterOrder::NoteDeparture { name, address } => {
             let objects = vec![objects::departure(&name, address)];
-            vec![ClusterStep::Create { what: "the list of departures", objects, update: true }]
+            ClusterStep::Create { what: "the list of departures", objects, update: true }
         }
-        // It comes as a command.
-        ClusterOrder::Remove { .. } => return Err(garbled()),
+        // A removal comes as a command.
+        ClusterOrder::Remove { .. }
+        | ClusterOrder::AwaitOthers { .. }
+        | ClusterOrder::AwaitControlPlanes { .. } => return Err(garbled().into()),
     };
-    take(&access, steps, progress).await
+    Ok(take([access.step(step)], progress).await?)
 }
 
-async fn take(
-    access: &ApiAccess,
-    steps: Vec<ClusterStep>,
-    progress: &Progress,
-) -> Result<(), Problem> {
-    let executor = Executor::new(progress, &Timeouts::default());
-    for step in steps {
-        executor.run(&Task::new(PHASE, access.step(step))).await?;
-    }
-    Ok(())
-}
-
-async fn wait_for(
-    progress: &Progress,
-    text: &str,
+async fn await_health(
+    except: Option<&NodeName>,
     limit: Duration,
-    attempt: impl AsyncFnMut() -> Result<(), NotYet>,
-) -> Result<(), Problem> {
-    let work = async |activity: &Activity<'_>| wait::until(activity, limit, attempt).await;
-    progress.step("await", PHASE, text.into(), work).await
+    progress: &Progress,
+) -> Result<(), Failure> {
+    let surveyor = Surveyor::new(paths::ADMIN_CONF.into());
+    let waited = wait_for(progress, "health", limit, async || are_well(&surveyor, except).await);
+    Ok(waited.await.map_err(|problem| problem.next("on a control plane, run: kubetide doctor"))?)
 }
 
 /// In the files' order. A kind may take a moment to be served after its definition is applied.
@@ -155,27 +157,25 @@ async fn store(
     Ok(ClusterStep::Patch { what: "update the ConfigMaps".into(), patches })
 }
 
-/// One look. The workstation does the waiting.
-async fn check_ready(access: &ApiAccess, name: &NodeName) -> Result<(), Problem> {
-    Err(Problem::new(match observe::node(access, name).await {
-        Fact::Known(node) if node.ready => return Ok(()),
-        Fact::Known(node) => node.trouble.unwrap_or("it is not Ready".into()),
-        Fact::Unknown(reason) => reason,
-        Fact::Absent => "its Node is gone".into(),
-    }))
-}
-
-async fn others_are_well(surveyor: &Surveyor, except: &NodeName) -> Result<(), NotYet> {
+async fn are_well(surveyor: &Surveyor, except: Option<&NodeName>) -> Result<(), NotYet> {
     let view = surveyor.view(None).await;
     if let Some(reason) = view.api.why_unknown().or(view.etcd.why_unknown()) {
         return because(reason);
     }
     let voters = view.etcd.known().into_iter().flat_map(|etcd| etcd.survey.voters());
-    let mut others = voters.filter(|probed| probed.member.name != except.as_str());
+    let mut others =
+        voters.filter(|probed| except.is_none_or(|it| probed.member.name != it.as_str()));
     if let Some(probed) = others.find(|probed| !probed.is_healthy_voter()) {
         return because(format!("the etcd member {} is {}", probed.member.label(), probed.health));
     }
-    let own = view.api.known().into_iter().flat_map(|api| &api.nodes).find(|it| it.name == *except);
+    // A Node falls silent while its own API server is away, and takes some seconds to come back.
+    let nodes = view.api.known().into_iter().flat_map(|api| &api.nodes);
+    let mut others = nodes.filter(|node| node.is_control_plane() && Some(&node.name) != except);
+    if let Some(node) = others.find(|node| node.runs == Runs::None) {
+        return because(format!("the Node {} is not Ready", node.name));
+    }
+    let own =
+        view.api.known().into_iter().flat_map(|api| &api.nodes).find(|it| Some(&it.name) == except);
     let is_own = |address| own.is_some_and(|node| node.addresses.contains(&address));
     let mut others = view.servers.iter().filter(|(address, _)| !is_own(address.ip()));
     others.find_map(|(_, server)| server.trouble.clone()).map_or(Ok(()), because)

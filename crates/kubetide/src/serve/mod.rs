@@ -5,13 +5,18 @@
 
 mod cluster;
 mod command;
+pub mod kubelet;
 mod preflight;
+mod service;
 
 use std::cell::RefCell;
 use std::io::BufRead;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use kubetide_core::config::Timeouts;
+use kubetide_core::plan::Task;
+use kubetide_core::step::Step;
 use kubetide_core::{Problem, paths};
 use kubetide_drivers::host_lock::{self, HostLock, LockError};
 use kubetide_drivers::{files, machine, ssh};
@@ -19,15 +24,19 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
+use crate::execute::Executor;
 use crate::failure::Failure;
 use crate::fleet::garbled;
 use crate::fleet::wire::{HEARTBEAT, HELLO, Reply, Request, SILENCE};
 use crate::observe::agent::OWN_PROGRAM;
 use crate::observe::reports;
 use crate::output::{self, Activity, Progress, Style};
-use crate::wait::{self, because};
+use crate::wait::{self, NotYet, because};
 
+const PHASE: &str = "apply";
 const LOCK: &str = "/run/kubetide-apply.lock";
+/// For static pods that a new kubelet restarts. The first start finds the old one's port in use.
+const RESTARTING: Duration = Duration::from_mins(5);
 /// For a command that an earlier run left at work here.
 const BUSY_LIMIT: Duration = Duration::from_mins(15);
 
@@ -96,6 +105,7 @@ impl Server {
                 json!(cluster::ticket(for_control_plane, progress).await?)
             }
             Request::AdminConf => json!(files::read(paths::ADMIN_CONF.as_ref())?),
+            Request::AwaitStaticPods => json!(kubelet::await_static_pods(progress).await?),
             Request::Install => json!(self.install()?),
             Request::Run { args, input } => {
                 let program = self.program.borrow().clone();
@@ -126,7 +136,7 @@ impl Server {
         };
         let take =
             async |activity: &Activity<'_>| wait::until(activity, 2 * SILENCE, attempt).await;
-        let lock = progress.step("lock", "apply", "take the lock".into(), take).await?;
+        let lock = progress.step("lock", PHASE, "take the lock".into(), take).await?;
         self.lock.replace(Some(lock));
         Ok(())
     }
@@ -152,12 +162,30 @@ impl Server {
     }
 }
 
+async fn take(steps: impl IntoIterator<Item = Step>, progress: &Progress) -> Result<(), Problem> {
+    let executor = Executor::new(progress, &Timeouts::default());
+    for step in steps {
+        executor.run(&Task::new(PHASE, step)).await?;
+    }
+    Ok(())
+}
+
+async fn wait_for(
+    progress: &Progress,
+    text: &str,
+    limit: Duration,
+    attempt: impl AsyncFnMut() -> Result<(), NotYet>,
+) -> Result<(), Problem> {
+    let work = async |activity: &Activity<'_>| wait::until(activity, limit, attempt).await;
+    progress.step("await", PHASE, text.into(), work).await
+}
+
 async fn await_quiet(progress: &Progress) -> Result<(), Problem> {
     let is_quiet = async || host_lock::holder(host_lock::PATH.as_ref()).map_or(Ok(()), because);
     let work = async |activity: &Activity<'_>| wait::until(activity, BUSY_LIMIT, is_quiet).await;
     let text = format!("wait for the command that is changing {}", machine::hostname());
     match is_quiet().await {
         Ok(()) => Ok(()),
-        Err(_) => progress.step("await-quiet", "apply", text, work).await,
+        Err(_) => progress.step("await-quiet", PHASE, text, work).await,
     }
 }

@@ -6,19 +6,24 @@
 pub mod census;
 mod membership;
 mod rollout;
+pub mod upgrade;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::num::NonZeroUsize;
 
 use census::Seen;
+use upgrade::{Backlog, is_behind};
 
 use super::Refusal;
+use super::upgrade::ManifestEdits;
 use crate::config::ClusterFile;
 use crate::fleet::objects::Manifest;
-use crate::fleet::{ClusterReport, HostReport, Role, Stage, Target};
+use crate::fleet::{ClusterReport, HostReport, Role, Script, Stage, Target};
 use crate::names::NodeName;
 use crate::plan::{After, Plan, Task};
-use crate::step::{ClusterOrder, HostOrder, Overrides, RemoteStep};
+use crate::step::{ClusterOrder, HostOrder, KubeletInstall, Overrides, RemoteStep};
+use crate::version::KubernetesVersion;
 use crate::words::{list, some_of};
 use crate::{Fact, Problem};
 
@@ -31,6 +36,10 @@ pub struct Apply {
     pub prune: bool,
     pub overrides: Overrides,
     pub powered_off: BTreeSet<NodeName>,
+    pub install_kubelet: Option<Script>,
+    pub manifest_edits: Option<ManifestEdits>,
+    /// How many workers an upgrade takes out of service at a time.
+    pub batch_size: Option<NonZeroUsize>,
 }
 
 impl Apply {
@@ -45,7 +54,9 @@ pub struct ApplyFacts {
     pub hosts: BTreeMap<NodeName, HostReport>,
     /// What preflight says of those that are blank.
     pub unfit: BTreeMap<NodeName, Vec<Problem>>,
-    /// What the pods of the nodes that are to go would have their removal refuse.
+    /// What a dry run of its upgrade refuses, on each host that has one to come.
+    pub rehearsals: BTreeMap<NodeName, Vec<Problem>>,
+    /// What stands in the way of draining the nodes that are to go, or to get a new kubelet.
     pub blocked: Vec<Problem>,
     /// Absent only if there is no sign of one.
     pub cluster: Fact<ClusterReport>,
@@ -87,7 +98,10 @@ pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
         let done = plan.then(&After::START, [on(&seen.host.target, HostOrder::CopyProgram)]);
         installed.insert(seen.name().clone(), done);
     }
-    let mut course = Course { plan, apply, facts, hosts, installed };
+    let stored = cluster.and_then(|cluster| cluster.stored.read().ok());
+    let version = apply.file.version.clone().or(stored.map(|it| it.kubernetes_version));
+    let version = version.or_else(|| founder(&hosts)?.report.kubelet_version.clone());
+    let mut course = Course { plan, apply, facts, hosts, installed, version };
     match facts.cluster.known() {
         Some(cluster) => course.amend(&restored, cluster)?,
         None => course.create()?,
@@ -104,10 +118,14 @@ fn check(
     let cluster = facts.cluster.known();
     let mut problems = facts.blocked.clone();
     if let Some(why) = facts.cluster.why_unknown() {
+        let cut_short = hosts.iter().find_map(|seen| {
+            let (name, to) = (seen.name(), seen.report.unfinished_upgrade.as_ref()?);
+            Some(format!("finish the upgrade of {name}; run there: kubetide upgrade apply {to}"))
+        });
         problems.push(
             Problem::new("the cluster exists, but none of its control planes can be asked")
                 .details(why.lines().map(String::from))
-                .next("bring one back, or list one that runs; to give the cluster up: kubetide destroy"),
+                .next(cut_short.as_deref().unwrap_or("bring one back, or list one that runs; to give the cluster up: kubetide destroy")),
         );
     }
     for seen @ Seen { host, report } in hosts {
@@ -143,6 +161,8 @@ struct Course<'a> {
     hosts: Vec<Seen<'a>>,
     /// The point at which each host that lacked the program has it.
     installed: BTreeMap<NodeName, After>,
+    /// What the cluster is to run.
+    version: Option<KubernetesVersion>,
 }
 
 impl Course<'_> {
@@ -150,9 +170,9 @@ impl Course<'_> {
         let (file, Some(first)) = (&self.apply.file, founder(&self.hosts)) else { return Ok(()) };
         let endpoint = &file.fresh.cluster.control_plane_endpoint;
         check_has_endpoint(file.control_planes().count() > 1, endpoint.is_some())?;
-        let cleared = self.clear(&After::START, first);
+        let prepared = self.prepare(&After::START, first);
         let init = HostOrder::Init { file: file.for_init(first.host, first.report) };
-        let founded = self.order(&cleared, &first.host.target, init, None);
+        let founded = self.order(&prepared, &first.host.target, init, None);
         self.label(&founded, first, None);
         let up = self.apply_objects(&founded, self.apply.objects.clone());
 
@@ -166,8 +186,9 @@ impl Course<'_> {
         Ok(())
     }
 
-    fn amend(&mut self, restored: &After, cluster: &ClusterReport) -> Result<(), Problem> {
+    fn amend(&mut self, restored: &After, cluster: &ClusterReport) -> Result<(), Refusal> {
         let strangers = census::strangers(&self.apply.file, &self.hosts, cluster);
+        let backlog = Backlog::of(self.apply, &self.hosts, cluster)?;
         let aim = rollout::Aim::of(self.apply, cluster)?;
         self.check_membership(cluster, &strangers, aim.change.wanted.endpoint())?;
         if !self.hosts.iter().any(|seen| seen.report.has_entered()) {
@@ -185,7 +206,7 @@ impl Course<'_> {
         let buried = self.remove_dead(restored, cluster, &strangers);
         let rolled = self.roll(&supplied.and(&buried), cluster, &strangers, &aim)?;
         self.replace(&rolled, cluster, &strangers);
-        Ok(())
+        self.upgrade(&backlog, cluster, &strangers)
     }
 
     /// Adds an order for a host, once that has the program.
@@ -201,23 +222,26 @@ impl Course<'_> {
         self.plan.then(&after, [task])
     }
 
-    fn clear(&mut self, after: &After, seen: Seen) -> After {
-        if seen.report.stage != Stage::Resetting {
-            return after.clone();
+    /// Readies a host to enter. An old kubelet would have it drained as soon as it had.
+    fn prepare(&mut self, after: &After, Seen { host, report }: Seen) -> After {
+        let mut done = after.clone();
+        if report.stage == Stage::Resetting {
+            let why = Some("an earlier reset did not finish");
+            done = self.order(&done, &host.target, HostOrder::Reset, why);
         }
-        self.order(
-            after,
-            &seen.host.target,
-            HostOrder::Reset,
-            Some("an earlier reset did not finish"),
-        )
+        let to = self.version.clone().filter(|to| is_behind(report.kubelet_version.as_ref(), to));
+        if let Some((script, to)) = self.apply.install_kubelet.clone().zip(to) {
+            let order = HostOrder::InstallKubelet(KubeletInstall { script, to, restarts: false });
+            done = self.order(&done, &host.target, order, None);
+        }
+        done
     }
 
     fn join(&mut self, after: &After, seen: Seen, port: u16) -> After {
         let config = self.apply.file.for_join(seen.host, seen.report, port);
-        let (cleared, role) = (self.clear(after, seen), seen.host.role);
+        let (prepared, role) = (self.prepare(after, seen), seen.host.role);
         let joined =
-            self.order(&cleared, &seen.host.target, HostOrder::Join { role, config }, None);
+            self.order(&prepared, &seen.host.target, HostOrder::Join { role, config }, None);
         self.label(&joined, seen, None);
         joined
     }

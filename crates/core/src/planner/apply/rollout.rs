@@ -34,6 +34,8 @@ impl Aim {
             endpoint::redirect(&mut stored.cluster, new);
         }
         let mut wanted = file.lay_over(&stored, cluster.port)?;
+        // No rollout changes the version; an upgrade does.
+        wanted.cluster["kubernetesVersion"] = stored.cluster["kubernetesVersion"].clone();
         stored.check_changes_to(&wanted)?;
         if stored.changes_to(&wanted).is_empty() {
             wanted = stored.clone();

@@ -1,0 +1,141 @@
+//! What is left of an upgrade, as the hosts and their Nodes show it.
+
+use std::cmp::Reverse;
+
+use crate::Problem;
+use crate::fleet::{ClusterReport, NodeReport, Role, Stage};
+use crate::planner::apply::Apply;
+use crate::planner::apply::census::Seen;
+use crate::planner::upgrade::skew;
+use crate::step::{NodeUpgrade, Reach};
+use crate::version::KubernetesVersion;
+
+pub struct Backlog<'a> {
+    /// What the cluster has stored.
+    pub from: KubernetesVersion,
+    pub to: KubernetesVersion,
+    /// Each listed node, those that an earlier run has begun with first.
+    pub turns: Vec<Turn<'a>>,
+}
+
+pub struct Turn<'a> {
+    pub seen: Seen<'a>,
+    pub node: &'a NodeReport,
+    /// Set if `upgrade apply` or `upgrade node` has yet to run there.
+    pub upgrade: Option<NodeUpgrade>,
+    pub replaces_kubelet: bool,
+    /// Where no node is Ready, the cluster has no pod network, and none will be afterwards.
+    pub must_be_ready: bool,
+}
+
+/// Whatever follows the three numbers is a vendor's, and differs between a cluster's programs.
+pub fn is_behind(version: Option<&KubernetesVersion>, to: &KubernetesVersion) -> bool {
+    version.is_some_and(|version| skew::release(version) < skew::release(to))
+}
+
+impl<'a> Backlog<'a> {
+    pub fn of(
+        apply: &Apply,
+        hosts: &[Seen<'a>],
+        cluster: &'a ClusterReport,
+    ) -> Result<Self, Problem> {
+        let from = cluster.stored.read()?.kubernetes_version;
+        let to = apply.file.version.clone().unwrap_or_else(|| from.clone());
+        if to < from {
+            return Err(Problem::new(format!(
+                "the cluster is at {from}, and apply does not take it back to {to}"
+            ))
+            .next(format!("give the file the kubernetesVersion {from}")));
+        }
+        let members = hosts.iter().filter(|seen| seen.report.stage == Stage::Member);
+        let mut members =
+            Vec::from_iter(members.filter_map(|seen| Some((*seen, cluster.node(seen.name())?))));
+        let servers = members.iter().filter_map(|(seen, _)| seen.report.api_version.as_ref());
+        let old_servers = servers.filter(|version| is_behind(Some(version), &to));
+        for old in old_servers.chain((from != to).then_some(&from)) {
+            skew::check(old, &to)?;
+        }
+        for (Seen { host, report }, _) in &members {
+            if let Some(other) = report.unfinished_upgrade.as_ref().filter(|other| **other != to) {
+                return Err(Problem::new(format!("its upgrade to {other} did not finish"))
+                    .of(&host.target)
+                    .next(format!(
+                        "give the file {other}; or run there: kubetide upgrade apply {from}"
+                    )));
+            }
+        }
+        members.sort_by_key(|(seen, node)| {
+            let is_ahead = seen.report.api_version.as_ref().is_some_and(|it| *it > from);
+            Reverse((
+                seen.report.unfinished_upgrade.is_some(),
+                node.upgrading_to.is_some(),
+                is_ahead,
+            ))
+        });
+
+        let has_network = cluster.nodes.iter().any(|node| node.ready);
+        let is_begun = |node: &NodeReport| node.upgrading_to.as_ref() == Some(&to);
+        // No kubelet gets its turn before the last control plane is done.
+        let planes_are_done = members.iter().any(|(_, node)| is_begun(node));
+        let mut has_to_store = from != to;
+        let mut turns = Vec::new();
+        for (seen, node) in members {
+            let mut turn = Turn {
+                seen,
+                node,
+                upgrade: None,
+                replaces_kubelet: false,
+                must_be_ready: has_network,
+            };
+            let is_old = is_behind(node.version.as_ref(), &to);
+            turn.replaces_kubelet = apply.install_kubelet.is_some()
+                && (is_old || node.upgrading_to.is_some() && !turn.is_sound());
+            // Nothing shows whether a node's command ran to its end, so it is repeated if in doubt.
+            let reach = match seen.host.role {
+                Role::Worker => (turn.replaces_kubelet && !is_begun(node)).then_some(Reach::Worker),
+                Role::ControlPlane if std::mem::take(&mut has_to_store) => Some(Reach::Cluster),
+                Role::ControlPlane => (from != to
+                    || turn.is_cut_short()
+                    || is_behind(seen.report.api_version.as_ref(), &to)
+                    || turn.replaces_kubelet && !planes_are_done)
+                    .then_some(Reach::ControlPlane),
+            };
+            turn.upgrade = reach.map(|reach| NodeUpgrade {
+                to: to.clone(),
+                reach,
+                file: apply.file.for_upgrade(seen.host.role),
+                manifest_edits: apply.manifest_edits,
+            });
+            turns.push(turn);
+        }
+        Ok(Self { from, to, turns })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.from == self.to && !self.turns.iter().any(Turn::is_due)
+    }
+
+    pub fn of_role(&self, role: Role) -> impl Iterator<Item = &Turn<'a>> {
+        self.turns.iter().filter(move |turn| turn.seen.host.role == role)
+    }
+}
+
+impl Turn<'_> {
+    pub fn is_due(&self) -> bool {
+        self.upgrade.is_some() || self.is_out_of_service()
+    }
+
+    /// Whether its own command was killed on the host, with some manifests replaced.
+    pub fn is_cut_short(&self) -> bool {
+        self.seen.report.unfinished_upgrade.is_some()
+    }
+
+    /// Whether it is to be drained, or an earlier run has drained it.
+    pub fn is_out_of_service(&self) -> bool {
+        self.replaces_kubelet || self.node.upgrading_to.is_some()
+    }
+
+    pub fn is_sound(&self) -> bool {
+        !self.node.is_silent && (self.node.ready || !self.must_be_ready)
+    }
+}

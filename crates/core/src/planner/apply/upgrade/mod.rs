@@ -1,0 +1,202 @@
+//! A newer version, carried to the whole cluster.
+//!
+//! A kubelet may not be newer than any API server, so every control plane's pods come first. The
+//! kubelets follow: the control planes' one at a time, then the workers' in batches. A Node is marked
+//! from its drain until it is back in service, which is all that a second run needs to be told.
+
+mod backlog;
+mod check;
+
+pub use backlog::{Backlog, Turn, is_behind};
+
+use super::census::Stranger;
+use super::{Course, in_cluster};
+use crate::Problem;
+use crate::facts::{Budget, Node, Pod};
+use crate::fleet::{ClusterReport, Role};
+use crate::plan::{After, Kept, Task};
+use crate::planner::{Refusal, remove};
+use crate::step::{
+    ClusterOrder, HostOrder, KubeletInstall, NodeStep, Overrides, Reach, RemoteStep, Step,
+};
+use crate::version::KubernetesVersion;
+use crate::words::some_of;
+
+/// Unless the user says otherwise, one worker in so many is out of service at a time.
+const WORKERS_PER_TURN: usize = 10;
+
+/// Whether a kubelet that a script has installed may be started. A later patch release may.
+pub fn check_installed(has: &KubernetesVersion, to: &KubernetesVersion) -> Result<(), Problem> {
+    if (has.major(), has.minor()) == (to.major(), to.minor()) && !is_behind(Some(has), to) {
+        return Ok(());
+    }
+    Err(Problem::new(format!("installKubelet succeeded, but the kubelet is {has}, not {to}"))
+        .next("have it install the kubelet of $KUBERNETES_VERSION, then apply again"))
+}
+
+/// The step that empties a node once it is cordoned. No kubelet would confirm a silent one's
+/// evictions, and such a node gets here only when an earlier run has drained it.
+pub fn eviction(
+    node: &Node,
+    pods: &[Pod],
+    budgets: &[Budget],
+    overrides: &Overrides,
+) -> Result<Option<NodeStep>, Refusal> {
+    if node.is_silent {
+        return Ok(None);
+    }
+    let flags = overrides.into();
+    remove::check_pods(&flags, node, pods, budgets)?;
+    Ok(remove::eviction(&flags, node, pods))
+}
+
+/// Whether its outcome is the same before an upgrade as after it.
+fn suits_any_version(task: &Task) -> bool {
+    matches!(
+        task.step,
+        Step::Remote(
+            RemoteStep::On(_, HostOrder::CopyProgram | HostOrder::InstallAgent(_))
+                | RemoteStep::InCluster(
+                    ClusterOrder::ApplyObjects { .. }
+                        | ClusterOrder::Label { .. }
+                        | ClusterOrder::NoteDeparture { .. }
+                )
+        )
+    )
+}
+
+impl Course<'_> {
+    /// It comes after everything else.
+    pub(super) fn upgrade(
+        &mut self,
+        backlog: &Backlog,
+        cluster: &ClusterReport,
+        strangers: &[Stranger],
+    ) -> Result<(), Refusal> {
+        self.note_old_kubelets(backlog, cluster);
+        if backlog.is_empty() {
+            return Ok(());
+        }
+        let others = Vec::from_iter(self.plan.tasks().iter().filter(|it| !suits_any_version(it)));
+        check::is_alone(backlog, &others)?;
+        let mut problems = check::kubelets(backlog, cluster);
+        if !others.is_empty() {
+            // An upgrade that has begun may be waiting for just those, as for a dead member to go.
+            self.plan.look_again();
+        } else if !backlog.turns.iter().any(Turn::is_cut_short) {
+            problems.extend(check::health(backlog, cluster, strangers));
+            if problems.is_empty() {
+                problems = check::rehearsals(self.facts);
+            }
+        }
+        if !problems.is_empty() {
+            return Err(Refusal(problems));
+        }
+
+        let planes = Vec::from_iter(backlog.of_role(Role::ControlPlane));
+        if matches!(planes[..], [only] if only.upgrade.is_some() || only.replaces_kubelet) {
+            let warning = "there is one control plane, so the API is down while it restarts";
+            self.plan.warnings.push(warning.into());
+        }
+        let (mut done, has_peers) = (self.plan.end(), planes.len() > 1);
+        for turn in planes.iter().filter(|turn| turn.upgrade.is_some()) {
+            done = self.await_others(&done, turn, has_peers);
+            done = self.upgrade_node(&done, turn);
+            // Its pods may be down until then, and every other host would object to that.
+            if turn.is_cut_short() {
+                self.plan.look_again();
+            }
+        }
+        for turn in planes.iter().filter(|turn| turn.is_out_of_service()) {
+            done = self.drain(&done, &[turn], &backlog.to);
+            // A new kubelet may restart every static pod.
+            if turn.replaces_kubelet {
+                done = self.await_others(&done, turn, has_peers);
+                let hand_over = in_cluster(ClusterOrder::HandOver { name: turn.node.name.clone() });
+                let has_address =
+                    self.apply.file.lay_over_agent(&cluster.agent)?.floating.is_some();
+                done = self.plan.then(&done, (has_peers && has_address).then_some(hand_over));
+            }
+            done = self.replace_kubelet(&done, turn, &backlog.to);
+        }
+        self.upgrade_workers(done, backlog);
+        Ok(())
+    }
+
+    fn upgrade_workers(&mut self, mut done: After, backlog: &Backlog) {
+        let workers = || backlog.of_role(Role::Worker);
+        let all = workers().count();
+        let size = self.apply.batch_size.map_or((all / WORKERS_PER_TURN).max(1), usize::from);
+        let due = Vec::from_iter(workers().filter(|turn| turn.is_due()));
+        if due.len() == all && size >= all && due.iter().any(|turn| turn.replaces_kubelet) {
+            let warning = "no worker is left in service during the drain, so its pods may be down";
+            self.plan.warnings.push(warning.into());
+        }
+        for batch in due.chunks(size) {
+            let written = batch.iter().map(|turn| self.upgrade_node(&done, turn));
+            let written = written.fold(After::START, |all, one| all.and(&one));
+            let drained = self.drain(&written, batch, &backlog.to);
+            let back = batch.iter().map(|turn| self.replace_kubelet(&drained, turn, &backlog.to));
+            done = back.fold(After::START, |all, one| all.and(&one));
+        }
+    }
+
+    fn await_others(&mut self, after: &After, turn: &Turn, has_peers: bool) -> After {
+        let gate = ClusterOrder::AwaitOthers { except: turn.node.name.clone() };
+        self.plan.then(after, has_peers.then(|| in_cluster(gate)))
+    }
+
+    fn upgrade_node(&mut self, after: &After, turn: &Turn) -> After {
+        let Some(upgrade) = turn.upgrade.clone() else { return after.clone() };
+        let why = (upgrade.reach == Reach::Cluster)
+            .then_some("after a backup; a control plane that fails its upgrade is rolled back");
+        self.order(after, &turn.seen.host.target, HostOrder::Upgrade(upgrade), why)
+    }
+
+    fn drain(&mut self, after: &After, batch: &[&Turn], to: &KubernetesVersion) -> After {
+        let due = batch.iter().filter(|turn| turn.replaces_kubelet);
+        let names = Vec::from_iter(due.map(|turn| turn.node.name.clone()));
+        let (is_due, overrides) = (!names.is_empty(), self.apply.overrides.clone());
+        let order = ClusterOrder::Drain { names, to: to.clone(), overrides };
+        self.plan.then(after, is_due.then(|| in_cluster(order)))
+    }
+
+    fn replace_kubelet(&mut self, after: &After, turn: &Turn, to: &KubernetesVersion) -> After {
+        let (name, mut done) = (|| turn.node.name.clone(), after.clone());
+        if let Some(script) = self.apply.install_kubelet.clone().filter(|_| turn.replaces_kubelet) {
+            let install = KubeletInstall { script, to: to.clone(), restarts: true };
+            let why = turn.node.version.as_ref().map(|has| format!("it runs {has}"));
+            let order = HostOrder::InstallKubelet(install);
+            done = self.order(&done, &turn.seen.host.target, order, why.as_deref());
+        }
+        let Turn { must_be_ready, .. } = *turn;
+        let back = ClusterOrder::AwaitKubelet { name: name(), to: to.clone(), must_be_ready };
+        done = self.plan.then(&done, [in_cluster(back)]);
+        if turn.seen.host.role == Role::ControlPlane {
+            done = self.order(&done, &turn.seen.host.target, HostOrder::AwaitStaticPods, None);
+            let healthy = ClusterOrder::AwaitControlPlanes { after: name() };
+            done = self.plan.then(&done, [in_cluster(healthy)]);
+        }
+        self.plan.then(&done, [in_cluster(ClusterOrder::PutBack { name: name() })])
+    }
+
+    /// A cluster may run with older kubelets for as long as it likes.
+    fn note_old_kubelets(&mut self, backlog: &Backlog, cluster: &ClusterReport) {
+        let Backlog { from, to, turns } = backlog;
+        let is_old = |version: &Option<_>| is_behind(version.as_ref(), to);
+        let left = turns.iter().filter(|turn| is_old(&turn.node.version) && !turn.replaces_kubelet);
+        let left = some_of(left.map(|turn| &turn.node.name));
+        if !left.is_empty() {
+            let what = format!("the kubelets that are older than {to}: {left}");
+            self.plan.kept.push(Kept::new(what, "the file has no installKubelet"));
+        }
+        let is_listed = |name: &&_| self.hosts.iter().any(|seen| seen.name() == *name);
+        let old = cluster.nodes.iter().filter(|node| is_old(&node.version));
+        let missed = some_of(old.map(|node| &node.name).filter(|name| !is_listed(name)));
+        if from != to && !missed.is_empty() {
+            self.plan.warnings.push(format!(
+                "nodes that the file does not list keep their old kubelets: {missed}"
+            ));
+        }
+    }
+}
