@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::Problem;
 use crate::plan::{Plan, Task};
-use crate::step::{Effect, PODS, StateStep, Step};
+use crate::step::{Effect, PODS, RecoveryStep, StateStep, Step};
 use crate::words::some_of;
 
 /// Far more than any operation needs; a host that is still changing by then has another master.
@@ -56,7 +56,11 @@ impl Rounds {
 
 /// Whether the plan only closes the journal. The look that led to it was the final check.
 pub fn is_closing(plan: &Plan) -> bool {
-    matches!(plan.tasks(), [Task { step: Step::State(StateStep::Finish | StateStep::Forget), .. }])
+    let [Task { step, .. }] = plan.tasks() else { return false };
+    matches!(
+        step,
+        Step::State(StateStep::Finish | StateStep::Forget) | Step::Recovery(RecoveryStep::Finish)
+    )
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! The container runtime, through CRI v1.
 
+mod one_off;
+
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -15,6 +17,8 @@ use serde_json::Value;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
+pub use self::one_off::{Ended, OneOff};
+use self::proto::container_status_reply::Status as ContainerStatus;
 use self::proto::image_service_client::ImageServiceClient;
 use self::proto::runtime_service_client::RuntimeServiceClient;
 use crate::{files, grpc};
@@ -44,6 +48,11 @@ impl CriError {
     /// The socket is served, but by a containerd whose CRI plugin is off.
     pub fn is_not_cri(&self) -> bool {
         self.code == Code::Unimplemented
+    }
+
+    /// A container did not start because its image lacks the program, in runc's or crun's words.
+    pub fn is_missing_program(&self) -> bool {
+        self.reason.contains("executable file") && self.reason.contains("not found")
     }
 }
 
@@ -120,19 +129,11 @@ impl Cri {
         item: &proto::container_list::Item,
         component: Component,
     ) -> Result<Exit, CriError> {
-        let request = proto::ById { id: item.id.clone() };
         let created =
             Timestamp::from_nanosecond(item.created_nanoseconds.into()).unwrap_or_default();
-        let status = self
-            .call("describe a container", QUESTION, self.runtime().container_status(request))
-            .await?
-            .status
-            .unwrap_or_default();
+        let status = self.container_status(&item.id).await?;
         let at = Timestamp::from_nanosecond(status.finished_nanoseconds.into()).unwrap_or_default();
-        // Each line has a time, a stream and a tag before it.
-        let tail = files::tail(Path::new(&status.log_path)).unwrap_or_default();
-        let lines = tail.lines().filter_map(|line| line.splitn(4, ' ').nth(3));
-        let log = lines.chain(status.message.lines()).map(String::from).collect();
+        let log = last_words(&status);
         let written = files::modified(&component.manifest_path()).ok().flatten();
         Ok(Exit {
             code: status.exit_code,
@@ -140,6 +141,12 @@ impl Cri {
             is_outdated: written.is_none_or(|written| written > created),
             log,
         })
+    }
+
+    async fn container_status(&self, id: &str) -> Result<ContainerStatus, CriError> {
+        let (mut client, request) = (self.runtime(), proto::ById { id: id.to_owned() });
+        let reply = self.call("describe a container", QUESTION, client.container_status(request));
+        Ok(reply.await?.status.unwrap_or_default())
     }
 
     pub async fn sandboxes(&self) -> Result<Vec<Sandbox>, CriError> {
@@ -267,6 +274,14 @@ impl Cri {
             code: status.code(),
         }
     }
+}
+
+/// The end of a container's log, and what the runtime has to add.
+fn last_words(status: &ContainerStatus) -> Vec<String> {
+    // Each line has a time, a stream and a tag before it.
+    let tail = files::tail(Path::new(&status.log_path)).unwrap_or_default();
+    let lines = tail.lines().filter_map(|line| line.splitn(4, ' ').nth(3));
+    lines.chain(status.message.lines()).map(String::from).collect()
 }
 
 fn gone_is_done(result: Result<proto::Empty, CriError>) -> Result<(), CriError> {

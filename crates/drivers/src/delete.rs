@@ -53,10 +53,7 @@ pub fn move_aside(from: &Path, to: &Path) -> Result<(), FileError> {
             Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
                 let draft = files::draft_of(to);
                 remove(&draft)?;
-                let top = File::open(parent(from)).map_err(failed("open", parent(from)))?;
-                let mount = mount_id(&top).map_err(failed("look at", from))?;
-                // Half a copy may be what fills the disk, and the next run starts afresh anyway.
-                copy(from, &draft, mount).inspect_err(|_| drop(remove(&draft)))?;
+                copy_tree(from, &draft)?;
                 fs::rename(&draft, to).map_err(failed("move", &draft))?;
             }
             result => result.map_err(failed("move", from))?,
@@ -64,6 +61,14 @@ pub fn move_aside(from: &Path, to: &Path) -> Result<(), FileError> {
         sync_dir(parent(to))?;
     }
     remove(from)
+}
+
+/// Copies a file or tree to a name that is free.
+pub fn copy_tree(from: &Path, to: &Path) -> Result<(), FileError> {
+    let top = File::open(parent(from)).map_err(failed("open", parent(from)))?;
+    let mount = mount_id(&top).map_err(failed("look at", from))?;
+    // Half a copy may be what fills the disk, and the next run starts afresh anyway.
+    copy(from, to, mount).inspect_err(|_| drop(remove(to)))
 }
 
 fn copy(from: &Path, to: &Path, mount: u64) -> Result<(), FileError> {

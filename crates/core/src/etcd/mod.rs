@@ -72,9 +72,12 @@ impl EtcdUrl {
         text.split(',').filter(|url| !url.is_empty()).map(|url| Self(url.to_owned()))
     }
 
+    pub fn server(&self) -> Option<HostPort> {
+        self.0.split_once("://")?.1.trim_end_matches('/').parse().ok()
+    }
+
     pub fn address(&self) -> Option<IpAddr> {
-        let (_, authority) = self.0.split_once("://")?;
-        match authority.trim_end_matches('/').parse::<HostPort>().ok()?.host {
+        match self.server()?.host {
             Host::Ip(address) => Some(address),
             Host::Dns(_) => None,
         }
@@ -101,6 +104,14 @@ pub struct Member {
 impl Member {
     pub fn address(&self) -> Option<IpAddr> {
         self.peer_urls.iter().find_map(EtcdUrl::address)
+    }
+
+    /// A member has no client URL until it has started; kubeadm's is then at its peer address.
+    pub fn likely_client_urls(&self) -> Vec<EtcdUrl> {
+        if self.client_urls.is_empty() {
+            return self.address().map(EtcdUrl::client).into_iter().collect();
+        }
+        self.client_urls.clone()
     }
 
     /// Its name, or its peer URL while it has none.
@@ -142,6 +153,16 @@ impl Probed {
     pub fn is_healthy_voter(&self) -> bool {
         !self.member.learner && self.health == Health::Healthy
     }
+}
+
+/// What came of connecting to a port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Port {
+    Open,
+    /// The host answered that nothing listens there.
+    Closed,
+    /// Holds the reason.
+    Silent(String),
 }
 
 /// Who holds the membership lock, as stored in it.

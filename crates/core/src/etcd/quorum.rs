@@ -52,7 +52,7 @@ pub fn check_quorum(survey: &Survey) -> Result<(), Problem> {
     Err(Problem::new("etcd has no quorum")
         .detail(format!("it needs {} of its {}", majority(voters), count(voters, "voter")))
         .details(roster(survey))
-        .next("bring enough of the voters back"))
+        .next("bring enough of the voters back; if they are lost, run on a survivor: kubetide recover"))
 }
 
 /// What to give `kubetide remove` for this member.

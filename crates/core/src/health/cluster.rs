@@ -46,9 +46,10 @@ fn servers(view: &ClusterView) -> Vec<Finding> {
                 "no API server is ready, although etcd has its quorum",
                 "on each control plane, run: kubetide doctor",
             ),
-            Some(false) => {
-                ("no API server is ready, because etcd has no quorum", "mend etcd first")
-            }
+            Some(false) => (
+                "no API server is ready, because etcd has no quorum",
+                "mend etcd first; if its voters are lost: kubetide recover",
+            ),
             None => ("no API server is ready", "on each control plane, run: kubetide doctor"),
         };
         let mut evidence = Vec::from_iter(down.map(|(_, trouble)| trouble));

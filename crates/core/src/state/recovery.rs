@@ -1,1 +1,59 @@
-//! How far a recovery or a restore has come.
+//! How far a `recover` or a `restore` has come.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::etcd::{Identity, Member};
+use crate::names::{CriSocket, NodeName};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Recovery {
+    pub started: Timestamp,
+    /// When the archive was taken, which tells it from any other. Unset for `recover`.
+    pub archive: Option<Timestamp>,
+    /// Tells a host that was reset and joined again apart, as in the record.
+    pub kubelet_keys_created: Option<Timestamp>,
+    pub node: NodeName,
+    pub api: SocketAddr,
+    pub cri_socket: CriSocket,
+    pub data_dir: PathBuf,
+    /// The members that the cluster goes on without. The new data no longer lists them.
+    pub lost: Vec<Lost>,
+    /// Set once the new data is whole. Where the data with these IDs lies says what is left to do.
+    pub rebuilt: Option<Identity>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Lost {
+    pub member: Member,
+    pub host: HostState,
+}
+
+/// What may still run on the host of a lost member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum HostState {
+    Off,
+    /// Pods outlive their kubelet.
+    KubeletStopped,
+    KubeletRunning,
+}
+
+impl Recovery {
+    pub const RECOVER: &str = "recover";
+    pub const RESTORE: &str = "restore";
+
+    pub fn command(&self) -> &'static str {
+        if self.archive.is_some() { Self::RESTORE } else { Self::RECOVER }
+    }
+
+    /// Where this run keeps whatever it replaces.
+    pub fn aside(&self) -> PathBuf {
+        super::set_aside_dir(self.command(), self.started)
+    }
+}

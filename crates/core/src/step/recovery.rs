@@ -1,12 +1,157 @@
-//! Steps.
+//! Steps that give this host the data of a new, one-member etcd.
+//!
+//! That data is made in a workshop, beside the old. Until it takes the old data's place, any of
+//! the work can be thrown away and done again, so a kill never forces or bumps anything twice.
 
-use super::Summary;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::{ApiAccess, NodeStep, Summary};
+use crate::backup::Entry;
+use crate::etcd::EtcdUrl;
+use crate::names::{CriSocket, ImageRef, NodeName};
+use crate::render::manifests::Component;
+use crate::state::recovery::Recovery;
+use crate::words::{count, list};
+
+/// A folder inside etcd's data folder, and so on its file system, with the tools to work there.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Workshop {
+    pub data_dir: PathBuf,
+    pub socket: CriSocket,
+    pub image: ImageRef,
+}
+
+impl Workshop {
+    /// Its entries: a copy of the old data folder, a snapshot, and the new data folder.
+    pub const COPY: &str = "copy";
+    pub const SNAPSHOT: &str = "snapshot.db";
+    pub const NEW: &str = "new";
+
+    pub fn folder_in(data_dir: &Path) -> PathBuf {
+        data_dir.join(".kubetide-workshop")
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        Self::folder_in(&self.data_dir)
+    }
+}
+
+/// The one member of the new etcd.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Founder {
+    pub name: String,
+    pub peer_urls: Vec<EtcdUrl>,
+}
+
+impl Founder {
+    /// The value of etcd's `--initial-cluster`.
+    pub fn initial_cluster(&self) -> String {
+        Vec::from_iter(self.peer_urls.iter().map(|url| format!("{}={url}", self.name))).join(",")
+    }
+}
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum RecoveryStep {}
+pub enum RecoveryStep {
+    Begin(Box<Recovery>),
+    /// Ends the containers of the control plane's pods, etcd's last. The kubelet must be stopped.
+    StopControlPlane(CriSocket),
+    /// Deletes the workshop, and ends any tool that still runs in it.
+    Clear(Workshop),
+    Copy(Workshop),
+    /// Runs the copy as a cluster of one, which nothing else can reach, so that it applies what
+    /// was only in its log. Then takes the workshop's snapshot from it.
+    Force {
+        workshop: Workshop,
+        name: String,
+        quota: Option<String>,
+    },
+    /// Takes the workshop's snapshot from an archive.
+    Unpack {
+        workshop: Workshop,
+        archive: PathBuf,
+    },
+    /// Makes the new data from the snapshot, and saves `progress` with that data's IDs.
+    Rebuild {
+        workshop: Workshop,
+        founder: Founder,
+        bump: u64,
+        progress: Box<Recovery>,
+    },
+    Place(Workshop),
+    /// Writes these files of an archive back to where they were.
+    Extract {
+        archive: PathBuf,
+        entries: Vec<Entry>,
+    },
+    AwaitComponents {
+        socket: CriSocket,
+        components: Vec<Component>,
+        limit: Duration,
+    },
+    /// In a forecast `nodes` is empty: only the API knows which Nodes `members` had.
+    DeleteNodes {
+        api: ApiAccess,
+        members: Vec<String>,
+        nodes: Vec<(NodeName, Vec<NodeStep>)>,
+    },
+    Finish,
+}
 
 impl RecoveryStep {
     pub(super) fn summary(&self) -> Summary {
-        match *self {}
+        match self {
+            Self::Begin(_) => Summary::changes("begin-recovery", "record which members are lost"),
+            Self::StopControlPlane(_) => {
+                Summary::changes("stop-control-plane", "stop this host's control plane")
+            }
+            Self::Clear(it) => {
+                Summary::changes("clear-workshop", format!("clear {}", it.folder().display()))
+            }
+            Self::Copy(it) => Summary::changes(
+                "copy-data",
+                format!("copy etcd's data to {}", it.folder().display()),
+            ),
+            Self::Force { .. } => Summary::changes(
+                "force-member",
+                "run the copy as a cluster of one, and take a snapshot of it",
+            ),
+            Self::Unpack { archive, .. } => Summary::changes(
+                "unpack-snapshot",
+                format!("unpack the snapshot of {}", archive.display()),
+            ),
+            Self::Rebuild { founder, bump, .. } => Summary::changes(
+                "rebuild-data",
+                format!(
+                    "make new data with {} as the only member, {bump} revisions ahead",
+                    founder.name
+                ),
+            ),
+            Self::Place(it) => Summary::changes(
+                "place-data",
+                format!("put the new data into {}", it.data_dir.display()),
+            ),
+            Self::Extract { entries, .. } => Summary::changes(
+                "extract-files",
+                format!("put back {} from the archive", count(entries.len(), "file")),
+            ),
+            Self::AwaitComponents { components, .. } => {
+                Summary::waits("await-components", format!("wait for {}", list(components)))
+            }
+            Self::DeleteNodes { members, nodes, .. } => Summary::destroys(
+                "delete-lost-nodes",
+                "the lost members' Nodes",
+                match nodes.is_empty() {
+                    true => format!("delete the Nodes of {}, with their pods", list(members)),
+                    false => format!(
+                        "delete the Nodes {}, with their pods",
+                        list(nodes.iter().map(|(name, _)| name))
+                    ),
+                },
+            ),
+            Self::Finish => {
+                Summary::changes("finish-recovery", "record that no recovery is under way")
+            }
+        }
     }
 }

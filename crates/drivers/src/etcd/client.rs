@@ -15,10 +15,19 @@ pub enum Client {
     Etcdctl(Etcdctl),
 }
 
+impl Client {
+    /// For a member that listens only on this Unix socket.
+    pub fn on_socket(path: &Path) -> Result<Self, EtcdError> {
+        Direct::on_socket(path).map(Self::Direct)
+    }
+}
+
 pub struct MemberStatus {
     pub identity: Identity,
     pub leader: Option<MemberId>,
     pub database_bytes: u64,
+    /// How far its log is known to be committed.
+    pub committed_index: u64,
     /// Its alarms, and that it has no leader.
     pub errors: Vec<String>,
 }

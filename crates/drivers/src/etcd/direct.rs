@@ -36,7 +36,20 @@ impl Direct {
         let tls = url
             .address()
             .map_or(tls.clone(), |address| tls.clone().domain_name(address.to_string()));
-        match Endpoint::from_shared(url.0.clone()).and_then(|endpoint| endpoint.tls_config(tls)) {
+        Self::at(url, Endpoint::from_shared(url.0.clone()).and_then(|it| it.tls_config(tls)))
+    }
+
+    /// Without TLS: the socket's folder says who may call.
+    pub(super) fn on_socket(path: &Path) -> Result<Self, EtcdError> {
+        let url = EtcdUrl(format!("unix://{}", path.display()));
+        Self::at(&url, Endpoint::from_shared(url.0.clone()))
+    }
+
+    fn at(
+        url: &EtcdUrl,
+        endpoint: Result<Endpoint, tonic::transport::Error>,
+    ) -> Result<Self, EtcdError> {
+        match endpoint {
             Ok(endpoint) => Ok(Self {
                 url: url.clone(),
                 channel: endpoint.connect_timeout(CALL).connect_lazy(),
@@ -59,6 +72,7 @@ impl Direct {
             },
             leader: Some(MemberId(reply.leader)).filter(|leader| leader.0 != 0),
             database_bytes: reply.database_bytes,
+            committed_index: reply.committed_index,
             errors: reply.errors,
         })
     }

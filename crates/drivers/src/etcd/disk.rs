@@ -7,7 +7,7 @@ use std::path::Path;
 use kubetide_core::etcd::storage;
 use kubetide_core::planner::reset::EtcdOnDisk;
 
-use crate::files::{self, FileError};
+use crate::files::{self, FileError, failed, sync_dir};
 
 /// Far more than a log's first two records take.
 const WAL_HEAD: usize = 512;
@@ -31,4 +31,22 @@ pub fn read_data_dir(dir: &Path) -> Result<Option<EtcdOnDisk>, FileError> {
         members: database
             .and_then(|file| storage::members(|offset, length| part(&file, offset, length))),
     }))
+}
+
+/// Moves a member from one data folder to another on the same file system, in one durable step.
+/// It fails if a member is there.
+pub fn place_member(from: &Path, to: &Path) -> Result<(), FileError> {
+    let member = from.join("member");
+    std::fs::rename(&member, to.join("member")).map_err(failed("move", &member))?;
+    sync_dir(to)
+}
+
+/// Has a folder and all below it written to the disk.
+pub fn sync_tree(path: &Path) -> Result<(), FileError> {
+    if path.is_dir() {
+        files::list(path)?.unwrap_or_default().iter().try_for_each(|entry| sync_tree(entry))?;
+    } else if !path.is_file() {
+        return Ok(());
+    }
+    File::open(path).and_then(|file| file.sync_all()).map_err(failed("sync", path))
 }

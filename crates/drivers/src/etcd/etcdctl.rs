@@ -39,6 +39,7 @@ impl Etcdctl {
                 },
                 leader: status["leader"].as_u64().map(MemberId),
                 database_bytes: status["dbSize"].as_u64().unwrap_or(0),
+                committed_index: status["raftIndex"].as_u64().unwrap_or(0),
                 errors: serde_json::from_value(status["errors"].clone()).unwrap_or_default(),
             })
         })

@@ -4,6 +4,7 @@ mod client;
 mod direct;
 mod disk;
 mod etcdctl;
+mod knock;
 mod lock;
 mod survey;
 
@@ -11,7 +12,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 pub use client::Client;
-pub use disk::read_data_dir;
+pub use disk::{place_member, read_data_dir, sync_tree};
+pub use knock::knock;
 use kubetide_core::etcd::EtcdUrl;
 use kubetide_core::step::{EtcdAccess, EtcdCredential, EtcdPod};
 pub use lock::{JOINING_KEY, LeaseId, MembershipLock};

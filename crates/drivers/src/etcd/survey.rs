@@ -71,7 +71,7 @@ impl Etcd {
         patience: Duration,
     ) -> BTreeMap<MemberId, MemberStats> {
         let ask = async |probed: &Probed| {
-            let client = self.client(client_urls(&probed.member).first()?).ok()?;
+            let client = self.client(probed.member.likely_client_urls().first()?).ok()?;
             let mut status =
                 timeout(self.allowing_for_route(patience), client.status()).await.ok()?.ok()?;
             status.errors.retain(|error| error.contains("alarm:"));
@@ -94,11 +94,17 @@ impl Etcd {
         Ok((witness.ok_or_else(|| EtcdError::NoAnswer("with a quorum behind it".into()))?, members))
     }
 
+    /// The member list, and whether a quorum vouched for it. Nobody on it is asked for its health.
+    pub async fn members(&self, patience: Duration) -> Result<(Vec<Member>, bool), EtcdError> {
+        let Listing { members, witness, .. } = self.list(patience).await?;
+        Ok((members, witness.is_some()))
+    }
+
     /// The same cluster, to be asked at these members' addresses too.
     #[must_use]
     pub fn with_members(&self, members: &[Member]) -> Self {
         let mut etcd = self.clone();
-        etcd.hints.extend(members.iter().flat_map(client_urls));
+        etcd.hints.extend(members.iter().flat_map(Member::likely_client_urls));
         etcd
     }
 
@@ -127,8 +133,10 @@ impl Etcd {
                 }
                 Ok(((cluster, members), _)) => {
                     pending.push(ask(url, true, Duration::ZERO));
-                    for url in
-                        members.iter().flat_map(client_urls).filter(|url| asked.insert(url.clone()))
+                    for url in members
+                        .iter()
+                        .flat_map(Member::likely_client_urls)
+                        .filter(|url| asked.insert(url.clone()))
                     {
                         pending.push(ask(url, false, Duration::ZERO));
                     }
@@ -156,8 +164,11 @@ impl Etcd {
         let mut last = Health::Unreachable(format!("no answer within {patience:.0?}"));
         let attempts = async {
             loop {
-                let url =
-                    client_urls(member).into_iter().next().ok_or("it has no address".to_owned())?;
+                let url = member
+                    .likely_client_urls()
+                    .into_iter()
+                    .next()
+                    .ok_or("it has no address".to_owned())?;
                 let client = self.client(&url).map_err(|error| error.reason())?;
                 let status = client.status().await.map_err(|error| error.reason())?;
                 if status.identity != (Identity { member: member.id, cluster }) {
@@ -180,12 +191,4 @@ impl Etcd {
             Err(_) => (last, None),
         }
     }
-}
-
-/// A member has no client URL until it has started; kubeadm's is then at its peer address.
-fn client_urls(member: &Member) -> Vec<EtcdUrl> {
-    if member.client_urls.is_empty() {
-        return member.address().map(EtcdUrl::client).into_iter().collect();
-    }
-    member.client_urls.clone()
 }

@@ -1,11 +1,88 @@
 //! `kubetide recover`.
 
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::recovery::recover::{self, RecoverFacts};
+use kubetide_core::planner::recovery::word_for;
+use kubetide_core::state::recovery::Recovery;
+use kubetide_core::words::list;
+use serde_json::{Value, json};
+
+use super::input::{self, RunArgs};
+use crate::engine::{self, Operation};
+use crate::execute::Executor;
 use crate::failure::Failure;
-use crate::output::Progress;
+use crate::observe;
+use crate::output::{Progress, report};
 
+/// Also `restore`'s.
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The other etcd members that are off and will stay so, by name, address or ID
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    powered_off: Vec<String>,
+    /// Do not ask; this overrides nothing else
+    #[arg(short, long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub run: RunArgs,
+}
 
-pub async fn run(_: Args, _: &Progress) -> Result<(), Failure> {
-    Err(kubetide_core::Problem::new("kubetide has no `recover`").into())
+impl Args {
+    pub fn powered_off(&self) -> Vec<String> {
+        input::without_blanks(&self.powered_off)
+    }
+}
+
+pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
+    let mode = args.run.mode(args.yes);
+    let _lock = input::claim_host(Recovery::RECOVER, mode, &[])?;
+    let outcome = engine::run(&Recover(args.powered_off()), mode, progress).await?;
+    let (text, fields) = conclusion(outcome.facts.site.progress.as_ref());
+    let text = report::account(&outcome) + &text;
+    Ok(report::print(&outcome, args.run.output, progress, &text, fields)?)
+}
+
+/// What is left for the operator to do. A dry run may have no progress to speak of.
+pub fn conclusion(progress: Option<&Recovery>) -> (String, Value) {
+    let Some(Recovery { node, lost, rebuilt, .. }) = progress else {
+        return (String::new(), json!({}));
+    };
+    let lost = Vec::from_iter(lost.iter().map(|lost| word_for(&lost.member)));
+    let mut text = format!("\nThe cluster is back, with {node} as its one control plane.\n\n");
+    if !lost.is_empty() {
+        text += &report::wrap(
+            "",
+            &format!(
+                "The old data is still on {}, and could form a second cluster there. Before such a \
+                 host is back on the network, run on it:",
+                list(&lost)
+            ),
+        );
+        text += "  kubetide reset --abandon-etcd\n\n";
+    }
+    text += "To add a control plane, run on it the line that this prints here:\n";
+    text += "  kubetide token create --print-join-command --control-plane";
+    let cluster = rebuilt.map(|identity| identity.cluster);
+    (text, json!({"node": node, "etcdCluster": cluster, "lostMembers": lost}))
+}
+
+/// Holds the names in `--powered-off`.
+struct Recover(Vec<String>);
+
+impl Operation for Recover {
+    type Facts = RecoverFacts;
+    const RETREATS: bool = true;
+
+    async fn observe(&self, _: &Executor<'_>) -> Result<RecoverFacts, Failure> {
+        observe::recovery::survivor::observe().await.map_err(Failure::refused)
+    }
+
+    fn plan(&self, facts: &RecoverFacts) -> Result<Plan, Refusal> {
+        recover::plan(&self.0, facts)
+    }
+
+    fn retreat(&self, facts: &RecoverFacts) -> Plan {
+        recover::retreat(facts)
+    }
 }

@@ -1,11 +1,124 @@
 //! `kubetide restore`.
 
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use kubetide_core::config::{AgentFlags, FloatingMode, HostDefaults};
+use kubetide_core::names::{CriSocket, NodeName};
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::Refusal;
+use kubetide_core::planner::recovery::blueprint::{Archive, Blueprint, Place};
+use kubetide_core::planner::recovery::restore::{self, RestoreFacts};
+use kubetide_core::state::recovery::Recovery;
+use kubetide_core::version::KubernetesVersion;
+use kubetide_core::{Fact, Problem};
+use kubetide_drivers::network;
+
+use super::input;
+use crate::engine::{self, Operation};
+use crate::execute::Executor;
 use crate::failure::Failure;
-use crate::output::Progress;
+use crate::observe;
+use crate::output::{Progress, report};
 
 #[derive(clap::Args)]
-pub struct Args {}
+#[group(id = "restore")]
+pub struct Args {
+    /// An archive that `backup` made
+    file: PathBuf,
+    /// The address of this host's API server [default: the one in use, or that of the default route's link]
+    #[arg(long, value_name = "IP")]
+    apiserver_advertise_address: Option<IpAddr>,
+    /// The Node's name [default: the one in use, or the host's]
+    #[arg(long, value_name = "NAME")]
+    node_name: Option<NodeName>,
+    /// The container runtime's socket [default: the kubelet's, or the only one found]
+    #[arg(long, value_name = "PATH")]
+    cri_socket: Option<CriSocket>,
+    /// Checks of a blank host that only warn, or "all"
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    ignore_preflight_errors: Vec<String>,
+    /// The link for the floating address [default: as in the archive]
+    #[arg(long, value_name = "LINK")]
+    vip_interface: Option<String>,
+    /// announce or routed [default: as in the archive]
+    #[arg(long, value_name = "MODE")]
+    vip_mode: Option<FloatingMode>,
+    #[command(flatten)]
+    shared: super::recover::Args,
+}
 
-pub async fn run(_: Args, _: &Progress) -> Result<(), Failure> {
-    Err(kubetide_core::Problem::new("kubetide has no `restore`").into())
+pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
+    let mode = args.shared.run.mode(args.shared.yes);
+    let _lock = input::claim_host(Recovery::RESTORE, mode, &[])?;
+    let archive = observe::recovery::archive::read(&args.file).map_err(Failure::refused)?;
+    let (defaults, kubelet_version) = input::host_defaults().await;
+    let place = args.place(&archive, &defaults).await.map_err(Failure::usage)?;
+    let (vip_interface, vip_mode) = (args.vip_interface.clone(), args.vip_mode);
+    let agent = AgentFlags { vip_interface, vip_mode, ..AgentFlags::default() };
+    let mut blueprint = Blueprint::new(archive, place, &agent)
+        .map_err(|problem| Failure::refused(problem.of(args.file.display())))?;
+    blueprint.node.ignore_preflight_errors = input::without_blanks(&args.ignore_preflight_errors);
+
+    let operation = Restore { blueprint, powered_off: args.shared.powered_off(), kubelet_version };
+    let outcome = engine::run(&operation, mode, progress).await?;
+    let (text, mut fields) = super::recover::conclusion(outcome.facts.site.progress.as_ref());
+    fields["archiveCreated"] = operation.blueprint.archive.index.created.to_string().into();
+    let text = report::account(&outcome) + &text;
+    Ok(report::print(&outcome, args.shared.run.output, progress, &text, fields)?)
+}
+
+impl Args {
+    /// The flags, then what an unfinished run chose, then what the host is already.
+    async fn place(&self, archive: &Archive, host: &HostDefaults) -> Result<Place, Problem> {
+        let (earlier, index) = (observe::recovery::progress()?, &archive.index);
+        let own = observe::reset::own_identity().await?.map(|(name, _)| name);
+        let name = self.node_name.clone().or(earlier.as_ref().map(|it| it.node.clone())).or(own);
+        let name = name.map_or_else(|| host.hostname.parse(), Ok);
+
+        let addresses = network::addresses().await?;
+        let used =
+            [earlier.as_ref().map(|it| it.api), observe::admin::local_api(), Some(index.api)];
+        let used = used.into_iter().flatten().map(|api| api.ip()).find(|it| addresses.contains(it));
+        let address = self.apiserver_advertise_address.or(used).or(host.default_address);
+
+        let socket = match self.cri_socket.clone().or(earlier.map(|it| it.cri_socket)) {
+            Some(socket) => Some(socket),
+            None => observe::reset::layout(&Default::default()).await?.0.cri_socket,
+        };
+        Ok(Place {
+            name: name.map_err(|problem: Problem| problem.next("pass --node-name"))?,
+            address: address.ok_or_else(|| {
+                Problem::new("this host has no default route from which to take its address")
+                    .next("pass --apiserver-advertise-address")
+            })?,
+            socket: socket.unwrap_or_else(CriSocket::containerd),
+        })
+    }
+}
+
+struct Restore {
+    blueprint: Blueprint,
+    powered_off: Vec<String>,
+    kubelet_version: Fact<KubernetesVersion>,
+}
+
+impl Operation for Restore {
+    type Facts = RestoreFacts;
+    const RETREATS: bool = true;
+    /// Even where it replaces nothing, it takes the cluster back in time.
+    const ALWAYS_ASKS: bool = true;
+
+    async fn observe(&self, _: &Executor<'_>) -> Result<RestoreFacts, Failure> {
+        let facts = observe::recovery::archive::observe(&self.blueprint, &self.kubelet_version);
+        facts.await.map_err(Failure::refused)
+    }
+
+    fn plan(&self, facts: &RestoreFacts) -> Result<Plan, Refusal> {
+        restore::plan(&self.blueprint, &self.powered_off, facts)
+    }
+
+    fn retreat(&self, facts: &RestoreFacts) -> Plan {
+        restore::retreat(&self.blueprint, facts)
+    }
 }

@@ -1,15 +1,235 @@
-//! Steps.
+//! Steps that give this host the data of a new, one-member etcd.
 
+use std::path::Path;
+use std::time::Duration;
+
+use futures::future::try_join_all;
 use kubetide_core::Problem;
-use kubetide_core::step::RecoveryStep;
+use kubetide_core::backup::{Entry, Role};
+use kubetide_core::facts::{ContainerId, Owner};
+use kubetide_core::health::vitals::lines_that_matter;
+use kubetide_core::render::manifests::Component;
+use kubetide_core::state::RECOVERY;
+use kubetide_core::state::recovery::Recovery;
+use kubetide_core::step::{Founder, RecoveryStep, Workshop};
+use kubetide_core::words::list;
+use kubetide_drivers::cri::{Cri, CriError, Ended, OneOff};
+use kubetide_drivers::etcd::{self, Client};
+use kubetide_drivers::{accounts, archive, delete, files, state};
 
-use super::Executor;
+use super::host::read_pod_log;
+use super::{Executor, in_background, node};
 use crate::output::Activity;
+use crate::wait::{self, because};
+
+/// For etcd or its tool to work through a database of several gigabytes on a slow disk.
+const TOOL_LIMIT: Duration = Duration::from_mins(30);
+/// Without a quorum, etcd may never finish stopping. A kill costs nothing by then: it writes what
+/// it has applied to its database ten times a second.
+const ETCD_GRACE: Duration = Duration::from_secs(3);
+/// etcd wants a port even in the name of a Unix socket, which it makes in its working folder.
+const CLIENT_SOCKET: &str = "client:0";
 
 pub async fn perform(
-    _: &Executor<'_>,
+    executor: &Executor<'_>,
     step: &RecoveryStep,
-    _: &Activity<'_>,
+    activity: &Activity<'_>,
 ) -> Result<(), Problem> {
-    match *step {}
+    match step.clone() {
+        RecoveryStep::Begin(progress) => state::write(RECOVERY, &progress),
+        RecoveryStep::StopControlPlane(socket) => {
+            Ok(stop_control_plane(&Cri::new(&socket)?).await?)
+        }
+        RecoveryStep::Clear(workshop) => {
+            Cri::new(&workshop.socket)?.remove_one_offs().await?;
+            in_background(move || Ok(delete::remove(&workshop.folder())?)).await
+        }
+        RecoveryStep::Copy(workshop) => in_background(move || copy(&workshop)).await,
+        RecoveryStep::Force { workshop, name, quota } => {
+            let cri = Cri::new(&workshop.socket)?;
+            let forced = force(&cri, &workshop, &name, quota.as_deref(), activity).await;
+            forced.and(cri.remove_one_offs().await.map_err(Problem::from))?;
+            // The next step needs as much room again.
+            in_background(move || Ok(delete::remove(&workshop.folder().join(Workshop::COPY))?))
+                .await
+        }
+        RecoveryStep::Unpack { workshop, archive } => {
+            in_background(move || unpack(&workshop, &archive)).await
+        }
+        RecoveryStep::Rebuild { workshop, founder, bump, progress } => {
+            let cri = Cri::new(&workshop.socket)?;
+            let made = rebuild(&cri, &workshop, &founder, bump, &progress, activity).await;
+            made.and(cri.remove_one_offs().await.map_err(Problem::from))?;
+            in_background(move || vouch(&workshop, *progress)).await
+        }
+        RecoveryStep::Place(workshop) => {
+            Ok(etcd::place_member(&workshop.folder().join(Workshop::NEW), &workshop.data_dir)?)
+        }
+        RecoveryStep::Extract { archive, entries } => {
+            in_background(move || extract(&archive, &entries)).await
+        }
+        RecoveryStep::AwaitComponents { socket, components, limit } => {
+            let cri = Cri::new(&socket)?;
+            let started = wait::until(activity, limit, async || {
+                let runs = cri.component_runs().await?;
+                let runs = |it: &&Component| {
+                    runs.iter().any(|run| run.component == **it && run.exit.is_none())
+                };
+                let down = list(components.iter().filter(|it| !runs(it)));
+                if down.is_empty() { Ok(()) } else { because(format!("not running: {down}")) }
+            });
+            started.await.map_err(|problem| problem.next(read_pod_log("kube")))
+        }
+        RecoveryStep::DeleteNodes { api, nodes, .. } => {
+            for (name, steps) in &nodes {
+                for step in steps {
+                    node::perform(&api, name, step, executor.api_patience, activity).await?;
+                }
+            }
+            Ok(())
+        }
+        RecoveryStep::Finish => state::discard(RECOVERY),
+    }
+}
+
+/// Only etcd has anything to lose, so it goes last, once nothing writes to it.
+async fn stop_control_plane(cri: &Cri) -> Result<(), CriError> {
+    let (containers, pods) = tokio::try_join!(cri.containers(), cri.sandboxes())?;
+    let (member, clients) = Component::ALL.split_at(1);
+    for (components, grace) in [(clients, Duration::ZERO), (member, ETCD_GRACE)] {
+        let pods = pods.iter().filter(|pod| components.iter().any(|it| pod.is_static(*it)));
+        let theirs = pods.flat_map(|pod| containers.iter().filter(|it| it.sandbox == pod.id));
+        try_join_all(theirs.filter(|it| it.running).map(|it| cri.stop_container(it, grace)))
+            .await?;
+    }
+    Ok(())
+}
+
+fn open(workshop: &Workshop) -> Result<(), Problem> {
+    files::create_dir(&workshop.data_dir, 0o700)?;
+    Ok(files::create_dir(&workshop.folder(), 0o700)?)
+}
+
+fn copy(workshop: &Workshop) -> Result<(), Problem> {
+    open(workshop)?;
+    let (member, to) = (workshop.data_dir.join("member"), workshop.folder().join(Workshop::COPY));
+    // A copy of a link would lead etcd to the original.
+    let parts = ["member", "member/wal", "member/snap", "member/snap/db"];
+    if let Some(link) = parts.map(|it| workshop.data_dir.join(it)).iter().find(|it| it.is_symlink())
+    {
+        return Err(Problem::new(format!("{} is a link", link.display()))
+            .next("put what it leads to in its place, then run this again"));
+    }
+    files::create_dir(&to, 0o700)?;
+    Ok(delete::copy_tree(&member, &to.join("member"))?)
+}
+
+fn unpack(workshop: &Workshop, archive: &Path) -> Result<(), Problem> {
+    open(workshop)?;
+    let index = archive::read_index(archive)?;
+    let entry = index.entry(Role::Snapshot).ok_or_else(|| Problem::new("it has no snapshot"))?;
+    archive::extract(archive, entry, &workshop.folder().join(Workshop::SNAPSHOT))
+}
+
+fn extract(archive: &Path, entries: &[Entry]) -> Result<(), Problem> {
+    for (path, entry) in entries.iter().filter_map(|entry| Some((entry.path.as_ref()?, entry))) {
+        if let Some(folder) = path.parent() {
+            files::create_dir(folder, kubetide_core::render::folder_mode(folder))?;
+        }
+        archive::extract(archive, entry, path)?;
+    }
+    Ok(())
+}
+
+async fn force(
+    cri: &Cri,
+    workshop: &Workshop,
+    name: &str,
+    quota: Option<&str>,
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
+    let mut command = vec![
+        "etcd".to_owned(),
+        "--force-new-cluster".to_owned(),
+        format!("--name={name}"),
+        format!("--data-dir={}", Workshop::COPY),
+        format!("--listen-client-urls=unix://{CLIENT_SOCKET}"),
+        format!("--advertise-client-urls=unix://{CLIENT_SOCKET}"),
+        "--listen-peer-urls=unix://peer:0".to_owned(),
+    ];
+    // Under the default quota, a large database would turn down the writes in its own log.
+    command.extend(quota.map(|bytes| format!("--quota-backend-bytes={bytes}")));
+    let container = start(cri, workshop, command).await?;
+    let client = Client::on_socket(&workshop.folder().join(CLIENT_SOCKET))?;
+    wait::until(activity, TOOL_LIMIT, async || match cri.end_of(&container).await? {
+        Some(ended) => Err(failure("etcd", &ended).into()),
+        // It answers this only once it has applied all of its log.
+        None => Ok(client.members(true).await.map(drop)?),
+    })
+    .await?;
+    Ok(client.snapshot(&workshop.folder().join(Workshop::SNAPSHOT)).await?)
+}
+
+async fn rebuild(
+    cri: &Cri,
+    workshop: &Workshop,
+    founder: &Founder,
+    bump: u64,
+    progress: &Recovery,
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
+    let peer_urls = Vec::from_iter(founder.peer_urls.iter().map(ToString::to_string)).join(",");
+    let command = |program: &str| {
+        let words = [program, "snapshot", "restore", Workshop::SNAPSHOT, "--mark-compacted"];
+        Vec::from_iter(words.map(String::from).into_iter().chain([
+            format!("--bump-revision={bump}"),
+            format!("--data-dir={}", Workshop::NEW),
+            format!("--name={}", founder.name),
+            format!("--initial-cluster={}", founder.initial_cluster()),
+            format!("--initial-advertise-peer-urls={peer_urls}"),
+            // It gives the cluster an ID of its own, so that no old member is ever listened to.
+            format!("--initial-cluster-token=kubetide-{}", progress.started.as_microsecond()),
+        ]))
+    };
+    let (program, container) = match start(cri, workshop, command("etcdutl")).await {
+        Err(error) if error.is_missing_program() => {
+            ("etcdctl", start(cri, workshop, command("etcdctl")).await?)
+        }
+        started => ("etcdutl", started?),
+    };
+    wait::until(activity, TOOL_LIMIT, async || match cri.end_of(&container).await? {
+        Some(Ended { code: 0, .. }) => Ok(()),
+        Some(ended) => Err(failure(program, &ended).into()),
+        None => because(format!("{program} is at work")),
+    })
+    .await
+}
+
+/// Once the progress names the new data, a later run takes it for whole.
+fn vouch(workshop: &Workshop, mut progress: Recovery) -> Result<(), Problem> {
+    let new = workshop.folder().join(Workshop::NEW);
+    delete::remove(&workshop.folder().join(Workshop::SNAPSHOT))?;
+    // etcd may run under an account of its own.
+    if let Some(owner) = accounts::owner(&workshop.data_dir)? {
+        accounts::give(&new, Owner { mode: 0o700, ..owner })?;
+    }
+    etcd::sync_tree(&workshop.folder())?;
+    let identity = etcd::read_data_dir(&new)?.and_then(|disk| disk.identity);
+    let unreadable = || Problem::new(format!("the new data in {} cannot be read", new.display()));
+    progress.rebuilt = Some(identity.ok_or_else(unreadable)?);
+    state::write(RECOVERY, &progress)
+}
+
+async fn start(
+    cri: &Cri,
+    workshop: &Workshop,
+    command: Vec<String>,
+) -> Result<ContainerId, CriError> {
+    cri.start_one_off(OneOff { image: &workshop.image, command, folder: &workshop.folder() }).await
+}
+
+fn failure(program: &str, ended: &Ended) -> Problem {
+    Problem::new(format!("{program} has exited with code {}", ended.code))
+        .details(lines_that_matter(&ended.log))
+        .next("mend what it names and run this again; if the data is damaged, use another survivor or archive")
 }

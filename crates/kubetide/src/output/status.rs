@@ -127,6 +127,9 @@ fn etcd(Part { state, healthy, total, reason }: &Part) -> String {
 fn survival(status: &Status) -> String {
     let why = status.weak_spot.as_ref().map(|text| format!(": {text}")).unwrap_or_default();
     match status.survives {
+        _ if status.etcd.state == PartState::NoQuorum => {
+            "Bring the voters back. If they are lost, run on a survivor: kubetide recover".into()
+        }
         _ if status.api.state == PartState::Down => "For the cause, run: kubetide doctor".into(),
         Some(0) => format!("The cluster survives no further control-plane failure{why}."),
         Some(spare) => {

@@ -1,1 +1,210 @@
-//! Back from lost quorum, or from an archive.
+//! Back from lost quorum, or from an archive. Both make new data for a one-member etcd beside the
+//! old, look at the other members once more, and only then swap the two.
+
+pub mod blueprint;
+mod lost_nodes;
+pub mod manifest;
+mod others;
+pub mod recover;
+pub mod restore;
+mod startup;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use jiff::{SignedDuration, Timestamp};
+pub use lost_nodes::{Revived, names_of_lost};
+pub use others::{Other, Sighting, merge_members, word_for};
+
+use super::reset::EtcdOnDisk;
+use crate::config::Timeouts;
+use crate::etcd::Identity;
+use crate::names::{Host, HostPort};
+use crate::plan::{After, Kept, Plan, Task};
+use crate::render::manifests::{CONTROLLERS, Component};
+use crate::state::recovery::Recovery;
+use crate::step::{ApiAccess, ClusterStep, FileStep, KubeletStep, RecoveryStep, Step, Workshop};
+use crate::{Problem, paths};
+
+/// What is in etcd's data folder.
+#[derive(Clone, Debug, Default)]
+pub struct Disk {
+    pub member: Option<EtcdOnDisk>,
+    pub has_workshop: bool,
+    /// Of the new data in the workshop.
+    pub waiting: Option<Identity>,
+    /// This run has moved old data or files aside, so what is left in their place is not whole.
+    pub has_set_aside: bool,
+}
+
+/// Where the new data is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Unmade,
+    Waiting,
+    Placed,
+}
+
+impl Disk {
+    pub fn stage(&self, progress: &Recovery) -> Stage {
+        match progress.rebuilt {
+            None => Stage::Unmade,
+            new if new == self.identity() => Stage::Placed,
+            new if new == self.waiting => Stage::Waiting,
+            Some(_) => Stage::Unmade,
+        }
+    }
+
+    pub fn identity(&self) -> Option<Identity> {
+        self.member.as_ref()?.identity
+    }
+
+    /// Whether life has gone on since a run that was never finished: the host has been reset, or
+    /// the new etcd has been joined.
+    pub fn has_outlived(&self, progress: &Recovery, kubelet_keys: Option<Timestamp>) -> bool {
+        let members = self.member.as_ref().and_then(|disk| disk.members.as_ref());
+        progress.kubelet_keys_created.is_some_and(|then| Some(then) != kubelet_keys)
+            || self.stage(progress) == Stage::Placed && members.is_some_and(|all| all.len() > 1)
+    }
+}
+
+/// What both commands see of this host.
+#[derive(Clone, Debug, Default)]
+pub struct Site {
+    pub now: Timestamp,
+    pub kubelet_keys_created: Option<Timestamp>,
+    /// Of an earlier round or run.
+    pub progress: Option<Recovery>,
+    pub disk: Disk,
+    pub is_kubelet_active: bool,
+    pub running: BTreeSet<Component>,
+    /// Looked at until the new etcd has its manifest.
+    pub others: Vec<Other>,
+    /// Once the API is ready on the new data.
+    pub revived: Option<Revived>,
+}
+
+impl Site {
+    pub fn stage(&self) -> Stage {
+        self.progress.as_ref().map_or(Stage::Unmade, |progress| self.disk.stage(progress))
+    }
+}
+
+/// Clients have seen revisions that the data lacks, and would miss every change until etcd has
+/// come that far again. So it starts beyond them, with all before marked as compacted, which makes
+/// them list afresh. The lead grows with the data's age, so that it also covers an earlier restore.
+fn bump(age: SignedDuration) -> u64 {
+    const LEAD: u64 = 1_000_000_000;
+    /// More than a cluster's etcd can write.
+    const PER_SECOND: u64 = 10_000;
+    LEAD + u64::try_from(age.as_secs()).unwrap_or(0) * PER_SECOND
+}
+
+fn unfinished(progress: &Recovery) -> Problem {
+    let next = match progress.archive {
+        Some(taken) => format!("run kubetide restore again, with the archive taken at {taken}"),
+        None => "run kubetide recover again".into(),
+    };
+    Problem::new(format!("a {} on this host did not finish", progress.command())).next(next)
+}
+
+/// If the cluster's endpoint is the address of a host that it goes on without.
+fn stranded_endpoint(progress: &Recovery, endpoint: &HostPort) -> Option<String> {
+    let Host::Ip(address) = endpoint.host else { return None };
+    let owner = progress.lost.iter().find(|lost| lost.member.address() == Some(address))?;
+    (address != progress.api.ip()).then(|| {
+        format!(
+            "the cluster's endpoint, {endpoint}, is the address of {}, so workers cannot reach the \
+             API until you run here, and then on each: kubetide endpoint set {}",
+            word_for(&owner.member),
+            progress.api
+        )
+    })
+}
+
+/// The parts of a plan that both commands have. Each comes after all that is in the plan so far.
+struct Course<'a> {
+    site: &'a Site,
+    progress: Recovery,
+    workshop: Workshop,
+}
+
+impl Course<'_> {
+    fn task(&self, step: impl Into<Step>) -> Task {
+        Task::new(self.progress.command(), step)
+    }
+
+    fn next(&self, plan: &mut Plan, step: impl Into<Step>) -> After {
+        plan.then(&plan.end(), [self.task(step)])
+    }
+
+    fn admin(&self) -> ApiAccess {
+        ApiAccess::file(paths::ADMIN_CONF).at(self.progress.api)
+    }
+
+    fn stop_kubelet(&self, plan: &mut Plan) {
+        if self.site.is_kubelet_active {
+            self.next(plan, KubeletStep::Stop);
+        }
+    }
+
+    /// The API server and the controllers too, since they hold what they read from the old data.
+    fn stop_control_plane(&self, plan: &mut Plan) {
+        if !self.site.running.is_empty() {
+            self.next(plan, RecoveryStep::StopControlPlane(self.workshop.socket.clone()));
+        }
+    }
+
+    fn clear_workshop(&self, plan: &mut Plan) {
+        if self.site.disk.has_workshop {
+            self.next(plan, RecoveryStep::Clear(self.workshop.clone()));
+        }
+    }
+
+    fn swap(&self, plan: &mut Plan) {
+        if self.site.disk.member.is_some() {
+            let (dir, to) = (self.workshop.data_dir.clone(), self.progress.aside().join("etcd"));
+            let entries = vec![PathBuf::from("member")];
+            self.next(plan, FileStep::SetAside { what: "etcd's old data", dir, entries, to });
+        }
+        self.next(plan, RecoveryStep::Place(self.workshop.clone()));
+        self.next(plan, RecoveryStep::Clear(self.workshop.clone()));
+    }
+
+    fn await_api(&self, plan: &mut Plan) {
+        let limit = Timeouts::default().control_plane_component_health_check;
+        if self.site.revived.is_none() {
+            self.next(plan, self.admin().step(ClusterStep::AwaitReady { limit }));
+            plan.look_again();
+        }
+    }
+
+    /// From a ready API to a cluster with its controllers, and without the lost members' Nodes.
+    fn settle(&self, plan: &mut Plan) {
+        let limit = Timeouts::default().control_plane_component_health_check;
+        let is_due =
+            |it: &Component| self.site.revived.is_none() || !self.site.running.contains(it);
+        let components = Vec::from_iter(CONTROLLERS.into_iter().filter(is_due));
+        if !components.is_empty() {
+            let socket = self.workshop.socket.clone();
+            self.next(plan, RecoveryStep::AwaitComponents { socket, components, limit });
+        }
+        let revived = self.site.revived.as_ref();
+        if let Some(step) =
+            lost_nodes::delete(&self.progress, revived, self.admin(), &mut plan.kept)
+        {
+            self.next(plan, step);
+        }
+    }
+
+    fn finish_if_done(&self, plan: &mut Plan) {
+        if plan.is_empty() {
+            self.next(plan, RecoveryStep::Finish);
+        }
+    }
+
+    fn note_old_data(&self, plan: &mut Plan) {
+        let why = "what this host had before; delete it once the cluster has proved sound";
+        plan.kept.push(Kept::new(self.progress.aside().display(), why));
+    }
+}

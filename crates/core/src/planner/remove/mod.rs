@@ -177,7 +177,7 @@ fn check(remove: &Remove, facts: &RemoveFacts) -> Result<Vec<String>, Problem> {
         return Err(Problem::new(format!(
             "cannot tell whether {name} is an etcd member: {reason}"
         ))
-        .next("run this on a control plane whose etcd is up"));
+        .next("run this on a control plane whose etcd is up; if quorum is lost for good: kubetide recover"));
     }
     let is_member_up = facts.member().is_some_and(|(.., probed)| probed.health == Health::Healthy);
     if let Some((_, survey)) = facts.etcd.known().filter(|_| !is_worker) {
@@ -378,7 +378,6 @@ fn delete_node(plan: &mut Plan, after: &After, facts: &RemoveFacts) -> After {
     }
 }
 
-/// The Node goes before its pods and Lease, which a DaemonSet or a kubelet would else make again.
 pub(super) fn forget_node(
     plan: &mut Plan,
     after: &After,
@@ -387,13 +386,18 @@ pub(super) fn forget_node(
     exists: bool,
     traces: &Traces,
 ) -> After {
+    steps_to_forget(exists, traces).into_iter().fold(after.clone(), |done, step| {
+        plan.then(&done, [Task::new(PHASE, api.on_node(name, step))])
+    })
+}
+
+/// The Node goes before its pods and Lease, which a DaemonSet or a kubelet would else make again.
+pub(super) fn steps_to_forget(exists: bool, traces: &Traces) -> Vec<NodeStep> {
     let steps = [
         (traces.has_status_entry, NodeStep::DeleteStatusEntry),
         (exists, NodeStep::Delete),
         (traces.has_agent_entry, NodeStep::DeleteAgentEntry),
         (exists || traces.has_lease || !traces.pods.is_empty(), NodeStep::DeleteRemains),
     ];
-    steps.into_iter().fold(after.clone(), |done, (is_needed, step)| {
-        plan.then(&done, is_needed.then(|| Task::new(PHASE, api.on_node(name, step))))
-    })
+    steps.into_iter().filter_map(|(is_needed, step)| is_needed.then_some(step)).collect()
 }

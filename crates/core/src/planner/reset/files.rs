@@ -7,6 +7,7 @@ use super::{CLEAN, Fate, LocalEtcd, Steps};
 use crate::paths;
 use crate::plan::{After, Kept, Plan, Task};
 use crate::render::manifests::Component;
+use crate::state::recovery::Recovery;
 use crate::state::{self, SET_ASIDE_DIR};
 use crate::step::{EtcdPod, FileStep, KUBELET_FILES, Step};
 
@@ -75,6 +76,10 @@ impl super::ResetFacts {
         );
         dirs
     }
+}
+
+fn is_of_recovery(copy: &Path) -> bool {
+    [Recovery::RECOVER, Recovery::RESTORE].iter().any(|it| copy.to_string_lossy().starts_with(it))
 }
 
 pub(super) fn clean(
@@ -238,6 +243,8 @@ impl Sorter<'_> {
         for name in others {
             let why = if name.to_string_lossy().starts_with(SET_ASIDE_KIND) {
                 "a cluster's last data and keys, set aside; delete it once it is not wanted"
+            } else if is_of_recovery(&name) {
+                "what a recovery replaced; delete it once it is not wanted"
             } else {
                 "a pod network's configs, set aside"
             };

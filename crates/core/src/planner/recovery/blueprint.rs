@@ -1,0 +1,234 @@
+//! The control plane that an archive and this host make together.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use super::manifest::{EtcdSettings, Manifest};
+use crate::agent::Settings;
+use crate::backup::{Entry, Etcd, Index, Role};
+use crate::config::{
+    AgentConfig, AgentFlags, ClusterConfig, ComponentConfig, NodeRegistration, PullPolicy, Timeouts,
+};
+use crate::facts::{Certificate, PairPaths};
+use crate::names::{CriSocket, Host, HostPort, ImageRef, NodeName};
+use crate::planner::agent;
+use crate::render::certs::{self, Authority, KubeconfigSpec};
+use crate::render::manifests::{Component, StaticPod};
+use crate::render::{ControlPlaneNode, HostProfile};
+use crate::{Problem, Secret, paths};
+
+/// One that has been read through and found whole.
+#[derive(Clone, Debug)]
+pub struct Archive {
+    pub path: PathBuf,
+    pub index: Index,
+    /// Of the entries that [`Archive::wants_text`], by name.
+    pub texts: BTreeMap<String, Secret>,
+    pub api_certificate: Option<Certificate>,
+}
+
+impl Archive {
+    pub fn wants_text(entry: &Entry) -> bool {
+        use Role::{ClusterConfiguration, KubeletConfiguration, Manifest, Settings};
+        matches!(entry.role, ClusterConfiguration | KubeletConfiguration | Settings | Manifest)
+    }
+
+    fn text(&self, entry: Option<&Entry>) -> Option<&str> {
+        self.texts.get(&entry?.name).map(Secret::expose)
+    }
+
+    fn document(&self, role: Role) -> Option<&str> {
+        self.text(self.index.entry(role))
+    }
+}
+
+/// What this host is to be called, and where it is.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Place {
+    pub name: NodeName,
+    pub address: IpAddr,
+    pub socket: CriSocket,
+}
+
+#[derive(Clone, Debug)]
+pub struct Blueprint {
+    pub archive: Archive,
+    /// With the names and the endpoint that this host's certificates and kubeconfigs need.
+    pub cluster: ClusterConfig,
+    /// Where the cluster's nodes and clients look for the API.
+    pub endpoint: HostPort,
+    pub node: NodeRegistration,
+    pub api: SocketAddr,
+    pub kubelet: ComponentConfig,
+    pub agent: AgentConfig,
+    pub timeouts: Timeouts,
+    pub manifests: Vec<Manifest>,
+    pub etcd: EtcdSettings,
+}
+
+impl Blueprint {
+    pub fn new(archive: Archive, place: Place, agent: &AgentFlags) -> Result<Self, Problem> {
+        let index = &archive.index;
+        if let Etcd::External { .. } = index.etcd {
+            return Err(Problem::new(
+                "its cluster has an external etcd, which kubetide does not run",
+            )
+            .next("restore that etcd with its own tools; tar unpacks the archive"));
+        }
+        if place.address.is_ipv4() != index.api.is_ipv4() {
+            let summary = format!("{} is not of the family of {}", place.address, index.api.ip());
+            return Err(Problem::new(summary).next("pass --apiserver-advertise-address"));
+        }
+        let lacks = |what: &str| Problem::new(format!("it lacks {what}"));
+        let api = SocketAddr::new(place.address, index.api.port());
+        let stored = archive.document(Role::ClusterConfiguration).unwrap_or_default();
+        let (mut cluster, _) = ClusterConfig::from_stored(stored, api.port())?;
+        let kubelet = archive.document(Role::KubeletConfiguration);
+        let kubelet =
+            ComponentConfig::from_stored(kubelet.ok_or(lacks("the kubelet's settings"))?)?;
+        let settings = archive.document(Role::Settings);
+        let settings = settings.map(|text| AgentConfig::from_stored("its settings", text));
+        let agent = settings.transpose()?.unwrap_or_default().with(agent)?;
+
+        let mut manifests = Vec::new();
+        for component in Component::ALL {
+            let text = archive.text(index.file(component.manifest_path()));
+            let text = text.ok_or_else(|| lacks(&format!("the manifest of {component}")))?;
+            let mut manifest = Manifest::parse(component, text)?;
+            manifest.move_to(index.api.ip(), place.address);
+            manifests.push(manifest);
+        }
+        let mut etcd = manifests[0].etcd_settings()?;
+        if place.name != index.node {
+            etcd.founder.name = place.name.to_string();
+        }
+        manifests[0].make_sole_member(&etcd.founder);
+
+        let endpoint = cluster.endpoint(index.api);
+        cluster.certificates_dir = index.pki_dir.clone();
+        if let crate::config::Etcd::Local(local) = &mut cluster.etcd {
+            local.data_dir = etcd.data_dir.clone();
+        }
+        // Whatever name clients have used, they may go on using.
+        let names = &mut cluster.api_server_cert_sans;
+        names.extend(agent.address().map(|address| address.to_string()));
+        for old in archive.api_certificate.iter() {
+            names
+                .extend(old.dns_names.iter().cloned().chain(old.ips.iter().map(IpAddr::to_string)));
+        }
+        let members = index.snapshot.iter().flat_map(|snapshot| &snapshot.members);
+        if members.filter_map(|it| it.address()).any(|address| Host::Ip(address) == endpoint.host) {
+            cluster.control_plane_endpoint.take_if(|it| it.host != Host::Ip(api.ip()));
+        }
+        let node = NodeRegistration {
+            name: place.name,
+            cri_socket: place.socket,
+            taints: Vec::new(),
+            kubelet_extra_args: Vec::new(),
+            ignore_preflight_errors: Vec::new(),
+            image_pull_policy: PullPolicy::IfNotPresent,
+            image_pull_serial: false,
+        };
+        let timeouts = Timeouts::default();
+        let blueprint = Self {
+            archive,
+            cluster,
+            endpoint,
+            node,
+            api,
+            kubelet,
+            agent,
+            timeouts,
+            manifests,
+            etcd,
+        };
+        blueprint.check_keys().map(|()| blueprint)
+    }
+
+    pub fn control_plane<'a>(&'a self, host: &'a HostProfile) -> ControlPlaneNode<'a> {
+        let Self { cluster, node, api, timeouts, .. } = self;
+        ControlPlaneNode { cluster, node, api: *api, timeouts, host }
+    }
+
+    pub fn ca_file(&self) -> PathBuf {
+        self.pair(Authority::Cluster.base_name()).certificate
+    }
+
+    pub fn agent_settings(&self) -> Option<Settings> {
+        agent::settings(&self.node.name, self.api, &self.agent, &[])
+    }
+
+    pub fn images(&self) -> Vec<ImageRef> {
+        self.manifests.iter().filter_map(|it| it.read().image()?.parse().ok()).collect()
+    }
+
+    /// The kubelet's leads to this host, since the endpoint may not yet.
+    pub(super) fn kubeconfigs(&self) -> Vec<KubeconfigSpec> {
+        let mut specs = certs::kubeconfigs(&self.control_plane(&HostProfile::default()));
+        specs.iter_mut().filter(|it| it.path == Path::new(paths::KUBELET_CONF)).for_each(|spec| {
+            spec.server = self.api.into();
+        });
+        specs
+    }
+
+    pub(super) fn can_sign(&self, authority: Authority) -> bool {
+        self.archive.index.file(self.pair(authority.base_name()).key).is_some()
+    }
+
+    /// The files that are made for this host, whatever the archive has there. Manifests are first.
+    pub fn made_here(&self) -> Vec<PathBuf> {
+        let leaves = certs::leaves(&self.control_plane(&HostProfile::default())).into_iter();
+        let pairs =
+            leaves.filter(|it| self.can_sign(it.authority)).map(|it| self.pair(it.base_name));
+        let kubeconfigs = self.kubeconfigs().into_iter().map(|spec| spec.path);
+        (Component::ALL.map(Component::manifest_path).into_iter())
+            .chain(pairs.flat_map(|pair| [pair.certificate, pair.key]))
+            .chain(kubeconfigs.filter(|_| self.can_sign(Authority::Cluster)))
+            .collect()
+    }
+
+    /// The files that come back as they were.
+    pub fn copied(&self) -> Vec<(&Path, &Entry)> {
+        let made = self.made_here();
+        let is_wanted = |(path, entry): &(&Path, &Entry)| match entry.role {
+            _ if made.iter().any(|own| own == path) => false,
+            Role::Pki | Role::Named | Role::Kubeconfig => true,
+            Role::KubeletCredential => !self.can_sign(Authority::Cluster),
+            Role::Manifest => !self.is_stray_copy(entry),
+            _ => false,
+        };
+        self.archive.index.files().filter(is_wanted).collect()
+    }
+
+    /// Such as `etcd.yaml.bak`, which the kubelet might run in place of the real one.
+    fn is_stray_copy(&self, entry: &Entry) -> bool {
+        let pod = self.archive.text(Some(entry)).and_then(|text| StaticPod::parse(text).ok());
+        pod.is_some_and(|pod| {
+            self.manifests.iter().any(|it| it.read().identity() == pod.identity())
+        })
+    }
+
+    fn pair(&self, base_name: &str) -> PairPaths {
+        PairPaths::new(&self.cluster.certificates_dir, base_name)
+    }
+
+    fn check_keys(&self) -> Result<(), Problem> {
+        let index = &self.archive.index;
+        let authorities = certs::authorities(&self.cluster);
+        let mut needed = (authorities.iter().map(|ca| self.pair(ca.base_name()).certificate))
+            .chain(["sa.key", "sa.pub"].map(|name| index.pki_dir.join(name)));
+        if let Some(path) = needed.find(|path| index.file(path).is_none()) {
+            return Err(Problem::new(format!("it lacks {}", path.display())));
+        }
+        let has_moved = self.node.name != index.node || self.api != index.api;
+        match authorities.into_iter().find(|ca| has_moved && !self.can_sign(*ca)) {
+            Some(ca) => Err(Problem::new(format!(
+                "it lacks {}, so no certificate can be made for another host",
+                self.pair(ca.base_name()).key.display()
+            ))
+            .next(format!("restore it as {} at {}", index.node, index.api.ip()))),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Whether the cluster may go on without its other members. From one side, a partition looks just
+//! like their death, and going on would make two clusters.
+
+use crate::Problem;
+use crate::etcd::{Member, Port};
+use crate::state::recovery::{HostState, Lost};
+use crate::words::list;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Other {
+    pub member: Member,
+    pub seen: Sighting,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Sighting {
+    /// With how far its log is committed, if it told.
+    Running(Option<u64>),
+    /// It does not run, but its kubelet does: it may only be between two crashes.
+    MayRestart,
+    Stopped,
+    /// Holds the reason.
+    Unreachable(String),
+    /// This host has its address now.
+    Replaced,
+}
+
+impl Sighting {
+    /// From the member's client and peer ports, and its kubelet's.
+    pub fn from_ports(etcd: &[Port], kubelet: &Port) -> Self {
+        let silence = etcd.iter().chain([kubelet]).find_map(|port| match port {
+            Port::Silent(reason) => Some(reason.clone()),
+            Port::Open | Port::Closed => None,
+        });
+        match silence {
+            _ if etcd.contains(&Port::Open) => Self::Running(None),
+            _ if *kubelet == Port::Open => Self::MayRestart,
+            Some(reason) => Self::Unreachable(reason),
+            None if etcd.is_empty() => Self::Unreachable("it has no address".into()),
+            None => Self::Stopped,
+        }
+    }
+}
+
+/// What an operator calls a member. One that is not running may be known only by its address.
+pub fn word_for(member: &Member) -> String {
+    match (member.name.as_str(), member.address()) {
+        ("", Some(address)) => address.to_string(),
+        ("", None) => member.id.to_string(),
+        (name, _) => name.to_owned(),
+    }
+}
+
+/// Adds the members at addresses that are new, and what is newly known of the others. A member's
+/// data may have only its peer URL.
+pub fn merge_members(known: &mut Vec<Member>, more: Vec<Member>) {
+    for member in more {
+        match known.iter_mut().find(|it| it.peer_urls == member.peer_urls) {
+            Some(old) if !member.name.is_empty() => *old = member,
+            Some(_) => {}
+            None => known.push(member),
+        }
+    }
+}
+
+fn answers_to(member: &Member, word: &str) -> bool {
+    member.name.eq_ignore_ascii_case(word)
+        || member.address().is_some_and(|address| word.parse() == Ok(address))
+        || word.parse() == Ok(member.id)
+}
+
+/// The members to go on without, or every reason not to.
+pub(super) fn give_up(others: &[Other], powered_off: &[String]) -> Result<Vec<Lost>, Vec<Problem>> {
+    const STOP: &str = "systemctl stop kubelet; pkill -x etcd";
+    let (mut lost, mut problems, mut unsure) = (Vec::new(), Vec::new(), Vec::new());
+    let is_member = |word: &str| others.iter().any(|other| answers_to(&other.member, word));
+    for word in powered_off {
+        if !is_member(word) {
+            let known = others.iter().map(|Other { member, .. }| {
+                format!("{} ({}) is at {}", word_for(member), member.id, list(&member.peer_urls))
+            });
+            let summary = format!("--powered-off names {word}, which is no other etcd member");
+            let next = "give each member's name, address or ID";
+            problems.push(Problem::new(summary).details(known).next(next));
+        }
+    }
+    for Other { member, seen } in others {
+        let name = word_for(member);
+        let is_named = powered_off.iter().any(|word| answers_to(member, word));
+        let host = match (seen, is_named) {
+            (Sighting::Running(_), _) => {
+                let despite = if is_named { ", although --powered-off names it" } else { "" };
+                let problem = Problem::new(format!("the etcd member {name} is running{despite}"));
+                problems.push(problem.next(format!("power it off, or run there: {STOP}")));
+                continue;
+            }
+            (Sighting::MayRestart, false) => {
+                let summary = format!("the kubelet of {name} runs, and may start its etcd again");
+                problems.push(Problem::new(summary).next(format!("run there: {STOP}")));
+                continue;
+            }
+            (Sighting::Unreachable(reason), false) => {
+                unsure.push((name, reason));
+                continue;
+            }
+            (Sighting::MayRestart, true) => HostState::KubeletRunning,
+            (Sighting::Stopped, _) => HostState::KubeletStopped,
+            (Sighting::Unreachable(_), true) | (Sighting::Replaced, _) => HostState::Off,
+        };
+        lost.push(Lost { member: member.clone(), host });
+    }
+    if !unsure.is_empty() {
+        let names = || unsure.iter().map(|(name, _)| name.as_str());
+        let named = powered_off.iter().filter(|word| is_member(word)).map(String::as_str);
+        let all = Vec::from_iter(named.chain(names())).join(",");
+        problems.push(
+            Problem::new(format!("{} cannot be reached, but may still be running", list(names())))
+                .details(unsure.iter().map(|(name, reason)| format!("{name}: {reason}")))
+                .detail("if this host is only cut off, going on would split the cluster in two")
+                .next(format!("make sure that each is off, then pass --powered-off {all}")),
+        );
+    }
+    if problems.is_empty() { Ok(lost) } else { Err(problems) }
+}

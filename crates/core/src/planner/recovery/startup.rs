@@ -1,0 +1,138 @@
+//! From restored data and keys to a running control plane, by the same pieces as `init`.
+
+use super::blueprint::Blueprint;
+use super::restore::RestoreFacts;
+use super::{Course, Stage};
+use crate::config::{NodeRegistration, Taint};
+use crate::facts::Node;
+use crate::patch::Patches;
+use crate::plan::Plan;
+use crate::planner::agent::{self, Installation};
+use crate::planner::pki::PkiPlanner;
+use crate::planner::setup::{Setup, SetupFacts};
+use crate::planner::static_pods::StaticPods;
+use crate::render::certs::{self, Authority};
+use crate::render::manifests::Component;
+use crate::render::{RenderedFile, kubelet, rootless};
+use crate::state::recovery::Recovery;
+use crate::step::{AccountStep, FileStep, KubeletStep};
+use crate::{Problem, paths};
+
+const PHASE: &str = Recovery::RESTORE;
+
+pub(super) fn extend(
+    plan: &mut Plan,
+    course: &Course,
+    blueprint: &Blueprint,
+    facts: &RestoreFacts,
+) -> Result<(), Problem> {
+    let Blueprint { cluster, api, timeouts, .. } = blueprint;
+    let host = &as_it_will_be(plan, blueprint, facts);
+    let mut node =
+        agent::pin_node_address(&blueprint.node, api.ip(), &blueprint.agent, &host.machine);
+    node.taints = taints(&node, facts.site.revived.as_ref().map_or(&[], |it| &it.nodes));
+    let (patches, ca_file) = (&Patches::default(), blueprint.ca_file());
+    let shared = host.adopt_cgroup_driver(&blueprint.kubelet, &mut Vec::new());
+    let kubelet = &kubelet::for_node(&shared, &host.profile, patches)?;
+    let setup = Setup {
+        facts: host,
+        cluster,
+        node: &node,
+        kubelet,
+        patches,
+        timeouts,
+        ca_file,
+        api: Some(*api),
+    };
+    let plane = blueprint.control_plane(&host.profile);
+    let external_ca = !blueprint.can_sign(Authority::Cluster);
+
+    let (pki, placed) = (PkiPlanner { node: &plane, facts: host }, plan.end());
+    for authority in certs::authorities(cluster).into_iter().filter(|ca| blueprint.can_sign(*ca)) {
+        pki.add_leaves(plan, &placed, authority, Some(PHASE))?;
+    }
+    if !external_ca {
+        pki.add_kubeconfigs(plan, &placed, blueprint.kubeconfigs())?;
+    }
+    let pods = StaticPods { setup: &setup, node: &plane, external_ca, phases: [PHASE; 4] };
+    pods.create_accounts(plan, &plan.end());
+    for component in Component::ALL.into_iter().filter(|_| cluster.is_rootless()) {
+        let mut paths = rootless::owners(cluster, component, &host.accounts);
+        paths.retain(|(path, owner)| {
+            host.owners.get(path) != Some(owner) && !(external_ca && path.ends_with("ca.key"))
+        });
+        if !paths.is_empty() {
+            course.next(plan, AccountStep::Give { program: component.name(), paths });
+        }
+    }
+
+    let mut files = kubelet_files(&setup, blueprint);
+    for manifest in blueprint.manifests.iter().rev() {
+        let mut manifest = manifest.clone();
+        if cluster.is_rootless() {
+            rootless::confine(&mut manifest.pod, manifest.component, &host.accounts);
+        }
+        files.extend(Some(manifest.file()).filter(|file| !host.files.has(&file.path)));
+    }
+    let must_start = !files.is_empty() || !facts.site.is_kubelet_active;
+    for file in files {
+        course.next(plan, FileStep::from(file));
+    }
+    if must_start {
+        course.next(plan, KubeletStep::Restart);
+    }
+    course.await_api(plan);
+
+    let (ready, admin) = (plan.end(), &course.admin());
+    if let Some(settings) = blueprint.agent_settings() {
+        let (node, ca_file) = (host.node.known(), &setup.ca_file);
+        Installation { settings, facts: &facts.agent, node, admin, ca_file }
+            .extend(plan, &ready)?;
+    }
+    setup.register_node(plan, &ready, PHASE, admin);
+    course.settle(plan);
+    if !external_ca {
+        setup.finalize_kubelet(plan, &plan.end(), PHASE);
+    }
+    Ok(())
+}
+
+/// A forecast must not judge the files that are about to be replaced.
+fn as_it_will_be(plan: &Plan, blueprint: &Blueprint, facts: &RestoreFacts) -> SetupFacts {
+    let mut host = facts.setup.clone();
+    if !plan.is_empty() {
+        host.pki = Default::default();
+    }
+    if facts.site.stage() != Stage::Placed {
+        let made = blueprint.made_here();
+        host.files.0.retain(|path, _| !made.contains(path));
+    }
+    host
+}
+
+/// A node keeps the files that it has, but for the pin of an address that it has lost.
+fn kubelet_files(setup: &Setup, blueprint: &Blueprint) -> Vec<RenderedFile> {
+    let (host, old, new) = (setup.facts, blueprint.archive.index.api.ip(), blueprint.api.ip());
+    let mut files = kubelet::files(setup.cluster, setup.kubelet, setup.node, true, &host.profile);
+    files.retain(|file| !host.files.has(&file.path));
+    if let Some(text) = host.files.get(paths::KUBELET_FLAGS).filter(|_| old != new) {
+        let repin = |text: String, end| {
+            text.replace(&format!("--node-ip={old}{end}"), &format!("--node-ip={new}{end}"))
+        };
+        let contents = [' ', '"', ','].into_iter().fold(text.to_owned(), repin);
+        let is_changed = contents != text;
+        let path = paths::KUBELET_FLAGS.into();
+        files.extend(is_changed.then_some(RenderedFile { path, mode: 0o644, contents }));
+    }
+    files
+}
+
+/// A new Node takes workloads only if the old control planes did, and an old one stays as it was.
+fn taints(own: &NodeRegistration, nodes: &[Node]) -> Vec<Taint> {
+    let taint = Taint::control_plane();
+    let planes = || nodes.iter().filter(|node| node.is_control_plane());
+    let is_tainted = |node: &Node| node.taints.iter().any(|it| it.is(&taint));
+    let is_due = planes().all(|node| node.name != own.name)
+        && (planes().next().is_none() || planes().any(is_tainted));
+    Vec::from_iter(is_due.then_some(taint))
+}

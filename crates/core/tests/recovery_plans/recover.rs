@@ -1,0 +1,190 @@
+use insta::assert_snapshot;
+use kubetide_core::Secret;
+use kubetide_core::etcd::Port;
+use kubetide_core::facts::Pod;
+use kubetide_core::names::CriSocket;
+use kubetide_core::planner::recovery::recover::{self, RecoverFacts};
+use kubetide_core::planner::recovery::{Disk, Revived, Site};
+use kubetide_core::planner::remove::Traces;
+use kubetide_core::state::recovery::HostState;
+
+use super::*;
+
+/// cp1, whose two peers do not answer.
+fn survivor() -> RecoverFacts {
+    let site = Site {
+        now: now(),
+        disk: Disk { member: data(OLD), ..Disk::default() },
+        is_kubelet_active: true,
+        running: Component::ALL.into(),
+        others: vec![silent(2), silent(3)],
+        ..Site::default()
+    };
+    RecoverFacts {
+        site,
+        node: config().node.name,
+        api: config().api,
+        socket: CriSocket::containerd(),
+        endpoint: None,
+        manifest: Secret::new(manifest(Component::Etcd)),
+        is_parked: false,
+        own: Some(member(1)),
+        committed: Some(500),
+        has_quorum: false,
+        agent: None,
+    }
+}
+
+fn first_plan() -> Plan {
+    recover::plan(&words("cp2,cp3"), &survivor()).unwrap()
+}
+
+/// Stopped, with the new data waiting.
+fn halfway() -> RecoverFacts {
+    let mut facts = RecoverFacts { is_parked: true, committed: None, ..survivor() };
+    let site = &mut facts.site;
+    (site.is_kubelet_active, site.progress) = (false, rebuilt(&first_plan()));
+    (site.disk.has_workshop, site.disk.waiting) = (true, Some(NEW));
+    site.running.clear();
+    facts
+}
+
+fn back() -> RecoverFacts {
+    let mut facts = survivor();
+    let site = &mut facts.site;
+    (site.progress, site.disk.member) = (rebuilt(&first_plan()), data(NEW));
+    site.revived = Some(Revived { nodes: vec![node(1), node(2), node(3)], ..Revived::default() });
+    facts
+}
+
+fn run(mut facts: RecoverFacts, off: &str, change: impl FnOnce(&mut RecoverFacts)) -> String {
+    change(&mut facts);
+    show(recover::plan(&words(off), &facts), false)
+}
+
+#[test]
+fn the_whole_plan() {
+    let facts = RecoverFacts { endpoint: "198.18.0.2:6443".parse().ok(), ..survivor() };
+    assert_snapshot!(show(recover::plan(&words("198.18.0.2,e3"), &facts), true));
+}
+
+#[test]
+fn refusals() {
+    let seen = |seen| run(survivor(), "cp3", |facts| facts.site.others[0].seen = seen);
+    assert_snapshot!(cases([
+        ("with quorum", run(survivor(), "cp2,cp3", |facts| facts.has_quorum = true)),
+        ("cut off", run(survivor(), "", |_| ())),
+        ("one named, one mistyped", run(survivor(), "cp2,cp33", |_| ())),
+        ("a survivor that is ahead", seen(Sighting::Running(Some(501)))),
+        ("a survivor that is level", seen(Sighting::Running(Some(500)))),
+        ("one between two crashes", seen(Sighting::MayRestart)),
+        (
+            "named, yet running",
+            run(survivor(), "cp2,cp3", |facts| facts.site.others[0].seen = Sighting::Running(None))
+        ),
+        (
+            "nothing to compare with",
+            run(survivor(), "cp3", |facts| {
+                (facts.committed, facts.site.others[0].seen) = (None, Sighting::Running(Some(1)));
+            })
+        ),
+        ("no data", run(survivor(), "cp2,cp3", |facts| facts.site.disk.member = None)),
+        (
+            "a learner",
+            run(survivor(), "cp2,cp3", |it| it.own = Some(Member { learner: true, ..member(1) }))
+        ),
+        ("the only member", run(survivor(), "", |facts| facts.site.others.clear())),
+        ("the others are back before the swap", run(halfway(), "", |it| it.has_quorum = true)),
+    ]));
+}
+
+#[test]
+fn a_second_run_goes_on_where_the_first_was_killed() {
+    let after = |change: fn(&mut Disk)| run(halfway(), "cp2,cp3", |it| change(&mut it.site.disk));
+    let unvouched = |facts: &mut RecoverFacts| {
+        facts.site.progress.as_mut().unwrap().rebuilt = None;
+    };
+    assert_snapshot!(cases([
+        ("while the new data was made", run(halfway(), "cp2,cp3", unvouched)),
+        ("before the swap", after(|_| ())),
+        ("with the old data aside", after(|disk| (disk.member, disk.has_set_aside) = (None, true))),
+        ("with the new data in place", after(|it| (it.member, it.waiting) = (data(NEW), None))),
+        (
+            "and someone has deleted the new data",
+            after(|disk| *disk = Disk { has_set_aside: true, ..Disk::default() })
+        ),
+        ("before the API was back", run(back(), "", |facts| facts.site.revived = None)),
+        ("before the Nodes were deleted", run(back(), "", |_| ())),
+        ("at the end", run(back(), "", |it| it.site.revived.as_mut().unwrap().nodes.truncate(1))),
+    ]));
+}
+
+#[test]
+fn only_a_failure_before_the_swap_starts_the_old_member_again() {
+    assert_snapshot!(show(Ok(recover::retreat(&halfway())), false));
+    let mut moved = halfway();
+    moved.site.disk.has_set_aside = true;
+    assert!(recover::retreat(&moved).is_empty() && recover::retreat(&back()).is_empty());
+}
+
+#[test]
+fn a_node_stays_while_its_work_may_be_running() {
+    let with = |host| {
+        run(back(), "", |facts| {
+            facts.site.progress.as_mut().unwrap().lost[0].host = host;
+            let (name, controller) = ("db-0".into(), Some("StatefulSet".into()));
+            let pods = vec![Pod { namespace: "shop".into(), name, controller, ..Pod::default() }];
+            let traces = &mut facts.site.revived.as_mut().unwrap().traces;
+            traces.insert(node(2).name, Traces { pods, ..Traces::default() });
+        })
+    };
+    assert_snapshot!(cases([
+        ("off", with(HostState::Off)),
+        ("only stopped", with(HostState::KubeletStopped)),
+        ("with a kubelet", with(HostState::KubeletRunning)),
+    ]));
+}
+
+#[test]
+fn only_a_host_that_answers_at_every_port_is_seen_stopped() {
+    let (closed, silent) = (|| Port::Closed, || Port::Silent("lost".into()));
+    for (etcd, kubelet, expected) in [
+        ([closed(), closed()], closed(), Sighting::Stopped),
+        ([closed(), silent()], closed(), Sighting::Unreachable("lost".into())),
+        ([closed(), closed()], silent(), Sighting::Unreachable("lost".into())),
+        ([closed(), closed()], Port::Open, Sighting::MayRestart),
+        ([silent(), Port::Open], closed(), Sighting::Running(None)),
+    ] {
+        assert_eq!(Sighting::from_ports(&etcd, &kubelet), expected);
+    }
+}
+
+#[test]
+fn progress_lapses_once_the_host_is_reset_or_the_cluster_has_grown() {
+    let mut site = back().site;
+    let progress = Recovery { kubelet_keys_created: Some(now()), ..site.progress.unwrap() };
+    assert!(!site.disk.has_outlived(&progress, Some(now())));
+    assert!(site.disk.has_outlived(&progress, None));
+    site.disk.member.as_mut().unwrap().members = Some(vec![member(1), member(4)]);
+    assert!(site.disk.has_outlived(&progress, Some(now())));
+}
+
+#[test]
+fn the_new_manifest_neither_forces_nor_founds_a_cluster() {
+    let by_hand = "- etcd\n    - --force-new-cluster\n    - --initial-cluster\n    - cp9=x\n";
+    let text = manifest(Component::Etcd).replacen("- etcd\n", by_hand, 1);
+    assert!(text.contains("cp9"));
+    let facts = RecoverFacts { manifest: Secret::new(text), ..survivor() };
+    let plan = recover::plan(&words("cp2,cp3"), &facts).unwrap();
+    let text = written(&plan, Component::Etcd);
+    assert!(!text.contains("force-new") && !text.contains("cp9"), "{text}");
+    assert_eq!(text.matches("--initial-cluster=cp1=https://198.18.0.1:2380").count(), 1);
+    assert!(text.contains("--initial-cluster-state=existing"));
+}
+
+#[test]
+fn stored_progress_opens_whole() {
+    let text = include_str!("../stored/recovery-1.json");
+    let progress: Recovery = kubetide_core::state::decode("recovery-1.json", text).unwrap();
+    assert_eq!(Some(progress), rebuilt(&first_plan()));
+}

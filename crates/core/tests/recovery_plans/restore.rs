@@ -1,0 +1,164 @@
+use std::path::{Path, PathBuf};
+
+use insta::assert_snapshot;
+use jiff::SignedDuration;
+use kubetide_core::backup::{ConfigOrigin, Entry, Etcd, Index, Role, Snapshot};
+use kubetide_core::facts::{Machine, Runtime, Unit};
+use kubetide_core::names::{CaPin, CriSocket};
+use kubetide_core::planner::recovery::blueprint::{Archive, Blueprint, Place};
+use kubetide_core::planner::recovery::restore::{self, RestoreFacts};
+use kubetide_core::{Fact, Problem, Secret, paths, yaml};
+
+use super::*;
+
+const KEYS: &str =
+    "ca.crt ca.key front-proxy-ca.crt front-proxy-ca.key etcd/ca.crt etcd/ca.key sa.key sa.pub";
+const BY_HAND: &str = "- kube-apiserver\n    - --oidc-issuer-url=https://198.18.0.1:5556\n";
+
+/// cp1's, taken an hour ago, when it had one peer.
+fn archive() -> Archive {
+    let config = config();
+    let index = Index {
+        created: now() - SignedDuration::from_hours(1),
+        kubetide_version: String::new(),
+        node: config.node.name.clone(),
+        api: config.api,
+        kubernetes_version: config.cluster.kubernetes_version.clone(),
+        ca: CaPin::from_spki_der(b"this cluster"),
+        pki_dir: paths::DEFAULT_PKI_DIR.into(),
+        etcd: Etcd::Stacked { image: "etcd".parse().unwrap(), data_dir: "/var/lib/etcd".into() },
+        snapshot: Some(Snapshot {
+            cluster: OLD.cluster,
+            revision: 1,
+            members: vec![member(1), member(2)],
+            had_quorum: true,
+        }),
+        config_origin: ConfigOrigin::Api,
+        omitted: Vec::new(),
+        entries: Vec::new(),
+    };
+    let (path, texts) = ("/backup.tar".into(), Default::default());
+    let mut archive = Archive { path, index, texts, api_certificate: None };
+    let mut add = |role, path: Option<PathBuf>, text: String| {
+        let entry = Entry::new(role, path, 0, 0o600, String::new());
+        archive.texts.insert(entry.name.clone(), Secret::new(text));
+        archive.index.entries.push(entry);
+    };
+    add(Role::ClusterConfiguration, None, yaml::to_string(&config.cluster.to_document()));
+    add(Role::KubeletConfiguration, None, yaml::to_string(&config.kubelet.document));
+    for component in Component::ALL {
+        let text = manifest(component).replacen("- kube-apiserver\n", BY_HAND, 1);
+        add(Role::Manifest, Some(component.manifest_path()), text);
+    }
+    let stray = Path::new(paths::MANIFESTS_DIR).join("etcd.yaml.bak");
+    add(Role::Manifest, Some(stray), manifest(Component::Etcd));
+    for name in KEYS.split(' ').chain(["apiserver.crt"]) {
+        add(Role::Pki, Some(Path::new(paths::DEFAULT_PKI_DIR).join(name)), String::new());
+    }
+    add(Role::Named, Some("/etc/encryption.yaml".into()), String::new());
+    archive
+}
+
+fn blueprint(archive: Archive, machine: u8) -> Result<Blueprint, Problem> {
+    let (name, socket) = (node(machine).name, CriSocket::containerd());
+    Blueprint::new(archive, Place { name, address: address(machine), socket }, &Default::default())
+}
+
+fn blank(machine: u8) -> RestoreFacts {
+    let mut facts = RestoreFacts::default();
+    (facts.site.now, facts.site.others) = (now(), vec![silent(1), silent(2)]);
+    let host = &mut facts.setup;
+    host.machine = Machine {
+        cpus: 2,
+        forwards_ipv4: Fact::Known(true),
+        addresses: Fact::Known(vec![address(machine)]),
+        kubelet_version: Fact::Known(config().cluster.kubernetes_version),
+        ..Machine::default()
+    };
+    host.kubelet = Fact::Known(Unit { active: false, enabled: true });
+    host.runtime = Fact::Known(Runtime::default());
+    facts
+}
+
+/// cp1 as it runs, with other encryption keys than the archive's.
+fn running() -> RestoreFacts {
+    let (mut facts, blueprint) = (blank(1), blueprint(archive(), 1).unwrap());
+    let site = &mut facts.site;
+    (site.is_kubelet_active, site.running) = (true, Component::ALL.into());
+    (site.disk.member, site.others[0].seen) = (data(OLD), Sighting::Replaced);
+    facts.setup.membership.has_kubelet_conf = true;
+    facts.setup.membership.ca.push(blueprint.archive.index.ca.clone());
+    facts.own_name = Some(node(1).name);
+    facts.present.extend(blueprint.copied().iter().map(|(path, _)| (path.into(), true)));
+    facts.present.extend(blueprint.made_here().into_iter().map(|path| (path, false)));
+    facts.present.insert("/etc/encryption.yaml".into(), false);
+    for path in [paths::KUBELET_CONFIG, paths::KUBELET_INSTANCE_CONFIG, paths::KUBELET_FLAGS] {
+        facts.setup.files.0.insert(path.into(), Secret::new("its own"));
+    }
+    facts
+}
+
+fn plan(machine: u8, off: &str, facts: &RestoreFacts) -> Result<Plan, Refusal> {
+    restore::plan(&blueprint(archive(), machine)?, &words(off), facts)
+}
+
+#[test]
+fn on_a_blank_host() {
+    assert_snapshot!(show(plan(9, "cp1,cp2", &blank(9)), true));
+}
+
+#[test]
+fn on_the_same_host() {
+    assert_snapshot!(show(plan(1, "cp2", &running()), true));
+}
+
+#[test]
+fn a_manifest_keeps_its_edits_and_gets_this_hosts_address() {
+    let plan = plan(9, "cp1,cp2", &blank(9)).unwrap();
+    for component in Component::ALL {
+        let text = written(&plan, component);
+        let old =
+            Vec::from_iter(text.lines().filter(|it| it.contains("198.18.0.1")).map(str::trim));
+        let kept = (component == Component::ApiServer).then(|| BY_HAND.lines().nth(1).unwrap());
+        assert_eq!(old, Vec::from_iter(kept.map(str::trim)));
+        assert!(!text.contains("cp1"), "{text}");
+    }
+    let etcd = written(&plan, Component::Etcd);
+    assert!(etcd.contains("--initial-cluster=cp9=https://198.18.0.9:2380"), "{etcd}");
+}
+
+#[test]
+fn a_second_run_makes_no_new_data_and_overwrites_nothing() {
+    let mut facts = running();
+    facts.site.progress = rebuilt(&plan(1, "cp2", &facts).unwrap());
+    (facts.site.is_kubelet_active, facts.site.disk.waiting) = (false, Some(NEW));
+    let waiting = show(plan(1, "cp2", &facts), false);
+    (facts.site.disk.member, facts.site.disk.waiting) = (data(NEW), None);
+    facts.present.retain(|path, _| path == Path::new("/etc/encryption.yaml"));
+    let placed = show(plan(1, "cp2", &facts), false);
+    assert_snapshot!(cases([("before the swap", waiting), ("after the swap", placed)]));
+}
+
+#[test]
+fn refusals() {
+    let on = |machine, mut facts, change: fn(&mut RestoreFacts)| {
+        change(&mut facts);
+        show(plan(machine, "cp1,cp2", &facts), false)
+    };
+    let without = |name: &str| {
+        let mut archive = archive();
+        archive.index.entries.retain(|entry| !entry.name.ends_with(name));
+        blueprint(archive, 9).map(|_| Plan::default()).map_err(Refusal::from)
+    };
+    assert_snapshot!(cases([
+        ("members that may be running", show(plan(9, "", &blank(9)), false)),
+        ("one that is", on(9, blank(9), |it| it.site.others[1].seen = Sighting::Running(None))),
+        ("one that joined later", on(9, blank(9), |facts| facts.is_served_elsewhere = true)),
+        ("another cluster's host", on(1, running(), |facts| facts.setup.membership.ca.clear())),
+        ("a node under another name", on(1, running(), |it| it.own_name = Some(node(5).name))),
+        ("half joined", on(9, blank(9), |facts| facts.is_half_set_up = true)),
+        ("at someone else's address", on(9, blank(8), |_| ())),
+        ("without a CA's key", show(without("pki/ca.key"), false)),
+        ("without a manifest", show(without("kube-scheduler.yaml"), false)),
+    ]));
+}

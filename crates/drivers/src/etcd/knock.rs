@@ -1,0 +1,20 @@
+//! Whether anything listens at a member's ports, which takes no key to find out.
+
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use kubetide_core::etcd::Port;
+use kubetide_core::names::HostPort;
+use tokio::net::TcpStream;
+
+/// Long enough for a lost packet to be sent again.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub async fn knock(server: &HostPort) -> Port {
+    match tokio::time::timeout(PATIENCE, TcpStream::connect(server.to_string())).await {
+        Ok(Ok(_)) => Port::Open,
+        Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => Port::Closed,
+        Ok(Err(error)) => Port::Silent(error.to_string()),
+        Err(_) => Port::Silent(format!("no answer within {PATIENCE:.0?}")),
+    }
+}

@@ -1,0 +1,102 @@
+//! What `recover` and `restore` both look at: this host's data, and the other members.
+
+pub mod archive;
+pub mod survivor;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use futures::future::{join_all, try_join_all};
+use jiff::Timestamp;
+use kubetide_core::etcd::{EtcdUrl, Member, Port};
+use kubetide_core::facts::PairPaths;
+use kubetide_core::names::{CriSocket, HostPort};
+use kubetide_core::planner::recovery::{Disk, Other, Revived, Sighting, Site, names_of_lost};
+use kubetide_core::preflight::KUBELET_PORT;
+use kubetide_core::state::RECOVERY;
+use kubetide_core::state::recovery::Recovery;
+use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential, Workshop};
+use kubetide_core::{Problem, paths};
+use kubetide_drivers::cri::Cri;
+use kubetide_drivers::etcd::{self, Etcd, knock};
+use kubetide_drivers::{files, state, systemd};
+
+use super::nodes::{self, Roster};
+use super::{patiently, ready_api};
+
+/// Longer than an election.
+const QUORUM_PATIENCE: Duration = Duration::from_secs(4);
+
+/// An earlier run's, unless life has gone on since.
+pub fn progress() -> Result<Option<Recovery>, Problem> {
+    let Some(progress) = state::read::<Recovery>(RECOVERY)? else { return Ok(None) };
+    let disk = disk(&progress.data_dir, Some(&progress))?;
+    Ok((!disk.has_outlived(&progress, super::kubelet_keys_created())).then_some(progress))
+}
+
+fn disk(data_dir: &Path, progress: Option<&Recovery>) -> Result<Disk, Problem> {
+    let workshop = Workshop::folder_in(data_dir);
+    let is_aside = |part| progress.map_or(Ok(false), |it| files::exists(&it.aside().join(part)));
+    Ok(Disk {
+        member: etcd::read_data_dir(data_dir)?,
+        has_workshop: files::exists(&workshop)?,
+        waiting: etcd::read_data_dir(&workshop.join(Workshop::NEW))?.and_then(|it| it.identity),
+        has_set_aside: is_aside("etcd/member")? || is_aside("files")?,
+    })
+}
+
+/// Without the others, and without the API.
+async fn site(
+    data_dir: &Path,
+    socket: &CriSocket,
+    progress: Option<Recovery>,
+) -> Result<Site, Problem> {
+    let runs = async { Cri::new(socket)?.component_runs().await }.await.map_err(|error| {
+        Problem::from(error).next("start the runtime (systemctl start containerd, or crio)")
+    })?;
+    Ok(Site {
+        now: Timestamp::now(),
+        kubelet_keys_created: super::kubelet_keys_created(),
+        disk: disk(data_dir, progress.as_ref())?,
+        progress,
+        is_kubelet_active: systemd::unit(systemd::KUBELET).await?.is_some_and(|unit| unit.active),
+        running: runs.iter().filter(|run| run.exit.is_none()).map(|run| run.component).collect(),
+        ..Site::default()
+    })
+}
+
+async fn revived(progress: &Recovery) -> Result<Option<Revived>, Problem> {
+    let access = ApiAccess::file(paths::ADMIN_CONF).at(progress.api);
+    let Ok(api) = ready_api(&access).await else { return Ok(None) };
+    let nodes = patiently(async || Roster::of_all(&api).await).await?.nodes;
+    let names = Vec::from_iter(names_of_lost(progress, &nodes).into_keys());
+    let read = async || try_join_all(names.iter().map(|name| nodes::traces(&api, name))).await;
+    let traces = patiently(read).await?;
+    Ok(Some(Revived { nodes, traces: BTreeMap::from_iter(names.into_iter().zip(traces)) }))
+}
+
+/// With this host's own keys, which it may lack.
+async fn etcd_at(pki_dir: &Path, hints: impl IntoIterator<Item = EtcdUrl>) -> Option<Etcd> {
+    let credential = EtcdCredential::Files {
+        ca: pki_dir.join("etcd/ca.crt"),
+        client: PairPaths::new(pki_dir, "etcd/healthcheck-client"),
+    };
+    Etcd::new(&EtcdAccess { credential, hints: hints.into_iter().collect() }).await.ok()
+}
+
+async fn look_at(members: Vec<Member>) -> Vec<Other> {
+    join_all(members.into_iter().map(async |member| {
+        let urls = member.likely_client_urls().into_iter().chain(member.peer_urls.clone());
+        let servers = Vec::from_iter(urls.filter_map(|url| url.server()));
+        let kubelet = async {
+            match servers.last() {
+                Some(server) => knock(&HostPort { port: KUBELET_PORT, ..server.clone() }).await,
+                None => Port::Closed,
+            }
+        };
+        let (etcd, kubelet) = tokio::join!(join_all(servers.iter().map(knock)), kubelet);
+        Other { seen: Sighting::from_ports(&etcd, &kubelet), member }
+    }))
+    .await
+}
