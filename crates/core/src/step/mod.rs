@@ -27,7 +27,7 @@ pub use pods::{PodStep, Tier};
 pub use recovery::*;
 pub use remote::*;
 pub use renewal::*;
-pub use rollout::{NodeGate, RolloutStep};
+pub use rollout::{NodeGate, PARKED_LABEL, RolloutStep};
 pub use upgrade::*;
 
 use crate::names::NodeName;

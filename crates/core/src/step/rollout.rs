@@ -7,9 +7,27 @@ use crate::names::{CriSocket, NodeName};
 use crate::render::manifests::Component;
 use crate::state::{Rollout, SavedFile};
 
+pub const PARKED_LABEL: &str = "kubetide.dev/stand-in";
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum RolloutStep {
     Save(Box<Rollout>),
+    /// Ends a pod early, by giving the kubelet a stand-in for it that has [`PARKED_LABEL`].
+    ///
+    /// The kubelet looks at a static pod only every 10 to 15 s while one of the same name is still
+    /// ending. The stand-in takes that wait, and the manifest that follows it starts at once. If
+    /// none follows, the stand-in runs, so the host is never left without the component.
+    ParkPod {
+        socket: CriSocket,
+        component: Component,
+        stand_in: SavedFile,
+        grace: Duration,
+    },
+    /// Gives the kubelet a few seconds to be done with this pod, and never fails for it.
+    AwaitPodGone {
+        component: Component,
+        uid: String,
+    },
     /// Writes its manifest, ends the container that runs, and waits for the next.
     ReplacePod {
         socket: CriSocket,
@@ -43,6 +61,13 @@ impl RolloutStep {
                 Summary::changes("save-files", "save the files that are about to change")
             }
             Self::Save(_) => Summary::changes("note-config", "record what this host runs with"),
+            Self::ParkPod { component, .. } => {
+                Summary::changes("park-pod", format!("stop {component}"))
+            }
+            Self::AwaitPodGone { component, .. } => Summary::waits(
+                "await-pod-gone",
+                format!("wait for the old pod of {component} to end"),
+            ),
             Self::ReplacePod { component, .. } => {
                 Summary::changes("replace-pod", format!("restart {component}"))
             }

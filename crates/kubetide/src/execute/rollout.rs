@@ -1,13 +1,15 @@
 //! Steps that change the configuration of a node while it runs.
 
+use std::path::Path;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kubetide_core::Problem;
 use kubetide_core::facts::{Container, Node};
 use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{Kind, ObjectRef};
-use kubetide_core::step::{NodeGate, RolloutStep};
+use kubetide_core::state::SavedFile;
+use kubetide_core::step::{NodeGate, PARKED_LABEL, RolloutStep};
+use kubetide_core::{Problem, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::{Cri, CriError};
 use kubetide_drivers::{files, state, systemd};
@@ -20,21 +22,31 @@ use crate::wait::{self, NotYet, because};
 
 /// A kubelet answers its health check before it has tried all of its settings.
 const STEADY: Duration = Duration::from_secs(4);
+const POD_ENDING: Duration = Duration::from_secs(5);
 
 pub async fn perform(step: &RolloutStep, activity: &Activity<'_>) -> Result<(), Problem> {
     match step {
         RolloutStep::Save(rollout) => state::save_rollout(rollout),
+        RolloutStep::ParkPod { socket, component, stand_in, grace } => {
+            supersede(&Cri::new(socket)?, *component, stand_in, *grace).await.map(drop)
+        }
+        RolloutStep::AwaitPodGone { uid, .. } => {
+            let folder = Path::new(paths::KUBELET_DIR).join("pods").join(uid);
+            let is_gone = async || {
+                if folder.exists() { because("the kubelet still has its folder") } else { Ok(()) }
+            };
+            // Being early costs only time.
+            let _ = wait::until(activity, POD_ENDING, is_gone).await;
+            Ok(())
+        }
         RolloutStep::ReplacePod { socket, component, manifest, grace, must_differ, limit } => {
             let cri = Cri::new(socket)?;
-            let old = running(&cri, *component).await?;
-            files::write(&component.manifest_path(), manifest.contents.expose(), manifest.mode)?;
-            for (container, _) in &old {
-                cri.stop_container(container, *grace).await?;
-            }
-            let is_new = |(container, uid): &(Container, String)| {
-                old.iter().all(|(was, was_uid)| {
-                    was.id != container.id && (was_uid != uid || !must_differ)
-                })
+            let old = supersede(&cri, *component, manifest, *grace).await?;
+            let is_new = |new: &Running| {
+                !new.is_stand_in
+                    && old.iter().all(|was| {
+                        was.container.id != new.container.id && (was.pod != new.pod || !must_differ)
+                    })
             };
             let started = wait::until(activity, *limit, async || {
                 if running(&cri, *component).await?.iter().any(is_new) {
@@ -60,16 +72,35 @@ pub async fn perform(step: &RolloutStep, activity: &Activity<'_>) -> Result<(), 
     }
 }
 
-/// Each with its pod's UID.
-pub async fn running(
+/// Writes a manifest, and stops what ran before. The kubelet would give that half a minute.
+async fn supersede(
     cri: &Cri,
     component: Component,
-) -> Result<Vec<(Container, String)>, CriError> {
+    manifest: &SavedFile,
+    grace: Duration,
+) -> Result<Vec<Running>, Problem> {
+    let old = running(cri, component).await?;
+    files::write(&component.manifest_path(), manifest.contents.expose(), manifest.mode)?;
+    for Running { container, .. } in &old {
+        cri.stop_container(container, grace).await?;
+    }
+    Ok(old)
+}
+
+pub struct Running {
+    container: Container,
+    /// Its pod's UID.
+    pub pod: String,
+    pub is_stand_in: bool,
+}
+
+pub async fn running(cri: &Cri, component: Component) -> Result<Vec<Running>, CriError> {
     let (containers, pods) = tokio::try_join!(cri.containers(), cri.sandboxes())?;
     let with_uid = |container: Container| {
         let pod =
             pods.iter().find(|pod| pod.id == container.sandbox && pod.is_static(component))?;
-        Some((container, pod.uid()?.clone()))
+        let is_stand_in = pod.labels.contains_key(PARKED_LABEL);
+        Some(Running { container, pod: pod.uid()?.clone(), is_stand_in })
     };
     let own = containers.into_iter().filter(|it| it.running && it.name == component.name());
     Ok(own.filter_map(with_uid).collect())

@@ -80,6 +80,7 @@ pub async fn observe(
         kubelet,
         profile,
         accounts: accounts::observe()?,
+        has_agent: agent::is_installed()?,
         has_ca_key: files::exists(&ca_file.with_extension("key"))?,
         has_cgroup_v1: machine.has_cgroup_v1,
         // A worker's upgrade only writes files, and is often run with the runtime stopped.
@@ -111,7 +112,7 @@ async fn running_pods(socket: &CriSocket) -> Result<BTreeMap<Component, String>,
     let (cri, mut pods) = (Cri::new(socket)?, BTreeMap::new());
     for component in Component::ALL {
         let running = crate::execute::running(&cri, component).await?;
-        pods.extend(running.into_iter().map(|(_, uid)| (component, uid)));
+        pods.extend(running.into_iter().filter(|it| !it.is_stand_in).map(|it| (component, it.pod)));
     }
     Ok(pods)
 }

@@ -55,7 +55,7 @@ impl Findings {
                 "kubetide upgrade apply {from}; or to go back: kubetide upgrade apply {stored}"
             )));
         }
-        if goal.upgrade.leads && !goal.facts.has_begun {
+        if self.errors.is_empty() && goal.upgrade.leads && !goal.facts.has_begun {
             let mut risks = skew::risks(from, to, config);
             risks.extend(kubelets(goal).filter(|_| from != to));
             match config.force {

@@ -43,9 +43,10 @@ pub struct UpgradeFacts {
     pub kubelet: Fact<Unit>,
     pub profile: HostProfile,
     pub accounts: Accounts,
+    pub has_agent: bool,
     pub has_ca_key: bool,
     pub has_cgroup_v1: bool,
-    /// The UID of each component's pod, if its container runs.
+    /// The UID of each component's pod, if its container runs and is no stand-in.
     pub pods: BTreeMap<Component, String>,
     /// Of the images that are needed, those that the runtime has.
     pub images: BTreeSet<ImageRef>,

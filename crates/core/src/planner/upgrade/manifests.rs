@@ -110,6 +110,11 @@ impl Goal<'_> {
             let old_pod = self.facts.pods.get(&change.component).cloned();
             (change.component.manifest_path(), Swap { before, after, old_pod })
         };
+        // An API server without its etcd holds requests for half a minute, the kubelet's too.
+        let restarts = |change: &&Change| {
+            change.differs
+                || change.component == Component::ApiServer && changes.restarts(Component::Etcd)
+        };
         let renewal = self.upgrade.config.renews_certificates.then(|| Renewal {
             certificates_dir: self.cluster.certificates_dir.clone(),
             algorithm: self.cluster.encryption_algorithm,
@@ -119,7 +124,7 @@ impl Goal<'_> {
             kubelet_keys_created: self.facts.kubelet_keys_created,
             version: self.cluster.kubernetes_version.clone(),
             renewal,
-            swaps: changes.manifests.iter().filter(|change| change.differs).map(swap).collect(),
+            swaps: changes.manifests.iter().filter(restarts).map(swap).collect(),
         })
     }
 
@@ -145,8 +150,10 @@ impl Goal<'_> {
 
         let patches = &self.upgrade.config.patches.contents;
         let mut wanted = manifest.render(&target, &manifest.next_profile(), patches)?;
-        let mut made = manifest.as_any_tool_made_it(&origin)?;
-        made.push(wanted.clone());
+        let mut made = vec![wanted.clone()];
+        if !edits::is_same(&current, &wanted) {
+            made.extend(manifest.as_any_tool_made_it(&origin)?);
+        }
         let edits = edits::find(&current, &made);
         if self.upgrade.edits == Some(ManifestEdits::Keep) {
             let lost = manifest.keep(&edits, &mut wanted);

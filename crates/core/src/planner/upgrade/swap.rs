@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use super::manifests::tag_of;
 use super::{CONTROL_PLANE, Upgrade, UpgradeFacts, etcd};
-use crate::Problem;
 use crate::etcd::LockState;
 use crate::plan::{After, Plan, Task};
 use crate::planner::reconfigure::{DELAY_FLAG, grace, has_heir};
@@ -16,10 +15,14 @@ use crate::render::manifests::{CONTROLLERS, Component, StaticPod};
 use crate::state::SavedFile;
 use crate::state::upgrade::{Attempt, Swap};
 use crate::step::{
-    ClusterStep, EtcdStep, HealthWait, KeyPolicy, NodeStep, RolloutStep, Step, UpgradeStep,
+    ClusterStep, EtcdStep, HealthWait, KeyPolicy, NodeStep, PARKED_LABEL, RolloutStep, Step,
+    UpgradeStep,
 };
+use crate::{Problem, Secret, yaml};
 
 const BACK: &str = "roll-back";
+/// They restart together, so that the API is away only once.
+const STORE_AND_SERVER: [Component; 2] = [Component::Etcd, Component::ApiServer];
 
 /// So that no two control planes restart together, and none joins or leaves meanwhile.
 pub fn lock(plan: &mut Plan, after: &After, facts: &UpgradeFacts, attempt: &Attempt) {
@@ -66,57 +69,72 @@ pub fn forward(
         let from = member.own.filter(|_| has_peers);
         steps.extend(from.map(|from| member.access.step(EtcdStep::MoveLeadership { from })));
     }
-    steps.extend(node.upgrade(Component::Etcd));
+    // Certificates that need no restart follow the API server's, so that all expire together.
+    let renews_etcd = upgrade.config.upgrades_etcd;
+    let users = [None, Some(Component::ApiServer), Some(Component::Etcd)];
+    if stops_api {
+        let users = users.into_iter().filter(|user| renews_etcd || *user != Some(Component::Etcd));
+        steps.extend(users.flat_map(|user| node.renewals(user)));
+    }
+    let due = Vec::from_iter(STORE_AND_SERVER.into_iter().filter(|it| is_due(*it)));
+    steps.extend(node.restart(&due, |component, swap| node.next_manifest(component, swap)));
+    steps.extend(node.await_next(Component::Etcd));
     if attempt.swap(Component::Etcd).is_some() {
         let mut rest = attempt.clone();
         rest.swaps.remove(&Component::Etcd.manifest_path());
         steps.push(UpgradeStep::KeepEtcd(Box::new(rest)).into());
     }
-    if is_due(Component::ApiServer) {
-        // These need no restart, and follow the API server's so that all expire together.
-        steps.extend(node.renewals(None));
-        if attempt.swap(Component::Etcd).is_none() && upgrade.config.upgrades_etcd {
-            steps.extend(node.renewals(Some(Component::Etcd)));
-        }
-    }
-    steps.extend(node.upgrade(Component::ApiServer));
+    steps.extend(node.await_next(Component::ApiServer));
     steps.push(node.await_api());
-    let served = in_turn(plan, &plan.end(), CONTROL_PLANE, steps);
+    let begun = plan.end();
+    let served = in_turn(plan, &begun, CONTROL_PLANE, steps);
     for component in CONTROLLERS {
-        in_turn(plan, &served, CONTROL_PLANE, node.upgrade(component));
+        let mut steps = Vec::new();
+        if is_due(component) {
+            steps.extend(node.renewals(Some(component)));
+            steps.extend(node.restart(&[component], |it, swap| node.next_manifest(it, swap)));
+        }
+        steps.extend(node.await_next(component));
+        in_turn(plan, &served, CONTROL_PLANE, steps);
     }
-    // A run that was killed may have asked the agent aside.
-    let recall = (agents.is_some() || !facts.cluster.is_known()).then(|| node.recall());
     let unlock = facts.etcd.as_ref().map(|member| member.access.step(EtcdStep::Unlock));
-    let closing = recall.into_iter().chain([UpgradeStep::End.into()]).chain(unlock);
-    in_turn(plan, &plan.end(), CONTROL_PLANE, closing);
+    let closing = node.recall().into_iter().chain([UpgradeStep::End.into()]).chain(unlock);
+    let well = plan.end();
+    in_turn(plan, &well, CONTROL_PLANE, closing);
     Ok(())
 }
 
-/// Puts back the manifests of an attempt that has not proved itself, in the reverse of their order.
-/// Renewed certificates stay, since the old programs can use them.
+/// Puts back the manifests of an attempt that has not proved itself. Renewed certificates stay,
+/// since the old programs can use them.
 pub fn retreat(upgrade: &Upgrade, facts: &UpgradeFacts) -> Plan {
     let mut plan = Plan::default();
     let Some(attempt) = &facts.attempt else { return plan };
     let node = Node { upgrade, facts, attempt };
-    let (mut steps, mut waits) = (Vec::new(), Vec::new());
-    for component in Component::ALL.into_iter().rev() {
-        let Some(swap) = attempt.swap(component) else { continue };
-        if node.is_replaced(component, swap) {
-            if let Err(why) = node.check_way_back(component, swap) {
-                // The attempt stays on record, so that the next run goes on with it.
-                plan.unchecked
-                    .push(Problem::new(format!("etcd is not rolled back: {why}")).next(
-                        "mend its manifest, and run this again; or: kubetide restore BACKUP",
-                    ));
-                return plan;
-            }
-            steps.push(node.replace(component, swap.before.clone(), false));
-        }
-        waits.splice(..0, node.await_health(component, &swap.before));
+    if let Err(why) = node.check_way_back() {
+        // The attempt stays on record, so that the next run goes on with it.
+        plan.unchecked.push(
+            Problem::new(format!("etcd is not rolled back: {why}"))
+                .next("mend its manifest, and run this again; or: kubetide restore BACKUP"),
+        );
+        return plan;
     }
-    let closing = [node.await_api(), node.recall(), UpgradeStep::End.into()];
-    in_turn(&mut plan, &After::START, BACK, steps.into_iter().chain(waits).chain(closing));
+    let is_touched = |component: &Component| {
+        let on_disk = facts.files.get(&component.manifest_path());
+        attempt.swap(*component).is_some_and(|swap| on_disk != Some(&swap.before))
+    };
+    // The controllers go first, since they may not be newer than their API server.
+    for component in CONTROLLERS.into_iter().filter(is_touched) {
+        in_turn(&mut plan, &After::START, BACK, node.restart(&[component], |_, swap| &swap.before));
+    }
+    let touched = Vec::from_iter(STORE_AND_SERVER.into_iter().filter(is_touched));
+    let mut steps = node.restart(&touched, |_, swap| &swap.before);
+    let old = Component::ALL.into_iter().filter_map(|it| Some((it, &attempt.swap(it)?.before)));
+    steps.extend(old.filter_map(|(component, manifest)| node.await_health(component, manifest)));
+    steps.push(node.await_api());
+    steps.extend(node.recall());
+    steps.push(UpgradeStep::End.into());
+    let controllers_are_back = plan.end();
+    in_turn(&mut plan, &controllers_are_back, BACK, steps);
     plan
 }
 
@@ -135,33 +153,62 @@ struct Node<'a> {
     attempt: &'a Attempt,
 }
 
-impl Node<'_> {
-    /// Whether the kubelet has started a pod of another manifest than the old one. That may be the
-    /// new one with a mend by hand.
+impl<'a> Node<'a> {
+    /// Whether the kubelet has started a pod of the new manifest.
     fn runs(&self, component: Component, swap: &Swap) -> bool {
-        self.is_replaced(component, swap)
+        self.written(component, swap).is_some()
             && self.facts.pods.get(&component).is_some_and(|uid| swap.old_pod.as_ref() != Some(uid))
     }
 
-    fn is_replaced(&self, component: Component, swap: &Swap) -> bool {
-        let on_disk = self.facts.files.get(&component.manifest_path());
-        on_disk.is_some_and(|file| *file != swap.before && tag_of(file) == tag_of(&swap.after))
+    /// The new manifest, if it is in place. Someone may have mended it since.
+    fn written(&self, component: Component, swap: &Swap) -> Option<&'a SavedFile> {
+        self.facts.files.get(&component.manifest_path()).filter(|file| {
+            **file != swap.before
+                && tag_of(file) == tag_of(&swap.after)
+                && !file.contents.expose().contains(PARKED_LABEL)
+        })
     }
 
-    fn upgrade(&self, component: Component) -> Vec<Step> {
-        let Some(swap) = self.attempt.swap(component) else { return Vec::new() };
-        let on_disk = self.facts.files.get(&component.manifest_path());
-        let written = on_disk.filter(|_| self.is_replaced(component, swap));
-        let manifest = written.unwrap_or(&swap.after);
-        let mut steps = Vec::new();
-        if written.is_none() {
-            steps.extend(self.renewals(Some(component)));
-        }
-        if !self.runs(component, swap) {
-            steps.push(self.replace(component, manifest.clone(), true));
-        }
-        steps.extend(self.await_health(component, manifest));
-        steps
+    fn next_manifest(&self, component: Component, swap: &'a Swap) -> &'a SavedFile {
+        self.written(component, swap).unwrap_or(&swap.after)
+    }
+
+    /// Stops these from the last to the first, and starts them in order.
+    fn restart(
+        &self,
+        components: &[Component],
+        manifest: impl Fn(Component, &'a Swap) -> &'a SavedFile,
+    ) -> Vec<Step> {
+        let swaps = components.iter().filter_map(|it| Some((*it, self.attempt.swap(*it)?)));
+        let socket = || self.facts.socket.clone();
+        let grace = |component, swap: &Swap| {
+            let pod = StaticPod::parse(swap.before.contents.expose()).ok();
+            grace(component, pod.as_ref().and_then(|pod| pod.flag(DELAY_FLAG)))
+        };
+        let parks = swaps.clone().rev().filter_map(|(component, swap)| {
+            // etcd's data may no longer suit the old program.
+            let like = self.written(component, swap).filter(|_| component == Component::Etcd);
+            let (stand_in, grace) =
+                (stand_in(like.unwrap_or(&swap.before))?, grace(component, swap));
+            Some(RolloutStep::ParkPod { socket: socket(), component, stand_in, grace })
+        });
+        let starts = swaps.flat_map(|(component, swap)| {
+            let uid = self.facts.pods.get(&component).cloned();
+            let gone = uid.map(|uid| RolloutStep::AwaitPodGone { component, uid });
+            gone.into_iter().chain([RolloutStep::ReplacePod {
+                socket: socket(),
+                component,
+                manifest: manifest(component, swap).clone(),
+                grace: grace(component, swap),
+                must_differ: true,
+                limit: self.upgrade.config.timeouts.upgrade_manifests,
+            }])
+        });
+        parks.chain(starts).map(Step::from).collect()
+    }
+
+    fn await_next(&self, component: Component) -> Option<Step> {
+        self.await_health(component, self.next_manifest(component, self.attempt.swap(component)?))
     }
 
     fn renewals(&self, user: Option<Component>) -> Vec<Step> {
@@ -171,15 +218,6 @@ impl Node<'_> {
             renew::for_upgrade(&self.facts.certificates, user, policy)
         });
         steps.unwrap_or_default()
-    }
-
-    fn replace(&self, component: Component, manifest: SavedFile, must_differ: bool) -> Step {
-        let running = self.facts.text(component.manifest_path()).map(StaticPod::parse);
-        let running = running.and_then(Result::ok);
-        let grace = grace(component, running.as_ref().and_then(|pod| pod.flag(DELAY_FLAG)));
-        let socket = self.facts.socket.clone();
-        let limit = self.upgrade.config.timeouts.upgrade_manifests;
-        RolloutStep::ReplacePod { socket, component, manifest, grace, must_differ, limit }.into()
     }
 
     /// It is asked as the kubelet will ask it, and kill it if it says no.
@@ -198,15 +236,29 @@ impl Node<'_> {
         self.facts.access.on_node(&self.facts.name, step)
     }
 
-    fn recall(&self) -> Step {
-        self.on_node(NodeStep::RecallAgent)
+    /// A run that was killed may have asked the agent aside.
+    fn recall(&self) -> Option<Step> {
+        self.facts.has_agent.then(|| self.on_node(NodeStep::RecallAgent))
     }
 
-    fn check_way_back(&self, component: Component, swap: &Swap) -> Result<(), String> {
-        let member = self.facts.etcd.as_ref().filter(|_| component == Component::Etcd);
-        match (member, tag_of(&swap.before), tag_of(&swap.after)) {
-            (Some(member), Some(old), Some(new)) => etcd::check_way_back(&old, &new, member),
+    fn check_way_back(&self) -> Result<(), String> {
+        let swap = self.attempt.swap(Component::Etcd);
+        let tags = swap.and_then(|swap| tag_of(&swap.before).zip(tag_of(&swap.after)));
+        let on_disk = self.facts.files.get(&Component::Etcd.manifest_path()).and_then(tag_of);
+        match (tags, &self.facts.etcd) {
+            (Some((old, new)), Some(member)) if on_disk.as_ref() != Some(&old) => {
+                etcd::check_way_back(&old, &new, member)
+            }
             _ => Ok(()),
         }
     }
+}
+
+/// The same pod under another UID.
+fn stand_in(like: &SavedFile) -> Option<SavedFile> {
+    let stream = yaml::parse_stream("", like.contents.expose().as_bytes()).ok()?;
+    let mut pod = stream.documents.into_iter().next()?.value;
+    let labels = pod.pointer_mut("/metadata/labels")?.as_object_mut()?;
+    labels.insert(PARKED_LABEL.into(), "true".into());
+    Some(SavedFile { mode: like.mode, contents: Secret::new(yaml::to_string(&pod)) })
 }
