@@ -6,6 +6,7 @@
 use serde::Deserialize;
 
 use super::{ClusterId, EtcdUrl, Identity, Member, MemberId};
+use crate::version::KubernetesVersion;
 
 /// Reads the member and cluster IDs from the start of any write-ahead log file, whose second
 /// record holds them. A record is a little-endian length, then a protobuf message and padding.
@@ -86,6 +87,14 @@ pub fn revision(read: impl Fn(u64, usize) -> Option<Vec<u8>>) -> Option<u64> {
     let meta = database.entries(&database.bucket(b"meta")?, 0)?;
     let compactions = meta.iter().filter(|(name, _)| name.ends_with(b"CompactRev"));
     Some(compactions.filter_map(|(_, value)| of(value)).fold(written, u64::max))
+}
+
+/// Reads the release that the members have agreed on, through `read` as for [`members`].
+pub fn cluster_version(read: impl Fn(u64, usize) -> Option<Vec<u8>>) -> Option<KubernetesVersion> {
+    let database = Database::open(read)?;
+    let entries = database.entries(&database.bucket(b"cluster")?, 0)?;
+    let (_, text) = entries.iter().find(|(name, _)| name == b"clusterVersion")?;
+    str::from_utf8(text).ok()?.parse().ok()
 }
 
 const BRANCH: u64 = 1;
@@ -257,10 +266,11 @@ mod tests {
         });
         let meta = [vec![0; 16], meta, words(&[sum])].concat();
         let inline = [vec![0; 16], leaf(&[(b"finishedCompactRev", &compacted.to_be_bytes())])];
+        let agreed = [vec![0; 16], leaf(&[(b"clusterVersion", b"3.5.0")])].concat();
         let pages = [
             meta.clone(),
             meta,
-            leaf(&[(b"key", &words(&[3, 0])), (b"meta", &inline.concat())]),
+            leaf(&[(b"cluster", &agreed), (b"key", &words(&[3, 0])), (b"meta", &inline.concat())]),
             page(BRANCH, &[words(&[0, 4]), words(&[0, 5])]),
             leaf(&[(&2u64.to_be_bytes(), b"old")]),
             leaf(&[(&3u64.to_be_bytes(), b"newer"), (&last_written.to_be_bytes(), b"newest")]),
@@ -274,6 +284,7 @@ mod tests {
             let file = database(written, compacted);
             let read = |at: u64, length| file.get(at as usize..)?.get(..length).map(Vec::from);
             assert_eq!(revision(read), Some(expected));
+            assert_eq!(cluster_version(read), Some(KubernetesVersion::new(3, 5, 0)));
         }
     }
 

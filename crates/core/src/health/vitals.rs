@@ -10,7 +10,7 @@ use crate::render::manifests::Component;
 const ENOUGH: usize = 3;
 
 /// What a program says of settings that it will never accept.
-const HOPELESS: [&str; 13] = [
+const HOPELESS: [&str; 15] = [
     "flag provided but not defined",
     "unknown flag",
     "invalid argument",
@@ -24,6 +24,8 @@ const HOPELESS: [&str; 13] = [
     "must be",
     "running with swap on",
     "cgroup v1",
+    "executable file not found",
+    "exec format error",
 ];
 /// How many of those, from the start, are about a flag.
 const FLAG_FAULTS: usize = 4;

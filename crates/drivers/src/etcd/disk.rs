@@ -6,31 +6,40 @@ use std::path::Path;
 
 use kubetide_core::etcd::storage;
 use kubetide_core::planner::reset::EtcdOnDisk;
+use kubetide_core::version::KubernetesVersion;
 
 use crate::files::{self, FileError, failed, sync_dir};
 
 /// Far more than a log's first two records take.
 const WAL_HEAD: usize = 512;
+const DATABASE: &str = "member/snap/db";
 
 /// `None` if no member has written there.
 pub fn read_data_dir(dir: &Path) -> Result<Option<EtcdOnDisk>, FileError> {
     if !files::exists(&dir.join("member"))? {
         return Ok(None);
     }
-    let part = |file: &File, offset, length| {
-        let mut bytes = vec![0; length];
-        file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
-    };
     let logs = files::list(&dir.join("member/wal"))?.unwrap_or_default();
     let mut logs =
         logs.iter().filter(|path| path.extension().is_some_and(|ending| ending == "wal"));
-    let database = File::open(dir.join("member/snap/db")).ok();
+    let database = File::open(dir.join(DATABASE)).ok();
     Ok(Some(EtcdOnDisk {
         identity: logs
             .find_map(|path| storage::identity(&part(&File::open(path).ok()?, 0, WAL_HEAD)?)),
         members: database
             .and_then(|file| storage::members(|offset, length| part(&file, offset, length))),
     }))
+}
+
+/// The release that a member's data is of, whether or not it runs.
+pub fn read_cluster_version(dir: &Path) -> Option<KubernetesVersion> {
+    let database = File::open(dir.join(DATABASE)).ok()?;
+    storage::cluster_version(|offset, length| part(&database, offset, length))
+}
+
+fn part(file: &File, offset: u64, length: usize) -> Option<Vec<u8>> {
+    let mut bytes = vec![0; length];
+    file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
 }
 
 /// Moves a member from one data folder to another on the same file system, in one durable step.

@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 pub use client::Client;
-pub use disk::{place_member, read_data_dir, sync_tree};
+pub use disk::{place_member, read_cluster_version, read_data_dir, sync_tree};
 pub use knock::knock;
 use kubetide_core::etcd::EtcdUrl;
 use kubetide_core::step::{EtcdAccess, EtcdCredential, EtcdPod};

@@ -23,6 +23,8 @@ use crate::wait::{self, NotYet, because};
 /// A kubelet answers its health check before it has tried all of its settings.
 const STEADY: Duration = Duration::from_secs(4);
 const POD_ENDING: Duration = Duration::from_secs(5);
+/// The kubelet lets go of a pod at its next look at the runtime, and looks once a second.
+const RELIST: Duration = Duration::from_millis(1100);
 
 pub async fn perform(step: &RolloutStep, activity: &Activity<'_>) -> Result<(), Problem> {
     match step {
@@ -36,7 +38,9 @@ pub async fn perform(step: &RolloutStep, activity: &Activity<'_>) -> Result<(), 
                 if folder.exists() { because("the kubelet still has its folder") } else { Ok(()) }
             };
             // Being early costs only time.
-            let _ = wait::until(activity, POD_ENDING, is_gone).await;
+            if folder.exists() && wait::until(activity, POD_ENDING, is_gone).await.is_ok() {
+                tokio::time::sleep(RELIST).await;
+            }
             Ok(())
         }
         RolloutStep::ReplacePod { socket, component, manifest, grace, must_differ, limit } => {

@@ -215,7 +215,7 @@ async fn member(stacked: &StackedEtcd, lease: Option<LeaseId>) -> Result<EtcdFac
     let agreed = answers.iter().filter_map(|(_, said)| said.cluster.clone());
     Ok(EtcdFacts {
         own,
-        cluster_version: agreed.max(),
+        cluster_version: agreed.chain(data_dir.and_then(etcd::read_cluster_version)).max(),
         versions: answers.into_iter().map(|(id, said)| (id, said.server)).collect(),
         access,
         survey,

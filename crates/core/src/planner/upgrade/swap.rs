@@ -193,7 +193,7 @@ impl<'a> Node<'a> {
             Some(RolloutStep::ParkPod { socket: socket(), component, stand_in, grace })
         });
         let starts = swaps.flat_map(|(component, swap)| {
-            let uid = self.facts.pods.get(&component).cloned();
+            let uid = self.facts.pods.get(&component).or(swap.old_pod.as_ref()).cloned();
             let gone = uid.map(|uid| RolloutStep::AwaitPodGone { component, uid });
             gone.into_iter().chain([RolloutStep::ReplacePod {
                 socket: socket(),
