@@ -101,7 +101,7 @@ impl StaticPods<'_> {
         Ok(plan.then(&given, self.setup.write(phase, self.finish(component, file)?)))
     }
 
-    fn give_files(&self, component: Component) -> Option<Task> {
+    pub fn give_files(&self, component: Component) -> Option<Task> {
         let (cluster, facts) = (self.node.cluster, self.setup.facts);
         let mut paths = rootless::owners(cluster, component, &facts.accounts);
         paths.retain(|(path, owner)| {

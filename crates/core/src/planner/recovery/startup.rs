@@ -15,7 +15,7 @@ use crate::render::certs::{self, Authority};
 use crate::render::manifests::Component;
 use crate::render::{RenderedFile, kubelet, rootless};
 use crate::state::recovery::Recovery;
-use crate::step::{AccountStep, FileStep, KubeletStep};
+use crate::step::{FileStep, KubeletStep};
 use crate::{Problem, paths};
 
 const PHASE: &str = Recovery::RESTORE;
@@ -56,14 +56,8 @@ pub(super) fn extend(
     }
     let pods = StaticPods { setup: &setup, node: &plane, external_ca, phases: [PHASE; 4] };
     pods.create_accounts(plan, &plan.end());
-    for component in Component::ALL.into_iter().filter(|_| cluster.is_rootless()) {
-        let mut paths = rootless::owners(cluster, component, &host.accounts);
-        paths.retain(|(path, owner)| {
-            host.owners.get(path) != Some(owner) && !(external_ca && path.ends_with("ca.key"))
-        });
-        if !paths.is_empty() {
-            course.next(plan, AccountStep::Give { program: component.name(), paths });
-        }
+    for component in Component::ALL {
+        plan.then(&plan.end(), pods.give_files(component));
     }
 
     let mut files = kubelet_files(&setup, blueprint);
