@@ -99,6 +99,36 @@ fn refusals() {
 }
 
 #[test]
+fn refused_connections_prove_nothing_of_members_that_could_have_a_quorum() {
+    let with = |refusing: &[u8], off| {
+        run(survivor(), off, |facts| {
+            let seen =
+                |it| if refusing.contains(&it) { other(it, Sighting::Stopped) } else { silent(it) };
+            facts.site.others = Vec::from_iter((2..=5).map(seen));
+        })
+    };
+    let refusal = with(&[2, 3, 4], "cp5");
+    assert!(refusal.contains("cp4: it refuses every connection, but so may a firewall"));
+    assert!(refusal.contains("--powered-off cp5,cp2,cp3,cp4"), "{refusal}");
+    for shown in [with(&[2, 3], "cp4,cp5"), with(&[2, 3, 4, 5], "cp2,cp3,cp4,cp5")] {
+        assert!(shown.starts_with("record which members are lost"), "{shown}");
+    }
+    let pair = run(survivor(), "", |it| it.site.others = vec![other(2, Sighting::Stopped)]);
+    assert!(pair.starts_with("refused: cp2 cannot be reached"), "{pair}");
+}
+
+/// As after a power cut: etcd does not answer, and its database has each member as it was added.
+#[test]
+fn members_that_the_disk_still_calls_learners_count_as_voters() {
+    let stale = |machine| Member { name: String::new(), learner: true, ..member(machine) };
+    let mut facts = RecoverFacts { own: Some(stale(1)), committed: None, ..survivor() };
+    facts.site.others = Vec::from([2, 3].map(|it| Other { member: stale(it), ..silent(it) }));
+    let plan = recover::plan(&words("198.18.0.2,198.18.0.3"), &facts).unwrap();
+    assert!(plan.warnings.iter().any(|it| it.contains("whether its join finished")));
+    assert!(run(facts, "cp2,cp3", |_| ()).contains("does not know every name"));
+}
+
+#[test]
 fn a_second_run_goes_on_where_the_first_was_killed() {
     let after = |change: fn(&mut Disk)| run(halfway(), "cp2,cp3", |it| change(&mut it.site.disk));
     let unvouched = |facts: &mut RecoverFacts| {

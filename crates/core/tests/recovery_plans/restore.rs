@@ -140,6 +140,14 @@ fn a_second_run_makes_no_new_data_and_overwrites_nothing() {
 }
 
 #[test]
+fn a_lone_member_that_refuses_connections_must_be_named() {
+    let mut facts = blank(9);
+    facts.site.others = vec![other(1, Sighting::Stopped)];
+    assert!(show(plan(9, "", &facts), false).contains("but so may a firewall"));
+    assert!(plan(9, "cp1", &facts).is_ok());
+}
+
+#[test]
 fn refusals() {
     let on = |machine, mut facts, change: fn(&mut RestoreFacts)| {
         change(&mut facts);

@@ -2,6 +2,7 @@
 //! like their death, and going on would make two clusters.
 
 use crate::Problem;
+use crate::etcd::quorum::majority;
 use crate::etcd::{Member, Port};
 use crate::state::recovery::{HostState, Lost};
 use crate::words::list;
@@ -18,6 +19,7 @@ pub enum Sighting {
     Running(Option<u64>),
     /// It does not run, but its kubelet does: it may only be between two crashes.
     MayRestart,
+    /// Every connection was refused, by its host or by a firewall.
     Stopped,
     /// Holds the reason.
     Unreachable(String),
@@ -63,6 +65,19 @@ pub fn merge_members(known: &mut Vec<Member>, more: Vec<Member>) {
     }
 }
 
+/// etcd before 3.5.20 never updates a member's entry in its database, so one that joined as a
+/// learner stays a learner without a name there, long after its promotion.
+pub(super) fn may_vote(member: &Member) -> bool {
+    !member.learner || member.name.is_empty()
+}
+
+/// Nothing tells a refusal by a firewall from one by the host. So refusals are taken for proof
+/// only from members that are too few for a quorum, even if they have dropped this host since.
+fn could_have_quorum(unproven: usize, others: &[Other]) -> bool {
+    let voters = others.iter().filter(|it| !it.member.learner && it.seen != Sighting::Replaced);
+    unproven >= majority(voters.count())
+}
+
 fn answers_to(member: &Member, word: &str) -> bool {
     member.name.eq_ignore_ascii_case(word)
         || member.address().is_some_and(|address| word.parse() == Ok(address))
@@ -80,13 +95,19 @@ pub(super) fn give_up(others: &[Other], powered_off: &[String]) -> Result<Vec<Lo
                 format!("{} ({}) is at {}", word_for(member), member.id, list(&member.peer_urls))
             });
             let summary = format!("--powered-off names {word}, which is no other etcd member");
-            let next = "give each member's name, address or ID";
+            let next = match others.iter().any(|other| other.member.name.is_empty()) {
+                true => "this host does not know every name; give such a member's address or ID",
+                false => "give each member's name, address or ID",
+            };
             problems.push(Problem::new(summary).details(known).next(next));
         }
     }
+    let is_named = |member: &Member| powered_off.iter().any(|word| answers_to(member, word));
+    let is_unproven =
+        |it: &&Other| it.seen == Sighting::Stopped && may_vote(&it.member) && !is_named(&it.member);
+    let may_be_walled_off = could_have_quorum(others.iter().filter(is_unproven).count(), others);
     for Other { member, seen } in others {
-        let name = word_for(member);
-        let is_named = powered_off.iter().any(|word| answers_to(member, word));
+        let (name, is_named) = (word_for(member), is_named(member));
         let host = match (seen, is_named) {
             (Sighting::Running(_), _) => {
                 let despite = if is_named { ", although --powered-off names it" } else { "" };
@@ -100,7 +121,11 @@ pub(super) fn give_up(others: &[Other], powered_off: &[String]) -> Result<Vec<Lo
                 continue;
             }
             (Sighting::Unreachable(reason), false) => {
-                unsure.push((name, reason));
+                unsure.push((name, reason.as_str()));
+                continue;
+            }
+            (Sighting::Stopped, false) if may_be_walled_off => {
+                unsure.push((name, "it refuses every connection, but so may a firewall"));
                 continue;
             }
             (Sighting::MayRestart, true) => HostState::KubeletRunning,

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use jiff::SignedDuration;
 
 use super::manifest::Manifest;
+use super::others::may_vote;
 use super::{Course, Sighting, Site, Stage, bump, others, stranded_endpoint, unfinished, word_for};
 use crate::agent::Status;
 use crate::etcd::Member;
@@ -61,6 +62,13 @@ pub fn plan(powered_off: &[String], facts: &RecoverFacts) -> Result<Plan, Refusa
             .map_err(|problems| with_way_back(problems, facts))?;
         if stage == Stage::Unmade {
             course.progress.lost = lost;
+            plan.warnings.extend(facts.own.as_ref().filter(|own| own.learner).map(|_| {
+                format!(
+                    "the data of {} does not say whether its join finished; if it did not, use \
+                     another survivor or an archive",
+                    facts.node
+                )
+            }));
         }
         plan.warnings.push(format!(
             "{} may lack the cluster's last writes: those that only the other members had, or knew \
@@ -184,15 +192,15 @@ fn check(facts: &RecoverFacts) -> Result<(), Problem> {
     if site.disk.identity().is_none() {
         return Err(Problem::new(format!("{node} has no etcd data to read")).next(FROM_ARCHIVE));
     }
-    if facts.own.as_ref().is_some_and(|own| own.learner) {
+    if facts.own.as_ref().is_some_and(|own| !may_vote(own)) {
         let summary = format!("{node} is only a learner, which may have little of the data");
         return Err(Problem::new(summary).next(FROM_ARCHIVE));
     }
-    if site.others.iter().all(|other| other.member.learner) {
+    if !site.others.iter().any(|other| may_vote(&other.member)) {
         return Err(Problem::new(format!("{node} knows of no other voter to go on without"))
             .next("see why its etcd is down: kubetide doctor; or: kubetide restore FILE"));
     }
-    let voters = site.others.iter().filter(|other| !other.member.learner);
+    let voters = site.others.iter().filter(|other| may_vote(&other.member));
     let told = voters.filter_map(|other| match other.seen {
         Sighting::Running(Some(index)) => Some((index, word_for(&other.member))),
         _ => None,
