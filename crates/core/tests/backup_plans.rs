@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use insta::assert_snapshot;
 use jiff::{SignedDuration, Timestamp};
 use kubetide_core::backup::{
-    self, ConfigOrigin, Etcd, Found, HostFacts, Index, Kind, Series, Sources,
+    self, ConfigOrigin, Etcd, Found, HostFacts, Index, Kind, Series, Snapshot, Sources,
 };
 use kubetide_core::config::{ClusterConfig, ConfigFile, HostDefaults, InitConfig, InitFlags};
-use kubetide_core::etcd::EtcdUrl;
+use kubetide_core::etcd::{ClusterId, EtcdUrl};
 use kubetide_core::facts::Files;
 use kubetide_core::names::CaPin;
 use kubetide_core::planner::Refusal;
@@ -294,6 +294,13 @@ fn a_rebuilt_configuration_gives_the_same_manifests() {
 }
 
 #[test]
+fn a_file_that_its_folder_kept_private_is_saved_as_private() {
+    assert_eq!(backup::mode_behind(0o644, [0o755, 0o711]), 0o644);
+    assert_eq!(backup::mode_behind(0o644, [0o755, 0o700]), 0o600);
+    assert_eq!(backup::mode_behind(0o755, [0o750, 0o755]), 0o700);
+}
+
+#[test]
 fn taking() {
     assert_snapshot!(shown(&[
         ("into a folder", |_| {}),
@@ -319,6 +326,13 @@ fn taking() {
         ("without external etcd", |it| {
             (it.sources, it.without_etcd) = (sources(EXTERNAL), true);
             it.facts.prospects.donor = Fact::Absent;
+        }),
+        ("without external etcd, onto a backup that has it", |it| {
+            (it.sources, it.without_etcd) = (sources(EXTERNAL), true);
+            let (cluster, members) = (ClusterId(7), Vec::new());
+            let snapshot = Some(Snapshot { cluster, revision: 1, members, had_quorum: true });
+            let earlier = index(b"ours", days_ago(1)).known().cloned().unwrap();
+            it.onto(Fact::Known(Index { snapshot, ..earlier }));
         }),
     ]));
 }

@@ -246,6 +246,13 @@ impl Index {
     }
 }
 
+/// A restore makes missing folders open to all. So a file that only a folder above it kept
+/// private, as is usual for encryption keys, is saved with a mode that does so by itself.
+pub fn mode_behind(mode: u32, folders: impl IntoIterator<Item = u32>) -> u32 {
+    let is_open = folders.into_iter().all(|folder| folder & 0o001 != 0);
+    if is_open { mode } else { mode & 0o700 }
+}
+
 fn check_path(path: &Path) -> Result<(), String> {
     if is_clean_absolute(path) {
         Ok(())

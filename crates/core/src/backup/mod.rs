@@ -11,7 +11,7 @@ mod sources;
 pub use gather::{Found, Gathered, gather};
 pub use index::{
     ConfigOrigin, Entry, Etcd, FORMAT_VERSION, Index, MAX_FILE_BYTES, MAX_INDEX_BYTES, Role,
-    Snapshot, is_clean_absolute, is_clean_relative,
+    Snapshot, is_clean_absolute, is_clean_relative, mode_behind,
 };
 pub use name::{DEFAULT_DIR, Kind, Retention, Series, scratch_dir};
 pub use rebuilt::cluster_configuration;

@@ -166,12 +166,15 @@ pub fn admit(backup: &Backup, prospects: &Prospects) -> Result<Vec<String>, Prob
     Ok(warnings)
 }
 
-/// Only an earlier backup of the same cluster may be replaced.
+/// Only an earlier backup of the same cluster may be replaced, and not by one that holds less.
 pub fn check_occupant(backup: &Backup, occupant: &Fact<Index>) -> Result<(), Problem> {
     let why = match occupant {
         Fact::Absent => return Ok(()),
-        Fact::Known(index) if index.ca == backup.sources.ca => return Ok(()),
-        Fact::Known(_) => "it is a backup of another cluster",
+        Fact::Known(index) if index.ca != backup.sources.ca => "it is a backup of another cluster",
+        Fact::Known(index) if index.snapshot.is_some() && !backup.with_snapshot => {
+            "it has a snapshot of etcd, and the new one would have none"
+        }
+        Fact::Known(_) => return Ok(()),
         Fact::Unknown(reason) => reason,
     };
     Err(Problem::new(format!("{} exists, and will not be replaced", backup.path.display()))

@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest::{Context, SHA256};
-use kubetide_core::backup::{Entry, Found, Index, MAX_FILE_BYTES, Role};
+use kubetide_core::backup::{Entry, Found, Index, MAX_FILE_BYTES, Role, mode_behind};
 use kubetide_core::etcd::storage;
 use kubetide_core::{Problem, Secret};
 use tar::{EntryType, Header};
@@ -33,7 +33,13 @@ impl Item {
     pub fn file(role: Role, path: &Path) -> Result<Self, FileError> {
         let read = || {
             let (file, mut bytes) = (File::open(path)?, Vec::new());
-            let mode = file.metadata()?.permissions().mode() & 0o777;
+            let mut mode = file.metadata()?.permissions().mode() & 0o777;
+            if role == Role::Named {
+                let real = fs::canonicalize(path)?;
+                let folders = real.ancestors().skip(1).map(fs::metadata);
+                let folders = folders.collect::<io::Result<Vec<_>>>()?;
+                mode = mode_behind(mode, folders.iter().map(|it| it.permissions().mode()));
+            }
             // One byte more than an index admits, so that no file is quietly cut short.
             file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
             Ok::<_, io::Error>(Self::new(role, Some(path.to_owned()), mode, bytes))
