@@ -44,7 +44,7 @@ impl Backup {
         host.sh(SPOIL)?;
         let before = witness::snapshot(host)?;
         for (name, cause) in
-            [("short", "short.tar"), ("corrupt", "corrupt.tar"), ("escaping", "opt/escaped")]
+            [("short", "is truncated"), ("corrupt", "is corrupt"), ("escaping", "opt/escaped")]
         {
             refused(host, &format!("kubetide restore /root/{name}.tar {OFF}"), &[cause])?;
         }
