@@ -1,16 +1,20 @@
-//! Kubespray: external etcd, its own certificate folder, patches, and phases on a live cluster.
+//! Kubespray: external etcd, its own certificate folder, patches, an upgrade, and phases on a live
+//! cluster.
+
+use std::thread;
 
 use anyhow::{Context, Result};
 use kubetide_lab::fixtures::{CERTIFICATE_KEY, TOKEN};
-use kubetide_lab::{DEFAULT_RELEASE, Host, cluster, small_scenario};
+use kubetide_lab::{DEFAULT_RELEASE, Host, cluster, drop_in, small_scenario};
 use serde_json::Value;
 
 use super::{
-    CRI_SOCKET, NEW_KEY, await_argument, await_workload, component_configs, config_map, hosts,
+    CRI_SOCKET, NEW_KEY, await_argument, await_workload, component_configs, config_map, hosts_of,
     start_workload,
 };
 use crate::operator::{assert_has, eventually, succeed};
 
+const OLD: &str = "1.33.4";
 const CONFIG: &str = "/etc/kubernetes/kubeadm-config.yaml";
 const JOIN_CONFIG: &str = "/etc/kubernetes/kubeadm-controlplane.yaml";
 const DISCOVERY: &str = "/etc/kubernetes/cluster-info-discovery-kubeconfig.yaml";
@@ -22,12 +26,17 @@ const ETCD: &str = "https://198.18.0.11:2379";
 #[test]
 fn two_control_planes_on_external_etcd() -> Result<()> {
     small_scenario("kubespray", |lab| {
-        let [cp1, cp2] = &hosts(lab, [("cp1", 11), ("cp2", 12)])?;
+        let [cp1, cp2] = &hosts_of(OLD, lab, [("cp1", 11), ("cp2", 12)])?;
         start_etcd(cp1)?;
         [cp1, cp2].into_iter().try_for_each(prepare)?;
-        init(cp1)?;
-        start_workload(cp1, cp2)?;
-        join(cp1, cp2)?;
+        thread::scope(|threads| {
+            let download = || [cp1, cp2].into_iter().try_for_each(|it| it.load(DEFAULT_RELEASE));
+            let download = threads.spawn(download);
+            init(cp1)?;
+            start_workload(cp1, cp2)?;
+            join(cp1, cp2)?;
+            download.join().ok().context("loading the images panicked")?
+        })?;
         add_a_name_to_the_certificate(cp1)?;
         make_a_users_kubeconfig(cp1)?;
         await_workload(cp1, cp2)?;
@@ -35,7 +44,9 @@ fn two_control_planes_on_external_etcd() -> Result<()> {
             let get = format!("{} -nkube-system get pod {pod} -oyaml", super::KUBECTL);
             assert_has(&eventually(cp1, &get)?, &["example.test/patched: by-kubespray"]);
         }
-        change_settings_as_after_an_upgrade(cp1)
+        upgrade(cp1, cp2)?;
+        change_settings_after_the_upgrade(cp1)?;
+        renew_certificates(cp1)
     })
 }
 
@@ -68,8 +79,8 @@ fn init(host: &Host) -> Result<()> {
     succeed(host, &format!("kubeadm config validate --config {CONFIG}"))?;
     let images = succeed(host, &format!("kubeadm config images list --config={CONFIG}"))?;
     let expected = ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"]
-        .map(|name| format!("registry.k8s.io/{name}:v{DEFAULT_RELEASE}\n"));
-    assert_eq!(images, expected.concat() + "registry.k8s.io/pause:3.10.1\n");
+        .map(|name| format!("registry.k8s.io/{name}:v{OLD}\n"));
+    assert_eq!(images, expected.concat() + "registry.k8s.io/pause:3.10\n");
 
     let printed = succeed(
         host,
@@ -147,7 +158,48 @@ fn make_a_users_kubeconfig(host: &Host) -> Result<()> {
     Ok(())
 }
 
-fn change_settings_as_after_an_upgrade(host: &Host) -> Result<()> {
+fn upgrade(first: &Host, second: &Host) -> Result<()> {
+    let config = first.read(CONFIG)?.replace(OLD, DEFAULT_RELEASE);
+    let apply = format!("apply -y v{DEFAULT_RELEASE}");
+    for (host, command) in [(first, apply.as_str()), (second, "node")] {
+        if drop_in::is_real_kubeadm() {
+            host.sh(&format!("ln -sf /opt/k8s/{DEFAULT_RELEASE}/kubeadm /usr/bin/kubeadm"))?;
+        }
+        let own = format!("advertiseAddress: \"{}\"", host.address());
+        let config = config.replace("advertiseAddress: \"198.18.0.11\"", &own);
+        host.write(CONFIG, config.replace("name: cp1", &format!("name: {}", host.name())), 0o640)?;
+        succeed(host, &format!("kubeadm upgrade {command} --config={CONFIG}"))?;
+        let served = eventually(host, "curl -sfk --max-time 2 https://127.0.0.1:6443/version")?;
+        assert_has(&served, &[DEFAULT_RELEASE]);
+        assert_has(&host.read("/etc/kubernetes/manifests/kube-apiserver.yaml")?, &["by-kubespray"]);
+    }
+    assert_has(&config_map(first, "kubeadm-config", "ClusterConfiguration")?, &[DEFAULT_RELEASE]);
+    let proxy = first.kubectl(["-nkube-system", "get", "daemonset/kube-proxy", "-owide"])?;
+    assert_has(&proxy, &[&format!("kube-proxy:v{DEFAULT_RELEASE}")]);
+    Ok(())
+}
+
+/// What its timer runs. It renews only if a certificate has less than so many seconds left.
+fn renew_certificates(host: &Host) -> Result<()> {
+    const DAY: f64 = 86400.0;
+    let check = |form: &str| host.sh(&format!("kubeadm certs check-expiration {form}"));
+    let ending_within = |seconds: f64| {
+        check(&format!("-o jsonpath='{{.certificates[?(@.residualTime<{seconds:.1})].name}}'"))
+    };
+    assert_has(&check("")?, &["RESIDUAL TIME", "apiserver-kubelet-client", "front-proxy-ca"]);
+    assert_eq!(ending_within(30.0 * DAY)?.trim(), "");
+    assert_has(&ending_within(400.0 * DAY)?, &["admin.conf", "apiserver-kubelet-client"]);
+
+    let serial = || host.sh(&format!("openssl x509 -noout -serial -in {SSL}/apiserver.crt"));
+    let before = serial()?;
+    succeed(host, "kubeadm certs renew all")?;
+    assert_ne!(serial()?, before);
+    let verify = format!("openssl verify -CAfile {SSL}/ca.crt -verify_hostname added.example.test");
+    host.sh(&format!("{verify} {SSL}/apiserver.crt"))?;
+    host.kubectl(["get", "nodes"]).map(drop)
+}
+
+fn change_settings_after_the_upgrade(host: &Host) -> Result<()> {
     let changed = host
         .read(CONFIG)?
         .replace(r#"value: "12500""#, r#"value: "777""#)
@@ -184,7 +236,7 @@ patches: {{directory: /etc/kubernetes/patches}}
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration
 clusterName: sprayed
-kubernetesVersion: v{DEFAULT_RELEASE}
+kubernetesVersion: v{OLD}
 controlPlaneEndpoint: "198.18.0.11:6443"
 certificatesDir: {SSL}
 imageRepository: registry.k8s.io
@@ -214,11 +266,14 @@ scheduler:
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: UpgradeConfiguration
 apply:
-  kubernetesVersion: v{DEFAULT_RELEASE}
+  kubernetesVersion: v{OLD}
   certificateRenewal: true
   etcdUpgrade: false
   patches: {{directory: /etc/kubernetes/patches}}
-node: {{certificateRenewal: true, etcdUpgrade: false}}
+node:
+  certificateRenewal: true
+  etcdUpgrade: false
+  patches: {{directory: /etc/kubernetes/patches}}
 "#
     ) + &component_configs("clusterDNS: [10.96.0.3]\nmaxPods: 110", "iptables: {syncPeriod: 30s}")
 }

@@ -40,6 +40,7 @@ fn start_restart_add_a_node_and_delete() -> Result<()> {
         assert_eq!(first.sh(LASTING)?, before);
         let taints = first.kubectl(["get", "node/minikube", "-ojsonpath={.spec.taints}"])?;
         assert!(!taints.contains("control-plane"), "{taints}");
+        renew_certificates(first)?;
 
         let all = "--ignore-preflight-errors=all";
         succeed(second, &format!("{KUBEADM} reset --force {all} --cri-socket={CRI_SOCKET}"))?;
@@ -85,6 +86,20 @@ fn restart(host: &Host, addons: &str) -> Result<()> {
     phases.into_iter().chain([addons]).try_for_each(|phase| {
         succeed(host, &format!("{KUBEADM} init phase {phase} --config {CONFIG}")).map(drop)
     })
+}
+
+/// The file alone says where they are.
+fn renew_certificates(host: &Host) -> Result<()> {
+    let leaves = ["apiserver-kubelet-client", "front-proxy-client", "etcd/server"];
+    let read = |name: &str| host.read(&format!("{CERTS}/{name}.crt"));
+    let (ca, before) = (read("ca")?, leaves.map(read));
+    succeed(host, &format!("{KUBEADM} certs renew all --config {CONFIG}"))?;
+    for (name, before) in leaves.into_iter().zip(before) {
+        assert_ne!(read(name)?, before?, "{name}");
+    }
+    assert_eq!(read("ca")?, ca);
+    host.sh(&format!("cd {CERTS}; openssl verify -CAfile ca.crt apiserver-kubelet-client.crt"))?;
+    host.kubectl(["get", "nodes"]).map(drop)
 }
 
 fn add_node(first: &Host, host: &Host) -> Result<()> {

@@ -7,9 +7,9 @@ mod kind;
 mod kubespray;
 mod minikube;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use kubetide_lab::fixtures::PodNetwork;
-use kubetide_lab::{Host, Lab, cluster, drop_in, witness};
+use kubetide_lab::{DEFAULT_RELEASE, Host, Lab, Release, cluster, drop_in, witness};
 
 use crate::operator::eventually;
 
@@ -19,9 +19,13 @@ const KUBECTL: &str = "kubectl --kubeconfig=/etc/kubernetes/admin.conf";
 const NEW_KEY: &str = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc";
 
 fn hosts<const N: usize>(lab: &Lab, hosts: [(&str, u8); N]) -> Result<[Host; N]> {
-    let hosts = lab.hosts(hosts)?;
+    hosts_of(DEFAULT_RELEASE, lab, hosts)
+}
+
+fn hosts_of<const N: usize>(release: &str, lab: &Lab, hosts: [(&str, u8); N]) -> Result<[Host; N]> {
+    let hosts = lab.hosts_with(&Release::build(release)?, &hosts)?;
     hosts.iter().try_for_each(drop_in::install)?;
-    Ok(hosts)
+    hosts.try_into().ok().context("a host is missing")
 }
 
 /// The kubelet's and kube-proxy's documents: what a lab host needs, and a caller's own lines.
