@@ -2,6 +2,7 @@
 
 mod life;
 mod stall;
+mod upgrade;
 
 use anyhow::{Context, Result, ensure};
 use kubetide_lab::workstation::APPLY;
