@@ -18,7 +18,7 @@ use crate::words::{list, some_of};
 use crate::{Fact, Problem, checks, paths};
 
 pub(super) fn renew_on(host: &str) -> String {
-    format!("on {host}, renew them and restart its static pods: kubeadm certs renew all")
+    format!("on {host}: kubetide certs renew all --restart")
 }
 
 pub(super) fn examine(host: &HostView) -> Vec<Finding> {
@@ -73,10 +73,11 @@ fn basics(host: &HostView) -> Vec<Finding> {
 }
 
 fn unfinished(host: &HostView) -> Option<Finding> {
-    let command = match host.stored.journal.as_ref()?.intent {
-        Intent::Init(_) => "init",
-        Intent::Join => "join",
-        Intent::Reset(_) => "reset",
+    let command = match host.stored.journal.as_ref().map(|journal| &journal.intent) {
+        Some(Intent::Init(_)) => "init",
+        Some(Intent::Join) => "join",
+        Some(Intent::Reset(_)) => "reset",
+        None => host.unfinished_command?,
     };
     let problem =
         Problem::new(format!("kubetide {command} has begun on this host, and has not finished"));

@@ -84,6 +84,8 @@ pub struct HostView {
     /// Set if it is in a cluster.
     pub name: Option<NodeName>,
     pub stored: Stored,
+    /// One that keeps a record of its own, in place of the journal.
+    pub unfinished_command: Option<&'static str>,
     pub machine: Machine,
     pub runtime: Fact<Runtime>,
     pub has_sandbox_image: Option<bool>,

@@ -65,6 +65,7 @@ async fn look(kubeconfig: Option<&Path>) -> Result<HostView, Problem> {
             args: clues.kubelet_args,
         },
         stored,
+        unfinished_command: unfinished_command()?,
         ..HostView::default()
     };
     let local = async {
@@ -229,4 +230,10 @@ async fn reset_plan() -> Result<Plan, Problem> {
         .await
         .map_err(|failure| first(failure.problems))?;
     reset::plan(&reset, &facts).map_err(|refusal| first(refusal.0))
+}
+
+fn unfinished_command() -> Result<Option<&'static str>, Problem> {
+    let recovery = super::recovery::progress()?;
+    let recovery = recovery.map(|it| if it.archive.is_some() { "restore" } else { "recover" });
+    Ok(recovery.or(super::upgrade::attempt()?.map(|_| "upgrade")))
 }
