@@ -12,6 +12,7 @@ use kubetide_core::facts::Runs;
 use kubetide_core::patch::Patches;
 use kubetide_core::planner::upgrade::{ManifestEdits, UpgradeFacts, plan, retreat};
 use kubetide_core::render::manifests::Component;
+use kubetide_core::render::objects::{Kind, ObjectRef};
 use kubetide_core::step::{Effect, FileStep, RolloutStep, Step, UpgradeStep};
 use kubetide_core::{Fact, paths};
 use site::{control_plane, edit, intent, live, manifest, perform, run, show, version};
@@ -220,7 +221,13 @@ fn etcd_hops(etcds: &[&str], own: &str) -> (Vec<String>, Vec<String>) {
         }
         _ => None,
     };
-    let hops = run(&apply, &mut facts, ALL).iter().filter_map(tag).collect();
+    let steps = run(&apply, &mut facts, ALL);
+    let hops: Vec<_> = steps.iter().filter_map(tag).collect();
+    if hops.len() == 2 {
+        let stored = steps.iter().position(|it| it.summary().text.starts_with("store v1.34.3"));
+        assert!(stored.is_some() && stored < steps.iter().rposition(|it| tag(it).is_some()));
+        assert_eq!(steps.iter().filter(|it| it.summary().kind == "prune-backups").count(), 1);
+    }
     (hops, plan(&apply, &facts).unwrap().warnings)
 }
 
@@ -260,4 +267,67 @@ fn etcd_goes_back_only_while_its_data_is_of_the_old_release() {
         show(Ok(retreat(&apply, &facts)))
     };
     assert_snapshot!([Some("3.5.0"), Some("3.6.0"), None].map(fate).join("\n"));
+}
+
+/// Three members, killed once this one's stand-in is in place.
+fn parked(to: &str) -> UpgradeFacts {
+    let (apply, mut facts) = (intent(Some(to), ""), control_plane("v1.33.4", &["3.5.21"; 3], ""));
+    let stops_etcd = |it: &Step| it.summary().text == "stop etcd";
+    let steps = run(&apply, &mut facts.clone(), ALL).iter().position(stops_etcd).unwrap();
+    run(&apply, &mut facts, steps + 1);
+    site::set_lock(&mut facts, LockState::Free);
+    facts
+}
+
+#[test]
+fn a_second_run_checks_again_before_it_restarts_anything() {
+    let mut facts = parked("v1.34.3");
+    let refusal = |to, facts: &UpgradeFacts| show(plan(&intent(Some(to), ""), facts));
+    assert!(refusal("v1.43.3", &facts).starts_with("refused: this kubetide does not know"));
+    assert!(refusal("v1.35.0", &facts).starts_with("refused: v1.35.0 is more than one minor"));
+    let Fact::Known(survey) = &mut facts.etcd.as_mut().unwrap().survey else { panic!() };
+    survey.members[2].health = Health::Unreachable("no route".into());
+    for to in ["v1.34.3", "v1.34.4"] {
+        assert!(refusal(to, &facts).starts_with("refused: restarting this member would cost"));
+    }
+}
+
+#[test]
+fn an_attempt_that_kubeadm_has_finished_is_never_taken_back() {
+    for etcd in ["3.6.5", "3.5.26"] {
+        let mut facts = control_plane("v1.34.3", &[etcd; 3], "");
+        facts.attempt = parked("v1.34.3").attempt;
+        let steps = run(&intent(Some("v1.35.1"), "etcdUpgrade: false"), &mut facts, ALL);
+        for step in steps {
+            if let Step::Rollout(RolloutStep::ReplacePod { manifest, .. }) = step {
+                assert!(manifest.contents.expose().contains(":v1.35.1"), "with etcd {etcd}");
+            }
+        }
+    }
+}
+
+#[test]
+fn patches_reach_a_kept_kubelet_and_a_coredns_that_is_ahead() {
+    let (mut apply, mut facts) = (intent(Some("v1.33.5"), ""), single());
+    edit(&mut facts, paths::KUBELET_CONFIG, "kind:", "maxPods: 7\nkind:");
+    live(&mut facts).kubelet.document["failCgroupV1"] = false.into();
+    let dns = ObjectRef::system(Kind::Deployment, "coredns");
+    let pod =
+        |facts: &mut UpgradeFacts| live(facts).objects[&dns]["spec"]["template"]["spec"].clone();
+    let image = "registry.k8s.io/coredns/coredns:v1.99.0";
+    let deployment = live(&mut facts).objects.get_mut(&dns).unwrap();
+    deployment["spec"]["template"]["spec"]["containers"][0]["image"] = image.into();
+    let patches = [
+        ("/p/kubeletconfiguration.yaml", "podPidsLimit: 9"),
+        ("/p/corednsdeployment.yaml", "spec: {template: {spec: {priorityClassName: own}}}"),
+    ];
+    let files = patches.map(|(path, text)| (path.into(), text.into())).into();
+    (apply.config.patches.contents, apply.edits) =
+        (Patches::read(files).unwrap().0, Some(ManifestEdits::Keep));
+    run(&apply, &mut facts, ALL);
+    for line in ["maxPods: 7", "podPidsLimit: 9", "failCgroupV1: false"] {
+        assert!(facts.text(paths::KUBELET_CONFIG).unwrap().contains(line), "{line}");
+    }
+    let pod = pod(&mut facts);
+    assert_eq!([&pod["priorityClassName"], &pod["containers"][0]["image"]], ["own", image]);
 }

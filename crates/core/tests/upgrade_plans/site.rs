@@ -106,6 +106,7 @@ pub fn control_plane(kubernetes: &str, etcds: &[&str], more: &str) -> UpgradeFac
         pods: BTreeMap::new(),
         images: Default::default(),
         pulled: Default::default(),
+        patched: Default::default(),
         certificates: Default::default(),
         backup: Fact::Known(sources(&config)),
         etcd: Some(EtcdFacts {

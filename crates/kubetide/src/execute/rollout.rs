@@ -47,7 +47,7 @@ pub async fn perform(step: &RolloutStep, activity: &Activity<'_>) -> Result<(), 
             let cri = Cri::new(socket)?;
             let old = supersede(&cri, *component, manifest, *grace).await?;
             let is_new = |new: &Running| {
-                !new.is_stand_in
+                new.is_stand_in == manifest.contents.expose().contains(PARKED_LABEL)
                     && old.iter().all(|was| {
                         was.container.id != new.container.id && (was.pod != new.pod || !must_differ)
                     })

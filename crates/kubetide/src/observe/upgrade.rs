@@ -9,14 +9,16 @@ use jiff::Timestamp;
 use kubetide_core::config::{ComponentConfig, DEFAULT_BIND_PORT};
 use kubetide_core::etcd::{Probed, Survey};
 use kubetide_core::facts::Node;
-use kubetide_core::names::{CriSocket, NodeName};
+use kubetide_core::names::{CriSocket, ImageRef, NodeName};
 use kubetide_core::planner::reset::{self, StackedEtcd};
 use kubetide_core::planner::upgrade::{self, ClusterFacts, EtcdFacts, Upgrade, UpgradeFacts};
 use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{KUBELET_CONFIG, Kind, ObjectRef};
 use kubetide_core::state::upgrade::Attempt;
 use kubetide_core::state::{Rollout, UPGRADE};
-use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential, PodStep, Step, UpgradeStep};
+use kubetide_core::step::{
+    ApiAccess, ClusterStep, EtcdAccess, EtcdCredential, PodStep, Step, UpgradeStep,
+};
 use kubetide_core::version::KubernetesVersion;
 use kubetide_core::{Fact, Problem, Secret, paths};
 use kubetide_drivers::api::Api;
@@ -87,6 +89,7 @@ pub async fn observe(
         pods: if api.is_some() { pods? } else { BTreeMap::new() },
         images: Default::default(),
         pulled: done.iter().filter_map(pulled_image).cloned().collect(),
+        patched: done.iter().flat_map(patched_objects).collect(),
         certificates: Default::default(),
         backup: Fact::Absent,
         etcd: etcd.transpose()?,
@@ -117,7 +120,16 @@ async fn running_pods(socket: &CriSocket) -> Result<BTreeMap<Component, String>,
     Ok(pods)
 }
 
-fn pulled_image(step: &Step) -> Option<&kubetide_core::names::ImageRef> {
+fn patched_objects(step: &Step) -> Vec<ObjectRef> {
+    match step {
+        Step::Cluster(_, ClusterStep::Patch { patches, .. }) => {
+            patches.iter().map(|(object, _)| object.clone()).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn pulled_image(step: &Step) -> Option<&ImageRef> {
     match step {
         Step::Pods(PodStep::Pull { image, .. }) => Some(image),
         _ => None,

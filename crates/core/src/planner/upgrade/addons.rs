@@ -5,7 +5,6 @@ use serde_json::{Value, json};
 
 use super::manifests::Changes;
 use super::{Goal, UpgradeFacts, etcd, skew};
-use crate::Problem;
 use crate::names::ImageRef;
 use crate::patch::Target;
 use crate::plan::{After, Plan, Task};
@@ -14,6 +13,7 @@ use crate::render::objects::{self, Kind, Object, ObjectRef};
 use crate::step::ClusterStep;
 use crate::version::KubernetesVersion;
 use crate::words::list;
+use crate::{Problem, merge};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Addon {
@@ -94,7 +94,15 @@ pub fn follow(
         Some(address) == goal.facts.api.as_ref() && changes.any()
             || said.known().map(skew::release).as_ref() == Some(&version)
     };
-    if !goal.live.servers.iter().all(is_upgraded) {
+    let others = Vec::from_iter(goal.live.servers.iter().filter(|server| !is_upgraded(*server)));
+    if !others.is_empty() {
+        if images(goal).next().is_some() && others.iter().all(|(_, said)| !said.is_known()) {
+            plan.warnings.push(format!(
+                "CoreDNS and kube-proxy stay as they are, since no answer came from {}; later, run: \
+                 kubetide upgrade node",
+                list(others.iter().map(|(address, _)| address))
+            ));
+        }
         return Ok(());
     }
     for addon in Addon::ALL.into_iter().filter(|addon| !goal.skips(addon.phase())) {
@@ -103,16 +111,21 @@ pub fn follow(
         for container in containers.iter_mut().filter(|it| it["name"] == addon.name()) {
             container["image"] = json!(wanted);
         }
-        let patched = if addon == Addon::CoreDns { patched_coredns(goal)? } else { None };
+        let patched = if addon == Addon::CoreDns { patched_coredns(goal, &wanted)? } else { None };
         let spec = patched.unwrap_or(json!({"template": {"spec": {"containers": containers}}}));
-        let mut containers =
-            spec["template"]["spec"]["containers"].as_array().into_iter().flatten();
-        if containers.any(|it| it["name"] == addon.name() && it["image"] == json!(current)) {
+        // A server may spell a value in its own way, so what has been written is not compared again.
+        let live = goal.live.objects.get(&addon.workload());
+        if live.is_some_and(|live| merge::contains(&live["spec"], &spec))
+            || goal.facts.patched.contains(&addon.workload())
+        {
             continue;
         }
         let text =
             goal.live.objects.get(&corefile()).and_then(|it| it["data"]["Corefile"].as_str());
-        if addon == Addon::CoreDns && text.is_some_and(|it| !objects::is_default_corefile(it)) {
+        if addon == Addon::CoreDns
+            && current != wanted
+            && text.is_some_and(|it| !objects::is_default_corefile(it))
+        {
             plan.warnings.push(format!(
                 "the Corefile has been changed and stays as it is; see that {wanted} starts with it"
             ));
@@ -126,18 +139,20 @@ pub fn follow(
 }
 
 /// Patches are written against the Deployment as `init` makes it.
-fn patched_coredns(goal: &Goal) -> Result<Option<Value>, Problem> {
+fn patched_coredns(goal: &Goal, image: &ImageRef) -> Result<Option<Value>, Problem> {
     let is_it = |object: &Object| object.reference().kind == Kind::Deployment;
     let Some(made) = objects::coredns(&goal.cluster).into_iter().find(is_it) else {
         return Ok(None);
     };
+    let mut made = made.value().clone();
+    made["spec"]["template"]["spec"]["containers"][0]["image"] = json!(image);
     let patches = &goal.upgrade.config.patches.contents;
-    let patched = patches.apply(Target::CoreDnsDeployment, made.value().clone())?;
+    let patched = patches.apply(Target::CoreDnsDeployment, made.clone())?;
     let mut spec = patched["spec"].clone();
     if let Some(fields) = spec.as_object_mut()
-        && fields.get("replicas") == Some(&made.value()["spec"]["replicas"])
+        && fields.get("replicas") == Some(&made["spec"]["replicas"])
     {
         fields.remove("replicas");
     }
-    Ok((patched != *made.value()).then_some(spec))
+    Ok((patched != made).then_some(spec))
 }

@@ -6,7 +6,8 @@ use std::fmt;
 use serde_json::Value;
 
 /// These differ with the way that a node joined or the timeouts of that day, and nobody chose them.
-const INCIDENTAL: [&[&str]; 4] = [
+const INCIDENTAL: [&[&str]; 5] = [
+    &["labels", crate::step::PARKED_LABEL],
     &["command", "--initial-cluster"],
     &["command", "--initial-cluster-state"],
     &["startupProbe", "failureThreshold"],

@@ -113,7 +113,7 @@ pub fn check(etcd: &EtcdFacts, restarts: bool) -> Result<Option<String>, Problem
 pub fn check_way_back(old_tag: &str, new_tag: &str, etcd: &EtcdFacts) -> Result<(), String> {
     let Some((old, new)) = version_of(old_tag).zip(version_of(new_tag)) else { return Ok(()) };
     match &etcd.cluster_version {
-        _ if minor(&old) == minor(&new) => Ok(()),
+        None if minor(&old) == minor(&new) => Ok(()),
         Some(agreed) if minor(agreed) <= minor(&old) => Ok(()),
         Some(agreed) => {
             Err(format!("its data is already that of {}.{}", agreed.major(), agreed.minor()))

@@ -52,6 +52,8 @@ pub struct UpgradeFacts {
     pub images: BTreeSet<ImageRef>,
     /// Those that this run has pulled, or was allowed to fail to.
     pub pulled: BTreeSet<ImageRef>,
+    /// The objects that this run has patched.
+    pub patched: BTreeSet<ObjectRef>,
     pub certificates: Inventory,
     pub backup: Fact<Sources>,
     /// If this host has a member.

@@ -9,6 +9,7 @@ use super::{Goal, ManifestEdits, edits, private_copy};
 use crate::config::ComponentConfig;
 use crate::kubeconfig::Kubeconfig;
 use crate::names::HostPort;
+use crate::patch::Patches;
 use crate::plan::{After, Plan, Task};
 use crate::planner::reconfigure::write;
 use crate::render::kubelet::{self, CRI_SOCKET_ANNOTATION};
@@ -16,7 +17,7 @@ use crate::render::objects::{Kind, ObjectRef};
 use crate::state::SavedFile;
 use crate::step::{ClusterStep, RolloutStep, Step};
 use crate::words::some_of;
-use crate::{Problem, Secret, paths, yaml};
+use crate::{Problem, Secret, merge, paths, yaml};
 
 const PHASE: &str = "kubelet-config";
 const SOCKET_FIELD: &str = "containerRuntimeEndpoint";
@@ -52,10 +53,14 @@ fn configuration(goal: &Goal, warnings: &mut Vec<String>) -> Result<Vec<Step>, P
     })?;
     let current = ComponentConfig::from_stored(file.contents.expose()).map_err(named)?.document;
     let patches = &goal.upgrade.config.patches.contents;
-    let mut wanted = match goal.upgrade.edits {
-        Some(ManifestEdits::Keep) => current.clone(),
-        _ => kubelet::for_node(&goal.live.kubelet, &facts.profile, patches)?.document,
-    };
+    let mut wanted = kubelet::for_node(&goal.live.kubelet, &facts.profile, patches)?.document;
+    if goal.upgrade.edits == Some(ManifestEdits::Keep) {
+        // The file's own values stay, unless a patch says otherwise. Fields that it lacks are added.
+        let shared = kubelet::for_node(&goal.live.kubelet, &facts.profile, &Patches::default())?;
+        let mut kept = shared.document.as_object().cloned().unwrap_or_default();
+        kept.extend(current.as_object().cloned().unwrap_or_default());
+        wanted = merge::carry(&shared.document, &wanted, &kept.into());
+    }
     // It has to match this host's runtime, and cannot change under running pods.
     if current["cgroupDriver"].is_string() {
         wanted["cgroupDriver"] = current["cgroupDriver"].clone();
@@ -79,7 +84,7 @@ fn configuration(goal: &Goal, warnings: &mut Vec<String>) -> Result<Vec<Step>, P
     let lost = lost_fields(&current, &wanted);
     if !lost.is_empty() {
         warnings.push(format!(
-            "{} takes the cluster's values for {}; a copy stays in {}",
+            "{} takes other values for {}; a copy stays in {}",
             path.display(),
             some_of(lost),
             copy.display()

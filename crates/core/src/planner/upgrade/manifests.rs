@@ -51,6 +51,11 @@ impl Changes {
         self.manifests.iter().any(|change| change.component == component && change.differs)
     }
 
+    pub(super) fn is_only_etcd(&self) -> bool {
+        let changed = self.manifests.iter().filter(|change| change.differs);
+        changed.map(|change| change.component).eq([Component::Etcd])
+    }
+
     /// Each manifest that is to change and has edits, and those in one line.
     pub fn edits(&self) -> impl Iterator<Item = (PathBuf, String)> {
         let edited = self.manifests.iter().filter(|it| it.differs && !it.edits.is_empty());
@@ -74,7 +79,7 @@ pub(super) fn tag_of(manifest: &SavedFile) -> Option<String> {
     image_of(manifest)?.tag().map(String::from)
 }
 
-fn version_of(manifest: &SavedFile) -> Option<KubernetesVersion> {
+pub(super) fn version_of(manifest: &SavedFile) -> Option<KubernetesVersion> {
     tag_of(manifest)?.replace('_', "+").parse().ok()
 }
 
@@ -176,9 +181,13 @@ impl Goal<'_> {
         };
         let last = images::etcd(&self.cluster, local);
         let hop = etcd::next(current, last.tag().unwrap_or_default(), member)?;
-        let is_on_the_way =
-            hop.note.is_none() && hop.tag != current && last.tag() != Some(&hop.tag);
-        changes.later_image = is_on_the_way.then_some(last);
+        if hop.tag != current && last.tag() != Some(&hop.tag) {
+            changes.warnings.push(format!(
+                "etcd goes to {last} by way of the tag {}, which a mirror has to have too",
+                hop.tag
+            ));
+            changes.later_image = hop.note.is_none().then_some(last);
+        }
         changes.warnings.extend(hop.note);
         Ok(hop.tag)
     }

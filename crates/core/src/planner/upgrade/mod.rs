@@ -27,7 +27,7 @@ use crate::plan::{After, Plan, Task};
 use crate::planner::phase::{PREFLIGHT, Phase};
 use crate::preflight::is_ignored;
 use crate::render::objects;
-use crate::step::{ClusterStep, FileStep, Step, UpgradeStep};
+use crate::step::{BackupStep, ClusterStep, FileStep, Step, UpgradeStep};
 use crate::{Problem, paths};
 
 const BACKUP: &str = "backup";
@@ -92,38 +92,23 @@ pub struct Goal<'a> {
 pub fn plan(upgrade: &Upgrade, facts: &UpgradeFacts) -> Result<Plan, Refusal> {
     let mut plan = Plan::skipping(&upgrade.config.skip_phases);
     if let Some(attempt) = &facts.attempt {
-        if upgrade.config.version.as_ref().is_some_and(|wanted| *wanted != attempt.version) {
-            return Ok(retreat(upgrade, facts));
-        }
-        if plan.skips(CONTROL_PLANE) {
-            let command = if upgrade.leads { "apply" } else { "node" };
-            return Err(Problem::new(format!("an upgrade to {} did not finish", attempt.version))
-                .next(format!("finish it first: kubetide upgrade {command} phase {CONTROL_PLANE}"))
-                .into());
-        }
-        swap::carry_out(&mut plan, upgrade, facts, attempt)?;
-        return Ok(plan);
+        return Ok(swap::resume(plan, upgrade, facts, attempt)?);
     }
     let goal = Goal::of(upgrade, facts)?;
     let changes = goal.changes()?;
     plan.warnings.extend(checks::run(&goal, &changes, plan.skips(PREFLIGHT))?);
-    if let Some(attempt) = goal.attempt(&changes) {
-        let pulled = goal.pull_images(&mut plan, &changes);
-        swap::lock(&mut plan, &pulled, facts, &attempt);
-        plan.look_again();
-        goal.back_up(&mut plan, &changes)?;
-        let begin = UpgradeStep::Begin(Box::new(attempt.clone()));
-        plan.then(&plan.end(), [Task::new(CONTROL_PLANE, begin)]);
-        plan.look_again();
-        swap::forward(&mut plan, upgrade, facts, &attempt)?;
-    } else {
-        // For the phase `preflight` by itself.
-        goal.pull_images(&mut plan, &changes);
+    // etcd's second step must not hold up what the upgraded control plane is waiting for.
+    let is_etcd_last = facts.has_begun && changes.is_only_etcd();
+    if !is_etcd_last {
+        goal.replace_control_plane(&mut plan, &changes)?;
     }
     let upgraded = plan.end();
     let stored = goal.store(&mut plan, &upgraded);
     kubelet::follow(&mut plan, &stored, &goal)?;
     addons::follow(&mut plan, &stored, &goal, &changes)?;
+    if is_etcd_last && plan.is_empty() {
+        goal.replace_control_plane(&mut plan, &changes)?;
+    }
     Ok(plan)
 }
 
@@ -167,6 +152,22 @@ impl<'a> Goal<'a> {
         }
     }
 
+    fn replace_control_plane(
+        &self,
+        plan: &mut Plan,
+        changes: &manifests::Changes,
+    ) -> Result<(), Problem> {
+        let pulled = self.pull_images(plan, changes);
+        let Some(attempt) = self.attempt(changes) else { return Ok(()) };
+        swap::lock(plan, &pulled, self.facts, &attempt);
+        plan.look_again();
+        self.back_up(plan, changes)?;
+        let begin = UpgradeStep::Begin(Box::new(attempt.clone()));
+        plan.then(&plan.end(), [Task::new(CONTROL_PLANE, begin)]);
+        plan.look_again();
+        swap::forward(plan, self.upgrade, self.facts, &attempt)
+    }
+
     fn images(&self, changes: &manifests::Changes) -> Vec<ImageRef> {
         let mut images = changes.images();
         if !images.is_empty() {
@@ -198,7 +199,13 @@ impl<'a> Goal<'a> {
                 return Err(Problem::new(format!("no backup can be taken: {why}"))
                     .next(format!("mend that, or go without: --skip-phases={BACKUP}")));
             };
-            for step in backup::before_upgrade(sources, self.facts.now) {
+            // Tries at etcd alone must not push out the backup from before the new Kubernetes.
+            let is_wanted = |step: &Step| {
+                !(changes.is_only_etcd() && matches!(step, Step::Backup(BackupStep::Prune(_))))
+            };
+            for step in
+                backup::before_upgrade(sources, self.facts.now).into_iter().filter(is_wanted)
+            {
                 plan.then(&plan.end(), [Task::new(BACKUP, step)]);
             }
         }

@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use super::manifests::tag_of;
-use super::{CONTROL_PLANE, Upgrade, UpgradeFacts, etcd};
+use super::manifests::{tag_of, version_of};
+use super::{CONTROL_PLANE, Upgrade, UpgradeFacts, etcd, skew};
 use crate::etcd::LockState;
 use crate::plan::{After, Plan, Task};
 use crate::planner::reconfigure::{DELAY_FLAG, grace, has_heir};
@@ -35,15 +35,49 @@ pub fn lock(plan: &mut Plan, after: &After, facts: &UpgradeFacts, attempt: &Atte
 }
 
 /// For an attempt that has been saved, by this run or by one that was killed.
-pub fn carry_out(
-    plan: &mut Plan,
+pub fn resume(
+    mut plan: Plan,
     upgrade: &Upgrade,
     facts: &UpgradeFacts,
     attempt: &Attempt,
-) -> Result<(), Problem> {
-    lock(plan, &After::START, facts, attempt);
+) -> Result<Plan, Problem> {
+    let (node, version) = (Node { upgrade, facts, attempt }, &attempt.version);
+    if plan.skips(CONTROL_PLANE) {
+        return Err(Problem::new(format!("an upgrade to {version} did not finish"))
+            .next("finish it first: run that command again"));
+    }
+    if node.is_overtaken() {
+        plan.warnings.push(format!(
+            "an upgrade to {version} did not finish, and is forgotten: the images have changed since"
+        ));
+        let steps = node.recall().into_iter().chain([UpgradeStep::End.into()]);
+        in_turn(&mut plan, &After::START, CONTROL_PLANE, steps);
+        return Ok(plan);
+    }
+    lock(&mut plan, &After::START, facts, attempt);
     plan.look_again();
-    forward(plan, upgrade, facts, attempt)
+    let swaps = Component::ALL.into_iter().filter_map(|it| Some((it, attempt.swap(it)?)));
+    let is_in_place = swaps.into_iter().all(|(component, swap)| node.runs(component, swap));
+    let Some(other) = upgrade.config.version.as_ref().filter(|other| *other != version) else {
+        return forward(&mut plan, upgrade, facts, attempt).map(|()| plan);
+    };
+    let old = attempt.swap(Component::ApiServer).and_then(|swap| version_of(&swap.before));
+    let from = old.as_ref().filter(|_| !is_in_place).unwrap_or(version);
+    skew::check(from, other)?;
+    let fate = if is_in_place { "finished" } else { "taken back" };
+    plan.warnings.push(format!(
+        "an upgrade to {version} did not finish; it is {fate}, and then this node goes to {other}"
+    ));
+    match is_in_place {
+        true => forward(&mut plan, upgrade, facts, attempt)?,
+        false => {
+            let steps = node.make_way(|component| node.is_touched(component))?;
+            let end = plan.end();
+            in_turn(&mut plan, &end, BACK, steps);
+            node.go_back(&mut plan)?;
+        }
+    }
+    Ok(plan)
 }
 
 pub fn forward(
@@ -54,21 +88,8 @@ pub fn forward(
 ) -> Result<(), Problem> {
     let node = Node { upgrade, facts, attempt };
     let is_due = |component| attempt.swap(component).is_some_and(|it| !node.runs(component, it));
-    let agents = facts.cluster.known().and_then(|live| live.agents.as_ref());
-    let stops_api = is_due(Component::Etcd) || is_due(Component::ApiServer);
-    let steps_aside = stops_api && has_heir(agents, &facts.name);
-    let mut steps = Vec::new();
-    if steps_aside {
-        steps.extend([NodeStep::AskAgentAside, NodeStep::AwaitHandOver].map(|it| node.on_node(it)));
-    }
-    if let Some(member) = facts.etcd.as_ref().filter(|_| is_due(Component::Etcd))
-        && facts.pods.contains_key(&Component::Etcd)
-    {
-        etcd::check(member, true)?;
-        let has_peers = member.survey.known().is_some_and(|survey| survey.voters().count() > 1);
-        let from = member.own.filter(|_| has_peers);
-        steps.extend(from.map(|from| member.access.step(EtcdStep::MoveLeadership { from })));
-    }
+    let stops_api = STORE_AND_SERVER.into_iter().any(is_due);
+    let mut steps = node.make_way(is_due)?;
     // Certificates that need no restart follow the API server's, so that all expire together.
     let renews_etcd = upgrade.config.upgrades_etcd;
     let users = [None, Some(Component::ApiServer), Some(Component::Etcd)];
@@ -109,32 +130,9 @@ pub fn forward(
 pub fn retreat(upgrade: &Upgrade, facts: &UpgradeFacts) -> Plan {
     let mut plan = Plan::default();
     let Some(attempt) = &facts.attempt else { return plan };
-    let node = Node { upgrade, facts, attempt };
-    if let Err(why) = node.check_way_back() {
-        // The attempt stays on record, so that the next run goes on with it.
-        plan.unchecked.push(
-            Problem::new(format!("etcd is not rolled back: {why}"))
-                .next("mend its manifest, and run this again; or: kubetide restore BACKUP"),
-        );
-        return plan;
+    if let Err(problem) = (Node { upgrade, facts, attempt }).go_back(&mut plan) {
+        plan.unchecked.push(problem);
     }
-    let is_touched = |component: &Component| {
-        let on_disk = facts.files.get(&component.manifest_path());
-        attempt.swap(*component).is_some_and(|swap| on_disk != Some(&swap.before))
-    };
-    // The controllers go first, since they may not be newer than their API server.
-    for component in CONTROLLERS.into_iter().filter(is_touched) {
-        in_turn(&mut plan, &After::START, BACK, node.restart(&[component], |_, swap| &swap.before));
-    }
-    let touched = Vec::from_iter(STORE_AND_SERVER.into_iter().filter(is_touched));
-    let mut steps = node.restart(&touched, |_, swap| &swap.before);
-    let old = Component::ALL.into_iter().filter_map(|it| Some((it, &attempt.swap(it)?.before)));
-    steps.extend(old.filter_map(|(component, manifest)| node.await_health(component, manifest)));
-    steps.push(node.await_api());
-    steps.extend(node.recall());
-    steps.push(UpgradeStep::End.into());
-    let controllers_are_back = plan.end();
-    in_turn(&mut plan, &controllers_are_back, BACK, steps);
     plan
 }
 
@@ -154,6 +152,68 @@ struct Node<'a> {
 }
 
 impl<'a> Node<'a> {
+    /// Moves clients off this host, and refuses if etcd cannot spare it.
+    fn make_way(&self, restarts: impl Fn(Component) -> bool) -> Result<Vec<Step>, Problem> {
+        let (facts, mut steps) = (self.facts, Vec::new());
+        let agents = facts.cluster.known().and_then(|live| live.agents.as_ref());
+        if STORE_AND_SERVER.into_iter().any(&restarts) && has_heir(agents, &facts.name) {
+            steps.extend(
+                [NodeStep::AskAgentAside, NodeStep::AwaitHandOver].map(|it| self.on_node(it)),
+            );
+        }
+        let Some(member) = facts.etcd.as_ref().filter(|_| restarts(Component::Etcd)) else {
+            return Ok(steps);
+        };
+        // One that does not vote now costs nothing, and its restart may be what mends it.
+        let own = member.survey.known().zip(member.own).and_then(|(survey, id)| survey.member(id));
+        if let Some(own) = own.filter(|own| own.is_healthy_voter()) {
+            etcd::check(member, true)?;
+            let has_peers = member.survey.known().is_some_and(|survey| survey.voters().count() > 1);
+            let hand_over = EtcdStep::MoveLeadership { from: own.member.id };
+            steps.extend(has_peers.then(|| member.access.step(hand_over)));
+        }
+        Ok(steps)
+    }
+
+    fn go_back(&self, plan: &mut Plan) -> Result<(), Problem> {
+        // If it cannot, the attempt stays on record, so that the next run goes on with it.
+        self.check_way_back().map_err(|why| {
+            Problem::new(format!("etcd is not rolled back: {why}"))
+                .next("mend its manifest, and run this again; or: kubetide restore BACKUP")
+        })?;
+        // The controllers go first, since they may not be newer than their API server.
+        let start = plan.end();
+        for component in CONTROLLERS.into_iter().filter(|it| self.is_touched(*it)) {
+            in_turn(plan, &start, BACK, self.restart(&[component], |_, swap| &swap.before));
+        }
+        let touched =
+            Vec::from_iter(STORE_AND_SERVER.into_iter().filter(|it| self.is_touched(*it)));
+        let mut steps = self.restart(&touched, |_, swap| &swap.before);
+        let old =
+            Component::ALL.into_iter().filter_map(|it| Some((it, &self.attempt.swap(it)?.before)));
+        steps
+            .extend(old.filter_map(|(component, manifest)| self.await_health(component, manifest)));
+        steps.push(self.await_api());
+        steps.extend(self.recall());
+        steps.push(UpgradeStep::End.into());
+        let controllers_are_back = plan.end();
+        in_turn(plan, &controllers_are_back, BACK, steps);
+        Ok(())
+    }
+
+    fn is_touched(&self, component: Component) -> bool {
+        let on_disk = self.facts.files.get(&component.manifest_path());
+        self.attempt.swap(component).is_some_and(|swap| on_disk != Some(&swap.before))
+    }
+
+    /// Whether kubeadm or a person has since put in an image that the attempt knows nothing of.
+    fn is_overtaken(&self) -> bool {
+        self.attempt.swaps.iter().any(|(path, swap)| {
+            let on_disk = self.facts.files.get(path).and_then(tag_of);
+            on_disk.is_some() && on_disk != tag_of(&swap.before) && on_disk != tag_of(&swap.after)
+        })
+    }
+
     /// Whether the kubelet has started a pod of the new manifest.
     fn runs(&self, component: Component, swap: &Swap) -> bool {
         self.written(component, swap).is_some()

@@ -8,9 +8,12 @@ use std::path::{Path, PathBuf};
 use clap::Subcommand;
 use jiff::Timestamp;
 use kubetide_core::config::{Timeouts, UpgradeCommand, UpgradeConfig, UpgradeFlags, parse_bool};
+use kubetide_core::names::ImageRef;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::phase::{PREFLIGHT, Phase};
-use kubetide_core::planner::upgrade::{self, Goal, ManifestEdits, Upgrade, UpgradeFacts, skew};
+use kubetide_core::planner::upgrade::{
+    self, Goal, ManifestEdits, Upgrade, UpgradeFacts, manifests, skew,
+};
 use kubetide_core::planner::{Refusal, check_phases};
 use kubetide_core::version::KubernetesVersion;
 use kubetide_core::{Problem, yaml};
@@ -281,8 +284,8 @@ fn conclusion(outcome: &Outcome<UpgradeFacts>, version: &KubernetesVersion) -> S
 struct Upgrading<'a> {
     upgrade: Upgrade,
     kubeconfig: Option<&'a Path>,
-    /// Once a failure has led to a retreat: why that could not be made, if it could not.
-    retreat: RefCell<Option<Vec<Problem>>>,
+    /// Once a failure has led to a retreat: the images to go back to, or why that cannot be done.
+    retreat: RefCell<Option<Result<Vec<ImageRef>, Vec<Problem>>>>,
 }
 
 impl<'a> Upgrading<'a> {
@@ -301,11 +304,12 @@ impl<'a> Upgrading<'a> {
 
     /// Says in what state a failure has left the control plane.
     fn with_fate(&self, mut failure: Failure) -> Failure {
-        let Some(obstacles) = self.retreat.take() else { return failure };
-        let fate = match observe::upgrade::attempt() {
-            _ if !obstacles.is_empty() => obstacles,
-            Ok(None) => vec![
-                Problem::new("the upgrade is rolled back, and this control plane is healthy again")
+        let Some(retreat) = self.retreat.take() else { return failure };
+        let fate = match (retreat, observe::upgrade::attempt()) {
+            (Err(obstacles), _) => obstacles,
+            (Ok(images), Ok(None)) => vec![
+                Problem::new("the change is rolled back, and this control plane is healthy again")
+                    .details(images.iter().map(|image| format!("it runs {image}")))
                     .next("mend the cause, then run the same command again"),
             ],
             _ => vec![
@@ -335,7 +339,10 @@ impl Operation for Upgrading<'_> {
 
     fn retreat(&self, facts: &UpgradeFacts) -> Plan {
         let plan = upgrade::retreat(&self.upgrade, facts);
-        self.retreat.replace(facts.attempt.as_ref().map(|_| plan.unchecked.clone()));
+        self.retreat.replace(facts.attempt.as_ref().map(|attempt| {
+            let old = attempt.swaps.values().filter_map(|swap| manifests::image_of(&swap.before));
+            if plan.unchecked.is_empty() { Ok(old.collect()) } else { Err(plan.unchecked.clone()) }
+        }));
         plan
     }
 
