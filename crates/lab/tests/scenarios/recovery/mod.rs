@@ -6,7 +6,7 @@ mod lost_quorum;
 
 use anyhow::{Context, Result, ensure};
 use kubetide_lab::cluster::{self, Tool};
-use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
+use kubetide_lab::fixtures::{CERTIFICATE_KEY, KubeadmConfig, PodNetwork};
 use kubetide_lab::floating::ADDRESS;
 use kubetide_lab::{Host, scenario};
 use serde_json::Value;
@@ -35,8 +35,10 @@ fn a_cluster_outlives_its_quorum_and_then_its_control_planes() -> Result<()> {
     scenario("recovery", |lab| {
         let [cp1, cp2, cp3, w1] =
             &lab.hosts([("cp1", 11), ("cp2", 12), ("cp3", 13), ("w1", 21)])?;
-        make_cluster(cp1, w1)?;
-        add_control_planes(cp1, &[cp2, cp3])?;
+        make_cluster(cp2, w1)?;
+        // The survivor is one that joined, since etcd's database says less of such a member.
+        add_by_kubeadm(cp2, cp1)?;
+        add_control_planes(cp2, &[cp3])?;
         cluster::await_pods(cp1, "shop", 2)?;
         let workload = w1.sh("pgrep -x httpd")?;
 
@@ -76,6 +78,13 @@ fn make_cluster(first: &Host, worker: &Host) -> Result<()> {
     cluster::join(Tool::Kubetide, first, worker)?;
     cluster::start_pods(first, "shop", worker, 2)?;
     first.kubectl("create secret generic till --from-literal=pin=1234".split(' ')).map(drop)
+}
+
+fn add_by_kubeadm(first: &Host, host: &Host) -> Result<()> {
+    host.write(ENCRYPTION_FILE, ENCRYPTION, 0o600)?;
+    let join = cluster::join_command(Tool::Kubeadm, first)?.join(" ");
+    succeed(host, &format!("{join} --control-plane --certificate-key {CERTIFICATE_KEY}"))?;
+    succeed(host, "kubetide agent install").map(drop)
 }
 
 fn add_control_planes(first: &Host, hosts: &[&Host]) -> Result<()> {
