@@ -253,6 +253,11 @@ impl ImageRef {
         let name = self.0.split('@').next()?.rsplit('/').next()?;
         name.split_once(':').map(|(_, tag)| tag)
     }
+
+    /// A tag has `_` where a version has `+`.
+    pub fn version(&self) -> Option<crate::version::KubernetesVersion> {
+        self.tag()?.replace('_', "+").parse().ok()
+    }
 }
 
 impl FromStr for ImageRef {

@@ -70,6 +70,11 @@ impl ClusterFile {
         self.hosts.iter().filter(|host| host.role == Role::ControlPlane)
     }
 
+    pub fn upgrades_etcd(&self) -> bool {
+        let upgrade = self.file.document(Kind::Upgrade).value;
+        UPGRADE_COMMANDS.iter().all(|command| upgrade[command]["etcdUpgrade"] != false)
+    }
+
     /// The file for `upgrade` on a host. Unless the UpgradeConfiguration names other patches, they
     /// are those with which a host of that role enters.
     pub fn for_upgrade(&self, role: Role) -> Secret {

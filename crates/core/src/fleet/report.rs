@@ -26,6 +26,8 @@ pub struct HostReport {
     pub kubelet_version: Option<KubernetesVersion>,
     /// By the image in its API server's manifest.
     pub api_version: Option<KubernetesVersion>,
+    /// By the image in its etcd's manifest.
+    pub etcd_version: Option<KubernetesVersion>,
     pub name: Option<NodeName>,
     pub ca: Vec<CaPin>,
     pub is_control_plane: bool,

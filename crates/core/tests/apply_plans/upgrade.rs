@@ -156,3 +156,20 @@ fn a_host_is_upgraded_with_the_patches_of_its_role() {
     assert_eq!(parts.map(|part| &part["patches"]["directory"]), ["/own", "/planes", "/workers"]);
     assert_eq!(plane["node"]["etcdUpgrade"], false);
 }
+
+#[test]
+fn control_planes_whose_etcd_is_left_behind_get_a_second_turn() {
+    let mut site = begun("cp1 cp2 cp3");
+    ALL.split(' ').for_each(|name| site.node(name).version = NEW.parse().ok());
+    for name in ["cp1", "cp2", "cp3"] {
+        site.host(name).etcd_version = "3.5.26-0".parse().ok();
+    }
+    assert_eq!(site.apply(ALL, "", TO_NEW), "", "no member has begun the step");
+    site.host("cp3").etcd_version = "3.6.6-0".parse().ok();
+    let plan = site.apply(ALL, "", TO_NEW);
+    let has_turn = |name| plan.contains(&format!("{name}: upgrade its control plane"));
+    assert_eq!(["cp1", "cp2", "cp3"].map(has_turn), [true, true, false], "{plan}");
+    let told_not_to = "---\n{apiVersion: kubeadm.k8s.io/v1beta4, kind: UpgradeConfiguration, \
+                       node: {etcdUpgrade: false}}";
+    assert_eq!(site.apply(ALL, "", &format!("{TO_NEW}\n{told_not_to}")), "");
+}

@@ -12,10 +12,11 @@ use kubetide_core::fleet::{
     ClusterReport, HostReport, MemberReport, NodeReport, Role, Stage, UPGRADING_ANNOTATION,
 };
 use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::{CriSocket, HostPort, NodeName};
+use kubetide_core::names::{CriSocket, HostPort, ImageRef, NodeName};
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::endpoint::{Objects, PENDING_ANNOTATION};
 use kubetide_core::planner::remove;
+use kubetide_core::render::manifests::{Component, StaticPod};
 use kubetide_core::render::objects::{KUBELET_CONFIG, Kind, ObjectRef};
 use kubetide_core::state::{Intent, Origin};
 use kubetide_core::step::{ApiAccess, Overrides};
@@ -47,7 +48,8 @@ pub async fn host() -> Result<HostReport, Problem> {
     let kubelet = if is_outside { machine::kubelet_version().await } else { Fact::Absent };
     Ok(HostReport {
         kubelet_version: kubelet.known().cloned(),
-        api_version: admin::api_manifest().and_then(|pod| tagged_version(pod.image()?)),
+        api_version: version_of(Component::ApiServer),
+        etcd_version: version_of(Component::Etcd),
         has_program: false,
         addresses: addresses?.into_iter().collect(),
         default_address: default_address?,
@@ -68,8 +70,9 @@ pub async fn cri_socket() -> Result<CriSocket, Problem> {
     Ok(super::reset::layout(&stored).await?.0.cri_socket.unwrap_or_else(CriSocket::containerd))
 }
 
-fn tagged_version(image: &str) -> Option<KubernetesVersion> {
-    image.split('@').next()?.rsplit_once(':')?.1.replace('_', "+").parse().ok()
+fn version_of(component: Component) -> Option<KubernetesVersion> {
+    let pod = StaticPod::parse(&files::read(&component.manifest_path()).ok()?).ok()?;
+    pod.image()?.parse::<ImageRef>().ok()?.version()
 }
 
 /// An API server's certificate has the Service's address first, and then the server's own. This is

@@ -48,7 +48,6 @@ impl Addon {
         let cluster = &goal.cluster;
         let own = self.containers(goal)?.iter().find(|it| it["name"] == self.name())?;
         let current: ImageRef = own["image"].as_str()?.parse().ok()?;
-        let version = |image: &ImageRef| image.tag()?.parse::<KubernetesVersion>().ok();
         let wanted = match self {
             Self::KubeProxy if !cluster.proxy.disabled => images::kubernetes(cluster, self.name()),
             Self::CoreDns if !cluster.dns.disabled => images::coredns(cluster),
@@ -56,7 +55,7 @@ impl Addon {
         };
         let is_ahead = self == Self::CoreDns
             && cluster.dns.image.tag.is_none()
-            && version(&current) > version(&wanted);
+            && current.version() > wanted.version();
         Some((current.clone(), if is_ahead { current } else { wanted }))
     }
 }

@@ -80,7 +80,7 @@ pub(super) fn tag_of(manifest: &SavedFile) -> Option<String> {
 }
 
 pub(super) fn version_of(manifest: &SavedFile) -> Option<KubernetesVersion> {
-    tag_of(manifest)?.replace('_', "+").parse().ok()
+    image_of(manifest)?.version()
 }
 
 impl Goal<'_> {

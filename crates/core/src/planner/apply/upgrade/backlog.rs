@@ -7,6 +7,7 @@ use crate::fleet::{ClusterReport, NodeReport, Role, Stage};
 use crate::planner::apply::Apply;
 use crate::planner::apply::census::Seen;
 use crate::planner::upgrade::skew;
+use crate::render::images;
 use crate::step::{NodeUpgrade, Reach};
 use crate::version::KubernetesVersion;
 
@@ -39,7 +40,8 @@ impl<'a> Backlog<'a> {
         hosts: &[Seen<'a>],
         cluster: &'a ClusterReport,
     ) -> Result<Self, Problem> {
-        let from = cluster.stored.read()?.kubernetes_version;
+        let stored = cluster.stored.read()?;
+        let from = stored.kubernetes_version.clone();
         let to = apply.file.version.clone().unwrap_or_else(|| from.clone());
         if to < from {
             return Err(Problem::new(format!(
@@ -77,6 +79,14 @@ impl<'a> Backlog<'a> {
         let is_begun = |node: &NodeReport| node.upgrading_to.as_ref() == Some(&to);
         // No kubelet gets its turn before the last control plane is done.
         let planes_are_done = members.iter().any(|(_, node)| is_begun(node));
+        // etcd reaches its next minor release first on the last control plane, once all are ready
+        // for it. The others then need a second turn.
+        let minor = |version: &KubernetesVersion| (version.major(), version.minor());
+        let etcd_of = |seen: &Seen| seen.report.etcd_version.as_ref().map(minor);
+        let wanted = stored.etcd.local().and_then(|it| images::etcd(&stored, it).version());
+        let reached = members.iter().filter_map(|(seen, _)| etcd_of(seen)).max();
+        let due_etcd =
+            reached.min(wanted.as_ref().map(minor)).filter(|_| apply.file.upgrades_etcd());
         let mut has_to_store = from != to;
         let mut turns = Vec::new();
         for (seen, node) in members {
@@ -97,6 +107,7 @@ impl<'a> Backlog<'a> {
                 Role::ControlPlane => (from != to
                     || turn.is_cut_short()
                     || is_behind(seen.report.api_version.as_ref(), &to)
+                    || etcd_of(&seen).is_some_and(|own| Some(own) < due_etcd)
                     || turn.replaces_kubelet && !planes_are_done)
                     .then_some(Reach::ControlPlane),
             };
