@@ -234,7 +234,7 @@ fn without_a_quorum_nothing_waits_for_what_other_hosts_must_do() {
 
 #[test]
 fn the_address_goes_only_to_a_ready_heir_and_a_second_run_takes_it_back() {
-    let mut story = Story::new("hhh").with_agents().locked();
+    let mut story = Story::new("hhh").with_agents();
     story.host.agent.ready_apis.remove(&api(2));
     assert!(!story.shown().contains("agent"));
 

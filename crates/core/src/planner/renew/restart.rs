@@ -87,41 +87,51 @@ impl<'a> Restarts<'a> {
     }
 
     fn pods(&mut self) {
-        let (users, etcd_stays) = (self.users(), self.why_etcd_stays());
-        let restarts = |component, pod: &PodFacts| {
-            pod.container == ContainerState::Outdated
-                && (component != Component::Etcd || etcd_stays.is_none())
-        };
-        let lock = self.quorum().filter(|_| users.iter().any(|(it, pod)| restarts(*it, pod)));
-        if let Some((access, _)) = lock.filter(|(_, survey)| survey.lock != LockState::Ours) {
+        let needs_lock = self.users().iter().any(|(it, pod)| self.restarts(*it, pod));
+        let is_ours = |survey: &Survey| survey.lock == LockState::Ours;
+        let lock = self.quorum().filter(|(_, survey)| needs_lock || is_ours(survey));
+        if let Some((access, _)) = lock.filter(|(_, survey)| !is_ours(survey)) {
             self.add([access.lock(self.host.name.as_str(), "certs renew".into())]);
             // Whoever had it may have stopped a member.
             self.plan.look_again();
         }
-        for (component, pod) in users {
-            let restarts = restarts(component, pod);
-            let steps_aside = restarts && component <= Component::ApiServer && self.has_heir();
-            if steps_aside && !self.plans(NodeStep::AskAgentAside) {
-                self.add(
-                    [NodeStep::AskAgentAside, NodeStep::AwaitHandOver].map(|it| self.on_node(it)),
-                );
-            }
-            if restarts {
-                self.add(self.hand_over_leadership().filter(|_| component == Component::Etcd));
-                self.add([self.replace(component, pod)]);
-            } else if pod.container == ContainerState::Outdated {
-                let why = etcd_stays.as_deref().unwrap_or_default();
-                let why = format!("{why}. It reads its certificates anew for each connection");
-                self.plan.kept.push(Kept::new("etcd, which is not restarted", why));
-            }
-            if !self.awaits_peers() {
-                self.await_pod(component, pod, restarts);
-            }
+        let (servers, controllers): (Vec<_>, Vec<_>) =
+            self.users().into_iter().partition(|(it, _)| *it <= Component::ApiServer);
+        let stops_api = servers.iter().any(|(it, pod)| self.restarts(*it, pod));
+        let steps_aside = stops_api && self.has_heir();
+        if steps_aside {
+            self.add([NodeStep::AskAgentAside, NodeStep::AwaitHandOver].map(|it| self.on_node(it)));
         }
-        if self.plans(NodeStep::AskAgentAside) || self.was_left_aside() {
+        servers.into_iter().for_each(|(component, pod)| self.pod(component, pod));
+        if steps_aside || self.was_left_aside() {
             self.recall_agent();
         }
+        if stops_api {
+            // A controller that lost its Lease meanwhile has restarted by itself.
+            self.plan.look_again();
+        }
+        controllers.into_iter().for_each(|(component, pod)| self.pod(component, pod));
         self.add(lock.map(|(access, _)| access.step(EtcdStep::Unlock)));
+    }
+
+    fn restarts(&self, component: Component, pod: &PodFacts) -> bool {
+        pod.container == ContainerState::Outdated
+            && (component != Component::Etcd || self.why_etcd_stays().is_none())
+    }
+
+    fn pod(&mut self, component: Component, pod: &PodFacts) {
+        let restarts = self.restarts(component, pod);
+        if restarts {
+            self.add(self.hand_over_leadership().filter(|_| component == Component::Etcd));
+            self.add([self.replace(component, pod)]);
+        } else if pod.container == ContainerState::Outdated {
+            let why = self.why_etcd_stays().unwrap_or_default();
+            let why = format!("{why}. It reads its certificates anew for each connection");
+            self.plan.kept.push(Kept::new("etcd, which is not restarted", why));
+        }
+        if !self.awaits_peers() {
+            self.await_pod(component, pod, restarts);
+        }
     }
 
     fn await_pod(&mut self, component: Component, pod: &PodFacts, restarts: bool) {
@@ -224,11 +234,6 @@ impl<'a> Restarts<'a> {
     fn was_left_aside(&self) -> bool {
         let has = |key| self.host.node.as_ref().is_some_and(|it| it.annotations.contains_key(key));
         has(LEAVING_ANNOTATION) && !has(CORDONED_ANNOTATION) && self.host.api.is_some()
-    }
-
-    fn plans(&self, step: NodeStep) -> bool {
-        let step = self.on_node(step);
-        self.plan.tasks().iter().any(|task| task.step == step)
     }
 
     fn replace(&self, component: Component, pod: &PodFacts) -> Step {
