@@ -110,6 +110,18 @@ impl Plan {
         if added.is_empty() { after.clone() } else { After(added) }
     }
 
+    /// Adds steps that run one after the other.
+    pub fn in_turn(
+        &mut self,
+        after: &After,
+        phase: &'static str,
+        steps: impl IntoIterator<Item = Step>,
+    ) -> After {
+        steps
+            .into_iter()
+            .fold(after.clone(), |done, step| self.then(&done, [Task::new(phase, step)]))
+    }
+
     /// The point after every task so far.
     pub fn end(&self) -> After {
         After((0..self.tasks.len()).collect())

@@ -251,7 +251,7 @@ fn addresses(host: &HostView) -> Vec<Finding> {
 
 fn certificates(host: &HostView) -> Vec<Finding> {
     const KUBELETS: &str =
-        "if restarting the kubelet does not renew it, reset this host and join again";
+        "kubetide certs renew kubelet.conf --restart; on a worker, add --token with a new token";
     let readable = |of_kubelet: bool| {
         let is_kubelets = |path: &Path| path == Path::new(paths::KUBELET_CONF);
         let chosen =

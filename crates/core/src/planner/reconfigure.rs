@@ -19,7 +19,7 @@ use crate::config::{
 };
 use crate::facts::{Certificate, Node, PairPaths};
 use crate::names::{CriSocket, NodeName};
-use crate::plan::{After, Plan, Task};
+use crate::plan::{After, Plan};
 use crate::render::certs::{self, CertSpec};
 use crate::render::manifests::{self, Component};
 use crate::render::{ControlPlaneNode, HostProfile, kubelet};
@@ -98,7 +98,7 @@ pub fn plan(change: &Change, facts: &ReconfigureFacts) -> Result<Plan, Refusal> 
         steps.extend(restart_kubelet(facts, &file, Some(gate)));
     }
     steps.push(note(&change.wanted, BTreeMap::new()).into());
-    in_turn(&mut plan, FORWARD, steps);
+    plan.in_turn(&After::START, FORWARD, steps);
     Ok(plan)
 }
 
@@ -128,12 +128,8 @@ pub fn retreat(facts: &ReconfigureFacts) -> Plan {
     steps.extend(components.take(1).map(|_| old.on_node(NodeStep::RecallAgent)));
     let settled = Rollout { before: BTreeMap::new(), ..rollout.clone() };
     steps.push(RolloutStep::Save(Box::new(settled)).into());
-    in_turn(&mut plan, BACK, steps);
+    plan.in_turn(&After::START, BACK, steps);
     plan
-}
-
-fn in_turn(plan: &mut Plan, phase: &'static str, steps: Vec<Step>) {
-    steps.into_iter().fold(After::START, |done, step| plan.then(&done, [Task::new(phase, step)]));
 }
 
 /// Whether this node's agent takes part, and another could hold the address in its place.

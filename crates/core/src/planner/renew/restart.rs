@@ -1,13 +1,11 @@
 //! Restarts, one at a time, what ran with the old certificates.
 
-use std::time::Duration;
-
 use super::{AgentFacts, ContainerState, PodFacts, RenewFacts, Renewable, Renewal, Running};
 use crate::agent::LEAVING_ANNOTATION;
 use crate::agent::lease::Entry;
-use crate::config::duration;
 use crate::etcd::{LockState, MemberId, Survey, quorum};
 use crate::plan::{After, Kept, Plan, Task};
+use crate::planner::reconfigure::{DELAY_FLAG, grace};
 use crate::render::certs::Authority;
 use crate::render::manifests::Component;
 use crate::step::{
@@ -17,9 +15,6 @@ use crate::step::{
 use crate::{Fact, Problem, paths};
 
 const PHASE: &str = "restart";
-/// An API server with open watches takes a minute to exit, although it has stopped serving at once.
-const API_GRACE: Duration = Duration::from_secs(5);
-const GRACE: Duration = Duration::from_secs(30);
 
 pub(super) fn extend(
     plan: &mut Plan,
@@ -237,14 +232,11 @@ impl<'a> Restarts<'a> {
     }
 
     fn replace(&self, component: Component, pod: &PodFacts) -> Step {
-        // Its operator has asked for that long, for a load balancer to notice.
-        let delay = pod.manifest.flag("shutdown-delay-duration");
-        let delay = delay.and_then(|text| duration::parse(text).ok()).unwrap_or_default();
         RolloutStep::ReplacePod {
             socket: self.host.socket.clone(),
             component,
             manifest: pod.file.clone(),
-            grace: if component == Component::ApiServer { API_GRACE + delay } else { GRACE },
+            grace: grace(component, pod.manifest.flag(DELAY_FLAG)),
             must_differ: false,
             limit: self.renewal.timeouts.upgrade_manifests,
         }

@@ -10,7 +10,7 @@ use crate::config::ComponentConfig;
 use crate::kubeconfig::Kubeconfig;
 use crate::names::HostPort;
 use crate::patch::Patches;
-use crate::plan::{After, Plan, Task};
+use crate::plan::{After, Plan};
 use crate::planner::reconfigure::write;
 use crate::render::kubelet::{self, CRI_SOCKET_ANNOTATION};
 use crate::render::objects::{Kind, ObjectRef};
@@ -25,23 +25,19 @@ const SOCKET_FIELD: &str = "containerRuntimeEndpoint";
 pub fn follow(plan: &mut Plan, after: &After, goal: &Goal) -> Result<(), Problem> {
     let release = goal.cluster.release();
     let mut done = after.clone();
-    let mut add = |plan: &mut Plan, phase, steps: Vec<Step>| {
-        for step in steps {
-            done = plan.then(&done, [Task::new(phase, step)]);
-        }
-    };
     let mut dropped = Vec::new();
     if !plan.skips(PHASE) {
         // The flag goes last, so that a kubelet that restarts in between still finds its runtime.
         let steps = configuration(goal, &mut plan.warnings)?;
-        add(plan, PHASE, steps);
+        done = plan.in_turn(&done, PHASE, steps);
         dropped.extend(release.instance_config.then_some("--container-runtime-endpoint"));
     }
     let is_last = !plan.skips("post-upgrade");
     dropped.extend((is_last && !release.pod_infra_flag).then_some("--pod-infra-container-image"));
-    add(plan, if is_last { "post-upgrade" } else { PHASE }, without_flags(goal, &dropped));
-    add(plan, PHASE, Vec::from_iter(without_annotation(goal)));
-    add(plan, "kubeconfig", to_own_api_server(goal));
+    let phase = if is_last { "post-upgrade" } else { PHASE };
+    done = plan.in_turn(&done, phase, without_flags(goal, &dropped));
+    done = plan.in_turn(&done, PHASE, without_annotation(goal));
+    plan.in_turn(&done, "kubeconfig", to_own_api_server(goal));
     Ok(())
 }
 

@@ -203,11 +203,8 @@ impl<'a> Goal<'a> {
             let is_wanted = |step: &Step| {
                 !(changes.is_only_etcd() && matches!(step, Step::Backup(BackupStep::Prune(_))))
             };
-            for step in
-                backup::before_upgrade(sources, self.facts.now).into_iter().filter(is_wanted)
-            {
-                plan.then(&plan.end(), [Task::new(BACKUP, step)]);
-            }
+            let steps = backup::before_upgrade(sources, self.facts.now);
+            plan.in_turn(&plan.end(), BACKUP, steps.into_iter().filter(is_wanted));
         }
         let folder = self.copies("kubeadm-backup-manifests");
         let copies = changes.manifests.iter().filter(|change| change.differs).map(|change| {

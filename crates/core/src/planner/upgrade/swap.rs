@@ -51,7 +51,7 @@ pub fn resume(
             "an upgrade to {version} did not finish, and is forgotten: the images have changed since"
         ));
         let steps = node.recall().into_iter().chain([UpgradeStep::End.into()]);
-        in_turn(&mut plan, &After::START, CONTROL_PLANE, steps);
+        plan.in_turn(&After::START, CONTROL_PLANE, steps);
         return Ok(plan);
     }
     lock(&mut plan, &After::START, facts, attempt);
@@ -73,7 +73,7 @@ pub fn resume(
         false => {
             let steps = node.make_way(|component| node.is_touched(component))?;
             let end = plan.end();
-            in_turn(&mut plan, &end, BACK, steps);
+            plan.in_turn(&end, BACK, steps);
             node.go_back(&mut plan)?;
         }
     }
@@ -108,7 +108,7 @@ pub fn forward(
     steps.extend(node.await_next(Component::ApiServer));
     steps.push(node.await_api());
     let begun = plan.end();
-    let served = in_turn(plan, &begun, CONTROL_PLANE, steps);
+    let served = plan.in_turn(&begun, CONTROL_PLANE, steps);
     for component in CONTROLLERS {
         let mut steps = Vec::new();
         if is_due(component) {
@@ -116,12 +116,12 @@ pub fn forward(
             steps.extend(node.restart(&[component], |it, swap| node.next_manifest(it, swap)));
         }
         steps.extend(node.await_next(component));
-        in_turn(plan, &served, CONTROL_PLANE, steps);
+        plan.in_turn(&served, CONTROL_PLANE, steps);
     }
     let unlock = facts.etcd.as_ref().map(|member| member.access.step(EtcdStep::Unlock));
     let closing = node.recall().into_iter().chain([UpgradeStep::End.into()]).chain(unlock);
     let well = plan.end();
-    in_turn(plan, &well, CONTROL_PLANE, closing);
+    plan.in_turn(&well, CONTROL_PLANE, closing);
     Ok(())
 }
 
@@ -134,15 +134,6 @@ pub fn retreat(upgrade: &Upgrade, facts: &UpgradeFacts) -> Plan {
         plan.unchecked.push(problem);
     }
     plan
-}
-
-fn in_turn(
-    plan: &mut Plan,
-    after: &After,
-    phase: &'static str,
-    steps: impl IntoIterator<Item = Step>,
-) -> After {
-    steps.into_iter().fold(after.clone(), |done, step| plan.then(&done, [Task::new(phase, step)]))
 }
 
 struct Node<'a> {
@@ -184,7 +175,7 @@ impl<'a> Node<'a> {
         // The controllers go first, since they may not be newer than their API server.
         let start = plan.end();
         for component in CONTROLLERS.into_iter().filter(|it| self.is_touched(*it)) {
-            in_turn(plan, &start, BACK, self.restart(&[component], |_, swap| &swap.before));
+            plan.in_turn(&start, BACK, self.restart(&[component], |_, swap| &swap.before));
         }
         let touched =
             Vec::from_iter(STORE_AND_SERVER.into_iter().filter(|it| self.is_touched(*it)));
@@ -197,7 +188,7 @@ impl<'a> Node<'a> {
         steps.extend(self.recall());
         steps.push(UpgradeStep::End.into());
         let controllers_are_back = plan.end();
-        in_turn(plan, &controllers_are_back, BACK, steps);
+        plan.in_turn(&controllers_are_back, BACK, steps);
         Ok(())
     }
 
