@@ -142,17 +142,17 @@ fn removing_a_dead_node_with_pinned_work() {
     assert_snapshot!(cases([
         ("with no flag", removal.shown()),
         ("--keep-node", removal.after(|it| it.flags.keep_node = true)),
-        (
-            "--powered-off",
-            removal.after(|it| it.flags = Remove { powered_off: true, ..Remove::default() })
-        ),
+        ("--powered-off", removal.after(|it| it.flags.overrides.powered_off = true)),
     ]));
 }
 
 #[test]
 fn flags_that_do_not_fit_the_node() {
     assert_snapshot!(cases([
-        ("--powered-off, live", Removal::of(2, "VVV").after(|it| it.flags.powered_off = true)),
+        (
+            "--powered-off, live",
+            Removal::of(2, "VVV").after(|it| it.flags.overrides.powered_off = true)
+        ),
         ("--keep-node, a worker", Removal::of(21, "VVV").after(|it| it.flags.keep_node = true)),
     ]));
 }
@@ -183,10 +183,13 @@ fn what_blocks_a_drain() {
         vec![budget("strict", "db", 0, 2), budget("lax", "web", 1, 2), mending.clone()];
     assert_snapshot!(cases([
         ("with no flag", removal.shown()),
-        ("--delete-unmanaged-pods", removal.after(|it| it.flags.delete_unmanaged_pods = true)),
+        (
+            "--delete-unmanaged-pods",
+            removal.after(|it| it.flags.overrides.delete_unmanaged_pods = true)
+        ),
         (
             "and --ignore-disruption-budgets",
-            removal.after(|it| it.flags.ignore_disruption_budgets = true)
+            removal.after(|it| it.flags.overrides.ignore_disruption_budgets = true)
         ),
         (
             "a budget that time may satisfy",

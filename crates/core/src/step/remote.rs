@@ -12,7 +12,6 @@ use crate::config::{AgentConfig, LiveConfig, duration};
 use crate::fleet::objects::Manifest;
 use crate::fleet::{Labels, Role, Script, Target};
 use crate::names::{HostPort, NodeName};
-use crate::planner::remove::Remove;
 use crate::planner::upgrade::ManifestEdits;
 use crate::version::KubernetesVersion;
 use crate::words::{count, list, some_of};
@@ -140,9 +139,10 @@ pub struct KubeletInstall {
     pub restarts: bool,
 }
 
-/// The flags of `remove`.
+/// What the operator allows a drain or a removal to do.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Overrides {
+    /// For the drain.
     pub timeout: Duration,
     pub delete_unmanaged_pods: bool,
     pub ignore_disruption_budgets: bool,
@@ -150,6 +150,7 @@ pub struct Overrides {
 }
 
 impl Overrides {
+    /// As `remove` takes them.
     pub fn flags(&self) -> Vec<String> {
         let switches = [
             (self.delete_unmanaged_pods, "--delete-unmanaged-pods"),
@@ -158,15 +159,6 @@ impl Overrides {
         ];
         let given = switches.into_iter().filter(|(is_on, _)| *is_on).map(|(_, flag)| flag.into());
         given.chain([format!("--timeout={}", duration::format(self.timeout))]).collect()
-    }
-}
-
-impl From<&Overrides> for Remove {
-    fn from(overrides: &Overrides) -> Self {
-        let Overrides { timeout, delete_unmanaged_pods, ignore_disruption_budgets, powered_off } =
-            *overrides;
-        let keep_node = false;
-        Self { timeout, delete_unmanaged_pods, ignore_disruption_budgets, powered_off, keep_node }
     }
 }
 

@@ -88,7 +88,10 @@ fn check_nodes(story: &Story, before: &World, after: &World, is_calm: bool) {
         match &story.command {
             Command::Remove { flags, .. } => {
                 assert!(*name == story.name && !flags.keep_node, "the Node {name} was to stay");
-                assert!(!is_stateful || flags.powered_off || !is_calm, "{name} may still write");
+                assert!(
+                    !is_stateful || flags.overrides.powered_off || !is_calm,
+                    "{name} may still write"
+                );
             }
             _ => assert!(!is_stateful, "{name} may still write"),
         }
@@ -123,7 +126,8 @@ pub fn check_success(story: &Story, world: &World) {
 pub fn is_hopeless(story: &Story, world: &World) -> bool {
     match &story.command {
         Command::Remove { flags, .. } => {
-            flags.powered_off || world.etcd.voters().all(|peer| peer.machine == story.machine)
+            flags.overrides.powered_off
+                || world.etcd.voters().all(|peer| peer.machine == story.machine)
         }
         Command::Reset { .. } => false,
         // The voter whose address this host has can never come back.

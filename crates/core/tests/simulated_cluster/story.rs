@@ -5,6 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use kubetide_core::etcd::EtcdUrl;
 use kubetide_core::planner::remove::{Remove, Traces};
+use kubetide_core::step::Overrides;
 
 use crate::etcd::Lock;
 use crate::host::Host;
@@ -51,10 +52,10 @@ pub fn invent(random: &mut Rng) -> (World, Story) {
             if random.u8(..8) == 0 {
                 (machine, name, words) = (WORKER, "w1".into(), vec!["w1".into()]);
             }
+            let powered_off = world.off_since.contains_key(&machine) && random.bool();
             let flags = Remove {
-                powered_off: world.off_since.contains_key(&machine) && random.bool(),
+                overrides: Overrides { powered_off, ..Overrides::default() },
                 keep_node: machine != WORKER && random.u8(..6) == 0,
-                ..Remove::default()
             };
             world.host = Host::blank("workstation", SPARE);
             let word = random.choice(words).expect("there is a word");

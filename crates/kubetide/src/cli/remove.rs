@@ -9,7 +9,7 @@ use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::remove::{self, Remove, RemoveFacts};
 use kubetide_core::planner::reset::{Evidence, Reset, ResetFacts};
-use kubetide_core::step::{NodeStep, Step};
+use kubetide_core::step::{NodeStep, Overrides, Step};
 use kubetide_core::{Problem, paths};
 use kubetide_drivers::host_lock::HostLock;
 use kubetide_drivers::{machine, network};
@@ -88,14 +88,10 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         }
         Err(problem) => return Err(Failure::usage(problem)),
     };
+    let overrides =
+        Overrides { timeout, delete_unmanaged_pods, ignore_disruption_budgets, powered_off };
     let operation = Removal {
-        remove: Remove {
-            timeout,
-            delete_unmanaged_pods,
-            ignore_disruption_budgets,
-            powered_off,
-            keep_node,
-        },
+        remove: Remove { overrides, keep_node },
         lookout: Lookout::new(args.node.clone(), kubeconfig.clone()),
         here: OnceCell::new(),
         kubeconfig,

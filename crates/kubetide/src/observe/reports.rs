@@ -102,7 +102,7 @@ pub async fn blockers(leaving: &[(NodeName, Overrides)]) -> Result<Vec<Problem>,
     for (name, overrides) in leaving {
         let Fact::Known(node) = super::node(&access, name).await else { continue };
         let pods = patiently(async || nodes::traces(&api, name).await).await?.pods;
-        if let Err(Refusal(found)) = remove::check_pods(&overrides.into(), &node, &pods, &budgets) {
+        if let Err(Refusal(found)) = remove::check_pods(overrides, &node, &pods, &budgets) {
             problems.extend(found.into_iter().map(|problem| problem.of(name)));
         }
     }

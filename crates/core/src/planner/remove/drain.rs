@@ -1,14 +1,13 @@
 //! What stands in the way of emptying a node, found out before it is cordoned.
 
-use super::Remove;
 use crate::Problem;
 use crate::facts::{Budget, Node, Pod};
-use crate::step::NodeStep;
+use crate::step::{NodeStep, Overrides};
 use crate::words::{count, list, some_of};
 
 /// The warnings, or everything that would block the drain for good.
 pub(super) fn predict(
-    remove: &Remove,
+    overrides: &Overrides,
     pods: &[Pod],
     budgets: &[Budget],
 ) -> Result<Vec<String>, Vec<Problem>> {
@@ -16,7 +15,7 @@ pub(super) fn predict(
     let (mut warnings, mut blockers) = (Vec::new(), Vec::new());
 
     let unmanaged: Vec<_> = running.iter().filter(|pod| pod.controller.is_none()).collect();
-    if !unmanaged.is_empty() && !remove.delete_unmanaged_pods {
+    if !unmanaged.is_empty() && !overrides.delete_unmanaged_pods {
         let summary = format!(
             "no controller would start {} again: {}",
             count(unmanaged.len(), "pod"),
@@ -24,7 +23,7 @@ pub(super) fn predict(
         );
         blockers.push(Problem::new(summary).next("move them, or pass --delete-unmanaged-pods"));
     }
-    let budgets = if remove.ignore_disruption_budgets { &[] } else { budgets };
+    let budgets = if overrides.ignore_disruption_budgets { &[] } else { budgets };
     let next = "change the budget or add replicas, or pass --ignore-disruption-budgets";
     for budget in budgets.iter().filter(|budget| budget.disruptions_allowed == 0) {
         let held: Vec<_> = running.iter().filter(|pod| pod.ready && budget.covers(pod)).collect();
@@ -57,11 +56,11 @@ pub(super) fn predict(
 }
 
 /// The step that empties a cordoned node, unless it is empty.
-pub fn eviction(remove: &Remove, node: &Node, pods: &[Pod]) -> Option<NodeStep> {
+pub fn eviction(overrides: &Overrides, node: &Node, pods: &[Pod]) -> Option<NodeStep> {
     let (pods, staying): (Vec<_>, Vec<_>) = pods.iter().cloned().partition(Pod::is_evictable);
     let volumes_staying = staying.iter().map(|pod| pod.volume_claims).sum();
     let is_empty = pods.is_empty() && node.attached_volumes.len() <= volumes_staying;
-    let (ignore_budgets, limit) = (remove.ignore_disruption_budgets, remove.timeout);
+    let (ignore_budgets, limit) = (overrides.ignore_disruption_budgets, overrides.timeout);
     (!is_empty).then_some(NodeStep::Drain { pods, volumes_staying, ignore_budgets, limit })
 }
 

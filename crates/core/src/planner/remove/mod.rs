@@ -7,7 +7,6 @@ mod target;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::time::Duration;
 
 pub use drain::{eviction, pinned_work};
 pub use target::{Target, is_same_machine, resolve};
@@ -22,6 +21,7 @@ use crate::names::{HostPort, NodeName};
 use crate::plan::{After, Kept, Plan, Task};
 use crate::step::{
     ApiAccess, CORDONED_ANNOTATION, Condition, EtcdAccess, EtcdStep, MEMBER_ANNOTATION, NodeStep,
+    Overrides,
 };
 use crate::words::some_of;
 use crate::{Fact, Problem};
@@ -30,11 +30,7 @@ const PHASE: &str = "remove";
 
 #[derive(Clone, Debug, Default)]
 pub struct Remove {
-    /// For the drain.
-    pub timeout: Duration,
-    pub delete_unmanaged_pods: bool,
-    pub ignore_disruption_budgets: bool,
-    pub powered_off: bool,
+    pub overrides: Overrides,
     pub keep_node: bool,
 }
 
@@ -200,7 +196,7 @@ fn check(remove: &Remove, facts: &RemoveFacts) -> Result<Vec<String>, Problem> {
         .next("leave out --keep-node"));
     }
     let is_up = facts.is_live() || is_member_up;
-    if remove.powered_off && is_up {
+    if remove.overrides.powered_off && is_up {
         return Err(Problem::new(format!(
             "{name} is running, although --powered-off says otherwise"
         ))
@@ -212,8 +208,9 @@ fn check(remove: &Remove, facts: &RemoveFacts) -> Result<Vec<String>, Problem> {
         warnings.extend(check_endpoint(facts, is_up)?);
         warnings.extend(address::check(facts, is_up)?);
     }
-    if let Some((cluster, node)) =
-        facts.node().filter(|_| !facts.is_live() && !remove.powered_off && !remove.keep_node)
+    if let Some((cluster, node)) = facts
+        .node()
+        .filter(|_| !facts.is_live() && !remove.overrides.powered_off && !remove.keep_node)
     {
         check_unpinned(node, &cluster.traces.pods, facts.member().is_some())?;
     }
@@ -236,15 +233,15 @@ fn check_unpinned(node: &Node, pods: &[Pod], has_member: bool) -> Result<(), Pro
 
 /// What its pods would have a removal refuse, asked ahead of time.
 pub fn check_pods(
-    remove: &Remove,
+    overrides: &Overrides,
     node: &Node,
     pods: &[Pod],
     budgets: &[Budget],
 ) -> Result<(), Refusal> {
-    match (node.is_silent, remove.powered_off) {
+    match (node.is_silent, overrides.powered_off) {
         (true, true) => Ok(()),
         (true, false) => Ok(check_unpinned(node, pods, false)?),
-        (false, _) => Ok(drain::predict(remove, pods, budgets).map(drop)?),
+        (false, _) => Ok(drain::predict(overrides, pods, budgets).map(drop)?),
     }
 }
 
@@ -317,7 +314,11 @@ fn drain(plan: &mut Plan, remove: &Remove, facts: &RemoveFacts) -> Result<After,
     else {
         return Ok(moved);
     };
-    plan.warnings.extend(drain::predict(remove, &cluster.traces.pods, &cluster.budgets)?);
+    plan.warnings.extend(drain::predict(
+        &remove.overrides,
+        &cluster.traces.pods,
+        &cluster.budgets,
+    )?);
     let on_node = |step| Task::new(PHASE, cluster.api.on_node(&node.name, step));
     let handed_over = plan.then(&moved, hand_over(facts));
     let cordoned =
@@ -326,7 +327,8 @@ fn drain(plan: &mut Plan, remove: &Remove, facts: &RemoveFacts) -> Result<After,
         // The list of pods is final only now.
         plan.look_again();
     }
-    let drained = plan.then(&cordoned, eviction(remove, node, &cluster.traces.pods).map(on_node));
+    let drained =
+        plan.then(&cordoned, eviction(&remove.overrides, node, &cluster.traces.pods).map(on_node));
     plan.look_again();
     Ok(drained)
 }

@@ -45,9 +45,8 @@ pub fn eviction(
     if node.is_silent {
         return Ok(None);
     }
-    let flags = overrides.into();
-    remove::check_pods(&flags, node, pods, budgets)?;
-    Ok(remove::eviction(&flags, node, pods))
+    remove::check_pods(overrides, node, pods, budgets)?;
+    Ok(remove::eviction(overrides, node, pods))
 }
 
 /// Whether its outcome is the same before an upgrade as after it.
