@@ -194,9 +194,10 @@ impl Operation for Removal {
     }
 
     fn retreat(&self, (facts, host): &Facts) -> Plan {
-        let has_begun_reset =
-            host.as_ref().is_some_and(|host| Evidence::saved(&host.stored).is_some());
-        if has_begun_reset { Plan::default() } else { remove::retreat(facts) }
+        match host {
+            Some(host) => remove::retreat_here(facts, host),
+            None => remove::retreat(facts),
+        }
     }
 }
 

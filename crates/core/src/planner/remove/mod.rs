@@ -2,12 +2,14 @@
 
 mod address;
 pub mod automatic;
+mod checks;
 mod drain;
 mod target;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+pub use checks::check_pods;
 pub use drain::{eviction, pinned_work};
 pub use target::{Target, is_same_machine, resolve};
 
@@ -23,7 +25,6 @@ use crate::step::{
     ApiAccess, CORDONED_ANNOTATION, Condition, EtcdAccess, EtcdStep, MEMBER_ANNOTATION, NodeStep,
     Overrides,
 };
-use crate::words::some_of;
 use crate::{Fact, Problem};
 
 const PHASE: &str = "remove";
@@ -104,7 +105,7 @@ impl RemoveFacts {
 /// From another machine.
 pub fn plan(remove: &Remove, facts: &RemoveFacts) -> Result<Plan, Refusal> {
     let mut plan = Plan::default();
-    plan.warnings = check(remove, facts)?;
+    plan.warnings = checks::check(remove, facts)?;
     let drained = drain(&mut plan, remove, facts)?;
     let left = remove_member(&mut plan, &drained, remove, facts);
     if remove.keep_node {
@@ -127,7 +128,7 @@ pub fn plan_here(
     let mut plan = Plan::default();
     let mut drained = After::START;
     if reset::Evidence::saved(&host.stored).is_none() {
-        plan.warnings = check(remove, facts)?;
+        plan.warnings = checks::check(remove, facts)?;
         drained = drain(&mut plan, remove, facts)?;
     }
     if let Some(reason) = facts.cluster.why_unknown() {
@@ -160,151 +161,14 @@ pub fn retreat(facts: &RemoveFacts) -> Plan {
     plan
 }
 
+/// On the departing host, there is no way back once the reset has begun.
+pub fn retreat_here(facts: &RemoveFacts, host: &ResetFacts) -> Plan {
+    if reset::Evidence::saved(&host.stored).is_some() { Plan::default() } else { retreat(facts) }
+}
+
 /// Whether this look at etcd would let the removal go on. If not, it is worth a more patient one.
 pub fn may_remove(target: &Target, survey: &Survey) -> bool {
     target.member.is_none_or(|id| quorum::check_removal(survey, id).is_ok())
-}
-
-fn check(remove: &Remove, facts: &RemoveFacts) -> Result<Vec<String>, Problem> {
-    let name = facts.label();
-    let is_worker =
-        facts.node().is_some() && !facts.is_control_plane() && facts.target.member.is_none();
-    if let Some(reason) = facts.etcd.why_unknown().filter(|_| !is_worker) {
-        return Err(Problem::new(format!(
-            "cannot tell whether {name} is an etcd member: {reason}"
-        ))
-        .next("run this on a control plane whose etcd is up; if quorum is lost for good: kubetide recover"));
-    }
-    let is_member_up = facts.member().is_some_and(|(.., probed)| probed.health == Health::Healthy);
-    if let Some((_, survey)) = facts.etcd.known().filter(|_| !is_worker) {
-        quorum::check_quorum(survey)?;
-    }
-    if let Some(reason) = facts.cluster.why_unknown().filter(|_| !remove.keep_node || is_member_up)
-    {
-        return Err(Problem::new(format!("cannot reach the Kubernetes API: {reason}"))
-            .next("a dead etcd member alone can be removed without it, with --keep-node"));
-    }
-    if remove.keep_node && is_worker {
-        return Err(Problem::new(format!(
-            "{name} has no etcd member, so --keep-node leaves nothing to remove"
-        )));
-    }
-    if remove.keep_node && is_member_up && facts.is_live() {
-        return Err(Problem::new(format!(
-            "{name} is healthy, and --keep-node would strand its API server and pods"
-        ))
-        .next("leave out --keep-node"));
-    }
-    let is_up = facts.is_live() || is_member_up;
-    if remove.overrides.powered_off && is_up {
-        return Err(Problem::new(format!(
-            "{name} is running, although --powered-off says otherwise"
-        ))
-        .next("check the name, or leave out --powered-off"));
-    }
-    let mut warnings = Vec::new();
-    if facts.is_control_plane() {
-        check_cluster_survives(facts, is_up)?;
-        warnings.extend(check_endpoint(facts, is_up)?);
-        warnings.extend(address::check(facts, is_up)?);
-    }
-    if let Some((cluster, node)) = facts
-        .node()
-        .filter(|_| !facts.is_live() && !remove.overrides.powered_off && !remove.keep_node)
-    {
-        check_unpinned(node, &cluster.traces.pods, facts.member().is_some())?;
-    }
-    Ok(warnings)
-}
-
-fn check_unpinned(node: &Node, pods: &[Pod], has_member: bool) -> Result<(), Problem> {
-    let (name, pinned) = (&node.name, pinned_work(node, pods));
-    if pinned.is_empty() {
-        return Ok(());
-    }
-    let keep = if has_member { "; --keep-node removes only its etcd member" } else { "" };
-    Err(Problem::new(format!(
-        "{name} does not answer, but may still be running {}",
-        some_of(pinned)
-    ))
-    .detail("deleting the Node would let them start elsewhere too, and two writers corrupt data")
-    .next(format!("make sure that it is off, then pass --powered-off{keep}")))
-}
-
-/// What its pods would have a removal refuse, asked ahead of time.
-pub fn check_pods(
-    overrides: &Overrides,
-    node: &Node,
-    pods: &[Pod],
-    budgets: &[Budget],
-) -> Result<(), Refusal> {
-    match (node.is_silent, overrides.powered_off) {
-        (true, true) => Ok(()),
-        (true, false) => Ok(check_unpinned(node, pods, false)?),
-        (false, _) => Ok(drain::predict(overrides, pods, budgets).map(drop)?),
-    }
-}
-
-fn check_cluster_survives(facts: &RemoveFacts, is_up: bool) -> Result<(), Problem> {
-    let last = || {
-        Problem::new(format!("{} is the cluster's last working control plane", facts.label()))
-            .next("join another control plane first; to end the cluster, run on that host: kubetide reset")
-    };
-    let survey = facts.etcd.known().map(|(_, survey)| survey);
-    if let Some((_, survey, probed)) = facts.member() {
-        if probed.member.learner {
-            return Ok(());
-        }
-        if survey.voters().count() == 1 {
-            return Err(last().details(quorum::roster(survey)));
-        }
-        // Whoever holds the lock is changing the very numbers that a refusal would rest on.
-        if matches!(survey.lock, LockState::Taken(_)) {
-            return Ok(());
-        }
-        quorum::check_removal(survey, probed.member.id)?;
-    }
-    let own = facts.addresses();
-    let has_healthy_voter = |address: &IpAddr| {
-        let is_there =
-            |probed: &Probed| probed.member.address().is_none_or(|other| other == *address);
-        survey.is_none_or(|survey| {
-            survey.members.iter().any(|probed| probed.is_healthy_voter() && is_there(probed))
-        })
-    };
-    let ready = facts.cluster.known().map(|cluster| &cluster.ready_apis);
-    if is_up && !ready.is_some_and(|ready| ready.difference(&own).any(has_healthy_voter)) {
-        return Err(last().detail("no other has both a ready API server and a healthy etcd member"));
-    }
-    Ok(())
-}
-
-fn check_endpoint(facts: &RemoveFacts, is_up: bool) -> Result<Option<String>, Problem> {
-    let Some((endpoint, addresses)) =
-        facts.cluster.known().and_then(|cluster| cluster.endpoint.as_ref())
-    else {
-        return Ok(None);
-    };
-    if addresses.is_empty() && is_up {
-        return Err(Problem::new(format!(
-            "cannot tell whether the endpoint is {}: {} does not resolve here",
-            facts.label(),
-            endpoint.host
-        ))
-        .next("run this on a control plane, or add the name to /etc/hosts"));
-    }
-    if addresses.is_empty() || !addresses.is_subset(&facts.addresses()) {
-        return Ok(None);
-    }
-    let text = format!("the cluster's endpoint, {endpoint}, is the address of {}", facts.label());
-    if is_up {
-        return Err(Problem::new(text)
-            .detail("every worker and every kubeconfig would lose the API")
-            .next("first move it to a floating address or a load balancer: kubetide endpoint set ADDRESS"));
-    }
-    Ok(Some(format!(
-        "{text}: it must move before workers can reach the API (kubetide endpoint set ADDRESS)"
-    )))
 }
 
 fn drain(plan: &mut Plan, remove: &Remove, facts: &RemoveFacts) -> Result<After, Refusal> {
