@@ -2,10 +2,9 @@
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use insta::assert_snapshot;
-use kubetide_core::config::{ResetConfig, ResetFlags};
+use kubetide_core::config::ResetConfig;
 use kubetide_core::etcd::{ClusterId, EtcdUrl, Identity, Member, MemberId};
 use kubetide_core::facts::{Sandbox, SandboxId, Unit};
 use kubetide_core::names::CriSocket;
@@ -32,10 +31,9 @@ struct Host {
 impl Host {
     /// With a kubelet that waits for a join.
     fn clean() -> Self {
-        let resolved = ResetConfig::resolve(None, &ResetFlags::default(), &Default::default());
         let reset = Reset {
-            config: resolved.expect("the defaults are valid").0,
-            grace_period: Duration::from_secs(30),
+            config: ResetConfig::default(),
+            grace_period: ResetConfig::GRACE_PERIOD,
             destroy_cluster: false,
             abandon_etcd: false,
         };

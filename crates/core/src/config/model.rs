@@ -133,7 +133,7 @@ pub struct JoinControlPlane {
     pub certificate_key: Option<CertificateKey>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ResetConfig {
     /// Only if the user named one.
     pub cri_socket: Option<CriSocket>,

@@ -1,18 +1,22 @@
 //! The configuration of `reset`.
 
+use std::time::Duration;
+
 use super::document::Document;
 use super::file::{ConfigFile, Kind};
 use super::flags::refuse_beside_config;
-use super::{HostDefaults, ResetConfig, ResetFlags, node};
+use super::{ResetConfig, ResetFlags, node};
 use crate::Problem;
 
 impl ResetConfig {
+    /// The default of `--grace-period`, for which the file has no field.
+    pub const GRACE_PERIOD: Duration = Duration::from_secs(30);
+
     /// Merges and checks. Nothing is defaulted from the host: reset learns the socket and folders
     /// from what the node itself recorded.
     pub fn resolve(
         file: Option<&ConfigFile>,
         flags: &ResetFlags,
-        _host: &HostDefaults,
     ) -> Result<(Self, Vec<String>), Problem> {
         let document = match file {
             Some(file) => {

@@ -290,7 +290,9 @@ fn reset_takes_force_beside_a_file_and_guesses_nothing() {
     let text = document("Reset", "unmountFlags: [MNT_DETACH]");
     let file = ConfigFile::parse("k.yaml", text.as_bytes()).unwrap();
     let flags = ResetFlags { force: true, ..ResetFlags::default() };
-    let (config, _) = ResetConfig::resolve(Some(&file), &flags, &host()).unwrap();
+    let (config, _) = ResetConfig::resolve(Some(&file), &flags).unwrap();
     assert_eq!((config.force, config.unmount_flags), (true, vec![UnmountFlag::Detach]));
     assert_eq!((config.cri_socket, config.certificates_dir), (None, None));
+    let plain = ResetConfig::resolve(None, &ResetFlags::default()).unwrap();
+    assert_eq!(plain, (ResetConfig::default(), Vec::new()));
 }

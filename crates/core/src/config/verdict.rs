@@ -34,7 +34,7 @@ impl ConfigFile {
             JoinConfig::resolve(Some(&part), &Default::default(), &host)?;
         }
         if let Some(part) = self.part(|kind| kind == Kind::Reset) {
-            ResetConfig::resolve(Some(&part), &Default::default(), &host)?;
+            ResetConfig::resolve(Some(&part), &Default::default())?;
         }
         for command in UpgradeCommand::ALL {
             UpgradeConfig::resolve(command, Some(self), &Default::default())?;

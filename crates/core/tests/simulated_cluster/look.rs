@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kubetide_core::config::{ResetConfig, ResetFlags};
+use kubetide_core::config::ResetConfig;
 use kubetide_core::etcd::{Identity, MemberId};
 use kubetide_core::facts::Unit;
 use kubetide_core::names::CriSocket;
@@ -121,10 +121,9 @@ impl Lookout {
 }
 
 fn reset_intent(story: &Story) -> Reset {
-    let resolved = ResetConfig::resolve(None, &ResetFlags::default(), &Default::default());
     Reset {
-        config: resolved.expect("the defaults are valid").0,
-        grace_period: Duration::from_secs(30),
+        config: ResetConfig::default(),
+        grace_period: ResetConfig::GRACE_PERIOD,
         abandon_etcd: matches!(story.command, Command::Reset { abandon_etcd: true, .. }),
         destroy_cluster: matches!(story.command, Command::Reset { destroy_cluster: true, .. }),
     }

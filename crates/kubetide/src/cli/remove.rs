@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kubetide_core::config::{ResetConfig, ResetFlags};
+use kubetide_core::config::ResetConfig;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::remove::{self, Remove, RemoveFacts};
@@ -16,7 +16,7 @@ use kubetide_drivers::{machine, network};
 use serde_json::json;
 
 use super::input::{self, RunArgs, parse_duration};
-use super::reset::parse_grace_period;
+use super::reset::{GRACE_PERIOD, parse_grace_period};
 use crate::engine::{self, Mode, Operation, Outcome};
 use crate::execute::Executor;
 use crate::failure::Failure;
@@ -48,7 +48,7 @@ pub struct Args {
     #[arg(long)]
     keep_node: bool,
     /// On the departing host: the longest that a pod which is not evicted may take to stop
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_grace_period)]
+    #[arg(long, value_name = "DURATION", default_value = GRACE_PERIOD, value_parser = parse_grace_period)]
     grace_period: Duration,
     /// An admin kubeconfig [default: $KUBECONFIG, ~/.kube/config, /etc/kubernetes/admin.conf]
     #[arg(long, value_name = "FILE")]
@@ -68,10 +68,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         grace_period,
         ..
     } = args;
-    let config = input::resolved(
-        ResetConfig::resolve(None, &ResetFlags::default(), &Default::default()),
-        progress,
-    )?;
+    let config = ResetConfig::default();
     let reset = Reset { config, grace_period, destroy_cluster: false, abandon_etcd: false };
     let kubeconfig = match admin::kubeconfig(args.kubeconfig.as_deref()) {
         Ok(path) => path,

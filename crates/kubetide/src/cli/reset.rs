@@ -17,13 +17,15 @@ use crate::failure::Failure;
 use crate::observe;
 use crate::output::{Progress, report};
 
+pub const GRACE_PERIOD: &str = "30s";
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Do not ask; this overrides nothing else
     #[arg(short, long, visible_alias = "yes", visible_short_alias = 'y')]
     force: bool,
     /// The longest that a pod may take to stop
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_grace_period)]
+    #[arg(long, value_name = "DURATION", default_value = GRACE_PERIOD, value_parser = parse_grace_period)]
     grace_period: Duration,
     /// Go on even if this host cannot leave etcd; its data is then set aside
     #[arg(long, conflicts_with = "destroy_cluster")]
@@ -59,10 +61,8 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
         ignore_preflight_errors: args.host.ignored_checks(),
         skip_phases: args.host.skipped_phases(),
     };
-    let mut config = input::resolved(
-        ResetConfig::resolve(args.host.file()?.as_ref(), &flags, &Default::default()),
-        progress,
-    )?;
+    let mut config =
+        input::resolved(ResetConfig::resolve(args.host.file()?.as_ref(), &flags), progress)?;
     check_phases(&config.skip_phases, reset::PHASES).map_err(Failure::usage)?;
     if let Some(phase) = phase.filter(|phase| phase.0 != PREFLIGHT) {
         reset::select(phase, &mut config);
@@ -150,5 +150,15 @@ impl Operation for Resetting {
 
     fn keeps_journal(&self) -> bool {
         self.reset.keeps_journal()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn doctor_resets_with_the_flags_default() {
+        assert_eq!(parse_grace_period(GRACE_PERIOD), Ok(ResetConfig::GRACE_PERIOD));
     }
 }

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT, ResetConfig};
@@ -219,10 +218,9 @@ async fn reset_plan() -> Result<Plan, Problem> {
     let first = |problems: Vec<Problem>| {
         problems.into_iter().next().unwrap_or(Problem::new("reset would refuse"))
     };
-    let (config, _) = ResetConfig::resolve(None, &Default::default(), &Default::default())?;
     let reset = Reset {
-        config,
-        grace_period: Duration::from_secs(30),
+        config: ResetConfig::default(),
+        grace_period: ResetConfig::GRACE_PERIOD,
         destroy_cluster: false,
         abandon_etcd: false,
     };

@@ -81,8 +81,7 @@ pub async fn observe(
 pub async fn own_member() -> Result<Option<StackedEtcd>, Problem> {
     let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
     let clues = Clues { sockets: Vec::new(), ..clues(&stored).await? };
-    let (config, _) = ResetConfig::resolve(None, &Default::default(), &Default::default())?;
-    Ok(Layout::locate(&config, &stored, &clues)?.stacked_etcd().cloned())
+    Ok(Layout::locate(&ResetConfig::default(), &stored, &clues)?.stacked_etcd().cloned())
 }
 
 /// The name under which this host is a node, and the file that holds its cluster's CA.
@@ -107,9 +106,8 @@ fn kubelets_name() -> Option<NodeName> {
 
 /// Where this host keeps its part of the cluster.
 pub async fn layout(stored: &Stored) -> Result<(Layout, Clues), Problem> {
-    let (config, _) = ResetConfig::resolve(None, &Default::default(), &Default::default())?;
     let clues = clues(stored).await?;
-    Ok((Layout::locate(&config, stored, &clues)?, clues))
+    Ok((Layout::locate(&ResetConfig::default(), stored, &clues)?, clues))
 }
 
 async fn clues(stored: &Stored) -> Result<Clues, Problem> {
