@@ -21,7 +21,7 @@ use crate::engine::{self, Mode, Operation, Outcome};
 use crate::execute::Executor;
 use crate::failure::Failure;
 use crate::observe::remove::Lookout;
-use crate::observe::{self, admin};
+use crate::observe::{self, admin, this_host};
 use crate::output::Progress;
 use crate::output::report;
 
@@ -113,7 +113,7 @@ fn is_being_reset() -> bool {
 }
 
 async fn is_named(word: &str) -> bool {
-    matches!(observe::reset::own_identity().await, Ok(Some((name, _))) if name.as_str() == word)
+    matches!(this_host::identity().await, Ok(Some((name, _))) if name.as_str() == word)
 }
 
 fn conclusion(args: &Args, outcome: &Outcome<Facts>) -> String {
@@ -205,7 +205,7 @@ impl Removal {
         if self.remove.keep_node || !machine::is_root() {
             return Ok(false);
         }
-        let Some((name, ca_file)) = observe::reset::own_identity().await? else { return Ok(false) };
+        let Some((name, ca_file)) = this_host::identity().await? else { return Ok(false) };
         let (addresses, own) = (facts.addresses(), network::addresses().await?);
         Ok(facts.target.node == Some(name)
             && (self.lookout.trusts(&ca_file) || is_being_reset() && !ca_file.exists())

@@ -18,7 +18,7 @@ use super::input;
 use crate::engine::{self, Operation};
 use crate::execute::Executor;
 use crate::failure::Failure;
-use crate::observe;
+use crate::observe::{self, this_host};
 use crate::output::{Progress, report};
 
 #[derive(clap::Args)]
@@ -72,7 +72,7 @@ impl Args {
     /// The flags, then what an unfinished run chose, then what the host is already.
     async fn place(&self, archive: &Archive, host: &HostDefaults) -> Result<Place, Problem> {
         let (earlier, index) = (observe::recovery::progress()?, &archive.index);
-        let own = observe::reset::own_identity().await?.map(|(name, _)| name);
+        let own = this_host::identity().await?.map(|(name, _)| name);
         let name = self.node_name.clone().or(earlier.as_ref().map(|it| it.node.clone())).or(own);
         let name = name.map_or_else(|| host.hostname.parse(), Ok);
 
@@ -84,7 +84,7 @@ impl Args {
 
         let socket = match self.cri_socket.clone().or(earlier.map(|it| it.cri_socket)) {
             Some(socket) => Some(socket),
-            None => observe::reset::layout(&Default::default()).await?.0.cri_socket,
+            None => this_host::layout(&Default::default()).await?.0.cri_socket,
         };
         Ok(Place {
             name: name.map_err(|problem: Problem| problem.next("pass --node-name"))?,

@@ -12,7 +12,7 @@ use kubetide_core::{Problem, paths};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{files, pki};
 
-use super::{nodes, ready_api};
+use super::{nodes, ready_api, this_host};
 
 /// The flag's kubeconfig, else the one that kubectl would use, else this control plane's.
 pub fn kubeconfig(flag: Option<&Path>) -> Result<PathBuf, Problem> {
@@ -77,7 +77,7 @@ pub struct ControlPlane {
 
 impl ControlPlane {
     pub async fn here() -> Result<Option<Self>, Problem> {
-        let found = local_api().zip(super::reset::own_identity().await?);
+        let found = local_api().zip(this_host::identity().await?);
         Ok(found.map(|(address, (name, ca_file))| Self {
             name,
             address,

@@ -18,8 +18,8 @@ use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::{Client, Etcd, EtcdError};
 use kubetide_drivers::{archive, files, machine, pki, state};
 
-use super::GLANCE;
 use super::admin::ControlPlane;
+use super::{GLANCE, this_host};
 
 /// Longer than an election.
 const QUORUM_PATIENCE: Duration = Duration::from_secs(4);
@@ -31,7 +31,7 @@ pub async fn sources() -> Result<Sources, Problem> {
             .next("take the backup on a control plane")
     })?;
     let stored = super::stored(&here.ca_file)?.0;
-    let (layout, clues) = super::reset::layout(&stored).await?;
+    let (layout, clues) = this_host::layout(&stored).await?;
     let pki_dir = clues.pki_dir(&stored);
     let ca = pki::certificates(&files::read(&here.ca_file)?)
         .map_err(|error| Problem::from(error).of(here.ca_file.display()))?;

@@ -14,7 +14,7 @@ use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{files, pki};
 
 use super::admin::{self, ControlPlane};
-use super::{GLANCE, nodes, patiently, read_files};
+use super::{GLANCE, nodes, patiently, read_files, this_host};
 use crate::failure::Failure;
 
 pub async fn observe(endpoint: &HostPort) -> Result<EndpointFacts, Failure> {
@@ -99,7 +99,7 @@ async fn control_plane(endpoint: &HostPort, plane: ControlPlane) -> Result<Endpo
 
 /// Through the new endpoint, since the old one may be dead.
 async fn worker(endpoint: &HostPort) -> Result<EndpointFacts, Failure> {
-    let Some((name, _)) = super::reset::own_identity().await? else {
+    let Some((name, _)) = this_host::identity().await? else {
         return Err(Failure::refused(
             Problem::new("this host is in no cluster")
                 .next("run this on a control plane, then on each other node"),

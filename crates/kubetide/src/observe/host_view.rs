@@ -20,7 +20,7 @@ use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{files, machine, network, pki, program, systemd};
 
-use super::{GLANCE, admin, discovery, kubelet_unit, nodes};
+use super::{GLANCE, admin, discovery, kubelet_unit, nodes, this_host};
 
 const USUAL_PLUGIN_DIRS: [&str; 3] = ["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"];
 
@@ -46,8 +46,8 @@ pub async fn vitals(socket: &CriSocket, since: Timestamp, wants_log: bool) -> (V
 
 async fn look(kubeconfig: Option<&Path>) -> Result<HostView, Problem> {
     let (stored, membership) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
-    let (layout, clues) = super::reset::layout(&stored).await?;
-    let socket = layout.cri_socket.clone().unwrap_or_else(CriSocket::containerd);
+    let (layout, clues) = this_host::layout(&stored).await?;
+    let socket = layout.socket();
     let document =
         files::read(clues.kubelet_config_file()).ok().and_then(|text| yaml::parse(&text).ok());
     // Renewing a kubelet's certificate by hand begins with deleting its kubeconfig.
@@ -104,8 +104,7 @@ async fn add_member(
     layout: &Layout,
     socket: &CriSocket,
 ) -> Result<(), Problem> {
-    let named = super::reset::own_identity().await?.map(|(name, _)| name);
-    view.name = Some(named.map_or_else(|| machine::hostname().parse(), Ok)?);
+    view.name = Some(this_host::name().await?);
     view.machine.port_owners = machine::port_owners();
     let runtime = view.runtime.known();
     if runtime.is_some() {
@@ -232,6 +231,6 @@ async fn reset_plan() -> Result<Plan, Problem> {
 
 fn unfinished_command() -> Result<Option<&'static str>, Problem> {
     let recovery = super::recovery::progress()?;
-    let recovery = recovery.map(|it| if it.archive.is_some() { "restore" } else { "recover" });
+    let recovery = recovery.map(|it| it.command());
     Ok(recovery.or(super::upgrade::attempt()?.map(|_| "upgrade")))
 }

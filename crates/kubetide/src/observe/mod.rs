@@ -23,6 +23,7 @@ pub mod setup;
 mod shared_keys;
 pub mod sharing;
 mod surroundings;
+pub mod this_host;
 pub mod upgrade;
 
 use std::collections::BTreeSet;

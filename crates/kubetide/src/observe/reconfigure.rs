@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use kubetide_core::config::LiveConfig;
 use kubetide_core::facts::PairPaths;
-use kubetide_core::names::CriSocket;
 use kubetide_core::planner::reconfigure::ReconfigureFacts;
 use kubetide_core::render::certs;
 use kubetide_core::render::manifests::Component;
@@ -15,7 +14,7 @@ use kubetide_core::{Fact, Problem, Secret, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, pki, state};
 
-use super::{admin, agent, patiently};
+use super::{admin, agent, patiently, this_host};
 
 /// None if kubeadm has reset the host since.
 pub fn rollout() -> Result<Option<Rollout>, Problem> {
@@ -23,12 +22,12 @@ pub fn rollout() -> Result<Option<Rollout>, Problem> {
 }
 
 pub async fn observe(config: &LiveConfig) -> Result<ReconfigureFacts, Problem> {
-    let identity = super::reset::own_identity().await?;
+    let identity = this_host::identity().await?;
     let (name, ca_file) = identity.ok_or_else(|| Problem::new("this host is in no cluster"))?;
-    let (layout, clues) = super::reset::layout(&super::stored(&ca_file)?.0).await?;
+    let (layout, clues) = this_host::layout(&super::stored(&ca_file)?.0).await?;
     let mut facts = ReconfigureFacts {
         name,
-        socket: layout.cri_socket.unwrap_or_else(CriSocket::containerd),
+        socket: layout.socket(),
         api: admin::local_api(),
         kubelet_config: clues.kubelet_config_file().into(),
         kubelet_keys_created: super::kubelet_keys_created(),

@@ -24,7 +24,7 @@ use serde_json::Value;
 
 use super::etcd::survey_until;
 use super::nodes::{self, Roster};
-use super::{GLANCE, admin, patiently, ready_api};
+use super::{GLANCE, admin, patiently, ready_api, this_host};
 use crate::failure::Failure;
 use crate::output::{Activity, Progress};
 use crate::wait::{self, because};
@@ -246,7 +246,7 @@ impl Lookout {
 
     /// This control plane's own keys, if it is of the kubeconfig's cluster and they can be read.
     pub async fn local_etcd(&self) -> Option<EtcdAccess> {
-        let stacked = super::reset::own_member().await.ok()??;
+        let stacked = this_host::member().await.ok()??;
         let access = stacked.access(&EtcdFacts {
             on_disk: etcd::read_data_dir(stacked.data_dir.as_deref()?).ok()?,
             ..EtcdFacts::default()

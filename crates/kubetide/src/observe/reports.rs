@@ -12,7 +12,7 @@ use kubetide_core::fleet::{
     ClusterReport, HostReport, MemberReport, NodeReport, Role, Stage, UPGRADING_ANNOTATION,
 };
 use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::{CriSocket, HostPort, ImageRef, NodeName};
+use kubetide_core::names::{HostPort, ImageRef, NodeName};
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::endpoint::{Objects, PENDING_ANNOTATION};
 use kubetide_core::planner::remove;
@@ -26,10 +26,10 @@ use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, machine, network, pki};
 
 use super::cluster_view::Surveyor;
-use super::{GLANCE, admin, agent, manifests, nodes, patiently, reconfigure};
+use super::{GLANCE, admin, agent, manifests, nodes, patiently, reconfigure, this_host};
 
 pub async fn host() -> Result<HostReport, Problem> {
-    let identity = super::reset::own_identity().await?;
+    let identity = this_host::identity().await?;
     let ca_file = identity.as_ref().map_or(Path::new(paths::DEFAULT_CA_CERT), |(_, file)| file);
     let (stored, marks) = super::stored(ca_file)?;
     let record = stored.record.as_ref();
@@ -63,11 +63,6 @@ pub async fn host() -> Result<HostReport, Problem> {
         rollout: reconfigure::rollout()?,
         unfinished_upgrade: super::upgrade::attempt()?.map(|attempt| attempt.version),
     })
-}
-
-pub async fn cri_socket() -> Result<CriSocket, Problem> {
-    let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
-    Ok(super::reset::layout(&stored).await?.0.cri_socket.unwrap_or_else(CriSocket::containerd))
 }
 
 fn version_of(component: Component) -> Option<KubernetesVersion> {

@@ -6,12 +6,11 @@ use std::path::{Path, PathBuf};
 use futures::future::join_all;
 use ipnet::IpNet;
 use jiff::Timestamp;
-use kubetide_core::config::{DEFAULT_BIND_PORT, ResetConfig};
+use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::facts::{Node, Runtime, Sandbox};
-use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::{CriSocket, NodeName};
+use kubetide_core::names::CriSocket;
 use kubetide_core::planner::reset::{
-    self, Clues, EtcdFacts, Evidence, Layout, Reset, ResetFacts, StackedEtcd,
+    self, EtcdFacts, Evidence, Layout, Reset, ResetFacts, StackedEtcd,
 };
 use kubetide_core::render::objects::{KUBEADM_CONFIG, Kind, ObjectRef};
 use kubetide_core::state::Stored;
@@ -20,10 +19,10 @@ use kubetide_core::{Fact, Problem, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::etcd::{self, Etcd, LeaseId};
-use kubetide_drivers::{files, machine, mounts, network, pki, systemd};
+use kubetide_drivers::{files, machine, mounts, network};
 
 use super::etcd::survey_until;
-use super::{GLANCE, admin, discovery, kubelet_unit, nodes, read_files, ready_api};
+use super::{GLANCE, admin, kubelet_unit, nodes, ready_api, this_host};
 use crate::failure::Failure;
 
 pub async fn observe(
@@ -32,8 +31,8 @@ pub async fn observe(
     lease: Option<LeaseId>,
 ) -> Result<ResetFacts, Failure> {
     let (stored, membership) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
-    let mut layout =
-        Layout::locate(&reset.config, &stored, &clues(&stored).await?).map_err(Failure::usage)?;
+    let mut layout = Layout::locate(&reset.config, &stored, &this_host::clues(&stored).await?)
+        .map_err(Failure::usage)?;
     // Kubespray makes the usual folder a link to its own.
     let mut seen = std::collections::BTreeSet::new();
     layout.pki_dirs.retain(|dir| seen.insert(dir.canonicalize().unwrap_or_else(|_| dir.clone())));
@@ -75,56 +74,6 @@ pub async fn observe(
         facts.etcd = member(stacked, is_open, admin, lease).await?;
     }
     Ok(facts)
-}
-
-/// This host's stacked etcd member, if it has one.
-pub async fn own_member() -> Result<Option<StackedEtcd>, Problem> {
-    let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
-    let clues = Clues { sockets: Vec::new(), ..clues(&stored).await? };
-    Ok(Layout::locate(&ResetConfig::default(), &stored, &clues)?.stacked_etcd().cloned())
-}
-
-/// The name under which this host is a node, and the file that holds its cluster's CA.
-pub async fn own_identity() -> Result<Option<(NodeName, PathBuf)>, Problem> {
-    let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
-    if let Some(record) = stored.record {
-        return Ok(Some((record.node, record.ca_file)));
-    }
-    // A reset deletes the kubelet's certificate before it is done.
-    let assumed = || Evidence::saved(&stored).and_then(|_| machine::hostname().parse().ok());
-    let Some(name) = kubelets_name().or_else(assumed) else { return Ok(None) };
-    Ok(Some((name, clues(&stored).await?.pki_dir(&stored).join("ca.crt"))))
-}
-
-fn kubelets_name() -> Option<NodeName> {
-    let path = Path::new(paths::KUBELET_CONF);
-    let kubeconfig =
-        discovery::embed_files(Kubeconfig::parse(&files::read(path).ok()?).ok()?, path).ok()?;
-    let user = pki::certificates(&kubeconfig.client_cert_data()?).ok()?.swap_remove(0).common_name;
-    user.strip_prefix("system:node:")?.parse().ok()
-}
-
-/// Where this host keeps its part of the cluster.
-pub async fn layout(stored: &Stored) -> Result<(Layout, Clues), Problem> {
-    let clues = clues(stored).await?;
-    Ok((Layout::locate(&ResetConfig::default(), stored, &clues)?, clues))
-}
-
-async fn clues(stored: &Stored) -> Result<Clues, Problem> {
-    let (kubelet_args, etcd_service) =
-        tokio::join!(systemd::command_line(systemd::KUBELET), systemd::unit("etcd.service"));
-    let mut clues = Clues {
-        files: read_files(Clues::files_of_interest())?,
-        kubelet_args: kubelet_args?,
-        sockets: machine::cri_sockets(),
-        has_etcd_service: etcd_service?.is_some_and(|unit| unit.active || unit.enabled),
-        default_etcd_data: etcd::read_data_dir(Path::new(paths::DEFAULT_ETCD_DIR))?,
-        ..Clues::default()
-    };
-    let pki_dir = clues.pki_dir(stored);
-    clues.has_api_certificate = files::exists(&pki_dir.join("apiserver.crt"))?;
-    clues.has_member_certificate = files::exists(&pki_dir.join("etcd/healthcheck-client.crt"))?;
-    Ok(clues)
 }
 
 fn add_files(facts: &mut ResetFacts) -> Result<(), Problem> {
@@ -170,7 +119,7 @@ async fn pods(facts: &ResetFacts) -> (Fact<Runtime>, Fact<Vec<Sandbox>>) {
 /// Asked once, before the journal has them. They are only further evidence, so any failure is fine.
 async fn pod_subnets(stored: &Stored) -> Vec<IpNet> {
     let ask = async {
-        let own_node = ObjectRef::cluster(Kind::Node, kubelets_name()?.as_str());
+        let own_node = ObjectRef::cluster(Kind::Node, this_host::kubelets_name()?.as_str());
         let config = ObjectRef::system(Kind::ConfigMap, KUBEADM_CONFIG);
         let api = Api::connect(&ApiAccess::file(paths::KUBELET_CONF)).await.ok()?.within(GLANCE);
         let (node, config) = tokio::join!(api.get(&own_node), api.get(&config));

@@ -28,7 +28,7 @@ use kubetide_drivers::{accounts, files, machine, state};
 
 use super::etcd::{Versions, survey_until};
 use super::reconfigure::saved;
-use super::{GLANCE, admin, agent, backup, certs, nodes, patiently};
+use super::{GLANCE, admin, agent, backup, certs, nodes, patiently, this_host};
 use crate::failure::Failure;
 
 /// None if kubeadm has reset the host since.
@@ -44,11 +44,11 @@ pub async fn observe(
     done: &[Step],
     lease: Option<LeaseId>,
 ) -> Result<UpgradeFacts, Failure> {
-    let Some((name, ca_file)) = super::reset::own_identity().await? else {
+    let Some((name, ca_file)) = this_host::identity().await? else {
         let problem = Problem::new("this host is in no cluster");
         return Err(Failure::refused(problem.next("run this on a node, or: kubetide join")));
     };
-    let (layout, _) = super::reset::layout(&super::stored(&ca_file)?.0).await?;
+    let (layout, _) = this_host::layout(&super::stored(&ca_file)?.0).await?;
     let (api, attempt) = (admin::local_api(), attempt()?);
     if api.is_none() && files::exists(&Component::ApiServer.manifest_path())? {
         let path = Component::ApiServer.manifest_path();
@@ -59,7 +59,7 @@ pub async fn observe(
     let usual = if api.is_some() { paths::ADMIN_CONF } else { paths::KUBELET_CONF };
     let file = ApiAccess::file(kubeconfig.unwrap_or(Path::new(usual)));
     let access = ApiAccess { server: api.map(Into::into), ..file };
-    let socket = layout.cri_socket.clone().unwrap_or_else(CriSocket::containerd);
+    let socket = layout.socket();
     let (cluster, etcd, pods, kubelet, machine, profile) = tokio::join!(
         cluster(&access, api, &name, attempt.is_some()),
         OptionFuture::from(layout.stacked_etcd().map(|stacked| member(stacked, lease))),

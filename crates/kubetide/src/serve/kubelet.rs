@@ -14,7 +14,7 @@ use kubetide_drivers::program::{self, ProgramError};
 use kubetide_drivers::{files, machine};
 
 use super::{PHASE, RESTARTING, take, wait_for};
-use crate::observe::reports;
+use crate::observe::this_host;
 use crate::output::{Activity, Progress};
 use crate::wait::because;
 
@@ -52,7 +52,7 @@ async fn install_and_restart(order: &KubeletInstall, progress: &Progress) -> Res
 /// Another release of the kubelet makes other UIDs of the same manifests. It starts those pods beside
 /// the old ones, which go on answering health checks until it stops them, seconds later.
 pub async fn await_static_pods(progress: &Progress) -> Result<(), Problem> {
-    let cri = Cri::new(&reports::cri_socket().await?)?;
+    let cri = Cri::new(&this_host::usual_layout().await?.0.socket())?;
     let settled = wait_for(progress, "static pods", RESTARTING, async || {
         let (newest, containers, pods) =
             tokio::try_join!(cri.component_runs(), cri.containers(), cri.sandboxes())?;

@@ -207,6 +207,11 @@ impl Layout {
         Ok(layout)
     }
 
+    /// Where nothing names a runtime, it is containerd, as in kubeadm.
+    pub fn socket(&self) -> CriSocket {
+        self.cri_socket.clone().unwrap_or_else(CriSocket::containerd)
+    }
+
     pub fn stacked_etcd(&self) -> Option<&StackedEtcd> {
         match &self.etcd {
             LocalEtcd::Stacked(stacked) => Some(stacked),

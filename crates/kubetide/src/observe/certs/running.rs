@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::path::Path;
 
 use futures::future::{OptionFuture, join_all};
 use jiff::Timestamp;
@@ -14,7 +13,7 @@ use kubetide_core::names::{CaPin, CriSocket, NodeName};
 use kubetide_core::planner::renew::{
     AgentFacts, ContainerState, KubeletFacts, PodFacts, Renewable, Running,
 };
-use kubetide_core::planner::reset::{Clues, EtcdFacts, Layout, StackedEtcd};
+use kubetide_core::planner::reset::{EtcdFacts, StackedEtcd};
 use kubetide_core::render::kubelet;
 use kubetide_core::render::manifests::{Component, StaticPod};
 use kubetide_core::render::objects::{Kind, ObjectRef};
@@ -24,17 +23,17 @@ use kubetide_core::{Fact, Problem, Secret, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::etcd::{self, Etcd, LeaseId};
-use kubetide_drivers::{accounts, files, machine, pki, systemd};
+use kubetide_drivers::{accounts, files, pki, systemd};
 
 use crate::execute::Executor;
 use crate::observe::etcd::survey_until;
-use crate::observe::{self, GLANCE, admin, agent, ready_api};
+use crate::observe::{GLANCE, admin, agent, ready_api, this_host};
 
 /// The container in which each of the control plane's components runs.
 pub type Containers = BTreeMap<Component, ContainerId>;
 
 pub async fn containers() -> Result<Containers, Problem> {
-    containers_at(&socket(&layout().await?.0)).await
+    containers_at(&this_host::usual_layout().await?.0.socket()).await
 }
 
 pub async fn is_kubelet_down() -> Result<bool, Problem> {
@@ -46,10 +45,9 @@ pub async fn observe(
     outdated: Option<&Containers>,
     executor: &Executor<'_>,
 ) -> Result<Running, Problem> {
-    let (layout, clues) = layout().await?;
-    let named = observe::reset::own_identity().await?.map(|(name, _)| name);
-    let name: NodeName = named.map_or_else(|| machine::hostname().parse(), Ok)?;
-    let (socket, api, stacked) = (socket(&layout), admin::local_api(), layout.stacked_etcd());
+    let (layout, clues) = this_host::usual_layout().await?;
+    let name = this_host::name().await?;
+    let (socket, api, stacked) = (layout.socket(), admin::local_api(), layout.stacked_etcd());
     let data_dir = stacked.and_then(|etcd| etcd.data_dir.as_deref());
     let on_disk = data_dir.map(etcd::read_data_dir).transpose()?.flatten();
     let members = on_disk.as_ref().and_then(|disk| disk.members.as_ref());
@@ -99,14 +97,6 @@ pub async fn observe(
         api,
         node,
     })
-}
-
-async fn layout() -> Result<(Layout, Clues), Problem> {
-    observe::reset::layout(&observe::stored(Path::new(paths::DEFAULT_CA_CERT))?.0).await
-}
-
-fn socket(layout: &Layout) -> CriSocket {
-    layout.cri_socket.clone().unwrap_or_else(CriSocket::containerd)
 }
 
 async fn containers_at(socket: &CriSocket) -> Result<Containers, Problem> {

@@ -17,7 +17,7 @@ use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{archive, crypto, files, pki};
 
 use super::{QUORUM_PATIENCE, etcd_at, look_at};
-use crate::observe::{self, GLANCE, agent, setup};
+use crate::observe::{self, GLANCE, agent, setup, this_host};
 
 /// Checks every byte of it.
 pub fn read(path: &Path) -> Result<Archive, Problem> {
@@ -53,7 +53,7 @@ pub async fn observe(
     let mut facts = RestoreFacts { site, setup: host, ..RestoreFacts::default() };
     add_files(&mut facts, blueprint)?;
     if facts.site.stage() == Stage::Unmade {
-        facts.own_name = observe::reset::own_identity().await?.map(|(name, _)| name);
+        facts.own_name = this_host::identity().await?.map(|(name, _)| name);
         facts.is_half_set_up = observe::stored(&ca_file)?.0.journal.is_some();
         let cri = Cri::new(&node.cri_socket)?;
         for image in blueprint.images() {

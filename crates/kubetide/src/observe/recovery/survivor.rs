@@ -4,7 +4,6 @@ use std::path::Path;
 
 use futures::future::join_all;
 use kubetide_core::etcd::{EtcdUrl, Member};
-use kubetide_core::names::CriSocket;
 use kubetide_core::planner::recovery::manifest::Manifest;
 use kubetide_core::planner::recovery::recover::{RecoverFacts, parked};
 use kubetide_core::planner::recovery::{Sighting, Stage, merge_members};
@@ -14,7 +13,7 @@ use kubetide_drivers::files;
 
 use super::{QUORUM_PATIENCE, etcd_at, look_at};
 use crate::observe::admin::ControlPlane;
-use crate::observe::{self, GLANCE};
+use crate::observe::{self, GLANCE, this_host};
 
 pub async fn observe() -> Result<RecoverFacts, Problem> {
     let here = ControlPlane::here().await?.ok_or_else(|| {
@@ -41,8 +40,8 @@ pub async fn observe() -> Result<RecoverFacts, Problem> {
     let disk = super::disk(&data_dir, None)?;
     progress.take_if(|it| !is_parked && disk.stage(it) != Stage::Placed);
 
-    let (layout, _) = observe::reset::layout(&observe::stored(&here.ca_file)?.0).await?;
-    let socket = layout.cri_socket.unwrap_or_else(CriSocket::containerd);
+    let (layout, _) = this_host::layout(&observe::stored(&here.ca_file)?.0).await?;
+    let socket = layout.socket();
     let mut facts = RecoverFacts {
         site: super::site(&data_dir, &socket, progress).await?,
         node: here.name,

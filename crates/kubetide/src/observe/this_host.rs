@@ -1,0 +1,74 @@
+//! Who this host is in its cluster, and where it keeps its part, whichever tool set it up.
+
+use std::path::{Path, PathBuf};
+
+use kubetide_core::config::ResetConfig;
+use kubetide_core::kubeconfig::Kubeconfig;
+use kubetide_core::names::NodeName;
+use kubetide_core::planner::reset::{Clues, Evidence, Layout, StackedEtcd};
+use kubetide_core::state::Stored;
+use kubetide_core::{Problem, paths};
+use kubetide_drivers::etcd;
+use kubetide_drivers::{files, machine, pki, systemd};
+
+use super::{discovery, read_files};
+
+/// The name under which this host is a node, and the file that holds its cluster's CA.
+pub async fn identity() -> Result<Option<(NodeName, PathBuf)>, Problem> {
+    let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
+    if let Some(record) = stored.record {
+        return Ok(Some((record.node, record.ca_file)));
+    }
+    // A reset deletes the kubelet's certificate before it is done.
+    let assumed = || Evidence::saved(&stored).and_then(|_| machine::hostname().parse().ok());
+    let Some(name) = kubelets_name().or_else(assumed) else { return Ok(None) };
+    Ok(Some((name, clues(&stored).await?.pki_dir(&stored).join("ca.crt"))))
+}
+
+/// Its Node's name, or else the one that a kubelet would give it.
+pub async fn name() -> Result<NodeName, Problem> {
+    identity().await?.map_or_else(|| machine::hostname().parse(), |(name, _)| Ok(name))
+}
+
+pub(super) fn kubelets_name() -> Option<NodeName> {
+    let path = Path::new(paths::KUBELET_CONF);
+    let kubeconfig =
+        discovery::embed_files(Kubeconfig::parse(&files::read(path).ok()?).ok()?, path).ok()?;
+    let user = pki::certificates(&kubeconfig.client_cert_data()?).ok()?.swap_remove(0).common_name;
+    user.strip_prefix("system:node:")?.parse().ok()
+}
+
+/// Where this host keeps its part of the cluster.
+pub async fn layout(stored: &Stored) -> Result<(Layout, Clues), Problem> {
+    let clues = clues(stored).await?;
+    Ok((Layout::locate(&ResetConfig::default(), stored, &clues)?, clues))
+}
+
+/// For a caller that knows of no other place for the CA than the usual one.
+pub async fn usual_layout() -> Result<(Layout, Clues), Problem> {
+    layout(&super::stored(Path::new(paths::DEFAULT_CA_CERT))?.0).await
+}
+
+/// This host's stacked etcd member, if it has one.
+pub async fn member() -> Result<Option<StackedEtcd>, Problem> {
+    let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
+    let clues = Clues { sockets: Vec::new(), ..clues(&stored).await? };
+    Ok(Layout::locate(&ResetConfig::default(), &stored, &clues)?.stacked_etcd().cloned())
+}
+
+pub(super) async fn clues(stored: &Stored) -> Result<Clues, Problem> {
+    let (kubelet_args, etcd_service) =
+        tokio::join!(systemd::command_line(systemd::KUBELET), systemd::unit("etcd.service"));
+    let mut clues = Clues {
+        files: read_files(Clues::files_of_interest())?,
+        kubelet_args: kubelet_args?,
+        sockets: machine::cri_sockets(),
+        has_etcd_service: etcd_service?.is_some_and(|unit| unit.active || unit.enabled),
+        default_etcd_data: etcd::read_data_dir(Path::new(paths::DEFAULT_ETCD_DIR))?,
+        ..Clues::default()
+    };
+    let pki_dir = clues.pki_dir(stored);
+    clues.has_api_certificate = files::exists(&pki_dir.join("apiserver.crt"))?;
+    clues.has_member_certificate = files::exists(&pki_dir.join("etcd/healthcheck-client.crt"))?;
+    Ok(clues)
+}
