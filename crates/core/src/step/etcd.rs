@@ -1,7 +1,7 @@
 //! Steps on etcd's membership. Each looks at the member list again just before it acts.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{ApiAccess, Step, Summary};
@@ -34,6 +34,16 @@ pub enum EtcdCredential {
     },
     /// With no keys at hand: `etcdctl` in a member's pod, using the keys that the pod has.
     Pod(Box<EtcdPod>),
+}
+
+impl EtcdCredential {
+    /// The one that every stacked member has for tools on its host.
+    pub fn of_member(pki_dir: &Path) -> Self {
+        Self::Files {
+            ca: pki_dir.join("etcd/ca.crt"),
+            client: PairPaths::new(pki_dir, "etcd/healthcheck-client"),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

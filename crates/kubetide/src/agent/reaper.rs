@@ -27,7 +27,7 @@ use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
 use crate::failure::Failure;
 use crate::observe::admin;
-use crate::observe::etcd::survey_until;
+use crate::observe::etcd::{by_own_keys, survey_until};
 use crate::observe::nodes::{self, Roster};
 use crate::observe::remove::Lookout;
 use crate::output::{Progress, Style};
@@ -69,8 +69,7 @@ impl Reaper {
         let earlier = std::mem::take(&mut self.unreachable_since);
         let mut access = match self.etcd.take() {
             Some(access) => access,
-            None => lookout(String::new())
-                .local_etcd()
+            None => by_own_keys(Path::new(paths::ADMIN_CONF))
                 .await
                 .ok_or(Problem::new("this host has no etcd member"))?,
         };
@@ -106,7 +105,7 @@ impl Reaper {
         let (name, after) = (member.label(), duration::format(self.after));
         log(format!("{name} has been dead for {after}, and is being removed"));
         let outcome = engine::run(
-            &Reaping(lookout(member.id.to_string())),
+            &Reaping(Lookout::new(member.id.to_string(), paths::ADMIN_CONF.into())),
             Mode::Go,
             &Progress::new(Style::Plain, false),
         )
@@ -136,10 +135,6 @@ impl Reaper {
         });
         Ok(api.post(&Kind::Event.collection_path(Some("default")), &event).await.map(drop)?)
     }
-}
-
-fn lookout(word: String) -> Lookout {
-    Lookout::new(word, paths::ADMIN_CONF.into())
 }
 
 struct Reaping(Lookout);

@@ -208,7 +208,7 @@ impl Removal {
         let Some((name, ca_file)) = this_host::identity().await? else { return Ok(false) };
         let (addresses, own) = (facts.addresses(), network::addresses().await?);
         Ok(facts.target.node == Some(name)
-            && (self.lookout.trusts(&ca_file) || is_being_reset() && !ca_file.exists())
+            && (admin::trusts(&self.kubeconfig, &ca_file) || is_being_reset() && !ca_file.exists())
             && (addresses.is_empty() || own.iter().any(|address| addresses.contains(address))))
     }
 }

@@ -21,8 +21,8 @@ use kubetide_drivers::etcd::{Etcd, LeaseId};
 use kubetide_drivers::{files, pki};
 use serde_json::Value;
 
+use super::etcd::{by_own_keys, etcd_pod};
 use super::nodes::{self, Roster};
-use super::remove::{Lookout, etcd_pod};
 use super::{admin, agent};
 
 const ETCD_PATIENCE: Duration = Duration::from_secs(2);
@@ -117,8 +117,7 @@ impl Surveyor {
 
     /// Absent if this machine has none.
     async fn etcd_by_own_keys(&self, lease: Option<LeaseId>) -> Fact<EtcdView> {
-        let Some(access) = Lookout::new(String::new(), self.kubeconfig.clone()).local_etcd().await
-        else {
+        let Some(access) = by_own_keys(&self.kubeconfig).await else {
             return Fact::Absent;
         };
         let pod = files::read(&Component::Etcd.manifest_path())

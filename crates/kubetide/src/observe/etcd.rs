@@ -1,19 +1,51 @@
 //! Looking at etcd.
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kubetide_core::etcd::Survey;
+use kubetide_core::etcd::{EtcdUrl, Survey};
+use kubetide_core::facts::PairPaths;
 use kubetide_core::kubeconfig::{Credential, Kubeconfig};
-use kubetide_core::step::ApiAccess;
+use kubetide_core::planner::reset::EtcdFacts;
+use kubetide_core::render::manifests::StaticPod;
+use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdPod};
 use kubetide_core::version::KubernetesVersion;
 use kubetide_core::{Problem, Secret};
 use kubetide_drivers::api::Api;
-use kubetide_drivers::etcd::{Etcd, EtcdError, LeaseId};
+use kubetide_drivers::etcd::{self, Etcd, EtcdError, LeaseId};
+use serde_json::Value;
+
+use super::{admin, this_host};
 
 /// A dead member makes a survey take this long, so it is short.
 pub(super) const BRISK: Duration = Duration::from_millis(1500);
 /// Before a refusal, a slow member gets longer than an election takes.
 const PATIENT: Duration = Duration::from_secs(4);
+
+/// This control plane's own keys, if it is of the kubeconfig's cluster and they can be read.
+pub async fn by_own_keys(kubeconfig: &Path) -> Option<EtcdAccess> {
+    let stacked = this_host::member().await.ok()??;
+    let access = stacked.access(&EtcdFacts {
+        on_disk: etcd::read_data_dir(stacked.data_dir.as_deref()?).ok()?,
+        ..EtcdFacts::default()
+    });
+    (admin::trusts(kubeconfig, &stacked.pki_dir.join("ca.crt")) && Etcd::new(&access).await.is_ok())
+        .then_some(access)
+}
+
+/// The way in through a member's mirror pod, and that member's client URL.
+pub(super) fn etcd_pod(object: &Value, api: &ApiAccess) -> Option<(EtcdPod, EtcdUrl)> {
+    let pod = StaticPod::from_mirror(object.clone());
+    let path = |flag| pod.flag(flag).map(PathBuf::from);
+    let described = EtcdPod {
+        api: api.clone(),
+        name: object["metadata"]["name"].as_str()?.to_owned(),
+        ca: path("trusted-ca-file")?,
+        client: PairPaths { certificate: path("cert-file")?, key: path("key-file")? },
+        data_dir: path("data-dir")?,
+    };
+    Some((described, EtcdUrl::list(pod.flag("advertise-client-urls")?).next()?))
+}
 
 /// A brisk survey, or a patient one if that is not enough to go on with.
 pub async fn survey_until(

@@ -3,28 +3,26 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use futures::future::join_all;
 use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::etcd::{EtcdUrl, Health, Survey};
-use kubetide_core::facts::{Budget, Node, PairPaths};
+use kubetide_core::facts::{Budget, Node};
 use kubetide_core::names::HostPort;
 use kubetide_core::planner::remove::{self, ClusterFacts, RemoveFacts, Target};
-use kubetide_core::planner::reset::EtcdFacts;
-use kubetide_core::render::manifests::StaticPod;
 use kubetide_core::render::objects::{CLUSTER_INFO, KUBE_PUBLIC, KUBE_SYSTEM, Kind, ObjectRef};
 use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential, EtcdPod};
 use kubetide_core::{Fact, Problem};
 use kubetide_drivers::api::{Api, ApiError};
-use kubetide_drivers::etcd::{self, Etcd, LeaseId};
+use kubetide_drivers::etcd::{Etcd, LeaseId};
 use kubetide_drivers::machine;
 use serde_json::Value;
 
-use super::etcd::survey_until;
+use super::etcd::{by_own_keys, etcd_pod, survey_until};
 use super::nodes::{self, Roster};
-use super::{GLANCE, admin, patiently, ready_api, this_host};
+use super::{GLANCE, admin, patiently, ready_api};
 use crate::failure::Failure;
 use crate::output::{Activity, Progress};
 use crate::wait::{self, because};
@@ -218,7 +216,7 @@ impl Lookout {
             return Fact::Absent;
         }
         let look = async {
-            let mut access = match (self.local_etcd().await, overview) {
+            let mut access = match (by_own_keys(&self.kubeconfig).await, overview) {
                 (Some(access), _) => access,
                 (None, Some(overview)) => self.through_pod(overview).await?,
                 (None, None) => {
@@ -242,21 +240,6 @@ impl Lookout {
             Ok((access, survey))
         };
         Fact::from_result(look.await.map_err(|problem| problem.summary))
-    }
-
-    /// This control plane's own keys, if it is of the kubeconfig's cluster and they can be read.
-    pub async fn local_etcd(&self) -> Option<EtcdAccess> {
-        let stacked = this_host::member().await.ok()??;
-        let access = stacked.access(&EtcdFacts {
-            on_disk: etcd::read_data_dir(stacked.data_dir.as_deref()?).ok()?,
-            ..EtcdFacts::default()
-        });
-        (self.trusts(&stacked.pki_dir.join("ca.crt")) && Etcd::new(&access).await.is_ok())
-            .then_some(access)
-    }
-
-    pub fn trusts(&self, ca_file: &Path) -> bool {
-        admin::trusts(&self.kubeconfig, ca_file)
     }
 
     /// The pod of a member that answers and is not the one to go.
@@ -298,19 +281,6 @@ impl Lookout {
         self.etcd_pod.replace(Some(found.1));
         Ok(found.0)
     }
-}
-
-pub(super) fn etcd_pod(object: &Value, api: &ApiAccess) -> Option<(EtcdPod, EtcdUrl)> {
-    let pod = StaticPod::from_mirror(object.clone());
-    let path = |flag| pod.flag(flag).map(PathBuf::from);
-    let described = EtcdPod {
-        api: api.clone(),
-        name: object["metadata"]["name"].as_str()?.to_owned(),
-        ca: path("trusted-ca-file")?,
-        client: PairPaths { certificate: path("cert-file")?, key: path("key-file")? },
-        data_dir: path("data-dir")?,
-    };
-    Some((described, EtcdUrl::list(pod.flag("advertise-client-urls")?).next()?))
 }
 
 /// A Node stays Ready for most of a minute after its host dies, so the kubelet itself is asked.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{EtcdFacts, Evidence};
 use crate::config::ResetConfig;
 use crate::etcd::{EtcdUrl, Identity, Member, Survey};
-use crate::facts::{Files, PairPaths, flag_value};
+use crate::facts::{Files, flag_value};
 use crate::names::CriSocket;
 use crate::render::manifests::{Component, StaticPod};
 use crate::state::Stored;
@@ -87,10 +87,7 @@ impl StackedEtcd {
         });
         let surveyed = facts.survey.known().map(Survey::client_urls).unwrap_or_default();
         EtcdAccess {
-            credential: EtcdCredential::Files {
-                ca: self.pki_dir.join("etcd/ca.crt"),
-                client: PairPaths::new(&self.pki_dir, "etcd/healthcheck-client"),
-            },
+            credential: EtcdCredential::of_member(&self.pki_dir),
             hints: self.hints.iter().cloned().chain(last_known).chain(surveyed).collect(),
         }
     }

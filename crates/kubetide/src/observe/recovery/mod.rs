@@ -10,7 +10,6 @@ use std::time::Duration;
 use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
 use kubetide_core::etcd::{EtcdUrl, Member, Port};
-use kubetide_core::facts::PairPaths;
 use kubetide_core::names::{CriSocket, HostPort};
 use kubetide_core::planner::recovery::{Disk, Other, Revived, Sighting, Site, names_of_lost};
 use kubetide_core::preflight::KUBELET_PORT;
@@ -78,10 +77,7 @@ async fn revived(progress: &Recovery) -> Result<Option<Revived>, Problem> {
 
 /// With this host's own keys, which it may lack.
 async fn etcd_at(pki_dir: &Path, hints: impl IntoIterator<Item = EtcdUrl>) -> Option<Etcd> {
-    let credential = EtcdCredential::Files {
-        ca: pki_dir.join("etcd/ca.crt"),
-        client: PairPaths::new(pki_dir, "etcd/healthcheck-client"),
-    };
+    let credential = EtcdCredential::of_member(pki_dir);
     Etcd::new(&EtcdAccess { credential, hints: hints.into_iter().collect() }).await.ok()
 }
 
