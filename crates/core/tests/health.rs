@@ -140,3 +140,25 @@ fn every_id_is_documented_with_its_severity() {
         assert!(manual.lines().any(is_its_row), "{}", id.name());
     }
 }
+
+#[test]
+fn a_control_plane_may_be_disturbed_only_while_the_others_are_well() {
+    let (view, dead) = (cluster("VVv", 3), "cp3".parse().unwrap());
+    assert_eq!(cluster("VVV", 3).ailment(None), None);
+    assert_eq!(view.ailment(None).unwrap(), "the etcd member cp3 is unreachable: no answer");
+    assert_eq!(view.ailment(Some(&dead)), None);
+    let blind = ClusterView { api: Fact::Unknown("down".into()), ..view };
+    assert_eq!(blind.ailment(Some(&dead)).unwrap(), "down");
+}
+
+#[test]
+fn only_a_new_learner_of_another_tools_is_waited_for() {
+    let mut view = cluster("VVVl", 3);
+    etcd(&mut view).watched.insert(MemberId(4), Duration::ZERO);
+    assert!(fix::may_be_promoting(&view));
+    let (mut old, mut ours) = (view.clone(), view);
+    etcd(&mut old).watched.insert(MemberId(4), fix::LEARNERS_CHANCE);
+    let survey = &mut etcd(&mut ours).survey;
+    survey.joining = survey.members[3].member.peer_urls.first().cloned();
+    assert!(!fix::may_be_promoting(&old) && !fix::may_be_promoting(&ours));
+}

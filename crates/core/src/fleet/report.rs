@@ -11,7 +11,7 @@ use crate::agent::Settings;
 use crate::config::{AgentConfig, LiveConfig};
 use crate::etcd::Member;
 use crate::names::{CaPin, HostPort, NodeName};
-use crate::state::Rollout;
+use crate::state::{Intent, Membership, Origin, Rollout, Stored};
 use crate::token::{BootstrapToken, CertificateKey};
 use crate::version::KubernetesVersion;
 
@@ -49,6 +49,20 @@ pub enum Stage {
     Joining,
     Member,
     Resetting,
+}
+
+impl Stage {
+    pub fn of(stored: &Stored, marks: &Membership) -> Self {
+        match (stored.journal.as_ref().map(|journal| &journal.intent), &stored.record) {
+            (Some(Intent::Reset(_)), _) => Self::Resetting,
+            (_, Some(record)) if record.finished.is_none() && record.origin == Origin::Init => {
+                Self::Founding
+            }
+            (_, Some(record)) if record.finished.is_none() => Self::Joining,
+            _ if marks.has_kubelet_conf || marks.has_manifests => Self::Member,
+            _ => Self::Blank,
+        }
+    }
 }
 
 impl HostReport {

@@ -12,7 +12,9 @@ use crate::Fact;
 use crate::agent::lease::Lease;
 use crate::config::ClusterConfig;
 use crate::etcd::{Member, MemberId, Survey};
-use crate::facts::{Certificate, Files, KubeletSettings, Machine, Node, Runtime, Sandbox, Unit};
+use crate::facts::{
+    Certificate, Files, KubeletSettings, Machine, Node, Runs, Runtime, Sandbox, Unit,
+};
 use crate::names::{HostPort, NodeName};
 use crate::network::Inventory;
 use crate::plan::Plan;
@@ -65,6 +67,36 @@ pub struct ServerView {
     /// Why it is not ready.
     pub trouble: Option<String>,
     pub certificate: Option<Certificate>,
+}
+
+impl ClusterView {
+    /// Why the control planes are not all well, with no regard to `except`.
+    pub fn ailment(&self, except: Option<&NodeName>) -> Option<String> {
+        if let Some(reason) = self.api.why_unknown().or(self.etcd.why_unknown()) {
+            return Some(reason.to_owned());
+        }
+        let voters = self.etcd.known().into_iter().flat_map(|etcd| etcd.survey.voters());
+        let mut others =
+            voters.filter(|probed| except.is_none_or(|it| probed.member.name != it.as_str()));
+        if let Some(probed) = others.find(|probed| !probed.is_healthy_voter()) {
+            return Some(format!("the etcd member {} is {}", probed.member.label(), probed.health));
+        }
+        // A Node falls silent while its own API server is away, and takes some seconds to come back.
+        let nodes = self.api.known().into_iter().flat_map(|api| &api.nodes);
+        let mut others = nodes.filter(|node| node.is_control_plane() && Some(&node.name) != except);
+        if let Some(node) = others.find(|node| node.runs == Runs::None) {
+            return Some(format!("the Node {} is not Ready", node.name));
+        }
+        let own = self
+            .api
+            .known()
+            .into_iter()
+            .flat_map(|api| &api.nodes)
+            .find(|it| Some(&it.name) == except);
+        let is_own = |address| own.is_some_and(|node| node.addresses.contains(&address));
+        let mut others = self.servers.iter().filter(|(address, _)| !is_own(address.ip()));
+        others.find_map(|(_, server)| server.trouble.clone())
+    }
 }
 
 impl ApiView {

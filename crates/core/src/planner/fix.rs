@@ -15,6 +15,9 @@ const PHASE: &str = "fix";
 /// has given its learner up.
 const DEAD_FOR: Duration = Duration::from_secs(60);
 
+/// A kubeadm join takes no lock, and promotes its learner within seconds.
+pub const LEARNERS_CHANCE: Duration = Duration::from_secs(15);
+
 #[derive(Clone, Debug, Default)]
 pub struct Examination {
     pub hostname: String,
@@ -28,6 +31,18 @@ impl Examination {
     pub fn findings(&self) -> Vec<Finding> {
         health::examine(&self.cluster, &self.host)
     }
+}
+
+/// Whether etcd has a learner that is too new to call abandoned, and that no kubetide join added.
+pub fn may_be_promoting(view: &ClusterView) -> bool {
+    let Some(EtcdView { survey, watched, .. }) = view.etcd.known() else { return false };
+    let joining = survey.joining.as_ref().and_then(|url| survey.with_peer_url(url));
+    let is_new = watched.iter().any(|(id, watched)| {
+        *watched < LEARNERS_CHANCE
+            && survey.member(*id).is_some_and(|it| it.member.learner)
+            && joining.is_none_or(|it| it.member.id != *id)
+    });
+    is_new && view.api.is_known() && survey.lock == LockState::Free
 }
 
 pub fn plan(facts: &Examination) -> Plan {

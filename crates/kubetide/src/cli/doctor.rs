@@ -1,11 +1,9 @@
 //! `kubetide doctor`.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use futures::future::OptionFuture;
 use kubetide_core::config::AgentFlags;
-use kubetide_core::etcd::LockState;
 use kubetide_core::health::{ClusterView, Finding, Remedy, Severity};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
@@ -24,9 +22,6 @@ use crate::observe::{agent, host_view};
 use crate::output::report::{self, Format};
 use crate::output::{self, Activity, Progress, findings};
 use crate::wait::{self, because};
-
-/// A kubeadm join takes no lock, and promotes its learner within seconds.
-const LEARNERS_CHANCE: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -139,33 +134,17 @@ async fn settled_view(
     lease: Option<LeaseId>,
     progress: &Progress,
 ) -> ClusterView {
-    let is_in_doubt = |view: &ClusterView| {
-        view.etcd.known().is_some_and(|etcd| {
-            let is_kubetides = |id: &_| {
-                etcd.survey
-                    .joining
-                    .as_ref()
-                    .and_then(|url| etcd.survey.with_peer_url(url))
-                    .is_some_and(|it| it.member.id == *id)
-            };
-            let is_learner = |id: &_| etcd.survey.member(*id).is_some_and(|it| it.member.learner);
-            let mut learners = etcd.watched.iter().filter(|(id, _)| is_learner(id));
-            let is_new =
-                learners.any(|(id, watched)| *watched < LEARNERS_CHANCE && !is_kubetides(id));
-            is_new && view.api.is_known() && etcd.survey.lock == LockState::Free
-        })
-    };
     let view = surveyor.view(lease).await;
-    if !is_in_doubt(&view) {
+    if !fix::may_be_promoting(&view) {
         return view;
     }
     let watch = async |activity: &Activity<'_>| {
         let look = async || {
             Some(surveyor.view(lease).await)
-                .filter(|view| !is_in_doubt(view))
+                .filter(|view| !fix::may_be_promoting(view))
                 .map_or(because("it is still a learner"), Ok)
         };
-        wait::until(activity, 2 * LEARNERS_CHANCE, look).await
+        wait::until(activity, 2 * fix::LEARNERS_CHANCE, look).await
     };
     progress
         .step(

@@ -18,7 +18,6 @@ use kubetide_core::planner::endpoint::{Objects, PENDING_ANNOTATION};
 use kubetide_core::planner::remove;
 use kubetide_core::render::manifests::{Component, StaticPod};
 use kubetide_core::render::objects::{KUBELET_CONFIG, Kind, ObjectRef};
-use kubetide_core::state::{Intent, Origin};
 use kubetide_core::step::{ApiAccess, Overrides};
 use kubetide_core::version::KubernetesVersion;
 use kubetide_core::{Fact, Problem, paths};
@@ -33,15 +32,7 @@ pub async fn host() -> Result<HostReport, Problem> {
     let ca_file = identity.as_ref().map_or(Path::new(paths::DEFAULT_CA_CERT), |(_, file)| file);
     let (stored, marks) = super::stored(ca_file)?;
     let record = stored.record.as_ref();
-    let stage = match (stored.journal.as_ref().map(|journal| &journal.intent), record) {
-        (Some(Intent::Reset(_)), _) => Stage::Resetting,
-        (_, Some(record)) if record.finished.is_none() && record.origin == Origin::Init => {
-            Stage::Founding
-        }
-        (_, Some(record)) if record.finished.is_none() => Stage::Joining,
-        _ if marks.has_kubelet_conf || marks.has_manifests => Stage::Member,
-        _ => Stage::Blank,
-    };
+    let stage = Stage::of(&stored, &marks);
     let (addresses, default_address, status) =
         tokio::join!(network::addresses(), network::default_address(), agent::status());
     let is_outside = matches!(stage, Stage::Blank | Stage::Resetting);

@@ -3,7 +3,6 @@
 use std::path::Path;
 use std::time::Duration;
 
-use kubetide_core::facts::Runs;
 use kubetide_core::fleet::Ticket;
 use kubetide_core::fleet::objects::{self, Manifest};
 use kubetide_core::names::NodeName;
@@ -24,7 +23,7 @@ use crate::observe::manifests::Catalog;
 use crate::observe::sharing::{self, Sharing};
 use crate::observe::{admin, nodes};
 use crate::output::Progress;
-use crate::wait::{NotYet, because};
+use crate::wait::because;
 
 const SETTLING: Duration = Duration::from_mins(1);
 /// For a webhook, whose image has to be pulled first.
@@ -104,7 +103,8 @@ async fn await_health(
     progress: &Progress,
 ) -> Result<(), Failure> {
     let surveyor = Surveyor::new(paths::ADMIN_CONF.into());
-    let waited = wait_for(progress, "health", limit, async || are_well(&surveyor, except).await);
+    let are_well = async || surveyor.view(None).await.ailment(except).map_or(Ok(()), because);
+    let waited = wait_for(progress, "health", limit, are_well);
     Ok(waited.await.map_err(|problem| problem.next("on a control plane, run: kubetide doctor"))?)
 }
 
@@ -155,28 +155,4 @@ async fn store(
         patches.extend((old != new).then_some((reference, patch)));
     }
     Ok(ClusterStep::Patch { what: "update the ConfigMaps".into(), patches })
-}
-
-async fn are_well(surveyor: &Surveyor, except: Option<&NodeName>) -> Result<(), NotYet> {
-    let view = surveyor.view(None).await;
-    if let Some(reason) = view.api.why_unknown().or(view.etcd.why_unknown()) {
-        return because(reason);
-    }
-    let voters = view.etcd.known().into_iter().flat_map(|etcd| etcd.survey.voters());
-    let mut others =
-        voters.filter(|probed| except.is_none_or(|it| probed.member.name != it.as_str()));
-    if let Some(probed) = others.find(|probed| !probed.is_healthy_voter()) {
-        return because(format!("the etcd member {} is {}", probed.member.label(), probed.health));
-    }
-    // A Node falls silent while its own API server is away, and takes some seconds to come back.
-    let nodes = view.api.known().into_iter().flat_map(|api| &api.nodes);
-    let mut others = nodes.filter(|node| node.is_control_plane() && Some(&node.name) != except);
-    if let Some(node) = others.find(|node| node.runs == Runs::None) {
-        return because(format!("the Node {} is not Ready", node.name));
-    }
-    let own =
-        view.api.known().into_iter().flat_map(|api| &api.nodes).find(|it| Some(&it.name) == except);
-    let is_own = |address| own.is_some_and(|node| node.addresses.contains(&address));
-    let mut others = view.servers.iter().filter(|(address, _)| !is_own(address.ip()));
-    others.find_map(|(_, server)| server.trouble.clone()).map_or(Ok(()), because)
 }
