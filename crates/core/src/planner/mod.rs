@@ -16,6 +16,7 @@ pub mod remove;
 pub mod renew;
 pub mod requests;
 pub mod reset;
+mod restart;
 pub mod setup;
 mod static_pods;
 pub mod token;

@@ -6,16 +6,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::Value;
 
 use super::Refusal;
+use super::restart::{DELAY_FLAG, grace, has_heir, write};
 use crate::agent::lease::Lease;
 use crate::config::{
     Arg, ClusterConfig, ComponentConfig, LiveConfig, NodeRegistration, PullPolicy, Timeouts,
-    duration,
 };
 use crate::facts::{Certificate, Node, PairPaths};
 use crate::names::{CriSocket, NodeName};
@@ -25,17 +24,13 @@ use crate::render::manifests::{self, Component};
 use crate::render::{ControlPlaneNode, HostProfile, kubelet};
 use crate::state::{Rollout, SavedFile};
 use crate::step::{
-    ApiAccess, Change, ClusterStep, FileStep, HealthWait, KeyPolicy, NodeGate, NodeStep, PkiStep,
+    ApiAccess, Change, ClusterStep, HealthWait, KeyPolicy, NodeGate, NodeStep, PkiStep,
     RolloutStep, Step,
 };
 use crate::{Fact, Problem, Secret, merge, paths, yaml};
 
 const FORWARD: &str = "reconfigure";
 const BACK: &str = "roll-back";
-/// An API server with open watches takes a minute to exit, although it has stopped serving at once.
-const GRACE: Duration = Duration::from_secs(5);
-/// With it an operator asks for more time, for a load balancer to notice.
-pub(super) const DELAY_FLAG: &str = "shutdown-delay-duration";
 
 #[derive(Clone, Debug)]
 pub struct ReconfigureFacts {
@@ -130,23 +125,6 @@ pub fn retreat(facts: &ReconfigureFacts) -> Plan {
     steps.push(RolloutStep::Save(Box::new(settled)).into());
     plan.in_turn(&After::START, BACK, steps);
     plan
-}
-
-/// Whether this node's agent takes part, and another could hold the address in its place.
-pub(super) fn has_heir(agents: Option<&Lease>, name: &NodeName) -> bool {
-    agents.is_some_and(|lease| {
-        lease.entry(name).is_some_and(|own| own.state.takes_part()) && lease.has_successor(name)
-    })
-}
-
-/// How long a component may take to stop. `delay` is the API server's [`DELAY_FLAG`].
-pub(super) fn grace(component: Component, delay: Option<&str>) -> Duration {
-    let delay = delay.and_then(|text| duration::parse(text).ok()).unwrap_or_default();
-    if component == Component::ApiServer { GRACE + delay } else { 6 * GRACE }
-}
-
-pub(super) fn write(path: &Path, SavedFile { mode, contents }: &SavedFile) -> Step {
-    FileStep::Write { path: path.into(), mode: *mode, contents: contents.clone() }.into()
 }
 
 fn restart_kubelet(

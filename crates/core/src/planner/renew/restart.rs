@@ -5,7 +5,7 @@ use crate::agent::LEAVING_ANNOTATION;
 use crate::agent::lease::Entry;
 use crate::etcd::{LockState, MemberId, Survey, quorum};
 use crate::plan::{After, Kept, Plan, Task};
-use crate::planner::reconfigure::{DELAY_FLAG, grace};
+use crate::planner::restart::{DELAY_FLAG, grace};
 use crate::render::certs::Authority;
 use crate::render::manifests::Component;
 use crate::step::{

@@ -11,7 +11,7 @@ use crate::kubeconfig::Kubeconfig;
 use crate::names::HostPort;
 use crate::patch::Patches;
 use crate::plan::{After, Plan};
-use crate::planner::reconfigure::write;
+use crate::planner::restart::write;
 use crate::render::kubelet::{self, CRI_SOCKET_ANNOTATION};
 use crate::render::objects::{Kind, ObjectRef};
 use crate::state::SavedFile;
