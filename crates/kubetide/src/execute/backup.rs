@@ -7,15 +7,11 @@ use kubetide_core::step::{Backup, BackupStep};
 use kubetide_drivers::archive::{Item, Scratch};
 use kubetide_drivers::delete;
 
-use super::{Executor, in_background};
+use super::in_background;
 use crate::observe::backup::{self as observe, Source};
 use crate::output::Activity;
 
-pub async fn perform(
-    _: &Executor<'_>,
-    step: &BackupStep,
-    activity: &Activity<'_>,
-) -> Result<(), Problem> {
+pub async fn perform(step: &BackupStep, activity: &Activity<'_>) -> Result<(), Problem> {
     match step {
         BackupStep::Take(backup) => take(backup, activity).await,
         BackupStep::Prune(retention) => prune(retention),

@@ -31,7 +31,7 @@ use kubetide_drivers::{network, state};
 
 pub use self::host::read_pod_log;
 pub use self::pki::issue_credential;
-pub use self::rollout::running;
+
 use self::sentry::Sentry;
 use crate::fleet::Fleet;
 use crate::output::{Activity, Progress};
@@ -127,9 +127,9 @@ impl<'a> Executor<'a> {
             Step::Health(wait) => host::await_health(wait, activity).await,
             Step::Agent(step) => agent::perform(step, self.api_patience, activity).await,
             Step::Rollout(step) => rollout::perform(step, activity).await,
-            Step::Backup(step) => backup::perform(self, step, activity).await,
+            Step::Backup(step) => backup::perform(step, activity).await,
             Step::Recovery(step) => recovery::perform(self, step, activity).await,
-            Step::Renewal(step) => renewal::perform(self, step, activity).await,
+            Step::Renewal(step) => renewal::perform(step, activity).await,
             Step::Upgrade(step) => upgrade::perform(step),
             Step::Remote(step) => match self.fleet {
                 Some(fleet) => fleet.perform(step, activity).await,

@@ -17,7 +17,7 @@ use kubetide_drivers::files;
 use kubetide_drivers::pki::{self, Key};
 use serde_json::json;
 
-use super::{Executor, in_background};
+use super::in_background;
 use crate::observe::{certs, discovery};
 use crate::output::Activity;
 use crate::wait::{self, because};
@@ -25,11 +25,7 @@ use crate::wait::{self, because};
 const HANDSHAKE: Duration = Duration::from_secs(3);
 const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 
-pub async fn perform(
-    _: &Executor<'_>,
-    step: &RenewalStep,
-    activity: &Activity<'_>,
-) -> Result<(), Problem> {
+pub async fn perform(step: &RenewalStep, activity: &Activity<'_>) -> Result<(), Problem> {
     match step.clone() {
         RenewalStep::Sign { store, issuer, policy } => {
             in_background(move || sign(&store, &issuer, policy)).await

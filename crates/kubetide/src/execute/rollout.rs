@@ -4,19 +4,20 @@ use std::path::Path;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kubetide_core::facts::{Container, Node};
+use kubetide_core::facts::Node;
 use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{Kind, ObjectRef};
 use kubetide_core::state::SavedFile;
 use kubetide_core::step::{NodeGate, PARKED_LABEL, RolloutStep};
 use kubetide_core::{Problem, paths};
 use kubetide_drivers::api::Api;
-use kubetide_drivers::cri::{Cri, CriError};
+use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{files, state, systemd};
 use tokio::time::Instant;
 
 use super::host::{read_pod_log, with_log};
 use crate::observe::nodes;
+use crate::observe::static_pods::{Running, running};
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
 
@@ -89,25 +90,6 @@ async fn supersede(
         cri.stop_container(container, grace).await?;
     }
     Ok(old)
-}
-
-pub struct Running {
-    container: Container,
-    /// Its pod's UID.
-    pub pod: String,
-    pub is_stand_in: bool,
-}
-
-pub async fn running(cri: &Cri, component: Component) -> Result<Vec<Running>, CriError> {
-    let (containers, pods) = tokio::try_join!(cri.containers(), cri.sandboxes())?;
-    let with_uid = |container: Container| {
-        let pod =
-            pods.iter().find(|pod| pod.id == container.sandbox && pod.is_static(component))?;
-        let is_stand_in = pod.labels.contains_key(PARKED_LABEL);
-        Some(Running { container, pod: pod.uid()?.clone(), is_stand_in })
-    };
-    let own = containers.into_iter().filter(|it| it.running && it.name == component.name());
-    Ok(own.filter_map(with_uid).collect())
 }
 
 async fn is_well(

@@ -22,6 +22,7 @@ pub mod reset;
 pub mod setup;
 mod shared_keys;
 pub mod sharing;
+pub mod static_pods;
 mod surroundings;
 pub mod this_host;
 pub mod upgrade;

@@ -28,7 +28,7 @@ use kubetide_drivers::{accounts, files, machine, state};
 
 use super::etcd::{Versions, survey_until};
 use super::reconfigure::saved;
-use super::{GLANCE, admin, agent, backup, certs, nodes, patiently, this_host};
+use super::{GLANCE, admin, agent, backup, certs, nodes, patiently, static_pods, this_host};
 use crate::failure::Failure;
 
 /// None if kubeadm has reset the host since.
@@ -114,7 +114,7 @@ pub async fn observe(
 async fn running_pods(socket: &CriSocket) -> Result<BTreeMap<Component, String>, Problem> {
     let (cri, mut pods) = (Cri::new(socket)?, BTreeMap::new());
     for component in Component::ALL {
-        let running = crate::execute::running(&cri, component).await?;
+        let running = static_pods::running(&cri, component).await?;
         pods.extend(running.into_iter().filter(|it| !it.is_stand_in).map(|it| (component, it.pod)));
     }
     Ok(pods)
