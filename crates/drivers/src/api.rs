@@ -1,10 +1,12 @@
 //! The Kubernetes API, and other HTTP endpoints. Objects are plain JSON, so that fields from any
 //! Kubernetes version survive. Nothing here retries; callers do, under their own deadlines.
 
+mod error;
+
 use std::time::Duration;
 
 use futures::future::OptionFuture;
-use http::{Method, Request, StatusCode, Uri, header};
+use http::{Method, Request, Uri, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use jiff::fmt::rfc2822::DateTimeParser;
 use jiff::{SignedDuration, Timestamp};
@@ -14,10 +16,13 @@ use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use kubetide_core::names::Host;
-use kubetide_core::render::objects::ObjectRef;
+use kubetide_core::render::objects::{ObjectRef, percent_encode};
 use kubetide_core::step::{ApiAccess, ApiCredential};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+
+pub use self::error::ApiError;
+use self::error::message_of;
 
 const USER_AGENT: &str = concat!("kubetide/", env!("CARGO_PKG_VERSION"));
 const REQUEST: Duration = Duration::from_secs(10);
@@ -26,61 +31,6 @@ const PAGE_SIZE: usize = 250;
 /// For one page of a list, from a server that has proved who it is.
 const MAX_REPLY: usize = 64 << 20;
 const MAX_UNTRUSTED_REPLY: usize = 4 << 20;
-
-#[derive(Debug, thiserror::Error)]
-pub enum ApiError {
-    #[error("cannot use {what}: {reason}")]
-    Setup { what: String, reason: String },
-    #[error("{server} does not answer: {reason}")]
-    Unreachable { server: String, reason: String },
-    #[error("{server} answered {request} with {}: {message}", status.as_u16())]
-    Rejected { server: String, request: String, status: StatusCode, message: String },
-    #[error("the reply of {server} is {limit}")]
-    Excessive { server: String, limit: String },
-    #[error("in the pod {pod}: {reason}")]
-    Exec { pod: String, reason: String },
-}
-
-impl ApiError {
-    pub fn status(&self) -> Option<StatusCode> {
-        match self {
-            Self::Rejected { status, .. } => Some(*status),
-            _ => None,
-        }
-    }
-
-    pub fn is(&self, code: u16) -> bool {
-        self.status().is_some_and(|status| status == code)
-    }
-
-    /// The server's certificate is from another CA than the one trusted.
-    pub fn is_untrusted(&self) -> bool {
-        let is_it =
-            |reason: &str| reason.contains("UnknownIssuer") || reason.contains("BadSignature");
-        matches!(self, Self::Unreachable { reason, .. } if is_it(reason))
-    }
-
-    /// Nothing listens there.
-    pub fn is_refused(&self) -> bool {
-        matches!(self, Self::Unreachable { reason, .. } if reason.contains("Connection refused"))
-    }
-
-    /// The server's certificate is from the CA, but does not have the name that was asked for.
-    pub fn lacks_name(&self) -> bool {
-        let is_it = |reason: &str| {
-            reason.contains("not valid for name") || reason.contains("NotValidForName")
-        };
-        matches!(self, Self::Unreachable { reason, .. } if is_it(reason))
-    }
-
-    /// Asking again will not help.
-    pub fn is_permanent(&self) -> bool {
-        matches!(self, Self::Setup { .. } | Self::Excessive { .. })
-            || self.is(400)
-            || self.is(413)
-            || self.is(422)
-    }
-}
 
 #[derive(Clone)]
 pub struct Api {
@@ -418,33 +368,11 @@ async fn drain(stream: Option<impl AsyncRead + Unpin>) -> String {
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
-pub fn percent_encode(text: &str) -> String {
-    let encode = |byte: u8| match byte {
-        b'-' | b'.' | b'_' | b'~' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => {
-            char::from(byte).to_string()
-        }
-        _ => format!("%{byte:02X}"),
-    };
-    text.bytes().map(encode).collect()
-}
-
 fn absent_if_not_found<T>(result: Result<T, ApiError>) -> Result<Option<T>, ApiError> {
     match result {
         Err(error) if error.is(404) => Ok(None),
         other => other.map(Some),
     }
-}
-
-/// A Status object's message, the failed checks of a health endpoint, or the start of anything else.
-fn message_of(body: &str) -> String {
-    let status: Value = serde_json::from_str(body).unwrap_or_default();
-    let text = status["message"].as_str().unwrap_or(body);
-    let failed: Vec<_> =
-        text.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
-    if failed.is_empty() {
-        return text.trim().chars().filter(|character| !character.is_control()).take(400).collect();
-    }
-    format!("not ready: {}", kubetide_core::words::some_of(failed))
 }
 
 fn parse_url(url: &str) -> Result<Uri, ApiError> {

@@ -11,12 +11,12 @@ use kubetide_core::Problem;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::token;
-use kubetide_core::render::objects::{KUBE_SYSTEM, Kind, ObjectRef};
+use kubetide_core::render::objects::{KUBE_SYSTEM, Kind, ObjectRef, percent_encode};
 use kubetide_core::step::{ApiAccess, ClusterStep};
 use kubetide_core::token::{
     BootstrapToken, ListedToken, SECRET_TYPE, TokenId, TokenLifetime, TokenSpec, TokenUsage,
 };
-use kubetide_drivers::api::{Api, percent_encode};
+use kubetide_drivers::api::Api;
 use kubetide_drivers::crypto;
 use serde_json::{Value, json};
 

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use kubetide_core::fleet::objects::Manifest;
-use kubetide_drivers::api::{Api, ApiError, percent_encode};
+use kubetide_core::render::objects::percent_encode;
+use kubetide_drivers::api::{Api, ApiError};
 
 /// The kinds that the server has told of: by version and kind, their name in URLs and whether they
 /// are namespaced.

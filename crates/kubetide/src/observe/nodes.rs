@@ -11,9 +11,11 @@ use kubetide_core::facts::{Node, Pod};
 use kubetide_core::names::NodeName;
 use kubetide_core::planner::remove::Traces;
 use kubetide_core::render::manifests::{API_ENDPOINT_ANNOTATION, Component, ETCD_URL_ANNOTATION};
-use kubetide_core::render::objects::{KUBE_SYSTEM, KUBEADM_CONFIG, Kind, ObjectRef};
+use kubetide_core::render::objects::{
+    KUBE_SYSTEM, KUBEADM_CONFIG, Kind, ObjectRef, percent_encode,
+};
 use kubetide_core::{Problem, yaml};
-use kubetide_drivers::api::{Api, ApiError, percent_encode};
+use kubetide_drivers::api::{Api, ApiError};
 use serde_json::Value;
 
 const LEASE_NAMESPACE: &str = "kube-node-lease";

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 pub use addons::{coredns, is_default_corefile, kube_proxy};
-pub use object::{KUBE_PUBLIC, KUBE_SYSTEM, Kind, Object, ObjectRef};
+pub use object::{KUBE_PUBLIC, KUBE_SYSTEM, Kind, Object, ObjectRef, percent_encode};
 pub use rbac::{admin_binding, bootstrap_rbac, certs_rbac};
 
 use super::certs::NODES_GROUP;
