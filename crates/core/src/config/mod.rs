@@ -3,6 +3,7 @@
 mod agent;
 mod cluster;
 mod cluster_file;
+mod cluster_model;
 mod component;
 mod component_fields;
 pub mod defaults;
@@ -32,6 +33,7 @@ mod whole_file_tests;
 pub use agent::{AgentConfig, AgentFlags, FloatingAddress, FloatingMode};
 pub(crate) use cluster::{compact, subnet_list};
 pub use cluster_file::ClusterFile;
+pub use cluster_model::*;
 pub use file::ConfigFile;
 pub use flags::{HostDefaults, InitFlags, JoinFlags, ResetFlags, parse_bool};
 pub use live::LiveConfig;
