@@ -1,31 +1,31 @@
 //! `kubetide upgrade apply` and `kubetide upgrade node`.
 
+mod args;
 mod preview;
 
 use std::cell::RefCell;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use clap::Subcommand;
-use jiff::Timestamp;
-use kubetide_core::config::{Timeouts, UpgradeCommand, UpgradeConfig, UpgradeFlags, parse_bool};
+use kubetide_core::config::{Timeouts, UpgradeCommand, UpgradeFlags};
 use kubetide_core::names::ImageRef;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::phase::{PREFLIGHT, Phase};
-use kubetide_core::planner::upgrade::{
-    self, Goal, ManifestEdits, Upgrade, UpgradeFacts, manifests, skew,
-};
+use kubetide_core::planner::upgrade::{self, Goal, Upgrade, UpgradeFacts, manifests, skew};
 use kubetide_core::planner::{Refusal, check_phases};
 use kubetide_core::version::KubernetesVersion;
 use kubetide_core::{Problem, yaml};
 use serde_json::json;
 
+use self::args::ChangeArgs;
+pub use self::args::{ApplyArgs, NodeArgs};
 use super::input::{self, without_blanks};
 use crate::engine::{self, Mode, Operation, Outcome};
 use crate::execute::Executor;
 use crate::failure::Failure;
-use crate::output::report::{self, Format};
+use crate::observe;
+use crate::output::report;
 use crate::output::{self, Progress};
-use crate::{name, observe};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -38,135 +38,6 @@ pub enum Command {
     Apply(ApplyArgs),
     /// Bring any other node to the version that the cluster stores
     Node(NodeArgs),
-}
-
-#[derive(clap::Args)]
-pub struct ApplyArgs {
-    /// The version to go to, such as v1.34.3
-    version: Option<KubernetesVersion>,
-    /// Do not ask; this overrides nothing else
-    #[arg(short, long)]
-    yes: bool,
-    /// Do not ask, and allow an older minor release, a pre-release, or kubelets that are out of range
-    #[arg(short, long)]
-    force: bool,
-    #[command(flatten)]
-    target: TargetArgs,
-    #[command(flatten)]
-    change: ChangeArgs,
-}
-
-#[derive(clap::Args)]
-pub struct NodeArgs {
-    /// As if the cluster already stored this version
-    #[arg(long, hide = true, requires = "dry_run", value_name = "VERSION")]
-    for_version: Option<KubernetesVersion>,
-    #[command(flatten)]
-    change: ChangeArgs,
-}
-
-#[derive(clap::Args)]
-struct TargetArgs {
-    /// Allow an alpha, a beta or a release candidate
-    #[arg(long)]
-    allow_experimental_upgrades: bool,
-    /// Allow a release candidate
-    #[arg(long)]
-    allow_release_candidate_upgrades: bool,
-    /// Print the ClusterConfiguration that the upgrade follows
-    #[arg(long)]
-    print_config: bool,
-}
-
-#[derive(clap::Args)]
-struct ChangeArgs {
-    /// Renew the certificates of each component that restarts [default: true]
-    #[arg(long, value_name = "BOOL", value_parser = switch, default_missing_value = "true", num_args = 0..=1, require_equals = true)]
-    certificate_renewal: Option<bool>,
-    /// Phases to leave out
-    #[arg(long, value_name = "PHASES", value_delimiter = ',')]
-    skip_phases: Vec<String>,
-    /// Show what would be done, and change nothing
-    #[arg(long)]
-    dry_run: bool,
-    /// The form of the result
-    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
-    output: Format,
-    #[command(flatten)]
-    checks: CheckArgs,
-    #[command(flatten)]
-    source: SourceArgs,
-}
-
-#[derive(clap::Args, Default)]
-struct CheckArgs {
-    /// Upgrade this host's etcd member too [default: true]
-    #[arg(long, value_name = "BOOL", value_parser = switch, default_missing_value = "true", num_args = 0..=1, require_equals = true)]
-    etcd_upgrade: Option<bool>,
-    /// Checks whose errors only warn, or "all"
-    #[arg(long, value_name = "CHECKS", value_delimiter = ',')]
-    ignore_preflight_errors: Vec<String>,
-}
-
-/// What the new manifests are made from.
-#[derive(clap::Args)]
-struct SourceArgs {
-    /// A file with an UpgradeConfiguration
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// The credential for the API [default: admin.conf, or on a worker kubelet.conf]
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// A folder of patches; those of init or join are not stored, and have to be given again
-    #[arg(long, value_name = "DIR")]
-    patches: Option<PathBuf>,
-    /// keep or drop what was changed by hand in the manifests [default: refuse, and show it]
-    #[arg(long, value_name = "WHAT")]
-    manifest_edits: Option<ManifestEdits>,
-}
-
-fn switch(text: &str) -> Result<bool, Problem> {
-    parse_bool(text).ok_or_else(|| Problem::new("it is neither true nor false"))
-}
-
-impl TargetArgs {
-    fn flags(&self, version: Option<KubernetesVersion>) -> UpgradeFlags {
-        UpgradeFlags {
-            version,
-            allow_experimental: self.allow_experimental_upgrades,
-            allow_release_candidates: self.allow_release_candidate_upgrades,
-            print_config: self.print_config,
-            ..UpgradeFlags::default()
-        }
-    }
-}
-
-impl SourceArgs {
-    fn resolve(
-        &self,
-        command: UpgradeCommand,
-        flags: UpgradeFlags,
-        checks: &CheckArgs,
-        progress: &Progress,
-    ) -> Result<Upgrade, Failure> {
-        let flags = UpgradeFlags {
-            patches: self.patches.clone(),
-            etcd_upgrade: checks.etcd_upgrade,
-            ignore_preflight_errors: without_blanks(&checks.ignore_preflight_errors),
-            ..flags
-        };
-        let file = self.config.as_deref().map(input::config_file).transpose()?;
-        let resolved = UpgradeConfig::resolve(command, file.as_ref(), &flags);
-        let mut config = input::resolved(resolved, progress)?;
-        input::resolved(input::read_patches(&mut config.patches).map(|it| ((), it)), progress)?;
-        Ok(Upgrade {
-            config,
-            leads: command != UpgradeCommand::Node,
-            only_checks: false,
-            edits: self.manifest_edits.or(name::is_kubeadm().then_some(ManifestEdits::Drop)),
-            started: Timestamp::now(),
-        })
-    }
 }
 
 pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {

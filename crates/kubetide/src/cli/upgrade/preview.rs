@@ -13,7 +13,8 @@ use kubetide_drivers::machine;
 use serde_json::json;
 use similar::TextDiff;
 
-use super::{CheckArgs, SourceArgs, TargetArgs, Upgrading};
+use super::Upgrading;
+use super::args::{CheckArgs, SourceArgs, TargetArgs};
 use crate::cli::input;
 use crate::engine::Mode;
 use crate::failure::{Failure, refusal};

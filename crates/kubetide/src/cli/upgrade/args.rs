@@ -1,0 +1,144 @@
+//! The flags of `kubetide upgrade`, and the intent that they come to.
+
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use kubetide_core::Problem;
+use kubetide_core::config::{UpgradeCommand, UpgradeConfig, UpgradeFlags, parse_bool};
+use kubetide_core::planner::upgrade::{ManifestEdits, Upgrade};
+use kubetide_core::version::KubernetesVersion;
+
+use crate::cli::input::{self, without_blanks};
+use crate::failure::Failure;
+use crate::name;
+use crate::output::Progress;
+use crate::output::report::Format;
+
+#[derive(clap::Args)]
+pub struct ApplyArgs {
+    /// The version to go to, such as v1.34.3
+    pub version: Option<KubernetesVersion>,
+    /// Do not ask; this overrides nothing else
+    #[arg(short, long)]
+    pub yes: bool,
+    /// Do not ask, and allow an older minor release, a pre-release, or kubelets that are out of range
+    #[arg(short, long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub target: TargetArgs,
+    #[command(flatten)]
+    pub change: ChangeArgs,
+}
+
+#[derive(clap::Args)]
+pub struct NodeArgs {
+    /// As if the cluster already stored this version
+    #[arg(long, hide = true, requires = "dry_run", value_name = "VERSION")]
+    pub for_version: Option<KubernetesVersion>,
+    #[command(flatten)]
+    pub change: ChangeArgs,
+}
+
+#[derive(clap::Args)]
+pub struct TargetArgs {
+    /// Allow an alpha, a beta or a release candidate
+    #[arg(long)]
+    allow_experimental_upgrades: bool,
+    /// Allow a release candidate
+    #[arg(long)]
+    allow_release_candidate_upgrades: bool,
+    /// Print the ClusterConfiguration that the upgrade follows
+    #[arg(long)]
+    print_config: bool,
+}
+
+#[derive(clap::Args)]
+pub struct ChangeArgs {
+    /// Renew the certificates of each component that restarts [default: true]
+    #[arg(long, value_name = "BOOL", value_parser = switch, default_missing_value = "true", num_args = 0..=1, require_equals = true)]
+    pub certificate_renewal: Option<bool>,
+    /// Phases to leave out
+    #[arg(long, value_name = "PHASES", value_delimiter = ',')]
+    pub skip_phases: Vec<String>,
+    /// Show what would be done, and change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// The form of the result
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    pub output: Format,
+    #[command(flatten)]
+    pub checks: CheckArgs,
+    #[command(flatten)]
+    pub source: SourceArgs,
+}
+
+#[derive(clap::Args, Default)]
+pub struct CheckArgs {
+    /// Upgrade this host's etcd member too [default: true]
+    #[arg(long, value_name = "BOOL", value_parser = switch, default_missing_value = "true", num_args = 0..=1, require_equals = true)]
+    etcd_upgrade: Option<bool>,
+    /// Checks whose errors only warn, or "all"
+    #[arg(long, value_name = "CHECKS", value_delimiter = ',')]
+    ignore_preflight_errors: Vec<String>,
+}
+
+/// What the new manifests are made from.
+#[derive(clap::Args)]
+pub struct SourceArgs {
+    /// A file with an UpgradeConfiguration
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The credential for the API [default: admin.conf, or on a worker kubelet.conf]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// A folder of patches; those of init or join are not stored, and have to be given again
+    #[arg(long, value_name = "DIR")]
+    patches: Option<PathBuf>,
+    /// keep or drop what was changed by hand in the manifests [default: refuse, and show it]
+    #[arg(long, value_name = "WHAT")]
+    manifest_edits: Option<ManifestEdits>,
+}
+
+fn switch(text: &str) -> Result<bool, Problem> {
+    parse_bool(text).ok_or_else(|| Problem::new("it is neither true nor false"))
+}
+
+impl TargetArgs {
+    pub fn flags(&self, version: Option<KubernetesVersion>) -> UpgradeFlags {
+        UpgradeFlags {
+            version,
+            allow_experimental: self.allow_experimental_upgrades,
+            allow_release_candidates: self.allow_release_candidate_upgrades,
+            print_config: self.print_config,
+            ..UpgradeFlags::default()
+        }
+    }
+}
+
+impl SourceArgs {
+    pub fn resolve(
+        &self,
+        command: UpgradeCommand,
+        flags: UpgradeFlags,
+        checks: &CheckArgs,
+        progress: &Progress,
+    ) -> Result<Upgrade, Failure> {
+        let flags = UpgradeFlags {
+            patches: self.patches.clone(),
+            etcd_upgrade: checks.etcd_upgrade,
+            ignore_preflight_errors: without_blanks(&checks.ignore_preflight_errors),
+            ..flags
+        };
+        let file = self.config.as_deref().map(input::config_file).transpose()?;
+        let resolved = UpgradeConfig::resolve(command, file.as_ref(), &flags);
+        let mut config = input::resolved(resolved, progress)?;
+        input::resolved(input::read_patches(&mut config.patches).map(|it| ((), it)), progress)?;
+        Ok(Upgrade {
+            config,
+            leads: command != UpgradeCommand::Node,
+            only_checks: false,
+            edits: self.manifest_edits.or(name::is_kubeadm().then_some(ManifestEdits::Drop)),
+            started: Timestamp::now(),
+        })
+    }
+}
