@@ -74,7 +74,7 @@ fn basics(
     let (api, manager) = (pod(Component::ApiServer), pod(Component::ControllerManager));
     let of_api = |flag| api.as_ref()?.flag(flag);
     let of_manager = |flag| manager.as_ref()?.flag(flag);
-    let api_image: Option<ImageRef> = api.as_ref().and_then(|api| api.image()?.parse().ok());
+    let api_image = api.as_ref().and_then(StaticPod::image_ref);
     let etcd = match &sources.etcd {
         Etcd::Stacked { image, data_dir } => json!({"local": {
             "dataDir": data_dir.to_string_lossy(),

@@ -9,7 +9,7 @@ use super::{Etcd, Gathered};
 use crate::Problem;
 use crate::etcd::EtcdUrl;
 use crate::facts::{Files, PairPaths};
-use crate::names::{CaPin, ImageRef, NodeName};
+use crate::names::{CaPin, NodeName};
 use crate::planner::reset::{EtcdFacts, StackedEtcd};
 use crate::render::manifests::{Component, StaticPod};
 use crate::step::{EtcdAccess, EtcdCredential};
@@ -51,14 +51,14 @@ pub struct Sources {
 impl Sources {
     pub fn new(host: HostFacts, gathered: Gathered) -> Result<Self, Problem> {
         let api = manifest(&host, Component::ApiServer)?;
-        let tagged = image(&api).and_then(|image| image.tag()?.replace('_', "+").parse().ok());
+        let tagged = api.image_ref().and_then(|image| image.version());
         let kubernetes_version = tagged.or(host.kubelet_version.clone()).ok_or_else(|| {
             Problem::new("neither the API server's image nor the kubelet tells its version")
                 .next("see that `kubelet --version` works")
         })?;
         let (etcd, etcd_access) = match &host.stacked {
             Some(stacked) => {
-                let image = image(&manifest(&host, Component::Etcd)?);
+                let image = manifest(&host, Component::Etcd)?.image_ref();
                 let (image, data_dir) =
                     image.zip(stacked.data_dir.as_deref()).ok_or_else(|| {
                         unusable(Component::Etcd, "lacks an image, or the volume etcd-data")
@@ -109,10 +109,6 @@ fn manifest(host: &HostFacts, component: Component) -> Result<StaticPod, Problem
     let text = host.texts.get(component.manifest_path());
     StaticPod::parse(text.ok_or_else(|| unusable(component, "is missing"))?)
         .map_err(|_| unusable(component, "is damaged"))
-}
-
-fn image(pod: &StaticPod) -> Option<ImageRef> {
-    pod.image()?.parse().ok()
 }
 
 fn unusable(component: Component, fault: &str) -> Problem {

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use crate::names::ImageRef;
 use crate::{Problem, yaml};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -105,6 +106,14 @@ impl StaticPod {
 
     pub fn image(&self) -> Option<&str> {
         self.container()["image"].as_str()
+    }
+
+    pub fn image_ref(&self) -> Option<ImageRef> {
+        self.image()?.parse().ok()
+    }
+
+    pub fn into_value(self) -> Value {
+        self.0
     }
 }
 

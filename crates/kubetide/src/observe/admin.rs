@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 
 use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::NodeName;
-use kubetide_core::render::manifests::{API_ENDPOINT_ANNOTATION, Component, StaticPod};
+use kubetide_core::render::manifests::{API_ENDPOINT_ANNOTATION, Component};
 use kubetide_core::step::ApiAccess;
 use kubetide_core::{Problem, paths};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{files, pki};
 
-use super::{nodes, ready_api, this_host};
+use super::{nodes, ready_api, static_pods, this_host};
 
 /// The flag's kubeconfig, else the one that kubectl would use, else this control plane's.
 pub fn kubeconfig(flag: Option<&Path>) -> Result<PathBuf, Problem> {
@@ -59,11 +59,7 @@ pub fn trusts(kubeconfig: &Path, ca_file: &Path) -> bool {
 }
 
 pub fn local_api() -> Option<SocketAddr> {
-    api_manifest()?.annotation(API_ENDPOINT_ANNOTATION)?.parse().ok()
-}
-
-pub fn api_manifest() -> Option<StaticPod> {
-    StaticPod::parse(&files::read(&Component::ApiServer.manifest_path()).ok()?).ok()
+    static_pods::manifest(Component::ApiServer)?.annotation(API_ENDPOINT_ANNOTATION)?.parse().ok()
 }
 
 /// This host as a control plane, whichever tool made it one.

@@ -13,6 +13,7 @@ use kubetide_core::names::HostPort;
 use kubetide_core::planner::agent::install::{self, InstallFacts};
 use kubetide_core::planner::agent::uninstall::UninstallFacts;
 use kubetide_core::planner::agent::{self, AgentFacts, Server, Shared};
+use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::Object;
 use kubetide_core::render::objects::agent::{config_map_reference, read_config_map};
 use kubetide_core::step::ApiAccess;
@@ -20,8 +21,8 @@ use kubetide_core::{Fact, Problem, paths, render};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{files, network, systemd};
 
-use super::admin::{self, ControlPlane};
-use super::{GLANCE, nodes, patiently, read_files, surroundings};
+use super::admin::ControlPlane;
+use super::{GLANCE, nodes, patiently, read_files, static_pods, surroundings};
 use crate::failure::Failure;
 
 /// In the order in which they are deleted.
@@ -136,7 +137,8 @@ pub async fn for_install(flags: &AgentFlags, standby: bool) -> Result<InstallFac
         .as_str()
         .and_then(|text| HostPort::with_default_port(text, plane.address.port()).ok());
     let endpoint_addresses = OptionFuture::from(endpoint.as_ref().map(super::resolve)).await;
-    let bind_address = admin::api_manifest().and_then(|pod| pod.flag("bind-address")?.parse().ok());
+    let bind_address = static_pods::manifest(Component::ApiServer)
+        .and_then(|pod| pod.flag("bind-address")?.parse().ok());
     Ok(InstallFacts {
         node: super::node(&plane.access, &plane.name).await.known().cloned(),
         server: Server {

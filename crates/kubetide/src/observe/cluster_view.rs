@@ -18,12 +18,12 @@ use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential};
 use kubetide_core::{Fact, Problem};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::etcd::{Etcd, LeaseId};
-use kubetide_drivers::{files, pki};
+use kubetide_drivers::pki;
 use serde_json::Value;
 
 use super::etcd::{by_own_keys, etcd_pod};
 use super::nodes::{self, Roster};
-use super::{admin, agent};
+use super::{admin, agent, static_pods};
 
 const ETCD_PATIENCE: Duration = Duration::from_secs(2);
 /// Longer than an API server gives etcd, so that it can say what it lacks.
@@ -120,9 +120,7 @@ impl Surveyor {
         let Some(access) = by_own_keys(&self.kubeconfig).await else {
             return Fact::Absent;
         };
-        let pod = files::read(&Component::Etcd.manifest_path())
-            .ok()
-            .and_then(|text| StaticPod::parse(&text).ok());
+        let pod = static_pods::manifest(Component::Etcd);
         Fact::from_result(
             self.etcd(access, pod.as_ref(), lease).await.map_err(|problem| problem.summary),
         )

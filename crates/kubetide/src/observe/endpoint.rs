@@ -7,6 +7,7 @@ use futures::future::join_all;
 use kubetide_core::facts::{Node, PairPaths};
 use kubetide_core::names::{Host, HostPort};
 use kubetide_core::planner::endpoint::{self, EndpointFacts, KUBECONFIGS, Objects, pod_networks};
+use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{Kind, ObjectRef};
 use kubetide_core::step::ApiAccess;
 use kubetide_core::{Problem, paths};
@@ -14,7 +15,7 @@ use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{files, pki};
 
 use super::admin::{self, ControlPlane};
-use super::{GLANCE, nodes, patiently, read_files, this_host};
+use super::{GLANCE, nodes, patiently, read_files, static_pods, this_host};
 use crate::failure::Failure;
 
 pub async fn observe(endpoint: &HostPort) -> Result<EndpointFacts, Failure> {
@@ -70,7 +71,10 @@ async fn control_plane(endpoint: &HostPort, plane: ControlPlane) -> Result<Endpo
         failures.partition(|(server, error)| error.lacks_name() || *server == plane.address);
 
     let usual = PairPaths::new(plane.ca_file.parent().unwrap_or(Path::new("/")), "apiserver");
-    let flag = |name| admin::api_manifest().and_then(|pod| pod.flag(name).map(PathBuf::from));
+    let flag = |name| {
+        static_pods::manifest(Component::ApiServer)
+            .and_then(|pod| pod.flag(name).map(PathBuf::from))
+    };
     let files = PairPaths {
         certificate: flag("tls-cert-file").unwrap_or(usual.certificate),
         key: flag("tls-private-key-file").unwrap_or(usual.key),

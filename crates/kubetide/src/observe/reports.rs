@@ -12,11 +12,11 @@ use kubetide_core::fleet::{
     ClusterReport, HostReport, MemberReport, NodeReport, Role, Stage, UPGRADING_ANNOTATION,
 };
 use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::{HostPort, ImageRef, NodeName};
+use kubetide_core::names::{HostPort, NodeName};
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::endpoint::{Objects, PENDING_ANNOTATION};
 use kubetide_core::planner::remove;
-use kubetide_core::render::manifests::{Component, StaticPod};
+use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{KUBELET_CONFIG, Kind, ObjectRef};
 use kubetide_core::step::{ApiAccess, Overrides};
 use kubetide_core::version::KubernetesVersion;
@@ -25,7 +25,9 @@ use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, machine, network, pki};
 
 use super::cluster_view::Surveyor;
-use super::{GLANCE, admin, agent, manifests, nodes, patiently, reconfigure, this_host};
+use super::{
+    GLANCE, admin, agent, manifests, nodes, patiently, reconfigure, static_pods, this_host,
+};
 
 pub async fn host() -> Result<HostReport, Problem> {
     let identity = this_host::identity().await?;
@@ -57,8 +59,7 @@ pub async fn host() -> Result<HostReport, Problem> {
 }
 
 fn version_of(component: Component) -> Option<KubernetesVersion> {
-    let pod = StaticPod::parse(&files::read(&component.manifest_path()).ok()?).ok()?;
-    pod.image()?.parse::<ImageRef>().ok()?.version()
+    static_pods::manifest(component)?.image_ref()?.version()
 }
 
 /// An API server's certificate has the Service's address first, and then the server's own. This is

@@ -1,9 +1,10 @@
-//! The control plane's containers that run on this host.
+//! The control plane's static pods on this host: their manifests, and the containers that run.
 
 use kubetide_core::facts::Container;
-use kubetide_core::render::manifests::Component;
+use kubetide_core::render::manifests::{Component, StaticPod};
 use kubetide_core::step::PARKED_LABEL;
 use kubetide_drivers::cri::{Cri, CriError};
+use kubetide_drivers::files;
 
 pub struct Running {
     pub container: Container,
@@ -22,4 +23,9 @@ pub async fn running(cri: &Cri, component: Component) -> Result<Vec<Running>, Cr
     };
     let own = containers.into_iter().filter(|it| it.running && it.name == component.name());
     Ok(own.filter_map(with_uid).collect())
+}
+
+/// `None` if it is missing or damaged.
+pub fn manifest(component: Component) -> Option<StaticPod> {
+    StaticPod::parse(&files::read(&component.manifest_path()).ok()?).ok()
 }

@@ -160,7 +160,7 @@ impl Blueprint {
     }
 
     pub fn images(&self) -> Vec<ImageRef> {
-        self.manifests.iter().filter_map(|it| it.read().image()?.parse().ok()).collect()
+        self.manifests.iter().filter_map(|it| it.read().image_ref()).collect()
     }
 
     /// The kubelet's leads to this host, since the endpoint may not yet.

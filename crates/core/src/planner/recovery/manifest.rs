@@ -45,12 +45,9 @@ pub struct EtcdSettings {
 
 impl Manifest {
     pub fn parse(component: Component, text: &str) -> Result<Self, Problem> {
-        let read = || {
-            StaticPod::parse(text)?;
-            let first = yaml::parse_stream("", text.as_bytes())?.documents.into_iter().next();
-            Ok(Self { component, pod: first.map(|document| document.value).unwrap_or_default() })
-        };
-        read().map_err(|problem: Problem| problem.of(format!("the manifest of {component}")))
+        let pod = StaticPod::parse(text)
+            .map_err(|problem| problem.of(format!("the manifest of {component}")))?;
+        Ok(Self { component, pod: pod.into_value() })
     }
 
     pub fn read(&self) -> StaticPod {

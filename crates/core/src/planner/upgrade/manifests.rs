@@ -72,7 +72,7 @@ impl Changes {
 }
 
 pub fn image_of(manifest: &SavedFile) -> Option<ImageRef> {
-    StaticPod::parse(manifest.contents.expose()).ok()?.image()?.parse().ok()
+    StaticPod::parse(manifest.contents.expose()).ok()?.image_ref()
 }
 
 pub(super) fn tag_of(manifest: &SavedFile) -> Option<String> {
@@ -141,8 +141,7 @@ impl Goal<'_> {
         changes: &mut Changes,
     ) -> Result<Change, Problem> {
         let pod = StaticPod::parse(before.contents.expose())?;
-        let mut documents = yaml::parse_stream("", before.contents.expose().as_bytes())?.documents;
-        let current = documents.drain(..).next().map(|it| it.value).unwrap_or_default();
+        let current = pod.clone().into_value();
         let manifest = Manifest { goal: self, api, component, pod: &pod };
         let (mut target, mut origin) = (self.cluster.clone(), self.live.config.clone());
         if component == Component::Etcd {

@@ -34,7 +34,7 @@ pub fn rows(goal: &Goal, pods: &[(Component, Vec<Value>)]) -> Vec<Row> {
         node_name: Some(node.name.clone()),
     }));
     let static_row = |component: Component, pod: &Value| {
-        let current = tag(&StaticPod::from_mirror(pod.clone()).image()?.parse().ok()?);
+        let current = tag(&StaticPod::from_mirror(pod.clone()).image_ref()?);
         let version = |tag: &str| tag.parse::<KubernetesVersion>().ok();
         let new_version = match goal.cluster.etcd.local() {
             _ if component != Component::Etcd => to.clone(),

@@ -10,17 +10,19 @@ use kubetide_core::facts::{Pair, PairPaths};
 use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::planner::renew::{Inventory, Renewable};
 use kubetide_core::render::certs::Authority;
+use kubetide_core::render::manifests::Component;
 use kubetide_core::step::{ApiAccess, Store};
 use kubetide_core::{Fact, Problem, Secret, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, pki};
 
 use super::{GLANCE, admin, nodes};
+use crate::observe::static_pods;
 
 /// The folder that this host's API server reads, or else the usual one.
 pub fn folder() -> PathBuf {
-    let mounted =
-        admin::api_manifest().and_then(|pod| pod.host_path("k8s-certs").map(PathBuf::from));
+    let mounted = static_pods::manifest(Component::ApiServer)
+        .and_then(|pod| pod.host_path("k8s-certs").map(PathBuf::from));
     mounted.unwrap_or(paths::DEFAULT_PKI_DIR.into())
 }
 
