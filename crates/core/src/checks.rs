@@ -16,6 +16,8 @@ use crate::{Fact, Problem};
 
 /// How many minors a kubelet may be behind the API server.
 pub const MAX_KUBELET_LAG: u32 = 3;
+/// The minor from which a kubelet refuses cgroup v1 unless told otherwise.
+pub const FIRST_TO_REFUSE_CGROUP_V1: u32 = 35;
 /// Certificates start this much in the past, so a clock that is further off rejects new ones.
 pub const FATAL_SKEW: SignedDuration = SignedDuration::from_mins(5);
 const NOTABLE_SKEW: SignedDuration = SignedDuration::from_secs(30);
@@ -56,11 +58,10 @@ pub fn swap(machine: &Machine, kubelet: &KubeletSettings) -> Option<Problem> {
 }
 
 pub fn cgroup_version(machine: &Machine, kubelet: &KubeletSettings) -> Option<Problem> {
-    const FIRST_TO_REFUSE: u32 = 35;
     let version = machine.kubelet_version.known()?;
     let refuses = kubelet
         .get("fail-cgroupv1", "failCgroupV1")
-        .map_or(version.minor() >= FIRST_TO_REFUSE, |value| !is_false(&value));
+        .map_or(version.minor() >= FIRST_TO_REFUSE_CGROUP_V1, |value| !is_false(&value));
     (machine.has_cgroup_v1 && refuses && is_all_seen(kubelet)).then(|| {
         Problem::new(format!(
             "this host has cgroup v1, and the kubelet {version} is set to refuse it"

@@ -10,6 +10,7 @@ pub mod fact;
 pub mod facts;
 pub mod fleet;
 pub mod health;
+mod json;
 pub mod jsonpath;
 pub mod kubeconfig;
 pub mod merge;

@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use crate::config::duration;
+use crate::json::item_name;
 
 /// A merge patch: mappings merge, null deletes, and anything else replaces. A value that is only
 /// written in another way stays as it is.
@@ -48,25 +49,22 @@ pub fn carry(old: &Value, new: &Value, current: &Value) -> Value {
 
 /// Items are told apart by their name, which for a flag is what comes before its `=`.
 fn carry_items(old: &Value, new: &Value, current: &[Value]) -> Value {
-    fn name(item: &Value) -> Option<&str> {
-        item["name"].as_str().or_else(|| item.as_str()?.split('=').next())
-    }
     let [old, new] = [old, new].map(|list| list.as_array().map_or(&[][..], Vec::as_slice));
-    if old.iter().chain(new).any(|item| name(item).is_none()) {
+    if old.iter().chain(new).any(|item| item_name(item).is_none()) {
         return new.into();
     }
     let mut items = current.to_vec();
-    for wanted in old.iter().chain(new).map(name) {
+    for wanted in old.iter().chain(new).map(item_name) {
         let named = |list: &[Value]| {
-            Vec::from_iter(list.iter().filter(|item| name(item) == wanted).cloned())
+            Vec::from_iter(list.iter().filter(|item| item_name(item) == wanted).cloned())
         };
         let replacement = match (&named(old)[..], &named(new)[..], &named(current)[..]) {
             (old, new, _) if old == new => continue,
             ([old], [new], [current]) => vec![carry(old, new, current)],
             (_, new, _) => new.to_vec(),
         };
-        let place = items.iter().position(|item| name(item) == wanted).unwrap_or(items.len());
-        items.retain(|item| name(item) != wanted);
+        let place = items.iter().position(|item| item_name(item) == wanted).unwrap_or(items.len());
+        items.retain(|item| item_name(item) != wanted);
         items.splice(place..place, replacement);
     }
     items.into()

@@ -5,6 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use serde_json::Value;
 
 use crate::config::{Arg, HostMount};
+use crate::json::items;
 use crate::yaml;
 
 #[derive(Clone, Debug, Default)]
@@ -83,8 +84,4 @@ pub(super) fn clean(path: &Path) -> PathBuf {
 pub(super) fn documents(text: &str) -> impl Iterator<Item = Value> + use<> {
     let stream = yaml::parse_stream("", text.as_bytes());
     stream.into_iter().flat_map(|stream| stream.documents).map(|document| document.value)
-}
-
-pub(super) fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }

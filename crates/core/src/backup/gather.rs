@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::container::{Container, clean, documents, items};
+use super::container::{Container, clean, documents};
 use super::{HostFacts, MAX_FILE_BYTES, Role, is_clean_absolute};
 use crate::agent::{SETTINGS, Settings};
+use crate::json::items;
 use crate::{Problem, Secret, paths, state};
 
 /// The fields in which the components' own files name further files: those of kubeconfigs, and of

@@ -7,9 +7,7 @@ use serde_json::json;
 
 use super::container::Container;
 use super::{Etcd, Sources};
-use crate::config::{
-    self, ClusterConfig, ComponentExtras, EnvVar, NodeRegistration, PullPolicy, Timeouts,
-};
+use crate::config::{self, ClusterConfig, ComponentExtras, EnvVar, NodeRegistration, Timeouts};
 use crate::facts::{Certificate, Files};
 use crate::names::{CriSocket, HostPort, ImageRef};
 use crate::render::manifests::{self, Component, StaticPod};
@@ -33,15 +31,7 @@ pub fn cluster_configuration(
     });
     cluster.api_server_cert_sans = names.filter(|name| !own.contains(name)).collect();
 
-    let registration = NodeRegistration {
-        name: sources.node.clone(),
-        cri_socket: CriSocket::containerd(),
-        taints: Vec::new(),
-        kubelet_extra_args: Vec::new(),
-        ignore_preflight_errors: Vec::new(),
-        image_pull_policy: PullPolicy::IfNotPresent,
-        image_pull_serial: true,
-    };
+    let registration = NodeRegistration::plain(sources.node.clone(), CriSocket::containerd());
     let node = ControlPlaneNode {
         cluster: &cluster,
         node: &registration,

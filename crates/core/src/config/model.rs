@@ -159,6 +159,21 @@ pub struct NodeRegistration {
     pub image_pull_serial: bool,
 }
 
+impl NodeRegistration {
+    /// For a node whose registration is no longer known, since the cluster does not store it.
+    pub fn plain(name: NodeName, cri_socket: CriSocket) -> Self {
+        Self {
+            name,
+            cri_socket,
+            taints: Vec::new(),
+            kubelet_extra_args: Vec::new(),
+            ignore_preflight_errors: Vec::new(),
+            image_pull_policy: PullPolicy::IfNotPresent,
+            image_pull_serial: true,
+        }
+    }
+}
+
 /// Serialises as in a Node's `spec.taints`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Taint {

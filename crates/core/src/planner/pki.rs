@@ -37,8 +37,10 @@ impl PkiPlanner<'_> {
             }
             return Ok(None);
         }
-        let policy =
-            KeyPolicy { validity: self.node.cluster.ca_certificate_validity, ..self.policy() };
+        let policy = KeyPolicy {
+            validity: self.node.cluster.ca_certificate_validity,
+            ..KeyPolicy::of(self.node.cluster)
+        };
         let common_name = authority.common_name().to_owned();
         Ok(Some(Task::new(authority.phase(), PkiStep::Authority { files, common_name, policy })))
     }
@@ -65,8 +67,12 @@ impl PkiPlanner<'_> {
                 continue;
             }
             let issuer = self.signer(plan, authority, &files.certificate)?;
-            let step =
-                PkiStep::Certificate { files, issuer, spec: leaf.spec, policy: self.policy() };
+            let step = PkiStep::Certificate {
+                files,
+                issuer,
+                spec: leaf.spec,
+                policy: KeyPolicy::of(self.node.cluster),
+            };
             tasks.push(Task::new(phase, step));
         }
         Ok(plan.then(after, tasks))
@@ -97,7 +103,7 @@ impl PkiPlanner<'_> {
                 Fact::Unknown(reason) => return Err(unfit(&spec.path, reason)),
                 Fact::Absent => {
                     let issuer = self.signer(plan, Authority::Cluster, &spec.path)?;
-                    let (phase, policy) = (spec.phase, self.policy());
+                    let (phase, policy) = (spec.phase, KeyPolicy::of(self.node.cluster));
                     let cluster_name = self.node.cluster.cluster_name.clone();
                     let step = PkiStep::Kubeconfig { spec, cluster_name, issuer, policy };
                     tasks.push(Task::new(phase, step));
@@ -105,14 +111,6 @@ impl PkiPlanner<'_> {
             }
         }
         Ok(plan.then(after, tasks))
-    }
-
-    fn policy(&self) -> KeyPolicy {
-        let cluster = self.node.cluster;
-        KeyPolicy {
-            algorithm: cluster.encryption_algorithm,
-            validity: cluster.certificate_validity,
-        }
     }
 
     fn signer(

@@ -13,9 +13,7 @@ use serde_json::Value;
 use super::Refusal;
 use super::restart::{DELAY_FLAG, grace, has_heir, write};
 use crate::agent::lease::Lease;
-use crate::config::{
-    Arg, ClusterConfig, ComponentConfig, LiveConfig, NodeRegistration, PullPolicy, Timeouts,
-};
+use crate::config::{Arg, ClusterConfig, LiveConfig, NodeRegistration, Timeouts};
 use crate::facts::{Certificate, Node, PairPaths};
 use crate::names::{CriSocket, NodeName};
 use crate::plan::{After, Plan};
@@ -132,8 +130,7 @@ fn restart_kubelet(
     file: &SavedFile,
     node: Option<NodeGate>,
 ) -> [Step; 2] {
-    let config = ComponentConfig::from_stored(file.contents.expose()).ok();
-    let health_url = config.as_ref().and_then(kubelet::health_url);
+    let health_url = kubelet::health_url_in(file.contents.expose());
     let limit = Timeouts::default().kubelet_health_check;
     [
         write(&facts.kubelet_config, file),
@@ -203,10 +200,8 @@ fn reissued(old: &Setting, new: &Setting) -> Result<BTreeMap<PathBuf, Vec<Step>>
             .find_map(|name| name.parse().ok())
             .filter(|_| leaf.base_name == "apiserver");
         let served = added.map(|name| new.admin().step(ClusterStep::AwaitName { name }));
-        let (algorithm, validity) =
-            (new.cluster.encryption_algorithm, new.cluster.certificate_validity);
         let (spec, policy) =
-            (CertSpec { dns_names, ips, ..leaf.spec }, KeyPolicy { algorithm, validity });
+            (CertSpec { dns_names, ips, ..leaf.spec }, KeyPolicy::of(&new.cluster));
         let path = files.certificate.clone();
         let issue = PkiStep::Certificate { files, issuer, spec, policy }.into();
         steps.insert(path, [issue].into_iter().chain(served).collect());
@@ -226,15 +221,7 @@ struct Setting<'a> {
 
 impl<'a> Setting<'a> {
     fn of(config: &LiveConfig, facts: &'a ReconfigureFacts) -> Result<Self, Problem> {
-        let registration = NodeRegistration {
-            name: facts.name.clone(),
-            cri_socket: facts.socket.clone(),
-            taints: Vec::new(),
-            kubelet_extra_args: Vec::new(),
-            ignore_preflight_errors: Vec::new(),
-            image_pull_policy: PullPolicy::IfNotPresent,
-            image_pull_serial: true,
-        };
+        let registration = NodeRegistration::plain(facts.name.clone(), facts.socket.clone());
         let (timeouts, profile) = Default::default();
         Ok(Self { facts, cluster: config.read()?, registration, timeouts, profile })
     }

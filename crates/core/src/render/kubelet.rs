@@ -99,6 +99,11 @@ pub fn health_url(kubelet: &ComponentConfig) -> Option<String> {
     Some(format!("http://{}/healthz", SocketAddr::new(address, port)))
 }
 
+/// The same for a configuration file's text, or `None` if that cannot be read.
+pub fn health_url_in(text: &str) -> Option<String> {
+    health_url(&ComponentConfig::from_stored(text).ok()?)
+}
+
 /// What kubeadm expects to find on the Node.
 pub fn node_annotations(
     cluster: &ClusterConfig,

@@ -9,6 +9,7 @@ use super::pod::{Pod, ProbeTarget, folder};
 pub use super::static_pod::StaticPod;
 use super::{CA_DIR_CANDIDATES, ControlPlaneNode, RenderedFile, images};
 use crate::config::{Arg, Etcd, ExternalEtcd, HostMount, LocalEtcd, PathType, subnet_list};
+use crate::etcd::{CLIENT_PORT, PEER_PORT};
 use crate::names::HostPort;
 use crate::paths;
 use crate::version::KubernetesVersion;
@@ -17,8 +18,6 @@ pub const API_ENDPOINT_ANNOTATION: &str =
     "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint";
 pub const ETCD_URL_ANNOTATION: &str = "kubeadm.kubernetes.io/etcd.advertise-client-urls";
 pub const ETCD_DATA_VOLUME: &str = "etcd-data";
-pub const ETCD_CLIENT_PORT: u16 = 2379;
-pub const ETCD_PEER_PORT: u16 = 2380;
 const ETCD_METRICS_PORT: u16 = 2381;
 const SYSTEM_CA_DIR: &str = "/etc/ssl/certs";
 const FLEX_VOLUME_DIR: &str = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec";
@@ -159,9 +158,9 @@ pub fn etcd(
     initial_cluster: &[(String, String)],
 ) -> RenderedFile {
     let image = images::etcd(node.cluster, local);
-    let client_url = https_url(node.api.ip(), ETCD_CLIENT_PORT);
-    let peer_url = https_url(node.api.ip(), ETCD_PEER_PORT);
-    let loopback_url = https_url(loopback(node), ETCD_CLIENT_PORT);
+    let client_url = https_url(node.api.ip(), CLIENT_PORT);
+    let peer_url = https_url(node.api.ip(), PEER_PORT);
+    let loopback_url = https_url(loopback(node), CLIENT_PORT);
     let metrics = SocketAddr::new(loopback(node), ETCD_METRICS_PORT);
     let mut args = vec![
         Arg::new("name", &node.node.name),
@@ -268,7 +267,7 @@ fn api_server_args(node: &ControlPlaneNode) -> Vec<Arg> {
     }
     match &node.cluster.etcd {
         Etcd::Local(local) => {
-            let default = https_url(loopback(node), ETCD_CLIENT_PORT);
+            let default = https_url(loopback(node), CLIENT_PORT);
             let servers = Arg::last(&local.extra_args, "advertise-client-urls").unwrap_or(&default);
             args.extend([
                 Arg::new("etcd-servers", servers),

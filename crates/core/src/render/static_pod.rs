@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use crate::json::items;
 use crate::names::ImageRef;
 use crate::{Problem, yaml};
 
@@ -115,8 +116,4 @@ impl StaticPod {
     pub fn into_value(self) -> Value {
         self.0
     }
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }

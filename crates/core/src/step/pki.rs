@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Summary;
-use crate::config::KeyAlgorithm;
+use crate::config::{ClusterConfig, KeyAlgorithm};
 use crate::facts::PairPaths;
 use crate::names::HostPort;
 use crate::render::certs::{CertSpec, KubeconfigSpec};
@@ -13,6 +13,13 @@ use crate::render::certs::{CertSpec, KubeconfigSpec};
 pub struct KeyPolicy {
     pub algorithm: KeyAlgorithm,
     pub validity: Duration,
+}
+
+impl KeyPolicy {
+    /// For every certificate but a CA's.
+    pub fn of(cluster: &ClusterConfig) -> Self {
+        Self { algorithm: cluster.encryption_algorithm, validity: cluster.certificate_validity }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use kubetide_core::config::{ComponentConfig, Timeouts, duration};
+use kubetide_core::config::{Timeouts, duration};
 use kubetide_core::planner::apply::upgrade::check_installed;
 use kubetide_core::render::kubelet;
 use kubetide_core::render::manifests::Component;
@@ -43,8 +43,7 @@ async fn install_and_restart(order: &KubeletInstall, progress: &Progress) -> Res
         return Ok(());
     }
     let config = files::read_optional(paths::KUBELET_CONFIG.as_ref())?;
-    let config = config.and_then(|text| ComponentConfig::from_stored(&text).ok());
-    let health_url = config.as_ref().and_then(kubelet::health_url);
+    let health_url = config.as_deref().and_then(kubelet::health_url_in);
     let limit = Timeouts::default().kubelet_health_check;
     take([RolloutStep::RestartKubelet { health_url, node: None, limit }.into()], progress).await
 }

@@ -3,6 +3,7 @@
 
 use serde_json::Value;
 
+use crate::json::items;
 use crate::names::Host;
 
 const VARIABLE: &str = "KUBERNETES_SERVICE_HOST";
@@ -44,10 +45,6 @@ fn is_stale(value: &str, endpoint: &Host) -> bool {
     let address = value.trim().trim_matches(['"', '\'']).trim_start_matches("https://");
     let parsed = crate::names::split_host_port(address.trim_end_matches('/'));
     !address.is_empty() && !parsed.is_ok_and(|(host, _)| host == *endpoint || host.is_loopback())
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 fn name(object: &Value) -> String {

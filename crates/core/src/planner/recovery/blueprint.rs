@@ -8,7 +8,7 @@ use super::manifest::{EtcdSettings, Manifest};
 use crate::agent::Settings;
 use crate::backup::{Entry, Etcd, Index, Role};
 use crate::config::{
-    AgentConfig, AgentFlags, ClusterConfig, ComponentConfig, NodeRegistration, PullPolicy, Timeouts,
+    AgentConfig, AgentFlags, ClusterConfig, ComponentConfig, NodeRegistration, Timeouts,
 };
 use crate::facts::{Certificate, PairPaths};
 use crate::names::{CriSocket, Host, HostPort, ImageRef, NodeName};
@@ -122,13 +122,8 @@ impl Blueprint {
             cluster.control_plane_endpoint.take_if(|it| it.host != Host::Ip(api.ip()));
         }
         let node = NodeRegistration {
-            name: place.name,
-            cri_socket: place.socket,
-            taints: Vec::new(),
-            kubelet_extra_args: Vec::new(),
-            ignore_preflight_errors: Vec::new(),
-            image_pull_policy: PullPolicy::IfNotPresent,
             image_pull_serial: false,
+            ..NodeRegistration::plain(place.name, place.socket)
         };
         let timeouts = Timeouts::default();
         let blueprint = Self {

@@ -2,7 +2,7 @@
 
 use super::manifests::Changes;
 use super::{Goal, ManifestEdits, etcd, skew};
-use crate::checks::version_skew;
+use crate::checks::{FIRST_TO_REFUSE_CGROUP_V1, version_skew};
 use crate::config::{ClusterConfig, DEFAULT_BIND_PORT, PullPolicy};
 use crate::facts::Runs;
 use crate::preflight::is_ignored;
@@ -163,14 +163,15 @@ fn kubelets(goal: &Goal) -> Option<Problem> {
 }
 
 fn cgroup_v1(goal: &Goal) -> Option<Problem> {
-    const FIRST_TO_REFUSE: u32 = 35;
     let to = &goal.cluster.kubernetes_version;
     let own = goal.facts.text(paths::KUBELET_CONFIG).and_then(|text| crate::yaml::parse(text).ok());
     let allows = |document: &serde_json::Value| document["failCgroupV1"] == false;
     let is_allowed = allows(&goal.live.kubelet.document) || own.as_ref().is_some_and(allows);
-    (goal.facts.has_cgroup_v1 && to.minor() >= FIRST_TO_REFUSE && !is_allowed).then(|| {
-        Problem::new(format!("this host has cgroup v1, which the kubelet {to} refuses")).next(
+    (goal.facts.has_cgroup_v1 && to.minor() >= FIRST_TO_REFUSE_CGROUP_V1 && !is_allowed).then(
+        || {
+            Problem::new(format!("this host has cgroup v1, which the kubelet {to} refuses")).next(
             "boot with systemd.unified_cgroup_hierarchy=1; or give the kubelet failCgroupV1: false",
         )
-    })
+        },
+    )
 }

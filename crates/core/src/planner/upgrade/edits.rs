@@ -5,6 +5,8 @@ use std::fmt;
 
 use serde_json::Value;
 
+use crate::json::item_name;
+
 /// These differ with the way that a node joined or the timeouts of that day, and nobody chose them.
 const INCIDENTAL: [&[&str]; 5] = [
     &["labels", crate::step::PARKED_LABEL],
@@ -74,22 +76,18 @@ pub fn is_same(one: &Value, other: &Value) -> bool {
     pruned(one) == pruned(other)
 }
 
-/// A flag's name is what comes before its `=`.
-fn name(item: &Value) -> Option<&str> {
-    item["name"].as_str().or_else(|| item.as_str()?.split('=').next())
-}
-
 fn keys(value: &Value) -> Option<Vec<&str>> {
     match value {
         Value::Object(members) => Some(members.keys().map(String::as_str).collect()),
-        Value::Array(items) => items.iter().map(name).collect(),
+        Value::Array(items) => items.iter().map(item_name).collect(),
         _ => None,
     }
 }
 
 fn child(value: &Value, key: &str) -> Value {
     let Some(items) = value.as_array() else { return value[key].clone() };
-    let mut named = Vec::from_iter(items.iter().filter(|item| name(item) == Some(key)).cloned());
+    let mut named =
+        Vec::from_iter(items.iter().filter(|item| item_name(item) == Some(key)).cloned());
     if named.len() > 1 { named.into() } else { named.pop().unwrap_or_default() }
 }
 
@@ -120,14 +118,14 @@ impl Edit {
     pub fn carry_into(&self, pod: &mut Value) -> bool {
         let Some((last, parents)) = self.path.split_last() else { return false };
         let parent = parents.iter().try_fold(pod, |value, key| match value {
-            Value::Array(items) => items.iter_mut().find(|item| name(item) == Some(key)),
+            Value::Array(items) => items.iter_mut().find(|item| item_name(item) == Some(key)),
             other => other.get_mut(key),
         });
         match (parent, self.value.clone()) {
             (Some(Value::Object(members)), Value::Null) => drop(members.remove(last)),
             (Some(Value::Object(members)), value) => drop(members.insert(last.clone(), value)),
             (Some(Value::Array(items)), value) => {
-                let is_it = |item: &Value| name(item) == Some(last);
+                let is_it = |item: &Value| item_name(item) == Some(last);
                 let place = items.iter().position(is_it).unwrap_or(items.len());
                 items.retain(|item| !is_it(item));
                 let replacement = match value {

@@ -89,10 +89,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let all = || renew::of_cluster(cluster).into_iter().chain(kubelets).collect();
     let renewal = Renewal {
         wanted: chosen.map_or_else(all, |which| vec![which]),
-        policy: cluster.map_or(renew::DEFAULT_POLICY, |cluster| KeyPolicy {
-            algorithm: cluster.encryption_algorithm,
-            validity: cluster.certificate_validity,
-        }),
+        policy: cluster.map_or(renew::DEFAULT_POLICY, KeyPolicy::of),
         token,
         restart: args.restart,
         accepts_expired_ca: name::is_kubeadm(),

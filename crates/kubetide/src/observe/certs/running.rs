@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 use futures::future::{OptionFuture, join_all};
 use jiff::Timestamp;
 use kubetide_core::agent::CREDENTIAL;
-use kubetide_core::config::ComponentConfig;
 use kubetide_core::etcd::{EtcdUrl, Survey};
 use kubetide_core::facts::{ContainerId, Node};
 use kubetide_core::names::{CaPin, CriSocket, NodeName};
@@ -73,7 +72,6 @@ pub async fn observe(
     );
     let pods = pods.into_iter().filter_map(Result::transpose).collect::<Result<_, _>>()?;
     let config = files::read_optional(clues.kubelet_config_file())?;
-    let config = config.and_then(|text| ComponentConfig::from_stored(&text).ok());
     let has_restarted = |to_report: bool| {
         executor.has_done(|step| {
             matches!(step, Step::Rollout(RolloutStep::RestartKubelet { node, .. }) if node.is_some() || !to_report)
@@ -82,7 +80,7 @@ pub async fn observe(
     Ok(Running {
         kubelet: KubeletFacts {
             is_down: is_down?,
-            health_url: config.as_ref().and_then(kubelet::health_url),
+            health_url: config.as_deref().and_then(kubelet::health_url_in),
             was_restarted: has_restarted(false),
             has_reported: has_restarted(true),
         },
