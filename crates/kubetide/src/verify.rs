@@ -213,7 +213,7 @@ impl Trial<'_> {
         // Right after a pod network is applied, its nodes are about to be ready.
         let is_ready = async || match self
             .api
-            .get(&ObjectRef::cluster(Kind::Node, node.name.as_str()))
+            .get(&ObjectRef::node(&node.name))
             .await?
             .as_ref()
             .and_then(Node::from_object)

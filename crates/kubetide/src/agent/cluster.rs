@@ -10,7 +10,7 @@ use kubetide_core::agent::election::{BEAT, Event, Moment};
 use kubetide_core::agent::lease::{self, Entry, Identity, Lease, Term};
 use kubetide_core::agent::{CREDENTIAL, LEAVING_ANNOTATION, Settings};
 use kubetide_core::config::FloatingMode;
-use kubetide_core::render::objects::{Kind, ObjectRef};
+use kubetide_core::render::objects::ObjectRef;
 use kubetide_core::step::ApiAccess;
 use kubetide_drivers::api::{Api, ApiError};
 use serde_json::Value;
@@ -185,7 +185,7 @@ impl Cluster {
 
     /// Its failures have the same causes as those of the Lease's watch, which are reported.
     async fn follow_node(self) {
-        let reference = ObjectRef::cluster(Kind::Node, self.settings.node.as_str());
+        let reference = ObjectRef::node(&self.settings.node);
         loop {
             let api = self.local.borrow().clone();
             let is_leaving =

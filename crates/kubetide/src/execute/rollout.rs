@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kubetide_core::facts::Node;
 use kubetide_core::render::manifests::Component;
-use kubetide_core::render::objects::{Kind, ObjectRef};
+use kubetide_core::render::objects::ObjectRef;
 use kubetide_core::state::SavedFile;
 use kubetide_core::step::{NodeGate, PARKED_LABEL, RolloutStep};
 use kubetide_core::{Problem, paths};
@@ -105,7 +105,7 @@ async fn is_well(
     if nodes::last_renewal(&api, name).await?.is_none_or(|renewed| renewed < since) {
         return because("it has not renewed its Lease");
     }
-    let node = api.get(&ObjectRef::cluster(Kind::Node, name.as_str())).await?;
+    let node = api.get(&ObjectRef::node(name)).await?;
     match node.as_ref().and_then(Node::from_object) {
         Some(node) if *must_be_ready && !node.ready => because(node.trouble.unwrap_or_default()),
         Some(_) => Ok(()),

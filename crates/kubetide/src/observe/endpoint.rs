@@ -115,7 +115,7 @@ async fn worker(endpoint: &HostPort) -> Result<EndpointFacts, Failure> {
         let problem = Problem::new(format!("the API server's certificate lacks {}", endpoint.host));
         return Err(Failure::refused(problem.next("run this on the control planes first")));
     }
-    let (api, own) = (Api::connect(&access).await?, ObjectRef::cluster(Kind::Node, name.as_str()));
+    let (api, own) = (Api::connect(&access).await?, ObjectRef::node(&name));
     let (kubeadm_config, node) =
         patiently(async || tokio::try_join!(nodes::kubeadm_config(&api), api.get(&own))).await?;
     Ok(EndpointFacts {

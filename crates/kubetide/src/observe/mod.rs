@@ -37,7 +37,7 @@ use kubetide_core::facts::{Files, Node, Runtime, Unit};
 use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::{CriSocket, HostPort, NodeName};
 use kubetide_core::render::manifests::Component;
-use kubetide_core::render::objects::{Kind, ObjectRef};
+use kubetide_core::render::objects::ObjectRef;
 use kubetide_core::state::{Membership, Stored};
 use kubetide_core::step::ApiAccess;
 use kubetide_core::{Fact, Problem, Secret, paths};
@@ -110,7 +110,7 @@ async fn patiently<T>(mut read: impl AsyncFnMut() -> Result<T, ApiError>) -> Res
 }
 
 pub async fn node(access: &ApiAccess, name: &NodeName) -> Fact<Node> {
-    let reference = ObjectRef::cluster(Kind::Node, name.as_str());
+    let reference = ObjectRef::node(name);
     let object = patiently(async || Api::connect(access).await?.get(&reference).await);
     Fact::from_lookup(object.await).and_then(|object| {
         Node::from_object(&object)

@@ -292,8 +292,7 @@ async fn is_live(
     is_member_down: bool,
     activity: &Activity<'_>,
 ) -> Result<bool, Problem> {
-    let health =
-        format!("{}/proxy/healthz", ObjectRef::cluster(Kind::Node, node.name.as_str()).url_path());
+    let health = format!("{}/proxy/healthz", ObjectRef::node(&node.name).url_path());
     let limit = if is_member_down { super::etcd::BRISK } else { GLANCE };
     let answers = api.clone().within(limit).text(&health).await.is_ok();
     if answers && node.ready && has_api {

@@ -119,7 +119,7 @@ async fn pods(facts: &ResetFacts) -> (Fact<Runtime>, Fact<Vec<Sandbox>>) {
 /// Asked once, before the journal has them. They are only further evidence, so any failure is fine.
 async fn pod_subnets(stored: &Stored) -> Vec<IpNet> {
     let ask = async {
-        let own_node = ObjectRef::cluster(Kind::Node, this_host::kubelets_name()?.as_str());
+        let own_node = ObjectRef::node(&this_host::kubelets_name()?);
         let config = ObjectRef::system(Kind::ConfigMap, KUBEADM_CONFIG);
         let api = Api::connect(&ApiAccess::file(paths::KUBELET_CONF)).await.ok()?.within(GLANCE);
         let (node, config) = tokio::join!(api.get(&own_node), api.get(&config));

@@ -81,7 +81,7 @@ pub async fn perform(order: ClusterOrder, progress: &Progress) -> Result<(), Fai
         ClusterOrder::PutBack { name } => return Ok(service.put_back(&name).await?),
         ClusterOrder::StoreConfig(change) => store(&access, &change).await?,
         ClusterOrder::Label { name, labels } => {
-            let node = ObjectRef::cluster(Kind::Node, name.as_str());
+            let node = ObjectRef::node(&name);
             let patches = vec![(node, json!({"metadata": {"labels": labels}}))];
             ClusterStep::Patch { what: "label the Node".into(), patches }
         }

@@ -6,7 +6,7 @@ use kubetide_core::facts::Node;
 use kubetide_core::fleet::UPGRADING_ANNOTATION;
 use kubetide_core::names::NodeName;
 use kubetide_core::planner::apply::upgrade::{eviction, is_behind};
-use kubetide_core::render::objects::{Kind, ObjectRef};
+use kubetide_core::render::objects::ObjectRef;
 use kubetide_core::step::{ApiAccess, CORDONED_ANNOTATION, ClusterStep, NodeStep, Overrides, Step};
 use kubetide_core::version::KubernetesVersion;
 use kubetide_core::{Fact, Problem};
@@ -109,7 +109,7 @@ impl Service<'_> {
     }
 
     fn mark(&self, name: &NodeName, to: Option<&KubernetesVersion>) -> Step {
-        let node = ObjectRef::cluster(Kind::Node, name.as_str());
+        let node = ObjectRef::node(name);
         let patch = json!({"metadata": {"annotations": {UPGRADING_ANNOTATION: to}}});
         let what = format!("note on {name} how far its upgrade is");
         self.access.step(ClusterStep::Patch { what, patches: vec![(node, patch)] })

@@ -19,7 +19,7 @@ use crate::kubeconfig::Kubeconfig;
 use crate::names::{Host, HostPort, NodeName};
 use crate::plan::{After, Plan, Task};
 use crate::render::certs::CertSpec;
-use crate::render::objects::{Kind, ObjectRef};
+use crate::render::objects::ObjectRef;
 use crate::step::{ApiAccess, ClusterStep, FileStep, KeyPolicy, KubeletStep, PkiStep};
 use crate::words::list;
 use crate::{Problem, paths};
@@ -212,9 +212,7 @@ fn mark<'a>(
     pending: Option<&HostPort>,
 ) -> Task {
     let patch = json!({"metadata": {"annotations": {PENDING_ANNOTATION: pending}}});
-    let patches = nodes
-        .into_iter()
-        .map(|name| (ObjectRef::cluster(Kind::Node, name.as_str()), patch.clone()));
+    let patches = nodes.into_iter().map(|name| (ObjectRef::node(name), patch.clone()));
     Task::new(
         PHASE,
         facts.api.step(ClusterStep::Patch { what: what.into(), patches: patches.collect() }),

@@ -13,7 +13,7 @@ use crate::patch::Patches;
 use crate::plan::{After, Plan};
 use crate::planner::restart::write;
 use crate::render::kubelet::{self, CRI_SOCKET_ANNOTATION};
-use crate::render::objects::{Kind, ObjectRef};
+use crate::render::objects::ObjectRef;
 use crate::state::SavedFile;
 use crate::step::{ClusterStep, RolloutStep, Step};
 use crate::words::some_of;
@@ -129,7 +129,7 @@ fn without_annotation(goal: &Goal) -> Option<Step> {
     let is_stale = goal.cluster.release().instance_config
         && node.annotations.contains_key(CRI_SOCKET_ANNOTATION);
     let patch = json!({"metadata": {"annotations": {CRI_SOCKET_ANNOTATION: null}}});
-    let patches = vec![(ObjectRef::cluster(Kind::Node, name.as_str()), patch)];
+    let patches = vec![(ObjectRef::node(name), patch)];
     let what = format!("take the runtime's socket off the Node {name}");
     is_stale.then(|| goal.live.api.step(ClusterStep::Patch { what, patches }))
 }

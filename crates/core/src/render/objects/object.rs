@@ -5,6 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::names::NodeName;
+
 pub const KUBE_SYSTEM: &str = "kube-system";
 pub const KUBE_PUBLIC: &str = "kube-public";
 
@@ -96,6 +98,10 @@ impl ObjectRef {
     /// In no namespace.
     pub fn cluster(kind: Kind, name: impl Into<String>) -> Self {
         Self { kind, namespace: None, name: name.into() }
+    }
+
+    pub fn node(name: &NodeName) -> Self {
+        Self::cluster(Kind::Node, name.as_str())
     }
 
     pub fn collection_path(&self) -> String {

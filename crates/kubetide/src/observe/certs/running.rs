@@ -15,7 +15,7 @@ use kubetide_core::planner::renew::{
 use kubetide_core::planner::reset::{EtcdFacts, StackedEtcd};
 use kubetide_core::render::kubelet;
 use kubetide_core::render::manifests::{Component, StaticPod};
-use kubetide_core::render::objects::{Kind, ObjectRef};
+use kubetide_core::render::objects::ObjectRef;
 use kubetide_core::state::SavedFile;
 use kubetide_core::step::{ApiAccess, EtcdAccess, RolloutStep, Step};
 use kubetide_core::{Fact, Problem, Secret, paths};
@@ -162,7 +162,7 @@ fn as_admin(api: SocketAddr) -> ApiAccess {
 async fn node(name: &NodeName, api: Option<SocketAddr>) -> Option<Node> {
     let access = api.map_or_else(|| ApiAccess::file(paths::KUBELET_CONF), as_admin);
     let api = Api::connect(&access).await.ok()?.within(GLANCE);
-    Node::from_object(&api.get(&ObjectRef::cluster(Kind::Node, name.as_str())).await.ok()??)
+    Node::from_object(&api.get(&ObjectRef::node(name)).await.ok()??)
 }
 
 async fn agents(api: SocketAddr) -> AgentFacts {
