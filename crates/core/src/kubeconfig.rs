@@ -169,10 +169,6 @@ impl Kubeconfig {
         })
     }
 
-    pub fn token(&self) -> Option<Secret> {
-        text(&self.user()["token"]).map(Secret::new)
-    }
-
     pub fn has_credential(&self) -> bool {
         let has = |name| text(&self.user()[name]).is_some() || self.user()[name].is_object();
         let has_certificate = has("client-certificate") || has("client-certificate-data");
@@ -248,7 +244,8 @@ mod tests {
         let edited =
             config.with_credential(Credential::CertificateFile("/c.pem".into())).with_ca("CA");
         assert!(edited.to_yaml().expose().contains("proxy-url: kept"));
-        assert_eq!((edited.token(), edited.ca_file()), (None, None));
+        assert!(!edited.to_yaml().expose().contains("hunter2"));
+        assert_eq!(edited.ca_file(), None);
         assert_eq!(edited.client_key_file(), Some(Path::new("/c.pem")));
     }
 

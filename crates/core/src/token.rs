@@ -14,7 +14,7 @@ use crate::{Problem, Secret};
 
 /// The group that kubeadm's RBAC rules allow to join nodes.
 pub const DEFAULT_GROUP: &str = "system:bootstrappers:kubeadm:default-node-token";
-pub const DEFAULT_TTL: Duration = Duration::from_hours(24);
+const DEFAULT_TTL: Duration = Duration::from_hours(24);
 pub const SECRET_TYPE: &str = "bootstrap.kubernetes.io/token";
 
 const ALPHABET: &[u8; 36] = b"0123456789abcdefghijklmnopqrstuvwxyz";

@@ -44,16 +44,19 @@ pub fn sandboxes_with_cni_calls() -> Result<BTreeSet<SandboxId>, FileError> {
 }
 
 /// Kills what the runtime started to release these sandboxes' networks. While one of them holds the
-/// plugin's output open, containerd can load no other network. Returns how many there were.
-pub fn kill_cni_deletions(sandboxes: &BTreeSet<&SandboxId>) -> Result<usize, FileError> {
+/// plugin's output open, containerd can load no other network.
+pub fn kill_cni_deletions(sandboxes: &BTreeSet<&SandboxId>) -> Result<(), FileError> {
     kill(|call| call.is_deletion && sandboxes.contains(&call.sandbox))
 }
 
-pub fn kill_cni_calls(sandboxes: &BTreeSet<SandboxId>) -> Result<usize, FileError> {
+pub fn kill_cni_calls(sandboxes: &BTreeSet<SandboxId>) -> Result<(), FileError> {
     kill(|call| sandboxes.contains(&call.sandbox))
 }
 
-fn kill(is_meant: impl Fn(&Call) -> bool) -> Result<usize, FileError> {
-    let meant = calls()?.into_iter().filter(is_meant);
-    Ok(meant.filter(|call| kill_process(call.process, Signal::KILL).is_ok()).count())
+fn kill(is_meant: impl Fn(&Call) -> bool) -> Result<(), FileError> {
+    for call in calls()?.into_iter().filter(is_meant) {
+        // It may have ended meanwhile.
+        let _ = kill_process(call.process, Signal::KILL);
+    }
+    Ok(())
 }

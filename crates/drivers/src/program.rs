@@ -20,7 +20,7 @@ pub enum ProgramError {
     #[error("`{command}` did not finish within {} s", limit.as_secs())]
     TimedOut { command: String, limit: Duration },
     #[error("`{command}` failed: {message}")]
-    Failed { command: String, code: Option<i32>, stdout: String, message: String },
+    Failed { command: String, stdout: String, message: String },
 }
 
 /// Runs `argv` with no shell, and returns what it printed.
@@ -96,7 +96,7 @@ async fn execute(
         "" => output.status.to_string(),
         stderr => stderr.to_owned(),
     };
-    Err(ProgramError::Failed { command, code: output.status.code(), stdout, message })
+    Err(ProgramError::Failed { command, stdout, message })
 }
 
 pub fn is_installed(program: &str) -> bool {

@@ -102,7 +102,7 @@ impl Etcd {
 
     /// The same cluster, to be asked at these members' addresses too.
     #[must_use]
-    pub fn with_members(&self, members: &[Member]) -> Self {
+    fn with_members(&self, members: &[Member]) -> Self {
         let mut etcd = self.clone();
         etcd.hints.extend(members.iter().flat_map(Member::likely_client_urls));
         etcd

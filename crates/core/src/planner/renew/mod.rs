@@ -27,7 +27,7 @@ const PHASE: &str = "renew";
 pub const DEFAULT_POLICY: KeyPolicy =
     KeyPolicy { algorithm: KeyAlgorithm::Rsa2048, validity: Duration::from_hours(365 * 24) };
 /// What a host without the CA's key does about its kubelet's credential.
-pub const BY_TOKEN: &str = "on a control plane: kubetide token create; \
+const BY_TOKEN: &str = "on a control plane: kubetide token create; \
     then here: kubetide certs renew kubelet.conf --token TOKEN --restart";
 
 #[derive(Clone, Debug)]
