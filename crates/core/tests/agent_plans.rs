@@ -67,7 +67,7 @@ fn shown(plan: Result<Plan, Refusal>) -> String {
 }
 
 fn kubeadms_host() -> InstallFacts {
-    let mut agent = AgentFacts { program: "/usr/bin/kubetide".into(), ..AgentFacts::default() };
+    let mut agent = AgentFacts { program: "/opt/bin/kubetide".into(), ..AgentFacts::default() };
     agent.surroundings.links.push(link("eth0", "10.0.0.1/24"));
     let cluster = AgentConfig::default().with(&flags()).unwrap();
     InstallFacts {

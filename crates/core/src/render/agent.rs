@@ -7,11 +7,11 @@ use crate::agent::{PROGRAM_COPY, SETTINGS, SETTINGS_DIR, Settings, UNIT_FILE};
 use crate::{Problem, state};
 
 /// Where the unit finds the program that runs from `running`: there, if that place outlasts a
-/// reboot, is visible to the unit, and needs no quoting.
+/// reboot, is not a package manager's to empty, is visible to the unit, and needs no quoting.
 pub fn program(running: &Path) -> &Path {
     let is_plain =
         |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-+".contains(c));
-    let lasts = running.starts_with("/usr") || running.starts_with("/opt");
+    let lasts = running.starts_with("/usr/local") || running.starts_with("/opt");
     if lasts && running.to_str().is_some_and(is_plain) { running } else { Path::new(PROGRAM_COPY) }
 }
 
@@ -80,11 +80,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_program_in_a_passing_or_odd_place_is_copied() {
+    fn a_program_in_a_passing_packaged_or_odd_place_is_copied() {
         assert_eq!(program(Path::new("/usr/local/bin/kubetide")), "/usr/local/bin/kubetide");
-        for path in
-            ["/tmp/kubetide", "/home/a/kubetide", "/opt/a b/kubetide", "/opt/%h\nUser=x", "/usrx/k"]
-        {
+        for path in [
+            "/tmp/kubetide",
+            "/home/a/kubetide",
+            "/opt/a b/kubetide",
+            "/opt/%h\nUser=x",
+            "/optx/k",
+            "/usr/bin/kubetide",
+        ] {
             assert_eq!(program(Path::new(path)), PROGRAM_COPY);
         }
     }

@@ -127,7 +127,7 @@ enum Command {
 }
 
 /// The phases are many, and the agent is held to little memory, so they are there only if wanted.
-fn command(with_phases: bool) -> clap::Command {
+pub fn command(with_phases: bool) -> clap::Command {
     let command = Cli::command().name(name::get()).bin_name(name::get());
     if !with_phases {
         return command;

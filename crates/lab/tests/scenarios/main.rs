@@ -11,6 +11,7 @@ mod floating;
 mod killed_setup;
 mod lab_itself;
 mod operator;
+mod package;
 mod recovery;
 mod reset;
 mod same_as_kubeadm;

@@ -1,0 +1,26 @@
+//! kubetide brings machines into a Kubernetes cluster and takes them out again, safely.
+
+mod agent;
+mod cli;
+mod engine;
+mod execute;
+mod failure;
+mod fleet;
+mod name;
+mod observe;
+mod output;
+mod serve;
+mod verify;
+mod wait;
+
+use std::process::ExitCode;
+
+pub fn main() -> ExitCode {
+    kubetide_drivers::crypto::install();
+    cli::main()
+}
+
+/// The whole command line, from which the manual is made.
+pub fn command() -> clap::Command {
+    cli::command(true)
+}
