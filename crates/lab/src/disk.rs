@@ -1,11 +1,14 @@
 //! A host's files on this machine: its disk, its settings and what the lab knows about it.
 
-use std::fs;
+use std::ffi::CStr;
+use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
+use rustix::mount::{self, MountFlags, UnmountFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::command::checked;
@@ -38,11 +41,18 @@ const MASKED_UNITS: &str = "etcd.service console-getty.service getty-static.serv
     sys-kernel-debug.mount sys-kernel-tracing.mount sys-fs-fuse-connections.mount \
     dev-hugepages.mount apt-daily.timer apt-daily-upgrade.timer fstrim.timer dpkg-db-backup.timer";
 
+/// Where a small disk is mounted. etcd's log alone reserves 128 MB of it.
+const SMALL_DISK: &str = "small";
+const SMALL_DISK_OPTIONS: &CStr = c"size=768m";
+
 /// What stays the same for a host's whole life.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Spec {
     pub number: u8,
     pub release: Release,
+    /// All but its images lies on a small file system of its own, which can be filled.
+    #[serde(default)]
+    pub has_small_disk: bool,
 }
 
 /// The folder `LAB/hosts/NAME`.
@@ -94,11 +104,53 @@ impl Disk {
     }
 
     pub fn fill(&self, spec: &Spec) -> Result<()> {
-        for folder in ["upper", "work", "root"] {
+        for folder in ["root", SMALL_DISK] {
             fs::create_dir(self.path(folder))?;
         }
+        if spec.has_small_disk {
+            let small = self.path(SMALL_DISK);
+            mount::mount("tmpfs", &small, "tmpfs", MountFlags::empty(), SMALL_DISK_OPTIONS)?;
+        }
+        for folder in ["upper", "work", "var"] {
+            if spec.has_small_disk {
+                fs::create_dir(self.path(SMALL_DISK).join(folder))?;
+                symlink(Path::new(SMALL_DISK).join(folder), self.path(folder))?;
+            } else {
+                fs::create_dir(self.path(folder))?;
+            }
+        }
         self.fill_layer(spec)?;
-        self.fill_var(&spec.release)
+        self.fill_var(spec)
+    }
+
+    /// Takes all the room that is left on a small disk.
+    pub fn use_up(&self) -> Result<()> {
+        ensure!(self.spec()?.has_small_disk, "{} shares this machine's disk", self.name());
+        let filled = File::create(self.ballast())
+            .and_then(|mut ballast| io::copy(&mut io::repeat(0), &mut ballast));
+        match filled {
+            Err(error) if error.kind() != io::ErrorKind::StorageFull => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn make_room(&self) -> Result<()> {
+        fs::remove_file(self.ballast()).with_context(|| format!("{} is not full", self.name()))
+    }
+
+    fn ballast(&self) -> PathBuf {
+        self.path(SMALL_DISK).join("ballast")
+    }
+
+    pub fn delete(&self) -> Result<()> {
+        // It fails where nothing is mounted. If something stays mounted, so does the deletion.
+        mount::unmount(self.path(SMALL_DISK), UnmountFlags::DETACH).ok();
+        home::remove_tree(&self.folder)
+    }
+
+    /// containerd's folder. Its images are links into the cache, so it is never on a small disk.
+    pub fn images(&self, spec: &Spec) -> PathBuf {
+        self.path(if spec.has_small_disk { "containerd" } else { "var/lib/containerd" })
     }
 
     /// The topmost of the read-only layers.
@@ -137,9 +189,10 @@ impl Disk {
     }
 
     /// `/var` is a plain folder, because containerd cannot stack overlays on an overlay.
-    fn fill_var(&self, release: &Release) -> Result<()> {
-        checked(Command::new("cp").arg("-a").arg(release.rootfs.join("var")).arg(&self.folder))?;
-        let (shared, own) = (release.containerd_store(), self.path("var/lib/containerd"));
+    fn fill_var(&self, spec: &Spec) -> Result<()> {
+        let var = self.path("var").canonicalize()?;
+        checked(Command::new("cp").arg("-aT").arg(spec.release.rootfs.join("var")).arg(var))?;
+        let (shared, own) = (spec.release.containerd_store(), self.images(spec));
         checked(Command::new("cp").arg("-alT").arg(&shared).arg(&own))?;
         // Image contents never change, but containerd writes to its databases in place.
         for plugin in home::entries(&own) {

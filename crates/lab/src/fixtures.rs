@@ -108,17 +108,27 @@ pub fn coredns_fix() -> &'static str {
 /// A Deployment of pods on one node, labelled `app=NAME`. Each serves its own name over HTTP on
 /// port 8080, tolerates every taint and exits at once on SIGTERM.
 pub fn busybox_deployment(name: &str, node: &str, replicas: u32) -> String {
+    let replicas = format!("replicas: {replicas}");
+    busybox("Deployment", name, &replicas, &format!("kubernetes.io/hostname: {node}"))
+}
+
+/// One such pod on every node.
+pub fn busybox_daemon_set(name: &str) -> String {
+    busybox("DaemonSet", name, "", "")
+}
+
+fn busybox(kind: &str, name: &str, replicas: &str, node_labels: &str) -> String {
     format!(
         r#"apiVersion: apps/v1
-kind: Deployment
+kind: {kind}
 metadata: {{name: {name}}}
 spec:
-  replicas: {replicas}
+  {replicas}
   selector: {{matchLabels: {{app: {name}}}}}
   template:
     metadata: {{labels: {{app: {name}}}}}
     spec:
-      nodeSelector: {{kubernetes.io/hostname: {node}}}
+      nodeSelector: {{{node_labels}}}
       tolerations: [{{operator: Exists}}]
       containers:
         - name: busybox

@@ -157,12 +157,21 @@ impl Host {
         network::set_bridged(&self.disk, self.spec.number, true)
     }
 
+    /// Leaves no room on the disk of a host from [`crate::Lab::host_with_small_disk`].
+    pub fn fill_disk(&self) -> Result<()> {
+        self.disk.use_up()
+    }
+
+    pub fn free_disk(&self) -> Result<()> {
+        self.disk.make_room()
+    }
+
     /// Powers off and deletes the disk, which frees the name and the number.
     pub fn remove(&self) -> Result<()> {
         self.power_off()?;
         // Whoever adds a host meanwhile reads every other host's files.
         let _labs = sweep::lock_labs()?;
-        home::remove_tree(&self.disk.folder)
+        self.disk.delete()
     }
 
     /// Adds another release's images, and its binaries under `/opt/k8s/VERSION`.

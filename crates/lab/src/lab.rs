@@ -91,7 +91,18 @@ impl Lab {
 
     /// Creates and boots any number of hosts with the given release.
     pub fn hosts_with(&self, release: &Release, hosts: &[(&str, u8)]) -> Result<Vec<Host>> {
-        let hosts = self.claim(release, hosts)?;
+        let spec = |number| Spec { number, release: release.clone(), has_small_disk: false };
+        self.start(hosts.iter().map(|&(name, number)| (name, spec(number))).collect())
+    }
+
+    /// Creates and boots a host whose disk can be filled.
+    pub fn host_with_small_disk(&self, name: &str, number: u8) -> Result<Host> {
+        let spec = Spec { number, release: Release::build(DEFAULT_RELEASE)?, has_small_disk: true };
+        self.start(vec![(name, spec)])?.pop().context("the host is missing")
+    }
+
+    fn start(&self, hosts: Vec<(&str, Spec)>) -> Result<Vec<Host>> {
+        let hosts = self.claim(hosts)?;
         let start = |host: &Host| host.disk.fill(&host.spec).and_then(|()| host.boot());
         thread::scope(|threads| {
             let boots: Vec<_> = hosts.iter().map(|host| threads.spawn(|| start(host))).collect();
@@ -100,18 +111,18 @@ impl Lab {
         Ok(hosts)
     }
 
-    fn claim(&self, release: &Release, hosts: &[(&str, u8)]) -> Result<Vec<Host>> {
+    fn claim(&self, hosts: Vec<(&str, Spec)>) -> Result<Vec<Host>> {
         let _labs = sweep::lock_labs()?;
         let mut all = self.all_hosts()?;
         let existing = all.len();
-        for &(name, number) in hosts {
+        for (name, spec) in hosts {
+            let number = spec.number;
             home::check_name("host", name, 63)?;
             ensure!((2..=254).contains(&number), "{name}: a host's number is from 2 to 254");
             for other in &all {
                 ensure!(other.name() != name, "there is already a host {name}");
                 ensure!(other.spec.number != number, "{} has the number {number}", other.name());
             }
-            let spec = Spec { number, release: release.clone() };
             all.push(Host::new(Disk::of(&self.folder, name), spec)?);
         }
         network::ensure_fabric(&self.folder)?;

@@ -24,6 +24,7 @@ mod power;
 mod process;
 mod running;
 mod scenario;
+pub mod soak;
 mod sweep;
 pub mod tools;
 mod traffic;

@@ -72,6 +72,11 @@ impl Running {
         self.process.as_ref().map_or(Ok(()), Process::kill)
     }
 
+    /// Whether it has ended, or does so within `limit`.
+    pub fn ends_within(&mut self, limit: Duration) -> Result<bool> {
+        exits_within(&mut self.wrapper, limit)
+    }
+
     /// Waits for the end. The output has all of standard error, also the lines already read.
     pub fn wait(mut self) -> Result<Output> {
         let left = self.deadline.saturating_duration_since(Instant::now());

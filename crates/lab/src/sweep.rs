@@ -43,5 +43,6 @@ pub(crate) fn take_down(lab: &Path) -> Result<()> {
     let results: Vec<_> = Disk::all_of(lab).iter().map(power::off).collect();
     network::delete_fabric(lab)?;
     results.into_iter().collect::<Result<()>>()?;
+    Disk::all_of(lab).iter().try_for_each(Disk::delete)?;
     home::remove_tree(lab)
 }

@@ -98,15 +98,37 @@ impl Traffic {
 
     /// Stops, and checks with kubectl that every acknowledged write is there. Returns their number.
     pub fn assert_no_write_lost(mut self, admin: &Host) -> Result<usize> {
+        self.check_writes(admin).map(|()| self.received.len())
+    }
+
+    /// The same without stopping. It then deletes all but the latest writes, so that a long run
+    /// does not weigh the cluster down, and returns how many those were.
+    pub fn check_and_prune(&mut self, control_plane: &Host) -> Result<usize> {
+        // Far more than are sent while one request may still be answered.
+        const KEPT: u64 = 200;
+        self.check_writes(control_plane)?;
+        let latest = self.received.last().map_or(0, |answer| answer.number);
+        let first_kept = latest.saturating_sub(KEPT);
+        let key = |number| format!("/registry/configmaps/default/{}", written(number));
+        control_plane.etcdctl(["del", &key(0), &key(first_kept)])?;
+        Ok(self.received.extract_if(.., |answer| answer.number < first_kept).count())
+    }
+
+    fn check_writes(&mut self, admin: &Host) -> Result<()> {
         self.await_answer()?;
-        let Self { received, .. } = self;
         let listed = admin.kubectl(["get", "configmaps", "-oname"])?;
-        let listed: BTreeSet<_> = listed.lines().collect();
-        let names = received.iter().map(|answer| format!("configmap/write-{}", answer.number));
+        let listed: BTreeSet<_> =
+            listed.lines().filter_map(|line| line.strip_prefix("configmap/")).collect();
+        let names = self.received.iter().map(|answer| written(answer.number));
         let lost: Vec<_> = names.filter(|name| !listed.contains(name.as_str())).collect();
         ensure!(lost.is_empty(), "acknowledged and lost: {lost:?}");
-        Ok(received.len())
+        Ok(())
     }
+}
+
+/// A write's name. They sort as their numbers do.
+fn written(number: u64) -> String {
+    format!("write-{number:08}")
 }
 
 impl Request {
@@ -114,7 +136,7 @@ impl Request {
         match self {
             Self::Read => api.text("/version").await.is_ok(),
             Self::Write => {
-                let map = json!({"metadata": {"name": format!("write-{number}")}});
+                let map = json!({"metadata": {"name": written(number)}});
                 api.post(WRITES, &map).await.is_ok()
             }
         }

@@ -29,7 +29,14 @@ const SNAPSHOT: &str = r#"
 "#;
 
 pub fn assert_clean(host: &Host) -> Result<()> {
-    let leftovers = host.sh(LEFTOVERS)?;
+    assert_clean_but_for(host, &[])
+}
+
+/// For a host on which someone else has put these files.
+pub fn assert_clean_but_for(host: &Host, files: &[&str]) -> Result<()> {
+    let found = host.sh(LEFTOVERS)?;
+    let is_ours = |line: &&str| !files.iter().any(|file| line.ends_with(&format!(" {file}")));
+    let leftovers = Vec::from_iter(found.lines().filter(is_ours)).join("\n");
     ensure!(leftovers.is_empty(), "{} is not clean:\n{leftovers}", host.name());
     Ok(())
 }

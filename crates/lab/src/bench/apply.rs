@@ -4,9 +4,41 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::report;
+use super::nodes::{ENDPOINT, control_plane_join_command, init_command};
+use super::{Comparison, report};
+use crate::cluster::{self, Tool};
+use crate::fixtures::PodNetwork;
 use crate::workstation::{ANNOUNCED, APPLY, Workstation};
 use crate::{Host, Lab, Traffic};
+
+/// Both end with five Ready Nodes and three ready API servers. Only kubetide pays for SSH.
+pub fn beside_kubeadm(lab: &Lab) -> Result<()> {
+    Comparison::of(|tool, results| {
+        let workstation = Workstation::new(lab)?;
+        let hosts = lab.hosts([("cp1", 11), ("cp2", 12), ("cp3", 13), ("w1", 21), ("w2", 22)])?;
+        let hosts @ [cp1, cp2, cp3, ..] = hosts.each_ref();
+        workstation.trust(&hosts)?;
+        workstation.describe(&hosts, "", &format!("controlPlaneEndpoint: {ENDPOINT}\n"))?;
+        let started = Instant::now();
+        match tool {
+            Tool::Kubetide => workstation.0.sh(&format!("{APPLY} --yes")).map(drop)?,
+            Tool::Kubeadm => host_by_host(hosts)?,
+        }
+        [cp1, cp2, cp3].into_iter().try_for_each(cluster::await_api)?;
+        cp1.kubectl(["wait", "nodes", "--all", "--for=condition=Ready", "--timeout=4m"])?;
+        results.add_time("three control planes and two workers", tool, started.elapsed());
+        hosts.into_iter().chain([&workstation.0]).try_for_each(Host::remove)
+    })
+}
+
+fn host_by_host([first, cp2, cp3, w1, w2]: [&Host; 5]) -> Result<()> {
+    first.run(init_command(Tool::Kubeadm, first)?)?.ok()?;
+    cluster::add_pod_network(first, &PodNetwork::default())?;
+    for host in [cp2, cp3] {
+        host.run(control_plane_join_command(Tool::Kubeadm, first)?)?.ok()?;
+    }
+    [w1, w2].into_iter().try_for_each(|host| cluster::join(Tool::Kubeadm, first, host))
+}
 
 pub fn create_and_replace(lab: &Lab) -> Result<()> {
     let workstation = Workstation::new(lab)?;
@@ -21,7 +53,7 @@ pub fn create_and_replace(lab: &Lab) -> Result<()> {
         Ok(started.elapsed())
     };
     let mut sets = [[cp1, cp2, cp3, w1, w2], [cp4, cp5, cp6, w1, w2]];
-    println!("three control planes and two workers: {:.1?} (one run)", apply(&sets[0])?);
+    apply(&sets[0])?;
     report("an apply that changes nothing", || apply(&sets[0]))?;
 
     let mut client = Traffic::writes(lab, cp1)?;

@@ -1,8 +1,10 @@
 //! What `cargo xtask bench` measures. Tests assert no speed; the figures in the manual come from here.
 
 mod apply;
+mod comparison;
 mod failover;
 mod large_cluster;
+mod nodes;
 mod upgrade;
 
 use std::num::NonZeroUsize;
@@ -10,6 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use self::comparison::Comparison;
 use crate::Lab;
 
 pub struct Benchmark {
@@ -18,12 +21,15 @@ pub struct Benchmark {
 }
 
 pub const ALL: &[Benchmark] = &[
+    Benchmark { name: "kubeadm-nodes", run: nodes::beside_kubeadm },
+    Benchmark { name: "kubeadm-cluster", run: apply::beside_kubeadm },
+    Benchmark { name: "kubeadm-upgrade", run: upgrade::beside_kubeadm },
+    Benchmark { name: "reset-by-pods", run: nodes::reset_by_pods },
     Benchmark { name: "failover-agent", run: failover::agent },
     Benchmark { name: "failover-keepalived", run: failover::keepalived },
     Benchmark { name: "failover-busy", run: failover::busy },
     Benchmark { name: "agent-idle", run: failover::idle },
     Benchmark { name: "apply", run: apply::create_and_replace },
-    Benchmark { name: "upgrade", run: upgrade::beside_kubeadm },
     Benchmark { name: "large-cluster", run: large_cluster::status_and_doctor },
 ];
 

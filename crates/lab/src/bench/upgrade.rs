@@ -4,25 +4,22 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::{runs, summarise};
+use super::Comparison;
+use super::nodes::settle;
 use crate::cluster::{self, Tool};
 use crate::fixtures::{KubeadmConfig, PodNetwork};
 use crate::{DEFAULT_RELEASE, Lab, Release};
 
 const FROM: &str = "1.33.4";
 
-/// They take turns, so that a slow spell of the machine falls on both.
 pub fn beside_kubeadm(lab: &Lab) -> Result<()> {
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-    for _ in 0..runs()? {
-        ours.push(upgrade(lab, "kubetide")?);
-        theirs.push(upgrade(lab, &format!("/opt/k8s/{DEFAULT_RELEASE}/kubeadm"))?);
-    }
-    let [ours, theirs] = [("kubetide", ours), ("kubeadm", theirs)].map(|(tool, times)| {
-        summarise(&format!("{tool} upgrade apply, {FROM} to {DEFAULT_RELEASE}"), times)
-    });
-    println!("kubetide takes {:.2} of kubeadm's time", ours.div_duration_f64(theirs));
-    Ok(())
+    Comparison::of(|tool, results| {
+        let program = match tool {
+            Tool::Kubetide => tool.program().into(),
+            Tool::Kubeadm => format!("/opt/k8s/{DEFAULT_RELEASE}/kubeadm"),
+        };
+        upgrade(lab, &program).map(|took| results.add_time("upgrade apply", tool, took))
+    })
 }
 
 /// On a new host, which real kubeadm has set up and which has the new images.
@@ -31,13 +28,11 @@ fn upgrade(lab: &Lab, program: &str) -> Result<Duration> {
     cluster::init(Tool::Kubeadm, &host, &KubeadmConfig { version: FROM, ..Default::default() })?;
     cluster::add_pod_network(&host, &PodNetwork::default())?;
     host.load(DEFAULT_RELEASE)?;
-    host.kubectl(["wait", "node/cp1", "--for=condition=Ready", "--timeout=4m"])?;
-    host.kubectl(["-nkube-system", "rollout", "status", "deployment/coredns", "--timeout=4m"])?;
+    settle(&host)?;
 
     let (version, started) = (format!("v{DEFAULT_RELEASE}"), Instant::now());
     host.run([program, "upgrade", "apply", &version, "--yes"])?.ok()?;
     let took = started.elapsed();
-    println!("{program}: {took:.1?}");
     cluster::await_api(&host)?;
     let served = host.kubectl(["get", "--raw=/version"])?;
     ensure!(served.contains(&version), "{program} left the API server at {served}");

@@ -29,10 +29,13 @@ const KUBELET_SYSCTLS: [(&str, &str); 6] = [
 pub(super) fn become_systemd(disk: &Disk) -> Result<i32> {
     super::require_process_one()?;
     Process::record_self(&disk.path("init"))?;
-    let release = disk.spec()?.release;
-    let root = disk.path("root");
+    let spec = disk.spec()?;
+    let (release, root) = (&spec.release, disk.path("root"));
     overlay(&[&disk.path("layer"), &release.layer(), &release.rootfs], &disk.folder)?;
     bind(&disk.path("var"), &root.join("var"))?;
+    if spec.has_small_disk {
+        bind(&disk.images(&spec), &root.join("var/lib/containerd"))?;
+    }
     mount_basics(&root)?;
     mount_new("sysfs", &root.join("sys"), MountFlags::RDONLY, "")?;
     mount_cgroups(&root.join("sys/fs/cgroup"))?;

@@ -1,0 +1,138 @@
+//! One cluster through random joins, removals, resets and replacements, under faults.
+
+mod fault;
+mod site;
+pub mod story;
+
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use self::site::Site;
+use self::story::{Harm, Operation, Role, Roles, Round};
+use crate::cluster::{self, PATIENCE};
+use crate::floating::{self, ADDRESS, AddressLog};
+use crate::{Host, Lab, Output, Traffic, wait_for};
+
+const RESET: &str = "kubetide reset --yes";
+
+/// Plays the first `length` rounds of a seed.
+pub fn run(lab: &Lab, seed: u64, length: usize) -> Result<()> {
+    play(lab, story::rounds(seed).take(length))
+        .with_context(|| format!("the story of `cargo xtask soak --seed {seed}` went wrong"))
+}
+
+/// Plays rounds that start from [`story::AT_FIRST`], and checks every promise after each.
+pub fn play(lab: &Lab, rounds: impl IntoIterator<Item = Round>) -> Result<()> {
+    let mut holders = AddressLog::start(lab, ADDRESS)?;
+    let mut site = Site::found(lab)?;
+    let mut client = Traffic::writes(lab, site.host(0))?;
+    let (mut faults, mut writes, mut roles) = (0, 0, story::AT_FIRST);
+    for (number, round) in (1..).zip(rounds) {
+        println!("round {number}: {round}");
+        let started = Instant::now();
+        let mut play_and_check = || {
+            faults += usize::from(see_through(&mut site, &round)?);
+            assert_as_planned(&site, &round.after)?;
+            site.assert_foreign_files_intact()?;
+            holders.assert_one_holder_at_a_time(1)?;
+            client.check_and_prune(site.host(round.staying_control_planes()[0]))
+        };
+        writes += play_and_check().with_context(|| format!("round {number}: {round}"))?;
+        roles = round.after;
+        println!("round {number} took {:.1?}", started.elapsed());
+    }
+    writes += client.assert_no_write_lost(site.with_role(&roles, Role::ControlPlane)[0])?;
+    println!("{faults} faults met a running command; of {writes} acknowledged writes none is lost");
+    Ok(())
+}
+
+/// Does what an operator would: if the command fails, mends the cause and runs it once more.
+/// Returns whether a fault met the command.
+fn see_through(site: &mut Site, round: &Round) -> Result<bool> {
+    let Round { operation, fault, .. } = *round;
+    let survivor = &site.host(round.staying_control_planes()[0]).clone();
+    let remove = |host: &Host| format!("kubetide remove {} --yes", host.name());
+    let command = &match operation {
+        Operation::Join { role, .. } => site::join_command(survivor, role)?,
+        Operation::Remove { host, .. } => remove(site.host(host)),
+        Operation::Reset { .. } => RESET.into(),
+        Operation::Replace { dead, .. } => {
+            let join = site::join_command(survivor, Role::ControlPlane)?;
+            site.rebuild(dead)?;
+            format!("{join} --replace-dead --dead-for 5s")
+        }
+    };
+    let (actor, subject) = (site.host(operation.actor()), site.host(operation.subject()));
+    let mut was_struck = false;
+    match fault {
+        None => succeed(actor, command)?,
+        Some(fault) => {
+            let outcome = fault::run_under(site, round, fault, command)?;
+            show(actor, command, &outcome.output);
+            was_struck = outcome.was_in_time;
+            await_recovery(site, round)?;
+            // A `remove` that has got as far as its own credentials has nothing left to run with.
+            let is_done = outcome.output.code == 0
+                || round.after[operation.actor()] == Role::Blank
+                    && site::assert_clean(actor).is_ok();
+            if !is_done {
+                succeed(actor, command)?;
+            }
+        }
+    }
+    match operation {
+        Operation::Remove { host, from } if host != from => {
+            succeed(subject, RESET)?;
+            // Until its reset a removed host may register again, as one that has restarted does.
+            if fault.is_some_and(|fault| fault.victim == host && fault.harm != Harm::Kill) {
+                succeed(survivor, &remove(subject))?;
+            }
+        }
+        Operation::Reset { .. } => succeed(survivor, &remove(subject))?,
+        _ => {}
+    }
+    Ok(was_struck)
+}
+
+fn await_recovery(site: &Site, round: &Round) -> Result<()> {
+    let stayers =
+        Vec::from_iter(round.staying_control_planes().into_iter().map(|it| site.host(it)));
+    floating::await_agents(&stayers)?;
+    wait_for("the endpoint", PATIENCE, || stayers[0].kubectl(["get", "--raw=/readyz"]).map(Some))
+        .map(drop)
+}
+
+/// etcd's members are the control planes' Nodes, and a host that has left is clean.
+fn assert_as_planned(site: &Site, roles: &Roles) -> Result<()> {
+    let planes = site.with_role(roles, Role::ControlPlane);
+    floating::await_agents(&planes)?;
+    floating::holder(&planes, ADDRESS)?;
+    let nodes = |selector: &str| {
+        planes[0].kubectl(["get", "nodes", "-l", selector, "-ojsonpath={.items[*].metadata.name}"])
+    };
+    for (what, found, role) in [
+        ("etcd's members", cluster::members(planes[0])?, Role::ControlPlane),
+        (
+            "the control planes' Nodes",
+            nodes("node-role.kubernetes.io/control-plane")?,
+            Role::ControlPlane,
+        ),
+        ("the workers' Nodes", nodes("!node-role.kubernetes.io/control-plane")?, Role::Worker),
+    ] {
+        let planned = Vec::from_iter(site.with_role(roles, role).into_iter().map(Host::name));
+        ensure!(found == planned.join(" "), "{what} are [{found}], and should be {planned:?}");
+    }
+    site.with_role(roles, Role::Blank).into_iter().try_for_each(site::assert_clean)
+}
+
+fn succeed(host: &Host, command: &str) -> Result<()> {
+    let output = host.run(command.split(' '))?;
+    show(host, command, &output);
+    output.ok().map(drop).with_context(|| format!("`{command}` failed on {}", host.name()))
+}
+
+fn show(host: &Host, command: &str, output: &Output) {
+    let transcript = format!("{}# {command}\n{output}", host.name());
+    transcript.lines().for_each(|line| println!("    {line}"));
+}

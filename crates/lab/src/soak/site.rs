@@ -1,0 +1,92 @@
+//! The hosts of a soak, and the things on them that are not the cluster's.
+
+use anyhow::{Result, ensure};
+
+use super::story::{AT_FIRST, Role, Roles, SLOTS, Slot, with_role};
+use crate::cluster::{self, Tool};
+use crate::fixtures::{self, KubeadmConfig, PodNetwork};
+use crate::floating::ADDRESS;
+use crate::{Host, Lab, witness};
+
+/// Each lies beside something that a reset deletes.
+const FOREIGN_FILES: [&str; 6] = [
+    "/etc/kubernetes/audit-policy.yaml",
+    "/etc/kubernetes/pki/oidc-ca.crt",
+    "/etc/cni/net.d/shop.conf.disabled",
+    "/var/lib/cni/networks/shop/10.88.0.2",
+    "/var/lib/kubelet/seccomp/shop.json",
+    "/srv/volume/data",
+];
+const LINK_TO_VOLUME: &str =
+    "mkdir /var/lib/kubelet/plugins; ln -s /srv/volume /var/lib/kubelet/plugins/volume";
+
+pub struct Site<'a> {
+    lab: &'a Lab,
+    hosts: Vec<Host>,
+    made: usize,
+}
+
+impl<'a> Site<'a> {
+    /// The cluster that every story starts from. Each node has a pod on the pod network.
+    pub fn found(lab: &'a Lab) -> Result<Self> {
+        let mut site = Self { lab, hosts: Vec::new(), made: 0 };
+        for slot in 0..SLOTS {
+            let host = site.new_host(slot)?;
+            site.hosts.push(host);
+        }
+        let (first, floating) = (site.host(0), KubeadmConfig::floating(ADDRESS));
+        let config = KubeadmConfig { extra: &floating, ..Default::default() };
+        cluster::init(Tool::Kubetide, first, &config)?;
+        cluster::add_pod_network(first, &PodNetwork::default())?;
+        first.apply(&fixtures::busybox_daemon_set("everywhere"))?;
+        for slot in (1..SLOTS).filter(|&slot| AT_FIRST[slot] != Role::Blank) {
+            site.host(slot).sh(&join_command(first, AT_FIRST[slot])?)?;
+        }
+        Ok(site)
+    }
+
+    pub fn host(&self, slot: Slot) -> &Host {
+        &self.hosts[slot]
+    }
+
+    pub fn with_role(&self, roles: &Roles, role: Role) -> Vec<&Host> {
+        with_role(roles, role).into_iter().map(|slot| self.host(slot)).collect()
+    }
+
+    /// Destroys a host. A blank one with a new name takes its address.
+    pub fn rebuild(&mut self, slot: Slot) -> Result<()> {
+        self.hosts[slot].remove()?;
+        self.hosts[slot] = self.new_host(slot)?;
+        Ok(())
+    }
+
+    fn new_host(&mut self, slot: Slot) -> Result<Host> {
+        let name = format!("slot{slot}-host{}", self.made);
+        self.made += 1;
+        let host = self.lab.host_with_small_disk(&name, 11 + u8::try_from(slot)?)?;
+        FOREIGN_FILES.iter().try_for_each(|path| host.write(path, path, 0o644))?;
+        host.sh(LINK_TO_VOLUME)?;
+        Ok(host)
+    }
+
+    pub fn assert_foreign_files_intact(&self) -> Result<()> {
+        self.hosts.iter().try_for_each(|host| {
+            let found = host.run([&["cat"], &FOREIGN_FILES[..]].concat())?;
+            ensure!(found.stdout == FOREIGN_FILES.concat(), "on {}: {found}", host.name());
+            Ok(())
+        })
+    }
+}
+
+pub fn assert_clean(host: &Host) -> Result<()> {
+    witness::assert_clean_but_for(host, &FOREIGN_FILES)
+}
+
+pub fn join_command(control_plane: &Host, role: Role) -> Result<String> {
+    match role {
+        Role::ControlPlane => cluster::control_plane_join_command(control_plane),
+        Role::Worker | Role::Blank => {
+            Ok(cluster::join_command(Tool::Kubetide, control_plane)?.join(" "))
+        }
+    }
+}

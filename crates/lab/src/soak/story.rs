@@ -1,0 +1,233 @@
+//! What a seed decides: the rounds, before any of them runs.
+
+use std::fmt;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+/// A place for a host, with an address of its own.
+pub type Slot = usize;
+
+pub const SLOTS: usize = 6;
+const MOST_CONTROL_PLANES: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Blank,
+    Worker,
+    ControlPlane,
+}
+
+pub type Roles = [Role; SLOTS];
+
+pub const AT_FIRST: Roles = {
+    use Role::{Blank, ControlPlane, Worker};
+    [ControlPlane, ControlPlane, ControlPlane, Worker, Blank, Blank]
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Join {
+        host: Slot,
+        role: Role,
+    },
+    /// `remove` on `from`, which may be the host itself. Else the host is then reset.
+    Remove {
+        host: Slot,
+        from: Slot,
+    },
+    /// `reset`, and then `remove` on another host.
+    Reset {
+        host: Slot,
+    },
+    /// A control plane is destroyed, and another joins, perhaps in the same slot.
+    Replace {
+        dead: Slot,
+        host: Slot,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Harm {
+    Kill,
+    PowerOff,
+    Cut,
+    FullDisk,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub harm: Harm,
+    pub victim: Slot,
+    /// It strikes this long after the command has begun this many steps. With none, before it runs.
+    pub steps: usize,
+    pub delay: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Round {
+    pub operation: Operation,
+    pub fault: Option<Fault>,
+    pub before: Roles,
+    pub after: Roles,
+}
+
+/// Never ends. Each operation is seen through, so no round depends on how a fault fell.
+pub fn rounds(seed: u64) -> impl Iterator<Item = Round> {
+    let (mut dice, mut roles) = (Rng::with_seed(seed), AT_FIRST);
+    std::iter::repeat_with(move || {
+        let operation = loop {
+            if let Some(operation) = Operation::draw(&mut dice, &roles) {
+                break operation;
+            }
+        };
+        let fault = Fault::draw(&mut dice, operation, &roles);
+        let round = Round { operation, fault, before: roles, after: operation.applied_to(roles) };
+        roles = round.after;
+        round
+    })
+}
+
+pub fn with_role(roles: &Roles, role: Role) -> Vec<Slot> {
+    (0..SLOTS).filter(|&slot| roles[slot] == role).collect()
+}
+
+impl Operation {
+    /// `None` if the one drawn is not possible now.
+    fn draw(dice: &mut Rng, roles: &Roles) -> Option<Self> {
+        let planes = with_role(roles, Role::ControlPlane);
+        let role = dice.choice([Role::Worker, Role::ControlPlane, Role::ControlPlane])?;
+        let blank = dice.choice(with_role(roles, Role::Blank));
+        let leaver = dice.choice(with_role(roles, role));
+        // Three is the size that most clusters have, so the story leans toward it.
+        let may_leave = role == Role::Worker || planes.len() > dice.choice([1, 2, 2, 3])?;
+        let may_join = role == Role::Worker || planes.len() < MOST_CONTROL_PLANES;
+        Some(match dice.u8(..8) {
+            0..3 if may_join => Self::Join { host: blank?, role },
+            3 if may_leave => Self::Remove { host: leaver?, from: dice.choice(planes)? },
+            4 if may_leave && role == Role::ControlPlane => {
+                Self::Remove { host: leaver?, from: leaver? }
+            }
+            5 | 6 if may_leave => Self::Reset { host: leaver? },
+            7 if planes.len() >= 3 && role == Role::ControlPlane => {
+                Self::Replace { dead: leaver?, host: dice.choice([leaver, blank])?? }
+            }
+            _ => return None,
+        })
+    }
+
+    fn applied_to(self, mut roles: Roles) -> Roles {
+        match self {
+            Self::Join { host, role } => roles[host] = role,
+            Self::Remove { host, .. } | Self::Reset { host } => roles[host] = Role::Blank,
+            Self::Replace { dead, host } => {
+                roles[dead] = Role::Blank;
+                roles[host] = Role::ControlPlane;
+            }
+        }
+        roles
+    }
+
+    /// The host that comes or goes.
+    pub fn subject(self) -> Slot {
+        let (Self::Join { host, .. }
+        | Self::Remove { host, .. }
+        | Self::Reset { host }
+        | Self::Replace { host, .. }) = self;
+        host
+    }
+
+    pub fn destroys(self) -> Option<Slot> {
+        if let Self::Replace { dead, .. } = self { Some(dead) } else { None }
+    }
+
+    /// The host on which the first command runs.
+    pub fn actor(self) -> Slot {
+        if let Self::Remove { from, .. } = self { from } else { self.subject() }
+    }
+}
+
+impl Fault {
+    fn draw(dice: &mut Rng, operation: Operation, roles: &Roles) -> Option<Self> {
+        use Harm::{Cut, FullDisk, Kill, PowerOff};
+        // One round in six has no fault.
+        let harm = *[Kill, Kill, PowerOff, Cut, FullDisk].get(dice.usize(..6))?;
+        let bystander = dice.choice(with_role(roles, Role::ControlPlane))?;
+        let victim = match (harm, operation) {
+            // In a replacement one control plane is down already.
+            (Kill, _) | (_, Operation::Replace { .. }) => operation.actor(),
+            _ => dice.choice([operation.actor(), operation.subject(), bystander])?,
+        };
+        // About as many as the command has.
+        let most_steps = match operation {
+            Operation::Join { role: Role::Worker, .. } => 10,
+            Operation::Join { .. } | Operation::Replace { .. } => 42,
+            Operation::Remove { host, from } if host != from => 9,
+            Operation::Reset { host } if roles[host] == Role::Worker => 14,
+            Operation::Remove { .. } | Operation::Reset { .. } => 26,
+        };
+        let is_early = harm != Kill && dice.u8(..4) == 0;
+        let can_be_early = harm != PowerOff || victim != operation.actor();
+        let steps = if is_early && can_be_early { 0 } else { dice.usize(1..=most_steps) };
+        let longest_delay = dice.choice([0, 20, 200, 1000])?;
+        Some(Self { harm, victim, steps, delay: Duration::from_millis(dice.u64(..=longest_delay)) })
+    }
+}
+
+impl Round {
+    /// Those that are control planes throughout. There is always one.
+    pub fn staying_control_planes(&self) -> Vec<Slot> {
+        let mut slots = with_role(&self.after, Role::ControlPlane);
+        slots.retain(|&slot| slot != self.operation.subject());
+        slots
+    }
+}
+
+impl fmt::Display for Round {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let named = |slot: Slot, roles: &Roles| match roles[slot] {
+            Role::ControlPlane => format!("the control plane in slot {slot}"),
+            Role::Worker | Role::Blank => format!("the worker in slot {slot}"),
+        };
+        match self.operation {
+            Operation::Join { host, .. } => write!(f, "join {}", named(host, &self.after)),
+            Operation::Remove { host, from } => {
+                write!(f, "from slot {from}, remove {}", named(host, &self.before))
+            }
+            Operation::Reset { host } => write!(f, "reset {}", named(host, &self.before)),
+            Operation::Replace { dead, host } => {
+                write!(f, "replace {} by one in slot {host}", named(dead, &self.before))
+            }
+        }?;
+        write!(f, " ({} voting)", with_role(&self.before, Role::ControlPlane).len())?;
+        match self.fault {
+            None => Ok(()),
+            Some(Fault { harm, victim, steps: 0, .. }) => {
+                write!(f, "; {harm:?} in slot {victim} beforehand")
+            }
+            Some(Fault { harm, victim, steps, delay }) => {
+                write!(f, "; {harm:?} in slot {victim}, {delay:?} into step {steps}")
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::mem::discriminant;
+
+    use super::*;
+
+    #[test]
+    fn a_seed_tells_one_story_in_which_every_fault_meets_every_operation() {
+        let story = || Vec::from_iter(rounds(7).take(500));
+        assert_eq!(story(), story());
+        let kinds = |round: Round| {
+            (discriminant(&round.operation), round.fault.map(|fault| discriminant(&fault.harm)))
+        };
+        assert_eq!(HashSet::<_>::from_iter(story().into_iter().map(kinds)).len(), 4 * 5);
+        let sizes = story().into_iter().map(|it| with_role(&it.after, Role::ControlPlane).len());
+        assert_eq!(HashSet::<_>::from_iter(sizes), HashSet::from([1, 2, 3, 4]));
+    }
+}
