@@ -1,6 +1,6 @@
 #!/bin/sh
-# An installKubelet for Debian and Ubuntu hosts that have their kubelet from pkgs.k8s.io, where each
-# minor release is a repository of its own. The lab has no way out, so this has not been run there.
+# An installKubelet for Debian and Ubuntu hosts that have the Kubernetes project's kubelet
+# package, for which each minor release is a repository of its own.
 set -eu
 
 version=${KUBERNETES_VERSION#v}

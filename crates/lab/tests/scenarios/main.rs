@@ -10,6 +10,7 @@ mod drop_in;
 mod floating;
 mod killed_setup;
 mod lab_itself;
+mod manual;
 mod operator;
 mod package;
 mod recovery;
