@@ -40,6 +40,12 @@ enum Task {
         /// Run only the benchmarks whose names contain one of these
         filters: Vec<OsString>,
     },
+    /// Take one cluster through random operations, under faults (needs root)
+    #[command(disable_help_flag = true)]
+    Soak {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
     /// Make a cluster on lab hosts and take it down again, with commentary (needs root)
     Demo {
         /// Leave the cluster up
@@ -81,6 +87,10 @@ fn perform(task: Task) -> Result<()> {
             run(&mut cargo("build --workspace --locked"))?;
             let error = programs.command("bench").env("KUBETIDE_BIN", shipped).args(filters).exec();
             Err(error).context("cannot run the benchmarks")
+        }
+        Task::Soak { args } => {
+            run(&mut cargo("build --workspace --locked"))?;
+            Err(programs.command("soak").args(args).exec()).context("cannot run the soak")
         }
         Task::Demo { keep } => {
             require_root("demo")?;
