@@ -19,7 +19,7 @@ use kubetide_core::render::objects::agent::{config_map_reference, read_config_ma
 use kubetide_core::step::ApiAccess;
 use kubetide_core::{Fact, Problem, paths, render};
 use kubetide_drivers::api::{Api, ApiError};
-use kubetide_drivers::{files, network, systemd};
+use kubetide_drivers::{files, network, state, systemd};
 
 use super::admin::ControlPlane;
 use super::{GLANCE, nodes, patiently, read_files, static_pods, surroundings};
@@ -54,7 +54,9 @@ pub async fn lease(api: &Api) -> Result<Option<Lease>, ApiError> {
 
 /// The address, if this host's agent is the only one that takes part in holding it.
 pub async fn sole_address() -> Option<IpAddr> {
-    let Settings { node, .. } = status().await.ok()?.settings;
+    // Not from `status`: after an upgrade of the program, the agent is of another version.
+    systemd::unit(UNIT).await.ok()?.filter(|unit| unit.active)?;
+    let Settings { node, .. } = state::read(SETTINGS).ok()??;
     let api = Api::connect(&ApiAccess::file(CREDENTIAL)).await.ok()?.within(GLANCE);
     let lease = lease(&api).await.ok()??;
     let own = lease.entry(&node).filter(|own| own.state.takes_part())?;

@@ -27,7 +27,9 @@ pub fn agent(lab: &Lab) -> Result<()> {
     let mut log = AddressLog::start(lab, ADDRESS)?;
     cluster.troubles_of_the_holder()?;
     report("power off, following in etcd", || cluster.power_off(false, true))?;
-    report("agent hung", || cluster.gap("pkill -STOP -x kubetide", "pkill -CONT -x kubetide"))?;
+    report("agent hung", || {
+        cluster.gap("pkill -STOP -x kubetide-agent", "pkill -CONT -x kubetide-agent")
+    })?;
     let before = log.history()?.arrivals;
     let mut moves = 0;
     report("another node that leads etcd loses power", || {

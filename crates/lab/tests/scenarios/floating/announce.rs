@@ -16,11 +16,11 @@ use crate::operator::{assert_has, eventually, refused, succeed, together};
 /// What befalls the holder, and what mends it.
 const TROUBLES: [(&str, &str); 4] = [
     ("systemctl stop kubetide-agent", "systemctl start kubetide-agent"),
-    ("pkill -STOP -x kubetide", "pkill -CONT -x kubetide"),
+    ("pkill -STOP -x kubetide-agent", "pkill -CONT -x kubetide-agent"),
     ("pkill -STOP -x kube-apiserver", "pkill -CONT -x kube-apiserver"),
     // systemd would start it again before its Lease ran out.
     (
-        "mv /etc/kubetide/agent.json /root; pkill -KILL -x kubetide",
+        "mv /etc/kubetide/agent.json /root; pkill -KILL -x kubetide-agent",
         "mv /root/agent.json /etc/kubetide; systemctl start kubetide-agent",
     ),
 ];
