@@ -19,7 +19,7 @@ pub fn scenario(name: &str, story: impl FnOnce(&Lab) -> Result<()>) -> Result<()
     with_lab(name, story)
 }
 
-/// The same for a story with few hosts and no floating address. Two of these run side by side.
+/// The same for a story with few hosts and no address that could move. Two run side by side.
 pub fn small_scenario(name: &str, story: impl FnOnce(&Lab) -> Result<()>) -> Result<()> {
     require_program()?;
     // Another run of the tests may be at the same one.

@@ -16,4 +16,5 @@ mod package;
 mod recovery;
 mod reset;
 mod same_as_kubeadm;
+mod soak;
 mod upgrade;

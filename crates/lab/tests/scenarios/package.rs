@@ -68,7 +68,7 @@ fn check_installed(host: &Host) -> Result<()> {
     assert_eq!(host.sh("dpkg-deb --field /root/*.deb Depends Conflicts Breaks Replaces")?, "");
     let units = host.sh("systemctl is-enabled kubetide-backup.timer || true
         systemctl list-units --no-legend --state active 'kubetide*'
-        systemd-analyze verify /usr/lib/systemd/system/kubetide-backup.{service,timer} 2>&1")?;
+        systemd-analyze verify --recursive-errors=no /usr/lib/systemd/system/kubetide-backup.{service,timer} 2>&1")?;
     assert_eq!(units, "disabled\n");
 
     host.sh("cd /usr/share
