@@ -42,8 +42,13 @@ impl Traffic {
         Self::start(lab, admin, Request::Write, Duration::from_millis(50))
     }
 
-    /// Asks that server for its version 50 times a second.
+    /// Asks that server for its version 5 times a second.
     pub fn reads(lab: &Lab, admin: &Host) -> Result<Self> {
+        Self::start(lab, admin, Request::Read, Duration::from_millis(200))
+    }
+
+    /// The same 50 times a second, to time a gap.
+    pub fn rapid_reads(lab: &Lab, admin: &Host) -> Result<Self> {
         Self::start(lab, admin, Request::Read, Duration::from_millis(20))
     }
 

@@ -95,7 +95,7 @@ impl Cluster {
                 floating::start_keepalived(host, false)?;
             }
         }
-        Ok(Self { client: Traffic::reads(lab, &hosts[0])?, hosts, keeper })
+        Ok(Self { client: Traffic::rapid_reads(lab, &hosts[0])?, hosts, keeper })
     }
 
     fn troubles_of_the_holder(&mut self) -> Result<()> {

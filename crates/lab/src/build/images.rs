@@ -23,6 +23,11 @@ const APPLETS: &str = "sh sleep httpd wget nslookup cat cp echo ls mkdir rm true
 const PAUSE: &str =
     "#include <unistd.h>\nint main(int argc, char **argv) { while (argc == 1) pause(); }\n";
 
+/// Several control planes share two cores, so Go collects less often, and spins no second thread.
+const GO_SETTINGS: [&str; 2] = ["GOGC=300", "GOMAXPROCS=1"];
+/// Its start is what most waits are for, and it can use every core.
+const API_SERVER: &str = "/usr/local/bin/kube-apiserver";
+
 /// Paths in an image, and the files on this machine that fill them.
 type Files = BTreeMap<String, PathBuf>;
 
@@ -102,10 +107,13 @@ fn pack(to: &Path, tags: &[&str], files: &Files, entrypoint: &[&str]) -> Result<
     // sha256sum is many times faster than an unoptimised build of sha2.
     let sum = checked_with(&mut Command::new("sha256sum"), &layer, DEADLINE)?;
     let digest = sum.split(' ').next().unwrap_or_default();
+    let [collector, one_thread] = GO_SETTINGS;
+    let mut environment = vec!["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/bin", collector];
+    environment.extend((!files.contains_key(API_SERVER)).then_some(one_thread));
     let config = json!({
         "architecture": ARCHITECTURE,
         "os": "linux",
-        "config": {"Env": ["PATH=/usr/local/bin:/usr/sbin:/usr/bin:/bin"], "Entrypoint": entrypoint},
+        "config": {"Env": environment, "Entrypoint": entrypoint},
         "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{digest}")]},
     });
     let manifest = json!([{"Config": "config.json", "RepoTags": tags, "Layers": ["layer.tar"]}]);
