@@ -73,9 +73,7 @@ pub fn make(programs: &Programs, args: Args) -> Result<()> {
     let architecture = architecture_of(&binary)?;
     let out = path::absolute(args.out.unwrap_or_else(|| programs.beside("package")))?;
     let work = out.join(".work");
-    if work.exists() {
-        fs::remove_dir_all(&work).with_context(|| format!("cannot delete {}", work.display()))?;
-    }
+    delete(&work)?;
     fs::create_dir_all(&work).with_context(|| format!("cannot make {}", work.display()))?;
     let contents = Contents::gather(programs, &binary, &work)?;
     let job = &Job { contents, architecture, time, work, out };
@@ -88,11 +86,15 @@ pub fn make(programs: &Programs, args: Args) -> Result<()> {
     });
     let packages = packages.into_iter().collect::<Result<Vec<_>>>()?;
     let sums = write_checksums(&job.out)?;
-    fs::remove_dir_all(&job.work)?;
+    delete(&job.work)?;
     for path in [&binary].into_iter().chain(&packages).chain([&sums]) {
         println!("{:>10}  {}", fs::metadata(path)?.len(), path.display());
     }
     Ok(())
+}
+
+fn delete(folder: &Path) -> Result<()> {
+    output(Command::new("rm").args(["-rf", "--one-file-system"]).arg(folder)).map(drop)
 }
 
 fn require_tools() -> Result<()> {
