@@ -10,7 +10,7 @@ use std::time::Duration;
 use jiff::SignedDuration;
 use kubetide_core::Fact;
 use kubetide_core::etcd::{Health, LockState, MemberId, Probed};
-use kubetide_core::facts::{Machine, Runtime};
+use kubetide_core::facts::{Machine, Runs, Runtime};
 use kubetide_core::health::status::Status;
 use kubetide_core::health::{ApiView, ClusterView, EtcdView, HostView, Id, ServerView};
 use kubetide_core::planner::fix::{self, Examination};
@@ -143,8 +143,15 @@ fn every_id_is_documented_with_its_severity() {
 
 #[test]
 fn a_control_plane_may_be_disturbed_only_while_the_others_are_well() {
-    let (view, dead) = (cluster("VVv", 3), "cp3".parse().unwrap());
-    assert_eq!(cluster("VVV", 3).ailment(None), None);
+    let ready = |members| {
+        let mut view = cluster(members, 3);
+        let Fact::Known(api) = &mut view.api else { unreachable!() };
+        api.nodes.iter_mut().for_each(|node| node.runs = Runs::HostNetwork);
+        view
+    };
+    let (view, dead) = (ready("VVv"), "cp3".parse().unwrap());
+    assert_eq!(ready("VVV").ailment(None), None);
+    assert_eq!(cluster("VVV", 3).ailment(None).unwrap(), "the Node cp1 is not Ready");
     assert_eq!(view.ailment(None).unwrap(), "the etcd member cp3 is unreachable: no answer");
     assert_eq!(view.ailment(Some(&dead)), None);
     let blind = ClusterView { api: Fact::Unknown("down".into()), ..view };

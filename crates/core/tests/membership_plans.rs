@@ -142,7 +142,11 @@ fn removing_a_dead_node_with_pinned_work() {
     assert_snapshot!(cases([
         ("with no flag", removal.shown()),
         ("--keep-node", removal.after(|it| it.flags.keep_node = true)),
-        ("--powered-off", removal.after(|it| it.flags.overrides.powered_off = true)),
+        (
+            "--powered-off",
+            removal
+                .after(|it| (it.flags.keep_node, it.flags.overrides.powered_off) = (false, true))
+        ),
     ]));
 }
 
