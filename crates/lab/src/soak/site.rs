@@ -17,8 +17,8 @@ const FOREIGN_FILES: [&str; 6] = [
     "/var/lib/kubelet/seccomp/shop.json",
     "/srv/volume/data",
 ];
-const LINK_TO_VOLUME: &str =
-    "mkdir /var/lib/kubelet/plugins; ln -s /srv/volume /var/lib/kubelet/plugins/volume";
+/// A reset may delete it, but never what it leads to.
+const LINK_TO_VOLUME: &str = "/var/lib/kubelet/plugins/volume";
 
 pub struct Site<'a> {
     lab: &'a Lab,
@@ -65,7 +65,7 @@ impl<'a> Site<'a> {
         self.made += 1;
         let host = self.lab.host_with_small_disk(&name, 11 + u8::try_from(slot)?)?;
         FOREIGN_FILES.iter().try_for_each(|path| host.write(path, path, 0o644))?;
-        host.sh(LINK_TO_VOLUME)?;
+        host.sh(&format!("mkdir /var/lib/kubelet/plugins; ln -s /srv/volume {LINK_TO_VOLUME}"))?;
         Ok(host)
     }
 
@@ -79,7 +79,7 @@ impl<'a> Site<'a> {
 }
 
 pub fn assert_clean(host: &Host) -> Result<()> {
-    witness::assert_clean_but_for(host, &FOREIGN_FILES)
+    witness::assert_clean_but_for(host, &[&FOREIGN_FILES[..], &[LINK_TO_VOLUME]].concat())
 }
 
 pub fn join_command(control_plane: &Host, role: Role) -> Result<String> {
