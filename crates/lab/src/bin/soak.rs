@@ -11,7 +11,10 @@ struct Soak {
     /// Decides the operations and the faults
     #[arg(long)]
     seed: u64,
-    /// How many operations
+    /// Start at this round, on a new cluster of the shape that the earlier ones would leave
+    #[arg(long, default_value_t = 1)]
+    from: usize,
+    /// End after this round
     #[arg(long, default_value_t = 100)]
     rounds: usize,
     /// Print the rounds, and run none
@@ -20,12 +23,12 @@ struct Soak {
 }
 
 fn main() -> Result<()> {
-    let Soak { seed, rounds, list } = Soak::parse();
+    let Soak { seed, from, rounds, list } = Soak::parse();
     if list {
-        for (number, round) in (1..=rounds).zip(soak::story::rounds(seed)) {
+        for (number, round) in soak::story::part(seed, from..=rounds) {
             println!("round {number}: {round}");
         }
         return Ok(());
     }
-    scenario(&format!("soak-{seed}"), |lab| soak::run(lab, seed, rounds))
+    scenario(&format!("soak-{seed}"), |lab| soak::run(lab, seed, from..=rounds))
 }

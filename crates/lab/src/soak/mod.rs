@@ -4,6 +4,7 @@ mod fault;
 mod site;
 pub mod story;
 
+use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -16,19 +17,20 @@ use crate::{Host, Lab, Output, Traffic, wait_for};
 
 const RESET: &str = "kubetide reset --yes";
 
-/// Plays the first `length` rounds of a seed.
-pub fn run(lab: &Lab, seed: u64, length: usize) -> Result<()> {
-    play(lab, story::rounds(seed).take(length))
+/// Plays these rounds of a seed, which count from 1, on a cluster as the earlier ones would leave it.
+pub fn run(lab: &Lab, seed: u64, numbers: RangeInclusive<usize>) -> Result<()> {
+    play(lab, &story::part(seed, numbers))
         .with_context(|| format!("the story of `cargo xtask soak --seed {seed}` went wrong"))
 }
 
-/// Plays rounds that start from [`story::AT_FIRST`], and checks every promise after each.
-pub fn play(lab: &Lab, rounds: impl IntoIterator<Item = Round>) -> Result<()> {
+/// Checks every promise after each round.
+fn play(lab: &Lab, rounds: &[(usize, Round)]) -> Result<()> {
+    let mut roles = rounds.first().context("there is no round to play")?.1.before;
     let mut holders = AddressLog::start(lab, ADDRESS)?;
-    let mut site = Site::found(lab)?;
-    let mut client = Traffic::writes(lab, site.host(0))?;
-    let (mut faults, mut writes, mut roles) = (0, 0, story::AT_FIRST);
-    for (number, round) in (1..).zip(rounds) {
+    let mut site = Site::found(lab, &roles)?;
+    let mut client = Traffic::writes(lab, site.with_role(&roles, Role::ControlPlane)[0])?;
+    let (mut faults, mut writes) = (0, 0);
+    for &(number, round) in rounds {
         println!("round {number}: {round}");
         let started = Instant::now();
         let mut play_and_check = || {

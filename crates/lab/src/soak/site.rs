@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::story::{AT_FIRST, Role, Roles, SLOTS, Slot, with_role};
+use super::story::{Role, Roles, SLOTS, Slot, with_role};
 use crate::cluster::{self, Tool};
 use crate::fixtures::{self, KubeadmConfig, PodNetwork};
 use crate::floating::ADDRESS;
@@ -27,20 +27,21 @@ pub struct Site<'a> {
 }
 
 impl<'a> Site<'a> {
-    /// The cluster that every story starts from. Each node has a pod on the pod network.
-    pub fn found(lab: &'a Lab) -> Result<Self> {
+    /// The cluster that a story starts from. Each node has a pod on the pod network.
+    pub fn found(lab: &'a Lab, roles: &Roles) -> Result<Self> {
         let mut site = Self { lab, hosts: Vec::new(), made: 0 };
         for slot in 0..SLOTS {
             let host = site.new_host(slot)?;
             site.hosts.push(host);
         }
-        let (first, floating) = (site.host(0), KubeadmConfig::floating(ADDRESS));
+        let founder = with_role(roles, Role::ControlPlane)[0];
+        let (first, floating) = (site.host(founder), KubeadmConfig::floating(ADDRESS));
         let config = KubeadmConfig { extra: &floating, ..Default::default() };
         cluster::init(Tool::Kubetide, first, &config)?;
         cluster::add_pod_network(first, &PodNetwork::default())?;
         first.apply(&fixtures::busybox_daemon_set("everywhere"))?;
-        for slot in (1..SLOTS).filter(|&slot| AT_FIRST[slot] != Role::Blank) {
-            site.host(slot).sh(&join_command(first, AT_FIRST[slot])?)?;
+        for slot in (0..SLOTS).filter(|&slot| slot != founder && roles[slot] != Role::Blank) {
+            site.host(slot).sh(&join_command(first, roles[slot])?)?;
         }
         Ok(site)
     }

@@ -1,6 +1,7 @@
 //! What a seed decides: the rounds, before any of them runs.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -20,7 +21,7 @@ pub enum Role {
 
 pub type Roles = [Role; SLOTS];
 
-pub const AT_FIRST: Roles = {
+const AT_FIRST: Roles = {
     use Role::{Blank, ControlPlane, Worker};
     [ControlPlane, ControlPlane, ControlPlane, Worker, Blank, Blank]
 };
@@ -72,8 +73,13 @@ pub struct Round {
     pub after: Roles,
 }
 
+/// Some of a seed's rounds, with their numbers.
+pub fn part(seed: u64, numbers: RangeInclusive<usize>) -> Vec<(usize, Round)> {
+    (1..=*numbers.end()).zip(rounds(seed)).filter(|(number, _)| numbers.contains(number)).collect()
+}
+
 /// Never ends. Each operation is seen through, so no round depends on how a fault fell.
-pub fn rounds(seed: u64) -> impl Iterator<Item = Round> {
+fn rounds(seed: u64) -> impl Iterator<Item = Round> {
     let (mut dice, mut roles) = (Rng::with_seed(seed), AT_FIRST);
     std::iter::repeat_with(move || {
         let operation = loop {

@@ -5,5 +5,5 @@ use kubetide_lab::{scenario, soak};
 
 #[test]
 fn every_promise_holds_through_a_short_story() -> Result<()> {
-    scenario("soak", |lab| soak::run(lab, 3, 3))
+    scenario("soak", |lab| soak::run(lab, 3, 1..=3))
 }
