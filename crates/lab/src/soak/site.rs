@@ -1,12 +1,14 @@
 //! The hosts of a soak, and the things on them that are not the cluster's.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 
 use super::story::{Role, Roles, SLOTS, Slot, with_role};
 use crate::cluster::{self, Tool};
 use crate::fixtures::{self, KubeadmConfig, PodNetwork};
 use crate::floating::ADDRESS;
-use crate::{Host, Lab, witness};
+use crate::{Host, Lab, wait_for, witness};
 
 /// Each lies beside something that a reset deletes.
 const FOREIGN_FILES: [&str; 6] = [
@@ -80,7 +82,10 @@ impl<'a> Site<'a> {
 }
 
 pub fn assert_clean(host: &Host) -> Result<()> {
-    witness::assert_clean_but_for(host, &[&FOREIGN_FILES[..], &[LINK_TO_VOLUME]].concat())
+    let foreign = [&FOREIGN_FILES[..], &[LINK_TO_VOLUME]].concat();
+    // After a boot systemd keeps starting the kubelet, which ends at once for want of a config.
+    let is_clean = || witness::assert_clean_but_for(host, &foreign).map(Some);
+    wait_for("a clean host", Duration::from_secs(5), is_clean)
 }
 
 pub fn join_command(control_plane: &Host, role: Role) -> Result<String> {
