@@ -222,9 +222,10 @@ fn script(sample: &Sample) -> String {
         rm -rf /etc/kubernetes /var/lib/{{kubelet,kubetide,etcd}} {OTHER_FOLDERS}
         mkdir /var/lib/minikube
         ({printing}) >/run/printed &
+        printer=$!
         {keys}{files}
         print_files {OTHER_FOLDERS}
-        wait $!
+        wait $printer
         cat /run/printed"
     )
 }
