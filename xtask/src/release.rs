@@ -68,14 +68,23 @@ pub fn build(programs: &Programs, architecture: Architecture) -> Result<PathBuf>
         // Rust brings its own musl to link with.
         build.env(linker, format!("{}-linux-gnu-gcc", architecture.name()));
     }
+    let compiler = compiler_variable(architecture);
+    if !is_native && env::var_os(&compiler).is_none() {
+        // Otherwise the linker's name picks the compiler, which then looks for glibc's headers.
+        build.env(compiler, format!("{}-linux-musl-gcc", architecture.name()));
+    }
     run(build.arg(&target))?;
     Ok(programs.beside(&target).join("release/kubetide"))
+}
+
+fn compiler_variable(architecture: Architecture) -> String {
+    format!("CC_{}", architecture.target().replace('-', "_"))
 }
 
 /// aws-lc is written in C, and needs musl's headers.
 fn require_c_compiler(architecture: Architecture, is_native: bool) -> Result<()> {
     let (name, debian) = (architecture.name(), architecture.debian_name());
-    let variable = format!("CC_{}", architecture.target().replace('-', "_"));
+    let variable = compiler_variable(architecture);
     let has = |libc| is_on_path(&format!("{name}-linux-{libc}-gcc"));
     let is_there =
         if is_native { has("musl") || is_on_path("musl-gcc") } else { has("musl") && has("gnu") };
