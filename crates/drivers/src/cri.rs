@@ -2,7 +2,7 @@
 
 mod one_off;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -21,7 +21,8 @@ pub use self::one_off::{Ended, OneOff};
 use self::proto::container_status_reply::Status as ContainerStatus;
 use self::proto::image_service_client::ImageServiceClient;
 use self::proto::runtime_service_client::RuntimeServiceClient;
-use crate::{files, grpc};
+use crate::files::{self, FileError};
+use crate::grpc;
 
 mod proto {
     tonic::include_proto!("runtime.v1");
@@ -326,5 +327,13 @@ fn runtime_from(name: String, info: &HashMap<String, String>) -> Runtime {
         cni_networks: cni.is_object().then(|| {
             cni["Networks"].as_array().into_iter().flatten().filter_map(network_name).collect()
         }),
+        sandbox_dir: path(&config["stateDir"]).map(|dir| dir.join("sandboxes")),
     }
+}
+
+/// The sandboxes that have a folder in a runtime's [`Runtime::sandbox_dir`].
+pub fn sandboxes_in(dir: Option<&Path>) -> Result<BTreeSet<SandboxId>, FileError> {
+    let folders = dir.map(files::list).transpose()?.flatten().unwrap_or_default();
+    let id = |folder: &PathBuf| Some(SandboxId(folder.file_name()?.to_str()?.to_owned()));
+    Ok(folders.iter().filter_map(id).collect())
 }

@@ -23,6 +23,8 @@ pub struct Runtime {
     pub cni_plugin_dirs: Vec<PathBuf>,
     /// The networks that it has loaded, if it tells.
     pub cni_networks: Option<Vec<String>>,
+    /// Where containerd makes a folder for each sandbox, before it starts or lists it.
+    pub sandbox_dir: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

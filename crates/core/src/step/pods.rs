@@ -36,8 +36,8 @@ pub enum PodStep {
     /// Waits for a runtime that did not answer, since only it can say which pods run.
     AwaitRuntime { socket: CriSocket },
     /// Waits until the runtime has made these sandboxes or given them up, and ends a plugin that
-    /// hangs on one. Until then it does not list them.
-    AwaitUnlisted { sandboxes: BTreeSet<SandboxId> },
+    /// hangs on one. Until then it does not list them, but keeps their folders in `dir`.
+    AwaitUnlisted { socket: CriSocket, sandboxes: BTreeSet<SandboxId>, dir: Option<PathBuf> },
 }
 
 /// A pod gets a new sandbox at each reboot, and the old one lingers.
@@ -72,7 +72,7 @@ impl PodStep {
                     count(names(pods).len(), "stopped pod")
                 ),
             ),
-            Self::AwaitUnlisted { sandboxes } => {
+            Self::AwaitUnlisted { sandboxes, .. } => {
                 let text = format!(
                     "wait for {} that the runtime is still starting",
                     count(sandboxes.len(), "pod")

@@ -12,7 +12,7 @@ use kubetide_core::names::ImageRef;
 use kubetide_core::network::TEARDOWN_CONFIG_NAME;
 use kubetide_core::step::{PodStep, Tier};
 use kubetide_core::words::{count, some_of};
-use kubetide_drivers::cri::{Cri, CriError};
+use kubetide_drivers::cri::{self, Cri, CriError};
 use kubetide_drivers::{delete, files, processes, state};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -25,6 +25,8 @@ const RUNTIME_PATIENCE: Duration = Duration::from_secs(15);
 /// pod would be too short for a full node, whose plugin serves them one by one.
 const TEARDOWN_STALL: Duration = Duration::from_secs(15);
 const TEARDOWN_LIMIT: Duration = Duration::from_mins(10);
+/// containerd allows itself a minute to undo a start that was called off.
+const START_LIMIT: Duration = Duration::from_secs(90);
 const ATTEMPTS: u32 = 3;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// Reasons for a failed pull that a second's pause does not change.
@@ -37,6 +39,8 @@ const FINAL_ANSWERS: [&str; 6] = [
     "connection refused",
 ];
 
+const RESTART_RUNTIME: &str =
+    "restart the runtime (systemctl restart containerd, or crio), then: kubetide reset";
 const TEARDOWN_NETWORK: &str = "kubetide-teardown";
 const CNI_CACHE: &str = "/var/lib/cni/results";
 
@@ -51,14 +55,17 @@ pub async fn perform(step: &PodStep, activity: &Activity<'_>) -> Result<(), Prob
             }
             Ok(()) => Ok(()),
         },
-        PodStep::AwaitUnlisted { sandboxes } => await_unlisted(sandboxes, activity).await,
+        PodStep::AwaitUnlisted { socket, sandboxes, dir } => {
+            let settled = await_unlisted(&Cri::new(socket)?, sandboxes, dir.as_deref(), activity).await;
+            settled.map_err(|problem| problem.next(RESTART_RUNTIME))
+        }
         PodStep::AwaitRuntime { socket } => {
             let cri = Cri::new(socket)?;
             let answered = wait::until(activity, RUNTIME_PATIENCE, async || Ok(cri.sandboxes().await.map(drop)?));
             answered.await.map_err(|problem| {
                 problem
                     .detail("its pods may still be running, so their files, mounts and network stay")
-                    .next("restart the runtime (systemctl restart containerd, or crio), then: kubetide reset")
+                    .next(RESTART_RUNTIME)
             })
         }
         PodStep::Remove { socket, tier, pods, grace_cap } => {
@@ -220,13 +227,15 @@ async fn await_idle_network(
 
 /// The runtime undoes a start that was called off, so one call of the plugin is followed by another.
 async fn await_unlisted(
+    cri: &Cri,
     sandboxes: &BTreeSet<SandboxId>,
+    dir: Option<&Path>,
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
     const QUIET: Duration = Duration::from_secs(1);
     let started = Instant::now();
     let mut last_call = started;
-    wait::until(activity, 4 * TEARDOWN_STALL, async || {
+    wait::until(activity, START_LIMIT, async || {
         if !processes::sandboxes_with_cni_calls().map_err(Problem::from)?.is_disjoint(sandboxes) {
             last_call = Instant::now();
         }
@@ -234,10 +243,17 @@ async fn await_unlisted(
             processes::kill_cni_calls(sandboxes).map_err(Problem::from)?;
         }
         if last_call.elapsed() < QUIET {
-            because("their network plugin is at work")
-        } else {
-            Ok(())
+            return because("their network plugin is at work");
         }
+        let mut pending = sandboxes & &cri::sandboxes_in(dir).map_err(Problem::from)?;
+        for listed in cri.sandboxes().await? {
+            pending.remove(&listed.id);
+        }
+        if pending.is_empty() {
+            return Ok(());
+        }
+        let ids = some_of(pending.iter().map(|id| &id.0));
+        because(format!("the runtime has neither made nor given up the sandbox {ids}"))
     })
     .await
 }

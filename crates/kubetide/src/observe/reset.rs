@@ -17,7 +17,7 @@ use kubetide_core::state::Stored;
 use kubetide_core::step::ApiAccess;
 use kubetide_core::{Fact, Problem, paths};
 use kubetide_drivers::api::Api;
-use kubetide_drivers::cri::Cri;
+use kubetide_drivers::cri::{self, Cri};
 use kubetide_drivers::etcd::{self, Etcd, LeaseId};
 use kubetide_drivers::{files, machine, mounts, network};
 
@@ -49,9 +49,11 @@ pub async fn observe(
     facts.ports = listeners.into_iter().map(|(port, _)| port).collect();
 
     // Before the runtime's list, so that a sandbox whose plugin ends in between is in one of them.
-    facts.sandboxes_with_cni_calls = kubetide_drivers::processes::sandboxes_with_cni_calls()?;
+    facts.begun_sandboxes = kubetide_drivers::processes::sandboxes_with_cni_calls()?;
     let (kubelet, (runtime, sandboxes), pod_subnets) =
         tokio::join!(kubelet_unit(), pods(&facts), pod_subnets(&facts.stored));
+    let sandbox_dir = runtime.known().and_then(|runtime| runtime.sandbox_dir.as_deref());
+    facts.begun_sandboxes.extend(cri::sandboxes_in(sandbox_dir)?);
     let cni_dirs = Vec::from_iter(Evidence::cni_config_dirs(&facts.stored, runtime.known()));
     facts = ResetFacts {
         network: network::observe(&cni_dirs).await,

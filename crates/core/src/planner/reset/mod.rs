@@ -76,7 +76,8 @@ pub struct ResetFacts {
     pub ports: BTreeSet<u16>,
     pub runtime: Fact<Runtime>,
     pub sandboxes: Fact<Vec<Sandbox>>,
-    pub sandboxes_with_cni_calls: BTreeSet<SandboxId>,
+    /// Those that a network plugin works on or the runtime has a folder for, listed or not.
+    pub begun_sandboxes: BTreeSet<SandboxId>,
     pub etcd: EtcdFacts,
     pub has_agent: bool,
     pub accounts: Accounts,
@@ -220,11 +221,13 @@ impl Steps<'_> {
             quiet = plan.then(&quiet, [Task::new(CLEAN, wait)]);
             plan.look_again();
         }
-        let mut sandboxes = self.facts.sandboxes_with_cni_calls.clone();
+        let mut sandboxes = self.facts.begun_sandboxes.clone();
         let listed = self.facts.sandboxes.known().into_iter().flatten();
         sandboxes.retain(|id| listed.clone().all(|pod| pod.id != *id));
         if !sandboxes.is_empty() && self.facts.has_had_pods() {
-            quiet = plan.then(&quiet, [Task::new(CLEAN, PodStep::AwaitUnlisted { sandboxes })]);
+            let dir = self.facts.runtime.known().and_then(|runtime| runtime.sandbox_dir.clone());
+            let wait = PodStep::AwaitUnlisted { socket: self.socket(), sandboxes, dir };
+            quiet = plan.then(&quiet, [Task::new(CLEAN, wait)]);
             plan.look_again();
         }
         quiet

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use kubetide_lab::cluster::{self, PATIENCE, Tool};
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
 use kubetide_lab::{Host, scenario, wait_for, witness};
@@ -22,17 +22,19 @@ fn odd_and_broken_hosts() -> Result<()> {
             ("w4", 24),
             ("w5", 25),
             ("w6", 26),
+            ("w7", 27),
         ])?;
         cluster::init(Tool::Kubeadm, cp, &KubeadmConfig::default())?;
         cluster::add_pod_network(cp, &PodNetwork::default())?;
         run_pods(cp, cp, 1)?;
-        let troubles: [Trouble; 6] = [
+        let troubles: [Trouble; 7] = [
             a_moved_root_with_slow_pods_and_another_clients_sandbox,
             a_linked_root_with_a_plugin_that_hangs,
             a_mounted_root_with_a_stopped_runtime_and_no_plugins,
             a_hung_runtime_and_no_config,
             kubeadm_reset_ran_first,
             a_pod_that_is_still_starting,
+            a_pod_whose_start_hangs_after_its_plugin,
         ];
         thread::scope(|threads| {
             let start =
@@ -188,6 +190,28 @@ fn a_pod_that_is_still_starting(cp: &Host, worker: &Host) -> Result<()> {
     assert_has(&reset(worker, &["--yes"])?.stderr, &["1 pod that the runtime is still starting"]);
     assert_eq!(worker.run(["pgrep", "-x", "sleep|labnet"])?.stdout, "");
     Ok(())
+}
+
+/// Now not even a plugin's process shows that the runtime has begun a sandbox.
+fn a_pod_whose_start_hangs_after_its_plugin(cp: &Host, worker: &Host) -> Result<()> {
+    join_with_pods(Tool::Kubetide, cp, worker)?;
+    let runc = "#!/bin/bash\n[[ \" $* \" != *' start '* ]] || { touch /run/hangs\n\
+                until [[ -e /run/go ]]; do sleep 0.1; done; }\nexec /root/runc \"$@\"\n";
+    worker.sh("cp /usr/sbin/runc /root")?;
+    worker.write("/usr/sbin/runc", runc, 0o755)?;
+    cp.apply(&slow_pod("hanging", worker.name(), 1, 0))?;
+    wait_for("runc's call", PATIENCE, || worker.sh("test -e /run/hangs").map(Some))?;
+
+    let mut reset = worker.spawn(["kubetide", "reset", "--yes"])?;
+    loop {
+        let line = reset.next_line()?.context("reset ended without waiting for the sandbox")?;
+        if line.contains("the runtime has neither made nor given up the sandbox") {
+            break;
+        }
+    }
+    worker.sh("touch /run/go")?;
+    reset.wait()?.ok()?;
+    witness::assert_clean(worker)
 }
 
 /// Without the manifest, only the member's files say whose they are and that it had no peers.
