@@ -1,13 +1,12 @@
 //! `init` and `join`, killed after every kind of step and then run again.
 
-use std::sync::Mutex;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use kubetide_lab::cluster::{self, CONFIG};
 use kubetide_lab::demo::worker_join_command;
 use kubetide_lab::fixtures::{CERTIFICATE_KEY, KubeadmConfig, TOKEN};
-use kubetide_lab::{Host, Lab, scenario, small_scenario, witness};
+use kubetide_lab::{Host, Lab, lockstep, scenario, small_scenario, witness};
 
 const INIT: [&str; 5] = ["kubetide", "init", "--config", CONFIG, "--upload-certs"];
 const PROGRESS: &str = "--progress=json";
@@ -23,9 +22,9 @@ fn init_is_finished_by_a_second_run() -> Result<()> {
         whole.ok()?;
         first.remove()?;
 
-        for_each_kind(kinds, |lane, kind| {
+        share_out(&kinds, |lane, kinds| {
             let host = control_plane(lab, &format!("cp{lane}"), 10 + lane)?;
-            witness::kill_after(&host, &INIT, kind)?;
+            kill_after_each(&host, &INIT, kinds)?;
             let printed = host.run(INIT)?.ok()?;
             assert_whole(&host)?;
             // A kill may land once the work is done, and then the second run names this command.
@@ -51,11 +50,12 @@ fn join_is_finished_by_a_second_run() -> Result<()> {
         whole.ok()?;
         first.remove()?;
 
-        for_each_kind(kinds, |lane, kind| {
+        share_out(&kinds, |lane, kinds| {
             let host = lab.host(&format!("w{lane}"), 20 + lane)?;
-            let name = format!("after-{kind}");
-            let join = [join.as_slice(), &["--node-name".into(), name.clone()]].concat();
-            witness::kill_after(&host, &join, kind)?;
+            let name = format!("w{lane}-{}", kinds.len());
+            let join = join.iter().map(String::as_str).chain(["--node-name", &name]);
+            let join = Vec::from_iter(join);
+            kill_after_each(&host, &join, kinds)?;
             host.run(&join)?.ok()?;
             cp.kubectl(["get", "node", &name])?;
             host.sh(
@@ -76,14 +76,19 @@ fn control_plane(lab: &Lab, name: &str, number: u8) -> Result<Host> {
     Ok(host)
 }
 
-fn for_each_kind(kinds: Vec<String>, test: impl Fn(u8, &str) -> Result<()> + Sync) -> Result<()> {
+/// Deals the kinds out to the lanes. Each repeats `test`, which strikes some off, until it has none.
+fn share_out(
+    kinds: &[String],
+    test: impl Fn(u8, &mut Vec<&str>) -> Result<()> + Sync,
+) -> Result<()> {
     ensure!(kinds.iter().any(|kind| kind == "start-kubelet"), "a whole run had only {kinds:?}");
-    let queue = Mutex::new(kinds.iter());
-    let next = || queue.lock().ok()?.next();
-    let work = |lane| {
-        while let Some(kind) = next() {
-            test(lane, kind).with_context(|| format!("killed after {kind}"))?;
-            println!("survived a kill after {kind}");
+    let work = |lane: u8| {
+        let share = kinds.iter().skip(usize::from(lane - 1)).step_by(LANES.into());
+        let mut share = Vec::from_iter(share.map(String::as_str));
+        while !share.is_empty() {
+            let before = share.clone();
+            test(lane, &mut share).with_context(|| format!("with kills among {before:?}"))?;
+            ensure!(share != before, "no step of these kinds finished: {share:?}");
         }
         Ok(())
     };
@@ -91,6 +96,18 @@ fn for_each_kind(kinds: Vec<String>, test: impl Fn(u8, &str) -> Result<()> + Syn
         let lanes: Vec<_> = (1..=LANES).map(|lane| scope.spawn(move || work(lane))).collect();
         lanes.into_iter().try_for_each(|lane| lane.join().ok().context("a lane panicked")?)
     })
+}
+
+/// Kills one run after another, since a host for each kind would take minutes. A kind stays in
+/// the list if its step ran beside one that was killed, so that no later run has it.
+fn kill_after_each(host: &Host, argv: &[&str], kinds: &mut Vec<&str>) -> Result<()> {
+    while !kinds.is_empty()
+        && let Some(step) = lockstep::kill_after(host, argv, |step| kinds.contains(&&*step.kind))?
+    {
+        println!("{}: killed after {}", host.name(), step.kind);
+        kinds.retain(|kind| *kind != step.kind);
+    }
+    Ok(())
 }
 
 fn assert_whole(host: &Host) -> Result<()> {
