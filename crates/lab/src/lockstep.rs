@@ -55,7 +55,7 @@ pub fn kill_after(
     Ok(None)
 }
 
-fn finished(event: &[u8]) -> Option<Step> {
+pub(crate) fn finished(event: &[u8]) -> Option<Step> {
     let event: Value = serde_json::from_slice(event).ok()?;
     let field = |name: &str| event[name].as_str().map(String::from);
     (event["event"] == "finished").then_some(Step { kind: field("kind")?, text: field("text")? })

@@ -1,9 +1,8 @@
 //! Judging kubetide from outside, with the host's own programs.
 
 use anyhow::{Result, ensure};
-use serde_json::Value;
 
-use crate::Host;
+use crate::{Host, lockstep};
 
 /// Prints one line for each thing that a cluster on the lab's pod networks leaves on a host.
 const LEFTOVERS: &str = r#"
@@ -80,6 +79,5 @@ pub fn kill_after(host: &Host, argv: &[impl AsRef<str>], kind: &str) -> Result<(
 }
 
 fn finished_kind(line: &str) -> Option<String> {
-    let event: Value = serde_json::from_str(line).ok()?;
-    event["kind"].as_str().filter(|_| event["event"] == "finished").map(String::from)
+    lockstep::finished(line.as_bytes()).map(|step| step.kind)
 }
