@@ -2,6 +2,7 @@
 //! as arguments, and plans, files and cluster objects go out as plain data.
 
 pub mod agent;
+pub mod api_endpoints;
 pub mod backup;
 pub mod checks;
 pub mod config;

@@ -70,7 +70,8 @@ fn etcd(view: &mut ClusterView) -> &mut EtcdView {
 
 #[test]
 fn only_a_dead_voter_that_surely_has_no_node_is_removed() {
-    let steps = ["watch-member", "lock", "save-snapshot", "remove-member", "unlock"];
+    let steps =
+        ["watch-member", "lock", "save-snapshot", "remove-member", "unlock", "remove-api-endpoint"];
     assert_eq!(fix_steps(&cluster("VVv", 2)), steps);
     let blind = ClusterView { api: Fact::Unknown("down".into()), ..cluster("VVv", 2) };
     let (mut renamed, mut busy) = (cluster("VVv", 3), cluster("VVv", 2));

@@ -14,7 +14,7 @@ use kubetide_core::planner::Refusal;
 use kubetide_core::planner::join::{MembershipFacts, Suspect};
 use kubetide_core::planner::remove::{self, ClusterFacts, Remove, RemoveFacts, Traces};
 use kubetide_core::planner::reset::EtcdOnDisk;
-use kubetide_core::step::{CORDONED_ANNOTATION, MEMBER_ANNOTATION};
+use kubetide_core::step::{CORDONED_ANNOTATION, ClusterStep, MEMBER_ANNOTATION, Step};
 use kubetide_core::words::list;
 
 use self::support::{DEAD_FOR, Joiner, address, node, pod};
@@ -249,6 +249,26 @@ fn removing_the_node_that_is_the_endpoint() {
 #[test]
 fn removing_a_control_plane_with_external_etcd() {
     assert_snapshot!(Removal::of(1, "VVV").after(|it| it.etcd = Fact::Absent));
+}
+
+#[test]
+fn only_an_api_server_that_cannot_serve_leaves_the_service() {
+    let endpoint = |removal: &Removal| {
+        let plan = remove::plan(&removal.flags, &removal.facts()).unwrap();
+        plan.tasks().iter().find_map(|task| match &task.step {
+            Step::Cluster(_, ClusterStep::RemoveEndpoints(it)) => {
+                Some((list(&it.addresses), it.etcd.is_some()))
+            }
+            _ => None,
+        })
+    };
+    let external = |members| Removal { etcd: Fact::Absent, ..Removal::of(3, members) };
+    let mut shares_an_address = Removal::of(3, "VVv");
+    shares_an_address.node().addresses.extend([address(2), address(33)]);
+    assert_eq!(endpoint(&shares_an_address), Some(("198.18.0.3, 198.18.0.33".into(), true)));
+    assert_eq!(endpoint(&external("VVv")), Some(("198.18.0.3".into(), false)));
+    assert_eq!(endpoint(&external("VVV")), None);
+    assert_eq!(endpoint(&Removal::of(21, "VVV")), None);
 }
 
 #[test]

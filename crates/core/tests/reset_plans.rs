@@ -14,9 +14,11 @@ use kubetide_core::network::{CacheEntry, CniFile, Inventory};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::phase::Phase;
-use kubetide_core::planner::reset::{self, Clues, EtcdOnDisk, Layout, Reset, ResetFacts};
+use kubetide_core::planner::reset::{
+    self, ApiServers, Clues, EtcdOnDisk, Layout, Reset, ResetFacts,
+};
 use kubetide_core::state::Once;
-use kubetide_core::step::{StateStep, Step};
+use kubetide_core::step::{ApiAccess, ClusterStep, StateStep, Step};
 use kubetide_core::words::list;
 use kubetide_core::{Fact, Secret};
 
@@ -308,6 +310,20 @@ fn a_control_plane_with_external_etcd() {
     host.has("/var/lib/etcd", "member");
     host.clues.has_etcd_service = true;
     assert_snapshot!(host.shown());
+}
+
+#[test]
+fn a_stopped_api_server_leaves_the_service_without_a_write_to_an_external_etcd() {
+    let mut host = Host::control_plane("https://10.0.0.9:2379");
+    let (own, access) = ([10, 0, 0, 1].into(), ApiAccess::file("/admin.conf"));
+    host.facts.api_servers = Some(ApiServers { own, ready: [[10, 0, 0, 2].into()].into(), access });
+    let plan = host.plan().unwrap();
+    let mut steps = plan.tasks().iter().map(|task| &task.step);
+    steps.find(|step| step.summary().kind == "remove-api-server");
+    let Some(Step::Cluster(_, ClusterStep::RemoveEndpoints(removal))) = steps.next() else {
+        panic!("{}", host.shown());
+    };
+    assert_eq!((&removal.addresses, &removal.etcd), (&[own].into(), &None));
 }
 
 #[test]

@@ -70,6 +70,12 @@ pub struct ServerView {
 }
 
 impl ClusterView {
+    /// The addresses of the API servers that were found ready there.
+    pub fn ready_apis(&self) -> BTreeSet<IpAddr> {
+        let ready = self.servers.iter().filter(|(_, server)| server.trouble.is_none());
+        ready.map(|(address, _)| address.ip()).collect()
+    }
+
     /// Why the control planes are not all well, with no regard to `except`.
     pub fn ailment(&self, except: Option<&NodeName>) -> Option<String> {
         if let Some(reason) = self.api.why_unknown().or(self.etcd.why_unknown()) {

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::agent::install::{self, InstallFacts};
+use crate::api_endpoints::EndpointRemoval;
 use crate::etcd::{LockState, Member};
 use crate::health::{self, ClusterView, EtcdView, Finding, HostView, Remedy};
 use crate::plan::{After, Plan, Task};
@@ -77,13 +78,25 @@ pub fn plan(facts: &Examination) -> Plan {
     {
         plan.warnings.push(format!("cannot install the agent: {}", problem.summary));
     }
-    if let Some(etcd) = cluster.and_then(|cluster| cluster.etcd.known()) {
-        let members = members
+    if let Some((cluster, etcd)) = cluster.and_then(|it| Some((it, it.etcd.known()?))) {
+        let members: Vec<_> = members
             .into_iter()
-            .filter_map(|(id, why)| Some((&etcd.survey.member(id)?.member, why)));
-        remove_members(&mut plan, etcd, &members.collect::<Vec<_>>(), &facts.hostname);
+            .filter_map(|(id, why)| Some((&etcd.survey.member(id)?.member, why)))
+            .collect();
+        let removed = remove_members(&mut plan, etcd, &members, &facts.hostname);
+        let voters = members.iter().filter(|(member, _)| !member.learner);
+        plan.then(&removed, voters.filter_map(|(member, _)| remove_endpoint(cluster, member)));
     }
     plan
+}
+
+fn remove_endpoint(cluster: &ClusterView, member: &Member) -> Option<Task> {
+    let etcd = cluster.etcd.known().map(|etcd| (&etcd.access, &etcd.survey));
+    let removal = EndpointRemoval {
+        ready: cluster.ready_apis(),
+        ..EndpointRemoval::of_machine(member.address(), Some(member.id), etcd)
+    };
+    Some(Task::new(PHASE, removal.step(&cluster.api.known()?.access)?))
 }
 
 fn set_aside(path: &Path, host: &HostView) -> FileStep {
@@ -102,7 +115,7 @@ fn remove_members(
     etcd: &EtcdView,
     members: &[(&Member, &String)],
     hostname: &str,
-) {
+) -> After {
     let task = |step| Task::new(PHASE, etcd.access.step(step));
     let is_locked = etcd.survey.lock == LockState::Ours;
     let watch = |(member, _): &(&Member, _)| {
@@ -132,5 +145,5 @@ fn remove_members(
         done =
             plan.then(&done, [Task::new(PHASE, etcd.access.remove(member, only_if)).because(*why)]);
     }
-    plan.then(&done, (is_locked || !members.is_empty()).then(|| task(EtcdStep::Unlock)));
+    plan.then(&done, (is_locked || !members.is_empty()).then(|| task(EtcdStep::Unlock)))
 }

@@ -8,12 +8,13 @@ use jiff::Timestamp;
 
 use super::{NodeStep, Step, Summary};
 use crate::Secret;
+use crate::api_endpoints::EndpointRemoval;
 use crate::config::Taint;
 use crate::facts::Node;
 use crate::names::{Host, HostPort, NodeName};
 use crate::render::objects::{Object, ObjectRef};
 use crate::token::{BootstrapToken, CertificateKey, TokenId, TokenSpec};
-use crate::words::list;
+use crate::words::{list, some_of};
 
 /// How to reach the API.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -83,6 +84,9 @@ pub enum ClusterStep {
         what: &'static str,
         objects: Vec<ObjectRef>,
     },
+    /// A failure only warns, since the entries lapse by themselves. So it is planned beside a step
+    /// that is done once, and never because an address is still listed.
+    RemoveEndpoints(Box<EndpointRemoval>),
     /// Waits until the server's certificate has this name.
     AwaitName {
         name: Host,
@@ -119,6 +123,10 @@ impl ClusterStep {
             Self::Delete { what, .. } => {
                 Summary::destroys("delete-objects", what, format!("delete {what}"))
             }
+            Self::RemoveEndpoints(removal) => Summary::changes(
+                "remove-api-endpoint",
+                format!("take {} out of the kubernetes Service", some_of(&removal.addresses)),
+            ),
             Self::AwaitName { name } => Summary::waits(
                 "await-certificate",
                 format!("wait for the API server to answer as {name}"),

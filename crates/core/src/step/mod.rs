@@ -148,6 +148,10 @@ impl Step {
         )
     }
 
+    pub fn removes_endpoints(&self) -> bool {
+        matches!(self, Self::Cluster(_, ClusterStep::RemoveEndpoints(_)))
+    }
+
     /// A pull is also the check that an image can be had, and one that fails leaves nothing.
     pub fn is_trial(&self) -> bool {
         matches!(self, Self::Pods(PodStep::Pull { .. }))

@@ -7,6 +7,7 @@ use kubetide_core::planner::recovery::recover::{self, RecoverFacts};
 use kubetide_core::planner::recovery::{Disk, Revived, Site};
 use kubetide_core::planner::remove::Traces;
 use kubetide_core::state::recovery::HostState;
+use kubetide_core::step::ClusterStep;
 
 use super::*;
 
@@ -145,8 +146,25 @@ fn a_second_run_goes_on_where_the_first_was_killed() {
         ),
         ("before the API was back", run(back(), "", |facts| facts.site.revived = None)),
         ("before the Nodes were deleted", run(back(), "", |_| ())),
-        ("at the end", run(back(), "", |it| it.site.revived.as_mut().unwrap().nodes.truncate(1))),
+        (
+            "at the end",
+            run(back(), "", |it| {
+                it.site.revived.as_mut().unwrap().nodes.truncate(1);
+                it.site.has_removed_endpoints = true;
+            })
+        ),
     ]));
+}
+
+#[test]
+fn the_lost_api_servers_leases_are_deleted_in_the_new_etcd() {
+    let plan = recover::plan(&[], &back()).unwrap();
+    let Step::Cluster(_, ClusterStep::RemoveEndpoints(removal)) = &plan.round()[0].step else {
+        panic!("it comes as soon as the API is back");
+    };
+    assert_eq!(removal.addresses, [address(2), address(3)].into());
+    assert_eq!(removal.ready, [address(1)].into());
+    assert_eq!(removal.etcd.as_ref().unwrap().hints, [EtcdUrl::client(address(1))].into());
 }
 
 #[test]

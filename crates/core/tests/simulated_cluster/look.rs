@@ -12,8 +12,10 @@ use kubetide_core::plan::{Plan, Task};
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::join::{MembershipFacts, Suspect};
 use kubetide_core::planner::remove::{self, RemoveFacts, Target};
-use kubetide_core::planner::reset::{self, Clues, EtcdOnDisk, Layout, Reset, ResetFacts};
-use kubetide_core::step::{KubeletStep, MEMBER_ANNOTATION};
+use kubetide_core::planner::reset::{
+    self, ApiServers, Clues, EtcdOnDisk, Layout, Reset, ResetFacts,
+};
+use kubetide_core::step::{ApiAccess, KubeletStep, MEMBER_ANNOTATION};
 use kubetide_core::{Fact, Secret};
 
 use crate::etcd::Peer;
@@ -159,6 +161,10 @@ fn reset_facts(reset: &Reset, world: &World) -> Result<ResetFacts, Refusal> {
             facts.etcd.survey = world.etcd.survey();
             facts.etcd.has_only_ready_api =
                 world.ready_apis() == [support::address(host.machine)].into();
+            let own = support::address(host.machine);
+            let (ready, access) =
+                (&world.ready_apis() - &[own].into(), ApiAccess::file(ADMIN_CONF));
+            facts.api_servers = (!ready.is_empty()).then_some(ApiServers { own, ready, access });
         }
     }
     Ok(facts)

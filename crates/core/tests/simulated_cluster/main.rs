@@ -23,9 +23,9 @@ const STORMY: Odds = Odds { mishap: 15, surprise: 10 };
 
 const KINDS_OF_STEP: &str = "add-learner cordon create-folder delete-files delete-node \
     delete-node-remains delete-status-entry discard-file drain forget lock move-leader note-member \
-    promote-learner remove-api-server remove-etcd remove-host-pods remove-learner remove-member \
-    remove-pods save-snapshot set-aside start-kubelet stop-kubelet uncordon unlock watch-member \
-    write-file write-journal";
+    promote-learner remove-api-endpoint remove-api-server remove-etcd remove-host-pods \
+    remove-learner remove-member remove-pods save-snapshot set-aside start-kubelet stop-kubelet \
+    uncordon unlock watch-member write-file write-journal";
 
 #[test]
 fn an_undisturbed_run_succeeds_or_is_refused_before_any_change() {
@@ -33,12 +33,19 @@ fn an_undisturbed_run_succeeds_or_is_refused_before_any_change() {
     for seed in 0..600 {
         let mut simulation = Simulation::new(seed);
         simulation.world.etcd.lock = Lock::Free;
-        let before = simulation.world.state();
+        let before = simulation.world.clone();
         match simulation.run(CALM) {
-            Ending::Done => done += 1,
+            Ending::Done => {
+                promises::check_endpoints(&before, &simulation.world);
+                done += 1;
+            }
             ending => {
                 assert_eq!(ending, Ending::Refused);
-                assert_eq!(simulation.world.state(), before, "the refusal came after a change");
+                assert_eq!(
+                    simulation.world.state(),
+                    before.state(),
+                    "the refusal came after a change"
+                );
                 refused += 1;
             }
         }

@@ -5,7 +5,7 @@ use kubetide_core::state::SET_ASIDE_DIR;
 
 use crate::host::{API_SERVER, ETCD, Worth};
 use crate::story::{Command, Story};
-use crate::support::DEAD_FOR;
+use crate::support::{self, DEAD_FOR};
 use crate::world::World;
 
 /// `is_calm`: since this run began, nothing has happened but its own steps.
@@ -14,6 +14,24 @@ pub fn check_step(story: &Story, before: &World, after: &World, is_calm: bool) {
     check_pods(story, before, after);
     check_files(story, before, after);
     check_nodes(story, before, after, is_calm);
+    for gone in before.endpoints.difference(&after.endpoints) {
+        assert!(!after.ready_apis().contains(gone), "a ready API server left the Service");
+    }
+}
+
+/// After a run that nothing disturbed, the Service has lost exactly the voters that have gone.
+pub fn check_endpoints(before: &World, after: &World) {
+    for machine in before.etcd.voters().map(|peer| peer.machine) {
+        let is_listed = after.endpoints.contains(&support::address(machine));
+        if after.etcd.at(machine).is_none() {
+            assert!(!is_listed, "the API server of machine {machine} is still in the Service");
+        } else if machine != after.host.machine || after.host.member == before.host.member {
+            let is_reset = machine == after.host.machine;
+            assert!(is_listed || is_reset, "machine {machine} has left the Service, and not etcd");
+        } else {
+            assert!(is_listed, "the address that the joining host takes over has left the Service");
+        }
+    }
 }
 
 fn may_stay_listed(story: &Story, world: &World) -> bool {

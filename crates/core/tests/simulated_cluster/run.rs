@@ -142,7 +142,8 @@ impl Simulation {
         let summary = task.step.summary();
         let mishap = self.random.choice(Mishap::ALL);
         // Few stories reach these steps, so those that do must not pass them by.
-        let weight = if ["discard-file", "set-aside"].contains(&summary.kind) { 5 } else { 1 };
+        let rare = ["delete-status-entry", "discard-file", "set-aside"];
+        let weight = if rare.contains(&summary.kind) { 5 } else { 1 };
         let mishap = mishap.filter(|_| self.random.u8(..100) < weight * run.odds.mishap);
         let remark = mishap.map(|mishap| format!(" ({mishap:?})")).unwrap_or_default();
         self.note(format!("    {}{remark}", summary.text));

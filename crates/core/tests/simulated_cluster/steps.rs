@@ -3,8 +3,8 @@
 use kubetide_core::etcd::Survey;
 use kubetide_core::etcd::guard::{self, Verdict};
 use kubetide_core::step::{
-    CORDONED_ANNOTATION, EtcdStep, FileStep, KubeletStep, MEMBER_ANNOTATION, NodeStep, PodStep,
-    StateStep, Step,
+    CORDONED_ANNOTATION, ClusterStep, EtcdStep, FileStep, KubeletStep, MEMBER_ANNOTATION, NodeStep,
+    PodStep, StateStep, Step,
 };
 
 use crate::etcd::Lock;
@@ -17,6 +17,11 @@ pub fn perform(world: &mut World, story: &Story, step: &Step) -> Result<(), Stri
     match step {
         Step::Etcd(_, step) => on_etcd(world, story, step)?,
         Step::Node(_, name, step) => on_node(world, name.as_str(), step)?,
+        Step::Cluster(_, ClusterStep::RemoveEndpoints(removal)) => {
+            if !world.ready_apis().is_empty() {
+                world.endpoints.retain(|address| !removal.addresses.contains(address));
+            }
+        }
         Step::State(StateStep::WriteJournal(journal)) => host.journal = Some(*journal.clone()),
         Step::State(StateStep::Forget) => host.journal = None,
         Step::Kubelet(KubeletStep::Stop) => host.kubelet_runs = false,

@@ -112,6 +112,7 @@ fn cluster(random: &mut Rng) -> World {
         if !peer.running && random.u8(..5) > 0 {
             world.off_since.insert(machine, world.now - Duration::from_secs(random.u64(..120)));
         }
+        world.endpoints.extend((!peer.learner).then(|| support::address(machine)));
         if has_started {
             register(&mut world, random, &peer.name, machine);
         }

@@ -24,6 +24,8 @@ pub struct Registration {
 pub struct World {
     pub etcd: Etcd,
     pub nodes: BTreeMap<String, Registration>,
+    /// What the `kubernetes` Service lists. Nothing lapses here.
+    pub endpoints: BTreeSet<IpAddr>,
     pub host: Host,
     pub now: Duration,
     /// When each machine that is off lost power.

@@ -111,6 +111,7 @@ pub fn membership_facts(survey: Fact<Survey>) -> MembershipFacts {
 pub fn suspect_node(node: &Node, traces: Traces, silent_for: Duration) -> SuspectNode {
     SuspectNode {
         name: node.name.clone(),
+        addresses: node.addresses.clone(),
         silent_for: Some(silent_for),
         pinned_work: pinned_work(node, &traces.pods),
         traces,

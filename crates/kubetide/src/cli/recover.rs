@@ -5,6 +5,7 @@ use kubetide_core::planner::Refusal;
 use kubetide_core::planner::recovery::recover::{self, RecoverFacts};
 use kubetide_core::planner::recovery::word_for;
 use kubetide_core::state::recovery::Recovery;
+use kubetide_core::step::Step;
 use kubetide_core::words::list;
 use serde_json::{Value, json};
 
@@ -74,8 +75,10 @@ impl Operation for Recover {
     type Facts = RecoverFacts;
     const RETREATS: bool = true;
 
-    async fn observe(&self, _: &Executor<'_>) -> Result<RecoverFacts, Failure> {
-        observe::recovery::survivor::observe().await.map_err(Failure::refused)
+    async fn observe(&self, executor: &Executor<'_>) -> Result<RecoverFacts, Failure> {
+        let mut facts = observe::recovery::survivor::observe().await.map_err(Failure::refused)?;
+        facts.site.has_removed_endpoints = executor.has_done(Step::removes_endpoints);
+        Ok(facts)
     }
 
     fn plan(&self, facts: &RecoverFacts) -> Result<Plan, Refusal> {

@@ -10,6 +10,7 @@ use kubetide_core::planner::Refusal;
 use kubetide_core::planner::recovery::blueprint::{Archive, Blueprint, Place};
 use kubetide_core::planner::recovery::restore::{self, RestoreFacts};
 use kubetide_core::state::recovery::Recovery;
+use kubetide_core::step::Step;
 use kubetide_core::version::KubernetesVersion;
 use kubetide_core::{Fact, Problem};
 use kubetide_drivers::network;
@@ -109,9 +110,11 @@ impl Operation for Restore {
     /// Even where it replaces nothing, it takes the cluster back in time.
     const ALWAYS_ASKS: bool = true;
 
-    async fn observe(&self, _: &Executor<'_>) -> Result<RestoreFacts, Failure> {
+    async fn observe(&self, executor: &Executor<'_>) -> Result<RestoreFacts, Failure> {
         let facts = observe::recovery::archive::observe(&self.blueprint, &self.kubelet_version);
-        facts.await.map_err(Failure::refused)
+        let mut facts = facts.await.map_err(Failure::refused)?;
+        facts.site.has_removed_endpoints = executor.has_done(Step::removes_endpoints);
+        Ok(facts)
     }
 
     fn plan(&self, facts: &RestoreFacts) -> Result<Plan, Refusal> {

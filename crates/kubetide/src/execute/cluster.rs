@@ -18,6 +18,7 @@ use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{crypto, files};
 use serde_json::{Value, json};
 
+use super::api_endpoints;
 use super::host::{read_pod_log, with_log};
 use super::node::{PARALLEL, patch_if_there};
 use crate::observe::endpoint::answers_as;
@@ -70,6 +71,10 @@ pub async fn perform(
                 Ok(try_join_all(objects.iter().map(|object| api.delete(object, None))).await?)
             };
             wait::until(activity, patience, attempt).await.map(drop)
+        }
+        ClusterStep::RemoveEndpoints(removal) => {
+            api_endpoints::remove(access, removal, activity).await;
+            Ok(())
         }
         ClusterStep::AwaitName { name } => {
             // It watches the file, and reads it again every minute in any case.

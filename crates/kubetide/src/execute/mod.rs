@@ -2,6 +2,7 @@
 
 mod accounts;
 mod agent;
+mod api_endpoints;
 mod backup;
 mod cluster;
 mod etcd;

@@ -151,6 +151,7 @@ async fn describe(api: &Api, node: &Node, roster: &Roster) -> Result<SuspectNode
     let (silent_for, traces) = super::patiently(read).await?;
     Ok(SuspectNode {
         name: node.name.clone(),
+        addresses: node.addresses.clone(),
         silent_for,
         pinned_work: pinned_work(node, &traces.pods),
         traces,

@@ -3,14 +3,14 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use futures::future::join_all;
+use futures::future::{OptionFuture, join_all};
 use ipnet::IpNet;
 use jiff::Timestamp;
 use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::facts::{Node, Runtime, Sandbox};
 use kubetide_core::names::CriSocket;
 use kubetide_core::planner::reset::{
-    self, EtcdFacts, Evidence, Layout, Reset, ResetFacts, StackedEtcd,
+    self, ApiServers, EtcdFacts, Evidence, Layout, Reset, ResetFacts, StackedEtcd,
 };
 use kubetide_core::render::objects::{KUBEADM_CONFIG, Kind, ObjectRef};
 use kubetide_core::state::Stored;
@@ -71,10 +71,16 @@ pub async fn observe(
     for text in facts.proxy_configs().iter().filter_map(|path| files::read(path).ok()) {
         facts.note_proxy_config(&text);
     }
-    if let Some(stacked) = facts.layout.stacked_etcd() {
-        let is_open = !reset.destroy_cluster && reset::is_settled(&facts).is_none();
-        facts.etcd = member(stacked, is_open, admin, lease).await?;
-    }
+    let stacked = facts.layout.stacked_etcd();
+    let is_open = !reset.destroy_cluster && reset::is_settled(&facts).is_none();
+    let needs_peers =
+        stacked.is_some() && is_open || !reset.destroy_cluster && facts.has_api_server_pod();
+    let (etcd, servers) = tokio::join!(
+        OptionFuture::from(stacked.map(|stacked| member(stacked, is_open, admin, lease))),
+        OptionFuture::from(needs_peers.then(|| api_servers(admin)))
+    );
+    facts.etcd = etcd.transpose()?.unwrap_or_default();
+    (facts.etcd.has_only_ready_api, facts.api_servers) = servers.flatten().unwrap_or_default();
     Ok(facts)
 }
 
@@ -156,27 +162,25 @@ async fn member(
         };
         survey_until(&Etcd::new(&stacked.access(&facts)).await?, lease, is_enough).await
     };
-    let (survey, has_only_ready_api) = tokio::join!(survey, has_only_ready_api(admin));
-    Ok(EtcdFacts {
-        survey: Fact::from_result(survey),
-        has_only_ready_api: has_only_ready_api == Some(true),
-        ..facts
-    })
+    let survey = Fact::from_result(survey.await);
+    Ok(EtcdFacts { survey, ..facts })
 }
 
-/// `None` if this host's API server is not ready, so that stopping it loses nothing.
-async fn has_only_ready_api(kubeconfig: &Path) -> Option<bool> {
-    let (access, own) = (ApiAccess::file(kubeconfig), admin::local_api()?);
-    let api = ready_api(&access.clone().at(own)).await.ok()?;
-    let others: Vec<SocketAddr> = admin::api_servers(&api)
-        .await
-        .ok()?
-        .into_iter()
-        .filter(|address| *address != own)
-        .collect();
-    let answers = join_all(
-        others.into_iter().map(async |address| ready_api(&access.clone().at(address)).await),
-    )
-    .await;
-    Some(answers.iter().all(Result::is_err))
+/// Whether this host's API server is the only ready one, and else the others.
+async fn api_servers(kubeconfig: &Path) -> Option<(bool, Option<ApiServers>)> {
+    let (named, own) = (ApiAccess::file(kubeconfig), admin::local_api()?);
+    let at = |address: SocketAddr| named.clone().at(address);
+    let (api, is_own_ready) = match ready_api(&at(own)).await {
+        Ok(api) => (api, true),
+        Err(_) => (ready_api(&named).await.ok()?, false),
+    };
+    let others = admin::api_servers(&api).await.ok()?.into_iter().filter(|it| it.ip() != own.ip());
+    let probe = async |address| ready_api(&at(address)).await.ok().map(|_| address);
+    let ready = Vec::from_iter(join_all(others.map(probe)).await.into_iter().flatten());
+    let servers = ready.first().map(|first| ApiServers {
+        own: own.ip(),
+        ready: ready.iter().map(SocketAddr::ip).collect(),
+        access: at(*first),
+    });
+    Some((is_own_ready && ready.is_empty(), servers))
 }

@@ -1,9 +1,11 @@
 //! How a new control plane becomes an etcd voter, and what it does about members in its way.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
+use crate::api_endpoints::EndpointRemoval;
 use crate::etcd::{EtcdUrl, Health, LockState, Member, MemberId, Probed, Survey, quorum};
 use crate::facts::Sandbox;
 use crate::names::{CriSocket, NodeName};
@@ -53,6 +55,7 @@ pub struct Suspect {
 #[derive(Clone, Debug)]
 pub struct SuspectNode {
     pub name: NodeName,
+    pub addresses: Vec<IpAddr>,
     /// Since its Lease was last renewed, if it has one.
     pub silent_for: Option<Duration>,
     pub pinned_work: Vec<String>,
@@ -255,6 +258,9 @@ impl<'a> Candidate<'a> {
     ) -> Result<After, Problem> {
         let mut done = after.clone();
         for orphan in &self.facts.orphans {
+            if orphan.pinned_work.is_empty() {
+                done = plan.then(&done, self.remove_endpoint(None, Some(orphan)));
+            }
             done = self.delete_node(plan, &done, orphan);
         }
         let Some(survey) = self.facts.survey.known() else { return Ok(done) };
@@ -307,6 +313,7 @@ impl<'a> Candidate<'a> {
         for (member, evidence) in &obstacles.remove {
             let node =
                 self.facts.suspects.get(&member.id).and_then(|suspect| suspect.node.as_ref());
+            let endpoint = self.remove_endpoint(Some(member), node).filter(|_| !member.learner);
             // A Node of this host's own name is taken over.
             let node = node.filter(|node| !member.learner && node.name != *self.name);
             if let Some(node) = node.filter(|node| node.pinned_work.is_empty()) {
@@ -324,11 +331,22 @@ impl<'a> Candidate<'a> {
                 &done,
                 [Task::new(PHASE, self.facts.access.remove(member, only_if)).because(evidence)],
             );
+            done = plan.then(&done, endpoint);
             if let Some(node) = node {
                 done = self.delete_node(plan, &done, node);
             }
         }
         done
+    }
+
+    /// This host's own address stays, since its API server is about to serve there.
+    fn remove_endpoint(&self, member: Option<&Member>, node: Option<&SuspectNode>) -> Option<Task> {
+        let of_node = node.into_iter().flat_map(|node| node.addresses.clone());
+        let addresses = of_node.chain(member.and_then(Member::address));
+        let addresses = addresses.filter(|address| Some(*address) != self.peer_url.address());
+        let etcd = self.facts.survey.known().map(|survey| (&self.facts.access, survey));
+        let removal = EndpointRemoval::of_machine(addresses, member.map(|it| it.id), etcd);
+        Some(Task::new(PHASE, removal.step(&self.facts.api)?))
     }
 
     fn delete_node(&self, plan: &mut Plan, after: &After, node: &SuspectNode) -> After {

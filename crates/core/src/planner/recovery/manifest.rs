@@ -1,7 +1,7 @@
 //! The few changes that a recovery makes to a manifest. Whatever else it has stays.
 
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
@@ -11,7 +11,7 @@ use crate::render::RenderedFile;
 use crate::render::manifests::{
     API_ENDPOINT_ANNOTATION, Component, ETCD_DATA_VOLUME, ETCD_URL_ANNOTATION, StaticPod,
 };
-use crate::step::Founder;
+use crate::step::{EtcdAccess, EtcdCredential, Founder};
 use crate::{Problem, yaml};
 
 /// The flags that say where a program itself is. Any other that has the old address, such as the
@@ -41,6 +41,7 @@ pub struct EtcdSettings {
     pub image: ImageRef,
     pub data_dir: PathBuf,
     pub quota: Option<String>,
+    pub access: Option<EtcdAccess>,
 }
 
 impl Manifest {
@@ -80,7 +81,13 @@ impl Manifest {
         let lacks = |what: &str| Problem::new(format!("etcd's manifest has no {what}"));
         let flag = |name| pod.flag(name).ok_or_else(|| lacks(&format!("--{name}")));
         let data_dir = pod.host_path(ETCD_DATA_VOLUME).filter(|dir| dir.is_absolute());
+        let pki_dir = pod.flag("trusted-ca-file").and_then(|ca| Path::new(ca).ancestors().nth(2));
+        let access = pki_dir.zip(pod.flag("advertise-client-urls")).map(|(dir, urls)| EtcdAccess {
+            credential: EtcdCredential::of_member(dir),
+            hints: EtcdUrl::list(urls).collect(),
+        });
         Ok(EtcdSettings {
+            access,
             founder: Founder {
                 name: flag("name")?.to_owned(),
                 peer_urls: EtcdUrl::list(flag("initial-advertise-peer-urls")?).collect(),

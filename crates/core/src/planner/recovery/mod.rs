@@ -17,13 +17,16 @@ pub use lost_nodes::{Revived, names_of_lost};
 pub use others::{Other, Sighting, merge_members, word_for};
 
 use super::reset::EtcdOnDisk;
+use crate::api_endpoints::EndpointRemoval;
 use crate::config::Timeouts;
 use crate::etcd::Identity;
 use crate::names::{Host, HostPort};
 use crate::plan::{After, Kept, Plan, Task};
 use crate::render::manifests::{CONTROLLERS, Component};
 use crate::state::recovery::Recovery;
-use crate::step::{ApiAccess, ClusterStep, FileStep, KubeletStep, RecoveryStep, Step, Workshop};
+use crate::step::{
+    ApiAccess, ClusterStep, EtcdAccess, FileStep, KubeletStep, RecoveryStep, Step, Workshop,
+};
 use crate::{Problem, paths};
 
 /// What is in etcd's data folder.
@@ -82,6 +85,8 @@ pub struct Site {
     pub others: Vec<Other>,
     /// Once the API is ready on the new data.
     pub revived: Option<Revived>,
+    /// This run has taken the lost API servers out of the `kubernetes` Service, or tried to.
+    pub has_removed_endpoints: bool,
 }
 
 impl Site {
@@ -127,6 +132,7 @@ struct Course<'a> {
     site: &'a Site,
     progress: Recovery,
     workshop: Workshop,
+    etcd: Option<EtcdAccess>,
 }
 
 impl Course<'_> {
@@ -177,6 +183,24 @@ impl Course<'_> {
             self.next(plan, self.admin().step(ClusterStep::AwaitReady { limit }));
             plan.look_again();
         }
+        if let Some(step) = self.remove_endpoints().filter(|_| !self.site.has_removed_endpoints) {
+            self.next(plan, step);
+        }
+    }
+
+    /// The new data has the lost API servers' leases, and etcd gives each its whole time again.
+    fn remove_endpoints(&self) -> Option<Step> {
+        let Recovery { lost, node: own, api, .. } = &self.progress;
+        let nodes = self.site.revived.iter().flat_map(|revived| &revived.nodes);
+        let others = nodes.filter(|node| node.is_control_plane() && node.name != *own);
+        let addresses = (lost.iter().filter_map(|lost| lost.member.address()))
+            .chain(others.flat_map(|node| node.addresses.clone()));
+        let removal = EndpointRemoval {
+            addresses: addresses.filter(|address| *address != api.ip()).collect(),
+            ready: [api.ip()].into(),
+            etcd: self.etcd.clone(),
+        };
+        removal.step(&self.admin())
     }
 
     /// From a ready API to a cluster with its controllers, and without the lost members' Nodes.

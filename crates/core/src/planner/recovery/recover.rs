@@ -168,7 +168,7 @@ fn course(facts: &RecoverFacts) -> Result<Course<'_>, Problem> {
     progress.rebuilt.take_if(|_| site.stage() == Stage::Unmade);
     let workshop =
         Workshop { data_dir: etcd.data_dir, socket: facts.socket.clone(), image: etcd.image };
-    Ok(Course { site, progress, workshop })
+    Ok(Course { site, progress, workshop, etcd: etcd.access })
 }
 
 /// Whether there is anything to recover from, and this is the host to do it on.

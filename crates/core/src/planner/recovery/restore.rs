@@ -170,7 +170,7 @@ fn course<'a>(blueprint: &Blueprint, site: &'a Site) -> Course<'a> {
         rebuilt: None,
     });
     let workshop = Workshop { data_dir, socket, image: blueprint.etcd.image.clone() };
-    Course { site, progress, workshop }
+    Course { site, progress, workshop, etcd: blueprint.etcd.access.clone() }
 }
 
 /// The manifests come first, so that nothing starts on what is half replaced.

@@ -17,6 +17,7 @@ use super::Refusal;
 use super::reset::{self, Reset, ResetFacts};
 use crate::agent::LEAVING_ANNOTATION;
 use crate::agent::lease::Lease;
+use crate::api_endpoints::EndpointRemoval;
 use crate::etcd::{Health, LockState, Probed, Survey, quorum};
 use crate::facts::{Budget, Node, Pod};
 use crate::names::{HostPort, NodeName};
@@ -108,6 +109,7 @@ pub fn plan(remove: &Remove, facts: &RemoveFacts) -> Result<Plan, Refusal> {
     plan.warnings = checks::check(remove, facts)?;
     let drained = drain(&mut plan, remove, facts)?;
     let left = remove_member(&mut plan, &drained, remove, facts);
+    let left = plan.then(&left, remove_endpoint(remove, facts));
     if remove.keep_node {
         plan.kept.extend(facts.node().map(|(_, node)| {
             Kept::new(format!("the Node {}", node.name), "--keep-node was given")
@@ -233,6 +235,22 @@ fn remove_member(plan: &mut Plan, after: &After, remove: &Remove, facts: &Remove
         if is_down && !facts.is_live() { Condition::StillDown } else { Condition::Always };
     done = plan.then(&done, [Task::new(PHASE, access.remove(member, only_if))]);
     plan.then(&done, [Task::new(PHASE, access.step(EtcdStep::Unlock))])
+}
+
+/// Without its member, an API server can no longer renew its lease. One that uses an external etcd
+/// serves, and stays listed, until its host is reset.
+fn remove_endpoint(remove: &Remove, facts: &RemoveFacts) -> Option<Task> {
+    let cluster = facts.cluster.known()?;
+    let has_voter = facts.member().is_some_and(|(.., probed)| !probed.member.learner);
+    let loses_node =
+        !remove.keep_node && facts.node().is_some_and(|(_, node)| node.is_control_plane());
+    let etcd = facts.etcd.known().map(|(access, survey)| (access, survey));
+    let mut removal = EndpointRemoval::of_machine(facts.addresses(), facts.target.member, etcd);
+    removal.ready = cluster.ready_apis.clone();
+    if !has_voter {
+        removal.addresses.retain(|address| !cluster.ready_apis.contains(address));
+    }
+    removal.step(&cluster.api).filter(|_| has_voter || loses_node).map(|it| Task::new(PHASE, it))
 }
 
 fn delete_node(plan: &mut Plan, after: &After, facts: &RemoveFacts) -> After {

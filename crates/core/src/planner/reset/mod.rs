@@ -19,6 +19,7 @@ pub use layout::{Clues, EtcdOnDisk, Layout, LocalEtcd, StackedEtcd};
 use self::departure::Departure;
 use super::Refusal;
 use super::phase::{PREFLIGHT, Phase};
+use crate::api_endpoints::EndpointRemoval;
 use crate::config::ResetConfig;
 use crate::facts::{Accounts, Runtime, Sandbox, SandboxId, Unit};
 use crate::names::CriSocket;
@@ -27,7 +28,9 @@ use crate::plan::{After, Kept, Plan, Task};
 use crate::preflight::is_ignored;
 use crate::render::rootless;
 use crate::state::{self, Journal, Membership, Once, Stored};
-use crate::step::{AccountStep, AgentStep, FileStep, KubeletStep, PodStep, StateStep, Step, Tier};
+use crate::step::{
+    AccountStep, AgentStep, ApiAccess, FileStep, KubeletStep, PodStep, StateStep, Step, Tier,
+};
 use crate::words::{count, some_of};
 use crate::{Fact, Problem, paths};
 
@@ -79,6 +82,8 @@ pub struct ResetFacts {
     /// Those that a network plugin works on or the runtime has a folder for, listed or not.
     pub begun_sandboxes: BTreeSet<SandboxId>,
     pub etcd: EtcdFacts,
+    /// Set on a control plane, while another has a ready API server.
+    pub api_servers: Option<ApiServers>,
     pub has_agent: bool,
     pub accounts: Accounts,
     /// The floating address, if no agent but this host's takes part in holding it.
@@ -95,7 +100,20 @@ pub struct ResetFacts {
     pub folders: BTreeMap<PathBuf, Vec<PathBuf>>,
 }
 
+#[derive(Clone, Debug)]
+pub struct ApiServers {
+    /// The address that this host's advertises.
+    pub own: IpAddr,
+    /// The others that are ready, and the way to one of them.
+    pub ready: BTreeSet<IpAddr>,
+    pub access: ApiAccess,
+}
+
 impl ResetFacts {
+    pub fn has_api_server_pod(&self) -> bool {
+        !self.pods(Tier::ApiServer).is_empty()
+    }
+
     fn pods(&self, tier: Tier) -> Vec<Sandbox> {
         let all = self.sandboxes.known().into_iter().flatten();
         all.filter(|pod| pod.is_kubelets() && pod.tier() == tier).cloned().collect()
@@ -146,7 +164,8 @@ pub(super) fn extend(
     let closed = plan.then(&emptied, steps.remove_pods(Tier::ApiServer));
     let unbound = plan.then(&closed, steps.remove_agent().filter(|_| !has_peers));
     let left = departure.leave(plan, &unbound);
-    let stopped = plan.then(&left, steps.remove_pods(Tier::Etcd));
+    let unlisted = plan.then(&left, steps.remove_endpoint(&departure));
+    let stopped = plan.then(&unlisted, steps.remove_pods(Tier::Etcd));
     let podless = steps.abandon_stuck_pods(plan, &stopped);
     let cleaned = steps.clean_network(plan, &podless);
     let cleaned = plan.then(&cleaned, steps.delete_accounts());
@@ -248,6 +267,25 @@ impl Steps<'_> {
         };
         let step = PodStep::Remove { socket, tier, pods, grace_cap };
         Some(Task::new(CLEAN, step).because("started by the kubelet"))
+    }
+
+    /// An API server that hangs, has crashed or is too slow for its grace period has not done this
+    /// itself, and the next host's network plugin would be sent to it.
+    fn remove_endpoint(&self, departure: &Departure) -> Option<Task> {
+        let facts = self.facts;
+        let servers = facts.api_servers.as_ref()?;
+        let phase = match departure {
+            Departure::Leave { .. } => LEAVE,
+            _ => facts.has_api_server_pod().then_some(CLEAN)?,
+        };
+        let has_quorum = facts.etcd.survey.known().is_some_and(|survey| survey.confirmed);
+        let stacked = facts.layout.stacked_etcd().filter(|_| has_quorum);
+        let removal = EndpointRemoval {
+            addresses: [servers.own].into(),
+            ready: servers.ready.clone(),
+            etcd: stacked.map(|stacked| stacked.access(&facts.etcd)),
+        };
+        Some(Task::new(phase, removal.step(&servers.access)?))
     }
 
     /// This comes after leaving etcd because it starts by deleting the kubelet's configuration:

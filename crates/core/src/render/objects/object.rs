@@ -17,6 +17,8 @@ pub enum Kind {
     ConfigMap,
     DaemonSet,
     Deployment,
+    EndpointSlice,
+    Endpoints,
     Event,
     FlowSchema,
     Lease,
@@ -37,9 +39,11 @@ impl Kind {
                 "rbac.authorization.k8s.io/v1"
             }
             Self::DaemonSet | Self::Deployment => "apps/v1",
+            Self::EndpointSlice => "discovery.k8s.io/v1",
             Self::FlowSchema => "flowcontrol.apiserver.k8s.io/v1",
             Self::Lease => "coordination.k8s.io/v1",
             Self::ConfigMap
+            | Self::Endpoints
             | Self::Event
             | Self::Namespace
             | Self::Node
@@ -52,7 +56,8 @@ impl Kind {
 
     /// The name in URLs and RBAC rules.
     pub fn resource(self) -> String {
-        format!("{self}s").to_ascii_lowercase()
+        let ending = if self == Self::Endpoints { "" } else { "s" };
+        format!("{self}{ending}").to_ascii_lowercase()
     }
 
     /// The URL path that lists this kind, in one namespace or in all.
