@@ -4,6 +4,7 @@
 pub mod agent;
 pub mod api_endpoints;
 pub mod backup;
+pub mod cgroups;
 pub mod checks;
 pub mod config;
 pub mod etcd;

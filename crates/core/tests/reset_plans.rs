@@ -4,6 +4,7 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use insta::assert_snapshot;
+use kubetide_core::cgroups::Cgroups;
 use kubetide_core::config::ResetConfig;
 use kubetide_core::etcd::{ClusterId, EtcdUrl, Identity, Member, MemberId};
 use kubetide_core::facts::{Sandbox, SandboxId, Unit};
@@ -17,8 +18,9 @@ use kubetide_core::planner::phase::Phase;
 use kubetide_core::planner::reset::{
     self, ApiServers, Clues, EtcdOnDisk, Layout, Reset, ResetFacts,
 };
+use kubetide_core::rounds::Rounds;
 use kubetide_core::state::Once;
-use kubetide_core::step::{ApiAccess, ClusterStep, StateStep, Step};
+use kubetide_core::step::{ApiAccess, ClusterStep, KubeletStep, StateStep, Step};
 use kubetide_core::words::list;
 use kubetide_core::{Fact, Secret};
 
@@ -238,6 +240,64 @@ fn a_worker_whose_runtime_is_down() {
     host.facts.sandboxes = Fact::Unknown("connection refused".into());
     host.facts.kubelet = Fact::Known(Unit { active: false, enabled: true });
     assert_snapshot!(host.shown());
+}
+
+/// `busy` is the one of `paths` that holds a process.
+fn cgroups(paths: &[&str], busy: &str) -> Fact<Cgroups> {
+    let entry = |path: &&str| (path.into(), (*path == busy).then_some(7).into_iter().collect());
+    let names = paths.iter().filter_map(|path| path.rsplit('/').next());
+    let slices = names.filter(|name| name.ends_with(".slice")).map(String::from).collect();
+    Fact::Known(Cgroups { processes: paths.iter().map(entry).collect(), slices })
+}
+
+#[test]
+fn the_pods_cgroups_go_after_the_pods_unless_they_hold_a_process() {
+    let paths @ [top, idle, busy] = [
+        "kubepods.slice",
+        "kubepods.slice/kubepods-besteffort.slice",
+        "kubepods.slice/kubepods-pod1.slice",
+    ];
+    let deletion = |tasks: &[kubetide_core::plan::Task]| {
+        tasks.iter().find_map(|task| match &task.step {
+            Step::Kubelet(KubeletStep::DeleteCgroups { paths, slices }) => {
+                Some((list(paths.iter().map(|path| path.display())), list(slices)))
+            }
+            _ => None,
+        })
+    };
+    let (mut host, mut rounds) = (Host::worker(), Rounds::default());
+    host.facts.kubelet = Fact::Known(Unit { active: false, enabled: true });
+    host.facts.cgroups = cgroups(&paths, busy);
+    let first = host.plan().unwrap();
+    assert_eq!((deletion(first.round()), deletion(first.tasks()).unwrap().0), (None, top.into()));
+    rounds.admit(&first).unwrap();
+
+    host.facts.sandboxes = Fact::Known(Vec::new());
+    let second = host.plan().unwrap();
+    rounds.admit(&second).unwrap();
+    assert_eq!(deletion(second.round()), Some((idle.into(), "kubepods-besteffort.slice".into())));
+
+    let mut again = Host::clean();
+    again.facts.cgroups = cgroups(&[top, busy], busy);
+    assert!(again.plan().unwrap().is_empty());
+    assert!(again.shown().starts_with(&format!("stays: the cgroup /{busy}, and those above it")));
+    again.facts.cgroups = cgroups(&[top, busy], "");
+    assert_eq!(deletion(again.plan().unwrap().tasks()).unwrap().0, top);
+}
+
+#[test]
+fn the_cgroup_root_outlasts_the_kubelets_configuration() {
+    let mut host = Host::clean();
+    host.facts.cgroups = cgroups(&["site.slice/site-kubepods.slice"], "");
+    assert_eq!(host.shown(), "", "it may be a nested cluster's");
+    host.clues.kubelet_config = serde_json::json!({"cgroupRoot": "/site"});
+    let Step::State(StateStep::WriteJournal(journal)) =
+        host.plan().unwrap().tasks()[0].step.clone()
+    else {
+        panic!("the evidence must be saved first");
+    };
+    (host.facts.stored.journal, host.clues.kubelet_config) = (Some(*journal), Default::default());
+    assert!(host.shown().contains("delete the pods' cgroups: /site.slice/site-kubepods.slice"));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 pub mod accounts;
 pub mod api;
 pub mod archive;
+pub mod cgroups;
 pub mod cri;
 pub mod crypto;
 pub mod delete;

@@ -1,6 +1,6 @@
 //! Units, through `systemctl`, which unlike D-Bus also works on a host with no system bus.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
@@ -35,6 +35,23 @@ pub async fn restart(name: &str) -> Result<(), ProgramError> {
 
 pub async fn stop(name: &str) -> Result<(), ProgramError> {
     program::run(&["systemctl", "stop", name], "", JOB).await.map(drop)
+}
+
+/// The active slices that have `word` in their name.
+pub async fn active_slices(word: &str) -> Result<BTreeSet<String>, ProgramError> {
+    let pattern = format!("*{word}*.slice");
+    let argv =
+        ["systemctl", "list-units", "--state=active", "--plain", "--no-legend", "--full", &pattern];
+    let listed = program::run(&argv, "", QUESTION).await?;
+    let name =
+        |line: &str| line.split_whitespace().find(|it| it.ends_with(".slice")).map(Into::into);
+    Ok(listed.lines().filter_map(name).collect())
+}
+
+/// This also stops every unit in them.
+pub async fn stop_slices(names: &[String]) -> Result<(), ProgramError> {
+    let argv = ["systemctl", "stop", "--"].into_iter().chain(names.iter().map(String::as_str));
+    program::run(&Vec::from_iter(argv), "", JOB).await.map(drop)
 }
 
 pub async fn reload() -> Result<(), ProgramError> {

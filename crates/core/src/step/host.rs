@@ -7,7 +7,7 @@ use crate::Secret;
 use crate::config::UnmountFlag;
 use crate::render::RenderedFile;
 use crate::state::{Journal, Record};
-use crate::words::{count, list};
+use crate::words::{count, list, some_of};
 
 /// Steps on kubetide's own record and journal.
 #[derive(Clone, Debug, PartialEq)]
@@ -126,6 +126,12 @@ impl From<RenderedFile> for FileStep {
 pub enum KubeletStep {
     Restart,
     Stop,
+    /// Deletes these cgroups, with all below them, in every hierarchy, and stops their slices.
+    /// It fails, and kills nothing, if one holds a process.
+    DeleteCgroups {
+        paths: Vec<PathBuf>,
+        slices: Vec<String>,
+    },
     /// Waits until the kubelet has a kubeconfig, and the certificate file that it rotates.
     AwaitCredential {
         certificate: PathBuf,
@@ -142,6 +148,11 @@ impl KubeletStep {
         match self {
             Self::Restart => Summary::changes("start-kubelet", "start the kubelet"),
             Self::Stop => Summary::destroys("stop-kubelet", PODS, "stop the kubelet"),
+            Self::DeleteCgroups { paths, .. } => {
+                let names = some_of(paths.iter().map(|path| format!("/{}", path.display())));
+                let text = format!("delete the pods' cgroups: {names}");
+                Summary::destroys("delete-cgroups", "the pods' cgroups", text)
+            }
             Self::AwaitCredential { .. } => {
                 Summary::waits("await-kubelet-credential", "wait for the kubelet's certificate")
             }

@@ -161,7 +161,9 @@ impl Step {
     pub fn clears_up_after_pods(&self) -> bool {
         matches!(
             self,
-            Self::Network { .. } | Self::File(FileStep::Delete { what: KUBELET_FILES, .. })
+            Self::Network { .. }
+                | Self::File(FileStep::Delete { what: KUBELET_FILES, .. })
+                | Self::Kubelet(KubeletStep::DeleteCgroups { .. })
         )
     }
 }

@@ -1,6 +1,7 @@
 //! Steps on this host's files and services.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::kubeconfig::{Credential, Kubeconfig};
@@ -10,6 +11,7 @@ use kubetide_core::step::{FileStep, HealthWait, KubeletStep, StateStep};
 use kubetide_core::words::{count, some_of};
 use kubetide_core::{Problem, paths, render};
 use kubetide_drivers::api::Api;
+use kubetide_drivers::cgroups::Hierarchies;
 use kubetide_drivers::{delete, files, mounts, pki, state, systemd};
 
 use super::in_background;
@@ -95,6 +97,9 @@ pub async fn drive_kubelet(step: &KubeletStep, activity: &Activity<'_>) -> Resul
     match step {
         KubeletStep::Restart => Ok(systemd::restart(systemd::KUBELET).await?),
         KubeletStep::Stop => Ok(systemd::stop(systemd::KUBELET).await?),
+        KubeletStep::DeleteCgroups { paths, slices } => {
+            delete_cgroups(paths, slices, activity).await
+        }
         KubeletStep::AwaitCredential { certificate, limit } => {
             let issued = wait::until(activity, *limit, async || {
                 let is_whole =
@@ -113,6 +118,31 @@ pub async fn drive_kubelet(step: &KubeletStep, activity: &Activity<'_>) -> Resul
             Ok(files::write(kubeconfig, text.expose(), 0o600)?)
         }
     }
+}
+
+/// The directories go before the slices are stopped: that the kernel lets them go proves that there
+/// is nothing for systemd to kill.
+async fn delete_cgroups(
+    paths: &[PathBuf],
+    slices: &[String],
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
+    /// A process that is exiting is no longer listed, and still holds its cgroup.
+    const LIMIT: Duration = Duration::from_secs(10);
+    let hierarchies = Hierarchies::mounted()?;
+    let delete = async || {
+        let attempt = async || hierarchies.delete(paths).or_else(|it| because(it.to_string()));
+        wait::until(activity, LIMIT, attempt).await.map_err(|problem| {
+            problem.next("see what is in it with systemd-cgls, then run again: kubetide reset")
+        })
+    };
+    delete().await?;
+    if slices.is_empty() {
+        return Ok(());
+    }
+    systemd::stop_slices(slices).await?;
+    // As one slice stops, systemd may make its siblings' and parents' directories again.
+    delete().await
 }
 
 pub async fn await_health(wait: &HealthWait, activity: &Activity<'_>) -> Result<(), Problem> {

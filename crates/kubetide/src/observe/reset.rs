@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use futures::future::{OptionFuture, join_all};
 use ipnet::IpNet;
 use jiff::Timestamp;
+use kubetide_core::cgroups::{self, Cgroups};
 use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::facts::{Node, Runtime, Sandbox};
 use kubetide_core::names::CriSocket;
@@ -17,9 +18,10 @@ use kubetide_core::state::Stored;
 use kubetide_core::step::ApiAccess;
 use kubetide_core::{Fact, Problem, paths};
 use kubetide_drivers::api::Api;
+use kubetide_drivers::cgroups::Hierarchies;
 use kubetide_drivers::cri::{self, Cri};
 use kubetide_drivers::etcd::{self, Etcd, LeaseId};
-use kubetide_drivers::{files, machine, mounts, network};
+use kubetide_drivers::{files, machine, mounts, network, systemd};
 
 use super::etcd::survey_until;
 use super::{GLANCE, admin, kubelet_unit, nodes, ready_api, this_host};
@@ -57,6 +59,7 @@ pub async fn observe(
     let cni_dirs = Vec::from_iter(Evidence::cni_config_dirs(&facts.stored, runtime.known()));
     facts = ResetFacts {
         network: network::observe(&cni_dirs).await,
+        cgroups: Fact::from_result(pod_cgroups(&facts.layout).await.map_err(|it| it.summary)),
         kubelet,
         runtime,
         sandboxes,
@@ -103,6 +106,12 @@ fn add_files(facts: &mut ResetFacts) -> Result<(), Problem> {
         }
     }
     Ok(())
+}
+
+async fn pod_cgroups(layout: &Layout) -> Result<Cgroups, Problem> {
+    let tops = Vec::from_iter(cgroups::tops(layout.cgroup_root.as_deref()));
+    let slices = systemd::active_slices(cgroups::KUBEPODS).await?;
+    Ok(Cgroups { processes: Hierarchies::mounted()?.read(&tops)?, slices })
 }
 
 /// A runtime that is stopped may well have pods, so it counts as absent only on a host where no

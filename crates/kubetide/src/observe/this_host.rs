@@ -7,7 +7,7 @@ use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::NodeName;
 use kubetide_core::planner::reset::{Clues, Evidence, Layout, StackedEtcd};
 use kubetide_core::state::Stored;
-use kubetide_core::{Problem, paths};
+use kubetide_core::{Problem, paths, yaml};
 use kubetide_drivers::etcd;
 use kubetide_drivers::{files, machine, pki, systemd};
 
@@ -67,6 +67,8 @@ pub(super) async fn clues(stored: &Stored) -> Result<Clues, Problem> {
         default_etcd_data: etcd::read_data_dir(Path::new(paths::DEFAULT_ETCD_DIR))?,
         ..Clues::default()
     };
+    let config = files::read(clues.kubelet_config_file()).ok();
+    clues.kubelet_config = config.and_then(|text| yaml::parse(&text).ok()).unwrap_or_default();
     let pki_dir = clues.pki_dir(stored);
     clues.has_api_certificate = files::exists(&pki_dir.join("apiserver.crt"))?;
     clues.has_member_certificate = files::exists(&pki_dir.join("etcd/healthcheck-client.crt"))?;

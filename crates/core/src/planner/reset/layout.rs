@@ -22,6 +22,8 @@ use crate::{Problem, paths, yaml};
 pub struct Clues {
     /// The static pod manifests and the kubelet's configuration files.
     pub files: Files,
+    /// The kubelet's configuration, wherever its `--config` has it.
+    pub kubelet_config: serde_json::Value,
     /// The kubelet's command line, as it runs or would run.
     pub kubelet_args: Vec<String>,
     /// The well-known CRI sockets that exist.
@@ -50,6 +52,8 @@ pub struct Layout {
     /// The kubelet's root, and the usual folder, which holds its configuration in any case.
     pub kubelet_dirs: BTreeSet<PathBuf>,
     pub kubelet_cert_dir: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cgroup_root: Option<PathBuf>,
     /// The cluster's own first. The order never changes, since it names the set-aside copies.
     pub pki_dirs: Vec<PathBuf>,
     pub etcd: LocalEtcd,
@@ -184,6 +188,9 @@ impl Layout {
             .kubelet_dirs
             .extend(absolute("root-dir").into_iter().chain([paths::KUBELET_DIR.into()]));
         layout.kubelet_cert_dir = layout.kubelet_cert_dir.or(absolute("cert-dir"));
+        let cgroup_root =
+            clues.kubelet_flag("cgroup-root").or(clues.kubelet_config["cgroupRoot"].as_str());
+        layout.cgroup_root = layout.cgroup_root.or(cgroup_root.map(PathBuf::from));
         let pki_dirs = [clues.pki_dir(stored), paths::DEFAULT_PKI_DIR.into()];
         for dir in pki_dirs.into_iter().chain(config.certificates_dir.clone()) {
             if !layout.pki_dirs.contains(&dir) {

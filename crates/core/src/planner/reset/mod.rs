@@ -20,6 +20,7 @@ use self::departure::Departure;
 use super::Refusal;
 use super::phase::{PREFLIGHT, Phase};
 use crate::api_endpoints::EndpointRemoval;
+use crate::cgroups::{self, Cgroups};
 use crate::config::ResetConfig;
 use crate::facts::{Accounts, Runtime, Sandbox, SandboxId, Unit};
 use crate::names::CriSocket;
@@ -91,6 +92,7 @@ pub struct ResetFacts {
     pub network: Inventory,
     /// From the API, when it answers, and from kube-proxy's configuration.
     pub pod_subnets: Vec<IpNet>,
+    pub cgroups: Fact<Cgroups>,
     pub mount_points: Vec<PathBuf>,
     /// The layout's kubelet folders, with links resolved.
     pub kubelet_roots: Vec<PathBuf>,
@@ -167,7 +169,7 @@ pub(super) fn extend(
     let unlisted = plan.then(&left, steps.remove_endpoint(&departure));
     let stopped = plan.then(&unlisted, steps.remove_pods(Tier::Etcd));
     let podless = steps.abandon_stuck_pods(plan, &stopped);
-    let cleaned = steps.clean_network(plan, &podless);
+    let cleaned = steps.clean_network(plan, &podless).and(&steps.delete_cgroups(plan, &podless));
     let cleaned = plan.then(&cleaned, steps.delete_accounts());
     let signed_off = last_words(plan, &cleaned);
     files::clean(plan, &steps, &departure, &podless, &signed_off);
@@ -345,10 +347,42 @@ impl Steps<'_> {
         done
     }
 
+    /// Stopping a slice kills what is in it, so one that still holds a process stays.
+    fn delete_cgroups(&self, plan: &mut Plan, after: &After) -> After {
+        if let Some(why) = self.facts.cgroups.why_unknown().filter(|_| !plan.skips(CLEAN)) {
+            let problem = Problem::new(format!("cannot look at the pods' cgroups: {why}"));
+            plan.unchecked.push(problem.next("fix the cause, then run again: kubetide reset"));
+        }
+        let Some(found) = self.facts.cgroups.known() else { return after.clone() };
+        let tops = cgroups::tops(self.facts.layout.cgroup_root.as_deref());
+        let paths = if plan.tasks().iter().any(|task| matches!(task.step, Step::Pods(_))) {
+            // Only a forecast: whose the processes are shows once the pods are gone.
+            found.present(&tops)
+        } else {
+            let verdict = found.judge(&tops);
+            plan.kept.extend(verdict.in_use.iter().map(|(path, ids)| {
+                let why = format!(
+                    "it still holds a process (PID {}), and reset kills none; once that has ended, \
+                     run again: kubetide reset",
+                    some_of(ids)
+                );
+                Kept::new(format!("the cgroup /{}, and those above it", path.display()), why)
+            }));
+            verdict.empty
+        };
+        if paths.is_empty() {
+            return after.clone();
+        }
+        let step = KubeletStep::DeleteCgroups { slices: found.slices_in(&paths), paths };
+        let why = "the kubelet made them; one that still holds a process stays";
+        plan.then(after, [Task::new(CLEAN, step).because(why)])
+    }
+
     /// With nothing else to do, the journal is not worth writing, and the last step is to drop it.
     /// A kubelet that has left no trace is one that waits for a join, in its usual restart loop.
     fn close(&self, plan: &mut Plan) {
-        let is_idle = |task: &Task| matches!(task.step, Step::State(_) | Step::Kubelet(_));
+        let is_idle =
+            |task: &Task| matches!(task.step, Step::State(_) | Step::Kubelet(KubeletStep::Stop));
         if !plan.tasks().iter().all(is_idle) {
             return;
         }
