@@ -7,7 +7,7 @@ use insta::assert_snapshot;
 use kubetide_core::cgroups::Cgroups;
 use kubetide_core::config::ResetConfig;
 use kubetide_core::etcd::{ClusterId, EtcdUrl, Identity, Member, MemberId};
-use kubetide_core::facts::{Sandbox, SandboxId, Unit};
+use kubetide_core::facts::{Runtime, Sandbox, SandboxId, Unit};
 use kubetide_core::names::CriSocket;
 use kubetide_core::network::cni::{Attachment, Caller, Network};
 use kubetide_core::network::iptables::{Backend, Flavor, Ruleset};
@@ -19,8 +19,8 @@ use kubetide_core::planner::reset::{
     self, ApiServers, Clues, EtcdOnDisk, Layout, Reset, ResetFacts,
 };
 use kubetide_core::rounds::Rounds;
-use kubetide_core::state::Once;
-use kubetide_core::step::{ApiAccess, ClusterStep, KubeletStep, StateStep, Step};
+use kubetide_core::state::{Intent, Once};
+use kubetide_core::step::{ApiAccess, ClusterStep, KubeletStep, PodStep, Retry, StateStep, Step};
 use kubetide_core::words::list;
 use kubetide_core::{Fact, Secret};
 
@@ -232,6 +232,44 @@ fn a_worker_whose_plugin_did_not_release_its_pods() {
     host.facts.stored.journal.insert(*journal.clone()).done.insert(Once::PodNetworkAsked);
     host.facts.kubelet = Fact::Known(Unit { active: false, enabled: true });
     assert_snapshot!(host.shown());
+}
+
+#[test]
+fn only_containerd_is_known_to_call_the_plugin_again() {
+    use Retry::{ProvesNothing, Releases};
+    for (name, socket, expected) in [
+        (Some("containerd"), "/run/k3s/cri.sock", Releases),
+        (Some("cri-o"), "/run/crio/crio.sock", ProvesNothing),
+        (None, "/run/containerd/containerd.sock", Releases),
+        (None, "/run/crio/crio.sock", ProvesNothing),
+    ] {
+        let mut host = Host::worker();
+        host.clues.sockets = vec![format!("unix://{socket}").parse().unwrap()];
+        let runtime = name.map(|name| Runtime { name: name.into(), ..Runtime::default() });
+        host.facts.runtime = Fact::from_result(runtime.ok_or("no answer"));
+        let plan = host.plan().unwrap();
+        let retries = plan.tasks().iter().filter_map(|task| match task.step {
+            Step::Pods(PodStep::Remove { retry, .. }) => Some(retry),
+            _ => None,
+        });
+        assert_eq!(Vec::from_iter(retries), [expected, Releases], "{name:?} at {socket}");
+    }
+}
+
+#[test]
+fn a_teardown_that_a_killed_run_asked_for_is_reported_to_the_end() {
+    let journal_of = |host: &Host| match host.plan().unwrap().tasks()[0].step.clone() {
+        Step::State(StateStep::WriteJournal(journal)) => *journal,
+        _ => panic!("the evidence must be saved first"),
+    };
+    let mut host = Host::worker();
+    let mut journal = journal_of(&host);
+    let Intent::Reset(evidence) = &mut journal.intent else { panic!("it is a reset's") };
+    evidence.asked_sandboxes.extend(["web-1", "released-1"].map(|id| SandboxId(id.into())));
+    host.facts.stored.journal = Some(journal);
+    host.facts.stored.journal = Some(journal_of(&host));
+    host.facts.sandboxes = Fact::Known(Vec::new());
+    assert!(host.shown().contains("did not release 1 pod (ns/web)"), "{}", host.shown());
 }
 
 #[test]

@@ -23,7 +23,7 @@ pub use etcd::{Condition, EtcdAccess, EtcdCredential, EtcdPod, EtcdStep};
 pub use host::{FileStep, KubeletStep, StateStep};
 pub use node::{CORDONED_ANNOTATION, MEMBER_ANNOTATION, NodeStep};
 pub use pki::*;
-pub use pods::{PodStep, Tier};
+pub use pods::{PodStep, Retry, Tier};
 pub use recovery::*;
 pub use remote::*;
 pub use renewal::*;

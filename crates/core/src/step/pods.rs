@@ -19,13 +19,23 @@ pub enum Tier {
     Etcd,
 }
 
+/// What it proves when stopping a sandbox fails at first, and then succeeds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Retry {
+    /// The pod is released: the runtime calls the network plugin until that succeeds.
+    Releases,
+    /// CRI-O marks a sandbox's network as stopped even when the plugin fails, and never calls it
+    /// again. Such a pod is left stopped, like one whose every attempt has failed.
+    ProvesNothing,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum PodStep {
     /// With `required` off, a failure only warns.
     Pull { socket: CriSocket, image: ImageRef, required: bool },
     /// Stops each container, with its own grace period up to `grace_cap`, and removes the pod.
     /// A pod whose network plugin fails or hangs is left stopped, for `AbandonNetwork`.
-    Remove { socket: CriSocket, tier: Tier, pods: Vec<Sandbox>, grace_cap: Duration },
+    Remove { socket: CriSocket, tier: Tier, pods: Vec<Sandbox>, grace_cap: Duration, retry: Retry },
     /// Removes pods without their network plugin, by giving the runtime one that does nothing.
     AbandonNetwork {
         socket: CriSocket,

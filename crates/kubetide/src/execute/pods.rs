@@ -10,7 +10,8 @@ use kubetide_core::Problem;
 use kubetide_core::facts::{Sandbox, SandboxId};
 use kubetide_core::names::ImageRef;
 use kubetide_core::network::TEARDOWN_CONFIG_NAME;
-use kubetide_core::step::{PodStep, Tier};
+use kubetide_core::state::Intent;
+use kubetide_core::step::{PodStep, Retry, Tier};
 use kubetide_core::words::{count, some_of};
 use kubetide_drivers::cri::{self, Cri, CriError};
 use kubetide_drivers::{delete, files, processes, state};
@@ -68,10 +69,13 @@ pub async fn perform(step: &PodStep, activity: &Activity<'_>) -> Result<(), Prob
                     .next(RESTART_RUNTIME)
             })
         }
-        PodStep::Remove { socket, tier, pods, grace_cap } => {
+        PodStep::Remove { socket, tier, pods, grace_cap, retry } => {
             let cri = Cri::new(socket)?;
             stop_containers(&cri, pods, *grace_cap, activity).await?;
-            match release(&cri, pods, activity).await {
+            if *retry == Retry::ProvesNothing {
+                note_asked(pods)?;
+            }
+            match release(&cri, pods, *retry, activity).await {
                 Err(problem) if *tier == Tier::OwnNetwork => {
                     // If it is the runtime that failed, the plugin has not had its chance.
                     cri.containers().await?;
@@ -86,7 +90,7 @@ pub async fn perform(step: &PodStep, activity: &Activity<'_>) -> Result<(), Prob
             let removed = async {
                 install_idle_network(pods, config_dir, plugin_dirs)?;
                 await_idle_network(&cri, pods, activity).await?;
-                release(&cri, pods, activity).await
+                release(&cri, pods, Retry::Releases, activity).await
             };
             let result = removed.await;
             state::delete_temporary_files().and(result)
@@ -137,27 +141,58 @@ async fn stop_containers(
     }
 }
 
+fn note_asked(pods: &[Sandbox]) -> Result<(), Problem> {
+    state::update_journal(|journal| {
+        if let Intent::Reset(evidence) = &mut journal.intent {
+            evidence.asked_sandboxes.extend(pods.iter().map(|pod| pod.id.clone()));
+        }
+    })
+}
+
+/// Whether the sandbox was released and removed. `failed` is told of each error.
+async fn release_one<E>(
+    stop: impl AsyncFn() -> Result<(), E>,
+    remove: impl AsyncFn() -> Result<(), E>,
+    retry: Retry,
+    failed: impl Fn(E),
+) -> bool {
+    let mut is_in_doubt = false;
+    for _ in 0..ATTEMPTS {
+        match stop().await {
+            // It stays listed, which is how the next look learns of the failure.
+            Ok(()) if is_in_doubt => return false,
+            Ok(()) => match remove().await {
+                Ok(()) => return true,
+                Err(error) => failed(error),
+            },
+            Err(error) => {
+                is_in_doubt = retry == Retry::ProvesNothing;
+                failed(error);
+            }
+        }
+        sleep(RETRY_PAUSE).await;
+    }
+    false
+}
+
 /// Stops and removes the sandboxes, which is when the runtime calls their network plugin.
-async fn release(cri: &Cri, pods: &[Sandbox], activity: &Activity<'_>) -> Result<(), Problem> {
+async fn release(
+    cri: &Cri,
+    pods: &[Sandbox],
+    retry: Retry,
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
     let last_error = std::cell::RefCell::new(
         "the runtime does not answer; a network plugin may be hanging".to_owned(),
     );
-    let release_one = async |pod| {
-        for _ in 0..ATTEMPTS {
-            let attempt = async {
-                cri.stop_sandbox(pod, TEARDOWN_LIMIT).await?;
-                cri.remove_sandbox(pod, TEARDOWN_LIMIT).await
-            };
-            match attempt.await {
-                Ok(()) => return Some(&pod.id),
-                Err(error) => drop(last_error.replace(error.reason)),
-            }
-            sleep(RETRY_PAUSE).await;
-        }
-        None
+    let release = async |pod| {
+        let stop = async || cri.stop_sandbox(pod, TEARDOWN_LIMIT).await;
+        let remove = async || cri.remove_sandbox(pod, TEARDOWN_LIMIT).await;
+        let failed = |error: CriError| drop(last_error.replace(error.reason));
+        release_one(stop, remove, retry, failed).await.then_some(&pod.id)
     };
     let mut left: Vec<_> = pods.iter().collect();
-    let mut releasing: FuturesUnordered<_> = pods.iter().map(release_one).collect();
+    let mut releasing: FuturesUnordered<_> = pods.iter().map(release).collect();
     let mut last_progress = tokio::time::Instant::now();
     while !releasing.is_empty() && last_progress.elapsed() < TEARDOWN_STALL {
         match timeout(Duration::from_secs(1), releasing.next()).await {
@@ -256,4 +291,33 @@ async fn await_unlisted(
         because(format!("the runtime has neither made nor given up the sandbox {ids}"))
     })
     .await
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    /// Whether the pod counts as released, and how often its removal was asked for.
+    async fn outcome(retry: Retry, failing_stops: u32, failing_removals: u32) -> (bool, u32) {
+        let (stops, removals) = (Cell::new(0), Cell::new(0));
+        let call = |calls: &Cell<u32>, failing| {
+            if calls.replace(calls.get() + 1) < failing { Err(()) } else { Ok(()) }
+        };
+        let stop = async || call(&stops, failing_stops);
+        let remove = async || call(&removals, failing_removals);
+        (release_one(stop, remove, retry, drop).await, removals.get())
+    }
+
+    #[tokio::test]
+    async fn a_second_stop_counts_only_where_it_calls_the_plugin() {
+        let outcomes = tokio::join!(
+            outcome(Retry::Releases, 1, 0),
+            outcome(Retry::ProvesNothing, 1, 0),
+            outcome(Retry::ProvesNothing, 0, 0),
+            outcome(Retry::ProvesNothing, 0, 1),
+        );
+        assert_eq!(outcomes, ((true, 1), (false, 0), (true, 1), (true, 2)));
+    }
 }

@@ -14,7 +14,8 @@ use crate::planner::remove::{Traces, forget_node};
 use crate::planner::reset::EtcdOnDisk;
 use crate::render::manifests::Component;
 use crate::step::{
-    ApiAccess, Condition, EtcdAccess, EtcdStep, FileStep, KubeletStep, NodeStep, PodStep, Tier,
+    ApiAccess, Condition, EtcdAccess, EtcdStep, FileStep, KubeletStep, NodeStep, PodStep, Retry,
+    Tier,
 };
 use crate::words::some_of;
 use crate::{Fact, Problem};
@@ -369,7 +370,13 @@ impl<'a> Candidate<'a> {
             return after.clone();
         }
         let (socket, pods) = (self.socket.clone(), facts.local_pods.clone());
-        let remove = PodStep::Remove { socket, tier: Tier::Etcd, pods, grace_cap: Duration::ZERO };
+        let remove = PodStep::Remove {
+            socket,
+            tier: Tier::Etcd,
+            pods,
+            grace_cap: Duration::ZERO,
+            retry: Retry::Releases,
+        };
         let data = FileStep::Delete {
             what: "an unfinished member's data",
             dir: self.data_dir.to_owned(),

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{DEFAULT_CNI_CONFIG_DIR, Fate, Layout, ResetFacts};
-use crate::facts::{Runtime, Sandbox};
+use crate::facts::{Runtime, Sandbox, SandboxId};
 use crate::network::{self, Sandboxes};
 use crate::state::{Intent, Journal, Membership, Once, Stored};
 use crate::step::Tier;
@@ -26,6 +26,10 @@ pub struct Evidence {
     pub etcd: Option<Fate>,
     /// Pods that were removed without their network plugin.
     pub abandoned_pods: BTreeSet<String>,
+    /// Noted just before a runtime that may call the plugin only once is asked to stop them. One
+    /// that a killed run has left may have failed, and no later call would tell.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub asked_sandboxes: BTreeSet<SandboxId>,
 }
 
 impl Evidence {
@@ -69,6 +73,9 @@ impl Evidence {
         }
         evidence.etcd = etcd;
         evidence.abandoned_pods.extend(stuck_pods(facts).iter().map(ToString::to_string));
+        let mut asked = facts.pods(Tier::OwnNetwork);
+        asked.retain(|pod| evidence.asked_sandboxes.contains(&pod.id));
+        evidence.abandoned_pods.extend(asked.iter().map(ToString::to_string));
         evidence
     }
 

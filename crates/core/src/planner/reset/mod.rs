@@ -30,7 +30,7 @@ use crate::preflight::is_ignored;
 use crate::render::rootless;
 use crate::state::{self, Journal, Membership, Once, Stored};
 use crate::step::{
-    AccountStep, AgentStep, ApiAccess, FileStep, KubeletStep, PodStep, StateStep, Step, Tier,
+    AccountStep, AgentStep, ApiAccess, FileStep, KubeletStep, PodStep, Retry, StateStep, Step, Tier,
 };
 use crate::words::{count, some_of};
 use crate::{Fact, Problem, paths};
@@ -267,7 +267,15 @@ impl Steps<'_> {
             Tier::ApiServer => self.reset.grace_period.min(API_SERVER_GRACE),
             _ => self.reset.grace_period,
         };
-        let step = PodStep::Remove { socket, tier, pods, grace_cap };
+        // A hung plugin can keep containerd from describing itself.
+        let is_containerd = match self.facts.runtime.known() {
+            Some(runtime) => runtime.name == "containerd",
+            None => socket.path().ends_with("containerd.sock"),
+        };
+        let has_plugin = tier == Tier::OwnNetwork;
+        let retry =
+            if has_plugin && !is_containerd { Retry::ProvesNothing } else { Retry::Releases };
+        let step = PodStep::Remove { socket, tier, pods, grace_cap, retry };
         Some(Task::new(CLEAN, step).because("started by the kubelet"))
     }
 
