@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use jiff::SignedDuration;
 use kubetide_core::Fact;
-use kubetide_core::etcd::{Health, LockState, MemberId, Probed};
+use kubetide_core::etcd::{Health, LockState, MemberId, Port, Probed};
 use kubetide_core::facts::{Machine, Runs, Runtime};
 use kubetide_core::health::status::Status;
-use kubetide_core::health::{ApiView, ClusterView, EtcdView, HostView, Id, ServerView};
+use kubetide_core::health::{self, ApiView, ClusterView, EtcdView, HostView, Id, ServerView};
 use kubetide_core::planner::fix::{self, Examination};
 use kubetide_core::step::ApiAccess;
 
@@ -49,6 +49,7 @@ fn cluster(members: &str, nodes: u8) -> ClusterView {
         etcd: Fact::Known(EtcdView {
             access: support::etcd_access(),
             survey,
+            ports: BTreeMap::new(),
             stats: BTreeMap::new(),
             quota_bytes: 1 << 30,
             watched: BTreeMap::new(),
@@ -89,6 +90,92 @@ fn a_learner_that_may_be_kubeadms_is_given_a_minute() {
     etcd(&mut view).watched.insert(MemberId(4), Duration::from_secs(61));
     etcd(&mut view).survey.lock = LockState::Ours;
     assert_eq!(fix_steps(&view), ["remove-learner", "unlock"]);
+}
+
+/// Those members that are down have timed out, and connecting to them gave this.
+fn timed_out(members: &str, confirmed: bool, port: &Port) -> ClusterView {
+    let mut view = cluster(members, members.len() as u8);
+    let EtcdView { survey, ports, .. } = etcd(&mut view);
+    survey.confirmed = confirmed;
+    for probed in survey.members.iter_mut().filter(|probed| probed.health != Health::Healthy) {
+        probed.health = Health::timed_out(Duration::from_secs(10));
+        ports.insert(probed.member.id, port.clone());
+    }
+    view
+}
+
+fn without_api(view: ClusterView) -> ClusterView {
+    ClusterView { api: Fact::Unknown("timed out".into()), ..view }
+}
+
+/// Each finding about etcd, with its fix. `host` is the node that `doctor` runs on.
+fn advice(view: ClusterView, host: &str) -> Vec<String> {
+    let host = Fact::Known(HostView { name: host.parse().ok(), ..HostView::default() });
+    let mut found = health::examine(&Fact::Known(view.allowing_for_timeouts()), &host);
+    found.retain(|it| it.problem.summary.contains("etcd") && it.id != Id::ApiDown);
+    found.retain(|it| it.id != Id::EvenVoters);
+    let line =
+        |it: health::Finding| format!("{}: {}", it.id.name(), it.problem.next.unwrap_or_default());
+    found.into_iter().map(line).collect()
+}
+
+#[test]
+fn a_slow_member_is_not_dead() {
+    let (open, off) = (&Port::Open, &Port::Silent("no answer".into()));
+    for view in [timed_out("v", false, open), without_api(timed_out("v", true, off))] {
+        let status = Status::of(&view.clone().allowing_for_timeouts());
+        assert_eq!((status.etcd.healthy, status.etcd.total), (1, 1));
+        assert_eq!(advice(view, "cp1"), [""; 0]);
+    }
+    for members in ["v", "Vvv"] {
+        assert_eq!(advice(without_api(timed_out(members, false, open)), "cp1"), ["unchecked: "]);
+    }
+    assert!(advice(without_api(timed_out("Vvv", false, off)), "cp1")[0].starts_with("quorum-lost"));
+
+    let mut one_of_three = timed_out("VVv", true, open);
+    assert!(Status::of(&one_of_three).nodes[2].etcd.as_ref().unwrap().reachable);
+    assert!(advice(one_of_three.clone(), "cp1")[0].starts_with("unchecked: see whether its host"));
+    let Fact::Known(api) = &mut one_of_three.api else { unreachable!() };
+    api.nodes.pop();
+    assert_eq!(fix_steps(&one_of_three), [""; 0]);
+}
+
+#[test]
+fn only_members_that_run_and_could_have_a_quorum_get_more_time() {
+    let (open, off) = (&Port::Open, &Port::Silent("no answer".into()));
+    for (members, confirmed, port, expected) in [
+        ("v", true, open, true),
+        ("v", false, open, true),
+        ("VVv", true, open, true),
+        ("VVv", true, off, false),
+        ("Vv", false, off, false),
+        ("VVV", true, open, false),
+    ] {
+        let mut view = timed_out(members, confirmed, port);
+        let EtcdView { survey, ports, .. } = etcd(&mut view);
+        assert_eq!(health::deserves_longer_timeout(survey, ports), expected, "{members} {port:?}");
+    }
+}
+
+#[test]
+fn a_removal_is_advised_only_if_remove_would_do_it_from_here() {
+    const DEAD: &str = "dead-voter: bring it back; or, if it is gone for good: kubetide remove cp3";
+    let dead = |members| timed_out(members, true, &Port::Silent("no answer".into()));
+    assert_eq!(advice(dead("VVv"), "cp1"), [DEAD]);
+    assert_eq!(advice(without_api(dead("VVv")), "cp1"), [format!("{DEAD} --keep-node")]);
+
+    let endpoint = Some(("198.18.0.3:6443".parse().unwrap(), None));
+    for (view, host) in [
+        (dead("VVv"), "cp3"),
+        (dead("Vvv"), "cp1"),
+        (cluster("V", 0), "w1"),
+        (cluster("VVv", 2), "cp3"),
+        (cluster("VVl", 2), "cp3"),
+        (ClusterView { endpoint, ..cluster("VVv", 3) }, "cp1"),
+    ] {
+        let advice = advice(view, host);
+        assert!(!advice.is_empty() && !advice.concat().contains("kubetide remove"), "{advice:?}");
+    }
 }
 
 #[test]

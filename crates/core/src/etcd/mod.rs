@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -137,6 +138,19 @@ pub enum Health {
     /// It runs, but cannot do that. Holds the reason.
     Failing(String),
     Unreachable(String),
+}
+
+impl Health {
+    const TIMED_OUT: &str = "no answer within";
+
+    pub fn timed_out(limit: Duration) -> Self {
+        Self::Unreachable(format!("{} {limit:.0?}", Self::TIMED_OUT))
+    }
+
+    /// Unlike a refused connection or a rejected certificate, this may only mean a slow host.
+    pub fn has_timed_out(&self) -> bool {
+        matches!(self, Self::Unreachable(reason) if reason.starts_with(Self::TIMED_OUT))
+    }
 }
 
 impl fmt::Display for Health {

@@ -1,24 +1,32 @@
 //! The findings about a cluster.
 
-use super::{ApiView, ClusterView, EtcdView, Finding, Id, Remedy, host};
-use crate::etcd::{Health, LockState, Probed, quorum};
+use super::{ApiView, ClusterView, EtcdView, Finding, HostView, Id, Remedy, host};
+use crate::etcd::{Health, LockState, Port, Probed, quorum};
 use crate::facts::{Node, Runs};
-use crate::names::NodeName;
+use crate::names::{Host, NodeName};
+use crate::planner::remove::{self, ClusterFacts, Remove, RemoveFacts, Traces};
 use crate::words::{bytes, count, list, some_of};
 use crate::{Fact, Problem, checks};
 
-pub(super) fn examine(view: &ClusterView, own: Option<&NodeName>) -> Vec<Finding> {
+const ETCD_LOGS: &str = "/var/log/pods/kube-system_etcd-*/*/*.log";
+
+/// `own` is this host, if it is a node.
+pub(super) fn examine(view: &ClusterView, own: Option<&HostView>) -> Vec<Finding> {
     let mut findings = servers(view);
     match &view.etcd {
         Fact::Known(etcd) => {
-            findings.extend(members(etcd, view.api.known()).into_iter().chain(storage(etcd)))
+            findings.extend(members(etcd, view, own).into_iter().chain(storage(etcd)))
         }
         Fact::Absent => findings.push(Finding::unchecked("etcd", "it is external")),
         Fact::Unknown(why) => findings.push(Finding::unchecked("etcd", why)),
     }
     match view.api.known() {
-        Some(api) => findings
-            .extend(nodes(api).into_iter().chain(status_entries(api)).chain(agents(api, own))),
+        Some(api) => findings.extend(
+            nodes(api)
+                .into_iter()
+                .chain(status_entries(api))
+                .chain(agents(api, own.and_then(|host| host.name.as_ref()))),
+        ),
         None => findings.push(Finding::unchecked(
             "Nodes, agents and kubeadm-config",
             "they are only in the API",
@@ -87,8 +95,8 @@ fn servers(view: &ClusterView) -> Vec<Finding> {
     findings
 }
 
-fn members(etcd: &EtcdView, api: Option<&ApiView>) -> Vec<Finding> {
-    let survey = &etcd.survey;
+fn members(etcd: &EtcdView, view: &ClusterView, own: Option<&HostView>) -> Vec<Finding> {
+    let (survey, api) = (&etcd.survey, view.api.known());
     if let Err(problem) = quorum::check_quorum(survey) {
         return vec![Id::QuorumLost.found(problem)];
     }
@@ -100,7 +108,7 @@ fn members(etcd: &EtcdView, api: Option<&ApiView>) -> Vec<Finding> {
         ];
     }
     let mut findings =
-        Vec::from_iter(survey.members.iter().filter_map(|probed| member(probed, etcd, api)));
+        Vec::from_iter(survey.members.iter().filter_map(|probed| member(probed, view, own)));
     if let Some(api) = api {
         let with_member: Vec<_> = survey
             .members
@@ -115,9 +123,14 @@ fn members(etcd: &EtcdView, api: Option<&ApiView>) -> Vec<Finding> {
         findings.extend(lone.map(|Node { name, .. }| {
             let problem = Problem::new(format!("the control plane {name} has no etcd member"))
                 .details(quorum::roster(survey));
-            Id::NodeWithoutMember.found(problem.next(format!(
-                "take it out, then reset its host and join again: kubetide remove {name}"
-            )))
+            Id::NodeWithoutMember.found(problem.next(match remove_command(view, name.as_str()) {
+                Some(remove) => {
+                    format!("take it out, then reset its host and join again: {remove}")
+                }
+                None => format!(
+                    "it cannot be taken out yet; to see why: kubetide remove {name} --dry-run"
+                ),
+            }))
         }));
     }
     let voters = survey.voters().count();
@@ -133,28 +146,41 @@ fn members(etcd: &EtcdView, api: Option<&ApiView>) -> Vec<Finding> {
     findings
 }
 
-fn member(probed: &Probed, etcd: &EtcdView, api: Option<&ApiView>) -> Option<Finding> {
-    let Probed { member, health } = probed;
+fn member(probed: &Probed, view: &ClusterView, own: Option<&HostView>) -> Option<Finding> {
+    let (Probed { member, health }, api) = (probed, view.api.known());
     let (name, evidence) =
         (member.label(), format!("member {} at {}: {health}", member.id, list(&member.peer_urls)));
-    let remove = format!("kubetide remove {}", quorum::removal_name(probed));
-    let remedy = Some(Remedy::RemoveMember(member.id));
+    let is_own = own.is_some_and(|host| {
+        host.name.as_ref().is_some_and(|name| name.as_str() == member.name)
+            || member.address().is_some_and(|address| host.machine.has_address(address))
+    });
+    let words = [quorum::removal_name(probed), member.id.to_string()];
+    let remove = words.iter().find_map(|word| remove_command(view, word)).filter(|_| !is_own);
+    let remedy = (!is_own).then_some(Remedy::RemoveMember(member.id));
     if member.learner {
         let problem = Problem::new(format!(
             "nobody is promoting the etcd learner {name}, and it blocks other joins"
         ));
+        let next = remove.unwrap_or("on its host, run the same join again".into());
         return Some(
-            Id::AbandonedLearner.found(problem.detail(evidence).next(remove)).mended_by(remedy),
+            Id::AbandonedLearner.found(problem.detail(evidence).next(next)).mended_by(remedy),
         );
     }
+    if view.is_slow(probed) {
+        let problem = Problem::new(format!("could not check the etcd voter {name}"))
+            .detail(evidence)
+            .detail("it runs, so it is slow or hung");
+        let next = "see whether its host is overloaded, then run again: kubetide doctor";
+        return Some(Id::Unchecked.found(problem.next(next)));
+    }
     if api.is_some_and(|api| api.node_of(member).is_none()) {
+        const REGISTER: &str = "restart its kubelet, to register it again";
         let problem = Problem::new(format!("the etcd voter {name} has no Node")).detail(evidence);
-        let is_gone = matches!(health, Health::Unreachable(_))
-            && quorum::check_removal(&etcd.survey, member.id).is_ok();
-        let next = if is_gone {
-            remove
-        } else {
-            format!("restart its kubelet, to register it again; or take it out: {remove}")
+        let is_gone = matches!(health, Health::Unreachable(_)) && remove.is_some();
+        let next = match remove {
+            Some(remove) if is_gone => remove,
+            Some(remove) => format!("{REGISTER}; or take it out: {remove}"),
+            None => REGISTER.into(),
         };
         return Some(
             Id::MemberWithoutNode.found(problem.next(next)).mended_by(remedy.filter(|_| is_gone)),
@@ -164,9 +190,46 @@ fn member(probed: &Probed, etcd: &EtcdView, api: Option<&ApiView>) -> Option<Fin
         let problem =
             Problem::new(format!("the etcd voter {name} is down, and counts against quorum"))
                 .detail(evidence);
-        Id::DeadVoter
-            .found(problem.next(format!("bring it back; or, if it is gone for good: {remove}")))
+        Id::DeadVoter.found(problem.next(match remove {
+            Some(remove) => format!("bring it back; or, if it is gone for good: {remove}"),
+            None => format!("bring it back; on {name}, read its log: tail {ETCD_LOGS}"),
+        }))
     })
+}
+
+/// The command that removes the machine which `word` names, unless `remove` would refuse. Its pods
+/// and volumes are left out, since a flag overrides what they stand in the way of.
+fn remove_command(view: &ClusterView, word: &str) -> Option<String> {
+    let (etcd, api) = (view.etcd.known()?, view.api.known());
+    let nodes = api.map_or(&[][..], |api| &api.nodes);
+    let members = Vec::from_iter(etcd.survey.members.iter().map(|it| it.member.clone()));
+    let target = remove::resolve(word, nodes, &members).ok()?;
+    let node = nodes.iter().find(|node| Some(&node.name) == target.node.as_ref());
+    // A Node stays Ready for most of a minute after its host has died.
+    let is_off = matches!(target.member.and_then(|id| etcd.ports.get(&id)), Some(Port::Silent(_)));
+    let mut ready_apis = view.ready_apis();
+    if view.servers.is_empty() {
+        let ready = nodes.iter().filter(|node| node.is_control_plane() && node.ready);
+        ready_apis.extend(ready.flat_map(|node| node.addresses.clone()));
+    }
+    let cluster = view.api.clone().map(|api| ClusterFacts {
+        api: api.access,
+        node: node.map(|node| Node { attached_volumes: Vec::new(), ..node.clone() }),
+        is_live: node.is_some_and(|node| !node.is_silent) && !is_off,
+        traces: Traces::default(),
+        budgets: Vec::new(),
+        ready_apis,
+        endpoint: view.endpoint.as_ref().and_then(|(endpoint, _)| match endpoint.host {
+            Host::Ip(address) => Some((endpoint.clone(), [address].into())),
+            Host::Dns(_) => None,
+        }),
+        agents: api.agents,
+    });
+    let etcd = Fact::Known((etcd.access.clone(), etcd.survey.clone()));
+    let facts = RemoveFacts { target, etcd, cluster, ..RemoveFacts::default() };
+    let flags = Remove { keep_node: api.is_none(), ..Remove::default() };
+    let flag = if flags.keep_node { " --keep-node" } else { "" };
+    remove::is_allowed(&flags, &facts).then(|| format!("kubetide remove {word}{flag}"))
 }
 
 fn storage(etcd: &EtcdView) -> Vec<Finding> {
@@ -177,6 +240,8 @@ fn storage(etcd: &EtcdView) -> Vec<Finding> {
     if let Some(stats) = etcd.stats.values().find(|stats| !stats.alarms.is_empty()) {
         let cure = if stats.alarms.iter().any(|alarm| alarm.contains("NOSPACE")) {
             MAKE_ROOM
+        } else if etcd.survey.voters().count() == 1 {
+            "go back to a backup with kubetide restore FILE"
         } else {
             "remove the member that it names"
         };

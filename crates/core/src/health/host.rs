@@ -225,7 +225,7 @@ fn addresses(host: &HostView) -> Vec<Finding> {
         let problem = Problem::new("this host's address is not the one that its certificates are for")
             .detail(format!("{} is for {}", path.display(), list(&certificate.ips)))
             .detail(format!("the host has {}", some_of(present)))
-            .next("give the host its old address back; or take it out with kubetide remove, reset it, and join again");
+            .next("give the host its old address back; or, unless it is the only control plane, reset it and join again");
         checks.push((Id::AddressChanged, Some(problem)));
     }
     if let Some((endpoint, Fact::Known(addresses))) = &host.endpoint {

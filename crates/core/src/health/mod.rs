@@ -4,11 +4,13 @@
 mod cluster;
 mod finding;
 mod host;
+mod slow;
 pub mod status;
 mod view;
 pub mod vitals;
 
 pub use finding::{Finding, Id, Remedy, Severity};
+pub use slow::deserves_longer_timeout;
 pub use view::{ApiView, ClusterView, EtcdView, HostView, MemberStats, ServerView};
 
 use crate::Fact;
@@ -18,8 +20,8 @@ pub fn examine(cluster: &Fact<ClusterView>, host: &Fact<HostView>) -> Vec<Findin
     let mut findings = Vec::new();
     findings.extend(cluster.why_unknown().map(|why| Finding::unchecked("the cluster", why)));
     findings.extend(host.why_unknown().map(|why| Finding::unchecked("this host", why)));
-    let own_name = host.known().and_then(|host| host.name.as_ref());
-    findings.extend(cluster.known().into_iter().flat_map(|view| cluster::examine(view, own_name)));
+    let own = host.known().filter(|host| host.name.is_some());
+    findings.extend(cluster.known().into_iter().flat_map(|view| cluster::examine(view, own)));
     findings.extend(host.known().into_iter().flat_map(host::examine));
     findings.sort_by_key(|finding| (finding.severity, finding.id));
     findings

@@ -131,7 +131,8 @@ fn etcd(view: &ClusterView) -> Part {
     };
     let is_up = |probed: &&Probed| {
         probed.is_healthy_voter()
-            || state == PartState::NoQuorum && !matches!(probed.health, Health::Unreachable(_))
+            || state == PartState::NoQuorum
+                && (!matches!(probed.health, Health::Unreachable(_)) || view.is_slow(probed))
     };
     Part {
         state,
@@ -208,7 +209,8 @@ fn row(view: &ClusterView, node: Option<&Node>, probed: Option<&Probed>) -> Row 
         leader: etcd.survey.leader == Some(member.id),
         learner: member.learner,
         healthy: *health == Health::Healthy,
-        reachable: !matches!(health, Health::Unreachable(_)),
+        reachable: !matches!(health, Health::Unreachable(_))
+            || probed.is_some_and(|it| view.is_slow(it)),
         database_bytes: etcd.stats.get(&member.id).map(|stats| stats.database_bytes),
     });
     let unnamed = || {

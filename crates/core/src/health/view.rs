@@ -11,7 +11,7 @@ use super::vitals::Vitals;
 use crate::Fact;
 use crate::agent::lease::Lease;
 use crate::config::ClusterConfig;
-use crate::etcd::{Member, MemberId, Survey};
+use crate::etcd::{Member, MemberId, Port, Survey};
 use crate::facts::{
     Certificate, Files, KubeletSettings, Machine, Node, Runs, Runtime, Sandbox, Unit,
 };
@@ -50,6 +50,8 @@ pub struct ApiView {
 pub struct EtcdView {
     pub access: EtcdAccess,
     pub survey: Survey,
+    /// The client ports of the members that timed out. Empty where etcd is asked through a pod.
+    pub ports: BTreeMap<MemberId, Port>,
     pub stats: BTreeMap<MemberId, MemberStats>,
     pub quota_bytes: u64,
     /// How long this run has seen each member as a learner, or down.

@@ -22,37 +22,44 @@ mod proto {
 }
 
 /// Longer than an election, which stalls every request for a second or two.
-const CALL: Duration = Duration::from_secs(5);
+pub(super) const CALL: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Direct {
     url: EtcdUrl,
     channel: Channel,
+    limit: Duration,
 }
 
 impl Direct {
-    pub(super) fn new(url: &EtcdUrl, tls: &ClientTlsConfig) -> Result<Self, EtcdError> {
+    pub(super) fn new(
+        url: &EtcdUrl,
+        tls: &ClientTlsConfig,
+        limit: Duration,
+    ) -> Result<Self, EtcdError> {
         // The TLS stack wants an IPv6 address without the brackets that its URL has.
         let tls = url
             .address()
             .map_or(tls.clone(), |address| tls.clone().domain_name(address.to_string()));
-        Self::at(url, Endpoint::from_shared(url.0.clone()).and_then(|it| it.tls_config(tls)))
+        Self::at(url, Endpoint::from_shared(url.0.clone()).and_then(|it| it.tls_config(tls)), limit)
     }
 
     /// Without TLS: the socket's folder says who may call.
     pub(super) fn on_socket(path: &Path) -> Result<Self, EtcdError> {
         let url = EtcdUrl(format!("unix://{}", path.display()));
-        Self::at(&url, Endpoint::from_shared(url.0.clone()))
+        Self::at(&url, Endpoint::from_shared(url.0.clone()), CALL)
     }
 
     fn at(
         url: &EtcdUrl,
         endpoint: Result<Endpoint, tonic::transport::Error>,
+        limit: Duration,
     ) -> Result<Self, EtcdError> {
         match endpoint {
             Ok(endpoint) => Ok(Self {
                 url: url.clone(),
-                channel: endpoint.connect_timeout(CALL).connect_lazy(),
+                channel: endpoint.connect_timeout(limit).connect_lazy(),
+                limit,
             }),
             Err(error) => Err(EtcdError::Call {
                 url: url.clone(),
@@ -210,7 +217,9 @@ impl Direct {
         action: &'static str,
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T, EtcdError> {
-        grpc::within(CALL, call).await.map_err(|status| self.error(action, grpc::reason(&status)))
+        grpc::within(self.limit, call)
+            .await
+            .map_err(|status| self.error(action, grpc::reason(&status)))
     }
 
     fn error(&self, action: &'static str, reason: String) -> EtcdError {

@@ -11,10 +11,14 @@ use tokio::net::TcpStream;
 const PATIENCE: Duration = Duration::from_secs(2);
 
 pub async fn knock(server: &HostPort) -> Port {
-    match tokio::time::timeout(PATIENCE, TcpStream::connect(server.to_string())).await {
+    knock_within(server, PATIENCE).await
+}
+
+pub async fn knock_within(server: &HostPort, limit: Duration) -> Port {
+    match tokio::time::timeout(limit, TcpStream::connect(server.to_string())).await {
         Ok(Ok(_)) => Port::Open,
         Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => Port::Closed,
         Ok(Err(error)) => Port::Silent(error.to_string()),
-        Err(_) => Port::Silent(format!("no answer within {PATIENCE:.0?}")),
+        Err(_) => Port::Silent(format!("no answer within {limit:.0?}")),
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 pub use client::Client;
 pub use disk::{place_member, read_cluster_version, read_data_dir, sync_tree};
-pub use knock::knock;
+pub use knock::{knock, knock_within};
 use kubetide_core::etcd::EtcdUrl;
 use kubetide_core::step::{EtcdAccess, EtcdCredential, EtcdPod};
 pub use lock::{JOINING_KEY, LeaseId, MembershipLock};
@@ -51,6 +51,8 @@ impl EtcdError {
 pub struct Etcd {
     route: Route,
     hints: BTreeSet<EtcdUrl>,
+    /// For each direct call.
+    limit: Duration,
 }
 
 #[derive(Clone)]
@@ -76,13 +78,19 @@ impl Etcd {
                 Route::ThroughPod(Api::connect(&pod.api).await?, pod.clone())
             }
         };
-        Ok(Self { route, hints: access.hints.clone() })
+        Ok(Self { route, hints: access.hints.clone(), limit: direct::CALL })
+    }
+
+    /// The same cluster, with another deadline for each direct call.
+    #[must_use]
+    pub fn within(self, limit: Duration) -> Self {
+        Self { limit, ..self }
     }
 
     /// Connects at the first call.
     pub fn client(&self, url: &EtcdUrl) -> Result<Client, EtcdError> {
         Ok(match &self.route {
-            Route::Direct(tls) => Client::Direct(Direct::new(url, tls)?),
+            Route::Direct(tls) => Client::Direct(Direct::new(url, tls, self.limit)?),
             Route::ThroughPod(api, pod) => {
                 Client::Etcdctl(Etcdctl::new(api.clone(), pod.clone(), url.clone()))
             }

@@ -161,7 +161,7 @@ impl Etcd {
         member: &Member,
         patience: Duration,
     ) -> (Health, Option<MemberId>) {
-        let mut last = Health::Unreachable(format!("no answer within {patience:.0?}"));
+        let mut last = Health::timed_out(patience);
         let attempts = async {
             loop {
                 let url = member

@@ -11,13 +11,13 @@ use futures::FutureExt;
 use futures::future::{join_all, select_ok};
 use jiff::Timestamp;
 use kubetide_core::config::DEFAULT_BIND_PORT;
-use kubetide_core::etcd::MemberId;
-use kubetide_core::health::{ApiView, ClusterView, EtcdView, ServerView};
+use kubetide_core::etcd::{EtcdUrl, MemberId, Port, Survey};
+use kubetide_core::health::{self, ApiView, ClusterView, EtcdView, ServerView};
 use kubetide_core::render::manifests::{Component, StaticPod};
 use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential};
 use kubetide_core::{Fact, Problem};
 use kubetide_drivers::api::{Api, ApiError};
-use kubetide_drivers::etcd::{Etcd, LeaseId};
+use kubetide_drivers::etcd::{Etcd, EtcdError, LeaseId, knock_within};
 use kubetide_drivers::pki;
 use serde_json::Value;
 
@@ -26,6 +26,10 @@ use super::nodes::{self, Roster};
 use super::{admin, agent, static_pods};
 
 const ETCD_PATIENCE: Duration = Duration::from_secs(2);
+/// For a second look at members that accept connections, and so may only be slow.
+const SLOW_ETCD_TIMEOUT: Duration = Duration::from_secs(10);
+/// The kernel accepts a connection at once, however slow the process behind the port is.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 /// Longer than an API server gives etcd, so that it can say what it lacks.
 const API_PATIENCE: Duration = Duration::from_millis(2500);
 const DEFAULT_QUOTA: u64 = 2 << 30;
@@ -106,6 +110,7 @@ impl Surveyor {
             etcd,
             servers,
         }
+        .allowing_for_timeouts()
     }
 
     async fn server(&self, address: SocketAddr) -> ServerView {
@@ -167,11 +172,7 @@ impl Surveyor {
         lease: Option<LeaseId>,
     ) -> Result<EtcdView, Problem> {
         let etcd = Etcd::new(&access).await?;
-        let mut survey = etcd.survey(ETCD_PATIENCE, lease).await?;
-        if !survey.confirmed && survey.members.iter().any(|probed| probed.is_healthy_voter()) {
-            // It was only an election.
-            survey = etcd.survey(ETCD_PATIENCE, lease).await?;
-        }
+        let (survey, ports) = member_statuses(&etcd, &access, lease).await?;
         access.hints.extend(survey.client_urls());
         let doubtful = survey.members.iter().filter(|probed| !probed.is_healthy_voter());
         let earlier = self.doubtful_since.take();
@@ -187,8 +188,45 @@ impl Surveyor {
             quota_bytes: quota.unwrap_or(DEFAULT_QUOTA),
             access,
             survey,
+            ports,
             watched,
         })
+    }
+}
+
+/// Asks once more, and for longer, where that could show a member to be only slow.
+async fn member_statuses(
+    etcd: &Etcd,
+    access: &EtcdAccess,
+    lease: Option<LeaseId>,
+) -> Result<(Survey, BTreeMap<MemberId, Port>), EtcdError> {
+    let is_direct = !matches!(access.credential, EtcdCredential::Pod(_));
+    let port = async |url: &EtcdUrl| {
+        Some(knock_within(&url.server().filter(|_| is_direct)?, CONNECT_TIMEOUT).await)
+    };
+    let look = async |etcd: &Etcd, timeout| {
+        let survey = etcd.survey(timeout, lease).await?;
+        let silent = survey.members.iter().filter(|probed| probed.health.has_timed_out());
+        let ports = join_all(silent.map(async |probed| {
+            Some((probed.member.id, port(probed.member.likely_client_urls().first()?).await?))
+        }));
+        let ports = BTreeMap::from_iter(ports.await.into_iter().flatten());
+        Ok::<_, EtcdError>((survey, ports))
+    };
+    let first = look(etcd, ETCD_PATIENCE).await;
+    let may_be_slow = match &first {
+        Ok((survey, ports)) => health::deserves_longer_timeout(survey, ports),
+        Err(_) => join_all(access.hints.iter().map(port)).await.contains(&Some(Port::Open)),
+    };
+    match first {
+        _ if may_be_slow && is_direct => {
+            look(&etcd.clone().within(2 * SLOW_ETCD_TIMEOUT), SLOW_ETCD_TIMEOUT).await
+        }
+        // It was only an election.
+        Ok((survey, _)) if !survey.confirmed && survey.voters().any(|it| it.is_healthy_voter()) => {
+            look(etcd, ETCD_PATIENCE).await
+        }
+        first => first,
     }
 }
 

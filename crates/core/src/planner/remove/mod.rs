@@ -168,6 +168,11 @@ pub fn retreat_here(facts: &RemoveFacts, host: &ResetFacts) -> Plan {
     if reset::Evidence::saved(&host.stored).is_some() { Plan::default() } else { retreat(facts) }
 }
 
+/// Whether no check refuses it, before any drain.
+pub fn is_allowed(remove: &Remove, facts: &RemoveFacts) -> bool {
+    checks::check(remove, facts).is_ok()
+}
+
 /// Whether this look at etcd would let the removal go on. If not, it is worth a more patient one.
 pub fn may_remove(target: &Target, survey: &Survey) -> bool {
     target.member.is_none_or(|id| quorum::check_removal(survey, id).is_ok())

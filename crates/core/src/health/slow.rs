@@ -1,0 +1,60 @@
+//! Telling a slow etcd member from a dead one. "Could not ask in time" is unknown, and not down.
+
+use std::collections::BTreeMap;
+
+use super::{ClusterView, EtcdView};
+use crate::Fact;
+use crate::etcd::{Health, MemberId, Port, Probed, Survey, quorum};
+use crate::words::list;
+
+/// It has answered, or at least its host has accepted the connection.
+fn is_running(probed: &Probed, ports: &BTreeMap<MemberId, Port>) -> bool {
+    !matches!(probed.health, Health::Unreachable(_))
+        || ports.get(&probed.member.id) == Some(&Port::Open)
+}
+
+/// Whether more time could change this look at etcd. It cannot for a host that is off, nor for
+/// survivors that are too few for a quorum.
+pub fn deserves_longer_timeout(survey: &Survey, ports: &BTreeMap<MemberId, Port>) -> bool {
+    let running = Vec::from_iter(survey.voters().filter(|probed| is_running(probed, ports)));
+    if survey.confirmed {
+        return running.iter().any(|probed| !probed.is_healthy_voter());
+    }
+    running.len() >= quorum::majority(survey.voters().count())
+}
+
+impl ClusterView {
+    /// Whether the member did not answer in time, although there is a sign that it runs.
+    pub fn is_slow(&self, probed: &Probed) -> bool {
+        let port = self.etcd.known().and_then(|etcd| etcd.ports.get(&probed.member.id));
+        let has_ready_api =
+            || probed.member.address().is_some_and(|it| self.ready_apis().contains(&it));
+        probed.health.has_timed_out() && port.map_or_else(has_ready_api, |it| *it == Port::Open)
+    }
+
+    /// Corrects what timeouts have made of etcd by all else that was seen.
+    #[must_use]
+    pub fn allowing_for_timeouts(mut self) -> Self {
+        let Some(EtcdView { survey, ports, .. }) = self.etcd.known() else { return self };
+        // An API server is ready only while it can read from etcd.
+        let has_api = self.api.is_known();
+        let voters = survey.voters().count();
+        let has_served = survey.confirmed || has_api && survey.members.len() == 1;
+        let running = survey.voters().filter(|it| is_running(it, ports) || self.is_slow(it));
+        let running = Vec::from_iter(running);
+        let may_have_quorum = running.len() >= quorum::majority(voters)
+            && (has_api || voters == 1 || running.iter().any(|it| self.is_slow(it)));
+        if voters == 1 && has_served {
+            if let Fact::Known(etcd) = &mut self.etcd {
+                etcd.survey.confirmed = true;
+                for probed in etcd.survey.members.iter_mut().filter(|it| !it.member.learner) {
+                    probed.health = Health::Healthy;
+                }
+            }
+        } else if !survey.confirmed && may_have_quorum {
+            let names = list(running.iter().map(|probed| probed.member.label()));
+            self.etcd = Fact::Unknown(format!("it runs on {names}, but did not answer in time"));
+        }
+        self
+    }
+}
