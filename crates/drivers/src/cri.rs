@@ -1,5 +1,6 @@
 //! The container runtime, through CRI v1.
 
+mod containerd;
 mod one_off;
 
 use std::collections::{BTreeSet, HashMap};
@@ -93,6 +94,15 @@ impl Cri {
         if let Some(linux) = told.ok().and_then(|reply| reply.linux) {
             (runtime.cgroup_driver, runtime.leads_cgroup_driver) =
                 (Some(driver(linux.cgroup_driver == 0)), true);
+        }
+        Ok(runtime)
+    }
+
+    /// The same with the sandbox image, which on containerd 2 takes a process to find out.
+    pub async fn describe_with_sandbox_image(&self) -> Result<Runtime, CriError> {
+        let mut runtime = self.describe().await?;
+        if runtime.sandbox_image.is_none() && runtime.name == "containerd" {
+            runtime.sandbox_image = containerd::sandbox_image(&self.socket).await;
         }
         Ok(runtime)
     }

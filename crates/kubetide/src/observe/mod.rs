@@ -91,7 +91,7 @@ async fn kubelet_unit() -> Fact<Unit> {
 }
 
 async fn runtime(socket: &CriSocket) -> Fact<Runtime> {
-    Fact::from_result(async { Cri::new(socket)?.describe().await }.await)
+    Fact::from_result(async { Cri::new(socket)?.describe_with_sandbox_image().await }.await)
 }
 
 /// Reads again after a failure, since an etcd election or a control plane's leaving makes the API blink.

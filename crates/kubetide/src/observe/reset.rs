@@ -124,7 +124,9 @@ async fn pods(facts: &ResetFacts) -> (Fact<Runtime>, Fact<Vec<Sandbox>>) {
         None => return (Fact::Absent, Fact::Absent),
     };
     let listed = async { Cri::new(&socket)?.sandboxes().await };
-    let (runtime, sandboxes) = tokio::join!(super::runtime(&socket), listed);
+    let described =
+        async { Fact::from_result(async { Cri::new(&socket)?.describe().await }.await) };
+    let (runtime, sandboxes) = tokio::join!(described, listed);
     match sandboxes {
         Err(error) if !had_pods && (error.is_not_cri() || !socket.path().exists()) => {
             (Fact::Absent, Fact::Absent)
@@ -186,7 +188,9 @@ async fn api_servers(kubeconfig: &Path) -> Option<(bool, Option<ApiServers>)> {
     let others = admin::api_servers(&api).await.ok()?.into_iter().filter(|it| it.ip() != own.ip());
     let probe = async |address| ready_api(&at(address)).await.ok().map(|_| address);
     let ready = Vec::from_iter(join_all(others.map(probe)).await.into_iter().flatten());
-    let servers = ready.first().map(|first| ApiServers {
+    // The manifest of a host whose address has changed may name another control plane's.
+    let is_own = network::addresses().await.is_ok_and(|all| all.contains(&own.ip()));
+    let servers = ready.first().filter(|_| is_own).map(|first| ApiServers {
         own: own.ip(),
         ready: ready.iter().map(SocketAddr::ip).collect(),
         access: at(*first),

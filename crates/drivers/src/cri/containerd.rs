@@ -1,0 +1,79 @@
+//! What containerd 2 does not tell through CRI.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::Path;
+
+use kubetide_core::names::{CriSocket, ImageRef};
+use tokio::net::UnixStream;
+
+use super::QUESTION;
+use crate::program;
+
+/// Its status has no sandbox image (containerd/containerd#11117). So the binary that serves the
+/// socket is asked for its configuration, which resolves imports, defaults and older formats.
+pub async fn sandbox_image(socket: &CriSocket) -> Option<ImageRef> {
+    let server = UnixStream::connect(socket.path()).await.ok()?.peer_cred().ok()?;
+    let process = format!("/proc/{}", server.pid()?);
+    let command_line = fs::read_to_string(format!("{process}/cmdline")).ok()?;
+    // Anyone can listen on a socket, and only root's binary may run as root.
+    let options = config_option(&command_line).filter(|_| server.uid() == 0)?;
+    let binary = format!("{process}/exe");
+    let argv = [&[binary.as_str()], &options[..], &["config", "dump"]].concat();
+    pinned_sandbox(&program::run(&argv, "", QUESTION).await.ok()?)
+}
+
+/// The arguments that name a containerd's file. `None` for another binary, such as a proxy.
+fn config_option(command_line: &str) -> Option<Vec<&str>> {
+    let mut words = command_line.split('\0');
+    if Path::new(words.next()?).file_name() != Some(OsStr::new("containerd")) {
+        return None;
+    }
+    while let Some(word) = words.next() {
+        let (flag, file) = word.split_once('=').map_or((word, None), |it| (it.0, Some(it.1)));
+        if matches!(flag, "--config" | "-config" | "--c" | "-c") {
+            return Some(vec!["--config", file.or_else(|| words.next())?]);
+        }
+    }
+    Some(Vec::new())
+}
+
+fn pinned_sandbox(dump: &str) -> Option<ImageRef> {
+    let lines = dump.lines().map(str::trim);
+    let table = lines.skip_while(|line| !line.ends_with(".pinned_images]")).skip(1);
+    let mut table = table.take_while(|line| !line.starts_with('['));
+    table.find_map(|line| line.strip_prefix("sandbox = "))?.trim_matches(['\'', '"']).parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_containerd_is_run_and_with_its_own_file() {
+        let own_file = Some(vec!["--config", "/etc/a b.toml"]);
+        for (command_line, expected) in [
+            ("/usr/bin/containerd\0", Some(vec![])),
+            ("containerd\0--log-level=debug\0-c\0/etc/a b.toml\0", own_file.clone()),
+            ("/snap/bin/containerd\0--config=/etc/a b.toml\0--root\0/x\0", own_file),
+            ("/sbin/init\0", None),
+            ("", None),
+        ] {
+            assert_eq!(config_option(command_line), expected, "{command_line:?}");
+        }
+    }
+
+    #[test]
+    fn the_sandbox_image_is_the_pinned_one() {
+        let dump = "[plugins]
+    [plugins.'io.containerd.cri.v1.images'.pinned_images]
+      other = 'example.test/other:1'
+      sandbox = 'example.test:5000/pause:3.10'
+
+    [plugins.'io.containerd.cri.v1.runtime']
+      sandbox = 'example.test/wrong:1'
+";
+        assert_eq!(pinned_sandbox(dump), Some("example.test:5000/pause:3.10".parse().unwrap()));
+        assert_eq!(pinned_sandbox(&dump.replacen("sandbox =", "spare =", 1)), None);
+    }
+}
