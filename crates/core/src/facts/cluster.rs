@@ -16,6 +16,7 @@ use crate::version::KubernetesVersion;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
     pub name: NodeName,
+    pub created: Option<Timestamp>,
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
@@ -79,6 +80,7 @@ impl Node {
             unschedulable: object["spec"]["unschedulable"] == true,
             ready: ready.is_some_and(|condition| condition["status"] == "True"),
             is_silent: ready.is_some_and(|condition| condition["status"] == "Unknown"),
+            created: read(&object["metadata"]["creationTimestamp"]),
             heartbeat: ready.and_then(|condition| read(&condition["lastHeartbeatTime"])),
         })
     }

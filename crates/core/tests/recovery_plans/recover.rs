@@ -157,6 +157,19 @@ fn a_second_run_goes_on_where_the_first_was_killed() {
 }
 
 #[test]
+fn a_control_plane_that_has_joined_since_stays_in_the_service() {
+    let mut facts = back();
+    let nodes = &mut facts.site.revived.as_mut().unwrap().nodes;
+    let rejoined = nodes.iter_mut().find(|node| node.addresses.contains(&address(3))).unwrap();
+    rejoined.created = Some(jiff::Timestamp::MAX);
+    let plan = recover::plan(&[], &facts).unwrap();
+    let Step::Cluster(_, ClusterStep::RemoveEndpoints(removal)) = &plan.round()[0].step else {
+        panic!("it comes as soon as the API is back");
+    };
+    assert_eq!(removal.addresses, [address(2)].into());
+}
+
+#[test]
 fn the_lost_api_servers_leases_are_deleted_in_the_new_etcd() {
     let plan = recover::plan(&[], &back()).unwrap();
     let Step::Cluster(_, ClusterStep::RemoveEndpoints(removal)) = &plan.round()[0].step else {

@@ -10,6 +10,7 @@ pub mod restore;
 mod startup;
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use jiff::{SignedDuration, Timestamp};
@@ -190,13 +191,18 @@ impl Course<'_> {
 
     /// The new data has the lost API servers' leases, and etcd gives each its whole time again.
     fn remove_endpoints(&self) -> Option<Step> {
-        let Recovery { lost, node: own, api, .. } = &self.progress;
+        let Recovery { lost, node: own, api, started, .. } = &self.progress;
         let nodes = self.site.revived.iter().flat_map(|revived| &revived.nodes);
         let others = nodes.filter(|node| node.is_control_plane() && node.name != *own);
+        // A run that is taken up again may find control planes that have joined since.
+        let (new, old): (Vec<_>, Vec<_>) = others.partition(|node| node.created > Some(*started));
+        let is_in_use = |address: &IpAddr| {
+            *address == api.ip() || new.iter().any(|it| it.addresses.contains(address))
+        };
         let addresses = (lost.iter().filter_map(|lost| lost.member.address()))
-            .chain(others.flat_map(|node| node.addresses.clone()));
+            .chain(old.iter().flat_map(|node| node.addresses.clone()));
         let removal = EndpointRemoval {
-            addresses: addresses.filter(|address| *address != api.ip()).collect(),
+            addresses: addresses.filter(|address| !is_in_use(address)).collect(),
             ready: [api.ip()].into(),
             etcd: self.etcd.clone(),
         };
