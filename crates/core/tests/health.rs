@@ -131,6 +131,9 @@ fn a_slow_member_is_not_dead() {
         assert_eq!(advice(without_api(timed_out(members, false, open)), "cp1"), ["unchecked: "]);
     }
     assert!(advice(without_api(timed_out("Vvv", false, off)), "cp1")[0].starts_with("quorum-lost"));
+    let mut hung = without_api(timed_out("Vvv", false, open));
+    etcd(&mut hung).survey.members[0].health = Health::Failing("cannot reach a quorum".into());
+    assert!(advice(hung, "cp1")[0].starts_with("quorum-lost"));
 
     let mut one_of_three = timed_out("VVv", true, open);
     assert!(Status::of(&one_of_three).nodes[2].etcd.as_ref().unwrap().reachable);

@@ -42,8 +42,11 @@ impl ClusterView {
         let has_served = survey.confirmed || has_api && survey.members.len() == 1;
         let running = survey.voters().filter(|it| is_running(it, ports) || self.is_slow(it));
         let running = Vec::from_iter(running);
-        let may_have_quorum = running.len() >= quorum::majority(voters)
-            && (has_api || voters == 1 || running.iter().any(|it| self.is_slow(it)));
+        // A voter that answers, and says that it has no quorum, settles the question.
+        let is_only_slow = running.iter().any(|it| self.is_slow(it))
+            && !running.iter().any(|it| matches!(it.health, Health::Failing(_)));
+        let may_have_quorum =
+            running.len() >= quorum::majority(voters) && (has_api || voters == 1 || is_only_slow);
         if voters == 1 && has_served {
             if let Fact::Known(etcd) = &mut self.etcd {
                 etcd.survey.confirmed = true;
