@@ -104,7 +104,7 @@ pub struct ResetFacts {
 
 #[derive(Clone, Debug)]
 pub struct ApiServers {
-    /// The address that this host's advertises.
+    /// The address that this host's advertises, and that the host still has.
     pub own: IpAddr,
     /// The others that are ready, and the way to one of them.
     pub ready: BTreeSet<IpAddr>,
@@ -169,7 +169,9 @@ pub(super) fn extend(
     let unlisted = plan.then(&left, steps.remove_endpoint(&departure));
     let stopped = plan.then(&unlisted, steps.remove_pods(Tier::Etcd));
     let podless = steps.abandon_stuck_pods(plan, &stopped);
-    let cleaned = steps.clean_network(plan, &podless).and(&steps.delete_cgroups(plan, &podless));
+    let cleaned = steps.clean_network(plan, &podless);
+    // Nothing waits for it: a cgroup that will not go must not keep the keys on the disk.
+    steps.delete_cgroups(plan, &podless);
     let cleaned = plan.then(&cleaned, steps.delete_accounts());
     let signed_off = last_words(plan, &cleaned);
     files::clean(plan, &steps, &departure, &podless, &signed_off);
@@ -356,12 +358,12 @@ impl Steps<'_> {
     }
 
     /// Stopping a slice kills what is in it, so one that still holds a process stays.
-    fn delete_cgroups(&self, plan: &mut Plan, after: &After) -> After {
+    fn delete_cgroups(&self, plan: &mut Plan, after: &After) {
         if let Some(why) = self.facts.cgroups.why_unknown().filter(|_| !plan.skips(CLEAN)) {
             let problem = Problem::new(format!("cannot look at the pods' cgroups: {why}"));
             plan.unchecked.push(problem.next("fix the cause, then run again: kubetide reset"));
         }
-        let Some(found) = self.facts.cgroups.known() else { return after.clone() };
+        let Some(found) = self.facts.cgroups.known() else { return };
         let tops = cgroups::tops(self.facts.layout.cgroup_root.as_deref());
         let paths = if plan.tasks().iter().any(|task| matches!(task.step, Step::Pods(_))) {
             // Only a forecast: whose the processes are shows once the pods are gone.
@@ -369,9 +371,12 @@ impl Steps<'_> {
         } else {
             let verdict = found.judge(&tops);
             plan.kept.extend(verdict.in_use.iter().map(|(path, ids)| {
+                // The next reset will not know this kubelet's cgroupRoot.
+                let is_found_again = cgroups::tops(None).iter().any(|top| path.starts_with(top));
+                let next =
+                    if is_found_again { "run again: kubetide reset" } else { "reboot to be rid of it" };
                 let why = format!(
-                    "it still holds a process (PID {}), and reset kills none; once that has ended, \
-                     run again: kubetide reset",
+                    "it still holds a process (PID {}), and reset kills none; once that has ended, {next}",
                     some_of(ids)
                 );
                 Kept::new(format!("the cgroup /{}, and those above it", path.display()), why)
@@ -379,11 +384,11 @@ impl Steps<'_> {
             verdict.empty
         };
         if paths.is_empty() {
-            return after.clone();
+            return;
         }
         let step = KubeletStep::DeleteCgroups { slices: found.slices_in(&paths), paths };
         let why = "the kubelet made them; one that still holds a process stays";
-        plan.then(after, [Task::new(CLEAN, step).because(why)])
+        plan.then(after, [Task::new(CLEAN, step).because(why)]);
     }
 
     /// With nothing else to do, the journal is not worth writing, and the last step is to drop it.
