@@ -4,6 +4,7 @@ mod lint;
 mod package;
 mod process;
 mod release;
+mod test;
 mod workspace;
 
 use std::ffi::OsString;
@@ -23,12 +24,8 @@ use crate::workspace::{Programs, cargo};
 enum Task {
     /// Check formatting, lints and dependencies
     Lint,
-    /// Prepare the lab and run every test (needs root)
-    Test {
-        /// Run only the tests whose names contain one of these; harness flags may follow
-        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-        filters: Vec<OsString>,
-    },
+    /// Run the tests and the core of the lab's scenarios (needs root)
+    Test(test::Args),
     /// Run a command of the lab (needs root)
     #[command(disable_help_flag = true)]
     Lab {
@@ -70,13 +67,7 @@ fn perform(task: Task) -> Result<()> {
     let programs = Programs::locate()?;
     match task {
         Task::Lint => lint::check(),
-        Task::Test { filters } => {
-            require_root("test")?;
-            run(&mut cargo("build --workspace --all-targets --locked"))?;
-            run(programs.command("lab").args(["build", "--test-tools"]))?;
-            let mut test = cargo("test --workspace --locked --no-fail-fast --");
-            run(programs.set_environment(&mut test).args(filters))
-        }
+        Task::Test(args) => test::perform(&programs, &args),
         Task::Lab { args } => {
             run(&mut cargo("build --workspace --locked --quiet"))?;
             Err(programs.command("lab").args(args).exec()).context("cannot run the lab")

@@ -15,6 +15,8 @@ use crate::process::Process;
 use crate::{home, wait_for};
 
 const ROOT: &str = "/sys/fs/cgroup";
+/// A guest's share of the CPUs, as a multiple of a host's. It needs its one core whatever runs beside it.
+const GUEST_WEIGHT: u32 = 16;
 
 pub(crate) fn is_v2() -> bool {
     Path::new(ROOT).join("cgroup.controllers").exists()
@@ -48,12 +50,13 @@ pub(crate) fn hierarchies() -> Result<Vec<Hierarchy>> {
 
 /// Makes room for a host, and gives the command that runs `program` as its launcher.
 pub(crate) fn prepare(disk: &Disk, program: &Path) -> Result<Command> {
+    let weight = if disk.spec()?.is_guest() { GUEST_WEIGHT } else { 1 };
     if is_v2() {
         ensure!(Path::new("/run/systemd/system").exists(), "on cgroup v2 the lab needs systemd");
         let mut scope = Command::new("systemd-run");
         scope.args(["--quiet", "--scope", "--collect", "--property=Delegate=yes"]);
         scope.args(["--property=TasksMax=infinity", &format!("--unit={}.scope", disk.id())]);
-        scope.arg(program);
+        scope.arg(format!("--property=CPUWeight={}", 100 * weight)).arg(program);
         return Ok(scope);
     }
     let hierarchies = hierarchies()?;
@@ -62,7 +65,11 @@ pub(crate) fn prepare(disk: &Disk, program: &Path) -> Result<Command> {
     record(disk, &groups)?;
     for (parent, group) in hierarchies.iter().zip(&groups) {
         fs::create_dir_all(group).with_context(|| format!("cannot create {}", group.display()))?;
-        if parent.controllers.split(',').any(|controller| controller == "cpuset") {
+        let has = |name| parent.controllers.split(',').any(|controller| controller == name);
+        if has("cpu") {
+            fs::write(group.join("cpu.shares"), (1024 * weight).to_string())?;
+        }
+        if has("cpuset") {
             for file in ["cpuset.cpus", "cpuset.mems"] {
                 fs::write(group.join(file), home::read(&parent.own.join(file))?)?;
             }

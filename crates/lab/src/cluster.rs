@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::fixtures::{self, KubeadmConfig, PodNetwork};
@@ -91,6 +91,25 @@ pub fn items(control_plane: &Host, what: &[&str]) -> Result<Vec<Value>> {
 /// The Nodes' names, in order and with spaces between.
 pub fn nodes(control_plane: &Host) -> Result<String> {
     control_plane.kubectl(["get", "nodes", "-ojsonpath={.items[*].metadata.name}"])
+}
+
+/// Fails if the `kubernetes` Service leads to anything but a Node. Pods would then
+/// lose a share of their requests to the API.
+pub fn assert_service_has_only_nodes(control_plane: &Host) -> Result<()> {
+    let get = |what: &str, path: &str| {
+        control_plane.kubectl(["get", what, &format!("-ojsonpath={path}")])
+    };
+    let nodes = get("nodes", "{.items[*].status.addresses[*].address}")?;
+    for (object, path) in [
+        ("endpoints/kubernetes", "{.subsets[*].addresses[*].ip}"),
+        ("endpointslice/kubernetes", "{.endpoints[*].addresses[*]}"),
+    ] {
+        let listed = get(object, path)?;
+        let is_sound =
+            listed.split(' ').all(|address| nodes.split(' ').any(|node| node == address));
+        ensure!(is_sound, "{object} has [{listed}], and the Nodes [{nodes}]");
+    }
+    Ok(())
 }
 
 /// etcd's members in the same form, by etcdctl. A learner's name has a `?` after it.

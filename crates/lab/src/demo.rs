@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use crate::cluster::{self, CONFIG, PATIENCE};
-use crate::fixtures::{KubeadmConfig, PodNetwork};
+use crate::fixtures::{KubeadmConfig, PodNetwork, ProxyMode};
 use crate::floating::{self, ADDRESS};
 use crate::{Host, Lab, Traffic, wait_for, witness};
 
@@ -81,6 +81,8 @@ fn replace_the_holder(lab: &Lab, mut hosts: [Host; 3], join: &[String]) -> Resul
     checked(&format!(
         "etcd's members are {members}, and all {writes} acknowledged writes are there"
     ));
+    cluster::assert_service_has_only_nodes(&successor)?;
+    checked(&format!("the kubernetes Service sends no pod to {}", holder.name()));
     hosts.iter_mut().filter(|host| !host.is_running()).for_each(|dead| dead.clone_from(&cp4));
     Ok(hosts)
 }
@@ -118,7 +120,8 @@ fn join_command(printed: &str, of_control_plane: bool) -> Result<Vec<String>> {
 }
 
 fn init(host: &Host) -> Result<String> {
-    host.write(CONFIG, KubeadmConfig::default().yaml(), 0o600)?;
+    let config = KubeadmConfig { proxy_mode: Some(ProxyMode::Nftables), ..Default::default() };
+    host.write(CONFIG, config.yaml(), 0o600)?;
     show(
         host,
         &["kubetide", "init", "--config", CONFIG, "--upload-certs", "--vip", &ADDRESS.to_string()]
@@ -138,7 +141,9 @@ fn reset(host: &Host) -> Result<()> {
         ));
     }
     witness::assert_clean(host)?;
-    checked(&format!("{name} has no container, pod namespace, kubelet mount or KUBE- rule left"));
+    checked(&format!(
+        "{name} has no container, pod namespace, kubelet mount or kube-proxy rule left"
+    ));
     Ok(())
 }
 

@@ -11,21 +11,16 @@ use anyhow::{Context, Result, ensure};
 use rustix::mount::{self, MountFlags, UnmountFlags};
 use serde::{Deserialize, Serialize};
 
+use crate::build::Emulator;
 use crate::command::checked;
 use crate::process::Process;
-use crate::{Release, home, network};
+use crate::{Release, guest, home, network};
 
-const SETTINGS: [(&str, &str); 5] = [
-    ("etc/containerd/config.toml", include_str!("../files/containerd.toml")),
+const SETTINGS: [(&str, &str); 3] = [
     ("etc/systemd/system/kubelet.service", include_str!("../files/kubelet.service")),
     (
         "etc/systemd/system/kubelet.service.d/10-kubeadm.conf",
         include_str!("../files/10-kubeadm.conf"),
-    ),
-    // Without its `modprobe`, and without an OOM score that needs CAP_SYS_RESOURCE.
-    (
-        "etc/systemd/system/containerd.service.d/lab.conf",
-        "[Service]\nExecStartPre=\nOOMScoreAdjust=0\n",
     ),
     (
         "etc/systemd/journald.conf.d/lab.conf",
@@ -33,13 +28,15 @@ const SETTINGS: [(&str, &str); 5] = [
     ),
 ];
 
-/// These would change the kernel that every host shares, or take etcd's port.
+/// These would take etcd's port, or time for nothing.
 const MASKED_UNITS: &str = "etcd.service console-getty.service getty-static.service \
-    systemd-sysctl.service systemd-binfmt.service systemd-modules-load.service \
-    systemd-pstore.service systemd-random-seed.service systemd-remount-fs.service \
-    proc-sys-fs-binfmt_misc.automount proc-sys-fs-binfmt_misc.mount sys-kernel-config.mount \
-    sys-kernel-debug.mount sys-kernel-tracing.mount sys-fs-fuse-connections.mount \
-    dev-hugepages.mount apt-daily.timer apt-daily-upgrade.timer fstrim.timer dpkg-db-backup.timer";
+    apt-daily.timer apt-daily-upgrade.timer fstrim.timer dpkg-db-backup.timer";
+/// These would change the kernel that hosts in namespaces share.
+const KERNEL_UNITS: &str = "systemd-sysctl.service systemd-binfmt.service \
+    systemd-modules-load.service systemd-pstore.service systemd-random-seed.service \
+    systemd-remount-fs.service proc-sys-fs-binfmt_misc.automount proc-sys-fs-binfmt_misc.mount \
+    sys-kernel-config.mount sys-kernel-debug.mount sys-kernel-tracing.mount \
+    sys-fs-fuse-connections.mount dev-hugepages.mount";
 
 /// Where a small disk is mounted. etcd's log alone reserves 128 MB of it.
 const SMALL_DISK: &str = "small";
@@ -50,9 +47,25 @@ const SMALL_DISK_OPTIONS: &CStr = c"size=768m";
 pub(crate) struct Spec {
     pub number: u8,
     pub release: Release,
-    /// All but its images lies on a small file system of its own, which can be filled.
-    #[serde(default)]
-    pub has_small_disk: bool,
+    pub machine: Machine,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) enum Machine {
+    Namespaces,
+    /// The same, with all but its images on a small file system of its own, which can be filled.
+    SmallDisk,
+    Guest(Emulator),
+}
+
+impl Spec {
+    pub fn has_small_disk(&self) -> bool {
+        matches!(self.machine, Machine::SmallDisk)
+    }
+
+    pub fn is_guest(&self) -> bool {
+        matches!(self.machine, Machine::Guest(_))
+    }
 }
 
 /// The folder `LAB/hosts/NAME`.
@@ -91,11 +104,12 @@ impl Disk {
         Ok(serde_json::from_str(&home::read(&self.path("spec.json"))?)?)
     }
 
-    /// The host's process 1, once it is systemd. Until then it still sees this machine's files.
-    pub fn systemd(&self) -> Option<Process> {
+    /// A guest's qemu, or else the host's process 1 once it is systemd. Until then that still sees
+    /// this machine's files.
+    pub fn running(&self) -> Option<Process> {
         let init = Process::recorded(&self.path("init"))?;
         let name = fs::read_to_string(format!("/proc/{}/comm", init.pid)).ok()?;
-        (name == "systemd\n").then_some(init)
+        (name == "systemd\n" || self.spec().ok()?.is_guest()).then_some(init)
     }
 
     /// Records the host, and so claims its name and number.
@@ -104,28 +118,31 @@ impl Disk {
     }
 
     pub fn fill(&self, spec: &Spec) -> Result<()> {
+        self.fill_layer(spec)?;
+        if let Machine::Guest(emulator) = &spec.machine {
+            return guest::make_image(self, spec, emulator);
+        }
         for folder in ["root", SMALL_DISK] {
             fs::create_dir(self.path(folder))?;
         }
-        if spec.has_small_disk {
+        if spec.has_small_disk() {
             let small = self.path(SMALL_DISK);
             mount::mount("tmpfs", &small, "tmpfs", MountFlags::empty(), SMALL_DISK_OPTIONS)?;
         }
         for folder in ["upper", "work", "var"] {
-            if spec.has_small_disk {
+            if spec.has_small_disk() {
                 fs::create_dir(self.path(SMALL_DISK).join(folder))?;
                 symlink(Path::new(SMALL_DISK).join(folder), self.path(folder))?;
             } else {
                 fs::create_dir(self.path(folder))?;
             }
         }
-        self.fill_layer(spec)?;
         self.fill_var(spec)
     }
 
     /// Takes all the room that is left on a small disk.
     pub fn use_up(&self) -> Result<()> {
-        ensure!(self.spec()?.has_small_disk, "{} shares this machine's disk", self.name());
+        ensure!(self.spec()?.has_small_disk(), "{} shares this machine's disk", self.name());
         let filled = File::create(self.ballast())
             .and_then(|mut ballast| io::copy(&mut io::repeat(0), &mut ballast));
         match filled {
@@ -150,13 +167,14 @@ impl Disk {
 
     /// containerd's folder. Its images are links into the cache, so it is never on a small disk.
     pub fn images(&self, spec: &Spec) -> PathBuf {
-        self.path(if spec.has_small_disk { "containerd" } else { "var/lib/containerd" })
+        self.path(if spec.has_small_disk() { "containerd" } else { "var/lib/containerd" })
     }
 
     /// The topmost of the read-only layers.
     fn fill_layer(&self, spec: &Spec) -> Result<()> {
         let layer = self.path("layer");
-        for (path, contents) in SETTINGS {
+        let runtime = spec.release.runtime();
+        for (path, contents) in SETTINGS.iter().chain(runtime.settings()) {
             home::write(&layer.join(path), contents)?;
         }
         let (name, address) = (self.name(), network::address(spec.number));
@@ -169,13 +187,25 @@ impl Disk {
         ] {
             home::write(&layer.join(path), contents)?;
         }
+        let (mut masked, mut enabled) =
+            (vec![MASKED_UNITS], vec!["kubelet.service", runtime.unit()]);
+        if spec.is_guest() {
+            for (path, contents) in guest::settings(spec.number) {
+                home::write(&layer.join(path), contents)?;
+            }
+            enabled.push(guest::NETWORK_UNIT);
+        } else {
+            masked.push(KERNEL_UNITS);
+        }
         let units = layer.join("etc/systemd/system");
-        for unit in MASKED_UNITS.split_whitespace() {
+        for unit in masked.into_iter().flat_map(str::split_whitespace) {
             symlink("/dev/null", units.join(unit))?;
         }
-        let enabled = units.join("multi-user.target.wants/kubelet.service");
-        home::create_parent(&enabled)?;
-        symlink("/etc/systemd/system/kubelet.service", enabled)?;
+        fs::create_dir(units.join("multi-user.target.wants"))?;
+        for unit in enabled {
+            // systemd goes by the link's name, wherever the unit's file is.
+            symlink(Path::new("..").join(unit), units.join("multi-user.target.wants").join(unit))?;
+        }
 
         if let Some(binary) = home::binary_under_test()? {
             // A link is safe: the host writes only to its own copy, and cargo replaces the file.
@@ -191,9 +221,9 @@ impl Disk {
     /// `/var` is a plain folder, because containerd cannot stack overlays on an overlay.
     fn fill_var(&self, spec: &Spec) -> Result<()> {
         let var = self.path("var").canonicalize()?;
-        checked(Command::new("cp").arg("-aT").arg(spec.release.rootfs.join("var")).arg(var))?;
+        checked(Command::new("cp").arg("-aT").arg(spec.release.system.root.join("var")).arg(var))?;
         let (shared, own) = (spec.release.containerd_store(), self.images(spec));
-        checked(Command::new("cp").arg("-alT").arg(&shared).arg(&own))?;
+        home::link_tree(&shared, &own)?;
         // Image contents never change, but containerd writes to its databases in place.
         for plugin in home::entries(&own) {
             for file in home::entries(&plugin) {

@@ -3,14 +3,16 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::Result;
 
 use crate::command::checked;
 use crate::disk::Disk;
-use crate::home;
+use crate::{Host, home};
 
-/// Reads the hosts' disks from outside, so it works for hosts that are off or stuck.
+/// Reads the hosts' disks from outside, so it works for hosts that are off or stuck. A guest's
+/// disk is an image, so only one that answers gives more than its console.
 pub(crate) fn save(lab: &Path) -> Result<PathBuf> {
     let prefix = format!("{}-", home::file_name(lab));
     let out =
@@ -34,6 +36,12 @@ pub(crate) fn save(lab: &Path) -> Result<PathBuf> {
 
 /// Uses the hosts' own journalctl: this machine's may be missing or too old for the files.
 fn journal(disk: &Disk) -> Result<String> {
+    let spec = disk.spec()?;
+    if spec.is_guest() {
+        let logs = "journalctl --no-pager --output=short-precise
+            tail -v -n 200 /var/log/labnet.log /var/log/pods/*/*/*.log 2>&1 || true";
+        return Host::new(disk.clone(), spec)?.with_deadline(Duration::from_mins(2)).sh(logs);
+    }
     let mut read = Command::new("unshare");
     read.args(["--mount", "--pid", "--kill-child"])
         .arg(home::lab_program()?)

@@ -1,17 +1,45 @@
 //! Configs, manifests and troubles that scenarios share.
 
+use std::sync::LazyLock;
+
 use anyhow::Result;
 
-use crate::build::{self, BUSYBOX_IMAGE};
-use crate::{DEFAULT_RELEASE, Host};
+use crate::build::BUSYBOX_IMAGE;
+use crate::{Host, Release};
 
-/// `etcd.local.imageTag` for lab hosts.
-pub const ETCD_TAG: &str = build::ETCD_TAG;
+/// Whoever has a host has built it, and so has already met any error.
+static RELEASE: LazyLock<Release> =
+    LazyLock::new(|| Release::standard().unwrap_or_else(|error| panic!("{error:#}")));
+
 /// The bootstrap token of [`KubeadmConfig`].
 pub const TOKEN: &str = "abcdef.0123456789abcdef";
 /// The certificate key of [`KubeadmConfig`].
 pub const CERTIFICATE_KEY: &str =
     "0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef";
+
+/// `etcd.local.imageTag` for lab hosts.
+pub fn etcd_tag() -> String {
+    RELEASE.system.etcd_tag()
+}
+
+/// kube-proxy's `mode`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ProxyMode {
+    Iptables,
+    Nftables,
+    /// Only for a guest: this machine's kernel may lack it.
+    Ipvs,
+}
+
+impl ProxyMode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Iptables => "iptables",
+            Self::Nftables => "nftables",
+            Self::Ipvs => "ipvs",
+        }
+    }
+}
 
 /// A config for `init` that suits lab hosts.
 #[derive(Debug, Clone)]
@@ -20,13 +48,21 @@ pub struct KubeadmConfig<'a> {
     /// `controlPlaneEndpoint`, such as `198.18.0.11:6443`.
     pub endpoint: Option<&'a str>,
     pub pod_subnet: &'a str,
+    /// `None` leaves it to kube-proxy, which takes iptables.
+    pub proxy_mode: Option<ProxyMode>,
     /// Follows the ClusterConfiguration, which comes last: more fields, or `---` and a document.
     pub extra: &'a str,
 }
 
 impl Default for KubeadmConfig<'_> {
     fn default() -> Self {
-        Self { version: DEFAULT_RELEASE, endpoint: None, pod_subnet: "10.244.0.0/16", extra: "" }
+        Self {
+            version: RELEASE.version(),
+            endpoint: None,
+            pod_subnet: "10.244.0.0/16",
+            proxy_mode: None,
+            extra: "",
+        }
     }
 }
 
@@ -39,7 +75,9 @@ impl KubeadmConfig<'_> {
     }
 
     pub fn yaml(&self) -> String {
-        let Self { version, endpoint, pod_subnet, extra } = self;
+        let Self { version, endpoint, pod_subnet, proxy_mode, extra } = self;
+        let mode = proxy_mode.map(|mode| format!("mode: {}\n", mode.name())).unwrap_or_default();
+        let etcd_tag = etcd_tag();
         let endpoint = endpoint.map(|to| format!("controlPlaneEndpoint: \"{to}\"\n"));
         let endpoint = endpoint.unwrap_or_default();
         // The disk is shared and no image can be pulled again, so the kubelet must not free
@@ -59,13 +97,13 @@ evictionHard: {{nodefs.available: "0%", nodefs.inodesFree: "0%", imagefs.availab
 apiVersion: kubeproxy.config.k8s.io/v1alpha1
 kind: KubeProxyConfiguration
 conntrack: {{maxPerCore: 0}}
----
+{mode}---
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration
 kubernetesVersion: v{version}
 {endpoint}etcd:
   local:
-    imageTag: {ETCD_TAG}
+    imageTag: {etcd_tag}
 networking:
   podSubnet: {pod_subnet}
 {extra}"#

@@ -91,6 +91,11 @@ pub(crate) fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// Lays one tree over another as hard links. Whoever changes a file there must replace it.
+pub(crate) fn link_tree(from: &Path, to: &Path) -> Result<()> {
+    checked(Command::new("cp").args(["-alT", "--remove-destination"]).arg(from).arg(to)).map(drop)
+}
+
 pub(crate) fn remove_tree(path: &Path) -> Result<()> {
     checked(Command::new("rm").args(["-rf", "--one-file-system", "--"]).arg(path)).map(drop)
 }

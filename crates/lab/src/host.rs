@@ -1,7 +1,8 @@
 //! One host, and the ways to act on it.
 
 use std::ffi::{OsStr, OsString};
-use std::fs;
+use std::fs::{self, File};
+use std::io::Write;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,7 +12,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::command::{DEADLINE, capture};
 use crate::disk::{Disk, Spec};
-use crate::{Output, Release, Running, home, network, power, sweep};
+use crate::lab::SUCCESSFUL_COMMANDS;
+use crate::{Output, Release, Running, Runtime, home, network, power, sweep};
 
 const KUBECTL: [&str; 2] = ["kubectl", "--kubeconfig=/etc/kubernetes/admin.conf"];
 const ETCDCTL: [&str; 4] = [
@@ -21,7 +23,7 @@ const ETCDCTL: [&str; 4] = [
     "--key=/etc/kubernetes/pki/etcd/healthcheck-client.key",
 ];
 
-/// A machine with systemd, containerd and a kubelet. Commands run on it as root, in `/`.
+/// A machine with systemd, a container runtime and a kubelet. Commands run on it as root, in `/`.
 #[derive(Debug, Clone)]
 pub struct Host {
     name: String,
@@ -54,8 +56,12 @@ impl Host {
         &self.spec.release.ssh_identity
     }
 
+    pub fn runtime(&self) -> Runtime {
+        self.spec.release.runtime()
+    }
+
     pub fn is_running(&self) -> bool {
-        self.disk.systemd().is_some()
+        self.disk.running().is_some()
     }
 
     /// The same host, with another deadline for each command than ten minutes.
@@ -84,7 +90,15 @@ impl Host {
         argv: impl IntoIterator<Item: AsRef<OsStr>>,
         stdin: impl AsRef<[u8]>,
     ) -> Result<Output> {
-        Ok(self.capture(&joined(&[], argv), stdin.as_ref())?.0)
+        let argv = joined(&[], argv);
+        let (output, _) = self.capture(&argv, stdin.as_ref())?;
+        if output.code == 0 && argv.first().is_some_and(|program| program == "kubetide") {
+            let mut list =
+                File::options().append(true).open(self.disk.lab().join(SUCCESSFUL_COMMANDS))?;
+            // One write, since commands run side by side.
+            list.write_all(format!("{}\n", argv.join(OsStr::new(" ")).display()).as_bytes())?;
+        }
+        Ok(output)
     }
 
     /// Runs a script with `bash -euo pipefail`, and gives its standard output if it succeeds.
@@ -96,7 +110,7 @@ impl Host {
         self.script(script, &[], stdin.as_ref())
     }
 
-    /// Starts a command that can be watched and killed.
+    /// Starts a command that can be watched and killed. On a guest, a kill ends only the watching.
     pub fn spawn(&self, argv: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<Running> {
         self.require_running()?;
         Running::start(self.command(argv), self.deadline)
@@ -141,9 +155,14 @@ impl Host {
         power::off(&self.disk)
     }
 
-    /// Powers on, and waits for containerd.
+    /// Powers on, and waits for the runtime.
     pub fn boot(&self) -> Result<()> {
         power::on(self)
+    }
+
+    /// Reboots a guest from the inside, and waits for the runtime.
+    pub fn reboot(&self) -> Result<()> {
+        power::reboot(self)
     }
 
     /// Drops all of the host's traffic, until [`Host::heal`] or its next boot.
@@ -177,14 +196,16 @@ impl Host {
     /// Adds another release's images, and its binaries under `/opt/k8s/VERSION`.
     pub fn load(&self, version: &str) -> Result<()> {
         let release = Release::build(version)?;
-        for image in release.images() {
-            self.script("ctr -n k8s.io images import -", &[], &fs::read(image)?)?;
-        }
+        self.import_images(&release)?;
         for binary in home::entries(&release.layer().join("usr/bin")) {
             let path = format!("/opt/k8s/{}/{}", release.version(), home::file_name(&binary));
             self.write(&path, fs::read(binary)?, 0o755)?;
         }
         Ok(())
+    }
+
+    pub(crate) fn import_images(&self, release: &Release) -> Result<()> {
+        release.images().iter().try_for_each(|archive| self.runtime().import(self, archive))
     }
 
     /// Runs a script that gets `args` as `$1` and onwards.

@@ -2,19 +2,20 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
+use crate::build::Emulator;
 use crate::command::{DEADLINE, capture};
-use crate::disk::{Disk, Spec};
+use crate::disk::{Disk, Machine, Spec};
 use crate::sweep::{self, KEPT, OWNER};
-use crate::{DEFAULT_RELEASE, Host, Output, Release, evidence, home, network, tools};
+use crate::{Host, Output, Release, Runtime, evidence, home, network, tools};
+
+pub(crate) const SUCCESSFUL_COMMANDS: &str = "successful-commands";
 
 /// Hosts on one network. Unless it is kept, it ends with this value or with this process.
 pub struct Lab {
@@ -36,7 +37,7 @@ impl Drop for Owner {
 }
 
 impl Lab {
-    /// Makes an empty lab. Tests use [`crate::scenario`], which also waits for its turn.
+    /// Makes an empty lab. Tests use [`crate::scenario`], which also saves the logs of a failure.
     pub fn new(name: &str) -> Result<Self> {
         let folder = folder_of(name)?;
         tools::install(tools::FOR_HOSTS)?;
@@ -45,6 +46,7 @@ impl Lab {
         ensure!(!folder.exists(), "the lab {name} exists; `cargo xtask lab --name {name} down`");
         fs::create_dir(&folder)?;
         let lock = home::lock(&folder.join(OWNER))?;
+        File::create(folder.join(SUCCESSFUL_COMMANDS))?;
         let mut reaper = Command::new(home::lab_program()?);
         // In a process group of its own, where Ctrl-C does not reach it.
         reaper.args(["inside", "reap"]).arg(&folder).process_group(0);
@@ -85,25 +87,46 @@ impl Lab {
 
     /// Creates and boots several hosts at once.
     pub fn hosts<const N: usize>(&self, hosts: [(&str, u8); N]) -> Result<[Host; N]> {
-        let booted = self.hosts_with(&Release::build(DEFAULT_RELEASE)?, &hosts)?;
+        let booted = self.hosts_with(&Release::standard()?, &hosts)?;
         booted.try_into().ok().context("a host is missing")
     }
 
     /// Creates and boots any number of hosts with the given release.
     pub fn hosts_with(&self, release: &Release, hosts: &[(&str, u8)]) -> Result<Vec<Host>> {
-        let spec = |number| Spec { number, release: release.clone(), has_small_disk: false };
-        self.start(hosts.iter().map(|&(name, number)| (name, spec(number))).collect())
+        self.start(release, &Machine::Namespaces, hosts)
     }
 
     /// Creates and boots a host whose disk can be filled.
     pub fn host_with_small_disk(&self, name: &str, number: u8) -> Result<Host> {
-        let spec = Spec { number, release: Release::build(DEFAULT_RELEASE)?, has_small_disk: true };
-        self.start(vec![(name, spec)])?.pop().context("the host is missing")
+        let hosts = self.start(&Release::standard()?, &Machine::SmallDisk, &[(name, number)]);
+        hosts?.pop().context("the host is missing")
     }
 
-    fn start(&self, hosts: Vec<(&str, Spec)>) -> Result<Vec<Host>> {
-        let hosts = self.claim(hosts)?;
-        let start = |host: &Host| host.disk.fill(&host.spec).and_then(|()| host.boot());
+    /// Creates and boots a host with a kernel of its own. It is emulated, and so is slow.
+    pub fn guest(&self, name: &str, number: u8) -> Result<Host> {
+        let guests = self.guests_with(&Release::standard()?, &[(name, number)]);
+        guests?.pop().context("the guest is missing")
+    }
+
+    pub fn guests_with(&self, release: &Release, hosts: &[(&str, u8)]) -> Result<Vec<Host>> {
+        self.start(release, &Machine::Guest(Emulator::build()?), hosts)
+    }
+
+    fn start(
+        &self,
+        release: &Release,
+        machine: &Machine,
+        hosts: &[(&str, u8)],
+    ) -> Result<Vec<Host>> {
+        let spec = |number| Spec { number, release: release.clone(), machine: machine.clone() };
+        let hosts =
+            self.claim(hosts.iter().map(|&(name, number)| (name, spec(number))).collect())?;
+        let start = |host: &Host| {
+            host.disk.fill(&host.spec)?;
+            host.boot()?;
+            // Only containerd's store comes filled from the cache.
+            if host.runtime() == Runtime::CriO { host.import_images(release) } else { Ok(()) }
+        };
         thread::scope(|threads| {
             let boots: Vec<_> = hosts.iter().map(|host| threads.spawn(|| start(host))).collect();
             boots.into_iter().try_for_each(|boot| boot.join().ok().context("a boot panicked")?)
@@ -159,13 +182,15 @@ impl Lab {
 
     /// Runs `work` in a thread that is on the lab's network, as are the programs that it starts.
     pub fn on_network(&self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
-        let fabric = File::open(network::namespace_file(&network::fabric(&self.folder)))?;
-        let inside = move || {
-            move_into_link_name_space(fabric.as_fd(), Some(LinkNameSpaceType::Network))?;
-            work()
-        };
+        let fabric = network::fabric(&self.folder);
+        let inside = move || network::enter(&fabric).and_then(|()| work());
         thread::spawn(|| inside().map_err(|error| eprintln!("lab: a thread ended: {error:#}")));
         Ok(())
+    }
+
+    /// The kubetide commands that [`Host::run`] has seen exit 0, one on each line.
+    pub fn successful_commands(&self) -> Result<String> {
+        home::read(&self.folder.join(SUCCESSFUL_COMMANDS))
     }
 
     /// Saves every host's logs, and gives their folder.

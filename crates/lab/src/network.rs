@@ -1,20 +1,30 @@
 //! The lab's network: a bridge in a namespace of its own, the fabric, which has no way out.
 
-use std::fs;
+use std::fs::{self, File};
 use std::net::{Ipv4Addr, Ipv6Addr};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::command::{DEADLINE, checked, checked_with};
-use crate::disk::Disk;
+use crate::disk::{Disk, Spec};
 use crate::home;
 use crate::process::Process;
 
 /// The bridge's own number.
 pub(crate) const GATEWAY: u8 = 1;
+
+/// The sysctls that a node needs.
+pub(crate) const FORWARDING: [&str; 2] =
+    ["net.ipv4.ip_forward=1", "net.ipv6.conf.all.forwarding=1"];
+
+pub(crate) fn mac(number: u8) -> String {
+    format!("02:00:00:00:00:{number:02x}")
+}
 
 pub(crate) fn address(number: u8) -> Ipv4Addr {
     Ipv4Addr::new(198, 18, 0, number)
@@ -32,7 +42,7 @@ pub(crate) fn fabric(lab: &Path) -> String {
     format!("kubetide-{}-{}", home::file_name(lab), &hash[..6])
 }
 
-pub(crate) fn namespace_file(name: &str) -> PathBuf {
+fn namespace_file(name: &str) -> PathBuf {
     Path::new("/run/netns").join(name)
 }
 
@@ -41,6 +51,12 @@ pub(crate) fn within(namespace: &str) -> Command {
     let mut command = Command::new("nsenter");
     command.arg(format!("--net={}", namespace_file(namespace).display())).arg("--");
     command
+}
+
+/// Moves this thread into a network namespace.
+pub(crate) fn enter(namespace: &str) -> Result<()> {
+    let file = File::open(namespace_file(namespace))?;
+    Ok(move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network))?)
 }
 
 fn ip(namespace: &str, batch: &str) -> Result<()> {
@@ -73,7 +89,7 @@ pub(crate) fn ensure_fabric(lab: &Path) -> Result<()> {
     }
     add_namespace(&fabric, ["net.ipv4.ip_forward=0", "net.bridge.bridge-nf-call-iptables=0"])?;
     // Without an address of its own, a bridge changes it as hosts come and go.
-    let bridge = "link add br0 address 02:00:00:00:00:01 up type bridge";
+    let bridge = format!("link add br0 address {} up type bridge", mac(GATEWAY));
     ip(&fabric, &format!("{bridge}\n{}", addresses(GATEWAY, "br0")))
 }
 
@@ -89,18 +105,30 @@ pub(crate) fn delete_fabric(lab: &Path) -> Result<()> {
     delete_namespace(&fabric)
 }
 
-fn port(number: u8) -> String {
+/// A host's end of the bridge.
+pub(crate) fn port(number: u8) -> String {
     format!("host{number}")
 }
 
-pub(crate) fn plug(disk: &Disk, number: u8) -> Result<()> {
-    let (host, port) = (disk.id(), port(number));
-    add_namespace(&host, ["net.ipv4.ip_forward=1", "net.ipv6.conf.all.forwarding=1"])?;
+pub(crate) fn plug(disk: &Disk, spec: &Spec) -> Result<()> {
+    let (fabric, host, port) = (fabric(disk.lab()), disk.id(), port(spec.number));
+    if spec.is_guest() {
+        return ip(
+            &fabric,
+            &format!("tuntap add {port} mode tap\nlink set {port} master br0 up\n"),
+        );
+    }
+    add_namespace(&host, FORWARDING)?;
     let cable = format!("link add name {port} master br0 up type veth peer name eth0 netns {host}");
-    ip(&fabric(disk.lab()), &format!("{cable}\n"))?;
-    let link = format!("link set eth0 address 02:00:00:00:00:{number:02x} up");
+    ip(&fabric, &format!("{cable}\n"))?;
+    ip(&host, &host_setup(spec.number))
+}
+
+/// For `ip -batch` on the host.
+pub(crate) fn host_setup(number: u8) -> String {
+    let link = format!("link set eth0 address {} up", mac(number));
     let route = format!("route add default via {}", address(GATEWAY));
-    ip(&host, &format!("{link}\n{}{route}\n", addresses(number, "eth0")))
+    format!("{link}\n{}{route}\n", addresses(number, "eth0"))
 }
 
 pub(crate) fn unplug(disk: &Disk) -> Result<()> {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::disk::Disk;
 use crate::process::Process;
-use crate::{Host, cgroups, home, network, wait_for};
+use crate::{Host, cgroups, guest, home, network, wait_for};
 
 pub(crate) fn on(host: &Host) -> Result<()> {
     let (disk, name) = (&host.disk, host.name());
@@ -17,7 +17,7 @@ pub(crate) fn on(host: &Host) -> Result<()> {
     ensure!(!host.is_running(), "{name} is already running");
     // A host that shut itself down still has its link and its cgroups.
     off(disk)?;
-    network::plug(disk, host.spec.number)?;
+    network::plug(disk, &host.spec)?;
     let log = File::create(disk.path("boot.log"))?;
     let mut launch = cgroups::prepare(disk, &home::lab_program()?)?;
     launch.args(["inside", "launch"]).arg(&disk.folder);
@@ -25,11 +25,11 @@ pub(crate) fn on(host: &Host) -> Result<()> {
     let mut launcher = launch.spawn().context("cannot start the host's launcher")?;
     let launcher = thread::spawn(move || launcher.wait());
 
-    let booted = wait_for(&format!("{name} to boot"), Duration::from_secs(120), || {
+    let booted = wait_for(&format!("{name} to boot"), boot_deadline(host), || {
         if launcher.is_finished() {
             return Ok(Some(false));
         }
-        host.run(["systemctl", "is-active", "containerd"])?.ok().map(|_| Some(true))
+        runtime_is_up(host).map(|()| Some(true))
     });
     let log = home::read(&disk.path("boot.log"))?;
     match booted {
@@ -39,9 +39,33 @@ pub(crate) fn on(host: &Host) -> Result<()> {
     }
 }
 
+/// Has a guest's own systemd shut it down, and its kernel start again.
+pub(crate) fn reboot(host: &Host) -> Result<()> {
+    ensure!(host.spec.is_guest(), "{} has no kernel of its own to restart", host.name());
+    let boot_id = || host.read("/proc/sys/kernel/random/boot_id");
+    let before = boot_id()?;
+    // The connection may end before the command does.
+    host.run(["systemctl", "reboot"])?;
+    wait_for(&format!("{} to boot again", host.name()), boot_deadline(host), || {
+        if boot_id()? == before {
+            // The guest may go without closing it.
+            return guest::disconnect(&host.disk).map(|()| None);
+        }
+        runtime_is_up(host).map(Some)
+    })
+}
+
+fn boot_deadline(host: &Host) -> Duration {
+    Duration::from_mins(if host.spec.is_guest() { 15 } else { 2 })
+}
+
+fn runtime_is_up(host: &Host) -> Result<()> {
+    host.run(["systemctl", "is-active", host.runtime().unit()])?.ok().map(drop)
+}
+
 /// Pulls the plug. The link goes first, so that peers get silence and no TCP reset.
 pub(crate) fn off(disk: &Disk) -> Result<()> {
-    let unplugged = network::unplug(disk);
+    let unplugged = network::unplug(disk).and(guest::disconnect(disk));
     if let Some(init) = Process::recorded(&disk.path("init")) {
         // The kernel ends the rest of the host's PID namespace with it.
         init.kill()?;

@@ -25,6 +25,8 @@ pub(crate) const FOR_BUILDING: &[Tool] = &[
     ("ssh-keygen", "openssh-client"),
 ];
 
+pub(crate) const FOR_GUESTS: &[Tool] = &[("mkfs.ext4", "e2fsprogs"), ("ssh", "openssh-client")];
+
 /// What the workspace's tests call on this machine itself.
 pub const FOR_TESTS: &[Tool] = &[
     ("ip", "iproute2"),

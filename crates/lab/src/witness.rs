@@ -6,12 +6,17 @@ use crate::{Host, lockstep};
 
 /// Prints one line for each thing that a cluster on the lab's pod networks leaves on a host.
 const LEFTOVERS: &str = r#"
-    ctr -n k8s.io containers ls -q 'labels."io.kubernetes.pod.uid"' | sed 's/^/container /'
-    ip netns list | sed -n 's/^cni-/namespace cni-/p'
-    ip -br link | awk '$1 ~ /^(veth[0-9a-f]{8}@|cni[0-9])/ { print "link", $1 }'
+    containers | sed 's/^/container /'
+    ip netns list | sed -En 's/^(cni-)?[0-9a-f]{8}-/namespace &/p'
+    ip -br link | awk '$1 ~ /^(veth[0-9a-f]{8}@|cni[0-9]|kube-ipvs0)/ { print "link", $1 }'
     ip route show table all | sed -n '/10\.24[45]\./s/^/route /p'
     find /var/lib/cni -type f \( -name '10.24[45].*' -o -name '*net-*' \) -printf 'CNI state %p\n' 2>/dev/null || true
     for save in iptables-save ip6tables-save; do $save | sed -n '/KUBE-/s/^/rule /p'; done
+    nft list tables | sed -n '/kube-proxy/s/^/nftables /p'
+    ipset list -name | sed -n '/^KUBE-/s/^/ipset /p'
+    if [[ -e /proc/net/ip_vs ]]; then ipvsadm --save -n | awk '$1 == "-A" && $3 ~ /^(10\.96|198\.18)\./ { print "IPVS service", $3 }'; fi
+    find /sys/fs/cgroup -maxdepth 2 -name 'kubepods*' -printf 'cgroup %p\n' 2>/dev/null || true
+    systemctl list-units --no-legend --plain --state=active 'kubepods*' | awk '{ print "unit", $1 }'
     sed -n '/kubelet/s/^/mount /p' /proc/self/mountinfo
     find /etc/cni/net.d \( -name '10-*net.conflist' -o -name '*kubetide*' \) -printf 'CNI config %p\n'
     find /etc/kubernetes /var/lib/kubelet/ -mindepth 1 ! -type d -printf 'file %p\n' 2>/dev/null || true
@@ -24,7 +29,7 @@ const LEFTOVERS: &str = r#"
 const SNAPSHOT: &str = r#"
     find /etc /opt /var/lib/{kubelet,kubetide,etcd,cni} -xdev -printf '%p %y %m %s %T@\n' 2>/dev/null | sort || true
     ip -br link; ip route; iptables-save | grep -v '^[#:]' || true
-    ctr -n k8s.io containers ls -q | sort
+    containers | sort
 "#;
 
 pub fn assert_clean(host: &Host) -> Result<()> {
@@ -33,7 +38,7 @@ pub fn assert_clean(host: &Host) -> Result<()> {
 
 /// For a host on which someone else has put these files.
 pub fn assert_clean_but_for(host: &Host, files: &[&str]) -> Result<()> {
-    let found = host.sh(LEFTOVERS)?;
+    let found = look(host, LEFTOVERS)?;
     let is_ours = |line: &&str| !files.iter().any(|file| line.ends_with(&format!(" {file}")));
     let leftovers = Vec::from_iter(found.lines().filter(is_ours)).join("\n");
     ensure!(leftovers.is_empty(), "{} is not clean:\n{leftovers}", host.name());
@@ -42,7 +47,11 @@ pub fn assert_clean_but_for(host: &Host, files: &[&str]) -> Result<()> {
 
 /// For a host that is in no cluster, where nothing changes by itself.
 pub fn snapshot(host: &Host) -> Result<String> {
-    host.sh(SNAPSHOT)
+    look(host, SNAPSHOT)
+}
+
+fn look(host: &Host, script: &str) -> Result<String> {
+    host.sh(&format!("containers() {{ {}; }}{script}", host.runtime().list_containers()))
 }
 
 /// How many CNI DELs the lab's pod network has logged as (succeeded, failed).

@@ -8,9 +8,7 @@ use super::Comparison;
 use super::nodes::settle;
 use crate::cluster::{self, Tool};
 use crate::fixtures::{KubeadmConfig, PodNetwork};
-use crate::{DEFAULT_RELEASE, Lab, Release};
-
-const FROM: &str = "1.33.4";
+use crate::{DEFAULT_RELEASE, EARLIER_RELEASE, Lab, Release};
 
 pub fn beside_kubeadm(lab: &Lab) -> Result<()> {
     Comparison::of(|tool, results| {
@@ -24,8 +22,12 @@ pub fn beside_kubeadm(lab: &Lab) -> Result<()> {
 
 /// On a new host, which real kubeadm has set up and which has the new images.
 fn upgrade(lab: &Lab, program: &str) -> Result<Duration> {
-    let host = lab.hosts_with(&Release::build(FROM)?, &[("cp1", 11)])?.remove(0);
-    cluster::init(Tool::Kubeadm, &host, &KubeadmConfig { version: FROM, ..Default::default() })?;
+    let host = lab.hosts_with(&Release::build(EARLIER_RELEASE)?, &[("cp1", 11)])?.remove(0);
+    cluster::init(
+        Tool::Kubeadm,
+        &host,
+        &KubeadmConfig { version: EARLIER_RELEASE, ..Default::default() },
+    )?;
     cluster::add_pod_network(&host, &PodNetwork::default())?;
     host.load(DEFAULT_RELEASE)?;
     settle(&host)?;

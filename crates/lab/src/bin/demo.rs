@@ -1,5 +1,7 @@
 //! The program behind `cargo xtask demo`.
 
+use std::process::ExitCode;
+
 use anyhow::{Result, ensure};
 use clap::Parser;
 use kubetide_lab::{binary_under_test, demo, with_lab};
@@ -14,8 +16,17 @@ struct Args {
     keep: bool,
 }
 
-fn main() -> Result<()> {
-    let Args { keep } = Args::parse();
+fn main() -> ExitCode {
+    match tell(Args::parse().keep) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("demo: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn tell(keep: bool) -> Result<()> {
     ensure!(binary_under_test()?.is_some(), "KUBETIDE_BIN is not set; run `cargo xtask demo`");
     with_lab(LAB, |lab| {
         let cluster = demo::bring_up(lab)?;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
-use kubetide_lab::{DEFAULT_RELEASE, Lab, Release, binary_under_test, inside, tools, with_lab};
+use kubetide_lab::{Lab, Release, binary_under_test, inside, tools, with_lab};
 
 /// Real Kubernetes hosts on one machine
 #[derive(Parser)]
@@ -26,11 +26,8 @@ struct Cli {
 enum Verb {
     /// Build the hosts' root file system and a Kubernetes release
     Build {
-        #[arg(long, default_value = DEFAULT_RELEASE)]
-        release: String,
-        /// Also install the programs that the workspace's tests call
-        #[arg(long)]
-        test_tools: bool,
+        #[command(flatten)]
+        release: ReleaseFlag,
     },
     /// Create and boot hosts, which stay until `down`
     Up(NewHosts),
@@ -60,6 +57,8 @@ enum Verb {
     Kill { host: String },
     /// Power a host on again, with the same disk
     Boot { host: String },
+    /// Reboot a guest from the inside
+    Reboot { host: String },
     /// Drop all of a host's traffic
     Cut { host: String },
     /// Restore a host's traffic
@@ -70,14 +69,33 @@ enum Verb {
     Rm { host: String },
     /// Remove every host and the network
     Down,
+    /// Install the tools that the workspace's tests call on this machine
+    #[command(hide = true)]
+    InstallTestTools,
     #[command(subcommand, hide = true)]
     Inside(inside::Step),
 }
 
 #[derive(clap::Args)]
+struct ReleaseFlag {
+    /// Another version of Kubernetes than the lab's own
+    #[arg(long)]
+    release: Option<String>,
+}
+
+impl ReleaseFlag {
+    fn build(&self) -> Result<Release> {
+        self.release.as_deref().map_or_else(Release::standard, Release::build)
+    }
+}
+
+#[derive(clap::Args)]
 struct NewHosts {
-    #[arg(long, default_value = DEFAULT_RELEASE)]
-    release: String,
+    #[command(flatten)]
+    release: ReleaseFlag,
+    /// Emulate them, each with a kernel of its own
+    #[arg(long)]
+    guest: bool,
     /// Such as cp1:11, for a host cp1 at 198.18.0.11
     #[arg(required = true, value_name = "NAME:NUMBER", value_parser = name_and_number)]
     hosts: Vec<(String, u8)>,
@@ -86,7 +104,8 @@ struct NewHosts {
 impl NewHosts {
     fn boot_in(&self, lab: &Lab) -> Result<()> {
         let hosts: Vec<_> = self.hosts.iter().map(|(name, number)| (&**name, *number)).collect();
-        lab.hosts_with(&Release::build(&self.release)?, &hosts).map(drop)
+        let start = if self.guest { Lab::guests_with } else { Lab::hosts_with };
+        start(lab, &self.release.build()?, &hosts).map(drop)
     }
 }
 
@@ -108,11 +127,9 @@ fn main() {
 fn run(name: &str, verb: Verb) -> Result<i32> {
     let lab = || Lab::open(name)?.with_context(|| format!("no lab {name} is up; try `up cp1:11`"));
     match verb {
-        Verb::Build { release, test_tools } => {
-            if test_tools {
-                tools::install(tools::FOR_TESTS)?;
-            }
-            Release::build(&release)?;
+        Verb::Build { release } => {
+            let release = release.build()?;
+            println!("{release}\n{}", release.directory().display());
         }
         Verb::Up(hosts) => {
             binary_under_test()?;
@@ -149,6 +166,7 @@ fn run(name: &str, verb: Verb) -> Result<i32> {
         Verb::Outside { command } => return Err(lab()?.outside_command(command).exec().into()),
         Verb::Kill { host } => lab()?.find(&host)?.power_off()?,
         Verb::Boot { host } => lab()?.find(&host)?.boot()?,
+        Verb::Reboot { host } => lab()?.find(&host)?.reboot()?,
         Verb::Cut { host } => lab()?.find(&host)?.cut()?,
         Verb::Heal { host } => lab()?.find(&host)?.heal()?,
         Verb::Load { host, release } => lab()?.find(&host)?.load(&release)?,
@@ -157,6 +175,7 @@ fn run(name: &str, verb: Verb) -> Result<i32> {
             Lab::open(name)?.map(Lab::down).transpose()?;
             Lab::sweep()?;
         }
+        Verb::InstallTestTools => tools::install(tools::FOR_TESTS)?,
         Verb::Inside(step) => return step.run(),
     }
     Ok(0)

@@ -8,17 +8,9 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::command::{DOWNLOAD_DEADLINE, checked, checked_with};
+use crate::components::KUBERNETES;
 use crate::{home, tools};
 
-const KUBERNETES: [&str; 7] = [
-    "kubeadm",
-    "kubectl",
-    "kubelet",
-    "kube-apiserver",
-    "kube-controller-manager",
-    "kube-scheduler",
-    "kube-proxy",
-];
 const OFFICIAL_COREDNS: &str = "1.12.1";
 pub(super) const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 

@@ -6,17 +6,16 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::download::ARCHITECTURE;
+use super::system::System;
 use crate::command::{DEADLINE, capture, checked, checked_with};
 use crate::home;
 
 pub(crate) const BUSYBOX_IMAGE: &str = "lab.local/busybox:1";
-/// The version that Debian's etcd really is: its flags are chosen by the tag.
-pub(crate) const ETCD_TAG: &str = "3.5.16-0";
-/// The one that the hosts' containerd is set to use.
+/// The one that the hosts' runtime is set to use.
 const SANDBOX_IMAGE: &str = "registry.k8s.io/pause:3.10.1";
 const APPLETS: &str = "sh sleep httpd wget nslookup cat cp echo ls mkdir rm true";
 /// kubeadm's upgrade check runs `/pause -v` and waits for it to exit.
@@ -31,7 +30,8 @@ const API_SERVER: &str = "/usr/local/bin/kube-apiserver";
 /// Paths in an image, and the files on this machine that fill them.
 type Files = BTreeMap<String, PathBuf>;
 
-pub(super) fn pack_all(rootfs: &Path, binaries: &Path, version: &str, out: &Path) -> Result<()> {
+pub(super) fn pack_all(system: &System, binaries: &Path, version: &str, out: &Path) -> Result<()> {
+    let rootfs = &system.root;
     let mut list = Command::new(binaries.join("kubeadm"));
     let asked = checked(list.args(["config", "images", "list", "--kubernetes-version", version]))?;
     let tag = |name: &str| {
@@ -41,18 +41,17 @@ pub(super) fn pack_all(rootfs: &Path, binaries: &Path, version: &str, out: &Path
     let archive = |name: &str| out.join(format!("{name}.tar"));
 
     let libc = with_libraries(rootfs, &["/usr/bin/getent".into()])?;
-    let netfilter = with_libraries(rootfs, &netfilter_programs(rootfs))?;
+    let mut netfilter = with_libraries(rootfs, &netfilter_programs(rootfs))?;
+    // ipset looks protocols up by name.
+    netfilter.insert("/etc/protocols".into(), rootfs.join("etc/protocols"));
     for name in ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy"] {
         let mut files = if name == "kube-proxy" { netfilter.clone() } else { libc.clone() };
         files.insert(format!("/usr/local/bin/{name}"), binaries.join(name));
         pack(&archive(name), &[tag(name)?], &files, &[])?;
     }
 
-    let said = checked(Command::new("chroot").arg(rootfs).args(["/usr/bin/etcd", "--version"]))?;
-    let real = said.split_whitespace().nth(2).unwrap_or_default();
-    ensure!(format!("{real}-0") == ETCD_TAG, "Debian's etcd is now {real}: update ETCD_TAG");
     let etcd = ["etcd", "etcdctl", "etcdutl"].map(|name| format!("/usr/bin/{name}"));
-    let etcd_image = format!("registry.k8s.io/etcd:{ETCD_TAG}");
+    let etcd_image = format!("registry.k8s.io/etcd:{}", system.etcd_tag());
     pack(&archive("etcd"), &[&etcd_image], &with_libraries(rootfs, &etcd)?, &[])?;
 
     let coredns = Files::from([("/coredns".into(), binaries.join("coredns"))]);
@@ -71,7 +70,8 @@ pub(super) fn pack_all(rootfs: &Path, binaries: &Path, version: &str, out: &Path
 }
 
 fn netfilter_programs(rootfs: &Path) -> Vec<String> {
-    let mut programs = Vec::from(["nft", "conntrack"].map(|name| format!("/usr/sbin/{name}")));
+    let mut programs =
+        Vec::from(["nft", "conntrack", "ipset"].map(|name| format!("/usr/sbin/{name}")));
     for family in ["iptables", "ip6tables"] {
         programs.extend(["", "-save", "-restore"].map(|verb| format!("/usr/sbin/{family}{verb}")));
     }

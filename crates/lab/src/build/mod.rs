@@ -1,34 +1,49 @@
 //! The slow, cached parts of a host: its root file system, and a release's binaries and images.
 
 mod cache;
+mod debian;
 mod download;
+mod emulator;
 mod images;
 mod rootfs;
+mod system;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{fmt, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::command::checked;
-use crate::{home, tools};
+use crate::components::{COREDNS, Components, KUBERNETES, Replacements};
+use crate::{Platform, Runtime, home, tools};
 use download::Source;
-pub(crate) use images::{BUSYBOX_IMAGE, ETCD_TAG};
+pub(crate) use emulator::Emulator;
+pub(crate) use images::BUSYBOX_IMAGE;
+use system::System;
 
+/// What hosts get, unless the user's components have another kubeadm.
 pub const DEFAULT_RELEASE: &str = "1.34.3";
+/// What upgrades start from.
+pub const EARLIER_RELEASE: &str = "1.33.4";
 
-/// A Kubernetes release that is built and ready for hosts.
+/// A Kubernetes release that is built for the chosen platform, and ready for hosts.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Release {
     version: String,
-    pub(crate) rootfs: PathBuf,
+    pub(crate) system: System,
     pub(crate) ssh_identity: PathBuf,
     folder: PathBuf,
 }
 
 impl Release {
+    /// The one that hosts get when no version is asked for.
+    pub fn standard() -> Result<Self> {
+        Self::build(&standard_version(&Platform::chosen()?.1)?)
+    }
+
     /// Builds whatever the cache lacks for a version such as `1.34.3`.
     pub fn build(version: &str) -> Result<Self> {
         home::require_root()?;
@@ -37,30 +52,41 @@ impl Release {
             version.split('.').count() == 3 && version.split('.').all(|n| n.parse::<u16>().is_ok()),
             "{version:?} is not a Kubernetes version such as {DEFAULT_RELEASE}"
         );
+        let (platform, components) = Platform::chosen()?;
+        let is_standard = version == standard_version(&components)?;
+        let own = if is_standard { components.of_release() } else { Replacements::default() };
         tools::install(tools::FOR_HOSTS)?;
         let cache = home::folder("cache")?;
-        let base = cache::entry(&cache, "rootfs", &rootfs::recipe(), rootfs::build)?;
-        let rootfs = base.join("root");
 
-        let source = Source::for_this_machine();
-        let name = format!("binaries-{version}");
-        let binaries = cache::entry(&cache, &name, &source.recipe(), |out| {
-            tools::install(tools::FOR_BUILDING)?;
-            source.fetch(version, out)
-        })?;
+        // debootstrap keeps only one core busy.
+        let (base, binaries) = thread::scope(|threads| {
+            let binaries = threads.spawn(|| binaries(&cache, version, &own));
+            (rootfs::entry(&cache), binaries.join())
+        });
+        let (base, binaries) = (base?, binaries.ok().context("a download panicked")??);
+        let system = System::build(&cache, &base.join("root"), platform, &components.of_system())?;
 
         let code = [include_str!("images.rs"), include_str!("../inside/unpack.rs")].concat();
-        let recipe = format!("{base:?} {binaries:?} {HOST_BINARIES:?} {code}");
+        let recipe = format!("{:?} {binaries:?} {HOST_BINARIES:?} {code}", system.root);
         let folder = cache::entry(&cache, &format!("release-{version}"), &recipe, |out| {
             tools::install(tools::FOR_BUILDING)?;
-            assemble(&rootfs, &binaries, version, out)
+            assemble(&system, &binaries, version, out)
         })?;
-        Ok(Self { version: version.into(), rootfs, ssh_identity: base.join("id_ed25519"), folder })
+        Ok(Self { version: version.into(), system, ssh_identity: base.join("id_ed25519"), folder })
     }
 
     /// Such as `1.34.3`.
     pub fn version(&self) -> &str {
         &self.version
+    }
+
+    pub fn runtime(&self) -> Runtime {
+        self.system.versions.runtime
+    }
+
+    /// Its entry in the cache.
+    pub fn directory(&self) -> &Path {
+        &self.folder
     }
 
     /// Its kubeadm, on this machine.
@@ -83,17 +109,46 @@ impl Release {
     }
 }
 
+impl fmt::Display for Release {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let versions = &self.system.versions;
+        write!(f, "Kubernetes {}, {}, etcd {}", self.version, versions.runtime_name, versions.etcd)
+    }
+}
+
+fn standard_version(components: &Components) -> Result<String> {
+    let Some(kubeadm) = components.get("kubeadm") else { return Ok(DEFAULT_RELEASE.into()) };
+    let said = checked(Command::new(kubeadm).args(["version", "--output=short"]))?;
+    Ok(said.trim().trim_start_matches('v').into())
+}
+
+fn binaries(cache: &Path, version: &str, own: &Replacements) -> Result<PathBuf> {
+    let source = Source::for_this_machine();
+    let recipe = source.recipe() + &own.recipe()?;
+    cache::entry(cache, &format!("binaries-{version}"), &recipe, |out| {
+        tools::install(tools::FOR_BUILDING)?;
+        // Whoever brings all of Kubernetes may have a version that cannot be downloaded.
+        if !KUBERNETES.iter().all(|name| own.has(name)) {
+            source.fetch(version, out)?;
+        } else if !own.has(COREDNS) {
+            let packaged = binaries(cache, DEFAULT_RELEASE, &Replacements::default())?;
+            fs::hard_link(packaged.join(COREDNS), out.join(COREDNS))?;
+        }
+        own.copy_into(out)
+    })
+}
+
 const HOST_BINARIES: [&str; 3] = ["kubeadm", "kubectl", "kubelet"];
 
-fn assemble(rootfs: &Path, binaries: &Path, version: &str, out: &Path) -> Result<()> {
+fn assemble(system: &System, binaries: &Path, version: &str, out: &Path) -> Result<()> {
     for folder in ["layer/usr/bin", "images", "containerd"] {
         fs::create_dir_all(out.join(folder))?;
     }
     for name in HOST_BINARIES {
         fs::hard_link(binaries.join(name), out.join("layer/usr/bin").join(name))?;
     }
-    images::pack_all(rootfs, binaries, version, &out.join("images"))?;
+    images::pack_all(system, binaries, version, &out.join("images"))?;
     let mut unpack = Command::new("unshare");
     unpack.args(["--mount", "--net", "--pid", "--kill-child"]).arg(home::lab_program()?);
-    checked(unpack.args(["inside", "unpack"]).arg(rootfs).arg(out)).map(drop)
+    checked(unpack.args(["inside", "unpack"]).arg(&system.root).arg(out)).map(drop)
 }

@@ -1,17 +1,18 @@
-//! The Debian system that every host shares. Its settings are in [`crate::disk`].
+//! The Debian system that every platform starts from. Its settings are in [`crate::disk`].
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
 
+use super::cache;
 use crate::command::{DOWNLOAD_DEADLINE, checked, checked_with};
 use crate::{home, tools};
 
-const SUITE: &str = "trixie";
+pub(super) const SUITE: &str = "trixie";
 const PACKAGES: &str = "systemd,systemd-sysv,dbus,containerd,runc,containernetworking-plugins,\
-    iproute2,iptables,nftables,ipset,conntrack,ethtool,socat,procps,kmod,curl,ca-certificates,\
+    iproute2,iptables,nftables,ipset,ipvsadm,conntrack,ethtool,socat,procps,kmod,curl,ca-certificates,\
     openssh-server,etcd-server,etcd-client,busybox-static,util-linux,mount,keepalived,sudo,fuse3";
 /// Every host gets a copy of `/var`, so it is kept small.
 const REMOVED: [&str; 4] =
@@ -26,13 +27,15 @@ const CREATED: [&str; 7] = [
     "var/log/journal",
 ];
 /// Raise it when `build` changes in a way that the lists above do not show.
-const REVISION: u32 = 1;
+const REVISION: u32 = 2;
 
-pub(super) fn recipe() -> String {
-    format!("{REVISION} {SUITE} {PACKAGES} {REMOVED:?} {CREATED:?}")
+/// A directory with the system in `root`, and the key that logs in to it.
+pub(super) fn entry(cache: &Path) -> Result<PathBuf> {
+    let recipe = format!("{REVISION} {SUITE} {PACKAGES} {REMOVED:?} {CREATED:?}");
+    cache::entry(cache, "rootfs", &recipe, build)
 }
 
-pub(super) fn build(out: &Path) -> Result<()> {
+fn build(out: &Path) -> Result<()> {
     tools::install(tools::FOR_BUILDING)?;
     let root = out.join("root");
     // In a mount namespace, so that an interrupted debootstrap leaves nothing mounted.
@@ -45,9 +48,6 @@ pub(super) fn build(out: &Path) -> Result<()> {
     }
     for folder in CREATED {
         fs::create_dir_all(root.join(folder))?;
-    }
-    for plugin in home::entries(&root.join("usr/lib/cni")) {
-        fs::hard_link(&plugin, root.join("opt/cni/bin").join(home::file_name(&plugin)))?;
     }
     let mut keygen = Command::new("ssh-keygen");
     keygen.args(["-q", "-t", "ed25519", "-N", "", "-C", "lab", "-f"]).arg(out.join("id_ed25519"));

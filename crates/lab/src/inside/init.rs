@@ -31,9 +31,9 @@ pub(super) fn become_systemd(disk: &Disk) -> Result<i32> {
     Process::record_self(&disk.path("init"))?;
     let spec = disk.spec()?;
     let (release, root) = (&spec.release, disk.path("root"));
-    overlay(&[&disk.path("layer"), &release.layer(), &release.rootfs], &disk.folder)?;
+    overlay(&[&disk.path("layer"), &release.layer(), &release.system.root], &disk.folder)?;
     bind(&disk.path("var"), &root.join("var"))?;
-    if spec.has_small_disk {
+    if spec.has_small_disk() {
         bind(&disk.images(&spec), &root.join("var/lib/containerd"))?;
     }
     mount_basics(&root)?;

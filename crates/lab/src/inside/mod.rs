@@ -16,14 +16,15 @@ use anyhow::{Context, Result, ensure};
 use rustix::thread::{self, CapabilitySet, ThreadNameSpaceType};
 
 use crate::command::{LINGER, exit_code, exits_within};
-use crate::disk::Disk;
-use crate::{cgroups, home, network, sweep};
+use crate::disk::{Disk, Machine};
+use crate::process::Process;
+use crate::{cgroups, guest, home, network, sweep};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
 
 #[derive(clap::Subcommand)]
 pub enum Step {
-    /// Makes a host's namespaces, and stays as the parent of its process 1
+    /// Makes a host's namespaces and stays as the parent of its process 1, or becomes a guest's qemu
     Launch { host: PathBuf },
     /// As process 1, makes the host's cgroup namespace
     Nest { host: PathBuf },
@@ -64,6 +65,12 @@ impl Step {
 fn launch(disk: &Disk) -> Result<i32> {
     cgroups::join_as_launcher(disk)?;
     rustix::process::setsid()?;
+    let spec = disk.spec()?;
+    if let Machine::Guest(emulator) = &spec.machine {
+        Process::record_self(&disk.path("init"))?;
+        network::enter(&network::fabric(disk.lab()))?;
+        return exec(&mut guest::qemu(disk, spec.number, emulator));
+    }
     let mut next = network::within(&disk.id());
     next.args(["unshare", "--mount", "--uts", "--ipc", "--pid", "--kill-child"]);
     exec(next.arg(home::lab_program()?).args(["inside", "nest"]).arg(&disk.folder))
@@ -78,20 +85,17 @@ fn nest(disk: &Disk) -> Result<i32> {
 
 fn enter(disk: &Disk, deadline: Duration, argv: &[OsString]) -> Result<i32> {
     let (program, args) = argv.split_first().context("no command")?;
-    let init = disk.systemd().with_context(|| format!("{} is not running", disk.name()))?;
-    // Through the pidfd, so these are that very process's namespaces or the call fails.
-    let namespaces = ThreadNameSpaceType::MOUNT
-        | ThreadNameSpaceType::HOST_NAME_AND_NIS_DOMAIN_NAME
-        | ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION
-        | ThreadNameSpaceType::NETWORK
-        | ThreadNameSpaceType::PROCESS_ID
-        | ThreadNameSpaceType::CONTROL_GROUP;
-    thread::move_into_thread_name_spaces(init.as_fd(), namespaces)
-        .with_context(|| format!("cannot enter {}", disk.name()))?;
-    drop_machine_wide_powers()?;
-    let mut command = Command::new(program);
-    command.args(args).env_clear().env("HOME", "/root").env("PATH", PATH);
-    command.env("TERM", env::var_os("TERM").unwrap_or_else(|| "dumb".into()));
+    let init = disk.running().with_context(|| format!("{} is not running", disk.name()))?;
+    let spec = disk.spec()?;
+    let mut command = if spec.is_guest() {
+        guest::ssh(disk, &spec, argv)?
+    } else {
+        enter_namespaces(&init).with_context(|| format!("cannot enter {}", disk.name()))?;
+        let mut command = Command::new(program);
+        command.args(args).env_clear().env("HOME", "/root").env("PATH", PATH);
+        command.env("TERM", env::var_os("TERM").unwrap_or_else(|| "dumb".into()));
+        command
+    };
     let mut child = match command.spawn() {
         Ok(child) => child,
         Err(error) => {
@@ -108,9 +112,21 @@ fn enter(disk: &Disk, deadline: Duration, argv: &[OsString]) -> Result<i32> {
     Ok(124)
 }
 
+fn enter_namespaces(init: &Process) -> Result<()> {
+    // Through the pidfd, so these are that very process's namespaces or the call fails.
+    let namespaces = ThreadNameSpaceType::MOUNT
+        | ThreadNameSpaceType::HOST_NAME_AND_NIS_DOMAIN_NAME
+        | ThreadNameSpaceType::INTER_PROCESS_COMMUNICATION
+        | ThreadNameSpaceType::NETWORK
+        | ThreadNameSpaceType::PROCESS_ID
+        | ThreadNameSpaceType::CONTROL_GROUP;
+    thread::move_into_thread_name_spaces(init.as_fd(), namespaces)?;
+    drop_machine_wide_powers()
+}
+
 fn journal(disk: &Disk) -> Result<i32> {
     require_process_one()?;
-    let rootfs = disk.spec()?.release.rootfs;
+    let rootfs = disk.spec()?.release.system.root;
     init::bind(&disk.path("var/log/journal"), &rootfs.join("mnt"))?;
     init::bind(Path::new("/proc"), &rootfs.join("proc"))?;
     let mut read = Command::new("chroot");

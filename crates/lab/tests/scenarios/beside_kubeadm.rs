@@ -4,8 +4,10 @@ use anyhow::{Context, Result, ensure};
 use kubetide_lab::cluster::{self, CONFIG, Tool};
 use kubetide_lab::demo::worker_join_command;
 use kubetide_lab::fixtures::{CERTIFICATE_KEY, KubeadmConfig, TOKEN};
-use kubetide_lab::{Host, Output, small_scenario, witness};
+use kubetide_lab::{Host, Output, witness};
 use serde_json::Value;
+
+use crate::scenario;
 
 const ENDPOINT: &str = "198.18.0.11:6443";
 const INIT: &str = "init --config /root/kubeadm.yaml --upload-certs";
@@ -23,8 +25,9 @@ const WRITTEN: &str = r#"
     systemctl show -p MainPID kubelet"#;
 
 #[test]
+#[ignore = "needs the lab"]
 fn a_kubetide_cluster_takes_nodes_from_both_tools() -> Result<()> {
-    small_scenario("kubetide-cluster", |lab| {
+    scenario("kubetide-cluster", |lab| {
         let [cp1, cp2, w1, w2] = lab.hosts([("cp1", 11), ("cp2", 12), ("w1", 21), ("w2", 22)])?;
         [&cp1, &w1, &w2].into_iter().try_for_each(|host| host.sh(STAND_INS).map(drop))?;
         let config = KubeadmConfig { endpoint: Some(ENDPOINT), ..KubeadmConfig::default() };
@@ -64,8 +67,9 @@ fn a_kubetide_cluster_takes_nodes_from_both_tools() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs the lab"]
 fn kubetide_joins_a_kubeadm_cluster_by_token_and_by_file() -> Result<()> {
-    small_scenario("kubeadm-joined", |lab| {
+    scenario("kubeadm-joined", |lab| {
         let [cp1, w1, w2, w3] = lab.hosts([("cp1", 11), ("w1", 21), ("w2", 22), ("w3", 23)])?;
         cluster::init(Tool::Kubeadm, &cp1, &KubeadmConfig::default())?;
         cluster::join(Tool::Kubetide, &cp1, &w1)?;

@@ -1,12 +1,13 @@
 //! A cluster that kubeadm made, a year later.
 
 use anyhow::{Result, ensure};
+use kubetide_lab::Host;
 use kubetide_lab::cluster::{self, Tool};
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork, TOKEN};
-use kubetide_lab::{Host, small_scenario};
 use serde_json::{Value, json};
 
 use crate::operator::{assert_has, eventually, run, succeed};
+use crate::scenario;
 
 const AS_KUBEADM: &str = "/root/link/kubeadm";
 /// Prints each of the twelve certificates, as `each_certificate OPENSSL-OPTIONS`.
@@ -45,8 +46,9 @@ const EXPIRE: &str = r#"
 const NAMES: &str = "each_certificate -subject -ext subjectAltName,keyUsage,extendedKeyUsage";
 
 #[test]
+#[ignore = "needs the lab"]
 fn one_command_mends_a_control_plane_whose_certificates_have_all_expired() -> Result<()> {
-    small_scenario("certificates", |lab| {
+    scenario("certificates", |lab| {
         let cp1 = lab.host("cp1", 11)?;
         cluster::init(Tool::Kubeadm, &cp1, &KubeadmConfig::default())?;
         cluster::add_pod_network(&cp1, &PodNetwork::default())?;

@@ -6,7 +6,9 @@ use anyhow::{Context, Result, ensure};
 use kubetide_lab::cluster::{self, CONFIG};
 use kubetide_lab::demo::worker_join_command;
 use kubetide_lab::fixtures::{CERTIFICATE_KEY, KubeadmConfig, TOKEN};
-use kubetide_lab::{Host, Lab, lockstep, scenario, small_scenario, witness};
+use kubetide_lab::{Host, Lab, lockstep, witness};
+
+use crate::scenario;
 
 const INIT: [&str; 5] = ["kubetide", "init", "--config", CONFIG, "--upload-certs"];
 const PROGRESS: &str = "--progress=json";
@@ -14,6 +16,7 @@ const PROGRESS: &str = "--progress=json";
 const LANES: u8 = 3;
 
 #[test]
+#[ignore = "needs the lab"]
 fn init_is_finished_by_a_second_run() -> Result<()> {
     scenario("killed-init", |lab| {
         let (first, worker) = (control_plane(lab, "cp", 10)?, lab.host("w", 20)?);
@@ -40,8 +43,9 @@ fn init_is_finished_by_a_second_run() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs the lab"]
 fn join_is_finished_by_a_second_run() -> Result<()> {
-    small_scenario("killed-join", |lab| {
+    scenario("killed-join", |lab| {
         let (cp, first) = (control_plane(lab, "cp", 10)?, lab.host("w", 20)?);
         witness::kill_after(&cp, &INIT, "create-token")?;
         let join = worker_join_command(&cp.run(INIT)?.ok()?)?;

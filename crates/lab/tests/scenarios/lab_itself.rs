@@ -8,40 +8,61 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use kubetide_lab::fixtures::{self, KubeadmConfig, PodNetwork, TOKEN};
-use kubetide_lab::{Lab, scenario, small_scenario, wait_for};
+use kubetide_lab::cluster::{self, PATIENCE, Tool};
+use kubetide_lab::fixtures::{self, KubeadmConfig, PodNetwork};
+use kubetide_lab::{Host, Lab, Release, wait_for, witness};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
-const PATIENCE: Duration = Duration::from_secs(240);
+use crate::operator::assert_has;
+use crate::scenario;
 
+/// The control for the other scenarios: the hosts are what the platform says, and the lab's pod
+/// network and witness do show the faults that kubetide is there to end.
 #[test]
-fn kubeadm_makes_a_working_cluster() -> Result<()> {
-    small_scenario("kubeadm-cluster", |lab| {
-        let [cp1, w1] = lab.hosts([("cp1", 11), ("w1", 21)])?;
-        cp1.write("/root/kubeadm.yaml", KubeadmConfig::default().yaml(), 0o600)?;
-        cp1.sh("kubeadm init --config /root/kubeadm.yaml")?;
-        cp1.apply(fixtures::coredns_fix())?;
-        cp1.apply(&PodNetwork::default().yaml())?;
-        w1.sh(&format!(
-            "kubeadm join {}:6443 --token {TOKEN} --discovery-token-unsafe-skip-ca-verification",
-            cp1.address()
-        ))?;
-        cp1.apply(&fixtures::busybox_deployment("client", "cp1", 1))?;
-        cp1.apply(&fixtures::busybox_deployment("web", "w1", 1))?;
+#[ignore = "needs the lab"]
+fn kubeadm_makes_a_working_cluster_and_its_reset_strands_pods() -> Result<()> {
+    scenario("kubeadm-cluster", |lab| {
+        let [cp1, w1] = &lab.hosts([("cp1", 11), ("w1", 21)])?;
+        cluster::init(Tool::Kubeadm, cp1, &KubeadmConfig::default())?;
+        cluster::add_pod_network(cp1, &PodNetwork::default())?;
+        cluster::join(Tool::Kubeadm, cp1, w1)?;
+        cluster::start_pods(cp1, "client", cp1, 1)?;
+        cluster::start_pods(cp1, "web", w1, 1)?;
         cp1.kubectl(["expose", "deployment", "web", "--port=8080"])?;
 
         let fetch = "exec deploy/client -- wget -qO- -T2 http://web.default.svc.cluster.local:8080";
         let page = wait_for("a pod to reach the other node's pod by name", PATIENCE, || {
             cp1.kubectl(fetch.split(' ')).map(Some)
         })?;
-        assert!(page.starts_with("web-"), "{page}");
-        assert!(w1.read("/var/log/labnet.log")?.contains(" ADD "));
-        assert!(cp1.etcdctl(["member", "list"])?.contains("started, cp1"));
+        assert_eq!(cp1.kubectl(["get", "pod", page.trim(), "-ojsonpath={.spec.nodeName}"])?, "w1");
+        assert_runs_what_the_platform_names(cp1)?;
+
+        assert_eq!(witness::cni_deletions(w1)?.1, 0);
+        cp1.power_off()?;
+        // Refused at once, each of kubeadm's tries takes no time.
+        w1.sh("iptables -I OUTPUT -p tcp --dport 6443 -j REJECT; kubeadm reset --force 2>&1")?;
+        assert_ne!(witness::cni_deletions(w1)?.1, 0, "the plugin works without the API server");
+        let left = witness::assert_clean(w1).expect_err("kubeadm has left nothing").to_string();
+        assert_has(&left, &["\nlink cni0", "\nrule -A KUBE-", "/networks/labnet/10.244.21."]);
         Ok(())
     })
 }
 
+fn assert_runs_what_the_platform_names(host: &Host) -> Result<()> {
+    let node = &cluster::items(host, &["nodes"])?[0]["status"]["nodeInfo"];
+    let said = |field: &str| node[field].as_str().unwrap_or_default();
+    let runtime = said("containerRuntimeVersion").replace("cri-o", "CRI-O").replace("://", " ");
+    let runtime = runtime.split(['~', '+']).next().unwrap_or_default();
+    let status = host.etcdctl(["endpoint", "status"])?;
+    let etcd = status.split(", ").nth(2).context("etcdctl printed no version")?;
+    let kubernetes = said("kubeletVersion").trim_start_matches('v');
+    let running = format!("Kubernetes {kubernetes}, {runtime}, etcd {etcd}");
+    assert_eq!(running, Release::standard()?.to_string());
+    Ok(())
+}
+
 #[test]
+#[ignore = "needs the lab"]
 fn a_host_keeps_its_disk_and_can_be_cut_off() -> Result<()> {
     scenario("power-and-network", |lab| {
         let [a, b] = lab.hosts([("a", 2), ("b", 3)])?;
@@ -74,6 +95,7 @@ fn a_host_keeps_its_disk_and_can_be_cut_off() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs the lab"]
 fn commands_run_on_the_host_and_can_be_killed() -> Result<()> {
     scenario("commands", |lab| {
         let host = lab.host("a", 2)?;
@@ -96,6 +118,7 @@ fn commands_run_on_the_host_and_can_be_killed() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs the lab"]
 fn a_failed_scenario_saves_the_logs_of_a_host_that_is_off() -> Result<()> {
     let failure = scenario("fails-on-purpose", |lab| {
         let host = lab.host("a", 2)?;
@@ -126,6 +149,7 @@ fn a_failed_scenario_saves_the_logs_of_a_host_that_is_off() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs the lab"]
 fn an_owner_that_dies_leaves_nothing() -> Result<()> {
     for (name, signal, reaper_dies_too) in [
         ("owner-killed", Signal::KILL, false),

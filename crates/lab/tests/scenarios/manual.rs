@@ -1,4 +1,4 @@
-//! The manual, against the program and the scenarios. None of this needs a lab.
+//! The manual, against the program. None of this needs a lab.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -7,81 +7,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use kubetide_lab::binary_under_test;
-use kubetide_lab::workstation::APPLY;
 use serde_json::Value;
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
-const PROGRAM: &str = "kubetide ";
-
-/// A command line without its values.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Usage {
-    command: Vec<String>,
-    flags: BTreeSet<String>,
-}
-
-impl Usage {
-    fn of(line: &str) -> Option<Self> {
-        let words = line.strip_prefix(PROGRAM)?.split_whitespace();
-        let words = words.take_while(|word| !["#", "|", "&"].contains(word));
-        let is_name = |word: &&str| {
-            !word.starts_with('-') && word.chars().all(|c| c.is_ascii_lowercase() || c == '-')
-        };
-        let flags = words.clone().filter(|word| word.starts_with('-'));
-        Some(Self {
-            command: words.take_while(is_name).map(String::from).collect(),
-            flags: flags.filter_map(|flag| flag.split('=').next()).map(String::from).collect(),
-        })
-    }
-}
-
-#[test]
-fn a_scenario_runs_each_command_of_the_runbooks() -> Result<()> {
-    let mut run = BTreeSet::new();
-    for path in files("crates/lab/tests/scenarios", "rs")? {
-        if !path.ends_with(file!()) {
-            run.extend(usages_in(&fs::read_to_string(path)?));
-        }
-    }
-    let page = read("docs/runbooks.md")?;
-    let lines = page.lines().flat_map(|line| code_spans(line).chain([line]));
-    let commands = Vec::from_iter(lines.filter_map(|line| Some((line, Usage::of(line)?))));
-    ensure!(commands.len() > 20, "the runbooks were not understood: {commands:?}");
-    let unproven = commands.iter().filter(|(_, usage)| !run.contains(usage));
-    none(unproven.map(|(line, _)| format!("no scenario runs: {line}")))
-}
-
-#[test]
-fn refused_and_expected_commands_do_not_count_as_run() {
-    let source = r#"
-        const OFF: &str = "--powered-off cp1";
-        // succeed(host, "kubetide destroy")?;
-        refused(host, "kubetide recover --yes", &["quorum"])?;
-        assert_has(&printed, &["kubetide reset --abandon-etcd"]);
-        succeed(host, &format!("kubetide restore {FILE} --yes {OFF}"))?;
-    "#;
-    let expected = Usage::of("kubetide restore a.tar --powered-off=cp2 --yes  # --dry-run");
-    assert_eq!(usages_in(source), Vec::from_iter(expected));
-}
-
-/// The command lines that open a statement, with the file's constants filled in. A later string is
-/// mostly a phrase that the output must have.
-fn usages_in(source: &str) -> Vec<Usage> {
-    let code = source.lines().filter(|line| !line.trim_start().starts_with("//"));
-    let mut code = Vec::from_iter(code).join("\n").replace("{APPLY}", APPLY);
-    for line in source.lines() {
-        let constant = line.trim().strip_prefix("const ").and_then(|it| it.strip_suffix("\";"));
-        if let Some((name, value)) = constant.and_then(|it| it.split_once(": &str = \"")) {
-            code = code.replace(&format!("{{{name}}}"), value);
-        }
-    }
-    let first_string = |statement: &str| {
-        let (before, rest) = statement.split_once('"')?;
-        let is_run = !before.contains("refused(") && !before.trim_end().ends_with('[');
-        Usage::of(rest.split('"').next().filter(|_| is_run)?)
-    };
-    code.split(";\n").filter_map(first_string).collect()
-}
 
 #[test]
 fn every_command_has_a_row() -> Result<()> {
@@ -169,7 +97,7 @@ fn prose(page: &str) -> impl Iterator<Item = &str> {
     page.split("```").step_by(2).flat_map(str::lines)
 }
 
-fn code_spans(line: &str) -> impl Iterator<Item = &str> {
+pub fn code_spans(line: &str) -> impl Iterator<Item = &str> {
     line.split('`').skip(1).step_by(2)
 }
 
@@ -179,11 +107,11 @@ fn first_cells(page: &str) -> impl Iterator<Item = &str> {
     cells.flat_map(code_spans)
 }
 
-fn read(name: &str) -> Result<String> {
+pub fn read(name: &str) -> Result<String> {
     fs::read_to_string(Path::new(ROOT).join(name)).with_context(|| format!("cannot read {name}"))
 }
 
-fn files(folder: &str, extension: &str) -> Result<Vec<PathBuf>> {
+pub fn files(folder: &str, extension: &str) -> Result<Vec<PathBuf>> {
     let (mut queue, mut found) = (vec![Path::new(ROOT).join(folder)], Vec::new());
     while let Some(path) = queue.pop() {
         if path.is_dir() {

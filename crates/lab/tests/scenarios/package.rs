@@ -9,9 +9,10 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use kubetide_lab::cluster::{self, Tool};
 use kubetide_lab::fixtures::KubeadmConfig;
-use kubetide_lab::{Host, binary_under_test, small_scenario};
+use kubetide_lab::{Host, binary_under_test};
 
 use crate::operator::{assert_has, eventually, succeed};
+use crate::scenario;
 
 const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 100));
 const AGENT_PROCESS: &str = "systemctl show --value --property MainPID kubetide-agent";
@@ -22,8 +23,9 @@ const DEBIAN_PLACES: [(&str, &str); 2] = [
 ];
 
 #[test]
+#[ignore = "needs the lab"]
 fn a_cluster_outlives_the_package_that_made_it() -> Result<()> {
-    small_scenario("package", |lab| {
+    scenario("package", |lab| {
         let folder = tempfile::tempdir()?;
         make_packages(folder.path())?;
         let host = lab.host("cp1", 11)?;

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use kubetide_lab::workstation::{ANNOUNCED, APPLY, FILE, Workstation};
-use kubetide_lab::{Host, Lab, Running, Traffic, cluster, scenario, wait_for, witness};
+use kubetide_lab::{Host, Lab, Running, Traffic, cluster, wait_for, witness};
 
 use super::{apply, changes_nothing, destroy, interrupt};
 use crate::operator::{assert_has, eventually, refused, run, succeed};
+use crate::scenario;
 
 const CHANGED: &str = "apiServer:
   certSANs: [api.lab.test]
@@ -16,6 +17,7 @@ const CHANGED: &str = "apiServer:
 const API_FLAGS: &str = "pgrep -ax kube-apiserver";
 
 #[test]
+#[ignore = "needs the lab"]
 fn a_cluster_is_created_reconfigured_replaced_and_destroyed() -> Result<()> {
     scenario("apply", |lab| {
         let workstation = &Workstation::new(lab)?;
@@ -115,6 +117,9 @@ fn a_change_reaches_all_or_none(workstation: &Workstation, hosts: &[&Host]) -> R
     for (host, flags) in planes.iter().zip(&before).skip(1) {
         assert_eq!(host.sh(API_FLAGS)?, *flags, "it went on to {}", host.name());
     }
+
+    // Its kubelet has no other API server, so after a slow rollback its Node is not yet Ready again.
+    planes[1].kubectl(["wait", "nodes", "--all", "--for=condition=Ready", "--timeout=4m"])?;
 
     let elsewhere = Workstation::file(hosts, ANNOUNCED, "").replace("10.244.0.0", "10.245.0.0");
     ws.write(FILE, elsewhere, 0o600)?;

@@ -4,13 +4,15 @@ use anyhow::{Result, ensure};
 use kubetide_lab::cluster::{self, Tool};
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
 use kubetide_lab::workstation::{ANNOUNCED, APPLY, FILE, Workstation};
-use kubetide_lab::{Host, scenario, witness};
+use kubetide_lab::{Host, witness};
 
 use super::{apply, changes_nothing, destroy};
 use crate::floating::routed::{ELASTIC, HOOK, give_hook, start_provider};
 use crate::operator::{assert_has, eventually, refused, run, succeed};
+use crate::scenario;
 
 #[test]
+#[ignore = "needs the lab"]
 fn the_only_control_plane_is_swapped_in_both_modes() -> Result<()> {
     scenario("stall", |lab| {
         let workstation = &Workstation::new(lab)?;
@@ -105,6 +107,7 @@ fn swap(workstation: &Workstation, [old, new, worker]: [&Host; 3], own: &str) ->
         &["no controller would start 1 pod again"],
     )?;
     apply(&workstation.0, "--prune --delete-unmanaged-pods")?;
+    cluster::assert_service_has_only_nodes(new)?;
 
     assert_eq!(cluster::members(new)?, new.name());
     assert_eq!(cluster::nodes(new)?, format!("{} {}", new.name(), worker.name()));

@@ -8,12 +8,13 @@ use kubetide_lab::cluster::{self, Tool};
 use kubetide_lab::fixtures::{CERTIFICATE_KEY, KubeadmConfig, PodNetwork};
 use kubetide_lab::floating::{ADDRESS, AddressLog};
 use kubetide_lab::workstation::{ANNOUNCED, APPLY, Workstation};
-use kubetide_lab::{DEFAULT_RELEASE, Host, Release, Running, Traffic, scenario};
+use kubetide_lab::{DEFAULT_RELEASE, Host, Release, Running, Traffic};
 
 use super::{apply, changes_nothing, interrupt};
 use crate::operator::{assert_has, refused, run, succeed};
+use crate::scenario;
 
-const OLD: &str = "1.33.4";
+const OLD: &str = kubetide_lab::EARLIER_RELEASE;
 const SCRIPT: &str = "/root/install-kubelet.sh";
 const INSTALL: &str =
     "#!/bin/sh -e\nln -sb -S .old /opt/k8s/${KUBERNETES_VERSION#v}/kubelet /usr/bin/kubelet\n";
@@ -21,6 +22,7 @@ const SCHEDULER: &str = "/etc/kubernetes/manifests/kube-scheduler.yaml";
 const NODES: &str = r#"-ojsonpath={range .items[*]}{.metadata.name} {.status.nodeInfo.kubeletVersion} {.status.conditions[?(@.type=="Ready")].status} {.spec.unschedulable};{end}"#;
 
 #[test]
+#[ignore = "needs the lab"]
 fn a_kubeadm_cluster_is_upgraded_under_a_writing_client() -> Result<()> {
     scenario("apply-upgrade", |lab| {
         let (workstation, started) = (&Workstation::new(lab)?, Instant::now());

@@ -1,15 +1,17 @@
 //! Every host at the same moment, as Ansible does it.
 
 use anyhow::Result;
+use kubetide_lab::Host;
 use kubetide_lab::cluster::{self, Tool};
-use kubetide_lab::{Host, scenario};
 
 use super::{first_control_plane, join_together, reset, stop_static_pod};
 use crate::operator::{refused, together};
+use crate::scenario;
 
 const COPIES: &str = "ls -d /var/lib/kubetide/set-aside/cluster-*/etcd 2>/dev/null || true";
 
 #[test]
+#[ignore = "needs the lab"]
 fn joins_and_resets_take_turns() -> Result<()> {
     scenario("at-once", |lab| {
         let hosts = lab.hosts([("cp1", 11), ("cp2", 12), ("cp3", 13), ("w1", 21), ("w2", 22)])?;

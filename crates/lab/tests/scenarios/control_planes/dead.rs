@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use kubetide_lab::cluster::{self, Tool};
-use kubetide_lab::{Host, Lab, scenario};
+use kubetide_lab::{Host, Lab};
 
 use super::{
     ENDPOINT, assert_no_trace, first_control_plane, join_together, reset, stop_static_pod,
 };
 use crate::operator::{assert_has, refused, succeed};
+use crate::scenario;
 
 const BOOT_SCRIPT: &str = include_str!("../../../../../docs/examples/control-plane-boot.sh");
 const SECRETS: &str =
@@ -30,6 +31,7 @@ spec:
       containers: [{name: sleep, image: "lab.local/busybox:1", command: [sleep, "86400"]}]"#;
 
 #[test]
+#[ignore = "needs the lab"]
 fn an_operator_removes_and_resets_them() -> Result<()> {
     scenario("dead-by-hand", |lab| {
         // One address is the start of the other.
@@ -131,6 +133,7 @@ fn provision(cp1: &Host, host: &Host) -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs the lab"]
 fn an_autoscaling_group_replaces_them() -> Result<()> {
     scenario("dead-replaced", |lab| {
         let [cp1, cp2, cp3] = &lab.hosts([("cp1", 11), ("cp2", 12), ("cp3", 13)])?;

@@ -3,16 +3,18 @@
 use anyhow::Result;
 use kubetide_lab::cluster::{self, CONFIG, PATIENCE};
 use kubetide_lab::fixtures::KubeadmConfig;
-use kubetide_lab::{small_scenario, wait_for};
+use kubetide_lab::wait_for;
 
 use super::{ENDPOINT, join_command, join_together, reset};
 use crate::operator::{assert_has, succeed};
+use crate::scenario;
 
 const URL: &str = "http://198.18.0.12:2379";
 
 #[test]
+#[ignore = "needs the lab"]
 fn its_members_and_data_are_never_touched() -> Result<()> {
-    small_scenario("external-etcd", |lab| {
+    scenario("external-etcd", |lab| {
         let [cp1, cp2] = &lab.hosts([("cp1", 11), ("cp2", 12)])?;
         cp2.sh(&format!(
             "systemd-run --unit=store etcd --name=cp2 --data-dir=/var/lib/etcd \

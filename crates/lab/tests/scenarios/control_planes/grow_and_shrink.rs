@@ -2,11 +2,12 @@
 
 use anyhow::{Context, Result, ensure};
 use kubetide_lab::cluster::{self, PATIENCE, Tool};
-use kubetide_lab::{Host, Lab, Traffic, binary_under_test, fixtures, lockstep, scenario};
+use kubetide_lab::{Host, Lab, Traffic, binary_under_test, fixtures, lockstep};
 use kubetide_lab::{wait_for, witness};
 
 use super::{assert_no_trace, first_control_plane, join_together, reset};
 use crate::operator::{assert_has, refused, run, succeed};
+use crate::scenario;
 
 const UNMANAGED: &str = r#"
 apiVersion: v1
@@ -18,6 +19,7 @@ spec:
   containers: [{name: sleep, image: "lab.local/busybox:1", command: [sleep, "86400"]}]"#;
 
 #[test]
+#[ignore = "needs the lab"]
 fn no_write_is_lost_and_no_pod_is_stranded() -> Result<()> {
     scenario("grow-and-shrink", |lab| {
         let [cp1, cp2, cp3] = &lab.hosts([("cp1", 11), ("cp2", 12), ("cp3", 13)])?;

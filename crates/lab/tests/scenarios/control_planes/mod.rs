@@ -61,5 +61,5 @@ pub fn assert_no_trace(survivor: &Host, name: &str) -> Result<()> {
         ensure!(left.is_empty(), "{name} has left {left:?}");
     }
     ensure!(!cluster::members(survivor)?.contains(name), "{name} is still a member");
-    Ok(())
+    cluster::assert_service_has_only_nodes(survivor)
 }

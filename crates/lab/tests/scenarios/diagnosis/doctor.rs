@@ -3,12 +3,15 @@
 use anyhow::{Context, Result, ensure};
 use kubetide_lab::cluster::{self, Tool};
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
-use kubetide_lab::{Host, Lab, binary_under_test, lockstep, scenario, witness};
+use kubetide_lab::{Host, Lab, binary_under_test, lockstep, witness};
 use serde_json::Value;
 
-use super::{SWAP_OFF, SWAP_ON, VERIFY, assert_fits, await_health, findings, finds};
+use super::{
+    SWAP_OFF, SWAP_ON, VERIFY, assert_fits, await_health, findings, finds, tells_its_cgroup_driver,
+};
 use crate::control_planes::{join_command, join_together, stop_static_pod};
 use crate::operator::{assert_has, refused, run, succeed, together};
+use crate::scenario;
 
 const AUDIT: &str = "apiServer:
   extraArgs:
@@ -23,6 +26,7 @@ rules: [{level: Metadata}]";
 const STALE_CONFIG: &str = r#"echo '{"cniVersion": "1.0.0", "name": "k8s-pod-network", "plugins": [{"type": "calico"}]}' >/etc/cni/net.d/10-calico.conflist"#;
 
 #[test]
+#[ignore = "needs the lab"]
 fn it_finds_each_fault_and_mends_the_safe_ones() -> Result<()> {
     scenario("doctor", |lab| {
         let [cp1, cp2, cp3, w1] =
@@ -155,7 +159,11 @@ fn faults_of_a_worker(w1: &Host) -> Result<()> {
     ];
     for (plant, undo, ids) in faults {
         w1.sh(plant)?;
-        finds(w1, ids)?;
+        if ids == "cgroup-driver" && tells_its_cgroup_driver(w1) {
+            ensure!(!findings(w1)?.contains(&ids.into()), "it warns of a setting that is ignored");
+        } else {
+            finds(w1, ids)?;
+        }
         w1.sh(undo)?;
     }
     w1.sh("mv /etc/kubernetes/kubelet.conf /root")?;

@@ -5,7 +5,7 @@ mod preflight;
 
 use anyhow::{Context, Result, ensure};
 use kubetide_lab::cluster::PATIENCE;
-use kubetide_lab::{Host, wait_for};
+use kubetide_lab::{Host, Runtime, wait_for};
 use serde_json::Value;
 
 use crate::operator::run;
@@ -14,6 +14,11 @@ const VERIFY: &str = "kubetide verify --image lab.local/busybox:1";
 const SWAP_ON: &str =
     "printf 'Filename\n/swap file 1 0 -2\n' >/run/swaps; mount --bind /run/swaps /proc/swaps";
 const SWAP_OFF: &str = "umount /proc/swaps";
+
+/// Then the kubelet ignores its own setting, and the two cannot disagree.
+fn tells_its_cgroup_driver(host: &Host) -> bool {
+    host.runtime() != Runtime::Containerd1
+}
 
 /// The IDs of doctor's errors and warnings, each once.
 fn findings(host: &Host) -> Result<Vec<String>> {

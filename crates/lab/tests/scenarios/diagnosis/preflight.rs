@@ -4,10 +4,11 @@ use anyhow::{Context, Result, ensure};
 use kubetide_lab::cluster::{self, CONFIG};
 use kubetide_lab::demo::worker_join_command;
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
-use kubetide_lab::{Host, small_scenario, witness};
+use kubetide_lab::{Host, witness};
 
-use super::{SWAP_OFF, SWAP_ON, VERIFY, await_health, finds};
+use super::{SWAP_OFF, SWAP_ON, VERIFY, await_health, finds, tells_its_cgroup_driver};
 use crate::operator::{assert_has, eventually, refused, run, succeed};
+use crate::scenario;
 
 const INIT: &str = "kubetide init --config /root/kubeadm.yaml";
 const KUBELET_FIELDS: &str = "kind: KubeletConfiguration\n";
@@ -83,20 +84,15 @@ fn each_is_refused(host: &Host, command: &str, faults: Vec<Fault>) -> Result<()>
 }
 
 #[test]
+#[ignore = "needs the lab"]
 fn faults_are_named_before_any_change_or_at_once() -> Result<()> {
-    small_scenario("preflight", |lab| {
+    scenario("preflight", |lab| {
         let [cp1, w1] = &lab.hosts([("cp1", 11), ("w1", 21)])?;
         let quota = "  local:\n    extraArgs: [{name: quota-backend-bytes, value: '16000000'}]\n";
         let config = KubeadmConfig::default().yaml().replace("  local:\n", quota);
         cp1.write(CONFIG, &config, 0o600)?;
         let mut faults = faults_of_any_host();
         faults.extend([
-            edit(
-                CONFIG,
-                "/kind: Kubelet/a cgroupDriver: cgroupfs",
-                "",
-                &["cgroup driver is cgroupfs, and containerd's is systemd"],
-            ),
             edit(
                 CONFIG,
                 "s,10.244.0.0/16,10.100.0.0/16,",
@@ -110,6 +106,18 @@ fn faults_are_named_before_any_change_or_at_once() -> Result<()> {
                 &["api.lab.test, does not resolve"],
             ),
         ]);
+        let other_driver = edit(
+            CONFIG,
+            "/kind: Kubelet/a cgroupDriver: cgroupfs",
+            "",
+            &["cgroup driver is cgroupfs, and containerd's is systemd"],
+        );
+        if tells_its_cgroup_driver(cp1) {
+            let (plant, undo, _) = other_driver;
+            cp1.sh(&format!("{plant}\n{INIT} --dry-run\n{undo}"))?;
+        } else {
+            faults.push(other_driver);
+        }
         each_is_refused(cp1, INIT, faults)?;
         what_may_be_harmless_only_warns(cp1, &config)?;
         a_hopeless_wait_ends_at_once(cp1, &config)?;
@@ -127,6 +135,7 @@ fn faults_are_named_before_any_change_or_at_once() -> Result<()> {
         [cp1, w1].into_iter().try_for_each(await_health)?;
         assert_has(&succeed(cp1, VERIFY)?, &["Everything works."]);
         verify_names_what_is_broken(cp1, w1)?;
+        a_slow_member_is_not_called_dead(cp1)?;
         a_full_database_is_found(cp1)
     })
 }
@@ -191,7 +200,13 @@ fn the_cluster_is_not_as_the_join_needs_it(cp1: &Host, w1: &Host, join: &str) ->
     refused(w1, &join.replace(":6443", ":7443"), &["s ahead of the API server's", "[ClockSkew]"])?;
     refused(w1, &join.replace("198.18.0.11", "api.lab.test"), &["does not resolve"])?;
     refused(w1, &format!("{join} --node-name cp1"), &["already has a Ready Node named cp1"])?;
-    cp1.sh("kubetide token create oldold.0123456789abcdef --ttl 1s; sleep 2")?;
+    // A short --ttl could run out on a busy machine before `token create` has checked its work.
+    cp1.sh(r#"export KUBECONFIG=/etc/kubernetes/admin.conf
+        kubetide token create oldold.0123456789abcdef
+        kubectl patch -nkube-system secret/bootstrap-token-oldold -p '{"stringData": {"expiration": "2020-01-01T00:00:00Z"}}'"#)?;
+    let info =
+        "kubectl --kubeconfig /etc/kubernetes/admin.conf get -nkube-public cm/cluster-info -oyaml";
+    eventually(cp1, &format!("info=$({info}); [[ $info != *oldold* ]]"))?;
     refused(w1, &join.replace("abcdef.", "oldold."), &["it has expired"])?;
     refused(
         w1,
@@ -214,7 +229,8 @@ fn a_join_waits_for_its_cluster_and_adopts_the_driver(
     while !joining.next_line()?.context("it did not wait")?.contains("does not answer") {}
     cp1.sh(&format!("iptables -D {rule}"))?;
     let output = joining.wait()?;
-    assert_has(&output.stderr, &["containerd uses the cgroup driver cgroupfs"]);
+    let is_adopted = output.stderr.contains("containerd uses the cgroup driver cgroupfs");
+    assert_eq!(is_adopted, !tells_its_cgroup_driver(w1), "{output}");
     output.ok().map(drop)
 }
 
@@ -225,6 +241,17 @@ fn verify_names_what_is_broken(cp1: &Host, w1: &Host) -> Result<()> {
     assert_has(&output.stdout, &["cp1, pod-to-pod: gave up", "calling the pod on w1"]);
     ensure!(!cp1.kubectl(["get", "namespaces"])?.contains("verify"), "its namespace is left");
     Ok(())
+}
+
+/// The only member answers nothing for longer than doctor's first try lasts.
+fn a_slow_member_is_not_called_dead(cp1: &Host) -> Result<()> {
+    let printed = cp1.sh("pkill -STOP -x etcd; (sleep 6; pkill -CONT -x etcd) &
+        kubetide doctor || (($? == 4)); wait")?;
+    ensure!(!printed.is_empty(), "doctor says nothing");
+    for wrong in ["[dead-voter]", "[quorum-lost]", "kubetide remove", "kubetide recover"] {
+        ensure!(!printed.contains(wrong), "doctor says {wrong}:\n{printed}");
+    }
+    await_health(cp1)
 }
 
 fn a_full_database_is_found(cp1: &Host) -> Result<()> {

@@ -1,8 +1,8 @@
 //! Cluster API: CAs made beforehand, two commands, and a contract on what the cluster then holds.
 
 use anyhow::{Context, Result};
-use kubetide_lab::fixtures::{ETCD_TAG, TOKEN};
-use kubetide_lab::{DEFAULT_RELEASE, Host, cluster, small_scenario};
+use kubetide_lab::fixtures::{TOKEN, etcd_tag};
+use kubetide_lab::{DEFAULT_RELEASE, Host, cluster};
 use serde_json::{Value, json};
 
 use super::{
@@ -10,6 +10,7 @@ use super::{
     copy, hosts, start_workload,
 };
 use crate::operator::{assert_has, eventually, succeed};
+use crate::scenario;
 
 const CONFIG: &str = "/run/kubeadm/kubeadm.yaml";
 const JOIN_CONFIG: &str = "/run/kubeadm/kubeadm-join-config.yaml";
@@ -18,8 +19,9 @@ const IGNORED: &str = "--ignore-preflight-errors=SystemVerification,Swap,\
     FileContent--proc-sys-net-bridge-bridge-nf-call-iptables";
 
 #[test]
+#[ignore = "needs the lab"]
 fn supplied_cas_and_an_edited_cluster_configuration() -> Result<()> {
-    small_scenario("cluster-api", |lab| {
+    scenario("cluster-api", |lab| {
         let [cp1, cp2] = &hosts(lab, [("cp1", 11), ("cp2", 12)])?;
         let pin = make_cas(cp1)?;
         copy(cp1, cp2, SUPPLIED)?;
@@ -118,6 +120,7 @@ fn node_registration() -> String {
 
 fn config() -> String {
     let node = node_registration();
+    let etcd_tag = etcd_tag();
     format!(
         "---
 apiVersion: kubeadm.k8s.io/v1beta4
@@ -128,7 +131,7 @@ controlPlaneEndpoint: 198.18.0.11:6443
 controllerManager: {{}}
 dns: {{}}
 encryptionAlgorithm: ECDSA-P256
-etcd: {{local: {{imageTag: {ETCD_TAG}}}}}
+etcd: {{local: {{imageTag: {etcd_tag}}}}}
 featureGates: {{ControlPlaneKubeletLocalMode: true}}
 kubernetesVersion: v{DEFAULT_RELEASE}
 networking: {{podSubnet: 10.244.0.0/16}}

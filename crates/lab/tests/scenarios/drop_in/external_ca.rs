@@ -1,12 +1,14 @@
 //! A dual-stack control plane that never holds a CA's key, and whose components are not root.
 
 use anyhow::Result;
+use kubetide_lab::DEFAULT_RELEASE;
+use kubetide_lab::Host;
 use kubetide_lab::cluster::{self, CONFIG};
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
-use kubetide_lab::{Host, small_scenario};
 
 use super::{KUBECTL, NEW_KEY, assert_clean, copy, hosts};
 use crate::operator::{assert_has, eventually, succeed};
+use crate::scenario;
 
 const EXTRAS: &str = "  serviceSubnet: 10.96.0.0/16,fd00:96::/112
 encryptionAlgorithm: ECDSA-P256
@@ -15,10 +17,12 @@ featureGates: {RootlessControlPlane: true}
 const REQUESTS: &str = "$(find /etc/kubernetes -name '*.csr')";
 
 #[test]
+#[ignore = "needs the lab"]
 fn signed_elsewhere_dual_stack_and_rootless() -> Result<()> {
-    small_scenario("external-ca", |lab| {
+    scenario("external-ca", |lab| {
         let [cp1, signer] = &hosts(lab, [("cp1", 11), ("signer", 31)])?;
         let config = KubeadmConfig {
+            version: DEFAULT_RELEASE,
             pod_subnet: "10.244.0.0/16,fd00:244::/56",
             extra: EXTRAS,
             ..KubeadmConfig::default()

@@ -3,10 +3,11 @@
 use anyhow::{Context, Result};
 use kubetide_lab::cluster::CONFIG;
 use kubetide_lab::fixtures::{CERTIFICATE_KEY, KubeadmConfig, TOKEN};
-use kubetide_lab::{Host, drop_in, small_scenario};
+use kubetide_lab::{DEFAULT_RELEASE, Host, drop_in};
 
 use super::{KUBECTL, assert_clean, assert_reset, hosts};
 use crate::operator::{assert_has, eventually, run, succeed};
+use crate::scenario;
 
 const ENDPOINT: &str = "[fd00:18::11]:6443";
 const HOST_PHASES: [&str; 6] = [
@@ -27,8 +28,9 @@ const CLUSTER_PHASES: [&str; 6] = [
 ];
 
 #[test]
+#[ignore = "needs the lab"]
 fn phases_alone_then_two_control_planes_and_a_clean_reset() -> Result<()> {
-    small_scenario("ipv6-only", |lab| {
+    scenario("ipv6-only", |lab| {
         let [cp1, cp2] = &hosts(lab, [("cp1", 11), ("cp2", 12)])?;
         [cp1, cp2].into_iter().try_for_each(remove_ipv4)?;
         let discovery = init_by_phases(cp1)?;
@@ -70,6 +72,7 @@ fn remove_ipv4(host: &Host) -> Result<()> {
 /// Returns the arguments with which another host finds the cluster.
 fn init_by_phases(host: &Host) -> Result<String> {
     let config = KubeadmConfig {
+        version: DEFAULT_RELEASE,
         endpoint: Some(ENDPOINT),
         pod_subnet: "fd00:244::/56",
         extra: "  serviceSubnet: fd00:96::/112\nencryptionAlgorithm: ECDSA-P256\n",

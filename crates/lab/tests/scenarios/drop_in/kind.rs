@@ -1,20 +1,22 @@
 //! kind: one v1beta3 file for every command, and CAs that it copies between control planes itself.
 
 use anyhow::Result;
-use kubetide_lab::fixtures::{ETCD_TAG, TOKEN};
-use kubetide_lab::{DEFAULT_RELEASE, Host, cluster, small_scenario};
+use kubetide_lab::fixtures::{TOKEN, etcd_tag};
+use kubetide_lab::{DEFAULT_RELEASE, Host, cluster};
 
 use super::{
     CRI_SOCKET, await_workload, component_configs, config_map, copy, hosts, start_workload,
 };
 use crate::operator::{assert_has, succeed};
+use crate::scenario;
 
 const CONFIG: &str = "/kind/kubeadm.conf";
 const PKI: &str = "/etc/kubernetes/pki";
 
 #[test]
+#[ignore = "needs the lab"]
 fn two_control_planes_from_one_v1beta3_file() -> Result<()> {
-    small_scenario("kind", |lab| {
+    scenario("kind", |lab| {
         let [cp1, cp2] = &hosts(lab, [("cp1", 11), ("cp2", 12)])?;
         [cp1, cp2].into_iter().try_for_each(|host| host.write(CONFIG, config(host), 0o644))?;
         list_images(cp1)?;
@@ -88,6 +90,7 @@ fn config(host: &Host) -> String {
     provider-id: "kind://lab/{name}"
 skipPhases: ["preflight"]"#
     );
+    let etcd_tag = etcd_tag();
     format!(
         r#"apiVersion: kubeadm.k8s.io/v1beta3
 kind: ClusterConfiguration
@@ -102,7 +105,7 @@ controllerManager:
   extraArgs: {{enable-hostpath-provisioner: "true"}}
 scheduler:
   extraArgs: null
-etcd: {{local: {{imageTag: {ETCD_TAG}}}}}
+etcd: {{local: {{imageTag: {etcd_tag}}}}}
 networking: {{podSubnet: "10.244.0.0/16", serviceSubnet: "10.96.0.0/16"}}
 ---
 apiVersion: kubeadm.k8s.io/v1beta3

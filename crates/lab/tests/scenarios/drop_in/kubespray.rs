@@ -5,7 +5,7 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use kubetide_lab::fixtures::{CERTIFICATE_KEY, TOKEN};
-use kubetide_lab::{DEFAULT_RELEASE, Host, cluster, drop_in, small_scenario};
+use kubetide_lab::{DEFAULT_RELEASE, Host, cluster, drop_in};
 use serde_json::Value;
 
 use super::{
@@ -13,8 +13,9 @@ use super::{
     start_workload,
 };
 use crate::operator::{assert_has, eventually, succeed};
+use crate::scenario;
 
-const OLD: &str = "1.33.4";
+const OLD: &str = kubetide_lab::EARLIER_RELEASE;
 const CONFIG: &str = "/etc/kubernetes/kubeadm-config.yaml";
 const JOIN_CONFIG: &str = "/etc/kubernetes/kubeadm-controlplane.yaml";
 const DISCOVERY: &str = "/etc/kubernetes/cluster-info-discovery-kubeconfig.yaml";
@@ -24,8 +25,9 @@ const ETCD_SSL: &str = "/etc/ssl/etcd/ssl";
 const ETCD: &str = "https://198.18.0.11:2379";
 
 #[test]
+#[ignore = "needs the lab"]
 fn two_control_planes_on_external_etcd() -> Result<()> {
-    small_scenario("kubespray", |lab| {
+    scenario("kubespray", |lab| {
         let [cp1, cp2] = &hosts_of(OLD, lab, [("cp1", 11), ("cp2", 12)])?;
         start_etcd(cp1)?;
         [cp1, cp2].into_iter().try_for_each(prepare)?;

@@ -1,13 +1,14 @@
 //! minikube: its own folders and CA, a restart by phases, and a join command that a shell runs.
 
 use anyhow::{Context, Result};
-use kubetide_lab::fixtures::ETCD_TAG;
-use kubetide_lab::{DEFAULT_RELEASE, Host, cluster, small_scenario};
+use kubetide_lab::fixtures::etcd_tag;
+use kubetide_lab::{DEFAULT_RELEASE, Host, cluster};
 
 use super::{
     CRI_SOCKET, assert_reset, await_workload, component_configs, copy, hosts, start_workload,
 };
 use crate::operator::succeed;
+use crate::scenario;
 
 const CONFIG: &str = "/var/tmp/minikube/kubeadm.yaml";
 const CERTS: &str = "/var/lib/minikube/certs";
@@ -25,8 +26,9 @@ const LASTING: &str =
     pgrep -x 'etcd|kube-apiserver'";
 
 #[test]
+#[ignore = "needs the lab"]
 fn start_restart_add_a_node_and_delete() -> Result<()> {
-    small_scenario("minikube", |lab| {
+    scenario("minikube", |lab| {
         let [first, second] = &hosts(lab, [("minikube", 11), ("minikube-m02", 21)])?;
         [first, second].into_iter().try_for_each(prepare)?;
         start(first)?;
@@ -117,6 +119,7 @@ fn add_node(first: &Host, host: &Host) -> Result<()> {
 }
 
 fn config() -> String {
+    let etcd_tag = etcd_tag();
     format!(
         r#"apiVersion: kubeadm.k8s.io/v1beta4
 kind: InitConfiguration
@@ -144,7 +147,7 @@ controllerManager:
 scheduler:
   extraArgs: [{{name: "leader-elect", value: "false"}}]
 etcd:
-  local: {{dataDir: /var/lib/minikube/etcd, imageTag: {ETCD_TAG}}}
+  local: {{dataDir: /var/lib/minikube/etcd, imageTag: {etcd_tag}}}
 networking: {{dnsDomain: cluster.local, podSubnet: "10.244.0.0/16", serviceSubnet: 10.96.0.0/12}}
 "#
     ) + &component_configs(

@@ -4,15 +4,17 @@ use anyhow::{Result, ensure};
 use kubetide_lab::cluster::{self, Tool};
 use kubetide_lab::fixtures::KubeadmConfig;
 use kubetide_lab::floating::{self, ADDRESS, AddressLog, holder};
-use kubetide_lab::{Host, scenario, witness};
+use kubetide_lab::{Host, witness};
 
 use crate::control_planes::{join_command, join_together};
 use crate::operator::{assert_has, eventually, refused, run, succeed};
+use crate::scenario;
 
 const KUBECTL: &str = "kubectl --kubeconfig /etc/kubernetes/admin.conf";
 const CALICO_SETTING: &str = "create configmap -nkube-system kubernetes-services-endpoint --from-literal=KUBERNETES_SERVICE_HOST=198.18.0.11";
 
 #[test]
+#[ignore = "needs the lab"]
 fn a_lone_control_plane_becomes_highly_available() -> Result<()> {
     scenario("endpoint-set", |lab| {
         let [cp1, cp2, cp3, w1] =
@@ -57,6 +59,7 @@ fn a_lone_control_plane_becomes_highly_available() -> Result<()> {
 }
 
 #[test]
+#[ignore = "needs the lab"]
 fn from_keepalived_to_the_agent_and_back() -> Result<()> {
     scenario("keepalived", |lab| {
         let [cp1, cp2] = &lab.hosts([("cp1", 11), ("cp2", 12)])?;

@@ -4,14 +4,15 @@ use std::net::IpAddr;
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use kubetide_lab::cluster::{self, CONFIG, PATIENCE, Tool};
 use kubetide_lab::fixtures::KubeadmConfig;
 use kubetide_lab::floating::{self, ADDRESS, AGENT, AddressLog, await_agents, holder, without};
-use kubetide_lab::{Host, Traffic, scenario, wait_for};
+use kubetide_lab::{Host, Traffic, wait_for};
 
 use crate::control_planes::{assert_no_trace, join_command, join_together, reset};
 use crate::operator::{assert_has, eventually, refused, succeed, together};
+use crate::scenario;
 
 /// What befalls the holder, and what mends it.
 const TROUBLES: [(&str, &str); 4] = [
@@ -26,6 +27,7 @@ const TROUBLES: [(&str, &str); 4] = [
 ];
 
 #[test]
+#[ignore = "needs the lab"]
 fn one_live_holder_whatever_happens() -> Result<()> {
     scenario("announce", |lab| {
         let hosts = lab.hosts([("cp1", 11), ("cp2", 12), ("cp3", 13)])?;
@@ -184,6 +186,7 @@ fn a_holder_is_taken_out_of_etcd<'a>(hosts: &[&'a Host]) -> Result<Vec<&'a Host>
 }
 
 #[test]
+#[ignore = "needs the lab"]
 fn over_ipv6_the_holder_removes_a_dead_control_plane() -> Result<()> {
     scenario("remove-dead-after", |lab| {
         let address: IpAddr = "fd00:18::100".parse()?;
@@ -200,9 +203,20 @@ fn over_ipv6_the_holder_removes_a_dead_control_plane() -> Result<()> {
         dead.power_off()?;
         client.await_answer()?;
         let three = without(&hosts, dead);
-        let new = holder(&three, address)?;
-        let events = "kubectl --kubeconfig /etc/kubernetes/admin.conf get events | grep DeadControlPlaneRemoved";
-        assert_has(&eventually(new, events)?, &[&format!("node/{}", dead.name())]);
+        // An etcd election or a busy machine may move the address once more, so it is the event
+        // that tells which holder has acted.
+        let events = "kubectl --kubeconfig /etc/kubernetes/admin.conf get events --no-headers \
+            --field-selector=reason=DeadControlPlaneRemoved \
+            -ocustom-columns=:.involvedObject.kind,:.involvedObject.name,:.source.host | grep .";
+        let event = eventually(three[0], events)?;
+        let ["Node", removed, actor] = Vec::from_iter(event.split_whitespace())[..] else {
+            bail!("not one removal of a Node: {event}")
+        };
+        assert_eq!(removed, dead.name());
+        let new = &lab.find(actor)?;
+        let journal = new.sh("journalctl -u kubetide-agent")?;
+        let before_removal = journal.split("and is being removed").next().unwrap_or_default();
+        assert_has(before_removal, &["state: holding"]);
         assert_no_trace(new, dead.name())?;
         new.sh("etcdutl snapshot status /var/lib/kubetide/etcd-snapshot.db")?;
 

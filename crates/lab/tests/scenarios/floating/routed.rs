@@ -8,16 +8,18 @@ use anyhow::{Context, Result, ensure};
 use kubetide_lab::cluster::{self, PATIENCE, Tool};
 use kubetide_lab::fixtures::KubeadmConfig;
 use kubetide_lab::floating::without;
-use kubetide_lab::{Host, Lab, Traffic, scenario, wait_for};
+use kubetide_lab::{Host, Lab, Traffic, wait_for};
 
 use crate::control_planes::{join_command, join_together, reset, stop_static_pod};
 use crate::operator::{assert_has, eventually, refused, run};
+use crate::scenario;
 
 pub const ELASTIC: &str = "198.19.0.100";
 const PROVIDER: &str = "198.18.0.1:8000";
 pub const HOOK: &str = "/usr/local/bin/vip-hook";
 
 #[test]
+#[ignore = "needs the lab"]
 fn the_address_is_on_lo_only_while_the_api_server_is_ready() -> Result<()> {
     scenario("routed", |lab| {
         let [cp1, cp2] = &lab.hosts([("cp1", 11), ("cp2", 12)])?;

@@ -1,4 +1,4 @@
-//! What `backup` promises of its archives, judged by tar and etcdctl.
+//! What `backup` promises of its archives, judged by tar and etcdutl.
 //!
 //! It has no cluster of its own: the restore scenario calls [`check`] on a healthy control plane.
 //! That changes nothing in the cluster, and leaves one archive in `/var/backups/kubetide`.
@@ -27,7 +27,7 @@ pub fn check(host: &Host, named: &[&str]) -> Result<()> {
             cmp $path files$path
         done
         grep -q kubernetesVersion config/ClusterConfiguration.yaml
-        etcdctl snapshot status -w json etcd/snapshot.db | tail -1; rm -r $PWD",
+        etcdutl snapshot status -w json etcd/snapshot.db | tail -1; rm -r $PWD",
         named.join(" ")
     ))?;
     assert_eq!(serde_json::from_str::<Value>(&status)?["revision"], first["revision"]);

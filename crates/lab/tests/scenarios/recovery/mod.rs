@@ -5,14 +5,15 @@ mod from_archive;
 mod lost_quorum;
 
 use anyhow::{Context, Result, ensure};
+use kubetide_lab::Host;
 use kubetide_lab::cluster::{self, Tool};
 use kubetide_lab::fixtures::{CERTIFICATE_KEY, KubeadmConfig, PodNetwork};
 use kubetide_lab::floating::ADDRESS;
-use kubetide_lab::{Host, scenario};
 use serde_json::Value;
 
 use crate::control_planes::join_command;
 use crate::operator::{assert_has, succeed, together};
+use crate::scenario;
 
 const ENCRYPTION_FILE: &str = "/etc/encryption/keys.yaml";
 const ENCRYPTION: &str = "\
@@ -31,6 +32,7 @@ apiServer:
 const BUMP: u64 = 1_000_000_000;
 
 #[test]
+#[ignore = "needs the lab"]
 fn a_cluster_outlives_its_quorum_and_then_its_control_planes() -> Result<()> {
     scenario("recovery", |lab| {
         let [cp1, cp2, cp3, w1] =
@@ -75,7 +77,7 @@ fn make_cluster(first: &Host, worker: &Host) -> Result<()> {
     cluster::init(Tool::Kubeadm, first, &config)?;
     succeed(first, &format!("kubetide agent install --vip {ADDRESS}"))?;
     cluster::add_pod_network(first, &PodNetwork::default())?;
-    cluster::join(Tool::Kubetide, first, worker)?;
+    succeed(worker, &succeed(first, "kubetide token create --print-join-command")?)?;
     cluster::start_pods(first, "shop", worker, 2)?;
     first.kubectl("create secret generic till --from-literal=pin=1234".split(' ')).map(drop)
 }
@@ -102,6 +104,7 @@ fn revision(host: &Host) -> Result<u64> {
 
 /// The cluster has one control plane and its Secret, and nothing of the work is left on that host.
 fn assert_whole(host: &Host, old_revision: u64) -> Result<()> {
+    cluster::assert_service_has_only_nodes(host)?;
     assert_eq!(cluster::members(host)?, host.name());
     assert_eq!(cluster::nodes(host)?, format!("{} w1", host.name()));
     assert_eq!(host.kubectl(["get", "secret/till", "-ojsonpath={.data.pin}"])?, "MTIzNA==");

@@ -1,6 +1,7 @@
 //! `kubetide reset` leaves nothing of the cluster and touches nothing else.
 
 mod foreign;
+mod teardown;
 mod troubles;
 mod two_clusters;
 

@@ -5,13 +5,15 @@ use std::thread;
 use anyhow::{Context, Result};
 use kubetide_lab::cluster::{self, PATIENCE, Tool};
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
-use kubetide_lab::{Host, scenario, wait_for, witness};
+use kubetide_lab::{Host, wait_for, witness};
 
 use super::{assert_has, foreign, join, only_copy, reset, run_pods, run_reset, signal};
+use crate::scenario;
 
 type Trouble = fn(&Host, &Host) -> Result<()>;
 
 #[test]
+#[ignore = "needs the lab"]
 fn odd_and_broken_hosts() -> Result<()> {
     scenario("reset-troubles", |lab| {
         let [cp, workers @ ..] = &lab.hosts([
@@ -176,6 +178,15 @@ fn kubeadm_reset_ran_first(cp: &Host, worker: &Host) -> Result<()> {
     // With a plugin that fails, kubeadm leaves the pods behind, and deletes the kubelet's files.
     worker.write("/opt/cni/bin/labnet", "#!/bin/sh\nexit 1\n", 0o755)?;
     worker.sh("kubeadm reset --force; ip netns list | grep cni-")?;
+    a_process_among_the_pods_cgroups_is_not_killed(worker)
+}
+
+fn a_process_among_the_pods_cgroups_is_not_killed(worker: &Host) -> Result<()> {
+    worker
+        .sh("systemd-run --quiet --slice=kubepods-besteffort.slice --unit=other sleep infinity")?;
+    let printed = run_reset(worker, &["--yes"], "")?.ok()?;
+    assert_has(&printed, &["kubepods-besteffort.slice/other.service", "still holds a process"]);
+    worker.sh("systemctl is-active other; systemctl stop other")?;
     reset(worker, &["--yes"]).map(drop)
 }
 

@@ -2,22 +2,25 @@
 
 use anyhow::Result;
 use kubetide_lab::cluster::{self, Tool};
-use kubetide_lab::fixtures::{self, KubeadmConfig, PodNetwork};
+use kubetide_lab::fixtures::{self, KubeadmConfig, PodNetwork, ProxyMode};
 use kubetide_lab::lockstep::{self, Step};
-use kubetide_lab::{Host, Lab, scenario, witness};
+use kubetide_lab::{Host, Lab, witness};
 
 use super::foreign::Planted;
 use super::{SET_ASIDE, assert_has, join, only_copy, reset, run_pods, run_reset, signal};
+use crate::scenario;
 
 const PODS: u32 = 20;
 const WITH_EVENTS: &[&str] = &["--yes", "--progress=json"];
 
 #[test]
+#[ignore = "needs the lab"]
 fn hosts_that_kubeadm_made() -> Result<()> {
     scenario("reset-kubeadm", |lab| story(lab, Tool::Kubeadm))
 }
 
 #[test]
+#[ignore = "needs the lab"]
 fn hosts_that_kubetide_made() -> Result<()> {
     scenario("reset-kubetide", |lab| story(lab, Tool::Kubetide))
 }
@@ -47,7 +50,8 @@ fn story(lab: &Lab, tool: Tool) -> Result<()> {
 
     // It sorts after the first network's config, and wants the same bridge.
     let network = PodNetwork { name: "newnet", prefix: "10.245", ..network };
-    cluster::init(tool, cp, &KubeadmConfig { pod_subnet: "10.245.0.0/16", ..Default::default() })?;
+    let (pod_subnet, proxy_mode) = ("10.245.0.0/16", Some(ProxyMode::Nftables));
+    cluster::init(tool, cp, &KubeadmConfig { pod_subnet, proxy_mode, ..Default::default() })?;
     cluster::add_pod_network(cp, &network)?;
     run_pods(cp, cp, 1)?;
     join(tool, cp, worker, &network)?;
@@ -56,6 +60,9 @@ fn story(lab: &Lab, tool: Tool) -> Result<()> {
         let ask = format!("curl -sf --retry 20 --retry-all-errors http://{address}:8080");
         assert_has(&worker.sh(&ask)?, &["w1-"]);
     }
+
+    let seen = witness::assert_clean(worker).expect_err("a live node is not clean").to_string();
+    assert_has(&seen, &["\nnftables table ip kube-proxy"]);
 
     killed_after_every_step(cp, &control_plane_kinds)?;
     assert_ne!(only_copy(cp)?, first_copy);
@@ -70,6 +77,7 @@ fn the_witness_sees_a_live_node(host: &Host, tool: Tool) {
     assert_has(&seen, &["\nroute 10.244.21.0/24 via", "\nrule -A KUBE-", "\nmount ", " etcd\n"]);
     assert_has(&seen, &["/networks/labnet/10.244.11.", "/results/labnet-", "10-labnet.conflist"]);
     assert_has(&seen, &["\nfile /etc/kubernetes/pki/ca.key", "\nfile /var/lib/kubelet/config"]);
+    assert_has(&seen, &["\ncgroup /sys/fs/cgroup/", "\nunit kubepods.slice"]);
     assert_eq!(seen.contains("\nstate /var/lib/kubetide/record.json"), tool == Tool::Kubetide);
 }
 
@@ -137,6 +145,10 @@ fn killed_after_every_step(host: &Host, kinds: &[String]) -> Result<()> {
         if !has(&killed, "unmount") {
             // Unmounting runs beside other steps, so a kill after one of those may find it done.
             host.sh("mount --mkdir -t tmpfs tmpfs /var/lib/kubelet/plugins/spare")?;
+        }
+        if !has(&killed, "delete-cgroups") {
+            // The same goes for these.
+            host.sh("systemctl start kubepods.slice")?;
         }
         let is_new = |step: &Step| !killed.contains(step);
         match lockstep::kill_after(host, &["kubetide", "reset", "--yes"], is_new)? {

@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
-use kubetide_lab::{DEFAULT_RELEASE, Host, Release, drop_in, small_scenario};
+use kubetide_lab::{DEFAULT_RELEASE, EARLIER_RELEASE, Host, Release, drop_in};
 
 use super::differences::{ABSENT, Deliberate, Judge};
 use super::portrait::{self, Portrait};
 use super::samples::{self, Sample};
 use super::transcript::Transcript;
+use crate::scenario;
 
-const EARLIER_RELEASE: &str = "1.33.4";
 /// docs/kubeadm.md gives the reasons.
 const DELIBERATE: &[Deliberate] = &[
     ("X509v3 Subject Key Identifier", ABSENT, ""),
@@ -60,8 +60,9 @@ const PRINTING_COMMANDS: [&str; 3] = [
 ];
 
 #[test]
+#[ignore = "needs the lab"]
 fn verdicts_files_and_manifests_differ_only_on_purpose() -> Result<()> {
-    small_scenario("same-configs", |lab| {
+    scenario("same-configs", |lab| {
         let host = lab.host("cp1", 11)?;
         prepare(&host)?;
         let mut comparison = Comparison { host, judge: Judge::new(DELIBERATE), report: "".into() };

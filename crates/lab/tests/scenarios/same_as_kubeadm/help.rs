@@ -19,6 +19,7 @@ struct Row {
 }
 
 #[test]
+#[ignore = "needs the lab"]
 fn the_manual_gives_the_status_of_every_command_and_flag() -> Result<()> {
     let kubetide = binary_under_test()?.context("KUBETIDE_BIN is not set")?;
     let mut kubeadms = BTreeMap::new();

@@ -12,8 +12,10 @@ use anyhow::{Result, ensure};
 use differences::{ABSENT, Deliberate, Judge};
 use kubetide_lab::cluster::{self, CONFIG, PATIENCE, Tool};
 use kubetide_lab::fixtures::KubeadmConfig;
-use kubetide_lab::{Lab, small_scenario, wait_for};
+use kubetide_lab::{Lab, wait_for};
 use portrait::Portrait;
+
+use crate::scenario;
 
 const CLUSTER_EXTRAS: &str = r#"clusterName: compared
 apiServer:
@@ -58,8 +60,9 @@ const DELIBERATE: &[Deliberate] = &[
 ];
 
 #[test]
+#[ignore = "needs the lab"]
 fn files_certificates_and_objects_differ_only_on_purpose() -> Result<()> {
-    small_scenario("same-as-kubeadm", |lab| {
+    scenario("same-as-kubeadm", |lab| {
         let (theirs, ours) = (made_by(Tool::Kubeadm, lab)?, made_by(Tool::Kubetide, lab)?);
         let mut judge = Judge::new(DELIBERATE);
         let unexpected = judge.unexpected(&theirs, &ours);

@@ -3,19 +3,21 @@
 use anyhow::{Context, Result};
 use kubetide_lab::cluster::{self, Tool};
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
-use kubetide_lab::{Host, Release, small_scenario, witness};
+use kubetide_lab::{Host, Release, witness};
 use serde_json::Value;
 
 use crate::operator::{assert_has, eventually, refused, run, succeed, together};
+use crate::scenario;
 
-const OLD: &str = "1.33.4";
+const OLD: &str = kubetide_lab::EARLIER_RELEASE;
 const NEW: &str = "1.34.3";
 const NEW_KUBEADM: &str = "/opt/k8s/1.34.3/kubeadm";
 const MANIFESTS: &str = "cd /etc/kubernetes/manifests; sha256sum kube-*";
 
 #[test]
+#[ignore = "needs the lab"]
 fn each_tool_upgrades_the_others_cluster() -> Result<()> {
-    small_scenario("upgrade", |lab| {
+    scenario("upgrade", |lab| {
         let hosts = lab.hosts_with(&Release::build(OLD)?, &[("ours", 11), ("theirs", 12)])?;
         together(&Vec::from_iter(&hosts), |host| match host.name() {
             "ours" => by_kubetide(host),

@@ -1,0 +1,72 @@
+//! Which scenarios run, and in which order.
+
+use anyhow::{Result, ensure};
+
+use crate::Platform;
+
+/// The core tier, which CI runs: every command's main story. Each entry starts a scenario's name.
+/// The longest come first, so that no core idles at the end. Any other scenario is in the full tier.
+const CORE: &[&str] = &[
+    "recovery::",                        // backup, recover, restore, agent install
+    "upgrade::",                         // upgrade plan, diff and apply
+    "apply::stall::",                    // apply, destroy
+    "diagnosis::preflight::",            // preflight, doctor, status, verify
+    "demo::",                            // init, join, failover, reset
+    "control_planes::grow_and_shrink::", // remove
+    "reset::two_clusters::hosts_that_kubetide_made", // reset beside other people's things
+    "drop_in::kubespray::",              // phases, upgrade node, kubeconfig
+    "floating::adoption::",              // endpoint set, agent uninstall
+    "same_as_kubeadm::",                 // config
+    "certificates::",                    // certs
+    "beside_kubeadm::a_kubetide_cluster", // token
+    "package::",                         // completion, version
+];
+
+/// Each of these keeps a core busy for ten minutes, and what it shows is the kernel's doing.
+const GUESTS: &str = "guest::";
+
+/// Whether a scenario runs on a platform when none is asked for.
+pub(super) fn is_due(name: &str, platform: Platform) -> bool {
+    platform == Platform::default() || !name.starts_with(GUESTS)
+}
+
+/// The scenarios that a run takes, out of `all`. Filters choose from both tiers.
+pub(super) fn select<'a>(
+    all: &'a [String],
+    is_full: bool,
+    filters: &[String],
+) -> Result<Vec<&'a str>> {
+    for entry in CORE {
+        let is_used = all.iter().any(|name| name.starts_with(entry));
+        ensure!(is_used, "the core tier lists {entry}, and no scenario's name starts so");
+    }
+    let place = |name: &str| CORE.iter().position(|entry| name.starts_with(entry));
+    let is_chosen = |name: &&str| match filters {
+        [] => is_full || place(name).is_some(),
+        _ => filters.iter().any(|filter| name.contains(filter)),
+    };
+    let mut chosen = Vec::from_iter(all.iter().map(String::as_str).filter(is_chosen));
+    chosen.sort_by_key(|name| place(name));
+    Ok(chosen)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_core_runs_in_its_order_and_a_filter_reaches_the_rest() {
+        let core = Vec::from_iter(CORE.iter().map(|entry| format!("{entry}x")));
+        let mut all = [core.clone(), vec!["guest::x".into()]].concat();
+        all.sort();
+        assert_eq!(select(&all, false, &[]).unwrap(), core);
+        assert_eq!(select(&all, true, &[]).unwrap().len(), core.len() + 1);
+        assert_eq!(select(&all, false, &["guest".into()]).unwrap(), ["guest::x"]);
+    }
+
+    #[test]
+    fn a_renamed_scenario_cannot_drop_out_of_the_core() {
+        let all = Vec::from_iter(CORE[1..].iter().map(|entry| format!("{entry}x")));
+        assert!(select(&all, false, &[]).unwrap_err().to_string().contains(CORE[0]));
+    }
+}
