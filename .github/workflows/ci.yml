@@ -5,9 +5,10 @@ on:
     branches: [main]
     tags: ["v*"]
   pull_request:
-  # Advisories appear without a commit.
+  # For the full tier, and because advisories and packages appear without a commit.
   schedule:
     - cron: "17 4 * * 1"
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -31,18 +32,64 @@ jobs:
 
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 150
+    timeout-minutes: 60
+    env:
+      LOGS: core
     steps:
       - uses: actions/checkout@v4
       - *rust
       - run: sudo -E env "PATH=$PATH" cargo xtask test
-      - if: failure()
-        run: sudo chmod -R a+rX /var/tmp/kubetide-lab/failures
-      - if: failure()
+      - &open-logs
+        if: failure()
+        run: sudo chmod -R a+rX /var/tmp/kubetide-lab/failures target/scenarios
+      - &keep-logs
+        if: failure()
         uses: actions/upload-artifact@v4
         with:
-          name: lab-failures
-          path: /var/tmp/kubetide-lab/failures
+          name: logs-${{ env.LOGS }}
+          path: |
+            /var/tmp/kubetide-lab/failures
+            target/scenarios
+
+  full:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    strategy:
+      fail-fast: false
+      matrix:
+        platform: [containerd-2, containerd-1.7]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 180
+    env:
+      LOGS: ${{ matrix.platform }}
+    steps:
+      - uses: actions/checkout@v4
+      - *rust
+      - run: sudo -E env "PATH=$PATH" cargo xtask test --full --platform ${{ matrix.platform }}
+      - *open-logs
+      - *keep-logs
+
+  # The official releases of what the lab has no package for.
+  upstream:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - {component: etcd, version: 3.6.5, scenarios: "demo:: recovery:: control_planes::"}
+          - {component: cri-o, version: 1.34.3, scenarios: "demo:: reset::teardown::"}
+          - {component: kubernetes, version: 1.35.0, scenarios: "demo:: recovery:: reset::"}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    env:
+      LOGS: ${{ matrix.component }}
+      KUBETIDE_LAB_COMPONENTS: /tmp/components
+    steps:
+      - uses: actions/checkout@v4
+      - *rust
+      - run: .ci/download-component ${{ matrix.component }} ${{ matrix.version }} "$KUBETIDE_LAB_COMPONENTS"
+      - run: sudo -E env "PATH=$PATH" cargo xtask test ${{ matrix.scenarios }}
+      - *open-logs
+      - *keep-logs
 
   package:
     strategy:
