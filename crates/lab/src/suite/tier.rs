@@ -7,19 +7,18 @@ use crate::Platform;
 /// The core tier, which CI runs: every command's main story. Each entry starts a scenario's name.
 /// The longest come first, so that no core idles at the end. Any other scenario is in the full tier.
 const CORE: &[&str] = &[
-    "recovery::",                        // backup, recover, restore, agent install
-    "upgrade::",                         // upgrade plan, diff and apply
-    "apply::stall::",                    // apply, destroy
-    "diagnosis::preflight::",            // preflight, doctor, status, verify
-    "demo::",                            // init, join, failover, reset
-    "control_planes::grow_and_shrink::", // remove
-    "reset::two_clusters::hosts_that_kubetide_made", // reset beside other people's things
-    "drop_in::kubespray::",              // phases, upgrade node, kubeconfig
-    "floating::adoption::",              // endpoint set, agent uninstall
-    "same_as_kubeadm::",                 // config
-    "certificates::",                    // certs
-    "beside_kubeadm::a_kubetide_cluster", // token
-    "package::",                         // completion, version
+    "recovery::",                               // backup, recover, restore
+    "apply::stall::",                           // apply, destroy, remove of a live node
+    "diagnosis::preflight::",                   // preflight, doctor, status, verify
+    "reset::two_clusters::hosts_that_kubetide", // reset
+    "upgrade::kubetide_upgrades",               // upgrade plan, diff and apply
+    "drop_in::kubespray::",                     // phases, config, kubeconfig, upgrade node
+    "floating::adoption::a_lone",               // agent, endpoint, remove of a dead node
+    "demo::",                                   // init, join, failover
+    "same_as_kubeadm::files",                   // what init makes
+    "certificates::",                           // certs
+    "beside_kubeadm::a_kubetide_cluster",       // token
+    "same_as_kubeadm::help::",                  // every flag of kubeadm's
 ];
 
 /// Each of these keeps a core busy for ten minutes, and what it shows is the kernel's doing.

@@ -54,7 +54,12 @@ fn a_lone_control_plane_becomes_highly_available() -> Result<()> {
         cp2.kubectl("run web --image=lab.local/busybox:1 --overrides={\"spec\":{\"hostNetwork\":true,\"nodeName\":\"w1\"}} -- sleep 999".split(' '))?;
         cp2.kubectl("expose pod web --port=80".split(' '))?;
         cp2.kubectl(["wait", "pod/web", "--for=condition=Ready", "--timeout=4m"])?;
-        eventually(w1, "iptables-save | grep default/web").map(drop)
+        eventually(w1, "iptables-save | grep default/web")?;
+
+        let leaving = holder(&[cp2, cp3], ADDRESS)?;
+        succeed(leaving, "kubetide agent uninstall --yes")?;
+        ensure!(!floating::has(leaving, ADDRESS)?, "uninstall has left the address");
+        eventually(w1, "kubectl --kubeconfig /etc/kubernetes/kubelet.conf get node w1").map(drop)
     })
 }
 

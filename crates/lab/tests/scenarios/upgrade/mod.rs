@@ -3,10 +3,10 @@
 use anyhow::{Context, Result};
 use kubetide_lab::cluster::{self, Tool};
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
-use kubetide_lab::{Host, Release, witness};
+use kubetide_lab::{Host, Lab, Release, witness};
 use serde_json::Value;
 
-use crate::operator::{assert_has, eventually, refused, run, succeed, together};
+use crate::operator::{assert_has, eventually, refused, run, succeed};
 use crate::scenario;
 
 const OLD: &str = kubetide_lab::EARLIER_RELEASE;
@@ -16,14 +16,18 @@ const MANIFESTS: &str = "cd /etc/kubernetes/manifests; sha256sum kube-*";
 
 #[test]
 #[ignore = "needs the lab"]
-fn each_tool_upgrades_the_others_cluster() -> Result<()> {
-    scenario("upgrade", |lab| {
-        let hosts = lab.hosts_with(&Release::build(OLD)?, &[("ours", 11), ("theirs", 12)])?;
-        together(&Vec::from_iter(&hosts), |host| match host.name() {
-            "ours" => by_kubetide(host),
-            _ => by_kubeadm(host),
-        })
-    })
+fn kubetide_upgrades_kubeadms_cluster() -> Result<()> {
+    scenario("upgrade", |lab| by_kubetide(&old_host(lab)?))
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn kubeadm_upgrades_kubetides_cluster() -> Result<()> {
+    scenario("upgrade-by-kubeadm", |lab| by_kubeadm(&old_host(lab)?))
+}
+
+fn old_host(lab: &Lab) -> Result<Host> {
+    lab.hosts_with(&Release::build(OLD)?, &[("cp1", 11)])?.pop().context("the host is missing")
 }
 
 fn old_cluster(tool: Tool, host: &Host) -> Result<()> {
