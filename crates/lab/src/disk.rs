@@ -1,9 +1,9 @@
 //! A host's files on this machine: its disk, its settings and what the lab knows about it.
 
 use std::ffi::CStr;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -176,6 +176,9 @@ impl Disk {
         let runtime = spec.release.runtime();
         for (path, contents) in SETTINGS.iter().chain(runtime.settings()) {
             home::write(&layer.join(path), contents)?;
+            if contents.starts_with("#!") {
+                fs::set_permissions(layer.join(path), Permissions::from_mode(0o755))?;
+            }
         }
         let (name, address) = (self.name(), network::address(spec.number));
         let machine_id = home::read(Path::new("/proc/sys/kernel/random/uuid"))?.replace('-', "");

@@ -43,6 +43,7 @@ impl Runtime {
             Self::CriO => &[
                 ("etc/crio/crio.conf", include_str!("../files/crio.toml")),
                 ("etc/systemd/system/crio.service", include_str!("../files/crio.service")),
+                ("usr/local/bin/crio-runc", include_str!("../files/crio-runc")),
                 // An empty unit is a masked one.
                 ("etc/systemd/system/containerd.service", ""),
             ],
