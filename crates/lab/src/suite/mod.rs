@@ -72,7 +72,10 @@ impl Suite {
             records.display()
         );
 
-        let failed = self.side_by_side(&jobs, at_once)?;
+        let (heavy, light): (Vec<_>, Vec<_>) =
+            jobs.iter().partition(|job| tier::is_heavy(job.name));
+        let mut failed = self.side_by_side(&heavy, (at_once.get() / 2).max(1))?;
+        failed.extend(self.side_by_side(&light, at_once.get())?);
         println!("\nthe scenarios took {} s", started.elapsed().as_secs());
         for job in &failed {
             println!(
@@ -95,15 +98,11 @@ impl Suite {
     }
 
     /// Starts the jobs in their order, and returns those that failed.
-    fn side_by_side<'a>(
-        &self,
-        jobs: &'a [Job<'a>],
-        at_once: NonZeroUsize,
-    ) -> Result<Vec<&'a Job<'a>>> {
+    fn side_by_side<'a>(&self, jobs: &[&'a Job<'a>], at_once: usize) -> Result<Vec<&'a Job<'a>>> {
         let next = AtomicUsize::new(0);
         let work = || {
             let mut failed = Vec::new();
-            while let Some(job) = jobs.get(next.fetch_add(1, Ordering::Relaxed)) {
+            while let Some(&job) = jobs.get(next.fetch_add(1, Ordering::Relaxed)) {
                 if !self.run_and_report(job)? {
                     failed.push(job);
                 }
@@ -111,7 +110,7 @@ impl Suite {
             anyhow::Ok(failed)
         };
         thread::scope(|threads| {
-            let workers = Vec::from_iter((0..at_once.get()).map(|_| threads.spawn(work)));
+            let workers = Vec::from_iter((0..at_once).map(|_| threads.spawn(work)));
             let outcomes =
                 workers.into_iter().map(|it| it.join().ok().context("a thread panicked")?);
             Ok(outcomes.collect::<Result<Vec<_>>>()?.concat())

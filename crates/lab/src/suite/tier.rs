@@ -21,6 +21,20 @@ const CORE: &[&str] = &[
     "same_as_kubeadm::help::",                  // every flag of kubeadm's
 ];
 
+/// These start so many control planes at once, or watch the floating address so closely, that each
+/// needs two cores. Two of them on two cores take longer than one after the other, and time out.
+const HEAVY: [&str; 5] = [
+    "apply::life::",
+    "apply::upgrade::",
+    "control_planes::at_once::",
+    "floating::announce::",
+    "soak::",
+];
+
+pub(super) fn is_heavy(name: &str) -> bool {
+    HEAVY.iter().any(|entry| name.starts_with(entry))
+}
+
 /// Each of these keeps a core busy for ten minutes, and what it shows is the kernel's doing.
 const GUESTS: &str = "guest::";
 
