@@ -131,7 +131,7 @@ fn init(host: &Host) -> Result<String> {
 
 fn reset(host: &Host) -> Result<()> {
     let name = host.name();
-    let has_pods = !host.sh("ip netns list")?.is_empty();
+    let has_pods = host.sh("ip -br link show master cni0").is_ok_and(|ports| !ports.is_empty());
     show(host, &["kubetide", "reset", "--yes"].map(String::from))?;
     if has_pods {
         let (succeeded, failed) = witness::cni_deletions(host)?;
