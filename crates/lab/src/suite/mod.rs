@@ -56,9 +56,7 @@ impl Suite {
         let (records, build) = (&self.records, &format!("{:?}", binary.metadata()?.modified()?));
         let mut jobs = Vec::new();
         for (&platform, versions) in platforms.iter().zip(&versions) {
-            let due =
-                names.iter().filter(|name| self.platform.is_some() || tier::is_due(name, platform));
-            jobs.extend(due.map(|name| Job { name, platform, versions, build, records }));
+            jobs.extend(names.iter().map(|name| Job { name, platform, versions, build, records }));
         }
         if !self.resume {
             jobs.iter().try_for_each(Job::forget)?;

@@ -2,8 +2,6 @@
 
 use anyhow::{Result, ensure};
 
-use crate::Platform;
-
 /// The core tier, which CI runs: every command's main story. Each entry starts a scenario's name.
 /// The longest come first, so that no core idles at the end. Any other scenario is in the full tier.
 const CORE: &[&str] = &[
@@ -33,14 +31,6 @@ const HEAVY: [&str; 5] = [
 
 pub(super) fn is_heavy(name: &str) -> bool {
     HEAVY.iter().any(|entry| name.starts_with(entry))
-}
-
-/// Each of these keeps a core busy for ten minutes, and what it shows is the kernel's doing.
-const GUESTS: &str = "guest::";
-
-/// Whether a scenario runs on a platform when none is asked for.
-pub(super) fn is_due(name: &str, platform: Platform) -> bool {
-    platform == Platform::default() || !name.starts_with(GUESTS)
 }
 
 /// The scenarios that a run takes, out of `all`. Filters choose from both tiers.
