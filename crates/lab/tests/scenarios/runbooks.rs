@@ -17,6 +17,7 @@ const PROVEN_IN: [(&str, &[&str]); 8] = [
     (
         "recovery",
         &[
+            "agent install",
             "recover --yes --powered-off N",
             "restore F --yes --powered-off N",
             "status",
