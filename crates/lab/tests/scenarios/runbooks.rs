@@ -8,7 +8,7 @@ use kubetide_lab::Lab;
 use crate::manual::{code_spans, files, read};
 
 /// A scenario, and the command lines that must succeed in it. Their values do not count.
-const PROVEN_IN: [(&str, &[&str]); 8] = [
+const PROVEN_IN: [(&str, &[&str]); 9] = [
     ("apply", &["apply -f F --dry-run", "apply -f F --prune --yes"]),
     ("dead-replaced", &["remove N --yes --powered-off", "reset -f --abandon-etcd"]),
     ("external-etcd", &["backup"]),
@@ -26,7 +26,8 @@ const PROVEN_IN: [(&str, &[&str]); 8] = [
         ],
     ),
     ("stall", &["apply --export", "apply -f F --yes"]),
-    ("upgrade", &["upgrade plan V", "upgrade apply V --yes"]),
+    ("upgrade", &["upgrade plan V"]),
+    ("upgrade-own", &["upgrade apply V --yes"]),
 ];
 
 /// What follows `kubetide`, without the values.
@@ -87,5 +88,6 @@ fn each_command_is_given_to_a_scenario_that_exists() -> Result<()> {
 fn a_command_with_other_flags_does_not_count() {
     let succeeded =
         "kubetide upgrade plan v1.34.3\nkubetide upgrade apply v1.34.3 --yes --dry-run\n";
-    assert_eq!(not_followed("upgrade", succeeded), ["upgrade apply V --yes"]);
+    assert_eq!(not_followed("upgrade", succeeded), [""; 0]);
+    assert_eq!(not_followed("upgrade-own", succeeded), ["upgrade apply V --yes"]);
 }

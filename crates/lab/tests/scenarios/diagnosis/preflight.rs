@@ -133,6 +133,7 @@ fn faults_are_named_before_any_change_or_at_once() -> Result<()> {
         a_join_waits_for_its_cluster_and_adopts_the_driver(cp1, w1, &join)?;
 
         [cp1, w1].into_iter().try_for_each(await_health)?;
+        assert_has(&succeed(cp1, "kubetide doctor")?, &["No problem was found"]);
         assert_has(&succeed(cp1, VERIFY)?, &["Everything works."]);
         verify_names_what_is_broken(cp1, w1)?;
         a_slow_member_is_not_called_dead(cp1)?;

@@ -1,4 +1,4 @@
-//! One node goes from 1.33 to 1.34, by either tool on the other's cluster.
+//! One node goes from 1.33 to 1.34, by either tool on the other's cluster, and by kubetide on its own.
 
 use anyhow::{Context, Result};
 use kubetide_lab::cluster::{self, Tool};
@@ -24,6 +24,18 @@ fn kubetide_upgrades_kubeadms_cluster() -> Result<()> {
 #[ignore = "needs the lab"]
 fn kubeadm_upgrades_kubetides_cluster() -> Result<()> {
     scenario("upgrade-by-kubeadm", |lab| by_kubeadm(&old_host(lab)?))
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn the_runbooks_command_upgrades_kubetides_cluster() -> Result<()> {
+    scenario("upgrade-own", |lab| {
+        let host = &old_host(lab)?;
+        old_cluster(Tool::Kubetide, host)?;
+        let printed = succeed(host, &format!("kubetide upgrade apply v{NEW} --yes"))?;
+        assert_has(&printed, &["is upgraded to v1.34.3"]);
+        assert_serves(host, NEW)
+    })
 }
 
 fn old_host(lab: &Lab) -> Result<Host> {
