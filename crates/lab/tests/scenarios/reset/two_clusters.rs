@@ -147,8 +147,8 @@ fn killed_after_every_step(host: &Host, kinds: &[String]) -> Result<()> {
             host.sh("mount --mkdir -t tmpfs tmpfs /var/lib/kubelet/plugins/spare")?;
         }
         if !has(&killed, "delete-cgroups") {
-            // The same goes for these.
-            host.sh("systemctl start kubepods.slice")?;
+            // The same goes for these. This one has the cgroupfs driver's name.
+            host.sh("cd /sys/fs/cgroup; [[ -e cgroup.procs ]] || cd pids; mkdir -p kubepods")?;
         }
         let is_new = |step: &Step| !killed.contains(step);
         match lockstep::kill_after(host, &["kubetide", "reset", "--yes"], is_new)? {
