@@ -74,6 +74,22 @@ impl Cgroups {
         verdict
     }
 
+    /// Takes out the processes of the pods with these UIDs, and returns the cgroups that had any.
+    pub fn take_processes_of(&mut self, uids: &BTreeSet<&String>) -> Vec<PathBuf> {
+        let is_theirs = |path: &Path| {
+            let uid = own_name(path).strip_prefix("pod");
+            uid.is_some_and(|uid| uids.contains(&uid.replace('_', "-")))
+        };
+        let mut taken = Vec::new();
+        for (path, ids) in &mut self.processes {
+            if !ids.is_empty() && path.ancestors().any(is_theirs) {
+                ids.clear();
+                taken.push(path.clone());
+            }
+        }
+        taken
+    }
+
     /// The active slices at or below any of `paths`.
     pub fn slices_in(&self, paths: &[PathBuf]) -> Vec<String> {
         let is_in = |name: &&String| paths.iter().any(|it| path_of_slice(name).starts_with(it));

@@ -297,7 +297,7 @@ fn the_pods_cgroups_go_after_the_pods_unless_they_hold_a_process() {
     ];
     let deletion = |tasks: &[kubetide_core::plan::Task]| {
         tasks.iter().find_map(|task| match &task.step {
-            Step::Kubelet(KubeletStep::DeleteCgroups { paths, slices }) => {
+            Step::Kubelet(KubeletStep::DeleteCgroups { paths, slices, .. }) => {
                 Some((list(paths.iter().map(|path| path.display())), list(slices)))
             }
             _ => None,
@@ -321,6 +321,37 @@ fn the_pods_cgroups_go_after_the_pods_unless_they_hold_a_process() {
     assert!(again.shown().starts_with(&format!("stays: the cgroup /{busy}, and those above it")));
     again.facts.cgroups = cgroups(&[top, busy], "");
     assert_eq!(deletion(again.plan().unwrap().tasks()).unwrap().0, top);
+}
+
+#[test]
+fn a_process_that_outlives_its_removed_pod_is_killed_and_no_other() {
+    let lost = "kubepods.slice/kubepods-pod0a_1b.slice/cri-containerd-2c.scope";
+    let foreign = "kubepods.slice/kubepods-pod3d.slice";
+    for (busy, expected) in [(lost, lost), (foreign, "")] {
+        let mut host = Host::worker();
+        host.facts.kubelet = Fact::Known(Unit { active: false, enabled: true });
+        let Fact::Known(pods) = &mut host.facts.sandboxes else { panic!("it has no pods") };
+        pods.retain(|pod| pod.is_kubelets());
+        pods[0].labels.insert("io.kubernetes.pod.uid".into(), "0a-1b".into());
+        let Step::State(StateStep::WriteJournal(journal)) =
+            host.plan().unwrap().tasks()[0].step.clone()
+        else {
+            panic!("the evidence must be saved first");
+        };
+        (host.facts.stored.journal, host.facts.sandboxes) =
+            (Some(*journal), Fact::Known(Vec::new()));
+        let paths = ["kubepods.slice", "kubepods.slice/kubepods-pod0a_1b.slice", lost, foreign];
+        host.facts.cgroups = cgroups(&paths, busy);
+        let plan = host.plan().unwrap();
+        let killed = plan.tasks().iter().find_map(|task| match &task.step {
+            Step::Kubelet(KubeletStep::DeleteCgroups { kill, .. }) => {
+                Some(list(kill.iter().map(|it| it.display())))
+            }
+            _ => None,
+        });
+        assert_eq!(killed.unwrap(), expected);
+        assert_eq!(host.shown().contains("still holds a process"), busy == foreign);
+    }
 }
 
 #[test]

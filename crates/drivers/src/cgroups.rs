@@ -1,4 +1,4 @@
-//! Control groups, of either version. Nothing here signals or moves a process.
+//! Control groups, of either version.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -6,6 +6,7 @@ use std::{fs, io};
 
 use kubetide_core::cgroups::MOUNT;
 use rustix::io::Errno;
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::files::{FileError, failed};
 use crate::mounts;
@@ -34,6 +35,17 @@ impl Hierarchies {
             }
         }
         Ok(found)
+    }
+
+    /// Sends SIGKILL to every process at and below `paths`.
+    pub fn kill(&self, paths: &[PathBuf]) -> Result<(), FileError> {
+        let ids = self.read(paths)?.into_values().flatten();
+        // A process of another PID namespace is listed as 0, which is no `Pid`.
+        for process in ids.filter_map(|id| Pid::from_raw(id.try_into().ok()?)) {
+            // It may have ended meanwhile.
+            let _ = kill_process(process, Signal::KILL);
+        }
+        Ok(())
     }
 
     /// Deletes the cgroups at and below `paths`. The kernel refuses one that holds a process.

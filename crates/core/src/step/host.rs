@@ -127,10 +127,12 @@ pub enum KubeletStep {
     Restart,
     Stop,
     /// Deletes these cgroups, with all below them, in every hierarchy, and stops their slices.
-    /// It fails, and kills nothing, if one holds a process.
+    /// It fails if one holds a process, unless that is in `kill`.
     DeleteCgroups {
         paths: Vec<PathBuf>,
         slices: Vec<String>,
+        /// Cgroups of removed pods, whose processes the runtime has lost.
+        kill: Vec<PathBuf>,
     },
     /// Waits until the kubelet has a kubeconfig, and the certificate file that it rotates.
     AwaitCredential {
@@ -148,9 +150,11 @@ impl KubeletStep {
         match self {
             Self::Restart => Summary::changes("start-kubelet", "start the kubelet"),
             Self::Stop => Summary::destroys("stop-kubelet", PODS, "stop the kubelet"),
-            Self::DeleteCgroups { paths, .. } => {
+            Self::DeleteCgroups { paths, kill, .. } => {
                 let names = some_of(paths.iter().map(|path| format!("/{}", path.display())));
-                let text = format!("delete the pods' cgroups: {names}");
+                let first =
+                    if kill.is_empty() { "" } else { "kill what is left of removed pods, and " };
+                let text = format!("{first}delete the pods' cgroups: {names}");
                 Summary::destroys("delete-cgroups", "the pods' cgroups", text)
             }
             Self::AwaitCredential { .. } => {

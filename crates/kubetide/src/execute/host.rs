@@ -97,8 +97,8 @@ pub async fn drive_kubelet(step: &KubeletStep, activity: &Activity<'_>) -> Resul
     match step {
         KubeletStep::Restart => Ok(systemd::restart(systemd::KUBELET).await?),
         KubeletStep::Stop => Ok(systemd::stop(systemd::KUBELET).await?),
-        KubeletStep::DeleteCgroups { paths, slices } => {
-            delete_cgroups(paths, slices, activity).await
+        KubeletStep::DeleteCgroups { paths, slices, kill } => {
+            delete_cgroups(paths, slices, kill, activity).await
         }
         KubeletStep::AwaitCredential { certificate, limit } => {
             let issued = wait::until(activity, *limit, async || {
@@ -125,13 +125,17 @@ pub async fn drive_kubelet(step: &KubeletStep, activity: &Activity<'_>) -> Resul
 async fn delete_cgroups(
     paths: &[PathBuf],
     slices: &[String],
+    kill: &[PathBuf],
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
     /// A process that is exiting is no longer listed, and still holds its cgroup.
     const LIMIT: Duration = Duration::from_secs(10);
     let hierarchies = Hierarchies::mounted()?;
     let delete = async || {
-        let attempt = async || hierarchies.delete(paths).or_else(|it| because(it.to_string()));
+        let attempt = async || {
+            let deleted = hierarchies.kill(kill).and_then(|()| hierarchies.delete(paths));
+            deleted.or_else(|it| because(it.to_string()))
+        };
         wait::until(activity, LIMIT, attempt).await.map_err(|problem| {
             problem.next("see what is in it with systemd-cgls, then run again: kubetide reset")
         })

@@ -30,6 +30,9 @@ pub struct Evidence {
     /// that a killed run has left may have failed, and no later call would tell.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub asked_sandboxes: BTreeSet<SandboxId>,
+    /// Of the kubelet's pods. They name the cgroups whose processes are the cluster's.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub pod_uids: BTreeSet<String>,
 }
 
 impl Evidence {
@@ -64,6 +67,8 @@ impl Evidence {
             let sandboxes = Sandboxes { kubelet: ids(true), foreign: ids(false) };
             evidence.network.merge(network::Evidence::gather(&facts.network, &sandboxes));
         }
+        let pods = facts.sandboxes.known().into_iter().flatten().filter(|pod| pod.is_kubelets());
+        evidence.pod_uids.extend(pods.filter_map(Sandbox::uid).cloned());
         evidence.network.note_pod_subnets(&facts.layout.pod_subnets);
         evidence.network.note_pod_subnets(&facts.pod_subnets);
         evidence.layout = facts.layout.clone();

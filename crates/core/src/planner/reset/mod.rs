@@ -357,7 +357,7 @@ impl Steps<'_> {
         done
     }
 
-    /// Stopping a slice kills what is in it, so one that still holds a process stays.
+    /// Stopping a slice kills what is in it, so one that holds someone else's process stays.
     fn delete_cgroups(&self, plan: &mut Plan, after: &After) {
         if let Some(why) = self.facts.cgroups.why_unknown().filter(|_| !plan.skips(CLEAN)) {
             let problem = Problem::new(format!("cannot look at the pods' cgroups: {why}"));
@@ -365,18 +365,21 @@ impl Steps<'_> {
         }
         let Some(found) = self.facts.cgroups.known() else { return };
         let tops = cgroups::tops(self.facts.layout.cgroup_root.as_deref());
+        let mut kill = Vec::new();
         let paths = if plan.tasks().iter().any(|task| matches!(task.step, Step::Pods(_))) {
             // Only a forecast: whose the processes are shows once the pods are gone.
             found.present(&tops)
         } else {
-            let verdict = found.judge(&tops);
+            let mut rest = found.clone();
+            kill = rest.take_processes_of(&self.removed_pods());
+            let verdict = rest.judge(&tops);
             plan.kept.extend(verdict.in_use.iter().map(|(path, ids)| {
                 // The next reset will not know this kubelet's cgroupRoot.
                 let is_found_again = cgroups::tops(None).iter().any(|top| path.starts_with(top));
                 let next =
                     if is_found_again { "run again: kubetide reset" } else { "reboot to be rid of it" };
                 let why = format!(
-                    "it still holds a process (PID {}), and reset kills none; once that has ended, {next}",
+                    "it still holds a process (PID {}) of no pod that reset has removed; once that has ended, {next}",
                     some_of(ids)
                 );
                 Kept::new(format!("the cgroup /{}, and those above it", path.display()), why)
@@ -386,9 +389,17 @@ impl Steps<'_> {
         if paths.is_empty() {
             return;
         }
-        let step = KubeletStep::DeleteCgroups { slices: found.slices_in(&paths), paths };
-        let why = "the kubelet made them; one that still holds a process stays";
+        let step = KubeletStep::DeleteCgroups { slices: found.slices_in(&paths), paths, kill };
+        let why = "the kubelet made them; one that holds someone else's process stays";
         plan.then(after, [Task::new(CLEAN, step).because(why)]);
+    }
+
+    /// The UIDs of the kubelet's pods that the runtime has stopped listing. One may still have a
+    /// process: a containerd that restarts can take a slow shim for a leaked one, and forget its task.
+    fn removed_pods(&self) -> BTreeSet<&String> {
+        let Some(listed) = self.facts.sandboxes.known() else { return BTreeSet::new() };
+        let is_gone = |uid: &&String| !listed.iter().any(|pod| pod.uid() == Some(uid));
+        self.evidence.pod_uids.iter().filter(is_gone).collect()
     }
 
     /// With nothing else to do, the journal is not worth writing, and the last step is to drop it.

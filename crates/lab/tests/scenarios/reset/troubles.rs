@@ -154,6 +154,9 @@ fn a_mounted_root_with_a_stopped_runtime_and_no_plugins(cp: &Host, worker: &Host
     worker.sh("mkdir -p /srv/node; mount --mkdir --bind /srv/node /var/lib/kubelet")?;
     join_with_pods(Tool::Kubeadm, cp, worker)?;
     worker.sh("systemctl stop containerd")?;
+    // On a busy host, containerd's next start may lose track of such a process by itself.
+    worker.sh("pod=$(systemctl list-units --plain --no-legend 'kubepods-*-pod*' | awk 'NR == 1 { print $1 }')
+        systemd-run --quiet --slice=$pod --unit=lost sleep infinity")?;
     reset_gives_up_on_the_runtime(worker)?;
 
     worker.sh("rm /opt/cni/bin/*; systemctl start containerd")?;
