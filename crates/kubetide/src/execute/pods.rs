@@ -1,5 +1,6 @@
 //! Steps that go through the container runtime.
 
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -28,6 +29,8 @@ const TEARDOWN_STALL: Duration = Duration::from_secs(15);
 const TEARDOWN_LIMIT: Duration = Duration::from_mins(10);
 /// containerd allows itself a minute to undo a start that was called off.
 const START_LIMIT: Duration = Duration::from_secs(90);
+/// How containerd refuses to remove a container whose start it is still undoing.
+const STILL_STARTING: &str = "container is in starting state";
 const ATTEMPTS: u32 = 3;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// Reasons for a failed pull that a second's pause does not change.
@@ -182,23 +185,38 @@ async fn release(
     retry: Retry,
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
-    let last_error = std::cell::RefCell::new(
-        "the runtime does not answer; a network plugin may be hanging".to_owned(),
-    );
-    let release = async |pod| {
+    let last_error =
+        RefCell::new("the runtime does not answer; a network plugin may be hanging".to_owned());
+    let started = Instant::now();
+    let last_progress = Cell::new(started);
+    let is_starting = Cell::new(false);
+    let release = async |pod: &'_ Sandbox| {
         let stop = async || cri.stop_sandbox(pod, TEARDOWN_LIMIT).await;
-        let remove = async || cri.remove_sandbox(pod, TEARDOWN_LIMIT).await;
+        let remove = async || loop {
+            match cri.remove_sandbox(pod, TEARDOWN_LIMIT).await {
+                Err(error)
+                    if error.reason.contains(STILL_STARTING) && started.elapsed() < START_LIMIT =>
+                {
+                    is_starting.set(true);
+                    last_progress.set(Instant::now());
+                    sleep(RETRY_PAUSE / 2).await;
+                }
+                result => break result,
+            }
+        };
         let failed = |error: CriError| drop(last_error.replace(error.reason));
-        release_one(stop, remove, retry, failed).await.then_some(&pod.id)
+        release_one(stop, remove, retry, failed).await.then(|| pod.id.clone())
     };
     let mut left: Vec<_> = pods.iter().collect();
     let mut releasing: FuturesUnordered<_> = pods.iter().map(release).collect();
-    let mut last_progress = tokio::time::Instant::now();
-    while !releasing.is_empty() && last_progress.elapsed() < TEARDOWN_STALL {
+    while !releasing.is_empty() && last_progress.get().elapsed() < TEARDOWN_STALL {
         match timeout(Duration::from_secs(1), releasing.next()).await {
             Ok(Some(Some(id))) => {
-                left.retain(|pod| pod.id != *id);
-                last_progress = tokio::time::Instant::now();
+                left.retain(|pod| pod.id != id);
+                last_progress.set(Instant::now());
+            }
+            _ if is_starting.take() => {
+                activity.waiting("the runtime is still starting a container")
             }
             _ => {
                 activity.waiting(&format!("{} not yet released", count(names(&left).len(), "pod")))
@@ -295,8 +313,6 @@ async fn await_unlisted(
 
 #[cfg(test)]
 mod tests {
-    use std::cell::Cell;
-
     use super::*;
 
     /// Whether the pod counts as released, and how often its removal was asked for.

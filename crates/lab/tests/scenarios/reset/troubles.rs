@@ -25,11 +25,12 @@ fn odd_and_broken_hosts() -> Result<()> {
             ("w5", 25),
             ("w6", 26),
             ("w7", 27),
+            ("w8", 28),
         ])?;
         cluster::init(Tool::Kubeadm, cp, &KubeadmConfig::default())?;
         cluster::add_pod_network(cp, &PodNetwork::default())?;
         run_pods(cp, cp, 1)?;
-        let troubles: [Trouble; 7] = [
+        let troubles: [Trouble; 8] = [
             a_moved_root_with_slow_pods_and_another_clients_sandbox,
             a_linked_root_with_a_plugin_that_hangs,
             a_mounted_root_with_a_stopped_runtime_and_no_plugins,
@@ -37,6 +38,7 @@ fn odd_and_broken_hosts() -> Result<()> {
             kubeadm_reset_ran_first,
             a_pod_that_is_still_starting,
             a_pod_whose_start_hangs_after_its_plugin,
+            a_container_that_is_still_starting,
         ];
         thread::scope(|threads| {
             let start =
@@ -208,21 +210,35 @@ fn a_pod_that_is_still_starting(cp: &Host, worker: &Host) -> Result<()> {
 
 /// Now not even a plugin's process shows that the runtime has begun a sandbox.
 fn a_pod_whose_start_hangs_after_its_plugin(cp: &Host, worker: &Host) -> Result<()> {
+    let wait = "the runtime has neither made nor given up the sandbox";
+    reset_while_runc_hangs(cp, worker, "sandbox", wait)
+}
+
+fn a_container_that_is_still_starting(cp: &Host, worker: &Host) -> Result<()> {
+    reset_while_runc_hangs(cp, worker, "container", "the runtime is still starting a container")
+}
+
+/// Holds up the start of a `sandbox` or a `container` until reset has printed `wait`.
+fn reset_while_runc_hangs(cp: &Host, worker: &Host, kind: &str, wait: &str) -> Result<()> {
     join_with_pods(Tool::Kubetide, cp, worker)?;
-    let runc = "#!/bin/bash\n[[ \" $* \" != *' start '* ]] || { touch /run/hangs\n\
-                until [[ -e /run/go ]]; do sleep 0.1; done; }\nexec /root/runc \"$@\"\n";
+    let runc = format!(
+        r#"#!/bin/bash
+spec=/run/containerd/io.containerd.runtime.v2.task/k8s.io/${{@: -1}}/config.json
+if [[ " $* " = *' start '* ]] && grep -q 'container-type":"{kind}"' "$spec"; then
+    touch /run/hangs
+    until [[ -e /run/go ]]; do sleep 0.1; done
+fi
+exec /root/runc "$@"
+"#
+    );
     worker.sh("cp /usr/sbin/runc /root")?;
-    worker.write("/usr/sbin/runc", runc, 0o755)?;
-    cp.apply(&slow_pod("hanging", worker.name(), 1, 0))?;
+    worker.write("/usr/sbin/runc", &runc, 0o755)?;
+    cp.apply(&slow_pod(&format!("hanging-{kind}"), worker.name(), 1, 0))?;
     wait_for("runc's call", PATIENCE, || worker.sh("test -e /run/hangs").map(Some))?;
 
     let mut reset = worker.spawn(["kubetide", "reset", "--yes"])?;
-    loop {
-        let line = reset.next_line()?.context("reset ended without waiting for the sandbox")?;
-        if line.contains("the runtime has neither made nor given up the sandbox") {
-            break;
-        }
-    }
+    let mut next_line = || reset.next_line()?.with_context(|| format!("reset never said: {wait}"));
+    while !next_line()?.contains(wait) {}
     worker.sh("touch /run/go")?;
     reset.wait()?.ok()?;
     witness::assert_clean(worker)
