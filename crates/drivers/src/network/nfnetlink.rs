@@ -3,10 +3,11 @@
 
 use std::io;
 
+use rtnetlink::packet_core::{DefaultNla, Emitable, NLA_F_NET_BYTEORDER, NLM_F_DUMP, NlasIterator};
 use rustix::io::Errno;
 use rustix::net::netlink;
 
-use super::raw_netlink::{DUMP, Socket};
+use super::raw_netlink::Socket;
 
 /// `struct nfgenmsg`.
 const FAMILY_HEADER: usize = 4;
@@ -20,38 +21,24 @@ pub fn nft_chains() -> Option<Vec<String>> {
 }
 
 pub fn ipsets() -> Option<Vec<String>> {
-    // Protocol version 6, then the flag that asks for names only, in network byte order.
-    let request = [attribute(1, &[6]), attribute(0x4006, &2_u32.to_be_bytes())].concat();
-    names(0x0607, &request, 2).ok()
+    let protocol_version = DefaultNla::new(1, vec![6]);
+    let names_only = DefaultNla::new(6 | NLA_F_NET_BYTEORDER, 2_u32.to_be_bytes().into());
+    names(0x0607, &[protocol_version, names_only], 2).ok()
 }
 
-fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-    let mut bytes = [&(4 + value.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
-    bytes
-}
-
-/// Dumps one kind of object, and returns the attribute `wanted` of each.
-fn names(message: u16, attributes: &[u8], wanted: u16) -> io::Result<Vec<String>> {
-    let request = [&[0; FAMILY_HEADER], attributes].concat();
-    match Socket::open(netlink::NETFILTER)?.ask(message, DUMP, &request) {
+/// Dumps one kind of object, and returns the attribute `wanted` of each. No other attribute is
+/// parsed, so that one of a newer kernel, or of someone else's object, cannot fail the dump.
+fn names(message: u16, attributes: &[DefaultNla], wanted: u16) -> io::Result<Vec<String>> {
+    let mut request = vec![0; FAMILY_HEADER + attributes.buffer_len()];
+    attributes.emit(&mut request[FAMILY_HEADER..]);
+    let name = |body: &Vec<u8>| {
+        let mut attributes = NlasIterator::new(body.get(FAMILY_HEADER..)?).flatten();
+        let name = attributes.find(|attribute| attribute.kind() == wanted)?;
+        Some(String::from_utf8_lossy(name.value()).trim_end_matches('\0').to_owned())
+    };
+    match Socket::open(netlink::NETFILTER)?.ask(message, NLM_F_DUMP, &request) {
         // The kernel lacks that part of netfilter, so it holds no such object.
         Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => Ok(Vec::new()),
-        replies => Ok(replies?
-            .iter()
-            .filter_map(|body| find(body.get(FAMILY_HEADER..)?, wanted))
-            .collect()),
-    }
-}
-
-fn find(mut attributes: &[u8], wanted: u16) -> Option<String> {
-    loop {
-        let &[a, b, c, d] = attributes.first_chunk()?;
-        let length = usize::from(u16::from_ne_bytes([a, b])).max(4);
-        if u16::from_ne_bytes([c, d]) == wanted {
-            let text = String::from_utf8_lossy(attributes.get(4..length)?);
-            return Some(text.trim_end_matches('\0').to_owned());
-        }
-        attributes = attributes.get(length.next_multiple_of(4)..)?;
+        replies => Ok(replies?.iter().filter_map(name).collect()),
     }
 }

@@ -1,20 +1,16 @@
-//! The framing of netlink, for the few requests outside the routing family.
+//! A blocking netlink socket, for the few requests outside the routing family.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+use rtnetlink::packet_core::{ErrorBuffer, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{
     AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socket_with,
 };
 
 const HEADER: usize = 16;
-const ERROR: u16 = 2;
-const DONE: u16 = 3;
-
-pub const DUMP: u16 = 0x301;
-pub const ACKNOWLEDGED: u16 = 0x5;
 
 pub struct Socket(OwnedFd);
 
@@ -32,30 +28,31 @@ impl Socket {
 
     /// Sends one message, and returns the bodies of the replies.
     pub fn ask(&self, kind: u16, flags: u16, body: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-        let mut request = ((HEADER + body.len()) as u32).to_ne_bytes().to_vec();
-        request.extend([kind, flags].into_iter().flat_map(u16::to_ne_bytes));
-        request.resize(HEADER, 0);
-        request.extend(body);
+        let mut request = [&[0; HEADER], body].concat();
+        let mut header = NetlinkBuffer::new(&mut request);
+        header.set_length((HEADER + body.len()) as u32);
+        header.set_message_type(kind);
+        header.set_flags(NLM_F_REQUEST | flags);
         send(&self.0, &request, SendFlags::empty())?;
 
         let (mut replies, mut buffer) = (Vec::new(), vec![0; 1 << 16]);
         loop {
             let (length, _) = recv(&self.0, &mut buffer[..], RecvFlags::empty())?;
             let mut rest = &buffer[..length];
-            while let Some(&[a, b, c, d, e, f]) = rest.first_chunk() {
-                let length = (u32::from_ne_bytes([a, b, c, d]) as usize).max(HEADER);
-                let body = rest.get(HEADER..length).unwrap_or_default();
-                match (
-                    u16::from_ne_bytes([e, f]),
-                    body.first_chunk().map(|code| i32::from_ne_bytes(*code)),
-                ) {
-                    (DONE, _) | (ERROR, Some(0)) => return Ok(replies),
-                    (ERROR, code) => {
-                        return Err(io::Error::from_raw_os_error(-code.unwrap_or_default()));
+            while !rest.is_empty() {
+                let reply = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
+                match reply.message_type() {
+                    NLMSG_DONE => return Ok(replies),
+                    NLMSG_ERROR => {
+                        let error = ErrorBuffer::new_checked(reply.payload());
+                        return match error.map_err(io::Error::other)?.code() {
+                            Some(code) => Err(io::Error::from_raw_os_error(-code.get())),
+                            None => Ok(replies),
+                        };
                     }
-                    _ => replies.push(body.to_vec()),
+                    _ => replies.push(reply.payload().to_vec()),
                 }
-                rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
+                rest = rest.get(reply.length().next_multiple_of(4) as usize..).unwrap_or_default();
             }
         }
     }

@@ -322,3 +322,29 @@ fn a_table_that_iptables_cannot_show_matters_only_if_the_cluster_is_in_it() {
         assert!(unknown().contains("incompatible"), "{}", unknown());
     });
 }
+
+#[test]
+fn giving_up_an_address_ends_its_connections_and_no_others() {
+    use std::net::{IpAddr, TcpListener, TcpStream};
+
+    use kubetide_drivers::network::{Floating, Place, Unbound};
+
+    isolated("giving_up_an_address_ends_its_connections_and_no_others", || {
+        for (address, server) in
+            [("198.19.0.100", "0.0.0.0:0"), ("198.19.0.100", "[::]:0"), ("fd00::100", "[::]:0")]
+        {
+            block_on(async {
+                let address: IpAddr = address.parse().unwrap();
+                let mut floating = Floating::new(address, Place::Loopback).unwrap();
+                floating.bind(600, true).await.unwrap();
+                let server = TcpListener::bind(server).unwrap();
+                let [ended, other] = [address, [127, 0, 0, 1].into()].map(|to| {
+                    let client = TcpStream::connect((to, server.local_addr().unwrap().port()));
+                    (client.unwrap(), server.accept().unwrap().0)
+                });
+                assert!(matches!(floating.unbind().await.unwrap(), Unbound::Removed));
+                assert!(ended.1.peer_addr().is_err() && other.1.peer_addr().is_ok());
+            });
+        }
+    });
+}
