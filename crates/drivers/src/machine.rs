@@ -1,7 +1,6 @@
 //! What the kernel and the installed programs say about this host.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,6 +9,9 @@ use kubetide_core::facts::{Machine, Process};
 use kubetide_core::names::CriSocket;
 use kubetide_core::render::{CA_DIR_CANDIDATES, HostProfile};
 use kubetide_core::version::KubernetesVersion;
+use procfs::net::{TcpNetEntry, TcpState};
+use procfs::process::FDTarget;
+use procfs::{Current, Meminfo};
 
 use crate::program::{self, ProgramError};
 use crate::{files, network, systemd};
@@ -55,12 +57,11 @@ pub async fn observe(kubelet_version: Fact<KubernetesVersion>) -> Machine {
     let is_on = |path| read(path).map(|text| text.trim() == "1");
     Machine {
         cpus: rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize),
-        memory_mib: read("/proc/meminfo")
-            .and_then(|text| memory_mib(&text).map_or(Fact::Absent, Fact::Known)),
+        memory_mib: Fact::from_result(Meminfo::current().map(|memory| memory.mem_total >> 20)),
         swap_on: read("/proc/swaps").map(|text| text.lines().count() > 1),
         forwards_ipv4: is_on("/proc/sys/net/ipv4/ip_forward"),
         forwards_ipv6: is_on("/proc/sys/net/ipv6/conf/default/forwarding"),
-        listeners: all_listeners().into_keys().collect(),
+        listeners: listeners().map(|it| (it.local_address.port(), it.local_address.ip())).collect(),
         port_owners: BTreeMap::new(),
         has_cgroup_v1: Path::new("/sys/fs/cgroup/memory").is_dir()
             && !Path::new("/sys/fs/cgroup/cgroup.controllers").exists(),
@@ -71,55 +72,25 @@ pub async fn observe(kubelet_version: Fact<KubernetesVersion>) -> Machine {
 
 /// Looks through every process's descriptors, and so is left out of [`observe`].
 pub fn port_owners() -> BTreeMap<u16, Process> {
-    let ports: BTreeMap<_, _> = all_listeners()
-        .into_iter()
-        .map(|((port, _), inode)| (PathBuf::from(format!("socket:[{inode}]")), port))
-        .collect();
-    let entries = |dir: &Path| files::list(dir).ok().flatten().unwrap_or_default();
+    let ports: BTreeMap<_, _> = listeners().map(|it| (it.inode, it.local_address.port())).collect();
     let mut owners = BTreeMap::new();
-    for dir in entries(Path::new("/proc")) {
-        let Some(id) = dir.file_name().and_then(|name| name.to_str()?.parse().ok()) else {
-            continue;
-        };
-        for port in
-            entries(&dir.join("fd")).iter().filter_map(|fd| ports.get(&fd.read_link().ok()?))
-        {
-            let name = files::read(&dir.join("comm")).unwrap_or_default().trim().to_owned();
-            owners.insert(*port, Process { id, name });
+    for process in procfs::process::all_processes().into_iter().flatten().flatten() {
+        for descriptor in process.fd().into_iter().flatten().flatten() {
+            if let FDTarget::Socket(inode) = descriptor.target
+                && let Some(port) = ports.get(&inode)
+            {
+                let name = process.stat().map(|stat| stat.comm).unwrap_or_default();
+                owners.insert(*port, Process { id: process.pid.cast_unsigned(), name });
+            }
         }
     }
     owners
 }
 
-fn all_listeners() -> BTreeMap<(u16, IpAddr), u64> {
-    let tables = ["/proc/net/tcp", "/proc/net/tcp6"]
-        .map(|path| files::read(Path::new(path)).unwrap_or_default());
-    tables.iter().flat_map(|table| listeners(table)).collect()
-}
-
-fn memory_mib(meminfo: &str) -> Option<u64> {
-    let total = meminfo.lines().find_map(|line| line.strip_prefix("MemTotal:"))?;
-    Some(total.split_whitespace().next()?.parse::<u64>().ok()? / 1024)
-}
-
 /// Reads the socket table instead of binding, which could take a port from a program that is starting.
-fn listeners(table: &str) -> BTreeMap<(u16, IpAddr), u64> {
-    const LISTEN: &str = "0A";
-    let listener = |line: &str| {
-        let mut fields = line.split_whitespace().skip(1);
-        let (address, port) = fields.next()?.split_once(':')?;
-        fields.nth(1).filter(|state| *state == LISTEN)?;
-        // The kernel prints each 32-bit word of the address as a native integer.
-        let word = |at| Some(u32::from_str_radix(address.get(at..at + 8)?, 16).ok()?.to_ne_bytes());
-        let bytes = (0..address.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
-        let address = match <[u8; 4]>::try_from(bytes.as_slice()) {
-            Ok(v4) => IpAddr::from(v4),
-            Err(_) => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?),
-        };
-        let inode = fields.nth(5)?.parse().ok()?;
-        Some(((u16::from_str_radix(port, 16).ok()?, address), inode))
-    };
-    table.lines().filter_map(listener).collect()
+fn listeners() -> impl Iterator<Item = TcpNetEntry> {
+    let sockets = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
+    sockets.filter(|socket| socket.state == TcpState::Listen)
 }
 
 #[cfg(test)]
@@ -130,10 +101,9 @@ mod tests {
     fn a_listening_socket_is_found_and_a_connected_one_is_not() {
         let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let client = std::net::TcpStream::connect(server.local_addr().unwrap()).unwrap();
-        let found = listeners(&files::read(Path::new("/proc/net/tcp")).unwrap());
-        let key = |address: std::net::SocketAddr| (address.port(), address.ip());
-        assert!(found.contains_key(&key(server.local_addr().unwrap())));
+        let found: Vec<_> = listeners().map(|socket| socket.local_address).collect();
+        assert!(found.contains(&server.local_addr().unwrap()));
         assert_eq!(port_owners()[&server.local_addr().unwrap().port()].id, std::process::id());
-        assert!(!found.contains_key(&key(client.local_addr().unwrap())));
+        assert!(!found.contains(&client.local_addr().unwrap()));
     }
 }

@@ -1,13 +1,15 @@
 //! Finding and ending network plugins that hang.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::ffi::OsStr;
+use std::io;
+use std::path::Path;
 
 use kubetide_core::facts::SandboxId;
+use procfs::process::{Process, all_processes};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::files::{self, FileError};
+use crate::files::{FileError, failed};
 
 /// A network plugin at work, or one of its children, which inherit the same
 /// environment.
@@ -21,21 +23,21 @@ struct Call {
 
 fn calls() -> Result<Vec<Call>, FileError> {
     // A process may end at any moment, and then there is nothing to read.
-    let call = |dir: PathBuf| {
-        let process = Pid::from_raw(dir.file_name()?.to_str()?.parse().ok()?)?;
-        let environment = fs::read(dir.join("environ")).ok()?;
-        let environment = String::from_utf8_lossy(&environment);
-        let variable = |name| environment.split('\0').find_map(|entry| entry.strip_prefix(name));
-        let mut arguments = variable("CNI_ARGS=").unwrap_or_default().split(';');
+    let call = |process: Process| {
+        let environment = process.environ().ok()?;
+        let variable = |name: &str| Some(environment.get(OsStr::new(name))?.to_string_lossy());
+        let arguments = variable("CNI_ARGS").unwrap_or_default();
         Some(Call {
-            process,
-            sandbox: SandboxId(variable("CNI_CONTAINERID=")?.to_owned()),
-            is_deletion: variable("CNI_COMMAND=")? == "DEL",
+            process: Pid::from_raw(process.pid)?,
+            sandbox: SandboxId(variable("CNI_CONTAINERID")?.into()),
+            is_deletion: variable("CNI_COMMAND")? == "DEL",
             is_for_pod: arguments
+                .split(';')
                 .any(|it| it.strip_prefix("K8S_POD_UID=").is_some_and(|uid| !uid.is_empty())),
         })
     };
-    Ok(files::list(Path::new("/proc"))?.into_iter().flatten().filter_map(call).collect())
+    let processes = all_processes().map_err(io::Error::other);
+    Ok(processes.map_err(failed("list", Path::new("/proc")))?.flatten().filter_map(call).collect())
 }
 
 /// The pods' sandboxes on which a plugin is at work.
