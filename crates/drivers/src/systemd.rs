@@ -161,19 +161,9 @@ fn expand(shown: &str, read: impl Fn(&str) -> Option<String>) -> Vec<String> {
     command.unwrap_or_default().split_whitespace().flat_map(expand_word).collect()
 }
 
-/// Splits at spaces outside quotes, and drops the quotes.
+/// A quote that is left open, as by a value that goes on in the next line, ends with the text.
 fn words(text: &str) -> Vec<String> {
-    let (mut words, mut quote) = (vec![String::new()], None);
-    for character in text.chars() {
-        match (quote, character) {
-            (None, '"' | '\'') => quote = Some(character),
-            (Some(open), _) if open == character => quote = None,
-            (None, ' ' | '\t') => words.push(String::new()),
-            _ => words.last_mut().into_iter().for_each(|word| word.push(character)),
-        }
-    }
-    words.retain(|word| !word.is_empty());
-    words
+    ["", "\"", "'"].iter().find_map(|end| shlex::split(&format!("{text}{end}"))).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -195,5 +185,6 @@ mod tests {
             expand(shown, read),
             ["/usr/bin/kubelet", "--config=/c", "--v=2", "--root-dir", "/data/k"]
         );
+        assert_eq!(words("EXTRA=\"--root-dir /data/k"), ["EXTRA=--root-dir /data/k"]);
     }
 }
