@@ -1,9 +1,15 @@
 //! `/healthz`, `/metrics` and `/status`, on loopback.
 
+use std::error::Error;
 use std::time::Duration;
 
-use kubetide_core::agent::{STATUS_ADDRESS, Status};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use hyper::header::CONTENT_TYPE;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response};
+use hyper_util::rt::TokioIo;
+use kubetide_core::agent::STATUS_ADDRESS;
+use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -13,7 +19,7 @@ use super::{Messenger, News, Topic};
 
 /// These keep a local user from using up the descriptors and the memory that the election needs.
 const MOST_CLIENTS: usize = 16;
-const LONGEST_REQUEST: u64 = 8192;
+const LONGEST_REQUEST: usize = 8192;
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// The address does not depend on it, so a port that is taken only warns.
@@ -44,30 +50,72 @@ pub(super) async fn serve(messenger: Messenger) {
     }
 }
 
-async fn answer(mut stream: TcpStream, messenger: Messenger) -> Option<()> {
-    let mut lines = BufReader::new((&mut stream).take(LONGEST_REQUEST)).lines();
-    let request = lines.next_line().await.ok()??;
-    while !lines.next_line().await.ok()??.is_empty() {}
-    let (question, status) = oneshot::channel();
-    messenger.send(News::Question(question)).ok()?;
-    let (code, kind, body) = page(&request, &status.await.ok()?);
-    let head = format!(
-        "HTTP/1.1 {code}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
-        body.len()
-    );
-    stream.write_all((head + &body).as_bytes()).await.ok()
+async fn answer(stream: TcpStream, messenger: Messenger) -> hyper::Result<()> {
+    let mut server = http1::Builder::new();
+    server.keep_alive(false).half_close(true).max_buf_size(LONGEST_REQUEST);
+    let pages = service_fn(move |request| page(request, messenger.clone()));
+    server.serve_connection(TokioIo::new(stream), pages).await
 }
 
-fn page(request: &str, status: &Status) -> (&'static str, &'static str, String) {
+async fn page<B>(
+    request: Request<B>,
+    messenger: Messenger,
+) -> Result<Response<String>, Box<dyn Error + Send + Sync>> {
     const TEXT: &str = "text/plain; charset=utf-8";
-    let path = request.strip_prefix("GET ").and_then(|rest| rest.split([' ', '?']).next());
-    match (path, status.unhealthy()) {
-        (Some("/healthz"), None) => ("200 OK", TEXT, "ok\n".into()),
-        (Some("/healthz"), Some(reason)) => ("503 Service Unavailable", TEXT, reason + "\n"),
-        (Some("/metrics"), _) => ("200 OK", "text/plain; version=0.0.4", status.metrics()),
-        (Some("/status"), _) => {
-            ("200 OK", "application/json", format!("{:#}\n", serde_json::json!(status)))
+    let (question, status) = oneshot::channel();
+    // If the agent is ending, the question is dropped, and that fails the wait for its answer.
+    let _ = messenger.send(News::Question(question));
+    let status = status.await?;
+    let path = (request.method() == Method::GET).then(|| request.uri().path());
+    let (code, kind, body) = match (path, status.unhealthy()) {
+        (Some("/healthz"), None) => (200, TEXT, "ok\n".into()),
+        (Some("/healthz"), Some(reason)) => (503, TEXT, reason + "\n"),
+        (Some("/metrics"), _) => (200, "text/plain; version=0.0.4", status.metrics()),
+        (Some("/status"), _) => (200, "application/json", format!("{:#}\n", json!(status))),
+        _ => (404, TEXT, "GET /healthz, /metrics or /status\n".into()),
+    };
+    Ok(Response::builder().status(code).header(CONTENT_TYPE, kind).body(body)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::sync::mpsc;
+
+    use super::*;
+
+    /// The client shuts its side at once, as `nc` does.
+    async fn reply_to(request: &str) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (messenger, mut news) = mpsc::unbounded_channel();
+        tokio::spawn(answer(listener.accept().await.unwrap().0, messenger));
+        client.write_all(request.as_bytes()).await.unwrap();
+        client.shutdown().await.unwrap();
+        if let Some(News::Question(question)) = news.recv().await {
+            let settings = include_str!("../../../core/tests/stored/agent-1.json");
+            let status = format!(
+                r#"{{"version": "1", "settings": {settings}, "state": "active", "apiReady": false,
+                    "seesLease": true, "listed": true, "bound": false, "counters": {{}}}}"#
+            );
+            question.send(serde_json::from_str(&status).unwrap()).unwrap();
         }
-        _ => ("404 Not Found", TEXT, "GET /healthz, /metrics or /status\n".into()),
+        let mut reply = String::new();
+        client.read_to_string(&mut reply).await.unwrap();
+        reply
+    }
+
+    #[tokio::test]
+    async fn each_request_gets_its_page() {
+        for (line, code, text) in [
+            ("GET /healthz?verbose HTTP/1.1", "503", "is not ready"),
+            ("GET /metrics HTTP/1.0", "200", "kubetide_agent_healthy 0"),
+            ("GET /status HTTP/1.1", "200", "\"apiReady\": false"),
+            ("POST /status HTTP/1.1", "404", "GET /healthz"),
+            ("hello", "400", ""),
+        ] {
+            let reply = reply_to(&format!("{line}\r\n\r\n")).await;
+            assert!(reply.split(' ').nth(1) == Some(code) && reply.contains(text), "{reply}");
+        }
     }
 }
