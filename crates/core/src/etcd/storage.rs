@@ -3,6 +3,7 @@
 //! The readers take whatever bytes they are given and answer `None` for any that they do not
 //! understand, so a damaged file is never evidence of anything.
 
+use prost::Message;
 use serde::Deserialize;
 
 use super::{ClusterId, EtcdUrl, Identity, Member, MemberId};
@@ -11,56 +12,37 @@ use crate::version::KubernetesVersion;
 /// Reads the member and cluster IDs from the start of any write-ahead log file, whose second
 /// record holds them. A record is a little-endian length, then a protobuf message and padding.
 pub fn identity(mut wal: &[u8]) -> Option<Identity> {
-    const METADATA: u64 = 1;
+    const METADATA: i64 = 1;
     for _ in 0..2 {
         let header = u64::from_le_bytes(wal.get(..8)?.try_into().ok()?);
         let length = usize::try_from(header & (u64::MAX >> 8)).ok()?;
         let padding = if header >> 63 == 1 { (header >> 56) as usize & 7 } else { 0 };
-        let record = wal.get(8..8 + length)?;
-        if field(record, 1)?.number == METADATA {
-            let metadata = field(record, 3)?.bytes;
-            return Some(Identity {
-                member: MemberId(field(metadata, 1)?.number),
-                cluster: ClusterId(field(metadata, 2)?.number),
-            });
+        let record = Record::decode(wal.get(8..8 + length)?).ok()?;
+        if record.kind? == METADATA {
+            let Metadata { member, cluster } = Metadata::decode(&record.data[..]).ok()?;
+            return Some(Identity { member: MemberId(member?), cluster: ClusterId(cluster?) });
         }
         wal = wal.get(8 + length + padding..)?;
     }
     None
 }
 
-struct Field<'a> {
-    number: u64,
-    bytes: &'a [u8],
+/// etcd's `walpb.Record`.
+#[derive(Message)]
+struct Record {
+    #[prost(int64, optional, tag = "1")]
+    kind: Option<i64>,
+    #[prost(bytes = "vec", tag = "3")]
+    data: Vec<u8>,
 }
 
-fn field(mut message: &[u8], wanted: u64) -> Option<Field<'_>> {
-    loop {
-        let key = varint(&mut message)?;
-        let number = varint(&mut message)?;
-        let length = match key & 7 {
-            0 => 0,
-            2 => usize::try_from(number).ok()?,
-            _ => return None,
-        };
-        let (bytes, rest) = message.split_at_checked(length)?;
-        if key >> 3 == wanted {
-            return Some(Field { number, bytes });
-        }
-        message = rest;
-    }
-}
-
-fn varint(bytes: &mut &[u8]) -> Option<u64> {
-    let mut value = 0;
-    for shift in (0..64).step_by(7) {
-        let byte = *bytes.split_off_first()?;
-        value |= u64::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return Some(value);
-        }
-    }
-    None
+/// etcd's `etcdserverpb.Metadata`.
+#[derive(Message)]
+struct Metadata {
+    #[prost(uint64, optional, tag = "1")]
+    member: Option<u64>,
+    #[prost(uint64, optional, tag = "2")]
+    cluster: Option<u64>,
 }
 
 /// Reads the member list from the `members` bucket of a bbolt database. `read(offset, length)`
@@ -236,6 +218,23 @@ mod tests {
         assert_eq!(identity(WAL), Some(Identity { member: MemberId(300), cluster: ClusterId(7) }));
         for length in 0..WAL.len() {
             assert_eq!(identity(&WAL[..length]), None);
+        }
+    }
+
+    /// The checks of the fuzz target `etcd_wal`.
+    #[test]
+    fn no_damage_makes_a_log_name_two_members() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let mut wal = WAL.to_vec();
+            for _ in 0..random.usize(1..4) {
+                let at = random.usize(..wal.len());
+                wal.splice(at..at + random.usize(..2), vec![random.u8(..); random.usize(..3)]);
+            }
+            let whole = identity(&wal);
+            for found in (0..wal.len()).filter_map(|length| identity(&wal[..length])) {
+                assert_eq!(whole, Some(found));
+            }
         }
     }
 
