@@ -5,6 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use serde_json::Value;
 
 use crate::config::{Arg, HostMount};
+use crate::facts::{command_line, flags};
 use crate::json::items;
 use crate::yaml;
 
@@ -26,17 +27,7 @@ impl Container {
     }
 
     fn read(container: &Value, volumes: &Value) -> Self {
-        let words = items(&container["command"]).chain(items(&container["args"]));
-        let mut words = words.filter_map(Value::as_str).peekable();
-        let mut flags = Vec::new();
-        while let Some(word) = words.next() {
-            let Some(flag) = word.strip_prefix('-') else { continue };
-            let flag = flag.trim_start_matches('-');
-            let (name, value) = flag.split_once('=').unwrap_or_else(|| {
-                (flag, words.next_if(|next| !next.starts_with('-')).unwrap_or("true"))
-            });
-            flags.push(Arg::new(name, value));
-        }
+        let flag = |(name, value): (&str, Option<&str>)| Arg::new(name, value.unwrap_or("true"));
         let mount = |mount: &Value| {
             let source = &items(volumes).find(|it| it["name"] == mount["name"])?["hostPath"];
             let below = mount["subPath"].as_str().unwrap_or_default();
@@ -51,7 +42,7 @@ impl Container {
         };
         Self {
             name: container["name"].as_str().unwrap_or_default().into(),
-            flags,
+            flags: flags(command_line(container)).map(flag).collect(),
             mounts: items(&container["volumeMounts"]).filter_map(mount).collect(),
         }
     }

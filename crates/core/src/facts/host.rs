@@ -45,7 +45,7 @@ pub struct KubeletSettings {
 
 impl KubeletSettings {
     pub fn flag(&self, name: &str) -> Option<&str> {
-        flag_value(&self.args, name)
+        super::flag_value(&self.args, name)
     }
 
     /// A flag beats the document.
@@ -54,16 +54,6 @@ impl KubeletSettings {
         let written = value.as_str().map(String::from).or(value.as_bool().map(|it| it.to_string()));
         self.flag(flag).map(String::from).or(written).filter(|text| !text.is_empty())
     }
-}
-
-/// The last value given as `--name=value` or `--name value`.
-pub fn flag_value<'a>(args: &'a [String], name: &str) -> Option<&'a str> {
-    args.iter().enumerate().rev().find_map(|(index, arg)| {
-        match arg.strip_prefix("--")?.strip_prefix(name)? {
-            "" => args.get(index + 1).map(String::as_str),
-            rest => rest.strip_prefix('='),
-        }
-    })
 }
 
 /// A systemd unit.

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use crate::facts::{command_line, flag_value};
 use crate::json::items;
 use crate::names::ImageRef;
 use crate::{Problem, yaml};
@@ -53,15 +54,7 @@ impl StaticPod {
 
     /// The last value given as `--name=value` or `--name value`.
     pub fn flag(&self, name: &str) -> Option<&str> {
-        let words = items(&self.container()["command"]).chain(items(&self.container()["args"]));
-        let words: Vec<_> = words.filter_map(Value::as_str).collect();
-        words.iter().enumerate().rev().find_map(|(index, word)| {
-            let rest = word.strip_prefix('-')?.trim_start_matches('-').strip_prefix(name)?;
-            match rest {
-                "" => words.get(index + 1).copied().filter(|next| !next.starts_with('-')),
-                _ => rest.strip_prefix('='),
-            }
-        })
+        flag_value(command_line(self.container()), name)
     }
 
     /// The names and peer URLs that an etcd member starts with, if it joined a cluster.

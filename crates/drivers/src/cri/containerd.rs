@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::Path;
 
+use kubetide_core::facts::flags;
 use kubetide_core::names::{CriSocket, ImageRef};
 use tokio::net::UnixStream;
 
@@ -29,13 +30,10 @@ fn config_option(command_line: &str) -> Option<Vec<&str>> {
     if Path::new(words.next()?).file_name() != Some(OsStr::new("containerd")) {
         return None;
     }
-    while let Some(word) = words.next() {
-        let (flag, file) = word.split_once('=').map_or((word, None), |it| (it.0, Some(it.1)));
-        if matches!(flag, "--config" | "-config" | "--c" | "-c") {
-            return Some(vec!["--config", file.or_else(|| words.next())?]);
-        }
+    match flags(words).find(|(name, _)| matches!(*name, "config" | "c")) {
+        Some((_, file)) => Some(vec!["--config", file?]),
+        None => Some(Vec::new()),
     }
-    Some(Vec::new())
 }
 
 fn pinned_sandbox(dump: &str) -> Option<ImageRef> {
