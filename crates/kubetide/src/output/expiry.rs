@@ -10,6 +10,7 @@ use kubetide_core::render::certs::Authority;
 use kubetide_core::{Fact, Problem};
 use serde_json::{Value, json};
 
+use super::report::aligned;
 use super::structured::API_VERSION;
 
 pub struct Report {
@@ -94,7 +95,9 @@ impl Report {
         let tables = tables.map(|(title, ca_column, rows)| {
             let heading = [title, "EXPIRES", "RESIDUAL TIME"].into_iter().chain(ca_column);
             let heading = heading.chain(["EXTERNALLY MANAGED"]).map(String::from).collect();
-            aligned(&Vec::from_iter([heading].into_iter().chain(rows.iter().map(Row::cells))))
+            let rows = Vec::from_iter([heading].into_iter().chain(rows.iter().map(Row::cells)));
+            // Unlike our own tables it keeps the spaces at the ends of lines, as kubeadm's does.
+            String::from_iter(aligned(&rows, "   ").map(|line| line + "\n"))
         });
         Vec::from_iter(tables).join("\n")
     }
@@ -139,17 +142,6 @@ fn roughly(seconds: i64) -> String {
         None if seconds < -1 => "<invalid>".into(),
         None => format!("{}s", seconds.max(0)),
     }
-}
-
-/// Unlike our own tables it keeps the spaces at the ends of lines, as kubeadm's does.
-fn aligned(rows: &[Vec<String>]) -> String {
-    const GAP: usize = 3;
-    let width = |column: usize| rows.iter().map(|row| row[column].len() + GAP).max().unwrap_or(0);
-    let cell = |row: &[String], column: usize| match column + 1 == row.len() {
-        true => format!("{}\n", row[column]),
-        false => format!("{:1$}", row[column], width(column)),
-    };
-    rows.iter().flat_map(|row| (0..row.len()).map(|column| cell(row, column))).collect()
 }
 
 #[cfg(test)]

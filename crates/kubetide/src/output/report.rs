@@ -124,14 +124,17 @@ pub fn wrap(lead: &str, text: &str) -> String {
 }
 
 /// Rows in aligned columns, with `gap` between them.
-pub fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]], gap: &str) -> String {
-    let width =
-        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: [usize; COLUMNS] = std::array::from_fn(width);
-    let line = |row: &[String; COLUMNS]| {
-        let cells: Vec<_> =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        format!("{}\n", cells.join(gap).trim_end())
-    };
-    rows.iter().map(line).collect()
+pub fn table(rows: &[impl AsRef<[String]>], gap: &str) -> String {
+    aligned(rows, gap).map(|line| format!("{}\n", line.trim_end())).collect()
+}
+
+/// The lines of a [`table`], each with the spaces at its end. The last column is not padded.
+pub fn aligned(rows: &[impl AsRef<[String]>], gap: &str) -> impl Iterator<Item = String> {
+    let width = |column: usize| rows.iter().map(|row| row.as_ref()[column].chars().count()).max();
+    let padded = rows.first().map_or(0, |row| row.as_ref().len().saturating_sub(1));
+    let widths: Vec<_> = (0..padded).filter_map(width).chain([0]).collect();
+    rows.iter().map(move |row| {
+        let cells = row.as_ref().iter().zip(&widths);
+        Vec::from_iter(cells.map(|(cell, &width)| format!("{cell:width$}"))).join(gap)
+    })
 }
