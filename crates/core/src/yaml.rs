@@ -130,12 +130,14 @@ fn decode(bytes: &[u8]) -> Result<String, &'static str> {
         String::from_utf16(&units).ok().filter(|_| rest.is_empty())
     };
     let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=0xff, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=0xff, ..] => utf16(u16::from_be_bytes),
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
         _ => String::from_utf8(bytes.to_vec()).ok(),
     };
     // The parser would take a NUL for the end, and drop what follows without a word.
-    let text = text.filter(|text| !text.contains('\0')).ok_or("not UTF-8 or UTF-16 text")?;
+    let text = text
+        .filter(|text| !text.contains('\0'))
+        .ok_or("not UTF-8, or UTF-16 with a byte order mark")?;
     // Files joined with cat can have a byte order mark before each document.
     Ok(text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n").replace("\r\n", "\n"))
 }
