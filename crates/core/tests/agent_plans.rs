@@ -22,7 +22,8 @@ use kubetide_core::planner::Refusal;
 use kubetide_core::planner::agent::install::{self, InstallFacts};
 use kubetide_core::planner::agent::{AgentFacts, Rival, Server};
 use kubetide_core::planner::endpoint::{
-    self, ControlPlane, EndpointFacts, Objects, PENDING_ANNOTATION,
+    self, ControlPlane, EndpointFacts, Objects,
+use kubetide_core::step::PENDING_ANNOTATION;
 };
 use kubetide_core::step::{ApiAccess, ClusterStep, Step};
 use kubetide_core::{Problem, Secret, paths};

@@ -1,7 +1,6 @@
 //! What `certs renew` plans, and what it refuses.
 #![cfg(test)]
 
-use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::net::SocketAddr;
 
@@ -10,16 +9,16 @@ use jiff::{SignedDuration, Timestamp};
 use kubetide_core::agent::LEAVING_ANNOTATION;
 use kubetide_core::agent::lease::{Entry, Lease, State};
 use kubetide_core::config::{HostDefaults, InitConfig, InitFlags, Timeouts};
-use kubetide_core::etcd::{EtcdUrl, Health, LockState, MemberId, Probed, Survey};
-use kubetide_core::facts::{Certificate, KeyState, Pair};
+use kubetide_core::etcd::{Health, LocalMember, LockState, MemberId, Probed, Survey};
+use kubetide_core::facts::{Certificate, ContainerId, KeyState, Pair};
 use kubetide_core::names::{CaPin, CriSocket};
+use kubetide_core::node::{NodeFacts, RunningPod};
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::renew::{
-    self, AgentFacts, ContainerState, DEFAULT_POLICY, Inventory, KubeletFacts, PodFacts,
-    RenewFacts, Renewable, Renewal, Running,
+    self, DEFAULT_POLICY, Inventory, RenewFacts, Renewable, Renewal, Running,
 };
 use kubetide_core::render::certs::Authority;
-use kubetide_core::render::manifests::{self, Component, StaticPod};
+use kubetide_core::render::manifests::{self, Component};
 use kubetide_core::render::{ControlPlaneNode, HostProfile};
 use kubetide_core::state::SavedFile;
 use kubetide_core::step::CORDONED_ANNOTATION;
@@ -61,18 +60,28 @@ fn api(machine: u8) -> SocketAddr {
     SocketAddr::new(support::address(machine), 6443)
 }
 
-fn pods() -> BTreeMap<Component, PodFacts> {
+fn control_plane() -> NodeFacts {
     let host = HostDefaults::default().for_any_host();
     let (config, _) = InitConfig::resolve(None, &InitFlags::default(), &host).unwrap();
     let (cluster, timeouts, host) = (&config.cluster, &config.timeouts, &HostProfile::default());
     let node = ControlPlaneNode { cluster, node: &config.node, api: api(1), timeouts, host };
-    BTreeMap::from(Component::ALL.map(|component| {
-        let text = manifests::control_plane(&node, component, false).contents;
-        let manifest = StaticPod::parse(&text).unwrap();
-        let file = SavedFile { mode: 0o600, contents: Secret::new(text) };
-        let container = ContainerState::Outdated;
-        (component, PodFacts { file, manifest, container, is_healthy: Some(true) })
-    }))
+    let file = |component| {
+        let file = manifests::control_plane(&node, component, false);
+        (file.path, SavedFile { mode: 0o600, contents: Secret::new(file.contents) })
+    };
+    let pod =
+        |it| (it, RunningPod { container: container(it), uid: String::new(), is_stand_in: false });
+    NodeFacts {
+        files: Component::ALL.map(file).into(),
+        pods: Fact::Known(Component::ALL.map(pod).into()),
+        healthy: Component::ALL.map(|component| (component, true)).into(),
+        object: Fact::Known(support::node("cp1", 1, true)),
+        ..NodeFacts::new("cp1".parse().unwrap(), CriSocket::containerd(), Some(api(1)))
+    }
+}
+
+fn container(component: Component) -> ContainerId {
+    ContainerId(component.to_string())
 }
 
 /// `certs renew all --restart` on the first of some control planes, once the files are written.
@@ -95,19 +104,18 @@ impl Story {
             let key = inventory.certificate(which).map(|it| it.pin.clone());
             (which, (SocketAddr::new(support::address(1), port), key))
         };
+        let member =
+            LocalMember::new(support::etcd_access(), Some(MemberId(1)), Fact::Known(survey));
+        let etcd = Some(LocalMember { is_only_member: members.len() == 1, ..member });
         let host = Running {
-            name: "cp1".parse().unwrap(),
-            socket: CriSocket::containerd(),
-            kubelet: KubeletFacts::default(),
-            pods: pods(),
+            node: NodeFacts { etcd, ..control_plane() },
+            outdated: Component::ALL.map(container).into(),
             served: [served(Renewable::API_SERVER, 6443), served(Renewable::ETCD_PEER, 2380)]
                 .into(),
-            etcd: Some((support::etcd_access(), survey)),
-            etcd_peer_urls: vec![EtcdUrl::peer(support::address(1))],
-            is_only_member: members.len() == 1,
-            api: Some(api(1)),
-            node: Some(support::node("cp1", 1, true)),
-            agent: AgentFacts::default(),
+            is_kubelet_down: false,
+            was_kubelet_restarted: false,
+            has_kubelet_reported: false,
+            is_agent_rejected: false,
         };
         let renewal = Renewal {
             wanted: Renewable::all().collect(),
@@ -134,31 +142,29 @@ impl Story {
             address: None,
             state: State::Active,
         };
-        self.host.agent.lease =
+        self.host.node.agents =
             Some(Lease { roster: vec![entry(1), entry(2)], ..Lease::default() });
-        self.host.agent.ready_apis = [api(1), api(2)].into();
+        self.host.node.ready_apis = [api(1).ip(), api(2).ip()].into();
         self
     }
 
     fn locked(mut self) -> Self {
-        self.host.etcd.as_mut().unwrap().1.lock = LockState::Ours;
+        let member = self.host.node.etcd.as_mut().unwrap();
+        member.survey = member.survey.clone().map(|it| Survey { lock: LockState::Ours, ..it });
         self
     }
 
     fn restarted(mut self) -> Self {
-        self.host.pods.values_mut().for_each(|pod| pod.container = ContainerState::Fresh);
-        self.host.kubelet.has_reported = true;
+        self.host.outdated.clear();
+        self.host.has_kubelet_reported = true;
         self
     }
 
     fn without_etcds_answer(mut self, is_healthy: bool) -> Self {
-        self.host.etcd = None;
-        self.pod(Component::Etcd).is_healthy = Some(is_healthy);
+        let member = self.host.node.etcd.as_mut().unwrap();
+        (member.survey, member.fails_probe) = (Fact::Unknown("timed out".into()), !is_healthy);
+        self.host.node.healthy.insert(Component::Etcd, is_healthy);
         self
-    }
-
-    fn pod(&mut self, component: Component) -> &mut PodFacts {
-        self.host.pods.get_mut(&component).unwrap()
     }
 
     fn shown(&self) -> String {
@@ -208,7 +214,7 @@ fn etcd_is_not_restarted_at_the_cost_of_a_quorum() {
     assert!(unseen.contains("stays: etcd") && !unseen.contains("lock"), "{unseen}");
 
     let mut story = Story::new("hh-").restarted();
-    story.pod(Component::Etcd).container = ContainerState::Outdated;
+    story.host.outdated.push(container(Component::Etcd));
     story.host.served.get_mut(&Renewable::ETCD_PEER).unwrap().1 = None;
     assert_snapshot!(story.shown());
 }
@@ -216,17 +222,18 @@ fn etcd_is_not_restarted_at_the_cost_of_a_quorum() {
 #[test]
 fn a_dead_control_plane_gets_its_kubelet_back_first() {
     let mut story = Story::new("h");
-    story.host.kubelet.is_down = true;
-    story.pod(Component::ApiServer).container = ContainerState::Down;
-    story.pod(Component::ApiServer).is_healthy = Some(false);
-    story.host.agent.is_turned_down = true;
+    story.host.is_kubelet_down = true;
+    let Fact::Known(pods) = &mut story.host.node.pods else { panic!() };
+    pods.remove(&Component::ApiServer);
+    story.host.node.healthy.insert(Component::ApiServer, false);
+    story.host.is_agent_rejected = true;
     assert_snapshot!(story.shown());
 }
 
 #[test]
 fn without_a_quorum_nothing_waits_for_what_other_hosts_must_do() {
     let mut story = Story::new("h--").without_etcds_answer(false);
-    story.host.kubelet.was_restarted = true;
+    story.host.was_kubelet_restarted = true;
     assert_snapshot!(story.shown());
     let alone = Story::new("h").without_etcds_answer(false).restarted();
     assert_eq!(alone.shown(), "wait for etcd\n");
@@ -235,12 +242,13 @@ fn without_a_quorum_nothing_waits_for_what_other_hosts_must_do() {
 #[test]
 fn the_address_goes_only_to_a_ready_heir_and_a_second_run_takes_it_back() {
     let mut story = Story::new("hhh").with_agents();
-    story.host.agent.ready_apis.remove(&api(2));
+    story.host.node.ready_apis.remove(&api(2).ip());
     assert!(!story.shown().contains("agent"));
 
     let mut story = story.restarted();
     let mut note = |key: &str| {
-        story.host.node.as_mut().unwrap().annotations.insert(key.into(), "true".into());
+        let Fact::Known(node) = &mut story.host.node.object else { panic!() };
+        node.annotations.insert(key.into(), "true".into());
         story.shown()
     };
     assert!(note(LEAVING_ANNOTATION).ends_with("let the agent on cp1 take part again\n"));
@@ -278,7 +286,7 @@ fn a_worker_needs_a_token() {
     let mut found = inventory("old", -1);
     take_key(&mut found, Authority::Cluster);
     let mut story = Story::new("h").finding(found);
-    (story.host.pods, story.host.etcd, story.host.api) = Default::default();
+    (story.host.node.files, story.host.node.etcd, story.host.node.api) = Default::default();
     story.renewal.wanted = vec![Renewable::KUBELET];
     assert_snapshot!(story.shown());
     story.renewal.token = "abcdef.0123456789abcdef".parse().ok();

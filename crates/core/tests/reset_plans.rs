@@ -18,7 +18,7 @@ use kubetide_core::planner::phase::Phase;
 use kubetide_core::planner::reset::{
     self, ApiServers, Clues, EtcdOnDisk, Layout, Reset, ResetFacts,
 };
-use kubetide_core::rounds::Rounds;
+use kubetide_core::engine::Rounds;
 use kubetide_core::state::{Intent, Once};
 use kubetide_core::step::{ApiAccess, ClusterStep, KubeletStep, PodStep, Retry, StateStep, Step};
 use kubetide_core::words::list;

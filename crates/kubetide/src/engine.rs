@@ -1,25 +1,21 @@
-//! The one loop behind every operation: observe, plan, execute, and look again.
+//! Runs an operation through the loop in `kubetide_core::engine`, on this host.
 
-use std::collections::BTreeSet;
+use std::cell::Cell;
 use std::io::{BufRead, IsTerminal};
 
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
 use kubetide_core::Problem;
 use kubetide_core::config::Timeouts;
-use kubetide_core::plan::{Plan, Task, TaskId};
+pub use kubetide_core::engine::Outcome;
+use kubetide_core::engine::{Backend, Exit, Failure};
+use kubetide_core::health::{Restarts, Severity};
+use kubetide_core::plan::{Plan, Task};
 use kubetide_core::planner::Refusal;
-use kubetide_core::rounds::{self, Rounds};
-use kubetide_core::step::Effect;
-use kubetide_core::words::count;
+use kubetide_core::preflight::is_ignored;
 
 use crate::execute::Executor;
-use crate::failure::{Exit, Failure, refusal};
 use crate::fleet::Fleet;
+use crate::observe::host_view;
 use crate::output::{self, Progress};
-
-/// Ends the line that counts the steps which a failure kept from running.
-const BLOCKED: &str = "had to wait for this";
 
 pub trait Operation {
     type Facts;
@@ -27,6 +23,8 @@ pub trait Operation {
     const RETREATS: bool = false;
     /// Whether it asks even if it destroys nothing, since the user did not choose its steps.
     const ALWAYS_ASKS: bool = false;
+    /// Whether its own preflight judges if the kubelet can start.
+    const HAS_PREFLIGHT: bool = false;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<Self::Facts, Failure>;
 
@@ -39,6 +37,10 @@ pub trait Operation {
 
     fn timeouts(&self) -> Timeouts {
         Timeouts::default()
+    }
+
+    fn ignored_checks(&self) -> &[String] {
+        &[]
     }
 
     fn fleet(&self) -> Option<&Fleet> {
@@ -58,23 +60,6 @@ pub enum Mode {
     Go,
 }
 
-pub struct Outcome<Facts> {
-    /// From the last look.
-    pub facts: Facts,
-    /// The last plan that had anything in it; in a dry run, the whole forecast.
-    pub plan: Plan,
-    pub log: Log,
-    pub dry_run: bool,
-}
-
-/// What has been carried out.
-#[derive(Default)]
-pub struct Log {
-    pub done: Vec<Task>,
-    /// A step that changes something was started, whatever came of it.
-    pub changed: bool,
-}
-
 pub async fn run<O: Operation>(
     operation: &O,
     mode: Mode,
@@ -83,114 +68,101 @@ pub async fn run<O: Operation>(
     let mut executor = Executor::new(progress, &operation.timeouts());
     executor.fleet = operation.fleet();
     executor.marks = (!operation.keeps_journal()).then(Default::default);
-    let mut log = Log::default();
-    let mut result = converge(operation, mode, &executor, &mut log).await;
-    if let Err(failure) = &mut result
-        && log.changed
-        && O::RETREATS
-        && let Err(more) = retreat(operation, &executor, &mut log).await
-    {
-        failure.problems.extend(more.problems);
+    let run = Run { operation, executor, mode, is_checked: Cell::new(false) };
+    kubetide_core::engine::run(&run, mode == Mode::DryRun).await
+}
+
+/// For steps that leave nothing to observe.
+pub async fn run_once(plan: Plan, progress: &Progress) -> Result<(), Failure> {
+    run(&Once(plan), Mode::Go, progress).await.map(drop)
+}
+
+struct Once(Plan);
+
+impl Operation for Once {
+    type Facts = bool;
+
+    async fn observe(&self, executor: &Executor<'_>) -> Result<bool, Failure> {
+        Ok(executor.has_done(|_| true))
     }
-    executor.release().await;
-    match result {
-        Ok((facts, plan)) => Ok(Outcome { facts, plan, log, dry_run: mode == Mode::DryRun }),
-        Err(failure) => Err(failure.after_changes(log.changed)),
+
+    fn plan(&self, is_done: &bool) -> Result<Plan, Refusal> {
+        Ok(if *is_done { Plan::default() } else { self.0.clone() })
     }
 }
 
-async fn converge<O: Operation>(
-    operation: &O,
+struct Run<'a, O> {
+    operation: &'a O,
+    executor: Executor<'a>,
     mode: Mode,
-    executor: &Executor<'_>,
-    log: &mut Log,
-) -> Result<(O::Facts, Plan), Failure> {
-    let mut rounds = Rounds::default();
-    loop {
-        let facts = operation.observe(executor).await?;
-        let plan = operation.plan(&facts).map_err(refusal)?;
-        plan.warnings.iter().for_each(|warning| executor.progress.warn(warning));
-        if mode == Mode::DryRun {
-            plan.unchecked.iter().for_each(|problem| executor.progress.warn(&problem.summary));
-            return Ok((facts, plan));
-        }
-        if plan.is_empty() {
-            if !plan.unchecked.is_empty() {
-                return Err(Failure::new(Exit::Failed, plan.unchecked));
-            }
-            return Ok((facts, plan));
-        }
-        if mode == Mode::Ask && rounds.is_first() && (O::ALWAYS_ASKS || !plan.destroys().is_empty())
+    is_checked: Cell<bool>,
+}
+
+impl<O: Operation> Backend for Run<'_, O> {
+    type Facts = O::Facts;
+    const ROLLS_BACK: bool = O::RETREATS;
+
+    async fn observe(&self) -> Result<O::Facts, Failure> {
+        self.operation.observe(&self.executor).await
+    }
+
+    fn plan(&self, facts: &O::Facts) -> Result<Plan, Refusal> {
+        self.operation.plan(facts)
+    }
+
+    async fn review(&self, plan: &Plan, is_first: bool) -> Result<(), Failure> {
+        let progress = self.executor.progress;
+        let restarts = Restarts::of(plan);
+        if (restarts.static_pods || restarts.kubelet && !O::HAS_PREFLIGHT)
+            && !self.is_checked.replace(true)
         {
-            confirm(&plan).await?;
+            check_host(plan, self.operation.ignored_checks(), progress).await?;
         }
-        rounds.admit(&plan)?;
-        execute(&plan, executor, log).await?;
-        if rounds::is_closing(&plan) {
-            return Ok((facts, plan));
+        plan.warnings.iter().for_each(|warning| progress.warn(warning));
+        let asks = is_first && !plan.is_empty() && (O::ALWAYS_ASKS || !plan.destroys().is_empty());
+        match self.mode {
+            Mode::DryRun => plan.unchecked.iter().for_each(|it| progress.warn(&it.summary)),
+            Mode::Ask if asks => confirm(plan).await?,
+            Mode::Ask | Mode::Go => {}
         }
+        Ok(())
+    }
+
+    async fn perform(&self, task: &Task) -> Result<(), Problem> {
+        self.executor.run(task).await
+    }
+
+    /// An observation that fails here says nothing new: the failure that led here is the one to report.
+    async fn rollback(&self) -> Plan {
+        self.executor.stop_watching();
+        self.observe().await.map(|facts| self.operation.retreat(&facts)).unwrap_or_default()
+    }
+
+    async fn release(&self) {
+        self.executor.release().await;
     }
 }
 
-/// A look that fails here says nothing new: the failure that led here is the one to report.
-async fn retreat<O: Operation>(
-    operation: &O,
-    executor: &Executor<'_>,
-    log: &mut Log,
+/// Those of doctor's checks that bear on what the plan restarts.
+pub async fn check_host(
+    plan: &Plan,
+    ignored: &[String],
+    progress: &Progress,
 ) -> Result<(), Failure> {
-    executor.stop_watching();
-    match operation.observe(executor).await {
-        Ok(facts) => execute(&operation.retreat(&facts), executor, log).await,
-        Err(_) => Ok(()),
+    let restarts = Restarts::of(plan);
+    if restarts == Restarts::default() {
+        return Ok(());
     }
-}
-
-/// Runs each task of the round as soon as those that it needs are done. A failure blocks only the
-/// tasks that need it; the others go on, and every failure is reported.
-async fn execute(plan: &Plan, executor: &Executor<'_>, log: &mut Log) -> Result<(), Failure> {
-    let tasks = plan.round();
-    let mut waiting: BTreeSet<TaskId> = (0..tasks.len()).collect();
-    let mut done = BTreeSet::new();
-    let mut running = FuturesUnordered::new();
-    let (mut failed, mut problems) = (Vec::new(), Vec::new());
-    loop {
-        for id in waiting.extract_if(.., |id| tasks[*id].needs.is_subset(&done)) {
-            let step = &tasks[id].step;
-            log.changed |= !step.is_trial()
-                && matches!(step.summary().effect, Effect::Changes | Effect::Destroys(_));
-            running.push(async move { (id, executor.run(&tasks[id]).await) });
-        }
-        match running.next().await {
-            Some((id, Ok(()))) => {
-                done.insert(id);
-                log.done.push(tasks[id].clone());
-            }
-            Some((id, Err(problem))) => {
-                failed.push(&tasks[id].step);
-                // Waits that run together end for one cause.
-                if problem.details.is_empty()
-                    || !tasks[id].step.waits_on_node()
-                    || problems.iter().all(|earlier: &Problem| earlier.details != problem.details)
-                {
-                    problems.push(problem);
-                }
-            }
-            None if problems.is_empty() => return Ok(()),
-            None => break,
+    let mut problems = Vec::new();
+    for finding in restarts.obstacles(plan, host_view::local().await?) {
+        let (check, problem) = (finding.id.name(), finding.problem);
+        let summary = format!("{} [{check}]", problem.summary);
+        match finding.severity == Severity::Error && !is_ignored(ignored, check) {
+            true => problems.push(Problem { summary, ..problem }),
+            false => progress.warn(&summary),
         }
     }
-    if !log.changed && failed.iter().all(|step| step.is_trial()) {
-        return Err(Failure::new(Exit::Refused, problems));
-    }
-    let blocked = plan.tasks().len() - done.len() - failed.len();
-    if let Some(last) = problems.last_mut() {
-        // One that comes from another host has its own count.
-        last.details.retain(|line| !line.ends_with(BLOCKED));
-        last.details
-            .extend((blocked > 0).then(|| format!("{} {BLOCKED}", count(blocked, "later step"))));
-        last.next.get_or_insert_with(|| "mend the cause, then run the same command again".into());
-    }
-    Err(Failure::new(Exit::Failed, problems))
+    if problems.is_empty() { Ok(()) } else { Err(Failure::new(Exit::Refused, problems)) }
 }
 
 pub async fn confirm(plan: &Plan) -> Result<(), Failure> {

@@ -4,7 +4,6 @@ mod agent;
 mod cli;
 mod engine;
 mod execute;
-mod failure;
 mod fleet;
 mod name;
 mod observe;

@@ -36,6 +36,11 @@ pub fn is_kubeadm() -> bool {
     *IS
 }
 
+/// kubeadm's callers know only one code for failure.
+pub fn exit_code(exit: kubetide_core::engine::Exit) -> u8 {
+    if is_kubeadm() { 1 } else { exit as u8 }
+}
+
 pub fn get() -> &'static str {
     if is_kubeadm() { KUBEADM } else { OWN }
 }

@@ -18,9 +18,9 @@ use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::Instant;
 
-use crate::failure::Failure;
 use crate::output::{Activity, Progress};
 use crate::wait::{self, NotYet, because};
+use kubetide_core::engine::Failure;
 
 const PARALLEL: usize = 32;
 const CLEANING: Duration = Duration::from_secs(120);

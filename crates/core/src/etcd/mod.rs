@@ -1,6 +1,7 @@
 //! etcd's membership as its members tell it.
 
 pub mod guard;
+mod permit;
 pub mod quorum;
 pub mod storage;
 
@@ -10,6 +11,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
+pub use permit::{Clearance, LocalMember, Permit, TwoVoters};
 use serde::{Deserialize, Serialize};
 
 use crate::Problem;

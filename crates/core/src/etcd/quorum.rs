@@ -4,7 +4,7 @@
 //! that voter as connected, and accepts the removal of a healthy one. So only what each member
 //! answered when asked directly counts here.
 
-use super::{MemberId, Probed, Survey};
+use super::{MemberId, Probed, Survey, TwoVoters};
 use crate::Problem;
 use crate::words::count;
 
@@ -34,14 +34,36 @@ pub fn check_removal(survey: &Survey, id: MemberId) -> Result<(), Problem> {
             count(remaining.len(), "voter"),
         ))
         .details(roster(survey));
-    Err(match remaining.iter().find(|probed| !probed.is_healthy_voter()) {
+    Err(advise(problem, &remaining))
+}
+
+/// Whether the cluster works while this member is stopped. Its own health does not count: one that
+/// is slow to answer may still be voting. A member whose ID is not known may be any of the voters.
+pub fn check_stop(survey: &Survey, id: Option<MemberId>, pair: TwoVoters) -> Result<(), Problem> {
+    check_quorum(survey)?;
+    let voters = survey.voters().count();
+    let others = Vec::from_iter(survey.voters().filter(|probed| Some(probed.member.id) != id));
+    let healthy = others.iter().filter(|probed| probed.is_healthy_voter()).count();
+    let (healthy, needed) = (healthy.saturating_sub(id.is_none().into()), majority(voters));
+    let may_pause = voters == 1 || voters == 2 && healthy == 1 && pair == TwoVoters::AcceptPause;
+    if healthy >= needed || may_pause {
+        return Ok(());
+    }
+    let problem = Problem::new("stopping this member would cost etcd its quorum")
+        .detail(format!("quorum needs {needed} healthy voters, and would have {healthy}"))
+        .details(roster(survey));
+    Err(advise(problem.next("join a third control plane first"), &others))
+}
+
+fn advise(problem: Problem, others: &[&Probed]) -> Problem {
+    match others.iter().find(|probed| !probed.is_healthy_voter()) {
         Some(dead) => problem.next(format!(
             "bring {} back, or remove it first: kubetide remove {}",
             dead.member.label(),
             removal_name(dead)
         )),
         None => problem,
-    })
+    }
 }
 
 pub fn check_quorum(survey: &Survey) -> Result<(), Problem> {

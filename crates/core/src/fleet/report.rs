@@ -11,6 +11,7 @@ use crate::agent::Settings;
 use crate::config::{AgentConfig, LiveConfig};
 use crate::etcd::Member;
 use crate::names::{CaPin, HostPort, NodeName};
+use crate::node::unfinished::Unfinished;
 use crate::state::{Intent, Membership, Origin, Rollout, Stored};
 use crate::token::{BootstrapToken, CertificateKey};
 use crate::version::KubernetesVersion;
@@ -37,8 +38,7 @@ pub struct HostReport {
     /// What its agent runs with, if one of this version runs.
     pub agent: Option<Settings>,
     pub rollout: Option<Rollout>,
-    /// The version of an `upgrade` that has neither finished there nor gone back.
-    pub unfinished_upgrade: Option<KubernetesVersion>,
+    pub unfinished: Option<Unfinished>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +69,13 @@ impl HostReport {
     /// Whether it holds a place in a cluster, or is about to.
     pub fn has_entered(&self) -> bool {
         matches!(self.stage, Stage::Founding | Stage::Joining | Stage::Member)
+    }
+
+    pub fn unfinished_upgrade(&self) -> Option<&KubernetesVersion> {
+        match &self.unfinished {
+            Some(Unfinished::Upgrade(to)) => Some(to),
+            _ => None,
+        }
     }
 
     pub fn role(&self) -> Role {

@@ -4,6 +4,7 @@ use super::{ApiView, ClusterView, EtcdView, Finding, HostView, Id, Remedy, host}
 use crate::etcd::{Health, LockState, Port, Probed, quorum};
 use crate::facts::{Node, Runs};
 use crate::names::{Host, NodeName};
+use crate::node::unfinished;
 use crate::planner::remove::{self, ClusterFacts, Remove, RemoveFacts, Traces};
 use crate::words::{bytes, count, list, some_of};
 use crate::{Fact, Problem, checks};
@@ -25,6 +26,12 @@ pub(super) fn examine(view: &ClusterView, own: Option<&HostView>) -> Vec<Finding
             nodes(api)
                 .into_iter()
                 .chain(status_entries(api))
+                .chain(
+                    api.nodes
+                        .iter()
+                        .filter_map(unfinished::of_node)
+                        .map(|it| Id::Unfinished.found(it)),
+                )
                 .chain(agents(api, own.and_then(|host| host.name.as_ref()))),
         ),
         None => findings.push(Finding::unchecked(

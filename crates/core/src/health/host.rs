@@ -73,18 +73,9 @@ fn basics(host: &HostView) -> Vec<Finding> {
 }
 
 fn unfinished(host: &HostView) -> Option<Finding> {
-    let command = match host.stored.journal.as_ref().map(|journal| &journal.intent) {
-        Some(Intent::Init(_)) => "init",
-        Some(Intent::Join) => "join",
-        Some(Intent::Reset(_)) => "reset",
-        None => host.unfinished_command?,
-    };
-    let problem =
-        Problem::new(format!("kubetide {command} has begun on this host, and has not finished"));
-    Some(
-        Id::Unfinished
-            .found(problem.next("unless it is still running, run the same command again")),
-    )
+    let mut problem = host.unfinished.as_ref()?.problem();
+    problem.next = problem.next.map(|next| format!("unless it is still running: {next}"));
+    Some(Id::Unfinished.found(problem))
 }
 
 /// Keys and data may have been put there for the next cluster, so only a person deals with those.

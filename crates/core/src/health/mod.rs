@@ -4,12 +4,14 @@
 mod cluster;
 mod finding;
 mod host;
+mod restart;
 mod slow;
 pub mod status;
 mod view;
 pub mod vitals;
 
 pub use finding::{Finding, Id, Remedy, Severity};
+pub use restart::Restarts;
 pub use slow::deserves_longer_timeout;
 pub use view::{ApiView, ClusterView, EtcdView, HostView, MemberStats, ServerView};
 

@@ -17,6 +17,7 @@ use crate::facts::{
 };
 use crate::names::{HostPort, NodeName};
 use crate::network::Inventory;
+use crate::node::unfinished::Unfinished;
 use crate::plan::Plan;
 use crate::state::Stored;
 use crate::step::{ApiAccess, EtcdAccess};
@@ -124,8 +125,7 @@ pub struct HostView {
     /// Set if it is in a cluster.
     pub name: Option<NodeName>,
     pub stored: Stored,
-    /// One that keeps a record of its own, in place of the journal.
-    pub unfinished_command: Option<&'static str>,
+    pub unfinished: Option<Unfinished>,
     pub machine: Machine,
     pub runtime: Fact<Runtime>,
     pub has_sandbox_image: Option<bool>,

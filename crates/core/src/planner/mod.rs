@@ -5,8 +5,10 @@ pub mod apply;
 pub mod backup;
 pub mod destroy;
 pub mod endpoint;
+pub mod existing;
 pub mod fix;
 pub mod init;
+pub mod install_kubelet;
 pub mod join;
 pub mod phase;
 mod pki;
@@ -16,7 +18,6 @@ pub mod remove;
 pub mod renew;
 pub mod requests;
 pub mod reset;
-mod restart;
 pub mod setup;
 mod static_pods;
 pub mod token;
@@ -24,22 +25,7 @@ pub mod upgrade;
 
 use crate::Problem;
 use crate::plan::is_within;
-
-/// Why an operation will not go ahead.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Refusal(pub Vec<Problem>);
-
-impl From<Problem> for Refusal {
-    fn from(problem: Problem) -> Self {
-        Self(vec![problem])
-    }
-}
-
-impl From<Vec<Problem>> for Refusal {
-    fn from(problems: Vec<Problem>) -> Self {
-        Self(problems)
-    }
-}
+pub use crate::problem::Refusal;
 
 /// Refuses a name in `--skip-phases` that is not one of `phases` or a parent of one.
 pub fn check_phases(skipped: &[String], phases: &[&str]) -> Result<(), Problem> {

@@ -4,137 +4,122 @@
 //! patches and edits by hand stay.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use jiff::Timestamp;
 use serde_json::Value;
 
 use super::Refusal;
-use super::restart::{DELAY_FLAG, grace, has_heir, write};
-use crate::agent::lease::Lease;
-use crate::config::{Arg, ClusterConfig, LiveConfig, NodeRegistration, Timeouts};
-use crate::facts::{Certificate, Node, PairPaths};
-use crate::names::{CriSocket, NodeName};
-use crate::plan::{After, Plan};
+use crate::config::{ClusterConfig, LiveConfig, NodeRegistration, Timeouts};
+use crate::facts::{Certificate, PairPaths};
+use crate::node::NodeFacts;
+use crate::node::restart::{Action, ROLLBACK, Restart, Target};
+use crate::plan::Plan;
 use crate::render::certs::{self, CertSpec};
 use crate::render::manifests::{self, Component};
 use crate::render::{ControlPlaneNode, HostProfile, kubelet};
 use crate::state::{Rollout, SavedFile};
 use crate::step::{
-    ApiAccess, Change, ClusterStep, HealthWait, KeyPolicy, NodeGate, NodeStep, PkiStep,
-    RolloutStep, Step,
+    ApiAccess, Change, ClusterStep, FileStep, KeyPolicy, NodeGate, PkiStep, RolloutStep, Step,
 };
-use crate::{Fact, Problem, Secret, merge, paths, yaml};
+use crate::{Problem, Secret, merge, paths, yaml};
 
-const FORWARD: &str = "reconfigure";
-const BACK: &str = "roll-back";
+const PHASE: &str = "reconfigure";
+const PURPOSE: &str = "a configuration change";
 
 #[derive(Clone, Debug)]
 pub struct ReconfigureFacts {
-    pub name: NodeName,
-    pub socket: CriSocket,
-    /// Where its API server listens, if it is a control plane.
-    pub api: Option<SocketAddr>,
-    pub kubelet_config: PathBuf,
-    pub kubelet_keys_created: Option<Timestamp>,
+    /// Its files include the certificates.
+    pub node: NodeFacts,
     pub rollout: Option<Rollout>,
-    /// The kubelet's configuration, the manifests and the certificates.
-    pub files: BTreeMap<PathBuf, SavedFile>,
     pub certificates: BTreeMap<PathBuf, Certificate>,
     pub ca_keys: BTreeSet<PathBuf>,
-    pub node: Fact<Node>,
-    pub agents: Option<Lease>,
 }
 
 pub fn plan(change: &Change, facts: &ReconfigureFacts) -> Result<Plan, Refusal> {
     if facts.rollout.as_ref().is_some_and(Rollout::is_on_trial) {
-        return Ok(retreat(facts));
+        let plan = retreat(facts);
+        return if plan.unchecked.is_empty() { Ok(plan) } else { Err(Refusal(plan.unchecked)) };
     }
-    let mut plan = Plan::default();
+    let (mut plan, node) = (Plan::default(), &facts.node);
     let applied = Rollout::in_force(facts.rollout.as_ref(), &change.stored);
     if *applied == change.wanted {
         return Ok(plan);
     }
-    let Some(node) = facts.node.known() else {
-        let why = facts.node.why_unknown().unwrap_or("it does not exist");
+    let Some(object) = node.object.known() else {
+        let why = node.object.why_unknown().unwrap_or("it does not exist");
         return Err(Problem::new(format!("its Node cannot be read: {why}")).into());
     };
     let (old, new) = (Setting::of(applied, facts)?, Setting::of(&change.wanted, facts)?);
-    let (certificates, manifests) = (reissued(&old, &new)?, edited_manifests(&old, &new)?);
-    let kubelet = edited(facts, &facts.kubelet_config, &applied.kubelet, &change.wanted.kubelet)?;
+    let (certificates, mut manifests) = (reissued(&old, &new)?, edited_manifests(&old, &new)?);
+    let kubelet = edited(facts, &node.kubelet_config, &applied.kubelet, &change.wanted.kubelet)?;
+    // It restarts with etcd, so a rollback needs its manifest too.
+    let server = node.manifest(Component::ApiServer);
+    if let Some(server) = server.filter(|_| manifests.contains_key(&Component::Etcd)) {
+        manifests.entry(Component::ApiServer).or_insert_with(|| server.clone());
+    }
 
     let touched = (certificates.keys().cloned())
         .chain(manifests.keys().map(|component| component.manifest_path()))
-        .chain(kubelet.as_ref().map(|_| facts.kubelet_config.clone()));
-    let before = touched.filter_map(|path| Some((path.clone(), facts.files.get(&path)?.clone())));
+        .chain(kubelet.as_ref().map(|_| node.kubelet_config.clone()));
+    let before = touched.filter_map(|path| Some((path.clone(), node.files.get(&path)?.clone())));
     let note = |applied: &LiveConfig, before| {
         let (based_on, applied) = (change.stored.digest(), applied.clone());
-        let kubelet_keys_created = facts.kubelet_keys_created;
-        RolloutStep::Save(Box::new(Rollout { kubelet_keys_created, based_on, applied, before }))
+        let kubelet_keys_created = node.kubelet_keys_created;
+        let rollout = Rollout { kubelet_keys_created, based_on, applied, before };
+        Step::from(RolloutStep::Save(Box::new(rollout)))
     };
-    let mut steps: Vec<Step> = vec![note(applied, before.collect()).into()];
-    steps.extend(certificates.into_values().flatten());
-    let stops_api = manifests.keys().any(|component| *component <= Component::ApiServer);
-    let steps_aside = stops_api && has_heir(facts.agents.as_ref(), &facts.name);
-    if steps_aside {
-        steps.extend([NodeStep::AskAgentAside, NodeStep::AwaitHandOver].map(|it| new.on_node(it)));
+    let restart = Restart::new(node, PHASE, PURPOSE);
+    if !manifests.is_empty() {
+        restart.lock(&mut plan);
     }
-    for (component, manifest) in manifests {
-        steps.push(new.replace(component, manifest, true));
-        steps.extend(new.await_health(component));
-    }
-    steps.extend(steps_aside.then(|| new.on_node(NodeStep::RecallAgent)));
+    restart.add(&mut plan, [note(applied, before.collect())]);
+    restart.add(&mut plan, certificates.into_values().flatten());
+    let target = |(component, manifest): (&Component, _)| {
+        let after =
+            Vec::from_iter((*component == Component::ApiServer).then(|| restart.await_api()));
+        Target { after, ..Target::new(*component, manifest, Action::Replace) }
+    };
+    restart.run(&mut plan, manifests.iter().map(target).collect())?;
     if let Some(file) = kubelet {
         let api = ApiAccess::file(paths::KUBELET_CONF);
-        let gate = NodeGate { api, name: facts.name.clone(), must_be_ready: node.ready };
-        steps.extend(restart_kubelet(facts, &file, Some(gate)));
+        let gate = NodeGate { api, name: node.name.clone(), must_be_ready: object.ready };
+        restart.add(&mut plan, restart_kubelet(node, &file, Some(gate)));
     }
-    steps.push(note(&change.wanted, BTreeMap::new()).into());
-    plan.in_turn(&After::START, FORWARD, steps);
+    restart.finish(&mut plan, [note(&change.wanted, BTreeMap::new())]);
     Ok(plan)
 }
 
 /// Puts back the files of a change that has not proved itself. The kubelet comes first, since the
 /// pods need it.
 pub fn retreat(facts: &ReconfigureFacts) -> Plan {
-    let mut plan = Plan::default();
-    let on_trial = facts.rollout.as_ref().filter(|rollout| rollout.is_on_trial());
-    let Some((rollout, Ok(old))) = on_trial.map(|it| (it, Setting::of(&it.applied, facts))) else {
-        return plan;
-    };
-    let changed =
-        |path: &Path| rollout.before.get(path).filter(|it| facts.files.get(path) != Some(it));
-    let mut steps = Vec::new();
-    if let Some(file) = rollout.before.get(&facts.kubelet_config) {
-        steps.extend(restart_kubelet(facts, file, None));
+    let (mut plan, node) = (Plan::default(), &facts.node);
+    let Some(rollout) = facts.rollout.as_ref().filter(|it| it.is_on_trial()) else { return plan };
+    let restart = Restart::new(node, ROLLBACK, PURPOSE);
+    if let Some(file) = rollout.before.get(&node.kubelet_config) {
+        restart.add(&mut plan, restart_kubelet(node, file, None));
     }
-    let certificates =
-        rollout.before.keys().filter(|path| path.extension() == Some("crt".as_ref()));
-    steps.extend(certificates.filter_map(|path| Some(write(path, changed(path)?))));
-    let components = Component::ALL.into_iter();
-    let components = components.filter(|it| rollout.before.contains_key(&it.manifest_path()));
-    steps.extend(components.clone().filter_map(|component| {
-        Some(old.replace(component, changed(&component.manifest_path())?.clone(), false))
-    }));
-    steps.extend(components.clone().flat_map(|component| old.await_health(component)));
-    steps.extend(components.take(1).map(|_| old.on_node(NodeStep::RecallAgent)));
+    let certificates = rollout.before.iter().filter(|(path, old)| {
+        path.extension() == Some("crt".as_ref()) && node.files.get(*path) != Some(old)
+    });
+    restart.add(&mut plan, certificates.map(|(path, old)| FileStep::write(path, old).into()));
+    let old =
+        |component: Component| Some((component, rollout.before.get(&component.manifest_path())?));
+    if let Err(problem) = restart.roll_back(&mut plan, Component::ALL.into_iter().filter_map(old)) {
+        plan.unchecked.push(problem);
+        return plan;
+    }
+    restart.add(&mut plan, old(Component::ApiServer).map(|_| restart.await_api()));
     let settled = Rollout { before: BTreeMap::new(), ..rollout.clone() };
-    steps.push(RolloutStep::Save(Box::new(settled)).into());
-    plan.in_turn(&After::START, BACK, steps);
+    restart.finish(&mut plan, [RolloutStep::Save(Box::new(settled)).into()]);
     plan
 }
 
-fn restart_kubelet(
-    facts: &ReconfigureFacts,
-    file: &SavedFile,
-    node: Option<NodeGate>,
-) -> [Step; 2] {
+fn restart_kubelet(node: &NodeFacts, file: &SavedFile, gate: Option<NodeGate>) -> [Step; 2] {
     let health_url = kubelet::health_url_in(file.contents.expose());
     let limit = Timeouts::default().kubelet_health_check;
     [
-        write(&facts.kubelet_config, file),
-        RolloutStep::RestartKubelet { health_url, node, limit }.into(),
+        FileStep::write(&node.kubelet_config, file).into(),
+        RolloutStep::RestartKubelet { health_url, node: gate, limit }.into(),
     ]
 }
 
@@ -149,7 +134,8 @@ fn edited(
         return Ok(None);
     }
     let named = |problem: Problem| problem.of(path.display());
-    let file = facts.files.get(path).ok_or_else(|| named(Problem::new("there is no such file")))?;
+    let file =
+        facts.node.files.get(path).ok_or_else(|| named(Problem::new("there is no such file")))?;
     let current = yaml::parse(file.contents.expose()).map_err(named)?;
     let merged = merge::carry(old, new, &current);
     let contents = Secret::new(yaml::to_string(&merged));
@@ -199,7 +185,7 @@ fn reissued(old: &Setting, new: &Setting) -> Result<BTreeMap<PathBuf, Vec<Step>>
             .chain(ips.iter().filter(|ip| !has.ips.contains(ip)).map(ToString::to_string))
             .find_map(|name| name.parse().ok())
             .filter(|_| leaf.base_name == "apiserver");
-        let served = added.map(|name| new.admin().step(ClusterStep::AwaitName { name }));
+        let served = added.map(|name| facts.node.access.step(ClusterStep::AwaitName { name }));
         let (spec, policy) =
             (CertSpec { dns_names, ips, ..leaf.spec }, KeyPolicy::of(&new.cluster));
         let path = files.certificate.clone();
@@ -221,7 +207,8 @@ struct Setting<'a> {
 
 impl<'a> Setting<'a> {
     fn of(config: &LiveConfig, facts: &'a ReconfigureFacts) -> Result<Self, Problem> {
-        let registration = NodeRegistration::plain(facts.name.clone(), facts.socket.clone());
+        let registration =
+            NodeRegistration::plain(facts.node.name.clone(), facts.node.socket.clone());
         let (timeouts, profile) = Default::default();
         Ok(Self { facts, cluster: config.read()?, registration, timeouts, profile })
     }
@@ -231,32 +218,9 @@ impl<'a> Setting<'a> {
         Some(ControlPlaneNode {
             cluster,
             node: registration,
-            api: facts.api?,
+            api: facts.node.api?,
             timeouts,
             host: profile,
         })
-    }
-
-    fn admin(&self) -> ApiAccess {
-        ApiAccess { server: self.facts.api.map(Into::into), ..ApiAccess::file(paths::ADMIN_CONF) }
-    }
-
-    fn on_node(&self, step: NodeStep) -> Step {
-        self.admin().on_node(&self.facts.name, step)
-    }
-
-    fn replace(&self, component: Component, manifest: SavedFile, must_differ: bool) -> Step {
-        let grace = grace(component, Arg::last(&self.cluster.api_server.extra_args, DELAY_FLAG));
-        let (socket, limit) = (self.facts.socket.clone(), self.timeouts.upgrade_manifests);
-        RolloutStep::ReplacePod { socket, component, manifest, grace, must_differ, limit }.into()
-    }
-
-    /// It is asked without credentials, as the kubelet will ask it, and kill it if it says no.
-    fn await_health(&self, component: Component) -> Vec<Step> {
-        let limit = self.timeouts.control_plane_component_health_check;
-        let url = self.node().map(|node| manifests::health_url(&node, component));
-        let probe = url.map(|url| HealthWait { program: component.name(), url, limit }.into());
-        let ready = self.admin().step(ClusterStep::AwaitReady { limit });
-        probe.into_iter().chain((component <= Component::ApiServer).then_some(ready)).collect()
     }
 }

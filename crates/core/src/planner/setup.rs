@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use jiff::Timestamp;
 
+use super::existing::Existing;
 use super::phase::RECORD;
 use crate::config::{
     Arg, CONTROL_PLANE_ROLE, ClusterConfig, ComponentConfig, NodeRegistration, PullPolicy,
@@ -14,17 +15,19 @@ use crate::config::{
 use crate::facts::{Accounts, Files, KubeletSettings, Machine, Node, Owner, Pki, Runtime, Unit};
 use crate::names::{CaPin, ImageRef};
 use crate::network::Inventory;
+use crate::node::edits;
+use crate::node::unfinished::Unfinished;
 use crate::patch::Patches;
 use crate::plan::{After, Plan, Task};
 use crate::preflight::is_ignored;
 use crate::render::manifests::{self, Component, StaticPod};
 use crate::render::{ControlPlaneNode, HostProfile, RenderedFile, images, kubelet};
-use crate::state::{Before, Intent, Journal, Membership, Once, Origin, Record, Stored};
+use crate::state::{Before, Intent, Journal, Membership, Once, Origin, Record, SavedFile, Stored};
 use crate::step::{
     ApiAccess, ClusterStep, FileStep, HealthWait, KubeletStep, NodeMarks, PodStep, StateStep,
 };
 use crate::version::KubernetesVersion;
-use crate::{Fact, Problem, paths};
+use crate::{Fact, Problem, paths, yaml};
 
 pub const KUBELET: &str = "the kubelet";
 
@@ -63,6 +66,8 @@ pub struct SetupFacts {
     /// These two are observed only for a control plane that does not run as root.
     pub accounts: Accounts,
     pub owners: BTreeMap<PathBuf, Owner>,
+    /// Observed only if the command may write a manifest, and found one when it began.
+    pub existing: Option<Existing>,
 }
 
 impl SetupFacts {
@@ -123,8 +128,7 @@ pub fn check_same_intent(
     settings: &BTreeMap<String, String>,
 ) -> Result<(), Problem> {
     if matches!(stored.journal, Some(Journal { intent: Intent::Reset(_), .. })) {
-        return Err(Problem::new("a reset of this host did not finish")
-            .next("finish it first: kubetide reset"));
+        return Err(Unfinished::Reset.problem());
     }
     let Some(record) = &stored.record else { return Ok(()) };
     let state = if stored.is_finished() { "was set up" } else { "is half set up" };
@@ -272,16 +276,15 @@ impl Setup<'_> {
         const PHASE: &str = "kubelet-start";
         let Self { facts, cluster, kubelet, api, .. } = *self;
         let node = &self.with_agents_pin();
-        let writes: Vec<_> = kubelet::files(cluster, kubelet, node, api.is_some(), &facts.profile)
-            .into_iter()
-            .filter_map(|file| self.write(PHASE, file))
-            .collect();
+        let files = kubelet::files(cluster, kubelet, node, api.is_some(), &facts.profile);
+        let copied = self.keep_copies(plan, &begun.and(prepared), &files, PHASE);
+        let writes = Vec::from_iter(files.into_iter().filter_map(|file| self.write(PHASE, file)));
         // After a single phase it may still lack its credential, and go on restarting.
         let runs = writes.is_empty()
             && facts.stored.has_done(Once::KubeletStarted)
             && (facts.is_single_phase() || facts.kubelet.known().is_some_and(|unit| unit.active));
         // A unit that restarts by itself picks the files up as soon as they are there.
-        let written = plan.then(&begun.and(prepared), writes);
+        let written = plan.then(&copied, writes);
         if facts.is_single_phase() && !facts.kubelet.is_known() && !plan.skips(PHASE) {
             let why = facts.kubelet.why_unknown().unwrap_or("systemd has no kubelet.service");
             plan.warnings.push(format!("the kubelet is not started: {why}"));
@@ -289,6 +292,38 @@ impl Setup<'_> {
         }
         let restart = Task::new(PHASE, KubeletStep::Restart).once(Once::KubeletStarted);
         plan.then(&written, (!runs).then_some(restart))
+    }
+
+    /// Of the files that a kubelet has run with, and that are about to change.
+    fn keep_copies(
+        &self,
+        plan: &mut Plan,
+        after: &After,
+        files: &[RenderedFile],
+        phase: &'static str,
+    ) -> After {
+        let has_run = self.facts.membership.kubelet_keys_created.is_some() && !plan.skips(phase);
+        let mut copies = Vec::new();
+        for new in files.iter().filter(|_| has_run) {
+            let on_disk = self.facts.files.0.get(&new.path);
+            let Some(old) = on_disk.filter(|old| old.expose() != new.contents) else { continue };
+            let file = SavedFile { mode: new.mode, contents: old.clone() };
+            let (copy, step) =
+                edits::keep_copy(edits::KUBELET_COPIES, self.facts.now, &new.path, &file);
+            plan.warnings.extend(if new.path.as_os_str() == paths::KUBELET_CONFIG {
+                let [old, new] =
+                    [old.expose(), &new.contents].map(|it| yaml::parse(it).unwrap_or_default());
+                edits::lost_fields(&old, &new, &copy)
+            } else {
+                Some(format!(
+                    "{} is replaced; a copy stays in {}",
+                    new.path.display(),
+                    copy.display()
+                ))
+            });
+            copies.push(Task::new(phase, step));
+        }
+        plan.then(after, copies)
     }
 
     /// A single phase is not told of the floating address, for which the kubelet's own was pinned.

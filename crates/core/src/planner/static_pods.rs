@@ -2,15 +2,18 @@
 
 use serde_json::Value;
 
+use super::existing::Existing;
 use super::setup::Setup;
 use crate::config::ClusterConfig;
 use crate::facts::Accounts;
+use crate::node::restart::Restart;
 use crate::patch::{Patches, Target};
 use crate::plan::{After, Plan, Task};
 use crate::render::manifests::{self, Component, StaticPod};
 use crate::render::{ControlPlaneNode, RenderedFile, rootless};
-use crate::step::AccountStep;
-use crate::{Problem, yaml};
+use crate::state::SavedFile;
+use crate::step::{AccountStep, RolloutStep};
+use crate::{Problem, Secret, yaml};
 
 /// Those that come once etcd is there.
 const SERVERS: [Component; 3] =
@@ -44,21 +47,29 @@ impl StaticPods<'_> {
         created
     }
 
-    /// `members` are those that it starts with, or none in a new cluster.
+    /// `members` are those that etcd starts with, or none in a new cluster.
+    pub fn write_all(
+        &self,
+        plan: &mut Plan,
+        after: &After,
+        members: &[(String, String)],
+    ) -> Result<After, Problem> {
+        let files = self.render_etcd(members).into_iter().chain(self.render_servers());
+        self.write(plan, after, files.collect(), self.setup.facts.existing.as_ref())
+    }
+
+    /// For a member that joins. It has no vote yet, so its restart costs nothing.
     pub fn write_etcd(
         &self,
         plan: &mut Plan,
         after: &After,
         members: &[(String, String)],
     ) -> Result<After, Problem> {
-        let Some(local) = self.node.cluster.etcd.local() else { return Ok(after.clone()) };
-        self.write(plan, after, Component::Etcd, manifests::etcd(self.node, local, members))
+        self.write(plan, after, Vec::from_iter(self.render_etcd(members)), None)
     }
 
     pub fn write_servers(&self, plan: &mut Plan, after: &After) -> Result<After, Problem> {
-        SERVERS.into_iter().try_fold(After::START, |written, component| {
-            Ok(written.and(&self.write(plan, after, component, self.render(component))?))
-        })
+        self.write(plan, after, self.render_servers().into(), self.setup.facts.existing.as_ref())
     }
 
     /// Each is asked where its manifest has it listen, whoever wrote or patched that.
@@ -90,15 +101,43 @@ impl StaticPods<'_> {
         &self,
         plan: &mut Plan,
         after: &After,
-        component: Component,
-        file: RenderedFile,
+        mut files: Vec<(Component, RenderedFile)>,
+        existing: Option<&Existing>,
     ) -> Result<After, Problem> {
-        let phase = self.phase(component);
-        if plan.skips(phase) {
-            return Ok(after.clone());
+        files.retain(|(component, _)| !plan.skips(self.phase(*component)));
+        let (mut written, mut replacements) = (None::<After>, Vec::new());
+        for (component, file) in files {
+            let RenderedFile { path, mode, contents } = self.finish(component, file)?;
+            let is_due = self.setup.facts.files.get(&path) != Some(&contents);
+            let manifest = SavedFile { mode, contents: Secret::new(contents) };
+            let mut done = plan.then(after, self.give_files(component));
+            if existing.is_some_and(|it| it.manifests.contains_key(&component)) {
+                replacements.push((component, manifest));
+            } else if is_due {
+                let write = RolloutStep::WriteManifest { component, manifest };
+                done = plan.then(&done, [Task::new(self.phase(component), write)]);
+            }
+            written = Some(done.and(&written.unwrap_or_default()));
         }
-        let given = plan.then(after, self.give_files(component));
-        Ok(plan.then(&given, self.setup.write(phase, self.finish(component, file)?)))
+        let Some((existing, (first, _))) = existing.zip(replacements.first()) else {
+            return Ok(written.unwrap_or_else(|| after.clone()));
+        };
+        let phase = self.phase(*first);
+        let restart = Restart::new(&existing.node, phase, format!("the phase {phase}"));
+        let restart = Restart { timeouts: self.node.timeouts.clone(), ..restart };
+        existing.replace(plan, restart, replacements)?;
+        Ok(plan.end())
+    }
+
+    fn render_etcd(&self, members: &[(String, String)]) -> Option<(Component, RenderedFile)> {
+        Some((
+            Component::Etcd,
+            manifests::etcd(self.node, self.node.cluster.etcd.local()?, members),
+        ))
+    }
+
+    fn render_servers(&self) -> [(Component, RenderedFile); 3] {
+        SERVERS.map(|component| (component, self.render(component)))
     }
 
     pub fn give_files(&self, component: Component) -> Option<Task> {

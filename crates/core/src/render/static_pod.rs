@@ -1,6 +1,6 @@
 //! Reads a manifest that is already on a host, whoever wrote or edited it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
@@ -67,6 +67,27 @@ impl StaticPod {
     pub fn host_path(&self, volume_name: &str) -> Option<&Path> {
         let volume = items(&self.0["spec"]["volumes"]).find(|item| item["name"] == volume_name)?;
         volume["hostPath"]["path"].as_str().map(Path::new)
+    }
+
+    /// The flags that say where the cluster's data is, each with its value. A directory is given as
+    /// the host has it.
+    pub fn data_places(&self) -> [(&'static str, Option<String>); 3] {
+        let on_host = |flag| {
+            let path = Path::new(self.flag(flag)?);
+            let mounts = items(&self.container()["volumeMounts"]).filter_map(|mount| {
+                let rest = path.strip_prefix(mount["mountPath"].as_str()?).ok()?;
+                Some((self.host_path(mount["name"].as_str()?)?, rest))
+            });
+            let nearest = mounts.min_by_key(|(_, rest)| rest.components().count());
+            let path = nearest.map_or(path.to_owned(), |(dir, rest)| dir.join(rest));
+            Some(PathBuf::from_iter(path.components()).display().to_string())
+        };
+        let prefix = self.flag("etcd-prefix").filter(|prefix| *prefix != "/registry");
+        [
+            ("data-dir", on_host("data-dir")),
+            ("wal-dir", on_host("wal-dir")),
+            ("etcd-prefix", prefix.map(String::from)),
+        ]
     }
 
     pub fn annotation(&self, key: &str) -> Option<&str> {

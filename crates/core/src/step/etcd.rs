@@ -10,9 +10,6 @@ use crate::etcd::{EtcdUrl, LockHolder, Member, MemberId};
 use crate::facts::PairPaths;
 use crate::state::SNAPSHOT;
 
-/// Each control plane ahead in the queue may spend a minute on its pods.
-const LOCK_WAIT: Duration = Duration::from_mins(10);
-
 /// How to reach etcd.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EtcdAccess {
@@ -44,6 +41,11 @@ impl EtcdCredential {
             client: PairPaths::new(pki_dir, "etcd/healthcheck-client"),
         }
     }
+
+    pub fn pki_dir(&self) -> Option<&Path> {
+        let Self::Files { ca, .. } = self else { return None };
+        ca.ancestors().nth(2)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,10 +69,7 @@ impl EtcdAccess {
     }
 
     pub fn lock(&self, host: &str, doing: String) -> Step {
-        self.step(EtcdStep::Lock {
-            holder: LockHolder { host: host.to_owned(), doing },
-            limit: LOCK_WAIT,
-        })
+        self.step(EtcdStep::Lock { holder: LockHolder { host: host.to_owned(), doing } })
     }
 
     pub fn remove(&self, member: &Member, only_if: Condition) -> Step {
@@ -90,7 +89,6 @@ pub enum Condition {
 pub enum EtcdStep {
     Lock {
         holder: LockHolder,
-        limit: Duration,
     },
     Unlock,
     /// Does nothing unless this member leads.

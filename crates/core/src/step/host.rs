@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use super::{PODS, Summary};
+use super::{KubeletInstall, PODS, Summary};
 use crate::Secret;
 use crate::config::UnmountFlag;
 use crate::render::RenderedFile;
-use crate::state::{Journal, Record};
+use crate::state::{Journal, Record, SavedFile};
 use crate::words::{count, list, some_of};
 
 /// Steps on kubetide's own record and journal.
@@ -116,6 +116,12 @@ impl FileStep {
     }
 }
 
+impl FileStep {
+    pub fn write(path: impl Into<PathBuf>, SavedFile { mode, contents }: &SavedFile) -> Self {
+        Self::Write { path: path.into(), mode: *mode, contents: contents.clone() }
+    }
+}
+
 impl From<RenderedFile> for FileStep {
     fn from(file: RenderedFile) -> Self {
         Self::Write { path: file.path, mode: file.mode, contents: Secret::new(file.contents) }
@@ -126,6 +132,8 @@ impl From<RenderedFile> for FileStep {
 pub enum KubeletStep {
     Restart,
     Stop,
+    /// Runs the operator's script.
+    Install(KubeletInstall),
     /// Deletes these cgroups, with all below them, in every hierarchy, and stops their slices.
     /// It fails if one holds a process, unless that is in `kill`.
     DeleteCgroups {
@@ -149,6 +157,7 @@ impl KubeletStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
             Self::Restart => Summary::changes("start-kubelet", "start the kubelet"),
+            Self::Install(_) => Summary::changes("run-script", "run installKubelet"),
             Self::Stop => Summary::destroys("stop-kubelet", PODS, "stop the kubelet"),
             Self::DeleteCgroups { paths, kill, .. } => {
                 let names = some_of(paths.iter().map(|path| format!("/{}", path.display())));

@@ -21,7 +21,7 @@ pub use backup::*;
 pub use cluster::{ApiAccess, ApiCredential, ClusterStep, HealthWait, NodeMarks};
 pub use etcd::{Condition, EtcdAccess, EtcdCredential, EtcdPod, EtcdStep};
 pub use host::{FileStep, KubeletStep, StateStep};
-pub use node::{CORDONED_ANNOTATION, MEMBER_ANNOTATION, NodeStep};
+pub use node::{CORDONED_ANNOTATION, MEMBER_ANNOTATION, NodeStep, PENDING_ANNOTATION};
 pub use pki::*;
 pub use pods::{PodStep, Retry, Tier};
 pub use recovery::*;
@@ -32,6 +32,7 @@ pub use upgrade::*;
 
 use crate::names::NodeName;
 use crate::network::Removal;
+use crate::render::manifests::Component;
 
 /// Subjects of consent that several steps share.
 pub const PODS: &str = "pods";
@@ -146,6 +147,12 @@ impl Step {
                     RolloutStep::ReplacePod { .. } | RolloutStep::RestartKubelet { .. }
                 )
         )
+    }
+
+    /// A new manifest restarts its component, so only a [`RolloutStep`] may write one.
+    pub fn is_plain_manifest_write(&self) -> bool {
+        matches!(self, Self::File(FileStep::Write { path, .. })
+            if Component::ALL.iter().any(|component| component.manifest_path() == *path))
     }
 
     pub fn removes_endpoints(&self) -> bool {

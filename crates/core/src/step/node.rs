@@ -12,6 +12,8 @@ pub const CORDONED_ANNOTATION: &str = "kubetide.dev/cordoned";
 /// On a Node whose etcd member is about to go. It holds the member's ID, by which a second run can
 /// still find the Node.
 pub const MEMBER_ANNOTATION: &str = "kubetide.dev/removing-member";
+/// On each Node that has yet to switch to the cluster's new endpoint.
+pub const PENDING_ANNOTATION: &str = "kubetide.dev/endpoint-pending";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum NodeStep {

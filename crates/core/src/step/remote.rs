@@ -42,8 +42,6 @@ pub enum HostOrder {
     RollBack(Box<LiveConfig>),
     Upgrade(NodeUpgrade),
     InstallKubelet(KubeletInstall),
-    /// Until a new kubelet has replaced whichever static pods it is going to.
-    AwaitStaticPods,
     /// Both halves of `remove`.
     Leave(Overrides),
     Reset,
@@ -201,10 +199,6 @@ impl HostOrder {
                 let restart = if *restarts { ", and restart it" } else { "" };
                 changes("install-kubelet", &format!("install the kubelet {to}{restart}"))
             }
-            Self::AwaitStaticPods => Summary::waits(
-                "await-static-pods",
-                format!("{name}: wait until its static pods run"),
-            ),
             Self::Leave(_) => destroys("leave", "drain, leave the cluster, and reset"),
             Self::Reset => destroys("reset", "reset"),
             Self::Destroy => destroys("destroy", "reset, and delete the cluster's data and keys"),

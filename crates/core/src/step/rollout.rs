@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{ApiAccess, Summary};
+use crate::etcd::Permit;
 use crate::names::{CriSocket, NodeName};
 use crate::render::manifests::Component;
 use crate::state::{Rollout, SavedFile};
@@ -19,7 +20,7 @@ pub enum RolloutStep {
     /// none follows, the stand-in runs, so the host is never left without the component.
     ParkPod {
         socket: CriSocket,
-        component: Component,
+        permit: Permit,
         stand_in: SavedFile,
         grace: Duration,
     },
@@ -31,11 +32,23 @@ pub enum RolloutStep {
     /// Writes its manifest, ends the container that runs, and waits for the next.
     ReplacePod {
         socket: CriSocket,
-        component: Component,
+        permit: Permit,
         manifest: SavedFile,
         grace: Duration,
         /// Only a pod of the new manifest will do, not the old one started again.
         must_differ: bool,
+        limit: Duration,
+    },
+    /// For a component that does not run. It fails rather than change one that does.
+    WriteManifest {
+        component: Component,
+        manifest: SavedFile,
+    },
+    /// Comes just before a step that stops etcd in another way than these.
+    CheckQuorum(Permit),
+    /// Until a new kubelet has replaced whichever static pods it is going to.
+    AwaitStaticPods {
+        socket: CriSocket,
         limit: Duration,
     },
     /// Also waits until it has stayed healthy for some seconds.
@@ -55,21 +68,37 @@ pub struct NodeGate {
 }
 
 impl RolloutStep {
+    pub fn write_manifest(component: Component, contents: String) -> Self {
+        let manifest = SavedFile { mode: 0o600, contents: crate::Secret::new(contents) };
+        Self::WriteManifest { component, manifest }
+    }
+
     pub(super) fn summary(&self) -> Summary {
         match self {
             Self::Save(rollout) if rollout.is_on_trial() => {
                 Summary::changes("save-files", "save the files that are about to change")
             }
             Self::Save(_) => Summary::changes("note-config", "record what this host runs with"),
-            Self::ParkPod { component, .. } => {
-                Summary::changes("park-pod", format!("stop {component}"))
+            Self::ParkPod { permit, .. } => {
+                Summary::changes("park-pod", format!("stop {}", permit.component()))
             }
             Self::AwaitPodGone { component, .. } => Summary::waits(
                 "await-pod-gone",
                 format!("wait for the old pod of {component} to end"),
             ),
-            Self::ReplacePod { component, .. } => {
-                Summary::changes("replace-pod", format!("restart {component}"))
+            Self::ReplacePod { permit, .. } => {
+                Summary::changes("replace-pod", format!("restart {}", permit.component()))
+            }
+            Self::WriteManifest { component, .. } => Summary::changes(
+                "write-file",
+                format!("write {}", component.manifest_path().display()),
+            ),
+            Self::CheckQuorum(_) => Summary::waits(
+                "check-quorum",
+                "check that etcd keeps its quorum without this member",
+            ),
+            Self::AwaitStaticPods { .. } => {
+                Summary::waits("await-static-pods", "wait until the static pods run")
             }
             Self::RestartKubelet { .. } => {
                 Summary::changes("restart-kubelet", "restart the kubelet")

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use kubetide_core::facts::{Certificate, Node};
 use kubetide_core::fleet::HostReport;
 use kubetide_core::names::{CaPin, CriSocket};
+use kubetide_core::node::NodeFacts;
 use kubetide_core::planner::reconfigure::{self, ReconfigureFacts};
 use kubetide_core::render::manifests::{self, Component};
 use kubetide_core::render::{ControlPlaneNode, HostProfile};
@@ -50,17 +51,14 @@ fn story() -> (Change, ReconfigureFacts) {
         ips: leaf.ips,
     };
     let facts = ReconfigureFacts {
-        name: config.node.name.clone(),
-        socket: CriSocket::containerd(),
-        api: Some(config.api),
-        kubelet_config: paths::KUBELET_CONFIG.into(),
-        kubelet_keys_created: None,
+        node: NodeFacts {
+            files,
+            object: Fact::Known(Node::from_object(&json!({"metadata": {"name": "any"}})).unwrap()),
+            ..NodeFacts::new(config.node.name.clone(), CriSocket::containerd(), Some(config.api))
+        },
         rollout: None,
-        files,
         certificates: [(CERTIFICATE.into(), certificate)].into(),
         ca_keys: [PathBuf::from("/etc/kubernetes/pki/ca.key")].into(),
-        node: Fact::Known(Node::from_object(&json!({"metadata": {"name": "any"}})).unwrap()),
-        agents: None,
     };
     (Change { stored, wanted }, facts)
 }
@@ -73,18 +71,18 @@ fn edits_by_hand_stay_and_a_failure_puts_every_file_back() {
     for task in steps {
         match &task.step {
             Step::Rollout(RolloutStep::Save(rollout)) => facts.rollout = Some(*rollout.clone()),
-            Step::Rollout(RolloutStep::ReplacePod { component, manifest, .. }) => {
-                facts.files.insert(component.manifest_path(), manifest.clone());
+            Step::Rollout(RolloutStep::ReplacePod { permit, manifest, .. }) => {
+                facts.node.files.insert(permit.component().manifest_path(), manifest.clone());
             }
             Step::Pki(PkiStep::Certificate { spec, .. }) => {
                 let names = spec.dns_names.iter().filter(|name| name.ends_with(".test"));
                 assert_eq!(Vec::from_iter(names), ["by-hand.test", "new.test"]);
-                facts.files.remove(&PathBuf::from(CERTIFICATE));
+                facts.node.files.remove(&PathBuf::from(CERTIFICATE));
             }
             _ => {}
         }
     }
-    let manifest = facts.files[&Component::ApiServer.manifest_path()].contents.expose();
+    let manifest = facts.node.files[&Component::ApiServer.manifest_path()].contents.expose();
     assert!(manifest.contains("--by-hand=true") && manifest.contains("--event-ttl=2h"));
     assert!(!manifest.contains("--allow-privileged"));
 

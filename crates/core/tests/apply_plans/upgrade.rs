@@ -2,7 +2,8 @@
 
 use insta::assert_snapshot;
 use kubetide_core::fleet::{Role, Script};
-use kubetide_core::planner::apply::upgrade::check_installed;
+use kubetide_core::node::unfinished::Unfinished;
+use kubetide_core::planner::install_kubelet::check_installed;
 use kubetide_core::{Fact, Problem, yaml};
 
 use crate::FLAG;
@@ -68,13 +69,13 @@ fn a_second_run_does_what_is_left() {
 fn a_command_that_was_killed_on_its_host_is_finished_before_anything_is_judged() {
     let mut site = begun("cp1 cp3");
     site.script = None;
-    site.host("cp3").unfinished_upgrade = NEW.parse().ok();
+    site.host("cp3").unfinished = NEW.parse().ok().map(Unfinished::Upgrade);
     site.cluster().members[2].is_healthy = false;
     site.facts.rehearsals.insert("cp2".parse().unwrap(), vec![Problem::new("etcd is unhealthy")]);
     let finished = site.apply(ALL, "", TO_NEW);
 
     let mut site = with_script("cp1");
-    site.host("cp1").unfinished_upgrade = NEW.parse().ok();
+    site.host("cp1").unfinished = NEW.parse().ok().map(Unfinished::Upgrade);
     let put_back = site.apply("cp1", "", "");
     site.facts.cluster = Fact::Unknown("cp1: the API does not answer".into());
     assert_snapshot!([finished, put_back, site.apply("cp1", "", TO_NEW)].join("\n"));

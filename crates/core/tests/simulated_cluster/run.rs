@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fastrand::Rng;
+use kubetide_core::engine::{self as rounds, Rounds};
 use kubetide_core::plan::{Plan, Task};
-use kubetide_core::rounds::{self, Rounds};
 use kubetide_core::step::{Effect, EtcdStep, NodeStep, Step};
 
 use crate::etcd::Lock;

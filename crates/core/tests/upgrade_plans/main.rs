@@ -36,12 +36,12 @@ fn one_control_plane() {
     let fresh = control_plane("v1.34.8", &["3.5.21"], PINNED);
     assert_eq!(manifests(&facts), manifests(&fresh));
     for path in [paths::KUBELET_CONFIG, paths::KUBELET_INSTANCE_CONFIG] {
-        assert_eq!(facts.text(path), fresh.text(path));
+        assert_eq!(facts.node.text(path), fresh.node.text(path));
     }
     let flags = "KUBELET_KUBEADM_ARGS=\"--pod-infra-container-image=registry.k8s.io/pause:3.10\"\n";
-    assert_eq!(facts.text(paths::KUBELET_FLAGS), Some(flags));
+    assert_eq!(facts.node.text(paths::KUBELET_FLAGS), Some(flags));
     run(&intent(Some("v1.35.1"), ""), &mut facts, ALL);
-    assert_eq!(facts.text(paths::KUBELET_FLAGS), Some("KUBELET_KUBEADM_ARGS=\"\"\n"));
+    assert_eq!(facts.node.text(paths::KUBELET_FLAGS), Some("KUBELET_KUBEADM_ARGS=\"\"\n"));
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn the_other_nodes_follow_and_the_last_takes_the_addons_along() {
     assert!(mentions_addons(show(plan(&intent(None, ""), &facts))));
 
     let mut worker = facts.clone();
-    (worker.api, worker.etcd) = (None, None);
+    (worker.node.api, worker.node.etcd) = (None, None);
     live(&mut worker).servers.clear();
     live(&mut worker).objects.clear();
     edit(
@@ -114,7 +114,7 @@ fn the_other_nodes_follow_and_the_last_takes_the_addons_along() {
     );
     assert_snapshot!(show(plan(&intent(None, ""), &worker)));
     run(&intent(None, ""), &mut worker, ALL);
-    assert!(worker.text(paths::KUBELET_CONFIG).unwrap().contains("cgroupDriver: cgroupfs"));
+    assert!(worker.node.text(paths::KUBELET_CONFIG).unwrap().contains("cgroupDriver: cgroupfs"));
 
     *live(&mut facts).servers.values_mut().last().unwrap() = Fact::Unknown("no answer".into());
     assert!(!mentions_addons(show(plan(&intent(None, ""), &facts))));
@@ -134,12 +134,12 @@ fn refusals() {
             *live(it).servers.values_mut().last().unwrap() = Fact::Known(version("v1.32.5"));
         }),
         ("v1.34.3", |it| {
-            let Fact::Known(survey) = &mut it.etcd.as_mut().unwrap().survey else { return };
+            let Fact::Known(survey) = &mut it.node.etcd.as_mut().unwrap().survey else { return };
             survey.members[2].health = Health::Unreachable("no route".into());
         }),
         ("v1.34.3", |it| it.cluster = Fact::Unknown("connection refused".into())),
         ("v1.34.3", |it| it.backup = Fact::Unknown("a file cannot be read".into())),
-        ("v1.34.3", |it| it.api = None),
+        ("v1.34.3", |it| it.node.api = None),
     ];
     let refusal = |(to, fault): (&str, Fault)| {
         let mut facts = control_plane("v1.33.4", &["3.5.21"; 3], PINNED);
@@ -214,7 +214,9 @@ fn the_place_of_etcds_data_is_never_dropped() {
 fn etcd_hops(etcds: &[&str], own: &str) -> (Vec<String>, Vec<String>) {
     let (apply, mut facts) = (intent(Some("v1.34.3"), own), control_plane("v1.33.4", etcds, ""));
     let tag = |step: &Step| match step {
-        Step::Rollout(RolloutStep::ReplacePod { component: Component::Etcd, manifest, .. }) => {
+        Step::Rollout(RolloutStep::ReplacePod { permit, manifest, .. })
+            if permit.component() == Component::Etcd =>
+        {
             let text = manifest.contents.expose();
             assert_eq!(text.contains("--experimental-"), text.contains("etcd:3.5"));
             Some(text.split_once("etcd:")?.1.lines().next()?.to_owned())
@@ -249,7 +251,7 @@ fn every_member_has_3_5_26_before_any_has_3_6() {
     assert_eq!(etcd_hops(&["3.5.21"], "etcdUpgrade: false").0, [""; 0]);
 
     let mut silent = control_plane("v1.33.4", &["3.5.26"; 3], "");
-    silent.etcd.as_mut().unwrap().versions.pop_last();
+    silent.node.etcd.as_mut().unwrap().versions.pop_last();
     run(&intent(Some("v1.34.3"), ""), &mut silent, ALL);
     assert!(manifest(&silent, Component::Etcd).contains("etcd:3.5.26-0"));
 }
@@ -263,7 +265,7 @@ fn etcd_goes_back_only_while_its_data_is_of_the_old_release() {
     let fate = |agreed: Option<&str>| {
         let mut facts = start.clone();
         run(&apply, &mut facts, unproved);
-        facts.etcd.as_mut().unwrap().cluster_version = agreed.map(version);
+        facts.node.etcd.as_mut().unwrap().cluster_version = agreed.map(version);
         show(Ok(retreat(&apply, &facts)))
     };
     assert_snapshot!([Some("3.5.0"), Some("3.6.0"), None].map(fate).join("\n"));
@@ -285,10 +287,10 @@ fn a_second_run_checks_again_before_it_restarts_anything() {
     let refusal = |to, facts: &UpgradeFacts| show(plan(&intent(Some(to), ""), facts));
     assert!(refusal("v1.43.3", &facts).starts_with("refused: this kubetide does not know"));
     assert!(refusal("v1.35.0", &facts).starts_with("refused: v1.35.0 is more than one minor"));
-    let Fact::Known(survey) = &mut facts.etcd.as_mut().unwrap().survey else { panic!() };
+    let Fact::Known(survey) = &mut facts.node.etcd.as_mut().unwrap().survey else { panic!() };
     survey.members[2].health = Health::Unreachable("no route".into());
     for to in ["v1.34.3", "v1.34.4"] {
-        assert!(refusal(to, &facts).starts_with("refused: restarting this member would cost"));
+        assert!(refusal(to, &facts).starts_with("refused: stopping this member would cost"));
     }
 }
 
@@ -326,7 +328,7 @@ fn patches_reach_a_kept_kubelet_and_a_coredns_that_is_ahead() {
         (Patches::read(files).unwrap().0, Some(ManifestEdits::Keep));
     run(&apply, &mut facts, ALL);
     for line in ["maxPods: 7", "podPidsLimit: 9", "failCgroupV1: false"] {
-        assert!(facts.text(paths::KUBELET_CONFIG).unwrap().contains(line), "{line}");
+        assert!(facts.node.text(paths::KUBELET_CONFIG).unwrap().contains(line), "{line}");
     }
     let pod = pod(&mut facts);
     assert_eq!([&pod["priorityClassName"], &pod["containers"][0]["image"]], ["own", image]);

@@ -8,11 +8,13 @@ use kubetide_core::backup::{self, Sources};
 use kubetide_core::config::{
     ConfigFile, HostDefaults, InitConfig, UpgradeCommand, UpgradeConfig, UpgradeFlags,
 };
-use kubetide_core::etcd::{Health, LockState, MemberId, Probed};
+use kubetide_core::etcd::{Health, LocalMember, LockState, MemberId, Probed, TwoVoters};
+use kubetide_core::facts::ContainerId;
 use kubetide_core::names::{CaPin, CriSocket};
+use kubetide_core::node::{NodeFacts, RunningPod};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
-use kubetide_core::planner::upgrade::{self, ClusterFacts, EtcdFacts, Upgrade, UpgradeFacts};
+use kubetide_core::planner::upgrade::{self, ClusterFacts, Upgrade, UpgradeFacts};
 use kubetide_core::render::manifests::{self, Component};
 use kubetide_core::render::{ControlPlaneNode, HostProfile, kubelet, objects};
 use kubetide_core::state::SavedFile;
@@ -42,7 +44,14 @@ pub fn intent(to: Option<&str>, own: &str) -> Upgrade {
     let flags = UpgradeFlags { version: to.map(version), ..Default::default() };
     let config = UpgradeConfig::resolve(command, Some(&file), &flags).unwrap().0;
     let (leads, started) = (to.is_some(), Timestamp::UNIX_EPOCH);
-    Upgrade { config, leads, only_checks: false, edits: None, started }
+    Upgrade {
+        config,
+        leads,
+        only_checks: false,
+        edits: None,
+        two_voters: TwoVoters::AcceptPause,
+        started,
+    }
 }
 
 /// cp1 of as many control planes as `etcds` has versions. Its own etcd is the first.
@@ -88,34 +97,34 @@ pub fn control_plane(kubernetes: &str, etcds: &[&str], more: &str) -> UpgradeFac
     let access = ApiAccess::file(paths::ADMIN_CONF);
     let mut facts = UpgradeFacts {
         now: Timestamp::UNIX_EPOCH,
-        name: config.node.name.clone(),
-        socket: CriSocket::containerd(),
-        api: Some(config.api),
-        access: access.clone(),
-        kubelet_keys_created: None,
+        node: NodeFacts {
+            files: files.collect(),
+            pods: Fact::Known(BTreeMap::new()),
+            etcd: Some(LocalMember {
+                versions: machines
+                    .clone()
+                    .map(|(id, it)| (MemberId(id.into()), version(it)))
+                    .collect(),
+                cluster_version: etcds.iter().map(|it| version(it)).min(),
+                ..LocalMember::new(
+                    support::etcd_access(),
+                    Some(MemberId(11)),
+                    Fact::Known(support::survey(members.collect())),
+                )
+            }),
+            ..NodeFacts::new(config.node.name.clone(), CriSocket::containerd(), Some(config.api))
+        },
         attempt: None,
         has_begun: false,
-        is_reconfiguring: false,
-        files: files.collect(),
-        kubelet: Fact::Absent,
         profile: profile.clone(),
         accounts: Default::default(),
-        has_agent: false,
         has_ca_key: true,
         has_cgroup_v1: false,
-        pods: BTreeMap::new(),
         images: Default::default(),
         pulled: Default::default(),
         patched: Default::default(),
         certificates: Default::default(),
         backup: Fact::Known(sources(&config)),
-        etcd: Some(EtcdFacts {
-            access: support::etcd_access(),
-            own: Some(MemberId(11)),
-            survey: Fact::Known(support::survey(members.collect())),
-            versions: machines.clone().map(|(id, it)| (MemberId(id.into()), version(it))).collect(),
-            cluster_version: etcds.iter().map(|it| version(it)).min(),
-        }),
         cluster: Fact::Known(ClusterFacts {
             api: access,
             config: cluster.clone(),
@@ -123,7 +132,6 @@ pub fn control_plane(kubernetes: &str, etcds: &[&str], more: &str) -> UpgradeFac
             nodes: nodes.collect(),
             servers: machines.map(|(it, _)| (api(it), Fact::Known(version(kubernetes)))).collect(),
             objects: made.iter().flatten().map(|it| (it.reference(), it.value().clone())).collect(),
-            agents: None,
         }),
     };
     Component::ALL.into_iter().for_each(|component| start(&mut facts, component));
@@ -152,23 +160,29 @@ pub fn live(facts: &mut UpgradeFacts) -> &mut ClusterFacts {
     live
 }
 
+fn pods(facts: &mut UpgradeFacts) -> &mut BTreeMap<Component, RunningPod> {
+    let Fact::Known(pods) = &mut facts.node.pods else { panic!("the runtime is down") };
+    pods
+}
+
 pub fn manifest(facts: &UpgradeFacts, component: Component) -> &str {
-    facts.text(component.manifest_path()).unwrap()
+    facts.node.text(component.manifest_path()).unwrap()
 }
 
 pub fn edit(facts: &mut UpgradeFacts, path: impl AsRef<std::path::Path>, old: &str, new: &str) {
-    let file = facts.files.get_mut(path.as_ref()).unwrap();
+    let file = facts.node.files.get_mut(path.as_ref()).unwrap();
     assert!(file.contents.expose().contains(old), "no {old:?} in {}", file.contents.expose());
     file.contents = Secret::new(file.contents.expose().replacen(old, new, 1));
 }
 
 /// The manifest's text stands for the UID that the kubelet derives from it.
 fn start(facts: &mut UpgradeFacts, component: Component) {
-    let file = facts.files[&component.manifest_path()].clone();
-    facts.pods.insert(component, file.contents.expose().into());
+    let file = facts.node.files[&component.manifest_path()].clone();
+    let (container, uid) = (ContainerId(component.to_string()), file.contents.expose().into());
+    pods(facts).insert(component, RunningPod { container, uid, is_stand_in: false });
     let image = upgrade::manifests::image_of(&file).unwrap();
     let runs = version(image.tag().unwrap().trim_end_matches("-0"));
-    match (component, &mut facts.etcd, &mut facts.cluster) {
+    match (component, &mut facts.node.etcd, &mut facts.cluster) {
         (Component::Etcd, Some(etcd), _) => {
             etcd.versions.insert(MemberId(11), runs);
             etcd.cluster_version = etcd.versions.values().min().cloned();
@@ -193,16 +207,21 @@ pub fn perform(facts: &mut UpgradeFacts, step: &Step) {
             (facts.attempt, facts.has_begun) = (Some(*attempt.clone()), true);
         }
         Step::Upgrade(UpgradeStep::End) => facts.attempt = None,
-        Step::Rollout(RolloutStep::ParkPod { component, stand_in, .. }) => {
-            facts.files.insert(component.manifest_path(), stand_in.clone());
-            facts.pods.remove(component);
+        Step::Rollout(RolloutStep::ParkPod { permit, stand_in, .. }) => {
+            let component = permit.component();
+            facts.node.files.insert(component.manifest_path(), stand_in.clone());
+            pods(facts).remove(&component);
         }
-        Step::Rollout(RolloutStep::ReplacePod { component, manifest, .. }) => {
-            facts.files.insert(component.manifest_path(), manifest.clone());
-            start(facts, *component);
+        Step::Rollout(RolloutStep::ReplacePod { permit, manifest, .. }) => {
+            let component = permit.component();
+            facts.node.files.insert(component.manifest_path(), manifest.clone());
+            start(facts, component);
         }
         Step::File(FileStep::Write { path, mode, contents }) => {
-            facts.files.insert(path.clone(), SavedFile { mode: *mode, contents: contents.clone() });
+            facts
+                .node
+                .files
+                .insert(path.clone(), SavedFile { mode: *mode, contents: contents.clone() });
         }
         Step::Cluster(_, ClusterStep::Create { objects, .. }) => {
             live(facts)
@@ -225,14 +244,14 @@ pub fn perform(facts: &mut UpgradeFacts, step: &Step) {
 }
 
 pub fn set_lock(facts: &mut UpgradeFacts, lock: LockState) {
-    if let Some(Fact::Known(survey)) = facts.etcd.as_mut().map(|etcd| &mut etcd.survey) {
+    if let Some(Fact::Known(survey)) = facts.node.etcd.as_mut().map(|etcd| &mut etcd.survey) {
         survey.lock = lock;
     }
 }
 
 /// Runs the loop until the plan is empty or `most` steps are done, and returns those.
 pub fn run(intent: &Upgrade, facts: &mut UpgradeFacts, most: usize) -> Vec<Step> {
-    let (mut rounds, mut done) = (kubetide_core::rounds::Rounds::default(), Vec::new());
+    let (mut rounds, mut done) = (kubetide_core::engine::Rounds::default(), Vec::new());
     loop {
         let plan = upgrade::plan(intent, facts).unwrap();
         if plan.is_empty() {

@@ -69,6 +69,10 @@ by_either_route! {
     fn grant(lifetime: Duration) -> LeaseId;
     fn renew(lease: LeaseId) -> ();
     fn revoke(lease: LeaseId) -> ();
+    /// A linearizable read.
+    fn roles() -> Vec<String>;
+    fn add_role(name: &str) -> ();
+    fn delete_role(name: &str) -> ();
     /// Through a pod, it is saved in that pod's data folder instead.
     fn snapshot(path: &Path) -> ();
 }

@@ -8,6 +8,7 @@ use kubetide_core::etcd::{ClusterId, EtcdUrl, Identity, Member, MemberId};
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 use tonic::{Response, Status};
 
+use self::proto::auth_client::AuthClient;
 use self::proto::cluster_client::ClusterClient;
 use self::proto::kv_client::KvClient;
 use self::proto::lease_client::LeaseClient;
@@ -173,6 +174,21 @@ impl Direct {
             .map(drop)
     }
 
+    pub async fn roles(&self) -> Result<Vec<String>, EtcdError> {
+        Ok(self.call("list its roles", self.auth().role_list(proto::Empty {})).await?.roles)
+    }
+
+    pub async fn add_role(&self, name: &str) -> Result<(), EtcdError> {
+        self.call("add a role", self.auth().role_add(proto::Role { name: name.into() }))
+            .await
+            .map(drop)
+    }
+
+    pub async fn delete_role(&self, name: &str) -> Result<(), EtcdError> {
+        let role = proto::Role { name: name.into() };
+        self.call("delete a role", self.auth().role_delete(role)).await.map(drop)
+    }
+
     /// Saves the member's database followed by its SHA-256, as `etcdctl snapshot save` does, and
     /// checks the one against the other before it replaces an earlier snapshot.
     pub async fn snapshot(&self, path: &Path) -> Result<(), EtcdError> {
@@ -198,6 +214,10 @@ impl Direct {
         self.call("write a key", kv.txn(proto::Transaction { compare, success: vec![operation] }))
             .await
             .map(drop)
+    }
+
+    fn auth(&self) -> AuthClient<Channel> {
+        AuthClient::new(self.channel.clone())
     }
 
     fn cluster(&self) -> ClusterClient<Channel> {

@@ -130,6 +130,21 @@ impl Etcdctl {
         self.tell("revoke a lease", &["lease", "revoke", &format!("{:x}", lease.0)]).await
     }
 
+    pub async fn roles(&self) -> Result<Vec<String>, EtcdError> {
+        let read = |reply: &Value| {
+            Some(serde_json::from_value(reply["roles"].clone()).unwrap_or_default())
+        };
+        self.ask("list its roles", &["role", "list"], read).await
+    }
+
+    pub async fn add_role(&self, name: &str) -> Result<(), EtcdError> {
+        self.tell("add a role", &["role", "add", name]).await
+    }
+
+    pub async fn delete_role(&self, name: &str) -> Result<(), EtcdError> {
+        self.tell("delete a role", &["role", "delete", name]).await
+    }
+
     pub async fn snapshot(&self, _on_this_machine: &Path) -> Result<(), EtcdError> {
         let path = self.pod.data_dir.join(EtcdPod::SNAPSHOT);
         let limit = format!("--command-timeout={}s", SNAPSHOT_LIMIT.as_secs());

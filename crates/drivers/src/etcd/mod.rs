@@ -6,6 +6,7 @@ mod disk;
 mod etcdctl;
 mod knock;
 mod lock;
+mod role_lock;
 mod survey;
 
 use std::collections::BTreeSet;
@@ -17,6 +18,7 @@ pub use knock::{knock, knock_within};
 use kubetide_core::etcd::EtcdUrl;
 use kubetide_core::step::{EtcdAccess, EtcdCredential, EtcdPod};
 pub use lock::{JOINING_KEY, LeaseId, MembershipLock};
+pub use role_lock::RoleWatch;
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
 use self::direct::Direct;
@@ -43,6 +45,10 @@ impl EtcdError {
             Self::Call { reason, .. } => reason.clone(),
             other => other.to_string(),
         }
+    }
+
+    fn is_no_space(&self) -> bool {
+        self.reason().contains("database space exceeded")
     }
 }
 

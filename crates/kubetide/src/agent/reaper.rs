@@ -25,12 +25,12 @@ use serde_json::json;
 use super::log;
 use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
-use crate::failure::Failure;
 use crate::observe::admin;
 use crate::observe::etcd::{by_own_keys, survey_until};
 use crate::observe::nodes::{self, Roster};
 use crate::observe::remove::Lookout;
 use crate::output::{Progress, Style};
+use kubetide_core::engine::Failure;
 
 /// Only the Lease's holder acts, so that there is one removal at a time.
 pub(super) fn start(after: Duration, is_holder: Arc<AtomicBool>) -> Result<(), Problem> {

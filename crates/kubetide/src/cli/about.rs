@@ -5,8 +5,8 @@ use kubetide_core::{releases, yaml};
 use kubetide_drivers::machine;
 use serde_json::json;
 
-use crate::failure::Failure;
 use crate::{name, output};
+use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct VersionArgs {

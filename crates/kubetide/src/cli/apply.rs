@@ -23,11 +23,11 @@ use super::input::{AdminArgs, parse_duration};
 use super::workstation::{FleetArgs, Workstation, cluster_file};
 use crate::engine::{self, Mode, Operation, Outcome};
 use crate::execute::Executor;
-use crate::failure::{Exit, Failure};
 use crate::fleet::Fleet;
 use crate::fleet::wire::Request;
 use crate::observe::reports;
 use crate::output::{self, Activity, Progress, report};
+use kubetide_core::engine::{Exit, Failure};
 
 /// The flags that mean something only with a file.
 const FOR_FILE: [&str; 13] = [

@@ -17,9 +17,9 @@ use serde_json::json;
 use super::input::{self, RunArgs};
 use crate::engine::{self, Operation};
 use crate::execute::Executor;
-use crate::failure::Failure;
 use crate::observe;
 use crate::output::{Progress, report};
+use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {

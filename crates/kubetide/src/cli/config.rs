@@ -15,8 +15,8 @@ use serde_json::json;
 use super::input;
 use crate::engine::{self, Operation};
 use crate::execute::Executor;
-use crate::failure::Failure;
 use crate::output::{self, Progress, report, structured};
+use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {

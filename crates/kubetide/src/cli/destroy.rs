@@ -11,9 +11,9 @@ use serde_json::json;
 use super::workstation::{FleetArgs, Workstation, cluster_file};
 use crate::engine::{self, Operation};
 use crate::execute::Executor;
-use crate::failure::Failure;
 use crate::fleet::Fleet;
 use crate::output::{Progress, report};
+use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -16,12 +16,12 @@ use serde_json::json;
 use super::input::{self, AdminArgs, RunArgs};
 use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
-use crate::failure::{Exit, Failure};
 use crate::observe::cluster_view::Surveyor;
 use crate::observe::{agent, host_view};
 use crate::output::report::{self, Format};
 use crate::output::{self, Activity, Progress, findings};
 use crate::wait::{self, because};
+use kubetide_core::engine::{Exit, Failure};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,20 +1,23 @@
 //! `kubetide host`: what `apply` runs on each host. It is not for people, and may change.
 
+use kubetide_core::Fact;
 use kubetide_core::Problem;
+use kubetide_core::node::NodeFacts;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
+use kubetide_core::planner::install_kubelet;
 use kubetide_core::planner::reconfigure::{self, ReconfigureFacts};
-use kubetide_core::step::Change;
+use kubetide_core::step::{Change, KubeletInstall, KubeletStep, Step};
 use kubetide_drivers::host_lock::HostLock;
 use serde::de::DeserializeOwned;
 
 use super::input;
 use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
-use crate::failure::Failure;
 use crate::fleet::garbled;
 use crate::output::Progress;
 use crate::{observe, serve};
+use kubetide_core::engine::Failure;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -35,7 +38,14 @@ pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
         }
         Command::InstallKubelet => {
             let (order, _lock) = take_order()?;
-            Ok(serve::kubelet::install(&order, progress).await?)
+            let installing = InstallingKubelet(order);
+            engine::run(&installing, Mode::Go, progress).await.map(drop).map_err(|mut failure| {
+                let first = failure.problems.first_mut().filter(|_| installing.0.restarts);
+                first.into_iter().for_each(|it| {
+                    it.details.push("the Node stays cordoned until an apply has finished it".into())
+                });
+                failure
+            })
         }
     }
 }
@@ -57,7 +67,7 @@ async fn reconfigure(change: Change, progress: &Progress) -> Result<(), Failure>
 
 fn conclude(problem: &mut Problem) {
     let is_back =
-        observe::reconfigure::rollout().is_ok_and(|it| it.is_none_or(|it| !it.is_on_trial()));
+        observe::unfinished::rollout().is_ok_and(|it| it.is_none_or(|it| !it.is_on_trial()));
     let (state, next) = if is_back {
         ("the node is rolled back, and healthy", "correct the file, then apply again")
     } else {
@@ -76,8 +86,8 @@ impl Operation for Reconfiguring {
     type Facts = ReconfigureFacts;
     const RETREATS: bool = true;
 
-    async fn observe(&self, _: &Executor<'_>) -> Result<ReconfigureFacts, Failure> {
-        Ok(observe::reconfigure::observe(&self.0.wanted).await?)
+    async fn observe(&self, executor: &Executor<'_>) -> Result<ReconfigureFacts, Failure> {
+        Ok(observe::reconfigure::observe(&self.0.wanted, executor.lease()).await?)
     }
 
     fn plan(&self, facts: &ReconfigureFacts) -> Result<Plan, Refusal> {
@@ -86,5 +96,27 @@ impl Operation for Reconfiguring {
 
     fn retreat(&self, facts: &ReconfigureFacts) -> Plan {
         reconfigure::retreat(facts)
+    }
+}
+
+struct InstallingKubelet(KubeletInstall);
+
+impl Operation for InstallingKubelet {
+    /// Unset once the script has run. The node is absent on a host that has yet to join.
+    type Facts = Option<Fact<NodeFacts>>;
+
+    async fn observe(&self, executor: &Executor<'_>) -> Result<Self::Facts, Failure> {
+        if executor.has_done(|step| matches!(step, Step::Kubelet(KubeletStep::Install(_)))) {
+            return Ok(None);
+        }
+        Ok(Some(match self.0.restarts {
+            true => Fact::Known(observe::this_node::observe(None, executor.lease()).await?),
+            false => Fact::Absent,
+        }))
+    }
+
+    fn plan(&self, facts: &Self::Facts) -> Result<Plan, Refusal> {
+        let plan = facts.as_ref().map(|node| install_kubelet::plan(&self.0, node.known()));
+        Ok(plan.transpose()?.unwrap_or_default())
     }
 }

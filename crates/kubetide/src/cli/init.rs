@@ -20,9 +20,11 @@ use serde_json::json;
 use super::input::{self, HostArgs, parse_duration, secret};
 use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
-use crate::failure::Failure;
+use crate::observe::this_node::FirstManifests;
 use crate::output::{Progress, report};
 use crate::{name, observe};
+use kubetide_core::engine::Failure;
+use kubetide_core::planner::existing::Existing;
 
 const UNCHECKED: &str = "With wait-control-plane skipped, its health was not checked.";
 
@@ -96,7 +98,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let init = args.resolve(&defaults, progress)?;
     let mode = args.mode(&init);
     let _lock = input::claim_host("init", mode, &init.config.node.ignore_preflight_errors)?;
-    let operation = Initialize { init, kubelet_version };
+    let operation = Initialize { init, kubelet_version, found: FirstManifests::default() };
     let outcome = engine::run(&operation, mode, progress).await?;
 
     let result = Made::new(&operation.init, &outcome.facts, &args);
@@ -176,17 +178,33 @@ impl Args {
 struct Initialize {
     init: Init,
     kubelet_version: Fact<KubernetesVersion>,
+    found: FirstManifests,
 }
 
 impl Operation for Initialize {
     type Facts = InitFacts;
+    const RETREATS: bool = true;
+    const HAS_PREFLIGHT: bool = true;
 
-    async fn observe(&self, _: &Executor<'_>) -> Result<InitFacts, Failure> {
-        Ok(observe::init::observe(&self.init, &self.kubelet_version).await?)
+    async fn observe(&self, executor: &Executor<'_>) -> Result<InitFacts, Failure> {
+        let mut facts = observe::init::observe(&self.init, &self.kubelet_version).await?;
+        if !facts.setup.stored.is_finished() {
+            facts.setup.existing =
+                self.found.observe(&self.init.config.node.cri_socket, executor).await?;
+        }
+        Ok(facts)
     }
 
     fn plan(&self, facts: &InitFacts) -> Result<Plan, Refusal> {
         init::plan(&self.init, facts)
+    }
+
+    fn retreat(&self, facts: &InitFacts) -> Plan {
+        facts.setup.existing.as_ref().map(Existing::rollback).unwrap_or_default()
+    }
+
+    fn ignored_checks(&self) -> &[String] {
+        &self.init.config.node.ignore_preflight_errors
     }
 
     fn timeouts(&self) -> Timeouts {

@@ -18,9 +18,11 @@ use super::init::{self, key_lines, token_lines};
 use super::input;
 use crate::engine::{self, Operation};
 use crate::execute::Executor;
-use crate::failure::Failure;
 use crate::observe;
+use crate::observe::this_node::FirstManifests;
 use crate::output::{self, Progress, report};
+use kubetide_core::engine::Failure;
+use kubetide_core::planner::existing::Existing;
 
 #[derive(clap::Args)]
 #[group(id = "phase")]
@@ -64,7 +66,8 @@ pub async fn run(phase: Phase, args: Args, progress: &Progress) -> Result<(), Fa
         true => None,
         false => input::claim_host("init", mode, &init.config.node.ignore_preflight_errors)?,
     };
-    let operation = Running { phase, init, args, kubelet_version };
+    let operation =
+        Running { phase, init, args, kubelet_version, found: FirstManifests::default() };
     let outcome = engine::run(&operation, mode, progress).await?;
 
     let Running { init, args, .. } = &operation;
@@ -124,16 +127,22 @@ struct Running {
     init: Init,
     args: Args,
     kubelet_version: Fact<KubernetesVersion>,
+    found: FirstManifests,
 }
 
 impl Operation for Running {
     type Facts = PhaseFacts;
+    const RETREATS: bool = true;
+    const HAS_PREFLIGHT: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<PhaseFacts, Failure> {
-        let Self { phase, init, args, kubelet_version } = self;
+        let Self { phase, init, args, kubelet_version, found } = self;
         let (stored, dir) = (executor.stored_for(*phase), &args.kubeconfig_dir);
         let mut setup =
             observe::init::for_phase(*phase, init, stored, dir, kubelet_version).await?;
+        if ["etcd", "control-plane"].contains(&phase.group()) {
+            setup.existing = found.observe(&init.config.node.cri_socket, executor).await?;
+        }
         let mut cluster = None;
         let plan = Plan::skipping(&init.config.skip_phases);
         if phase::needs_cluster(*phase) {
@@ -150,6 +159,14 @@ impl Operation for Running {
 
     fn plan(&self, facts: &PhaseFacts) -> Result<Plan, Refusal> {
         phase::plan(self.phase, &self.init, &self.args.kubeconfig_dir, facts)
+    }
+
+    fn retreat(&self, facts: &PhaseFacts) -> Plan {
+        facts.setup.existing.as_ref().map(Existing::rollback).unwrap_or_default()
+    }
+
+    fn ignored_checks(&self) -> &[String] {
+        &self.init.config.node.ignore_preflight_errors
     }
 
     fn timeouts(&self) -> Timeouts {

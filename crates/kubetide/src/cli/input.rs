@@ -17,11 +17,11 @@ use kubetide_drivers::host_lock::{self, HostLock, LockError};
 use kubetide_drivers::{files, machine, network, state};
 
 use crate::engine::Mode;
-use crate::failure::Failure;
 use crate::name;
 use crate::observe::admin;
 use crate::output::Progress;
 use crate::output::report::Format;
+use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct HostArgs {

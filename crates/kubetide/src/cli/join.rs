@@ -18,10 +18,11 @@ use serde_json::json;
 use super::input::{self, HostArgs, secret};
 use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
-use crate::failure::{Failure, refusal};
 use crate::observe;
 use crate::observe::join::Found;
+use crate::observe::this_node::FirstManifests;
 use crate::output::{Activity, Progress, report};
+use kubetide_core::engine::{Failure, refusal};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -114,6 +115,7 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
         phase,
         kubelet_version,
         found: OnceCell::new(),
+        manifests: FirstManifests::default(),
     };
     let outcome = engine::run(&operation, mode, progress).await?;
 
@@ -168,11 +170,13 @@ struct Joining {
     kubelet_version: Fact<KubernetesVersion>,
     /// Discovery is done once for all rounds.
     found: OnceCell<Found>,
+    manifests: FirstManifests,
 }
 
 impl Operation for Joining {
     type Facts = JoinFacts;
     const RETREATS: bool = true;
+    const HAS_PREFLIGHT: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<JoinFacts, Failure> {
         let config = &self.join.config;
@@ -192,7 +196,12 @@ impl Operation for Joining {
                 self.found.get_or_init(|| found)
             }
         };
-        found.observe(config, look(&found.ca_file(config)).await?, executor.lease()).await
+        let mut host = look(&found.ca_file(config)).await?;
+        if !host.stored.is_finished() && !Plan::skipping(&config.skip_phases).skips(join::MANIFESTS)
+        {
+            host.existing = self.manifests.observe(&config.node.cri_socket, executor).await?;
+        }
+        found.observe(config, host, executor.lease()).await
     }
 
     fn plan(&self, facts: &JoinFacts) -> Result<Plan, Refusal> {
@@ -201,6 +210,10 @@ impl Operation for Joining {
 
     fn retreat(&self, facts: &JoinFacts) -> Plan {
         join::retreat(&self.join, facts)
+    }
+
+    fn ignored_checks(&self) -> &[String] {
+        &self.join.config.node.ignore_preflight_errors
     }
 
     fn timeouts(&self) -> Timeouts {

@@ -13,9 +13,9 @@ use kubetide_core::{Problem, Secret, paths};
 use kubetide_drivers::files;
 
 use super::input::{self, parse_duration};
-use crate::failure::Failure;
 use crate::output::{self, Progress};
 use crate::{execute, observe};
+use kubetide_core::engine::Failure;
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -37,9 +37,11 @@ use kubetide_core::planner::phase::Phase;
 use tokio::runtime::Builder;
 
 pub use self::input::{host_defaults, read_patches};
-use crate::failure::{Exit, Failure};
-use crate::name;
 use crate::output::{self, Progress, Style};
+use crate::{name, observe};
+use kubetide_core::engine::{Exit, Failure};
+use kubetide_core::node::unfinished;
+use kubetide_drivers::host_lock;
 
 /// Brings machines into a Kubernetes cluster and takes them out again, safely.
 #[derive(Parser)]
@@ -182,7 +184,7 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() => {
             output::to_stderr(&input::without_secrets(&error.to_string()));
-            return ExitCode::from(Exit::Usage.code());
+            return ExitCode::from(name::exit_code(Exit::Usage));
         }
         Err(help) => help.exit(),
     };
@@ -191,12 +193,46 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             progress.fail(&failure);
-            ExitCode::from(failure.exit.code())
+            ExitCode::from(name::exit_code(failure.exit))
         }
     }
 }
 
+/// Names what an earlier command left unfinished here, and refuses one that would build on it.
+fn check_unfinished(command: &Command, progress: &Progress) -> Result<(), Failure> {
+    use unfinished::Command as Kind;
+    let kind = match command {
+        Command::Init(_) | Command::Join(_) => Kind::InitOrJoin,
+        Command::Reset(_) | Command::ResetPhase(..) | Command::Remove(_) => Kind::Reset,
+        Command::Recover(_) => Kind::Recover,
+        Command::Restore(_) => Kind::Restore,
+        Command::Upgrade(upgrade::Command::Apply(_) | upgrade::Command::Node(_))
+        | Command::UpgradeApplyPhase(..)
+        | Command::UpgradeNodePhase(..) => Kind::Upgrade,
+        Command::Host(host::Command::Reconfigure) => Kind::Reconfigure,
+        Command::Host(host::Command::InstallKubelet) => Kind::InstallKubelet,
+        // doctor has a finding for it, apply asks each host, and the rest are not about this one.
+        Command::Doctor(_)
+        | Command::Apply(_)
+        | Command::Destroy(_)
+        | Command::Host(host::Command::Serve)
+        | Command::Agent(agent::Command::Run)
+        | Command::Version(_)
+        | Command::Completion(_) => return Ok(()),
+        _ => Kind::Other,
+    };
+    // A record that cannot be read is for the command that needs it to report.
+    let found = observe::unfinished::records().ok().and_then(|records| records.unfinished());
+    let is_running = || host_lock::holder(host_lock::PATH.as_ref()).is_some();
+    let Some(found) = found.filter(|_| !is_running()) else { return Ok(()) };
+    if let Some(Problem { summary, next, .. }) = found.check(kind).map_err(Failure::refused)? {
+        progress.warn(&format!("{summary}; to go on with it: {}", next.unwrap_or_default()));
+    }
+    Ok(())
+}
+
 fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
+    check_unfinished(&command, progress)?;
     let runtime = match command {
         Command::Agent(agent::Command::Run) => Builder::new_current_thread().enable_all().build(),
         // Steps share the main thread. The workers keep connections and the etcd lock alive meanwhile.

@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 use super::input::{self, RunArgs};
 use crate::engine::{self, Operation};
 use crate::execute::Executor;
-use crate::failure::Failure;
 use crate::observe;
 use crate::output::{Progress, report};
+use kubetide_core::engine::Failure;
 
 /// Also `restore`'s.
 #[derive(clap::Args)]

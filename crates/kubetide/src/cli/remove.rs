@@ -19,11 +19,11 @@ use super::input::{self, RunArgs, parse_duration};
 use super::reset::{GRACE_PERIOD, parse_grace_period};
 use crate::engine::{self, Mode, Operation, Outcome};
 use crate::execute::Executor;
-use crate::failure::Failure;
 use crate::observe::remove::Lookout;
 use crate::observe::{self, admin, this_host};
 use crate::output::Progress;
 use crate::output::report;
+use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {

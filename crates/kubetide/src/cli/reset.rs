@@ -13,9 +13,9 @@ use serde_json::json;
 use super::input::{self, HostArgs, parse_duration};
 use crate::engine::{self, Mode, Operation, Outcome};
 use crate::execute::Executor;
-use crate::failure::Failure;
 use crate::observe;
 use crate::output::{Progress, report};
+use kubetide_core::engine::Failure;
 
 pub const GRACE_PERIOD: &str = "30s";
 

@@ -18,9 +18,9 @@ use kubetide_drivers::network;
 use super::input;
 use crate::engine::{self, Operation};
 use crate::execute::Executor;
-use crate::failure::Failure;
 use crate::observe::{self, this_host};
 use crate::output::{Progress, report};
+use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 #[group(id = "restore")]

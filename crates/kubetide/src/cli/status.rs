@@ -8,10 +8,10 @@ use kubetide_core::health::status::Status;
 use serde_json::json;
 
 use super::input::AdminArgs;
-use crate::failure::Failure;
 use crate::observe::cluster_view::Surveyor;
 use crate::output::report::Format;
 use crate::output::{self, status};
+use kubetide_core::engine::Failure;
 
 const PAUSE: Duration = Duration::from_secs(2);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";

@@ -23,10 +23,10 @@ use serde_json::{Value, json};
 use super::input::{self, parse_duration, secret};
 use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
-use crate::failure::Failure;
 use crate::observe::admin;
 use crate::observe::sharing::{Sharing, join_command};
 use crate::output::{self, Progress, report, structured};
+use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {

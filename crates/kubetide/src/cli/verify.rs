@@ -13,11 +13,11 @@ use serde_json::json;
 
 use super::input::{AdminArgs, RunArgs, parse_duration};
 use crate::engine::Mode;
-use crate::failure::Failure;
 use crate::observe::admin;
 use crate::output::report::{self, Format};
 use crate::output::{self, Progress};
 use crate::verify::{Check, Outcomes, Trial};
+use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {

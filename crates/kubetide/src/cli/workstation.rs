@@ -11,11 +11,11 @@ use kubetide_drivers::ssh::Program;
 
 use super::input::{self, RunArgs};
 use crate::engine::Mode;
-use crate::failure::Failure;
 use crate::fleet::Fleet;
 use crate::fleet::look::Look;
 use crate::observe::agent::OWN_PROGRAM;
 use crate::output::{Activity, Progress};
+use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct FleetArgs {

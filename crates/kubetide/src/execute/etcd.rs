@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use kubetide_core::Problem;
 use kubetide_core::etcd::guard::{self, Verdict};
-use kubetide_core::etcd::{EtcdUrl, MemberId, Probed, Survey};
+use kubetide_core::etcd::{EtcdUrl, LockHolder, MemberId, Probed, Survey};
 use kubetide_core::render::manifests::Component;
 use kubetide_core::state::SNAPSHOT;
 use kubetide_core::step::{Condition, EtcdAccess, EtcdStep};
-use kubetide_drivers::etcd::{Client, Etcd, JOINING_KEY, MembershipLock};
+use kubetide_drivers::etcd::{Client, Etcd, JOINING_KEY, MembershipLock, RoleWatch};
 
 use super::Executor;
 use super::host::read_pod_log;
@@ -19,6 +19,8 @@ use crate::observe::etcd::survey_until;
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
 
+/// Each control plane ahead in the queue may spend a minute on its pods.
+const LOCK_WAIT: Duration = Duration::from_mins(10);
 /// Moving leadership only spares clients an election, so it is not worth a long wait.
 const HANDOVER_LIMIT: Duration = Duration::from_secs(10);
 
@@ -31,15 +33,7 @@ pub async fn perform(
     let cluster = Cluster { etcd: Etcd::new(access).await?, executor };
     let patience = executor.etcd_patience;
     match step {
-        EtcdStep::Lock { holder, limit } => {
-            let lock = wait::until(activity, *limit, async || {
-                MembershipLock::try_take(&cluster.etcd, holder)
-                    .await?
-                    .or_else(|other| because(format!("{other} has it")))
-            });
-            executor.lock.replace(Some(lock.await?));
-            Ok(())
-        }
+        EtcdStep::Lock { holder } => lock(executor, access, holder, activity).await,
         EtcdStep::Unlock => {
             executor.release().await;
             Ok(())
@@ -86,6 +80,23 @@ pub async fn perform(
             })
         }
     }
+}
+
+pub async fn lock(
+    executor: &Executor<'_>,
+    access: &EtcdAccess,
+    holder: &LockHolder,
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
+    // One that has lapsed.
+    executor.release().await;
+    let (etcd, mut watch) = (Etcd::new(access).await?, RoleWatch::default());
+    let lock = wait::until(activity, LOCK_WAIT, async || {
+        let taken = MembershipLock::try_take(&etcd, holder, &mut watch).await?;
+        taken.or_else(|other| because(format!("{other} has it")))
+    });
+    executor.lock.replace(Some(lock.await?));
+    Ok(())
 }
 
 struct Cluster<'a> {

@@ -96,6 +96,7 @@ pub async fn drive_kubelet(step: &KubeletStep, activity: &Activity<'_>) -> Resul
     let kubeconfig = Path::new(paths::KUBELET_CONF);
     match step {
         KubeletStep::Restart => Ok(systemd::restart(systemd::KUBELET).await?),
+        KubeletStep::Install(install) => super::install_kubelet::run(install).await,
         KubeletStep::Stop => Ok(systemd::stop(systemd::KUBELET).await?),
         KubeletStep::DeleteCgroups { paths, slices, kill } => {
             delete_cgroups(paths, slices, kill, activity).await

@@ -7,7 +7,9 @@ mod backup;
 mod cluster;
 mod etcd;
 mod host;
+mod install_kubelet;
 mod node;
+mod permit;
 mod pki;
 mod pods;
 mod recovery;
@@ -127,7 +129,7 @@ impl<'a> Executor<'a> {
             Step::Kubelet(step) => host::drive_kubelet(step, activity).await,
             Step::Health(wait) => host::await_health(wait, activity).await,
             Step::Agent(step) => agent::perform(step, self.api_patience, activity).await,
-            Step::Rollout(step) => rollout::perform(step, activity).await,
+            Step::Rollout(step) => rollout::perform(self, step, activity).await,
             Step::Backup(step) => backup::perform(step, activity).await,
             Step::Recovery(step) => recovery::perform(self, step, activity).await,
             Step::Renewal(step) => renewal::perform(step, activity).await,

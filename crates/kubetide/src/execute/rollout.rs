@@ -4,8 +4,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use kubetide_core::etcd::Permit;
 use kubetide_core::facts::Node;
-use kubetide_core::render::manifests::Component;
+use kubetide_core::node::edits;
+use kubetide_core::render::manifests::{Component, StaticPod};
 use kubetide_core::render::objects::ObjectRef;
 use kubetide_core::state::SavedFile;
 use kubetide_core::step::{NodeGate, PARKED_LABEL, RolloutStep};
@@ -16,8 +18,9 @@ use kubetide_drivers::{files, state, systemd};
 use tokio::time::Instant;
 
 use super::host::{read_pod_log, with_log};
-use crate::observe::nodes;
-use crate::observe::static_pods::{Running, running};
+use super::{Executor, permit};
+use crate::observe::static_pods::{self, Running, running};
+use crate::observe::{nodes, this_host, this_node};
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
 
@@ -27,11 +30,26 @@ const POD_ENDING: Duration = Duration::from_secs(5);
 /// The kubelet lets go of a pod at its next look at the runtime, and looks once a second.
 const RELIST: Duration = Duration::from_millis(1100);
 
-pub async fn perform(step: &RolloutStep, activity: &Activity<'_>) -> Result<(), Problem> {
+pub async fn perform(
+    executor: &Executor<'_>,
+    step: &RolloutStep,
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
     match step {
         RolloutStep::Save(rollout) => state::save_rollout(rollout),
-        RolloutStep::ParkPod { socket, component, stand_in, grace } => {
-            supersede(&Cri::new(socket)?, *component, stand_in, *grace).await.map(drop)
+        RolloutStep::ParkPod { socket, permit, stand_in, grace } => {
+            supersede(executor, &Cri::new(socket)?, permit, stand_in, *grace, activity)
+                .await
+                .map(drop)
+        }
+        RolloutStep::WriteManifest { component, manifest } => {
+            write_manifest(*component, manifest).await
+        }
+        RolloutStep::CheckQuorum(permit) => permit::clear(executor, permit, activity).await,
+        RolloutStep::AwaitStaticPods { socket, limit } => {
+            let cri = Cri::new(socket)?;
+            let settled = wait::until(activity, *limit, async || are_taken_over(&cri).await).await;
+            settled.map_err(|problem| problem.next("run there: kubetide doctor"))
         }
         RolloutStep::AwaitPodGone { uid, .. } => {
             let folder = Path::new(paths::KUBELET_DIR).join("pods").join(uid);
@@ -44,17 +62,18 @@ pub async fn perform(step: &RolloutStep, activity: &Activity<'_>) -> Result<(), 
             }
             Ok(())
         }
-        RolloutStep::ReplacePod { socket, component, manifest, grace, must_differ, limit } => {
-            let cri = Cri::new(socket)?;
-            let old = supersede(&cri, *component, manifest, *grace).await?;
-            let is_new = |new: &Running| {
-                new.is_stand_in == manifest.contents.expose().contains(PARKED_LABEL)
-                    && old.iter().all(|was| {
-                        was.container.id != new.container.id && (was.pod != new.pod || !must_differ)
+        RolloutStep::ReplacePod { socket, permit, manifest, grace, must_differ, limit } => {
+            let (cri, component) = (Cri::new(socket)?, permit.component());
+            let old = supersede(executor, &cri, permit, manifest, *grace, activity).await?;
+            let is_new = |Running { component: of, pod: new, .. }: &Running| {
+                *of == component
+                    && new.is_stand_in == manifest.contents.expose().contains(PARKED_LABEL)
+                    && old.iter().all(|Running { pod: was, .. }| {
+                        was.container != new.container && (was.uid != new.uid || !must_differ)
                     })
             };
             let started = wait::until(activity, *limit, async || {
-                if running(&cri, *component).await?.iter().any(is_new) {
+                if running(&cri).await?.iter().any(is_new) {
                     return Ok(());
                 }
                 because("the kubelet has not started its new pod")
@@ -79,17 +98,58 @@ pub async fn perform(step: &RolloutStep, activity: &Activity<'_>) -> Result<(), 
 
 /// Writes a manifest, and stops what ran before. The kubelet would give that half a minute.
 async fn supersede(
+    executor: &Executor<'_>,
     cri: &Cri,
-    component: Component,
+    permit: &Permit,
     manifest: &SavedFile,
     grace: Duration,
+    activity: &Activity<'_>,
 ) -> Result<Vec<Running>, Problem> {
-    let old = running(cri, component).await?;
+    let component = permit.component();
+    let own = async || {
+        running(cri)
+            .await
+            .map(|all| Vec::from_iter(all.into_iter().filter(|it| it.component == component)))
+    };
+    let mut old = own().await?;
+    if !old.is_empty() {
+        permit::clear(executor, permit, activity).await?;
+        old = own().await?;
+    }
     files::write(&component.manifest_path(), manifest.contents.expose(), manifest.mode)?;
     for Running { container, .. } in &old {
         cri.stop_container(container, grace).await?;
     }
     Ok(old)
+}
+
+/// A learner that joins again is told of other members, which is no change of its own.
+async fn write_manifest(component: Component, manifest: &SavedFile) -> Result<(), Problem> {
+    let text = manifest.contents.expose();
+    let pods = static_pods::manifest(component).zip(StaticPod::parse(text).ok());
+    if pods
+        .is_some_and(|(old, new)| !edits::find(&old.into_value(), &[new.into_value()]).is_empty())
+        && systemd::unit(systemd::KUBELET).await.is_ok_and(|it| it.is_some_and(|it| it.active))
+        && let Ok((layout, _)) = this_host::usual_layout().await
+        && this_node::pods(&layout.socket()).await.is_ok_and(|pods| pods.contains_key(&component))
+    {
+        return Err(Problem::new(format!("{component} has started meanwhile, and would restart")));
+    }
+    Ok(files::write(&component.manifest_path(), text, manifest.mode)?)
+}
+
+/// A new kubelet starts its pods beside the old ones, which go on answering health checks until it
+/// stops them, seconds later.
+async fn are_taken_over(cri: &Cri) -> Result<(), NotYet> {
+    let (newest, running) = tokio::try_join!(cri.component_runs(), running(cri))?;
+    for component in Component::ALL.into_iter().filter(|it| it.manifest_path().exists()) {
+        let own = running.iter().filter(|it| it.component == component).map(|it| &it.container.id);
+        if newest.iter().find(|run| run.component == component).is_none_or(|run| !own.eq([&run.id]))
+        {
+            return because(format!("the new kubelet has yet to take {component} over"));
+        }
+    }
+    Ok(())
 }
 
 async fn is_well(

@@ -17,8 +17,8 @@ use serde::de::IgnoredAny;
 use super::orders::{run, upgrade_request};
 use super::wire::Request;
 use super::{Fleet, Trouble};
-use crate::failure::{Exit, Failure};
 use crate::output::Activity;
+use kubetide_core::engine::{Exit, Failure};
 
 pub struct Look<'a> {
     pub fleet: &'a Fleet,

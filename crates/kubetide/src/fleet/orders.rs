@@ -76,7 +76,6 @@ impl Fleet {
             }
             HostOrder::Upgrade(upgrade) => upgrade_request(upgrade, false),
             HostOrder::InstallKubelet(install) => hidden("install-kubelet", install),
-            HostOrder::AwaitStaticPods => Request::AwaitStaticPods,
             HostOrder::Leave(overrides) => {
                 run(removal(target.name.as_str(), overrides.flags()), None)
             }
@@ -125,7 +124,7 @@ pub(super) fn upgrade_request(upgrade: &NodeUpgrade, is_rehearsal: bool) -> Requ
         args.push("node".into());
         args.extend(is_rehearsal.then(|| format!("--for-version={to}")));
     }
-    args.extend(["-ojson".into(), "--config=/dev/stdin".into()]);
+    args.extend(["-ojson".into(), "--config=/dev/stdin".into(), "--keep-quorum".into()]);
     args.extend(manifest_edits.map(|choice| format!("--manifest-edits={choice}")));
     args.extend(is_rehearsal.then(|| "--dry-run".into()));
     run(args, Some(file.clone()))

@@ -40,7 +40,6 @@ pub enum Request {
         for_control_plane: bool,
     },
     AdminConf,
-    AwaitStaticPods,
     Install,
     /// A command of kubetide's. Secrets go into `input`.
     Run {

@@ -23,7 +23,7 @@ use kubetide_drivers::{files, network, state, systemd};
 
 use super::admin::ControlPlane;
 use super::{GLANCE, nodes, patiently, read_files, static_pods, surroundings};
-use crate::failure::Failure;
+use kubetide_core::engine::Failure;
 
 /// In the order in which they are deleted.
 pub const FILES: [&str; 4] = [SETTINGS, CREDENTIAL, PROGRAM_COPY, UNIT_FILE];

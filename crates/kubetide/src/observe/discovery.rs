@@ -25,9 +25,9 @@ use serde_json::Value;
 
 use super::membership::mint_admin;
 use super::setup::ca_of;
-use crate::failure::Failure;
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
+use kubetide_core::engine::Failure;
 
 const BOOTSTRAP_USER: &str = "tls-bootstrap-token-user";
 const NEW_COMMAND: &str = "on a control plane, run: kubetide token create --print-join-command";

@@ -16,7 +16,7 @@ use kubetide_drivers::{files, pki};
 
 use super::admin::{self, ControlPlane};
 use super::{GLANCE, nodes, patiently, read_files, static_pods, this_host};
-use crate::failure::Failure;
+use kubetide_core::engine::Failure;
 
 pub async fn observe(endpoint: &HostPort) -> Result<EndpointFacts, Failure> {
     match ControlPlane::here().await? {

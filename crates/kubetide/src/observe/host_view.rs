@@ -32,7 +32,7 @@ pub async fn observe(kubeconfig: Option<&Path>) -> Fact<HostView> {
     if !machine::is_root() {
         return Fact::Unknown("that takes root".into());
     }
-    Fact::from_result(look(kubeconfig).await.map_err(|problem| problem.summary))
+    Fact::from_result(look(kubeconfig, true).await.map_err(|problem| problem.summary))
 }
 
 /// Also says whether the runtime answered. What cannot be read counts as no news.
@@ -44,7 +44,12 @@ pub async fn vitals(socket: &CriSocket, since: Timestamp, wants_log: bool) -> (V
     (Vitals { kubelet: kubelet.unwrap_or_default(), runs: runs.unwrap_or_default() }, is_runtime_up)
 }
 
-async fn look(kubeconfig: Option<&Path>) -> Result<HostView, Problem> {
+/// Without what only the cluster can tell.
+pub async fn local() -> Result<HostView, Problem> {
+    look(None, false).await
+}
+
+async fn look(kubeconfig: Option<&Path>, asks_cluster: bool) -> Result<HostView, Problem> {
     let (stored, membership) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
     let (layout, clues) = this_host::layout(&stored).await?;
     let socket = layout.socket();
@@ -64,7 +69,7 @@ async fn look(kubeconfig: Option<&Path>) -> Result<HostView, Problem> {
             args: clues.kubelet_args,
         },
         stored,
-        unfinished_command: unfinished_command()?,
+        unfinished: super::unfinished::records()?.unfinished(),
         ..HostView::default()
     };
     let local = async {
@@ -79,22 +84,19 @@ async fn look(kubeconfig: Option<&Path>) -> Result<HostView, Problem> {
         }
         if is_member {
             add_member(&mut view, &layout, &socket).await?;
-        } else {
+        } else if asks_cluster {
             view.reset = Fact::from_result(reset_plan().await.map_err(|problem| problem.summary));
         }
         Ok::<_, Problem>(())
     };
-    let remote = async {
-        if is_member {
-            Some(tokio::join!(own_api(), endpoint(kubeconfig), cluster()))
-        } else {
-            None
-        }
-    };
+    let remote = async { tokio::join!(own_api(), endpoint(kubeconfig), cluster()) };
+    let remote = futures::future::OptionFuture::from((is_member && asks_cluster).then_some(remote));
     let (local, remote) = tokio::join!(local, remote);
     local?;
     if let Some((api, endpoint, (cluster, clock_ahead))) = remote {
         view = HostView { api, endpoint, cluster, clock_ahead, ..view };
+    } else {
+        view.api = admin::local_api().map(|address| (address, false));
     }
     Ok(view)
 }
@@ -227,10 +229,4 @@ async fn reset_plan() -> Result<Plan, Problem> {
         .await
         .map_err(|failure| first(failure.problems))?;
     reset::plan(&reset, &facts).map_err(|refusal| first(refusal.0))
-}
-
-fn unfinished_command() -> Result<Option<&'static str>, Problem> {
-    let recovery = super::recovery::progress()?;
-    let recovery = recovery.map(|it| it.command());
-    Ok(recovery.or(super::upgrade::attempt()?.map(|_| "upgrade")))
 }

@@ -26,9 +26,9 @@ use kubetide_drivers::files;
 use serde_json::Value;
 
 use super::{admin, agent, patiently, ready_api, setup};
-use crate::failure::Failure;
 use crate::output::{Activity, Progress};
 use crate::wait::{self, because};
+use kubetide_core::engine::Failure;
 
 pub async fn observe(init: &Init, version: &Fact<KubernetesVersion>) -> Result<InitFacts, Problem> {
     let mut facts = InitFacts { setup: host(init, None, version).await?, ..InitFacts::default() };

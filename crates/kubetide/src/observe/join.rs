@@ -17,8 +17,8 @@ use kubetide_drivers::etcd::LeaseId;
 use super::discovery::{Seeker, embed_files};
 use super::membership::Credentials;
 use super::{read_files, setup};
-use crate::failure::Failure;
 use crate::output::Activity;
+use kubetide_core::engine::Failure;
 
 /// What discovery yields.
 pub struct Found {

@@ -25,6 +25,8 @@ pub mod sharing;
 pub mod static_pods;
 mod surroundings;
 pub mod this_host;
+pub mod this_node;
+pub mod unfinished;
 pub mod upgrade;
 
 use std::collections::BTreeSet;
@@ -95,7 +97,9 @@ async fn runtime(socket: &CriSocket) -> Fact<Runtime> {
 }
 
 /// Reads again after a failure, since an etcd election or a control plane's leaving makes the API blink.
-async fn patiently<T>(mut read: impl AsyncFnMut() -> Result<T, ApiError>) -> Result<T, ApiError> {
+pub async fn patiently<T>(
+    mut read: impl AsyncFnMut() -> Result<T, ApiError>,
+) -> Result<T, ApiError> {
     const PAUSES: [Duration; 3] =
         [Duration::from_millis(300), Duration::from_secs(1), Duration::from_secs(2)];
     for pause in PAUSES {

@@ -23,9 +23,9 @@ use serde_json::Value;
 use super::etcd::{by_own_keys, etcd_pod, survey_until};
 use super::nodes::{self, Roster};
 use super::{GLANCE, admin, patiently, ready_api};
-use crate::failure::Failure;
 use crate::output::{Activity, Progress};
 use crate::wait::{self, because};
+use kubetide_core::engine::Failure;
 
 /// A live kubelet renews its Lease every ten seconds.
 const RENEWAL_WAIT: Duration = Duration::from_secs(13);

@@ -6,7 +6,7 @@ use std::path::Path;
 use futures::future::join_all;
 use kubetide_core::config::{DEFAULT_BIND_PORT, LiveConfig};
 use kubetide_core::etcd::Health;
-use kubetide_core::facts::{Budget, Node, Pod};
+use kubetide_core::facts::{Budget, Node};
 use kubetide_core::fleet::objects::{self, Manifest};
 use kubetide_core::fleet::{
     ClusterReport, HostReport, MemberReport, NodeReport, Role, Stage, UPGRADING_ANNOTATION,
@@ -14,26 +14,25 @@ use kubetide_core::fleet::{
 use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::{HostPort, NodeName};
 use kubetide_core::planner::Refusal;
-use kubetide_core::planner::endpoint::{Objects, PENDING_ANNOTATION};
+use kubetide_core::planner::endpoint::Objects;
 use kubetide_core::planner::remove;
 use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{KUBELET_CONFIG, Kind, ObjectRef};
-use kubetide_core::step::{ApiAccess, Overrides};
+use kubetide_core::step::{Overrides, PENDING_ANNOTATION};
 use kubetide_core::version::KubernetesVersion;
 use kubetide_core::{Fact, Problem, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, machine, network, pki};
 
 use super::cluster_view::Surveyor;
-use super::{
-    GLANCE, admin, agent, manifests, nodes, patiently, reconfigure, static_pods, this_host,
-};
+use super::{GLANCE, admin, agent, manifests, nodes, patiently, static_pods, this_host};
 
 pub async fn host() -> Result<HostReport, Problem> {
     let identity = this_host::identity().await?;
     let ca_file = identity.as_ref().map_or(Path::new(paths::DEFAULT_CA_CERT), |(_, file)| file);
     let (stored, marks) = super::stored(ca_file)?;
     let record = stored.record.as_ref();
+    let records = super::unfinished::records()?;
     let stage = Stage::of(&stored, &marks);
     let (addresses, default_address, status) =
         tokio::join!(network::addresses(), network::default_address(), agent::status());
@@ -53,8 +52,8 @@ pub async fn host() -> Result<HostReport, Problem> {
         has_admin_conf: files::exists(paths::ADMIN_CONF.as_ref())?,
         server: super::server_of(paths::KUBELET_CONF.as_ref()),
         agent: status.ok().map(|status| status.settings),
-        rollout: reconfigure::rollout()?,
-        unfinished_upgrade: super::upgrade::attempt()?.map(|attempt| attempt.version),
+        unfinished: records.unfinished(),
+        rollout: records.rollout,
     })
 }
 
@@ -94,25 +93,6 @@ pub async fn blockers(leaving: &[(NodeName, Overrides)]) -> Result<Vec<Problem>,
         }
     }
     Ok(problems)
-}
-
-/// A node's pods, and the budgets that may guard them.
-pub async fn workload(
-    access: &ApiAccess,
-    name: &NodeName,
-) -> Result<(Vec<Pod>, Vec<Budget>), Problem> {
-    let api = Api::connect(access).await?;
-    let budgets = || api.list_as(Budget::ALL, Budget::from_object);
-    let (traces, budgets) =
-        patiently(async || tokio::try_join!(nodes::traces(&api, name), budgets())).await?;
-    Ok((traces.pods, budgets))
-}
-
-/// Whether another node's agent could hold the floating address.
-pub async fn has_successor(access: &ApiAccess, name: &NodeName) -> Result<bool, Problem> {
-    let api = Api::connect(access).await?;
-    let lease = patiently(async || agent::lease(&api).await).await?;
-    Ok(lease.is_some_and(|lease| lease.has_successor(name)))
 }
 
 pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterReport, Problem> {

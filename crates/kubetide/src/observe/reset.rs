@@ -25,7 +25,7 @@ use kubetide_drivers::{files, machine, mounts, network, systemd};
 
 use super::etcd::survey_until;
 use super::{GLANCE, admin, kubelet_unit, nodes, ready_api, this_host};
-use crate::failure::Failure;
+use kubetide_core::engine::Failure;
 
 pub async fn observe(
     reset: &Reset,

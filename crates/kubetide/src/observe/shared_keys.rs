@@ -11,7 +11,7 @@ use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, pki};
 use serde_json::Value;
 
-use crate::failure::Failure;
+use kubetide_core::engine::Failure;
 
 /// Refuses only on the cluster's own word: what it does not publish proves nothing.
 pub async fn check(cluster: &ClusterConfig, admin: &ApiAccess) -> Result<(), Failure> {

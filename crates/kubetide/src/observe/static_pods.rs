@@ -1,28 +1,30 @@
 //! The control plane's static pods on this host: their manifests, and the containers that run.
 
 use kubetide_core::facts::Container;
+use kubetide_core::node::RunningPod;
 use kubetide_core::render::manifests::{Component, StaticPod};
 use kubetide_core::step::PARKED_LABEL;
 use kubetide_drivers::cri::{Cri, CriError};
 use kubetide_drivers::files;
 
 pub struct Running {
+    pub component: Component,
     pub container: Container,
-    /// Its pod's UID.
-    pub pod: String,
-    pub is_stand_in: bool,
+    pub pod: RunningPod,
 }
 
-pub async fn running(cri: &Cri, component: Component) -> Result<Vec<Running>, CriError> {
+pub async fn running(cri: &Cri) -> Result<Vec<Running>, CriError> {
     let (containers, pods) = tokio::try_join!(cri.containers(), cri.sandboxes())?;
-    let with_uid = |container: Container| {
+    let describe = |container: Container| {
+        let component = Component::ALL.into_iter().find(|it| it.name() == container.name)?;
         let pod =
             pods.iter().find(|pod| pod.id == container.sandbox && pod.is_static(component))?;
         let is_stand_in = pod.labels.contains_key(PARKED_LABEL);
-        Some(Running { container, pod: pod.uid()?.clone(), is_stand_in })
+        let pod =
+            RunningPod { container: container.id.clone(), uid: pod.uid()?.clone(), is_stand_in };
+        Some(Running { component, container, pod })
     };
-    let own = containers.into_iter().filter(|it| it.running && it.name == component.name());
-    Ok(own.filter_map(with_uid).collect())
+    Ok(containers.into_iter().filter(|it| it.running).filter_map(describe).collect())
 }
 
 /// `None` if it is missing or damaged.

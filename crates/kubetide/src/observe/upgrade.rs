@@ -1,41 +1,31 @@
 //! The facts that a node's upgrade is planned from.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use futures::future::{OptionFuture, join_all, try_join_all};
+use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
 use kubetide_core::config::{ComponentConfig, DEFAULT_BIND_PORT};
-use kubetide_core::etcd::{Probed, Survey};
+use kubetide_core::engine::Failure;
+use kubetide_core::etcd::{LocalMember, Probed};
 use kubetide_core::facts::Node;
-use kubetide_core::names::{CriSocket, ImageRef, NodeName};
-use kubetide_core::planner::reset::{self, StackedEtcd};
-use kubetide_core::planner::upgrade::{self, ClusterFacts, EtcdFacts, Upgrade, UpgradeFacts};
+use kubetide_core::names::ImageRef;
+use kubetide_core::node::NodeFacts;
+use kubetide_core::planner::upgrade::{self, ClusterFacts, Upgrade, UpgradeFacts};
 use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{KUBELET_CONFIG, Kind, ObjectRef};
-use kubetide_core::state::upgrade::Attempt;
-use kubetide_core::state::{Rollout, UPGRADE};
 use kubetide_core::step::{
-    ApiAccess, ClusterStep, EtcdAccess, EtcdCredential, PodStep, Step, UpgradeStep,
+    ApiAccess, ApiCredential, ClusterStep, EtcdAccess, EtcdCredential, PodStep, Step, UpgradeStep,
 };
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, Problem, Secret, paths};
+use kubetide_core::{Fact, Problem, Secret};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
-use kubetide_drivers::etcd::{self, Etcd, LeaseId};
-use kubetide_drivers::{accounts, files, machine, state};
+use kubetide_drivers::etcd::{self, LeaseId};
+use kubetide_drivers::{accounts, files, machine};
 
-use super::etcd::{Versions, survey_until};
-use super::reconfigure::saved;
-use super::{GLANCE, admin, agent, backup, certs, nodes, patiently, static_pods, this_host};
-use crate::failure::Failure;
-
-/// None if kubeadm has reset the host since.
-pub fn attempt() -> Result<Option<Attempt>, Problem> {
-    let stored = state::read::<Attempt>(UPGRADE)?;
-    Ok(stored.filter(|it| it.kubelet_keys_created == super::kubelet_keys_created()))
-}
+use super::etcd::Versions;
+use super::{GLANCE, admin, backup, certs, nodes, patiently, this_host, this_node, unfinished};
 
 /// `done` is what this run has carried out, and `lease` that of etcd's lock if it holds that.
 pub async fn observe(
@@ -44,80 +34,53 @@ pub async fn observe(
     done: &[Step],
     lease: Option<LeaseId>,
 ) -> Result<UpgradeFacts, Failure> {
-    let Some((name, ca_file)) = this_host::identity().await? else {
+    let Some((_, ca_file)) = this_host::identity().await? else {
         let problem = Problem::new("this host is in no cluster");
         return Err(Failure::refused(problem.next("run this on a node, or: kubetide join")));
     };
-    let (layout, _) = this_host::layout(&super::stored(&ca_file)?.0).await?;
-    let (api, attempt) = (admin::local_api(), attempt()?);
-    if api.is_none() && files::exists(&Component::ApiServer.manifest_path())? {
+    let (mut node, attempt) = (this_node::observe(None, lease).await?, unfinished::upgrade()?);
+    let is_control_plane = node.api.is_some();
+    if !is_control_plane && node.manifest(Component::ApiServer).is_some() {
         let path = Component::ApiServer.manifest_path();
         let problem = Problem::new("it does not say at which address the API server is")
             .next("mend it, or write it again: kubetide init phase control-plane apiserver");
         return Err(Failure::refused(problem.of(path.display())));
     }
-    let usual = if api.is_some() { paths::ADMIN_CONF } else { paths::KUBELET_CONF };
-    let file = ApiAccess::file(kubeconfig.unwrap_or(Path::new(usual)));
-    let access = ApiAccess { server: api.map(Into::into), ..file };
-    let socket = layout.socket();
-    let (cluster, etcd, pods, kubelet, machine, profile) = tokio::join!(
-        cluster(&access, api, &name, attempt.is_some()),
-        OptionFuture::from(layout.stacked_etcd().map(|stacked| member(stacked, lease))),
-        running_pods(&socket),
-        super::kubelet_unit(),
+    // A worker's upgrade only writes files, and is often run with the runtime stopped.
+    if let Some(why) = node.pods.why_unknown().filter(|_| is_control_plane) {
+        return Err(Problem::new(why).into());
+    }
+    if let Some(path) = kubeconfig {
+        node.access.credential = ApiCredential::File(path.into());
+    }
+    if let Some(member) = &mut node.etcd {
+        add_versions(member).await?;
+    }
+    let (cluster, machine, profile) = tokio::join!(
+        cluster(&node, attempt.is_some()),
         machine::observe(Fact::Absent),
         machine::profile()
     );
     let mut facts = UpgradeFacts {
         now: Timestamp::now(),
-        name,
-        socket,
-        api,
-        access,
-        kubelet_keys_created: super::kubelet_keys_created(),
+        node,
         attempt,
         has_begun: done.iter().any(|step| matches!(step, Step::Upgrade(UpgradeStep::Begin(_)))),
-        is_reconfiguring: super::reconfigure::rollout()?.as_ref().is_some_and(Rollout::is_on_trial),
-        files: BTreeMap::new(),
-        kubelet,
         profile,
         accounts: accounts::observe()?,
-        has_agent: agent::is_installed()?,
         has_ca_key: files::exists(&ca_file.with_extension("key"))?,
         has_cgroup_v1: machine.has_cgroup_v1,
-        // A worker's upgrade only writes files, and is often run with the runtime stopped.
-        pods: if api.is_some() { pods? } else { BTreeMap::new() },
         images: Default::default(),
         pulled: done.iter().filter_map(pulled_image).cloned().collect(),
         patched: done.iter().flat_map(patched_objects).collect(),
         certificates: Default::default(),
         backup: Fact::Absent,
-        etcd: etcd.transpose()?,
         cluster: Fact::from_result(cluster.map_err(|problem| problem.summary)),
     };
-    let kubelet_files = [
-        paths::KUBELET_CONFIG,
-        paths::KUBELET_INSTANCE_CONFIG,
-        paths::KUBELET_FLAGS,
-        paths::KUBELET_CONF,
-    ];
-    let manifests = Component::ALL.map(Component::manifest_path);
-    for path in kubelet_files.map(PathBuf::from).iter().chain(&manifests) {
-        facts.files.extend(saved(path)?);
-    }
-    if api.is_some() {
+    if is_control_plane {
         add_control_plane(upgrade, &mut facts).await?;
     }
     Ok(facts)
-}
-
-async fn running_pods(socket: &CriSocket) -> Result<BTreeMap<Component, String>, Problem> {
-    let (cri, mut pods) = (Cri::new(socket)?, BTreeMap::new());
-    for component in Component::ALL {
-        let running = static_pods::running(&cri, component).await?;
-        pods.extend(running.into_iter().filter(|it| !it.is_stand_in).map(|it| (component, it.pod)));
-    }
-    Ok(pods)
 }
 
 fn patched_objects(step: &Step) -> Vec<ObjectRef> {
@@ -151,7 +114,7 @@ async fn add_control_plane(upgrade: &Upgrade, facts: &mut UpgradeFacts) -> Resul
         let found = wanted.iter().cloned().zip(found.await?);
         live.objects = found.filter_map(|(reference, object)| Some((reference, object?))).collect();
     }
-    let (cri, images) = (Cri::new(&facts.socket)?, upgrade::needed_images(upgrade, facts));
+    let (cri, images) = (Cri::new(&facts.node.socket)?, upgrade::needed_images(upgrade, facts));
     if !images.is_empty() {
         facts.backup = Fact::from_result(backup::sources().await.map_err(|it| it.summary));
     }
@@ -164,12 +127,8 @@ async fn add_control_plane(upgrade: &Upgrade, facts: &mut UpgradeFacts) -> Resul
 }
 
 /// In the middle of an attempt the API may well be down, and is not waited for.
-async fn cluster(
-    access: &ApiAccess,
-    own: Option<SocketAddr>,
-    name: &NodeName,
-    is_midway: bool,
-) -> Result<ClusterFacts, Problem> {
+async fn cluster(node: &NodeFacts, is_midway: bool) -> Result<ClusterFacts, Problem> {
+    let (access, own, name) = (&node.access, node.api, &node.name);
     let api = Api::connect(access).await?;
     if is_midway {
         api.clone().within(GLANCE).text("/readyz").await?;
@@ -186,7 +145,6 @@ async fn cluster(
         nodes: Vec::new(),
         servers: BTreeMap::new(),
         objects: BTreeMap::new(),
-        agents: None,
     };
     let Some(own) = own else {
         facts.nodes.extend(super::node(access, name).await.known().cloned());
@@ -195,10 +153,10 @@ async fn cluster(
     let all = Kind::Node.collection_path(None);
     let read = async || {
         let nodes = api.list_as(&all, Node::from_object);
-        tokio::try_join!(nodes, admin::api_servers(&api), agent::lease(&api))
+        tokio::try_join!(nodes, admin::api_servers(&api))
     };
     let mut servers;
-    (facts.nodes, servers, facts.agents) = patiently(read).await?;
+    (facts.nodes, servers) = patiently(read).await?;
     servers.insert(own);
     let ask =
         async |address| (address, Fact::from_result(version(access.clone().at(address)).await));
@@ -211,27 +169,19 @@ async fn version(access: ApiAccess) -> Result<KubernetesVersion, Problem> {
     reply.unwrap_or_default()["gitVersion"].as_str().unwrap_or_default().parse()
 }
 
-async fn member(stacked: &StackedEtcd, lease: Option<LeaseId>) -> Result<EtcdFacts, Problem> {
-    let data_dir = stacked.data_dir.as_deref();
-    let on_disk = data_dir.map(etcd::read_data_dir).transpose()?.flatten();
-    let own = on_disk.as_ref().and_then(|disk| disk.identity).map(|identity| identity.member);
-    let access = stacked.access(&reset::EtcdFacts { on_disk, ..Default::default() });
-    let is_well = |survey: &Survey| survey.voters().all(Probed::is_healthy_voter);
-    let survey = async { survey_until(&Etcd::new(&access).await?, lease, is_well).await };
-    let survey = Fact::from_result(survey.await);
-    let members = survey.known().into_iter().flat_map(|survey| &survey.members);
+async fn add_versions(member: &mut LocalMember) -> Result<(), Problem> {
+    let (access, data_dir) =
+        (&member.access, this_host::member().await?.and_then(|it| it.data_dir));
+    let members = member.survey.known().into_iter().flat_map(|survey| &survey.members);
     let ask = async |probed: &Probed| {
-        Some((probed.member.id, versions(&access, &probed.member.client_urls.first()?.0).await?))
+        Some((probed.member.id, versions(access, &probed.member.client_urls.first()?.0).await?))
     };
     let answers = Vec::from_iter(join_all(members.map(ask)).await.into_iter().flatten());
     let agreed = answers.iter().filter_map(|(_, said)| said.cluster.clone());
-    Ok(EtcdFacts {
-        own,
-        cluster_version: agreed.chain(data_dir.and_then(etcd::read_cluster_version)).max(),
-        versions: answers.into_iter().map(|(id, said)| (id, said.server)).collect(),
-        access,
-        survey,
-    })
+    member.cluster_version =
+        agreed.chain(data_dir.as_deref().and_then(etcd::read_cluster_version)).max();
+    member.versions = answers.into_iter().map(|(id, said)| (id, said.server)).collect();
+    Ok(())
 }
 
 async fn versions(access: &EtcdAccess, url: &str) -> Option<Versions> {

@@ -16,8 +16,8 @@ use std::time::{Duration, Instant};
 use kubetide_core::Problem;
 use serde::Serialize;
 
-use crate::failure::{Exit, Failure};
 use crate::name;
+use kubetide_core::engine::{Exit, Failure};
 
 /// How often a wait repeats itself where every update takes a line.
 const WAIT_REMINDER: Duration = Duration::from_secs(10);
@@ -146,7 +146,11 @@ impl Progress {
     pub fn fail(&self, failure: &Failure) {
         failure.problems.iter().for_each(|problem| self.emit(&Event::Error(problem)));
         let Failure { exit, changed, .. } = *failure;
-        self.emit(&Event::Exit { code: exit.code(), is_refusal: exit == Exit::Refused, changed });
+        self.emit(&Event::Exit {
+            code: name::exit_code(exit),
+            is_refusal: exit == Exit::Refused,
+            changed,
+        });
     }
 
     fn emit(&self, event: &Event) {

@@ -14,9 +14,9 @@ use kubetide_drivers::api::Api;
 use kubetide_drivers::crypto;
 use serde_json::{Value, json};
 
-use super::service::Service;
-use super::{RESTARTING, take, wait_for};
-use crate::failure::Failure;
+use super::drain::{Draining, has_successor, node};
+use super::{PHASE, wait_for};
+use crate::engine::{self, Mode};
 use crate::fleet::{TICKET_REUSE, garbled};
 use crate::observe::cluster_view::Surveyor;
 use crate::observe::manifests::Catalog;
@@ -24,13 +24,19 @@ use crate::observe::sharing::{self, Sharing};
 use crate::observe::{admin, nodes};
 use crate::output::Progress;
 use crate::wait::because;
+use kubetide_core::engine::Failure;
+use kubetide_core::node::drain;
+use kubetide_core::plan::{After, Plan};
+use kubetide_core::planner::apply::upgrade::check_kubelet;
 
 const SETTLING: Duration = Duration::from_mins(1);
+/// For static pods that a new kubelet restarts. The first start finds the old one's port in use.
+const RESTARTING: Duration = Duration::from_mins(5);
 /// For a webhook, whose image has to be pulled first.
 const LAST_TRY: Duration = Duration::from_mins(5);
 const FIRST_TRY: Duration = Duration::from_secs(10);
 
-pub async fn ticket(for_control_plane: bool, progress: &Progress) -> Result<Ticket, Problem> {
+pub async fn ticket(for_control_plane: bool, progress: &Progress) -> Result<Ticket, Failure> {
     let (kubeconfig, token) = (Path::new(paths::ADMIN_CONF), crypto::new_token());
     let access = admin::access(kubeconfig).await?;
     let spec = TokenSpec {
@@ -46,7 +52,7 @@ pub async fn ticket(for_control_plane: bool, progress: &Progress) -> Result<Tick
         certificate_key = Some(sharing.key.clone());
         steps.extend(sharing.steps());
     }
-    take(steps.into_iter().map(|step| access.step(step)), progress).await?;
+    take(&access, steps, progress).await?;
     let command = sharing::join_command(kubeconfig, &token)?;
     Ok(Ticket { endpoint: command.endpoint, token, pins: command.pins, certificate_key })
 }
@@ -63,22 +69,29 @@ pub async fn perform(order: ClusterOrder, progress: &Progress) -> Result<(), Fai
         _ => {}
     }
     let access = admin::access(paths::ADMIN_CONF.as_ref()).await?;
-    let service = Service { access: &access, progress };
     let step = match order {
         ClusterOrder::ApplyObjects { objects, may_fail } => {
             return Ok(apply(&access, &objects, may_fail, progress).await?);
         }
         ClusterOrder::AwaitReady { name } => {
-            return Ok(service.check_kubelet(&name, None, true).await?);
+            return Ok(check_kubelet(node(&access, &name).await?, None, true)?);
         }
         ClusterOrder::AwaitKubelet { name, to, must_be_ready } => {
-            return Ok(service.check_kubelet(&name, Some(&to), must_be_ready).await?);
+            return Ok(check_kubelet(node(&access, &name).await?, Some(&to), must_be_ready)?);
         }
         ClusterOrder::Drain { names, to, overrides } => {
-            return service.drain(&names, &to, &overrides).await;
+            let draining =
+                Draining { api: access, names, to, overrides, untouched: Default::default() };
+            return engine::run(&draining, Mode::Go, progress).await.map(drop);
         }
-        ClusterOrder::HandOver { name } => return Ok(service.hand_over(&name).await?),
-        ClusterOrder::PutBack { name } => return Ok(service.put_back(&name).await?),
+        ClusterOrder::HandOver { name } => {
+            let plan = drain::release_vip(&access, &name, has_successor(&access, &name).await?);
+            return engine::run_once(plan, progress).await;
+        }
+        ClusterOrder::PutBack { name } => {
+            let plan = drain::return_to_service(&access, [&node(&access, &name).await?]);
+            return engine::run_once(plan, progress).await;
+        }
         ClusterOrder::StoreConfig(change) => store(&access, &change).await?,
         ClusterOrder::Label { name, labels } => {
             let node = ObjectRef::node(&name);
@@ -94,7 +107,17 @@ pub async fn perform(order: ClusterOrder, progress: &Progress) -> Result<(), Fai
         | ClusterOrder::AwaitOthers { .. }
         | ClusterOrder::AwaitControlPlanes { .. } => return Err(garbled().into()),
     };
-    Ok(take([access.step(step)], progress).await?)
+    take(&access, vec![step], progress).await
+}
+
+async fn take(
+    access: &ApiAccess,
+    steps: Vec<ClusterStep>,
+    progress: &Progress,
+) -> Result<(), Failure> {
+    let mut plan = Plan::default();
+    plan.in_turn(&After::START, PHASE, steps.into_iter().map(|step| access.step(step)));
+    engine::run_once(plan, progress).await
 }
 
 async fn await_health(

@@ -8,9 +8,9 @@ use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
 
-use crate::failure::{Exit, Failure};
 use crate::fleet::wire::Remains;
 use crate::output::{self, Progress};
+use kubetide_core::engine::{Exit, Failure};
 
 /// Its progress is passed on as it comes. Of its result, which may hold a token, only what it
 /// has left is.

@@ -5,18 +5,14 @@
 
 mod cluster;
 mod command;
-pub mod kubelet;
+mod drain;
 mod preflight;
-mod service;
 
 use std::cell::RefCell;
 use std::io::BufRead;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kubetide_core::config::Timeouts;
-use kubetide_core::plan::Task;
-use kubetide_core::step::Step;
 use kubetide_core::{Problem, paths};
 use kubetide_drivers::host_lock::{self, HostLock, LockError};
 use kubetide_drivers::{files, machine, ssh};
@@ -24,19 +20,16 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use crate::execute::Executor;
-use crate::failure::Failure;
 use crate::fleet::garbled;
 use crate::fleet::wire::{HEARTBEAT, HELLO, Reply, Request, SILENCE};
 use crate::observe::agent::OWN_PROGRAM;
 use crate::observe::reports;
 use crate::output::{self, Activity, Progress, Style};
 use crate::wait::{self, NotYet, because};
+use kubetide_core::engine::Failure;
 
 const PHASE: &str = "apply";
 const LOCK: &str = "/run/kubetide-apply.lock";
-/// For static pods that a new kubelet restarts. The first start finds the old one's port in use.
-const RESTARTING: Duration = Duration::from_mins(5);
 /// For a command that an earlier run left at work here.
 const BUSY_LIMIT: Duration = Duration::from_mins(15);
 
@@ -105,7 +98,6 @@ impl Server {
                 json!(cluster::ticket(for_control_plane, progress).await?)
             }
             Request::AdminConf => json!(files::read(paths::ADMIN_CONF.as_ref())?),
-            Request::AwaitStaticPods => json!(kubelet::await_static_pods(progress).await?),
             Request::Install => json!(self.install()?),
             Request::Run { args, input } => {
                 let program = self.program.borrow().clone();
@@ -160,14 +152,6 @@ impl Server {
         self.program.replace(path?.into());
         Ok(())
     }
-}
-
-async fn take(steps: impl IntoIterator<Item = Step>, progress: &Progress) -> Result<(), Problem> {
-    let executor = Executor::new(progress, &Timeouts::default());
-    for step in steps {
-        executor.run(&Task::new(PHASE, step)).await?;
-    }
-    Ok(())
 }
 
 async fn wait_for(

@@ -5,8 +5,8 @@ use kubetide_core::config::{ComponentConfig, ConfigFile, JoinConfig, JoinFlags, 
 use kubetide_core::planner::join;
 use kubetide_core::render::ControlPlaneNode;
 
-use crate::failure::{Failure, refusal};
 use crate::observe::setup;
+use kubetide_core::engine::{Failure, refusal};
 
 /// Warnings are left to the join itself.
 pub async fn check(file: &Secret, stored: &LiveConfig) -> Result<(), Failure> {

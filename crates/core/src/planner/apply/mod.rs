@@ -5,6 +5,7 @@
 
 pub mod census;
 mod membership;
+mod rolling;
 mod rollout;
 pub mod upgrade;
 
@@ -21,6 +22,7 @@ use crate::config::ClusterFile;
 use crate::fleet::objects::Manifest;
 use crate::fleet::{ClusterReport, HostReport, Role, Script, Stage, Target};
 use crate::names::NodeName;
+use crate::node::unfinished::Unfinished;
 use crate::plan::{After, Plan, Task};
 use crate::step::{ClusterOrder, HostOrder, KubeletInstall, Overrides, RemoteStep};
 use crate::version::KubernetesVersion;
@@ -119,8 +121,8 @@ fn check(
     let mut problems = facts.blocked.clone();
     if let Some(why) = facts.cluster.why_unknown() {
         let cut_short = hosts.iter().find_map(|seen| {
-            let (name, to) = (seen.name(), seen.report.unfinished_upgrade.as_ref()?);
-            Some(format!("finish the upgrade of {name}; run there: kubetide upgrade apply {to}"))
+            let Problem { summary, next, .. } = seen.report.unfinished.as_ref()?.problem();
+            Some(format!("{}: {summary}; there: {}", seen.name(), next?))
         });
         problems.push(
             Problem::new("the cluster exists, but none of its control planes can be asked")
@@ -137,6 +139,10 @@ fn check(
             Role::Worker => {
                 plan.warnings.extend(unfit.map(|it| format!("{}; its join will fail", it.summary)))
             }
+        }
+        // apply itself resumes the others.
+        if let Some(it @ (Unfinished::Recover | Unfinished::Restore(_))) = &report.unfinished {
+            problems.push(it.problem().of(&host.target));
         }
         let is_cast_out = cluster.is_some_and(|it| it.node(&host.target.name).is_none());
         if report.stage == Stage::Member && is_cast_out {

@@ -4,6 +4,7 @@
 //! what tells a second run that the rollout is unfinished.
 
 use super::census::{Seen, Stranger};
+use super::rolling::{Pace, check_members_can_restart};
 use super::{Apply, Course, in_cluster, names, on};
 use crate::Problem;
 use crate::config::{AgentConfig, LiveConfig};
@@ -96,11 +97,8 @@ fn check_outage(planes: usize, change: &Change) -> Result<Option<String>, Proble
     let restarts = |part: &str| {
         fields.keys().any(|field| field.starts_with(&format!("ClusterConfiguration.{part}.extra")))
     };
-    if planes == 2 && restarts("etcd.local") {
-        return Err(Problem::new(
-            "etcd would lose its quorum while one of its two members restarts",
-        )
-        .next("first apply a file that changes only the hosts, to one or three control planes"));
+    if restarts("etcd.local") {
+        check_members_can_restart(planes)?;
     }
     let is_alone = planes == 1 && (restarts("etcd.local") || restarts("apiServer"));
     Ok(is_alone.then(|| "there is one control plane, so the API is down while it restarts".into()))
@@ -195,21 +193,28 @@ impl Course<'_> {
         members: &[Member],
         change: &Change,
     ) -> After {
-        let (mut done, mut shown) = (after.clone(), String::new());
-        for (target, report) in members {
+        let due = members.iter().filter_map(|(target, report)| {
             let applied = Rollout::in_force(report.rollout.as_ref(), &change.stored);
             let lines = changes_for(report.is_control_plane, applied, &change.wanted);
-            if lines.is_empty() {
-                continue;
-            }
-            let gate = ClusterOrder::AwaitOthers { except: target.name.clone() };
-            done = self
-                .plan
-                .then(&done, (report.is_control_plane && has_peers).then(|| in_cluster(gate)));
-            let why = lines.join("\n");
-            let order = HostOrder::Reconfigure(Box::new(change.clone()));
-            done = self.order(&done, target, order, Some(why.as_str()).filter(|why| *why != shown));
-            shown = why;
+            (!lines.is_empty()).then(|| (*target, report.is_control_plane, lines.join("\n")))
+        });
+        let (planes, workers): (Vec<_>, Vec<_>) = due.partition(|(_, is_plane, _)| *is_plane);
+        let (mut done, mut shown) = (after.clone(), String::new());
+        for (hosts, pace) in
+            [(planes, Pace::ControlPlanes { has_peers }), (workers, Pace::Batches(1))]
+        {
+            done = self.roll_through(
+                &done,
+                &hosts,
+                |it| &it.0.name,
+                pace,
+                |course, after, batch| {
+                    let (target, _, why) = &batch[0];
+                    let is_new = std::mem::replace(&mut shown, why.clone()) != *why;
+                    let order = HostOrder::Reconfigure(Box::new(change.clone()));
+                    course.order(after, target, order, is_new.then_some(why))
+                },
+            );
         }
         let store = in_cluster(ClusterOrder::StoreConfig(Box::new(change.clone())));
         self.plan.then(&done, (change.stored != change.wanted).then_some(store))

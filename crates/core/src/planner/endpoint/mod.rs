@@ -20,13 +20,13 @@ use crate::names::{Host, HostPort, NodeName};
 use crate::plan::{After, Plan, Task};
 use crate::render::certs::CertSpec;
 use crate::render::objects::ObjectRef;
-use crate::step::{ApiAccess, ClusterStep, FileStep, KeyPolicy, KubeletStep, PkiStep};
+use crate::step::{
+    ApiAccess, ClusterStep, FileStep, KeyPolicy, KubeletStep, PENDING_ANNOTATION, PkiStep,
+};
 use crate::words::list;
 use crate::{Problem, paths};
 
 const PHASE: &str = "endpoint";
-/// On each Node that has yet to switch.
-pub const PENDING_ANNOTATION: &str = "kubetide.dev/endpoint-pending";
 pub const KUBECONFIGS: [&str; 3] =
     [paths::ADMIN_CONF, paths::SUPER_ADMIN_CONF, paths::KUBELET_CONF];
 

@@ -193,10 +193,9 @@ fn static_pods(plan: &mut Plan, after: &After, pods: &StaticPods) -> Result<Afte
     let data = etcd.map(|etcd| FileStep::CreateDir { path: etcd.data_dir.clone(), mode: 0o700 });
     let created = plan.then(after, data.map(|step| Task::new("etcd/local", step)));
     // A member that joined must never come to found a cluster, as it would on an empty disk.
-    let joined = on_disk.filter(|_| pods.setup.facts.is_single_phase());
+    let joined = on_disk.filter(|_| pods.setup.facts.existing.is_some());
     let members = joined.and_then(|text| StaticPod::parse(text).ok()?.joined_members());
-    let written = pods.write_etcd(plan, &created, &members.unwrap_or_default())?;
-    Ok(written.and(&pods.write_servers(plan, after)?))
+    pods.write_all(plan, &created, &members.unwrap_or_default())
 }
 
 /// Under an external CA nothing signs the kubelet's request, unless the user has a signer for it.

@@ -30,7 +30,7 @@ use crate::{Problem, Secret, paths};
 const DOWNLOAD: &str = "control-plane-prepare/download-certs";
 const CERTS: &str = "control-plane-prepare/certs";
 const KUBECONFIG: &str = "control-plane-prepare/kubeconfig";
-const MANIFESTS: &str = "control-plane-prepare/control-plane";
+pub const MANIFESTS: &str = "control-plane-prepare/control-plane";
 const WAIT: &str = "wait-control-plane";
 
 pub(super) fn plan(

@@ -6,7 +6,7 @@ mod membership;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-pub use control_plane::check_shared_files;
+pub use control_plane::{MANIFESTS, check_shared_files};
 pub use membership::{Candidate, MembershipFacts, Replacement, Suspect, SuspectNode};
 
 use super::Refusal;
@@ -158,6 +158,9 @@ pub fn plan(join: &Join, facts: &JoinFacts) -> Result<Plan, Refusal> {
 
 /// What to take back after a failure.
 pub fn retreat(join: &Join, facts: &JoinFacts) -> Plan {
+    if let Some(existing) = facts.setup.existing.as_ref().filter(|it| it.has_restarted) {
+        return existing.rollback();
+    }
     let candidate = control_plane::candidate(join, facts);
     let mut plan = candidate.map(|candidate| candidate.retreat()).unwrap_or_default();
     // A whole join starts it again by itself, and a single phase may run on a live node.

@@ -22,13 +22,13 @@ use crate::api_endpoints::EndpointRemoval;
 use crate::config::Timeouts;
 use crate::etcd::Identity;
 use crate::names::{Host, HostPort};
+use crate::paths;
 use crate::plan::{After, Kept, Plan, Task};
 use crate::render::manifests::{CONTROLLERS, Component};
 use crate::state::recovery::Recovery;
 use crate::step::{
     ApiAccess, ClusterStep, EtcdAccess, FileStep, KubeletStep, RecoveryStep, Step, Workshop,
 };
-use crate::{Problem, paths};
 
 /// What is in etcd's data folder.
 #[derive(Clone, Debug, Default)]
@@ -104,14 +104,6 @@ fn bump(age: SignedDuration) -> u64 {
     /// More than a cluster's etcd can write.
     const PER_SECOND: u64 = 10_000;
     LEAD + u64::try_from(age.as_secs()).unwrap_or(0) * PER_SECOND
-}
-
-fn unfinished(progress: &Recovery) -> Problem {
-    let next = match progress.archive {
-        Some(taken) => format!("run kubetide restore again, with the archive taken at {taken}"),
-        None => "run kubetide recover again".into(),
-    };
-    Problem::new(format!("a {} on this host did not finish", progress.command())).next(next)
 }
 
 /// If the cluster's endpoint is the address of a host that it goes on without.

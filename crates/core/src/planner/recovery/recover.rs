@@ -7,16 +7,15 @@ use jiff::SignedDuration;
 
 use super::manifest::Manifest;
 use super::others::may_vote;
-use super::{Course, Sighting, Site, Stage, bump, others, stranded_endpoint, unfinished, word_for};
+use super::{Course, Sighting, Site, Stage, bump, others, stranded_endpoint, word_for};
 use crate::agent::Status;
 use crate::etcd::Member;
 use crate::names::{CriSocket, HostPort, NodeName};
 use crate::plan::Plan;
 use crate::planner::Refusal;
-use crate::render::RenderedFile;
 use crate::render::manifests::Component;
 use crate::state::recovery::Recovery;
-use crate::step::{AgentStep, FileStep, KubeletStep, RecoveryStep, Workshop};
+use crate::step::{AgentStep, FileStep, KubeletStep, RecoveryStep, RolloutStep, Workshop};
 use crate::{Problem, Secret, paths};
 
 const FROM_ARCHIVE: &str = "run this on another survivor; if there is none: kubetide restore FILE";
@@ -47,9 +46,6 @@ pub fn parked(progress: &Recovery) -> PathBuf {
 
 pub fn plan(powered_off: &[String], facts: &RecoverFacts) -> Result<Plan, Refusal> {
     let site = &facts.site;
-    if let Some(restore) = site.progress.as_ref().filter(|it| it.archive.is_some()) {
-        return Err(unfinished(restore).into());
-    }
     let mut manifest = Manifest::parse(Component::Etcd, facts.manifest.expose())?;
     let etcd = manifest.etcd_settings()?;
     let (mut plan, stage) = (Plan::default(), site.stage());
@@ -113,7 +109,10 @@ pub fn plan(powered_off: &[String], facts: &RecoverFacts) -> Result<Plan, Refusa
     }
     if !is_live {
         manifest.make_sole_member(&etcd.founder);
-        course.next(&mut plan, FileStep::from(manifest.file()));
+        course.next(
+            &mut plan,
+            RolloutStep::write_manifest(Component::Etcd, manifest.file().contents),
+        );
     }
     if !is_live || !site.is_kubelet_active {
         course.next(&mut plan, KubeletStep::Restart);
@@ -136,8 +135,10 @@ pub fn retreat(facts: &RecoverFacts) -> Plan {
         return plan;
     };
     if facts.is_parked {
-        let (path, contents) = (Component::Etcd.manifest_path(), facts.manifest.expose().into());
-        course.next(&mut plan, FileStep::from(RenderedFile { path, mode: 0o600, contents }));
+        course.next(
+            &mut plan,
+            RolloutStep::write_manifest(Component::Etcd, facts.manifest.expose().into()),
+        );
     }
     course.next(&mut plan, RecoveryStep::Finish);
     // A runtime that fails must not keep the kubelet from starting.

@@ -15,7 +15,7 @@ use crate::render::certs::{self, Authority};
 use crate::render::manifests::Component;
 use crate::render::{RenderedFile, kubelet, rootless};
 use crate::state::recovery::Recovery;
-use crate::step::{FileStep, KubeletStep};
+use crate::step::{KubeletStep, RolloutStep, Step};
 use crate::{Problem, paths};
 
 const PHASE: &str = Recovery::RESTORE;
@@ -60,17 +60,22 @@ pub(super) fn extend(
         plan.then(&plan.end(), pods.give_files(component));
     }
 
-    let mut files = kubelet_files(&setup, blueprint);
+    let mut files = Vec::from_iter(
+        kubelet_files(&setup, blueprint).into_iter().map(|it| Step::File(it.into())),
+    );
     for manifest in blueprint.manifests.iter().rev() {
         let mut manifest = manifest.clone();
         if cluster.is_rootless() {
             rootless::confine(&mut manifest.pod, manifest.component, &host.accounts);
         }
-        files.extend(Some(manifest.file()).filter(|file| !host.files.has(&file.path)));
+        let file = Some(manifest.file()).filter(|file| !host.files.has(&file.path));
+        files.extend(
+            file.map(|it| RolloutStep::write_manifest(manifest.component, it.contents).into()),
+        );
     }
     let must_start = !files.is_empty() || !facts.site.is_kubelet_active;
     for file in files {
-        course.next(plan, FileStep::from(file));
+        course.next(plan, file);
     }
     if must_start {
         course.next(plan, KubeletStep::Restart);

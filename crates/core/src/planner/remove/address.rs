@@ -4,6 +4,7 @@ use super::{ClusterFacts, PHASE, RemoveFacts};
 use crate::Problem;
 use crate::agent::LEAVING_ANNOTATION;
 use crate::agent::lease::{Entry, Lease};
+use crate::node::vip;
 use crate::plan::{After, Plan, Task};
 use crate::step::NodeStep;
 
@@ -12,9 +13,7 @@ fn agent(facts: &RemoveFacts) -> Option<(&ClusterFacts, &Lease, &Entry, bool)> {
     let cluster = facts.cluster.known()?;
     let lease = cluster.agents.as_ref()?;
     let own = lease.entry(facts.target.node.as_ref()?)?;
-    let is_fit =
-        |other: &Entry| other.state.takes_part() && cluster.ready_apis.contains(&other.api.ip());
-    Some((cluster, lease, own, lease.others(&own.node).any(is_fit)))
+    Some((cluster, lease, own, vip::has_successor(lease, &own.node, &cluster.ready_apis)))
 }
 
 /// A warning, or a refusal.

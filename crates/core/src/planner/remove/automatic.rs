@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Remove, RemoveFacts, pinned_work};
+use super::{Remove, RemoveFacts};
 use crate::Problem;
 use crate::etcd::{Health, Probed, Survey};
+use crate::node::drain::pinned_work;
 use crate::plan::Plan;
 use crate::planner::Refusal;
 

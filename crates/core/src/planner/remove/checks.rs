@@ -2,10 +2,11 @@
 
 use std::net::IpAddr;
 
-use super::{Remove, RemoveFacts, address, drain, pinned_work};
+use super::{Remove, RemoveFacts, address};
 use crate::Problem;
 use crate::etcd::{Health, LockState, Probed, quorum};
 use crate::facts::{Budget, Node, Pod};
+use crate::node::drain::{self, pinned_work};
 use crate::planner::Refusal;
 use crate::step::Overrides;
 use crate::words::some_of;

@@ -3,14 +3,12 @@
 mod address;
 pub mod automatic;
 mod checks;
-mod drain;
 mod target;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 pub use checks::check_pods;
-pub use drain::{eviction, pinned_work};
 pub use target::{Target, is_same_machine, resolve};
 
 use super::Refusal;
@@ -21,6 +19,7 @@ use crate::api_endpoints::EndpointRemoval;
 use crate::etcd::{Health, LockState, Probed, Survey, quorum};
 use crate::facts::{Budget, Node, Pod};
 use crate::names::{HostPort, NodeName};
+use crate::node::drain;
 use crate::plan::{After, Kept, Plan, Task};
 use crate::step::{
     ApiAccess, CORDONED_ANNOTATION, Condition, EtcdAccess, EtcdStep, MEMBER_ANNOTATION, NodeStep,
@@ -198,8 +197,10 @@ fn drain(plan: &mut Plan, remove: &Remove, facts: &RemoveFacts) -> Result<After,
         // The list of pods is final only now.
         plan.look_again();
     }
-    let drained =
-        plan.then(&cordoned, eviction(&remove.overrides, node, &cluster.traces.pods).map(on_node));
+    let drained = plan.then(
+        &cordoned,
+        drain::eviction(&remove.overrides, node, &cluster.traces.pods).map(on_node),
+    );
     plan.look_again();
     Ok(drained)
 }

@@ -2,14 +2,13 @@
 
 mod inventory;
 mod restart;
-mod running;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 pub use inventory::{Inventory, Renewable, Standing, for_upgrade};
 use jiff::Timestamp;
-pub use running::{AgentFacts, ContainerState, KubeletFacts, PodFacts, Running};
+pub use restart::Running;
 use serde::Serialize;
 
 use super::Refusal;
@@ -113,11 +112,11 @@ pub fn plan(renewal: &Renewal, facts: &RenewFacts) -> Result<Plan, Refusal> {
         old.map(|it| &it.pin) == new.map(|it| &it.pin)
     };
     let due = renewal.targets().filter(is_due);
-    let renewed = plan.then(&After::START, due.map(|it| Task::new(PHASE, renewal.step(it))));
+    plan.then(&After::START, due.map(|it| Task::new(PHASE, renewal.step(it))));
     // With new certificates, etcd and the API may answer where they did not.
     plan.look_again();
     if renewal.restart && (renewal.renews_kubelets() || !renewal.users().is_empty()) {
-        restart::extend(&mut plan, renewed, renewal, facts)?;
+        restart::extend(&mut plan, renewal, facts)?;
     }
     Ok(plan)
 }

@@ -2,12 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{EtcdOnDisk, Evidence, LEAVE, LocalEtcd, Reset, ResetFacts, StackedEtcd};
-use crate::etcd::{LockState, Member, MemberId, Survey, quorum};
+use super::{CLEAN, EtcdOnDisk, Evidence, LEAVE, LocalEtcd, Reset, ResetFacts, StackedEtcd};
+use crate::etcd::{
+    LocalMember, LockHolder, LockState, Member, MemberId, Permit, Survey, TwoVoters, quorum,
+};
 use crate::names::{Host, HostPort};
 use crate::plan::{After, Plan, Task};
+use crate::render::manifests::Component;
 use crate::state::Once;
-use crate::step::{Condition, EtcdAccess, EtcdStep, Tier};
+use crate::step::{Condition, EtcdAccess, EtcdStep, RolloutStep, Tier};
 use crate::words::list;
 use crate::{Fact, Problem};
 
@@ -35,8 +38,11 @@ pub enum Fate {
 }
 
 pub(super) enum Departure {
-    /// There is no stacked member, or that phase is skipped.
+    /// There is no stacked member.
     NotNeeded,
+    /// That phase is skipped, so the member stops and stays on the list. It has a permit if the
+    /// other voters have to be able to do without it.
+    Skipped(Option<Permit>),
     Leave {
         access: EtcdAccess,
         member: Member,
@@ -67,7 +73,8 @@ pub fn may_leave(stacked: &StackedEtcd, facts: &EtcdFacts) -> bool {
 pub(super) fn decide(reset: &Reset, facts: &ResetFacts) -> Result<Departure, Problem> {
     let skipped = reset.config.skip_phases.iter().any(|phase| phase == LEAVE);
     let stacked = match &facts.layout.etcd {
-        LocalEtcd::Stacked(stacked) if !skipped => stacked,
+        LocalEtcd::Stacked(stacked) if skipped => return skip(reset, stacked, facts),
+        LocalEtcd::Stacked(stacked) => stacked,
         LocalEtcd::Standalone if !(skipped || reset.abandon_etcd || reset.destroy_cluster) => {
             return Err(Problem::new("this host runs an etcd member that no API server here uses")
                 .detail("a reset would stop it, and whatever cluster it serves could lose quorum")
@@ -97,14 +104,34 @@ pub(super) fn decide(reset: &Reset, facts: &ResetFacts) -> Result<Departure, Pro
         Err(_) if reset.abandon_etcd => {
             Ok(Departure::Settled { access, fate: Fate::Abandoned(own_name(stacked, facts)) })
         }
-        Err(mut problem) => {
-            let overrides = "to reset without leaving etcd, add --abandon-etcd; \
-                             if the whole cluster is going, add --destroy-cluster";
-            problem.next =
-                Some(problem.next.map_or(overrides.into(), |next| format!("{next}; {overrides}")));
-            Err(problem)
-        }
+        Err(problem) => Err(with_overrides(problem)),
     }
+}
+
+/// A member that is stopped for good still counts against the quorum.
+fn skip(reset: &Reset, stacked: &StackedEtcd, facts: &ResetFacts) -> Result<Departure, Problem> {
+    let is_stopped = facts.sandboxes.why_unknown().is_none()
+        && facts.pods(Tier::Etcd).is_empty()
+        && !facts.kubelet_may_run();
+    if reset.abandon_etcd || reset.destroy_cluster || !reset.keeps_journal() || is_stopped {
+        return Ok(Departure::Skipped(None));
+    }
+    let permit = judge(stacked, &facts.etcd).and_then(|verdict| {
+        let Verdict::Leave(own) = verdict else { return Ok(None) };
+        let member =
+            LocalMember::new(stacked.access(&facts.etcd), Some(own.id), facts.etcd.survey.clone());
+        let holder = LockHolder { host: facts.hostname.clone(), doing: "reset".into() };
+        Permit::request(Component::Etcd, Some(&member), holder, TwoVoters::Refuse).map(Some)
+    });
+    permit.map(Departure::Skipped).map_err(with_overrides)
+}
+
+fn with_overrides(problem: Problem) -> Problem {
+    let overrides = "to reset without leaving etcd, add --abandon-etcd; \
+                     if the whole cluster is going, add --destroy-cluster";
+    let next =
+        problem.next.as_ref().map_or(overrides.into(), |next| format!("{next}; {overrides}"));
+    problem.next(next)
 }
 
 enum Verdict {
@@ -192,7 +219,7 @@ impl Departure {
     pub fn fate(&self) -> Option<Fate> {
         match self {
             Self::Settled { fate, .. } => Some(fate.clone()),
-            Self::NotNeeded | Self::Leave { .. } | Self::Destroy => None,
+            Self::NotNeeded | Self::Skipped(_) | Self::Leave { .. } | Self::Destroy => None,
         }
     }
 
@@ -200,6 +227,14 @@ impl Departure {
     pub fn lock(&self, plan: &mut Plan, after: &After, facts: &ResetFacts) -> After {
         let is_ours =
             facts.etcd.survey.known().is_some_and(|survey| survey.lock == LockState::Ours);
+        if let Self::Skipped(Some(permit)) = self
+            && let Some((access, holder)) = permit.etcd().filter(|_| !is_ours)
+        {
+            let done = plan
+                .then(after, [Task::new(CLEAN, access.lock(&holder.host, holder.doing.clone()))]);
+            plan.look_again();
+            return done;
+        }
         let step = match self {
             Self::Leave { access, .. } if !is_ours => access.lock(&facts.hostname, "reset".into()),
             Self::Settled { access, .. } if is_ours => access.step(EtcdStep::Unlock),
@@ -218,6 +253,9 @@ impl Departure {
 
     /// The member is still running here: going from two voters to one takes both.
     pub fn leave(&self, plan: &mut Plan, after: &After) -> After {
+        if let Self::Skipped(Some(permit)) = self {
+            return plan.then(after, [Task::new(CLEAN, RolloutStep::CheckQuorum(permit.clone()))]);
+        }
         let Self::Leave { access, member } = self else { return after.clone() };
         let remove = access.remove(member, Condition::Always);
         let task = Task::new(LEAVE, remove).because("it is this host's").once(Once::LeftEtcd);

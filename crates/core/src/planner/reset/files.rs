@@ -159,7 +159,7 @@ impl Sorter<'_> {
     fn etcd_data(&self, plan: &mut Plan) -> Option<Task> {
         let facts = self.steps.facts;
         let own = facts.layout.stacked_etcd().and_then(|etcd| etcd.data_dir.as_deref());
-        if let (Some(dir), Departure::NotNeeded) = (own, self.departure) {
+        if let (Some(dir), Departure::Skipped(_)) = (own, self.departure) {
             plan.kept.push(Kept::new(dir.display(), "the phase remove-etcd-member is skipped"));
             return None;
         }

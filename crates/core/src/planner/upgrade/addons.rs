@@ -83,14 +83,14 @@ pub fn follow(
     goal: &Goal,
     changes: &Changes,
 ) -> Result<(), Problem> {
-    let behind = goal.facts.etcd.as_ref().map(etcd::left_behind).unwrap_or_default();
+    let behind = goal.facts.node.etcd.as_ref().map(etcd::left_behind).unwrap_or_default();
     if !behind.is_empty() && !changes.any() {
         plan.warnings
             .push(format!("etcd is older on {}; run there: kubetide upgrade node", list(behind)));
     }
     let version = skew::release(&goal.cluster.kubernetes_version);
     let is_upgraded = |(address, said): (_, &crate::Fact<KubernetesVersion>)| {
-        Some(address) == goal.facts.api.as_ref() && changes.any()
+        Some(address) == goal.facts.node.api.as_ref() && changes.any()
             || said.known().map(skew::release).as_ref() == Some(&version)
     };
     let others = Vec::from_iter(goal.live.servers.iter().filter(|server| !is_upgraded(*server)));

@@ -5,6 +5,7 @@ use super::{Goal, ManifestEdits, etcd, skew};
 use crate::checks::{FIRST_TO_REFUSE_CGROUP_V1, version_skew};
 use crate::config::{ClusterConfig, DEFAULT_BIND_PORT, PullPolicy};
 use crate::facts::Runs;
+use crate::node::edits;
 use crate::preflight::is_ignored;
 use crate::words::some_of;
 use crate::{Problem, paths};
@@ -28,7 +29,7 @@ pub fn run(
     found.versions(goal, changes);
     if found.errors.is_empty() && changes.any() {
         found.edits(goal, changes);
-        found.ready_to_restart(goal, changes);
+        found.errors.extend(goal.facts.node.etcd.as_ref().and_then(|it| etcd::check(it).err()));
     }
     let is_new = goal.cluster.kubernetes_version != goal.live.config.kubernetes_version;
     if !skips_preflight && !goal.facts.has_begun && (changes.any() || is_new) {
@@ -90,29 +91,9 @@ impl Findings {
                     "{} loses its edits ({}); a copy stays in {}",
                     path.display(),
                     some_of(lines),
-                    goal.copies("kubeadm-backup-manifests").display()
+                    edits::copies_dir(edits::MANIFEST_COPIES, goal.upgrade.started).display()
                 )),
             }
-        }
-    }
-
-    fn ready_to_restart(&mut self, goal: &Goal, changes: &Changes) {
-        let facts = goal.facts;
-        if facts.is_reconfiguring {
-            self.errors.push(
-                Problem::new("a change of this node's configuration did not finish")
-                    .next("finish it first: kubetide apply -f FILE"),
-            );
-        }
-        if facts.kubelet.known().is_some_and(|unit| !unit.active) {
-            self.errors
-                .push(Problem::new("the kubelet is not running").next("systemctl start kubelet"));
-        }
-        let restarts = changes.restarts(crate::render::manifests::Component::Etcd);
-        match facts.etcd.as_ref().map(|member| etcd::check(member, restarts)) {
-            Some(Ok(warning)) => self.warnings.extend(warning),
-            Some(Err(problem)) => self.errors.push(problem),
-            None => {}
         }
     }
 
@@ -164,7 +145,8 @@ fn kubelets(goal: &Goal) -> Option<Problem> {
 
 fn cgroup_v1(goal: &Goal) -> Option<Problem> {
     let to = &goal.cluster.kubernetes_version;
-    let own = goal.facts.text(paths::KUBELET_CONFIG).and_then(|text| crate::yaml::parse(text).ok());
+    let own =
+        goal.facts.node.text(paths::KUBELET_CONFIG).and_then(|text| crate::yaml::parse(text).ok());
     let allows = |document: &serde_json::Value| document["failCgroupV1"] == false;
     let is_allowed = allows(&goal.live.kubelet.document) || own.as_ref().is_some_and(allows);
     (goal.facts.has_cgroup_v1 && to.minor() >= FIRST_TO_REFUSE_CGROUP_V1 && !is_allowed).then(

@@ -1,9 +1,8 @@
-//! Which etcd a member may go to, when it may restart, and whether it may go back.
+//! Which etcd a member may go to, and whether it may go back.
 
-use super::EtcdFacts;
 use super::skew::release;
 use crate::Problem;
-use crate::etcd::quorum;
+use crate::etcd::{LocalMember, quorum};
 use crate::version::KubernetesVersion;
 use crate::words::list;
 
@@ -28,7 +27,7 @@ fn minor(version: &KubernetesVersion) -> (u32, u32) {
 }
 
 /// The next image on the way from the tag `current` to `wanted`.
-pub fn next(current: &str, wanted: &str, etcd: &EtcdFacts) -> Result<Hop, Problem> {
+pub fn next(current: &str, wanted: &str, etcd: &LocalMember) -> Result<Hop, Problem> {
     let to = |tag: &str, note| Ok(Hop { tag: tag.into(), note });
     let running = etcd.own.and_then(|id| etcd.versions.get(&id)).map(release);
     let Some((from, goal)) = running.or(version_of(current)).zip(version_of(wanted)) else {
@@ -74,43 +73,24 @@ pub fn next(current: &str, wanted: &str, etcd: &EtcdFacts) -> Result<Hop, Proble
 }
 
 /// The other members that still run an older minor release than this host's.
-pub fn left_behind(etcd: &EtcdFacts) -> Vec<String> {
+pub fn left_behind(etcd: &LocalMember) -> Vec<String> {
     let own = etcd.own.and_then(|id| etcd.versions.get(&id)).map(minor);
     let members = etcd.survey.known().into_iter().flat_map(|survey| &survey.members);
     let is_older = |id| etcd.versions.get(id).is_some_and(|it| Some(minor(it)) < own);
     members.filter(|it| is_older(&it.member.id)).map(|it| it.member.label()).collect()
 }
 
-/// Whether etcd is well enough for an upgrade, and can spare this member for a restart.
-pub fn check(etcd: &EtcdFacts, restarts: bool) -> Result<Option<String>, Problem> {
+/// Whether etcd is well enough for an upgrade.
+pub fn check(etcd: &LocalMember) -> Result<(), Problem> {
     let Some(survey) = etcd.survey.known() else {
         let why = etcd.survey.why_unknown().unwrap_or("it has no members");
         return Err(Problem::new(format!("etcd cannot be asked: {why}")).next("kubetide doctor"));
     };
-    quorum::check_quorum(survey)?;
-    let voters = survey.voters().count();
-    let others = Vec::from_iter(survey.voters().filter(|it| Some(it.member.id) != etcd.own));
-    let healthy = others.iter().filter(|it| it.is_healthy_voter()).count();
-    if !restarts || healthy >= quorum::majority(voters) {
-        return Ok(None);
-    }
-    match others.iter().find(|it| !it.is_healthy_voter()) {
-        Some(down) => Err(Problem::new("restarting this member would cost etcd its quorum")
-            .details(quorum::roster(survey))
-            .next(format!(
-                "bring {} back, or remove it first: kubetide remove {}",
-                down.member.label(),
-                quorum::removal_name(down)
-            ))),
-        None if others.is_empty() => Ok(None),
-        None => {
-            Ok(Some("etcd has two voters, so it stops for as long as this one restarts".into()))
-        }
-    }
+    quorum::check_quorum(survey)
 }
 
 /// Once the members have agreed on a newer minor release, the older program cannot use their data.
-pub fn check_way_back(old_tag: &str, new_tag: &str, etcd: &EtcdFacts) -> Result<(), String> {
+pub fn check_way_back(old_tag: &str, new_tag: &str, etcd: &LocalMember) -> Result<(), String> {
     let Some((old, new)) = version_of(old_tag).zip(version_of(new_tag)) else { return Ok(()) };
     match &etcd.cluster_version {
         None if minor(&old) == minor(&new) => Ok(()),

@@ -3,20 +3,19 @@
 
 use std::path::Path;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{Goal, ManifestEdits, edits, private_copy};
+use super::{Goal, ManifestEdits};
 use crate::config::ComponentConfig;
 use crate::kubeconfig::Kubeconfig;
 use crate::names::HostPort;
+use crate::node::edits;
 use crate::patch::Patches;
 use crate::plan::{After, Plan};
-use crate::planner::restart::write;
 use crate::render::kubelet::{self, CRI_SOCKET_ANNOTATION};
 use crate::render::objects::ObjectRef;
 use crate::state::SavedFile;
-use crate::step::{ClusterStep, RolloutStep, Step};
-use crate::words::some_of;
+use crate::step::{ClusterStep, FileStep, RolloutStep, Step};
 use crate::{Problem, Secret, merge, paths, yaml};
 
 const PHASE: &str = "kubelet-config";
@@ -44,7 +43,7 @@ pub fn follow(plan: &mut Plan, after: &After, goal: &Goal) -> Result<(), Problem
 fn configuration(goal: &Goal, warnings: &mut Vec<String>) -> Result<Vec<Step>, Problem> {
     let (facts, path) = (goal.facts, Path::new(paths::KUBELET_CONFIG));
     let named = |problem: Problem| problem.of(path.display());
-    let file = facts.files.get(path).ok_or_else(|| {
+    let file = facts.node.files.get(path).ok_or_else(|| {
         named(Problem::new("there is no such file").next(format!("pass --skip-phases={PHASE}")))
     })?;
     let current = ComponentConfig::from_stored(file.contents.expose()).map_err(named)?.document;
@@ -64,10 +63,10 @@ fn configuration(goal: &Goal, warnings: &mut Vec<String>) -> Result<Vec<Step>, P
     let mut steps = Vec::new();
     if goal.cluster.release().instance_config {
         let instance =
-            facts.text(paths::KUBELET_INSTANCE_CONFIG).and_then(|it| yaml::parse(it).ok());
+            facts.node.text(paths::KUBELET_INSTANCE_CONFIG).and_then(|it| yaml::parse(it).ok());
         let recorded = instance.map(|it| it[SOCKET_FIELD].clone());
         let recorded = recorded.filter(|socket| socket.is_string() && socket != "");
-        wanted[SOCKET_FIELD] = recorded.clone().unwrap_or(json!(facts.socket));
+        wanted[SOCKET_FIELD] = recorded.clone().unwrap_or(json!(facts.node.socket));
         if recorded.is_none() {
             let text = format!("{SOCKET_FIELD}: {}\n", wanted[SOCKET_FIELD]);
             steps.push(rewritten(paths::KUBELET_INSTANCE_CONFIG, file, text));
@@ -76,35 +75,20 @@ fn configuration(goal: &Goal, warnings: &mut Vec<String>) -> Result<Vec<Step>, P
     if edits::is_same(&current, &wanted) {
         return Ok(steps);
     }
-    let copy = goal.copies("kubeadm-kubelet-config").join("config.yaml");
-    let lost = lost_fields(&current, &wanted);
-    if !lost.is_empty() {
-        warnings.push(format!(
-            "{} takes other values for {}; a copy stays in {}",
-            path.display(),
-            some_of(lost),
-            copy.display()
-        ));
-    }
-    steps.extend([private_copy(copy, file), rewritten(path, file, yaml::to_string(&wanted))]);
+    let (copy, keep) = edits::keep_copy(edits::KUBELET_COPIES, goal.upgrade.started, path, file);
+    warnings.extend(edits::lost_fields(&current, &wanted, &copy));
+    steps.extend([keep, rewritten(path, file, yaml::to_string(&wanted))]);
     Ok(steps)
 }
 
-fn lost_fields<'a>(current: &'a Value, wanted: &Value) -> Vec<&'a String> {
-    let fields = current.as_object().into_iter().flatten();
-    let is_lost = |(name, value): &(&String, &Value)| {
-        *name != SOCKET_FIELD && !edits::is_same(value, &wanted[name])
-    };
-    fields.filter(is_lost).map(|(name, _)| name).collect()
-}
-
 fn rewritten(path: impl AsRef<Path>, like: &SavedFile, text: String) -> Step {
-    write(path.as_ref(), &SavedFile { mode: like.mode, contents: Secret::new(text) })
+    FileStep::write(path.as_ref(), &SavedFile { mode: like.mode, contents: Secret::new(text) })
+        .into()
 }
 
 /// Neither flag's value can hold a space or a quote, so the rest of the text is left as it is.
 fn without_flags(goal: &Goal, flags: &[&str]) -> Vec<Step> {
-    let Some(file) = goal.facts.files.get(Path::new(paths::KUBELET_FLAGS)) else {
+    let Some(file) = goal.facts.node.files.get(Path::new(paths::KUBELET_FLAGS)) else {
         return Vec::new();
     };
     let mut text = file.contents.expose().to_owned();
@@ -124,7 +108,7 @@ fn without_flags(goal: &Goal, flags: &[&str]) -> Vec<Step> {
 }
 
 fn without_annotation(goal: &Goal) -> Option<Step> {
-    let name = &goal.facts.name;
+    let name = &goal.facts.node.name;
     let node = goal.live.nodes.iter().find(|node| node.name == *name)?;
     let is_stale = goal.cluster.release().instance_config
         && node.annotations.contains_key(CRI_SOCKET_ANNOTATION);
@@ -137,9 +121,10 @@ fn without_annotation(goal: &Goal) -> Option<Step> {
 /// A control plane's kubelet is upgraded with it, and must not talk to an older API server.
 fn to_own_api_server(goal: &Goal) -> Vec<Step> {
     let steps = || {
-        let own =
-            HostPort::from(goal.facts.api.filter(|_| goal.cluster.release().kubelet_local_mode)?);
-        let file = goal.facts.files.get(Path::new(paths::KUBELET_CONF))?;
+        let own = HostPort::from(
+            goal.facts.node.api.filter(|_| goal.cluster.release().kubelet_local_mode)?,
+        );
+        let file = goal.facts.node.files.get(Path::new(paths::KUBELET_CONF))?;
         let kubeconfig = Kubeconfig::parse(file.contents.expose()).ok()?;
         let server = HostPort::from_url(kubeconfig.server()).ok()?;
         if server == own || goal.cluster.control_plane_endpoint != Some(server) {
@@ -152,7 +137,7 @@ fn to_own_api_server(goal: &Goal) -> Vec<Step> {
             limit: goal.upgrade.config.timeouts.kubelet_health_check,
         };
         let file = SavedFile { mode: file.mode, contents };
-        Some(vec![write(Path::new(paths::KUBELET_CONF), &file), restart.into()])
+        Some(vec![FileStep::write(paths::KUBELET_CONF, &file).into(), restart.into()])
     };
     steps().unwrap_or_default()
 }

@@ -6,10 +6,10 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
-use super::edits::{self, Edit};
 use super::{CONTROL_PLANE, Goal, ManifestEdits, etcd};
 use crate::config::{ClusterConfig, ComponentExtras, Etcd};
 use crate::names::ImageRef;
+use crate::node::edits::{self, Edit};
 use crate::patch::Patches;
 use crate::planner::static_pods::finished;
 use crate::render::manifests::{self, Component, StaticPod};
@@ -86,8 +86,8 @@ pub(super) fn version_of(manifest: &SavedFile) -> Option<KubernetesVersion> {
 impl Goal<'_> {
     pub fn changes(&self) -> Result<Changes, Problem> {
         let mut changes = Changes::default();
-        let Some(api) = self.facts.api else { return Ok(changes) };
-        let on_disk = |component: Component| self.facts.files.get(&component.manifest_path());
+        let Some(api) = self.facts.node.api else { return Ok(changes) };
+        let on_disk = |component: Component| self.facts.node.files.get(&component.manifest_path());
         changes.version = on_disk(Component::ApiServer).and_then(version_of);
         // By itself, preflight judges the change that the next phase would make.
         if self.skips(CONTROL_PLANE) && !self.upgrade.only_checks {
@@ -112,7 +112,7 @@ impl Goal<'_> {
     pub(super) fn attempt(&self, changes: &Changes) -> Option<Attempt> {
         let swap = |change: &Change| {
             let (before, after) = (change.before.clone(), change.after.clone());
-            let old_pod = self.facts.pods.get(&change.component).cloned();
+            let old_pod = self.facts.node.pod_uid(change.component).cloned();
             (change.component.manifest_path(), Swap { before, after, old_pod })
         };
         // An API server without its etcd holds requests for half a minute, the kubelet's too.
@@ -126,7 +126,7 @@ impl Goal<'_> {
             validity_seconds: self.cluster.certificate_validity.as_secs(),
         });
         (changes.any() && !self.skips(CONTROL_PLANE)).then(|| Attempt {
-            kubelet_keys_created: self.facts.kubelet_keys_created,
+            kubelet_keys_created: self.facts.node.kubelet_keys_created,
             version: self.cluster.kubernetes_version.clone(),
             renewal,
             swaps: changes.manifests.iter().filter(restarts).map(swap).collect(),
@@ -175,7 +175,7 @@ impl Goal<'_> {
     }
 
     fn next_etcd(&self, current: &str, changes: &mut Changes) -> Result<String, Problem> {
-        let (Some(local), Some(member)) = (self.cluster.etcd.local(), &self.facts.etcd) else {
+        let (Some(local), Some(member)) = (self.cluster.etcd.local(), &self.facts.node.etcd) else {
             return Ok(current.into());
         };
         let last = images::etcd(&self.cluster, local);

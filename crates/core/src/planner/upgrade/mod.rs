@@ -3,7 +3,6 @@
 
 mod addons;
 mod checks;
-mod edits;
 pub mod etcd;
 mod facts;
 mod kubelet;
@@ -13,22 +12,24 @@ pub mod skew;
 mod swap;
 
 use std::fmt;
-use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 pub use addons::objects_of_interest;
-pub use facts::{ClusterFacts, EtcdFacts, UpgradeFacts};
+pub use facts::{ClusterFacts, UpgradeFacts};
 pub use swap::retreat;
 
+use self::swap::Swapping;
 use super::{Refusal, backup, setup};
+use crate::Problem;
 use crate::config::{ClusterConfig, NodeRegistration, PullPolicy, UpgradeConfig, keywords};
+use crate::etcd::TwoVoters;
 use crate::names::{ImageRef, serde_as_text};
+use crate::node::edits;
 use crate::plan::{After, Plan, Task};
 use crate::planner::phase::{PREFLIGHT, Phase};
 use crate::preflight::is_ignored;
 use crate::render::objects;
-use crate::step::{BackupStep, ClusterStep, FileStep, Step, UpgradeStep};
-use crate::{Problem, paths};
+use crate::step::{BackupStep, ClusterStep, Step, UpgradeStep};
 
 const BACKUP: &str = "backup";
 const CONTROL_PLANE: &str = "control-plane";
@@ -68,6 +69,7 @@ pub struct Upgrade {
     pub only_checks: bool,
     /// What becomes of edits by hand. Unless told, they are a reason to refuse.
     pub edits: Option<ManifestEdits>,
+    pub two_voters: TwoVoters,
     /// Names the folders of the copies that it keeps.
     pub started: jiff::Timestamp,
 }
@@ -92,7 +94,8 @@ pub struct Goal<'a> {
 pub fn plan(upgrade: &Upgrade, facts: &UpgradeFacts) -> Result<Plan, Refusal> {
     let mut plan = Plan::skipping(&upgrade.config.skip_phases);
     if let Some(attempt) = &facts.attempt {
-        return Ok(swap::resume(plan, upgrade, facts, attempt)?);
+        Swapping::new(upgrade, facts, attempt).resume(&mut plan)?;
+        return Ok(plan);
     }
     let goal = Goal::of(upgrade, facts)?;
     let changes = goal.changes()?;
@@ -125,8 +128,8 @@ impl<'a> Goal<'a> {
             return Err(Problem::new(format!("the cluster cannot be read: {why}"))
                 .next("an upgrade needs a healthy cluster; see what is wrong: kubetide doctor"));
         };
-        if upgrade.leads && facts.api.is_none() {
-            return Err(Problem::new(format!("{} is not a control plane", facts.name))
+        if upgrade.leads && facts.node.api.is_none() {
+            return Err(Problem::new(format!("{} is not a control plane", facts.node.name))
                 .next("run this on a control plane, and then here: kubetide upgrade node"));
         }
         let mut cluster = live.config.clone();
@@ -142,8 +145,8 @@ impl<'a> Goal<'a> {
     fn registration(&self) -> NodeRegistration {
         let config = &self.upgrade.config;
         NodeRegistration {
-            name: self.facts.name.clone(),
-            cri_socket: self.facts.socket.clone(),
+            name: self.facts.node.name.clone(),
+            cri_socket: self.facts.node.socket.clone(),
             taints: Vec::new(),
             kubelet_extra_args: Vec::new(),
             ignore_preflight_errors: config.ignore_preflight_errors.clone(),
@@ -157,15 +160,16 @@ impl<'a> Goal<'a> {
         plan: &mut Plan,
         changes: &manifests::Changes,
     ) -> Result<(), Problem> {
-        let pulled = self.pull_images(plan, changes);
+        self.pull_images(plan, changes);
         let Some(attempt) = self.attempt(changes) else { return Ok(()) };
-        swap::lock(plan, &pulled, self.facts, &attempt);
+        let swapping = Swapping::new(self.upgrade, self.facts, &attempt);
+        swapping.restart.lock(plan);
         plan.look_again();
         self.back_up(plan, changes)?;
         let begin = UpgradeStep::Begin(Box::new(attempt.clone()));
         plan.then(&plan.end(), [Task::new(CONTROL_PLANE, begin)]);
         plan.look_again();
-        swap::forward(plan, self.upgrade, self.facts, &attempt)
+        swapping.forward(plan)
     }
 
     fn images(&self, changes: &manifests::Changes) -> Vec<ImageRef> {
@@ -206,18 +210,13 @@ impl<'a> Goal<'a> {
             let steps = backup::before_upgrade(sources, self.facts.now);
             plan.in_turn(&plan.end(), BACKUP, steps.into_iter().filter(is_wanted));
         }
-        let folder = self.copies("kubeadm-backup-manifests");
         let copies = changes.manifests.iter().filter(|change| change.differs).map(|change| {
-            let path = folder.join(format!("{}.yaml", change.component));
-            Task::new(CONTROL_PLANE, private_copy(path, &change.before))
+            let (path, time) = (change.component.manifest_path(), self.upgrade.started);
+            let (_, step) = edits::keep_copy(edits::MANIFEST_COPIES, time, &path, &change.before);
+            Task::new(CONTROL_PLANE, step)
         });
         plan.then(&plan.end(), copies);
         Ok(())
-    }
-
-    fn copies(&self, kind: &str) -> PathBuf {
-        let time = self.upgrade.started.strftime("%Y-%m-%d-%H-%M-%S");
-        Path::new(paths::TMP_DIR).join(format!("{kind}-{time}"))
     }
 
     /// The stored version, and the rules that this release needs. Rules that exist stay as they are.
@@ -263,9 +262,4 @@ impl<'a> Goal<'a> {
             ),
         ]
     }
-}
-
-/// People put credentials into these files.
-fn private_copy(path: PathBuf, file: &crate::state::SavedFile) -> Step {
-    FileStep::Write { path, mode: 0o600, contents: file.contents.clone() }.into()
 }

@@ -12,11 +12,11 @@ use kubetide_core::{Problem, paths};
 use kubetide_drivers::crypto;
 
 use super::input;
-use crate::failure::Failure;
 use crate::name;
 use crate::observe::certs;
 use crate::output::expiry::Report;
 use crate::output::{self, Progress, structured};
+use kubetide_core::engine::Failure;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

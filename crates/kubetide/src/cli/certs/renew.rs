@@ -18,10 +18,12 @@ use super::{SourceArgs, read_inventory};
 use crate::cli::input::{self, RunArgs};
 use crate::engine::{self, Operation, Outcome};
 use crate::execute::Executor;
-use crate::failure::Failure;
 use crate::name;
-use crate::observe::certs::running::{self, Containers};
+use crate::observe::certs::running;
+use crate::observe::{this_host, this_node};
 use crate::output::{Progress, report};
+use kubetide_core::engine::Failure;
+use kubetide_core::facts::ContainerId;
 
 const ALL: &str = "all";
 const KUBELET: &str = "kubelet";
@@ -130,7 +132,10 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
 
 /// If the host cannot tell, all of the certificates' users may.
 async fn still_running(renewal: &Renewal) -> Vec<&'static str> {
-    let (containers, is_down) = tokio::join!(running::containers(), running::is_kubelet_down());
+    let pods = async {
+        Ok::<_, Problem>(this_node::pods(&this_host::usual_layout().await?.0.socket()).await?)
+    };
+    let (containers, is_down) = tokio::join!(pods, running::is_kubelet_down());
     let runs =
         |component: &_| containers.as_ref().ok().is_none_or(|all| all.contains_key(component));
     let pods = renewal.users().into_iter().filter(runs).map(|component| component.name());
@@ -178,7 +183,7 @@ fn ending(
 struct Renewing {
     renewal: Renewal,
     /// Those that ran once the files were written.
-    outdated: OnceCell<Containers>,
+    outdated: OnceCell<Vec<ContainerId>>,
 }
 
 impl Operation for Renewing {
@@ -189,11 +194,7 @@ impl Operation for Renewing {
             if !self.renewal.restart {
                 return Ok(None);
             }
-            if executor.has_done(|_| true) && self.outdated.get().is_none() {
-                let containers = running::containers().await?;
-                self.outdated.get_or_init(|| containers);
-            }
-            running::observe(self.outdated.get(), executor).await.map(Some)
+            running::observe(&self.outdated, executor).await.map(Some)
         };
         Ok(RenewFacts {
             running: Fact::from_lookup(look.await.map_err(|problem: Problem| problem.summary)),

@@ -14,8 +14,8 @@ use serde_json::json;
 use crate::cli::input::{self, RunArgs};
 use crate::engine::{self, Operation};
 use crate::execute::Executor;
-use crate::failure::Failure;
 use crate::output::{Progress, report};
+use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {

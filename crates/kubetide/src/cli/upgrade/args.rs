@@ -5,14 +5,15 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use kubetide_core::Problem;
 use kubetide_core::config::{UpgradeCommand, UpgradeConfig, UpgradeFlags, parse_bool};
+use kubetide_core::etcd::TwoVoters;
 use kubetide_core::planner::upgrade::{ManifestEdits, Upgrade};
 use kubetide_core::version::KubernetesVersion;
 
 use crate::cli::input::{self, without_blanks};
-use crate::failure::Failure;
 use crate::name;
 use crate::output::Progress;
 use crate::output::report::Format;
+use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct ApplyArgs {
@@ -54,6 +55,9 @@ pub struct TargetArgs {
 
 #[derive(clap::Args)]
 pub struct ChangeArgs {
+    /// Refuse to restart one of two etcd members, as apply does
+    #[arg(long, hide = true)]
+    pub keep_quorum: bool,
     /// Renew the certificates of each component that restarts [default: true]
     #[arg(long, value_name = "BOOL", value_parser = switch, default_missing_value = "true", num_args = 0..=1, require_equals = true)]
     pub certificate_renewal: Option<bool>,
@@ -138,6 +142,7 @@ impl SourceArgs {
             leads: command != UpgradeCommand::Node,
             only_checks: false,
             edits: self.manifest_edits.or(name::is_kubeadm().then_some(ManifestEdits::Drop)),
+            two_voters: TwoVoters::AcceptPause,
             started: Timestamp::now(),
         })
     }

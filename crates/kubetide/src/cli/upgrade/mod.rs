@@ -8,6 +8,7 @@ use std::path::Path;
 
 use clap::Subcommand;
 use kubetide_core::config::{Timeouts, UpgradeCommand, UpgradeFlags};
+use kubetide_core::etcd::TwoVoters;
 use kubetide_core::names::ImageRef;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::phase::{PREFLIGHT, Phase};
@@ -22,10 +23,10 @@ pub use self::args::{ApplyArgs, NodeArgs};
 use super::input::{self, without_blanks};
 use crate::engine::{self, Mode, Operation, Outcome};
 use crate::execute::Executor;
-use crate::failure::Failure;
 use crate::observe;
 use crate::output::report;
 use crate::output::{self, Progress};
+use kubetide_core::engine::Failure;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -83,6 +84,9 @@ async fn change(
         ..flags
     };
     let mut upgrade = args.source.resolve(command, flags, &args.checks, progress)?;
+    if args.keep_quorum {
+        upgrade.two_voters = TwoVoters::Refuse;
+    }
     let phases = if upgrade.leads { upgrade::APPLY_PHASES } else { upgrade::NODE_PHASES };
     check_phases(&upgrade.config.skip_phases, phases).map_err(Failure::usage)?;
     match phase {
@@ -120,8 +124,8 @@ async fn change(
 
 fn conclusion(outcome: &Outcome<UpgradeFacts>, version: &KubernetesVersion) -> String {
     let (facts, release) = (&outcome.facts, skew::release(version));
-    let name = &facts.name;
-    let mut lines = vec![match (outcome.log.changed, facts.api) {
+    let name = &facts.node.name;
+    let mut lines = vec![match (outcome.log.changed, facts.node.api) {
         (false, _) => format!("{name} is already set up for {version}. Nothing was changed."),
         (true, Some(_)) => format!("The control plane of {name} is upgraded to {version}."),
         (true, None) => format!("The kubelet's files on {name} are ready for {version}."),
@@ -139,7 +143,7 @@ fn conclusion(outcome: &Outcome<UpgradeFacts>, version: &KubernetesVersion) -> S
         ));
     }
     if live.nodes.iter().any(|node| is_behind(node.version.as_ref())) {
-        lines.push(match facts.api {
+        lines.push(match facts.node.api {
             Some(_) => format!(
                 "Once all control planes are upgraded, on each node in turn: drain it, run \
                  kubetide upgrade node,\ninstall the kubelet {version}, restart it, and uncordon."
@@ -176,7 +180,7 @@ impl<'a> Upgrading<'a> {
     /// Says in what state a failure has left the control plane.
     fn with_fate(&self, mut failure: Failure) -> Failure {
         let Some(retreat) = self.retreat.take() else { return failure };
-        let fate = match (retreat, observe::upgrade::attempt()) {
+        let fate = match (retreat, observe::unfinished::upgrade()) {
             (Err(obstacles), _) => obstacles,
             (Ok(images), Ok(None)) => vec![
                 Problem::new("the change is rolled back, and this control plane is healthy again")
@@ -219,6 +223,10 @@ impl Operation for Upgrading<'_> {
 
     fn timeouts(&self) -> Timeouts {
         self.upgrade.config.timeouts.clone()
+    }
+
+    fn ignored_checks(&self) -> &[String] {
+        &self.upgrade.config.ignore_preflight_errors
     }
 
     fn keeps_journal(&self) -> bool {

@@ -17,9 +17,9 @@ use super::Upgrading;
 use super::args::{CheckArgs, SourceArgs, TargetArgs};
 use crate::cli::input;
 use crate::engine::Mode;
-use crate::failure::{Failure, refusal};
 use crate::observe::nodes;
 use crate::output::{self, Progress, report, structured};
+use kubetide_core::engine::{Failure, refusal};
 
 #[derive(clap::Args)]
 pub struct PlanArgs {
@@ -66,11 +66,9 @@ pub async fn plan(args: PlanArgs, progress: &Progress) -> Result<(), Failure> {
     let is_undecided = upgrade.edits.is_none();
     upgrade.edits.get_or_insert(ManifestEdits::Keep);
     let goal = Goal::of(upgrade, &facts).map_err(Failure::refused)?;
-    upgrade::plan(upgrade, &facts)
-        .map_err(refusal)?
-        .warnings
-        .iter()
-        .for_each(|it| progress.warn(it));
+    let plan = upgrade::plan(upgrade, &facts).map_err(refusal)?;
+    crate::engine::check_host(&plan, &upgrade.config.ignore_preflight_errors, progress).await?;
+    plan.warnings.iter().for_each(|it| progress.warn(it));
     for (path, edits) in goal.changes()?.edits().filter(|_| is_undecided) {
         progress.warn(&format!(
             "{} has edits, so the upgrade needs --manifest-edits=keep or =drop: {edits}",
@@ -78,7 +76,7 @@ pub async fn plan(args: PlanArgs, progress: &Progress) -> Result<(), Failure> {
         ));
     }
 
-    let api = Api::connect(&facts.access).await?;
+    let api = Api::connect(&facts.node.access).await?;
     let read = async |it| Ok::<_, ApiError>((it, nodes::mirror_pods(&api, it).await?));
     let rows = overview::rows(&goal, &try_join_all(Component::ALL.map(read)).await?);
     let version = &goal.cluster.kubernetes_version;

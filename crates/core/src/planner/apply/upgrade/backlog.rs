@@ -58,7 +58,7 @@ impl<'a> Backlog<'a> {
             skew::check(old, &to)?;
         }
         for (Seen { host, report }, _) in &members {
-            if let Some(other) = report.unfinished_upgrade.as_ref().filter(|other| **other != to) {
+            if let Some(other) = report.unfinished_upgrade().filter(|other| **other != to) {
                 return Err(Problem::new(format!("its upgrade to {other} did not finish"))
                     .of(&host.target)
                     .next(format!(
@@ -69,7 +69,7 @@ impl<'a> Backlog<'a> {
         members.sort_by_key(|(seen, node)| {
             let is_ahead = seen.report.api_version.as_ref().is_some_and(|it| *it > from);
             Reverse((
-                seen.report.unfinished_upgrade.is_some(),
+                seen.report.unfinished_upgrade().is_some(),
                 node.upgrading_to.is_some(),
                 is_ahead,
             ))
@@ -138,7 +138,7 @@ impl Turn<'_> {
 
     /// Whether its own command was killed on the host, with some manifests replaced.
     pub fn is_cut_short(&self) -> bool {
-        self.seen.report.unfinished_upgrade.is_some()
+        self.seen.report.unfinished_upgrade().is_some()
     }
 
     /// Whether it is to be drained, or an earlier run has drained it.

@@ -6,6 +6,7 @@ use crate::checks::version_skew;
 use crate::fleet::{ClusterReport, Role};
 use crate::plan::Task;
 use crate::planner::apply::census::Stranger;
+use crate::planner::apply::rolling::check_members_can_restart;
 use crate::planner::apply::{ApplyFacts, names};
 use crate::step::Effect;
 use crate::words::some_of;
@@ -77,11 +78,8 @@ pub fn health(backlog: &Backlog, cluster: &ClusterReport, strangers: &[Stranger]
         problems
             .extend(ailment.filter(|_| matters).map(|it| it.detail("an upgrade needs it well")));
     }
-    if cluster.members.len() == 2 && backlog.of_role(Role::ControlPlane).any(Turn::is_due) {
-        problems.push(
-            Problem::new("etcd would lose its quorum while one of its two members is upgraded")
-                .next("first apply a file that changes only the hosts, to one or three control planes"),
-        );
+    if backlog.of_role(Role::ControlPlane).any(Turn::is_due) {
+        problems.extend(check_members_can_restart(cluster.members.len()).err());
     }
     problems
 }

@@ -10,43 +10,34 @@ mod check;
 pub use backlog::{Backlog, Turn, is_behind};
 
 use super::census::Stranger;
+use super::rolling::Pace;
 use super::{Course, in_cluster};
 use crate::Problem;
-use crate::facts::{Budget, Node, Pod};
+use crate::facts::Node;
 use crate::fleet::{ClusterReport, Role};
+use crate::names::NodeName;
 use crate::plan::{After, Kept, Task};
-use crate::planner::{Refusal, remove};
-use crate::step::{
-    ClusterOrder, HostOrder, KubeletInstall, NodeStep, Overrides, Reach, RemoteStep, Step,
-};
+use crate::planner::Refusal;
+use crate::step::{ClusterOrder, HostOrder, KubeletInstall, Reach, RemoteStep, Step};
 use crate::version::KubernetesVersion;
 use crate::words::some_of;
 
 /// Unless the user says otherwise, one worker in so many is out of service at a time.
 const WORKERS_PER_TURN: usize = 10;
 
-/// Whether a kubelet that a script has installed may be started. A later patch release may.
-pub fn check_installed(has: &KubernetesVersion, to: &KubernetesVersion) -> Result<(), Problem> {
-    if (has.major(), has.minor()) == (to.major(), to.minor()) && !is_behind(Some(has), to) {
-        return Ok(());
+/// Whether a node is back with its new kubelet. One look: the workstation does the waiting.
+pub fn check_kubelet(
+    node: Node,
+    to: Option<&KubernetesVersion>,
+    must_be_ready: bool,
+) -> Result<(), Problem> {
+    if let Some(has) = node.version.filter(|has| to.is_some_and(|to| is_behind(Some(has), to))) {
+        return Err(Problem::new(format!("its Node reports {has}")));
     }
-    Err(Problem::new(format!("installKubelet succeeded, but the kubelet is {has}, not {to}"))
-        .next("have it install the kubelet of $KUBERNETES_VERSION, then apply again"))
-}
-
-/// The step that empties a node once it is cordoned. No kubelet would confirm a silent one's
-/// evictions, and such a node gets here only when an earlier run has drained it.
-pub fn eviction(
-    node: &Node,
-    pods: &[Pod],
-    budgets: &[Budget],
-    overrides: &Overrides,
-) -> Result<Option<NodeStep>, Refusal> {
-    if node.is_silent {
-        return Ok(None);
+    if node.is_silent || must_be_ready && !node.ready {
+        return Err(Problem::new(node.trouble.unwrap_or("it is not Ready".into())));
     }
-    remove::check_pods(overrides, node, pods, budgets)?;
-    Ok(remove::eviction(overrides, node, pods))
+    Ok(())
 }
 
 /// Whether its outcome is the same before an upgrade as after it.
@@ -62,6 +53,10 @@ fn suits_any_version(task: &Task) -> bool {
                 )
         )
     )
+}
+
+fn name<'a>(turn: &'a &Turn) -> &'a NodeName {
+    &turn.node.name
 }
 
 impl Course<'_> {
@@ -97,32 +92,33 @@ impl Course<'_> {
             let warning = "there is one control plane, so the API is down while it restarts";
             self.plan.warnings.push(warning.into());
         }
-        let (mut done, has_peers) = (self.plan.end(), planes.len() > 1);
-        for turn in planes.iter().filter(|turn| turn.upgrade.is_some()) {
-            done = self.await_others(&done, turn, has_peers);
-            done = self.upgrade_node(&done, turn);
+        let (has_peers, to) = (planes.len() > 1, &backlog.to);
+        let pace = Pace::ControlPlanes { has_peers };
+        let due = Vec::from_iter(planes.iter().copied().filter(|turn| turn.upgrade.is_some()));
+        let done = self.roll_through(&self.plan.end(), &due, name, pace, |course, after, batch| {
+            let done = course.upgrade_node(after, batch[0]);
             // Its pods may be down until then, and every other host would object to that.
-            if turn.is_cut_short() {
-                self.plan.look_again();
+            if batch[0].is_cut_short() {
+                course.plan.look_again();
             }
-        }
-        for turn in planes.iter().filter(|turn| turn.is_out_of_service()) {
-            done = self.drain(&done, &[turn], &backlog.to);
-            // A new kubelet may restart every static pod.
-            if turn.replaces_kubelet {
-                done = self.await_others(&done, turn, has_peers);
-                let hand_over = in_cluster(ClusterOrder::HandOver { name: turn.node.name.clone() });
-                let has_address =
-                    self.apply.file.lay_over_agent(&cluster.agent)?.floating.is_some();
-                done = self.plan.then(&done, (has_peers && has_address).then_some(hand_over));
-            }
-            done = self.replace_kubelet(&done, turn, &backlog.to);
-        }
-        self.upgrade_workers(done, backlog);
+            done
+        });
+        let has_vip =
+            has_peers && self.apply.file.lay_over_agent(&cluster.agent)?.floating.is_some();
+        let due = Vec::from_iter(planes.iter().copied().filter(|turn| turn.is_out_of_service()));
+        let done = self.roll_through(&done, &due, name, pace, |course, after, batch| {
+            let drained = course.drain(after, batch, to);
+            // A new kubelet restarts every static pod.
+            let hand_over = in_cluster(ClusterOrder::HandOver { name: batch[0].node.name.clone() });
+            let moves = has_vip && batch[0].replaces_kubelet;
+            let released = course.plan.then(&drained, moves.then_some(hand_over));
+            course.replace_kubelet(&released, batch[0], to)
+        });
+        self.upgrade_workers(&done, backlog);
         Ok(())
     }
 
-    fn upgrade_workers(&mut self, mut done: After, backlog: &Backlog) {
+    fn upgrade_workers(&mut self, done: &After, backlog: &Backlog) {
         let workers = || backlog.of_role(Role::Worker);
         let all = workers().count();
         let size = self.apply.batch_size.map_or((all / WORKERS_PER_TURN).max(1), usize::from);
@@ -131,18 +127,13 @@ impl Course<'_> {
             let warning = "no worker is left in service during the drain, so its pods may be down";
             self.plan.warnings.push(warning.into());
         }
-        for batch in due.chunks(size) {
-            let written = batch.iter().map(|turn| self.upgrade_node(&done, turn));
+        self.roll_through(done, &due, name, Pace::Batches(size), |course, after, batch| {
+            let written = batch.iter().map(|turn| course.upgrade_node(after, turn));
             let written = written.fold(After::START, |all, one| all.and(&one));
-            let drained = self.drain(&written, batch, &backlog.to);
-            let back = batch.iter().map(|turn| self.replace_kubelet(&drained, turn, &backlog.to));
-            done = back.fold(After::START, |all, one| all.and(&one));
-        }
-    }
-
-    fn await_others(&mut self, after: &After, turn: &Turn, has_peers: bool) -> After {
-        let gate = ClusterOrder::AwaitOthers { except: turn.node.name.clone() };
-        self.plan.then(after, has_peers.then(|| in_cluster(gate)))
+            let drained = course.drain(&written, batch, &backlog.to);
+            let back = batch.iter().map(|turn| course.replace_kubelet(&drained, turn, &backlog.to));
+            back.fold(After::START, |all, one| all.and(&one))
+        });
     }
 
     fn upgrade_node(&mut self, after: &After, turn: &Turn) -> After {
@@ -172,7 +163,6 @@ impl Course<'_> {
         let back = ClusterOrder::AwaitKubelet { name: name(), to: to.clone(), must_be_ready };
         done = self.plan.then(&done, [in_cluster(back)]);
         if turn.seen.host.role == Role::ControlPlane {
-            done = self.order(&done, &turn.seen.host.target, HostOrder::AwaitStaticPods, None);
             let healthy = ClusterOrder::AwaitControlPlanes { after: name() };
             done = self.plan.then(&done, [in_cluster(healthy)]);
         }

@@ -1,7 +1,7 @@
 //! How a command ends badly, and the exit code that says so.
 
-use kubetide_core::Problem;
-use kubetide_core::planner::Refusal;
+use crate::Problem;
+use crate::problem::Refusal;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
@@ -12,13 +12,6 @@ pub enum Exit {
     Refused = 3,
     /// `doctor` found a problem.
     Found = 4,
-}
-
-impl Exit {
-    /// kubeadm's callers know only one code for failure.
-    pub fn code(self) -> u8 {
-        if crate::name::is_kubeadm() { Self::Failed as u8 } else { self as u8 }
-    }
 }
 
 #[derive(Debug)]

@@ -1,4 +1,4 @@
-//! The rules of the loop: observe, plan, execute, and again until the plan is empty.
+//! Which plans the loop may run, given those that it has run.
 
 use std::collections::BTreeSet;
 
@@ -7,8 +7,9 @@ use crate::plan::{Plan, Task};
 use crate::step::{Effect, PODS, RecoveryStep, StateStep, Step};
 use crate::words::some_of;
 
-/// Far more than any operation needs; a host that is still changing by then has another master.
-const MAX_ROUNDS: usize = 16;
+/// How often a round may come back with the same steps in other details, such as their times. One
+/// that makes progress differs, so a rolling operation may have any number.
+const MAX_REPEATS: usize = 8;
 
 #[derive(Debug, Default)]
 pub struct Rounds {
@@ -38,15 +39,22 @@ impl Rounds {
             ))
             .next(AGAIN));
         }
+        if let Some(task) = plan.tasks().iter().find(|task| task.step.is_plain_manifest_write()) {
+            let step = task.step.summary().text;
+            return Err(Problem::new(format!("the plan would {step} without the quorum check"))
+                .next("report this as a bug in kubetide"));
+        }
         // A lock that was given back for a long wait has to be taken again.
         let is_lock = |task: &Task| task.step.summary().effect == Effect::Coordinates;
-        if self.executed.len() == MAX_ROUNDS
+        let texts = |round: &[Task]| Vec::from_iter(round.iter().map(|it| it.step.summary().text));
+        let repeats = self.executed.iter().filter(|round| texts(round) == texts(plan.round()));
+        if repeats.count() == MAX_REPEATS
             || self.executed.iter().any(|round| round == plan.round() && !round.iter().all(is_lock))
         {
             return Err(Problem::new(
                 "these steps succeeded, yet a new look finds them still to do",
             )
-            .details(plan.round().iter().map(|task| task.step.summary().text))
+            .details(texts(plan.round()))
             .next(format!("see what undoes them, then {AGAIN}")));
         }
         self.executed.push(plan.round().to_vec());
@@ -104,6 +112,22 @@ mod tests {
         let mut without = Rounds::default();
         without.admit(&plan([delete("logs", "a")])).unwrap();
         assert!(without.admit(&later).is_err());
+    }
+
+    #[test]
+    fn rounds_that_make_progress_have_no_limit() {
+        let mut rounds = Rounds::default();
+        for host in 0..100 {
+            rounds.admit(&plan([delete("logs", &host.to_string())])).unwrap();
+        }
+    }
+
+    #[test]
+    fn no_manifest_is_written_like_any_other_file() {
+        let (path, contents) =
+            ("/etc/kubernetes/manifests/etcd.yaml".into(), crate::Secret::new(""));
+        let write = FileStep::Write { path, mode: 0o600, contents };
+        assert!(Rounds::default().admit(&plan([write.into()])).is_err());
     }
 
     #[test]

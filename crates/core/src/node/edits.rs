@@ -2,10 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::path::{Path, PathBuf};
 
+use jiff::Timestamp;
 use serde_json::Value;
 
 use crate::json::item_name;
+use crate::paths;
+use crate::state::SavedFile;
+use crate::step::{FileStep, Step};
+
+/// Where kubeadm's users know to look for the files from before a change.
+pub const MANIFEST_COPIES: &str = "kubeadm-backup-manifests";
+pub const KUBELET_COPIES: &str = "kubeadm-kubelet-config";
 
 /// These differ with the way that a node joined or the timeouts of that day, and nobody chose them.
 const INCIDENTAL: [&[&str]; 5] = [
@@ -24,6 +33,29 @@ pub struct Edit {
     path: Vec<String>,
     /// Null for what was deleted. Items of a list that share a name are a list.
     value: Value,
+}
+
+pub fn copies_dir(kind: &str, time: Timestamp) -> PathBuf {
+    Path::new(paths::TMP_DIR).join(format!("{kind}-{}", time.strftime("%Y-%m-%d-%H-%M-%S")))
+}
+
+/// The copy's path, and the step that writes it. People put credentials into these files.
+pub fn keep_copy(kind: &str, time: Timestamp, path: &Path, file: &SavedFile) -> (PathBuf, Step) {
+    let copy = copies_dir(kind, time).join(path.file_name().unwrap_or_default());
+    (copy.clone(), FileStep::write(copy, &SavedFile { mode: 0o600, ..file.clone() }).into())
+}
+
+/// Says which fields of the kubelet's configuration lose their values, if any do.
+pub fn lost_fields(current: &Value, wanted: &Value, copy: &Path) -> Option<String> {
+    let fields = current.as_object().into_iter().flatten();
+    let is_lost = |(name, value): &(&String, &Value)| {
+        *name != "containerRuntimeEndpoint" && !is_same(value, &wanted[name])
+    };
+    let lost = crate::words::some_of(fields.filter(is_lost).map(|(name, _)| name));
+    (!lost.is_empty()).then(|| {
+        let (path, copy) = (paths::KUBELET_CONFIG, copy.display());
+        format!("{path} takes other values for {lost}; a copy stays in {copy}")
+    })
 }
 
 /// The places where `current` has what none of `made` has.
@@ -138,6 +170,10 @@ impl Edit {
             (_, value) => return value.is_null(),
         }
         true
+    }
+
+    pub fn is_deletion(&self) -> bool {
+        self.value.is_null()
     }
 
     pub fn places_data(&self) -> bool {

@@ -1,0 +1,70 @@
+//! Which of doctor's checks stand in the way of a restart. The engine runs them before any plan
+//! that has one, so no operation can forget them.
+
+use super::{Finding, HostView, Id, host};
+use crate::plan::Plan;
+use crate::render::manifests::{Component, StaticPod};
+use crate::step::{FileStep, KubeletStep, RecoveryStep, RolloutStep, Step};
+use crate::{paths, yaml};
+
+/// What a plan restarts on this host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Restarts {
+    pub static_pods: bool,
+    pub kubelet: bool,
+}
+
+impl Restarts {
+    pub fn of(plan: &Plan) -> Self {
+        let mut all = Self::default();
+        for task in plan.tasks() {
+            match task.step {
+                Step::Rollout(
+                    RolloutStep::ReplacePod { .. } | RolloutStep::AwaitStaticPods { .. },
+                )
+                | Step::Recovery(RecoveryStep::StopControlPlane(_) | RecoveryStep::Place(_)) => {
+                    all.static_pods = true;
+                }
+                Step::Kubelet(KubeletStep::Restart)
+                | Step::Rollout(RolloutStep::RestartKubelet { .. }) => all.kubelet = true,
+                _ => {}
+            }
+        }
+        all
+    }
+
+    /// What would keep the restarted programs from coming back, or from running as planned.
+    pub fn obstacles(self, plan: &Plan, mut view: HostView) -> Vec<Finding> {
+        let mut issues_certificates = false;
+        for task in plan.tasks() {
+            match &task.step {
+                // The new settings may be the fix.
+                Step::File(FileStep::Write { path, contents, .. })
+                    if path.as_os_str() == paths::KUBELET_CONFIG =>
+                {
+                    view.kubelet_settings.document =
+                        yaml::parse(contents.expose()).unwrap_or_default();
+                }
+                Step::Pki(_) => issues_certificates = true,
+                _ => {}
+            }
+        }
+        view.manifests.0.retain(|_, text| {
+            let is_component =
+                |pod: StaticPod| Component::ALL.iter().any(|it| it.name() == pod.identity().1);
+            StaticPod::parse(text.expose()).is_ok_and(is_component)
+        });
+        let Self { static_pods, kubelet } = self;
+        let bears = |finding: &Finding| match finding.id {
+            Id::StaticPodShadowed | Id::CgroupDriver => static_pods || kubelet,
+            Id::Swap | Id::CgroupV1 => kubelet,
+            Id::RuntimeDown | Id::PortInUse | Id::SandboxImageMissing => static_pods,
+            Id::KubeletDown => static_pods && !kubelet,
+            Id::AddressChanged => static_pods && !issues_certificates,
+            _ => false,
+        };
+        // A host that is in no cluster has preflight.
+        let findings = view.name.as_ref().map(|_| host::examine(&view));
+        findings.into_iter().flatten().filter(bears).collect()
+    }
+}

@@ -1,0 +1,151 @@
+//! Emptying a node, and returning it to service.
+
+use serde_json::json;
+
+use super::vip;
+use crate::Problem;
+use crate::agent::LEAVING_ANNOTATION;
+use crate::facts::{Budget, Node, Pod};
+use crate::fleet::UPGRADING_ANNOTATION;
+use crate::names::NodeName;
+use crate::plan::{After, Plan, Task};
+use crate::problem::Refusal;
+use crate::render::objects::ObjectRef;
+use crate::step::{ApiAccess, CORDONED_ANNOTATION, ClusterStep, NodeStep, Overrides, Step};
+use crate::version::KubernetesVersion;
+use crate::words::{count, list, some_of};
+
+const PHASE: &str = "apply";
+
+/// Nodes that an upgrade takes out of service.
+#[derive(Clone, Debug)]
+pub struct DrainFacts {
+    pub api: ApiAccess,
+    pub nodes: Vec<(Node, Vec<Pod>)>,
+    pub budgets: Vec<Budget>,
+    /// By this run.
+    pub has_evicted: bool,
+}
+
+/// All are cordoned before the first eviction, so that no pod moves from one to another.
+pub fn plan(
+    to: &KubernetesVersion,
+    overrides: &Overrides,
+    facts: &DrainFacts,
+) -> Result<Plan, Refusal> {
+    let (mut plan, api) = (Plan::default(), &facts.api);
+    for (node, _) in &facts.nodes {
+        let is_marked = node.annotations.get(UPGRADING_ANNOTATION) == Some(&to.to_string());
+        let mark = (!is_marked).then(|| mark(api, &node.name, Some(to)));
+        let cordon = (!node.unschedulable).then(|| api.on_node(&node.name, NodeStep::Cordon));
+        plan.in_turn(&After::START, PHASE, mark.into_iter().chain(cordon));
+    }
+    plan.look_again();
+    let cordoned = plan.end();
+    // No kubelet would confirm a silent node's evictions. It is here only if an earlier run drained it.
+    for (node, pods) in facts.nodes.iter().filter(|(it, _)| !it.is_silent && !facts.has_evicted) {
+        predict(overrides, pods, &facts.budgets)?;
+        let evict = eviction(overrides, node, pods).map(|step| api.on_node(&node.name, step));
+        plan.then(&cordoned, evict.map(|step| Task::new(PHASE, step)));
+    }
+    Ok(plan)
+}
+
+/// Keeps the VIP away from a node until it is back in service.
+pub fn release_vip(api: &ApiAccess, name: &NodeName, has_successor: bool) -> Plan {
+    let mut plan = Plan::default();
+    if has_successor {
+        plan.in_turn(&After::START, PHASE, vip::RELEASE.map(|step| api.on_node(name, step)));
+    } else {
+        plan.warnings.push(format!("no agent can take the floating address from {name}"));
+    }
+    plan
+}
+
+/// A cordon that is someone else's stays. The mark goes last, so that a second run finds the Node
+/// if this one is cut short.
+pub fn return_to_service<'a>(api: &ApiAccess, nodes: impl IntoIterator<Item = &'a Node>) -> Plan {
+    let mut plan = Plan::default();
+    for Node { name, annotations, .. } in nodes {
+        let steps = [
+            (LEAVING_ANNOTATION, api.on_node(name, NodeStep::RecallAgent)),
+            (CORDONED_ANNOTATION, api.on_node(name, NodeStep::Uncordon)),
+            (UPGRADING_ANNOTATION, mark(api, name, None)),
+        ];
+        let due = steps.into_iter().filter(|(key, _)| annotations.contains_key(*key));
+        plan.in_turn(&After::START, PHASE, due.map(|(_, step)| step));
+    }
+    plan
+}
+
+fn mark(api: &ApiAccess, name: &NodeName, to: Option<&KubernetesVersion>) -> Step {
+    let patch = json!({"metadata": {"annotations": {UPGRADING_ANNOTATION: to}}});
+    let what = format!("note on {name} how far its upgrade is");
+    api.step(ClusterStep::Patch { what, patches: vec![(ObjectRef::node(name), patch)] })
+}
+
+/// The warnings, or everything that would block the drain for good.
+pub fn predict(
+    overrides: &Overrides,
+    pods: &[Pod],
+    budgets: &[Budget],
+) -> Result<Vec<String>, Vec<Problem>> {
+    let running: Vec<_> = pods.iter().filter(|pod| pod.is_evictable() && !pod.ending).collect();
+    let (mut warnings, mut blockers) = (Vec::new(), Vec::new());
+
+    let unmanaged: Vec<_> = running.iter().filter(|pod| pod.controller.is_none()).collect();
+    if !unmanaged.is_empty() && !overrides.delete_unmanaged_pods {
+        let summary = format!(
+            "no controller would start {} again: {}",
+            count(unmanaged.len(), "pod"),
+            some_of(unmanaged)
+        );
+        blockers.push(Problem::new(summary).next("move them, or pass --delete-unmanaged-pods"));
+    }
+    let budgets = if overrides.ignore_disruption_budgets { &[] } else { budgets };
+    let next = "change the budget or add replicas, or pass --ignore-disruption-budgets";
+    for budget in budgets.iter().filter(|budget| budget.disruptions_allowed == 0) {
+        let held: Vec<_> = running.iter().filter(|pod| pod.ready && budget.covers(pod)).collect();
+        let summary =
+            format!("the disruption budget {budget} allows no eviction of {}", some_of(&held));
+        match (held.is_empty(), budget.healthy >= budget.expected) {
+            (true, _) => {}
+            (false, true) => blockers.push(
+                Problem::new(summary)
+                    .detail("all its pods are healthy, so waiting would not help")
+                    .next(next),
+            ),
+            (false, false) => warnings.push(format!(
+                "{summary} until more than {} of its {} pods are healthy",
+                budget.healthy, budget.expected
+            )),
+        }
+    }
+    for pod in running {
+        let covering: Vec<_> = budgets.iter().filter(|budget| budget.covers(pod)).collect();
+        if covering.len() > 1 {
+            let summary = format!(
+                "{pod} cannot be evicted while several budgets cover it: {}",
+                list(covering)
+            );
+            blockers.push(Problem::new(summary).next(next));
+        }
+    }
+    if blockers.is_empty() { Ok(warnings) } else { Err(blockers) }
+}
+
+/// The step that empties a cordoned node, unless it is empty.
+pub fn eviction(overrides: &Overrides, node: &Node, pods: &[Pod]) -> Option<NodeStep> {
+    let (pods, staying): (Vec<_>, Vec<_>) = pods.iter().cloned().partition(Pod::is_evictable);
+    let volumes_staying = staying.iter().map(|pod| pod.volume_claims).sum();
+    let is_empty = pods.is_empty() && node.attached_volumes.len() <= volumes_staying;
+    let (ignore_budgets, limit) = (overrides.ignore_disruption_budgets, overrides.timeout);
+    (!is_empty).then_some(NodeStep::Drain { pods, volumes_staying, ignore_budgets, limit })
+}
+
+/// What deleting the Node would free to start elsewhere, although it may still be running here.
+pub fn pinned_work(node: &Node, pods: &[Pod]) -> Vec<String> {
+    let stateful = pods.iter().filter(|pod| pod.is_controlled_by("StatefulSet"));
+    let volumes = node.attached_volumes.iter().map(|volume| format!("the volume {volume}"));
+    stateful.map(|pod| format!("the pod {pod}")).chain(volumes).collect()
+}

@@ -1,0 +1,84 @@
+//! The lock of an etcd whose database is full. It then refuses keys and leases, and a restart with a
+//! larger quota is the cure. Roles still go through its log, so the lock is an empty role.
+//!
+//! A taker adds its role, and has the lock if it then sees no other. A role has no lease: its holder
+//! renames it at each renewal, and whoever sees one stay the same for a lifetime deletes it.
+
+use std::collections::BTreeMap;
+
+use kubetide_core::etcd::LockHolder;
+use tokio::time::Instant;
+
+use super::lock::{LIFETIME, read_holder};
+use super::{Client, EtcdError, LeaseId};
+
+/// A name goes on with the holder's ID, a count of renewals, and the holder.
+const PREFIX: &str = "kubetide-lock/";
+
+/// When a waiter first saw each role.
+#[derive(Default)]
+pub struct RoleWatch(BTreeMap<String, Instant>);
+
+impl RoleWatch {
+    /// A living holder other than `ours`.
+    pub(super) async fn other(
+        &mut self,
+        member: &Client,
+        ours: Option<LeaseId>,
+    ) -> Result<Option<LockHolder>, EtcdError> {
+        let mut roles = member.roles().await?;
+        roles.retain(|role| role.starts_with(PREFIX) && ours.is_none_or(|id| !is_of(role, id)));
+        for role in roles {
+            if self.0.entry(role.clone()).or_insert_with(Instant::now).elapsed() < LIFETIME {
+                return Ok(Some(read_holder(
+                    role.splitn(4, '/').last().unwrap_or_default().as_bytes(),
+                )));
+            }
+            member.delete_role(&role).await?;
+        }
+        Ok(None)
+    }
+}
+
+pub(super) async fn add(
+    member: &Client,
+    id: LeaseId,
+    renewals: u64,
+    holder: &LockHolder,
+) -> Result<(), EtcdError> {
+    member.add_role(&format!("{PREFIX}{:x}/{renewals}/{}", id.0, serde_json::json!(holder))).await
+}
+
+pub(super) async fn own(member: &Client, id: LeaseId) -> Result<Vec<String>, EtcdError> {
+    Ok(member.roles().await?.into_iter().filter(|role| is_of(role, id)).collect())
+}
+
+/// One that a waiter has deleted stays lost.
+pub(super) async fn renew(
+    member: &Client,
+    id: LeaseId,
+    renewals: u64,
+    holder: &LockHolder,
+) -> Result<(), EtcdError> {
+    let old = own(member, id).await?;
+    if !old.is_empty() {
+        add(member, id, renewals, holder).await?;
+    }
+    for role in old {
+        if member.delete_role(&role).await.is_err() {
+            return delete(member, id).await;
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn delete(member: &Client, id: LeaseId) -> Result<(), EtcdError> {
+    for role in own(member, id).await? {
+        member.delete_role(&role).await?;
+    }
+    Ok(())
+}
+
+fn is_of(role: &str, id: LeaseId) -> bool {
+    role.starts_with(&format!("{PREFIX}{:x}/", id.0))
+}

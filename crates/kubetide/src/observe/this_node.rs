@@ -1,0 +1,188 @@
+//! This host as a node: what every restart is planned from.
+
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use futures::future::join_all;
+use jiff::Timestamp;
+use kubetide_core::agent::lease::Lease;
+use kubetide_core::config::ResetConfig;
+use kubetide_core::etcd::{LocalMember, Probed, Survey};
+use kubetide_core::facts::Node;
+use kubetide_core::names::CriSocket;
+use kubetide_core::node::{NodeFacts, RunningPod};
+use kubetide_core::planner::existing::Existing;
+use kubetide_core::planner::recovery::manifest::Manifest;
+use kubetide_core::planner::reset::{EtcdFacts, Layout, StackedEtcd};
+use kubetide_core::render::manifests::{Component, StaticPod};
+use kubetide_core::render::objects::ObjectRef;
+use kubetide_core::state::SavedFile;
+use kubetide_core::step::{ApiAccess, RolloutStep, Step};
+use kubetide_core::{Fact, Problem, Secret, paths};
+use kubetide_drivers::api::{Api, ApiError};
+use kubetide_drivers::cri::{Cri, CriError};
+use kubetide_drivers::etcd::{self, Etcd, LeaseId};
+use kubetide_drivers::files;
+
+use super::etcd::{BRISK, survey_until};
+use super::{GLANCE, admin, agent, ready_api, static_pods, this_host};
+use crate::execute::Executor;
+
+/// `lease` is that of the cluster's lock, if this run holds it. The API is often down, so it is
+/// asked once and briefly.
+pub async fn observe(
+    socket: Option<&CriSocket>,
+    lease: Option<LeaseId>,
+) -> Result<NodeFacts, Problem> {
+    let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
+    let clues = this_host::clues(&stored).await?;
+    let config = ResetConfig { cri_socket: socket.cloned(), ..ResetConfig::default() };
+    let layout = Layout::locate(&config, &stored, &clues)?;
+    let mut node = NodeFacts {
+        kubelet_config: clues.kubelet_config_file().into(),
+        kubelet_keys_created: super::kubelet_keys_created(),
+        has_agent: agent::is_installed()?,
+        ..NodeFacts::new(this_host::name().await?, layout.socket(), admin::local_api())
+    };
+    let kubelets = [
+        paths::KUBELET_CONFIG,
+        paths::KUBELET_INSTANCE_CONFIG,
+        paths::KUBELET_FLAGS,
+        paths::KUBELET_CONF,
+    ];
+    let manifests = Component::ALL.map(Component::manifest_path);
+    for path in kubelets.map(PathBuf::from).iter().chain(&manifests).chain([&node.kubelet_config]) {
+        node.files.extend(saved(path)?);
+    }
+    // It takes a few seconds if etcd has just started, and the rest should be seen after that.
+    let member = member(&node, layout.stacked_etcd(), lease).await?;
+    let (kubelet, pods, healthy, object, agents) = tokio::join!(
+        super::kubelet_unit(),
+        pods(&node.socket),
+        probe(&node),
+        object(&node),
+        agents(&node)
+    );
+    let fails_probe = healthy.get(&Component::Etcd) == Some(&false);
+    let (agents, ready_apis) = agents.unzip();
+    Ok(NodeFacts {
+        etcd: member.map(|member| LocalMember { fails_probe, ..member }),
+        pods: Fact::from_result(pods),
+        object: Fact::from_lookup(object),
+        ready_apis: ready_apis.unwrap_or_default(),
+        kubelet,
+        healthy,
+        agents,
+        ..node
+    })
+}
+
+/// Remembers the manifests that `init`, `join` or a phase found when it began.
+#[derive(Default)]
+pub struct FirstManifests(OnceCell<(Timestamp, BTreeMap<Component, SavedFile>)>);
+
+impl FirstManifests {
+    pub async fn observe(
+        &self,
+        socket: &CriSocket,
+        executor: &Executor<'_>,
+    ) -> Result<Option<Existing>, Problem> {
+        let read =
+            |component: Component| Some((component, saved(&component.manifest_path()).ok()??.1));
+        let first = || (Timestamp::now(), Component::ALL.into_iter().filter_map(read).collect());
+        let (since, manifests) = self.0.get_or_init(first).clone();
+        if manifests.is_empty() {
+            return Ok(None);
+        }
+        let has_restarted =
+            executor.has_done(|it| matches!(it, Step::Rollout(RolloutStep::ParkPod { .. })));
+        let node = observe(Some(socket), executor.lease()).await?;
+        Ok(Some(Existing { node, since, manifests, has_restarted }))
+    }
+}
+
+pub(super) fn saved(path: &Path) -> Result<Option<(PathBuf, SavedFile)>, Problem> {
+    let mode = std::fs::metadata(path).map_or(0o600, |it| it.permissions().mode() & 0o777);
+    let text = files::read_optional(path)?;
+    Ok(text.map(|text| (path.into(), SavedFile { mode, contents: Secret::new(text) })))
+}
+
+pub async fn pods(socket: &CriSocket) -> Result<BTreeMap<Component, RunningPod>, CriError> {
+    let running = static_pods::running(&Cri::new(socket)?).await?.into_iter();
+    Ok(running.map(|it| (it.component, it.pod)).collect())
+}
+
+/// The hosts of an external etcd have a member too, which no API server there uses.
+async fn member(
+    node: &NodeFacts,
+    stacked: Option<&StackedEtcd>,
+    lease: Option<LeaseId>,
+) -> Result<Option<LocalMember>, Problem> {
+    let standalone = || {
+        let text = node.text(Component::Etcd.manifest_path())?;
+        let settings = Manifest::parse(Component::Etcd, text).ok()?.etcd_settings().ok()?;
+        let (access, data_dir) = (settings.access?, Some(settings.data_dir));
+        let (pki_dir, peer_urls) =
+            (access.credential.pki_dir()?.into(), settings.founder.peer_urls);
+        Some(StackedEtcd { data_dir, pki_dir, peer_urls, hints: access.hints })
+    };
+    let Some(local) = stacked.cloned().or_else(standalone) else { return Ok(None) };
+    let on_disk = local.data_dir.as_deref().map(etcd::read_data_dir).transpose()?.flatten();
+    let mut known = EtcdFacts { on_disk, ..EtcdFacts::default() };
+    let mut has_alarm = false;
+    let ask = async {
+        let etcd = Etcd::new(&local.access(&known)).await?;
+        let is_whole = |survey: &Survey| survey.voters().all(Probed::is_healthy_voter);
+        let survey = survey_until(&etcd, lease, is_whole).await?;
+        has_alarm = etcd.stats(&survey, BRISK).await.values().any(|it| !it.alarms.is_empty());
+        Ok::<_, etcd::EtcdError>(survey)
+    };
+    known.survey = Fact::from_result(ask.await);
+    let by_url = || local.peer_urls.iter().find_map(|url| known.survey.known()?.with_peer_url(url));
+    let own = known.on_disk.as_ref().and_then(|disk| Some(disk.identity?.member));
+    let own = own.or_else(|| Some(by_url()?.member.id));
+    let members = known.on_disk.as_ref().and_then(|disk| disk.members.as_ref());
+    let is_only_member = members.is_some_and(|members| members.len() == 1);
+    Ok(Some(LocalMember {
+        is_only_member,
+        has_alarm,
+        ..LocalMember::new(local.access(&known), own, known.survey)
+    }))
+}
+
+async fn probe(node: &NodeFacts) -> BTreeMap<Component, bool> {
+    let ask = async |component| {
+        let pod = StaticPod::parse(node.manifest(component)?.contents.expose()).ok()?;
+        let is_healthy = match pod.probe_url() {
+            Some(url) => Api::unverified(&url).ok()?.within(GLANCE).text(&url).await.is_ok(),
+            None if component == Component::ApiServer => ready_api(&node.access).await.is_ok(),
+            None => return None,
+        };
+        Some((component, is_healthy))
+    };
+    join_all(Component::ALL.map(ask)).await.into_iter().flatten().collect()
+}
+
+async fn object(node: &NodeFacts) -> Result<Option<Node>, ApiError> {
+    let api = Api::connect(&node.access).await?.within(GLANCE);
+    Ok(api.get(&ObjectRef::node(&node.name)).await?.as_ref().and_then(Node::from_object))
+}
+
+async fn agents(node: &NodeFacts) -> Option<(Lease, BTreeSet<IpAddr>)> {
+    node.api?;
+    let lease =
+        agent::lease(&Api::connect(&node.access).await.ok()?.within(GLANCE)).await.ok()??;
+    let ready = ready_apis(&node.access, &lease).await;
+    Some((lease, ready))
+}
+
+/// Of the agents' API servers, those that are ready.
+pub async fn ready_apis(access: &ApiAccess, lease: &Lease) -> BTreeSet<IpAddr> {
+    let ask = async |api: std::net::SocketAddr| {
+        ready_api(&access.clone().at(api)).await.ok().map(|_| api.ip())
+    };
+    join_all(lease.roster.iter().map(|entry| ask(entry.api))).await.into_iter().flatten().collect()
+}

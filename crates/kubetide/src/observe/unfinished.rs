@@ -1,0 +1,35 @@
+//! What operations have left unfinished on this host. Records from before a reset by kubeadm no
+//! longer count.
+
+use std::path::Path;
+
+use kubetide_core::node::restart::without_stand_in;
+use kubetide_core::node::unfinished::Records;
+use kubetide_core::render::manifests::Component;
+use kubetide_core::state::upgrade::Attempt;
+use kubetide_core::state::{Rollout, UPGRADE};
+use kubetide_core::{Problem, paths};
+use kubetide_drivers::state;
+
+use super::kubelet_keys_created;
+use super::this_node::saved;
+
+pub fn records() -> Result<Records, Problem> {
+    let stand_in = |it: Component| without_stand_in(&saved(&it.manifest_path()).ok()??.1);
+    Ok(Records {
+        journal: super::stored(Path::new(paths::DEFAULT_CA_CERT))?.0.journal,
+        recovery: super::recovery::progress()?,
+        upgrade: upgrade()?,
+        rollout: rollout()?,
+        has_stand_in: Component::ALL.into_iter().any(|it| stand_in(it).is_some()),
+    })
+}
+
+pub fn upgrade() -> Result<Option<Attempt>, Problem> {
+    let stored = state::read::<Attempt>(UPGRADE)?;
+    Ok(stored.filter(|it| it.kubelet_keys_created == kubelet_keys_created()))
+}
+
+pub fn rollout() -> Result<Option<Rollout>, Problem> {
+    Ok(state::load_rollout()?.filter(|it| it.kubelet_keys_created == kubelet_keys_created()))
+}

@@ -1,0 +1,80 @@
+//! Taking Nodes out of service for an upgrade, and returning them to it.
+
+use std::cell::OnceCell;
+
+use kubetide_core::engine::Failure;
+use kubetide_core::facts::{Budget, Node};
+use kubetide_core::fleet::UPGRADING_ANNOTATION;
+use kubetide_core::names::NodeName;
+use kubetide_core::node::drain::{self, DrainFacts};
+use kubetide_core::node::vip;
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::Refusal;
+use kubetide_core::step::{ApiAccess, NodeStep, Overrides, Step};
+use kubetide_core::version::KubernetesVersion;
+use kubetide_core::{Fact, Problem};
+use kubetide_drivers::api::Api;
+
+use crate::engine::Operation;
+use crate::execute::Executor;
+use crate::observe::{self, agent, nodes, patiently, this_node};
+
+pub struct Draining {
+    pub api: ApiAccess,
+    pub names: Vec<NodeName>,
+    pub to: KubernetesVersion,
+    pub overrides: Overrides,
+    /// Those that no earlier run had taken out of service, and that a failure returns to it.
+    pub untouched: OnceCell<Vec<NodeName>>,
+}
+
+impl Operation for Draining {
+    type Facts = DrainFacts;
+    const RETREATS: bool = true;
+
+    async fn observe(&self, executor: &Executor<'_>) -> Result<DrainFacts, Failure> {
+        let (api, mut nodes) = (Api::connect(&self.api).await?, Vec::new());
+        for name in &self.names {
+            let pods = patiently(async || nodes::traces(&api, name).await).await?.pods;
+            nodes.push((node(&self.api, name).await?, pods));
+        }
+        let unmarked =
+            nodes.iter().filter(|(it, _)| !it.annotations.contains_key(UPGRADING_ANNOTATION));
+        self.untouched.get_or_init(|| unmarked.map(|(node, _)| node.name.clone()).collect());
+        Ok(DrainFacts {
+            api: self.api.clone(),
+            nodes,
+            budgets: patiently(async || api.list_as(Budget::ALL, Budget::from_object).await)
+                .await?,
+            has_evicted: executor
+                .has_done(|it| matches!(it, Step::Node(.., NodeStep::Drain { .. }))),
+        })
+    }
+
+    fn plan(&self, facts: &DrainFacts) -> Result<Plan, Refusal> {
+        drain::plan(&self.to, &self.overrides, facts)
+    }
+
+    fn retreat(&self, facts: &DrainFacts) -> Plan {
+        let is_ours =
+            |node: &&Node| self.untouched.get().is_some_and(|all| all.contains(&node.name));
+        drain::return_to_service(
+            &self.api,
+            facts.nodes.iter().map(|(node, _)| node).filter(is_ours),
+        )
+    }
+}
+
+pub async fn has_successor(access: &ApiAccess, name: &NodeName) -> Result<bool, Problem> {
+    let api = Api::connect(access).await?;
+    let Some(lease) = patiently(async || agent::lease(&api).await).await? else { return Ok(false) };
+    Ok(vip::has_successor(&lease, name, &this_node::ready_apis(access, &lease).await))
+}
+
+pub async fn node(access: &ApiAccess, name: &NodeName) -> Result<Node, Problem> {
+    match observe::node(access, name).await {
+        Fact::Known(node) => Ok(node),
+        Fact::Unknown(reason) => Err(Problem::new(reason)),
+        Fact::Absent => Err(Problem::new(format!("the Node {name} is gone"))),
+    }
+}
