@@ -38,5 +38,5 @@ pub mod words;
 pub mod yaml;
 
 pub use fact::Fact;
-pub use problem::Problem;
+pub use problem::{Code, Problem};
 pub use secret::Secret;

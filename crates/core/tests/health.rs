@@ -12,7 +12,7 @@ use kubetide_core::Fact;
 use kubetide_core::etcd::{Health, LockState, MemberId, Port, Probed};
 use kubetide_core::facts::{Machine, Runs, Runtime};
 use kubetide_core::health::status::Status;
-use kubetide_core::health::{self, ApiView, ClusterView, EtcdView, HostView, Id, ServerView};
+use kubetide_core::health::{self, ApiView, ClusterView, EtcdView, HostView, Code, ServerView};
 use kubetide_core::planner::fix::{self, Examination};
 use kubetide_core::step::ApiAccess;
 
@@ -112,8 +112,8 @@ fn without_api(view: ClusterView) -> ClusterView {
 fn advice(view: ClusterView, host: &str) -> Vec<String> {
     let host = Fact::Known(HostView { name: host.parse().ok(), ..HostView::default() });
     let mut found = health::examine(&Fact::Known(view.allowing_for_timeouts()), &host);
-    found.retain(|it| it.problem.summary.contains("etcd") && it.id != Id::ApiDown);
-    found.retain(|it| it.id != Id::EvenVoters);
+    found.retain(|it| it.problem.summary.contains("etcd") && it.id != Code::ApiDown);
+    found.retain(|it| it.id != Code::EvenVoters);
     let line =
         |it: health::Finding| format!("{}: {}", it.id.name(), it.problem.next.unwrap_or_default());
     found.into_iter().map(line).collect()
@@ -223,7 +223,12 @@ fn a_small_host_with_a_wrong_clock_and_no_sandbox_image() {
 #[test]
 fn every_id_is_documented_with_its_severity() {
     let manual = include_str!("../../../docs/diagnosis.md");
-    for id in Id::ALL {
+    let (findings, others): (Vec<Code>, Vec<Code>) = Code::ALL.iter().partition(|it| **it <= Code::Unchecked);
+    for code in others {
+        let row = format!("| `{}` |", code.name());
+        assert!(include_str!("../../../docs/commands.md").contains(&row), "{row}");
+    }
+    for id in findings {
         let is_its_row = |row: &str| {
             row.contains(&format!("`{}`", id.name()))
                 && row.contains(&format!("| {} |", id.severity()))
@@ -259,4 +264,34 @@ fn only_a_new_learner_of_another_tools_is_waited_for() {
     let survey = &mut etcd(&mut ours).survey;
     survey.joining = survey.members[3].member.peer_urls.first().cloned();
     assert!(!fix::may_be_promoting(&old) && !fix::may_be_promoting(&ours));
+}
+
+#[test]
+fn a_restart_is_refused_for_what_doctor_would_find_in_its_way() {
+    use kubetide_core::plan::{After, Plan};
+    use kubetide_core::step::{FileStep, KubeletStep, Step};
+
+    let mut host = HostView { name: "cp1".parse().ok(), ..HostView::default() };
+    host.machine.swap_on = Fact::Known(true);
+    for (file, pod) in
+        [("etcd.yaml", "etcd"), ("etcd.yaml.bak", "etcd"), ("a.yaml", "a"), ("a.old", "a")]
+    {
+        let text =
+            format!("{{kind: Pod, metadata: {{name: {pod}}}, spec: {{containers: [{{}}]}}}}");
+        host.manifests.0.insert(file.into(), kubetide_core::Secret::new(text));
+    }
+    let obstacles = |steps: Vec<Step>| {
+        let mut plan = Plan::default();
+        plan.in_turn(&After::START, "any", steps);
+        let found = health::Restarts::of(&plan).obstacles(&plan, host.clone());
+        Vec::from_iter(found.iter().map(|finding| finding.id.name()))
+    };
+    let (path, contents) = (
+        kubetide_core::paths::KUBELET_CONFIG.into(),
+        kubetide_core::Secret::new("failSwapOn: false"),
+    );
+    let fix = Step::from(FileStep::Write { path, mode: 0o600, contents });
+    assert_eq!(obstacles(vec![fix.clone()]), [""; 0]);
+    assert_eq!(obstacles(vec![KubeletStep::Restart.into()]), ["swap", "static-pod-shadowed"]);
+    assert_eq!(obstacles(vec![fix, KubeletStep::Restart.into()]), ["static-pod-shadowed"]);
 }

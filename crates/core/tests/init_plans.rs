@@ -6,21 +6,31 @@ use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
 use kubetide_core::config::{ConfigFile, HostDefaults, InitConfig, InitFlags};
+use kubetide_core::etcd::{Health, LocalMember, MemberId, Probed};
+use kubetide_core::facts::ContainerId;
 use kubetide_core::facts::{
     Certificate, KeyState, KubeconfigFile, Machine, Pair, PairPaths, Runtime, Unit,
 };
-use kubetide_core::names::CaPin;
+use kubetide_core::names::{CaPin, CriSocket};
+use kubetide_core::node::{NodeFacts, RunningPod};
 use kubetide_core::patch::Patches;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
+use kubetide_core::planner::existing::Existing;
 use kubetide_core::planner::init::phase::{LiveCluster, PhaseFacts};
 use kubetide_core::planner::init::{self, Init, InitFacts};
 use kubetide_core::planner::phase::Phase;
 use kubetide_core::planner::setup::{SetupFacts, needed_images};
+use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{Kind, ObjectRef};
-use kubetide_core::state::{Finished, InitSecrets, Origin};
-use kubetide_core::step::{ApiAccess, ClusterStep, FileStep, PkiStep, StateStep, Step};
+use kubetide_core::state::{Finished, InitSecrets, Origin, SavedFile};
+use kubetide_core::step::{
+    ApiAccess, ClusterStep, FileStep, PkiStep, RolloutStep, StateStep, Step,
+};
 use kubetide_core::{Fact, Secret, paths};
+
+#[expect(dead_code, reason = "the other tests use the rest")]
+mod support;
 
 const HOUR: SignedDuration = SignedDuration::from_hours(1);
 
@@ -114,6 +124,9 @@ impl Case {
             }
             Step::File(FileStep::Write { path, contents, .. }) => {
                 host.files.0.insert(path.clone(), contents.clone());
+            }
+            Step::Rollout(RolloutStep::WriteManifest { component, manifest }) => {
+                host.files.0.insert(component.manifest_path(), manifest.contents.clone());
             }
             Step::File(FileStep::CreateDir { .. }) => host.has_etcd_dir = true,
             Step::Pki(PkiStep::Authority { files, .. }) => self.add_pair(files, |_| {}),
@@ -355,7 +368,7 @@ fn the_etcd_phase_never_turns_a_member_that_joined_into_a_founder() {
         "--initial-cluster-state=existing\n    - --initial-cluster=cp0=https://192.0.2.10:2380,";
     *manifest = Secret::new(manifest.expose().replace("--initial-cluster=", joined));
     let plan = case.phase("etcd", None).unwrap();
-    let Step::File(FileStep::Write { contents, .. }) = &plan.tasks()[0].step else {
+    let Step::Rollout(RolloutStep::WriteManifest { manifest: SavedFile { contents, .. }, .. }) = &plan.tasks()[0].step else {
         panic!("{plan:?}")
     };
     assert!(
@@ -437,4 +450,62 @@ fn patches_decide_where_health_is_asked_and_a_bad_one_refuses_at_once() {
         let refusal = init::plan(&case.init, &case.facts).unwrap_err();
         assert!(refusal.0[0].summary.contains(&format!("/p/{target}+json.yaml")), "{refusal:?}");
     }
+}
+
+/// The first of some control planes, whose manifests have been edited. `h` is a healthy member.
+fn running(members: &str, old: &str, new: &str) -> Case {
+    let mut case = Case::finished();
+    let edited = |component: Component| {
+        let text = case.facts.setup.files.get(component.manifest_path()).unwrap().replace(old, new);
+        (component, SavedFile { mode: 0o600, contents: Secret::new(text) })
+    };
+    let manifests = Component::ALL.map(edited);
+    let probed = members.chars().zip(1u8..).map(|(letter, machine)| Probed {
+        member: support::member(MemberId(machine.into()), &format!("cp{machine}"), machine, false),
+        health: if letter == 'h' { Health::Healthy } else { Health::Unreachable("off".into()) },
+    });
+    let survey = Fact::Known(support::survey(probed.collect()));
+    let pod =
+        RunningPod { container: ContainerId("c".into()), uid: "u".into(), is_stand_in: false };
+    let node = NodeFacts {
+        kubelet: case.facts.setup.kubelet.clone(),
+        files: manifests.clone().map(|(component, file)| (component.manifest_path(), file)).into(),
+        pods: Fact::Known(Component::ALL.map(|component| (component, pod.clone())).into()),
+        etcd: Some(LocalMember::new(support::etcd_access(), Some(MemberId(1)), survey)),
+        ..NodeFacts::new(
+            "cp1".parse().unwrap(),
+            CriSocket::containerd(),
+            Some(case.init.config.api),
+        )
+    };
+    let (since, manifests) = (case.facts.setup.now, manifests.into());
+    case.facts.setup.existing = Some(Existing { node, since, manifests, has_restarted: false });
+    case
+}
+
+#[test]
+fn a_phase_on_a_running_node_restarts_under_the_quorum_rule_and_keeps_a_copy() {
+    let (count, moved) = ("--snapshot-count=10000", "path: /var/lib/etcd\n");
+    let cases = [
+        ("etcd/local", running("hhh", count, "--snapshot-count=7")),
+        ("etcd/local", running("hh-", count, "--snapshot-count=7")),
+        ("etcd/local", running("hh", count, "--snapshot-count=7")),
+        ("etcd/local", running("h", moved, "path: /mnt/restored\n")),
+        ("etcd/local", running("hh-", "metadata:\n", "metadata:\n  creationTimestamp: null\n")),
+        ("control-plane", running("hh-", "--allow-privileged=true", "--audit-log-maxage=7")),
+    ];
+    let shown = cases.map(|(phase, case)| match case.phase(phase, None) {
+        Ok(plan) => format!("# {phase}\n{}", shown(&plan)),
+        Err(Refusal(problems)) => format!("# {phase}\nrefused: {}\n", problems[0]),
+    });
+    insta::assert_snapshot!(shown.join("\n"));
+}
+
+#[test]
+fn a_phase_names_the_kubelets_settings_that_go() {
+    let mut case = Case::finished();
+    case.facts.setup.membership.kubelet_keys_created = Some(Timestamp::UNIX_EPOCH);
+    let file = case.facts.setup.files.0.get_mut(Path::new(paths::KUBELET_CONFIG)).unwrap();
+    *file = Secret::new(format!("{}maxPods: 222\n", file.expose()));
+    insta::assert_snapshot!(shown(&case.phase("kubelet-start", None).unwrap()));
 }

@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 use insta::assert_snapshot;
 use kubetide_core::cgroups::Cgroups;
 use kubetide_core::config::ResetConfig;
-use kubetide_core::etcd::{ClusterId, EtcdUrl, Identity, Member, MemberId};
+use kubetide_core::engine::Rounds;
+use kubetide_core::etcd::{
+    ClusterId, EtcdUrl, Health, Identity, LockState, Member, MemberId, Probed, Survey,
+};
 use kubetide_core::facts::{Runtime, Sandbox, SandboxId, Unit};
 use kubetide_core::names::CriSocket;
 use kubetide_core::network::cni::{Attachment, Caller, Network};
@@ -18,7 +21,6 @@ use kubetide_core::planner::phase::Phase;
 use kubetide_core::planner::reset::{
     self, ApiServers, Clues, EtcdOnDisk, Layout, Reset, ResetFacts,
 };
-use kubetide_core::engine::Rounds;
 use kubetide_core::state::{Intent, Once};
 use kubetide_core::step::{ApiAccess, ClusterStep, KubeletStep, PodStep, Retry, StateStep, Step};
 use kubetide_core::words::list;
@@ -480,4 +482,39 @@ fn a_single_phase_keeps_no_journal_and_strands_no_voter() {
     has(&one_of_two, "move the cluster's data from /var/lib/etcd");
     (one_of_two.reset.abandon_etcd, one_of_two.reset.destroy_cluster) = (false, true);
     has(&one_of_two, "delete the cluster's data in /var/lib/etcd");
+}
+
+#[test]
+fn a_member_that_stays_listed_stops_only_if_the_others_can_do_without_it() {
+    let plan = |healthy: u64, abandon_etcd| {
+        let addresses = ["10.0.0.1", "10.0.0.2", "10.0.0.3"];
+        let mut host = Host::control_plane(OWN_ETCD).with_etcd(&addresses);
+        let members = host.facts.etcd.on_disk.clone().and_then(|disk| disk.members);
+        let probed = |member: Member| Probed {
+            health: if member.id.0 <= healthy {
+                Health::Healthy
+            } else {
+                Health::Unreachable("off".into())
+            },
+            member: Member { learner: false, ..member },
+        };
+        host.facts.etcd.survey = Fact::Known(Survey {
+            cluster: ClusterId(7),
+            members: members.into_iter().flatten().map(probed).collect(),
+            confirmed: true,
+            leader: None,
+            lock: LockState::Free,
+            joining: None,
+        });
+        host.reset.config.skip_phases = vec!["remove-etcd-member".into()];
+        host.reset.abandon_etcd = abandon_etcd;
+        host.shown()
+    };
+    let (safe, unsafe_stop) = (plan(3, false), plan(2, false));
+    assert!(safe.contains("membership lock") && safe.contains("keeps its quorum"), "{safe}");
+    assert!(
+        unsafe_stop.starts_with("refused: removing cp1 would cost etcd its quorum"),
+        "{unsafe_stop}"
+    );
+    assert!(!plan(2, true).starts_with("refused"));
 }

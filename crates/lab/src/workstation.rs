@@ -37,6 +37,17 @@ impl Workstation {
         self.0.write(FILE, Self::file(hosts, own, extra), 0o600)
     }
 
+    /// The file of a cluster with a floating address, whose etcd has this argument.
+    pub fn describe_with_etcd_argument(
+        &self,
+        hosts: &[&Host],
+        name: &str,
+        value: &str,
+    ) -> Result<()> {
+        let argument = format!("  local:\n    extraArgs: [{{name: {name}, value: '{value}'}}]\n");
+        self.0.write(FILE, Self::file(hosts, ANNOUNCED, "").replace("  local:\n", &argument), 0o600)
+    }
+
     pub fn file(hosts: &[&Host], own: &str, extra: &str) -> String {
         let line = |host: &&Host| {
             let role = if host.name().starts_with("cp") { "control-plane" } else { "worker" };

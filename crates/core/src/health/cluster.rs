@@ -1,6 +1,6 @@
 //! The findings about a cluster.
 
-use super::{ApiView, ClusterView, EtcdView, Finding, HostView, Id, Remedy, host};
+use super::{ApiView, ClusterView, EtcdView, Finding, HostView, Code, Remedy, host};
 use crate::etcd::{Health, LockState, Port, Probed, quorum};
 use crate::facts::{Node, Runs};
 use crate::names::{Host, NodeName};
@@ -30,7 +30,7 @@ pub(super) fn examine(view: &ClusterView, own: Option<&HostView>) -> Vec<Finding
                     api.nodes
                         .iter()
                         .filter_map(unfinished::of_node)
-                        .map(|it| Id::Unfinished.found(it)),
+                        .map(|it| Code::Unfinished.found(it)),
                 )
                 .chain(agents(api, own.and_then(|host| host.name.as_ref()))),
         ),
@@ -54,7 +54,7 @@ fn servers(view: &ClusterView) -> Vec<Finding> {
             Problem::new("the API server turns the kubeconfig's credential down").detail(why);
         let next =
             "it may have expired; on a control plane, pass --kubeconfig /etc/kubernetes/admin.conf";
-        findings.push(Id::CredentialRejected.found(problem.next(next)));
+        findings.push(Code::CredentialRejected.found(problem.next(next)));
     } else if let Some(why) = view.api.why_unknown() {
         let (summary, next) = match has_quorum {
             Some(true) => (
@@ -69,19 +69,19 @@ fn servers(view: &ClusterView) -> Vec<Finding> {
         };
         let mut evidence = Vec::from_iter(down.map(|(_, trouble)| trouble));
         evidence.extend(evidence.is_empty().then(|| why.to_owned()));
-        findings.push(Id::ApiDown.found(Problem::new(summary).details(evidence).next(next)));
+        findings.push(Code::ApiDown.found(Problem::new(summary).details(evidence).next(next)));
     } else {
         findings.extend(down.map(|(address, trouble)| {
             let problem =
                 Problem::new(format!("the API server at {address} is not ready")).detail(trouble);
-            Id::ApiDown.found(problem.next("on that host, run: kubetide doctor"))
+            Code::ApiDown.found(problem.next("on that host, run: kubetide doctor"))
         }));
         if let Some((endpoint, Some(trouble))) = &view.endpoint {
             let problem = Problem::new(format!(
                 "the endpoint {endpoint} leads to no ready API server, although there is one"
             ));
             findings.push(
-                Id::EndpointDown.found(
+                Code::EndpointDown.found(
                     problem
                         .detail(trouble)
                         .next("mend what serves it, or move it: kubetide endpoint set ADDRESS"),
@@ -105,13 +105,13 @@ fn servers(view: &ClusterView) -> Vec<Finding> {
 fn members(etcd: &EtcdView, view: &ClusterView, own: Option<&HostView>) -> Vec<Finding> {
     let (survey, api) = (&etcd.survey, view.api.known());
     if let Err(problem) = quorum::check_quorum(survey) {
-        return vec![Id::QuorumLost.found(problem)];
+        return vec![Code::QuorumLost.found(problem)];
     }
     if let LockState::Taken(holder) = &survey.lock {
         let problem =
             Problem::new(format!("{holder} is changing etcd's members, so they were not checked"));
         return vec![
-            Id::MembershipChanging.found(problem.next("run this again when it has ended")),
+            Code::MembershipChanging.found(problem.next("run this again when it has ended")),
         ];
     }
     let mut findings =
@@ -130,7 +130,7 @@ fn members(etcd: &EtcdView, view: &ClusterView, own: Option<&HostView>) -> Vec<F
         findings.extend(lone.map(|Node { name, .. }| {
             let problem = Problem::new(format!("the control plane {name} has no etcd member"))
                 .details(quorum::roster(survey));
-            Id::NodeWithoutMember.found(problem.next(match remove_command(view, name.as_str()) {
+            Code::NodeWithoutMember.found(problem.next(match remove_command(view, name.as_str()) {
                 Some(remove) => {
                     format!("take it out, then reset its host and join again: {remove}")
                 }
@@ -146,7 +146,7 @@ fn members(etcd: &EtcdView, view: &ClusterView, own: Option<&HostView>) -> Vec<F
             "etcd has {voters} voters, which survive no more failures than {}",
             voters - 1
         ));
-        findings.push(Id::EvenVoters.found(
+        findings.push(Code::EvenVoters.found(
             problem.details(quorum::roster(survey)).next("add a control plane, or remove one"),
         ));
     }
@@ -170,7 +170,7 @@ fn member(probed: &Probed, view: &ClusterView, own: Option<&HostView>) -> Option
         ));
         let next = remove.unwrap_or("on its host, run the same join again".into());
         return Some(
-            Id::AbandonedLearner.found(problem.detail(evidence).next(next)).mended_by(remedy),
+            Code::AbandonedLearner.found(problem.detail(evidence).next(next)).mended_by(remedy),
         );
     }
     if view.is_slow(probed) {
@@ -178,7 +178,7 @@ fn member(probed: &Probed, view: &ClusterView, own: Option<&HostView>) -> Option
             .detail(evidence)
             .detail("it runs, so it is slow or hung");
         let next = "see whether its host is overloaded, then run again: kubetide doctor";
-        return Some(Id::Unchecked.found(problem.next(next)));
+        return Some(Code::Unchecked.found(problem.next(next)));
     }
     if api.is_some_and(|api| api.node_of(member).is_none()) {
         const REGISTER: &str = "restart its kubelet, to register it again";
@@ -190,14 +190,14 @@ fn member(probed: &Probed, view: &ClusterView, own: Option<&HostView>) -> Option
             None => REGISTER.into(),
         };
         return Some(
-            Id::MemberWithoutNode.found(problem.next(next)).mended_by(remedy.filter(|_| is_gone)),
+            Code::MemberWithoutNode.found(problem.next(next)).mended_by(remedy.filter(|_| is_gone)),
         );
     }
     (*health != Health::Healthy).then(|| {
         let problem =
             Problem::new(format!("the etcd voter {name} is down, and counts against quorum"))
                 .detail(evidence);
-        Id::DeadVoter.found(problem.next(match remove {
+        Code::DeadVoter.found(problem.next(match remove {
             Some(remove) => format!("bring it back; or, if it is gone for good: {remove}"),
             None => format!("bring it back; on {name}, read its log: tail {ETCD_LOGS}"),
         }))
@@ -255,7 +255,7 @@ fn storage(etcd: &EtcdView) -> Vec<Finding> {
         let problem = Problem::new("etcd has raised an alarm, and takes no writes")
             .details(stats.alarms.clone());
         findings
-            .push(Id::EtcdAlarm.found(problem.next(format!("{cure}; then: etcdctl alarm disarm"))));
+            .push(Code::EtcdAlarm.found(problem.next(format!("{cure}; then: etcdctl alarm disarm"))));
     }
     let size = |probed: &Probed| {
         Some((probed.member.label(), etcd.stats.get(&probed.member.id)?.database_bytes))
@@ -272,7 +272,7 @@ fn storage(etcd: &EtcdView) -> Vec<Finding> {
     if !evidence.is_empty() {
         let problem =
             Problem::new("etcd's database is near the quota at which it stops taking writes");
-        findings.push(Id::EtcdNearQuota.found(problem.details(evidence).next(MAKE_ROOM)));
+        findings.push(Code::EtcdNearQuota.found(problem.details(evidence).next(MAKE_ROOM)));
     }
     findings
 }
@@ -293,7 +293,7 @@ fn nodes(api: &ApiView) -> Vec<Finding> {
         let problem =
             Problem::new(format!("{} cannot run all pods: {names}", count(unready.len(), "node")));
         findings.push(
-            Id::NodeNotReady.found(
+            Code::NodeNotReady.found(
                 problem
                     .details(unready.iter().take(EXAMPLES).map(reason))
                     .next("on each, run: kubetide doctor"),
@@ -308,7 +308,7 @@ fn nodes(api: &ApiView) -> Vec<Finding> {
     };
     let skewed: Vec<_> = api.nodes.iter().filter_map(skew).collect();
     if let Some((_, problem)) = skewed.first() {
-        findings.push(Id::VersionSkew.found(
+        findings.push(Code::VersionSkew.found(
             problem.clone().detail(format!("on {}", some_of(skewed.iter().map(|(name, _)| name)))),
         ));
     }
@@ -323,7 +323,7 @@ fn status_entries(api: &ApiView) -> impl Iterator<Item = Finding> {
             Problem::new(format!("kubeadm-config's ClusterStatus lists {name}, which is no Node"))
                 .detail("an old kubeadm would look for etcd there")
                 .next(format!("kubetide remove {name}"));
-        Id::StaleClusterStatus
+        Code::StaleClusterStatus
             .found(problem)
             .mended_by(Some(Remedy::DeleteStatusEntry(name.clone())))
     })
@@ -345,7 +345,7 @@ fn agents(api: &ApiView, own: Option<&NodeName>) -> Vec<Finding> {
                 .details(state.map(|state| format!("its own is in the state {state}")))
                 .next(format!("on {name}, run: kubetide agent install"));
         // One that was stopped, or told to stand by, is someone's decision.
-        Id::AgentMissing
+        Code::AgentMissing
             .found(problem)
             .mended_by((own == Some(name) && state.is_none()).then_some(Remedy::InstallAgent))
     };

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Finding, HostView, Id, Remedy};
+use super::{Finding, HostView, Code, Remedy};
 use crate::etcd::{CLIENT_PORT, PEER_PORT};
 use crate::facts::Certificate;
 use crate::names::Host;
@@ -38,7 +38,7 @@ pub(super) fn examine(host: &HostView) -> Vec<Finding> {
     findings
 }
 
-fn found(checks: impl IntoIterator<Item = (Id, Option<Problem>)>) -> Vec<Finding> {
+fn found(checks: impl IntoIterator<Item = (Code, Option<Problem>)>) -> Vec<Finding> {
     checks.into_iter().filter_map(|(id, problem)| Some(id.found(problem?))).collect()
 }
 
@@ -60,14 +60,14 @@ fn basics(host: &HostView) -> Vec<Finding> {
         .next(format!("see that it can be pulled: crictl pull {image}"))
     });
     let mut checks = vec![
-        (Id::RuntimeDown, checks::runtime(runtime)),
-        (Id::CgroupDriver, checks::cgroup_driver(runtime, kubelet).filter(|_| host.name.is_some())),
-        (Id::Swap, checks::swap(machine, kubelet)),
-        (Id::CgroupV1, checks::cgroup_version(machine, kubelet)),
-        (Id::SandboxImageMissing, sandbox),
+        (Code::RuntimeDown, checks::runtime(runtime)),
+        (Code::CgroupDriver, checks::cgroup_driver(runtime, kubelet).filter(|_| host.name.is_some())),
+        (Code::Swap, checks::swap(machine, kubelet)),
+        (Code::CgroupV1, checks::cgroup_version(machine, kubelet)),
+        (Code::SandboxImageMissing, sandbox),
     ];
     checks.extend(families.into_iter().map(|family: IpAddr| {
-        (Id::ForwardingOff, checks::forwarding(machine, family).map(|(_, problem)| problem))
+        (Code::ForwardingOff, checks::forwarding(machine, family).map(|(_, problem)| problem))
     }));
     found(checks)
 }
@@ -75,7 +75,7 @@ fn basics(host: &HostView) -> Vec<Finding> {
 fn unfinished(host: &HostView) -> Option<Finding> {
     let mut problem = host.unfinished.as_ref()?.problem();
     problem.next = problem.next.map(|next| format!("unless it is still running: {next}"));
-    Some(Id::Unfinished.found(problem))
+    Some(Code::Unfinished.found(problem))
 }
 
 /// Keys and data may have been put there for the next cluster, so only a person deals with those.
@@ -105,7 +105,7 @@ fn leftovers(host: &HostView) -> Option<Finding> {
         let problem = Problem::new(
             "this host is in no cluster, but has parts of one that would trouble the next",
         );
-        Id::ResetLeftovers
+        Code::ResetLeftovers
             .found(problem.details(evidence).next("kubetide reset"))
             .mended_by((!touches_keys).then_some(Remedy::Reset))
     })
@@ -114,9 +114,9 @@ fn leftovers(host: &HostView) -> Option<Finding> {
 fn programs(host: &HostView) -> Vec<Finding> {
     let disabled = host.kubelet.known().filter(|unit| !unit.enabled);
     let mut findings = found([
-        (Id::KubeletDown, host.vitals.kubelet_trouble()),
+        (Code::KubeletDown, host.vitals.kubelet_trouble()),
         (
-            Id::KubeletDisabled,
+            Code::KubeletDisabled,
             disabled.map(|_| {
                 Problem::new("the kubelet will not start after a reboot")
                     .next("systemctl enable kubelet")
@@ -127,12 +127,12 @@ fn programs(host: &HostView) -> Vec<Finding> {
     findings.extend(host.agent_trouble.as_ref().filter(|_| is_api_ready).map(|trouble| {
         let problem =
             Problem::new("this host's agent could not take the address over").detail(trouble);
-        Id::AgentDown.found(problem.next("to start it afresh: kubetide agent install"))
+        Code::AgentDown.found(problem.next("to start it afresh: kubetide agent install"))
     }));
     findings.extend(host.kubelet.why_unknown().map(|why| Finding::unchecked("the kubelet", why)));
     let crashed =
         host.vitals.runs.iter().filter(|run| host.manifests.has(run.component.manifest_path()));
-    findings.extend(found(crashed.map(|run| (Id::ComponentCrashing, run.trouble()))));
+    findings.extend(found(crashed.map(|run| (Code::ComponentCrashing, run.trouble()))));
     findings
 }
 
@@ -149,7 +149,7 @@ fn ports(host: &HostView) -> Vec<Finding> {
         host.machine.port_owners.get(port).is_some_and(|owner| owner.name != *program)
             && !is_shared(*port)
     });
-    found(own.into_iter().map(|(port, _)| (Id::PortInUse, checks::port(&host.machine, port))))
+    found(own.into_iter().map(|(port, _)| (Code::PortInUse, checks::port(&host.machine, port))))
 }
 
 fn api_manifest(host: &HostView) -> Option<StaticPod> {
@@ -159,27 +159,27 @@ fn api_manifest(host: &HostView) -> Option<StaticPod> {
 /// What preflight checks against the cluster.
 fn fit(host: &HostView) -> Vec<Finding> {
     let mut checks = vec![
-        (Id::ClockSkew, host.clock_ahead.and_then(checks::clock)),
+        (Code::ClockSkew, host.clock_ahead.and_then(checks::clock)),
         (
-            Id::EndpointUnresolved,
+            Code::EndpointUnresolved,
             host.endpoint.as_ref().and_then(|(name, addresses)| checks::resolves(name, addresses)),
         ),
     ];
     if host.api.is_some() {
         checks.extend(
-            [checks::cpus, checks::memory].map(|check| (Id::SmallHost, check(&host.machine))),
+            [checks::cpus, checks::memory].map(|check| (Code::SmallHost, check(&host.machine))),
         );
     }
     if let Some(cluster) = host.cluster.known() {
         let networking = &cluster.networking;
-        checks.push((Id::SubnetOverlap, checks::subnets_apart(networking)));
+        checks.push((Code::SubnetOverlap, checks::subnets_apart(networking)));
         checks.push((
-            Id::SubnetOverlap,
+            Code::SubnetOverlap,
             checks::subnets_beside_host(networking, &host.network.uplink_subnets()),
         ));
         if let Some(((api, _), pod)) = host.api.zip(api_manifest(host)) {
             let servers = [Host::Ip(api.ip()), cluster.endpoint(api).host];
-            checks.push((Id::Proxy, checks::proxy(&pod.environment(), &servers, networking)));
+            checks.push((Code::Proxy, checks::proxy(&pod.environment(), &servers, networking)));
         }
     }
     let mut findings = found(checks);
@@ -217,7 +217,7 @@ fn addresses(host: &HostView) -> Vec<Finding> {
             .detail(format!("{} is for {}", path.display(), list(&certificate.ips)))
             .detail(format!("the host has {}", some_of(present)))
             .next("give the host its old address back; or, unless it is the only control plane, reset it and join again");
-        checks.push((Id::AddressChanged, Some(problem)));
+        checks.push((Code::AddressChanged, Some(problem)));
     }
     if let Some((endpoint, Fact::Known(addresses))) = &host.endpoint {
         let bound = addresses.iter().find(|address| {
@@ -228,7 +228,7 @@ fn addresses(host: &HostView) -> Vec<Finding> {
             .get(&endpoint.port)
             .is_some_and(|owner| owner.name != Component::ApiServer.name());
         let is_served = is_balanced || host.api.is_some_and(|(_, is_ready)| is_ready);
-        checks.push((Id::AddressWithoutApi, bound.filter(|_| !is_served).map(|address| {
+        checks.push((Code::AddressWithoutApi, bound.filter(|_| !is_served).map(|address| {
             let mut links = host.network.links.known().into_iter().flatten();
             let place = links.find_map(|link| Some((link.addresses.iter().find(|it| it.net.addr() == *address)?.net, &link.name)));
             let unbind = place.map(|(net, link)| format!(": ip address del {net} dev {link}")).unwrap_or_default();
@@ -285,8 +285,8 @@ pub(super) fn expiry<'a>(
         (!lines.is_empty()).then(|| Problem::new(summary).details(lines).next(fix))
     };
     found([
-        (Id::CertificateExpired, problem("certificates have expired", expired)),
-        (Id::CertificateExpiring, problem("certificates will soon expire", expiring)),
+        (Code::CertificateExpired, problem("certificates have expired", expired)),
+        (Code::CertificateExpiring, problem("certificates will soon expire", expiring)),
     ])
 }
 
@@ -329,7 +329,7 @@ fn shadowed_manifests(host: &HostView) -> Vec<Finding> {
                 .any(|it| it.name() == pod.identity().1);
             let problem = problem.details(is_vital.then(|| "moving it restarts the pod".into()));
             let remedy = original.filter(|_| !is_vital).map(|_| Remedy::SetAside((*copy).clone()));
-            findings.push(Id::StaticPodShadowed.found(problem).mended_by(remedy));
+            findings.push(Code::StaticPodShadowed.found(problem).mended_by(remedy));
         }
     }
     findings
@@ -349,7 +349,7 @@ fn pod_network(host: &HostView) -> Vec<Finding> {
         let problem =
             Problem::new("this host has no CNI config, so it runs only host-network pods")
                 .detail(format!("{} has none", dir.display()));
-        return vec![Id::CniConfigMissing.found(problem.next(
+        return vec![Code::CniConfigMissing.found(problem.next(
             "apply a pod network; if there is one, see why its pod on this node does not run",
         ))];
     };
@@ -369,7 +369,7 @@ fn pod_network(host: &HostView) -> Vec<Finding> {
                     "move it away, then delete the pods that it gave addresses to: mv {stale} /root"
                 ));
         return vec![
-            Id::CniConfigShadowed
+            Code::CniConfigShadowed
                 .found(problem)
                 .mended_by(used.is_a_pod_networks().then(|| Remedy::SetAside(used.path.clone()))),
         ];
@@ -388,7 +388,7 @@ fn pod_network(host: &HostView) -> Vec<Finding> {
     let elsewhere =
         host.cni_plugins.iter().filter(|path| missing.iter().any(|name| path.ends_with(name)));
     found([(
-        Id::CniPluginMissing,
+        Code::CniPluginMissing,
         (!missing.is_empty()).then(|| {
             Problem::new(format!(
                 "{} needs plugins that the runtime lacks: {}",

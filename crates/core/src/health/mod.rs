@@ -10,12 +10,13 @@ pub mod status;
 mod view;
 pub mod vitals;
 
-pub use finding::{Finding, Id, Remedy, Severity};
+pub use finding::{Finding, Remedy};
 pub use restart::Restarts;
 pub use slow::deserves_longer_timeout;
 pub use view::{ApiView, ClusterView, EtcdView, HostView, MemberStats, ServerView};
 
 use crate::Fact;
+pub use crate::problem::{Code, Severity};
 
 /// Every finding, the gravest first. A view is absent where there is nothing of its kind.
 pub fn examine(cluster: &Fact<ClusterView>, host: &Fact<HostView>) -> Vec<Finding> {

@@ -1,7 +1,7 @@
 //! Which of doctor's checks stand in the way of a restart. The engine runs them before any plan
 //! that has one, so no operation can forget them.
 
-use super::{Finding, HostView, Id, host};
+use super::{Finding, HostView, Code, host};
 use crate::plan::Plan;
 use crate::render::manifests::{Component, StaticPod};
 use crate::step::{FileStep, KubeletStep, RecoveryStep, RolloutStep, Step};
@@ -56,11 +56,11 @@ impl Restarts {
         });
         let Self { static_pods, kubelet } = self;
         let bears = |finding: &Finding| match finding.id {
-            Id::StaticPodShadowed | Id::CgroupDriver => static_pods || kubelet,
-            Id::Swap | Id::CgroupV1 => kubelet,
-            Id::RuntimeDown | Id::PortInUse | Id::SandboxImageMissing => static_pods,
-            Id::KubeletDown => static_pods && !kubelet,
-            Id::AddressChanged => static_pods && !issues_certificates,
+            Code::StaticPodShadowed | Code::CgroupDriver => static_pods || kubelet,
+            Code::Swap | Code::CgroupV1 => kubelet,
+            Code::RuntimeDown | Code::PortInUse | Code::SandboxImageMissing => static_pods,
+            Code::KubeletDown => static_pods && !kubelet,
+            Code::AddressChanged => static_pods && !issues_certificates,
             _ => false,
         };
         // A host that is in no cluster has preflight.

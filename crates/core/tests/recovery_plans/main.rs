@@ -17,7 +17,7 @@ use kubetide_core::planner::reset::EtcdOnDisk;
 use kubetide_core::render::manifests::{self, Component};
 use kubetide_core::render::{ControlPlaneNode, HostProfile};
 use kubetide_core::state::recovery::Recovery;
-use kubetide_core::step::{FileStep, RecoveryStep, Step};
+use kubetide_core::step::{RolloutStep, RecoveryStep, Step};
 use serde_json::json;
 
 const OLD: Identity = Identity { member: MemberId(0xe1), cluster: ClusterId(7) };
@@ -96,8 +96,8 @@ fn rebuilt(plan: &Plan) -> Option<Recovery> {
 
 fn written(plan: &Plan, component: Component) -> &str {
     let found = plan.tasks().iter().find_map(|task| match &task.step {
-        Step::File(FileStep::Write { path, contents, .. }) => {
-            (*path == component.manifest_path()).then(|| contents.expose())
+        Step::Rollout(RolloutStep::WriteManifest { component: of, manifest }) => {
+            (*of == component).then(|| manifest.contents.expose())
         }
         _ => None,
     });

@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::nodes::{ENDPOINT, control_plane_join_command, init_command};
-use super::{Comparison, report};
+use super::{Comparison, report, runs, summarise};
 use crate::cluster::{self, Tool};
 use crate::fixtures::PodNetwork;
 use crate::workstation::{ANNOUNCED, APPLY, Workstation};
-use crate::{Host, Lab, Traffic};
+use crate::{Host, Lab, OutageWatch, Traffic};
 
 /// Both end with five Ready Nodes and three ready API servers. Only kubetide pays for SSH.
 pub fn beside_kubeadm(lab: &Lab) -> Result<()> {
@@ -65,4 +65,32 @@ pub fn create_and_replace(lab: &Lab) -> Result<()> {
     })?;
     println!("{} acknowledged writes, none lost", client.assert_no_write_lost(sets[0][0])?);
     Ok(())
+}
+
+/// Each run changes an argument of etcd on three control planes.
+pub fn roll_etcd(lab: &Lab) -> Result<()> {
+    let workstation = Workstation::new(lab)?;
+    let hosts = lab.hosts([("cp1", 11), ("cp2", 12), ("cp3", 13)])?;
+    let hosts = hosts.each_ref();
+    workstation.trust(&hosts)?;
+    workstation.describe(&hosts, ANNOUNCED, "")?;
+    workstation.0.sh(&format!("{APPLY} --yes"))?;
+    let (mut client, mut lengths, mut gaps) =
+        (Traffic::writes(lab, hosts[0])?, Vec::new(), Vec::new());
+    for run in 0..runs()? {
+        workstation.describe_with_etcd_argument(
+            &hosts,
+            "snapshot-count",
+            &(10_001 + run).to_string(),
+        )?;
+        let (watch, started) = (OutageWatch::start(&hosts)?, Instant::now());
+        workstation.0.sh(&format!("{APPLY} --yes"))?;
+        for outage in watch.finish()? {
+            lengths.push(outage.length().context("a member did not come back")?);
+        }
+        gaps.push(client.longest_gap(started)?);
+    }
+    summarise("a member is down", lengths);
+    summarise("longest gap in writes", gaps);
+    client.assert_no_write_lost(hosts[0]).map(drop)
 }

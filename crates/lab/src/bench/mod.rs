@@ -30,6 +30,7 @@ pub const ALL: &[Benchmark] = &[
     Benchmark { name: "failover-busy", run: failover::busy },
     Benchmark { name: "agent-idle", run: failover::idle },
     Benchmark { name: "apply", run: apply::create_and_replace },
+    Benchmark { name: "rollout", run: apply::roll_etcd },
     Benchmark { name: "large-cluster", run: large_cluster::status_and_doctor },
 ];
 

@@ -21,10 +21,11 @@ const CORE: &[&str] = &[
 
 /// These start so many control planes at once, or watch the floating address so closely, that each
 /// needs two cores. Two of them on two cores take longer than one after the other, and time out.
-const HEAVY: [&str; 5] = [
+const HEAVY: [&str; 6] = [
     "apply::life::",
     "apply::upgrade::",
     "control_planes::at_once::",
+    "control_planes::quorum::",
     "floating::announce::",
     "soak::",
 ];

@@ -193,7 +193,7 @@ fn static_pods(plan: &mut Plan, after: &After, pods: &StaticPods) -> Result<Afte
     let data = etcd.map(|etcd| FileStep::CreateDir { path: etcd.data_dir.clone(), mode: 0o700 });
     let created = plan.then(after, data.map(|step| Task::new("etcd/local", step)));
     // A member that joined must never come to found a cluster, as it would on an empty disk.
-    let joined = on_disk.filter(|_| pods.setup.facts.existing.is_some());
+    let joined = on_disk.filter(|_| pods.setup.facts.is_single_phase() || pods.setup.facts.existing.is_some());
     let members = joined.and_then(|text| StaticPod::parse(text).ok()?.joined_members());
     pods.write_all(plan, &created, &members.unwrap_or_default())
 }

@@ -4,6 +4,7 @@ mod at_once;
 mod dead;
 mod external_etcd;
 mod grow_and_shrink;
+mod quorum;
 
 use anyhow::{Result, ensure};
 use kubetide_lab::cluster::{self, PATIENCE, Tool};
@@ -51,6 +52,14 @@ pub fn stop_static_pod(host: &Host, program: &str) -> Result<()> {
     // An API server would else serve its open watches for another minute.
     let stopped = format!("pkill -KILL -x {program} || true; sleep 1; ! pgrep -x {program}");
     wait_for("the pod to stop", PATIENCE, || host.sh(&stopped).map(Some)).map(drop)
+}
+
+/// The kubelet is frozen meanwhile, since it would stop the pod when the copy goes.
+pub fn with_stray_copy(host: &Host, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let manifest = "/etc/kubernetes/manifests/kube-scheduler.yaml";
+    host.sh(&format!("pkill -STOP -x kubelet; cp {manifest} {manifest}.bak"))?;
+    work()?;
+    host.sh(&format!("rm {manifest}.bak; pkill -CONT -x kubelet")).map(drop)
 }
 
 pub fn assert_no_trace(survivor: &Host, name: &str) -> Result<()> {

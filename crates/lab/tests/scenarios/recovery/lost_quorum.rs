@@ -7,7 +7,7 @@ use kubetide_lab::cluster::PATIENCE;
 use kubetide_lab::{Host, witness};
 
 use super::{assert_whole, revision};
-use crate::control_planes::assert_no_trace;
+use crate::control_planes::{assert_no_trace, with_stray_copy};
 use crate::operator::{assert_has, eventually, refused, succeed};
 
 const RECOVER: &str = "kubetide recover --yes --powered-off cp2,cp3";
@@ -44,6 +44,7 @@ pub fn the_survivor_goes_on(survivor: &Host, lost: [&Host; 2]) -> Result<()> {
     up_to_date.remove()?;
     a_survivor_that_is_behind_is_refused(cut_off, survivor)?;
     cut_off.remove()?;
+    with_stray_copy(survivor, || refused(survivor, RECOVER, &["kube-scheduler.yaml.bak"]))?;
 
     let (started, argv) = (Instant::now(), Vec::from_iter(RECOVER.split(' ')));
     let first = survivor.spawn(&argv)?;

@@ -6,6 +6,7 @@ use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
 use kubetide_lab::{Host, Lab, Release, witness};
 use serde_json::Value;
 
+use crate::control_planes::with_stray_copy;
 use crate::operator::{assert_has, eventually, refused, run, succeed};
 use crate::scenario;
 
@@ -63,12 +64,17 @@ fn by_kubetide(host: &Host) -> Result<()> {
     old_cluster(Tool::Kubeadm, host)?;
     host.kubectl(["create", "configmap", "from-before"])?;
     an_edit_by_hand_is_shown(host)?;
+    a_stray_copy_is_refused(host)?;
     a_broken_image_is_rolled_back(host)?;
 
     let serial = "openssl x509 -noout -serial -in /etc/kubernetes/pki/apiserver.crt";
     let old_serial = host.sh(serial)?;
     let line = format!("kubetide upgrade apply v{NEW} --yes --manifest-edits=keep");
     witness::kill_after(host, &Vec::from_iter(line.split(' ')), "replace-pod")?;
+    for other in ["kubetide doctor", "kubetide status", "kubetide certs check-expiration"] {
+        let output = run(host, other)?;
+        assert_has(&(output.stdout + &output.stderr), &["upgrade to v1.34.3 did not finish"]);
+    }
     assert_has(&succeed(host, &line)?, &["is upgraded to v1.34.3"]);
     assert_serves(host, NEW)?;
     assert_ne!(host.sh(serial)?, old_serial);
@@ -93,6 +99,13 @@ fn by_kubetide(host: &Host) -> Result<()> {
     eventually(host, &format!("{node} | grep -E ' Ready .*v{NEW}'"))?;
     assert!(!host.read("/var/lib/kubelet/kubeadm-flags.env")?.contains("container-runtime"));
     Ok(())
+}
+
+fn a_stray_copy_is_refused(host: &Host) -> Result<()> {
+    let line = format!("kubetide upgrade apply v{NEW} --yes --manifest-edits=keep");
+    with_stray_copy(host, || {
+        refused(host, &line, &["kube-scheduler.yaml.bak", "[static-pod-shadowed]"])
+    })
 }
 
 fn an_edit_by_hand_is_shown(host: &Host) -> Result<()> {

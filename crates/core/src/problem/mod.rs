@@ -1,12 +1,16 @@
 //! Trouble, in the form that an operator reads.
 
+mod code;
+
 use std::fmt;
 
+pub use code::{Code, Severity};
 use serde::{Deserialize, Serialize};
 
 /// Names the object and the cause, and where there is one, the next command.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Problem {
+    pub code: Code,
     /// One line: lower case, no full stop.
     pub summary: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -17,7 +21,11 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(summary: impl Into<String>) -> Self {
-        Self { summary: summary.into(), details: Vec::new(), next: None }
+        Self::coded(Code::Internal, summary)
+    }
+
+    pub fn coded(code: Code, summary: impl Into<String>) -> Self {
+        Self { code, summary: summary.into(), details: Vec::new(), next: None }
     }
 
     #[must_use]
