@@ -9,6 +9,6 @@ set -euo pipefail
 address=$1 node_address=$3
 api=$(</etc/vip-hook.url)
 
-# It must succeed, too, if the address leads here already.
+# It must also succeed if the address is already routed here.
 curl --config /etc/vip-hook.curlrc --silent --show-error --fail --max-time 8 --retry 2 \
   --request PUT "$api/elastic-ips/$address/target/$node_address"
