@@ -4,6 +4,7 @@
 use kubetide_core::Fact;
 use kubetide_core::etcd::{EtcdUrl, Health, LockState, Member, MemberId, Probed, Survey};
 
+use crate::lock::Lock;
 use crate::support;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -20,17 +21,6 @@ impl Peer {
     pub fn member(&self) -> Member {
         support::member(self.id, &self.name, self.machine, self.learner)
     }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Lock {
-    #[default]
-    Free,
-    Ours,
-    /// Its holder was killed, and its lease has yet to run out.
-    Stale,
-    /// Another control plane is leaving.
-    Rival,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -77,7 +67,8 @@ impl Etcd {
         self.leader = leader.filter(|_| self.has_quorum());
     }
 
-    pub fn survey(&self) -> Fact<Survey> {
+    /// As the run on this host is told.
+    pub fn survey(&self, host: usize) -> Fact<Survey> {
         if !self.peers.iter().any(|peer| peer.running) {
             return Fact::Unknown("no etcd member answers".into());
         }
@@ -90,11 +81,7 @@ impl Etcd {
             };
             Probed { member: peer.member(), health }
         };
-        let lock = match self.lock {
-            Lock::Ours if confirmed => LockState::Ours,
-            Lock::Stale | Lock::Rival if confirmed => support::taken_lock(),
-            _ => LockState::Free,
-        };
+        let lock = if confirmed { self.lock.state_for(host) } else { LockState::Free };
         Fact::Known(Survey {
             confirmed,
             lock,

@@ -1,36 +1,59 @@
-//! What each step does to the world. Only the real guard stands between a step and etcd.
+//! What the steps that take no time do to the world.
 
-use kubetide_core::etcd::Survey;
-use kubetide_core::etcd::guard::{self, Verdict};
+use std::sync::Arc;
+
 use kubetide_core::step::{
     CORDONED_ANNOTATION, ClusterStep, EtcdStep, FileStep, KubeletStep, MEMBER_ANNOTATION, NodeStep,
-    PodStep, StateStep, Step,
+    PodStep, RenewalStep, RolloutStep, StateStep, Step, UpgradeStep,
 };
 
-use crate::etcd::Lock;
-use crate::host::Worth;
-use crate::story::Story;
+use crate::host::Host;
 use crate::world::World;
 
-pub fn perform(world: &mut World, story: &Story, step: &Step) -> Result<(), String> {
-    let host = &mut world.host;
+pub fn apply(world: &mut World, host: usize, step: &Step) -> Result<(), String> {
     match step {
-        Step::Etcd(_, step) => on_etcd(world, story, step)?,
         Step::Node(_, name, step) => on_node(world, name.as_str(), step)?,
         Step::Cluster(_, ClusterStep::RemoveEndpoints(removal)) => {
             if !world.ready_apis().is_empty() {
                 world.endpoints.retain(|address| !removal.addresses.contains(address));
             }
         }
-        Step::State(StateStep::WriteJournal(journal)) => host.journal = Some(*journal.clone()),
-        Step::State(StateStep::Forget) => host.journal = None,
-        Step::Kubelet(KubeletStep::Stop) => host.kubelet_runs = false,
-        Step::Kubelet(KubeletStep::Restart) => host.kubelet_runs = true,
-        Step::Pods(PodStep::Remove { pods, .. }) => host.pods.retain(|pod| !pods.contains(pod)),
-        Step::File(FileStep::CreateDir { .. }) => {}
-        Step::File(FileStep::Write { path, contents, .. }) => {
-            host.files.insert(path.clone(), (Worth::Replaceable, contents.expose().into()));
+        Step::Etcd(_, EtcdStep::SaveSnapshot) if !world.etcd.has_quorum() => {
+            return Err("etcd has no quorum".into());
         }
+        Step::Etcd(_, EtcdStep::SaveSnapshot) => {}
+        Step::Etcd(_, EtcdStep::Watch { limit, .. }) => world.now += *limit,
+        Step::Etcd(_, EtcdStep::MoveLeadership { from }) => {
+            let etcd = &mut world.etcd;
+            let successor = etcd.voters().find(|peer| peer.running && peer.id != *from);
+            if etcd.leader == Some(*from) {
+                etcd.leader = successor.map(|peer| peer.id);
+            }
+        }
+        _ => on_host(&mut world.hosts[host], step),
+    }
+    Ok(())
+}
+
+fn on_host(host: &mut Host, step: &Step) {
+    match step {
+        Step::State(StateStep::WriteJournal(journal)) => {
+            host.journal = Some(journal.clone().into())
+        }
+        Step::State(StateStep::Forget) => host.journal = None,
+        Step::Upgrade(UpgradeStep::Begin(attempt) | UpgradeStep::KeepEtcd(attempt)) => {
+            host.attempt = Some(attempt.clone().into());
+        }
+        Step::Upgrade(UpgradeStep::End) => host.attempt = None,
+        Step::Rollout(RolloutStep::Save(rollout)) => host.rollout = Some(rollout.clone().into()),
+        Step::Kubelet(KubeletStep::Stop) => host.kubelet.runs = false,
+        Step::Kubelet(KubeletStep::Install(_)) => host.kubelet.has_new_binary = true,
+        Step::Kubelet(KubeletStep::Restart) | Step::Rollout(RolloutStep::RestartKubelet { .. }) => {
+            host.kubelet.restart();
+        }
+        Step::Pods(PodStep::Remove { pods, .. }) => host.remove_sandboxes(pods),
+        Step::File(FileStep::CreateDir { .. }) | Step::Renewal(RenewalStep::Sign { .. }) => {}
+        Step::File(FileStep::Write { path, contents, .. }) => host.write(path, contents.expose()),
         Step::File(FileStep::Discard { path }) => drop(host.take(path)),
         Step::File(FileStep::Delete { dir, entries, .. }) => {
             entries.iter().for_each(|entry| drop(host.take(&dir.join(entry))));
@@ -38,73 +61,12 @@ pub fn perform(world: &mut World, story: &Story, step: &Step) -> Result<(), Stri
         Step::File(FileStep::SetAside { dir, entries, to, .. }) => {
             for entry in entries {
                 for (path, file) in host.take(&dir.join(entry)) {
-                    host.files.insert(to.join(path.strip_prefix(dir).expect("it is below")), file);
+                    let path = to.join(path.strip_prefix(dir).expect("it is below"));
+                    Arc::make_mut(&mut host.files).insert(path, file);
                 }
             }
         }
         other => panic!("the simulator does not know the step {other:?}"),
-    }
-    world.settle();
-    Ok(())
-}
-
-fn on_etcd(world: &mut World, story: &Story, step: &EtcdStep) -> Result<(), String> {
-    let etcd = &mut world.etcd;
-    match step {
-        EtcdStep::Lock { .. } | EtcdStep::SaveSnapshot if !etcd.has_quorum() => {
-            return Err("etcd has no quorum".into());
-        }
-        EtcdStep::SaveSnapshot => {}
-        EtcdStep::Lock { .. } => {
-            if etcd.lock == Lock::Rival {
-                world.let_rival_finish(story.machine);
-            }
-            world.etcd.lock = Lock::Ours;
-        }
-        EtcdStep::Unlock => etcd.lock = Lock::Free,
-        EtcdStep::MoveLeadership { from } => {
-            let successor = etcd.voters().find(|peer| peer.running && peer.id != *from);
-            if etcd.leader == Some(*from) {
-                etcd.leader = successor.map(|peer| peer.id);
-            }
-        }
-        EtcdStep::Watch { limit, .. } => world.now += *limit,
-        EtcdStep::RemoveMember { id, only_if, .. } => {
-            if is_cleared(world, |survey| guard::remove(survey, *id, *only_if))? {
-                world.etcd.remove(*id);
-            }
-        }
-        EtcdStep::AddLearner { peer_url } => {
-            if is_cleared(world, |survey| guard::add_learner(survey, peer_url))? {
-                world.etcd.joining = Some(peer_url.clone());
-                world.etcd.add(story.machine);
-            }
-        }
-        EtcdStep::Promote { peer_url } => {
-            if is_cleared(world, |survey| guard::promote(survey, peer_url))? {
-                let peers = world.etcd.peers.iter_mut();
-                peers
-                    .filter(|peer| peer.machine == story.machine)
-                    .for_each(|it| it.learner = false);
-                world.etcd.joining = None;
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Whether the change is still to be made. Nothing moves during a step, so a wait runs out.
-fn is_cleared(world: &World, judge: impl Fn(&Survey) -> Verdict) -> Result<bool, String> {
-    let survey = world.etcd.survey();
-    match judge(survey.known().filter(|survey| survey.confirmed).ok_or("etcd has no quorum")?) {
-        Verdict::Done => Ok(false),
-        Verdict::Wait(reason) => Err(reason),
-        Verdict::Refuse(problem) => Err(problem.summary),
-        Verdict::Go { through } => {
-            let is_fit = world.etcd.voters().any(|peer| peer.id == through && peer.running);
-            assert!(is_fit, "the change is sent to {through}, which cannot take it");
-            Ok(true)
-        }
     }
 }
 
@@ -112,7 +74,10 @@ fn on_node(world: &mut World, name: &str, step: &NodeStep) -> Result<(), String>
     if world.ready_apis().is_empty() {
         return Err("no API server is ready".into());
     }
-    let it = world.nodes.get_mut(name).expect("the cluster has had that name");
+    let it = Arc::make_mut(&mut world.nodes)
+        .get_mut(name)
+        .map(Arc::make_mut)
+        .expect("the cluster has had that name");
     match (step, &mut it.node) {
         (NodeStep::Cordon, Some(node)) => {
             node.unschedulable = true;

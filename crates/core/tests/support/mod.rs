@@ -12,14 +12,13 @@ use kubetide_core::etcd::{ClusterId, EtcdUrl, LockHolder, LockState, Member, Mem
 use kubetide_core::etcd::{Probed, Survey};
 use kubetide_core::facts::{Node, PairPaths, Pod};
 use kubetide_core::names::{CriSocket, NodeName};
+use kubetide_core::node::drain::pinned_work;
 use kubetide_core::plan::{After, Plan, Task};
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::join::{Candidate, MembershipFacts, Replacement, SuspectNode};
-use kubetide_core::node::drain::pinned_work;
 use kubetide_core::planner::remove::{ClusterFacts, Traces};
-use kubetide_core::render::RenderedFile;
 use kubetide_core::render::manifests::Component;
-use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential, FileStep};
+use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential, RolloutStep};
 use serde_json::json;
 
 pub const CLUSTER: ClusterId = ClusterId(7);
@@ -153,11 +152,10 @@ impl Joiner {
         let mut plan = Plan::default();
         let watched = candidate.watch(&mut plan, &After::START, &obstacles);
         let prepared = plan.then(&watched, prepare);
-        candidate.enter(&mut plan, &prepared, &obstacles, |plan, after, members| {
+        candidate.join_etcd(&mut plan, &prepared, &obstacles, |plan, after, members| {
             let contents = members.iter().map(|(_, url)| format!("{url}\n")).collect();
-            let file =
-                RenderedFile { path: Component::Etcd.manifest_path(), mode: 0o600, contents };
-            Ok(plan.then(after, [Task::new("etcd-join", FileStep::from(file))]))
+            let write = RolloutStep::write_manifest(Component::Etcd, contents);
+            Ok(plan.then(after, [Task::new("etcd-join", write)]))
         })?;
         Ok(plan)
     }

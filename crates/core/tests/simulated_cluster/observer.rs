@@ -1,4 +1,5 @@
-//! Gathers facts from the world as the observers do, and hands them to the real planners.
+//! Gathers facts for `remove`, `reset` and `join` as their observers do, and hands them to the real
+//! planners.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,63 +16,81 @@ use kubetide_core::planner::remove::{self, RemoveFacts, Target};
 use kubetide_core::planner::reset::{
     self, ApiServers, Clues, EtcdOnDisk, Layout, Reset, ResetFacts,
 };
-use kubetide_core::step::{ApiAccess, KubeletStep, MEMBER_ANNOTATION};
+use kubetide_core::render::manifests::Component;
+use kubetide_core::step::{ApiAccess, KubeletStep, MEMBER_ANNOTATION, NodeStep, Step};
 use kubetide_core::{Fact, Secret};
 
 use crate::etcd::Peer;
-use crate::host::{self, ADMIN_CONF, API_SERVER, ETCD, ETCD_DATA, Host};
-use crate::story::{Command, Story};
+use crate::host::{ADMIN_CONF, Host};
+use crate::restart_observer::RestartObserver;
+use crate::scenario::{Command, Operation, ResetFlag};
 use crate::support::{self, Joiner};
 use crate::world::{Registration, World};
 
-/// What one run remembers from look to look.
+/// What one run remembers from one observation to the next.
 #[derive(Default)]
-pub struct Lookout {
+pub struct Observer {
     target: Option<Target>,
     is_live: Option<bool>,
-    pub has_drained: bool,
+    has_drained: bool,
+    restart: RestartObserver,
     suspected_since: BTreeMap<MemberId, Duration>,
 }
 
-impl Lookout {
-    pub fn plan(&mut self, story: &Story, world: &World) -> Result<Plan, Refusal> {
-        match &story.command {
+impl Observer {
+    /// For steps that leave nothing to observe.
+    pub fn note_done(&mut self, step: &Step) {
+        self.has_drained |= matches!(step, Step::Node(.., NodeStep::Drain { .. }));
+        self.restart.note_done(step);
+    }
+
+    pub fn plan(&mut self, operation: &Operation, world: &World) -> Result<Plan, Refusal> {
+        match &operation.command {
             Command::Remove { word, flags, here: false } => {
-                remove::plan(flags, &self.remove_facts(word, world)?)
+                remove::plan(flags, &self.remove_facts(operation, word, world)?)
             }
-            Command::Remove { word, flags, .. } if world.host.has(ADMIN_CONF) => {
-                let reset = reset_intent(story);
-                let host = reset_facts(&reset, world)?;
-                remove::plan_here(flags, &self.remove_facts(word, world)?, &reset, &host)
+            Command::Remove { word, flags, .. } if world.hosts[operation.host].has(ADMIN_CONF) => {
+                let reset = reset_intent(operation);
+                let host = reset_facts(operation, &reset, world)?;
+                remove::plan_here(flags, &self.remove_facts(operation, word, world)?, &reset, &host)
             }
-            Command::Remove { .. } | Command::Reset { .. } => {
-                let reset = reset_intent(story);
-                reset::plan(&reset, &reset_facts(&reset, world)?)
+            Command::Remove { .. } | Command::Reset(_) => {
+                let reset = reset_intent(operation);
+                reset::plan(&reset, &reset_facts(operation, &reset, world)?)
             }
             Command::Join { replace_dead } => {
                 let start = Task::new("kubelet-start", KubeletStep::Restart);
-                Joiner::new(&story.name, story.machine, *replace_dead)
-                    .plan(&self.join_facts(world), (!world.host.kubelet_runs).then_some(start))
+                Joiner::new(&operation.name, operation.machine, *replace_dead).plan(
+                    &self.join_facts(operation, world),
+                    (!world.hosts[operation.host].kubelet.runs).then_some(start),
+                )
             }
+            Command::Restart(restart) => self.restart.plan(*restart, operation.host, world),
         }
     }
 
-    pub fn retreat(&mut self, story: &Story, world: &World) -> Plan {
-        match &story.command {
-            Command::Remove { word, .. } if world.host.journal.is_none() => {
-                let facts = self.remove_facts(word, world);
+    pub fn rollback(&mut self, operation: &Operation, world: &World) -> Plan {
+        match &operation.command {
+            Command::Remove { word, .. } if world.hosts[operation.host].journal.is_none() => {
+                let facts = self.remove_facts(operation, word, world);
                 facts.map(|facts| remove::retreat(&facts)).unwrap_or_default()
             }
-            Command::Remove { .. } | Command::Reset { .. } => Plan::default(),
+            Command::Remove { .. } | Command::Reset(_) => Plan::default(),
+            Command::Restart(restart) => self.restart.rollback(*restart, operation.host, world),
             Command::Join { replace_dead } => {
-                let joiner = Joiner::new(&story.name, story.machine, *replace_dead);
-                joiner.candidate(&self.join_facts(world)).retreat()
+                let joiner = Joiner::new(&operation.name, operation.machine, *replace_dead);
+                joiner.candidate(&self.join_facts(operation, world)).retreat()
             }
         }
     }
 
-    fn remove_facts(&mut self, word: &str, world: &World) -> Result<RemoveFacts, Refusal> {
-        let (survey, ready_apis) = (world.etcd.survey(), world.ready_apis());
+    fn remove_facts(
+        &mut self,
+        operation: &Operation,
+        word: &str,
+        world: &World,
+    ) -> Result<RemoveFacts, Refusal> {
+        let (survey, ready_apis) = (world.etcd.survey(operation.host), world.ready_apis());
         if self.target.is_none() {
             let nodes = world.nodes.values().filter_map(|it| it.node.clone());
             let nodes = Vec::from_iter(nodes.filter(|_| !ready_apis.is_empty()));
@@ -93,12 +112,12 @@ impl Lookout {
         Ok(RemoveFacts { target, etcd, cluster, drained: self.has_drained, ..Default::default() })
     }
 
-    fn join_facts(&mut self, world: &World) -> MembershipFacts {
-        let World { etcd, host, .. } = world;
-        let mut facts = support::membership_facts(etcd.survey());
+    fn join_facts(&mut self, operation: &Operation, world: &World) -> MembershipFacts {
+        let (etcd, host) = (&world.etcd, &world.hosts[operation.host]);
+        let mut facts = support::membership_facts(etcd.survey(operation.host));
         facts.on_disk = on_disk(host);
-        facts.has_manifest = host.has(host::manifest(ETCD));
-        facts.local_pods = host.pods.iter().filter(|pod| pod.name == ETCD).cloned().collect();
+        facts.has_manifest = host.has(Component::Etcd.manifest_path());
+        facts.local_pods = Vec::from_iter(host.sandbox_of(Component::Etcd));
         if !etcd.has_quorum() {
             return facts;
         }
@@ -110,10 +129,10 @@ impl Lookout {
         self.suspected_since.retain(|id, _| etcd.peer(*id).is_some_and(is_unfit));
         for peer in etcd.peers.iter().filter(|peer| is_unfit(peer)) {
             let watched = world.now - *self.suspected_since.entry(peer.id).or_insert(world.now);
-            let node = world.nodes.get(&peer.name).and_then(describe);
+            let node = world.nodes.get(&peer.name).and_then(|it| describe(it));
             facts.suspects.insert(peer.id, Suspect { watched, node });
         }
-        for (name, it) in &world.nodes {
+        for (name, it) in world.nodes.iter() {
             let noted = it.node.as_ref().and_then(|node| node.annotations.get(MEMBER_ANNOTATION));
             let is_listed = etcd.peers.iter().any(|peer| peer.name == *name);
             facts.orphans.extend(describe(it).filter(|_| noted.is_some() && !is_listed));
@@ -122,27 +141,28 @@ impl Lookout {
     }
 }
 
-fn reset_intent(story: &Story) -> Reset {
+fn reset_intent(operation: &Operation) -> Reset {
+    let skipped = operation.has(ResetFlag::SkipEtcd).then(|| "remove-etcd-member".into());
     Reset {
-        config: ResetConfig::default(),
+        config: ResetConfig { skip_phases: Vec::from_iter(skipped), ..ResetConfig::default() },
         grace_period: ResetConfig::GRACE_PERIOD,
-        abandon_etcd: matches!(story.command, Command::Reset { abandon_etcd: true, .. }),
-        destroy_cluster: matches!(story.command, Command::Reset { destroy_cluster: true, .. }),
+        abandon_etcd: operation.has(ResetFlag::AbandonEtcd),
+        destroy_cluster: operation.has(ResetFlag::DestroyCluster),
     }
 }
 
-fn reset_facts(reset: &Reset, world: &World) -> Result<ResetFacts, Refusal> {
-    let host = &world.host;
+fn reset_facts(operation: &Operation, reset: &Reset, world: &World) -> Result<ResetFacts, Refusal> {
+    let host = &world.hosts[operation.host];
     let mut facts = ResetFacts {
         now: Timestamp::UNIX_EPOCH + world.now,
-        kubelet: Fact::Known(Unit { active: host.kubelet_runs, enabled: true }),
-        sandboxes: Fact::Known(host.pods.clone()),
+        kubelet: Fact::Known(Unit { active: host.kubelet.runs, enabled: true }),
+        sandboxes: Fact::Known(host.sandboxes()),
         kubelet_roots: vec!["/var/lib/kubelet".into()],
         kubelet_home: Some("/var/lib/kubelet".into()),
-        folders: host.folders(),
+        folders: host.directories(),
         ..ResetFacts::default()
     };
-    facts.stored.journal = host.journal.clone();
+    facts.stored.journal = host.journal.as_deref().cloned();
     let mut clues = Clues {
         sockets: vec![CriSocket::containerd()],
         has_api_certificate: host.has("/etc/kubernetes/pki/apiserver.crt"),
@@ -150,15 +170,15 @@ fn reset_facts(reset: &Reset, world: &World) -> Result<ResetFacts, Refusal> {
         default_etcd_data: on_disk(host),
         ..Clues::default()
     };
-    for path in [ETCD, API_SERVER].map(host::manifest) {
-        let text = host.files.get(&path).map(|(_, text)| Secret::new(text.clone()));
+    for path in [Component::Etcd, Component::ApiServer].map(Component::manifest_path) {
+        let text = host.files.get(&path).map(|(_, text)| Secret::new(&**text));
         clues.files.0.extend(text.map(|text| (path, text)));
     }
     facts.layout = Layout::locate(&reset.config, &facts.stored, &clues)?;
     if facts.layout.stacked_etcd().is_some() {
         facts.etcd.on_disk = on_disk(host);
         if !reset.destroy_cluster && reset::is_settled(&facts).is_none() {
-            facts.etcd.survey = world.etcd.survey();
+            facts.etcd.survey = world.etcd.survey(operation.host);
             facts.etcd.has_only_ready_api =
                 world.ready_apis() == [support::address(host.machine)].into();
             let own = support::address(host.machine);
@@ -171,8 +191,8 @@ fn reset_facts(reset: &Reset, world: &World) -> Result<ResetFacts, Refusal> {
 }
 
 fn on_disk(host: &Host) -> Option<EtcdOnDisk> {
-    host.has(ETCD_DATA).then(|| EtcdOnDisk {
+    host.has_data.then(|| EtcdOnDisk {
         identity: host.member.map(|member| Identity { member, cluster: support::CLUSTER }),
-        members: Some(host.known_members.clone()),
+        members: Some(host.known_members.iter().map(Peer::member).collect()),
     })
 }
