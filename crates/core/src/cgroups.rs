@@ -1,4 +1,4 @@
-//! The cgroups that a kubelet makes for its pods, and which of them may go.
+//! The cgroups that a kubelet makes for its pods, and which of them may be deleted.
 //!
 //! A path is relative to the top of a hierarchy, and stands for that directory in all of them.
 
@@ -39,7 +39,7 @@ fn path_of_slice(name: &str) -> PathBuf {
 /// What becomes of the cgroups.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Verdict {
-    /// Each goes with all below it.
+    /// Each is deleted with its descendants.
     pub empty: Vec<PathBuf>,
     /// Each stays, and so do the cgroups above it.
     pub in_use: Vec<(PathBuf, BTreeSet<u32>)>,
@@ -61,7 +61,7 @@ impl Cgroups {
             if processes.is_empty() {
                 verdict.empty.extend((is_shared || is_pod(&path)).then_some(path));
             } else if is_shared {
-                // One pod's cgroup, or another client's, stays whole. These hold many.
+                // One pod's or another client's cgroup is kept whole, but these hold many pods.
                 pending.extend(paths.iter().filter(|it| it.parent() == Some(&path)).cloned());
                 let own = self.processes.get(&path).filter(|own| !own.is_empty()).cloned();
                 verdict.in_use.extend(own.map(|own| (path, own)));
@@ -74,7 +74,7 @@ impl Cgroups {
         verdict
     }
 
-    /// Takes out the processes of the pods with these UIDs, and returns the cgroups that had any.
+    /// Forgets the processes of the pods with these UIDs, and returns the cgroups that had any.
     pub fn take_processes_of(&mut self, uids: &BTreeSet<&String>) -> Vec<PathBuf> {
         let is_theirs = |path: &Path| {
             let uid = own_name(path).strip_prefix("pod");

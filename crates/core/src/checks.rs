@@ -1,5 +1,4 @@
-//! What can be wrong with a host, whether it is about to join a cluster or is in one. Preflight
-//! gives each check kubeadm's name for it, and doctor an ID.
+//! Host checks, shared by preflight (under kubeadm's names) and doctor (under their codes).
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -12,7 +11,7 @@ use crate::facts::{KubeletSettings, Machine, Runtime};
 use crate::names::{Host, HostPort};
 use crate::version::KubernetesVersion;
 use crate::words::list;
-use crate::{Fact, Problem};
+use crate::{Code, Fact, Problem};
 
 /// How many minors a kubelet may be behind the API server.
 pub const MAX_KUBELET_LAG: u32 = 3;
@@ -25,19 +24,15 @@ const MIN_CPUS: usize = 2;
 const MIN_MEMORY_MIB: u64 = 1700;
 
 pub fn runtime(runtime: &Fact<Runtime>) -> Option<Problem> {
-    let reason = runtime.why_unknown()?;
-    Some(Problem::new(reason).next(if reason.contains("CRI plugin") {
-        "take \"cri\" out of disabled_plugins in /etc/containerd/config.toml, then: systemctl restart containerd"
-    } else {
-        "start it (systemctl start containerd), or name it with --cri-socket"
-    }))
+    let problem = Problem::new(Code::RuntimeDown, runtime.why_unknown()?);
+    Some(problem.next("start it (systemctl start containerd), or name it with --cri-socket"))
 }
 
 pub fn cgroup_driver(runtime: &Fact<Runtime>, kubelet: &KubeletSettings) -> Option<Problem> {
     let runtime = runtime.known().filter(|runtime| !runtime.leads_cgroup_driver)?;
     let own = kubelet.get("cgroup-driver", "cgroupDriver").unwrap_or("cgroupfs".into());
     let theirs = runtime.cgroup_driver.filter(|driver| *driver != own)?;
-    let problem = Problem::new(format!(
+    let problem = Problem::new(Code::CgroupDriver, format!(
         "the kubelet's cgroup driver is {own}, and {}'s is {theirs}",
         runtime.name
     ));
@@ -51,8 +46,8 @@ pub fn swap(machine: &Machine, kubelet: &KubeletSettings) -> Option<Problem> {
     let is_allowed =
         kubelet.get("fail-swap-on", "failSwapOn").is_some_and(|value| is_false(&value));
     (machine.swap_on == Fact::Known(true) && !is_allowed && is_all_seen(kubelet)).then(|| {
-        Problem::new("swap is on, and the kubelet does not start with it").next(
-            "swapoff -a, and take it out of /etc/fstab; or give the kubelet failSwapOn: false",
+        Problem::new(Code::Swap, "swap is on, and the kubelet does not start with it").next(
+            "swapoff -a, and remove it from /etc/fstab; or give the kubelet failSwapOn: false",
         )
     })
 }
@@ -63,7 +58,7 @@ pub fn cgroup_version(machine: &Machine, kubelet: &KubeletSettings) -> Option<Pr
         .get("fail-cgroupv1", "failCgroupV1")
         .map_or(version.minor() >= FIRST_TO_REFUSE_CGROUP_V1, |value| !is_false(&value));
     (machine.has_cgroup_v1 && refuses && is_all_seen(kubelet)).then(|| {
-        Problem::new(format!(
+        Problem::new(Code::CgroupV1, format!(
             "this host has cgroup v1, and the kubelet {version} is set to refuse it"
         ))
         .next(
@@ -84,7 +79,7 @@ fn is_false(text: &str) -> bool {
 pub fn version_skew(kubelet: &KubernetesVersion, cluster: &KubernetesVersion) -> Option<Problem> {
     (kubelet.minor() > cluster.minor() || kubelet.minor() + MAX_KUBELET_LAG < cluster.minor()).then(
         || {
-            Problem::new(format!("the kubelet is {kubelet}, and the cluster {cluster}"))
+            Problem::new(Code::VersionSkew, format!("the kubelet is {kubelet}, and the cluster {cluster}"))
                 .detail("a kubelet may be up to three minors older than its cluster, never newer")
                 .next(format!("install the kubelet {cluster}"))
         },
@@ -97,21 +92,21 @@ pub fn forwarding(machine: &Machine, family: IpAddr) -> Option<(&'static str, Pr
         IpAddr::V4(_) => (&machine.forwards_ipv4, "net.ipv4.ip_forward"),
         IpAddr::V6(_) => (&machine.forwards_ipv6, "net.ipv6.conf.default.forwarding"),
     };
-    let problem = Problem::new(format!("{sysctl} is off, so pods could reach nothing"))
+    let problem = Problem::new(Code::ForwardingOff, format!("{sysctl} is off, so pods could reach nothing"))
         .next(format!("sysctl -w {sysctl}=1, and keep it in /etc/sysctl.d"));
     (forwards.known() != Some(&true)).then_some((sysctl, problem))
 }
 
 pub fn cpus(machine: &Machine) -> Option<Problem> {
     let text = format!("a control plane needs {MIN_CPUS} CPUs; this host has {}", machine.cpus);
-    (machine.cpus < MIN_CPUS).then(|| Problem::new(text).next("give it more"))
+    (machine.cpus < MIN_CPUS).then(|| Problem::new(Code::SmallHost, text).next("add CPUs to the host"))
 }
 
 pub fn memory(machine: &Machine) -> Option<Problem> {
     let memory = machine.memory_mib.known().filter(|mib| **mib < MIN_MEMORY_MIB)?;
     Some(
-        Problem::new(format!("a control plane needs {MIN_MEMORY_MIB} MiB; this host has {memory}"))
-            .next("give it more"),
+        Problem::new(Code::SmallHost, format!("a control plane needs {MIN_MEMORY_MIB} MiB; this host has {memory}"))
+            .next("add memory to the host"),
     )
 }
 
@@ -119,11 +114,11 @@ pub fn port(machine: &Machine, port: u16) -> Option<Problem> {
     let (_, address) = machine.listeners.iter().find(|(taken, _)| *taken == port)?;
     Some(match machine.port_owners.get(&port) {
         Some(owner) => {
-            Problem::new(format!("port {port} is in use, by {} (process {})", owner.name, owner.id))
-                .next(format!("stop it; to see whose it is: systemctl status {}", owner.id))
+            Problem::new(Code::PortInUse, format!("port {port} is in use, by {} (process {})", owner.name, owner.id))
+                .next(format!("stop it; to find its unit: systemctl status {}", owner.id))
         }
-        None => Problem::new(format!("port {port} is in use, on {address}"))
-            .next(format!("see by what: ss -ltnp 'sport = :{port}'")),
+        None => Problem::new(Code::PortInUse, format!("port {port} is in use, on {address}"))
+            .next(format!("find the process: ss -ltnp 'sport = :{port}'")),
     })
 }
 
@@ -141,11 +136,11 @@ pub fn subnets_apart(networking: &Networking) -> Option<Problem> {
         let services =
             networking.service_subnets.iter().find(|services| overlap(pods, services))?;
         let problem =
-            Problem::new(format!("the pod subnet {pods} overlaps the Service subnet {services}"));
+            Problem::new(Code::SubnetOverlap, format!("the pod subnet {pods} overlaps the Service subnet {services}"));
         Some(
             problem
                 .detail("a pod and a Service could get one address")
-                .next("choose two that lie apart; they cannot be changed later"),
+                .next("choose subnets that do not overlap; they cannot be changed later"),
         )
     })
 }
@@ -154,15 +149,15 @@ pub fn subnets_apart(networking: &Networking) -> Option<Problem> {
 pub fn subnets_beside_host(networking: &Networking, own: &[IpNet]) -> Option<Problem> {
     subnets(networking).find_map(|(kind, subnet)| {
         let hidden = own.iter().find(|net| overlap(subnet, net))?;
-        let problem = Problem::new(format!("the {kind} subnet {subnet} overlaps this host's network {hidden}, parts of which may become unreachable"));
-        Some(problem.next("unless that is meant, give the cluster another subnet"))
+        let problem = Problem::new(Code::SubnetOverlap, format!("the {kind} subnet {subnet} overlaps this host's network {hidden}, parts of which may become unreachable"));
+        Some(problem.next("unless that is intended, give the cluster another subnet"))
     })
 }
 
-/// `addresses` is absent if the resolver said no, and unknown if it said nothing.
+/// `addresses` is absent if the name does not exist, and unknown if the resolver did not answer.
 pub fn resolves(endpoint: &HostPort, addresses: &Fact<BTreeSet<IpAddr>>) -> Option<Problem> {
     addresses.is_absent().then(|| {
-        Problem::new(format!("the endpoint's name, {}, does not resolve", endpoint.host)).next(
+        Problem::new(Code::EndpointUnresolved, format!("the endpoint's name, {}, does not resolve", endpoint.host)).next(
             format!("add it to DNS or /etc/hosts, and check with: getent hosts {}", endpoint.host),
         )
     })
@@ -172,7 +167,7 @@ pub fn resolves(endpoint: &HostPort, addresses: &Fact<BTreeSet<IpAddr>>) -> Opti
 pub fn clock(ahead: SignedDuration) -> Option<Problem> {
     let side = if ahead.is_positive() { "ahead of" } else { "behind" };
     (ahead.abs() >= NOTABLE_SKEW).then(|| {
-        Problem::new(format!(
+        Problem::new(Code::ClockSkew, format!(
             "this host's clock is {} s {side} the API server's",
             ahead.abs().as_secs()
         ))
@@ -216,7 +211,7 @@ pub fn proxy(
         .map(|(_, subnet)| subnet.to_string());
     let captured: BTreeSet<_> = servers.chain(nets).collect();
     (!captured.is_empty() && !exempt.contains(&"*")).then(|| {
-        Problem::new(format!(
+        Problem::new(Code::Proxy, format!(
             "{variable} would send cluster traffic for {} to the proxy",
             list(&captured)
         ))

@@ -1,4 +1,4 @@
-//! What looking at the world can yield.
+//! The result of an observation.
 
 use std::fmt::Display;
 

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::config::compact;
 use crate::facts::PairPaths;
 use crate::token::BootstrapToken;
-use crate::{Problem, Secret, yaml};
+use crate::{Code, Problem, Secret, yaml};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Credential {
@@ -96,16 +96,16 @@ impl Kubeconfig {
     }
 
     pub fn parse(source: &str) -> Result<Self, Problem> {
-        let document = yaml::parse(source)?;
+        let document = yaml::parse(source).map_err(|it| Problem { code: Code::InvalidFile, ..it })?;
         let context = position(&document["contexts"], &document["current-context"])
             .map_or(&Value::Null, |index| &document["contexts"][index]["context"]);
         let cluster_index = position(&document["clusters"], &json!(""))
             .or_else(|| position(&document["clusters"], &context["cluster"]))
-            .ok_or_else(|| Problem::new("the kubeconfig's current context names no cluster"))?;
+            .ok_or_else(|| Problem::new(Code::InvalidFile, "the kubeconfig's current context names no cluster"))?;
         let user_index = position(&document["users"], &context["user"]);
         let config = Self { document, cluster_index, user_index };
         if config.server().is_empty() {
-            return Err(Problem::new("the kubeconfig's cluster has no server"));
+            return Err(Problem::new(Code::InvalidFile, "the kubeconfig's cluster has no server"));
         }
         for (owner, name) in [
             (config.cluster(), "certificate-authority-data"),
@@ -113,7 +113,7 @@ impl Kubeconfig {
             (config.user(), "client-key-data"),
         ] {
             if text(&owner[name]).is_some() && decoded(&owner[name]).is_none() {
-                return Err(Problem::new(format!("the kubeconfig's {name} is not PEM in base64")));
+                return Err(Problem::new(Code::InvalidFile, format!("the kubeconfig's {name} is not PEM in base64")));
             }
         }
         Ok(config)

@@ -26,7 +26,7 @@ pub fn lay_over(target: &mut Value, patch: &Value) {
     *target = members.into();
 }
 
-/// Does to `current` what turns `old` into `new`, and keeps whatever else someone has done to it.
+/// A three-way merge: applies the change from `old` to `new` to `current`, and keeps other edits.
 pub fn carry(old: &Value, new: &Value, current: &Value) -> Value {
     match (new, current) {
         _ if old == new => current.clone(),
@@ -70,7 +70,7 @@ fn carry_items(old: &Value, new: &Value, current: &[Value]) -> Value {
     items.into()
 }
 
-/// Whether `whole` says everything that `part` does. A server leaves out what is empty.
+/// Whether `part` is a subset of `whole`. The API server omits empty values.
 pub fn contains(whole: &Value, part: &Value) -> bool {
     match (whole, part) {
         (_, Value::Null) => true,

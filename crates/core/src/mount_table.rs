@@ -11,7 +11,7 @@ pub struct Mount {
     pub point: PathBuf,
     /// The folder of its file system that it shows.
     pub root: PathBuf,
-    /// Mounts of one group repeat each other's mounts and unmounts.
+    /// Mounts and unmounts propagate within a peer group.
     pub peer_group: Option<u64>,
     pub file_system: String,
 }

@@ -18,7 +18,7 @@ pub struct Task {
     pub needs: BTreeSet<TaskId>,
     /// Why this may be destroyed.
     pub evidence: Option<String>,
-    /// What the journal takes down once the step has succeeded.
+    /// What the journal records once the step has succeeded.
     pub once: Option<Once>,
 }
 
@@ -80,10 +80,12 @@ pub struct Plan {
     horizon: Option<TaskId>,
     skipped: Vec<String>,
     pub warnings: Vec<String>,
+    /// Commands that the operator should run next.
+    pub advice: Vec<String>,
     pub kept: Vec<Kept>,
     /// What only a reboot clears.
     pub needs_reboot: Vec<String>,
-    /// What could not be looked at. While there is any, even an empty plan is not success.
+    /// What could not be checked. While there is any, even an empty plan is not success.
     pub unchecked: Vec<Problem>,
 }
 
@@ -145,7 +147,7 @@ impl Plan {
         &self.tasks
     }
 
-    /// What runs before the next look.
+    /// What runs before the next observation.
     pub fn round(&self) -> &[Task] {
         &self.tasks[..self.horizon.unwrap_or(self.tasks.len())]
     }
@@ -186,7 +188,7 @@ mod tests {
     }
 
     #[test]
-    fn a_round_ends_at_the_first_look_that_follows_a_task() {
+    fn a_round_ends_at_the_first_observation_that_follows_a_task() {
         let mut plan = Plan::default();
         for _ in 0..3 {
             plan.look_again();

@@ -1,6 +1,6 @@
 //! What changes between Kubernetes releases, as the kubeadm of each release has it.
 
-use crate::Problem;
+use crate::{Code, Problem};
 use crate::version::KubernetesVersion;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,7 +103,7 @@ impl Release {
 /// For `init` and `join`: refuses a version older than the table, and warns of a newer one.
 pub fn check_supported(version: &KubernetesVersion) -> Result<Option<String>, Problem> {
     if version.major() != 1 || version.minor() < OLDEST_MINOR {
-        return Err(Problem::new(format!("Kubernetes {version} is not supported"))
+        return Err(Problem::new(Code::Unsupported, format!("Kubernetes {version} is not supported"))
             .detail(format!("kubetide sets up versions 1.{OLDEST_MINOR} to 1.{NEWEST_MINOR}"))
             .next("use a supported version, or the kubeadm of that release"));
     }

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Problem;
+use crate::{Code, Problem};
 use crate::names::serde_as_text;
 
 /// A semantic version, shown with its `v`.
@@ -69,7 +69,7 @@ impl FromStr for KubernetesVersion {
             && suffix.chars().all(|c| c.is_ascii_alphanumeric() || ".-+".contains(c));
         match numbers.and_then(|numbers| numbers.try_into().ok()) {
             Some(numbers) if suffix_is_valid => Ok(Self { numbers, suffix: suffix.to_owned() }),
-            _ => Err(Problem::new(format!("{text:?} is not a version such as v1.34.3"))),
+            _ => Err(Problem::new(Code::Usage, format!("{text:?} is not a version such as v1.34.3"))),
         }
     }
 }

@@ -2,9 +2,13 @@
 
 use std::fmt::Display;
 
-/// "1 pod", "2 pods".
+/// "1 pod", "2 pods", "2 directories".
 pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+    match noun.strip_suffix("ory") {
+        _ if number == 1 => format!("1 {noun}"),
+        Some(stem) => format!("{number} {stem}ories"),
+        None => format!("{number} {noun}s"),
+    }
 }
 
 /// "a, b, c".

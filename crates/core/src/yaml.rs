@@ -9,7 +9,7 @@ use serde::de::{self, Deserialize, Deserializer};
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, Error, Spanned};
 
-use crate::Problem;
+use crate::{Code, Problem};
 pub use write::{to_stream, to_string};
 
 pub const MAX_BYTES: usize = 4 << 20;
@@ -39,7 +39,7 @@ pub fn parse(text: &str) -> Result<Value, Problem> {
     let mut stream = parse_stream("", text.as_bytes())?;
     match (stream.duplicate_key, stream.documents.pop()) {
         (Some(problem), _) => Err(problem),
-        _ if !stream.documents.is_empty() => Err(Problem::new("more than one YAML document")),
+        _ if !stream.documents.is_empty() => Err(Problem::new(Code::InvalidConfig, "more than one YAML document")),
         (None, only) => Ok(only.map(|document| document.value).unwrap_or_default()),
     }
 }
@@ -117,7 +117,7 @@ fn pasted_by_mistake(origin: &str, text: &str, line: u64) -> Option<Problem> {
 
 /// The text of a file, in whichever encoding an editor saved it.
 pub fn text_of(bytes: &[u8]) -> Result<String, Problem> {
-    decode(bytes).map_err(Problem::new)
+    decode(bytes).map_err(|why| Problem::new(Code::InvalidConfig, why))
 }
 
 fn decode(bytes: &[u8]) -> Result<String, &'static str> {
@@ -164,7 +164,7 @@ fn describe(origin: &str, error: &Error) -> Problem {
 }
 
 fn located(origin: &str, line: u64, why: &str) -> Problem {
-    Problem::new(match (origin, line) {
+    Problem::new(Code::InvalidConfig, match (origin, line) {
         ("", 0) => why.to_owned(),
         ("", _) => format!("line {line}: {why}"),
         (_, 0) => format!("{origin}: {why}"),

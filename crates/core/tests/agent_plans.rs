@@ -60,7 +60,7 @@ fn shown(plan: Result<Plan, Refusal>) -> String {
             plan.tasks()
                 .iter()
                 .for_each(|task| writeln!(text, "{}", task.step.summary().text).unwrap());
-            plan.warnings.iter().for_each(|it| writeln!(text, "warning: {it}").unwrap());
+            plan.warnings.iter().chain(&plan.advice).for_each(|it| writeln!(text, "warning: {it}").unwrap());
             plan.unchecked.iter().for_each(|it| writeln!(text, "not done: {it}").unwrap());
         }
     }

@@ -307,7 +307,7 @@ fn taking() {
         ("onto an earlier backup", |it| it.onto(index(b"ours", days_ago(1)))),
         ("the look that follows", |it| it.onto(index(b"ours", now()))),
         ("onto another cluster's", |it| it.onto(index(b"theirs", days_ago(1)))),
-        ("onto another file", |it| it.onto(Fact::Unknown("it is no kubetide backup".into()))),
+        ("onto another file", |it| it.onto(Fact::Unknown("it is not a kubetide backup".into()))),
         ("where a reset deletes", |it| it.to = Destination::File("/var/lib/kubelet/b".into())),
         ("among the keys", |it| it.to = Destination::File("/srv/pki/old/b".into())),
         ("beside etcd's data", |it| it.to = Destination::File("/data/etcd/b".into())),
@@ -350,7 +350,7 @@ fn pruning() {
         ("beside what is not of the series", |it| {
             it.keep(1, &[1]);
             it.add(Kind::Whole, "cp1", 2, index(b"theirs", now()));
-            it.add(Kind::Whole, "cp1", 3, Fact::Unknown("it is a link".into()));
+            it.add(Kind::Whole, "cp1", 3, Fact::Unknown("it is a symlink".into()));
             it.add(Kind::Whole, "cp1-b", 4, index(b"ours", now()));
             it.add(Kind::BeforeUpgrade, "cp1", 5, index(b"ours", now()));
             let renamed = "/backups/kubetide-backup-cp1-20260101T000000.000Z-good.tar";

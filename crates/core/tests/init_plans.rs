@@ -440,7 +440,7 @@ fn patches_decide_where_health_is_asked_and_a_bad_one_refuses_at_once() {
     let case =
         patched("etcd.yaml", "spec: {containers: [{name: etcd, env: [{name: A, value: 1}]}]}");
     let refusal = init::plan(&case.init, &case.facts).unwrap_err();
-    assert_eq!(refusal.0[0].summary, "with the patches, the variable \"A\" of etcd is not text");
+    assert_eq!(refusal.0[0].summary, "with the patches, the variable \"A\" of etcd is not a string");
     let case = patched("etcd.yaml", "spec: {containers: [{name: ectd}]}");
     assert!(
         init::plan(&case.init, &case.facts).unwrap_err().0[0].summary.ends_with("has no image")

@@ -251,7 +251,7 @@ fn the_address_goes_only_to_a_ready_heir_and_a_second_run_takes_it_back() {
         node.annotations.insert(key.into(), "true".into());
         story.shown()
     };
-    assert!(note(LEAVING_ANNOTATION).ends_with("let the agent on cp1 take part again\n"));
+    assert!(note(LEAVING_ANNOTATION).ends_with("let the agent on cp1 hold the VIP again\n"));
     assert_eq!(note(CORDONED_ANNOTATION), "");
 }
 

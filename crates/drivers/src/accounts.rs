@@ -13,7 +13,7 @@ use crate::program::{self, ProgramError};
 
 const LIMIT: Duration = Duration::from_secs(30);
 
-/// Only the local ones: a directory service may hang, and has none of ours.
+/// Only local accounts: a directory service may hang, and has none of ours.
 pub fn observe() -> Result<Accounts, FileError> {
     let read = |path: &str| {
         let bytes = optional(fs::read(path)).map_err(failed("read", Path::new(path)))?;
@@ -34,9 +34,9 @@ pub async fn add_group(name: &str) -> Result<(), ProgramError> {
     run(&["groupadd", "--system", name]).await
 }
 
-/// One that cannot log in, in the group of its own name.
+/// Adds a user that cannot log in, with the group of the same name as its primary group.
 pub async fn add_user(name: &str, further_group: Option<&str>) -> Result<(), ProgramError> {
-    // kubeadm takes the accounts for its own only if the group also lists its user.
+    // kubeadm recognizes the accounts as its own only if the group also lists its user.
     let groups = Vec::from_iter([name].into_iter().chain(further_group)).join(",");
     let options =
         ["--system", "--no-create-home", "--shell=/bin/false", "--gid", name, "--groups", &groups];
@@ -56,13 +56,13 @@ async fn run(argv: &[&str]) -> Result<(), ProgramError> {
 }
 
 pub fn owner(path: &Path) -> Result<Option<Owner>, FileError> {
-    let found = optional(fs::metadata(path)).map_err(failed("look at", path))?;
+    let found = optional(fs::metadata(path)).map_err(failed("stat", path))?;
     Ok(found.map(|it| Owner { user: it.uid(), group: it.gid(), mode: it.mode() & 0o777 }))
 }
 
-/// A folder changes hands after its contents, so that its owner shows the work to be whole.
+/// A folder's owner changes after its contents', so it shows that the change is complete.
 pub fn give(path: &Path, owner: Owner) -> Result<(), FileError> {
-    let top = fs::metadata(path).map_err(failed("look at", path))?;
+    let top = fs::metadata(path).map_err(failed("stat", path))?;
     if top.is_dir() {
         give_contents(path, top.dev(), owner)?;
     }
@@ -71,10 +71,10 @@ pub fn give(path: &Path, owner: Owner) -> Result<(), FileError> {
         .map_err(failed("change the owner of", path))
 }
 
-/// Follows no link, and leaves other file systems alone.
+/// Follows no symlink, and leaves other file systems alone.
 fn give_contents(dir: &Path, device: u64, owner: Owner) -> Result<(), FileError> {
     for path in files::list(dir)?.unwrap_or_default() {
-        let entry = fs::symlink_metadata(&path).map_err(failed("look at", &path))?;
+        let entry = fs::symlink_metadata(&path).map_err(failed("stat", &path))?;
         if entry.dev() != device {
             continue;
         }

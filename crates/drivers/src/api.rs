@@ -28,7 +28,7 @@ const USER_AGENT: &str = concat!("kubetide/", env!("CARGO_PKG_VERSION"));
 const REQUEST: Duration = Duration::from_secs(10);
 const APPLY: &str = "?fieldManager=kubetide&force=true";
 const PAGE_SIZE: usize = 250;
-/// For one page of a list, from a server that has proved who it is.
+/// For one page of a list, from a verified server.
 const MAX_REPLY: usize = 64 << 20;
 const MAX_UNTRUSTED_REPLY: usize = 4 << 20;
 
@@ -45,7 +45,7 @@ impl Api {
         Self::expecting(access, None).await
     }
 
-    /// Wants `name` in the server's certificate, in place of the address that it is reached at.
+    /// Verifies the server's certificate against `name` instead of the address connected to.
     pub async fn expecting(access: &ApiAccess, name: Option<&Host>) -> Result<Self, ApiError> {
         let (what, parsed) = match &access.credential {
             ApiCredential::File(path) => (path.display().to_string(), Kubeconfig::read_from(path)),
@@ -75,14 +75,14 @@ impl Api {
             config.tls_server_name = None;
         }
         config.tls_server_name = name.map(Host::to_string).or(config.tls_server_name);
-        // Cluster traffic ignores proxy variables, which are there for the way out.
+        // Cluster traffic ignores proxy variables, which are meant for outbound traffic.
         if !names_proxy {
             config.proxy_url = None;
         }
         Self::new(config, &what, MAX_REPLY)
     }
 
-    /// With no credential, and no check of who answers.
+    /// With no credential, and no verification of the server.
     pub fn unverified(url: &str) -> Result<Self, ApiError> {
         let mut config = Config::new(origin(url)?);
         config.accept_invalid_certs = true;
@@ -125,7 +125,7 @@ impl Api {
         self.send(Method::GET, uri.path_and_query().map_or("/", |path| path.as_str()), None).await
     }
 
-    /// How far this host's clock is ahead of the server's, to about a second. Any reply tells.
+    /// How far this host's clock is ahead of the server's, to about a second. Any reply will do.
     pub async fn clock_ahead(&self) -> Option<SignedDuration> {
         let request = Request::get("/version")
             .header(header::USER_AGENT, USER_AGENT)
@@ -289,7 +289,7 @@ impl Api {
             .await
     }
 
-    /// The body of a reply that says success.
+    /// The body of a successful reply.
     async fn open(
         &self,
         method: &Method,
@@ -359,7 +359,7 @@ impl Api {
     }
 }
 
-/// What was read before an error still counts; the command's status says whether it is whole.
+/// Keeps what was read before an error; the command's status says whether it is complete.
 async fn drain(stream: Option<impl AsyncRead + Unpin>) -> String {
     let mut bytes = Vec::new();
     if let Some(mut stream) = stream {

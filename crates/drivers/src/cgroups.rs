@@ -85,7 +85,7 @@ fn processes(dir: &Path) -> Result<BTreeSet<u32>, FileError> {
     Ok(text.unwrap_or_default().lines().filter_map(|id| id.parse().ok()).collect())
 }
 
-/// Cgroups come and go while pods run. The files of one that has just gone answer `ENODEV`.
+/// Cgroups come and go while pods run. The files of one that was just deleted return `ENODEV`.
 fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::NODEV)) => {

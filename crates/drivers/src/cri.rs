@@ -29,7 +29,7 @@ mod proto {
     tonic::include_proto!("runtime.v1");
 }
 
-/// A runtime answers questions from memory, so one that takes longer is hung.
+/// A runtime answers queries from memory, so one that takes longer is hung.
 const QUESTION: Duration = Duration::from_secs(5);
 /// On top of a container's grace period, for SIGKILL to work and the runtime to notice.
 const KILL: Duration = Duration::from_secs(30);
@@ -52,9 +52,14 @@ impl CriError {
         self.code == Code::Unimplemented
     }
 
-    /// A container did not start because its image lacks the program, in runc's or crun's words.
+    /// A container did not start because its image lacks the binary, as runc or crun reports it.
     pub fn is_missing_program(&self) -> bool {
         self.reason.contains("executable file") && self.reason.contains("not found")
+    }
+
+    /// The runtime does not answer, as opposed to failing one call.
+    pub(crate) fn is_down(&self) -> bool {
+        matches!(self.code, Code::Unavailable | Code::DeadlineExceeded | Code::Unimplemented)
     }
 }
 
@@ -98,7 +103,7 @@ impl Cri {
         Ok(runtime)
     }
 
-    /// The same with the sandbox image, which on containerd 2 takes a process to find out.
+    /// Also reads the sandbox image, which on containerd 2 means running a process.
     pub async fn describe_with_sandbox_image(&self) -> Result<Runtime, CriError> {
         let mut runtime = self.describe().await?;
         if runtime.sandbox_image.is_none() && runtime.name == "containerd" {
@@ -225,20 +230,20 @@ impl Cri {
         let request = proto::StopRequest { id: container.id.0.clone(), timeout_seconds };
         let action = format!("stop the container {}", container.name);
         let limit = grace.saturating_add(KILL);
-        gone_is_done(self.call(&action, limit, self.runtime().stop_container(request)).await)
+        ignore_not_found(self.call(&action, limit, self.runtime().stop_container(request)).await)
     }
 
-    /// Kills what still runs in the pod, and has its network plugin release it.
+    /// Kills what still runs in the pod, and has its CNI plugin tear down its network.
     pub async fn stop_sandbox(&self, pod: &Sandbox, limit: Duration) -> Result<(), CriError> {
         let request = proto::ById { id: pod.id.0.clone() };
         let action = format!("stop the pod {pod}");
-        gone_is_done(self.call(&action, limit, self.runtime().stop_pod_sandbox(request)).await)
+        ignore_not_found(self.call(&action, limit, self.runtime().stop_pod_sandbox(request)).await)
     }
 
     pub async fn remove_sandbox(&self, pod: &Sandbox, limit: Duration) -> Result<(), CriError> {
         let request = proto::ById { id: pod.id.0.clone() };
         let action = format!("remove the pod {pod}");
-        gone_is_done(self.call(&action, limit, self.runtime().remove_pod_sandbox(request)).await)
+        ignore_not_found(self.call(&action, limit, self.runtime().remove_pod_sandbox(request)).await)
     }
 
     pub async fn has_image(&self, image: &ImageRef) -> Result<bool, CriError> {
@@ -274,7 +279,7 @@ impl Cri {
     fn error(&self, action: &str, status: &Status) -> CriError {
         let reason = match status.code() {
             Code::Unimplemented => {
-                "it does not serve CRI v1; is its CRI plugin disabled?".to_owned()
+                "its CRI plugin is disabled; remove \"cri\" from disabled_plugins in /etc/containerd/config.toml, and restart containerd".to_owned()
             }
             _ => grpc::reason(status),
         };
@@ -287,7 +292,7 @@ impl Cri {
     }
 }
 
-/// The end of a container's log, and what the runtime has to add.
+/// The container's last log lines, and the runtime's status message.
 fn last_words(status: &ContainerStatus) -> Vec<String> {
     // Each line has a time, a stream and a tag before it.
     let tail = files::tail(Path::new(&status.log_path)).unwrap_or_default();
@@ -295,7 +300,7 @@ fn last_words(status: &ContainerStatus) -> Vec<String> {
     lines.chain(status.message.lines()).map(String::from).collect()
 }
 
-fn gone_is_done(result: Result<proto::Empty, CriError>) -> Result<(), CriError> {
+fn ignore_not_found(result: Result<proto::Empty, CriError>) -> Result<(), CriError> {
     match result {
         Err(error) if error.code != Code::NotFound => Err(error),
         _ => Ok(()),
@@ -310,7 +315,7 @@ fn driver(is_systemd: bool) -> &'static str {
     if is_systemd { "systemd" } else { "cgroupfs" }
 }
 
-/// The verbose status is each runtime's own JSON. CRI-O tells only its sandbox image.
+/// The verbose status is each runtime's own JSON. CRI-O reports only its sandbox image.
 fn runtime_from(name: String, info: &HashMap<String, String>) -> Runtime {
     let document = |key| info.get(key).and_then(|text| serde_json::from_str(text).ok());
     let (config, cni): (Value, Value) =

@@ -31,15 +31,15 @@ pub fn new_certificate_key() -> CertificateKey {
     CertificateKey::from_bytes(random())
 }
 
-/// A certificate key that whoever has the CA's key can work out again, so that sharing the CAs once
-/// more does not spoil a join command that was printed earlier.
+/// A certificate key that the holder of the CA's key can derive again, so that uploading the CAs
+/// again does not invalidate a join command that was printed earlier.
 pub fn derived_certificate_key(ca_key: &str, owner: &TokenId) -> CertificateKey {
     let key = hmac::Key::new(hmac::HMAC_SHA256, ca_key.trim().as_bytes());
     let tag = hmac::sign(&key, format!("kubetide certificate key {owner}").as_bytes());
     CertificateKey::from_bytes(std::array::from_fn(|index| tag.as_ref()[index]))
 }
 
-/// Opens the value of one key of the Secret `kubeadm-certs`, as the API gives it.
+/// Decrypts one value of the Secret `kubeadm-certs`, as the API returns it.
 pub fn open_shared(key: &CertificateKey, base64: &str) -> Option<String> {
     String::from_utf8(open(key, &STANDARD.decode(base64).ok()?)?).ok()
 }
@@ -63,7 +63,7 @@ pub fn seal(key: &CertificateKey, plain: &[u8]) -> Option<Vec<u8>> {
     Some([&nonce[..], &sealed].concat())
 }
 
-/// `None` if the key is not the one that sealed it.
+/// `None` if it was encrypted with another key.
 fn open(key: &CertificateKey, sealed: &[u8]) -> Option<Vec<u8>> {
     let (nonce, rest) = sealed.split_first_chunk::<NONCE_LEN>()?;
     let mut buffer = rest.to_vec();

@@ -1,4 +1,4 @@
-//! Deleting and moving trees without ever crossing a mount or following a link.
+//! Deleting and moving trees without ever crossing a mount or following a symlink.
 //!
 //! Two guards do it, and neither needs `openat2`, so every kernel takes the same path. `rmdir`
 //! is tried before a folder is entered: on a mount point it fails with `EBUSY` without touching
@@ -20,8 +20,8 @@ use crate::files::{self, FileError, failed, optional, parent, sync_dir};
 
 const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
-/// Deletes a file, link or tree. Links in the folders above it are followed; one that is already
-/// gone is no error. It deletes all that it can, and reports the first thing that it could not.
+/// Deletes a file, symlink or tree. Symlinks in its parent path are followed, and a missing path is
+/// no error. It deletes all that it can, and reports the first failure.
 pub fn remove(path: &Path) -> Result<(), FileError> {
     let name = path.file_name().ok_or_else(|| failed("delete", path)(Errno::INVAL))?;
     let top = match open(parent(path), FOLDER, Mode::empty()) {
@@ -42,7 +42,7 @@ pub fn remove_if_empty(dir: &Path) -> Result<bool, FileError> {
 }
 
 /// Moves a file or tree to a place that nothing else writes to, across file systems if need be.
-/// `to` appears only once it is whole, so if it exists, a killed run had only `from` left to delete.
+/// `to` appears only once it is complete, so if it exists, a killed run had only `from` left to delete.
 pub fn move_aside(from: &Path, to: &Path) -> Result<(), FileError> {
     if !files::exists(from)? {
         return Ok(());
@@ -66,7 +66,7 @@ pub fn move_aside(from: &Path, to: &Path) -> Result<(), FileError> {
 /// Copies a file or tree to a name that is free.
 pub fn copy_tree(from: &Path, to: &Path) -> Result<(), FileError> {
     let top = File::open(parent(from)).map_err(failed("open", parent(from)))?;
-    let mount = mount_id(&top).map_err(failed("look at", from))?;
+    let mount = mount_id(&top).map_err(failed("stat", from))?;
     // Half a copy may be what fills the disk, and the next run starts afresh anyway.
     copy(from, to, mount).inspect_err(|_| drop(remove(to)))
 }
@@ -74,10 +74,10 @@ pub fn copy_tree(from: &Path, to: &Path) -> Result<(), FileError> {
 fn copy(from: &Path, to: &Path, mount: u64) -> Result<(), FileError> {
     let handle = open(from, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
         .map_err(failed("open", from))?;
-    if mount_id(&handle).map_err(failed("look at", from))? != mount {
+    if mount_id(&handle).map_err(failed("stat", from))? != mount {
         return Err(failed("move", from)(is_mounted()));
     }
-    let metadata = fs::symlink_metadata(from).map_err(failed("look at", from))?;
+    let metadata = fs::symlink_metadata(from).map_err(failed("stat", from))?;
     if metadata.is_symlink() {
         let target = fs::read_link(from).map_err(failed("read", from))?;
         return std::os::unix::fs::symlink(target, to).map_err(failed("create", to));
@@ -114,7 +114,7 @@ struct Level {
 impl Walk {
     fn new(dir: OwnedFd, path: &Path, name: &OsStr) -> Result<Self, FileError> {
         Ok(Self {
-            mount: mount_id(&dir).map_err(failed("look at", path))?,
+            mount: mount_id(&dir).map_err(failed("stat", path))?,
             dir,
             path: path.to_owned(),
             remaining: vec![name.to_owned()],
@@ -199,5 +199,5 @@ fn mount_id(file: &impl AsRawFd) -> io::Result<u64> {
     fs::read_to_string(format!("/proc/thread-self/fdinfo/{}", file.as_raw_fd()))?
         .lines()
         .find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok())
-        .ok_or_else(|| io::Error::other("the kernel does not tell its mount ID"))
+        .ok_or_else(|| io::Error::other("the kernel does not report its mount ID"))
 }

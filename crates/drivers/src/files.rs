@@ -48,7 +48,7 @@ pub fn read_bounded(path: &Path) -> Result<Vec<u8>, FileError> {
     Ok(bytes)
 }
 
-/// The files in a folder and in those below it. No link to a folder is followed.
+/// The files in a folder and in those below it. No symlink to a folder is followed.
 pub fn list_deep(dir: &Path) -> Result<Vec<PathBuf>, FileError> {
     let mut found = Vec::new();
     for path in list(dir)?.ok_or_else(|| failed("list", dir)(rustix::io::Errno::NOENT))? {
@@ -73,12 +73,12 @@ pub fn tail(path: &Path) -> Result<String, FileError> {
     read().map_err(failed("read", path))
 }
 
-/// Whether the name is taken, if only by a dangling link.
+/// Whether the path exists, even as a dangling symlink.
 pub fn exists(path: &Path) -> Result<bool, FileError> {
-    Ok(optional(fs::symlink_metadata(path)).map_err(failed("look at", path))?.is_some())
+    Ok(optional(fs::symlink_metadata(path)).map_err(failed("stat", path))?.is_some())
 }
 
-/// The path with every link resolved.
+/// The path with every symlink resolved.
 pub fn resolve(path: &Path) -> Result<Option<PathBuf>, FileError> {
     optional(fs::canonicalize(path)).map_err(failed("resolve", path))
 }
@@ -86,10 +86,10 @@ pub fn resolve(path: &Path) -> Result<Option<PathBuf>, FileError> {
 pub fn modified(path: &Path) -> Result<Option<jiff::Timestamp>, FileError> {
     let time = fs::metadata(path).and_then(|metadata| metadata.modified());
     optional(time.and_then(|time| time.try_into().map_err(io::Error::other)))
-        .map_err(failed("look at", path))
+        .map_err(failed("stat", path))
 }
 
-/// A folder's entries, sorted. It looks at none of them, so a hung mount among them is harmless.
+/// A folder's entries, sorted. It stats none of them, so a hung mount among them is harmless.
 pub fn list(dir: &Path) -> Result<Option<Vec<PathBuf>>, FileError> {
     let Some(entries) = optional(fs::read_dir(dir)).map_err(failed("list", dir))? else {
         return Ok(None);
@@ -112,7 +112,7 @@ pub fn create_dir(path: &Path, mode: u32) -> Result<(), FileError> {
         Err(error) if error.kind() == ErrorKind::AlreadyExists && path.is_dir() => return Ok(()),
         result => result.map_err(failed("create", path))?,
     }
-    // The umask has no say in what the cluster's components can read.
+    // The umask must not affect what the cluster's components can read.
     fs::set_permissions(path, Permissions::from_mode(mode)).map_err(failed("create", path))?;
     sync_dir(parent(path))
 }
@@ -160,7 +160,7 @@ impl Drop for Draft {
     }
 }
 
-/// Where the next content of `path` is put together. The leading dot hides it from the kubelet,
+/// Where the next content of `path` is written. The leading dot hides it from the kubelet,
 /// and the fixed name lets the next run reclaim what a killed one left.
 pub fn draft_of(path: &Path) -> PathBuf {
     let mut name = OsString::from(".");

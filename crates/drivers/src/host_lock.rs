@@ -1,4 +1,4 @@
-//! One changing command at a time on a host. The kernel drops the lock when its holder dies.
+//! Only one command at a time may change a host. The kernel drops the lock when its holder dies.
 
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io::Write;
@@ -24,14 +24,14 @@ pub struct HostLock {
 }
 
 impl HostLock {
-    /// Shows whoever waits for it that its holder is still at work.
+    /// Shows waiters that the holder is still alive.
     pub fn touch(&self) {
-        // A holder that cannot do this is only taken for a silent one, and waited for.
+        // If this fails, waiters only take the holder for inactive, and keep waiting.
         let _ = self.file.set_modified(SystemTime::now());
     }
 }
 
-/// Who holds it, found without taking it even for a moment.
+/// Finds the holder without taking the lock, even for a moment.
 pub fn holder(path: &Path) -> Option<String> {
     let (inode, holder) = (std::fs::metadata(path).ok()?.ino(), files::read(path).ok()?);
     let entry = format!(" {} ", holder.rsplit(' ').next()?);

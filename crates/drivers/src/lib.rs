@@ -1,4 +1,4 @@
-//! One module for each outside thing. Drivers look and act; they never decide what should happen.
+//! One module for each external system. Drivers observe and act; they never decide what to do.
 
 pub mod accounts;
 pub mod api;
@@ -16,6 +16,7 @@ pub mod mounts;
 pub mod network;
 pub mod packages;
 pub mod pki;
+mod problem;
 pub mod processes;
 pub mod program;
 pub mod ssh;
@@ -27,25 +28,3 @@ fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     let innermost = std::iter::successors(Some(error), |error| error.source()).last();
     innermost.unwrap_or(error).to_string()
 }
-
-/// A driver's error says all that there is to say, so it passes up as it is.
-macro_rules! into_problem {
-    ($($error:ty),+) => {$(
-        impl From<$error> for kubetide_core::Problem {
-            fn from(error: $error) -> Self {
-                Self::new(error.to_string())
-            }
-        }
-    )+};
-}
-
-into_problem!(
-    api::ApiError,
-    cri::CriError,
-    etcd::EtcdError,
-    files::FileError,
-    mounts::MountError,
-    network::NetworkError,
-    pki::PkiError,
-    program::ProgramError
-);

@@ -1,4 +1,4 @@
-//! What the kernel and the installed programs say about this host.
+//! What the kernel and the installed binaries say about this host.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -70,7 +70,7 @@ pub async fn observe(kubelet_version: Fact<KubernetesVersion>) -> Machine {
     }
 }
 
-/// Looks through every process's descriptors, and so is left out of [`observe`].
+/// Scans every process's descriptors, and so is left out of [`observe`].
 pub fn port_owners() -> BTreeMap<u16, Process> {
     let ports: BTreeMap<_, _> = listeners().map(|it| (it.inode, it.local_address.port())).collect();
     let mut owners = BTreeMap::new();
@@ -87,7 +87,7 @@ pub fn port_owners() -> BTreeMap<u16, Process> {
     owners
 }
 
-/// Reads the socket table instead of binding, which could take a port from a program that is starting.
+/// Reads the socket table instead of binding, which could take a starting process's port.
 fn listeners() -> impl Iterator<Item = TcpNetEntry> {
     let sockets = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
     sockets.filter(|socket| socket.state == TcpState::Listen)

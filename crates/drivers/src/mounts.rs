@@ -13,7 +13,7 @@ use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use crate::files::{FileError, failed};
 
 /// A healthy unmount writes back dirty pages, which can take a while; a hung one never ends.
-const ATTEMPT: Duration = Duration::from_secs(5);
+const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Each pass takes one level of nesting, or of mounts stacked on one point.
 const MAX_PASSES: usize = 64;
 
@@ -50,7 +50,7 @@ pub async fn unmount_all(
         stop_propagation(&before).await?;
         let next = next_to_unmount(&before);
         for (mount, result) in
-            next.iter().zip(join_all(next.iter().map(|mount| take_off(mount, flags))).await)
+            next.iter().zip(join_all(next.iter().map(|mount| unmount_or_detach(mount, flags))).await)
         {
             match result {
                 Ok(was_detached) => detached.extend(was_detached.then(|| mount.point.clone())),
@@ -68,8 +68,8 @@ pub async fn unmount_all(
     Err(MountError::Stuck { point: paths.first().cloned().unwrap_or_default(), cause })
 }
 
-/// Where a folder is a shared bind mount, each mount in it has a twin in the original folder. The
-/// twin pins the same directory, and does not always go with it: see [`stop_propagation`].
+/// Where a folder is a shared bind mount, each mount in it has an alias in the original folder. The
+/// alias pins the same directory, and is not always unmounted with it: see [`stop_propagation`].
 fn with_aliases(paths: &[PathBuf], table: &[Mount]) -> Vec<PathBuf> {
     let aliases = |path: &PathBuf| {
         let folder = path.parent()?;
@@ -78,7 +78,7 @@ fn with_aliases(paths: &[PathBuf], table: &[Mount]) -> Vec<PathBuf> {
         let (group, inside) =
             (holder.peer_group?, holder.root.join(path.strip_prefix(&holder.point).ok()?));
         let peers = table.iter().filter(move |mount| mount.peer_group == Some(group));
-        // A peer that shows this very folder is somebody's own mount of it, not a twin.
+        // A peer that shows this very folder is somebody's own mount of it, not an alias.
         Some(peers.filter_map(move |peer| {
             let below = inside.strip_prefix(&peer.root).ok()?;
             below.components().next().map(|_| peer.point.join(below))
@@ -106,8 +106,8 @@ async fn stop_propagation(mounts: &[Mount]) -> Result<(), MountError> {
     Ok(())
 }
 
-/// The innermost mounts that can be named. Whatever lies inside a remote file system cannot, as the
-/// look-up may hang, and goes when that one is detached. Nor can what another mount covers.
+/// The innermost mounts that can be reached by path. One inside a remote file system cannot, as the
+/// look-up may hang; it goes when that one is detached. Nor can one that another mount covers.
 fn next_to_unmount(mounts: &[Mount]) -> Vec<&Mount> {
     let parent_of = |mount: &Mount| {
         mounts.iter().find(|other| other.id == mount.parent && other.id != mount.id)
@@ -128,11 +128,11 @@ fn next_to_unmount(mounts: &[Mount]) -> Vec<&Mount> {
 }
 
 /// Says whether it had to be detached.
-async fn take_off(mount: &Mount, flags: UnmountFlags) -> io::Result<bool> {
+async fn unmount_or_detach(mount: &Mount, flags: UnmountFlags) -> io::Result<bool> {
     let attempt = async |flags| {
         let point = mount.point.clone();
         in_thread(move || match unmount(&point, flags) {
-            // Propagation took it along with a peer.
+            // It was already unmounted by propagation from a peer.
             Err(Errno::INVAL | Errno::NOENT) => Ok(()),
             other => other,
         })
@@ -152,7 +152,7 @@ async fn in_thread(
 ) -> io::Result<()> {
     let (sender, receiver) = tokio::sync::oneshot::channel();
     std::thread::Builder::new().spawn(move || sender.send(call()))?;
-    match tokio::time::timeout(ATTEMPT, receiver).await {
+    match tokio::time::timeout(UNMOUNT_TIMEOUT, receiver).await {
         Ok(Ok(result)) => Ok(result?),
         _ => Err(io::Error::new(io::ErrorKind::TimedOut, "its file system does not answer")),
     }

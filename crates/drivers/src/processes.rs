@@ -1,4 +1,4 @@
-//! Finding and ending network plugins that hang.
+//! Finding and killing CNI plugins that hang.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -11,8 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::files::{FileError, failed};
 
-/// A network plugin at work, or one of its children, which inherit the same
-/// environment.
+/// A running CNI plugin, or one of its children, which inherit its environment.
 struct Call {
     process: Pid,
     sandbox: SandboxId,
@@ -40,13 +39,13 @@ fn calls() -> Result<Vec<Call>, FileError> {
     Ok(processes.map_err(failed("list", Path::new("/proc")))?.flatten().filter_map(call).collect())
 }
 
-/// The pods' sandboxes on which a plugin is at work.
+/// The pod sandboxes for which a CNI plugin is running.
 pub fn sandboxes_with_cni_calls() -> Result<BTreeSet<SandboxId>, FileError> {
     Ok(calls()?.into_iter().filter(|call| call.is_for_pod).map(|call| call.sandbox).collect())
 }
 
-/// Kills what the runtime started to release these sandboxes' networks. While one of them holds the
-/// plugin's output open, containerd can load no other network.
+/// Kills the CNI DEL calls for these sandboxes. While one of them holds the plugin's output open,
+/// containerd can load no other network.
 pub fn kill_cni_deletions(sandboxes: &BTreeSet<&SandboxId>) -> Result<(), FileError> {
     kill(|call| call.is_deletion && sandboxes.contains(&call.sandbox))
 }

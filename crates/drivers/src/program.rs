@@ -1,4 +1,4 @@
-//! Running one of the host's own programs, under a deadline.
+//! Running a command on the host, with a timeout.
 
 use std::io;
 use std::process::Stdio;
@@ -76,7 +76,7 @@ async fn execute(
     let stdin = child.stdin.take();
     let feed = async {
         if let Some(mut stdin) = stdin {
-            // A program that stops reading says why through its exit status.
+            // A process that stops reading says why through its exit status.
             let _ = stdin.write_all(input.as_bytes()).await;
         }
     };
@@ -86,7 +86,7 @@ async fn execute(
         Ok(Err(cause)) => return Err(ProgramError::Io { command, cause }),
         Err(_) => return Err(ProgramError::TimedOut { command, limit }),
     };
-    // Its number is free for another process now.
+    // Its ID may now be reused by another process.
     group.0 = None;
     let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
     if output.status.success() {

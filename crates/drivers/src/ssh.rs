@@ -3,18 +3,19 @@
 use std::path::Path;
 use std::process::Stdio;
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::fleet::Target;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 
 use crate::crypto;
+use crate::problem::io_code;
 
 /// Where kubetide is looked for. It is installed in the first two, which no package owns.
 pub const PLACES: [&str; 3] = ["/usr/local/bin/kubetide", "/opt/bin/kubetide", "/usr/bin/kubetide"];
 const GREETING: &str = "kubetide-host ";
 
-/// The program that the hosts are to run.
+/// The kubetide binary that the hosts run.
 pub struct Program {
     bytes: Vec<u8>,
     digest: String,
@@ -24,15 +25,15 @@ pub struct Program {
 
 impl Program {
     pub fn read(path: &Path) -> Result<Self, Problem> {
-        let named = |text: String| Problem::new(text).of(path.display());
-        let bytes = std::fs::read(path).map_err(|error| named(error.to_string()))?;
+        let named = |code: Code, text: String| Problem::new(code, text).of(path.display());
+        let bytes = std::fs::read(path).map_err(|error| named(io_code(&error), error.to_string()))?;
         let machine = match bytes.get(18..20).filter(|_| bytes.starts_with(b"\x7fELF")) {
             Some([0x3e, 0]) => "x86_64",
             Some([0xb7, 0]) => "aarch64",
             Some([0x15, 0]) => "ppc64le",
             Some([0, 0x16]) => "s390x",
             Some([0xf3, 0]) => "riscv64",
-            _ => return Err(named("it is not a 64-bit Linux program".into())),
+            _ => return Err(named(Code::Usage, "it is not a 64-bit Linux binary".into())),
         };
         Ok(Self { digest: crypto::sha256(&bytes), bytes, machine })
     }
@@ -43,13 +44,13 @@ pub struct Link {
     pub input: ChildStdin,
     pub output: Lines<BufReader<ChildStdout>>,
     pub errors: Lines<BufReader<ChildStderr>>,
-    /// It runs from the installed program, which is the same one.
+    /// The host has the same binary installed, and runs that.
     pub is_installed: bool,
     pub ssh: Child,
 }
 
-/// It says what the host has, and is told either 0, to run that, or the length of a program that
-/// follows. That one runs from a deleted file, so that looking leaves nothing behind.
+/// It reports the host's architecture and binary. It then reads either 0, to run that binary, or
+/// the length of one that follows, which runs from a deleted file and so leaves nothing behind.
 ///
 /// It is constant, and on one line without single quotes, so that any login shell passes it on.
 fn script() -> String {
@@ -95,13 +96,13 @@ pub async fn open(target: &Target, programs: &[Program]) -> Result<Link, Problem
     let mut command = command(target);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     let mut ssh =
-        command.spawn().map_err(|error| Problem::new(format!("cannot run ssh: {error}")))?;
+        command.spawn().map_err(|error| Problem::new(Code::CommandFailed, format!("cannot run ssh: {error}")))?;
     let pipes = ssh.stdin.take().zip(ssh.stdout.take()).zip(ssh.stderr.take());
-    let ((input, output), errors) = pipes.ok_or_else(|| Problem::new("ssh has no pipes"))?;
+    let ((input, output), errors) = pipes.ok_or_else(|| Problem::new(Code::Internal, "ssh has no pipes"))?;
     let (output, errors) = (BufReader::new(output).lines(), BufReader::new(errors).lines());
     let mut link = Link { input, output, errors, is_installed: false, ssh };
 
-    // A login script may have things of its own to say first.
+    // A login script may print its own lines first.
     let greeting = loop {
         match link.output.next_line().await {
             Ok(Some(line)) if line.starts_with(GREETING) => break line,
@@ -112,7 +113,7 @@ pub async fn open(target: &Target, programs: &[Program]) -> Result<Link, Problem
     let mut words = greeting.split(' ').skip(1);
     let machine = words.next().unwrap_or_default();
     let Some(program) = programs.iter().find(|program| program.machine == machine) else {
-        return Err(Problem::new(format!("it is {machine}, and this kubetide is not"))
+        return Err(Problem::new(Code::Unsupported, format!("its architecture is {machine}, and this kubetide is built for another"))
             .next("pass --binary with a kubetide of this version that is built for it"));
     };
     link.is_installed = words.next() == Some(&program.digest);
@@ -127,7 +128,7 @@ pub async fn open(target: &Target, programs: &[Program]) -> Result<Link, Problem
     }
 }
 
-/// What ssh, or the far end, said as it ended. A connection that ssh shares keeps the pipe open.
+/// The last stderr lines of ssh or the remote command. A shared connection keeps the pipe open.
 pub async fn last_words(errors: &mut Lines<BufReader<ChildStderr>>) -> Vec<String> {
     let (mut lines, patience) = (Vec::new(), std::time::Duration::from_secs(1));
     while let Ok(Ok(Some(line))) = tokio::time::timeout(patience, errors.next_line()).await {
@@ -144,20 +145,20 @@ fn explain(target: &Target, said: &[String]) -> Problem {
     let known_hosts = known_hosts.unwrap_or("~/.ssh/known_hosts".as_ref()).display();
     let port = target.ssh.port.map(|port| format!("-p {port} ")).unwrap_or_default();
     if has("IDENTIFICATION HAS CHANGED") {
-        Problem::new("its SSH host key has changed").next(format!(
-            "if it was installed again, forget the old key: ssh-keygen -f {known_hosts} -R {address}"
+        Problem::new(Code::Untrusted, "its SSH host key has changed").next(format!(
+            "if the host was reinstalled, remove the old key: ssh-keygen -f {known_hosts} -R {address}"
         ))
     } else if has("Host key verification failed") {
-        Problem::new("its SSH host key is not known")
+        Problem::new(Code::Untrusted, "its SSH host key is not known")
             .next(format!("check the key, and add it: ssh-keyscan {port}{address} >>{known_hosts}"))
-    } else if has("sudo") {
-        Problem::new(format!("cannot become root: {last}"))
+    } else if has("sudo") && !has("Permission denied (") {
+        Problem::new(Code::NotRoot, format!("cannot become root: {last}"))
             .next("let the user run sudo without a password, or set ssh.user to root")
     } else if has("Permission denied (") {
-        Problem::new(format!("cannot log in: {last}"))
+        Problem::new(Code::HostUnreachable, format!("cannot log in: {last}"))
             .next("check ssh.user and ssh.identityFile; add a key with a passphrase to ssh-agent")
     } else {
-        Problem::new(format!("cannot be reached: {last}"))
-            .next("bring it back; if it is gone for good, take it out of the file and pass --prune")
+        Problem::new(Code::HostUnreachable, format!("cannot be reached: {last}"))
+            .next("bring the host back; if it is gone for good, remove it from the file and pass --prune")
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::state::{
     self, JOURNAL, Journal, RECORD, RECOVERY, ROLLOUT, Record, Rollout, STATE_DIR, Stored, UPGRADE,
 };
@@ -51,7 +51,7 @@ pub fn forget() -> Result<(), Problem> {
     Ok(delete::remove_if_empty(Path::new(STATE_DIR)).map(drop)?)
 }
 
-/// Deletes what a killed run made for its own passing use.
+/// Deletes the temporary files that a killed run left.
 pub fn delete_temporary_files() -> Result<(), Problem> {
     let Some(mut journal) = read::<Journal>(JOURNAL)? else { return Ok(()) };
     if journal.temporary_files.is_empty() {
@@ -77,7 +77,7 @@ fn update<T: Serialize + DeserializeOwned>(
     path: &str,
     change: impl FnOnce(&mut T),
 ) -> Result<(), Problem> {
-    let mut value = read(path)?.ok_or_else(|| Problem::new(format!("{path} has disappeared")))?;
+    let mut value = read(path)?.ok_or_else(|| Problem::new(Code::Changed, format!("{path} has disappeared")))?;
     change(&mut value);
     write(path, &value)
 }

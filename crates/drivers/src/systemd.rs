@@ -15,9 +15,9 @@ use crate::program::{self, ProgramError};
 
 pub const KUBELET: &str = "kubelet.service";
 
-const QUESTION: Duration = Duration::from_secs(15);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(15);
 /// Longer than systemd's own 90 s, after which it kills a unit that will not stop.
-const JOB: Duration = Duration::from_secs(120);
+const JOB_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub async fn unit(name: &str) -> Result<Option<Unit>, ProgramError> {
     let shown = show(name, "LoadState,ActiveState,UnitFileState").await?;
@@ -30,11 +30,11 @@ pub async fn unit(name: &str) -> Result<Option<Unit>, ProgramError> {
 /// Also reloads the unit files, since a package or script may just have changed them.
 pub async fn restart(name: &str) -> Result<(), ProgramError> {
     reload().await?;
-    program::run(&["systemctl", "restart", name], "", JOB).await.map(drop)
+    program::run(&["systemctl", "restart", name], "", JOB_TIMEOUT).await.map(drop)
 }
 
 pub async fn stop(name: &str) -> Result<(), ProgramError> {
-    program::run(&["systemctl", "stop", name], "", JOB).await.map(drop)
+    program::run(&["systemctl", "stop", name], "", JOB_TIMEOUT).await.map(drop)
 }
 
 /// The active slices that have `word` in their name.
@@ -42,7 +42,7 @@ pub async fn active_slices(word: &str) -> Result<BTreeSet<String>, ProgramError>
     let pattern = format!("*{word}*.slice");
     let argv =
         ["systemctl", "list-units", "--state=active", "--plain", "--no-legend", "--full", &pattern];
-    let listed = program::run(&argv, "", QUESTION).await?;
+    let listed = program::run(&argv, "", QUERY_TIMEOUT).await?;
     let name =
         |line: &str| line.split_whitespace().find(|it| it.ends_with(".slice")).map(Into::into);
     Ok(listed.lines().filter_map(name).collect())
@@ -51,20 +51,20 @@ pub async fn active_slices(word: &str) -> Result<BTreeSet<String>, ProgramError>
 /// This also stops every unit in them.
 pub async fn stop_slices(names: &[String]) -> Result<(), ProgramError> {
     let argv = ["systemctl", "stop", "--"].into_iter().chain(names.iter().map(String::as_str));
-    program::run(&Vec::from_iter(argv), "", JOB).await.map(drop)
+    program::run(&Vec::from_iter(argv), "", JOB_TIMEOUT).await.map(drop)
 }
 
 pub async fn reload() -> Result<(), ProgramError> {
-    program::run(&["systemctl", "daemon-reload"], "", JOB).await.map(drop)
+    program::run(&["systemctl", "daemon-reload"], "", JOB_TIMEOUT).await.map(drop)
 }
 
 /// Whether the unit starts at boot.
 pub async fn set_enabled(name: &str, enabled: bool) -> Result<(), ProgramError> {
     let verb = if enabled { "enable" } else { "disable" };
-    program::run(&["systemctl", verb, "--no-reload", name], "", JOB).await.map(drop)
+    program::run(&["systemctl", verb, "--no-reload", name], "", JOB_TIMEOUT).await.map(drop)
 }
 
-/// The way by which a unit's program tells systemd that it is ready, and still alive.
+/// `sd_notify`: tells systemd that the service is ready, and still alive.
 pub struct Notifier(Option<(UnixDatagram, SocketAddr)>);
 
 impl Notifier {
@@ -93,7 +93,7 @@ impl Notifier {
 pub async fn last_log_lines(name: &str, lines: usize) -> Result<Vec<String>, ProgramError> {
     let argv =
         ["journalctl", "--quiet", "--output=cat", "--unit", name, "--lines", &lines.to_string()];
-    Ok(program::run(&argv, "", QUESTION).await?.lines().map(str::to_owned).collect())
+    Ok(program::run(&argv, "", QUERY_TIMEOUT).await?.lines().map(str::to_owned).collect())
 }
 
 /// Whether the kubelet runs. Its last run's log, from `since` on, is read if it has failed, or
@@ -114,12 +114,12 @@ pub async fn kubelet_vitals(since: Timestamp, wants_log: bool) -> Result<Kubelet
         };
         let argv =
             ["journalctl", "--quiet", "--output=cat", "--reverse", "--lines=400", &since, &own];
-        log = program::run(&argv, "", QUESTION).await?.lines().rev().map(str::to_owned).collect();
+        log = program::run(&argv, "", QUERY_TIMEOUT).await?.lines().rev().map(str::to_owned).collect();
     }
     Ok(Kubelet { is_down, is_stopped, restarts, log })
 }
 
-/// The arguments that a unit's program runs with, or would be started with.
+/// The arguments that a unit's process runs with, or would be started with.
 pub async fn command_line(name: &str) -> Result<Vec<String>, ProgramError> {
     let shown = show(name, "MainPID,ExecStart,Environment,EnvironmentFiles").await?;
     let read = |path: &str| files::read_optional(Path::new(path)).ok().flatten();
@@ -136,7 +136,7 @@ pub async fn command_line(name: &str) -> Result<Vec<String>, ProgramError> {
 }
 
 async fn show(name: &str, properties: &str) -> Result<String, ProgramError> {
-    program::run(&["systemctl", "show", "--property", properties, name], "", QUESTION).await
+    program::run(&["systemctl", "show", "--property", properties, name], "", QUERY_TIMEOUT).await
 }
 
 fn values<'a>(shown: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::io::{BufRead, IsTerminal};
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::config::Timeouts;
 pub use kubetide_core::engine::Outcome;
 use kubetide_core::engine::{Backend, Exit, Failure};
@@ -19,18 +19,18 @@ use crate::output::{self, Progress};
 
 pub trait Operation {
     type Facts;
-    /// Whether a failure is worth another look, for [`Self::retreat`].
+    /// Whether to observe again after a failure, for [`Self::retreat`].
     const RETREATS: bool = false;
-    /// Whether it asks even if it destroys nothing, since the user did not choose its steps.
+    /// Whether it prompts even if it destroys nothing, since the user did not choose its steps.
     const ALWAYS_ASKS: bool = false;
-    /// Whether its own preflight judges if the kubelet can start.
+    /// Whether its own preflight checks that the kubelet can start.
     const HAS_PREFLIGHT: bool = false;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<Self::Facts, Failure>;
 
     fn plan(&self, facts: &Self::Facts) -> Result<Plan, Refusal>;
 
-    /// What to take back once a step has failed.
+    /// What to roll back once a step has failed.
     fn retreat(&self, _facts: &Self::Facts) -> Plan {
         Plan::default()
     }
@@ -119,6 +119,7 @@ impl<O: Operation> Backend for Run<'_, O> {
             check_host(plan, self.operation.ignored_checks(), progress).await?;
         }
         plan.warnings.iter().for_each(|warning| progress.warn(warning));
+        plan.advice.iter().for_each(|advice| progress.advise(advice));
         let asks = is_first && !plan.is_empty() && (O::ALWAYS_ASKS || !plan.destroys().is_empty());
         match self.mode {
             Mode::DryRun => plan.unchecked.iter().for_each(|it| progress.warn(&it.summary)),
@@ -143,7 +144,7 @@ impl<O: Operation> Backend for Run<'_, O> {
     }
 }
 
-/// Those of doctor's checks that bear on what the plan restarts.
+/// Runs those of doctor's checks that matter to what the plan restarts.
 pub async fn check_host(
     plan: &Plan,
     ignored: &[String],
@@ -174,7 +175,7 @@ pub async fn confirm(plan: &Plan) -> Result<(), Failure> {
     match answer {
         Ok(Some(Ok(line))) if ["y", "yes"].contains(&line.trim().to_lowercase().as_str()) => Ok(()),
         _ => Err(Failure::refused(
-            Problem::new("the plan was not confirmed").next("answer y, or pass --yes"),
+            Problem::new(Code::NotConfirmed, "the plan was not confirmed").next("answer y, or pass --yes"),
         )),
     }
 }

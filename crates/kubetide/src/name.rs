@@ -1,4 +1,4 @@
-//! The name under which this program was started. As `kubeadm`, it keeps to what kubeadm's callers
+//! The name under which this binary was started. As `kubeadm`, it behaves as kubeadm's callers
 //! expect.
 
 use std::borrow::Cow;
@@ -45,7 +45,7 @@ pub fn get() -> &'static str {
     if is_kubeadm() { KUBEADM } else { OWN }
 }
 
-/// The text, with each command in it under the name that the user has for this program.
+/// The text, with each command in it renamed to the name under which this binary was started.
 pub fn in_commands(text: &str) -> Cow<'_, str> {
     if is_kubeadm() { renamed(text).into() } else { text.into() }
 }

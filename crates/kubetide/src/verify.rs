@@ -1,12 +1,12 @@
 //! `verify`: runs a pod on each node, and tries what every workload needs. It stands outside the
-//! loop, since it converges on nothing and leaves the cluster as it was.
+//! engine's loop, since it converges on nothing and leaves the cluster as it was.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::facts::{Node, Runs};
 use kubetide_core::names::{ImageRef, NodeName};
 use kubetide_core::render::objects::probe::{
@@ -24,7 +24,7 @@ use kubetide_core::engine::Failure;
 
 const PARALLEL: usize = 32;
 const CLEANING: Duration = Duration::from_secs(120);
-/// What a check gets that starts after the others have used up the time.
+/// The time for a check that starts after the others have used up the timeout.
 const LAST_CHANCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,19 +72,19 @@ impl Check {
 impl Trial<'_> {
     pub async fn run(&self, nodes: &[Node]) -> Result<Outcomes, Failure> {
         let listen = |kind| {
-            signal(kind).map_err(|error| Problem::new(format!("cannot handle signals: {error}")))
+            signal(kind).map_err(|error| Problem::new(Code::Io, format!("cannot handle signals: {error}")))
         };
         let (mut interrupt, mut terminate) =
             (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
         let stopped =
-            || Problem::new("interrupted").next("to finish, or to clean up: kubetide verify");
+            || Problem::new(Code::Unfinished, "interrupted").next("to finish, or to clean up: kubetide verify");
         let earlier = self.api.get(&probe::namespace().reference()).await?;
         if earlier
             .as_ref()
             .is_some_and(|namespace| namespace["metadata"]["labels"][OWNER_LABEL].is_null())
         {
-            let problem = Problem::new(format!(
-                "the namespace {NAMESPACE} exists, and verify did not make it"
+            let problem = Problem::new(Code::Conflict, format!(
+                "the namespace {NAMESPACE} exists, and verify did not create it"
             ));
             return Err(Failure::refused(problem.next("delete it, if it is of no use")));
         }
@@ -127,7 +127,7 @@ impl Trial<'_> {
             .step("start-probes", "verify", "start a pod on each node".into(), start)
             .await?;
         let service = address(&service["spec"]["clusterIP"])
-            .ok_or(Problem::new("the Service got no address"))?;
+            .ok_or(Problem::new(Code::ApiRejected, "the Service got no address"))?;
         let mut probes = Vec::new();
         for (node, started) in nodes.iter().zip(started) {
             let outcome =
@@ -198,7 +198,7 @@ impl Trial<'_> {
         node: &Node,
         activity: &Activity<'_>,
     ) -> Result<Probe, Problem> {
-        const HOPELESS: [&str; 4] = [
+        const FATAL_REASONS: [&str; 4] = [
             "ImagePullBackOff",
             "InvalidImageName",
             "ErrImageNeverPull",
@@ -222,7 +222,7 @@ impl Trial<'_> {
             Some(node) if !node.is_silent => {
                 because(node.trouble.unwrap_or("it is not Ready".into()))
             }
-            _ => Err(Problem::new("the cluster does not hear from its kubelet").into()),
+            _ => Err(Problem::new(Code::NodeNotReady, "its kubelet has stopped posting node status").into()),
         };
         wait::until(activity, self.patience, is_ready).await?;
         self.create(&pod, activity).await?;
@@ -233,7 +233,7 @@ impl Trial<'_> {
             let reason = text(&state["waiting"]["reason"]);
             match address(&status["podIP"]).filter(|_| state["running"].is_object()) {
                 Some(address) => Ok(address),
-                None if HOPELESS.contains(&reason.as_str()) => Err(Problem::new(format!(
+                None if FATAL_REASONS.contains(&reason.as_str()) => Err(Problem::new(Code::ImageUnavailable, format!(
                     "{} (name another image with --image)",
                     text(&state["waiting"]["message"])
                 ))
@@ -243,7 +243,7 @@ impl Trial<'_> {
                         text(&status["message"]) + &text(&state["terminated"]["message"]),
                         &state["terminated"]["exitCode"],
                     );
-                    Err(Problem::new(format!(
+                    Err(Problem::new(Code::CommandFailed, format!(
                         "the pod ended with code {code}; is the image busybox? {said}"
                     ))
                     .into())
@@ -306,7 +306,7 @@ impl Trial<'_> {
             Check::Service => (fetch(SocketAddr::new(service, PORT).to_string()).await, ""),
             Check::Dns => (fetch(format!("{SERVICE}.{NAMESPACE}.svc:{PORT}")).await, ""),
         };
-        let whither = if check == Check::PodToPod {
+        let context = if check == Check::PodToPod {
             format!("calling the pod on {}: ", next.node)
         } else {
             String::new()
@@ -314,10 +314,10 @@ impl Trial<'_> {
         match answer {
             Ok(text) if text.starts_with(&format!("{GREETING} {expected}")) => Ok(()),
             Ok(text) => because(format!(
-                "{whither}the answer is {:?}",
+                "{context}the answer is {:?}",
                 text.chars().take(60).collect::<String>()
             )),
-            Err(error) => because(format!("{whither}{error}")),
+            Err(error) => because(format!("{context}{error}")),
         }
     }
 

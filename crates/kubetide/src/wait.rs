@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::config::duration;
 use kubetide_drivers::api::ApiError;
 use kubetide_drivers::cri::CriError;
@@ -67,7 +67,7 @@ pub async fn until<T>(
             Err(NotYet::Because(reason)) => reason,
         };
         if started.elapsed() >= limit {
-            return Err(Problem::new(format!(
+            return Err(Problem::new(Code::Timeout, format!(
                 "gave up after {}: {reason}",
                 duration::format(Duration::from_secs_f64(limit.as_secs_f64().ceil()))
             )));

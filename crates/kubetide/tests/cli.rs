@@ -38,7 +38,7 @@ fn a_bad_flag_is_named() {
         ("certs renew ca", "unrecognized subcommand 'ca'"),
         ("certs renew all --token abcdef.0123456789abcdef", "only for certs renew kubelet.conf"),
         ("init phase certs cs", "cs"),
-        ("init --rootfs /nonexistent", "--rootfs: cannot enter /nonexistent"),
+        ("init --rootfs /nonexistent", "--rootfs: cannot chroot into /nonexistent"),
         ("init --config=", "--config"),
         ("join 127.0.0.1:1 --discovery-token-ca-cert-hash md5:12", "sha256"),
         ("token --kubeconfig /nonexistent create --usages flying", "--usages"),

@@ -1,4 +1,4 @@
-//! Who holds the address, as a state machine: events and the time go in, and actions come out.
+//! Leader election for the floating address (VIP): a state machine from events and time to actions.
 //!
 //! Two rules keep two hosts from having the address in mode `announce`:
 //!
@@ -18,7 +18,7 @@ pub type Moment = Duration;
 
 /// The address then outlasts an etcd election, which stalls renewals for up to 2.1 s.
 pub const DEFAULT_LEASE: Duration = Duration::from_millis(3400);
-/// A lifetime is in whole seconds, and must outlast a beat.
+/// A lifetime is in whole seconds, and must outlast the renewal interval.
 pub const SHORTEST_LEASE: Duration = Duration::from_millis(2400);
 /// Between probes of the API server, and between renewals.
 pub const BEAT: Duration = Duration::from_millis(250);
@@ -26,10 +26,10 @@ pub const BEAT: Duration = Duration::from_millis(250);
 pub const KERNEL_SLACK: Duration = Duration::from_secs(1);
 /// The agent unbinds this long before the kernel could, since only the agent ends the connections.
 const HEAD_START: Duration = Duration::from_millis(60);
-/// The least gain for which the lifetime is set again.
-const WORTHWHILE: Duration = Duration::from_millis(50);
+/// The address's lifetime is not refreshed for a smaller gain than this.
+const MIN_EXTENSION: Duration = Duration::from_millis(50);
 const SWEEP: Duration = Duration::from_secs(5);
-const LONGEST_SILENCE: Duration = Duration::from_secs(8);
+const MAX_ANNOUNCE_PAUSE: Duration = Duration::from_secs(8);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Duty {
@@ -47,7 +47,7 @@ pub enum Stance {
     /// Gives up the Lease. A routed address stays, since the provider may still send clients here.
     Aside,
     Stopping,
-    /// Touches neither the Lease nor the address, which may be another program's.
+    /// Touches neither the Lease nor the address, which may be another process's.
     Standby,
 }
 
@@ -71,7 +71,7 @@ pub enum Action {
     Announce,
 }
 
-/// A request that gets no answer needs no event, but for a claim.
+/// A request that gets no answer needs no event, except for a claim.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
     Probed {
@@ -104,7 +104,7 @@ pub enum Event {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Office {
+enum Leadership {
     Out,
     Claiming { term: Term, sent: Moment },
     Held { term: Term, confirmed: Moment, hook: Hook },
@@ -134,11 +134,11 @@ pub struct Election {
     last_term: Term,
     /// When the latest probe that has an answer was sent, and whether it found the server ready.
     probed: Option<(Moment, bool)>,
-    /// The Lease if it exists, and since when its holder has shown no new sign of life.
+    /// The Lease if it exists, and when its holder's last renewal was first seen.
     seen: Option<(Option<Lease>, Moment)>,
-    office: Office,
+    leadership: Leadership,
     /// A term to release, and until when that is worth trying.
-    farewell: Option<(Term, Moment)>,
+    pending_release: Option<(Term, Moment)>,
     abstain_until: Moment,
     address: Address,
     binds_fail_since: Option<Moment>,
@@ -168,8 +168,8 @@ impl Election {
             last_term: Term(seed),
             probed: None,
             seen: None,
-            office: Office::Out,
-            farewell: None,
+            leadership: Leadership::Out,
+            pending_release: None,
             abstain_until: now,
             address: if duty == Duty::LeaseOnly { Address::Absent } else { Address::Unknown },
             binds_fail_since: None,
@@ -180,40 +180,40 @@ impl Election {
     }
 
     pub fn handle(&mut self, event: Event, now: Moment) {
-        match (event, &mut self.office) {
+        match (event, &mut self.leadership) {
             (Event::Probed { sent, ready }, _) => {
                 self.probed = self.probed.max(Some((sent, ready)))
             }
             (Event::Seen(lease), _) => self.see(lease, now),
             (Event::Stance(stance), _) => self.stance = stance,
-            (Event::Claimed { term, won }, &mut Office::Claiming { term: own, sent })
+            (Event::Claimed { term, won }, &mut Leadership::Claiming { term: own, sent })
                 if term == own =>
             {
                 let has_hook = self.duty == Duty::Routed { has_hook: true };
                 let hook = if has_hook { Hook::Due } else { Hook::Done };
-                self.office =
-                    if won { Office::Held { term, confirmed: sent, hook } } else { Office::Out };
+                self.leadership =
+                    if won { Leadership::Held { term, confirmed: sent, hook } } else { Leadership::Out };
                 self.due.renewal = self.due.probe;
             }
-            (Event::Renewed { term, sent }, Office::Held { term: own, confirmed, .. })
+            (Event::Renewed { term, sent }, Leadership::Held { term: own, confirmed, .. })
                 if term == *own =>
             {
                 *confirmed = sent.max(*confirmed);
             }
-            (Event::HookEnded { term, ok }, Office::Held { term: own, hook, .. })
+            (Event::HookEnded { term, ok }, Leadership::Held { term: own, hook, .. })
                 if term == *own =>
             {
                 *hook = Hook::Done;
                 if !ok {
-                    // Long enough for every other agent to notice, and try in its turn.
+                    // Long enough for every other agent to notice, and try to take over.
                     self.resign(now, 2 * self.duration);
                 }
             }
             (Event::Ended(term), _) => {
                 if self.term() == Some(term) {
-                    self.office = Office::Out;
+                    self.leadership = Leadership::Out;
                 }
-                if let Some((_, until)) = self.farewell.as_mut().filter(|(owed, _)| *owed == term) {
+                if let Some((_, until)) = self.pending_release.as_mut().filter(|(unreleased, _)| *unreleased == term) {
                     *until = now;
                 }
             }
@@ -229,20 +229,20 @@ impl Election {
         }
     }
 
-    /// Call it until it gives nothing, with the time read anew for each call.
+    /// Call it until it returns `None`, with a fresh time for each call.
     pub fn next(&mut self, now: Moment) -> Option<Action> {
         if self.stance != Stance::Standby {
             self.resign_if_unfit(now);
-            if let Some(action) = self.tend_address(now).or_else(|| self.tend_lease(now)) {
+            if let Some(action) = self.reconcile_address(now).or_else(|| self.reconcile_lease(now)) {
                 return Some(action);
             }
         }
-        take_turn(&mut self.due.probe, now, BEAT).then_some(Action::Probe)
+        fire_if_due(&mut self.due.probe, now, BEAT).then_some(Action::Probe)
     }
 
     /// When to call [`Self::next`] again if no event comes first.
     pub fn wake_at(&self, now: Moment) -> Moment {
-        let last_whole_second = Duration::from_secs(1) + WORTHWHILE;
+        let last_whole_second = Duration::from_secs(1) + MIN_EXTENSION;
         let times = [
             self.deadline().map(|deadline| deadline.saturating_sub(last_whole_second)),
             self.bound_until().map(|until| until.saturating_sub(HEAD_START)),
@@ -254,11 +254,11 @@ impl Election {
     }
 
     pub fn state(&self) -> State {
-        match (self.stance, self.office) {
+        match (self.stance, self.leadership) {
             (Stance::Standby, _) => State::Standby,
             (Stance::Stopping, _) => State::Stopped,
             (Stance::Aside, _) => State::Aside,
-            (_, Office::Held { hook: Hook::Done, .. })
+            (_, Leadership::Held { hook: Hook::Done, .. })
                 if self.is_bound() || self.duty == Duty::LeaseOnly =>
             {
                 State::Holding
@@ -268,9 +268,9 @@ impl Election {
     }
 
     pub fn term(&self) -> Option<Term> {
-        match self.office {
-            Office::Held { term, .. } => Some(term),
-            Office::Out | Office::Claiming { .. } => None,
+        match self.leadership {
+            Leadership::Held { term, .. } => Some(term),
+            Leadership::Out | Leadership::Claiming { .. } => None,
         }
     }
 
@@ -286,15 +286,15 @@ impl Election {
         self.ready_at().is_some_and(|sent| now < sent + self.duration - KERNEL_SLACK)
     }
 
-    /// Whether it has let go of everything, so that the process may end.
+    /// Whether it has released the address and the Lease, so that the process may exit.
     pub fn is_at_rest(&self, now: Moment) -> bool {
         self.stance == Stance::Standby
-            || self.office == Office::Out
+            || self.leadership == Leadership::Out
                 && self.address == Address::Absent
-                && self.owed(now).is_none()
+                && self.unreleased(now).is_none()
     }
 
-    /// How long a request may take and still earn the address a lifetime.
+    /// How long a request may take and still extend the address's lifetime.
     pub fn request_limit(&self) -> Duration {
         (self.duration - KERNEL_SLACK - Duration::from_secs(1)).min(Duration::from_secs(10))
     }
@@ -306,7 +306,7 @@ impl Election {
             .filter(|(known, _)| Some(*known) == holder)
             .map_or(now, |(_, since)| since);
         if self.lease().map(|known| &known.version) != lease.as_ref().map(|lease| &lease.version) {
-            // A claim that lost to a mere change of the roster is made again at once.
+            // A claim that lost to a mere change of the agent list is retried at once.
             self.due.write = now;
         }
         self.seen = Some((lease, since));
@@ -328,14 +328,14 @@ impl Election {
         }
     }
 
-    fn owed(&self, now: Moment) -> Option<Term> {
-        self.farewell.and_then(|(term, until)| (now < until).then_some(term))
+    fn unreleased(&self, now: Moment) -> Option<Term> {
+        self.pending_release.and_then(|(term, until)| (now < until).then_some(term))
     }
 
     /// Until when this host may have the address, by what is known now.
     fn deadline(&self) -> Option<Moment> {
-        let proof = match (self.duty, self.office) {
-            (Duty::Announce, Office::Held { confirmed, .. }) => confirmed.min(self.ready_at()?),
+        let proof = match (self.duty, self.leadership) {
+            (Duty::Announce, Leadership::Held { confirmed, .. }) => confirmed.min(self.ready_at()?),
             (Duty::Routed { .. }, _) if self.stance != Stance::Stopping => self.ready_at()?,
             _ => return None,
         };
@@ -343,69 +343,69 @@ impl Election {
     }
 
     fn resign_if_unfit(&mut self, now: Moment) {
-        let Office::Held { confirmed, .. } = self.office else { return };
+        let Leadership::Held { confirmed, .. } = self.leadership else { return };
         let is_long_ago = |time: Moment| now >= time + self.duration;
         if self.stance != Stance::Active || self.ready_at().is_none_or(is_long_ago) {
             self.resign(now, Duration::ZERO);
         } else if is_long_ago(confirmed) || self.binds_fail_since.is_some_and(is_long_ago) {
-            // Its renewals may be arriving all the same, and would keep a better host out.
+            // Its renewals may still be arriving, and would keep a healthier host out.
             self.resign(now, self.duration);
         }
     }
 
     fn resign(&mut self, now: Moment, pause: Duration) {
-        self.farewell = self.term().map(|term| (term, now + self.duration));
-        (self.office, self.binds_fail_since) = (Office::Out, None);
+        self.pending_release = self.term().map(|term| (term, now + self.duration));
+        (self.leadership, self.binds_fail_since) = (Leadership::Out, None);
         (self.abstain_until, self.due.write) = (now + pause, now);
     }
 
-    fn tend_address(&mut self, now: Moment) -> Option<Action> {
+    fn reconcile_address(&mut self, now: Moment) -> Option<Action> {
         if self.duty == Duty::LeaseOnly {
             return None;
         }
         let deadline = self.deadline();
         let seconds = deadline.map_or(0, |deadline| deadline.saturating_sub(now).as_secs());
         let end = now + Duration::from_secs(seconds);
-        let gains = seconds > 0 && self.bound_until().is_none_or(|until| end >= until + WORTHWHILE);
-        if gains && take_turn(&mut self.due.netlink, now, BEAT) {
+        let gains = seconds > 0 && self.bound_until().is_none_or(|until| end >= until + MIN_EXTENSION);
+        if gains && fire_if_due(&mut self.due.netlink, now, BEAT) {
             return Some(Action::Bind { seconds, is_first: !self.is_bound() });
         }
         let must_go = match self.address {
             Address::Until(until) => deadline.is_none() || now + HEAD_START >= until,
             Address::Unknown if self.stance == Stance::Stopping => true,
-            Address::Unknown if self.duty == Duty::Announce && self.owed(now).is_some() => true,
+            Address::Unknown if self.duty == Duty::Announce && self.unreleased(now).is_some() => true,
             // Whatever put it here, it would outlive this API server.
             Address::Unknown | Address::Absent => now >= self.due.sweep,
         };
-        if must_go && take_turn(&mut self.due.netlink, now, BEAT) {
+        if must_go && fire_if_due(&mut self.due.netlink, now, BEAT) {
             self.due.sweep = now + SWEEP;
             return Some(Action::Unbind);
         }
         let announces = self.duty == Duty::Announce && self.is_bound() && !must_go;
-        (announces && take_turn(&mut self.due.announcement, now, self.announce_pause)).then(|| {
-            self.announce_pause = LONGEST_SILENCE.min(2 * self.announce_pause);
+        (announces && fire_if_due(&mut self.due.announcement, now, self.announce_pause)).then(|| {
+            self.announce_pause = MAX_ANNOUNCE_PAUSE.min(2 * self.announce_pause);
             Action::Announce
         })
     }
 
-    fn tend_lease(&mut self, now: Moment) -> Option<Action> {
-        match self.office {
-            Office::Held { term, confirmed, hook: Hook::Due } => {
-                self.office = Office::Held { term, confirmed, hook: Hook::Running };
+    fn reconcile_lease(&mut self, now: Moment) -> Option<Action> {
+        match self.leadership {
+            Leadership::Held { term, confirmed, hook: Hook::Due } => {
+                self.leadership = Leadership::Held { term, confirmed, hook: Hook::Running };
                 Some(Action::RunHook(term))
             }
-            Office::Held { term, .. } => {
-                take_turn(&mut self.due.renewal, now, BEAT).then_some(Action::Renew(term))
+            Leadership::Held { term, .. } => {
+                fire_if_due(&mut self.due.renewal, now, BEAT).then_some(Action::Renew(term))
             }
-            Office::Claiming { .. } => None,
-            Office::Out
+            Leadership::Claiming { .. } => None,
+            Leadership::Out
                 if self.stance == Stance::Active
                     && self.is_ready(now)
                     && now >= self.abstain_until =>
             {
                 self.campaign(now)
             }
-            Office::Out => self.take_leave(now),
+            Leadership::Out => self.release_lease(now),
         }
     }
 
@@ -415,7 +415,7 @@ impl Election {
         };
         if self.seen.is_none()
             || !self.holder().is_none_or(is_open)
-            || !take_turn(&mut self.due.write, now, BEAT)
+            || !fire_if_due(&mut self.due.write, now, BEAT)
         {
             return None;
         }
@@ -423,11 +423,11 @@ impl Election {
             return Some(Action::RecreateLease);
         };
         self.last_term = Term(self.last_term.0.wrapping_add(1));
-        self.office = Office::Claiming { term: self.last_term, sent: now };
+        self.leadership = Leadership::Claiming { term: self.last_term, sent: now };
         Some(Action::Claim { version, term: self.last_term })
     }
 
-    fn take_leave(&mut self, now: Moment) -> Option<Action> {
+    fn release_lease(&mut self, now: Moment) -> Option<Action> {
         // The Lease may name a term of an earlier run, or of a claim whose answer was lost.
         let named = self
             .holder()
@@ -435,18 +435,18 @@ impl Election {
             .map(|(holder, _)| holder.term);
         let is_undecided = self.probed.is_none() && self.stance == Stance::Active;
         if let Some(term) = named.filter(|_| !is_undecided)
-            && self.farewell.is_none_or(|(last, until)| last != term && now >= until)
+            && self.pending_release.is_none_or(|(last, until)| last != term && now >= until)
         {
-            self.farewell = Some((term, now + self.duration));
+            self.pending_release = Some((term, now + self.duration));
         }
-        let has_let_go = self.duty != Duty::Announce || self.address == Address::Absent;
-        let term = self.owed(now).filter(|_| has_let_go)?;
-        take_turn(&mut self.due.write, now, BEAT).then_some(Action::Release(term))
+        let is_unbound = self.duty != Duty::Announce || self.address == Address::Absent;
+        let term = self.unreleased(now).filter(|_| is_unbound)?;
+        fire_if_due(&mut self.due.write, now, BEAT).then_some(Action::Release(term))
     }
 }
 
 /// Whether something is due. If so, it is next due after `pause`.
-fn take_turn(due: &mut Moment, now: Moment, pause: Duration) -> bool {
+fn fire_if_due(due: &mut Moment, now: Moment, pause: Duration) -> bool {
     let is_due = now >= *due;
     if is_due {
         *due = now + pause;

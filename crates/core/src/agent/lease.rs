@@ -20,7 +20,8 @@ const TERM_POINTER: &str = "/metadata/annotations/kubetide.dev~1term";
 const MILLISECONDS: &str = "kubetide.dev/lease-milliseconds";
 const ENTRY_PREFIX: &str = "agent.kubetide.dev/";
 
-/// Names one unbroken tenure, so that a request from an earlier one can change nothing.
+/// Identifies one unbroken period as holder, so that a request from an earlier one can change
+/// nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Term(pub u64);
 
@@ -45,7 +46,7 @@ pub struct Holder {
     pub duration: Duration,
 }
 
-/// What an agent says of itself.
+/// An agent's own report, in an annotation.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     pub node: NodeName,
@@ -100,7 +101,7 @@ impl Lease {
         let (identity, term) = (text(&spec["holderIdentity"]), text(&notes[TERM]));
         let exact = text(&notes[MILLISECONDS]).parse::<u32>().ok().map(u64::from);
         let whole = spec["leaseDurationSeconds"].as_u64().map(Duration::from_secs);
-        // Only a holder that has let go of the address takes the term away. Someone who clears the
+        // Only a holder that has released the address removes the term. Someone who clears the
         // identity by hand has not.
         let holder = (!identity.is_empty() || !term.is_empty()).then(|| Holder {
             identity: Identity(identity),
@@ -124,7 +125,7 @@ impl Lease {
         self.roster.iter().find(|entry| entry.node == *node)
     }
 
-    /// The holder, once it has said that the address leads to it.
+    /// The holder, once it has reported that the address leads to it.
     pub fn serving_node(&self) -> Option<&NodeName> {
         let entry = self.entry(&self.holding_node()?)?;
         (entry.state == State::Holding).then_some(&entry.node)
@@ -190,7 +191,7 @@ fn within(by: &Identity, term: Term, changes: impl IntoIterator<Item = Value>) -
     tests.into_iter().chain(changes).collect()
 }
 
-/// A merge patch that sets a node's entry, or takes it away. A name may be too long for a key.
+/// A merge patch that sets a node's entry, or removes it. A name may be too long for a key.
 pub fn enrolment(node: &NodeName, entry: Option<&Entry>) -> Value {
     let key = format!("{ENTRY_PREFIX}{}", hex::encode(&Sha256::digest(node.as_str())[..8]));
     json!({"metadata": {"annotations": {key: entry.map(|entry| json!(entry).to_string())}}})

@@ -1,4 +1,4 @@
-//! The agent on each control plane, which holds the floating address.
+//! The agent on each control plane, which holds the floating address (VIP).
 
 pub mod election;
 pub mod lease;
@@ -12,14 +12,14 @@ pub use status::{Counters, Status};
 use crate::config::AgentConfig;
 use crate::names::NodeName;
 
-/// Of its Lease, its ServiceAccount and whatever else is its own in the cluster.
+/// The name of its Lease, its ServiceAccount and its other cluster objects.
 pub const NAME: &str = "kubetide-agent";
 pub const UNIT: &str = "kubetide-agent.service";
 pub const UNIT_FILE: &str = "/etc/systemd/system/kubetide-agent.service";
 pub const SETTINGS_DIR: &str = "/etc/kubetide";
 pub const SETTINGS: &str = "/etc/kubetide/agent.json";
 pub const CREDENTIAL: &str = "/etc/kubetide/agent.conf";
-/// Where the program is copied if it runs from a place that may not last. It is deleted with
+/// Where the binary is copied if it runs from a place that may not last. It is deleted with
 /// the agent, so its name is not one that an operator's own installation would have.
 pub const PROGRAM_COPY: &str = "/opt/kubetide/bin/kubetide-agent";
 pub const STATUS_ADDRESS: SocketAddr =

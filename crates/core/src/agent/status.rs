@@ -1,4 +1,4 @@
-//! What an agent tells on its loopback port.
+//! What an agent serves on its loopback port.
 
 use std::fmt::Write;
 
@@ -16,12 +16,12 @@ pub struct Status {
     pub state: State,
     pub api_ready: bool,
     pub sees_lease: bool,
-    /// The Lease's list of agents is right about this one.
+    /// The Lease's list of agents is up to date for this one.
     pub listed: bool,
     pub bound: bool,
     /// The node that the address leads to.
     pub holder: Option<NodeName>,
-    /// Something that went wrong, and has not gone right since.
+    /// The last error, until that operation succeeds again.
     pub trouble: Option<String>,
     pub counters: Counters,
 }

@@ -18,7 +18,7 @@ pub(super) struct Container {
 }
 
 impl Container {
-    /// None for text that is no pod.
+    /// Empty if the text is not a pod.
     pub fn all(manifest: &str) -> Vec<Self> {
         let pod = documents(manifest).next().unwrap_or_default();
         let spec = &pod["spec"];
@@ -71,7 +71,7 @@ pub(super) fn clean(path: &Path) -> PathBuf {
     cleaned
 }
 
-/// None for text that is neither YAML nor JSON.
+/// Empty for text that is neither YAML nor JSON.
 pub(super) fn documents(text: &str) -> impl Iterator<Item = Value> + use<> {
     let stream = yaml::parse_stream("", text.as_bytes());
     stream.into_iter().flat_map(|stream| stream.documents).map(|document| document.value)

@@ -25,7 +25,7 @@ const PATH_FIELDS: [&str; 10] = [
     "path",
     "tokenFile",
 ];
-/// Other programs keep keys themselves in fields of these names, and those must not reach a warning.
+/// Other software embeds keys in fields of these names, and those must not leak into a warning.
 const ABSOLUTE_PATH_FIELDS: [&str; 3] = ["caBundle", "clientCert", "clientKey"];
 const KUBECONFIGS: [&str; 5] = [
     paths::ADMIN_CONF,
@@ -34,11 +34,11 @@ const KUBECONFIGS: [&str; 5] = [
     paths::SCHEDULER_CONF,
     paths::KUBELET_CONF,
 ];
-/// What is in these is no setting, and nothing should write it back.
-const PASSING: [&str; 4] = ["/dev", "/proc", "/sys", "/var/log"];
+/// These hold no configuration, so a restore must not write to them.
+const VOLATILE_DIRS: [&str; 4] = ["/dev", "/proc", "/sys", "/var/log"];
 const LONGEST_NAME: usize = 255;
 
-/// What is at a path, with links followed.
+/// What is at a path, with symlinks followed.
 #[derive(Clone, Debug)]
 pub enum Found {
     Nothing,
@@ -56,12 +56,12 @@ pub struct Gathered {
     pub omitted: BTreeSet<String>,
 }
 
-/// Each file may name others, so this asks for them through `look` as it goes.
+/// Each file may name others, so this asks for them through `read` as it goes.
 pub fn gather(
     host: &HostFacts,
-    look: impl Fn(&Path) -> Result<Found, Problem>,
+    read: impl Fn(&Path) -> Result<Found, Problem>,
 ) -> Result<Gathered, Problem> {
-    let mut walk = Walk { look, gathered: Gathered::default() };
+    let mut walk = Walk { read, gathered: Gathered::default() };
     let is_shown = |path: &&PathBuf| {
         path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
     };
@@ -94,12 +94,12 @@ pub fn gather(
 }
 
 struct Walk<L> {
-    look: L,
+    read: L,
     gathered: Gathered,
 }
 
 impl<L: Fn(&Path) -> Result<Found, Problem>> Walk<L> {
-    /// Gives the file's text. `why` is for a file that has to be there.
+    /// Returns the file's text. `why` is set for a required file.
     fn take(
         &mut self,
         path: &Path,
@@ -107,7 +107,7 @@ impl<L: Fn(&Path) -> Result<Found, Problem>> Walk<L> {
         why: Option<&str>,
     ) -> Result<Option<Secret>, Problem> {
         let path = clean(path);
-        let fault = match (self.look)(&path)? {
+        let fault = match (self.read)(&path)? {
             Found::File(text) if is_clean_absolute(&path) => {
                 let known = self.gathered.files.entry(path).or_insert(role);
                 *known = role.min(*known);
@@ -135,7 +135,7 @@ impl<L: Fn(&Path) -> Result<Found, Problem>> Walk<L> {
         let mut seen = BTreeSet::new();
         while let Some((inside, why)) = due.pop() {
             let Some(path) = container.on_host(&inside) else { continue };
-            if PASSING.iter().any(|dir| path.starts_with(dir)) || !seen.insert(path.clone()) {
+            if VOLATILE_DIRS.iter().any(|dir| path.starts_with(dir)) || !seen.insert(path.clone()) {
                 continue;
             }
             let Some(text) = self.take(&path, Role::Named, Some(&why))? else { continue };

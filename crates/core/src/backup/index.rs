@@ -1,4 +1,4 @@
-//! An archive's account of itself. Later releases must still read it, so fields are only ever
+//! An archive's index. Later releases must still read it, so fields are only ever
 //! added, with a default. It holds no secret.
 
 use std::collections::BTreeSet;
@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::Problem;
+use crate::{Code, Problem};
 use crate::etcd::{ClusterId, EtcdUrl, Member};
 use crate::names::{CaPin, ImageRef, NodeName};
 use crate::version::KubernetesVersion;
@@ -63,11 +63,11 @@ pub struct Snapshot {
     pub cluster: ClusterId,
     pub revision: u64,
     pub members: Vec<Member>,
-    /// Without one, it is one member's last knowledge, which may lack the latest writes.
+    /// Without quorum it is one member's local state, which may lack the latest writes.
     pub had_quorum: bool,
 }
 
-/// Where the three documents of configuration come from.
+/// Where the three configuration documents come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum ConfigOrigin {
@@ -92,7 +92,7 @@ pub struct Entry {
     pub sha256: String,
 }
 
-/// A file that fits several has the first.
+/// A file that fits several roles gets the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Role {
@@ -112,7 +112,8 @@ pub enum Role {
     Manifest,
     /// `config.yaml`, `instance-config.yaml` and `kubeadm-flags.env`.
     KubeletFile,
-    /// What `kubelet.conf` names. On the host it is a link, which the kubelet moves to rotate it.
+    /// What `kubelet.conf` names. On the host it is a symlink, which the kubelet moves to rotate
+    /// it.
     KubeletCredential,
     /// `/etc/kubetide/agent.json`, which names the node and its address.
     AgentSettings,
@@ -121,7 +122,7 @@ pub enum Role {
 }
 
 impl Role {
-    /// The name of an entry that is no file of the host's.
+    /// The name of an entry that is not a file from the host.
     fn fixed_name(self) -> Option<&'static str> {
         match self {
             Self::Snapshot => Some("etcd/snapshot.db"),
@@ -157,7 +158,7 @@ impl Entry {
         }
         let limit = if *role == Role::Snapshot { MAX_SNAPSHOT_BYTES } else { MAX_FILE_BYTES };
         if *size > limit {
-            return Err(format!("the entry {name} has the absurd size of {size} bytes"));
+            return Err(format!("the entry {name} is too large: {size} bytes"));
         }
         if *mode > 0o777 {
             return Err(format!(
@@ -188,27 +189,27 @@ impl Index {
 
     pub fn encode(&self) -> Result<String, Problem> {
         let mut document = serde_json::to_value(self)
-            .map_err(|error| Problem::new(format!("cannot encode the index: {error}")))?;
+            .map_err(|error| Problem::new(Code::Internal, format!("cannot encode the index: {error}")))?;
         document["formatVersion"] = FORMAT_VERSION.into();
         Ok(format!("{document:#}\n"))
     }
 
-    /// Gives only an index that is safe to act on.
+    /// Returns only an index that is safe to act on.
     pub fn decode(bytes: &[u8]) -> Result<Self, Problem> {
-        let damaged = |error| Problem::new(format!("its index cannot be read: {error}"));
+        let damaged = |error| Problem::new(Code::InvalidArchive, format!("its index cannot be read: {error}"));
         let document: serde_json::Value = serde_json::from_slice(bytes).map_err(damaged)?;
         match document["formatVersion"].as_u64() {
             Some(1..=FORMAT_VERSION) => {}
-            None | Some(0) => return Err(Problem::new("its index names no format")),
+            None | Some(0) => return Err(Problem::new(Code::InvalidArchive, "its index has no formatVersion")),
             Some(version) => {
-                return Err(Problem::new(format!(
+                return Err(Problem::new(Code::Unsupported, format!(
                     "it has format {version}, and this kubetide reads up to {FORMAT_VERSION}"
                 ))
                 .next("use the newer kubetide that wrote it"));
             }
         }
         let index: Self = serde_json::from_value(document).map_err(damaged)?;
-        index.check().map_err(|cause| Problem::new(format!("its index is invalid: {cause}")))?;
+        index.check().map_err(|cause| Problem::new(Code::InvalidArchive, format!("its index is invalid: {cause}")))?;
         Ok(index)
     }
 
@@ -232,12 +233,12 @@ impl Index {
         let small = self.entries.iter().filter(|entry| entry.role != Role::Snapshot);
         let total: u64 = small.map(|entry| entry.size).sum();
         if total > MAX_BYTES_OF_ALL_FILES {
-            return Err(format!("its files together have the absurd size of {total} bytes"));
+            return Err(format!("its files are too large: {total} bytes in total"));
         }
         let has_snapshot = self.entry(Role::Snapshot).is_some();
         let needs_snapshot = self.snapshot.is_some() || matches!(self.etcd, Etcd::Stacked { .. });
         if has_snapshot != needs_snapshot || has_snapshot != self.snapshot.is_some() {
-            return Err("etcd's snapshot, or what is known of it, is missing".into());
+            return Err("the etcd snapshot or its metadata is missing".into());
         }
         match self.entry(Role::ClusterConfiguration) {
             Some(_) => Ok(()),
@@ -246,8 +247,8 @@ impl Index {
     }
 }
 
-/// A restore makes missing folders open to all. So a file that only a folder above it kept
-/// private, as is usual for encryption keys, is saved with a mode that does so by itself.
+/// A restore creates missing folders world-readable. So a file that was private only through a
+/// parent folder, as is usual for encryption keys, is saved with a private mode of its own.
 pub fn mode_behind(mode: u32, folders: impl IntoIterator<Item = u32>) -> u32 {
     let is_open = folders.into_iter().all(|folder| folder & 0o001 != 0);
     if is_open { mode } else { mode & 0o700 }
@@ -257,11 +258,11 @@ fn check_path(path: &Path) -> Result<(), String> {
     if is_clean_absolute(path) {
         Ok(())
     } else {
-        Err(format!("{path:?} is no clean absolute path"))
+        Err(format!("{path:?} is not a clean absolute path"))
     }
 }
 
-/// Whether it names something below the root, in the one way to write that.
+/// Whether it is a normalised absolute path other than `/`.
 pub fn is_clean_absolute(path: &Path) -> bool {
     path.to_str().and_then(|text| text.strip_prefix('/')).is_some_and(is_clean_relative)
 }

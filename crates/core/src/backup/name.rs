@@ -58,7 +58,7 @@ impl Series {
     }
 }
 
-/// Where `archive` is put together. The fixed name lets the next run reclaim what a killed one left.
+/// Where `archive` is staged. The fixed name lets the next run reclaim what a killed one left.
 pub fn scratch_dir(archive: &Path, node: &NodeName) -> PathBuf {
     archive.with_file_name(format!(".kubetide-backup-{node:.NODE_CHARACTERS$}.draft"))
 }

@@ -1,5 +1,5 @@
-//! A ClusterConfiguration that would give a host the manifests that it has, for when the API
-//! cannot be asked for the stored one.
+//! Rebuilds a ClusterConfiguration from a host's manifests, for when the stored one cannot be read
+//! from the API.
 
 use std::collections::BTreeSet;
 
@@ -14,8 +14,8 @@ use crate::render::manifests::{self, Component, StaticPod};
 use crate::render::{CA_DIR_CANDIDATES, ControlPlaneNode, HostProfile};
 use crate::{Problem, yaml};
 
-/// They tell how this one member came to be, and would be wrong for any other.
-const MEMBERS_OWN: [&str; 3] = ["force-new-cluster", "initial-cluster", "initial-cluster-state"];
+/// These flags bootstrapped this one member, and would be wrong for any other.
+const BOOTSTRAP_FLAGS: [&str; 3] = ["force-new-cluster", "initial-cluster", "initial-cluster-state"];
 
 /// `server` is what `admin.conf` names, and `served` the API server's certificate.
 pub fn cluster_configuration(
@@ -47,7 +47,7 @@ pub fn cluster_configuration(
         extras(component, texts.get(component.manifest_path()).unwrap_or_default(), &plain)
     });
     if let config::Etcd::Local(local) = &mut cluster.etcd {
-        etcd.extra_args.retain(|arg| !MEMBERS_OWN.contains(&arg.name.as_str()));
+        etcd.extra_args.retain(|arg| !BOOTSTRAP_FLAGS.contains(&arg.name.as_str()));
         (local.extra_args, local.extra_envs) = (etcd.extra_args, etcd.extra_envs);
     }
     let cluster = ClusterConfig { api_server, controller_manager, scheduler, ..cluster };

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::container::{Container, clean};
 use super::{Etcd, Gathered};
-use crate::Problem;
+use crate::{Code, Problem};
 use crate::etcd::EtcdUrl;
 use crate::facts::{Files, PairPaths};
 use crate::names::{CaPin, NodeName};
@@ -15,7 +15,7 @@ use crate::render::manifests::{Component, StaticPod};
 use crate::step::{EtcdAccess, EtcdCredential};
 use crate::version::KubernetesVersion;
 
-/// What a look at a control plane finds, with no help from the cluster.
+/// What is observed on a control plane, without the cluster's API.
 #[derive(Clone, Debug)]
 pub struct HostFacts {
     pub node: NodeName,
@@ -34,7 +34,7 @@ pub struct HostFacts {
     pub kubelet_version: Option<KubernetesVersion>,
 }
 
-/// It names places and holds no contents, so it stays the same while the cluster works.
+/// Only paths and no contents, so it does not change while the cluster runs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sources {
     pub node: NodeName,
@@ -53,8 +53,8 @@ impl Sources {
         let api = manifest(&host, Component::ApiServer)?;
         let tagged = api.image_ref().and_then(|image| image.version());
         let kubernetes_version = tagged.or(host.kubelet_version.clone()).ok_or_else(|| {
-            Problem::new("neither the API server's image nor the kubelet tells its version")
-                .next("see that `kubelet --version` works")
+            Problem::new(Code::NotFound, "cannot read the Kubernetes version from the API server's image or the kubelet")
+                .next("check that `kubelet --version` works")
         })?;
         let (etcd, etcd_access) = match &host.stacked {
             Some(stacked) => {
@@ -94,7 +94,7 @@ fn external_etcd(host: &HostFacts, api: &StaticPod) -> (Etcd, EtcdAccess) {
         let inside = Path::new(api.flag(flag)?);
         containers.iter().find_map(|container| container.on_host(inside))
     };
-    // An etcd that the API server shows no certificate asks for none, so any will do.
+    // If the API server has no client certificate, etcd requires none, so any will do.
     let client = match file("etcd-certfile").zip(file("etcd-keyfile")) {
         Some((certificate, key)) => PairPaths { certificate, key },
         None => PairPaths::new(&host.pki_dir, "apiserver-kubelet-client"),
@@ -113,6 +113,6 @@ fn manifest(host: &HostFacts, component: Component) -> Result<StaticPod, Problem
 
 fn unusable(component: Component, fault: &str) -> Problem {
     let path = component.manifest_path();
-    Problem::new(format!("{} {fault}, so a backup could not be restored", path.display()))
-        .next("put it right, or take the backup on another control plane")
+    Problem::new(Code::InvalidConfig, format!("{} {fault}, so a backup could not be restored", path.display()))
+        .next("fix it, or take the backup on another control plane")
 }

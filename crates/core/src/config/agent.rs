@@ -11,14 +11,14 @@ use serde_json::{Value, json};
 use super::document::{Document, Field};
 use super::file::{ConfigFile, Kind, OWN_API};
 use super::{compact, duration};
-use crate::Problem;
+use crate::{Code, Problem};
 use crate::agent::election::{DEFAULT_LEASE, SHORTEST_LEASE};
 use crate::names::serde_as_text;
 
 pub(super) const APPLY_FIELDS: [&str; 4] = ["ssh", "hosts", "manifests", "installKubelet"];
 const LONGEST_LEASE: Duration = Duration::from_mins(5);
 /// A kubelet renews its Lease every ten seconds, so a shorter silence proves nothing.
-const SHORTEST_DEATH: Duration = Duration::from_secs(15);
+const MIN_REMOVE_DEAD_AFTER: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AgentConfig {
@@ -30,7 +30,7 @@ pub struct AgentConfig {
 pub struct FloatingAddress {
     pub address: IpAddr,
     pub mode: FloatingMode,
-    /// In mode `announce`. Unset, it is the link whose subnet has the address.
+    /// In mode `announce`. Unset, it is the interface whose subnet has the address.
     pub interface: Option<String>,
     pub hook: Option<PathBuf>,
     pub lease_duration: Duration,
@@ -38,7 +38,7 @@ pub struct FloatingAddress {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FloatingMode {
-    /// The Lease's holder binds the address, and tells its neighbours.
+    /// The Lease's holder binds the address, and announces it by ARP or NDP.
     Announce,
     /// Every ready control plane binds it on `lo`, and a provider routes it to one of them.
     Routed,
@@ -68,7 +68,7 @@ impl AgentConfig {
         self.floating.as_ref().map_or(DEFAULT_LEASE, |floating| floating.lease_duration)
     }
 
-    /// These settings, changed by the flags that were given. An empty value takes a setting away.
+    /// These settings, changed by the flags that were given. An empty value clears a setting.
     pub fn with(&self, flags: &AgentFlags) -> Result<Self, Problem> {
         let mut document = Document::default();
         document.value = self.to_document();
@@ -133,8 +133,8 @@ pub(super) fn read(root: &Field) -> Result<AgentConfig, Problem> {
     }
     let (floating, dead) = (root.get("floatingAddress"), root.get("removeDeadAfter"));
     let remove_dead_after = dead.duration()?.filter(|after| !after.is_zero());
-    if remove_dead_after.is_some_and(|after| after < SHORTEST_DEATH) {
-        let shortest = duration::format(SHORTEST_DEATH);
+    if remove_dead_after.is_some_and(|after| after < MIN_REMOVE_DEAD_AFTER) {
+        let shortest = duration::format(MIN_REMOVE_DEAD_AFTER);
         return Err(dead.problem(format!("must be at least {shortest}, or 0 for never")));
     }
     let floating = floating.is_set().then(|| read_floating(&floating)).transpose()?;
@@ -168,14 +168,14 @@ fn read_floating(field: &Field) -> Result<FloatingAddress, Problem> {
 
 fn parse_address(text: &str) -> Result<IpAddr, Problem> {
     let address: IpAddr = text.parse().map_err(|_| {
-        Problem::new(format!("{text:?} is not an IP address; write it with no port or prefix"))
+        Problem::new(Code::Usage, format!("{text:?} is not an IP address; write it with no port or prefix"))
     })?;
     let is_special = match address {
         IpAddr::V4(v4) => v4.is_broadcast() || v4.is_link_local(),
         IpAddr::V6(v6) => v6.is_unicast_link_local() || v6.to_ipv4_mapped().is_some(),
     };
     if is_special || address.is_unspecified() || address.is_loopback() || address.is_multicast() {
-        return Err(Problem::new(format!("other hosts cannot be sent to {address}")));
+        return Err(Problem::new(Code::Usage, format!("{address} is not a routable unicast address")));
     }
     Ok(address)
 }
@@ -187,7 +187,7 @@ impl FromStr for FloatingMode {
         match text {
             "announce" => Ok(Self::Announce),
             "routed" => Ok(Self::Routed),
-            _ => Err(Problem::new(format!("{text:?} is neither announce nor routed"))),
+            _ => Err(Problem::new(Code::Usage, format!("{text:?} is neither announce nor routed"))),
         }
     }
 }

@@ -15,14 +15,14 @@ use super::{
 };
 use crate::names::HostPort;
 use crate::version::KubernetesVersion;
-use crate::{Problem, paths};
+use crate::{Code, Problem, paths};
 
 const CERTIFICATE_VALIDITY: Duration = Duration::from_hours(365 * 24);
 const CA_VALIDITY: Duration = Duration::from_hours(3650 * 24);
 
 impl ClusterConfig {
-    /// Reads the `kubeadm-config` ConfigMap's text. The cluster exists whatever is odd about it,
-    /// so this fails only on what it cannot understand, and returns the rest as warnings.
+    /// Reads the `kubeadm-config` ConfigMap's text. The cluster already exists, so this fails only
+    /// on what it cannot parse, and returns the rest as warnings.
     pub fn from_stored(text: &str, bind_port: u16) -> Result<(Self, Vec<String>), Problem> {
         let file = ConfigFile::parse_leniently("ConfigMap kubeadm-config", text.as_bytes())?;
         file.require(&[Kind::Cluster])?;
@@ -156,7 +156,7 @@ pub(super) fn read(
 fn read_networking(field: &Field) -> Result<Networking, Problem> {
     let subnet = |text: &str| {
         (text.trim().parse::<IpNet>())
-            .map_err(|_| Problem::new(format!("{text:?} is not a subnet such as 10.244.0.0/16")))
+            .map_err(|_| Problem::new(Code::InvalidConfig, format!("{text:?} is not a subnet such as 10.244.0.0/16")))
     };
     let subnets = |text: &str| text.split(',').map(subnet).collect::<Result<Vec<_>, _>>();
     let services = field.get("serviceSubnet").read(subnets)?;

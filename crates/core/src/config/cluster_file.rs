@@ -12,7 +12,7 @@ use super::node::{self, is_label};
 use super::{CONTROL_PLANE_ROLE, HostDefaults, InitConfig, InitFlags, JoinConfig, JoinFlags};
 use crate::fleet::{Labels, Listed, Role, Ssh, Target};
 use crate::version::KubernetesVersion;
-use crate::{Problem, Secret, merge, yaml};
+use crate::{Code, Problem, Secret, merge, yaml};
 
 /// The parts of an UpgradeConfiguration that `apply` has hosts read.
 const UPGRADE_COMMANDS: [&str; 2] = ["apply", "node"];
@@ -27,7 +27,7 @@ pub struct ClusterFile {
     pub install_kubelet: Option<PathBuf>,
     /// Only if the file gives one.
     pub version: Option<KubernetesVersion>,
-    /// What a new cluster would be made from, but for what depends on its first host.
+    /// What a new cluster would be made from, except for what depends on its first host.
     pub fresh: InitConfig,
     /// Without the fields that only `apply` reads.
     pub(super) file: ConfigFile,
@@ -57,7 +57,7 @@ impl ClusterFile {
             let version = ApiVersion::V1beta4.to_string();
             cluster.value = json!({"apiVersion": version, "kind": Kind::Cluster.name()});
         }
-        let (fresh, warnings) = try_out(&file, hosts[0].target.address)?;
+        let (fresh, warnings) = resolve_as_host(&file, hosts[0].target.address)?;
         if let Some(host) = hosts.iter().find(|it| Some(it.target.address) == fresh.agent.address())
         {
             let field = root.get("floatingAddress").get("address");
@@ -76,7 +76,7 @@ impl ClusterFile {
     }
 
     /// The file for `upgrade` on a host. Unless the UpgradeConfiguration names other patches, they
-    /// are those with which a host of that role enters.
+    /// are those with which a host of that role joins.
     pub fn for_upgrade(&self, role: Role) -> Secret {
         let entry = if role == Role::Worker { Kind::Join } else { Kind::Init };
         let patches = &self.file.document(entry).value["patches"];
@@ -93,7 +93,7 @@ impl ClusterFile {
 }
 
 /// Reads kubeadm's documents as the hosts will, so that a fault is reported with its line.
-fn try_out(file: &ConfigFile, address: IpAddr) -> Result<(InitConfig, Vec<String>), Problem> {
+fn resolve_as_host(file: &ConfigFile, address: IpAddr) -> Result<(InitConfig, Vec<String>), Problem> {
     let host =
         HostDefaults { default_address: Some(address), ..HostDefaults::default() }.for_any_host();
     let mut file = file.clone();
@@ -106,27 +106,27 @@ fn try_out(file: &ConfigFile, address: IpAddr) -> Result<(InitConfig, Vec<String
 }
 
 fn refuse_per_host_fields(file: &ConfigFile) -> Result<(), Problem> {
-    const OWN_AFFAIR: &str = "is not for apply, which sets it for each host";
-    const DRY_RUN: &str = "is not for apply; pass --dry-run";
+    const SET_PER_HOST: &str = "cannot be used with apply, which sets it for each host";
+    const DRY_RUN: &str = "cannot be used with apply; pass --dry-run";
     let documents = [Kind::Init, Kind::Join, Kind::Upgrade].map(|kind| file.document(kind));
     let [init, join, upgrade] = documents.each_ref().map(|document| document.root());
     let mut fields = vec![
         (
             upgrade.get("apply").get("kubernetesVersion"),
-            "is not for apply, which takes that of the ClusterConfiguration",
+            "cannot be used with apply; set it in the ClusterConfiguration",
         ),
-        (init.get("localAPIEndpoint").get("advertiseAddress"), OWN_AFFAIR),
-        (join.get("discovery"), OWN_AFFAIR),
-        (join.get("controlPlane"), "is not for apply; all control planes use InitConfiguration"),
+        (init.get("localAPIEndpoint").get("advertiseAddress"), SET_PER_HOST),
+        (join.get("discovery"), SET_PER_HOST),
+        (join.get("controlPlane"), "cannot be used with apply; all control planes use InitConfiguration"),
     ];
     for root in [&init, &join] {
         let registration = root.get("nodeRegistration");
         let args = registration.get("kubeletExtraArgs");
         let is_per_host = |name: &str| ["hostname-override", "node-ip"].contains(&name);
         if let Some(arg) = node::read_args(&args)?.iter().find(|arg| is_per_host(&arg.name)) {
-            return Err(args.problem(format!("{} {OWN_AFFAIR}", arg.name)));
+            return Err(args.problem(format!("{} {SET_PER_HOST}", arg.name)));
         }
-        fields.push((registration.get("name"), OWN_AFFAIR));
+        fields.push((registration.get("name"), SET_PER_HOST));
         fields.push((root.get("dryRun"), DRY_RUN));
     }
     fields.extend(UPGRADE_COMMANDS.map(|command| (upgrade.get(command).get("dryRun"), DRY_RUN)));
@@ -148,7 +148,7 @@ fn read_hosts(list: &Field, ssh: &Ssh, dir: &Path) -> Result<Vec<Listed>, Proble
         }
         if let Some(other) = hosts.iter().find(|other| other.target.address == target.address) {
             let other = &other.target.name;
-            return Err(address.problem(format!("{} is also that of {other}", target.address)));
+            return Err(address.problem(format!("{} is also the address of {other}", target.address)));
         }
         let (role, labels) = (field.get("role").required()?, read_labels(&field.get("labels"))?);
         hosts.push(Listed { target, role, labels });
@@ -161,11 +161,11 @@ fn read_hosts(list: &Field, ssh: &Ssh, dir: &Path) -> Result<Vec<Listed>, Proble
 
 fn parse_address(text: &str) -> Result<IpAddr, Problem> {
     let address = text.parse::<IpAddr>().map_err(|_| {
-        Problem::new(format!("{text:?} is not an IP address"))
+        Problem::new(Code::InvalidConfig, format!("{text:?} is not an IP address"))
             .next("give the node's own address; to reach it by another, use ssh's configuration")
     })?;
     if address.is_loopback() || address.is_unspecified() || address.is_multicast() {
-        return Err(Problem::new(format!("other nodes cannot reach {address}")));
+        return Err(Problem::new(Code::InvalidConfig, format!("other nodes cannot reach {address}")));
     }
     Ok(address.to_canonical())
 }
@@ -192,7 +192,7 @@ fn read_ssh(field: &Field, default: &Ssh, dir: &Path) -> Result<Ssh, Problem> {
             let path = if text.starts_with("~/") { text.into() } else { dir.join(text) };
             let is_special = |c: char| c.is_control() || "\"\\$".contains(c);
             if path.to_string_lossy().contains(is_special) {
-                return Err(Problem::new(format!("ssh cannot be given the path {path:?}")));
+                return Err(Problem::new(Code::InvalidConfig, format!("ssh cannot be given the path {path:?}")));
             }
             Ok(path)
         })

@@ -41,7 +41,7 @@ impl ClusterConfig {
         self.control_plane_endpoint.clone().unwrap_or_else(|| api.into())
     }
 
-    /// The control plane's programs run under accounts of their own.
+    /// The control-plane components run as non-root users.
     pub fn is_rootless(&self) -> bool {
         self.feature_gates.get("RootlessControlPlane") == Some(&true)
     }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::document::Field;
 use super::file::{KUBELET_API, Kind, PROXY_API};
 use super::{ClusterConfig, ComponentConfig, component_fields, duration, subnet_list};
-use crate::{Problem, paths, yaml};
+use crate::{Code, Problem, paths, yaml};
 
 const ZERO: &str = "0s";
 
@@ -20,7 +20,7 @@ impl ComponentConfig {
             Some(KUBELET_API | PROXY_API) => {
                 Ok(Self { document, user_supplied: true, chooses_cgroup_driver: false })
             }
-            _ => Err(Problem::new(format!(
+            _ => Err(Problem::new(Code::InvalidConfig, format!(
                 "the cluster's stored configuration is neither {KUBELET_API} nor {PROXY_API}"
             ))),
         }
@@ -126,7 +126,7 @@ fn logging_blank() -> Value {
     json!({"flushFrequency": 0, "verbosity": 0, "options": {"json": buffer, "text": buffer}})
 }
 
-/// What kubeadm writes for fields that nobody set. The programs read these zeros as "use the
+/// What kubeadm writes for fields that nobody set. The components read these zeros as "use the
 /// default", and people's scripts expect to find the lines.
 fn kubelet_blank() -> Value {
     let mut blank = json!({

@@ -5,7 +5,7 @@ use super::document::Field;
 use super::schema::nearest;
 use crate::Problem;
 
-/// Paths with dots, between spaces. What lies below one of `others` is not looked at.
+/// Space-separated dotted paths. Fields below one of `others` are not checked.
 pub(super) struct Fields {
     booleans: &'static str,
     numbers: &'static str,
@@ -73,7 +73,7 @@ pub(super) const PROXY: Fields = Fields {
 };
 
 impl Fields {
-    /// Fails on a value of a type that would keep the program from starting.
+    /// Fails on a value of a type that would keep the component from starting.
     pub fn check(&self, root: &Field, warnings: &mut Vec<String>) -> Result<(), Problem> {
         self.check_below("", root, warnings)
     }

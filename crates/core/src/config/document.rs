@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::duration;
-use crate::{Problem, yaml};
+use crate::{Code, Problem, yaml};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum ApiVersion {
@@ -152,19 +152,19 @@ impl<'a> Field<'a> {
 
     pub fn time(&self) -> Result<Option<jiff::Timestamp>, Problem> {
         self.read(|text| {
-            text.parse().map_err(|_| Problem::new("must be a time such as 2030-01-31T12:00:00Z"))
+            text.parse().map_err(|_| Problem::new(Code::InvalidConfig, "must be a time such as 2030-01-31T12:00:00Z"))
         })
     }
 
     pub fn absolute_path(&self) -> Result<Option<PathBuf>, Problem> {
         self.read(|text| match text.starts_with('/') {
             true => Ok(PathBuf::from(text).components().collect()),
-            false => Err(Problem::new(format!("{text:?} is not an absolute path"))),
+            false => Err(Problem::new(Code::InvalidConfig, format!("{text:?} is not an absolute path"))),
         })
     }
 
     pub fn problem(&self, summary: impl Into<String>) -> Problem {
-        self.locate(Problem::new(summary))
+        self.locate(Problem::new(Code::InvalidConfig, summary))
     }
 
     /// Puts the file, line and field, or the flag, before a problem's summary.
@@ -184,6 +184,11 @@ impl<'a> Field<'a> {
             Some(place) => place.clone(),
             None => self.name(),
         };
+        // One parser reads both flags and files, so the value's origin decides between these codes.
+        if matches!(problem.code, Code::Usage | Code::InvalidConfig) {
+            let is_flag = !self.document.is_from_file() || prefix.starts_with("--");
+            problem.code = if is_flag { Code::Usage } else { Code::InvalidConfig };
+        }
         problem.summary = format!("{prefix}: {}", problem.summary);
         problem
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::document::{ApiVersion, Document};
 use super::schema::{self, Shape, Strays};
 use crate::token::TokenSpec;
-use crate::{Problem, yaml};
+use crate::{Code, Problem, yaml};
 
 pub(super) const KUBELET_API: &str = "kubelet.config.k8s.io/v1beta1";
 pub(super) const PROXY_API: &str = "kubeproxy.config.k8s.io/v1alpha1";
@@ -74,22 +74,22 @@ pub struct ConfigFile {
 impl ConfigFile {
     /// `origin` names the file in messages.
     pub fn parse(origin: &str, bytes: &[u8]) -> Result<Self, Problem> {
-        let (file, slips) = Self::parse_with_slips(origin, bytes)?;
-        let mut slips = slips.into_iter();
-        match slips.next() {
-            Some(first) => Err(first.details(slips.map(|slip| slip.summary))),
+        let (file, typos) = Self::parse_with_typos(origin, bytes)?;
+        let mut typos = typos.into_iter();
+        match typos.next() {
+            Some(first) => Err(first.details(typos.map(|typo| typo.summary))),
             None => Ok(file),
         }
     }
 
     /// Like `parse`, but duplicate keys and misspelt fields only warn, as they do in kubeadm.
     pub fn parse_leniently(origin: &str, bytes: &[u8]) -> Result<Self, Problem> {
-        let (mut file, slips) = Self::parse_with_slips(origin, bytes)?;
-        file.unknown_fields.extend(slips.into_iter().map(|slip| slip.summary));
+        let (mut file, typos) = Self::parse_with_typos(origin, bytes)?;
+        file.unknown_fields.extend(typos.into_iter().map(|typo| typo.summary));
         Ok(file)
     }
 
-    fn parse_with_slips(origin: &str, bytes: &[u8]) -> Result<(Self, Vec<Problem>), Problem> {
+    fn parse_with_typos(origin: &str, bytes: &[u8]) -> Result<(Self, Vec<Problem>), Problem> {
         let stream = yaml::parse_stream(origin, bytes)?;
         let mut file = Self {
             origin: origin.to_owned(),
@@ -100,17 +100,17 @@ impl ConfigFile {
         };
         // One inside an anchor that is merged shows only in the stream.
         let is_placed = stream.documents.iter().any(|it| !it.duplicate_keys.is_empty());
-        let mut slips = Vec::from_iter(stream.duplicate_key.filter(|_| !is_placed));
+        let mut typos = Vec::from_iter(stream.duplicate_key.filter(|_| !is_placed));
         for mut document in stream.documents {
             let duplicates = std::mem::take(&mut document.duplicate_keys);
-            slips.extend(file.add(Document::from_yaml(origin, document), duplicates)?);
+            typos.extend(file.add(Document::from_yaml(origin, document), duplicates)?);
         }
         if file.documents.values().any(|document| document.api_version == ApiVersion::V1beta3) {
             let way_forward = "kubetide config migrate rewrites it";
             file.warnings
                 .push(format!("{origin}: {} is deprecated; {way_forward}", ApiVersion::V1beta3));
         }
-        Ok((file, slips))
+        Ok((file, typos))
     }
 
     /// Returns the document's duplicate keys and misspelt fields.
@@ -167,7 +167,7 @@ impl ConfigFile {
             return Ok(());
         }
         let names: Vec<_> = any_of.iter().map(|kind| kind.name()).collect();
-        Err(Problem::new(format!("{} has no {}", self.origin, names.join(" or "))))
+        Err(Problem::new(Code::InvalidConfig, format!("{} has no {}", self.origin, names.join(" or "))))
     }
 
     /// What to tell the user of a command that reads the `used` kinds.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::names::{CaPin, CriSocket, HostPort, NodeName};
 use crate::token::{BootstrapToken, CertificateKey};
 use crate::version::KubernetesVersion;
-use crate::{Problem, releases};
+use crate::{Code, Problem, releases};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HostDefaults {
@@ -73,7 +73,7 @@ pub struct InitFlags {
     pub service_dns_domain: Option<String>,
     pub token: Option<BootstrapToken>,
     pub token_ttl: Option<Duration>,
-    /// Unlike kubeadm's flags, these may stand beside a configuration file.
+    /// Unlike kubeadm's flags, these may be combined with a configuration file.
     pub agent: super::AgentFlags,
     pub ignore_preflight_errors: Vec<String>,
     pub skip_phases: Vec<String>,
@@ -109,13 +109,13 @@ pub struct ResetFlags {
     pub skip_phases: Vec<String>,
 }
 
-/// Refuses the flags that were given, of those that a configuration file replaces.
+/// Rejects any given flag that a configuration file replaces.
 pub(super) fn refuse_beside_config(flags: &[(&str, bool)]) -> Result<(), Problem> {
     let given: Vec<_> = flags.iter().filter(|(_, given)| *given).map(|(name, _)| *name).collect();
     if given.is_empty() {
         return Ok(());
     }
-    Err(Problem::new(format!("--config cannot be combined with --{}", given.join(", --")))
+    Err(Problem::new(Code::Usage, format!("--config cannot be combined with --{}", given.join(", --")))
         .next("move those settings into the configuration file"))
 }
 
@@ -134,7 +134,7 @@ pub(super) fn parse_feature_gates(text: &str) -> Result<BTreeMap<String, bool>, 
         Some((name.trim().to_owned(), parse_bool(value.trim())?))
     };
     let invalid =
-        |pair| Problem::new(format!("--feature-gates: {pair:?} is not NAME=true or NAME=false"));
+        |pair| Problem::new(Code::Usage, format!("--feature-gates: {pair:?} is not NAME=true or NAME=false"));
     let pairs = text.split(',').filter(|pair| !pair.is_empty());
     pairs.map(|pair| gate(pair).ok_or_else(|| invalid(pair))).collect()
 }

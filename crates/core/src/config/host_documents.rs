@@ -1,4 +1,4 @@
-//! What a cluster's file comes to for one host, and for a cluster that exists.
+//! Derives each host's configuration, and an existing cluster's, from the cluster file.
 
 use serde_json::{Value, json};
 
@@ -26,7 +26,7 @@ impl ClusterFile {
         Secret::new(yaml::to_stream(documents))
     }
 
-    /// What the cluster will store that this host founds.
+    /// The configuration that the cluster will store if this host creates it.
     pub fn founded_by(&self, report: &HostReport) -> LiveConfig {
         let mut cluster = self.fresh.cluster.to_document();
         let is_given =
@@ -55,7 +55,7 @@ impl ClusterFile {
         }))
     }
 
-    /// Left to itself, a kubelet takes the address of the default route's link.
+    /// Without `--node-ip`, a kubelet takes the address of the default route's interface.
     fn registration(&self, kind: Kind, host: &Listed, report: &HostReport) -> Value {
         let Document { mut value, api_version, .. } = self.file.document(kind);
         value["apiVersion"] = api_version.to_string().into();
@@ -74,7 +74,7 @@ impl ClusterFile {
         value
     }
 
-    /// The stored configuration, with whatever the file says in place of its own.
+    /// The stored configuration, with the file's settings merged over it.
     pub fn lay_over(&self, stored: &LiveConfig, port: u16) -> Result<LiveConfig, Problem> {
         let mut merged = self.file.document(Kind::Cluster);
         let patch = migrate::with_listed_args(&merged)?;
@@ -88,7 +88,7 @@ impl ClusterFile {
         let floating = self.fresh.agent.address().map(|address| (address, port));
         let floating = floating.map(|pair| std::net::SocketAddr::from(pair).into());
         config.control_plane_endpoint = config.control_plane_endpoint.or(floating);
-        // What is odd about a running cluster is no reason to refuse a file that changes nothing.
+        // A running cluster's invalid settings are no reason to reject a file that changes nothing.
         if config.to_document() != stored.cluster {
             validate::cluster(&config, &root).into_iter().next().map_or(Ok(()), Err)?;
         }
@@ -113,7 +113,8 @@ impl ClusterFile {
         agent::read(&merged.root())
     }
 
-    /// The lines that say where the file's KubeProxyConfiguration is not the stored one.
+    /// One line for each field in which the file's KubeProxyConfiguration differs from the stored
+    /// one.
     pub fn proxy_differences(&self, stored: &Value) -> Vec<String> {
         let (patch, mut merged) = (self.file.document(Kind::KubeProxy).value, stored.clone());
         if patch.is_null() || stored.is_null() {

@@ -14,7 +14,7 @@ use super::{
 use crate::names::Host;
 use crate::token::{TokenLifetime, TokenSpec};
 use crate::version::KubernetesVersion;
-use crate::{Problem, releases};
+use crate::{Code, Problem, releases};
 
 const KINDS: [Kind; 5] = [Kind::Init, Kind::Cluster, Kind::Kubelet, Kind::KubeProxy, Kind::Own];
 
@@ -82,7 +82,7 @@ impl InitConfig {
     }
 }
 
-/// The floating address is the endpoint, or else one more name for it.
+/// The floating address is the endpoint, or else an extra SAN.
 fn serve_at(cluster: &mut ClusterConfig, floating: SocketAddr) {
     let endpoint = cluster.control_plane_endpoint.get_or_insert(floating.into());
     let name = floating.ip().to_string();
@@ -131,9 +131,9 @@ fn resolve_version(
             }
             format!("{wanted:?} does not match the installed kubelet, {kubelet}")
         }
-        None => "no kubelet was found from which to take the version".to_owned(),
+        None => "no kubelet was found to take the version from".to_owned(),
     };
-    Err(Problem::new(problem).next("install the matching kubelet, or give an exact version"))
+    Err(Problem::new(Code::InvalidConfig, problem).next("install the matching kubelet, or give an exact version"))
 }
 
 pub(super) fn read_tokens(field: &Field) -> Result<Vec<TokenSpec>, Problem> {
@@ -149,7 +149,7 @@ pub(super) fn read_tokens(field: &Field) -> Result<Vec<TokenSpec>, Problem> {
 fn read_token(field: &Field) -> Result<TokenSpec, Problem> {
     let default = TokenSpec::default();
     let lifetime = match (field.get("ttl").duration()?, field.get("expires").time()?) {
-        (Some(_), Some(_)) => return Err(field.problem("ttl and expires exclude each other")),
+        (Some(_), Some(_)) => return Err(field.problem("ttl and expires are mutually exclusive")),
         (Some(ttl), None) => TokenLifetime::from_ttl(ttl),
         (None, Some(time)) => TokenLifetime::Until(time),
         (None, None) => default.lifetime,

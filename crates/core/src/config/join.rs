@@ -115,7 +115,7 @@ fn read_token_discovery(field: &Field) -> Result<Discovery, Problem> {
     if pins.is_empty() && !field.get("unsafeSkipCAVerification").is_true() {
         return Err(field
             .get("caCertHashes")
-            .problem("is required, so that this host can tell its cluster from an impostor")
+            .problem("is required, so that this host can verify the cluster's CA")
             .detail("--discovery-token-unsafe-skip-ca-verification or unsafeSkipCAVerification waives it")
             .next("on a control plane, run: kubetide token create --print-join-command"));
     }

@@ -1,4 +1,4 @@
-//! A JSON Schema for editors, made from the very tables that files are checked against.
+//! A JSON Schema for editors, generated from the tables that files are checked against.
 
 use serde_json::{Map, Value, json};
 

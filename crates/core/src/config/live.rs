@@ -9,10 +9,10 @@ use sha2::{Digest, Sha256};
 
 use super::file::Kind;
 use super::{ClusterConfig, DEFAULT_BIND_PORT, differences, settings};
-use crate::Problem;
+use crate::{Code, Problem};
 use crate::names::HostPort;
 
-/// The starts of the fields that a rollout can carry to the nodes.
+/// Prefixes of the fields that a rollout can change.
 const CHANGEABLE: [&str; 10] = [
     "ClusterConfiguration.apiServer.",
     "ClusterConfiguration.certificateValidityPeriod",
@@ -25,8 +25,8 @@ const CHANGEABLE: [&str; 10] = [
     "ClusterConfiguration.scheduler.",
     "KubeletConfiguration.",
 ];
-/// The ends of those among them that would pass the health gate and still break the cluster, or
-/// that putting the old file back would not undo.
+/// Suffixes of the exceptions: a change would pass the health checks and still break the cluster,
+/// or could not be rolled back.
 const FIXED: [&str; 12] = [
     ".extraArgs.cluster-cidr",
     ".extraArgs.cluster-signing-cert-file",
@@ -78,6 +78,22 @@ impl LiveConfig {
         differences(&flat(self), &flat(wanted))
     }
 
+    /// The processes that restart for the change.
+    pub fn restarts_for(&self, wanted: &Self, is_control_plane: bool) -> Vec<&'static str> {
+        const READERS: [(&str, &[&str]); 5] = [
+            ("etcd", &["etcd.local.extra"]),
+            ("kube-apiserver", &["etcd.local.extra", "etcd.external.", "apiServer.extra"]),
+            ("kube-controller-manager", &["controllerManager."]),
+            ("kube-scheduler", &["scheduler."]),
+            ("kubelet", &["KubeletConfiguration."]),
+        ];
+        let changes = self.changes_to(wanted);
+        let fields = changes.keys().map(|it| it.strip_prefix("ClusterConfiguration.").unwrap_or(it));
+        let is_changed = |start: &&str| fields.clone().any(|field| field.starts_with(start));
+        let readers = READERS.into_iter().filter(|(_, starts)| starts.iter().any(is_changed));
+        readers.map(|(name, _)| name).filter(|name| is_control_plane || *name == "kubelet").collect()
+    }
+
     pub fn check_changes_to(&self, wanted: &Self) -> Result<(), Problem> {
         let mut fixed = self.changes_to(wanted);
         fixed.retain(|field, _| {
@@ -87,7 +103,7 @@ impl LiveConfig {
         if fixed.is_empty() {
             return Ok(());
         }
-        Err(Problem::new("the file changes what apply cannot change in a running cluster")
+        Err(Problem::new(Code::Unsupported, "the file changes what apply cannot change in a running cluster")
             .details(fixed.into_values())
             .next("leave those fields out, or give them the cluster's values"))
     }

@@ -1,5 +1,5 @@
-//! `config migrate`: v1beta3 as v1beta4. It fills in no defaults, so the file stays as fit for any
-//! host as it was.
+//! `config migrate`: v1beta3 as v1beta4. It fills in no defaults, so the file stays independent of
+//! the host.
 
 use serde_json::{Value, json};
 

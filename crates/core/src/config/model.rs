@@ -38,7 +38,7 @@ macro_rules! keywords {
             fn from_str(text: &str) -> Result<Self, Problem> {
                 match text {
                     $($word => Ok(Self::$variant),)+
-                    _ => Err(Problem::new(format!("{text:?} is not one of {}", [$($word),+].join(", ")))),
+                    _ => Err(Problem::new($crate::Code::Usage, format!("{text:?} is not one of {}", [$($word),+].join(", ")))),
                 }
             }
         }
@@ -141,7 +141,7 @@ pub struct ResetConfig {
     pub dry_run: bool,
     pub ignore_preflight_errors: Vec<String>,
     pub skip_phases: Vec<String>,
-    /// For the phase `cleanup-node` by itself, which takes no member out of etcd.
+    /// For the phase `cleanup-node` by itself, which removes no etcd member.
     pub only_cleans: bool,
     pub unmount_flags: Vec<UnmountFlag>,
     pub timeouts: Timeouts,
@@ -195,7 +195,7 @@ impl Taint {
         }
     }
 
-    /// Whenever each was added.
+    /// Ignores `timeAdded`.
     pub fn is(&self, other: &Self) -> bool {
         (&self.key, &self.value, self.effect) == (&other.key, &other.value, other.effect)
     }
@@ -208,7 +208,7 @@ impl fmt::Display for Taint {
     }
 }
 
-/// A program's `--name=value`.
+/// A component's `--name=value`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Arg {
     pub name: String,
@@ -220,7 +220,7 @@ impl Arg {
         Self { name: name.into(), value: value.to_string() }
     }
 
-    /// The value that a program would use: the last one given.
+    /// The value that a component would use: the last one given.
     pub fn last<'a>(args: &'a [Self], name: &str) -> Option<&'a str> {
         args.iter().rfind(|arg| arg.name == name).map(|arg| arg.value.as_str())
     }
@@ -266,7 +266,7 @@ impl Default for Timeouts {
 }
 
 /// A KubeletConfiguration or KubeProxyConfiguration. It stays untyped so that fields of any
-/// release, and explicit zeros, reach the program that reads them.
+/// release, and explicit zeros, reach the component that reads them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ComponentConfig {
     pub document: Value,

@@ -7,7 +7,7 @@ use super::{
     Arg, DEFAULT_BIND_PORT, HostDefaults, NodeRegistration, PatchFolder, PullPolicy, Taint,
     Timeouts,
 };
-use crate::Problem;
+use crate::{Code, Problem};
 use crate::names::{CriSocket, NodeName, is_dns_name};
 
 /// The flags about a node that are allowed beside `--config`.
@@ -68,7 +68,7 @@ fn detected_socket(host: &HostDefaults) -> Result<CriSocket, Problem> {
     match host.cri_sockets.as_slice() {
         [] => Ok(CriSocket::containerd()),
         [only] => Ok(only.clone()),
-        several => Err(Problem::new("this host has more than one container runtime")
+        several => Err(Problem::new(Code::Usage, "this host has more than one container runtime")
             .details(several.iter().map(CriSocket::to_string))
             .next("choose one with --cri-socket or nodeRegistration.criSocket")),
     }
@@ -127,7 +127,7 @@ pub(super) fn ignored_checks(field: &Field, flag: &[String]) -> Result<Vec<Strin
     names.sort();
     names.dedup();
     if names.len() > 1 && names.iter().any(|name| name == "all") {
-        return Err(Problem::new("the ignored preflight errors list 'all' beside single checks")
+        return Err(Problem::new(Code::Usage, "the ignored preflight errors combine 'all' with individual checks")
             .next("keep either 'all' or the names, in --ignore-preflight-errors and the file"));
     }
     Ok(names)
@@ -142,7 +142,7 @@ pub(super) fn skipped_phases(root: &Field, flag: &[String]) -> Vec<String> {
 pub(super) fn read_api_endpoint(field: &Field, host: &HostDefaults) -> Result<SocketAddr, Problem> {
     let (address_field, port_field) = (field.get("advertiseAddress"), field.get("bindPort"));
     let given = address_field.read(|text| {
-        text.parse::<IpAddr>().map_err(|_| Problem::new(format!("{text:?} is not an IP address")))
+        text.parse::<IpAddr>().map_err(|_| Problem::new(Code::InvalidConfig, format!("{text:?} is not an IP address")))
     })?;
     // The wildcard address asks for the default one.
     let default = host
@@ -151,7 +151,8 @@ pub(super) fn read_api_endpoint(field: &Field, host: &HostDefaults) -> Result<So
     let address =
         given.filter(|address| !address.is_unspecified()).or(default).ok_or_else(|| {
             Problem::new(
-                "this host has no default route from which to take the API server's address",
+                Code::Usage,
+                "this host has no default route to take the API server's address from",
             )
             .next("set --apiserver-advertise-address or localAPIEndpoint.advertiseAddress")
         })?;

@@ -172,14 +172,14 @@ pub(super) const RESET: Shape = Object(&[
 ]);
 
 const FLOATING_ADDRESS: Shape = Object(&[
-    ("address", About("A free address that the control planes move between them.", &Text)),
-    ("mode", About("On the hosts' own subnet, or by a provider.", &Words(&["announce", "routed"]))),
-    ("interface", About("The link on which to announce it.", &Text)),
-    ("hook", About("A program on each control plane that has the provider route it there.", &Text)),
+    ("address", About("The floating address (VIP): an unused IP that moves between the control planes.", &Text)),
+    ("mode", About("Announced on the hosts' subnet, or routed by a provider.", &Words(&["announce", "routed"]))),
+    ("interface", About("The interface on which to announce it.", &Text)),
+    ("hook", About("An executable on each control plane that tells the provider to route it there.", &Text)),
     ("leaseDuration", About("How long a failover takes, such as 3.4s.", &Text)),
 ]);
 const SSH: Shape = Object(&[
-    ("user", About("One other than root needs sudo without a password.", &Text)),
+    ("user", About("A user other than root needs sudo without a password.", &Text)),
     ("port", Integer),
     ("identityFile", About("The private key, relative to this file.", &Text)),
     ("knownHostsFile", About("The hosts' keys, relative to this file.", &Text)),
@@ -189,7 +189,7 @@ const HOST: Shape = Object(&[
     ("address", About("The IP address at which ssh and the other nodes reach it.", &Text)),
     ("role", Words(&["control-plane", "worker"])),
     ("labels", About("For the Node. null deletes one.", &Map(&Text))),
-    ("ssh", About("In place of the file's settings.", &SSH)),
+    ("ssh", About("Overrides the file's ssh settings.", &SSH)),
 ]);
 
 pub(super) const OWN: Shape = Object(&[
@@ -274,7 +274,7 @@ fn check_object(
     Ok(())
 }
 
-/// The known field that differs only in case or by a slip: one edit, or two in a long name.
+/// The known field that differs only in case or by a typo: one edit, or two in a long name.
 pub(super) fn nearest<'a>(key: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let key = key.to_ascii_lowercase();
     known

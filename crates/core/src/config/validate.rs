@@ -1,5 +1,5 @@
-//! Rules for a ClusterConfiguration that is well formed. They refuse a new cluster, and only warn
-//! about one that exists.
+//! Validates a parsed ClusterConfiguration. A violation is an error for a new cluster, and a
+//! warning for an existing one.
 
 use std::net::IpAddr;
 
@@ -34,7 +34,7 @@ pub(super) fn cluster(cluster: &ClusterConfig, root: &Field) -> Vec<Problem> {
         }
     }
     if let Etcd::External(external) = &cluster.etcd {
-        checks.push(ensure(!local.is_set(), &etcd, "local and external exclude each other"));
+        checks.push(ensure(!local.is_set(), &etcd, "local and external are mutually exclusive"));
         checks.push(external_etcd(cluster, external, &etcd.get("external")));
     }
     let gates = root.get("featureGates").entries();
@@ -42,7 +42,7 @@ pub(super) fn cluster(cluster: &ClusterConfig, root: &Field) -> Vec<Problem> {
     checks.into_iter().filter_map(Result::err).collect()
 }
 
-/// What kubetide can do, and the kubeadm of that release could not take over.
+/// Settings that kubetide supports but that release's kubeadm does not.
 pub(super) fn beyond_kubeadm(cluster: &ClusterConfig, root: &Field) -> Result<(), Problem> {
     let is_known = cluster.encryption_algorithm != KeyAlgorithm::EcdsaP384
         || cluster.kubernetes_version.minor() >= 34;
@@ -113,7 +113,7 @@ fn external_etcd(
     field: &Field,
 ) -> Result<(), Problem> {
     let has_client = etcd.cert_file.is_some();
-    ensure(has_client == etcd.key_file.is_some(), field, "certFile and keyFile go together")?;
+    ensure(has_client == etcd.key_file.is_some(), field, "certFile and keyFile must be set together")?;
     ensure(!has_client || etcd.ca_file.is_some(), field, "certFile needs caFile")?;
     let http = field.get("httpEndpoints");
     // An older kubeadm would drop the field from the stored configuration.

@@ -1,10 +1,10 @@
-//! `config validate`: whether every command would take its part of a file.
+//! `config validate`: whether every command would accept its part of a file.
 
 use super::file::{ConfigFile, Kind};
 use super::{
     HostDefaults, InitConfig, JoinConfig, ResetConfig, UpgradeCommand, UpgradeConfig, validate,
 };
-use crate::Problem;
+use crate::{Code, Problem};
 
 impl ConfigFile {
     /// Also refuses what the commands only warn about. The file may be meant for another host, so
@@ -12,10 +12,10 @@ impl ConfigFile {
     pub fn validate(&self, host: HostDefaults) -> Result<Vec<String>, Problem> {
         let mut faults = self.unknown_fields().iter().chain(&self.foreign).cloned();
         if let Some(first) = faults.next() {
-            return Err(Problem::new(first).details(faults));
+            return Err(Problem::new(Code::InvalidConfig, first).details(faults));
         }
         if self.documents.is_empty() {
-            return Err(Problem::new(format!("{} holds no configuration", self.origin)));
+            return Err(Problem::new(Code::InvalidConfig, format!("{} holds no configuration", self.origin)));
         }
         let host = host.for_any_host();
         let mut warnings = self.warnings(&Vec::from_iter(self.documents.keys().copied()));

@@ -1,4 +1,4 @@
-//! What holds for a file as a whole: its verdict, its migration, and the ways of writing it.
+//! Tests of whole files: validation, migration and YAML styles.
 
 use serde_json::Value;
 

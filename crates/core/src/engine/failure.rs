@@ -1,4 +1,4 @@
-//! How a command ends badly, and the exit code that says so.
+//! A command's failure, and its exit code.
 
 use crate::Problem;
 use crate::problem::Refusal;

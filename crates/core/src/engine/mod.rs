@@ -16,12 +16,8 @@ use crate::Problem;
 use crate::plan::{Plan, Task, TaskId};
 use crate::problem::Refusal;
 use crate::step::Effect;
-use crate::words::count;
 
-/// Ends the line that counts the steps which a failure kept from running.
-const BLOCKED: &str = "had to wait for this";
-
-/// One operation, and the world that it runs in.
+/// One operation, and the I/O that it needs.
 #[expect(async_fn_in_trait, reason = "the loop runs on one thread, so no future has to be Send")]
 pub trait Backend {
     type Facts;
@@ -40,14 +36,14 @@ pub trait Backend {
     /// What to undo after a failure. It is planned once, from a fresh observation.
     async fn rollback(&self) -> Plan;
 
-    /// Gives back the locks that the run still holds.
+    /// Releases the locks that the run still holds.
     async fn release(&self);
 }
 
 pub struct Outcome<Facts> {
     /// From the last observation.
     pub facts: Facts,
-    /// The last plan that had anything in it; in a dry run, the whole forecast.
+    /// The last plan that was not empty; in a dry run, the whole forecast.
     pub plan: Plan,
     pub log: Log,
     pub dry_run: bool,
@@ -57,7 +53,7 @@ pub struct Outcome<Facts> {
 #[derive(Default)]
 pub struct Log {
     pub done: Vec<Task>,
-    /// A step that changes something was started, whatever came of it.
+    /// A step that changes something was started, even if it failed.
     pub changed: bool,
 }
 
@@ -124,7 +120,7 @@ async fn execute(backend: &impl Backend, plan: &Plan, log: &mut Log) -> Result<(
             }
             Some((id, Err(problem))) => {
                 failed.push(&tasks[id].step);
-                // Waits that run together end for one cause.
+                // Concurrent waits often fail for the same cause, which is reported once.
                 if problem.details.is_empty()
                     || !tasks[id].step.waits_on_node()
                     || problems.iter().all(|earlier: &Problem| earlier.details != problem.details)
@@ -141,10 +137,7 @@ async fn execute(backend: &impl Backend, plan: &Plan, log: &mut Log) -> Result<(
     }
     let blocked = plan.tasks().len() - done.len() - failed.len();
     if let Some(last) = problems.last_mut() {
-        // One that comes from another host has its own count.
-        last.details.retain(|line| !line.ends_with(BLOCKED));
-        last.details
-            .extend((blocked > 0).then(|| format!("{} {BLOCKED}", count(blocked, "later step"))));
+        last.blocked_steps = blocked;
         last.next.get_or_insert_with(|| "mend the cause, then run the same command again".into());
     }
     Err(Failure::new(Exit::Failed, problems))

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use crate::Problem;
 use crate::plan::{Plan, Task};
 use crate::step::{Effect, PODS, RecoveryStep, StateStep, Step};
 use crate::words::some_of;
+use crate::{Code, Problem};
 
-/// How often a round may come back with the same steps in other details, such as their times. One
-/// that makes progress differs, so a rolling operation may have any number.
+/// How often a round may repeat the same steps with only details changed, such as timestamps.
+/// Rounds that make progress are not counted, so a rolling operation may have any number.
 const MAX_REPEATS: usize = 8;
 
 #[derive(Debug, Default)]
@@ -29,22 +29,22 @@ impl Rounds {
         let destroys = plan.destroys();
         let consent = self.consent.get_or_insert_with(|| destroys.clone());
         if consent.contains(PODS) {
-            let leavings = plan.tasks().iter().filter(|task| task.step.clears_up_after_pods());
-            consent.extend(leavings.filter_map(|task| task.step.destroys()));
+            let cleanup = plan.tasks().iter().filter(|task| task.step.clears_up_after_pods());
+            consent.extend(cleanup.filter_map(|task| task.step.destroys()));
         }
         if !destroys.is_subset(consent) {
             let unseen = some_of(destroys.difference(consent));
-            return Err(Problem::new(format!(
+            return Err(Problem::new(Code::Changed, format!(
                 "there is now more to remove than the plan showed: {unseen}"
             ))
             .next(AGAIN));
         }
         if let Some(task) = plan.tasks().iter().find(|task| task.step.is_plain_manifest_write()) {
             let step = task.step.summary().text;
-            return Err(Problem::new(format!("the plan would {step} without the quorum check"))
+            return Err(Problem::new(Code::Internal, format!("the plan would {step} without the quorum check"))
                 .next("report this as a bug in kubetide"));
         }
-        // A lock that was given back for a long wait has to be taken again.
+        // A lock that was released for a long wait has to be taken again.
         let is_lock = |task: &Task| task.step.summary().effect == Effect::Coordinates;
         let texts = |round: &[Task]| Vec::from_iter(round.iter().map(|it| it.step.summary().text));
         let repeats = self.executed.iter().filter(|round| texts(round) == texts(plan.round()));
@@ -52,7 +52,7 @@ impl Rounds {
             || self.executed.iter().any(|round| round == plan.round() && !round.iter().all(is_lock))
         {
             return Err(Problem::new(
-                "these steps succeeded, yet a new look finds them still to do",
+                Code::Changed, "these steps succeeded, but their changes are not in effect",
             )
             .details(texts(plan.round()))
             .next(format!("see what undoes them, then {AGAIN}")));
@@ -62,7 +62,7 @@ impl Rounds {
     }
 }
 
-/// Whether the plan only closes the journal. The look that led to it was the final check.
+/// Whether the plan only closes the journal. The observation before it was the final check.
 pub fn is_closing(plan: &Plan) -> bool {
     let [Task { step, .. }] = plan.tasks() else { return false };
     matches!(

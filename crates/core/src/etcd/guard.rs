@@ -2,7 +2,7 @@
 //! minutes old by the time that one of its steps runs.
 
 use super::{EtcdUrl, Health, LockState, MemberId, Survey, quorum};
-use crate::Problem;
+use crate::{Code, Problem};
 use crate::step::Condition;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,10 +21,10 @@ pub fn remove(survey: &Survey, id: MemberId, only_if: Condition) -> Verdict {
     let name = probed.member.label();
     match (only_if, quorum::check_removal(survey, id)) {
         (Condition::StillDown, _) if probed.health == Health::Healthy => {
-            refuse(format!("{name} has come back, so it stays"))
+            refuse(Code::Changed, format!("{name} is healthy again, so it was not removed"))
         }
         (Condition::StillLearner, _) if !probed.member.learner => {
-            refuse(format!("{name} has become a voter, so it stays"))
+            refuse(Code::Changed, format!("{name} has become a voter, so it was not removed"))
         }
         (_, Err(problem)) => Verdict::Refuse(problem),
         (_, Ok(())) => go(survey, Some(id)),
@@ -37,9 +37,9 @@ pub fn add_learner(survey: &Survey, peer_url: &EtcdUrl) -> Verdict {
         survey.members.iter().find(|probed| !probed.is_healthy_voter()),
     ) {
         (Some(own), _) if own.member.learner => done(survey),
-        (Some(_), _) => refuse(format!("a voter already has the address {peer_url}")),
+        (Some(_), _) => refuse(Code::Conflict, format!("a voter already has the address {peer_url}")),
         (None, Some(other)) => {
-            let problem = Problem::new(format!("{} is not a healthy voter", other.member.label()));
+            let problem = Problem::new(Code::Unhealthy, format!("{} is not a healthy voter", other.member.label()));
             Verdict::Refuse(problem.details(quorum::roster(survey)))
         }
         (None, None) => go(survey, None),
@@ -49,7 +49,7 @@ pub fn add_learner(survey: &Survey, peer_url: &EtcdUrl) -> Verdict {
 /// One more voter raises the majority by at most one, so a healthy learner never costs quorum.
 pub fn promote(survey: &Survey, peer_url: &EtcdUrl) -> Verdict {
     match survey.with_peer_url(peer_url) {
-        None => refuse("someone has removed this host's learner".into()),
+        None => refuse(Code::Changed, "someone has removed this host's learner".into()),
         Some(own) if !own.member.learner => done(survey),
         Some(own) if own.health != Health::Healthy => {
             Verdict::Wait(format!("the new member is {}", own.health))
@@ -64,7 +64,7 @@ fn done(survey: &Survey) -> Verdict {
 
 fn go(survey: &Survey, leaving: Option<MemberId>) -> Verdict {
     if survey.lock != LockState::Ours {
-        return refuse("the membership lock has lapsed, so another change may be under way".into());
+        return refuse(Code::Changed, "the membership lock has expired, so another change may be under way".into());
     }
     let through = survey.healthy_voter_other_than(leaving);
     through.map_or_else(
@@ -73,6 +73,6 @@ fn go(survey: &Survey, leaving: Option<MemberId>) -> Verdict {
     )
 }
 
-fn refuse(summary: String) -> Verdict {
-    Verdict::Refuse(Problem::new(summary))
+fn refuse(code: Code, summary: String) -> Verdict {
+    Verdict::Refuse(Problem::new(code, summary))
 }

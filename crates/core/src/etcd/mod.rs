@@ -1,4 +1,4 @@
-//! etcd's membership as its members tell it.
+//! etcd's membership as its members report it.
 
 pub mod guard;
 mod permit;
@@ -14,7 +14,7 @@ use std::time::Duration;
 pub use permit::{Clearance, LocalMember, Permit, TwoVoters};
 use serde::{Deserialize, Serialize};
 
-use crate::Problem;
+use crate::{Code, Problem};
 use crate::names::{Host, HostPort, serde_as_text};
 
 pub const CLIENT_PORT: u16 = 2379;
@@ -38,7 +38,7 @@ macro_rules! hex_id {
             fn from_str(text: &str) -> Result<Self, Problem> {
                 u64::from_str_radix(text, 16)
                     .map(Self)
-                    .map_err(|_| Problem::new(format!("{text:?} is not a hexadecimal ID")))
+                    .map_err(|_| Problem::new(Code::Usage, format!("{text:?} is not a hexadecimal ID")))
             }
         }
 
@@ -126,7 +126,7 @@ impl Member {
     }
 }
 
-/// A member, and what it said when it was asked directly.
+/// A member, and the result of probing it directly.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Probed {
     pub member: Member,
@@ -135,23 +135,35 @@ pub struct Probed {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Health {
-    /// A voter served a read that took a quorum; a learner has a leader.
+    /// A voter served a linearizable read; a learner has a leader.
     Healthy,
     /// It runs, but cannot do that. Holds the reason.
     Failing(String),
-    Unreachable(String),
+    Unreachable(NoAnswer),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum NoAnswer {
+    /// Unlike a refused connection or a rejected certificate, this may only mean a slow host.
+    #[error("no answer within {0:.0?}")]
+    TimedOut(Duration),
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl From<&str> for NoAnswer {
+    fn from(reason: &str) -> Self {
+        Self::Failed(reason.into())
+    }
 }
 
 impl Health {
-    const TIMED_OUT: &str = "no answer within";
-
     pub fn timed_out(limit: Duration) -> Self {
-        Self::Unreachable(format!("{} {limit:.0?}", Self::TIMED_OUT))
+        Self::Unreachable(NoAnswer::TimedOut(limit))
     }
 
-    /// Unlike a refused connection or a rejected certificate, this may only mean a slow host.
     pub fn has_timed_out(&self) -> bool {
-        matches!(self, Self::Unreachable(reason) if reason.starts_with(Self::TIMED_OUT))
+        matches!(self, Self::Unreachable(NoAnswer::TimedOut(_)))
     }
 }
 
@@ -171,7 +183,7 @@ impl Probed {
     }
 }
 
-/// What came of connecting to a port.
+/// The result of connecting to a port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Port {
     Open,
@@ -201,12 +213,12 @@ pub enum LockState {
     Taken(LockHolder),
 }
 
-/// One look at an etcd cluster.
+/// One observation of an etcd cluster's members.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Survey {
     pub cluster: ClusterId,
     pub members: Vec<Probed>,
-    /// A quorum vouched for the list. Otherwise it is one member's last knowledge.
+    /// A quorum confirmed the list. Otherwise it is one member's local, possibly stale, view.
     pub confirmed: bool,
     pub leader: Option<MemberId>,
     pub lock: LockState,

@@ -1,7 +1,8 @@
 //! The quorum rule for restarts.
 //!
 //! A step that stops a control-plane component holds a [`Permit`], and [`Permit::request`] is the
-//! only way to one. The executor has it judged again just before the stop, under the cluster's lock.
+//! only way to get one. The executor checks it again just before the stop, under the cluster's
+//! lock.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +10,7 @@ use super::{LockHolder, LockState, MemberId, Survey, quorum};
 use crate::render::manifests::Component;
 use crate::step::EtcdAccess;
 use crate::version::KubernetesVersion;
-use crate::{Fact, Problem};
+use crate::{Code, Fact, Problem};
 
 /// This host's etcd member, and its cluster.
 #[derive(Clone, Debug)]
@@ -18,13 +19,13 @@ pub struct LocalMember {
     /// Unset if it has no data yet.
     pub own: Option<MemberId>,
     pub survey: Fact<Survey>,
-    /// Its own health endpoint says that it serves nobody, or does not answer.
+    /// Its own health endpoint reports a failure, or does not answer.
     pub fails_probe: bool,
-    /// By its data directory, which tells even when etcd does not.
+    /// Read from its data directory, so it is known even when etcd is down.
     pub is_only_member: bool,
     /// As when the database is full. etcd then takes no writes.
     pub has_alarm: bool,
-    /// Of the members that told. Observed only for an upgrade, as is the next.
+    /// Of the members that answered. Observed only for an upgrade, like `cluster_version`.
     pub versions: BTreeMap<MemberId, KubernetesVersion>,
     /// The version that the members have agreed on, and that their data is in.
     pub cluster_version: Option<KubernetesVersion>,
@@ -69,7 +70,7 @@ pub enum TwoVoters {
     AcceptPause,
 }
 
-/// Leave to stop one component of this host.
+/// Permission to stop one component of this host.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Permit {
     component: Component,
@@ -108,13 +109,13 @@ impl Permit {
             return Ok(Self { component, terms: None });
         };
         match member.quorum() {
-            // Whoever holds the lock is changing the very numbers that a refusal would rest on.
+            // Whoever holds the lock is changing the member count that a refusal would rest on.
             Some(survey) if !is_etcd || matches!(survey.lock, LockState::Taken(_)) => {}
             Some(survey) => quorum::check_stop(survey, member.own, two_voters)?,
             // There is no quorum to lose, and this restart may be what brings it back.
             None if member.lacks_quorum() || member.is_only_member => {}
             None => {
-                let problem = Problem::new("etcd's members cannot be asked, and may need this one");
+                let problem = Problem::new(Code::EtcdUnreachable, "cannot reach etcd's members, and their quorum may need this one");
                 let why = member.survey.why_unknown().map(String::from);
                 return Err(problem.details(why).next("see what is wrong: kubetide doctor"));
             }

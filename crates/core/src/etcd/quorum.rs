@@ -5,7 +5,7 @@
 //! answered when asked directly counts here.
 
 use super::{MemberId, Probed, Survey, TwoVoters};
-use crate::Problem;
+use crate::{Code, Problem};
 use crate::words::count;
 
 pub fn majority(voters: usize) -> usize {
@@ -21,14 +21,14 @@ pub fn check_removal(survey: &Survey, id: MemberId) -> Result<(), Problem> {
     let name = leaving.member.label();
     let remaining: Vec<_> = survey.voters().filter(|probed| probed.member.id != id).collect();
     if remaining.is_empty() {
-        return Err(Problem::new(format!("{name} is etcd's last voter")));
+        return Err(Problem::new(Code::QuorumAtRisk, format!("{name} is etcd's last voter")));
     }
     let healthy = remaining.iter().filter(|probed| probed.is_healthy_voter()).count();
     let needed = majority(remaining.len());
     if healthy >= needed {
         return Ok(());
     }
-    let problem = Problem::new(format!("removing {name} would cost etcd its quorum"))
+    let problem = Problem::new(Code::QuorumAtRisk, format!("removing {name} would cost etcd its quorum"))
         .detail(format!(
             "{} would remain, {healthy} of them healthy, and quorum would need {needed}",
             count(remaining.len(), "voter"),
@@ -49,7 +49,7 @@ pub fn check_stop(survey: &Survey, id: Option<MemberId>, pair: TwoVoters) -> Res
     if healthy >= needed || may_pause {
         return Ok(());
     }
-    let problem = Problem::new("stopping this member would cost etcd its quorum")
+    let problem = Problem::new(Code::QuorumAtRisk, "stopping this member would cost etcd its quorum")
         .detail(format!("quorum needs {needed} healthy voters, and would have {healthy}"))
         .details(roster(survey));
     Err(advise(problem.next("join a third control plane first"), &others))
@@ -71,7 +71,7 @@ pub fn check_quorum(survey: &Survey) -> Result<(), Problem> {
         return Ok(());
     }
     let voters = survey.voters().count();
-    Err(Problem::new("etcd has no quorum")
+    Err(Problem::new(Code::QuorumLost, "etcd has no quorum")
         .detail(format!("it needs {} of its {}", majority(voters), count(voters, "voter")))
         .details(roster(survey))
         .next("bring enough of the voters back; if they are lost, run on a survivor: kubetide recover"))

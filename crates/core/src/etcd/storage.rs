@@ -65,7 +65,7 @@ pub fn revision(read: impl Fn(u64, usize) -> Option<Vec<u8>>) -> Option<u64> {
         key if key.is_empty() => 1,
         key => of(&key)?,
     };
-    // A compaction takes the newest key away if that one was a deletion.
+    // A compaction removes the newest key if that one was a deletion.
     let meta = database.entries(&database.bucket(b"meta")?, 0)?;
     let compactions = meta.iter().filter(|(name, _)| name.ends_with(b"CompactRev"));
     Some(compactions.filter_map(|(_, value)| of(value)).fold(written, u64::max))

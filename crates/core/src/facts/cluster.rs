@@ -25,13 +25,13 @@ pub struct Node {
     pub attached_volumes: Vec<String>,
     pub unschedulable: bool,
     pub ready: bool,
-    /// The cluster has given up hearing from its kubelet.
+    /// Its Ready condition is Unknown: the kubelet has stopped reporting.
     pub is_silent: bool,
     /// When its kubelet last reported, by that host's clock.
     pub heartbeat: Option<Timestamp>,
     pub version: Option<KubernetesVersion>,
     pub runs: Runs,
-    /// Its own words on why it cannot run every pod.
+    /// The condition's message on why it cannot run every pod.
     pub trouble: Option<String>,
 }
 
@@ -53,7 +53,7 @@ impl Node {
         let complaint = ready.filter(|condition| condition["status"] != "True");
         let message =
             |condition: &Value| condition["message"].as_str().unwrap_or_default().to_owned();
-        // The kubelet puts several complaints into brackets.
+        // The kubelet puts multiple errors into brackets.
         let runs = match complaint.map(message) {
             Some(text) if text.starts_with("container runtime network not ready") => {
                 Runs::HostNetwork

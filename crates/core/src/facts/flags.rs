@@ -1,4 +1,4 @@
-//! The flags on a Go program's command line.
+//! The flags on a Go binary's command line.
 
 use serde_json::Value;
 

@@ -64,7 +64,7 @@ pub struct Unit {
     pub enabled: bool,
 }
 
-/// The contents of those files, of the ones asked for, that exist.
+/// The contents of the requested files that exist.
 #[derive(Clone, Debug, Default)]
 pub struct Files(pub BTreeMap<PathBuf, Secret>);
 
@@ -78,7 +78,7 @@ impl Files {
     }
 }
 
-/// The host's own users and groups, each with its number.
+/// The host's own users and groups, each with its ID.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Accounts {
     pub users: BTreeMap<String, u32>,

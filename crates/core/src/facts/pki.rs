@@ -40,7 +40,7 @@ pub struct Certificate {
 pub struct Pair {
     pub certificate: Certificate,
     pub key: KeyState,
-    /// The CA on disk that should have signed it did. A CA vouches for itself.
+    /// It is signed by the expected CA on disk. Always true for a CA.
     pub chains: bool,
 }
 

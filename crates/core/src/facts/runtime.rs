@@ -15,13 +15,13 @@ use crate::step::Tier;
 pub struct Runtime {
     pub name: String,
     pub sandbox_image: Option<ImageRef>,
-    /// `systemd` or `cgroupfs`, if it tells.
+    /// `systemd` or `cgroupfs`, if reported.
     pub cgroup_driver: Option<&'static str>,
-    /// It tells the kubelet too, which then ignores its own setting.
+    /// It reports the driver to the kubelet, which then ignores its own setting.
     pub leads_cgroup_driver: bool,
     pub cni_config_dir: Option<PathBuf>,
     pub cni_plugin_dirs: Vec<PathBuf>,
-    /// The networks that it has loaded, if it tells.
+    /// The networks that it has loaded, if reported.
     pub cni_networks: Option<Vec<String>>,
     /// Where containerd makes a folder for each sandbox, before it starts or lists it.
     pub sandbox_dir: Option<PathBuf>,

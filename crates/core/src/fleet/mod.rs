@@ -1,4 +1,4 @@
-//! Many hosts, seen from a workstation: how each is reached, and what each tells of itself.
+//! Many hosts, seen from a workstation: how each is reached, and what each reports.
 
 pub mod objects;
 mod report;
@@ -13,7 +13,7 @@ use std::str::FromStr;
 pub use report::{ClusterReport, HostReport, MemberReport, NodeReport, Stage, Ticket};
 pub use script::Script;
 
-use crate::Problem;
+use crate::{Code, Problem};
 use crate::config::keywords;
 use crate::names::{NodeName, checked_text, serde_as_text};
 
@@ -25,7 +25,7 @@ pub const UPGRADING_ANNOTATION: &str = "kubetide.dev/upgrading";
 /// A label that is to be deleted has no value.
 pub type Labels = BTreeMap<String, Option<String>>;
 
-/// A host of the file.
+/// A host in the cluster file.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Listed {
     pub target: Target,
@@ -66,7 +66,7 @@ impl FromStr for User {
     fn from_str(text: &str) -> Result<Self, Problem> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-@".contains(c);
         if text.starts_with('-') || !text.chars().all(is_plain) {
-            return Err(Problem::new(format!("{text:?} is not a user's name")));
+            return Err(Problem::new(Code::InvalidConfig, format!("{text:?} is not a valid user name")));
         }
         Ok(Self(text.to_owned()))
     }

@@ -1,4 +1,4 @@
-//! The objects of the file's `manifests`, and the list of departures.
+//! The objects of the file's `manifests`, and the list of hosts that are being removed.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use crate::names::NodeName;
 use crate::render::objects::{Kind, Object, ObjectRef};
-use crate::{Problem, merge, yaml};
+use crate::{Code, Problem, merge, yaml};
 
 /// On each object that was applied: a digest of what the file said.
 const DIGEST_ANNOTATION: &str = "kubetide.dev/manifest";
@@ -31,7 +31,7 @@ impl Manifest {
             for manifest in items.unwrap_or_else(|| vec![value]).into_iter().map(Self) {
                 if !manifest.is_whole() {
                     let line = lines.get("").copied().unwrap_or(1);
-                    return Err(Problem::new(format!(
+                    return Err(Problem::new(Code::InvalidConfig, format!(
                         "{origin}:{line}: an object needs apiVersion, kind and metadata.name"
                     )));
                 }
@@ -103,7 +103,7 @@ impl fmt::Debug for Manifest {
     }
 }
 
-/// Once a Node is deleted, nothing else says where the host is that has still to be reset.
+/// Once a Node is deleted, nothing else says the address of the host that still needs a reset.
 pub fn departures_reference() -> ObjectRef {
     ObjectRef::system(Kind::ConfigMap, "kubetide-departures")
 }

@@ -1,4 +1,5 @@
-//! What a host tells the workstation. Both ends are the same version, so none of this is a stored format.
+//! What a host reports to the workstation. Both ends are the same version, so none of this is a
+//! stored format.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -23,7 +24,7 @@ pub struct HostReport {
     pub addresses: BTreeSet<IpAddr>,
     pub default_address: Option<IpAddr>,
     pub stage: Stage,
-    /// Of a host that has yet to enter a cluster.
+    /// Of a host that has not joined a cluster yet.
     pub kubelet_version: Option<KubernetesVersion>,
     /// By the image in its API server's manifest.
     pub api_version: Option<KubernetesVersion>,
@@ -66,7 +67,7 @@ impl Stage {
 }
 
 impl HostReport {
-    /// Whether it holds a place in a cluster, or is about to.
+    /// Whether it is in a cluster, or is joining or creating one.
     pub fn has_entered(&self) -> bool {
         matches!(self.stage, Stage::Founding | Stage::Joining | Stage::Member)
     }
@@ -104,9 +105,9 @@ pub struct ClusterReport {
     pub nodes: Vec<NodeReport>,
     /// Empty when etcd is external.
     pub members: Vec<MemberReport>,
-    /// Hosts that an earlier run began to take out, and has not seen reset.
+    /// Hosts that an earlier run began to remove, and has not seen reset.
     pub departures: BTreeMap<NodeName, IpAddr>,
-    /// The places, among the manifests' objects, of those that are missing or differ.
+    /// The indices of the manifests' objects that are missing or differ.
     pub due_objects: BTreeSet<usize>,
 }
 

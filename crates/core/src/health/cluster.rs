@@ -51,7 +51,7 @@ fn servers(view: &ClusterView) -> Vec<Finding> {
     let mut findings = Vec::new();
     if let Some(why) = view.api.why_unknown().filter(|_| view.is_turned_away) {
         let problem =
-            Problem::new("the API server turns the kubeconfig's credential down").detail(why);
+            Problem::new(Code::CredentialRejected, "the API server rejects the kubeconfig's credential").detail(why);
         let next =
             "it may have expired; on a control plane, pass --kubeconfig /etc/kubernetes/admin.conf";
         findings.push(Code::CredentialRejected.found(problem.next(next)));
@@ -69,15 +69,15 @@ fn servers(view: &ClusterView) -> Vec<Finding> {
         };
         let mut evidence = Vec::from_iter(down.map(|(_, trouble)| trouble));
         evidence.extend(evidence.is_empty().then(|| why.to_owned()));
-        findings.push(Code::ApiDown.found(Problem::new(summary).details(evidence).next(next)));
+        findings.push(Code::ApiDown.found(Problem::new(Code::ApiDown, summary).details(evidence).next(next)));
     } else {
         findings.extend(down.map(|(address, trouble)| {
             let problem =
-                Problem::new(format!("the API server at {address} is not ready")).detail(trouble);
+                Problem::new(Code::ApiDown, format!("the API server at {address} is not ready")).detail(trouble);
             Code::ApiDown.found(problem.next("on that host, run: kubetide doctor"))
         }));
         if let Some((endpoint, Some(trouble))) = &view.endpoint {
-            let problem = Problem::new(format!(
+            let problem = Problem::new(Code::EndpointDown, format!(
                 "the endpoint {endpoint} leads to no ready API server, although there is one"
             ));
             findings.push(
@@ -109,9 +109,9 @@ fn members(etcd: &EtcdView, view: &ClusterView, own: Option<&HostView>) -> Vec<F
     }
     if let LockState::Taken(holder) = &survey.lock {
         let problem =
-            Problem::new(format!("{holder} is changing etcd's members, so they were not checked"));
+            Problem::new(Code::MembershipChanging, format!("{holder} is changing etcd's members, so they were not checked"));
         return vec![
-            Code::MembershipChanging.found(problem.next("run this again when it has ended")),
+            Code::MembershipChanging.found(problem.next("run this again when that has finished")),
         ];
     }
     let mut findings =
@@ -128,22 +128,22 @@ fn members(etcd: &EtcdView, view: &ClusterView, own: Option<&HostView>) -> Vec<F
             .iter()
             .filter(|node| node.is_control_plane() && !with_member.contains(&&node.name));
         findings.extend(lone.map(|Node { name, .. }| {
-            let problem = Problem::new(format!("the control plane {name} has no etcd member"))
+            let problem = Problem::new(Code::NodeWithoutMember, format!("the control plane {name} has no etcd member"))
                 .details(quorum::roster(survey));
             Code::NodeWithoutMember.found(problem.next(match remove_command(view, name.as_str()) {
                 Some(remove) => {
-                    format!("take it out, then reset its host and join again: {remove}")
+                    format!("remove it, then reset its host and join again: {remove}")
                 }
                 None => format!(
-                    "it cannot be taken out yet; to see why: kubetide remove {name} --dry-run"
+                    "it cannot be removed yet; to see why: kubetide remove {name} --dry-run"
                 ),
             }))
         }));
     }
     let voters = survey.voters().count();
     if voters.is_multiple_of(2) {
-        let problem = Problem::new(format!(
-            "etcd has {voters} voters, which survive no more failures than {}",
+        let problem = Problem::new(Code::EvenVoters, format!(
+            "etcd has {voters} voters, which tolerate no more failures than {}",
             voters - 1
         ));
         findings.push(Code::EvenVoters.found(
@@ -165,7 +165,7 @@ fn member(probed: &Probed, view: &ClusterView, own: Option<&HostView>) -> Option
     let remove = words.iter().find_map(|word| remove_command(view, word)).filter(|_| !is_own);
     let remedy = (!is_own).then_some(Remedy::RemoveMember(member.id));
     if member.learner {
-        let problem = Problem::new(format!(
+        let problem = Problem::new(Code::AbandonedLearner, format!(
             "nobody is promoting the etcd learner {name}, and it blocks other joins"
         ));
         let next = remove.unwrap_or("on its host, run the same join again".into());
@@ -174,7 +174,7 @@ fn member(probed: &Probed, view: &ClusterView, own: Option<&HostView>) -> Option
         );
     }
     if view.is_slow(probed) {
-        let problem = Problem::new(format!("could not check the etcd voter {name}"))
+        let problem = Problem::new(Code::Unchecked, format!("could not check the etcd voter {name}"))
             .detail(evidence)
             .detail("it runs, so it is slow or hung");
         let next = "see whether its host is overloaded, then run again: kubetide doctor";
@@ -182,11 +182,11 @@ fn member(probed: &Probed, view: &ClusterView, own: Option<&HostView>) -> Option
     }
     if api.is_some_and(|api| api.node_of(member).is_none()) {
         const REGISTER: &str = "restart its kubelet, to register it again";
-        let problem = Problem::new(format!("the etcd voter {name} has no Node")).detail(evidence);
+        let problem = Problem::new(Code::MemberWithoutNode, format!("the etcd voter {name} has no Node")).detail(evidence);
         let is_gone = matches!(health, Health::Unreachable(_)) && remove.is_some();
         let next = match remove {
             Some(remove) if is_gone => remove,
-            Some(remove) => format!("{REGISTER}; or take it out: {remove}"),
+            Some(remove) => format!("{REGISTER}; or remove it: {remove}"),
             None => REGISTER.into(),
         };
         return Some(
@@ -195,7 +195,7 @@ fn member(probed: &Probed, view: &ClusterView, own: Option<&HostView>) -> Option
     }
     (*health != Health::Healthy).then(|| {
         let problem =
-            Problem::new(format!("the etcd voter {name} is down, and counts against quorum"))
+            Problem::new(Code::DeadVoter, format!("the etcd voter {name} is down, and counts against quorum"))
                 .detail(evidence);
         Code::DeadVoter.found(problem.next(match remove {
             Some(remove) => format!("bring it back; or, if it is gone for good: {remove}"),
@@ -205,7 +205,7 @@ fn member(probed: &Probed, view: &ClusterView, own: Option<&HostView>) -> Option
 }
 
 /// The command that removes the machine which `word` names, unless `remove` would refuse. Its pods
-/// and volumes are left out, since a flag overrides what they stand in the way of.
+/// and volumes are ignored, since a flag overrides those refusals.
 fn remove_command(view: &ClusterView, word: &str) -> Option<String> {
     let (etcd, api) = (view.etcd.known()?, view.api.known());
     let nodes = api.map_or(&[][..], |api| &api.nodes);
@@ -248,11 +248,11 @@ fn storage(etcd: &EtcdView) -> Vec<Finding> {
         let cure = if stats.alarms.iter().any(|alarm| alarm.contains("NOSPACE")) {
             MAKE_ROOM
         } else if etcd.survey.voters().count() == 1 {
-            "go back to a backup with kubetide restore FILE"
+            "restore a backup with kubetide restore FILE"
         } else {
             "remove the member that it names"
         };
-        let problem = Problem::new("etcd has raised an alarm, and takes no writes")
+        let problem = Problem::new(Code::EtcdAlarm, "etcd has raised an alarm, and rejects writes")
             .details(stats.alarms.clone());
         findings
             .push(Code::EtcdAlarm.found(problem.next(format!("{cure}; then: etcdctl alarm disarm"))));
@@ -271,7 +271,7 @@ fn storage(etcd: &EtcdView) -> Vec<Finding> {
     );
     if !evidence.is_empty() {
         let problem =
-            Problem::new("etcd's database is near the quota at which it stops taking writes");
+            Problem::new(Code::EtcdNearQuota, "etcd's database is near the quota at which it rejects writes");
         findings.push(Code::EtcdNearQuota.found(problem.details(evidence).next(MAKE_ROOM)));
     }
     findings
@@ -291,7 +291,7 @@ fn nodes(api: &ApiView) -> Vec<Finding> {
             )
         };
         let problem =
-            Problem::new(format!("{} cannot run all pods: {names}", count(unready.len(), "node")));
+            Problem::new(Code::NodeNotReady, format!("{} cannot run all pods: {names}", count(unready.len(), "node")));
         findings.push(
             Code::NodeNotReady.found(
                 problem
@@ -320,7 +320,7 @@ fn status_entries(api: &ApiView) -> impl Iterator<Item = Finding> {
         api.status_entries.iter().filter(|name| !api.nodes.iter().any(|node| node.name == **name));
     stale.map(|name| {
         let problem =
-            Problem::new(format!("kubeadm-config's ClusterStatus lists {name}, which is no Node"))
+            Problem::new(Code::StaleClusterStatus, format!("kubeadm-config's ClusterStatus lists {name}, which is not a Node"))
                 .detail("an old kubeadm would look for etcd there")
                 .next(format!("kubetide remove {name}"));
         Code::StaleClusterStatus
@@ -340,9 +340,9 @@ fn agents(api: &ApiView, own: Option<&NodeName>) -> Vec<Finding> {
     let finding = |Node { name, .. }: &Node| {
         let state = lease.entry(name).map(|entry| entry.state);
         let problem =
-            Problem::new(format!("the control plane {name} has no agent that could take over"))
+            Problem::new(Code::AgentMissing, format!("the control plane {name} has no agent that could take over"))
                 .detail(format!("there are agents on {}", list(&active)))
-                .details(state.map(|state| format!("its own is in the state {state}")))
+                .details(state.map(|state| format!("its own agent is in the state {state}")))
                 .next(format!("on {name}, run: kubetide agent install"));
         // One that was stopped, or told to stand by, is someone's decision.
         Code::AgentMissing

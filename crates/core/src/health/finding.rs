@@ -1,4 +1,4 @@
-//! One thing that `doctor` has to say.
+//! One finding of `doctor`.
 
 use std::path::PathBuf;
 
@@ -34,7 +34,7 @@ impl Code {
 
 impl Finding {
     pub fn unchecked(what: &str, why: &str) -> Self {
-        Code::Unchecked.found(Problem::new(format!("could not check {what}")).detail(why))
+        Code::Unchecked.found(Problem::new(Code::Unchecked, format!("could not check {what}")).detail(why))
     }
 
     #[must_use]

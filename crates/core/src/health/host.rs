@@ -28,7 +28,7 @@ pub(super) fn examine(host: &HostView) -> Vec<Finding> {
         findings.extend(leftovers(host));
         return findings;
     }
-    findings.extend(programs(host));
+    findings.extend(components(host));
     findings.extend(ports(host));
     findings.extend(fit(host));
     findings.extend(addresses(host));
@@ -54,10 +54,10 @@ fn basics(host: &HostView) -> Vec<Finding> {
         .and_then(|runtime| runtime.sandbox_image.as_ref())
         .filter(|_| host.has_sandbox_image == Some(false));
     let sandbox = sandbox.map(|image| {
-        Problem::new(format!(
+        Problem::new(Code::SandboxImageMissing, format!(
             "the runtime lacks its sandbox image, {image}, without which no pod starts"
         ))
-        .next(format!("see that it can be pulled: crictl pull {image}"))
+        .next(format!("check that it can be pulled: crictl pull {image}"))
     });
     let mut checks = vec![
         (Code::RuntimeDown, checks::runtime(runtime)),
@@ -103,7 +103,8 @@ fn leftovers(host: &HostView) -> Option<Finding> {
     let is_closing = host.stored.journal.is_some() && !tasks.is_empty();
     (!is_being_set_up && (!evidence.is_empty() || is_closing)).then(|| {
         let problem = Problem::new(
-            "this host is in no cluster, but has parts of one that would trouble the next",
+            Code::ResetLeftovers,
+            "this host is in no cluster, but has leftovers of one that would interfere with the next",
         );
         Code::ResetLeftovers
             .found(problem.details(evidence).next("kubetide reset"))
@@ -111,14 +112,14 @@ fn leftovers(host: &HostView) -> Option<Finding> {
     })
 }
 
-fn programs(host: &HostView) -> Vec<Finding> {
+fn components(host: &HostView) -> Vec<Finding> {
     let disabled = host.kubelet.known().filter(|unit| !unit.enabled);
     let mut findings = found([
         (Code::KubeletDown, host.vitals.kubelet_trouble()),
         (
             Code::KubeletDisabled,
             disabled.map(|_| {
-                Problem::new("the kubelet will not start after a reboot")
+                Problem::new(Code::KubeletDisabled, "the kubelet will not start after a reboot")
                     .next("systemctl enable kubelet")
             }),
         ),
@@ -126,8 +127,8 @@ fn programs(host: &HostView) -> Vec<Finding> {
     let is_api_ready = host.api.is_some_and(|(_, is_ready)| is_ready);
     findings.extend(host.agent_trouble.as_ref().filter(|_| is_api_ready).map(|trouble| {
         let problem =
-            Problem::new("this host's agent could not take the address over").detail(trouble);
-        Code::AgentDown.found(problem.next("to start it afresh: kubetide agent install"))
+            Problem::new(Code::AgentDown, "this host's agent could not take over the floating address (VIP)").detail(trouble);
+        Code::AgentDown.found(problem.next("to reinstall it: kubetide agent install"))
     }));
     findings.extend(host.kubelet.why_unknown().map(|why| Finding::unchecked("the kubelet", why)));
     let crashed =
@@ -145,8 +146,8 @@ fn ports(host: &HostView) -> Vec<Finding> {
     // A load balancer may well share a port with a server that has one address of its own.
     let is_shared =
         |port| host.machine.listeners.iter().filter(|(taken, _)| *taken == port).count() > 1;
-    own.retain(|(port, program)| {
-        host.machine.port_owners.get(port).is_some_and(|owner| owner.name != *program)
+    own.retain(|(port, process)| {
+        host.machine.port_owners.get(port).is_some_and(|owner| owner.name != *process)
             && !is_shared(*port)
     });
     found(own.into_iter().map(|(port, _)| (Code::PortInUse, checks::port(&host.machine, port))))
@@ -213,7 +214,7 @@ fn addresses(host: &HostView) -> Vec<Finding> {
         let present = machine.addresses.known().into_iter().flatten().filter(|address| {
             !address.is_loopback() && own.is_none_or(|own| own.is_ipv4() == address.is_ipv4())
         });
-        let problem = Problem::new("this host's address is not the one that its certificates are for")
+        let problem = Problem::new(Code::AddressChanged, "this host's address is not the one that its certificates are for")
             .detail(format!("{} is for {}", path.display(), list(&certificate.ips)))
             .detail(format!("the host has {}", some_of(present)))
             .next("give the host its old address back; or, unless it is the only control plane, reset it and join again");
@@ -232,8 +233,8 @@ fn addresses(host: &HostView) -> Vec<Finding> {
             let mut links = host.network.links.known().into_iter().flatten();
             let place = links.find_map(|link| Some((link.addresses.iter().find(|it| it.net.addr() == *address)?.net, &link.name)));
             let unbind = place.map(|(net, link)| format!(": ip address del {net} dev {link}")).unwrap_or_default();
-            Problem::new(format!("this host has the endpoint's address, {address}, and no ready API server"))
-                .detail("its own programs, and whoever is routed here, reach no other control plane")
+            Problem::new(Code::AddressWithoutApi, format!("this host has the endpoint's address, {address}, and no ready API server"))
+                .detail("local processes, and clients that are routed here, reach no other control plane")
                 .next(format!("mend the API server and run kubetide agent install; until then, unbind it{unbind}"))
         })));
     }
@@ -281,16 +282,17 @@ pub(super) fn expiry<'a>(
             _ => {}
         }
     }
-    let problem = |summary: &str, lines: Vec<String>| {
-        (!lines.is_empty()).then(|| Problem::new(summary).details(lines).next(fix))
+    let problem = |code: Code, summary: &str, lines: Vec<String>| {
+        (code, (!lines.is_empty()).then(|| Problem::new(code, summary).details(lines).next(fix)))
     };
     found([
-        (Code::CertificateExpired, problem("certificates have expired", expired)),
-        (Code::CertificateExpiring, problem("certificates will soon expire", expiring)),
+        problem(Code::CertificateExpired, "certificates have expired", expired),
+        problem(Code::CertificateExpiring, "certificates will soon expire", expiring),
     ])
 }
 
-/// The kubelet reads every file in the folder, whatever its ending, and runs one pod of each name.
+/// The kubelet reads every file in the folder, whatever its extension, and runs one pod of each
+/// name.
 fn shadowed_manifests(host: &HostView) -> Vec<Finding> {
     let pods: Vec<_> = host
         .manifests
@@ -313,7 +315,7 @@ fn shadowed_manifests(host: &HostView) -> Vec<Finding> {
         let original = twins().find(|(_, (path, twin))| is_original(path, twin));
         if let Some((_, (path, _))) = original.or_else(|| twins().find(|(other, _)| *other < index))
         {
-            let problem = Problem::new(format!(
+            let problem = Problem::new(Code::StaticPodShadowed, format!(
                 "{} defines the same pod as {}",
                 copy.display(),
                 path.display()
@@ -323,7 +325,8 @@ fn shadowed_manifests(host: &HostView) -> Vec<Finding> {
                 "move the one that is a copy out of the folder: mv {} /root",
                 copy.display()
             ));
-            // The kubelet stops the pod when either file goes, so a person must choose the moment.
+            // The kubelet stops the pod when either file is removed, so a person must choose the
+            // moment.
             let is_vital = [Component::Etcd, Component::ApiServer]
                 .iter()
                 .any(|it| it.name() == pod.identity().1);
@@ -347,7 +350,7 @@ fn pod_network(host: &HostView) -> Vec<Finding> {
             .and_then(|runtime| runtime.cni_config_dir.clone())
             .unwrap_or(DEFAULT_CNI_CONFIG_DIR.into());
         let problem =
-            Problem::new("this host has no CNI config, so it runs only host-network pods")
+            Problem::new(Code::CniConfigMissing, "this host has no CNI config, so it runs only host-network pods")
                 .detail(format!("{} has none", dir.display()));
         return vec![Code::CniConfigMissing.found(problem.next(
             "apply a pod network; if there is one, see why its pod on this node does not run",
@@ -363,7 +366,7 @@ fn pod_network(host: &HostView) -> Vec<Finding> {
     if let Some((real, agent)) = real.filter(|_| used.agent_among(&pods).is_none()) {
         let stale = used.path.display();
         let problem =
-            Problem::new(format!("{stale} sorts first, and so hides {}", real.path.display()))
+            Problem::new(Code::CniConfigShadowed, format!("{stale} sorts first, and so hides {}", real.path.display()))
                 .detail(format!("the pod {agent} runs here for the second, and none for the first"))
                 .next(format!(
                     "move it away, then delete the pods that it gave addresses to: mv {stale} /root"
@@ -378,7 +381,7 @@ fn pod_network(host: &HostView) -> Vec<Finding> {
     if dirs.is_empty() {
         return vec![Finding::unchecked(
             "the CNI plugins",
-            "the runtime does not say where it looks for them",
+            "the runtime does not report its plugin directories",
         )];
     }
     let wanted = used.network.iter().flat_map(|network| &network.plugins);
@@ -390,7 +393,7 @@ fn pod_network(host: &HostView) -> Vec<Finding> {
     found([(
         Code::CniPluginMissing,
         (!missing.is_empty()).then(|| {
-            Problem::new(format!(
+            Problem::new(Code::CniPluginMissing, format!(
                 "{} needs plugins that the runtime lacks: {}",
                 used.path.display(),
                 list(&missing)

@@ -18,7 +18,7 @@ pub use view::{ApiView, ClusterView, EtcdView, HostView, MemberStats, ServerView
 use crate::Fact;
 pub use crate::problem::{Code, Severity};
 
-/// Every finding, the gravest first. A view is absent where there is nothing of its kind.
+/// Every finding, the most severe first. A view is absent where there is nothing of its kind.
 pub fn examine(cluster: &Fact<ClusterView>, host: &Fact<HostView>) -> Vec<Finding> {
     let mut findings = Vec::new();
     findings.extend(cluster.why_unknown().map(|why| Finding::unchecked("the cluster", why)));

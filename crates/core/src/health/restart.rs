@@ -1,4 +1,4 @@
-//! Which of doctor's checks stand in the way of a restart. The engine runs them before any plan
+//! Which of doctor's checks block a restart. The engine runs them before any plan
 //! that has one, so no operation can forget them.
 
 use super::{Finding, HostView, Code, host};
@@ -33,7 +33,7 @@ impl Restarts {
         all
     }
 
-    /// What would keep the restarted programs from coming back, or from running as planned.
+    /// What would keep the restarted components from coming back, or from running as planned.
     pub fn obstacles(self, plan: &Plan, mut view: HostView) -> Vec<Finding> {
         let mut issues_certificates = false;
         for task in plan.tasks() {

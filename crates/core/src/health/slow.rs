@@ -13,8 +13,8 @@ fn is_running(probed: &Probed, ports: &BTreeMap<MemberId, Port>) -> bool {
         || ports.get(&probed.member.id) == Some(&Port::Open)
 }
 
-/// Whether more time could change this look at etcd. It cannot for a host that is off, nor for
-/// survivors that are too few for a quorum.
+/// Whether more time could change this observation of etcd. It cannot for a host that is off, nor
+/// for survivors that are too few for a quorum.
 pub fn deserves_longer_timeout(survey: &Survey, ports: &BTreeMap<MemberId, Port>) -> bool {
     let running = Vec::from_iter(survey.voters().filter(|probed| is_running(probed, ports)));
     if survey.confirmed {
@@ -32,7 +32,7 @@ impl ClusterView {
         probed.health.has_timed_out() && port.map_or_else(has_ready_api, |it| *it == Port::Open)
     }
 
-    /// Corrects what timeouts have made of etcd by all else that was seen.
+    /// Uses the other observations to correct etcd's status where probes only timed out.
     #[must_use]
     pub fn allowing_for_timeouts(mut self) -> Self {
         let Some(EtcdView { survey, ports, .. }) = self.etcd.known() else { return self };

@@ -1,4 +1,4 @@
-//! `status`: a row for each node, and how much more the cluster can take.
+//! `status`: a row for each node, and how many more failures the cluster tolerates.
 
 use std::net::IpAddr;
 

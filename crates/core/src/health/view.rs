@@ -29,7 +29,7 @@ pub struct ClusterView {
     /// The server that the kubeconfig names, and why it is not ready if it is not.
     pub endpoint: Option<(HostPort, Option<String>)>,
     pub api: Fact<ApiView>,
-    /// The endpoint answers, and turns the kubeconfig's credential down.
+    /// The endpoint answers, and rejects the kubeconfig's credential.
     pub is_turned_away: bool,
     /// Absent when etcd is external.
     pub etcd: Fact<EtcdView>,
@@ -79,7 +79,7 @@ impl ClusterView {
         ready.map(|(address, _)| address.ip()).collect()
     }
 
-    /// Why the control planes are not all well, with no regard to `except`.
+    /// Why the control planes are not all healthy, ignoring `except`.
     pub fn ailment(&self, except: Option<&NodeName>) -> Option<String> {
         if let Some(reason) = self.api.why_unknown().or(self.etcd.why_unknown()) {
             return Some(reason.to_owned());
@@ -90,7 +90,7 @@ impl ClusterView {
         if let Some(probed) = others.find(|probed| !probed.is_healthy_voter()) {
             return Some(format!("the etcd member {} is {}", probed.member.label(), probed.health));
         }
-        // A Node falls silent while its own API server is away, and takes some seconds to come back.
+        // A Node stops reporting while its own API server is down, and takes seconds to recover.
         let nodes = self.api.known().into_iter().flat_map(|api| &api.nodes);
         let mut others = nodes.filter(|node| node.is_control_plane() && Some(&node.name) != except);
         if let Some(node) = others.find(|node| node.runs == Runs::None) {
@@ -134,7 +134,7 @@ pub struct HostView {
     pub kubelet_settings: KubeletSettings,
     pub vitals: Vitals,
     pub network: Inventory,
-    /// The programs in the runtime's CNI folders, and in the usual ones.
+    /// The binaries in the runtime's CNI folders, and in the usual ones.
     pub cni_plugins: BTreeSet<PathBuf>,
     /// Every file that the kubelet reads as a static pod.
     pub manifests: Files,

@@ -2,15 +2,15 @@
 
 use jiff::Timestamp;
 
-use crate::Problem;
+use crate::{Code, Problem};
 use crate::facts::ContainerId;
 use crate::render::manifests::Component;
 
-/// Crashes after which a program that has all it needs is not expected to do better.
-const ENOUGH: usize = 3;
+/// After this many crashes, a component whose dependencies are up is not expected to recover.
+const MAX_CRASHES: usize = 3;
 
-/// What a program says of settings that it will never accept.
-const HOPELESS: [&str; 15] = [
+/// What a component logs about settings that it will never accept.
+const FATAL_MESSAGES: [&str; 15] = [
     "flag provided but not defined",
     "unknown flag",
     "invalid argument",
@@ -29,15 +29,15 @@ const HOPELESS: [&str; 15] = [
 ];
 /// How many of those, from the start, are about a flag.
 const FLAG_FAULTS: usize = 4;
-/// What the kubelet says of a pod that it will never start.
+/// What the kubelet logs about a pod that it will never start.
 const UNSTARTABLE: [&str; 4] = [
     "expected cgroupsPath",
     "InvalidImageName",
     "ErrImageNeverPull",
     "Could not process manifest file",
 ];
-/// What a program says that died waiting for another, or for a slow disk.
-const STARVED: [&str; 6] = [
+/// What a component logs when it exits waiting for a dependency or a slow disk.
+const TRANSIENT_MESSAGES: [&str; 6] = [
     "deadline exceeded",
     "etcdserver:",
     "leaderelection lost",
@@ -104,7 +104,7 @@ pub fn lines_that_matter(log: &[String]) -> Vec<String> {
     lines[lines.len().saturating_sub(LINES)..].iter().map(shown).collect()
 }
 
-/// Only a program's last words count: it may have got over anything earlier.
+/// Only the last log line counts: the component may have recovered from earlier errors.
 fn ends_with_any(log: &[String], phrases: &[&str]) -> bool {
     lines_that_matter(log)
         .last()
@@ -114,7 +114,7 @@ fn ends_with_any(log: &[String], phrases: &[&str]) -> bool {
 impl Vitals {
     pub fn kubelet_trouble(&self) -> Option<Problem> {
         self.kubelet.is_down.then(|| {
-            let problem = Problem::new("the kubelet is not running");
+            let problem = Problem::new(Code::KubeletDown, "the kubelet is not running");
             if self.kubelet.is_stopped {
                 return problem.detail("it is stopped").next("systemctl start kubelet");
             }
@@ -132,7 +132,7 @@ impl Vitals {
 impl Run {
     pub fn trouble(&self) -> Option<Problem> {
         let (exit, name) = (self.exit.as_ref()?, self.component.name());
-        let problem = Problem::new(format!("{name} has exited with code {}", exit.code))
+        let problem = Problem::new(Code::ComponentCrashing, format!("{name} has exited with code {}", exit.code))
             .details(lines_that_matter(&exit.log));
         Some(problem.next(format!(
             "mend what it names; to read more: tail /var/log/pods/kube-system_{name}-*/*/*.log"
@@ -140,7 +140,7 @@ impl Run {
     }
 }
 
-/// Follows the vitals through a wait.
+/// Detects fatal errors and crash loops during a wait.
 #[derive(Debug)]
 pub struct Vigil {
     since: Timestamp,
@@ -159,7 +159,7 @@ impl Vigil {
         let restarts =
             kubelet.restarts.saturating_sub(*self.first_restarts.get_or_insert(kubelet.restarts));
         if kubelet.is_down
-            && (ends_with_any(&kubelet.log, &HOPELESS) || is_runtime_up && restarts + 1 >= ENOUGH)
+            && (ends_with_any(&kubelet.log, &FATAL_MESSAGES) || is_runtime_up && restarts + 1 >= MAX_CRASHES)
         {
             return vitals.kubelet_trouble();
         }
@@ -175,24 +175,24 @@ impl Vigil {
             .filter(is_ours)
             .rfind(|line| UNSTARTABLE.iter().any(|phrase| line.contains(phrase)))
         {
-            let problem = Problem::new("the kubelet cannot start the control plane's pods")
+            let problem = Problem::new(Code::ComponentCrashing, "the kubelet cannot start the control plane's pods")
                 .details(lines_that_matter(std::slice::from_ref(line)));
             return Some(problem.next("for the likely cause, run: kubetide doctor"));
         }
-        vitals.runs.iter().find(|run| self.is_lost(run, vitals)).and_then(Run::trouble)
+        vitals.runs.iter().find(|run| self.has_failed(run, vitals)).and_then(Run::trouble)
     }
 
-    fn is_lost(&mut self, run: &Run, vitals: &Vitals) -> bool {
+    fn has_failed(&mut self, run: &Run, vitals: &Vitals) -> bool {
         const KILLED: [i32; 2] = [137, 143];
         let Some(exit) = run.exit.as_ref().filter(|exit| !exit.is_outdated) else { return false };
         if KILLED.contains(&exit.code)
             || exit.code == 0
-            || ends_with_any(&exit.log, &STARVED)
-                && !ends_with_any(&exit.log, &HOPELESS[..FLAG_FAULTS])
+            || ends_with_any(&exit.log, &TRANSIENT_MESSAGES)
+                && !ends_with_any(&exit.log, &FATAL_MESSAGES[..FLAG_FAULTS])
         {
             return false;
         }
-        let has_all_it_needs = match run.component {
+        let dependencies_are_up = match run.component {
             Component::Etcd => true,
             Component::ApiServer => vitals
                 .runs
@@ -203,14 +203,14 @@ impl Vigil {
             }
         };
         let crash = (run.component, run.id.clone());
-        if has_all_it_needs && exit.at >= self.since && !self.crashes.contains(&crash) {
+        if dependencies_are_up && exit.at >= self.since && !self.crashes.contains(&crash) {
             self.crashes.push(crash);
         }
         // A file that it reads may have been mended since an earlier crash. Its flags have not.
-        let hopeless = if exit.at >= self.since { &HOPELESS[..] } else { &HOPELESS[..FLAG_FAULTS] };
-        ends_with_any(&exit.log, hopeless)
+        let fatal = if exit.at >= self.since { &FATAL_MESSAGES[..] } else { &FATAL_MESSAGES[..FLAG_FAULTS] };
+        ends_with_any(&exit.log, fatal)
             || self.crashes.iter().filter(|(component, _)| *component == run.component).count()
-                >= ENOUGH
+                >= MAX_CRASHES
     }
 }
 
@@ -219,7 +219,7 @@ mod tests {
     use super::*;
 
     /// After how many such crashes of the API server the wait ends.
-    fn crashes_borne(code: i32, last_words: &str, etcd_is_down: bool) -> Option<usize> {
+    fn crashes_tolerated(code: i32, last_line: &str, etcd_is_down: bool) -> Option<usize> {
         let exit = |code, line: &str| {
             Some(Exit {
                 code,
@@ -233,36 +233,36 @@ mod tests {
             let run =
                 |component, exit| Run { component, id: ContainerId(number.to_string()), exit };
             let runs = vec![
-                run(Component::ApiServer, exit(code, last_words)),
+                run(Component::ApiServer, exit(code, last_line)),
                 run(Component::Etcd, exit(137, "").filter(|_| etcd_is_down)),
             ];
             let vitals = Vitals { runs, ..Vitals::default() };
-            // A look sees one crash many times.
+            // Polling sees one crash many times.
             let verdict = (0..5).find_map(|_| vigil.judge(&vitals, true));
-            verdict.inspect(|problem| assert_eq!(problem.details, [last_words])).is_some()
+            verdict.inspect(|problem| assert_eq!(problem.details, [last_line])).is_some()
         })
     }
 
     #[test]
     fn a_wait_ends_for_what_cannot_heal_and_not_for_what_is_slow() {
-        assert_eq!(crashes_borne(1, "Error: unknown flag: --request-timeoutt", true), Some(1));
+        assert_eq!(crashes_tolerated(1, "Error: unknown flag: --request-timeoutt", true), Some(1));
         assert_eq!(
-            crashes_borne(1, "E1225 \"command failed\" err=\"address already in use\"", false),
+            crashes_tolerated(1, "E1225 \"command failed\" err=\"address already in use\"", false),
             Some(3)
         );
         assert_eq!(
-            crashes_borne(1, "E1225 \"command failed\" err=\"address already in use\"", true),
+            crashes_tolerated(1, "E1225 \"command failed\" err=\"address already in use\"", true),
             None
         );
         assert_eq!(
-            crashes_borne(255, "F1225 Error creating leases: context deadline exceeded", false),
+            crashes_tolerated(255, "F1225 Error creating leases: context deadline exceeded", false),
             None
         );
-        assert_eq!(crashes_borne(137, "E1225 anything", false), None);
+        assert_eq!(crashes_tolerated(137, "E1225 anything", false), None);
     }
 
     #[test]
-    fn a_slow_pull_is_borne() {
+    fn a_slow_pull_is_tolerated() {
         let log = vec![
             "E1225 Error syncing pod kube-apiserver-cp1: ErrImagePull: context deadline exceeded"
                 .into(),

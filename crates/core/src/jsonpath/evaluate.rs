@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use serde_json::Value;
 
 use super::{Expression, Part, Step};
-use crate::Problem;
+use crate::{Code, Problem};
 
 /// Values looked at. Each union, descent or range can multiply them, and print nothing for it.
 const MAX_WORK: usize = 2_000_000;
@@ -74,7 +74,7 @@ impl Search {
             Step::Field(name)
                 if found.is_empty() && !values.is_empty() && !self.allow_missing_keys =>
             {
-                Err(Problem::new(format!("the field {name:?} is not found")))
+                Err(Problem::new(Code::Usage, format!("the field {name:?} is not found")))
             }
             _ => Ok(found),
         }
@@ -106,7 +106,7 @@ impl Search {
                     self.expression(expression, item).is_ok_and(|found| !found.is_empty())
                 });
                 let found = found.collect();
-                // A failed look-up only means "no", unless it failed for want of work.
+                // A failed look-up only means "no", unless it hit the work limit.
                 self.spend(0).map(|()| found)
             }
             (Step::Compare(left, accepted, right), Value::Array(items)) => {
@@ -120,7 +120,7 @@ impl Search {
                 }
                 Ok(found)
             }
-            _ => Err(Problem::new(format!("{} cannot be indexed or filtered", kind(value)))),
+            _ => Err(Problem::new(Code::Usage, format!("{} cannot be indexed or filtered", kind(value)))),
         }
     }
 
@@ -147,14 +147,14 @@ impl Search {
         match self.expression(expression, item)?[..] {
             [] => Ok(None),
             [only] => Ok(Some(only)),
-            _ => Err(Problem::new("one side of a comparison selects several values")),
+            _ => Err(Problem::new(Code::Usage, "one side of a comparison selects several values")),
         }
     }
 
     fn spend(&mut self, work: usize) -> Result<(), Problem> {
         self.work += work;
         if self.work > MAX_WORK {
-            return Err(Problem::new("it selects too many values"));
+            return Err(Problem::new(Code::Usage, "it selects too many values"));
         }
         Ok(())
     }
@@ -175,7 +175,7 @@ fn place(index: i64, items: &[Value]) -> Option<usize> {
 }
 
 fn outside(what: &str, items: &[Value]) -> Problem {
-    Problem::new(format!("{what} does not fit a list of length {}", items.len()))
+    Problem::new(Code::Usage, format!("{what} does not fit a list of length {}", items.len()))
 }
 
 fn compare(left: &Value, right: &Value, accepted: &[Ordering]) -> Result<Ordering, Problem> {
@@ -191,7 +191,7 @@ fn compare(left: &Value, right: &Value, accepted: &[Ordering]) -> Result<Orderin
         _ => None,
     };
     ordering.ok_or_else(|| {
-        Problem::new(format!("this operator cannot compare {} with {}", kind(left), kind(right)))
+        Problem::new(Code::Usage, format!("this operator cannot compare {} with {}", kind(left), kind(right)))
     })
 }
 

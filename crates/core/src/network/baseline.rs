@@ -20,6 +20,7 @@ pub(super) type Names = Option<BTreeSet<String>>;
 #[serde(rename_all = "camelCase", default)]
 pub struct Baseline {
     pub cni_files: Names,
+    #[serde(rename = "stateFolders")]
     pub state_folders: Names,
     pub links: Names,
     pub routes: Names,

@@ -53,7 +53,7 @@ impl Network {
     }
 }
 
-/// One container's place on one network.
+/// One container's attachment to one network.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Attachment {

@@ -5,7 +5,7 @@ use ipnet::IpNet;
 use super::cni::is_config_name;
 use super::evidence::Config;
 use super::inventory::{CniFile, Inventory, Route, items};
-use crate::Problem;
+use crate::{Code, Problem};
 
 /// Words in configs that say nothing about who wrote them.
 const COMMON_WORDS: [&str; 12] = [
@@ -33,20 +33,20 @@ impl Inventory {
     pub fn earlier_config(&self) -> Option<Problem> {
         let first = self.cni_configs().first()?.path.display();
         let text = format!(
-            "{first} is here already, and pods will use it unless this cluster's sorts first"
+            "{first} already exists, and pods will use it unless this cluster's sorts first"
         );
-        Some(Problem::new(text).next("if it is another cluster's, clean the host: kubetide reset"))
+        Some(Problem::new(Code::CniConfigShadowed, text).next("if it is another cluster's, clean the host: kubetide reset"))
     }
 
-    /// Where the host's routes lead, but for its default.
+    /// The destinations of the host's routes, except the default route.
     pub fn destinations(&self) -> Vec<IpNet> {
-        // A VPN takes everything with two halves.
+        // A VPN overrides the default route with two /1 routes.
         let is_specific =
             |route: &&Route| route.table == Route::MAIN_TABLE && route.destination.prefix_len() > 1;
         items(&self.routes).iter().filter(is_specific).map(|route| route.destination).collect()
     }
 
-    /// The subnets of the links that the default routes use.
+    /// The subnets of the interfaces that the default routes use.
     pub fn uplink_subnets(&self) -> Vec<IpNet> {
         let is_uplink = |index| {
             items(&self.routes).iter().any(|route| {

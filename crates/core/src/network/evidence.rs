@@ -1,7 +1,7 @@
 //! What reset must remember because its own steps destroy it.
 //!
-//! It holds sightings, not conclusions, so merging is a union and every verdict can be worked out
-//! again in each round.
+//! It holds observations, not conclusions, so merging is a union and every verdict can be worked
+//! out again in each round.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -34,7 +34,7 @@ pub struct Evidence {
     pub(super) configs: BTreeSet<Config>,
     /// The known pod networks whose credentials for the API server were there.
     pub(super) with_credentials: BTreeSet<String>,
-    /// The addresses on known pod networks' links, by pod network.
+    /// The addresses on known pod networks' interfaces, by pod network.
     pub(super) link_addresses: BTreeSet<(String, IpAddr)>,
     pub(super) ipvs_services: BTreeSet<ipvs::Service>,
 }

@@ -1,4 +1,4 @@
-//! One look at the host's network.
+//! One observation of the host's network.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -28,7 +28,7 @@ pub struct Inventory {
     pub nft_tables: Fact<Vec<NftTable>>,
     pub ipsets: Fact<Vec<Ipset>>,
     pub ipvs: Fact<Vec<ipvs::Service>>,
-    /// What the kernel holds and the host has no program for.
+    /// What the kernel holds and the host has no tool to read.
     pub hidden: Vec<Hidden>,
 }
 
@@ -60,7 +60,7 @@ impl Inventory {
             ("address leases", self.leases.why_unknown()),
             ("state folders", self.state_folders.why_unknown()),
             ("pinned BPF objects", self.bpf_pins.why_unknown()),
-            ("links", self.links.why_unknown()),
+            ("interfaces", self.links.why_unknown()),
             ("routes", self.routes.why_unknown()),
             ("policy rules", self.policy_rules.why_unknown()),
             ("network namespaces", self.namespaces.why_unknown()),
@@ -271,7 +271,7 @@ pub struct Ipset {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hidden {
     pub tool: Tool,
-    /// The chains, tables or sets, where the kernel tells them.
+    /// The chains, tables or sets, if the kernel lists them.
     pub names: Option<Vec<String>>,
 }
 
@@ -284,9 +284,9 @@ pub enum Tool {
     Ipvsadm,
 }
 
-/// The node's own address: a global one of the default route's link, IPv4 first. A router with
-/// unnumbered links keeps it on `lo`. What looks like a floating address is the last choice, and
-/// the agent's, which is deprecated and alone in its subnet, is none.
+/// The node's own address: a global one of the default route's interface, IPv4 first. A router with
+/// unnumbered interfaces keeps it on `lo`. What looks like a floating address is the last choice,
+/// and the agent's, which is deprecated and alone in its subnet, is never chosen.
 pub fn node_address(links: &[Link], routes: &[Route]) -> Option<IpAddr> {
     let mut defaults: Vec<_> = (routes.iter())
         .filter(|route| route.is_default() && route.table == Route::MAIN_TABLE && !route.discards)
@@ -306,7 +306,8 @@ pub fn node_address(links: &[Link], routes: &[Route]) -> Option<IpAddr> {
     })
 }
 
-/// The link on which to announce `address`: the one of that name, or else the one whose subnet has it.
+/// The interface on which to announce `address`: the one of that name, or else the one whose subnet
+/// has it.
 pub fn link_for<'a>(links: &'a [Link], address: IpAddr, name: Option<&str>) -> Option<&'a Link> {
     if let Some(name) = name {
         return links.iter().find(|link| link.name == name);

@@ -48,7 +48,7 @@ pub struct Rule {
     pub spec: String,
 }
 
-/// What to take out of one table.
+/// What to remove from one table.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Edit {
     pub table: String,
@@ -81,7 +81,7 @@ impl Ruleset {
         Self { flavor, tables }
     }
 
-    /// Input for `iptables-restore --noflush` that makes what is left to make of the edits. It
+    /// Input for `iptables-restore --noflush` that applies the edits that are still pending. It
     /// declares no chain, since declaring a built-in one would set its policy.
     pub fn script(&self, edits: &[Edit]) -> String {
         let mut script = String::new();

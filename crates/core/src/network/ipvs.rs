@@ -64,7 +64,7 @@ pub fn names_services(set: &str) -> bool {
     known::any_matches(known::KUBE_PROXY.ipsets, set) && !set.ends_with("LOOP-BACK")
 }
 
-/// The services on the addresses of a service proxy's own link, or in kube-proxy's ipsets.
+/// The services on the addresses of a service proxy's own interface, or in kube-proxy's ipsets.
 pub(super) fn of_the_cluster(inventory: &Inventory) -> impl Iterator<Item = Service> {
     items(&inventory.ipvs).iter().copied().filter(|service| {
         let (ip, port) = (service.address.ip(), service.address.port());

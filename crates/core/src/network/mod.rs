@@ -1,8 +1,8 @@
 //! What a host's network holds, whose each part is, and what reset removes.
 //!
-//! An [`Inventory`] is one look at the host. A [`Baseline`] is what is remembered from before the
-//! host joined, and [`Evidence`] what is remembered from before reset's first change. [`judge`]
-//! turns the three into [`Verdicts`]. `docs/pod-networks.md` gives the rules in prose.
+//! An [`Inventory`] is one observation of the host. A [`Baseline`] is what is remembered from
+//! before the host joined, and [`Evidence`] what is remembered from before reset's first change.
+//! [`judge`] turns the three into [`Verdicts`]. `docs/pod-networks.md` gives the rules in prose.
 
 mod baseline;
 pub mod cni;

@@ -30,7 +30,7 @@ pub enum Action {
     DestroyIpsets(Vec<String>),
     DeletePolicyRules(Vec<PolicyRule>),
     DeleteRoutes(Vec<Route>),
-    /// The addresses listed in a link that cannot itself be deleted.
+    /// The addresses listed in an interface that cannot itself be deleted.
     DeleteAddresses(Link),
     DeleteLinks(Vec<Link>),
     DeleteNamespaces(Vec<Namespace>),
@@ -48,7 +48,7 @@ pub enum Action {
 }
 
 impl Action {
-    /// Whatever refers to a thing goes before it, and the configs go last: they say where leases
+    /// References are removed before their targets, and the configs last: they say where leases
     /// are kept, and may hold a name that a renamed file wants back.
     pub(super) fn rank(&self) -> u8 {
         match self {
@@ -88,9 +88,9 @@ impl Removal {
             Action::DeletePolicyRules(rules) => delete(some("policy rule", rules)),
             Action::DeleteRoutes(routes) => delete(some("route", routes)),
             Action::DeleteAddresses(link) => {
-                format!("take {} off link {}", first_few(link.global_addresses()), link.name)
+                format!("delete {} from interface {}", first_few(link.global_addresses()), link.name)
             }
-            Action::DeleteLinks(links) => delete(some("link", links.iter().map(|l| &l.name))),
+            Action::DeleteLinks(links) => delete(some("interface", links.iter().map(|l| &l.name))),
             Action::DeleteNamespaces(namespaces) => {
                 delete(some("network namespace", namespaces.iter().map(|n| &n.name)))
             }
@@ -117,7 +117,7 @@ impl Removal {
             Action::MoveConfigAside(file) => match &file.link_target {
                 Some(target) => {
                     format!(
-                        "move the link {} aside; {} stays",
+                        "move the symlink {} aside; {} stays",
                         file.path.display(),
                         target.display()
                     )
@@ -149,7 +149,7 @@ fn describe_iptables(flavor: Flavor, edits: &[Edit]) -> String {
     parts.join("; ")
 }
 
-/// "link cni0", or "5 links: a, b, c and 2 more".
+/// "interface cni0", or "5 interfaces: a, b, c and 2 more".
 pub(super) fn some(noun: &str, things: impl IntoIterator<Item: Display>) -> String {
     let things: Vec<_> = things.into_iter().collect();
     match things.as_slice() {

@@ -121,18 +121,18 @@ impl Host {
         push(&mut self.inventory.routes, route);
     }
 
-    fn look(&self) -> Inventory {
+    fn observe(&self) -> Inventory {
         let flavor = Flavor { backend: Backend::Nft, ipv6: false };
         let iptables = vec![Fact::Known(Ruleset::parse(flavor, &format!("*nat\n{}", self.nat)))];
         Inventory { iptables, ..self.inventory.clone() }
     }
 
     fn join(&mut self) {
-        self.baseline = Some(self.look().baseline());
+        self.baseline = Some(self.observe().baseline());
     }
 
     fn judge(&self) -> Verdicts {
-        let inventory = self.look();
+        let inventory = self.observe();
         let mut evidence = Evidence::gather(&inventory, &self.sandboxes);
         evidence.note_pod_subnets(&Vec::from_iter(self.pod_subnet.map(|net| net.parse().unwrap())));
         let stored = serde_json::to_string(&evidence).unwrap();
@@ -161,8 +161,8 @@ fn a_config_that_only_pods_used_goes_even_if_it_came_first() {
         host.plan(),
         [
             "delete 1 iptables chain (nft, IPv4): CNI-ca978112ca1bbdcafac231b3",
-            "delete link veth-a",
-            "delete link cni0",
+            "delete interface veth-a",
+            "delete interface cni0",
             "delete network namespace cni-a",
             "delete /var/lib/cni/networks/mini (1 address lease)",
             "delete 1 cached CNI result",
@@ -180,17 +180,17 @@ fn a_drained_host_is_judged_by_its_pod_subnet() {
     host.route("10.244.3.0/24", 3);
     host.route("0.0.0.0/0", 3);
     assert_eq!(host.plan(), NOTHING);
-    assert_eq!(host.doubts(), ["/etc/cni/net.d/10-site.conflist", "link cni0"]);
+    assert_eq!(host.doubts(), ["/etc/cni/net.d/10-site.conflist", "interface cni0"]);
 
     host.pod_subnet = Some("10.244.2.0/24");
-    assert_eq!(host.plan(), ["delete link cni0", "move /etc/cni/net.d/10-site.conflist aside"]);
+    assert_eq!(host.plan(), ["delete interface cni0", "move /etc/cni/net.d/10-site.conflist aside"]);
     assert!(host.doubts().contains(&"route 10.244.3.0/24 via 198.18.0.9".to_owned()));
 
     host.pod_subnet = Some("10.244.0.0/16");
     assert_eq!(host.plan()[0], "delete route 10.244.3.0/24 via 198.18.0.9");
 
     host.baseline = Some(serde_json::from_str(r#"{"links": [], "later": 1}"#).unwrap());
-    assert_eq!(host.plan()[0], "delete link cni0", "an unread part is not an empty one");
+    assert_eq!(host.plan()[0], "delete interface cni0", "an unread part is not an empty one");
 }
 
 #[test]
@@ -209,7 +209,7 @@ fn a_wide_pod_subnet_does_not_claim_the_hosts_own_networks() {
     let pods = host.network("a-site", "cni0", "10.0.2", None);
     host.network("podman", "podman0", "10.88.0", None);
     host.route("10.50.0.0/16", 4);
-    let drained = ["delete link cni0", "move /etc/cni/net.d/10-a-site.conflist aside"];
+    let drained = ["delete interface cni0", "move /etc/cni/net.d/10-a-site.conflist aside"];
     assert_eq!(host.plan(), drained);
     host.attach("a", &pods, Caller::Cri);
     assert!(!host.plan().concat().contains("podman"), "{:?}", host.plan());
@@ -226,8 +226,8 @@ fn a_bridge_with_the_hosts_own_port_stays() {
     let network = host.network("lan", "cni0", "10.244.2", None);
     host.link("bond0", "bond", None, Some(network.1));
     host.attach("a", &network, Caller::Cri);
-    assert_eq!(host.doubts(), ["link cni0"]);
-    assert!(host.plan().contains(&"delete link veth-a".to_owned()));
+    assert_eq!(host.doubts(), ["interface cni0"]);
+    assert!(host.plan().contains(&"delete interface veth-a".to_owned()));
 }
 
 #[test]
@@ -246,14 +246,14 @@ fn a_network_that_also_runs_without_kubernetes_needs_more_than_its_names() {
     host.link("tun-20240101", "tun", None, None);
     host.link("tunl0", "ipip", Some("10.244.2.1/32"), None);
     assert_eq!(host.plan(), NOTHING);
-    assert_eq!(host.doubts(), ["link flannel.1", "link tun-20240101"]);
+    assert_eq!(host.doubts(), ["interface flannel.1", "interface tun-20240101"]);
     host.pod_subnet = Some("10.244.0.0/16");
-    assert_eq!(host.plan(), ["delete link flannel.1"]);
+    assert_eq!(host.plan(), ["delete interface flannel.1"]);
     host.join();
     assert_eq!(host.plan(), NOTHING);
     host.nat += ":KUBE-KUBELET-CANARY - [0:0]\n";
     host.join();
-    assert_eq!(host.plan()[1], "delete link flannel.1", "an earlier cluster left it");
+    assert_eq!(host.plan()[1], "delete interface flannel.1", "an earlier cluster left it");
 }
 
 #[test]
@@ -289,7 +289,7 @@ FWM  00000001 rr",
         [
             "delete 3 IPVS services: tcp 10.96.0.1:443, tcp 198.18.0.2:30000, udp [fd00::a]:53",
             "delete 2 ipsets: KUBE-NODE-PORT-TCP, KUBE-6-CLUSTER-IP",
-            "delete link kube-ipvs0",
+            "delete interface kube-ipvs0",
         ]
     );
     host.inventory.hidden.push(Hidden { tool: Tool::Ipvsadm, names: None });

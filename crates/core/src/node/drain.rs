@@ -1,9 +1,8 @@
-//! Emptying a node, and returning it to service.
+//! Draining a node, and returning it to service.
 
 use serde_json::json;
 
 use super::vip;
-use crate::Problem;
 use crate::agent::LEAVING_ANNOTATION;
 use crate::facts::{Budget, Node, Pod};
 use crate::fleet::UPGRADING_ANNOTATION;
@@ -14,6 +13,7 @@ use crate::render::objects::ObjectRef;
 use crate::step::{ApiAccess, CORDONED_ANNOTATION, ClusterStep, NodeStep, Overrides, Step};
 use crate::version::KubernetesVersion;
 use crate::words::{count, list, some_of};
+use crate::{Code, Problem};
 
 const PHASE: &str = "apply";
 
@@ -23,7 +23,7 @@ pub struct DrainFacts {
     pub api: ApiAccess,
     pub nodes: Vec<(Node, Vec<Pod>)>,
     pub budgets: Vec<Budget>,
-    /// By this run.
+    /// This run has evicted the pods.
     pub has_evicted: bool,
 }
 
@@ -62,8 +62,8 @@ pub fn release_vip(api: &ApiAccess, name: &NodeName, has_successor: bool) -> Pla
     plan
 }
 
-/// A cordon that is someone else's stays. The mark goes last, so that a second run finds the Node
-/// if this one is cut short.
+/// Someone else's cordon stays. The annotation is removed last, so that a second run finds the Node
+/// if this one is interrupted.
 pub fn return_to_service<'a>(api: &ApiAccess, nodes: impl IntoIterator<Item = &'a Node>) -> Plan {
     let mut plan = Plan::default();
     for Node { name, annotations, .. } in nodes {
@@ -80,7 +80,7 @@ pub fn return_to_service<'a>(api: &ApiAccess, nodes: impl IntoIterator<Item = &'
 
 fn mark(api: &ApiAccess, name: &NodeName, to: Option<&KubernetesVersion>) -> Step {
     let patch = json!({"metadata": {"annotations": {UPGRADING_ANNOTATION: to}}});
-    let what = format!("note on {name} how far its upgrade is");
+    let what = format!("record the upgrade's progress on {name}");
     api.step(ClusterStep::Patch { what, patches: vec![(ObjectRef::node(name), patch)] })
 }
 
@@ -96,11 +96,11 @@ pub fn predict(
     let unmanaged: Vec<_> = running.iter().filter(|pod| pod.controller.is_none()).collect();
     if !unmanaged.is_empty() && !overrides.delete_unmanaged_pods {
         let summary = format!(
-            "no controller would start {} again: {}",
+            "no controller would recreate {}: {}",
             count(unmanaged.len(), "pod"),
             some_of(unmanaged)
         );
-        blockers.push(Problem::new(summary).next("move them, or pass --delete-unmanaged-pods"));
+        blockers.push(Problem::new(Code::DrainBlocked, summary).next("move them, or pass --delete-unmanaged-pods"));
     }
     let budgets = if overrides.ignore_disruption_budgets { &[] } else { budgets };
     let next = "change the budget or add replicas, or pass --ignore-disruption-budgets";
@@ -111,7 +111,7 @@ pub fn predict(
         match (held.is_empty(), budget.healthy >= budget.expected) {
             (true, _) => {}
             (false, true) => blockers.push(
-                Problem::new(summary)
+                Problem::new(Code::DrainBlocked, summary)
                     .detail("all its pods are healthy, so waiting would not help")
                     .next(next),
             ),
@@ -128,13 +128,13 @@ pub fn predict(
                 "{pod} cannot be evicted while several budgets cover it: {}",
                 list(covering)
             );
-            blockers.push(Problem::new(summary).next(next));
+            blockers.push(Problem::new(Code::DrainBlocked, summary).next(next));
         }
     }
     if blockers.is_empty() { Ok(warnings) } else { Err(blockers) }
 }
 
-/// The step that empties a cordoned node, unless it is empty.
+/// The step that drains a cordoned node, unless it is empty.
 pub fn eviction(overrides: &Overrides, node: &Node, pods: &[Pod]) -> Option<NodeStep> {
     let (pods, staying): (Vec<_>, Vec<_>) = pods.iter().cloned().partition(Pod::is_evictable);
     let volumes_staying = staying.iter().map(|pod| pod.volume_claims).sum();
@@ -143,7 +143,7 @@ pub fn eviction(overrides: &Overrides, node: &Node, pods: &[Pod]) -> Option<Node
     (!is_empty).then_some(NodeStep::Drain { pods, volumes_staying, ignore_budgets, limit })
 }
 
-/// What deleting the Node would free to start elsewhere, although it may still be running here.
+/// What deleting the Node would let start elsewhere, although it may still be running here.
 pub fn pinned_work(node: &Node, pods: &[Pod]) -> Vec<String> {
     let stateful = pods.iter().filter(|pod| pod.is_controlled_by("StatefulSet"));
     let volumes = node.attached_volumes.iter().map(|volume| format!("the volume {volume}"));

@@ -16,7 +16,7 @@ use crate::step::{FileStep, Step};
 pub const MANIFEST_COPIES: &str = "kubeadm-backup-manifests";
 pub const KUBELET_COPIES: &str = "kubeadm-kubelet-config";
 
-/// These differ with the way that a node joined or the timeouts of that day, and nobody chose them.
+/// These depend on how the node joined or on the timeouts in use then, and are not user edits.
 const INCIDENTAL: [&[&str]; 5] = [
     &["labels", crate::step::PARKED_LABEL],
     &["command", "--initial-cluster"],
@@ -54,11 +54,11 @@ pub fn lost_fields(current: &Value, wanted: &Value, copy: &Path) -> Option<Strin
     let lost = crate::words::some_of(fields.filter(is_lost).map(|(name, _)| name));
     (!lost.is_empty()).then(|| {
         let (path, copy) = (paths::KUBELET_CONFIG, copy.display());
-        format!("{path} takes other values for {lost}; a copy stays in {copy}")
+        format!("{path} gets new values for {lost}; a copy stays in {copy}")
     })
 }
 
-/// The places where `current` has what none of `made` has.
+/// The fields in which `current` differs from all of the generated manifests in `made`.
 pub fn find(current: &Value, made: &[Value]) -> Vec<Edit> {
     let mut edits = Vec::new();
     walk(&mut Vec::new(), &with_joined_flags(current), made, &mut edits);
@@ -81,8 +81,8 @@ fn walk(path: &mut Vec<String>, current: &Value, made: &[Value], edits: &mut Vec
         path.push(key.to_owned());
         let others = Vec::from_iter(made.iter().map(|other| child(other, key)));
         match child(current, key) {
-            twins @ Value::Array(_) if current.is_array() && !others.contains(&twins) => {
-                edits.push(Edit { path: path.clone(), value: twins });
+            duplicates @ Value::Array(_) if current.is_array() && !others.contains(&duplicates) => {
+                edits.push(Edit { path: path.clone(), value: duplicates });
             }
             value => walk(path, &value, &others, edits),
         }
@@ -146,7 +146,7 @@ fn with_joined_flags(pod: &Value) -> Value {
 }
 
 impl Edit {
-    /// False if the pod no longer has the place.
+    /// False if the pod no longer has the field's parent.
     pub fn carry_into(&self, pod: &mut Value) -> bool {
         let Some((last, parents)) = self.path.split_last() else { return false };
         let parent = parents.iter().try_fold(pod, |value, key| match value {
@@ -162,7 +162,7 @@ impl Edit {
                 items.retain(|item| !is_it(item));
                 let replacement = match value {
                     Value::Null => Vec::new(),
-                    Value::Array(twins) => twins,
+                    Value::Array(duplicates) => duplicates,
                     item => vec![item],
                 };
                 items.splice(place..place, replacement);

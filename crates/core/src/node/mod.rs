@@ -1,4 +1,4 @@
-//! A node that is in a cluster, and the one way to disturb it.
+//! A node that is in a cluster, and the disruptive operations on it.
 //!
 //! Every operation that restarts a component, drains the node or replaces its files plans that
 //! here, so that none has rules of its own for the lock, the quorum or the VIP.

@@ -1,4 +1,4 @@
-//! The one restart of control-plane components: take the cluster's lock, check the quorum, hand
+//! How control-plane components are restarted: take the cluster's lock, check the quorum, hand
 //! over the VIP and etcd's leadership, restart, and check what runs. A rollback is the same with
 //! the old manifests.
 //!
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::{NodeFacts, vip};
 use crate::config::{Timeouts, duration};
-use crate::etcd::{LocalMember, LockHolder, Permit, TwoVoters};
+use crate::etcd::{LocalMember, LockHolder, Permit, TwoVoters, quorum};
 use crate::plan::{After, Plan, Task};
 use crate::render::manifests::{Component, StaticPod};
 use crate::state::SavedFile;
@@ -21,7 +21,7 @@ pub const ROLLBACK: &str = "roll-back";
 /// An API server with open watches takes a minute to exit, although it has stopped serving at once.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// One component, and what is to become of it.
+/// One component, and what to do with it.
 #[derive(Clone, Debug)]
 pub struct Target {
     pub component: Component,
@@ -37,7 +37,7 @@ pub struct Target {
 pub enum Action {
     /// A new container in the same pod.
     Restart,
-    /// A new pod, of the manifest.
+    /// A new pod, from the manifest.
     Replace,
     /// It has been restarted already.
     Verify,
@@ -82,7 +82,7 @@ impl<'a> Restart<'a> {
         Self { node, phase, purpose, timeouts, two_voters: TwoVoters::Refuse, verifies: true }
     }
 
-    /// Whether etcd has other members, and no quorum without more of them.
+    /// Whether etcd has no quorum, and needs other members to regain it.
     pub fn awaits_peers(&self) -> bool {
         self.node.etcd.as_ref().is_some_and(|etcd| etcd.lacks_quorum() && !etcd.is_only_member)
     }
@@ -100,7 +100,7 @@ impl<'a> Restart<'a> {
         }
     }
 
-    /// etcd and the API server first, and then the controllers side by side.
+    /// etcd and the API server first, and then the controllers in parallel.
     pub fn run(&self, plan: &mut Plan, targets: Vec<Target>) -> Result<(), Problem> {
         if targets.iter().any(Target::stops) {
             self.lock(plan);
@@ -118,6 +118,9 @@ impl<'a> Restart<'a> {
 
     /// For steps after which the kubelet restarts every static pod by itself.
     pub fn around(&self, plan: &mut Plan, steps: Vec<Step>) -> Result<(), Problem> {
+        // These steps may take minutes, in which a quorum could come back to depend on this member.
+        let status = self.node.etcd.as_ref().and_then(|etcd| etcd.survey.known());
+        status.filter(|_| self.awaits_peers()).map_or(Ok(()), quorum::check_quorum)?;
         let check = self.node.etcd.as_ref().map(|_| self.permit(Component::Etcd)).transpose()?;
         self.lock(plan);
         self.add(plan, self.move_leader());
@@ -131,8 +134,8 @@ impl<'a> Restart<'a> {
         self.run(plan, Component::ALL.into_iter().filter_map(target).collect())
     }
 
-    /// Puts these manifests back. If etcd cannot spare its member, the other components still go
-    /// back, and the error says why that one does not.
+    /// Restores these manifests. If etcd cannot spare its member, the other components are still
+    /// rolled back, and the error says why etcd is not.
     pub fn roll_back<'m>(
         &self,
         plan: &mut Plan,
@@ -146,7 +149,7 @@ impl<'a> Restart<'a> {
         let is_denied = |it: &Target| it.stops().then(|| self.permit(it.component).err())?;
         let denied = targets.iter().find_map(is_denied);
         targets.retain(|target| is_denied(target).is_none());
-        // A rollback has only one round. The permits are judged again in any case.
+        // A rollback has only one round. The permits are checked again when the steps run.
         let lock = self.lock_step(plan).filter(|_| targets.iter().any(Target::stops));
         back.add(plan, lock);
         // The controllers go first, since they may not be newer than their API server.
@@ -161,7 +164,7 @@ impl<'a> Restart<'a> {
         denied.map_or(Ok(()), Err)
     }
 
-    /// Lets the VIP come back, takes the `closing` steps, and releases the lock.
+    /// Lets this node hold the VIP again, adds the `closing` steps, and releases the lock.
     pub fn finish(&self, plan: &mut Plan, closing: impl IntoIterator<Item = Step>) {
         let releases = has_step(plan, |it| matches!(it, Step::Node(.., NodeStep::AskAgentAside)));
         if self.verifies && (releases || vip::was_released(self.node, !plan.is_empty())) {
@@ -212,7 +215,7 @@ impl<'a> Restart<'a> {
             ));
             self.add(plan, self.move_leader());
         }
-        // New pods start together, so that the API is away only once.
+        // New pods start together, so that the API is down only once.
         let together = if etcd == Some(Action::Replace) { 2 } else { 1 };
         for group in targets.chunks(together) {
             self.add(plan, self.restart(&Vec::from_iter(group))?);
@@ -274,7 +277,7 @@ impl<'a> Restart<'a> {
         Ok(steps)
     }
 
-    /// It is asked as the kubelet will ask it, and kill it if it says no.
+    /// Uses the kubelet's own probe, since the kubelet kills a component that fails it.
     fn verify(&self, target: &Target) -> Vec<Step> {
         let pod = StaticPod::parse(target.manifest.contents.expose()).ok();
         let (program, limit) =

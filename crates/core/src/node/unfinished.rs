@@ -1,9 +1,8 @@
-//! The one answer to "what is unfinished here", and what that means for the next command.
+//! Which operation is unfinished on this host, and what that means for the next command.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::Problem;
 use crate::agent::LEAVING_ANNOTATION;
 use crate::facts::Node;
 use crate::fleet::UPGRADING_ANNOTATION;
@@ -12,6 +11,7 @@ use crate::state::upgrade::Attempt;
 use crate::state::{Intent, Journal, Rollout};
 use crate::step::{CORDONED_ANNOTATION, MEMBER_ANNOTATION, PENDING_ANNOTATION};
 use crate::version::KubernetesVersion;
+use crate::{Code, Problem};
 
 /// An operation that began on this host, and neither finished nor rolled back.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,7 +38,7 @@ pub struct Records {
     pub has_stand_in: bool,
 }
 
-/// A command, as far as unfinished work bears on it.
+/// Commands, grouped by how an unfinished operation affects them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
     InitOrJoin,
@@ -75,7 +75,7 @@ impl Records {
 }
 
 impl Unfinished {
-    /// Names it, and says how to go on.
+    /// Names it, and says how to resume it.
     pub fn problem(&self) -> Problem {
         const AGAIN: &str = "run the same command again; or start over: kubetide reset";
         let (what, next) = match self {
@@ -99,10 +99,10 @@ impl Unfinished {
             }
         };
         let (what, next): (String, String) = (what, next);
-        Problem::new(format!("{what} did not finish on this host")).next(next)
+        Problem::new(Code::Unfinished, format!("{what} did not finish on this host")).next(next)
     }
 
-    /// A warning for a command that may go on beside it, nothing for one that resumes it, and a
+    /// A warning for a command that may run anyway, nothing for one that resumes it, and a
     /// refusal for one that would build on its half-changed files.
     pub fn check(&self, command: Command) -> Result<Option<Problem>, Problem> {
         match (self, command) {
@@ -124,7 +124,7 @@ impl Unfinished {
     }
 }
 
-/// Operations that run elsewhere mark the Node that they work on.
+/// Operations that run elsewhere annotate the Node that they work on.
 pub fn of_node(node: &Node) -> Option<Problem> {
     let (name, mark) = (&node.name, |key| node.annotations.get(key));
     let (what, next) = if let Some(to) = mark(UPGRADING_ANNOTATION) {
@@ -140,7 +140,7 @@ pub fn of_node(node: &Node) -> Option<Problem> {
         (format!("a command that moved the floating address off {name}"), next)
     };
     Some(
-        Problem::new(format!("{what} has not finished"))
+        Problem::new(Code::Unfinished, format!("{what} has not finished"))
             .next(format!("unless it is still running: {next}")),
     )
 }

@@ -29,8 +29,8 @@ pub(super) fn can_release(node: &NodeFacts) -> bool {
     })
 }
 
-/// Whether a restart has released it. `remove` and a drain keep it away for reasons of their own.
-/// While the API is down, one that `is_restarting` may have.
+/// Whether a restart, rather than `remove` or a drain, has released the VIP. While the API is down,
+/// a node that `is_restarting` is assumed to have released it.
 pub(super) fn was_released(node: &NodeFacts, is_restarting: bool) -> bool {
     let is_marked = match &node.object {
         Fact::Known(object) => {

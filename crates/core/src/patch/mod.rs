@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::Problem;
+use crate::{Code, Problem};
 use crate::yaml::{self, Document};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -157,7 +157,7 @@ impl Patch {
         });
         let line = outwards.find_map(|pointer| self.document.lines.get(pointer));
         let line = line.map(|line| format!(":{line}")).unwrap_or_default();
-        Problem::new(format!("cannot patch {}: {}", self.target.name(), fault.why))
+        Problem::new(Code::InvalidConfig, format!("cannot patch {}: {}", self.target.name(), fault.why))
             .of(format!("{}{line}", self.file.display()))
     }
 }
@@ -181,7 +181,7 @@ impl Patches {
                     continue;
                 }
                 Name::UnknownFormat => {
-                    return Err(Problem::new("no known type of patch follows the + in its name")
+                    return Err(Problem::new(Code::InvalidConfig, "no known type of patch follows the + in its name")
                         .of(origin)
                         .next("rename it with +strategic, +merge or +json"));
                 }

@@ -80,9 +80,9 @@ fn perform(
     };
     json_patch::patch_unsafe(document, &[operation]).map_err(|error| match error.kind {
         PatchErrorKind::TestFailed => "tests for a value that is not there",
-        PatchErrorKind::InvalidFromPointer => "has a from that leads nowhere",
+        PatchErrorKind::InvalidFromPointer => "has a from that does not exist",
         PatchErrorKind::CannotMoveInsideItself => "moves a value into itself",
-        _ => "has a path that leads nowhere",
+        _ => "has a path that does not exist",
     })
 }
 

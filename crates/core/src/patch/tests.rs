@@ -148,7 +148,7 @@ fn refusals_give_the_file_and_line_and_no_value() {
         ("+json", "a: hunter2", ":1", "must be a list"),
         ("+json", "\n- {op: hunter2}", ":2", "needs an op"),
         ("+json", "- {op: test, path: /kind, value: hunter2}", ":1", "tests for a value"),
-        ("+json", "- {op: remove, path: /hunter2}", ":1", "leads nowhere"),
+        ("+json", "- {op: remove, path: /hunter2}", ":1", "does not exist"),
         ("+json", "- {op: replace, path: '', value: hunter2}", ":1", "not be a mapping"),
         ("+json", &doubling, "", "4 MiB"),
         ("+json", &sinking.repeat(99), "", "too deeply"),

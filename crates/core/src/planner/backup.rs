@@ -1,4 +1,4 @@
-//! `backup`: one archive, and then fewer old ones.
+//! `backup`: writes an archive, and prunes old ones.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -11,7 +11,7 @@ use crate::backup::{DEFAULT_DIR, Etcd, Index, Kind, Retention, Series, Sources};
 use crate::plan::{After, Plan, Task};
 use crate::step::{Backup, BackupStep, Step};
 use crate::words::{bytes, list};
-use crate::{Fact, Problem, paths};
+use crate::{Code, Fact, Problem, paths};
 
 const PHASE: &str = "backup";
 const KEPT_FROM_UPGRADES: NonZeroUsize = NonZeroUsize::new(3).expect("three is not zero");
@@ -31,7 +31,7 @@ pub enum Destination {
 /// What decides whether a backup can be taken now.
 #[derive(Clone, Debug, Default)]
 pub struct Prospects {
-    /// What has the archive's name already. Anything but an archive is unknown.
+    /// The file that is already at the archive's path. Unknown if it is not an archive.
     pub occupant: Fact<Index>,
     /// Absent where the file system does not tell.
     pub free_bytes: Option<u64>,
@@ -66,7 +66,7 @@ impl Intent {
         now: Timestamp,
     ) -> Result<Self, Problem> {
         if without_etcd && !sources.has_external_etcd() {
-            return Err(Problem::new("--without-etcd is only for a cluster with external etcd")
+            return Err(Problem::new(Code::Usage, "--without-etcd is only for a cluster with external etcd")
                 .next("leave it out"));
         }
         let kind = if without_etcd { Kind::WithoutEtcd } else { Kind::Whole };
@@ -149,16 +149,16 @@ pub fn admit(backup: &Backup, prospects: &Prospects) -> Result<Vec<String>, Prob
         } else {
             "find out why with: kubetide doctor"
         };
-        return Err(Problem::new(format!("etcd cannot give a snapshot: {reason}")).next(next));
+        return Err(Problem::new(Code::EtcdUnreachable, format!("cannot take an etcd snapshot: {reason}")).next(next));
     };
     // The snapshot and its copy in the archive exist side by side for a moment.
     let needed = donor.database_bytes.saturating_mul(2).saturating_add(SPARE_BYTES);
     if let Some(free) = prospects.free_bytes.filter(|free| *free < needed) {
         let (path, needed, free) = (path.display(), bytes(needed), bytes(free));
-        return Err(Problem::new(format!(
-            "{path} needs {needed} of room, and its disk has {free}"
+        return Err(Problem::new(Code::Io, format!(
+            "{path} needs {needed} of disk space, and its disk has {free}"
         ))
-        .next("make room there, or name a folder on another disk"));
+        .next("free space there, or name a folder on another disk"));
     }
     if !donor.has_quorum {
         warnings.push("etcd has no quorum, so the snapshot may lack the latest writes".into());
@@ -177,7 +177,7 @@ pub fn check_occupant(backup: &Backup, occupant: &Fact<Index>) -> Result<(), Pro
         Fact::Known(_) => return Ok(()),
         Fact::Unknown(reason) => reason,
     };
-    Err(Problem::new(format!("{} exists, and will not be replaced", backup.path.display()))
+    Err(Problem::new(Code::Conflict, format!("{} exists, and will not be replaced", backup.path.display()))
         .detail(why)
         .next("name another file, or move that one away"))
 }
@@ -191,8 +191,8 @@ fn check_place(sources: &Sources, path: &Path) -> Result<(), Problem> {
         taken.push(data_dir);
     }
     match taken.iter().find(|dir| path.starts_with(dir)) {
-        Some(dir) => Err(Problem::new(format!(
-            "{} is the cluster's own folder, and no safe place for its backup",
+        Some(dir) => Err(Problem::new(Code::Usage, format!(
+            "{} is the cluster's own folder, and not a safe place for its backup",
             dir.display()
         ))
         .next(format!("name another, such as {DEFAULT_DIR}"))),

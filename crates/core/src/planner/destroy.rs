@@ -2,12 +2,12 @@
 
 use super::Refusal;
 use super::apply::{ApplyFacts, census};
-use crate::Problem;
 use crate::config::ClusterFile;
 use crate::fleet::{Role, Stage};
 use crate::plan::{After, Plan, Task};
 use crate::step::{HostOrder, RemoteStep};
 use crate::words::list;
+use crate::{Code, Problem};
 
 /// Workers go first, while their pod network can still reach the API.
 pub fn plan(file: &ClusterFile, facts: &ApplyFacts) -> Result<Plan, Refusal> {
@@ -19,14 +19,14 @@ pub fn plan(file: &ClusterFile, facts: &ApplyFacts) -> Result<Plan, Refusal> {
     if !planes.is_empty() {
         let names = list(planes.iter().map(|stranger| &stranger.name));
         problems.push(
-            Problem::new(format!(
+            Problem::new(Code::InvalidConfig, format!(
                 "the cluster has control planes that the file does not list: {names}"
             ))
-            .next("list them too; to take only some hosts out, use apply --prune"),
+            .next("list them too; to remove only some hosts, use apply --prune"),
         );
     }
     problems.extend(facts.strangers.keys().map(|address| {
-        Problem::new(format!("the endpoint leads to {address}, which the file does not list"))
+        Problem::new(Code::InvalidConfig, format!("the endpoint leads to {address}, which the file does not list"))
             .next("list the cluster's control planes, as kubetide apply --export does")
     }));
     if !problems.is_empty() {

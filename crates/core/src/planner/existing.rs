@@ -1,13 +1,12 @@
 //! `init`, `join` or one of their phases, on a host that already has the files that they write.
 //!
-//! A file that is replaced is copied first, and the settings that go with it are named. A running
+//! A file that is replaced is copied first, and the settings that it loses are named. A running
 //! component is restarted like any other, and etcd is never pointed at other data.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use crate::Problem;
 use crate::etcd::TwoVoters;
 use crate::node::restart::{Action, ROLLBACK, Restart, Target, without_stand_in};
 use crate::node::{NodeFacts, edits};
@@ -16,6 +15,7 @@ use crate::render::manifests::{Component, StaticPod};
 use crate::state::SavedFile;
 use crate::step::RolloutStep;
 use crate::words::some_of;
+use crate::{Code, Problem};
 
 /// The control plane that the command found on this host.
 #[derive(Clone, Debug)]
@@ -131,7 +131,7 @@ impl Existing {
         };
         let [was, would] = [was, would].map(|it| it.unwrap_or_else(|| "its default".into()));
         let field = if flag == "data-dir" { "etcd.local.dataDir" } else { flag };
-        Err(Problem::new(format!("--{flag} leads to {was}, and would lead to {would}"))
+        Err(Problem::new(Code::DataAtRisk, format!("--{flag} would change from {was} to {would}"))
             .detail("the cluster would start empty")
             .next(format!("set {field} to {was} in the configuration, then run this again")))
     }

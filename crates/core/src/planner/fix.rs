@@ -12,8 +12,8 @@ use crate::step::{Condition, EtcdStep, FileStep, NodeStep};
 use crate::{Fact, state};
 
 const PHASE: &str = "fix";
-/// Only time tells a dead voter from one that reboots, or that a kubeadm join, which takes no lock,
-/// has given its learner up.
+/// Only waiting tells a dead voter from one that reboots, or an abandoned learner from that of a
+/// kubeadm join, which takes no lock.
 const DEAD_FOR: Duration = Duration::from_secs(60);
 
 /// A kubeadm join takes no lock, and promotes its learner within seconds.
@@ -109,7 +109,7 @@ fn set_aside(path: &Path, host: &HostView) -> FileStep {
     }
 }
 
-/// Each is judged again under the lock, and once more by the guard.
+/// Each is checked again under the lock, and once more by the guard.
 fn remove_members(
     plan: &mut Plan,
     etcd: &EtcdView,

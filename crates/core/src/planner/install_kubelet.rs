@@ -1,9 +1,8 @@
 //! This host gets another kubelet, by the operator's script.
 //!
-//! Another release of the kubelet makes other UIDs of the same manifests, and so restarts every
+//! Another release of the kubelet derives other UIDs from the same manifests, and so restarts every
 //! static pod. On a control plane that is a restart like any other.
 
-use crate::Problem;
 use crate::config::Timeouts;
 use crate::node::NodeFacts;
 use crate::node::restart::Restart;
@@ -11,6 +10,7 @@ use crate::plan::{After, Plan};
 use crate::render::kubelet;
 use crate::step::{KubeletInstall, KubeletStep, RolloutStep, Step};
 use crate::version::KubernetesVersion;
+use crate::{Code, Problem};
 
 const PHASE: &str = "apply";
 
@@ -40,6 +40,6 @@ pub fn check_installed(has: &KubernetesVersion, to: &KubernetesVersion) -> Resul
     if (has.major(), has.minor()) == (to.major(), to.minor()) && !is_behind {
         return Ok(());
     }
-    Err(Problem::new(format!("installKubelet succeeded, but the kubelet is {has}, not {to}"))
+    Err(Problem::new(Code::CommandFailed, format!("installKubelet succeeded, but the kubelet is {has}, not {to}"))
         .next("have it install the kubelet of $KUBERNETES_VERSION, then apply again"))
 }

@@ -1,5 +1,5 @@
 //! Which keys, certificates and kubeconfigs a control plane still lacks. What is already there is
-//! used if it is fit, and never replaced: it may be the user's only copy.
+//! used if it is valid, and never replaced: it may be the user's only copy.
 
 use std::path::Path;
 
@@ -11,7 +11,7 @@ use crate::plan::{After, Plan, Task};
 use crate::render::ControlPlaneNode;
 use crate::render::certs::{self, Authority, CertSpec, KubeconfigSpec};
 use crate::step::{KeyPolicy, PkiStep};
-use crate::{Fact, Problem};
+use crate::{Code, Fact, Problem};
 
 pub(super) struct PkiPlanner<'a> {
     pub node: &'a ControlPlaneNode<'a>,
@@ -23,7 +23,7 @@ impl PkiPlanner<'_> {
         PairPaths::new(&self.node.cluster.certificates_dir, authority.base_name())
     }
 
-    /// Its certificate is here and its key is not, so someone else signs.
+    /// Its certificate is here and its key is not, so it is an external CA.
     pub fn is_external(&self, authority: Authority) -> bool {
         let pair = self.facts.pki.pair(&self.files_of(authority));
         pair.known().is_some_and(|pair| pair.key == KeyState::Missing)
@@ -123,13 +123,13 @@ impl PkiPlanner<'_> {
         if self.facts.pki.pair(&files).is_absent() && plan.skips(authority.phase()) {
             let (wanted, ca) = (wanted.display(), files.certificate.display());
             let phase = authority.phase().replace('/', " ");
-            return Err(Problem::new(format!("cannot make {wanted}: its CA, {ca}, is missing"))
+            return Err(Problem::new(Code::NotFound, format!("cannot make {wanted}: its CA, {ca}, is missing"))
                 .next(format!("put it there, or run: kubetide init phase {phase}")));
         }
         if !self.is_external(authority) {
             return Ok(files);
         }
-        Err(Problem::new(format!("{} is missing, and cannot be made here", wanted.display()))
+        Err(Problem::new(Code::CaKeyMissing, format!("{} is missing, and cannot be made here", wanted.display()))
             .detail(format!(
                 "{} is there without {}",
                 files.certificate.display(),
@@ -144,7 +144,11 @@ impl PkiPlanner<'_> {
             Fact::Unknown(reason) => Err(unfit(&files.certificate, reason)),
             Fact::Known(pair) => match (&pair.key, check_dates(pair, self.facts.now)) {
                 (KeyState::Unusable(reason), _) => Err(unfit(&files.key, reason)),
-                (_, Err(reason)) => Err(unfit(&files.certificate, &reason)),
+                (_, Err(reason)) => {
+                    let has_expired = self.facts.now > pair.certificate.not_after;
+                    let code = if has_expired { Code::CertificateExpired } else { Code::ClockSkew };
+                    Err(Problem { code, ..unfit(&files.certificate, &reason) })
+                }
                 _ => Ok(Some(pair)),
             },
         }
@@ -179,6 +183,6 @@ fn check_leaf(pair: &Pair, spec: &CertSpec, issuer: &PairPaths) -> Result<(), St
 }
 
 fn unfit(path: &Path, reason: &str) -> Problem {
-    Problem::new(format!("cannot use the existing {}: {reason}", path.display()))
+    Problem::new(Code::InvalidFile, format!("cannot use the existing {}: {reason}", path.display()))
         .next("move it away to have a new one made, or clean the host: kubetide reset")
 }

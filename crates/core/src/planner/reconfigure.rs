@@ -1,4 +1,4 @@
-//! One running node takes a changed configuration, and goes back if it does not come up healthy.
+//! A running node gets a new configuration, and is rolled back if it does not come up healthy.
 //!
 //! Only the difference between the two configurations is carried into the node's files, so that
 //! patches and edits by hand stay.
@@ -21,7 +21,7 @@ use crate::state::{Rollout, SavedFile};
 use crate::step::{
     ApiAccess, Change, ClusterStep, FileStep, KeyPolicy, NodeGate, PkiStep, RolloutStep, Step,
 };
-use crate::{Problem, Secret, merge, paths, yaml};
+use crate::{Code, Problem, Secret, merge, paths, yaml};
 
 const PHASE: &str = "reconfigure";
 const PURPOSE: &str = "a configuration change";
@@ -47,7 +47,8 @@ pub fn plan(change: &Change, facts: &ReconfigureFacts) -> Result<Plan, Refusal> 
     }
     let Some(object) = node.object.known() else {
         let why = node.object.why_unknown().unwrap_or("it does not exist");
-        return Err(Problem::new(format!("its Node cannot be read: {why}")).into());
+        let code = if node.object.is_absent() { Code::NotFound } else { Code::ApiDown };
+        return Err(Problem::new(code, format!("its Node cannot be read: {why}")).into());
     };
     let (old, new) = (Setting::of(applied, facts)?, Setting::of(&change.wanted, facts)?);
     let (certificates, mut manifests) = (reissued(&old, &new)?, edited_manifests(&old, &new)?);
@@ -89,7 +90,7 @@ pub fn plan(change: &Change, facts: &ReconfigureFacts) -> Result<Plan, Refusal> 
     Ok(plan)
 }
 
-/// Puts back the files of a change that has not proved itself. The kubelet comes first, since the
+/// Restores the files of a change that is not yet verified. The kubelet comes first, since the
 /// pods need it.
 pub fn retreat(facts: &ReconfigureFacts) -> Plan {
     let (mut plan, node) = (Plan::default(), &facts.node);
@@ -135,7 +136,7 @@ fn edited(
     }
     let named = |problem: Problem| problem.of(path.display());
     let file =
-        facts.node.files.get(path).ok_or_else(|| named(Problem::new("there is no such file")))?;
+        facts.node.files.get(path).ok_or_else(|| named(Problem::new(Code::NotFound, "there is no such file")))?;
     let current = yaml::parse(file.contents.expose()).map_err(named)?;
     let merged = merge::carry(old, new, &current);
     let contents = Secret::new(yaml::to_string(&merged));
@@ -168,9 +169,9 @@ fn reissued(old: &Setting, new: &Setting) -> Result<BTreeMap<PathBuf, Vec<Step>>
     let leaves = |setting: &Setting| setting.node().as_ref().map(certs::leaves).unwrap_or_default();
     for (was, leaf) in leaves(old).iter().zip(leaves(new)).filter(|(was, now)| *was != now) {
         let files = PairPaths::new(dir, leaf.base_name);
-        let named = |text: &str| Problem::new(text).of(files.certificate.display());
+        let named = |code, text: &str| Problem::new(code, text).of(files.certificate.display());
         let has =
-            facts.certificates.get(&files.certificate).ok_or_else(|| named("cannot be read"))?;
+            facts.certificates.get(&files.certificate).ok_or_else(|| named(Code::InvalidFile, "cannot be read"))?;
         let dns_names = carried(&was.spec.dns_names, &leaf.spec.dns_names, &has.dns_names);
         let ips = carried(&was.spec.ips, &leaf.spec.ips, &has.ips);
         if dns_names == has.dns_names && ips == has.ips {
@@ -178,7 +179,7 @@ fn reissued(old: &Setting, new: &Setting) -> Result<BTreeMap<PathBuf, Vec<Step>>
         }
         let issuer = PairPaths::new(dir, leaf.authority.base_name());
         if !facts.ca_keys.contains(&issuer.key) {
-            return Err(named("needs other names, and its CA's key is not here")
+            return Err(named(Code::CaKeyMissing, "needs other SANs, and its CA's key is not here")
                 .next("have it issued again with the file's names, then run this again"));
         }
         let added = (dns_names.iter().filter(|name| !has.dns_names.contains(name)).cloned())

@@ -27,7 +27,7 @@ use crate::step::{
     ApiAccess, ClusterStep, FileStep, HealthWait, KubeletStep, NodeMarks, PodStep, StateStep,
 };
 use crate::version::KubernetesVersion;
-use crate::{Fact, Problem, paths, yaml};
+use crate::{Code, Fact, Problem, paths, yaml};
 
 pub const KUBELET: &str = "the kubelet";
 
@@ -52,7 +52,7 @@ pub struct SetupFacts {
     pub has_rotated_certificate: bool,
     /// Observed only while the host has no record.
     pub before: Before,
-    /// The local programs whose health endpoint answers.
+    /// The local components whose health endpoint answers.
     pub healthy: BTreeSet<&'static str>,
     /// This host's Node.
     pub node: Fact<Node>,
@@ -134,19 +134,19 @@ pub fn check_same_intent(
     let state = if stored.is_finished() { "was set up" } else { "is half set up" };
     let earlier = format!("this host {state} by kubetide {}", record.origin);
     if record.origin != origin {
-        return Err(Problem::new(earlier).next("to start over: kubetide reset"));
+        return Err(Problem::new(Code::Conflict, earlier).next("to start over: kubetide reset"));
     }
     let differences = differences(&record.settings, settings);
     if differences.is_empty() {
         return Ok(());
     }
-    Err(Problem::new(format!("{earlier} with a different configuration"))
+    Err(Problem::new(Code::Conflict, format!("{earlier} with a different configuration"))
         .details(differences.into_values())
         .next("run it with the earlier configuration, or start over: kubetide reset"))
 }
 
-/// The images that a node needs before it can say what is wrong. The runtime's word on the sandbox
-/// image beats the table's, which is too much of a guess to hold a worker to.
+/// The images to pull in preflight. The runtime's own sandbox image overrides the release's
+/// default, which is only a guess and so is never required of a worker.
 pub fn needed_images(
     cluster: &ClusterConfig,
     runtime: &Fact<Runtime>,
@@ -204,7 +204,7 @@ pub fn rotated_certificate(node: &NodeRegistration) -> PathBuf {
     }
 }
 
-/// One host on its way into a cluster.
+/// A host that is creating or joining a cluster.
 pub(super) struct Setup<'a> {
     pub facts: &'a SetupFacts,
     pub cluster: &'a ClusterConfig,
@@ -326,7 +326,7 @@ impl Setup<'_> {
         plan.then(after, copies)
     }
 
-    /// A single phase is not told of the floating address, for which the kubelet's own was pinned.
+    /// A single phase does not know of the VIP, so it keeps the `--node-ip` that was set for it.
     fn with_agents_pin(&self) -> NodeRegistration {
         let (facts, mut node) = (self.facts, self.node.clone());
         let was_pinned =
@@ -426,7 +426,7 @@ impl Setup<'_> {
     }
 }
 
-/// Closes the journal, once a look at the host has found nothing left to do.
+/// Closes the journal, once an observation has found nothing left to do.
 pub(super) fn finish_if_done(plan: &mut Plan, facts: &SetupFacts) {
     if plan.is_empty() && facts.stored.journal.is_some() {
         plan.then(&After::START, [Task::new(RECORD, StateStep::Finish)]);

@@ -1,4 +1,4 @@
-//! The control plane's manifests on their way to a host's disk, for `init` and `join`.
+//! Renders and writes the control plane's manifests, for `init` and `join`.
 
 use serde_json::Value;
 
@@ -13,7 +13,7 @@ use crate::render::manifests::{self, Component, StaticPod};
 use crate::render::{ControlPlaneNode, RenderedFile, rootless};
 use crate::state::SavedFile;
 use crate::step::{AccountStep, RolloutStep};
-use crate::{Problem, Secret, yaml};
+use crate::{Code, Problem, Secret, yaml};
 
 /// Those that come once etcd is there.
 const SERVERS: [Component; 3] =
@@ -166,7 +166,7 @@ impl StaticPods<'_> {
     }
 }
 
-/// The user's patches have the last word.
+/// The user's patches are applied last.
 pub(super) fn finished(
     cluster: &ClusterConfig,
     component: Component,
@@ -188,13 +188,13 @@ pub(super) fn finished(
     let mut containers = pod["spec"]["containers"].as_array().into_iter().flatten();
     if let Some(added) = containers.find(|container| container["image"].is_null()) {
         let name = &added["name"];
-        return Err(Problem::new(format!(
+        return Err(Problem::new(Code::InvalidConfig, format!(
             "with the patches, the container {name} of {component} has no image"
         ))
         .next(format!("give it one, or name the container \"{component}\" if that is meant")));
     }
     if let Some(field) = StaticPod::first_unquoted(&pod) {
-        return Err(Problem::new(format!("with the patches, {field} of {component} is not text"))
+        return Err(Problem::new(Code::InvalidConfig, format!("with the patches, {field} of {component} is not a string"))
             .next("put the value in quotes; the kubelet would not run this pod"));
     }
     Ok(pod)

@@ -17,15 +17,14 @@ pub struct Problem {
     pub details: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next: Option<String>,
+    /// How many later steps did not run because of it.
+    #[serde(skip)]
+    pub blocked_steps: usize,
 }
 
 impl Problem {
-    pub fn new(summary: impl Into<String>) -> Self {
-        Self::coded(Code::Internal, summary)
-    }
-
-    pub fn coded(code: Code, summary: impl Into<String>) -> Self {
-        Self { code, summary: summary.into(), details: Vec::new(), next: None }
+    pub fn new(code: Code, summary: impl Into<String>) -> Self {
+        Self { code, summary: summary.into(), details: Vec::new(), next: None, blocked_steps: 0 }
     }
 
     #[must_use]
@@ -58,6 +57,9 @@ impl fmt::Display for Problem {
         f.write_str(&self.summary)?;
         for line in &self.details {
             write!(f, "\n  {line}")?;
+        }
+        if self.blocked_steps > 0 {
+            write!(f, "\n  {} did not run", crate::words::count(self.blocked_steps, "later step"))?;
         }
         if let Some(next) = &self.next {
             write!(f, "\n  next: {next}")?;

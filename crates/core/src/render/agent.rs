@@ -6,8 +6,8 @@ use super::RenderedFile;
 use crate::agent::{PROGRAM_COPY, SETTINGS, SETTINGS_DIR, Settings, UNIT_FILE};
 use crate::{Problem, state};
 
-/// Where the unit finds the program that runs from `running`: there, if that place outlasts a
-/// reboot, is not a package manager's to empty, is visible to the unit, and needs no quoting.
+/// The binary that the unit runs. That is `running`, if its path survives a reboot, is not managed
+/// by a package, is visible to the unit, and needs no quoting.
 pub fn program(running: &Path) -> &Path {
     let is_plain =
         |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-+".contains(c));
@@ -80,7 +80,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_program_in_a_passing_packaged_or_odd_place_is_copied() {
+    fn a_binary_in_a_temporary_packaged_or_odd_place_is_copied() {
         assert_eq!(program(Path::new("/usr/local/bin/kubetide")), "/usr/local/bin/kubetide");
         for path in [
             "/tmp/kubetide",

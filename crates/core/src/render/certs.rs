@@ -154,7 +154,7 @@ fn etcd_member(node: &ControlPlaneNode, extra_names: &[String]) -> CertSpec {
     let names = ([name, "localhost"].map(String::from).into_iter())
         .chain(addresses.map(|address| address.to_string()))
         .chain(extra_names.iter().cloned());
-    // A member also calls: its peers, and itself through the gRPC gateway.
+    // A member is also a client: of its peers, and of itself through the gRPC gateway.
     CertSpec { client_auth: true, ..CertSpec::server(name, names) }
 }
 

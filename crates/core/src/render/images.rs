@@ -3,7 +3,7 @@
 use crate::config::{ClusterConfig, DEFAULT_IMAGE_REPOSITORY, LocalEtcd};
 use crate::names::ImageRef;
 
-/// What a control plane pulls, but for `pause`, which is the runtime's choice.
+/// What a control plane pulls, except `pause`, which is the runtime's choice.
 pub fn control_plane(cluster: &ClusterConfig) -> Vec<ImageRef> {
     let core = ["kube-apiserver", "kube-controller-manager", "kube-scheduler"];
     (core.into_iter().map(|name| kubernetes(cluster, name)))

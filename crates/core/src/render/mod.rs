@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use crate::config::{Arg, ClusterConfig, EnvVar, NodeRegistration, Timeouts};
 use crate::paths;
 
-/// Folders that the links in `/etc/ssl/certs` may lead to, depending on the distribution.
+/// Folders that the symlinks in `/etc/ssl/certs` may lead to, depending on the distribution.
 pub const CA_DIR_CANDIDATES: [&str; 5] = [
     "/etc/ca-certificates",
     "/etc/pki/ca-trust",

@@ -25,7 +25,7 @@ pub(super) struct Pod<'a> {
     pub annotation: Option<(&'static str, String)>,
 }
 
-/// Where the kubelet asks a component how it is.
+/// Where the kubelet probes a component.
 pub(super) struct ProbeTarget {
     pub https: bool,
     /// Without one, the kubelet uses the node's address.
@@ -117,7 +117,7 @@ fn add_probes(container: &mut Value, node: &ControlPlaneNode, component: Compone
     let scheme = if target.https { "HTTPS" } else { "HTTP" };
     let get =
         |path| compact(json!({"host": target.host, "port": port, "path": path, "scheme": scheme}));
-    let patient = |path, failures: u64| {
+    let slow_probe = |path, failures: u64| {
         json!({
             "httpGet": get(path),
             "failureThreshold": failures,
@@ -128,8 +128,8 @@ fn add_probes(container: &mut Value, node: &ControlPlaneNode, component: Compone
     };
     let start_seconds = node.timeouts.control_plane_component_health_check.as_secs();
     container["startupProbe"] =
-        patient(component.started_path(), start_seconds.div_ceil(PROBE_PERIOD_SECONDS));
-    container["livenessProbe"] = patient(component.alive_path(), 8);
+        slow_probe(component.started_path(), start_seconds.div_ceil(PROBE_PERIOD_SECONDS));
+    container["livenessProbe"] = slow_probe(component.alive_path(), 8);
     if component != Component::ControllerManager {
         container["readinessProbe"] = json!({
             "httpGet": get("/readyz"), "failureThreshold": 3, "periodSeconds": 1, "timeoutSeconds": 15,

@@ -1,4 +1,4 @@
-//! The feature gate RootlessControlPlane: an account for each program, which owns its keys.
+//! The feature gate RootlessControlPlane: an account for each component, which owns its keys.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use crate::config::ClusterConfig;
 use crate::facts::{Accounts, Owner};
 use crate::paths;
 
-/// The group of the two programs that sign with the service accounts' key.
+/// The group of the two components that sign with the service accounts' key.
 pub const KEY_READERS: &str = "kubeadm-sa-key-readers";
 const ROOT: u32 = 0;
 
@@ -52,8 +52,8 @@ pub fn confine(pod: &mut Value, component: Component, accounts: &Accounts) {
     }
 }
 
-/// What the program must be able to read, and whose each then is. In a forecast that comes before
-/// the accounts, root stands in for them.
+/// The files that the component must read, and their owners. In a plan made before the accounts
+/// exist, root stands in for them.
 pub fn owners(
     cluster: &ClusterConfig,
     component: Component,

@@ -1,4 +1,4 @@
-//! The journal: what an unfinished operation could not find out again by looking.
+//! The journal: what an unfinished operation could not observe again.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;

@@ -15,7 +15,7 @@ pub use rollout::{Rollout, SavedFile};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::Problem;
+use crate::{Code, Problem};
 
 pub const STATE_DIR: &str = "/var/lib/kubetide";
 pub const RECORD: &str = "/var/lib/kubetide/record.json";
@@ -46,7 +46,7 @@ impl Stored {
     pub fn still_true_of(self, host: &Membership) -> Self {
         match &self.journal {
             Some(Journal { intent: Intent::Reset(evidence), .. }) => {
-                // Reset takes away the marks by which a record is recognised.
+                // Reset deletes the files by which a record is recognised.
                 if host.is_what_remains_of(&evidence.membership) {
                     Self { record: self.record.filter(|_| evidence.record_applies), ..self }
                 } else {
@@ -69,7 +69,7 @@ impl Stored {
 
 pub fn encode(value: &impl Serialize) -> Result<String, Problem> {
     let mut document = serde_json::to_value(value)
-        .map_err(|error| Problem::new(format!("cannot encode kubetide's state: {error}")))?;
+        .map_err(|error| Problem::new(Code::Internal, format!("cannot encode kubetide's state: {error}")))?;
     document["formatVersion"] = FORMAT_VERSION.into();
     Ok(format!("{document:#}\n"))
 }
@@ -77,12 +77,12 @@ pub fn encode(value: &impl Serialize) -> Result<String, Problem> {
 pub fn decode<T: DeserializeOwned>(path: &str, text: &str) -> Result<T, Problem> {
     // serde's own message may quote a secret.
     let damaged = |error: serde_json::Error| {
-        Problem::new(format!("{path} is damaged at line {}", error.line()))
+        Problem::new(Code::InvalidFile, format!("{path} is damaged at line {}", error.line()))
             .next(format!("move it away (mv {path} {path}.damaged), then run kubetide reset"))
     };
     let document: serde_json::Value = serde_json::from_str(text).map_err(damaged)?;
     match document["formatVersion"].as_u64() {
-        Some(version) if version > FORMAT_VERSION => Err(Problem::new(format!(
+        Some(version) if version > FORMAT_VERSION => Err(Problem::new(Code::Unsupported, format!(
             "{path} has format {version}, and this kubetide reads up to {FORMAT_VERSION}"
         ))
         .next("use the newer kubetide that wrote it")),

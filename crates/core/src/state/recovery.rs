@@ -23,7 +23,7 @@ pub struct Recovery {
     pub data_dir: PathBuf,
     /// The members that the cluster goes on without. The new data no longer lists them.
     pub lost: Vec<Lost>,
-    /// Set once the new data is whole. Where the data with these IDs lies says what is left to do.
+    /// Set once the new data is complete. The location of these IDs shows what is left to do.
     pub rebuilt: Option<Identity>,
 }
 

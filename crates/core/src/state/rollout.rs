@@ -17,7 +17,7 @@ pub struct Rollout {
     /// The digest of the stored configuration. Once that has changed, `applied` is out of date.
     pub based_on: String,
     pub applied: LiveConfig,
-    /// While a change has yet to prove itself: the files as they were before it.
+    /// Until a change is verified: the files as they were before it.
     pub before: BTreeMap<PathBuf, SavedFile>,
 }
 

@@ -1,5 +1,5 @@
-//! An upgrade of this host's control plane that has yet to prove itself. It holds all that is needed
-//! to finish or to go back, since the API may be what it has broken.
+//! An upgrade of this host's control plane that is not yet verified. It holds all that is needed
+//! to finish or to roll back, since the upgrade may have broken the API.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

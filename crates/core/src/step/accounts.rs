@@ -13,7 +13,7 @@ pub enum AccountStep {
         groups: Vec<&'static str>,
         users: Vec<(&'static str, Option<&'static str>)>,
     },
-    /// A folder's contents change hands with it.
+    /// Changes the owner, recursively.
     Give {
         program: &'static str,
         paths: Vec<(PathBuf, Owner)>,

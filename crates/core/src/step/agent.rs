@@ -24,7 +24,7 @@ impl AgentStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
             Self::CopyProgram => {
-                Summary::changes("copy-program", format!("copy this program to {PROGRAM_COPY}"))
+                Summary::changes("copy-program", format!("copy this binary to {PROGRAM_COPY}"))
             }
             Self::IssueCredential { .. } => {
                 Summary::changes("create-agent-credential", format!("create {CREDENTIAL}"))

@@ -10,9 +10,9 @@ use crate::words::count;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum BackupStep {
-    /// The archive gets its name only once it has been read back and found whole.
+    /// The archive gets its name only once it has been read back and verified.
     Take(Box<Backup>),
-    /// Looks at the folder again, and deletes nothing unless the newest archive is there.
+    /// Lists the folder again, and deletes nothing unless the newest archive is there.
     Prune(Retention),
 }
 

@@ -163,7 +163,7 @@ impl NodeMarks {
     }
 }
 
-/// Waits until a local program's health endpoint answers 200.
+/// Waits until a local component's health endpoint answers 200.
 #[derive(Clone, Debug, PartialEq)]
 pub struct HealthWait {
     pub program: &'static str,

@@ -1,4 +1,4 @@
-//! Steps on etcd's membership. Each looks at the member list again just before it acts.
+//! Steps on etcd's membership. Each reads the member list again just before it acts.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -159,7 +159,7 @@ impl EtcdStep {
             }
             Self::Promote { .. } => Summary::changes(
                 "promote-learner",
-                "make this member a voter, once it has caught up",
+                "promote this learner to a voter, once it has caught up",
             ),
         }
     }

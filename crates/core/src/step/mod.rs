@@ -76,7 +76,7 @@ pub struct Summary {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
     Waits,
-    /// Takes or gives back a lock, which lapses by itself and so counts as no change.
+    /// Takes or releases a lock, which lapses by itself and so counts as no change.
     Coordinates,
     Changes,
     /// Names what is destroyed, in words that stay the same from one round to the next.

@@ -19,7 +19,7 @@ pub const PENDING_ANNOTATION: &str = "kubetide.dev/endpoint-pending";
 pub enum NodeStep {
     /// Asks its agent to hand the floating address over, and not to take it again.
     AskAgentAside,
-    /// Takes that back.
+    /// Lets its agent hold the floating address again.
     RecallAgent,
     AwaitHandOver,
     DeleteAgentEntry,
@@ -47,14 +47,14 @@ impl NodeStep {
         match self {
             Self::AskAgentAside => Summary::changes(
                 "ask-agent-aside",
-                format!("ask the agent on {node} to step aside"),
+                format!("ask the agent on {node} to release the VIP"),
             ),
             Self::RecallAgent => {
-                Summary::changes("recall-agent", format!("let the agent on {node} take part again"))
+                Summary::changes("recall-agent", format!("let the agent on {node} hold the VIP again"))
             }
             Self::AwaitHandOver => Summary::waits(
                 "await-hand-over",
-                format!("wait for another agent than {node}'s to hold the address"),
+                format!("wait for the VIP to move off {node}"),
             ),
             Self::DeleteAgentEntry => Summary::changes(
                 "delete-agent-entry",

@@ -1,6 +1,6 @@
 //! Steps that give this host the data of a new, one-member etcd.
 //!
-//! That data is made in a workshop, beside the old. Until it takes the old data's place, any of
+//! That data is made in a staging directory. Until it takes the old data's place, any of
 //! the work can be thrown away and done again, so a kill never forces or bumps anything twice.
 
 use std::path::{Path, PathBuf};
@@ -56,17 +56,17 @@ pub enum RecoveryStep {
     Begin(Box<Recovery>),
     /// Ends the containers of the control plane's pods, etcd's last. The kubelet must be stopped.
     StopControlPlane(CriSocket),
-    /// Deletes the workshop, and ends any tool that still runs in it.
+    /// Deletes the staging directory, and ends any tool that still runs in it.
     Clear(Workshop),
     Copy(Workshop),
     /// Runs the copy as a cluster of one, which nothing else can reach, so that it applies what
-    /// was only in its log. Then takes the workshop's snapshot from it.
+    /// was only in its log. Then takes a snapshot of it.
     Force {
         workshop: Workshop,
         name: String,
         quota: Option<String>,
     },
-    /// Takes the workshop's snapshot from an archive.
+    /// Extracts an archive's snapshot into the staging directory.
     Unpack {
         workshop: Workshop,
         archive: PathBuf,
@@ -133,7 +133,7 @@ impl RecoveryStep {
             ),
             Self::Extract { entries, .. } => Summary::changes(
                 "extract-files",
-                format!("put back {} from the archive", count(entries.len(), "file")),
+                format!("restore {} from the archive", count(entries.len(), "file")),
             ),
             Self::AwaitComponents { components, .. } => {
                 Summary::waits("await-components", format!("wait for {}", list(components)))

@@ -1,4 +1,4 @@
-//! Steps that a workstation has other hosts take.
+//! Steps that a workstation runs on other hosts.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -38,7 +38,7 @@ pub enum HostOrder {
     AddName(HostPort),
     SetEndpoint(HostPort),
     Reconfigure(Box<Change>),
-    /// To this configuration, from a change that was neither finished nor taken back.
+    /// To this configuration, from a change that was neither finished nor rolled back.
     RollBack(Box<LiveConfig>),
     Upgrade(NodeUpgrade),
     InstallKubelet(KubeletInstall),
@@ -61,7 +61,7 @@ pub enum ClusterOrder {
         name: NodeName,
         labels: Labels,
     },
-    /// Without an address, it takes the note away.
+    /// Without an address, it removes the note.
     NoteDeparture {
         name: NodeName,
         address: Option<IpAddr>,
@@ -73,7 +73,7 @@ pub enum ClusterOrder {
     AwaitReady {
         name: NodeName,
     },
-    /// Marks and cordons them, and evicts their pods. If one fails, those that it marked go back.
+    /// Marks, cordons and drains them. If one fails, all that it marked are restored.
     Drain {
         names: Vec<NodeName>,
         to: KubernetesVersion,
@@ -133,7 +133,7 @@ pub enum Reach {
 pub struct KubeletInstall {
     pub script: Script,
     pub to: KubernetesVersion,
-    /// Not on a host that has yet to enter the cluster.
+    /// Not on a host that has yet to join the cluster.
     pub restarts: bool,
 }
 
@@ -185,11 +185,11 @@ impl HostOrder {
             Self::SetEndpoint(endpoint) => {
                 changes("set-endpoint", &format!("switch to {endpoint}"))
             }
-            Self::Reconfigure(_) => changes("reconfigure", "take the new configuration"),
-            Self::RollBack(_) => changes("roll-back", "take back an unfinished change"),
+            Self::Reconfigure(_) => changes("reconfigure", "apply the new configuration"),
+            Self::RollBack(_) => changes("roll-back", "roll back an unfinished change"),
             Self::Upgrade(NodeUpgrade { to, reach, .. }) => {
                 let text = match reach {
-                    Reach::Cluster => format!("upgrade its control plane to {to}, and store that"),
+                    Reach::Cluster => format!("upgrade its control plane to {to}, and store that as the cluster's version"),
                     Reach::ControlPlane => format!("upgrade its control plane to {to}"),
                     Reach::Worker => format!("write the kubelet's files for {to}"),
                 };

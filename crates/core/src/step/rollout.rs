@@ -78,7 +78,7 @@ impl RolloutStep {
             Self::Save(rollout) if rollout.is_on_trial() => {
                 Summary::changes("save-files", "save the files that are about to change")
             }
-            Self::Save(_) => Summary::changes("note-config", "record what this host runs with"),
+            Self::Save(_) => Summary::changes("note-config", "record this host's configuration"),
             Self::ParkPod { permit, .. } => {
                 Summary::changes("park-pod", format!("stop {}", permit.component()))
             }

@@ -15,10 +15,10 @@ impl UpgradeStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
             Self::Begin(_) => {
-                Summary::changes("begin-upgrade", "save the manifests, to be able to go back")
+                Summary::changes("begin-upgrade", "save the manifests, for a rollback")
             }
             Self::KeepEtcd(_) => Summary::changes("keep-etcd", "record that etcd is upgraded"),
-            Self::End => Summary::changes("end-upgrade", "record that the control plane is well"),
+            Self::End => Summary::changes("end-upgrade", "record that the control plane is healthy"),
         }
     }
 }

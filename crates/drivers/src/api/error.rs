@@ -49,7 +49,7 @@ impl ApiError {
         matches!(self, Self::Unreachable { reason, .. } if is_it(reason))
     }
 
-    /// Asking again will not help.
+    /// Retrying will not help.
     pub fn is_permanent(&self) -> bool {
         matches!(self, Self::Setup { .. } | Self::Excessive { .. })
             || self.is(400)

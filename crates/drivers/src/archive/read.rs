@@ -4,46 +4,46 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use aws_lc_rs::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::backup::{Entry, Index, MAX_FILE_BYTES, MAX_INDEX_BYTES, Role};
 
 use super::tape::{Tape, corrupt};
 use super::{INDEX, INDEX_CHECKSUM, checksum_line};
 use crate::files::{self, Draft};
 
-/// Reads the whole archive, changes nothing, and gives its index if every byte is as that says.
+/// Reads the whole archive, and returns its index if every entry matches it. Changes nothing.
 pub fn inspect(archive: &Path) -> Result<Index, Problem> {
-    with_tape(archive, |tape| {
-        let index = head(tape)?;
+    with_reader(archive, |tape| {
+        let index = leading_index(tape)?;
         let mut due: BTreeMap<_, _> = index.entries.iter().map(|it| (&it.name, it)).collect();
         while let Some((name, size)) = tape.next_entry()? {
             let Some(entry) = due.remove(&name) else {
                 let is_listed = index.entries.iter().any(|entry| entry.name == name);
-                let fault = if is_listed { "is there twice" } else { "is not in its index" };
-                return Err(Problem::new(format!("the entry {name} {fault}")));
+                let fault = if is_listed { "appears twice" } else { "is not in its index" };
+                return Err(Problem::new(Code::InvalidArchive, format!("the entry {name} {fault}")));
             };
-            pour(tape, entry, size, |_| Ok(()))?;
+            stream_entry(tape, entry, size, |_| Ok(()))?;
         }
         match due.keys().next() {
-            Some(name) => Err(Problem::new(format!("it is incomplete: {name} is missing"))),
+            Some(name) => Err(Problem::new(Code::InvalidArchive, format!("it is incomplete: {name} is missing"))),
             None => Ok(index.clone()),
         }
     })
 }
 
-/// Whose archive this is. It vouches for the index, and for nothing that follows.
+/// Verifies and returns the index only. The entries are not checked.
 pub fn read_index(archive: &Path) -> Result<Index, Problem> {
-    with_tape(archive, head)
+    with_reader(archive, leading_index)
 }
 
 /// Any entry but the snapshot. Its hash is checked again.
 pub fn read(archive: &Path, entry: &Entry) -> Result<Vec<u8>, Problem> {
-    with_tape(archive, |tape| {
+    with_reader(archive, |tape| {
         if entry.size > MAX_FILE_BYTES {
-            return Err(Problem::new(format!("{} is too large to hold in memory", entry.name)));
+            return Err(Problem::new(Code::InvalidArchive, format!("{} is too large to hold in memory", entry.name)));
         }
         let (size, mut bytes) = (find(tape, entry)?, Vec::new());
-        pour(tape, entry, size, |part| {
+        stream_entry(tape, entry, size, |part| {
             bytes.extend_from_slice(part);
             Ok(())
         })?;
@@ -53,22 +53,22 @@ pub fn read(archive: &Path, entry: &Entry) -> Result<Vec<u8>, Problem> {
 
 pub fn read_text(archive: &Path, entry: &Entry) -> Result<String, Problem> {
     String::from_utf8(read(archive, entry)?)
-        .map_err(|_| Problem::new(format!("{} is not text", entry.name)).of(archive.display()))
+        .map_err(|_| Problem::new(Code::InvalidArchive, format!("{} is not text", entry.name)).of(archive.display()))
 }
 
 /// Replaces `to` atomically and durably, with the entry's mode, once its hash is checked again.
 /// Missing folders are made with mode 0755.
 pub fn extract(archive: &Path, entry: &Entry, to: &Path) -> Result<(), Problem> {
-    with_tape(archive, |tape| {
+    with_reader(archive, |tape| {
         let size = find(tape, entry)?;
         files::create_dir(files::parent(to), 0o755)?;
         let mut draft = Draft::new(to)?;
-        pour(tape, entry, size, |part| Ok(draft.append(part)?))?;
+        stream_entry(tape, entry, size, |part| Ok(draft.append(part)?))?;
         Ok(draft.commit(entry.mode)?)
     })
 }
 
-fn with_tape<T>(
+fn with_reader<T>(
     archive: &Path,
     work: impl FnOnce(&mut Tape) -> Result<T, Problem>,
 ) -> Result<T, Problem> {
@@ -76,7 +76,7 @@ fn with_tape<T>(
     result.map_err(|problem| problem.of(archive.display()))
 }
 
-fn head(tape: &mut Tape) -> Result<Index, Problem> {
+fn leading_index(tape: &mut Tape) -> Result<Index, Problem> {
     let mut whole = |wanted: &str| match tape.next_entry()? {
         Some((name, size)) if name == wanted && size <= MAX_INDEX_BYTES => {
             let mut bytes = vec![0; size as usize];
@@ -84,9 +84,9 @@ fn head(tape: &mut Tape) -> Result<Index, Problem> {
             tape.end_entry(size).map(|()| bytes)
         }
         Some((name, size)) if name == wanted => {
-            Err(Problem::new(format!("{name} has the absurd size of {size} bytes")))
+            Err(Problem::new(Code::InvalidArchive, format!("{name} is too large: {size} bytes")))
         }
-        _ => Err(Problem::new(format!("it is no kubetide backup: {wanted} is not at its start"))),
+        _ => Err(Problem::new(Code::InvalidArchive, format!("it is not a kubetide backup: {wanted} is not at its start"))),
     };
     let (index, checksum) = (whole(INDEX)?, whole(INDEX_CHECKSUM)?);
     if checksum != checksum_line(&index).as_bytes() {
@@ -95,7 +95,7 @@ fn head(tape: &mut Tape) -> Result<Index, Problem> {
     Index::decode(&index)
 }
 
-/// Winds to the entry's first byte, and gives the size in its header.
+/// Seeks to the entry's first byte, and returns the size in its header.
 fn find(tape: &mut Tape, entry: &Entry) -> Result<u64, Problem> {
     while let Some((name, size)) = tape.next_entry()? {
         if name == entry.name {
@@ -103,11 +103,11 @@ fn find(tape: &mut Tape, entry: &Entry) -> Result<u64, Problem> {
         }
         tape.skip(size)?;
     }
-    Err(Problem::new(format!("it has no entry {}", entry.name)))
+    Err(Problem::new(Code::InvalidArchive, format!("it has no entry {}", entry.name)))
 }
 
-/// Passes the entry to `sink` in parts, and then says whether it was what the index promises.
-fn pour(
+/// Streams the entry to `sink`, and then checks it against the index.
+fn stream_entry(
     tape: &mut Tape,
     entry: &Entry,
     size: u64,
@@ -117,7 +117,7 @@ fn pour(
     if size != entry.size {
         return Err(corrupt(format!("{name} has {size} bytes, and not {}", entry.size)));
     }
-    // The hash so far is what etcd has put into a snapshot's last bytes.
+    // etcd appends the hash of the preceding bytes to a snapshot.
     let mut tail = vec![0; size.min(SHA256_OUTPUT_LEN as u64) as usize];
     let mut hash = Context::new(&SHA256);
     tape.stream(size - tail.len() as u64, |part| {
@@ -125,12 +125,12 @@ fn pour(
         sink(part)
     })?;
     tape.fill(&mut tail)?;
-    let is_sealed = hash.clone().finish().as_ref() == tail;
+    let has_etcd_hash = hash.clone().finish().as_ref() == tail;
     hash.update(&tail);
     if hex::encode(hash.finish()) != entry.sha256 {
         return Err(corrupt(format!("{name} does not match its SHA-256")));
     }
-    if entry.role == Role::Snapshot && !is_sealed {
+    if entry.role == Role::Snapshot && !has_etcd_hash {
         return Err(corrupt(format!("{name} does not match the checksum that etcd gave it")));
     }
     tape.end_entry(size)?;

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::Path;
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::backup::is_clean_relative;
 use tar::{EntryType, Header};
 
@@ -22,9 +22,9 @@ pub(super) struct Tape {
 
 impl Tape {
     pub fn open(path: &Path) -> Result<Self, Problem> {
-        // Asked before opening, which on a pipe would wait for ever.
+        // Checked before opening, which would block for ever on a pipe.
         if !path.metadata().map_err(unreadable)?.is_file() {
-            return Err(Problem::new("it is no kubetide backup: it is not a plain file"));
+            return Err(Problem::new(Code::InvalidArchive, "it is not a kubetide backup: it is not a regular file"));
         }
         let file = File::open(path).map_err(unreadable)?;
         let length = file.metadata().map_err(unreadable)?.len();
@@ -32,8 +32,8 @@ impl Tape {
         // Otherwise any short file would pass for a truncated backup.
         let start = file.fill_buf().map_err(unreadable)?;
         if !start.iter().zip(INDEX.as_bytes()).all(|(found, expected)| found == expected) {
-            return Err(Problem::new("it is no kubetide backup, or its start is corrupt")
-                .next("if it is compressed or encrypted, undo that first"));
+            return Err(Problem::new(Code::InvalidArchive, "it is not a kubetide backup, or its start is corrupt")
+                .next("if it is compressed or encrypted, decompress or decrypt it first"));
         }
         Ok(Self { file, length, position: 0 })
     }
@@ -60,15 +60,15 @@ impl Tape {
             EntryType::Symlink => "is a symbolic link",
             EntryType::Link => "is a hard link",
             EntryType::Char | EntryType::Block => "is a device",
-            _ => "is not a plain file",
+            _ => "is not a regular file",
         };
-        Err(Problem::new(format!("the entry {name:?} {kind}")))
+        Err(Problem::new(Code::InvalidArchive, format!("the entry {name:?} {kind}")))
     }
 
     pub fn fill(&mut self, bytes: &mut [u8]) -> Result<(), Problem> {
         self.advance(bytes.len() as u64)?;
         self.file.read_exact(bytes).map_err(|error| match error.kind() {
-            ErrorKind::UnexpectedEof => Problem::new("it was truncated while it was being read"),
+            ErrorKind::UnexpectedEof => Problem::new(Code::InvalidArchive, "it was truncated while it was being read"),
             _ => unreadable(error),
         })
     }
@@ -88,7 +88,7 @@ impl Tape {
         Ok(())
     }
 
-    /// Follows the last byte of an entry.
+    /// Consumes the padding after an entry's last byte.
     pub fn end_entry(&mut self, size: u64) -> Result<(), Problem> {
         self.expect_blank(padding(size) as u64)
     }
@@ -102,7 +102,7 @@ impl Tape {
 
     fn advance(&mut self, size: u64) -> Result<(), Problem> {
         if size > self.length - self.position {
-            return Err(Problem::new(format!("it is truncated, after {} bytes", self.length))
+            return Err(Problem::new(Code::InvalidArchive, format!("it is truncated, after {} bytes", self.length))
                 .next(ANOTHER_COPY));
         }
         self.position += size;
@@ -121,11 +121,11 @@ impl Tape {
 const ANOTHER_COPY: &str = "copy it again from where it is kept, or use another backup";
 
 pub(super) fn corrupt(cause: impl Display) -> Problem {
-    Problem::new(format!("it is corrupt: {cause}")).next(ANOTHER_COPY)
+    Problem::new(Code::InvalidArchive, format!("it is corrupt: {cause}")).next(ANOTHER_COPY)
 }
 
 fn unreadable(error: io::Error) -> Problem {
-    Problem::new(format!("it cannot be read: {error}"))
+    Problem::new(crate::problem::io_code(&error), format!("it cannot be read: {error}"))
 }
 
 fn is_blank(bytes: &[u8]) -> bool {

@@ -108,7 +108,7 @@ fn plain(name: &str, data: Vec<u8>) -> (Header, Vec<u8>) {
     (header(name, data.len() as u64, 0o600, 0).unwrap(), data)
 }
 
-/// Also sees that looking made nothing.
+/// Also checks that inspecting created no file.
 fn inspect_bytes(bytes: &[u8]) -> Result<Index, String> {
     let dir = TempDir::new().unwrap();
     let archive = dir.path().join("backup.tar");
@@ -222,10 +222,10 @@ fn what_is_no_archive_is_refused() {
     let (whole, dir) = (fs::read(FORMAT_1).unwrap(), TempDir::new().unwrap());
     let another_tar = &whole[whole.len() - 4 * BLOCK..];
     for bytes in [&b"a note"[..], &[b'x'; 2000], &[0; 2000], another_tar] {
-        assert!(inspect_bytes(bytes).unwrap_err().contains("it is no kubetide backup"));
+        assert!(inspect_bytes(bytes).unwrap_err().contains("it is not a kubetide backup"));
     }
     assert!(inspect_bytes(&whole.repeat(2)).unwrap_err().contains("stray data"));
-    assert!(inspect(dir.path()).unwrap_err().summary.ends_with("it is not a plain file"));
+    assert!(inspect(dir.path()).unwrap_err().summary.ends_with("it is not a regular file"));
     assert!(inspect(&dir.path().join("none")).unwrap_err().summary.contains("cannot be read"));
 }
 
@@ -248,10 +248,10 @@ fn an_entry_that_escapes_is_refused() {
         (EntryType::Link, "is a hard link"),
         (EntryType::Char, "is a device"),
         (EntryType::Block, "is a device"),
-        (EntryType::Fifo, "is not a plain file"),
-        (EntryType::Directory, "is not a plain file"),
-        (EntryType::GNULongName, "is not a plain file"),
-        (EntryType::XHeader, "is not a plain file"),
+        (EntryType::Fifo, "is not a regular file"),
+        (EntryType::Directory, "is not a regular file"),
+        (EntryType::GNULongName, "is not a regular file"),
+        (EntryType::XHeader, "is not a regular file"),
     ] {
         assert_refused(cause, |it| it.change_keys_header(|header| header.set_entry_type(kind)));
     }
@@ -259,7 +259,7 @@ fn an_entry_that_escapes_is_refused() {
 
 #[test]
 fn entries_must_be_those_of_the_index() {
-    assert_refused("ca.key is there twice", |it| it.entries.push(plain(KEY_NAME, KEY.into())));
+    assert_refused("ca.key appears twice", |it| it.entries.push(plain(KEY_NAME, KEY.into())));
     assert_refused("more is not in its index", |it| it.entries.push(plain("more", Vec::new())));
     assert_refused("index.json is not in its index", |it| {
         it.entries.push(plain(INDEX, KEY.into()))
@@ -273,19 +273,19 @@ fn entries_must_be_those_of_the_index() {
 fn an_index_that_is_unsafe_to_act_on_is_refused() {
     for path in ["", "/", "etc/a", "/etc/../a", "/etc/./a", "/etc//a", "/etc/a/", "/etc/a\nb"] {
         for place in ["/entries/1/path", "/pkiDir", "/etcd/stacked/dataDir"] {
-            assert_refused("is no clean absolute path", |parts| {
+            assert_refused("is not a clean absolute path", |parts| {
                 *parts.index.pointer_mut(place).unwrap() = path.into();
             });
         }
     }
     for (place, value, cause) in [
         ("/formatVersion", json!(2), "it has format 2, and this kubetide reads up to 1"),
-        ("/formatVersion", json!(null), "names no format"),
+        ("/formatVersion", json!(null), "has no formatVersion"),
         ("/node", json!("../cp1"), "is not a valid node name"),
-        ("/snapshot", json!(null), "snapshot, or what is known of it, is missing"),
+        ("/snapshot", json!(null), "snapshot or its metadata is missing"),
         ("/entries", json!([]), "is missing"),
-        ("/entries/1/size", json!(1 << 30), "absurd size"),
-        ("/entries/10/size", json!(u64::MAX), "absurd size"),
+        ("/entries/1/size", json!(1 << 30), "too large"),
+        ("/entries/10/size", json!(u64::MAX), "too large"),
         ("/entries/1/mode", json!(0o4755), "the mode 4755"),
         ("/entries/1/sha256", json!(crypto::sha256(KEY)[1..]), "no valid SHA-256"),
         ("/entries/1/role", json!("snapshot"), "does not fit its role"),
@@ -297,5 +297,5 @@ fn an_index_that_is_unsafe_to_act_on_is_refused() {
         assert_refused(cause, |parts| *parts.index.pointer_mut(place).unwrap() = value);
     }
     let endless = header(INDEX, 1 << 40, 0o600, 0).unwrap();
-    assert!(inspect_bytes(endless.as_bytes()).unwrap_err().contains("absurd size"));
+    assert!(inspect_bytes(endless.as_bytes()).unwrap_err().contains("index.json is too large"));
 }

@@ -1,4 +1,4 @@
-//! Putting an archive together where nobody else looks, and moving it into place.
+//! Building an archive in a private folder, and moving it into place.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use aws_lc_rs::digest::{Context, SHA256};
 use kubetide_core::backup::{Entry, Found, Index, MAX_FILE_BYTES, Role, mode_behind};
 use kubetide_core::etcd::storage;
-use kubetide_core::{Problem, Secret};
+use kubetide_core::{Code, Problem, Secret};
 use tar::{EntryType, Header};
 
 use super::{END, INDEX, INDEX_CHECKSUM, checksum_line, inspect, padding};
@@ -29,7 +29,7 @@ impl Item {
         Self::new(role, None, PRIVATE, text.into_bytes())
     }
 
-    /// Follows links.
+    /// Follows symlinks.
     pub fn file(role: Role, path: &Path) -> Result<Self, FileError> {
         let read = || {
             let (file, mut bytes) = (File::open(path)?, Vec::new());
@@ -40,7 +40,7 @@ impl Item {
                 let folders = folders.collect::<io::Result<Vec<_>>>()?;
                 mode = mode_behind(mode, folders.iter().map(|it| it.permissions().mode()));
             }
-            // One byte more than an index admits, so that no file is quietly cut short.
+            // One byte more than an index allows, so that no file is silently truncated.
             file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
             Ok::<_, io::Error>(Self::new(role, Some(path.to_owned()), mode, bytes))
         };
@@ -57,7 +57,7 @@ impl Item {
 pub fn look_at(path: &Path) -> Result<Found, FileError> {
     let metadata = match fs::metadata(path) {
         Err(error) if error.kind() == io::ErrorKind::NotADirectory => None,
-        other => optional(other).map_err(failed("look at", path))?,
+        other => optional(other).map_err(failed("stat", path))?,
     };
     Ok(match metadata {
         None => Found::Nothing,
@@ -70,14 +70,14 @@ pub fn look_at(path: &Path) -> Result<Found, FileError> {
     })
 }
 
-/// The room on the disk that has, or would have, this path.
+/// The free space on the file system that has, or would have, this path.
 pub fn free_bytes(path: &Path) -> Option<u64> {
     let disk = path.ancestors().find_map(|place| rustix::fs::statvfs(place).ok())?;
     // Some network file systems report no size at all.
     (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
-/// A private folder beside the archive to be. It goes when this is dropped.
+/// A private folder beside the future archive. It is deleted on drop.
 pub struct Scratch {
     dir: PathBuf,
 }
@@ -96,7 +96,7 @@ impl Scratch {
         self.dir.join("snapshot.db")
     }
 
-    /// The revision that the saved snapshot stands at.
+    /// The saved snapshot's etcd revision.
     pub fn revision(&self) -> Result<u64, Problem> {
         let path = self.snapshot();
         let file = File::open(&path).map_err(failed("read", &path))?;
@@ -105,7 +105,7 @@ impl Scratch {
             file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
         };
         storage::revision(part).ok_or_else(|| {
-            Problem::new("what etcd sent is no database that this kubetide can read")
+            Problem::new(Code::Unsupported, "etcd's snapshot is not in a database format that this kubetide can read")
         })
     }
 
@@ -145,7 +145,7 @@ impl Scratch {
         inspect(&archive).map(drop).map_err(|problem| Problem { next: None, ..problem })
     }
 
-    /// Gives the packed archive its name, in place of whatever has it.
+    /// Renames the packed archive to `to`, replacing any file there.
     pub fn commit(self, to: &Path) -> Result<(), FileError> {
         fs::rename(self.archive(), to).map_err(failed("write", to))?;
         files::sync_dir(files::parent(to))

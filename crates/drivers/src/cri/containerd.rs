@@ -1,4 +1,4 @@
-//! What containerd 2 does not tell through CRI.
+//! What containerd 2 does not report through CRI.
 
 use std::ffi::OsStr;
 use std::fs;

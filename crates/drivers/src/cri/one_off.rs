@@ -1,5 +1,5 @@
-//! One program of an image, run in a pod of its own. A kubelet would end a pod that it does not
-//! know, so none may be running.
+//! Runs one command of an image in a pod of its own. A kubelet would kill a pod that it does not
+//! know, so it must be stopped.
 
 use std::path::Path;
 use std::time::Duration;
@@ -15,13 +15,13 @@ const NAME: &str = "kubetide-one-off";
 const LABEL: &str = "kubetide.dev/one-off";
 /// The runtime may have to pull its sandbox image, and to unpack the other.
 const START: Duration = Duration::from_mins(5);
-/// The node's network takes no network plugin.
+/// The host network needs no CNI plugin.
 const SHARING: proto::Sharing = proto::Sharing { network: 2, processes: 1 };
 
 pub struct OneOff<'a> {
     pub image: &'a ImageRef,
     pub command: Vec<String>,
-    /// The program's working folder, and all that it sees of the host. Its log is kept there too.
+    /// The working folder, and the only host path that is mounted. The log is kept there too.
     pub folder: &'a Path,
 }
 
@@ -31,19 +31,19 @@ pub struct Ended {
 }
 
 impl Cri {
-    /// Starts the program as root, in place of any earlier one.
-    pub async fn start_one_off(&self, program: OneOff<'_>) -> Result<ContainerId, CriError> {
+    /// Starts the command as root, replacing any earlier one.
+    pub async fn start_one_off(&self, one_off: OneOff<'_>) -> Result<ContainerId, CriError> {
         const INSIDE: &str = "/kubetide";
         self.remove_one_offs().await?;
-        let folder = program.folder.to_string_lossy().into_owned();
-        let name = program.command.first().cloned().unwrap_or_default();
+        let folder = one_off.folder.to_string_lossy().into_owned();
+        let name = one_off.command.first().cloned().unwrap_or_default();
         // Under SELinux, only this type may write to a folder of the host's.
         let label = || Some(proto::SecurityLabel { r#type: "spc_t".into() });
         let is_systemd = self.describe().await?.cgroup_driver == Some("systemd");
         let sandbox = proto::SandboxConfig {
             metadata: Some(sandbox_config::Metadata {
                 name: NAME.into(),
-                // The runtime may still be making the pod of a killed run, under that one's name.
+                // The runtime may still be creating a killed run's pod, so the UID must differ.
                 uid: jiff::Timestamp::now().as_microsecond().to_string(),
                 namespace: "kubetide".into(),
             }),
@@ -56,8 +56,8 @@ impl Cri {
         };
         let container = proto::ContainerConfig {
             metadata: Some(container_config::Metadata { name: name.clone() }),
-            image: image_request(program.image).image,
-            command: program.command,
+            image: image_request(one_off.image).image,
+            command: one_off.command,
             working_dir: INSIDE.into(),
             mounts: vec![container_config::Mount {
                 container_path: INSIDE.into(),
@@ -72,7 +72,7 @@ impl Cri {
                 }),
             }),
         };
-        let (mut client, action) = (self.runtime(), format!("run {name} of {}", program.image));
+        let (mut client, action) = (self.runtime(), format!("run {name} of {}", one_off.image));
         let request = proto::RunRequest { config: Some(sandbox.clone()) };
         let sandbox_id = self.call(&action, START, client.run_pod_sandbox(request)).await?.id;
         let request = proto::CreateRequest {

@@ -28,7 +28,7 @@ pub struct MemberStatus {
     pub database_bytes: u64,
     /// How far its log is known to be committed.
     pub committed_index: u64,
-    /// Its alarms, and that it has no leader.
+    /// Its alarms, and an error if it has no leader.
     pub errors: Vec<String>,
 }
 

@@ -45,7 +45,7 @@ impl Direct {
         Self::at(url, Endpoint::from_shared(url.0.clone()).and_then(|it| it.tls_config(tls)), limit)
     }
 
-    /// Without TLS: the socket's folder says who may call.
+    /// Without TLS: the permissions of the socket's folder control access.
     pub(super) fn on_socket(path: &Path) -> Result<Self, EtcdError> {
         let url = EtcdUrl(format!("unix://{}", path.display()));
         Self::at(&url, Endpoint::from_shared(url.0.clone()), CALL)
@@ -190,7 +190,7 @@ impl Direct {
     }
 
     /// Saves the member's database followed by its SHA-256, as `etcdctl snapshot save` does, and
-    /// checks the one against the other before it replaces an earlier snapshot.
+    /// verifies the hash before it replaces an earlier snapshot.
     pub async fn snapshot(&self, path: &Path) -> Result<(), EtcdError> {
         const ACTION: &str = "send a snapshot";
         let mut parts = self.call(ACTION, self.maintenance().snapshot(proto::Empty {})).await?;

@@ -31,7 +31,7 @@ pub fn read_data_dir(dir: &Path) -> Result<Option<EtcdOnDisk>, FileError> {
     }))
 }
 
-/// The release that a member's data is of, whether or not it runs.
+/// The etcd cluster version in a member's data, whether or not the member runs.
 pub fn read_cluster_version(dir: &Path) -> Option<KubernetesVersion> {
     let database = File::open(dir.join(DATABASE)).ok()?;
     storage::cluster_version(|offset, length| part(&database, offset, length))
@@ -50,7 +50,7 @@ pub fn place_member(from: &Path, to: &Path) -> Result<(), FileError> {
     sync_dir(to)
 }
 
-/// Has a folder and all below it written to the disk.
+/// Syncs a folder and everything below it to disk.
 pub fn sync_tree(path: &Path) -> Result<(), FileError> {
     if path.is_dir() {
         files::list(path)?.unwrap_or_default().iter().try_for_each(|entry| sync_tree(entry))?;

@@ -46,7 +46,7 @@ impl Etcdctl {
         .await
     }
 
-    /// etcdctl's list always takes a quorum.
+    /// etcdctl's member list always needs a quorum.
     pub async fn members(
         &self,
         _linearizable: bool,
@@ -98,7 +98,7 @@ impl Etcdctl {
     }
 
     pub async fn create(&self, key: &str, value: &str, lease: LeaseId) -> Result<(), EtcdError> {
-        // etcdctl reads Go's quoted strings, of which JSON's are a part.
+        // etcdctl reads Go's quoted strings, of which JSON's are a subset.
         let (key, value) = (Value::from(key), Value::from(value));
         let script =
             format!("create({key}) = \"0\"\n\nput --lease={:x} {key} {value}\n\n\n", lease.0);

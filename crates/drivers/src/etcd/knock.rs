@@ -1,4 +1,4 @@
-//! Whether anything listens at a member's ports, which takes no key to find out.
+//! Probing whether anything listens on a member's ports. It needs no client certificate.
 
 use std::io::ErrorKind;
 use std::time::Duration;

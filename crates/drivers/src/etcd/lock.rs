@@ -36,32 +36,32 @@ enum Claim {
 }
 
 impl MembershipLock {
-    /// Takes the lock, or says who has it. One `watch` serves all the tries of one wait.
+    /// Takes the lock, or returns its holder. One `watch` serves all the attempts of one wait.
     pub async fn try_take(
         etcd: &Etcd,
         holder: &LockHolder,
         watch: &mut RoleWatch,
     ) -> Result<Result<Self, LockHolder>, EtcdError> {
-        let (witness, members) = etcd.confirmed_members(LIFETIME).await?;
-        if let Some(other) = other_holder(&witness, None, watch).await? {
+        let (voter, members) = etcd.confirmed_members(LIFETIME).await?;
+        if let Some(other) = other_holder(&voter, None, watch).await? {
             return Ok(Err(other));
         }
-        let claim = match witness.grant(LIFETIME).await {
+        let claim = match voter.grant(LIFETIME).await {
             Ok(lease) => {
-                witness.create(KEY, &serde_json::json!(holder).to_string(), lease).await?;
+                voter.create(KEY, &serde_json::json!(holder).to_string(), lease).await?;
                 Claim::Key(lease)
             }
             Err(error) if error.is_no_space() => {
                 let id = LeaseId(u64::from_ne_bytes(crypto::random()));
-                role_lock::add(&witness, id, 0, holder).await?;
+                role_lock::add(&voter, id, 0, holder).await?;
                 Claim::Role(id)
             }
             Err(error) => return Err(error),
         };
-        // An alarm may come or go between two takers, so each looks for both kinds.
-        if let Some(other) = other_holder(&witness, Some(claim), watch).await? {
-            claim.release(&witness).await?;
-            // Two that met must not meet again.
+        // An alarm may come or go between two contenders, so each checks for both kinds of lock.
+        if let Some(other) = other_holder(&voter, Some(claim), watch).await? {
+            claim.release(&voter).await?;
+            // Random back-off, so that two contenders do not collide again.
             sleep(Duration::from_millis(crypto::random::<1>()[0].into())).await;
             return Ok(Err(other));
         }
@@ -77,7 +77,7 @@ impl MembershipLock {
         self.claim.id()
     }
 
-    /// If no member hears of it, the lock lapses by itself.
+    /// If no member gets the release, the lock expires by itself.
     pub async fn release(self) {
         self.renewer.abort();
         let releases = self.members.iter().map(|member| Box::pin(self.claim.release(member)));
@@ -133,9 +133,9 @@ async fn other_holder(
     match state(member, id).await? {
         LockState::Taken(other) => Ok(Some(other)),
         LockState::Free if ours.is_some() => {
-            Err(EtcdError::NoAnswer("the lock was lost at once".into()))
+            Err(EtcdError::Changing("the lock was lost as soon as it was taken"))
         }
-        // Where etcd has users, only its root may list roles. No other could have added one.
+        // With etcd auth on, only root may list roles, and only root could have added one.
         _ => watch.other(member, id).await.or_else(|error| match ours {
             Some(Claim::Role(_)) => Err(error),
             _ => Ok(None),

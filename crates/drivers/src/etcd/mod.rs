@@ -36,6 +36,10 @@ pub enum EtcdError {
     Call { url: EtcdUrl, action: &'static str, reason: String },
     #[error("no etcd member answers ({0})")]
     NoAnswer(String),
+    #[error("etcd is not steady: {0}")]
+    Changing(&'static str),
+    #[error("etcd has no quorum")]
+    NoQuorum,
 }
 
 impl EtcdError {
@@ -52,7 +56,7 @@ impl EtcdError {
     }
 }
 
-/// A cluster: a way in, and the addresses at which to start asking.
+/// A cluster: how to connect, and the addresses to try first.
 #[derive(Clone)]
 pub struct Etcd {
     route: Route,

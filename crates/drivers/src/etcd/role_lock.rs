@@ -1,8 +1,8 @@
-//! The lock of an etcd whose database is full. It then refuses keys and leases, and a restart with a
-//! larger quota is the cure. Roles still go through its log, so the lock is an empty role.
+//! The lock of an etcd whose database is full. etcd then rejects keys and leases until it restarts
+//! with a larger quota. Roles still go through its log, so the lock is an empty role.
 //!
-//! A taker adds its role, and has the lock if it then sees no other. A role has no lease: its holder
-//! renames it at each renewal, and whoever sees one stay the same for a lifetime deletes it.
+//! A contender adds its role, and has the lock if it then sees no other. A role has no lease: its
+//! holder renames it at each renewal, and a waiter deletes one that is unchanged for `LIFETIME`.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::lock::{LIFETIME, read_holder};
 use super::{Client, EtcdError, LeaseId};
 
-/// A name goes on with the holder's ID, a count of renewals, and the holder.
+/// The rest of a role's name is the holder's ID, a count of renewals, and the holder.
 const PREFIX: &str = "kubetide-lock/";
 
 /// When a waiter first saw each role.
@@ -20,7 +20,7 @@ const PREFIX: &str = "kubetide-lock/";
 pub struct RoleWatch(BTreeMap<String, Instant>);
 
 impl RoleWatch {
-    /// A living holder other than `ours`.
+    /// A live holder other than `ours`.
     pub(super) async fn other(
         &mut self,
         member: &Client,
@@ -53,7 +53,7 @@ pub(super) async fn own(member: &Client, id: LeaseId) -> Result<Vec<String>, Etc
     Ok(member.roles().await?.into_iter().filter(|role| is_of(role, id)).collect())
 }
 
-/// One that a waiter has deleted stays lost.
+/// A role that a waiter has deleted is not recreated.
 pub(super) async fn renew(
     member: &Client,
     id: LeaseId,

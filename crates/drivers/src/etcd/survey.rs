@@ -15,13 +15,13 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use super::{Client, Etcd, EtcdError, LeaseId, lock};
 
 const RETRY: Duration = Duration::from_millis(100);
-const MAX_SURVEYS: usize = 4;
+const MAX_ATTEMPTS: usize = 4;
 
 struct Listing {
     cluster: ClusterId,
     members: Vec<Member>,
-    /// The member that vouched for the list with a quorum behind it.
-    witness: Option<Client>,
+    /// The member that confirmed the list with a linearizable read.
+    confirmed_by: Option<Client>,
 }
 
 impl Etcd {
@@ -33,14 +33,14 @@ impl Etcd {
     ) -> Result<Survey, EtcdError> {
         let patience = self.allowing_for_route(patience);
         let mut listing = self.list(patience).await?;
-        for _ in 0..MAX_SURVEYS {
+        for _ in 0..MAX_ATTEMPTS {
             let probes =
                 listing.members.iter().map(|member| self.probe(listing.cluster, member, patience));
             let answers = join_all(probes).await;
             let (mut lock, mut joining) = (LockState::Free, None);
-            if let Some(witness) = &listing.witness {
-                let keys = tokio::try_join!(lock::state(witness, ours), lock::joining(witness));
-                // A member that left while it was being asked must not pass for a dead one.
+            if let Some(confirmed_by) = &listing.confirmed_by {
+                let keys = tokio::try_join!(lock::state(confirmed_by, ours), lock::joining(confirmed_by));
+                // A member that was removed during the probes must not be reported as dead.
                 let again = self.with_members(&listing.members).list(patience).await?;
                 match keys {
                     Ok(read) if again.members == listing.members => (lock, joining) = read,
@@ -55,13 +55,13 @@ impl Etcd {
             return Ok(Survey {
                 cluster: listing.cluster,
                 members: members.map(|(member, (health, _))| Probed { member, health }).collect(),
-                confirmed: listing.witness.is_some(),
+                confirmed: listing.confirmed_by.is_some(),
                 leader,
                 lock,
                 joining,
             });
         }
-        Err(EtcdError::NoAnswer("its member list keeps changing".into()))
+        Err(EtcdError::Changing("its member list keeps changing"))
     }
 
     /// Of the members that answer.
@@ -90,14 +90,14 @@ impl Etcd {
         &self,
         patience: Duration,
     ) -> Result<(Client, Vec<Member>), EtcdError> {
-        let Listing { members, witness, .. } = self.list(patience).await?;
-        Ok((witness.ok_or_else(|| EtcdError::NoAnswer("with a quorum behind it".into()))?, members))
+        let Listing { members, confirmed_by, .. } = self.list(patience).await?;
+        Ok((confirmed_by.ok_or(EtcdError::NoQuorum)?, members))
     }
 
-    /// The member list, and whether a quorum vouched for it. Nobody on it is asked for its health.
+    /// The member list, and whether a quorum confirmed it. No member's health is probed.
     pub async fn members(&self, patience: Duration) -> Result<(Vec<Member>, bool), EtcdError> {
-        let Listing { members, witness, .. } = self.list(patience).await?;
-        Ok((members, witness.is_some()))
+        let Listing { members, confirmed_by, .. } = self.list(patience).await?;
+        Ok((members, confirmed_by.is_some()))
     }
 
     /// The same cluster, to be asked at these members' addresses too.
@@ -129,7 +129,7 @@ impl Etcd {
         {
             match answer {
                 Ok(((cluster, members), client)) if linearizable => {
-                    return Ok(Listing { cluster, members, witness: Some(client) });
+                    return Ok(Listing { cluster, members, confirmed_by: Some(client) });
                 }
                 Ok(((cluster, members), _)) => {
                     pending.push(ask(url, true, Duration::ZERO));
@@ -140,7 +140,7 @@ impl Etcd {
                     {
                         pending.push(ask(url, false, Duration::ZERO));
                     }
-                    unconfirmed = Some(Listing { cluster, members, witness: None });
+                    unconfirmed = Some(Listing { cluster, members, confirmed_by: None });
                 }
                 // It is up, and may only be in the middle of an election.
                 Err(_) if linearizable => pending.push(ask(url, true, RETRY)),
@@ -154,7 +154,7 @@ impl Etcd {
         })
     }
 
-    /// A member's health, and whom it takes for the leader.
+    /// A member's health, and the leader that it reports.
     async fn probe(
         &self,
         cluster: ClusterId,
@@ -187,7 +187,7 @@ impl Etcd {
         };
         match timeout(patience, attempts).await {
             Ok(Ok(leader)) => (Health::Healthy, leader),
-            Ok(Err(reason)) => (Health::Unreachable(reason), None),
+            Ok(Err(reason)) => (Health::Unreachable(reason.as_str().into()), None),
             Err(_) => (last, None),
         }
     }

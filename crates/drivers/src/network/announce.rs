@@ -1,4 +1,4 @@
-//! Telling a link's neighbours which host has an address: gratuitous ARP, or an unsolicited
+//! Telling an interface's neighbours which host has an address: gratuitous ARP, or an unsolicited
 //! neighbour advertisement.
 
 use std::io;
@@ -58,7 +58,7 @@ fn advertisement(address: Ipv6Addr, mac: Mac) -> Vec<u8> {
     let ends = [address.octets(), ALL_NODES.octets()].concat();
     let sum = checksum(&[&ends[..], &[0, LENGTH, 0, ICMP], &message].concat());
     message[2..4].copy_from_slice(&sum.to_be_bytes());
-    // Neighbours believe only a packet with the highest hop limit, which no router has passed on.
+    // Neighbours accept only the highest hop limit, which proves that no router forwarded it.
     [&[0x60, 0, 0, 0, 0, LENGTH, ICMP, u8::MAX][..], &ends, &message].concat()
 }
 

@@ -131,7 +131,7 @@ pub fn bpf_pins() -> Result<Vec<String>, FileError> {
     Ok(pins.filter_map(|pin| Some(pin.strip_prefix(root).ok()?.display().to_string())).collect())
 }
 
-pub fn delete_leases(folder: &Path, judged: &[Lease], whole: bool) -> Result<(), NetworkError> {
+pub fn delete_leases(folder: &Path, planned: &[Lease], whole: bool) -> Result<(), NetworkError> {
     // host-local holds this lock while it hands out an address. A hung plugin must not hang reset,
     // so a busy lock is an error, and the next run tries again.
     let lock_path = folder.join("lock");
@@ -140,7 +140,7 @@ pub fn delete_leases(folder: &Path, judged: &[Lease], whole: bool) -> Result<(),
         lock.try_lock().map_err(failed("lock", &lock_path))?;
     }
     let (ours, others): (Vec<_>, Vec<_>) =
-        leases_in(folder)?.into_iter().partition(|lease| judged.contains(lease));
+        leases_in(folder)?.into_iter().partition(|lease| planned.contains(lease));
     all(ours.iter().map(|lease| Ok(delete::remove(&lease.path)?)))?;
     if whole {
         if !others.is_empty() {
@@ -160,7 +160,7 @@ pub fn move_aside(file: &CniFile, aside: &Path) -> Result<(), NetworkError> {
     }
     files::create_dir(aside, 0o700)?;
     let first = aside.join(file.path.strip_prefix("/").unwrap_or(&file.path));
-    // An agent may write its config again. An earlier copy with other content is not this one.
+    // A CNI agent may write its config again, so an earlier copy with other content is kept.
     let mut target = first.clone();
     let mut number = 0;
     while files::exists(&target)? && read(&target)?.map(|c| cni::digest(&c)) != file.digest {
@@ -182,20 +182,20 @@ pub fn restore_name(file: &CniFile) -> Result<(), NetworkError> {
     Ok(sync_dir(parent(&original))?)
 }
 
-fn is_still_there(judged: &CniFile) -> Result<bool, NetworkError> {
-    if !files::exists(&judged.path)? {
+fn is_still_there(planned: &CniFile) -> Result<bool, NetworkError> {
+    if !files::exists(&planned.path)? {
         return Ok(false);
     }
-    let now = config(judged.path.clone())?;
-    if (&now.digest, &now.link_target) != (&judged.digest, &judged.link_target) {
-        return Err(NetworkError::Changed(judged.path.display().to_string()));
+    let now = config(planned.path.clone())?;
+    if (&now.digest, &now.link_target) != (&planned.digest, &planned.link_target) {
+        return Err(NetworkError::Changed(planned.path.display().to_string()));
     }
     Ok(true)
 }
 
 /// A regular file's content. Anything else, such as a pipe that would block, counts as absent.
 fn read(path: &Path) -> Result<Option<Vec<u8>>, FileError> {
-    match optional(fs::metadata(path)).map_err(failed("look at", path))? {
+    match optional(fs::metadata(path)).map_err(failed("stat", path))? {
         Some(metadata) if metadata.is_file() => {
             optional(fs::read(path)).map_err(failed("read", path))
         }

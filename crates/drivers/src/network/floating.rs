@@ -1,4 +1,4 @@
-//! An address that the kernel takes away by itself unless it is renewed.
+//! A floating address (VIP) that the kernel removes by itself unless it is renewed.
 
 use std::io;
 use std::net::IpAddr;
@@ -20,7 +20,7 @@ const LOCAL_TABLE: u8 = 255;
 #[derive(Clone, Debug)]
 pub enum Place {
     Loopback,
-    /// By name, or else the link whose subnet has the address.
+    /// An interface, by name, or else the one whose subnet has the address.
     Link(Option<String>),
 }
 
@@ -29,15 +29,15 @@ pub struct Floating {
     place: Place,
     netlink: Netlink,
     announcer: Announcer,
-    /// Where it was last bound. A link that is made again has another index.
+    /// Where it was last bound. A recreated interface has another index.
     link: Option<(u32, Option<Mac>)>,
 }
 
-/// What became of the address when it was given up.
+/// The result of unbinding the address.
 pub enum Unbound {
     WasAbsent,
     Removed,
-    /// The kernel would not end its connections, for this reason, so their clients will hang.
+    /// The kernel could not reset its connections, for this reason, so their clients will hang.
     LeftConnections(io::Error),
 }
 
@@ -71,7 +71,7 @@ impl Floating {
         Ok(was_missing)
     }
 
-    /// A link with no Ethernet address, such as a tunnel, has no neighbours to tell.
+    /// An interface with no Ethernet address, such as a tunnel, has no neighbours to tell.
     pub fn announce(&self) -> Result<(), NetworkError> {
         let Some((index, Some(mac))) = self.link else { return Ok(()) };
         self.announcer.announce(self.address, index, mac).map_err(kernel("announce the address"))
@@ -83,7 +83,7 @@ impl Floating {
         if self.copies().await?.is_empty() && self.link.is_none() {
             return Ok(Unbound::WasAbsent);
         }
-        // Should this fail, the worst that follows is a connection that hangs.
+        // If this fails, at worst a connection hangs.
         let _ = self.netlink.handle.route().del(self.local_route()).execute().await;
         let reset = sockets::reset_connections(self.address);
         self.delete_copies().await?;
@@ -98,8 +98,8 @@ impl Floating {
         };
         let links = self.netlink.links().await?;
         let missing = || {
-            name.map_or("no link is on its subnet".into(), |name| {
-                format!("there is no link {name}")
+            name.map_or("no interface is on its subnet".into(), |name| {
+                format!("there is no interface {name}")
             })
         };
         link_for(&links, self.address, name)
@@ -110,11 +110,11 @@ impl Floating {
     async fn check_link(&self, index: u32) -> Result<Option<Mac>, NetworkError> {
         let request = self.netlink.handle.link().get().match_index(index);
         let found: Vec<_> =
-            request.execute().try_collect().await.map_err(failed("look at the address's link"))?;
+            request.execute().try_collect().await.map_err(failed("read the address's interface"))?;
         let link = found
             .first()
             .filter(|link| link.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp));
-        let link = link.ok_or_else(|| self.cannot_bind("its link is down".into()))?;
+        let link = link.ok_or_else(|| self.cannot_bind("its interface is down".into()))?;
         Ok(link.attributes.iter().find_map(|attribute| match attribute {
             LinkAttribute::Address(bytes) => bytes.as_slice().try_into().ok(),
             _ => None,
@@ -137,7 +137,7 @@ impl Floating {
         request.execute().await.map_err(failed(format!("bind {}", self.address)))
     }
 
-    /// A link's first address of a subnet is the host's own, whatever the settings say.
+    /// An interface's primary address in a subnet is the host's own, whatever the settings say.
     async fn copies(&self) -> Result<Vec<AddressMessage>, NetworkError> {
         const LOOPBACK: u32 = 1;
         let mut messages = self.netlink.address_messages().await?;

@@ -30,14 +30,14 @@ pub async fn observe(hidden: &mut Vec<Hidden>) -> Result<Option<Vec<Ipset>>, Net
 
 /// The kernel refuses to destroy a set that a rule refers to. It also refuses while a list of sets
 /// holds it, or for a moment after an nft rule is deleted, hence the further passes.
-pub async fn destroy(judged: &[String]) -> Result<(), NetworkError> {
+pub async fn destroy(planned: &[String]) -> Result<(), NetworkError> {
     const PASSES: u32 = 5;
     const PAUSE: std::time::Duration = std::time::Duration::from_millis(200);
     let mut outcome = Ok(());
     for pass in 0..PASSES {
         tokio::time::sleep(PAUSE * pass).await;
         let mut results = Vec::new();
-        for name in names().await?.into_iter().filter(|name| judged.contains(name)) {
+        for name in names().await?.into_iter().filter(|name| planned.contains(name)) {
             let result = program::run(&["ipset", "destroy", &name], "", LIMIT).await;
             results.push(result.map(drop).map_err(NetworkError::from));
         }

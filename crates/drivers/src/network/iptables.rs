@@ -1,4 +1,4 @@
-//! iptables, through the host's `-save` and `-restore` programs.
+//! iptables, through the host's `-save` and `-restore` commands.
 
 use std::path::Path;
 
@@ -16,10 +16,10 @@ pub async fn observe(hidden: &mut Vec<Hidden>) -> Vec<Fact<Ruleset>> {
     for (backend, tool) in
         [(Backend::Legacy, Tool::IptablesLegacy), (Backend::Nft, Tool::IptablesNft)]
     {
-        let mut lacks_program = false;
+        let mut lacks_tool = false;
         for ipv6 in [false, true] {
             match read(Flavor { backend, ipv6 }).await {
-                Err(NetworkError::Program(ProgramError::Missing { .. })) => lacks_program = true,
+                Err(NetworkError::Program(ProgramError::Missing { .. })) => lacks_tool = true,
                 Err(error) => rulesets.push(Fact::Unknown(error.to_string())),
                 Ok((ruleset, remark)) => {
                     skipped = skipped.or(remark);
@@ -27,7 +27,7 @@ pub async fn observe(hidden: &mut Vec<Hidden>) -> Vec<Fact<Ruleset>> {
                 }
             }
         }
-        if lacks_program {
+        if lacks_tool {
             let names = (backend == Backend::Nft).then(nfnetlink::nft_chains).flatten();
             hidden.push(Hidden { tool, names });
         }
@@ -41,7 +41,7 @@ pub async fn observe(hidden: &mut Vec<Hidden>) -> Vec<Fact<Ruleset>> {
 pub async fn edit(flavor: Flavor, edits: &[Edit]) -> Result<(), NetworkError> {
     let script = read(flavor).await?.0.script(edits);
     if !script.is_empty() {
-        let restore = format!("{}-restore", program_name(flavor).await?);
+        let restore = format!("{}-restore", tool_name(flavor).await?);
         program::run(&[&restore, "--wait", "--noflush"], &script, LIMIT).await?;
     }
     Ok(())
@@ -53,7 +53,7 @@ async fn read(flavor: Flavor) -> Result<(Ruleset, Option<String>), NetworkError>
     if !has_tables(flavor)? {
         return Ok((Ruleset::parse(flavor, ""), None));
     }
-    let save = format!("{}-save", program_name(flavor).await?);
+    let save = format!("{}-save", tool_name(flavor).await?);
     let saved = program::run(&[&save], "", LIMIT).await?;
     let skipped =
         saved.lines().find(|line| line.starts_with("# Table") && line.contains("incompatible"));
@@ -74,7 +74,7 @@ fn misses_a_chain(rulesets: &[Fact<Ruleset>]) -> bool {
         > shown.filter(|name| known::lists_chain(name)).count()
 }
 
-/// Asked first, so that no program is run, or missed, for a backend that is not in use.
+/// Checked first, so that an unused backend's tools are neither run nor reported missing.
 fn has_tables(flavor: Flavor) -> Result<bool, NetworkError> {
     Ok(match flavor.backend {
         Backend::Legacy => {
@@ -86,7 +86,7 @@ fn has_tables(flavor: Flavor) -> Result<bool, NetworkError> {
     })
 }
 
-async fn program_name(flavor: Flavor) -> Result<String, ProgramError> {
+async fn tool_name(flavor: Flavor) -> Result<String, ProgramError> {
     let plain = if flavor.ipv6 { "ip6tables" } else { "iptables" };
     let specific = match flavor.backend {
         Backend::Legacy => format!("{plain}-legacy"),

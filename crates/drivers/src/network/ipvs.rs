@@ -16,8 +16,8 @@ pub fn observe(hidden: &mut Vec<Hidden>) -> Result<Option<Vec<Service>>, Network
     Ok(services)
 }
 
-pub async fn delete(judged: &[Service]) -> Result<(), NetworkError> {
-    for service in services()?.into_iter().flatten().filter(|service| judged.contains(service)) {
+pub async fn delete(planned: &[Service]) -> Result<(), NetworkError> {
+    for service in services()?.into_iter().flatten().filter(|service| planned.contains(service)) {
         let (kind, address) =
             (format!("--{}-service", service.protocol.name()), service.address.to_string());
         program::run(&["ipvsadm", "--delete-service", &kind, &address], "", LIMIT).await?;

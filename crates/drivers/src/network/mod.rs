@@ -1,4 +1,4 @@
-//! Looking at the host's network, and taking the cluster's part out of it.
+//! Observing the host's network, and removing what the cluster added to it.
 
 mod announce;
 mod cni;
@@ -27,7 +27,7 @@ use crate::program::ProgramError;
 pub use floating::{Floating, Place, Unbound};
 use netlink::Netlink;
 
-/// For each netfilter program. Tens of thousands of Services take about this long to load.
+/// For each netfilter command. Tens of thousands of Services take about this long to load.
 const LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
@@ -40,7 +40,7 @@ pub enum NetworkError {
     Kernel { action: String, cause: io::Error },
     #[error("cannot understand the output of {program}: {cause}")]
     Output { program: &'static str, cause: String },
-    #[error("{0} changed after it was judged, and was left alone")]
+    #[error("{0} changed after the plan was made, and was left alone")]
     Changed(String),
 }
 
@@ -66,7 +66,7 @@ pub async fn observe(cni_config_dirs: &[PathBuf]) -> Inventory {
     }
 }
 
-/// Only the CNI configs, links and routes, which are quick to read however large the cluster is.
+/// Only the CNI configs, interfaces and routes, which are quick to read in a cluster of any size.
 pub async fn outline(cni_config_dirs: &[PathBuf]) -> Inventory {
     Inventory {
         cni_files: cni::files_and_folders(cni_config_dirs).await.0,
@@ -112,7 +112,7 @@ pub async fn links() -> Result<Vec<Link>, NetworkError> {
     Netlink::open()?.links().await
 }
 
-/// Every address of every link, loopback included.
+/// Every address of every interface, loopback included.
 pub async fn addresses() -> Result<Vec<IpAddr>, NetworkError> {
     let links = links().await?;
     Ok(links.iter().flat_map(|link| &link.addresses).map(|address| address.net.addr()).collect())

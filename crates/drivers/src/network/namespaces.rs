@@ -38,6 +38,6 @@ pub fn delete(namespace: &Namespace) -> Result<(), NetworkError> {
 }
 
 fn inode(path: &Path) -> Result<Option<u64>, FileError> {
-    let metadata = optional(fs::symlink_metadata(path)).map_err(failed("look at", path))?;
+    let metadata = optional(fs::symlink_metadata(path)).map_err(failed("stat", path))?;
     Ok(metadata.map(|metadata| metadata.ino()))
 }

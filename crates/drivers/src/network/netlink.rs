@@ -1,4 +1,4 @@
-//! Links, addresses, routes and policy rules, through rtnetlink.
+//! Interfaces, addresses, routes and policy rules, through rtnetlink.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -42,7 +42,7 @@ impl Netlink {
 
     pub async fn links(&self) -> Result<Vec<Link>, NetworkError> {
         let messages: Vec<_> =
-            self.handle.link().get().execute().try_collect().await.map_err(failed("list links"))?;
+            self.handle.link().get().execute().try_collect().await.map_err(failed("list interfaces"))?;
         let mut links: Vec<_> = messages.iter().map(link).collect();
         for message in self.address_messages().await? {
             if let Some(link) = links.iter_mut().find(|link| link.index == message.header.index) {
@@ -60,20 +60,20 @@ impl Netlink {
         Ok(self.rule_messages().await?.iter().filter_map(policy_rule).collect())
     }
 
-    pub async fn delete_links(&self, judged: &[Link]) -> Result<(), NetworkError> {
+    pub async fn delete_links(&self, planned: &[Link]) -> Result<(), NetworkError> {
         let now = self.links().await?;
         let mut results = Vec::new();
-        for link in judged {
+        for link in planned {
             let Some(current) = now.iter().find(|other| other.name == link.name) else { continue };
-            // A bridge goes only with all its ports, and those of other owners have gone first.
-            let has_stranger = now.iter().any(|port| {
-                port.controller == Some(link.index) && !judged.iter().any(|l| l.index == port.index)
+            // A bridge is deleted only with all its ports; other owners' must be gone already.
+            let has_foreign_port = now.iter().any(|port| {
+                port.controller == Some(link.index) && !planned.iter().any(|l| l.index == port.index)
             });
-            results.push(if current.index != link.index || has_stranger {
-                Err(NetworkError::Changed(format!("link {}", link.name)))
+            results.push(if current.index != link.index || has_foreign_port {
+                Err(NetworkError::Changed(format!("interface {}", link.name)))
             } else {
                 let result = self.handle.link().del(link.index).execute().await;
-                deleted(result, format!("delete link {}", link.name))
+                deleted(result, format!("delete interface {}", link.name))
             });
         }
         all(results)
@@ -82,21 +82,21 @@ impl Netlink {
     pub async fn delete_addresses(&self, link: &Link) -> Result<(), NetworkError> {
         let mut results = Vec::new();
         for message in self.address_messages().await? {
-            let judged =
+            let planned =
                 address(&message).filter(|now| link.addresses.iter().any(|a| a.net == now.net));
-            if let Some(Address { net, .. }) = judged.filter(|_| message.header.index == link.index)
+            if let Some(Address { net, .. }) = planned.filter(|_| message.header.index == link.index)
             {
                 let result = self.handle.address().del(message).execute().await;
-                results.push(deleted(result, format!("take {net} off link {}", link.name)));
+                results.push(deleted(result, format!("remove {net} from interface {}", link.name)));
             }
         }
         all(results)
     }
 
-    pub async fn delete_routes(&self, judged: &[Route]) -> Result<(), NetworkError> {
+    pub async fn delete_routes(&self, planned: &[Route]) -> Result<(), NetworkError> {
         let mut results = Vec::new();
         for mut message in self.route_messages().await? {
-            let Some(route) = route(&message).filter(|route| judged.contains(route)) else {
+            let Some(route) = route(&message).filter(|route| planned.contains(route)) else {
                 continue;
             };
             // The kernel reports a next-hop object along with its contents, but refuses both at once.
@@ -116,10 +116,10 @@ impl Netlink {
         all(results)
     }
 
-    pub async fn delete_policy_rules(&self, judged: &[PolicyRule]) -> Result<(), NetworkError> {
+    pub async fn delete_policy_rules(&self, planned: &[PolicyRule]) -> Result<(), NetworkError> {
         let mut results = Vec::new();
         for message in self.rule_messages().await? {
-            if let Some(rule) = policy_rule(&message).filter(|rule| judged.contains(rule)) {
+            if let Some(rule) = policy_rule(&message).filter(|rule| planned.contains(rule)) {
                 let result = self.handle.rule().del(message).execute().await;
                 results.push(deleted(result, format!("delete policy rule {rule}")));
             }

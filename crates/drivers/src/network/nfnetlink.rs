@@ -1,5 +1,5 @@
-//! Asking the kernel for the names of netfilter objects, when the host has no program that could.
-//! kube-proxy brings its own programs, so a host without them can still be full of its rules.
+//! Asking the kernel for the names of netfilter objects, when the host has no tool that could.
+//! kube-proxy brings its own tools, so a host without them can still be full of its rules.
 
 use std::io;
 

@@ -52,15 +52,15 @@ async fn rules(family: &str, table: &str) -> Result<Vec<NftRule>, NetworkError> 
     Ok(listing["nftables"].as_array().into_iter().flatten().filter_map(rule).collect())
 }
 
-pub async fn delete_tables(judged: &[NftTable]) -> Result<(), NetworkError> {
-    for table in tables().await?.iter().filter(|table| judged.contains(table)) {
+pub async fn delete_tables(planned: &[NftTable]) -> Result<(), NetworkError> {
+    for table in tables().await?.iter().filter(|table| planned.contains(table)) {
         program::run(&["nft", "delete", "table", &table.family, &table.name], "", LIMIT).await?;
     }
     Ok(())
 }
 
-pub async fn delete_rules(judged: &NftTable) -> Result<(), NetworkError> {
-    let NftTable { family, name, rules } = judged;
+pub async fn delete_rules(planned: &NftTable) -> Result<(), NetworkError> {
+    let NftTable { family, name, rules } = planned;
     let commands: Vec<_> = (tables().await?.iter())
         .filter(|table| table.family == *family && table.name == *name)
         .flat_map(|table| &table.rules)

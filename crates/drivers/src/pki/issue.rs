@@ -113,7 +113,7 @@ impl Issuer {
         self.issue(&params, key, Some(old.subject().as_raw()))
     }
 
-    /// `subject`, in DER, stands in for that of `params`.
+    /// `subject`, in DER, replaces that of `params`.
     fn issue(
         &self,
         params: &CertificateParams,
@@ -189,7 +189,7 @@ fn base(
     Ok(params)
 }
 
-/// Its names, with the first of its groups.
+/// Sets the subject, with only the first group, and the SANs.
 fn describe(params: &mut CertificateParams, spec: &CertSpec) -> Result<(), PkiError> {
     params.distinguished_name = DistinguishedName::new();
     if let Some(group) = spec.organizations.first() {

@@ -57,7 +57,7 @@ impl Key {
         &self.pem
     }
 
-    /// The name under which an API server publishes this key's public half.
+    /// The key ID under which an API server publishes the public key.
     pub fn key_id(&self) -> String {
         URL_SAFE_NO_PAD.encode(digest(&SHA256, &self.pair.subject_public_key_info()))
     }

@@ -12,9 +12,9 @@ use rustls::{ClientConfig, ClientConnection, DigitallySignedStruct, Error, Signa
 
 use super::read::{describe, parse};
 
-/// It trusts nothing and sends nothing: the handshake is broken off once the certificate is in.
+/// It trusts nothing and sends nothing: the handshake is aborted once the certificate arrives.
 pub async fn served_certificate(server: SocketAddr, limit: Duration) -> Option<Certificate> {
-    let look = move || {
+    let handshake = move || {
         let reader = Arc::new(Reader::default());
         let config = ClientConfig::builder_with_provider(default_provider().into())
             .with_safe_default_protocol_versions()
@@ -28,7 +28,7 @@ pub async fn served_certificate(server: SocketAddr, limit: Duration) -> Option<C
         connection.complete_io(&mut stream).err()?;
         describe(&parse(reader.0.get()?).ok()?)
     };
-    tokio::time::timeout(limit, tokio::task::spawn_blocking(look)).await.ok()?.ok()?
+    tokio::time::timeout(limit, tokio::task::spawn_blocking(handshake)).await.ok()?.ok()?
 }
 
 #[derive(Debug, Default)]

@@ -1,5 +1,5 @@
 //! Replacing a certificate together with its key, so that the two match at every moment. Each file
-//! keeps its owner and mode, since a program that is not root may have to read it.
+//! keeps its owner and mode, since a process that is not root may have to read it.
 
 use std::fs;
 use std::os::unix::fs::{chown, symlink};
@@ -15,14 +15,14 @@ use crate::{accounts, delete};
 const PRIVATE: u32 = 0o600;
 const CURRENT: &str = "-current.pem";
 
-/// No call renames two files at once. So for a moment both names are links through one more link,
-/// which is turned from the old pair to the new.
+/// No system call renames two files at once. So for a moment both names are symlinks through a
+/// third, which is switched from the old pair to the new.
 pub fn replace_pair(files: &PairPaths, certificate: &str, key: &Secret) -> Result<(), FileError> {
     moves(files, certificate, key.expose()).iter().try_for_each(Move::make)
 }
 
 /// For one file that holds both. The kubelet rotates its own only while `NAME-current.pem` is a
-/// link to a dated file, so that is kept up.
+/// symlink to a dated file, so that layout is kept.
 pub fn replace_combined(path: &Path, contents: &Secret, now: Timestamp) -> Result<(), FileError> {
     let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix(CURRENT));
     let Some(stem) = stem else { return write_like(path, contents.expose(), path) };
@@ -44,7 +44,7 @@ pub fn write_like(path: &Path, contents: &str, model: &Path) -> Result<(), FileE
 
 /// One atomic change.
 enum Move<'a> {
-    /// Onto itself, it makes a plain file of a link.
+    /// Onto itself, it turns a symlink into a regular file.
     Copy {
         from: &'a Path,
         to: PathBuf,
@@ -71,19 +71,19 @@ fn moves<'a>(files: &'a PairPaths, certificate: &'a str, key: &'a str) -> Vec<Mo
         let copies = both.map(|(path, ..)| Move::Copy { from: path, to: path.clone() });
         copies.into_iter().chain([Move::Delete(stage.clone())])
     };
-    let turn = |side: &str| Move::Link { path: stage.join("now"), target: side.into() };
-    // After a kill, the two may still be links into it.
+    let switch_to = |side: &str| Move::Link { path: stage.join("now"), target: side.into() };
+    // After a kill, the two may still be symlinks into it.
     let mut moves = if stage.exists() { Vec::from_iter(settle()) } else { Vec::new() };
     for (path, name, contents) in both {
         moves.push(Move::Copy { from: path, to: stage.join("old").join(name) });
         moves.push(Move::Write { path: stage.join("new").join(name), contents, model: path });
     }
-    moves.push(turn("old"));
+    moves.push(switch_to("old"));
     moves.extend(both.map(|(path, name, _)| Move::Link {
         path: path.clone(),
         target: stage.join("now").join(name),
     }));
-    moves.push(turn("new"));
+    moves.push(switch_to("new"));
     moves.extend(settle());
     moves
 }

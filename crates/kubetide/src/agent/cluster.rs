@@ -19,8 +19,8 @@ use tokio::time::sleep;
 
 use super::{Messenger, News, Topic, credential};
 
-/// The Lease's renewal goes through etcd, and proves more than these checks, which an election fails.
-const READY_BUT_FOR_ETCD: &str = "/readyz?exclude=etcd&exclude=etcd-readiness";
+/// Renewing the Lease already tests etcd, and these checks would fail during every etcd election.
+const READYZ_WITHOUT_ETCD: &str = "/readyz?exclude=etcd&exclude=etcd-readiness";
 
 #[derive(Clone)]
 pub(super) struct Cluster {
@@ -28,7 +28,7 @@ pub(super) struct Cluster {
     /// This host's API server, with the newest credential.
     local: watch::Receiver<Api>,
     limit: Duration,
-    look_afresh: Arc<Notify>,
+    restart_watch: Arc<Notify>,
     messenger: Messenger,
 }
 
@@ -44,7 +44,7 @@ impl Cluster {
             settings: Arc::new(settings.clone()),
             local,
             limit,
-            look_afresh: Arc::default(),
+            restart_watch: Arc::default(),
             messenger,
         };
         tokio::spawn(cluster.clone().follow_lease());
@@ -58,13 +58,13 @@ impl Cluster {
         let this = self.clone();
         tokio::spawn(async move {
             let answer =
-                this.brisk().text(if is_routed { "/readyz" } else { READY_BUT_FOR_ETCD }).await;
+                this.local_api().text(if is_routed { "/readyz" } else { READYZ_WITHOUT_ETCD }).await;
             match &answer {
                 Ok(_) => this.tell(Event::Probed { sent, ready: true }),
                 Err(error) if error.is(500) || error.is_refused() => {
                     this.tell(Event::Probed { sent, ready: false })
                 }
-                // A busy server is given until the address's lifetime ends.
+                // A busy server has until the VIP's lifetime ends.
                 Err(_) => {}
             }
             this.report(Topic::Readiness, answer);
@@ -76,11 +76,11 @@ impl Cluster {
         let patch = lease::claim(version, &self.identity(), term, duration, Timestamp::now());
         let this = self.clone();
         tokio::spawn(async move {
-            let answer = this.brisk().patch(&Lease::reference(), &patch).await;
+            let answer = this.local_api().patch(&Lease::reference(), &patch).await;
             this.tell(Event::Claimed { term, won: answer.is_ok() });
             if answer.is_err() {
-                // A watch that has stalled would have it claim on old knowledge for ever.
-                this.look_afresh.notify_one();
+                // With a stalled watch, it would claim with a stale version for ever.
+                this.restart_watch.notify_one();
             }
             this.report(
                 Topic::Claim,
@@ -93,7 +93,7 @@ impl Cluster {
         let (patch, this) =
             (lease::renewal(&self.identity(), term, Timestamp::now()), self.clone());
         tokio::spawn(async move {
-            match this.brisk().patch(&Lease::reference(), &patch).await {
+            match this.local_api().patch(&Lease::reference(), &patch).await {
                 Err(error) if is_over(&error) => this.tell(Event::Ended(term)),
                 answer => {
                     if answer.is_ok() {
@@ -105,7 +105,7 @@ impl Cluster {
         });
     }
 
-    /// A release that fails costs only the wait for the Lease to run out.
+    /// If a release fails, the others only have to wait for the Lease to expire.
     pub fn release(&self, term: Term, lease: Option<&Lease>) {
         let (patch, this, lease) =
             (lease::release(&self.identity(), term), self.clone(), lease.cloned());
@@ -120,8 +120,8 @@ impl Cluster {
         let (object, this) =
             (lease::held_by_unknown(self.settings.cluster.lease_duration()), self.clone());
         tokio::spawn(async move {
-            // With no version, it is turned down if another agent was first.
-            let answer = this.brisk().replace(&Lease::reference(), object.value()).await;
+            // It has no resourceVersion, so it is rejected if another agent was first.
+            let answer = this.local_api().replace(&Lease::reference(), object.value()).await;
             this.report(
                 Topic::Claim,
                 answer.or_else(|error| {
@@ -131,9 +131,9 @@ impl Cluster {
         });
     }
 
-    /// It is repeated for as long as the Lease says otherwise.
+    /// The caller repeats it until the Lease lists this entry.
     pub fn enrol(&self, entry: Option<Entry>) {
-        let (patch, api) = (lease::enrolment(&self.settings.node, entry.as_ref()), self.brisk());
+        let (patch, api) = (lease::enrolment(&self.settings.node, entry.as_ref()), self.local_api());
         tokio::spawn(async move { api.patch(&Lease::reference(), &patch).await });
     }
 
@@ -141,7 +141,7 @@ impl Cluster {
         self.patch_anywhere(&lease::enrolment(&self.settings.node, entry.as_ref()), lease).await;
     }
 
-    /// Through every API server at once, since this host's may be the reason for letting go.
+    /// Through every API server at once, since this host's may be the reason for the release.
     async fn patch_anywhere(&self, patch: &Value, lease: Option<&Lease>) -> bool {
         let peers = lease
             .into_iter()
@@ -153,7 +153,7 @@ impl Cluster {
                     Some(peer) => Api::connect(&ApiAccess::file(CREDENTIAL).at(peer))
                         .await?
                         .within(self.limit),
-                    None => self.brisk(),
+                    None => self.local_api(),
                 };
                 match api.patch(&Lease::reference(), patch).await {
                     Err(error) if !is_over(&error) => Err(error),
@@ -178,7 +178,7 @@ impl Cluster {
                     self.report(Topic::Watch, ended);
                     sleep(pause).await;
                 }
-                () = self.look_afresh.notified() => {}
+                () = self.restart_watch.notified() => {}
             }
         }
     }
@@ -196,7 +196,7 @@ impl Cluster {
         }
     }
 
-    fn brisk(&self) -> Api {
+    fn local_api(&self) -> Api {
         self.local.borrow().clone().within(self.limit)
     }
 

@@ -1,5 +1,5 @@
 //! The agent's token. It is renewed at every start and then daily, and lasts a year, so that a
-//! cluster that was off for months gets its address back.
+//! cluster that was off for months gets its VIP back.
 
 use std::path::Path;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use kubetide_core::agent::CREDENTIAL;
 use kubetide_core::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::render::objects::agent::account;
 use kubetide_core::step::ApiAccess;
-use kubetide_core::{Problem, Secret};
+use kubetide_core::{Code, Problem, Secret};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::files;
 use serde_json::json;
@@ -63,5 +63,5 @@ async fn renew(client: &watch::Sender<Api>) -> Result<Duration, Problem> {
     client.send_replace(Api::connect(&ApiAccess::text(kubeconfig.to_yaml())).await?);
     // A slow disk must not hold up the election.
     let saved = tokio::task::spawn_blocking(move || save(&kubeconfig)).await;
-    saved.map_err(|error| Problem::new(error.to_string()))?.map(|()| lifetime)
+    saved.map_err(|error| Problem::new(Code::Internal, error.to_string()))?.map(|()| lifetime)
 }

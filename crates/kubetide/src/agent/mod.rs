@@ -1,4 +1,4 @@
-//! `agent run`: carries out what the election decides, and tells it what came of that.
+//! `agent run`: carries out the election's actions, and feeds the results back to it.
 
 mod cluster;
 pub mod credential;
@@ -15,7 +15,7 @@ use kubetide_core::agent::election::{Action, Duty, Election, Event, Moment, Stan
 use kubetide_core::agent::lease::{Entry, Identity, Lease, State, Term};
 use kubetide_core::agent::{Counters, SETTINGS, Settings, Status};
 use kubetide_core::config::{FloatingAddress, FloatingMode};
-use kubetide_core::{Problem, state};
+use kubetide_core::{Code, Problem, state};
 use kubetide_drivers::network::{Floating, Place, Unbound};
 use kubetide_drivers::systemd::Notifier;
 use kubetide_drivers::{crypto, files, program};
@@ -30,12 +30,12 @@ use crate::output::to_stderr;
 const HOOK_LIMIT: Duration = Duration::from_secs(30);
 /// These three together stay below the unit's `TimeoutStopSec`.
 const LINGER: Duration = Duration::from_secs(10);
-const LETTING_GO: Duration = Duration::from_secs(2);
-const SIGNING_OFF: Duration = Duration::from_secs(1);
-/// Between signs of life to systemd, and between attempts to correct the roster.
-const ERRAND_PAUSE: Duration = Duration::from_secs(1);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
+const SIGN_OFF_TIMEOUT: Duration = Duration::from_secs(1);
+/// Between watchdog pings to systemd, and between attempts to correct this agent's Lease entry.
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 
-/// What reaches the agent's one loop from its tasks.
+/// A message from a task to the agent's main loop.
 enum News {
     Election(Event),
     /// Whether this host's Node is leaving, or `None` if there is no such Node.
@@ -45,7 +45,7 @@ enum News {
     Signal,
 }
 
-/// In the order in which they explain each other.
+/// Causes come before their effects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Topic {
     Readiness,
@@ -74,11 +74,11 @@ struct Agent {
     hook: Option<(Term, JoinSet<()>)>,
     is_holder: Arc<AtomicBool>,
     has_node: bool,
-    is_ending: bool,
-    troubles: BTreeMap<Topic, String>,
+    is_stopping: bool,
+    errors: BTreeMap<Topic, String>,
     counters: Counters,
     logged_state: Option<State>,
-    next_errand: Instant,
+    next_housekeeping: Instant,
 }
 
 pub async fn run() -> Result<(), Problem> {
@@ -86,7 +86,7 @@ pub async fn run() -> Result<(), Problem> {
         Problem::from(error).next("set the agent up with: kubetide agent install")
     })?;
     let mut agent = Agent::start(state::decode(SETTINGS, &text)?).await?;
-    agent.work_until(|agent| agent.is_ending).await;
+    agent.work_until(|agent| agent.is_stopping).await;
     agent.stop().await;
     Ok(())
 }
@@ -119,7 +119,7 @@ impl Agent {
             Cluster::start(&settings, election.request_limit(), messenger.clone()).await?;
         for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
             let mut signals = signal(kind)
-                .map_err(|error| Problem::new(format!("cannot handle signals: {error}")))?;
+                .map_err(|error| Problem::new(Code::Io, format!("cannot handle signals: {error}")))?;
             let messenger = messenger.clone();
             tokio::spawn(
                 async move { signals.recv().await.map(|()| messenger.send(News::Signal)) },
@@ -144,11 +144,11 @@ impl Agent {
             hook: None,
             is_holder,
             has_node: true,
-            is_ending: false,
-            troubles: BTreeMap::new(),
+            is_stopping: false,
+            errors: BTreeMap::new(),
             counters: Counters::default(),
             logged_state: None,
-            next_errand: Instant::now(),
+            next_housekeeping: Instant::now(),
         })
     }
 
@@ -162,9 +162,9 @@ impl Agent {
 
     async fn work_until(&mut self, is_done: impl Fn(&Self) -> bool) {
         loop {
-            // After a stall, what has come in meanwhile is heard before anything is decided.
+            // After a stall, pending messages are handled before anything is decided.
             while let Ok(news) = self.inbox.try_recv() {
-                self.hear(news);
+                self.receive(news);
             }
             let asked = loop {
                 let now = self.now();
@@ -173,18 +173,18 @@ impl Agent {
                     None => break now,
                 }
             };
-            self.keep_house();
+            self.housekeeping();
             if is_done(self) {
                 return;
             }
             let wake = self.epoch + self.election.wake_at(asked);
             if let Ok(Some(news)) = timeout_at(wake, self.inbox.recv()).await {
-                self.hear(news);
+                self.receive(news);
             }
         }
     }
 
-    /// A provider moves a routed address at its own pace, so it stays until the next hook has run.
+    /// A provider takes time to move a routed VIP, so it stays bound until the next hook has run.
     async fn stop(&mut self) {
         let has_successor = |agent: &Self| {
             agent.election.lease().is_some_and(|lease| lease.has_successor(&agent.settings.node))
@@ -203,15 +203,15 @@ impl Agent {
         if !self.settings.standby {
             self.tell(Event::Stance(Stance::Stopping));
         }
-        let limit = Instant::now() + LETTING_GO;
+        let limit = Instant::now() + RELEASE_TIMEOUT;
         self.work_until(|agent| agent.election.is_at_rest(agent.now()) || Instant::now() >= limit)
             .await;
         // Whoever removes the agent for good deletes its settings first.
         let entry = self.entry(State::Stopped).filter(|_| Path::new(SETTINGS).exists());
-        let _ = timeout(SIGNING_OFF, self.cluster.sign_off(entry, self.election.lease())).await;
+        let _ = timeout(SIGN_OFF_TIMEOUT, self.cluster.sign_off(entry, self.election.lease())).await;
     }
 
-    fn hear(&mut self, news: News) {
+    fn receive(&mut self, news: News) {
         match news {
             News::Election(event) => {
                 self.counters.terms += u64::from(matches!(event, Event::Claimed { won: true, .. }));
@@ -222,7 +222,7 @@ impl Agent {
                 self.has_node = is_leaving.is_some();
                 // A Node that is gone was either asked to leave, or has yet to register.
                 if let Some(is_leaving) =
-                    is_leaving.filter(|_| !self.settings.standby && !self.is_ending)
+                    is_leaving.filter(|_| !self.settings.standby && !self.is_stopping)
                 {
                     self.tell(Event::Stance(if is_leaving {
                         Stance::Aside
@@ -233,7 +233,7 @@ impl Agent {
             }
             News::Outcome(topic, outcome) => self.note(topic, outcome),
             News::Question(answer) => drop(answer.send(self.status())),
-            News::Signal => self.is_ending = true,
+            News::Signal => self.is_stopping = true,
         }
     }
 
@@ -261,9 +261,9 @@ impl Agent {
             Ok(was_missing) => {
                 if was_missing {
                     log(if is_first {
-                        "bound the address"
+                        "bound the VIP"
                     } else {
-                        "the address was gone, and is bound again"
+                        "the VIP was missing, and is bound again"
                     });
                 }
                 self.tell(Event::Bound { until: now + Duration::from_secs(seconds), was_missing });
@@ -278,9 +278,9 @@ impl Agent {
         match floating.unbind().await {
             Err(error) => return self.note(Topic::Address, Err(error.to_string())),
             Ok(Unbound::WasAbsent) => return self.tell(Event::Unbound),
-            Ok(Unbound::Removed) => log("gave up the address, and reset its connections"),
+            Ok(Unbound::Removed) => log("released the VIP, and reset its connections"),
             Ok(Unbound::LeftConnections(cause)) => log(format!(
-                "gave up the address, but cannot reset its connections, which takes a kernel with CONFIG_INET_DIAG_DESTROY: {cause}"
+                "released the VIP, but cannot reset its connections, which needs a kernel with CONFIG_INET_DIAG_DESTROY: {cause}"
             )),
         }
         self.counters.unbinds += 1;
@@ -312,7 +312,7 @@ impl Agent {
         self.hook = Some((term, task));
     }
 
-    fn keep_house(&mut self) {
+    fn housekeeping(&mut self) {
         // A hook that outlived its term could undo the next holder's.
         self.hook.take_if(|(term, _)| self.election.term() != Some(*term));
         self.is_holder.store(self.election.term().is_some(), Ordering::Relaxed);
@@ -322,8 +322,8 @@ impl Agent {
             log(format!("state: {state}"));
             self.notifier.send(&format!("STATUS={state}"));
         }
-        if is_new || Instant::now() >= self.next_errand {
-            self.next_errand = Instant::now() + ERRAND_PAUSE;
+        if is_new || Instant::now() >= self.next_housekeeping {
+            self.next_housekeeping = Instant::now() + HOUSEKEEPING_INTERVAL;
             self.notifier.send("WATCHDOG=1");
             let (listed, entry) = (
                 self.election.lease().map(|lease| lease.entry(&self.settings.node)),
@@ -338,7 +338,7 @@ impl Agent {
         }
     }
 
-    /// `None` once `remove` has taken this node out.
+    /// `None` once `remove` has removed this node.
     fn entry(&self, state: State) -> Option<Entry> {
         let Settings { node, api, cluster, .. } = &self.settings;
         (self.has_node || state != State::Aside).then(|| Entry {
@@ -349,17 +349,17 @@ impl Agent {
         })
     }
 
-    /// Logs each trouble when it begins and when it ends.
+    /// Logs each error once, and again when it clears.
     fn note(&mut self, topic: Topic, outcome: Result<(), String>) {
         self.counters.failed_renewals += u64::from(topic == Topic::Renewal && outcome.is_err());
         self.counters.failed_hooks += u64::from(topic == Topic::Hook && outcome.is_err());
         match outcome {
-            Err(text) if self.troubles.get(&topic) != Some(&text) => {
+            Err(text) if self.errors.get(&topic) != Some(&text) => {
                 log(format!("warning: {}: {text}", topic.name()));
-                self.troubles.insert(topic, text);
+                self.errors.insert(topic, text);
             }
-            Ok(()) if self.troubles.remove(&topic).is_some() => {
-                log(format!("{}: fine again", topic.name()))
+            Ok(()) if self.errors.remove(&topic).is_some() => {
+                log(format!("{}: recovered", topic.name()))
             }
             _ => {}
         }
@@ -367,20 +367,20 @@ impl Agent {
 
     fn status(&self) -> Status {
         let (lease, state) = (self.election.lease(), self.election.state());
-        // What the Lease says of this node may be an earlier run's word.
+        // The Lease may still name this node from an earlier run of the agent.
         let is_true = |node: &&_| **node != self.settings.node || state == State::Holding;
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             settings: self.settings.clone(),
             state,
             api_ready: self.election.is_ready(self.now()),
-            sees_lease: lease.is_some() && !self.troubles.contains_key(&Topic::Watch),
+            sees_lease: lease.is_some() && !self.errors.contains_key(&Topic::Watch),
             listed: lease.and_then(|lease| lease.entry(&self.settings.node))
                 == self.entry(state).as_ref(),
             bound: self.election.is_bound(),
             holder: lease.and_then(Lease::serving_node).filter(is_true).cloned(),
             trouble: self
-                .troubles
+                .errors
                 .first_key_value()
                 .map(|(topic, text)| format!("{}: {text}", topic.name())),
             counters: self.counters.clone(),
@@ -395,8 +395,8 @@ impl Topic {
             Self::Watch => "watching the Lease",
             Self::Claim => "claiming the Lease",
             Self::Renewal => "renewing the Lease",
-            Self::Address => "the address",
-            Self::Announcement => "announcing",
+            Self::Address => "the VIP",
+            Self::Announcement => "announcing the VIP",
             Self::Hook => "the hook",
             Self::Credential => "renewing the credential",
             Self::StatusPort => "the status port",

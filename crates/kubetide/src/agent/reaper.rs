@@ -1,5 +1,5 @@
 //! `removeDeadAfter`. It has a thread of its own, so that saving a snapshot never delays a renewal,
-//! and it uses this host's admin credentials, which the agent's own could never stand in for.
+//! and it uses this host's admin credentials, since the agent's own lack the permissions.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -16,7 +16,7 @@ use kubetide_core::planner::remove::{self, RemoveFacts, automatic};
 use kubetide_core::render::objects::Kind;
 use kubetide_core::step::EtcdAccess;
 use kubetide_core::words::list;
-use kubetide_core::{Problem, agent, paths};
+use kubetide_core::{Code, Problem, agent, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::Etcd;
 use kubetide_drivers::machine;
@@ -36,21 +36,21 @@ use kubetide_core::engine::Failure;
 pub(super) fn start(after: Duration, is_holder: Arc<AtomicBool>) -> Result<(), Problem> {
     let pause = (after / 5).min(Duration::from_secs(30));
     let watch = async move || {
-        let (mut reaper, mut last_complaint) = (Reaper { after, ..Reaper::default() }, None);
+        let (mut reaper, mut last_error) = (Reaper { after, ..Reaper::default() }, None);
         loop {
             tokio::time::sleep(pause).await;
             if !is_holder.load(Ordering::Relaxed) {
                 reaper.unreachable_since.clear();
                 continue;
             }
-            let complaint = reaper.look().await.err().map(|failure| list(failure.problems));
-            if let Some(text) = complaint.as_ref().filter(|_| complaint != last_complaint) {
+            let errors = reaper.check().await.err().map(|failure| list(failure.problems));
+            if let Some(text) = errors.as_ref().filter(|_| errors != last_error) {
                 log(format!("warning: removing dead control planes: {text}"));
             }
-            last_complaint = complaint;
+            last_error = errors;
         }
     };
-    let cannot = |error: std::io::Error| Problem::new(format!("cannot start a thread: {error}"));
+    let cannot = |error: std::io::Error| Problem::new(Code::Io, format!("cannot start a thread: {error}"));
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot)?;
     std::thread::Builder::new().spawn(move || runtime.block_on(watch())).map(drop).map_err(cannot)
@@ -64,14 +64,14 @@ struct Reaper {
 }
 
 impl Reaper {
-    async fn look(&mut self) -> Result<(), Failure> {
-        // A look that fails breaks the watch: nobody knows who answered meanwhile.
+    async fn check(&mut self) -> Result<(), Failure> {
+        // A failed check resets the timers: a member may have answered meanwhile.
         let earlier = std::mem::take(&mut self.unreachable_since);
         let mut access = match self.etcd.take() {
             Some(access) => access,
             None => by_own_keys(Path::new(paths::ADMIN_CONF))
                 .await
-                .ok_or(Problem::new("this host has no etcd member"))?,
+                .ok_or(Problem::new(Code::WrongRole, "this host has no etcd member"))?,
         };
         let survey = survey_until(&Etcd::new(&access).await?, None, |_| true).await?;
         access.hints = survey.client_urls();

@@ -22,7 +22,7 @@ const MOST_CLIENTS: usize = 16;
 const LONGEST_REQUEST: usize = 8192;
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// The address does not depend on it, so a port that is taken only warns.
+/// The VIP does not depend on it, so a port that is in use only warns.
 pub(super) async fn serve(messenger: Messenger) {
     let listener = loop {
         let bound = TcpListener::bind(STATUS_ADDRESS).await;

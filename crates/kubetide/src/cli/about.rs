@@ -10,7 +10,7 @@ use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct VersionArgs {
-    /// The form of the result
+    /// The output format
     #[arg(short, long, value_name = "FORMAT")]
     output: Option<Format>,
 }
@@ -22,7 +22,7 @@ enum Format {
     Yaml,
 }
 
-/// Whoever asks `kubeadm` wants to know which Kubernetes it sets up, and that is the kubelet's.
+/// As `kubeadm`, callers want the Kubernetes version that it sets up, which is the kubelet's.
 pub async fn version(args: VersionArgs) -> Result<(), Failure> {
     let own = format!("v{}", env!("CARGO_PKG_VERSION"));
     let version = match name::is_kubeadm() {

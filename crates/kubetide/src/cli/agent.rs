@@ -20,40 +20,40 @@ use kubetide_core::engine::Failure;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Give this control plane an agent, or change its settings. Flags that are left out keep the cluster's values
+    /// Install the agent on this control plane, or change its settings. Omitted flags keep the cluster's values
     Install {
         #[command(flatten)]
         settings: SettingArgs,
-        /// Run, but leave the address to the program that has it
+        /// Run without holding the VIP, while another tool such as keepalived still manages it
         #[arg(long)]
         standby: bool,
         #[command(flatten)]
         run: RunArgs,
     },
-    /// Hand the address over, and remove this host's agent
+    /// Hand the floating address (VIP) to another control plane, and remove this host's agent
     Uninstall {
-        /// Do not ask
+        /// Do not ask for confirmation
         #[arg(short, long)]
         yes: bool,
         #[command(flatten)]
         run: RunArgs,
     },
-    /// Be the agent; kubetide-agent.service runs this
+    /// Run the agent; kubetide-agent.service runs this
     Run,
 }
 
 #[derive(clap::Args)]
 pub struct SettingArgs {
-    /// A free address that the control planes move between them
+    /// A floating address (VIP): an unused IP that fails over between the control planes
     #[arg(long, value_name = "IP")]
     vip: Option<IpAddr>,
     /// announce, on the hosts' own subnet; or routed, by a provider [default: announce]
     #[arg(long, value_name = "MODE")]
     vip_mode: Option<FloatingMode>,
-    /// The link on which to announce it [default: the one on its subnet]
-    #[arg(long, value_name = "LINK")]
+    /// The interface on which to announce the VIP [default: the one on its subnet]
+    #[arg(long, value_name = "INTERFACE")]
     vip_interface: Option<String>,
-    /// A program that asks the provider to route it to this host
+    /// An executable that asks the provider to route the VIP to this host
     #[arg(long, value_name = "FILE")]
     vip_hook: Option<String>,
     /// How long a failover takes; raise it if etcd's disk is slow [default: 3.4s]
@@ -95,7 +95,7 @@ async fn install(operation: Installing, args: RunArgs, progress: &Progress) -> R
     let name = &settings.node;
     let state = match (&settings.cluster.floating, holder) {
         _ if settings.standby => format!(
-            "The agent on {name} stands by. To let it take part, run: kubetide agent install"
+            "The agent on {name} is on standby. To let it hold the VIP, run: kubetide agent install"
         ),
         (Some(floating), Some(holder)) => format!(
             "The agent on {name} runs in the mode {}, and {holder} holds {}.",

@@ -15,7 +15,7 @@ use kubetide_core::planner::apply::{self, Apply, ApplyFacts};
 use kubetide_core::planner::upgrade::ManifestEdits;
 use kubetide_core::step::Overrides;
 use kubetide_core::words::count;
-use kubetide_core::{Problem, Secret};
+use kubetide_core::{Code, Problem, Secret};
 use kubetide_drivers::files;
 use serde_json::json;
 
@@ -48,10 +48,10 @@ const FOR_FILE: [&str; 13] = [
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The cluster's file
+    /// The cluster file
     #[arg(short, long, value_name = "FILE", required_unless_present_any = ["export", "schema"], conflicts_with = "kubeconfig")]
     file: Option<PathBuf>,
-    /// Take out the nodes that the file does not list, and reset their hosts
+    /// Remove the nodes that the file does not list, and reset their hosts
     #[arg(long)]
     prune: bool,
     /// Save the admin kubeconfig here
@@ -62,10 +62,10 @@ pub struct Args {
     /// How long each drain may take
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
     timeout: Duration,
-    /// Evict pods that no controller will start again
+    /// Evict pods that no controller manages
     #[arg(long)]
     delete_unmanaged_pods: bool,
-    /// Delete pods whatever their disruption budgets say
+    /// Delete pods even if a PodDisruptionBudget forbids it
     #[arg(long)]
     ignore_disruption_budgets: bool,
     /// These hosts are off, so their StatefulSet pods and volumes may start elsewhere
@@ -96,7 +96,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         return Ok(output::print(&ClusterFile::export(&cluster))?);
     };
     let file = cluster_file(path, progress)?;
-    args.kubeconfig_out.as_deref().map_or(Ok(()), check_place).map_err(Failure::usage)?;
+    args.kubeconfig_out.as_deref().map_or(Ok(()), check_kubeconfig_out).map_err(Failure::usage)?;
     let Args { timeout, delete_unmanaged_pods, ignore_disruption_budgets, prune, .. } = args;
     let apply = Apply {
         objects: read_manifests(&file.manifests).map_err(Failure::usage)?,
@@ -118,7 +118,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let Workstation { fleet, mode, .. } = &operation.workstation;
     let result = engine::run(&operation, *mode, progress).await;
 
-    // A cluster that has come up is worth its kubeconfig, even if one of its hosts has not.
+    // Once the cluster is up, save its kubeconfig even if one of its hosts failed.
     let went_ahead = result.as_ref().err().is_none_or(|failure| failure.exit == Exit::Failed);
     let out =
         args.kubeconfig_out.filter(|_| *mode != Mode::DryRun && went_ahead && fleet.has_cluster());
@@ -164,7 +164,7 @@ fn conclusion(
         let names = kubetide_core::words::some_of(unready);
         text += &report::wrap(
             "",
-            &format!("Not Ready, as a node is until its pod network has started: {names}."),
+            &format!("NotReady, which is normal until the pod network has started: {names}."),
         );
     }
     if let Some(path) = kubeconfig.filter(|_| outcome.log.changed) {
@@ -176,7 +176,7 @@ fn conclusion(
     text
 }
 
-/// A later file may set an object right that an earlier one has, and then only the later counts.
+/// If several files have the same object, the last one wins.
 fn read_manifests(paths: &[PathBuf]) -> Result<Vec<Manifest>, Problem> {
     let mut objects: Vec<Manifest> = Vec::new();
     for path in paths {
@@ -198,20 +198,20 @@ fn read_script(path: &Path) -> Result<Script, Problem> {
     script.map_err(|problem| problem.of(format!("installKubelet: {}", path.display())))
 }
 
-fn check_place(path: &Path) -> Result<(), Problem> {
+fn check_kubeconfig_out(path: &Path) -> Result<(), Problem> {
     let folder = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
     if folder.is_dir() && (path.is_file() || !path.exists()) {
         return Ok(());
     }
-    Err(Problem::new(format!("--kubeconfig-out: {} cannot be a file", path.display()))
+    Err(Problem::new(Code::Usage, format!("--kubeconfig-out: {} cannot be a file", path.display()))
         .next("name a file in a folder that exists"))
 }
 
-/// What is there may be someone's only way into other clusters, so it is kept.
+/// An existing file may hold someone's only credentials for other clusters, so a copy is kept.
 async fn save_kubeconfig(fleet: &Fleet, path: &Path, progress: &Progress) -> Result<(), Problem> {
     let save = async |activity: &Activity<'_>| {
         let text: Secret = fleet.ask_cluster(&Request::AdminConf, activity).await?;
-        let path = std::path::absolute(path).map_err(|error| Problem::new(error.to_string()))?;
+        let path = std::path::absolute(path).map_err(|error| Problem::new(Code::Io, error.to_string()))?;
         match files::read_optional(&path)? {
             Some(old) if old == text.expose() => return Ok(()),
             Some(old) if !old.is_empty() => {

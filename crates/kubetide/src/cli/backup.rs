@@ -10,7 +10,7 @@ use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::backup::{self, BackupFacts, Destination, Intent, Prospects};
 use kubetide_core::words::{bytes, count};
-use kubetide_core::{Fact, Problem};
+use kubetide_core::{Code, Fact, Problem};
 use kubetide_drivers::files;
 use serde_json::json;
 
@@ -83,24 +83,24 @@ fn destination(file: Option<PathBuf>, keep: Option<NonZeroUsize>) -> Result<Dest
         return Ok(Destination::Folder { dir: DEFAULT_DIR.into(), keep });
     };
     if file == Path::new("-") {
-        return Err(Problem::new("a backup is read back to check it, so it cannot go to a pipe")
+        return Err(Problem::new(Code::Usage, "a backup is read back to check it, so it cannot go to a pipe")
             .next("name a file or a folder"));
     }
     let is_folder = file.is_dir() || file.as_os_str().as_encoded_bytes().ends_with(b"/");
     let path = std::path::absolute(&file)
-        .map_err(|error| Problem::new(format!("cannot find {}: {error}", file.display())))?;
+        .map_err(|error| Problem::new(Code::Io, format!("cannot find {}: {error}", file.display())))?;
     let path = PathBuf::from_iter(path.components());
     let mut folders = path.ancestors().skip(usize::from(!is_folder));
     if let Some(other) = folders.find(|it| it.exists() && !it.is_dir()) {
-        return Err(Problem::new(format!("{} is not a folder", other.display())));
+        return Err(Problem::new(Code::Usage, format!("{} is not a folder", other.display())));
     }
     let resolved = |dir: &Path| Ok::<_, Problem>(files::resolve(dir)?.unwrap_or(dir.to_owned()));
     match path.parent().zip(path.file_name()).filter(|_| !is_folder) {
         None => Ok(Destination::Folder { dir: resolved(&path)?, keep }),
         Some((dir, name)) if keep.is_none() => Ok(Destination::File(resolved(dir)?.join(name))),
         Some(_) => {
-            Err(Problem::new(format!("--keep needs a folder, and {} is none", file.display()))
-                .next("name a folder; with a / at its end, it is made if it is missing"))
+            Err(Problem::new(Code::Usage, format!("--keep needs a folder, and {} is not one", file.display()))
+                .next("name a folder; with a trailing /, it is created if it is missing"))
         }
     }
 }

@@ -8,7 +8,7 @@ use kubetide_core::names::CriSocket;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::{Refusal, setup};
 use kubetide_core::render::images;
-use kubetide_core::{Problem, yaml};
+use kubetide_core::{Code, Problem, yaml};
 use kubetide_drivers::{files, machine};
 use serde_json::json;
 
@@ -22,7 +22,7 @@ use kubetide_core::engine::Failure;
 pub struct Args {
     #[command(subcommand)]
     command: Command,
-    /// For kubeadm's scripts; none of these commands asks a cluster
+    /// For kubeadm's scripts; none of these commands contacts a cluster
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
 }
@@ -122,7 +122,7 @@ struct ImageArgs {
 
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     if args.kubeconfig.is_some() {
-        progress.warn("--kubeconfig has no effect: this command asks no cluster");
+        progress.warn("--kubeconfig has no effect: this command contacts no cluster");
     }
     let host = input::host_defaults().await.0;
     let validated = |path: &PathBuf, experimental: &Experimental| {
@@ -177,10 +177,10 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     }
 }
 
-/// It may hold tokens. A link is written through, and a device such as /dev/stdout is not replaced.
+/// It may hold tokens. A symlink is followed, and a device such as /dev/stdout is not replaced.
 fn write_config(path: &Path, text: &str) -> Result<(), Problem> {
     if path.exists() && !path.is_file() {
-        let failed = |error| Problem::new(format!("cannot write {}: {error}", path.display()));
+        let failed = |error| Problem::new(Code::Io, format!("cannot write {}: {error}", path.display()));
         return std::fs::write(path, text).map_err(failed);
     }
     Ok(files::write(files::resolve(path)?.as_deref().unwrap_or(path), text, 0o600)?)

@@ -17,7 +17,7 @@ use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The cluster's file, as for apply
+    /// The cluster file, as for apply
     #[arg(short, long, value_name = "FILE")]
     file: PathBuf,
     #[command(flatten)]

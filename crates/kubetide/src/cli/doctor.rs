@@ -25,10 +25,10 @@ use kubetide_core::engine::{Exit, Failure};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Show a plan that mends what is safe to mend, ask, and carry it out
+    /// Show a plan of the safe fixes, ask for confirmation, and apply it
     #[arg(long)]
     fix: bool,
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(short, long, requires = "fix")]
     yes: bool,
     #[command(flatten)]
@@ -83,7 +83,7 @@ impl Doctor {
         let _lock =
             machine::is_root().then(|| input::claim_host("doctor --fix", mode, &[])).transpose()?;
         let outcome = engine::run(self, mode, progress).await?;
-        // A reset's last step comes after the last look.
+        // A reset's last step comes after the last observation.
         let is_fresh = outcome.plan.is_empty() || mode == Mode::DryRun;
         let found = if is_fresh {
             outcome.facts.findings()
@@ -118,7 +118,7 @@ impl Doctor {
         let cluster = match (cluster, &self.surveyor) {
             (_, Err(problem)) if !host.is_known() => {
                 return Err(Failure::usage(problem.clone().details(
-                    host.why_unknown().map(|why| format!("nor can this host be checked: {why}")),
+                    host.why_unknown().map(|why| format!("this host cannot be checked either: {why}")),
                 )));
             }
             (_, Err(problem)) => Fact::Unknown(problem.summary.clone()),
@@ -139,12 +139,12 @@ async fn settled_view(
         return view;
     }
     let watch = async |activity: &Activity<'_>| {
-        let look = async || {
+        let attempt = async || {
             Some(surveyor.view(lease).await)
                 .filter(|view| !fix::may_be_promoting(view))
                 .map_or(because("it is still a learner"), Ok)
         };
-        wait::until(activity, 2 * fix::LEARNERS_CHANCE, look).await
+        wait::until(activity, 2 * fix::LEARNERS_CHANCE, attempt).await
     };
     progress
         .step(

@@ -7,7 +7,7 @@ use kubetide_core::names::HostPort;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::endpoint::{self, EndpointFacts};
-use kubetide_core::{Problem, paths};
+use kubetide_core::{Code, Problem, paths};
 use serde_json::json;
 
 use super::input::{self, RunArgs};
@@ -21,7 +21,7 @@ use kubetide_core::engine::Failure;
 pub enum Command {
     /// Give the cluster a new endpoint, or its first. Run it on each control plane, then on each other node
     Set {
-        /// It must lead to the API servers already [default port: the one in use]
+        /// It must already reach the API servers [default port: the one in use]
         #[arg(value_name = "HOST[:PORT]")]
         address: String,
         /// Only add the name to this control plane's certificate
@@ -37,7 +37,7 @@ pub async fn run(
     progress: &Progress,
 ) -> Result<(), Failure> {
     let endpoint = HostPort::with_default_port(&address, port_in_use()).map_err(|problem| {
-        Failure::usage(Problem::new(format!("the endpoint: {}", problem.summary)))
+        Failure::usage(Problem { code: Code::Usage, ..problem.of("the endpoint") })
     })?;
     let _lock = input::claim_host("endpoint set", run.mode(true), &[])?;
     let operation = Switching { endpoint: endpoint.clone(), certificate_only };
@@ -49,7 +49,7 @@ pub async fn run(
         format!("The cluster's endpoint is {endpoint}, and {} uses it.{unchanged}\n", facts.name);
     let mut fields = json!({"node": facts.name, "endpoint": endpoint});
     if certificate_only {
-        text = format!("The API server of {} answers as {}.{unchanged}", facts.name, endpoint.host);
+        text = format!("The API server of {} has {} in its certificate.{unchanged}", facts.name, endpoint.host);
     } else if facts.control_plane.is_some() {
         let pending = Vec::from_iter(facts.pending());
         let settings = observe::endpoint::stale_settings(&facts.api, &endpoint.host).await?;

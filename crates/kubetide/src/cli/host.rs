@@ -1,7 +1,7 @@
-//! `kubetide host`: what `apply` runs on each host. It is not for people, and may change.
+//! `kubetide host`: what `apply` runs on each host. It is internal, and may change.
 
 use kubetide_core::Fact;
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::node::NodeFacts;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
@@ -23,9 +23,9 @@ use kubetide_core::engine::Failure;
 pub enum Command {
     /// Answer a workstation's requests
     Serve,
-    /// Take the changed configuration that comes on standard input
+    /// Apply the changed configuration from standard input
     Reconfigure,
-    /// Run the script that comes on standard input, and start the kubelet that it installs
+    /// Run the script from standard input, and start the kubelet that it installs
     InstallKubelet,
 }
 
@@ -33,11 +33,11 @@ pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
     match command {
         Command::Serve => Ok(serve::run().await?),
         Command::Reconfigure => {
-            let (change, _lock) = take_order()?;
+            let (change, _lock) = read_request()?;
             reconfigure(change, progress).await
         }
         Command::InstallKubelet => {
-            let (order, _lock) = take_order()?;
+            let (order, _lock) = read_request()?;
             let installing = InstallingKubelet(order);
             engine::run(&installing, Mode::Go, progress).await.map(drop).map_err(|mut failure| {
                 let first = failure.problems.first_mut().filter(|_| installing.0.restarts);
@@ -50,7 +50,7 @@ pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
     }
 }
 
-fn take_order<T: DeserializeOwned>() -> Result<(T, Option<HostLock>), Failure> {
+fn read_request<T: DeserializeOwned>() -> Result<(T, Option<HostLock>), Failure> {
     let order = serde_json::from_reader(std::io::stdin().lock()).map_err(|_| garbled())?;
     Ok((order, input::claim_host("apply", Mode::Go, &[])?))
 }
@@ -66,9 +66,9 @@ async fn reconfigure(change: Change, progress: &Progress) -> Result<(), Failure>
 }
 
 fn conclude(problem: &mut Problem) {
-    let is_back =
+    let is_rolled_back =
         observe::unfinished::rollout().is_ok_and(|it| it.is_none_or(|it| !it.is_on_trial()));
-    let (state, next) = if is_back {
+    let (state, next) = if is_rolled_back {
         ("the node is rolled back, and healthy", "correct the file, then apply again")
     } else {
         (
@@ -76,6 +76,7 @@ fn conclude(problem: &mut Problem) {
             "run there: kubetide doctor; the next apply tries again",
         )
     };
+    problem.code = if is_rolled_back { Code::RolledBack } else { Code::RollbackFailed };
     problem.details.push(state.into());
     problem.next = Some(next.into());
 }

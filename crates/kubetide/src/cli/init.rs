@@ -30,7 +30,7 @@ const UNCHECKED: &str = "With wait-control-plane skipped, its health was not che
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The address at which this host's API server is reached [default: that of the default route's link]
+    /// The address at which this host's API server is reached [default: that of the default route's interface]
     #[arg(long, value_name = "IP")]
     apiserver_advertise_address: Option<IpAddr>,
     /// The API server's port [default: 6443]
@@ -101,7 +101,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let operation = Initialize { init, kubelet_version, found: FirstManifests::default() };
     let outcome = engine::run(&operation, mode, progress).await?;
 
-    let result = Made::new(&operation.init, &outcome.facts, &args);
+    let result = Conclusion::new(&operation.init, &outcome.facts, &args);
     let fields = json!({
         "node": operation.init.config.node.name,
         "joinCommand": result.worker,
@@ -118,7 +118,7 @@ pub fn token_lines(secrets: &InitSecrets) -> String {
     lines.collect()
 }
 
-/// They take the last of these for the key.
+/// They take the last of these lines as the key.
 pub fn key_lines(secrets: &InitSecrets) -> String {
     format!("[upload-certs] Using certificate key:\n{}\n", secrets.certificate_key.expose())
 }
@@ -212,8 +212,8 @@ impl Operation for Initialize {
     }
 }
 
-/// What `init` has to say at its end.
-struct Made<'a> {
+/// What `init` prints at the end.
+struct Conclusion<'a> {
     init: &'a Init,
     worker: Option<String>,
     control_plane: Option<String>,
@@ -221,7 +221,7 @@ struct Made<'a> {
     secret_lines: String,
 }
 
-impl<'a> Made<'a> {
+impl<'a> Conclusion<'a> {
     fn new(init: &'a Init, facts: &InitFacts, args: &Args) -> Self {
         let config = &init.config;
         let skipped = Plan::skipping(&config.skip_phases);

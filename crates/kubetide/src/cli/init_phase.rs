@@ -10,7 +10,7 @@ use kubetide_core::planner::init::phase::{self, PhaseFacts};
 use kubetide_core::planner::phase::Phase;
 use kubetide_core::planner::token::JoinCommand;
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, Problem, paths, yaml};
+use kubetide_core::{Code, Fact, Problem, paths, yaml};
 use kubetide_drivers::machine;
 use serde_json::json;
 
@@ -54,7 +54,7 @@ pub async fn run(phase: Phase, args: Args, progress: &Progress) -> Result<(), Fa
     }
     let mut init = args.init.resolve(&defaults, progress)?;
     phase::select(phase, &mut init.config);
-    if let Some(reason) = why_idle(phase, &init) {
+    if let Some(reason) = why_noop(phase, &init) {
         progress.warn(&format!("{phase} does nothing: {reason}"));
     }
     if args.print_manifest {
@@ -89,7 +89,7 @@ pub async fn run(phase: Phase, args: Args, progress: &Progress) -> Result<(), Fa
     Ok(report::print(&outcome, args.init.host.output, progress, &text, fields)?)
 }
 
-fn why_idle(phase: Phase, init: &Init) -> Option<&'static str> {
+fn why_noop(phase: Phase, init: &Init) -> Option<&'static str> {
     let cluster = &init.config.cluster;
     [
         (phase.0 == "upload-certs" && !init.upload_certs, "--upload-certs is not given"),
@@ -115,7 +115,7 @@ fn join_command(init: &Init, facts: &PhaseFacts, hides_token: bool) -> Result<St
     let (config, pins) = (&init.config, facts.setup.membership.ca.clone());
     if pins.is_empty() {
         let dir = config.cluster.certificates_dir.display();
-        let problem = Problem::new(format!("there is no CA in {dir}"));
+        let problem = Problem::new(Code::NotFound, format!("there is no CA in {dir}"));
         return Err(Failure::refused(problem.next("run this on a control plane")));
     }
     let token = config.tokens.first().and_then(|spec| spec.token.clone()).filter(|_| !hides_token);

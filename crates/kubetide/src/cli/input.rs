@@ -12,7 +12,7 @@ use kubetide_core::names::CriSocket;
 use kubetide_core::patch::Patches;
 use kubetide_core::preflight::{STRICTER_THAN_KUBEADM, is_ignored};
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, Problem};
+use kubetide_core::{Code, Fact, Problem};
 use kubetide_drivers::host_lock::{self, HostLock, LockError};
 use kubetide_drivers::{files, machine, network, state};
 
@@ -31,16 +31,16 @@ pub struct HostArgs {
     /// The container runtime's socket [default: the one found]
     #[arg(long, value_name = "SOCKET")]
     pub cri_socket: Option<CriSocket>,
-    /// Checks whose errors only warn, or "all"
+    /// Checks whose errors are shown as warnings, or "all"
     #[arg(long, value_name = "CHECKS", value_delimiter = ',')]
     ignore_preflight_errors: Vec<String>,
-    /// Phases to leave out
+    /// Phases to skip
     #[arg(long, value_name = "PHASES", value_delimiter = ',')]
     skip_phases: Vec<String>,
     /// Show what would be done, and change nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// The form of the result
+    /// The output format
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     pub output: Format,
 }
@@ -65,7 +65,7 @@ pub struct RunArgs {
     /// Show what would be done, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// The form of the result
+    /// The output format
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     pub output: Format,
 }
@@ -88,11 +88,11 @@ pub struct AdminArgs {
 }
 
 impl AdminArgs {
-    /// One that can be read, so that a bad file never passes for a cluster that is down.
+    /// Checks that it parses, so that a bad file is not mistaken for a cluster that is down.
     pub fn find(&self) -> Result<PathBuf, Problem> {
         let path = admin::kubeconfig(self.kubeconfig.as_deref())?;
         let named =
-            |problem: Problem| Problem::new(format!("{}: {}", path.display(), problem.summary));
+            |problem: Problem| Problem::new(problem.code, format!("{}: {}", path.display(), problem.summary));
         Kubeconfig::parse(&files::read(&path)?).map_err(named)?;
         Ok(path)
     }
@@ -153,7 +153,8 @@ pub fn complete(
     if name::is_kubeadm() {
         node.ignore_preflight_errors.extend(STRICTER_THAN_KUBEADM.map(str::to_lowercase));
     }
-    resolved(read_patches(patches).map(|warnings| ((), warnings)), progress)
+    read_patches(patches).map_err(Failure::usage)?.iter().for_each(|it| progress.warn(it));
+    Ok(())
 }
 
 /// Secrets are parsed here and not by clap, whose errors quote the value.
@@ -204,11 +205,11 @@ pub fn resolved<T>(
     progress: &Progress,
 ) -> Result<T, Failure> {
     let (config, warnings) = result.map_err(Failure::usage)?;
-    warnings.iter().for_each(|warning| progress.warn(warning));
+    warnings.iter().for_each(|warning| progress.advise(warning));
     Ok(config)
 }
 
-/// Makes this the one command that changes the host. A dry run needs no turn, and takes none.
+/// Takes the host lock. A dry run does not need it.
 pub fn claim_host(
     command: &str,
     mode: Mode,
@@ -216,7 +217,7 @@ pub fn claim_host(
 ) -> Result<Option<HostLock>, Failure> {
     const CHECK: &str = "IsPrivilegedUser";
     if !machine::is_root() && !is_ignored(ignored_checks, CHECK) {
-        let problem = Problem::new(format!("{command} must run as root [{CHECK}]"));
+        let problem = Problem::new(Code::NotRoot, format!("{command} must run as root [{CHECK}]"));
         return Err(Failure::refused(problem.next(format!("sudo kubetide {command} ..."))));
     }
     if mode == Mode::DryRun {
@@ -225,7 +226,7 @@ pub fn claim_host(
     let lock =
         host_lock::take(Path::new(host_lock::PATH), command).map_err(|error| match error {
             LockError::Held { .. } => {
-                Failure::refused(Problem::new(error.to_string()).next("wait for it to end"))
+                Failure::refused(Problem::new(Code::Busy, error.to_string()).next("wait for it to end"))
             }
             LockError::File(error) => error.into(),
         })?;

@@ -12,7 +12,7 @@ use kubetide_core::planner::join::{self, Join, JoinFacts, Replacement};
 use kubetide_core::planner::phase::Phase;
 use kubetide_core::planner::{Refusal, check_phases};
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, Problem, paths};
+use kubetide_core::{Code, Fact, Problem, paths};
 use serde_json::json;
 
 use super::input::{self, HostArgs, secret};
@@ -32,7 +32,7 @@ pub struct Args {
     /// A bootstrap token, used both to find the cluster and to join it
     #[arg(long)]
     token: Option<String>,
-    /// A token that only proves the cluster
+    /// A token used only to verify the cluster
     #[arg(long, value_name = "TOKEN")]
     discovery_token: Option<String>,
     /// The hash of the cluster's CA
@@ -44,7 +44,7 @@ pub struct Args {
     /// A kubeconfig that names the cluster: a path or an https:// URL
     #[arg(long, value_name = "FILE")]
     discovery_file: Option<String>,
-    /// A token that only lets the kubelet ask for its certificate
+    /// A token used only for the kubelet's TLS bootstrap
     #[arg(long, value_name = "TOKEN")]
     tls_bootstrap_token: Option<String>,
     /// The Node's name [default: the host's]
@@ -59,16 +59,16 @@ pub struct Args {
     /// The key that the cluster's CAs were uploaded with
     #[arg(long, value_name = "HEX")]
     certificate_key: Option<String>,
-    /// The address at which this host's API server is reached [default: that of the default route's link]
+    /// The address at which this host's API server is reached [default: that of the default route's interface]
     #[arg(long, value_name = "IP")]
     apiserver_advertise_address: Option<IpAddr>,
     /// The API server's port [default: 6443]
     #[arg(long, value_name = "PORT")]
     apiserver_bind_port: Option<u16>,
-    /// Remove a control plane that is in the way, once it is dead
+    /// Remove a dead control plane that blocks this join
     #[arg(long)]
     replace_dead: bool,
-    /// How long an unreachable control plane must have been silent to count as dead
+    /// How long an unreachable control plane must have sent no heartbeat to count as dead
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = input::parse_duration, requires = "replace_dead")]
     dead_for: Duration,
     #[command(flatten)]
@@ -95,7 +95,7 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
     input::complete(&mut config.node, &mut config.patches, progress)?;
     if args.replace_dead && config.control_plane.is_none() {
         return Err(Failure::usage(
-            Problem::new("--replace-dead is for joining as a control plane")
+            Problem::new(Code::Usage, "--replace-dead is for joining as a control plane")
                 .next("add --control-plane"),
         ));
     }
@@ -180,14 +180,14 @@ impl Operation for Joining {
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<JoinFacts, Failure> {
         let config = &self.join.config;
-        let look = async |ca_file: &Path| {
+        let observe_host = async |ca_file: &Path| {
             let stored = self.phase.map(|phase| executor.stored_for(phase));
             observe::setup::host(&config.node, ca_file, stored, self.kubelet_version.clone()).await
         };
         let found = match self.found.get() {
             Some(found) => found,
             None => {
-                let host = look(&config.ca_cert_path).await?;
+                let host = observe_host(&config.ca_cert_path).await?;
                 join::check_host(config, &host).map_err(refusal)?;
                 let text = "find the cluster, and check that it is the right one".into();
                 let work =
@@ -196,7 +196,7 @@ impl Operation for Joining {
                 self.found.get_or_init(|| found)
             }
         };
-        let mut host = look(&found.ca_file(config)).await?;
+        let mut host = observe_host(&found.ca_file(config)).await?;
         if !host.stored.is_finished() && !Plan::skipping(&config.skip_phases).skips(join::MANIFESTS)
         {
             host.existing = self.manifests.observe(&config.node.cri_socket, executor).await?;

@@ -32,7 +32,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::planner::phase::Phase;
 use tokio::runtime::Builder;
 
@@ -69,15 +69,15 @@ const EXIT_CODES: &str = "Exit codes: 0 done and checked; 1 failed, run it again
 enum Command {
     /// Make this host the first control plane of a new cluster
     Init(Box<init::Args>),
-    /// Bring this host into a cluster
+    /// Join this host to a cluster
     Join(Box<join::Args>),
-    /// Take this host out of its cluster, and leave everything else on it alone
+    /// Remove this host from its cluster, and leave everything else on it alone
     Reset(reset::Args),
-    /// Take a live or dead node out of the cluster, from any machine with admin credentials
+    /// Remove a live or dead node from the cluster, from any machine with admin credentials
     Remove(remove::Args),
     /// Make a whole cluster match a file, over SSH: create, grow, replace or reconfigure it
     Apply(apply::Args),
-    /// Reset every host of a cluster's file, and delete the cluster's data
+    /// Reset every host in a cluster file, and delete the cluster's data
     Destroy(destroy::Args),
     /// Show the nodes, and how many more failures the cluster survives
     Status(status::Args),
@@ -85,26 +85,26 @@ enum Command {
     Doctor(doctor::Args),
     /// Check that pods, Services, DNS, logs and exec work on every node
     Verify(verify::Args),
-    /// Move this node, or the cluster, to a newer Kubernetes
+    /// Upgrade this node, or the cluster, to a newer Kubernetes
     #[command(subcommand)]
     Upgrade(upgrade::Command),
     /// Save etcd, the keys and the configuration in one archive
     Backup(backup::Args),
-    /// Bring a cluster back from an archive, with this host as its one control plane
+    /// Restore a cluster from a backup, with this host as its only control plane
     Restore(restore::Args),
-    /// Bring a cluster back from lost quorum, with this survivor as its one control plane
+    /// Recover a cluster that has lost etcd quorum, with this host as its only control plane
     Recover(recover::Args),
-    /// Manage the tokens with which hosts join
+    /// Manage bootstrap tokens
     Token(token::Args),
     /// Print, check or migrate a configuration; list or pull its images
     Config(config::Args),
-    /// Check and renew certificates; make certificate keys and signing requests
+    /// Check and renew certificates; generate certificate keys and signing requests
     #[command(subcommand)]
     Certs(certs::Command),
-    /// Make kubeconfigs
+    /// Generate kubeconfigs
     #[command(subcommand)]
     Kubeconfig(kubeconfig::Command),
-    /// Manage the service on each control plane that holds the floating address
+    /// Manage the service on each control plane that holds the floating address (VIP)
     #[command(subcommand)]
     Agent(agent::Command),
     /// Manage the address at which nodes and clients reach the API
@@ -128,7 +128,7 @@ enum Command {
     UpgradeNodePhase(Phase, upgrade::NodeArgs),
 }
 
-/// The phases are many, and the agent is held to little memory, so they are there only if wanted.
+/// The many phase subcommands are built only when needed, since the agent has a tight memory limit.
 pub fn command(with_phases: bool) -> clap::Command {
     let command = Cli::command().name(name::get()).bin_name(name::get());
     if !with_phases {
@@ -175,7 +175,7 @@ fn parse(words: Vec<OsString>) -> Result<Cli, clap::Error> {
 
 fn enter(root: &Path) -> Result<(), Failure> {
     std::os::unix::fs::chroot(root).and_then(|()| std::env::set_current_dir("/")).map_err(|error| {
-        Failure::usage(Problem::new(format!("--rootfs: cannot enter {}: {error}", root.display())))
+        Failure::usage(Problem::new(Code::Usage, format!("--rootfs: cannot chroot into {}: {error}", root.display())))
     })
 }
 
@@ -198,7 +198,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Names what an earlier command left unfinished here, and refuses one that would build on it.
+/// Warns of an unfinished operation on this host, and refuses a command that would build on it.
 fn check_unfinished(command: &Command, progress: &Progress) -> Result<(), Failure> {
     use unfinished::Command as Kind;
     let kind = match command {
@@ -226,7 +226,7 @@ fn check_unfinished(command: &Command, progress: &Progress) -> Result<(), Failur
     let is_running = || host_lock::holder(host_lock::PATH.as_ref()).is_some();
     let Some(found) = found.filter(|_| !is_running()) else { return Ok(()) };
     if let Some(Problem { summary, next, .. }) = found.check(kind).map_err(Failure::refused)? {
-        progress.warn(&format!("{summary}; to go on with it: {}", next.unwrap_or_default()));
+        progress.warn(&format!("{summary}; to resume it: {}", next.unwrap_or_default()));
     }
     Ok(())
 }
@@ -238,7 +238,7 @@ fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
         // Steps share the main thread. The workers keep connections and the etcd lock alive meanwhile.
         _ => Builder::new_multi_thread().worker_threads(2).enable_all().build(),
     };
-    let runtime = runtime.map_err(|error| Problem::new(format!("cannot start: {error}")))?;
+    let runtime = runtime.map_err(|error| Problem::new(Code::Io, format!("cannot start: {error}")))?;
     let result = runtime.block_on(async {
         match command {
             Command::Init(args) => init::run(*args, progress).await,

@@ -22,7 +22,7 @@ pub struct Args {
     /// The other etcd members that are off and will stay so, by name, address or ID
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     powered_off: Vec<String>,
-    /// Do not ask; this overrides nothing else
+    /// Do not ask for confirmation; safety checks still apply
     #[arg(short, long)]
     pub yes: bool,
     #[command(flatten)]
@@ -44,13 +44,13 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     Ok(report::print(&outcome, args.run.output, progress, &text, fields)?)
 }
 
-/// What is left for the operator to do. A dry run may have no progress to speak of.
+/// What is left for the operator to do. A dry run may have no recorded progress.
 pub fn conclusion(progress: Option<&Recovery>) -> (String, Value) {
     let Some(Recovery { node, lost, rebuilt, .. }) = progress else {
         return (String::new(), json!({}));
     };
     let lost = Vec::from_iter(lost.iter().map(|lost| word_for(&lost.member)));
-    let mut text = format!("\nThe cluster is back, with {node} as its one control plane.\n\n");
+    let mut text = format!("\nThe cluster is back, with {node} as its only control plane.\n\n");
     if !lost.is_empty() {
         text += &report::wrap(
             "",
@@ -62,7 +62,7 @@ pub fn conclusion(progress: Option<&Recovery>) -> (String, Value) {
         );
         text += "  kubetide reset --abandon-etcd\n\n";
     }
-    text += "To add a control plane, run on it the line that this prints here:\n";
+    text += "To add a control plane, run this here, and the command that it prints there:\n";
     text += "  kubetide token create --print-join-command --control-plane";
     let cluster = rebuilt.map(|identity| identity.cluster);
     (text, json!({"node": node, "etcdCluster": cluster, "lostMembers": lost}))

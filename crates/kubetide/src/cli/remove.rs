@@ -29,16 +29,16 @@ use kubetide_core::engine::Failure;
 pub struct Args {
     /// A node's name, its exact address, or its etcd member ID
     node: String,
-    /// Do not ask; this overrides nothing else
+    /// Do not ask for confirmation; safety checks still apply
     #[arg(short, long)]
     yes: bool,
     /// How long the drain may take
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
     timeout: Duration,
-    /// Evict pods that no controller will start again
+    /// Evict pods that no controller manages
     #[arg(long)]
     delete_unmanaged_pods: bool,
-    /// Delete pods whatever their disruption budgets say
+    /// Delete pods even if a PodDisruptionBudget forbids it
     #[arg(long)]
     ignore_disruption_budgets: bool,
     /// The host is off, so its StatefulSet pods and volumes may start elsewhere
@@ -145,7 +145,7 @@ struct Removal {
     kubeconfig: PathBuf,
     lookout: Lookout,
     mode: Mode,
-    /// Set at the first look. On the departing host, it holds that host's lock.
+    /// Set at the first observation. On the departing host, it holds that host's lock.
     here: OnceCell<Option<Option<HostLock>>>,
 }
 

@@ -21,7 +21,7 @@ pub const GRACE_PERIOD: &str = "30s";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Do not ask; this overrides nothing else
+    /// Do not ask for confirmation; safety checks still apply
     #[arg(short, long, visible_alias = "yes", visible_short_alias = 'y')]
     force: bool,
     /// The longest that a pod may take to stop
@@ -39,7 +39,7 @@ pub struct Args {
     /// Also empty /etc/kubernetes/tmp, where kubeadm's upgrades leave backups
     #[arg(long)]
     cleanup_tmp_dir: bool,
-    /// An admin kubeconfig with which to look at the other API servers
+    /// An admin kubeconfig with which to check the other API servers
     #[arg(long, value_name = "FILE", default_value = kubetide_core::paths::ADMIN_CONF)]
     kubeconfig: PathBuf,
     #[command(flatten)]
@@ -80,12 +80,12 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
     match phase {
         Some(phase @ Phase(PREFLIGHT)) if mode != Mode::DryRun => {
             input::claim_host("reset", Mode::DryRun, &reset.config.ignore_preflight_errors)?;
-            let forecast =
+            let dry_run_outcome =
                 engine::run(&Resetting { reset, kubeconfig }, Mode::DryRun, progress).await?;
-            if mode == Mode::Ask && !forecast.plan.destroys().is_empty() {
-                engine::confirm(&forecast.plan).await?;
+            if mode == Mode::Ask && !dry_run_outcome.plan.destroys().is_empty() {
+                engine::confirm(&dry_run_outcome.plan).await?;
             }
-            let outcome = Outcome { plan: Plan::default(), dry_run: false, ..forecast };
+            let outcome = Outcome { plan: Plan::default(), dry_run: false, ..dry_run_outcome };
             let text = report::phase_done(phase, &outcome);
             Ok(report::print(&outcome, host.output, progress, &text, json!({}))?)
         }
@@ -115,12 +115,12 @@ fn conclusion(outcome: &Outcome<ResetFacts>, reset: &Reset) -> String {
         return "Nothing on this host is known to be a cluster's. Nothing was changed.".into();
     }
     let evidence = Evidence::saved(&outcome.facts.stored);
-    let was_in_living_cluster = evidence.is_some_and(|evidence| {
+    let was_in_live_cluster = evidence.is_some_and(|evidence| {
         evidence.membership.has_kubelet_conf
             && evidence.etcd != Some(Fate::Last)
             && !reset.destroy_cluster
     });
-    let node = if was_in_living_cluster {
+    let node = if was_in_live_cluster {
         "\nIts Node is still in the cluster, unless it was removed there: kubetide remove NAME"
     } else {
         ""

@@ -12,7 +12,7 @@ use kubetide_core::planner::recovery::restore::{self, RestoreFacts};
 use kubetide_core::state::recovery::Recovery;
 use kubetide_core::step::Step;
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, Problem};
+use kubetide_core::{Code, Fact, Problem};
 use kubetide_drivers::network;
 
 use super::input;
@@ -27,7 +27,7 @@ use kubetide_core::engine::Failure;
 pub struct Args {
     /// An archive that `backup` made
     file: PathBuf,
-    /// The address of this host's API server [default: the one in use, or that of the default route's link]
+    /// The address of this host's API server [default: the one in use, or that of the default route's interface]
     #[arg(long, value_name = "IP")]
     apiserver_advertise_address: Option<IpAddr>,
     /// The Node's name [default: the one in use, or the host's]
@@ -39,8 +39,8 @@ pub struct Args {
     /// Checks of a blank host that only warn, or "all"
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     ignore_preflight_errors: Vec<String>,
-    /// The link for the floating address [default: as in the archive]
-    #[arg(long, value_name = "LINK")]
+    /// The interface for the floating address (VIP) [default: as in the archive]
+    #[arg(long, value_name = "INTERFACE")]
     vip_interface: Option<String>,
     /// announce or routed [default: as in the archive]
     #[arg(long, value_name = "MODE")]
@@ -90,7 +90,7 @@ impl Args {
         Ok(Place {
             name: name.map_err(|problem: Problem| problem.next("pass --node-name"))?,
             address: address.ok_or_else(|| {
-                Problem::new("this host has no default route from which to take its address")
+                Problem::new(Code::Usage, "this host has no default route from which to take its address")
                     .next("pass --apiserver-advertise-address")
             })?,
             socket: socket.unwrap_or_else(CriSocket::containerd),
@@ -107,7 +107,7 @@ struct Restore {
 impl Operation for Restore {
     type Facts = RestoreFacts;
     const RETREATS: bool = true;
-    /// Even where it replaces nothing, it takes the cluster back in time.
+    /// Even where it replaces nothing, it reverts the cluster to an earlier state.
     const ALWAYS_ASKS: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<RestoreFacts, Failure> {
@@ -123,5 +123,9 @@ impl Operation for Restore {
 
     fn retreat(&self, facts: &RestoreFacts) -> Plan {
         restore::retreat(&self.blueprint, facts)
+    }
+
+    fn ignored_checks(&self) -> &[String] {
+        &self.blueprint.node.ignore_preflight_errors
     }
 }

@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::health::status::Status;
 use serde_json::json;
 
@@ -18,7 +18,7 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Keep looking, and show each change
+    /// Keep watching, and show each change
     #[arg(short, long)]
     watch: bool,
     /// List every worker, however many there are
@@ -26,7 +26,7 @@ pub struct Args {
     all: bool,
     #[command(flatten)]
     admin: AdminArgs,
-    /// The form of the result
+    /// The output format
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
 }
@@ -44,9 +44,9 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         };
         if !args.watch {
             output::print(&text)?;
-            let is_blind = !view.api.is_known() && !view.etcd.is_known();
-            return if is_blind {
-                Err(Problem::new("nothing of the cluster could be seen").into())
+            let is_unreachable = !view.api.is_known() && !view.etcd.is_known();
+            return if is_unreachable {
+                Err(Problem::new(Code::ApiDown, "neither the API nor etcd could be read").into())
             } else {
                 Ok(())
             };
@@ -58,7 +58,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
                 (Format::Text, false) => format!("== {:.0}\n", view.now),
             };
             if writeln!(std::io::stdout(), "{heading}{text}").is_err() {
-                // Its reader has had enough.
+                // The reader has closed the pipe.
                 return Ok(());
             }
             shown = text;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use jiff::Timestamp;
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::token;
@@ -137,7 +137,7 @@ async fn create(
         .map(|spec| (spec.token.clone().unwrap_or_else(crypto::new_token), spec))
         .collect();
     let Some((first, _)) = tokens.first() else {
-        return Err(Failure::usage(Problem::new("the configuration lists no token")));
+        return Err(Failure::usage(Problem::new(Code::InvalidConfig, "the configuration lists no token")));
     };
     let command = args.print_join_command.then(|| join_command(kubeconfig, first)).transpose()?;
     let access = admin::access(kubeconfig).await?;
@@ -154,7 +154,7 @@ async fn create(
         Some(command) => command.for_worker(),
         None => first.expose(),
     };
-    let operation = Create { access, tokens, upload, is_first_look: Cell::new(true) };
+    let operation = Create { access, tokens, upload, is_first_round: Cell::new(true) };
     let outcome = engine::run(&operation, mode, progress).await?;
     Ok(report::print(&outcome, report::Format::Text, progress, &text, json!({}))?)
 }
@@ -163,7 +163,7 @@ struct Create {
     access: ApiAccess,
     tokens: Vec<(BootstrapToken, TokenSpec)>,
     upload: Vec<ClusterStep>,
-    is_first_look: Cell<bool>,
+    is_first_round: Cell<bool>,
 }
 
 impl Operation for Create {
@@ -172,13 +172,13 @@ impl Operation for Create {
     async fn observe(&self, _: &Executor<'_>) -> Result<Self::Facts, Failure> {
         let existing =
             existing(&self.access, self.tokens.iter().map(|(token, _)| token.id())).await?;
-        match existing.first().filter(|_| self.is_first_look.take()) {
+        match existing.first().filter(|_| self.is_first_round.take()) {
             Some(id) => Err(Failure::refused(
-                Problem::new(format!("a token with the ID {id} exists"))
+                Problem::new(Code::Conflict, format!("a token with the ID {id} exists"))
                     .next(format!("kubetide token delete {id}")),
             )),
             None => {
-                self.is_first_look.set(false);
+                self.is_first_round.set(false);
                 Ok(existing)
             }
         }

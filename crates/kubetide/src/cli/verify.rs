@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::facts::Node;
 use kubetide_core::names::{ImageRef, NodeName};
 use kubetide_core::render::objects::Kind;
@@ -75,7 +75,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     if failed.is_empty() {
         return Ok(());
     }
-    Err(Problem::new(format!("checks failed on {}", some_of(failed)))
+    Err(Problem::new(Code::Unhealthy, format!("checks failed on {}", some_of(failed)))
         .next("on those nodes, run: kubetide doctor")
         .into())
 }
@@ -83,11 +83,11 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
 fn choose(mut nodes: Vec<Node>, wanted: &[NodeName]) -> Result<Vec<Node>, Problem> {
     nodes.retain(|node| node.labels.get("kubernetes.io/os").is_none_or(|system| system == "linux"));
     if let Some(name) = wanted.iter().find(|name| !nodes.iter().any(|node| node.name == **name)) {
-        return Err(Problem::new(format!("the cluster has no Linux node {name}"))
+        return Err(Problem::new(Code::NotFound, format!("the cluster has no Linux node {name}"))
             .next("to list the nodes: kubetide status"));
     }
     nodes.retain(|node| wanted.is_empty() || wanted.contains(&node.name));
-    if nodes.is_empty() { Err(Problem::new("the cluster has no Linux node")) } else { Ok(nodes) }
+    if nodes.is_empty() { Err(Problem::new(Code::NotFound, "the cluster has no Linux node")) } else { Ok(nodes) }
 }
 
 fn text(outcomes: &Outcomes) -> String {
@@ -113,7 +113,7 @@ fn text(outcomes: &Outcomes) -> String {
     }
     let conclusion = match (failures.is_empty(), outcomes.len()) {
         (false, _) => format!("Failed:\n{failures}"),
-        (true, 1) => "Everything works that one node can show.".into(),
+        (true, 1) => "Everything works that can be checked with one node.".into(),
         (true, _) => "Everything works.".into(),
     };
     format!("{}\n{conclusion}", report::table(&rows, "  "))

@@ -12,7 +12,7 @@ const INHERITED: [&str; 8] =
 const NEVER_DROPPED: [&str; 6] =
     ["config", "groups", "kubeconfig", "old-config", "rootfs", "usages"];
 
-/// Gives the commands, and then everything else in its order. `words` lacks the program's name.
+/// Returns the subcommands, and then everything else in order. `words` lacks `argv[0]`.
 pub fn arrange(root: &Command, words: impl IntoIterator<Item = OsString>) -> Vec<OsString> {
     let (mut commands, mut rest) = (Vec::new(), Vec::<Word>::new());
     let (mut command, mut words) = (root, words.into_iter());

@@ -1,4 +1,4 @@
-//! What `apply` and `destroy` share: the file, and the way to its hosts.
+//! What `apply` and `destroy` share: the cluster file, and the connections to its hosts.
 
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
@@ -19,13 +19,13 @@ use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct FleetArgs {
-    /// Do not ask; this overrides nothing else
+    /// Do not ask for confirmation; safety checks still apply
     #[arg(short, long)]
     yes: bool,
     /// How many hosts to work on at a time
     #[arg(long, value_name = "NUMBER", default_value = "20")]
     parallel: NonZeroU16,
-    /// The kubetide for hosts of its architecture, in place of this one; it can be repeated
+    /// A kubetide binary to use instead of this one on hosts of its architecture; can be repeated
     #[arg(long, value_name = "FILE")]
     binary: Vec<PathBuf>,
     #[command(flatten)]

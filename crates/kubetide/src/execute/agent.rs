@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::agent::{NAME, PROGRAM_COPY, SETTINGS, SETTINGS_DIR, Settings, UNIT, UNIT_FILE};
 use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::HostPort;
@@ -17,7 +17,7 @@ use crate::observe::agent::{self, FILES, OWN_PROGRAM};
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
 
-/// Beyond a Lease that has to run out first; longer than a hook may take.
+/// On top of the Lease's duration; longer than a hook may take.
 const SETTLING: Duration = Duration::from_secs(45);
 
 pub async fn perform(
@@ -28,7 +28,7 @@ pub async fn perform(
     match step {
         AgentStep::CopyProgram => {
             let program = std::fs::read(OWN_PROGRAM)
-                .map_err(|error| Problem::new(format!("cannot read this program: {error}")))?;
+                .map_err(|error| Problem::new(Code::Io, format!("cannot read the kubetide binary: {error}")))?;
             Ok(files::write(Path::new(PROGRAM_COPY), program, 0o755)?)
         }
         AgentStep::IssueCredential { admin, ca_file, server } => {
@@ -65,8 +65,8 @@ async fn is_settled(settings: &Settings) -> Result<(), NotYet> {
     status.unsettled().map_or(Ok(()), because)
 }
 
-/// The settings go first: without them it takes itself off the list as it stops, and never starts
-/// again. The unit's file goes last, since it is what shows a second run that there is more to do.
+/// The settings go first: without them the agent removes its Lease entry as it stops, and never
+/// starts again. The unit file goes last, since it shows a second run that there is more to do.
 async fn remove() -> Result<(), Problem> {
     delete::remove(Path::new(SETTINGS))?;
     if systemd::unit(UNIT).await?.is_some() {

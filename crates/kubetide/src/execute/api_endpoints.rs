@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::api_endpoints::EndpointRemoval;
 use kubetide_core::render::manifests::{Component, StaticPod};
 use kubetide_core::step::{ApiAccess, EtcdAccess};
@@ -15,7 +15,7 @@ use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
 
 /// For the keys, and again for the objects. It outlasts an election; by twice this time the
-/// entries have about lapsed anyway.
+/// entries have nearly expired anyway.
 const LIMIT: Duration = Duration::from_secs(10);
 
 /// The keys go first, or the next API server to reconcile would list the addresses again.
@@ -41,7 +41,7 @@ async fn retry(
 ) -> Result<(), Problem> {
     // The wait's own limit comes first, since it knows the reason.
     let attempts = wait::until(activity, LIMIT - Duration::from_secs(2), attempt);
-    let timed_out = |_| Err(Problem::new(format!("no answer within {LIMIT:.0?}")));
+    let timed_out = |_| Err(Problem::new(Code::Timeout, format!("no answer within {LIMIT:.0?}")));
     tokio::time::timeout(LIMIT, attempts).await.unwrap_or_else(timed_out)
 }
 

@@ -1,6 +1,6 @@
 //! Taking a backup, and deleting those that it supersedes.
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::backup::{self, ConfigOrigin, Index, Retention, Snapshot};
 use kubetide_core::planner::backup::{admit, check_occupant};
 use kubetide_core::step::{Backup, BackupStep};
@@ -26,7 +26,7 @@ async fn take(backup: &Backup, activity: &Activity<'_>) -> Result<(), Problem> {
     let (config_origin, documents) = documents?;
     if config_origin == ConfigOrigin::Host {
         activity.progress.warn(
-            "the API does not give the stored configuration, so it is rebuilt from this host's files",
+            "the stored configuration cannot be read from the API, so it is rebuilt from this host's files",
         );
     }
     let mut items =
@@ -69,7 +69,7 @@ fn prune(retention: &Retention) -> Result<(), Problem> {
     let found = observe::series(&retention.series)?;
     if !found.get(&retention.newest).is_some_and(|index| index.is_known()) {
         let newest = retention.newest.display();
-        return Err(Problem::new(format!("{newest} is gone or damaged, so the older ones stay")));
+        return Err(Problem::new(Code::InvalidArchive, format!("{newest} is gone or damaged, so the older ones stay")));
     }
     retention.judge(&found).0.iter().try_for_each(|path| Ok(delete::remove(path)?))
 }

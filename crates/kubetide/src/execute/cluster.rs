@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::facts::Node;
 use kubetide_core::names::NodeName;
 use kubetide_core::render::manifests::Component;
@@ -105,7 +105,7 @@ pub async fn perform(
 async fn create(api: &Api, object: &Object, update: bool) -> Result<Value, ApiError> {
     let reference = object.reference();
     match api.post(&reference.collection_path(), object.value()).await {
-        // A Service that exists is turned down for its address before its name is looked at.
+        // An existing Service is rejected for its cluster IP before its name is checked.
         Err(error) if error.is(409) || error.is(422) => match api.get(&reference).await? {
             Some(_) if update => api.patch(&reference, object.value()).await,
             Some(existing) => Ok(existing),
@@ -125,7 +125,7 @@ async fn create_token(
     if ListedToken::from_secret(&secret).is_ok_and(|stored| stored.token == *token) {
         return Ok(secret);
     }
-    Err(Problem::new(format!("another token has the ID {}", token.id())).into())
+    Err(Problem::new(Code::Conflict, format!("another token has the ID {}", token.id())).into())
 }
 
 async fn has_reported(api: &Api, name: &NodeName, since: Timestamp) -> Result<(), NotYet> {
@@ -171,7 +171,7 @@ fn seal(
         };
         Ok((
             name.clone(),
-            sealed.ok_or_else(|| Problem::new(format!("cannot encrypt {}", path.display())))?,
+            sealed.ok_or_else(|| Problem::new(Code::Internal, format!("cannot encrypt {}", path.display())))?,
         ))
     };
     files.iter().map(seal_one).collect()

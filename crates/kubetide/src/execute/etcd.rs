@@ -1,6 +1,6 @@
-//! Steps on etcd's membership. Every attempt starts from a fresh member list, which is also how an
-//! earlier attempt with an unclear outcome is found out. etcd's passing refusals, such as
-//! "unhealthy cluster" for five seconds after a promotion, are tried again like any other failure.
+//! Steps on etcd's membership. Every attempt starts from a fresh member list, which also reveals
+//! the outcome of an earlier attempt that timed out. Transient errors, such as "unhealthy cluster"
+//! for five seconds after a promotion, are retried like any other failure.
 
 use std::path::Path;
 use std::time::Duration;
@@ -49,11 +49,11 @@ pub async fn perform(
             Ok(())
         }
         EtcdStep::SaveSnapshot => {
-            let (witness, _) = wait::until(activity, patience, async || {
+            let (voter, _) = wait::until(activity, patience, async || {
                 Ok(cluster.etcd.confirmed_members(HANDOVER_LIMIT).await?)
             })
             .await?;
-            Ok(witness.snapshot(Path::new(SNAPSHOT)).await?)
+            Ok(voter.snapshot(Path::new(SNAPSHOT)).await?)
         }
         EtcdStep::RemoveMember { id, only_if, .. } => {
             wait::until(activity, patience, async || cluster.remove(*id, *only_if).await).await
@@ -63,7 +63,7 @@ pub async fn perform(
                 Some(probed) if !probed.is_healthy_voter() => because(probed.health.to_string()),
                 _ => Ok(()),
             };
-            // Running out of time is an answer too, and the next look judges it.
+            // A timeout is a result too, which the next observation shows.
             wait::until(activity, *limit, is_resolved).await.or(Ok(()))
         }
         EtcdStep::AddLearner { peer_url } => {
@@ -74,7 +74,7 @@ pub async fn perform(
                 wait::until(activity, patience, async || cluster.promote(peer_url).await).await;
             promoted.map_err(|problem| {
                 problem.next(format!(
-                    "see that the others reach {peer_url}, and {}",
+                    "check that the other members can reach {peer_url}, and {}",
                     read_pod_log(Component::Etcd.name())
                 ))
             })
@@ -88,12 +88,12 @@ pub async fn lock(
     holder: &LockHolder,
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
-    // One that has lapsed.
+    // In case this run still has one that has expired.
     executor.release().await;
     let (etcd, mut watch) = (Etcd::new(access).await?, RoleWatch::default());
     let lock = wait::until(activity, LOCK_WAIT, async || {
         let taken = MembershipLock::try_take(&etcd, holder, &mut watch).await?;
-        taken.or_else(|other| because(format!("{other} has it")))
+        taken.or_else(|other| because(format!("it is held by {other}")))
     });
     executor.lock.replace(Some(lock.await?));
     Ok(())
@@ -107,7 +107,7 @@ struct Cluster<'a> {
 impl Cluster<'_> {
     async fn remove(&self, id: MemberId, only_if: Condition) -> Result<(), NotYet> {
         let judge = |survey: &Survey| guard::remove(survey, id, only_if);
-        let Some((survey, through)) = self.cleared(judge).await? else { return Ok(()) };
+        let Some((survey, through)) = self.recheck(judge).await? else { return Ok(()) };
         // Leadership may have come back. A failure here costs an election, and nothing more.
         let _ = self.hand_over(&survey, id).await;
         through.remove(id).await?;
@@ -128,7 +128,7 @@ impl Cluster<'_> {
 
     async fn add_learner(&self, peer_url: &EtcdUrl) -> Result<(), NotYet> {
         let Some((_, through)) =
-            self.cleared(|survey| guard::add_learner(survey, peer_url)).await?
+            self.recheck(|survey| guard::add_learner(survey, peer_url)).await?
         else {
             return Ok(());
         };
@@ -138,7 +138,7 @@ impl Cluster<'_> {
 
     async fn promote(&self, peer_url: &EtcdUrl) -> Result<(), NotYet> {
         let Some((survey, through)) =
-            self.cleared(|survey| guard::promote(survey, peer_url)).await?
+            self.recheck(|survey| guard::promote(survey, peer_url)).await?
         else {
             return Ok(());
         };
@@ -149,9 +149,9 @@ impl Cluster<'_> {
         Ok(())
     }
 
-    /// Looks again just before a change. `None` if it has been made; else the look, and the voter
-    /// to send the change to.
-    async fn cleared(
+    /// Checks again just before a change. `None` if it is already made; else the members' status,
+    /// and the voter to send the change to.
+    async fn recheck(
         &self,
         judge: impl Fn(&Survey) -> Verdict,
     ) -> Result<Option<(Survey, Client)>, NotYet> {
@@ -177,7 +177,7 @@ impl Cluster<'_> {
         Ok(self.client(survey.member(from))?.move_leader(successor).await?)
     }
 
-    /// A survey that a quorum stands behind.
+    /// The members' status, confirmed by a quorum.
     async fn survey(&self, is_enough: impl Fn(&Survey) -> bool) -> Result<Survey, NotYet> {
         let survey = survey_until(&self.etcd, self.executor.lease(), is_enough).await?;
         if survey.confirmed { Ok(survey) } else { because("etcd has no quorum") }
@@ -191,7 +191,7 @@ impl Cluster<'_> {
     }
 }
 
-/// The key only ever speaks of a learner, so one that is left behind misleads nobody.
+/// The key only matters while it names a learner, so a leftover one is harmless.
 async fn forget_joining(member: &Client) {
     let _ = member.delete(JOINING_KEY).await;
 }

@@ -88,8 +88,9 @@ fn each<T: AsRef<Path>>(
     act: impl Fn(&Path) -> Result<(), files::FileError>,
 ) -> Result<(), Problem> {
     let errors: Vec<_> = paths.iter().filter_map(|path| act(path.as_ref()).err()).collect();
-    let mut lines = errors.iter().map(ToString::to_string);
-    lines.next().map_or(Ok(()), |first| Err(Problem::new(first).details(lines)))
+    let mut errors = errors.into_iter();
+    let Some(first) = errors.next() else { return Ok(()) };
+    Err(Problem::from(first).details(errors.map(|error| error.to_string())))
 }
 
 pub async fn drive_kubelet(step: &KubeletStep, activity: &Activity<'_>) -> Result<(), Problem> {
@@ -121,8 +122,8 @@ pub async fn drive_kubelet(step: &KubeletStep, activity: &Activity<'_>) -> Resul
     }
 }
 
-/// The directories go before the slices are stopped: that the kernel lets them go proves that there
-/// is nothing for systemd to kill.
+/// The directories are deleted before the slices are stopped: the kernel allows that only if there
+/// is nothing left for systemd to kill.
 async fn delete_cgroups(
     paths: &[PathBuf],
     slices: &[String],
@@ -165,7 +166,7 @@ pub fn read_pod_log(program: &str) -> String {
     format!("read its log: tail /var/log/pods/kube-system_{program}-*/*/*.log")
 }
 
-/// Adds a unit's last words to a failure.
+/// Adds a unit's last log lines to a failure.
 pub async fn with_log(unit: &str, result: Result<(), Problem>) -> Result<(), Problem> {
     const LINES: usize = 5;
     let Err(problem) = result else { return Ok(()) };

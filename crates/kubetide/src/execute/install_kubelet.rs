@@ -1,24 +1,24 @@
-//! Giving this host another kubelet, with the operator's script.
+//! Installing another kubelet on this host, with the operator's script.
 
 use std::path::Path;
 use std::time::Duration;
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::config::duration;
 use kubetide_core::planner::install_kubelet::check_installed;
 use kubetide_core::step::KubeletInstall;
 use kubetide_drivers::program::{self, ProgramError};
 use kubetide_drivers::{files, machine};
 
-/// It is given to its interpreter, since `/run` often allows no programs.
+/// It is passed to its interpreter, since `/run` is often mounted `noexec`.
 const SCRIPT: &str = "/run/kubetide-install-kubelet";
-/// Less than the next `apply` waits for a host that is still at work.
+/// Less than the next `apply` waits for a busy host.
 const SCRIPT_LIMIT: Duration = Duration::from_mins(10);
 const LAST_LINES: usize = 10;
 
 pub async fn run(install: &KubeletInstall) -> Result<(), Problem> {
     run_script(install).await?;
-    // Where the kubelet is not on the path, only its Node can tell.
+    // If the kubelet is not on `PATH`, only its Node can show its version.
     machine::kubelet_version().await.known().map_or(Ok(()), |has| check_installed(has, &install.to))
 }
 
@@ -27,7 +27,7 @@ async fn run_script(KubeletInstall { script, to, .. }: &KubeletInstall) -> Resul
     let variable = format!("KUBERNETES_VERSION={to}");
     let argv = [vec!["env", &variable], script.interpreter(), vec![SCRIPT]].concat();
     let result = program::run_script(&argv, SCRIPT_LIMIT).await;
-    // Only root can read one that stays, and the next boot takes it.
+    // If it stays, only root can read it, and the next boot clears `/run`.
     let _ = std::fs::remove_file(SCRIPT);
     let problem = match result {
         Ok(_) => return Ok(()),
@@ -36,12 +36,12 @@ async fn run_script(KubeletInstall { script, to, .. }: &KubeletInstall) -> Resul
                 let skipped = text.lines().count().saturating_sub(LAST_LINES);
                 Vec::from_iter(text.lines().skip(skipped).map(String::from))
             };
-            Problem::new("installKubelet failed").details(last(&stdout)).details(last(&message))
+            Problem::new(Code::CommandFailed, "installKubelet failed").details(last(&stdout)).details(last(&message))
         }
         Err(ProgramError::TimedOut { limit, .. }) => {
-            Problem::new(format!("installKubelet did not end in {}", duration::format(limit)))
+            Problem::new(Code::Timeout, format!("installKubelet did not finish within {}", duration::format(limit)))
         }
-        Err(error) => Problem::new(error.to_string()),
+        Err(error) => Problem::from(error),
     };
     Err(problem.next("mend the script or the host, then apply again"))
 }

@@ -23,7 +23,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures::future::OptionFuture;
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::config::Timeouts;
 use kubetide_core::plan::Task;
 use kubetide_core::planner::phase::Phase;
@@ -41,7 +41,7 @@ use crate::output::{Activity, Progress};
 
 pub struct Executor<'a> {
     pub progress: &'a Progress,
-    /// How long a call that fails is tried again.
+    /// How long a failing call is retried.
     api_patience: Duration,
     etcd_patience: Duration,
     lock: RefCell<Option<MembershipLock>>,
@@ -71,7 +71,7 @@ impl<'a> Executor<'a> {
 
     pub async fn run(&self, task: &Task) -> Result<(), Problem> {
         let summary = task.step.summary();
-        let _turn = OptionFuture::from(self.fleet.map(|fleet| fleet.turns.acquire())).await;
+        let _permit = OptionFuture::from(self.fleet.map(|fleet| fleet.turns.acquire())).await;
         let is_watched = self.is_watching.get() && task.step.waits_on_node();
         let work = async |activity: &Activity<'_>| {
             tokio::select! {
@@ -136,7 +136,7 @@ impl<'a> Executor<'a> {
             Step::Upgrade(step) => upgrade::perform(step),
             Step::Remote(step) => match self.fleet {
                 Some(fleet) => fleet.perform(step, activity).await,
-                None => Err(Problem::new("this command reaches no other host")),
+                None => Err(Problem::new(Code::Internal, "this command reaches no other host")),
             },
             Step::Pki(step) => {
                 let step = step.clone();
@@ -159,5 +159,5 @@ impl<'a> Executor<'a> {
 async fn in_background(
     work: impl FnOnce() -> Result<(), Problem> + Send + 'static,
 ) -> Result<(), Problem> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Problem::new(error.to_string()))?
+    tokio::task::spawn_blocking(work).await.map_err(|error| Problem::new(Code::Internal, error.to_string()))?
 }

@@ -10,7 +10,7 @@ use kubetide_core::names::NodeName;
 use kubetide_core::render::objects::{KUBEADM_CONFIG, Kind, ObjectRef};
 use kubetide_core::step::{ApiAccess, CORDONED_ANNOTATION, MEMBER_ANNOTATION, NodeStep};
 use kubetide_core::words::{count, some_of};
-use kubetide_core::{Problem, yaml};
+use kubetide_core::{Code, Problem, yaml};
 use kubetide_drivers::api::{Api, ApiError};
 use serde_json::{Value, json};
 
@@ -71,12 +71,12 @@ pub async fn perform(
         }
         NodeStep::DeleteStatusEntry => delete_status_entry(&api, name).await,
         NodeStep::Delete => Ok(api.delete(&node, None).await?),
-        NodeStep::DeleteRemains => delete_remains(&api, name).await,
+        NodeStep::DeleteRemains => delete_lease_and_pods(&api, name).await,
     };
     match step {
         NodeStep::Drain { limit, .. } => {
-            let next = "free those pods, or pass a longer --timeout or --ignore-disruption-budgets";
-            wait::until(activity, *limit, attempt).await.map_err(|problem| problem.next(next))
+            let next = "unblock those pods, or pass a longer --timeout or --ignore-disruption-budgets";
+            wait::until(activity, *limit, attempt).await.map_err(|problem| Problem { code: Code::DrainBlocked, ..problem }.next(next))
         }
         _ => wait::until(activity, patience, attempt).await,
     }
@@ -105,12 +105,12 @@ async fn has_handed_over(
         }
         activity
             .progress
-            .warn(&format!("the agent on {node} does not answer; another holds the address"));
+            .warn(&format!("the agent on {node} does not answer; another agent holds the VIP"));
     }
     Ok(())
 }
 
-/// Asks again for each of `pods` that is still there, and succeeds once none is.
+/// Retries the eviction of each of `pods` that still exists, and succeeds once none does.
 async fn evict(
     api: &Api,
     node: &NodeName,
@@ -142,14 +142,14 @@ async fn evict(
         Some(refusal) => because(refusal),
         None if left.is_empty() => Ok(()),
         None => because(format!(
-            "{} still ending: {}",
+            "{} still terminating: {}",
             count(left.len(), "pod"),
             some_of(left.iter().map(|(_, pod)| pod))
         )),
     }
 }
 
-async fn delete_remains(api: &Api, node: &NodeName) -> Result<(), NotYet> {
+async fn delete_lease_and_pods(api: &Api, node: &NodeName) -> Result<(), NotYet> {
     api.delete(&nodes::lease(node), None).await?;
     let pods = nodes::pod_objects(api, node).await?;
     let delete = async |(_, pod): &(Value, Pod)| {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::facts::{Sandbox, SandboxId};
 use kubetide_core::names::ImageRef;
 use kubetide_core::network::TEARDOWN_CONFIG_NAME;
@@ -22,19 +22,19 @@ use crate::output::Activity;
 use crate::wait::{self, because};
 
 const PULL_LIMIT: Duration = Duration::from_mins(30);
-const RUNTIME_PATIENCE: Duration = Duration::from_secs(15);
-/// Teardown is given up once no pod at all has been released for this long. A deadline for each
+const RUNTIME_TIMEOUT: Duration = Duration::from_secs(15);
+/// Teardown is abandoned once no pod at all has been torn down for this long. A deadline for each
 /// pod would be too short for a full node, whose plugin serves them one by one.
 const TEARDOWN_STALL: Duration = Duration::from_secs(15);
 const TEARDOWN_LIMIT: Duration = Duration::from_mins(10);
-/// containerd allows itself a minute to undo a start that was called off.
+/// containerd allows itself a minute to undo a start that was cancelled.
 const START_LIMIT: Duration = Duration::from_secs(90);
 /// How containerd refuses to remove a container whose start it is still undoing.
 const STILL_STARTING: &str = "container is in starting state";
 const ATTEMPTS: u32 = 3;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
-/// Reasons for a failed pull that a second's pause does not change.
-const FINAL_ANSWERS: [&str; 6] = [
+/// Pull errors that a retry will not fix.
+const PERMANENT_ERRORS: [&str; 6] = [
     "not found",
     "manifest unknown",
     "Unauthorized",
@@ -51,8 +51,8 @@ const CNI_CACHE: &str = "/var/lib/cni/results";
 pub async fn perform(step: &PodStep, activity: &Activity<'_>) -> Result<(), Problem> {
     match step {
         PodStep::Pull { socket, image, required } => match pull(&Cri::new(socket)?, image, activity).await {
-            Err(error) if *required => Err(Problem::new(error.reason)
-                .next("check the host's way to the registry, or load the image by hand; then run the same command again")),
+            Err(error) if *required => Err(Problem::new(Code::ImageUnavailable, error.reason)
+                .next("check that the host can reach the registry, or load the image by hand; then run the same command again")),
             Err(error) => {
                 activity.progress.warn(&error.to_string());
                 Ok(())
@@ -65,9 +65,9 @@ pub async fn perform(step: &PodStep, activity: &Activity<'_>) -> Result<(), Prob
         }
         PodStep::AwaitRuntime { socket } => {
             let cri = Cri::new(socket)?;
-            let answered = wait::until(activity, RUNTIME_PATIENCE, async || Ok(cri.sandboxes().await.map(drop)?));
+            let answered = wait::until(activity, RUNTIME_TIMEOUT, async || Ok(cri.sandboxes().await.map(drop)?));
             answered.await.map_err(|problem| {
-                problem
+                Problem { code: Code::RuntimeDown, ..problem }
                     .detail("its pods may still be running, so their files, mounts and network stay")
                     .next(RESTART_RUNTIME)
             })
@@ -105,7 +105,7 @@ async fn pull(cri: &Cri, image: &ImageRef, activity: &Activity<'_>) -> Result<()
     for _ in 1..ATTEMPTS {
         match cri.pull(image, PULL_LIMIT).await {
             Ok(()) => return Ok(()),
-            Err(error) if FINAL_ANSWERS.iter().any(|answer| error.reason.contains(answer)) => {
+            Err(error) if PERMANENT_ERRORS.iter().any(|answer| error.reason.contains(answer)) => {
                 return Err(error);
             }
             Err(error) => activity.waiting(&error.reason),
@@ -162,7 +162,7 @@ async fn release_one<E>(
     let mut is_in_doubt = false;
     for _ in 0..ATTEMPTS {
         match stop().await {
-            // It stays listed, which is how the next look learns of the failure.
+            // It stays listed, which is how the next observation learns of the failure.
             Ok(()) if is_in_doubt => return false,
             Ok(()) => match remove().await {
                 Ok(()) => return true,
@@ -227,7 +227,7 @@ async fn release(
     if left.is_empty() {
         return Ok(());
     }
-    Err(Problem::new(format!("cannot release {}: {}", some_of(names(&left)), last_error.take())))
+    Err(Problem::new(Code::CommandFailed, format!("cannot release {}: {}", some_of(names(&left)), last_error.take())))
 }
 
 fn names(sandboxes: &[&Sandbox]) -> BTreeSet<String> {
@@ -243,7 +243,7 @@ fn install_idle_network(
 ) -> Result<(), Problem> {
     let config = serde_json::json!({"cniVersion": "0.3.1", "name": TEARDOWN_NETWORK, "plugins": [{"type": "loopback"}]});
     let mut temporary = vec![(config_dir.join(TEARDOWN_CONFIG_NAME), config.to_string(), 0o644)];
-    // Where the plugins were deleted, loopback's went too. Deleting a network takes it no work.
+    // If the plugins were deleted, so was loopback. Its DEL is a no-op, as this script is.
     if !plugin_dirs.iter().any(|dir| dir.join("loopback").exists()) {
         temporary.extend(
             plugin_dirs.first().map(|dir| (dir.join("loopback"), "#!/bin/sh\n".to_owned(), 0o755)),
@@ -266,11 +266,11 @@ async fn await_idle_network(
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
     let ids: BTreeSet<_> = pods.iter().map(|pod| &pod.id).collect();
-    wait::until(activity, RUNTIME_PATIENCE, async || {
+    wait::until(activity, RUNTIME_TIMEOUT, async || {
         processes::kill_cni_deletions(&ids).map_err(Problem::from)?;
         match cri.describe().await?.cni_networks {
             Some(networks) if !networks.iter().any(|name| name == TEARDOWN_NETWORK) => {
-                because("the runtime has not loaded the stand-in network")
+                because("the runtime has not loaded the temporary teardown network")
             }
             _ => Ok(()),
         }
@@ -278,7 +278,7 @@ async fn await_idle_network(
     .await
 }
 
-/// The runtime undoes a start that was called off, so one call of the plugin is followed by another.
+/// The runtime undoes a cancelled start, so one call of the plugin is followed by another.
 async fn await_unlisted(
     cri: &Cri,
     sandboxes: &BTreeSet<SandboxId>,
@@ -296,7 +296,7 @@ async fn await_unlisted(
             processes::kill_cni_calls(sandboxes).map_err(Problem::from)?;
         }
         if last_call.elapsed() < QUIET {
-            return because("their network plugin is at work");
+            return because("their network plugin is still running");
         }
         let mut pending = sandboxes & &cri::sandboxes_in(dir).map_err(Problem::from)?;
         for listed in cri.sandboxes().await? {
@@ -306,7 +306,7 @@ async fn await_unlisted(
             return Ok(());
         }
         let ids = some_of(pending.iter().map(|id| &id.0));
-        because(format!("the runtime has neither made nor given up the sandbox {ids}"))
+        because(format!("the runtime is still creating the sandbox {ids}"))
     })
     .await
 }

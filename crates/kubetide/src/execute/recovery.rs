@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::backup::{Entry, Role};
 use kubetide_core::facts::{ContainerId, Owner};
 use kubetide_core::health::vitals::lines_that_matter;
@@ -60,7 +60,7 @@ pub async fn perform(
             let cri = Cri::new(&workshop.socket)?;
             let made = rebuild(&cri, &workshop, &founder, bump, &progress, activity).await;
             made.and(cri.remove_one_offs().await.map_err(Problem::from))?;
-            in_background(move || vouch(&workshop, *progress)).await
+            in_background(move || record_rebuilt(&workshop, *progress)).await
         }
         RecoveryStep::Place(workshop) => {
             Ok(etcd::place_member(&workshop.folder().join(Workshop::NEW), &workshop.data_dir)?)
@@ -113,12 +113,12 @@ fn open(workshop: &Workshop) -> Result<(), Problem> {
 fn copy(workshop: &Workshop) -> Result<(), Problem> {
     open(workshop)?;
     let (member, to) = (workshop.data_dir.join("member"), workshop.folder().join(Workshop::COPY));
-    // A copy of a link would lead etcd to the original.
+    // etcd would follow a copied symlink to the original.
     let parts = ["member", "member/wal", "member/snap", "member/snap/db"];
     if let Some(link) = parts.map(|it| workshop.data_dir.join(it)).iter().find(|it| it.is_symlink())
     {
-        return Err(Problem::new(format!("{} is a link", link.display()))
-            .next("put what it leads to in its place, then run this again"));
+        return Err(Problem::new(Code::Unsupported, format!("{} is a symlink", link.display()))
+            .next("replace it with its target, then run this again"));
     }
     files::create_dir(&to, 0o700)?;
     Ok(delete::copy_tree(&member, &to.join("member"))?)
@@ -127,7 +127,7 @@ fn copy(workshop: &Workshop) -> Result<(), Problem> {
 fn unpack(workshop: &Workshop, archive: &Path) -> Result<(), Problem> {
     open(workshop)?;
     let index = archive::read_index(archive)?;
-    let entry = index.entry(Role::Snapshot).ok_or_else(|| Problem::new("it has no snapshot"))?;
+    let entry = index.entry(Role::Snapshot).ok_or_else(|| Problem::new(Code::InvalidArchive, "the archive has no etcd snapshot"))?;
     archive::extract(archive, entry, &workshop.folder().join(Workshop::SNAPSHOT))
 }
 
@@ -157,7 +157,7 @@ async fn force(
         format!("--advertise-client-urls=unix://{CLIENT_SOCKET}"),
         "--listen-peer-urls=unix://peer:0".to_owned(),
     ];
-    // Under the default quota, a large database would turn down the writes in its own log.
+    // Under the default quota, a large database would reject the writes in its own log.
     command.extend(quota.map(|bytes| format!("--quota-backend-bytes={bytes}")));
     let container = start(cri, workshop, command).await?;
     let client = Client::on_socket(&workshop.folder().join(CLIENT_SOCKET))?;
@@ -187,7 +187,7 @@ async fn rebuild(
             format!("--name={}", founder.name),
             format!("--initial-cluster={}", founder.initial_cluster()),
             format!("--initial-advertise-peer-urls={peer_urls}"),
-            // It gives the cluster an ID of its own, so that no old member is ever listened to.
+            // A new cluster ID, so that old members are rejected.
             format!("--initial-cluster-token=kubetide-{}", progress.started.as_microsecond()),
         ]))
     };
@@ -200,13 +200,13 @@ async fn rebuild(
     wait::until(activity, TOOL_LIMIT, async || match cri.end_of(&container).await? {
         Some(Ended { code: 0, .. }) => Ok(()),
         Some(ended) => Err(failure(program, &ended).into()),
-        None => because(format!("{program} is at work")),
+        None => because(format!("{program} is still running")),
     })
     .await
 }
 
-/// Once the progress names the new data, a later run takes it for whole.
-fn vouch(workshop: &Workshop, mut progress: Recovery) -> Result<(), Problem> {
+/// Once the progress record names the new data, a later run treats that data as complete.
+fn record_rebuilt(workshop: &Workshop, mut progress: Recovery) -> Result<(), Problem> {
     let new = workshop.folder().join(Workshop::NEW);
     delete::remove(&workshop.folder().join(Workshop::SNAPSHOT))?;
     // etcd may run under an account of its own.
@@ -215,7 +215,7 @@ fn vouch(workshop: &Workshop, mut progress: Recovery) -> Result<(), Problem> {
     }
     etcd::sync_tree(&workshop.folder())?;
     let identity = etcd::read_data_dir(&new)?.and_then(|disk| disk.identity);
-    let unreadable = || Problem::new(format!("the new data in {} cannot be read", new.display()));
+    let unreadable = || Problem::new(Code::Io, format!("the new data in {} cannot be read", new.display()));
     progress.rebuilt = Some(identity.ok_or_else(unreadable)?);
     state::write(RECOVERY, &progress)
 }
@@ -229,7 +229,7 @@ async fn start(
 }
 
 fn failure(program: &str, ended: &Ended) -> Problem {
-    Problem::new(format!("{program} has exited with code {}", ended.code))
+    Problem::new(Code::CommandFailed, format!("{program} has exited with code {}", ended.code))
         .details(lines_that_matter(&ended.log))
-        .next("mend what it names and run this again; if the data is damaged, use another survivor or archive")
+        .next("fix what it reports and run this again; if the data is damaged, use another survivor or archive")
 }

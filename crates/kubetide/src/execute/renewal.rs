@@ -12,7 +12,7 @@ use kubetide_core::render::certs::{CertSpec, NODES_GROUP};
 use kubetide_core::render::objects::percent_encode;
 use kubetide_core::step::{ApiAccess, KeyPolicy, RenewalStep, Store};
 use kubetide_core::token::BootstrapToken;
-use kubetide_core::{Fact, Problem, Secret, paths};
+use kubetide_core::{Code, Fact, Problem, Secret, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::files;
 use kubetide_drivers::pki::{self, Key};
@@ -36,11 +36,11 @@ pub async fn perform(step: &RenewalStep, activity: &Activity<'_>) -> Result<(), 
             let wanted = pki::certificates(&files::read(&certificate)?)?.swap_remove(0);
             let is_served = async || match pki::served_certificate(server, HANDSHAKE).await {
                 Some(served) if served == wanted => Ok(()),
-                Some(served) => because(format!("it serves one that ends at {}", served.not_after)),
+                Some(served) => because(format!("it serves a certificate that expires at {}", served.not_after)),
                 None => because("it does not answer"),
             };
             let served = wait::until(activity, limit, is_served).await;
-            served.map_err(|problem| problem.next("see that its manifest names that file"))
+            served.map_err(|problem| problem.next("check that its manifest names that file"))
         }
     }
 }
@@ -73,7 +73,7 @@ async fn request(
     let access = ApiAccess::text(discovery::embed_files(as_joiner, path)?.to_yaml());
     let api = Api::connect(&access).await?;
     let create = async || match api.post(REQUESTS, &object).await {
-        Err(error) if error.is(401) => Err(Problem::new("the cluster does not know the token")
+        Err(error) if error.is(401) => Err(Problem::new(Code::CredentialRejected, "the cluster does not know the token")
             .next("on a control plane, make one: kubetide token create")
             .into()),
         created => Ok(created?),
@@ -89,7 +89,7 @@ async fn request(
             None => because(format!("the cluster has not signed the request {name}")),
         }
     });
-    let next = "see that the controller manager runs and has the CA's key: kubectl get csr";
+    let next = "check that the controller manager runs and has the CA's key: kubectl get csr";
     let pem = signed.await.map_err(|problem| problem.next(next))?;
     keep(&store, pem, key.pem(), None)
 }
@@ -97,8 +97,8 @@ async fn request(
 fn current(store: &Store) -> Result<String, Problem> {
     match certs::contents(store)? {
         Fact::Known((pem, _)) => Ok(pem),
-        Fact::Absent => Err(Problem::new("its certificate has disappeared")),
-        Fact::Unknown(reason) => Err(Problem::new(reason)),
+        Fact::Absent => Err(Problem::new(Code::Changed, "its certificate has disappeared")),
+        Fact::Unknown(reason) => Err(Problem::new(Code::InvalidFile, reason)),
     }
 }
 

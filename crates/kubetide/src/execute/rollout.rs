@@ -11,7 +11,7 @@ use kubetide_core::render::manifests::{Component, StaticPod};
 use kubetide_core::render::objects::ObjectRef;
 use kubetide_core::state::SavedFile;
 use kubetide_core::step::{NodeGate, PARKED_LABEL, RolloutStep};
-use kubetide_core::{Problem, paths};
+use kubetide_core::{Code, Problem, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{files, state, systemd};
@@ -27,7 +27,7 @@ use crate::wait::{self, NotYet, because};
 /// A kubelet answers its health check before it has tried all of its settings.
 const STEADY: Duration = Duration::from_secs(4);
 const POD_ENDING: Duration = Duration::from_secs(5);
-/// The kubelet lets go of a pod at its next look at the runtime, and looks once a second.
+/// The kubelet forgets a pod at its next relist of the runtime, which runs once a second.
 const RELIST: Duration = Duration::from_millis(1100);
 
 pub async fn perform(
@@ -82,12 +82,12 @@ pub async fn perform(
         }
         RolloutStep::RestartKubelet { health_url, node, limit } => {
             systemd::restart(systemd::KUBELET).await?;
-            let (restarted, mut well_since) = (Timestamp::now(), None);
+            let (restarted, mut healthy_since) = (Timestamp::now(), None);
             let steady = wait::until(activity, *limit, async || {
-                let health = is_well(health_url.as_deref(), node.as_ref(), restarted).await;
-                well_since = health.is_ok().then(|| well_since.unwrap_or_else(Instant::now));
-                match well_since {
-                    Some(since) if since.elapsed() < STEADY => because("to see that it stays up"),
+                let health = check_kubelet(health_url.as_deref(), node.as_ref(), restarted).await;
+                healthy_since = health.is_ok().then(|| healthy_since.unwrap_or_else(Instant::now));
+                match healthy_since {
+                    Some(since) if since.elapsed() < STEADY => because("checking that it stays up"),
                     _ => health,
                 }
             });
@@ -123,7 +123,7 @@ async fn supersede(
     Ok(old)
 }
 
-/// A learner that joins again is told of other members, which is no change of its own.
+/// A learner that joins again gets another initial member list, which does not count as a change.
 async fn write_manifest(component: Component, manifest: &SavedFile) -> Result<(), Problem> {
     let text = manifest.contents.expose();
     let pods = static_pods::manifest(component).zip(StaticPod::parse(text).ok());
@@ -133,7 +133,7 @@ async fn write_manifest(component: Component, manifest: &SavedFile) -> Result<()
         && let Ok((layout, _)) = this_host::usual_layout().await
         && this_node::pods(&layout.socket()).await.is_ok_and(|pods| pods.contains_key(&component))
     {
-        return Err(Problem::new(format!("{component} has started meanwhile, and would restart")));
+        return Err(Problem::new(Code::Changed, format!("{component} has started meanwhile, and would restart")));
     }
     Ok(files::write(&component.manifest_path(), text, manifest.mode)?)
 }
@@ -146,13 +146,13 @@ async fn are_taken_over(cri: &Cri) -> Result<(), NotYet> {
         let own = running.iter().filter(|it| it.component == component).map(|it| &it.container.id);
         if newest.iter().find(|run| run.component == component).is_none_or(|run| !own.eq([&run.id]))
         {
-            return because(format!("the new kubelet has yet to take {component} over"));
+            return because(format!("the new kubelet has not taken over {component} yet"));
         }
     }
     Ok(())
 }
 
-async fn is_well(
+async fn check_kubelet(
     url: Option<&str>,
     gate: Option<&NodeGate>,
     since: Timestamp,

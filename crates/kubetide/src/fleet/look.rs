@@ -23,7 +23,7 @@ use kubetide_core::engine::{Exit, Failure};
 pub struct Look<'a> {
     pub fleet: &'a Fleet,
     pub file: &'a ClusterFile,
-    /// Who is at work, for whoever comes second. A dry run takes no lock.
+    /// Who holds the lock, as shown to a second run. A dry run takes no lock.
     pub holder: Option<String>,
     pub activity: &'a Activity<'a>,
 }
@@ -32,26 +32,26 @@ impl Look<'_> {
     pub async fn for_apply(&self, apply: &Apply) -> Result<ApplyFacts, Failure> {
         let objects = &apply.objects;
         let mut facts = self.hosts().await?;
-        facts.cluster = match self.survey_through_listed(&facts, objects).await {
+        facts.cluster = match self.report_through_listed(&facts, objects).await {
             Fact::Known(cluster) => Fact::Known(cluster),
-            otherwise => self.survey_through_endpoint(&facts, objects, otherwise).await?,
+            otherwise => self.report_through_endpoint(&facts, objects, otherwise).await?,
         };
         if apply.prune {
-            self.add_strangers(apply, &mut facts).await?;
+            self.add_unlisted_nodes(apply, &mut facts).await?;
         }
         self.add_preflight(&mut facts).await?;
-        self.add_rehearsals(apply, &mut facts).await?;
+        self.add_dry_runs(apply, &mut facts).await?;
         Ok(facts)
     }
 
     pub async fn for_destroy(&self) -> Result<ApplyFacts, Failure> {
         let mut facts = self.hosts().await?;
-        facts.cluster = self.survey_through_listed(&facts, &[]).await;
+        facts.cluster = self.report_through_listed(&facts, &[]).await;
         if !facts.cluster.is_known() {
             let hosts = census::seen(self.file, &facts);
-            let mut leads = self.leads(&hosts).await?;
-            leads.retain(|address, _| !hosts.iter().any(|seen| seen.has(*address)));
-            facts.strangers = leads.into_keys().map(|address| (address, Fact::Absent)).collect();
+            let mut api_servers = self.api_servers(&hosts).await?;
+            api_servers.retain(|address, _| !hosts.iter().any(|seen| seen.has(*address)));
+            facts.strangers = api_servers.into_keys().map(|address| (address, Fact::Absent)).collect();
         }
         Ok(facts)
     }
@@ -59,7 +59,7 @@ impl Look<'_> {
     async fn hosts(&self) -> Result<ApplyFacts, Failure> {
         let targets = || self.file.hosts.iter().map(|host| &host.target);
         let planes = || self.file.control_planes().map(|host| &host.target);
-        // In one order, so that of two runs that start together one gets them all.
+        // Locked in a fixed order, so that of two concurrent runs one gets all the locks.
         let opened = self.each(planes(), async |target| self.fleet.connect(target).await).await;
         let failed =
             Vec::from_iter(opened.into_iter().filter_map(|(target, it)| Some((target, it.err()?))));
@@ -109,13 +109,13 @@ impl Look<'_> {
 
     async fn survey(&self, guide: &Target, objects: &[Manifest]) -> Result<ClusterReport, Problem> {
         let cluster =
-            self.fleet.ask(guide, &Request::Survey(objects.to_vec()), self.activity).await;
+            self.fleet.ask(guide, &Request::DescribeCluster(objects.to_vec()), self.activity).await;
         let cluster = cluster.map_err(|trouble| Problem::from(trouble).of(&guide.name))?;
         self.fleet.guides.replace(vec![guide.clone()]);
         Ok(cluster)
     }
 
-    async fn survey_through_listed(
+    async fn report_through_listed(
         &self,
         facts: &ApplyFacts,
         objects: &[Manifest],
@@ -135,8 +135,8 @@ impl Look<'_> {
         if reasons.is_empty() { Fact::Absent } else { Fact::Unknown(reasons.join("\n")) }
     }
 
-    /// When the file keeps none of the control planes, only the endpoint still leads to them.
-    async fn survey_through_endpoint(
+    /// When the file keeps none of the control planes, they can only be found through the endpoint.
+    async fn report_through_endpoint(
         &self,
         facts: &ApplyFacts,
         objects: &[Manifest],
@@ -147,7 +147,7 @@ impl Look<'_> {
             return Ok(so_far);
         }
         let mut reasons = Vec::from_iter(so_far.why_unknown().map(String::from));
-        for (address, endpoint) in self.leads(&hosts).await? {
+        for (address, endpoint) in self.api_servers(&hosts).await? {
             let name =
                 format!("the-host-behind-{}", endpoint.host).replace([':', '.'], "-").parse()?;
             let mut guide = Target { name, address, ssh: self.file.ssh.clone() };
@@ -169,27 +169,27 @@ impl Look<'_> {
     }
 
     /// The API servers that answer at the file's endpoint, or at the one that its hosts use.
-    async fn leads(
+    async fn api_servers(
         &self,
         hosts: &[census::Seen<'_>],
     ) -> Result<BTreeMap<IpAddr, HostPort>, Failure> {
-        let mut leads = BTreeMap::new();
-        let Some(scout) = hosts.first().map(|seen| &seen.host.target) else { return Ok(leads) };
-        let entered = hosts.iter().filter(|seen| seen.report.has_entered());
-        let in_use = entered.filter_map(|seen| seen.report.server.clone());
+        let mut api_servers = BTreeMap::new();
+        let Some(prober) = hosts.first().map(|seen| &seen.host.target) else { return Ok(api_servers) };
+        let joined = hosts.iter().filter(|seen| seen.report.has_entered());
+        let in_use = joined.filter_map(|seen| seen.report.server.clone());
         let endpoints: BTreeSet<HostPort> =
             in_use.chain(self.file.fresh.cluster.control_plane_endpoint.clone()).collect();
         for endpoint in endpoints.into_iter().filter(|endpoint| !endpoint.host.is_loopback()) {
             let trace =
-                self.fleet.ask(scout, &Request::Trace(endpoint.clone()), self.activity).await;
+                self.fleet.ask(prober, &Request::Trace(endpoint.clone()), self.activity).await;
             let found: Vec<IpAddr> =
-                trace.map_err(|it| Failure::refused(Problem::from(it).of(scout)))?;
-            leads.extend(found.into_iter().map(|address| (address, endpoint.clone())));
+                trace.map_err(|it| Failure::refused(Problem::from(it).of(prober)))?;
+            api_servers.extend(found.into_iter().map(|address| (address, endpoint.clone())));
         }
-        Ok(leads)
+        Ok(api_servers)
     }
 
-    async fn add_strangers(&self, apply: &Apply, facts: &mut ApplyFacts) -> Result<(), Failure> {
+    async fn add_unlisted_nodes(&self, apply: &Apply, facts: &mut ApplyFacts) -> Result<(), Failure> {
         let Some(cluster) = facts.cluster.known() else { return Ok(()) };
         let strangers = census::strangers(self.file, &census::seen(self.file, facts), cluster);
         let targets = strangers.iter().filter_map(|stranger| stranger.target.as_ref());
@@ -212,7 +212,7 @@ impl Look<'_> {
         Ok(())
     }
 
-    /// The host that is to found the cluster rehearses all of `init`.
+    /// The host that will bootstrap the cluster does a dry run of `init`.
     async fn add_preflight(&self, facts: &mut ApplyFacts) -> Result<(), Failure> {
         let hosts = census::seen(self.file, facts);
         let first = founder(&hosts).filter(|_| facts.cluster.is_absent());
@@ -239,13 +239,13 @@ impl Look<'_> {
         };
         let blank = hosts.iter().filter(|seen| seen.report.stage == Stage::Blank);
         let checks = blank.map(|seen| (&seen.host.target, request(seen.host, seen.report)));
-        facts.unfit = self.objections(checks.collect()).await?;
+        facts.unfit = self.collect_problems(checks.collect()).await?;
         Ok(())
     }
 
-    async fn add_rehearsals(&self, apply: &Apply, facts: &mut ApplyFacts) -> Result<(), Failure> {
+    async fn add_dry_runs(&self, apply: &Apply, facts: &mut ApplyFacts) -> Result<(), Failure> {
         let hosts = census::seen(self.file, facts);
-        // If there is no backlog to be had, the planner says why.
+        // If the pending upgrades cannot be worked out, the planner says why.
         let Some(Ok(Backlog { turns, .. })) =
             facts.cluster.known().map(|cluster| Backlog::of(apply, &hosts, cluster))
         else {
@@ -254,7 +254,7 @@ impl Look<'_> {
         let rehearsals = turns.iter().filter_map(|Turn { seen, upgrade, .. }| {
             Some((&seen.host.target, upgrade_request(upgrade.as_ref()?, true)))
         });
-        let rehearsals = self.objections(rehearsals.collect()).await?;
+        let rehearsals = self.collect_problems(rehearsals.collect()).await?;
         let drained = turns.iter().filter(|turn| turn.replaces_kubelet && !turn.node.is_silent);
         let drained =
             Vec::from_iter(drained.map(|it| (it.node.name.clone(), apply.overrides.clone())));
@@ -267,24 +267,24 @@ impl Look<'_> {
         Ok(())
     }
 
-    /// What each host has against a request that changes nothing.
-    async fn objections(
+    /// The problems that each host reports for a read-only request.
+    async fn collect_problems(
         &self,
         requests: Vec<(&Target, Request)>,
     ) -> Result<BTreeMap<NodeName, Vec<Problem>>, Failure> {
         let ask = async |(target, request): &(&Target, Request)| {
             self.fleet.ask(target, request, self.activity).await
         };
-        let mut objections = BTreeMap::new();
+        let mut found = BTreeMap::new();
         for ((target, _), verdict) in self.each(requests.iter(), ask).await {
             match verdict {
                 Ok(IgnoredAny) => {}
                 Err(Trouble::Answered(problems)) => {
-                    drop(objections.insert(target.name.clone(), problems))
+                    drop(found.insert(target.name.clone(), problems))
                 }
                 Err(Trouble::Unreachable(problem)) => return Err(Failure::refused(problem)),
             }
         }
-        Ok(objections)
+        Ok(found)
     }
 }

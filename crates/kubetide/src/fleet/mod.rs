@@ -1,4 +1,4 @@
-//! The hosts of a cluster's file, each at the far end of an SSH connection.
+//! The hosts of a cluster file, each over an SSH connection.
 
 pub mod look;
 mod orders;
@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::rc::Rc;
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::fleet::{Target, Ticket};
 use kubetide_core::names::NodeName;
 use kubetide_core::plan::{Kept, Plan};
@@ -31,7 +31,7 @@ const KEPT_OPEN: usize = 100;
 pub struct Fleet {
     programs: Vec<Program>,
     slots: RefCell<BTreeMap<IpAddr, Rc<Mutex<Slot>>>>,
-    /// The control planes that work, the best first.
+    /// The working control planes, the preferred one first.
     guides: RefCell<Vec<Target>>,
     /// For workers and for control planes, each with the time at which it was made.
     tickets: Mutex<[Option<(Instant, Ticket)>; 2]>,
@@ -139,7 +139,7 @@ impl Fleet {
 
     fn guide(&self) -> Result<Target, Problem> {
         let guide = self.guides.borrow().first().cloned();
-        guide.ok_or_else(|| Problem::new("no control plane is left to ask"))
+        guide.ok_or_else(|| Problem::new(Code::ApiDown, "no working control plane is left to send the request to"))
     }
 
     /// Adds what the resets left in doubt, or for a reboot to clear, to the plan that is reported.

@@ -14,9 +14,9 @@ use super::{Fleet, Trouble};
 use crate::output::Activity;
 use crate::wait::{self, because};
 
-/// A ticket lasts three times as long, which leaves a join that gets an old one time to use it.
+/// Join credentials last three times as long, so a join that gets old ones has time to use them.
 pub const TICKET_REUSE: Duration = Duration::from_mins(10);
-/// A pod network has its images to pull.
+/// Long enough for a pod network to pull its images.
 const READINESS: Duration = Duration::from_mins(10);
 
 pub(super) fn run(args: impl IntoIterator<Item: ToString>, input: Option<Secret>) -> Request {
@@ -33,7 +33,7 @@ impl Fleet {
                 let args = args.chain(keep_node.then(|| "--keep-node".into()));
                 self.ask_cluster::<Remains>(&run(args, None), activity).await.map(drop)
             }
-            // Asked again and again, so that the control plane is free for other requests meanwhile.
+            // Polled, so that the control plane is free for other requests meanwhile.
             RemoteStep::InCluster(
                 order @ (ClusterOrder::AwaitReady { .. } | ClusterOrder::AwaitKubelet { .. }),
             ) => {
@@ -114,19 +114,19 @@ fn hidden(command: &str, order: &impl Serialize) -> Request {
     run(["host", command], Some(Secret::new(serde_json::json!(order).to_string())))
 }
 
-/// A rehearsal comes before the cluster has stored the version, so it has to be told that.
-pub(super) fn upgrade_request(upgrade: &NodeUpgrade, is_rehearsal: bool) -> Request {
+/// A dry run comes before the cluster has stored the version, so the version is passed in.
+pub(super) fn upgrade_request(upgrade: &NodeUpgrade, is_dry_run: bool) -> Request {
     let NodeUpgrade { to, reach, file, manifest_edits } = upgrade;
     let mut args = vec!["upgrade".to_owned()];
     if *reach == Reach::Cluster {
         args.extend(["apply".into(), to.to_string(), "--yes".into()]);
     } else {
         args.push("node".into());
-        args.extend(is_rehearsal.then(|| format!("--for-version={to}")));
+        args.extend(is_dry_run.then(|| format!("--for-version={to}")));
     }
     args.extend(["-ojson".into(), "--config=/dev/stdin".into(), "--keep-quorum".into()]);
     args.extend(manifest_edits.map(|choice| format!("--manifest-edits={choice}")));
-    args.extend(is_rehearsal.then(|| "--dry-run".into()));
+    args.extend(is_dry_run.then(|| "--dry-run".into()));
     run(args, Some(file.clone()))
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::fleet::Target;
 use kubetide_drivers::ssh::{self, Link, Program};
 use serde_json::Value;
@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::wire::{HEARTBEAT, HELLO, Reply, Request, SILENCE};
 
-/// For a login, and the program's way over a slow link.
+/// For the login, and for uploading the binary over a slow connection.
 const OPENING: Duration = Duration::from_mins(5);
 
 pub struct Session {
@@ -32,13 +32,13 @@ impl Session {
             let mut link = ssh::open(target, programs).await?;
             match link.output.next_line().await {
                 Ok(Some(line)) if line == HELLO => Ok(link),
-                Ok(Some(line)) => Err(Problem::new(format!("--binary is {line:?}, not {HELLO}"))),
-                _ => Err(Problem::new("kubetide does not start there")
+                Ok(Some(line)) => Err(Problem::new(Code::Usage, format!("--binary is {line:?}, not {HELLO}"))),
+                _ => Err(Problem::new(Code::CommandFailed, "kubetide does not start on that host")
                     .details(ssh::last_words(&mut link.errors).await)
                     .next("pass --binary with a kubetide that is built for that host")),
             }
         };
-        let timed_out = |_| Err(Problem::new("the login did not finish in five minutes"));
+        let timed_out = |_| Err(Problem::new(Code::HostUnreachable, "the login did not finish in five minutes"));
         let Link { input, output, errors, is_installed, ssh } =
             timeout(OPENING, greeted).await.unwrap_or_else(timed_out)?;
         let (requests, queue) = mpsc::unbounded_channel();
@@ -62,17 +62,17 @@ impl Session {
         }
         // If it cannot be sent, the reply's pipe is closed too.
         let _ = self.requests.send(format!("{}\n", serde_json::json!(request)));
-        let (mut said, mut is_talking) = (Vec::new(), true);
+        let (mut said, mut is_stderr_open) = (Vec::new(), true);
         loop {
             tokio::select! {
-                event = self.events.next_line(), if is_talking => match event {
+                event = self.events.next_line(), if is_stderr_open => match event {
                     Ok(Some(line)) if line.starts_with('{') => {
                         if let Some(text) = doing(&line) {
                             show(&text);
                         }
                     }
                     Ok(Some(line)) => said.push(line),
-                    Ok(None) | Err(_) => is_talking = false,
+                    Ok(None) | Err(_) => is_stderr_open = false,
                 },
                 reply = timeout(2 * SILENCE, self.replies.next_line()) => match reply {
                     Ok(Ok(Some(line))) if line.is_empty() => {}
@@ -90,16 +90,16 @@ impl Session {
     }
 
     fn lost(&self, why: Option<String>) -> Problem {
-        Problem::new(format!("the connection to {} was lost", self.target))
+        Problem::new(Code::HostUnreachable, format!("the connection to {} was lost", self.target))
             .details(why)
-            .detail("what the host had begun, it finishes by itself")
+            .detail("the host finishes by itself any command that it had started")
             .next("run the same command again")
     }
 }
 
 /// serde's own message may quote a secret.
 pub fn garbled() -> Problem {
-    Problem::new("the two ends do not understand each other").next("use one build of kubetide")
+    Problem::new(Code::Unsupported, "cannot parse a message between the workstation and the host").next("use the same build of kubetide on both")
 }
 
 /// On a task of its own, so that the heartbeat goes on while the user reads the plan.

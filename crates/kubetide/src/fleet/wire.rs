@@ -1,6 +1,6 @@
 //! What passes between the workstation and `kubetide host serve`: a line of JSON each way on the
-//! standard streams, and progress events on standard error. An empty line, either way, says
-//! "still here".
+//! standard streams, and progress events on standard error. An empty line, either way, is a
+//! heartbeat.
 
 use std::time::Duration;
 
@@ -31,10 +31,10 @@ pub enum Request {
         file: Secret,
         config: LiveConfig,
     },
-    /// Where the API servers are that answer at this endpoint.
+    /// The addresses of the API servers behind this endpoint.
     Trace(HostPort),
-    Survey(Vec<Manifest>),
-    /// What the pods of these nodes would have their removal or their drain refuse.
+    DescribeCluster(Vec<Manifest>),
+    /// The pods that would block the removal or drain of these nodes.
     Blockers(Vec<(NodeName, Overrides)>),
     Ticket {
         for_control_plane: bool,
@@ -49,7 +49,7 @@ pub enum Request {
     Perform(ClusterOrder),
 }
 
-/// The part of a command's JSON result that the operator must hear of.
+/// The part of a command's JSON result that is passed on to the operator.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Remains {

@@ -1,4 +1,4 @@
-//! Finding an admin's way to the API.
+//! Finding an admin kubeconfig, and an API server to use it with.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -8,7 +8,7 @@ use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::NodeName;
 use kubetide_core::render::manifests::{API_ENDPOINT_ANNOTATION, Component};
 use kubetide_core::step::ApiAccess;
-use kubetide_core::{Problem, paths};
+use kubetide_core::{Code, Problem, paths};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{files, pki};
 
@@ -24,7 +24,7 @@ pub fn kubeconfig(flag: Option<&Path>) -> Result<PathBuf, Problem> {
     let mut candidates =
         std::env::split_paths(&listed).chain(home).chain([paths::ADMIN_CONF.into()]);
     candidates.find(|path| path.is_file()).ok_or_else(|| {
-        Problem::new(format!(
+        Problem::new(Code::NotFound, format!(
             "there is no kubeconfig in $KUBECONFIG, ~/.kube/config or {}",
             paths::ADMIN_CONF
         ))
@@ -37,7 +37,7 @@ pub fn kubeconfig(flag: Option<&Path>) -> Result<PathBuf, Problem> {
 pub async fn access(kubeconfig: &Path) -> Result<ApiAccess, Problem> {
     let named = ApiAccess::file(kubeconfig);
     let local = local_api().map(|address| named.clone().at(address));
-    let mut failure = Problem::new("no API server is ready");
+    let mut failure = Problem::new(Code::ApiDown, "no API server is ready");
     // Twice over, since an etcd election makes every API server unready for a moment.
     for access in [local.as_ref(), Some(&named)].repeat(2).into_iter().flatten() {
         match ready_api(access).await {
@@ -45,7 +45,7 @@ pub async fn access(kubeconfig: &Path) -> Result<ApiAccess, Problem> {
             Err(problem) => failure = problem,
         }
     }
-    Err(failure.next("see that an API server is up, or pass another --kubeconfig"))
+    Err(failure.next("check that an API server is up, or pass another --kubeconfig"))
 }
 
 /// Whether the CA in this file is that of the kubeconfig's cluster.
@@ -89,7 +89,8 @@ impl ControlPlane {
             super::patiently(async || api.clone().within(super::GLANCE).text("/readyz").await)
                 .await;
         ready.map(|_| api).map_err(|error| {
-            Problem::new(format!("this host's API server is not ready: {error}"))
+            super::not_ready(error)
+                .of("this host's API server is not ready")
                 .next(crate::execute::read_pod_log(Component::ApiServer.name()))
         })
     }

@@ -1,4 +1,4 @@
-//! Looking at this host's agent, and at what the agents have in the cluster.
+//! Observing this host's agent, and what the agents have in the cluster.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -17,7 +17,7 @@ use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::Object;
 use kubetide_core::render::objects::agent::{config_map_reference, read_config_map};
 use kubetide_core::step::ApiAccess;
-use kubetide_core::{Fact, Problem, paths, render};
+use kubetide_core::{Code, Fact, Problem, paths, render};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{files, network, state, systemd};
 
@@ -27,7 +27,7 @@ use kubetide_core::engine::Failure;
 
 /// In the order in which they are deleted.
 pub const FILES: [&str; 4] = [SETTINGS, CREDENTIAL, PROGRAM_COPY, UNIT_FILE];
-/// It leads to this program even if its file has been replaced.
+/// It resolves to this binary even if the file has been replaced.
 pub const OWN_PROGRAM: &str = "/proc/self/exe";
 
 pub fn is_installed() -> Result<bool, Problem> {
@@ -52,9 +52,9 @@ pub async fn lease(api: &Api) -> Result<Option<Lease>, ApiError> {
     Ok(api.get(&Lease::reference()).await?.as_ref().map(Lease::from_object))
 }
 
-/// The address, if this host's agent is the only one that takes part in holding it.
+/// The VIP, if this host's agent is the only one that can hold it.
 pub async fn sole_address() -> Option<IpAddr> {
-    // Not from `status`: after an upgrade of the program, the agent is of another version.
+    // Not from `status`: after an upgrade of the binary, the agent is of another version.
     systemd::unit(UNIT).await.ok()?.filter(|unit| unit.active)?;
     let Settings { node, .. } = state::read(SETTINGS).ok()??;
     let api = Api::connect(&ApiAccess::file(CREDENTIAL)).await.ok()?.within(GLANCE);
@@ -96,7 +96,7 @@ pub async fn for_setup(
 
 async fn host(server: SocketAddr) -> Result<AgentFacts, Problem> {
     let program = std::env::current_exe()
-        .map_err(|error| Problem::new(format!("cannot find this program's file: {error}")))?;
+        .map_err(|error| Problem::new(Code::Io, format!("cannot find the kubetide binary: {error}")))?;
     let is_copied = render::agent::program(&program) == PROGRAM_COPY;
     let credential = async {
         let api = Api::connect(&ApiAccess::file(CREDENTIAL)).await.ok()?;
@@ -120,7 +120,7 @@ async fn host(server: SocketAddr) -> Result<AgentFacts, Problem> {
 pub async fn for_install(flags: &AgentFlags, standby: bool) -> Result<InstallFacts, Failure> {
     let plane = ControlPlane::here().await?.ok_or_else(|| {
         Failure::refused(
-            Problem::new("this host is not a control plane")
+            Problem::new(Code::WrongRole, "this host is not a control plane")
                 .next("run this on one; for a new cluster: kubetide init --vip ADDRESS"),
         )
     })?;
@@ -163,11 +163,11 @@ pub async fn for_install(flags: &AgentFlags, standby: bool) -> Result<InstallFac
 }
 
 pub async fn for_uninstall() -> Result<UninstallFacts, Problem> {
-    let look = async {
+    let observation = async {
         let Some(plane) = ControlPlane::here().await? else { return Ok(None) };
         let shared = shared(&plane.ready_api().await?).await?;
         Ok(Some((plane.access, plane.name, shared)))
     };
-    let cluster = Fact::from_lookup(look.await.map_err(|problem: Problem| problem.summary));
+    let cluster = Fact::from_lookup(observation.await.map_err(|problem: Problem| problem.summary));
     Ok(UninstallFacts { is_installed: is_installed()?, cluster })
 }

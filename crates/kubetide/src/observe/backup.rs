@@ -13,7 +13,7 @@ use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::agent::config_map_reference;
 use kubetide_core::render::objects::{KUBEADM_CONFIG, KUBELET_CONFIG, Kind, ObjectRef};
 use kubetide_core::step::{ApiAccess, Backup};
-use kubetide_core::{Fact, Problem, paths, yaml};
+use kubetide_core::{Code, Fact, Problem, paths, yaml};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::{Client, Etcd, EtcdError};
 use kubetide_drivers::{archive, files, machine, pki, state};
@@ -27,7 +27,7 @@ const QUORUM_PATIENCE: Duration = Duration::from_secs(4);
 /// Asks nothing of the cluster.
 pub async fn sources() -> Result<Sources, Problem> {
     let here = ControlPlane::here().await?.ok_or_else(|| {
-        Problem::new("this host is no control plane, or its API server's manifest is gone")
+        Problem::new(Code::WrongRole, "this host is not a control plane, or its API server's manifest is gone")
             .next("take the backup on a control plane")
     })?;
     let stored = super::stored(&here.ca_file)?.0;
@@ -53,14 +53,14 @@ pub async fn sources() -> Result<Sources, Problem> {
 
 fn pki_files(dir: &Path) -> Result<Vec<PathBuf>, Problem> {
     let (mut found, etcd) = (files::list_deep(dir)?, dir.join("etcd"));
-    // The listing follows no link to a folder, and no flag names the key of etcd's CA.
+    // The listing follows no symlink to a folder, and no flag names the key of etcd's CA.
     if etcd.is_symlink() && etcd.is_dir() {
         found.extend(files::list_deep(&etcd)?);
     }
     Ok(found)
 }
 
-/// The member that gives the snapshot.
+/// The member that the snapshot is taken from.
 pub struct Source {
     pub client: Client,
     pub cluster: ClusterId,
@@ -80,7 +80,7 @@ pub async fn prospects(backup: &Backup) -> (Prospects, Option<Source>) {
     (prospects, source.ok().flatten())
 }
 
-/// A member that has a quorum behind it, or else any that answers, this host's own first.
+/// A member that is part of a quorum, or else any that answers, this host's own first.
 async fn source(sources: &Sources) -> Result<Source, EtcdError> {
     let etcd = Etcd::new(&sources.etcd_access).await?;
     let ask = async |client: Client, has_quorum| {
@@ -90,7 +90,7 @@ async fn source(sources: &Sources) -> Result<Source, EtcdError> {
         Ok::<_, EtcdError>(Source { client, cluster, members, donor })
     };
     let failure = match etcd.confirmed_members(QUORUM_PATIENCE).await {
-        Ok((witness, _)) => return ask(witness, true).await,
+        Ok((voter, _)) => return ask(voter, true).await,
         Err(failure) => failure,
     };
     let mut urls = Vec::from_iter(&sources.etcd_access.hints);
@@ -102,7 +102,7 @@ async fn source(sources: &Sources) -> Result<Source, EtcdError> {
 /// The index of the archive that has this name.
 pub fn occupant(path: &Path) -> Fact<Index> {
     if path.is_symlink() {
-        return Fact::Unknown("it is a link".into());
+        return Fact::Unknown("it is a symlink".into());
     }
     let read = || files::exists(path)?.then(|| archive::read_index(path)).transpose();
     let named = format!("{}: ", path.display());

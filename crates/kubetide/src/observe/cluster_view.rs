@@ -1,5 +1,5 @@
-//! The cluster as `status` and `doctor` see it. Every part has a short deadline and is looked at
-//! beside the others, so that what is broken delays the answer by seconds.
+//! The cluster as `status` and `doctor` see it. All parts are observed concurrently with short
+//! timeouts, so that a broken one delays the answer by only seconds.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,7 +15,7 @@ use kubetide_core::etcd::{EtcdUrl, MemberId, Port, Survey};
 use kubetide_core::health::{self, ApiView, ClusterView, EtcdView, ServerView};
 use kubetide_core::render::manifests::{Component, StaticPod};
 use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential};
-use kubetide_core::{Fact, Problem};
+use kubetide_core::{Code, Fact, Problem};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::etcd::{Etcd, EtcdError, LeaseId, knock_within};
 use kubetide_drivers::pki;
@@ -25,13 +25,13 @@ use super::etcd::{by_own_keys, etcd_pod};
 use super::nodes::{self, Roster};
 use super::{admin, agent, static_pods};
 
-const ETCD_PATIENCE: Duration = Duration::from_secs(2);
-/// For a second look at members that accept connections, and so may only be slow.
+const ETCD_TIMEOUT: Duration = Duration::from_secs(2);
+/// For a second try at members that accept connections, and so may only be slow.
 const SLOW_ETCD_TIMEOUT: Duration = Duration::from_secs(10);
 /// The kernel accepts a connection at once, however slow the process behind the port is.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
-/// Longer than an API server gives etcd, so that it can say what it lacks.
-const API_PATIENCE: Duration = Duration::from_millis(2500);
+/// Longer than the API server's own etcd timeout, so that it can report which check fails.
+const API_TIMEOUT: Duration = Duration::from_millis(2500);
 const DEFAULT_QUOTA: u64 = 2 << 30;
 
 pub struct Surveyor {
@@ -39,7 +39,7 @@ pub struct Surveyor {
     doubtful_since: RefCell<BTreeMap<MemberId, Instant>>,
 }
 
-/// What the API says, and what leads on from it.
+/// What the API reports, and where to find the API servers and etcd.
 struct Reading {
     view: ApiView,
     servers: BTreeSet<SocketAddr>,
@@ -116,7 +116,7 @@ impl Surveyor {
     async fn server(&self, address: SocketAddr) -> ServerView {
         let access = ApiAccess::file(&self.kubeconfig).at(address);
         let (ready, certificate) =
-            tokio::join!(check_ready(&access), pki::served_certificate(address, API_PATIENCE));
+            tokio::join!(check_ready(&access), pki::served_certificate(address, API_TIMEOUT));
         ServerView { trouble: ready.err().map(|error| error.to_string()), certificate }
     }
 
@@ -159,7 +159,7 @@ impl Surveyor {
         });
         let attempts = Vec::from_iter(attempts);
         if attempts.is_empty() {
-            return Err(Problem::new("this machine has no etcd keys, and the cluster no etcd pod"));
+            return Err(Problem::new(Code::EtcdUnreachable, "this machine has no etcd keys, and the cluster has no etcd pod"));
         }
         let ((access, pod), _) = select_ok(attempts).await?;
         self.etcd(access, Some(&pod), lease).await
@@ -184,7 +184,7 @@ impl Surveyor {
             .and_then(|pod| pod.flag("quota-backend-bytes")?.parse().ok())
             .filter(|bytes| *bytes > 0);
         Ok(EtcdView {
-            stats: etcd.stats(&survey, ETCD_PATIENCE).await,
+            stats: etcd.stats(&survey, ETCD_TIMEOUT).await,
             quota_bytes: quota.unwrap_or(DEFAULT_QUOTA),
             access,
             survey,
@@ -204,7 +204,7 @@ async fn member_statuses(
     let port = async |url: &EtcdUrl| {
         Some(knock_within(&url.server().filter(|_| is_direct)?, CONNECT_TIMEOUT).await)
     };
-    let look = async |etcd: &Etcd, timeout| {
+    let attempt = async |etcd: &Etcd, timeout| {
         let survey = etcd.survey(timeout, lease).await?;
         let silent = survey.members.iter().filter(|probed| probed.health.has_timed_out());
         let ports = join_all(silent.map(async |probed| {
@@ -213,25 +213,25 @@ async fn member_statuses(
         let ports = BTreeMap::from_iter(ports.await.into_iter().flatten());
         Ok::<_, EtcdError>((survey, ports))
     };
-    let first = look(etcd, ETCD_PATIENCE).await;
+    let first = attempt(etcd, ETCD_TIMEOUT).await;
     let may_be_slow = match &first {
         Ok((survey, ports)) => health::deserves_longer_timeout(survey, ports),
         Err(_) => join_all(access.hints.iter().map(port)).await.contains(&Some(Port::Open)),
     };
     match first {
         _ if may_be_slow && is_direct => {
-            look(&etcd.clone().within(2 * SLOW_ETCD_TIMEOUT), SLOW_ETCD_TIMEOUT).await
+            attempt(&etcd.clone().within(2 * SLOW_ETCD_TIMEOUT), SLOW_ETCD_TIMEOUT).await
         }
         // It was only an election.
         Ok((survey, _)) if !survey.confirmed && survey.voters().any(|it| it.is_healthy_voter()) => {
-            look(etcd, ETCD_PATIENCE).await
+            attempt(etcd, ETCD_TIMEOUT).await
         }
         first => first,
     }
 }
 
 async fn check_ready(access: &ApiAccess) -> Result<(), ApiError> {
-    Api::connect(access).await?.within(API_PATIENCE).text("/readyz").await.map(drop)
+    Api::connect(access).await?.within(API_TIMEOUT).text("/readyz").await.map(drop)
 }
 
 async fn read(access: ApiAccess) -> Result<Reading, Problem> {

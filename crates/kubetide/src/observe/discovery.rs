@@ -18,7 +18,7 @@ use kubetide_core::render::objects::{
 use kubetide_core::step::ApiAccess;
 use kubetide_core::token::BootstrapToken;
 use kubetide_core::words::list;
-use kubetide_core::{Problem, Secret, checks, releases, yaml};
+use kubetide_core::{Code, Problem, Secret, checks, releases, yaml};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{crypto, files, pki};
 use serde_json::Value;
@@ -40,7 +40,7 @@ pub struct Seeker<'a> {
 }
 
 impl Seeker<'_> {
-    /// Proves the cluster, and returns a kubeconfig for it with the joining host's credential.
+    /// Verifies the cluster, and returns a kubeconfig for it with the joining host's credential.
     pub async fn find(&self) -> Result<Kubeconfig, Failure> {
         let found = match &self.config.discovery {
             Discovery::Token { endpoint, token, pins } => {
@@ -55,7 +55,7 @@ impl Seeker<'_> {
             if found.has_credential() {
                 return Ok(found);
             }
-            let problem = Problem::new("the discovery file holds no credential");
+            let problem = Problem::new(Code::Usage, "the discovery file holds no credential");
             return Err(Failure::usage(problem.next("add --tls-bootstrap-token")));
         };
         let ca = found.ca_data().unwrap_or_default();
@@ -81,14 +81,14 @@ impl Seeker<'_> {
         Ok(pins_of(&kubeconfig)?)
     }
 
-    /// The CA proves the server, and its key makes an admin's credential.
+    /// The CA verifies the server, and its key signs an admin's credential.
     pub fn by_own_ca(&self, endpoint: &HostPort, ca_file: &Path) -> Result<Kubeconfig, Failure> {
         let pair = files::read(ca_file)
             .and_then(|ca| Ok((ca, files::read(&ca_file.with_extension("key"))?)));
         let (ca, key) =
             pair.map_err(|error| {
-                let problem = Problem::new(format!(
-                    "with no token, a control plane joins by its copy of the cluster's CA: {error}"
+                let problem = Problem::new(Code::CaKeyMissing, format!(
+                    "with no token, a control plane needs a copy of the cluster's CA to join: {error}"
                 ));
                 Failure::usage(problem.next(format!(
                     "put the shared keys in place; or {NEW_COMMAND} --control-plane"
@@ -98,7 +98,7 @@ impl Seeker<'_> {
     }
 
     /// The address that the user gave. A control plane keeps to it, since the cluster's endpoint
-    /// may be the very host that it has come to replace.
+    /// may be the very host that it replaces.
     pub fn given_endpoint(&self) -> Option<&HostPort> {
         match &self.config.discovery {
             Discovery::Token { endpoint, .. } | Discovery::OwnCa { endpoint } => Some(endpoint),
@@ -136,8 +136,8 @@ impl Seeker<'_> {
                     Ok((Ok(cluster), Ok(kubelet))) => Ok((cluster, kubelet)),
                     Ok((Err(missing), _) | (_, Err(missing))) => because(missing),
                     Err(error) if error.is(401) => rejection.note(),
-                    Err(error) if error.is_untrusted() => Err(Problem::new(error.to_string())
-                        .detail("it is not of the cluster whose CA this host has")
+                    Err(error) if error.is_untrusted() => Err(Problem::from(error)
+                        .detail("its certificate is not signed by the CA that this host has")
                         .into()),
                     Err(error) => Err(error.into()),
                 }
@@ -182,7 +182,7 @@ impl Seeker<'_> {
         let secret = self.wait_for_cluster(async || match api.get(&reference).await {
             Ok(Some(secret)) => Ok(secret),
             Err(error) if !error.is(403) => Err(error.into()),
-            _ => Err(Problem::new("the cluster has no uploaded certificates; they last two hours")
+            _ => Err(Problem::new(Code::NotFound, "the cluster has no uploaded certificates; they last two hours")
                 .next(NEW_KEY)
                 .into()),
         });
@@ -190,7 +190,7 @@ impl Seeker<'_> {
         let open = |(name, path): (String, PathBuf)| {
             let sealed = secret["data"][&name].as_str().filter(|sealed| !sealed.is_empty())?;
             let wrong_key = || {
-                Problem::new("the certificate key is not the one that the certificates were last uploaded with").next(NEW_KEY)
+                Problem::new(Code::CredentialRejected, "the certificate key is not the one that the certificates were last uploaded with").next(NEW_KEY)
             };
             Some(
                 crypto::open_shared(key, sealed)
@@ -207,31 +207,31 @@ impl Seeker<'_> {
         token: &BootstrapToken,
         pins: &[CaPin],
     ) -> Result<Kubeconfig, Failure> {
-        let stranger = Api::unverified(&endpoint.url())?;
+        let unverified = Api::unverified(&endpoint.url())?;
         self.check_resolves(endpoint).await?;
         let mut rejection = Rejection::default();
         self.wait_for_cluster(async || {
             self.check_clock(endpoint).await?;
-            let info = cluster_info(&stranger).await?;
+            let info = cluster_info(&unverified).await?;
             let found = parse_cluster_info(&info)?;
             let ca = found.ca_data().unwrap_or_default();
             let trusted = if pins.is_empty() { ca } else { pinned(&ca, pins, endpoint)? };
             let proven = Kubeconfig::new("cluster", &endpoint.url(), &trusted, BOOTSTRAP_USER, Credential::Token(token.clone()));
             let Some(signature) = info[format!("jws-kubeconfig-{}", token.id())].as_str() else {
-                // The token is shown only to a server that a pin vouches for.
-                if !pins.is_empty() && is_turned_down(&proven).await {
+                // The token is sent only to a server that matches a pin.
+                if !pins.is_empty() && is_rejected(&proven).await {
                     return rejection.note();
                 }
-                return because(format!("the cluster has not signed for the token {}; it may be new, expired or unknown", token.id()));
+                return because(format!("cluster-info has no JWS signature for the token {}; it may be new, expired or unknown", token.id()));
             };
             if !crypto::is_signed_by(token, info["kubeconfig"].as_str().unwrap_or_default(), signature) {
                 let summary = format!("the cluster at {endpoint} has a token {}, but with another secret", token.id());
-                return Err(Problem::new(summary).next(NEW_COMMAND).into());
+                return Err(Problem::new(Code::CredentialRejected, summary).next(NEW_COMMAND).into());
             }
             if !pins.is_empty() {
                 let verified = cluster_info(&Api::trusting(&endpoint.url(), &trusted)?).await?;
                 if verified["kubeconfig"] != info["kubeconfig"] {
-                    return Err(Problem::new(format!("{endpoint} told one thing before it proved itself and another after")).into());
+                    return Err(Problem::new(Code::Untrusted, format!("the cluster-info at {endpoint} differs between the unverified and the verified request")).into());
                 }
             }
             Ok(found)
@@ -258,7 +258,7 @@ impl Seeker<'_> {
         if kubeconfig.ca_data().is_some() {
             return Ok(kubeconfig);
         }
-        // The system's CAs, or the file's own word that none is needed, vouch for this server.
+        // This server is verified by the system's CAs, unless the file turns verification off.
         let api = Api::connect(&ApiAccess::text(kubeconfig.to_yaml())).await;
         let api = api.or_else(|_| Api::public(kubeconfig.server()))?;
         let info =
@@ -293,8 +293,8 @@ impl Seeker<'_> {
         Ok(())
     }
 
-    /// Hosts boot in any order, so a cluster that is not there is waited for. One that is there
-    /// and says no is a refusal.
+    /// Hosts boot in any order, so an unreachable cluster is waited for. One that answers and
+    /// rejects the request is a refusal.
     async fn wait_for_cluster<T>(
         &self,
         mut attempt: impl AsyncFnMut() -> Result<T, NotYet>,
@@ -312,7 +312,7 @@ impl Seeker<'_> {
     }
 }
 
-/// Since when the cluster has been turning the credential down.
+/// When the cluster first rejected the credential.
 #[derive(Default)]
 struct Rejection(Option<Instant>);
 
@@ -321,7 +321,7 @@ impl Rejection {
         if self.0.get_or_insert_with(Instant::now).elapsed() < TOKEN_SPREAD {
             return because("the cluster does not accept the token");
         }
-        Err(Problem::new(
+        Err(Problem::new(Code::CredentialRejected,
             "the cluster does not accept the token: it has expired, or never was one of its tokens",
         )
         .next(NEW_COMMAND)
@@ -329,20 +329,20 @@ impl Rejection {
     }
 }
 
-async fn is_turned_down(kubeconfig: &Kubeconfig) -> bool {
+async fn is_rejected(kubeconfig: &Kubeconfig) -> bool {
     let asked =
         async { Api::connect(&ApiAccess::text(kubeconfig.to_yaml())).await?.text("/api").await };
     asked.await.is_err_and(|error| error.is(401))
 }
 
-/// Of the certificates offered, only those that a pin names are trusted to prove the server. Any
+/// Of the certificates offered, only those that a pin names are trusted to verify the server. Any
 /// impostor can put the real CA's certificate beside its own.
 fn pinned(ca_pem: &str, pins: &[CaPin], endpoint: &HostPort) -> Result<String, Problem> {
     let offered = pki::pins(ca_pem)?;
     if offered.iter().any(|pin| pins.contains(pin)) {
         return Ok(pki::only_pinned(ca_pem, pins)?);
     }
-    Err(Problem::new(format!("the cluster at {endpoint} is not the one that the CA pin names"))
+    Err(Problem::new(Code::Untrusted, format!("the cluster at {endpoint} is not the one that the CA pin names"))
         .detail(format!("its CA is {}", list(offered)))
         .detail(format!("you gave  {}", list(pins)))
         .next(NEW_COMMAND))
@@ -358,13 +358,13 @@ async fn cluster_info(api: &Api) -> Result<Value, NotYet> {
 
 fn parse_cluster_info(data: &Value) -> Result<Kubeconfig, Problem> {
     Kubeconfig::parse(data["kubeconfig"].as_str().unwrap_or_default()).map_err(|problem| {
-        Problem::new(format!("the cluster's cluster-info cannot be read: {}", problem.summary))
+        Problem::new(problem.code, format!("the cluster's cluster-info cannot be read: {}", problem.summary))
     })
 }
 
 fn pins_of(kubeconfig: &Kubeconfig) -> Result<Vec<CaPin>, Problem> {
     pki::pins(&kubeconfig.ca_data().unwrap_or_default())
-        .map_err(|error| Problem::new(format!("the cluster's CA: {error}")))
+        .map_err(|error| Problem::from(error).of("the cluster's CA"))
 }
 
 /// The kubelet's copy of a kubeconfig lives in another folder, and must not depend on these files.
@@ -377,7 +377,7 @@ pub fn embed_files(mut kubeconfig: Kubeconfig, path: &Path) -> Result<Kubeconfig
             .unwrap_or_default();
         let key =
             read(kubeconfig.client_key_file())?.map(Secret::new).or(kubeconfig.client_key_data());
-        let key_pem = key.ok_or_else(|| Problem::new("its client certificate has no key"))?;
+        let key_pem = key.ok_or_else(|| Problem::new(Code::InvalidFile, "its client certificate has no key"))?;
         kubeconfig = kubeconfig.with_credential(Credential::Certificate { cert_pem, key_pem });
     }
     Ok(match ca_of(&kubeconfig, path)? {

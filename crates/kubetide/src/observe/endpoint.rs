@@ -10,7 +10,7 @@ use kubetide_core::planner::endpoint::{self, EndpointFacts, KUBECONFIGS, Objects
 use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{Kind, ObjectRef};
 use kubetide_core::step::ApiAccess;
-use kubetide_core::{Problem, paths};
+use kubetide_core::{Code, Problem, paths};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{files, pki};
 
@@ -39,8 +39,8 @@ async fn check_leads_to_cluster(endpoint: &HostPort, kubeconfig: &str) -> Result
         (ApiAccess::file(kubeconfig).at(endpoint.clone()), Host::Dns("kubernetes".into()));
     answers_as(&access, &name).await.map_err(|error| {
         let address = if let Host::Ip(address) = endpoint.host { address.to_string() } else { "ADDRESS".into() };
-        let next = format!("make it lead there first, by a load balancer or, on each control plane: kubetide agent install --vip {address}");
-        Failure::refused(Problem::new(format!("{endpoint} does not lead to this cluster's API servers")).detail(error.to_string()).next(next))
+        let next = format!("point it at them first, with a load balancer, or by running on each control plane: kubetide agent install --vip {address}");
+        Failure::refused(Problem::new(Code::EndpointDown, format!("{endpoint} does not reach this cluster's API servers")).detail(error.to_string()).next(next))
     })
 }
 
@@ -84,7 +84,7 @@ async fn control_plane(endpoint: &HostPort, plane: ControlPlane) -> Result<Endpo
     let control_plane = endpoint::ControlPlane {
         address: plane.address,
         certificate: certificates
-            .map_err(|error| Problem::new(format!("{}: {error}", files.certificate.display())))?
+            .map_err(|error| Problem::from(error).of(files.certificate.display()))?
             .swap_remove(0),
         issuer: issuer.key.exists().then_some(issuer),
         lacking: lacking.into_iter().map(|(server, _)| server).collect(),
@@ -105,14 +105,14 @@ async fn control_plane(endpoint: &HostPort, plane: ControlPlane) -> Result<Endpo
 async fn worker(endpoint: &HostPort) -> Result<EndpointFacts, Failure> {
     let Some((name, _)) = this_host::identity().await? else {
         return Err(Failure::refused(
-            Problem::new("this host is in no cluster")
+            Problem::new(Code::WrongRole, "this host is not in a cluster")
                 .next("run this on a control plane, then on each other node"),
         ));
     };
     check_leads_to_cluster(endpoint, paths::KUBELET_CONF).await?;
     let access = ApiAccess::file(paths::KUBELET_CONF).at(endpoint.clone());
     if answers_as(&access, &endpoint.host).await.is_err_and(|error| error.lacks_name()) {
-        let problem = Problem::new(format!("the API server's certificate lacks {}", endpoint.host));
+        let problem = Problem::new(Code::Untrusted, format!("the API server's certificate lacks {}", endpoint.host));
         return Err(Failure::refused(problem.next("run this on the control planes first")));
     }
     let (api, own) = (Api::connect(&access).await?, ObjectRef::node(&name));

@@ -1,4 +1,4 @@
-//! Looking at etcd.
+//! Observing etcd.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -17,12 +17,12 @@ use serde_json::Value;
 
 use super::{admin, this_host};
 
-/// A dead member makes a survey take this long, so it is short.
+/// A dead member delays every status check by this long, so it is short.
 pub(super) const BRISK: Duration = Duration::from_millis(1500);
 /// Before a refusal, a slow member gets longer than an election takes.
 const PATIENT: Duration = Duration::from_secs(4);
 
-/// This control plane's own keys, if it is of the kubeconfig's cluster and they can be read.
+/// This control plane's own etcd keys, if it is in the kubeconfig's cluster and they can be read.
 pub async fn by_own_keys(kubeconfig: &Path) -> Option<EtcdAccess> {
     let stacked = this_host::member().await.ok()??;
     let access = stacked.access(&EtcdFacts {
@@ -33,7 +33,7 @@ pub async fn by_own_keys(kubeconfig: &Path) -> Option<EtcdAccess> {
         .then_some(access)
 }
 
-/// The way in through a member's mirror pod, and that member's client URL.
+/// How to run etcdctl in a member's pod, and that member's client URL.
 pub(super) fn etcd_pod(object: &Value, api: &ApiAccess) -> Option<(EtcdPod, EtcdUrl)> {
     let pod = StaticPod::from_mirror(object.clone());
     let path = |flag| pod.flag(flag).map(PathBuf::from);
@@ -47,7 +47,7 @@ pub(super) fn etcd_pod(object: &Value, api: &ApiAccess) -> Option<(EtcdPod, Etcd
     Some((described, EtcdUrl::list(pod.flag("advertise-client-urls")?).next()?))
 }
 
-/// A brisk survey, or a patient one if that is not enough to go on with.
+/// The members' status with the short timeout, and again with the long one if that is not enough.
 pub async fn survey_until(
     etcd: &Etcd,
     lease: Option<LeaseId>,
@@ -59,7 +59,7 @@ pub async fn survey_until(
     }
 }
 
-/// What one member says.
+/// As one member reports them.
 pub struct Versions {
     pub server: KubernetesVersion,
     /// The one that all members have agreed on, once they have.

@@ -15,7 +15,7 @@ use kubetide_core::plan::Plan;
 use kubetide_core::planner::endpoint::KUBECONFIGS;
 use kubetide_core::planner::reset::{self, DEFAULT_CNI_CONFIG_DIR, Evidence, Layout, Reset};
 use kubetide_core::step::ApiAccess;
-use kubetide_core::{Fact, Problem, Secret, paths, yaml};
+use kubetide_core::{Code, Fact, Problem, Secret, paths, yaml};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{files, machine, network, pki, program, systemd};
@@ -30,12 +30,12 @@ pub async fn observe(kubeconfig: Option<&Path>) -> Fact<HostView> {
         return Fact::Absent;
     }
     if !machine::is_root() {
-        return Fact::Unknown("that takes root".into());
+        return Fact::Unknown("that needs root".into());
     }
-    Fact::from_result(look(kubeconfig, true).await.map_err(|problem| problem.summary))
+    Fact::from_result(read_view(kubeconfig, true).await.map_err(|problem| problem.summary))
 }
 
-/// Also says whether the runtime answered. What cannot be read counts as no news.
+/// Also says whether the runtime answered. What cannot be read counts as no error.
 pub async fn vitals(socket: &CriSocket, since: Timestamp, wants_log: bool) -> (Vitals, bool) {
     let (kubelet, runs) = tokio::join!(systemd::kubelet_vitals(since, wants_log), async {
         Cri::new(socket)?.component_runs().await
@@ -46,10 +46,10 @@ pub async fn vitals(socket: &CriSocket, since: Timestamp, wants_log: bool) -> (V
 
 /// Without what only the cluster can tell.
 pub async fn local() -> Result<HostView, Problem> {
-    look(None, false).await
+    read_view(None, false).await
 }
 
-async fn look(kubeconfig: Option<&Path>, asks_cluster: bool) -> Result<HostView, Problem> {
+async fn read_view(kubeconfig: Option<&Path>, asks_cluster: bool) -> Result<HostView, Problem> {
     let (stored, membership) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
     let (layout, clues) = this_host::layout(&stored).await?;
     let socket = layout.socket();
@@ -141,7 +141,7 @@ async fn add_member(
     Ok(())
 }
 
-/// But for hidden ones.
+/// Except hidden files.
 fn files_in(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let is_plain = |path: &PathBuf| {
         path.is_file()
@@ -217,7 +217,7 @@ async fn cluster() -> (Fact<ClusterConfig>, Option<SignedDuration>) {
 
 async fn reset_plan() -> Result<Plan, Problem> {
     let first = |problems: Vec<Problem>| {
-        problems.into_iter().next().unwrap_or(Problem::new("reset would refuse"))
+        problems.into_iter().next().unwrap_or(Problem::new(Code::Internal, "reset would refuse"))
     };
     let reset = Reset {
         config: ResetConfig::default(),

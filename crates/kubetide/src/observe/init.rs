@@ -20,7 +20,7 @@ use kubetide_core::render::{HostProfile, certs};
 use kubetide_core::state::Stored;
 use kubetide_core::step::ApiAccess;
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, Problem, Secret, paths};
+use kubetide_core::{Code, Fact, Problem, Secret, paths};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::files;
 use serde_json::Value;
@@ -62,7 +62,7 @@ pub async fn for_phase(
         }
         return Ok(facts);
     }
-    // These look no further than the files that they make, and so need no root.
+    // These read only the files that they make, and so need no root.
     let mut facts = SetupFacts { now: Timestamp::now(), stored, ..SetupFacts::default() };
     let profile = HostProfile::default();
     let node = init.node(&profile);
@@ -98,7 +98,7 @@ async fn host(
     Ok(facts)
 }
 
-/// Through admin.conf, so that the last look also proves what the user is told to use.
+/// Through admin.conf, so that the last observation also tests what the user is told to use.
 async fn own_api(init: &Init, facts: &mut SetupFacts) -> Option<Api> {
     if facts.is_fresh() {
         return None;
@@ -175,7 +175,7 @@ pub async fn live_cluster(
         api: access,
         server: HostPort::from_url(parsed.server())?,
         ca_pem: setup::ca_of(&parsed, path)?
-            .ok_or_else(|| unusable(Problem::new(format!("{} names no CA", path.display()))))?,
+            .ok_or_else(|| unusable(Problem::new(Code::InvalidFile, format!("{} names no CA", path.display()))))?,
         binder,
         objects: found.into_iter().flatten().collect(),
     })

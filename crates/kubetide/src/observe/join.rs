@@ -36,7 +36,7 @@ impl Found {
         activity: &Activity<'_>,
     ) -> Result<Self, Failure> {
         let seeker = Seeker { config, activity };
-        let own = own_way_in(&seeker, host)?;
+        let own = own_kubeconfig(&seeker, host)?;
         let mut pins = None;
         if own.is_some() || host.stored.is_finished() {
             let asked = seeker.pins().await?;
@@ -47,8 +47,8 @@ impl Found {
             }
             pins = Some(asked);
         }
-        let way_in = if let Some(own) = own { own } else { seeker.find().await? };
-        let cluster = seeker.describe(way_in).await?;
+        let kubeconfig = if let Some(own) = own { own } else { seeker.find().await? };
+        let cluster = seeker.describe(kubeconfig).await?;
         let mut credentials = None;
         if config.control_plane.is_some() {
             let paths = kubetide_core::render::certs::shared_files(&cluster.config)
@@ -152,7 +152,7 @@ impl Found {
 }
 
 /// A credential that an unfinished join has already put on this host.
-fn own_way_in(seeker: &Seeker, host: &SetupFacts) -> Result<Option<Kubeconfig>, Failure> {
+fn own_kubeconfig(seeker: &Seeker, host: &SetupFacts) -> Result<Option<Kubeconfig>, Failure> {
     let Some(record) = host.stored.record.as_ref().filter(|_| !host.stored.is_finished()) else {
         return Ok(None);
     };

@@ -8,8 +8,8 @@ use kubetide_core::fleet::objects::Manifest;
 use kubetide_core::render::objects::percent_encode;
 use kubetide_drivers::api::{Api, ApiError};
 
-/// The kinds that the server has told of: by version and kind, their name in URLs and whether they
-/// are namespaced.
+/// The kinds that API discovery has reported: by version and kind, their name in URLs and whether
+/// they are namespaced.
 pub struct Catalog<'a> {
     api: &'a Api,
     kinds: RefCell<BTreeMap<(String, String), (String, bool)>>,
@@ -50,15 +50,15 @@ impl<'a> Catalog<'a> {
     }
 }
 
-/// The places of those that the cluster lacks, or has in another form.
+/// The indices of the objects that the cluster lacks, or has in another form.
 pub async fn due(api: &Api, objects: &[Manifest]) -> Result<BTreeSet<usize>, ApiError> {
     const PARALLEL: usize = 8;
     let catalog = Catalog::new(api);
-    let look = async |(index, object): (usize, &Manifest)| {
+    let check = async |(index, object): (usize, &Manifest)| {
         let Some(path) = catalog.path_of(object).await? else { return Ok(Some(index)) };
         let live = api.get_at(&path).await?;
         Ok(live.is_none_or(|live| !object.is_met_by(&live)).then_some(index))
     };
-    let looks = stream::iter(objects.iter().enumerate()).map(look).buffered(PARALLEL);
-    Ok(looks.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
+    let checks = stream::iter(objects.iter().enumerate()).map(check).buffered(PARALLEL);
+    Ok(checks.try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
 }

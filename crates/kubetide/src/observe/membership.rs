@@ -17,7 +17,7 @@ use kubetide_core::planner::remove::is_same_machine;
 use kubetide_core::render::certs::{ADMIN_GROUP, Authority, CertSpec};
 use kubetide_core::render::manifests::Component;
 use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential, MEMBER_ANNOTATION, Tier};
-use kubetide_core::{Fact, Problem, Secret, paths};
+use kubetide_core::{Code, Fact, Problem, Secret, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::etcd::{self, Etcd, LeaseId};
@@ -30,7 +30,7 @@ use super::nodes::{self, Roster};
 /// Outlasts any join. The key never leaves this process.
 const MINTED_VALIDITY: Duration = Duration::from_hours(6);
 
-/// Credentials that exist before anything is written, so that etcd is judged before the first change.
+/// Credentials that exist before anything is written, so that etcd is checked before the first change.
 pub struct Credentials {
     pub admin: ApiAccess,
     etcd: EtcdCredential,
@@ -82,7 +82,7 @@ impl Credentials {
             access.hints.insert(EtcdUrl::client(address));
         }
         let survey = async {
-            survey_until(&Etcd::new(&access).await?, lease, |survey| self.is_no_news(survey)).await
+            survey_until(&Etcd::new(&access).await?, lease, |survey| self.has_no_new_suspect(survey)).await
         };
         let survey = Fact::from_result(survey.await);
         let mut facts = MembershipFacts {
@@ -127,8 +127,8 @@ impl Credentials {
         Ok(facts)
     }
 
-    /// A member is given the patient look once; after that its silence is no surprise.
-    fn is_no_news(&self, survey: &Survey) -> bool {
+    /// A member gets the long timeout once; after that it is known to be down.
+    fn has_no_new_suspect(&self, survey: &Survey) -> bool {
         let suspected = self.suspected_since.borrow();
         survey
             .voters()
@@ -181,6 +181,6 @@ fn mint(ca_pem: &str, ca_key: &str, group: Option<&str>) -> Result<(String, Secr
     };
     let key = Key::generate(KeyAlgorithm::EcdsaP256)?;
     let issuer = Issuer::new(ca_pem, ca_key)
-        .map_err(|error| Problem::new(format!("one of the cluster's CAs is unusable: {error}")))?;
+        .map_err(|error| Problem::new(Code::InvalidFile, format!("one of the cluster's CAs is unusable: {error}")))?;
     Ok((issuer.sign(&spec, &key, Timestamp::now(), MINTED_VALIDITY)?, key.pem().clone()))
 }

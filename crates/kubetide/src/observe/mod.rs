@@ -1,4 +1,4 @@
-//! Looks at the host and the cluster, and changes neither.
+//! Observes the host and the cluster, and changes neither.
 
 pub mod admin;
 pub mod agent;
@@ -42,15 +42,15 @@ use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::ObjectRef;
 use kubetide_core::state::{Membership, Stored};
 use kubetide_core::step::ApiAccess;
-use kubetide_core::{Fact, Problem, Secret, paths};
+use kubetide_core::{Code, Fact, Problem, Secret, paths};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{files, pki, state, systemd};
 
-/// For a look whose failure only means that the planner waits, or does without.
+/// For an observation whose failure only means that the planner waits, or does without.
 const GLANCE: Duration = Duration::from_secs(3);
 
-/// The record and the journal, if they still describe this host, and the marks that tell.
+/// The record and the journal, if they still describe this host, and the evidence for that.
 /// `ca_file` is where the CA would be if no record names the place.
 pub fn stored(ca_file: &Path) -> Result<(Stored, Membership), Problem> {
     let on_disk = state::load()?;
@@ -96,7 +96,7 @@ async fn runtime(socket: &CriSocket) -> Fact<Runtime> {
     Fact::from_result(async { Cri::new(socket)?.describe_with_sandbox_image().await }.await)
 }
 
-/// Reads again after a failure, since an etcd election or a control plane's leaving makes the API blink.
+/// Retries, since an etcd election or a departing control plane makes the API fail briefly.
 pub async fn patiently<T>(
     mut read: impl AsyncFnMut() -> Result<T, ApiError>,
 ) -> Result<T, ApiError> {
@@ -125,8 +125,13 @@ pub async fn node(access: &ApiAccess, name: &NodeName) -> Fact<Node> {
 /// The API server's client, if it is ready.
 pub async fn ready_api(access: &ApiAccess) -> Result<Api, Problem> {
     let api = Api::connect(access).await?;
-    api.clone().within(GLANCE).text("/readyz").await?;
+    api.clone().within(GLANCE).text("/readyz").await.map_err(not_ready)?;
     Ok(api)
+}
+
+/// `/readyz` answers 500 while the API server is not ready, which is not a rejection.
+fn not_ready(error: ApiError) -> Problem {
+    if error.is(500) { Problem::new(Code::ApiDown, error.to_string()) } else { error.into() }
 }
 
 /// The addresses that an endpoint stands for.

@@ -44,7 +44,7 @@ impl Roster {
         .await
     }
 
-    /// On a host with several links, the address that it advertises may not be its Node's.
+    /// On a host with several interfaces, the address that it advertises may not be its Node's.
     async fn read(api: &Api, nodes: &str) -> Result<Self, ApiError> {
         let (nodes, api_pods, etcd_pods) = tokio::try_join!(
             api.list_as(nodes, Node::from_object),
@@ -67,7 +67,7 @@ impl Roster {
         Ok(roster)
     }
 
-    /// Places where etcd may be. They only lead to the member list, and are never taken for it.
+    /// Addresses where etcd may be. They only serve to fetch the member list, never to replace it.
     pub fn etcd_hints(&self) -> BTreeSet<EtcdUrl> {
         let planes = self.nodes.iter().filter(|node| node.is_control_plane());
         let guessed =

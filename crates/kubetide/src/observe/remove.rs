@@ -14,7 +14,7 @@ use kubetide_core::names::HostPort;
 use kubetide_core::planner::remove::{self, ClusterFacts, RemoveFacts, Target};
 use kubetide_core::render::objects::{CLUSTER_INFO, KUBE_PUBLIC, KUBE_SYSTEM, Kind, ObjectRef};
 use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential, EtcdPod};
-use kubetide_core::{Fact, Problem};
+use kubetide_core::{Code, Fact, Problem};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::etcd::{Etcd, LeaseId};
 use kubetide_drivers::machine;
@@ -30,11 +30,11 @@ use kubetide_core::engine::Failure;
 /// A live kubelet renews its Lease every ten seconds.
 const RENEWAL_WAIT: Duration = Duration::from_secs(13);
 
-/// Looks for one node, and remembers what the first look settled.
+/// Observes one node, and remembers what the first observation resolved.
 pub struct Lookout {
     word: String,
     kubeconfig: PathBuf,
-    /// As parts of it go, the operator's word may no longer lead to the rest.
+    /// As parts of it are removed, the operator's argument may no longer resolve to the rest.
     target: RefCell<Option<Target>>,
     is_live: Cell<Option<bool>>,
     survivor: RefCell<Option<ApiAccess>>,
@@ -120,7 +120,7 @@ impl Lookout {
         Ok(Overview { access, api, roster, config: nodes::document(&map, "ClusterConfiguration") })
     }
 
-    /// The ready API servers, and the way to each that can be reached by its own address. From
+    /// The ready API servers, with access to each that can be reached at its own address. From
     /// outside the nodes' network none can, and then their Nodes' state has to do.
     async fn ready_apis(&self, overview: &Overview) -> Vec<(IpAddr, Option<ApiAccess>)> {
         let listed = admin::api_servers(&overview.api).await.unwrap_or_default();
@@ -171,7 +171,7 @@ impl Lookout {
                     .step(
                         "check-node",
                         "remove",
-                        format!("see whether {} is alive", node.name),
+                        format!("check whether {} is alive", node.name),
                         check,
                     )
                     .await?
@@ -215,12 +215,12 @@ impl Lookout {
         if overview.is_some_and(|overview| overview.config["etcd"]["external"].is_object()) {
             return Fact::Absent;
         }
-        let look = async {
+        let observation = async {
             let mut access = match (by_own_keys(&self.kubeconfig).await, overview) {
                 (Some(access), _) => access,
                 (None, Some(overview)) => self.through_pod(overview).await?,
                 (None, None) => {
-                    return Err(Problem::new(
+                    return Err(Problem::new(Code::EtcdUnreachable,
                         "this machine has no etcd keys, and the API does not answer",
                     ));
                 }
@@ -239,10 +239,10 @@ impl Lookout {
             access.hints.extend(survey.client_urls());
             Ok((access, survey))
         };
-        Fact::from_result(look.await.map_err(|problem| problem.summary))
+        Fact::from_result(observation.await.map_err(|problem| problem.summary))
     }
 
-    /// The pod of a member that answers and is not the one to go.
+    /// The pod of a member that answers and is not being removed.
     async fn through_pod(&self, overview: &Overview) -> Result<EtcdAccess, Problem> {
         let known = self.etcd_pod.borrow().clone();
         let mut candidates: Vec<_> = overview
@@ -262,15 +262,15 @@ impl Lookout {
             let target =
                 remove::resolve(&self.word, &overview.roster.nodes, &members).unwrap_or_default();
             if target.member == Some(status.identity.member) && members.len() > 1 {
-                return Err(Problem::new(format!(
-                    "only {} answers, and it is the one to go",
+                return Err(Problem::new(Code::EtcdUnreachable, format!(
+                    "only {} answers, and it is the member to remove",
                     pod.name
                 )));
             }
             Ok((access, pod.clone()))
         };
         if candidates.is_empty() {
-            return Err(Problem::new(format!(
+            return Err(Problem::new(Code::EtcdUnreachable, format!(
                 "this machine has no etcd keys, and {KUBE_SYSTEM} has no etcd pod"
             )));
         }

@@ -1,4 +1,4 @@
-//! What a host tells a workstation of itself and of its cluster.
+//! What a host reports to a workstation about itself and its cluster.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
@@ -20,7 +20,7 @@ use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{KUBELET_CONFIG, Kind, ObjectRef};
 use kubetide_core::step::{Overrides, PENDING_ANNOTATION};
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, Problem, paths};
+use kubetide_core::{Code, Fact, Problem, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, machine, network, pki};
 
@@ -62,11 +62,11 @@ fn version_of(component: Component) -> Option<KubernetesVersion> {
 }
 
 /// An API server's certificate has the Service's address first, and then the server's own. This is
-/// only a lead: the host there must still prove itself by its SSH key.
+/// only a hint: the host there is still verified by its SSH host key.
 pub async fn trace(endpoint: &HostPort) -> Result<Vec<IpAddr>, Problem> {
     let addresses = super::resolve(endpoint).await;
     if let Some(why) = addresses.why_unknown() {
-        return Err(Problem::new(format!("cannot tell whether a cluster is at {endpoint}: {why}")));
+        return Err(Problem::new(Code::EndpointUnresolved, format!("cannot tell whether a cluster is at {endpoint}: {why}")));
     }
     let ask = async |address: &IpAddr| {
         let served =
@@ -98,10 +98,10 @@ pub async fn blockers(leaving: &[(NodeName, Overrides)]) -> Result<Vec<Problem>,
 pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterReport, Problem> {
     let view = Surveyor::new(kubeconfig.into()).view(None).await;
     if let Some(reason) = view.etcd.why_unknown().filter(|_| view.api.is_known()) {
-        return Err(Problem::new(format!("cannot ask etcd: {reason}")));
+        return Err(Problem::new(Code::EtcdUnreachable, format!("cannot ask etcd: {reason}")));
     }
     let Fact::Known(known) = view.api else {
-        return Err(Problem::new(view.api.why_unknown().unwrap_or("the API does not answer")));
+        return Err(Problem::new(Code::ApiDown, view.api.why_unknown().unwrap_or("the API does not answer")));
     };
     let api = Api::connect(&known.access).await?;
     let get = async |object: &ObjectRef| Ok(api.get(object).await?.unwrap_or_default());

@@ -35,7 +35,7 @@ pub async fn observe(
     let (stored, membership) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
     let mut layout = Layout::locate(&reset.config, &stored, &this_host::clues(&stored).await?)
         .map_err(Failure::usage)?;
-    // Kubespray makes the usual folder a link to its own.
+    // Kubespray makes the usual folder a symlink to its own.
     let mut seen = std::collections::BTreeSet::new();
     layout.pki_dirs.retain(|dir| seen.insert(dir.canonicalize().unwrap_or_else(|_| dir.clone())));
     let mut facts = ResetFacts {

@@ -176,8 +176,8 @@ pub async fn add_images(
 }
 
 async fn healthy(endpoints: Vec<(&'static str, String)>) -> BTreeSet<&'static str> {
-    let check = async |(program, url): (&'static str, String)| {
-        Api::unverified(&url).ok()?.within(GLANCE).text(&url).await.ok().map(|_| program)
+    let check = async |(component, url): (&'static str, String)| {
+        Api::unverified(&url).ok()?.within(GLANCE).text(&url).await.ok().map(|_| component)
     };
     join_all(endpoints.into_iter().map(check)).await.into_iter().flatten().collect()
 }

@@ -1,9 +1,9 @@
 //! Whether the shared keys that someone put on a joining host are this cluster's. A wrong CA fails
-//! its first handshake, but these two would only show once the host has taken a member's place.
+//! its first handshake, but these two would only show once the host has joined etcd.
 
 use std::path::Path;
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::config::{Arg, ClusterConfig};
 use kubetide_core::render::objects::{Kind, ObjectRef};
 use kubetide_core::step::ApiAccess;
@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use kubetide_core::engine::Failure;
 
-/// Refuses only on the cluster's own word: what it does not publish proves nothing.
+/// Refuses only on evidence from the cluster: what it does not publish proves nothing.
 pub async fn check(cluster: &ClusterConfig, admin: &ApiAccess) -> Result<(), Failure> {
     let api = Api::connect(admin).await?;
     let is_default = |flag| Arg::last(&cluster.api_server.extra_args, flag).is_none();
@@ -48,6 +48,6 @@ async fn front_proxy_cas(api: &Api) -> Option<String> {
 }
 
 fn wrong(path: &Path, reason: impl std::fmt::Display) -> Failure {
-    let problem = Problem::new(format!("{} is not this cluster's: {reason}", path.display()));
+    let problem = Problem::new(Code::Untrusted, format!("{} is not this cluster's: {reason}", path.display()));
     Failure::refused(problem.next("copy it again from one of the cluster's control planes"))
 }

@@ -1,8 +1,8 @@
-//! What it takes to let a new host in: the cluster's address and CA, and for a control plane its keys.
+//! What a joining host needs: the cluster's address and CA, and for a control plane its keys.
 
 use std::path::{Path, PathBuf};
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::HostPort;
@@ -42,8 +42,8 @@ impl Sharing {
             .ok()
             .filter(|_| admin::trusts(kubeconfig, &dir.join("ca.crt")));
         let ca_key = ca_key.ok_or_else(|| {
-            Problem::new(format!(
-                "this cluster's CA and its key are not to be read in {}",
+            Problem::new(Code::CaKeyMissing, format!(
+                "this cluster's CA and its key cannot be read in {}",
                 dir.display()
             ))
             .next("run this as root on one of its control planes")
@@ -81,7 +81,7 @@ impl Sharing {
 pub fn join_command(path: &Path, token: &BootstrapToken) -> Result<JoinCommand, Problem> {
     let kubeconfig = Kubeconfig::parse(&files::read(path)?)?;
     let ca = ca_of(&kubeconfig, path)?
-        .ok_or_else(|| Problem::new(format!("{} names no CA to pin", path.display())))?;
+        .ok_or_else(|| Problem::new(Code::InvalidFile, format!("{} names no CA to pin", path.display())))?;
     Ok(JoinCommand {
         endpoint: HostPort::from_url(kubeconfig.server())?,
         token: Some(token.clone()),

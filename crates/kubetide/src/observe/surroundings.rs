@@ -1,4 +1,4 @@
-//! Who else has, or would bring back, the floating address.
+//! What else holds, or would configure, the floating address (VIP).
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
@@ -60,9 +60,9 @@ pub async fn observe(settings: &Settings, api: Option<&Api>) -> Result<Surroundi
 
 fn is_runnable(hook: &Path) -> bool {
     let Ok(Some(real)) = files::resolve(hook) else { return false };
-    let is_program =
+    let is_executable =
         real.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o100 != 0);
-    is_program && !HIDDEN.iter().any(|dir| real.starts_with(dir) || hook.starts_with(dir))
+    is_executable && !HIDDEN.iter().any(|dir| real.starts_with(dir) || hook.starts_with(dir))
 }
 
 async fn is_unheld(api: Option<&Api>) -> Result<bool, Problem> {

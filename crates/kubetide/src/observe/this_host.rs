@@ -1,4 +1,4 @@
-//! Who this host is in its cluster, and where it keeps its part, whichever tool set it up.
+//! This host's node name and file layout, whichever tool set it up.
 
 use std::path::{Path, PathBuf};
 
@@ -38,7 +38,6 @@ pub(super) fn kubelets_name() -> Option<NodeName> {
     user.strip_prefix("system:node:")?.parse().ok()
 }
 
-/// Where this host keeps its part of the cluster.
 pub async fn layout(stored: &Stored) -> Result<(Layout, Clues), Problem> {
     let clues = clues(stored).await?;
     Ok((Layout::locate(&ResetConfig::default(), stored, &clues)?, clues))

@@ -18,7 +18,7 @@ use kubetide_core::step::{
     ApiAccess, ApiCredential, ClusterStep, EtcdAccess, EtcdCredential, PodStep, Step, UpgradeStep,
 };
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, Problem, Secret};
+use kubetide_core::{Code, Fact, Problem, Secret};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::etcd::{self, LeaseId};
@@ -35,20 +35,20 @@ pub async fn observe(
     lease: Option<LeaseId>,
 ) -> Result<UpgradeFacts, Failure> {
     let Some((_, ca_file)) = this_host::identity().await? else {
-        let problem = Problem::new("this host is in no cluster");
+        let problem = Problem::new(Code::WrongRole, "this host is not in a cluster");
         return Err(Failure::refused(problem.next("run this on a node, or: kubetide join")));
     };
     let (mut node, attempt) = (this_node::observe(None, lease).await?, unfinished::upgrade()?);
     let is_control_plane = node.api.is_some();
     if !is_control_plane && node.manifest(Component::ApiServer).is_some() {
         let path = Component::ApiServer.manifest_path();
-        let problem = Problem::new("it does not say at which address the API server is")
+        let problem = Problem::new(Code::InvalidFile, "it does not say at which address the API server is")
             .next("mend it, or write it again: kubetide init phase control-plane apiserver");
         return Err(Failure::refused(problem.of(path.display())));
     }
     // A worker's upgrade only writes files, and is often run with the runtime stopped.
     if let Some(why) = node.pods.why_unknown().filter(|_| is_control_plane) {
-        return Err(Problem::new(why).into());
+        return Err(Problem::new(Code::RuntimeDown, why).into());
     }
     if let Some(path) = kubeconfig {
         node.access.credential = ApiCredential::File(path.into());

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use kubetide_core::facts::Pair;
 use kubetide_core::planner::renew::{Inventory, Renewable};
 use kubetide_core::render::certs::Authority;
-use kubetide_core::{Fact, Problem};
+use kubetide_core::{Code, Fact, Problem};
 use serde_json::{Value, json};
 
 use super::report::aligned;
@@ -43,7 +43,7 @@ impl Report {
         now: Timestamp,
     ) -> Result<Self, Problem> {
         let expiry = |found: &Fact<Pair>, path: &Path, authority| match found {
-            Fact::Unknown(reason) => Err(Problem::new(reason).of(path.display())),
+            Fact::Unknown(reason) => Err(Problem::new(Code::InvalidFile, reason).of(path.display())),
             _ => Ok(found.known().map(|pair| Expiry {
                 date: pair.certificate.not_after,
                 seconds_left: now.duration_until(pair.certificate.not_after).as_secs(),

@@ -13,7 +13,7 @@ use std::cell::{Cell, RefCell};
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use serde::Serialize;
 
 use crate::name;
@@ -32,6 +32,9 @@ pub enum Style {
     Plain,
     /// One JSON object for each event
     Json,
+    /// The same, for the apply that runs this command
+    #[value(hide = true)]
+    Apply,
 }
 
 #[derive(Debug, Serialize)]
@@ -84,6 +87,7 @@ pub struct Progress {
     sink: Sink,
     /// Shows the end of every step, and the first reason of every wait.
     is_verbose: bool,
+    is_under_apply: bool,
     steps_go_to_stdout: Cell<bool>,
     next_id: Cell<usize>,
     warnings: RefCell<Vec<String>>,
@@ -97,10 +101,10 @@ impl Progress {
         let sink = match style {
             Style::Auto if is_live => Sink::Terminal(terminal::Terminal::default()),
             Style::Auto | Style::Plain => Sink::Plain,
-            Style::Json => Sink::Json,
+            Style::Json | Style::Apply => Sink::Json,
         };
         let (steps_go_to_stdout, next_id, warnings) = Default::default();
-        Self { sink, is_verbose, steps_go_to_stdout, next_id, warnings }
+        Self { sink, is_verbose, is_under_apply: style == Style::Apply, steps_go_to_stdout, next_id, warnings }
     }
 
     /// For `init`, `join` and `reset`, whose phases kubeadm's callers follow on standard output.
@@ -136,6 +140,14 @@ impl Progress {
         if !self.warnings.borrow().iter().any(|seen| seen == text) {
             self.warnings.borrow_mut().push(text.to_owned());
             self.emit(&Event::Warning { text });
+        }
+    }
+
+    /// A warning for whoever typed the command. apply has already checked the file that it passes,
+    /// and plans the next commands itself.
+    pub fn advise(&self, text: &str) {
+        if !self.is_under_apply {
+            self.warn(text);
         }
     }
 
@@ -210,7 +222,7 @@ pub fn print_data(text: &str) -> Result<(), Problem> {
     let mut stdout = std::io::stdout();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-            Err(Problem::new(format!("cannot write the result: {error}")))
+            Err(Problem::new(Code::Io, format!("cannot write the result: {error}")))
         }
         _ => Ok(()),
     }

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use kubetide_core::plan::{Plan, Task};
 use kubetide_core::planner::phase::Phase;
-use kubetide_core::step::Effect;
+use kubetide_core::step::{FileStep, Step};
 use serde_json::{Value, json};
 
 use super::Progress;
@@ -27,10 +27,15 @@ pub fn forecast(plan: &Plan) -> String {
     text
 }
 
-/// What was destroyed and what was left, in the form of the forecast.
+/// What is left after a run, and where. Its progress has already told each step.
 pub fn account<Facts>(outcome: &Outcome<Facts>) -> String {
-    let is_destructive = |task: &&Task| matches!(task.step.summary().effect, Effect::Destroys(_));
-    tasks("Done:", outcome.log.done.iter().filter(is_destructive)) + &remains(&outcome.plan)
+    let moved = outcome.log.done.iter().filter_map(|task| match &task.step {
+        Step::File(FileStep::SetAside { what, to, .. }) => {
+            Some((format!("{what}, in {}", to.display()), task.evidence.clone()))
+        }
+        _ => None,
+    });
+    section("Set aside:", moved) + &remains(&outcome.plan)
 }
 
 pub fn phase_done<Facts>(phase: Phase, outcome: &Outcome<Facts>) -> String {

@@ -94,7 +94,7 @@ fn member(member: &MemberRow) -> String {
 fn api(Status { api, endpoint, .. }: &Status) -> String {
     match (&api.reason, endpoint) {
         (Some(reason), _) if api.state == PartState::Unknown => {
-            format!("The API turns this kubeconfig down: {reason}.")
+            format!("The API rejects this kubeconfig: {reason}.")
         }
         (Some(reason), _) => format!("The API is down: {reason}."),
         (None, endpoint) => format!(
@@ -117,7 +117,7 @@ fn etcd(Part { state, healthy, total, reason }: &Part) -> String {
             "etcd has lost its quorum: {healthy} of {} running, {needed} needed.",
             count(*total, "voter")
         ),
-        PartState::External => "etcd is external, and was not looked at.".into(),
+        PartState::External => "etcd is external, and was not checked.".into(),
         PartState::Down | PartState::Unknown => {
             format!("etcd cannot be seen: {}.", reason.as_deref().unwrap_or_default())
         }
@@ -135,6 +135,6 @@ fn survival(status: &Status) -> String {
         Some(spare) => {
             format!("The cluster survives {}{why}.", count(spare, "more control-plane failure"))
         }
-        None => "How many failures the cluster survives cannot be told from here.".into(),
+        None => "How many failures the cluster survives cannot be determined from here.".into(),
     }
 }

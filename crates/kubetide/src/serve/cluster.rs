@@ -30,7 +30,7 @@ use kubetide_core::plan::{After, Plan};
 use kubetide_core::planner::apply::upgrade::check_kubelet;
 
 const SETTLING: Duration = Duration::from_mins(1);
-/// For static pods that a new kubelet restarts. The first start finds the old one's port in use.
+/// For static pods that a new kubelet restarts. The first start finds the old pod's port in use.
 const RESTARTING: Duration = Duration::from_mins(5);
 /// For a webhook, whose image has to be pulled first.
 const LAST_TRY: Duration = Duration::from_mins(5);
@@ -126,8 +126,8 @@ async fn await_health(
     progress: &Progress,
 ) -> Result<(), Failure> {
     let surveyor = Surveyor::new(paths::ADMIN_CONF.into());
-    let are_well = async || surveyor.view(None).await.ailment(except).map_or(Ok(()), because);
-    let waited = wait_for(progress, "health", limit, are_well);
+    let are_healthy = async || surveyor.view(None).await.ailment(except).map_or(Ok(()), because);
+    let waited = wait_for(progress, "health", limit, are_healthy);
     Ok(waited.await.map_err(|problem| problem.next("on a control plane, run: kubetide doctor"))?)
 }
 
@@ -148,7 +148,7 @@ async fn apply(
         match wait_for(progress, &object.to_string(), limit, attempt).await {
             Err(problem) if may_fail => {
                 progress.warn(&format!(
-                    "{object} is left until the hosts have joined: {}",
+                    "{object} is postponed until the hosts have joined: {}",
                     problem.summary
                 ));
                 limit = Duration::ZERO;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::{Output, Stdio};
 
-use kubetide_core::{Problem, Secret};
+use kubetide_core::{Code, Problem, Secret};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
@@ -12,17 +12,16 @@ use crate::fleet::wire::Remains;
 use crate::output::{self, Progress};
 use kubetide_core::engine::{Exit, Failure};
 
-/// Its progress is passed on as it comes. Of its result, which may hold a token, only what it
-/// has left is.
+/// Its progress is relayed live. Its result may hold a token, so only the leftovers are passed on.
 pub async fn run(
     program: &Path,
     args: &[String],
     input: &Secret,
     progress: &Progress,
 ) -> Result<Remains, Failure> {
-    let failed = |error| Problem::new(format!("cannot run {}: {error}", program.display()));
+    let failed = |error| Problem::new(Code::CommandFailed, format!("cannot run {}: {error}", program.display()));
     let mut command = Command::new(program);
-    command.arg0("kubetide").args(args).arg("--progress=json");
+    command.arg0("kubetide").args(args).arg("--progress=apply");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().map_err(failed)?;
     let (stdin, stderr) = (child.stdin.take(), child.stderr.take());
@@ -33,17 +32,12 @@ pub async fn run(
         }
     };
     let (mut problems, mut other_lines) = (Vec::new(), Vec::new());
-    let is_agents = args.first().is_some_and(|command| command == "agent");
     let relay = async {
         let Some(mut lines) = stderr.map(|stderr| BufReader::new(stderr).lines()) else { return };
         while let Ok(Some(line)) = lines.next_line().await {
             let event: Value = serde_json::from_str(&line).unwrap_or_default();
             match (event["event"].as_str(), event["text"].as_str()) {
                 (Some("error"), _) => problems.extend(serde_json::from_value::<Problem>(event)),
-                // The workstation has warned of the file already, with its real name and lines.
-                (Some("warning"), Some(text)) if text.starts_with("/dev/stdin") => {}
-                // It advises the very commands that come next in the plan.
-                (Some("warning"), Some(text)) if is_agents && text.contains(": kubetide ") => {}
                 (Some("warning"), Some(text)) => progress.warn(text),
                 (Some(_), _) => output::to_stderr(&format!("{line}\n")),
                 (None, _) => other_lines.push(line),
@@ -56,7 +50,7 @@ pub async fn run(
         return Ok(serde_json::from_slice(&stdout).unwrap_or_default());
     }
     if problems.is_empty() {
-        problems.push(Problem::new(format!("kubetide ended with {status}")).details(other_lines));
+        problems.push(Problem::new(Code::CommandFailed, format!("kubetide ended with {status}")).details(other_lines));
     }
     Err(Failure::new(Exit::Failed, problems))
 }

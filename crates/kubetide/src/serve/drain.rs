@@ -12,7 +12,7 @@ use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::step::{ApiAccess, NodeStep, Overrides, Step};
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, Problem};
+use kubetide_core::{Code, Fact, Problem};
 use kubetide_drivers::api::Api;
 
 use crate::engine::Operation;
@@ -74,7 +74,7 @@ pub async fn has_successor(access: &ApiAccess, name: &NodeName) -> Result<bool, 
 pub async fn node(access: &ApiAccess, name: &NodeName) -> Result<Node, Problem> {
     match observe::node(access, name).await {
         Fact::Known(node) => Ok(node),
-        Fact::Unknown(reason) => Err(Problem::new(reason)),
-        Fact::Absent => Err(Problem::new(format!("the Node {name} is gone"))),
+        Fact::Unknown(reason) => Err(Problem::new(Code::ApiDown, reason)),
+        Fact::Absent => Err(Problem::new(Code::NotFound, format!("the Node {name} is gone"))),
     }
 }

@@ -13,7 +13,7 @@ use std::io::BufRead;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kubetide_core::{Problem, paths};
+use kubetide_core::{Code, Problem, paths};
 use kubetide_drivers::host_lock::{self, HostLock, LockError};
 use kubetide_drivers::{files, machine, ssh};
 use serde_json::{Value, json};
@@ -30,12 +30,12 @@ use kubetide_core::engine::Failure;
 
 const PHASE: &str = "apply";
 const LOCK: &str = "/run/kubetide-apply.lock";
-/// For a command that an earlier run left at work here.
+/// For a command that an earlier run left running here.
 const BUSY_LIMIT: Duration = Duration::from_mins(15);
 
 struct Server {
     lock: RefCell<Option<HostLock>>,
-    /// Where the commands' program is. An agent's unit will name it.
+    /// The binary that runs the commands. An agent's unit will name it.
     program: RefCell<PathBuf>,
 }
 
@@ -85,13 +85,13 @@ impl Server {
         Ok(match request {
             Request::Lock { holder } => json!(self.take_lock(&holder, progress).await?),
             Request::Describe => {
-                await_quiet(progress).await?;
+                await_idle(progress).await?;
                 json!(reports::host().await?)
             }
             Request::Check { file, config } => json!(preflight::check(&file, &config).await?),
             Request::Trace(endpoint) => json!(reports::trace(&endpoint).await?),
             Request::Blockers(nodes) => json!(reports::blockers(&nodes).await?),
-            Request::Survey(objects) => {
+            Request::DescribeCluster(objects) => {
                 json!(reports::cluster(paths::ADMIN_CONF.as_ref(), &objects).await?)
             }
             Request::Ticket { for_control_plane } => {
@@ -107,7 +107,7 @@ impl Server {
         })
     }
 
-    /// A holder that shows no sign of life has lost its workstation, and is about to notice.
+    /// A holder that no longer touches the lock has lost its workstation, and is about to notice.
     async fn take_lock(&self, holder: &str, progress: &Progress) -> Result<(), Problem> {
         if self.lock.borrow().is_some() {
             return Ok(());
@@ -118,11 +118,10 @@ impl Server {
             Ok(lock) => Ok(lock),
             Err(LockError::File(error)) => Err(Problem::from(error).into()),
             Err(LockError::Held { holder }) => {
-                let holder = holder.rsplit_once(", process").map_or(&*holder, |(who, _)| who);
                 if holder.is_empty() || files::modified(path).is_ok_and(|now| now == first_seen) {
                     return because(format!("it is held by {holder}"));
                 }
-                let problem = Problem::new(format!("another run holds the lock: {holder}"));
+                let problem = Problem::new(Code::Busy, format!("another run holds the lock: {holder}"));
                 Err(problem.next("wait for it to end").into())
             }
         };
@@ -136,7 +135,7 @@ impl Server {
     /// Some systems keep all of `/usr` read-only.
     fn install(&self) -> Result<(), Problem> {
         let bytes = std::fs::read(OWN_PROGRAM)
-            .map_err(|error| Problem::new(format!("cannot read this program: {error}")))?;
+            .map_err(|error| Problem::new(Code::Io, format!("cannot read the kubetide binary: {error}")))?;
         let put = |place: &'static str| {
             let path = Path::new(place);
             path.parent().map_or(Ok(()), |dir| files::create_dir(dir, 0o755))?;
@@ -164,11 +163,11 @@ async fn wait_for(
     progress.step("await", PHASE, text.into(), work).await
 }
 
-async fn await_quiet(progress: &Progress) -> Result<(), Problem> {
-    let is_quiet = async || host_lock::holder(host_lock::PATH.as_ref()).map_or(Ok(()), because);
-    let work = async |activity: &Activity<'_>| wait::until(activity, BUSY_LIMIT, is_quiet).await;
+async fn await_idle(progress: &Progress) -> Result<(), Problem> {
+    let is_idle = async || host_lock::holder(host_lock::PATH.as_ref()).map_or(Ok(()), because);
+    let work = async |activity: &Activity<'_>| wait::until(activity, BUSY_LIMIT, is_idle).await;
     let text = format!("wait for the command that is changing {}", machine::hostname());
-    match is_quiet().await {
+    match is_idle().await {
         Ok(()) => Ok(()),
         Err(_) => progress.step("await-quiet", PHASE, text, work).await,
     }

@@ -15,7 +15,8 @@ const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 fn every_command_has_a_row() -> Result<()> {
     let program = binary_under_test()?.context("KUBETIDE_BIN is not set")?;
     let page = read("docs/commands.md")?;
-    let rows: BTreeSet<_> = first_cells(&page).filter(|name| !name.starts_with('-')).collect();
+    let (commands, _) = page.split_once("## Error codes").context("it has no error codes")?;
+    let rows: BTreeSet<_> = first_cells(commands).filter(|name| !name.starts_with('-')).collect();
     let (mut unused, mut queue, mut faults) = (rows, vec![String::new()], Vec::new());
     while let Some(command) = queue.pop() {
         // What is below a listed command are its phases, or the names of things.

@@ -57,7 +57,7 @@ pub fn judge(owners: &Owners, verdicts: &mut Verdicts) -> BTreeSet<String> {
             for chain in &table.chains {
                 let why = match owners.by_name(|row| row.chains, chain) {
                     _ if pinned.contains(chain.as_str()) => Some(
-                        "it is the cluster's, but stays empty because another's rule jumps to it"
+                        "it is the cluster's, but is only flushed because a foreign rule jumps to it"
                             .to_owned(),
                     ),
                     _ if case.chains.contains_key(chain.as_str()) => continue,
@@ -188,7 +188,7 @@ impl<'a> Case<'a> {
         }
         for (at, rule) in self.table.rules.iter().enumerate() {
             let Some(holder) = self.chains.get(rule.chain.as_str()) else {
-                // The chain that it jumps to cannot go before it does.
+                // The rule must be deleted before the chain that it jumps to.
                 let target = self.targets[at].as_deref().and_then(|target| self.chains.get(target));
                 if let Some(claim) = self.claim_on(at) {
                     edits.entry(target.unwrap_or(claim)).or_default().rules.push(rule.clone());

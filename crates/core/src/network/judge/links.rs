@@ -1,4 +1,4 @@
-//! Links and network namespaces.
+//! Interfaces and network namespaces.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +9,7 @@ use crate::network::inventory::items;
 use crate::network::removal::some;
 use crate::network::{Action, Link, Route, known};
 
-/// The cluster's links, by index.
+/// The cluster's interfaces, by index.
 #[derive(Default)]
 pub struct Fates {
     /// Their routes go with them.
@@ -18,7 +18,7 @@ pub struct Fates {
     pub stripped: BTreeMap<u32, Claim>,
 }
 
-/// The kernel makes it when the IPIP module loads, for whoever wants it, and never lets it go.
+/// The kernel makes it when the IPIP module loads, and it cannot be deleted.
 const IPIP_LINK: &str = "tunl0";
 
 pub fn judge(owners: &Owners, verdicts: &mut Verdicts) -> Fates {
@@ -31,7 +31,7 @@ pub fn judge(owners: &Owners, verdicts: &mut Verdicts) -> Fates {
             Some(Standing::Clusters(claim)) if link.is("openvswitch") || link.name == IPIP_LINK => {
                 if link.name != IPIP_LINK {
                     let name = &link.name;
-                    verdicts.needs_reboot.push(format!("Open vSwitch link {name} stays until a reboot"));
+                    verdicts.needs_reboot.push(format!("Open vSwitch interface {name} stays until a reboot"));
                 }
                 let mut link = link.clone();
                 link.addresses.retain(|address| address.global);
@@ -46,8 +46,8 @@ pub fn judge(owners: &Owners, verdicts: &mut Verdicts) -> Fates {
             }
             Some(Standing::Spared(why)) => spared.entry(why).or_default().push(&link.name),
             None if link.name == DEFAULT_BRIDGE => verdicts.doubt(
-                format!("link {DEFAULT_BRIDGE}"),
-                "no network of the cluster's names it; its address may clash with the next pod network",
+                format!("interface {DEFAULT_BRIDGE}"),
+                "none of the cluster's CNI networks names it; its address may clash with the next pod network",
             ),
             None if link.is("bridge") => foreign_bridges.push(&link.name),
             None => {}
@@ -55,7 +55,7 @@ pub fn judge(owners: &Owners, verdicts: &mut Verdicts) -> Fates {
     }
     verdicts.remove_grouped(deleted, Action::DeleteLinks);
     for (why, links) in spared {
-        verdicts.doubt(some("link", links), why);
+        verdicts.doubt(some("interface", links), why);
     }
     for bridge in foreign_bridges {
         verdicts.keep_foreign("bridge", vec![bridge]);
@@ -69,16 +69,16 @@ fn standing(owners: &Owners, link: &Link) -> Option<Standing> {
     if standing.claim().is_none() {
         return Some(standing);
     }
-    let is_way_out = |route: &Route| {
+    let is_default_route = |route: &Route| {
         route.is_default() && route.table == Route::MAIN_TABLE && route.link == Some(link.index)
     };
-    if items(&owners.inventory.routes).iter().any(is_way_out) {
+    if items(&owners.inventory.routes).iter().any(is_default_route) {
         return Some(Standing::Spared("the host's default route leads through it".to_owned()));
     }
-    let stranger = (items(&owners.inventory.links).iter())
+    let foreign_port = (items(&owners.inventory.links).iter())
         .filter(|port| port.controller == Some(link.index))
         .find(|port| tie(owners, port).is_none_or(|standing| standing.claim().is_none()));
-    Some(match stranger {
+    Some(match foreign_port {
         Some(port) => Standing::Spared(format!(
             "{}, which is not the cluster's, is attached to it",
             port.name
@@ -87,7 +87,7 @@ fn standing(owners: &Owners, link: &Link) -> Option<Standing> {
     })
 }
 
-/// What ties a link to the cluster, leaving aside who else depends on it.
+/// What ties an interface to the cluster, leaving aside who else depends on it.
 fn tie(owners: &Owners, link: &Link) -> Option<Standing> {
     link.kind.as_ref()?;
     if link.is("veth") {
@@ -96,7 +96,7 @@ fn tie(owners: &Owners, link: &Link) -> Option<Standing> {
         }
         if owners.pod_attachments().any(|attachment| holds(attachment, link)) {
             return Some(Standing::Clusters(Claim::pods(
-                "the CNI cache names them as the pods' links",
+                "the CNI cache names them as the pods' interfaces",
             )));
         }
     }

@@ -1,4 +1,4 @@
-//! From an inventory and the evidence to what goes and what stays.
+//! Decides from an inventory and the evidence what reset removes and what it keeps.
 
 mod files;
 mod firewall;
@@ -19,7 +19,7 @@ pub struct Verdicts {
     pub needs_reboot: Vec<String>,
     /// Parts that could not be read.
     pub unknown: Vec<String>,
-    /// Parts that a missing program hides.
+    /// Parts that cannot be checked because a tool is missing.
     pub unchecked: Vec<String>,
 }
 

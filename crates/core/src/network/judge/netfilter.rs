@@ -1,4 +1,4 @@
-//! nftables, ipsets, IPVS, and what a missing program hides.
+//! nftables, ipsets, IPVS, and what cannot be checked because a tool is missing.
 
 use std::collections::BTreeSet;
 
@@ -91,7 +91,7 @@ fn ipvs(owners: &Owners, verdicts: &mut Verdicts) {
             .needs_reboot
             .push(format!("ipvsadm is not installed, so only a reboot clears {services}"));
     } else {
-        let evidence = "they are on the service proxy's link or in its ipsets".to_owned();
+        let evidence = "they are on the service proxy's interface or in its ipsets".to_owned();
         let claim = Claim { owner: known::KUBE_PROXY.owner(), evidence };
         verdicts.remove(&claim, Action::DeleteIpvsServices(ours));
     }
@@ -101,7 +101,7 @@ fn ipvs(owners: &Owners, verdicts: &mut Verdicts) {
 fn hidden(owners: &Owners, verdicts: &mut Verdicts) -> bool {
     let mut iptables_hidden = false;
     for hidden in &owners.inventory.hidden {
-        let (program, things, column): (_, _, fn(&Product) -> &[&str]) = match hidden.tool {
+        let (tool, things, column): (_, _, fn(&Product) -> &[&str]) = match hidden.tool {
             Tool::IptablesLegacy => ("iptables-legacy", "legacy iptables chains", |row| row.chains),
             Tool::IptablesNft => ("iptables-nft", "iptables chains", |row| row.chains),
             Tool::Nft => ("nft", "nftables tables", |row| row.nft_tables),
@@ -119,7 +119,7 @@ fn hidden(owners: &Owners, verdicts: &mut Verdicts) -> bool {
         };
         iptables_hidden |= matches!(hidden.tool, Tool::IptablesLegacy | Tool::IptablesNft);
         verdicts.unchecked.push(format!(
-            "{things} of the cluster's {found}: install {program} and run reset again, or reboot"
+            "{things} of the cluster's {found}: install {tool} and run reset again, or reboot"
         ));
     }
     iptables_hidden

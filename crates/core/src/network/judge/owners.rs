@@ -25,11 +25,11 @@ impl Claim {
     }
 }
 
-/// Whose a thing is, when anything ties it to the cluster at all.
+/// Who owns something that has any tie to the cluster.
 #[derive(Clone, Debug)]
 pub enum Standing {
     Clusters(Claim),
-    /// Holds why it stays all the same.
+    /// Holds why it is kept anyway.
     Spared(String),
 }
 
@@ -153,7 +153,7 @@ impl<'a> Owners<'a> {
             .filter(|folder| folder.network == name)
             .flat_map(|folder| &folder.leases)
             .filter(|lease| !self.is_pod(&lease.container) && !lease.container.is_empty());
-        // host-local leaks leases, so one that nothing else vouches for is no sign of life.
+        // host-local leaks leases, so a lease alone does not prove that a container is running.
         let mut live = leases.filter(|lease| {
             self.is_foreign(&lease.container)
                 || items(&self.inventory.routes).iter().any(|route| {
@@ -172,7 +172,7 @@ impl<'a> Owners<'a> {
         let bridges = self.descriptions.iter().filter(|n| n.name == name).flat_map(|n| &n.bridge);
         bridges.filter_map(|name| links.iter().find(|link| link.name == *name)).find_map(|bridge| {
             let port = links.iter().find(|l| l.controller == Some(bridge.index) && is_stray(l))?;
-            Some(format!("{}, which is no pod's, is attached to {}", port.name, bridge.name))
+            Some(format!("{}, which belongs to no pod, is attached to {}", port.name, bridge.name))
         })
     }
 
@@ -219,7 +219,7 @@ impl<'a> Owners<'a> {
         } else if self.evidence.with_credentials.contains(name) {
             claim(format!("{name} held credentials for the cluster"))
         } else if addresses.any(|(_, address)| self.in_pod_subnets(&(*address).into())) {
-            claim(format!("{name}'s link has an address in the cluster's pod subnet"))
+            claim(format!("{name}'s interface has an address in the cluster's pod subnet"))
         } else {
             Standing::Spared(format!(
                 "it is {name}'s, which also runs without Kubernetes, and nothing ties it to the cluster"
@@ -256,7 +256,7 @@ impl<'a> Owners<'a> {
                     .any(|a| a.container == container && a.caller != Caller::Untold))
     }
 
-    /// Whether it is a pod, or a nameless remnant on a network that is the cluster's alone.
+    /// Whether it is a pod, or an unidentified leftover on a network that is the cluster's alone.
     pub fn was_pod(&self, network: &str, container: &str) -> bool {
         self.is_pod(container)
             || (self.network_claim(network).is_some() && !self.is_foreign(container))

@@ -4,12 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use super::AgentFacts;
-use crate::Problem;
 use crate::agent::{STATUS_ADDRESS, Settings};
 use crate::config::{Arg, ClusterConfig, FloatingAddress, FloatingMode};
 use crate::names::{Host, HostPort};
 use crate::network::{Link, link_for};
 use crate::words::list;
+use crate::{Code, Problem};
 
 #[derive(Clone, Debug, Default)]
 pub struct Surroundings {
@@ -23,7 +23,7 @@ pub struct Surroundings {
     pub boot_files: Vec<PathBuf>,
 }
 
-/// Another program that manages the address.
+/// Another VIP manager that is configured for the address.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Rival {
     Keepalived(PathBuf),
@@ -51,7 +51,7 @@ impl Server {
 }
 
 impl Surroundings {
-    /// The link on which something else than the agent has put the address.
+    /// The interface on which something other than the agent has put the address.
     pub fn permanent_link(&self, address: IpAddr) -> Option<&Link> {
         self.links.iter().find(|link| {
             link.addresses.iter().any(|own| own.net.addr() == address && !own.deprecated)
@@ -75,18 +75,18 @@ pub fn check(
     let around = &facts.surroundings;
     if around.status_port_is_taken && !facts.unit.known().is_some_and(|unit| unit.active) {
         let port = STATUS_ADDRESS.port();
-        return Err(Problem::new(format!("port {port}, the agent's, is in use"))
-            .next(format!("see by what: ss -ltnp 'sport = :{port}'")));
+        return Err(Problem::new(Code::PortInUse, format!("the agent's port {port} is in use"))
+            .next(format!("see which process has it: ss -ltnp 'sport = :{port}'")));
     }
     if settings.cluster.remove_dead_after.is_some() && server.has_external_etcd {
-        return Err(Problem::new("removeDeadAfter tells a dead control plane by its etcd member, and this cluster's etcd is external").next("leave it out"));
+        return Err(Problem::new(Code::Unsupported, "removeDeadAfter needs stacked etcd to detect a dead control plane, and this cluster's etcd is external").next("leave it out"));
     }
     let Some(floating) = &settings.cluster.floating else { return Ok(Vec::new()) };
     check_server(floating.address, settings.api, server)?;
-    check_links(floating, around)?;
+    check_interfaces(floating, around)?;
     if let Some(hook) = floating.hook.as_ref().filter(|_| !around.hook_is_executable) {
-        return Err(Problem::new(format!(
-            "the hook {} is not a program that the agent can run",
+        return Err(Problem::new(Code::NotFound, format!(
+            "the hook {} is not an executable that the agent can run",
             hook.display()
         ))
         .next("put it on every control plane, executable, and outside /home, /root and /tmp"));
@@ -100,22 +100,22 @@ pub fn check(
 
 fn check_server(address: IpAddr, api: SocketAddr, server: &Server) -> Result<(), Problem> {
     if address == api.ip() {
-        return Err(Problem::new(format!(
+        return Err(Problem::new(Code::InvalidConfig, format!(
             "{address} is the address that this host's API server advertises"
         ))
         .next("give --vip a free address, which no host has as its own"));
     }
     if let Some(bound) = server.bind_address.filter(|bound| !bound.is_unspecified()) {
-        return Err(Problem::new(format!(
+        return Err(Problem::new(Code::InvalidConfig, format!(
             "the API server listens only on {bound}, so it would not answer at {address}"
         ))
-        .next("take away its --bind-address"));
+        .next("remove its --bind-address"));
     }
     let leads_here = |endpoint: &&HostPort| {
         endpoint.host == Host::Ip(address) || matches!(endpoint.host, Host::Dns(_))
     };
     match server.endpoint.as_ref().filter(leads_here) {
-        Some(endpoint) if endpoint.port != api.port() => Err(Problem::new(format!(
+        Some(endpoint) if endpoint.port != api.port() => Err(Problem::new(Code::InvalidConfig, format!(
             "the endpoint is {endpoint}, but the API server serves port {}",
             api.port()
         ))
@@ -128,7 +128,7 @@ fn check_server(address: IpAddr, api: SocketAddr, server: &Server) -> Result<(),
     }
 }
 
-fn check_links(floating: &FloatingAddress, around: &Surroundings) -> Result<(), Problem> {
+fn check_interfaces(floating: &FloatingAddress, around: &Surroundings) -> Result<(), Problem> {
     let FloatingAddress { address, interface, .. } = floating;
     let is_own = |link: &&Link| {
         let mut of_family = link
@@ -138,7 +138,7 @@ fn check_links(floating: &FloatingAddress, around: &Surroundings) -> Result<(), 
         link.name != "lo" && of_family.all(|own| own.net.addr() == *address)
     };
     if let Some(link) = around.permanent_link(*address).filter(is_own) {
-        return Err(Problem::new(format!("{address} is this host's own address on {}", link.name))
+        return Err(Problem::new(Code::InvalidConfig, format!("{address} is this host's own address on {}", link.name))
             .next("give --vip a free address, which no host has as its own"));
     }
     if floating.mode == FloatingMode::Routed
@@ -153,10 +153,10 @@ fn check_links(floating: &FloatingAddress, around: &Surroundings) -> Result<(), 
             .map(move |own| format!("{} has {}", link.name, own.net))
     });
     let summary = match interface {
-        Some(name) => format!("this host has no link {name}"),
-        None => format!("no link of this host is on the subnet of {address}"),
+        Some(name) => format!("this host has no interface {name}"),
+        None => format!("no interface of this host is on the subnet of {address}"),
     };
-    Err(Problem::new(summary).details(has_subnet).next("name the link with --vip-interface; for an address that a provider routes, pass --vip-mode routed"))
+    Err(Problem::new(Code::InvalidConfig, summary).details(has_subnet).next("name the interface with --vip-interface; for an address that a provider routes, pass --vip-mode routed"))
 }
 
 fn check_rivals(
@@ -167,28 +167,28 @@ fn check_rivals(
     let address = floating.address;
     let (summary, stop) = match around.rivals.first() {
         Some(Rival::Keepalived(file)) => (
-            format!("keepalived manages {address}, by {}", file.display()),
+            format!("keepalived manages {address}, configured in {}", file.display()),
             "systemctl disable --now keepalived".to_owned(),
         ),
         Some(Rival::KubeVipPod(file)) => (
-            format!("kube-vip manages {address}, by {}", file.display()),
+            format!("kube-vip manages {address}, configured in {}", file.display()),
             format!("mv {} /root", file.display()),
         ),
         Some(Rival::KubeVipDaemonSet { namespace, name }) => (
             format!("kube-vip manages {address}, as the DaemonSet {namespace}/{name}"),
-            format!("kubectl -n {namespace} delete daemonset {name}, once for all"),
+            format!("kubectl -n {namespace} delete daemonset {name} (only once)"),
         ),
         None if around.is_answered_by_stranger && floating.mode == FloatingMode::Announce => {
-            return Err(Problem::new(format!("a host that runs no agent already has {address}: it answers on port {port}"))
+            return Err(Problem::new(Code::Conflict, format!("a host that runs no agent already has {address}: it answers on port {port}"))
                 .next("stop keepalived or kube-vip on the other control planes first, or choose a free address"));
         }
         None => return Ok(()),
     };
     let install = format!("kubetide agent install --vip {address}");
-    Err(Problem::new(summary)
-        .detail("two programs would give it to two hosts. To cut over with a gap of seconds:")
+    Err(Problem::new(Code::Conflict, summary)
+        .detail("with two VIP managers, two hosts could hold it. To cut over with a gap of seconds:")
         .detail(format!("1. on each control plane: {install} --standby"))
-        .detail(format!("2. on each, the one that has the address last: {stop}"))
+        .detail(format!("2. on each, ending with the one that holds the address: {stop}"))
         .detail(format!("3. at once on that one, then on the others: {install}")))
 }
 
@@ -197,14 +197,14 @@ fn warnings(floating: &FloatingAddress, around: &Surroundings) -> Vec<String> {
     let mut warnings = Vec::new();
     if !around.boot_files.is_empty() {
         let files = list(around.boot_files.iter().map(|file| file.display()));
-        warnings.push(format!("{files} would bring {address} back for good, at the next boot or restart of the network: take it out there"));
+        warnings.push(format!("{files} would add {address} permanently at the next boot or network restart: remove it there"));
     } else if let Some(link) = around.permanent_link(address) {
-        warnings.push(format!("{address} was permanent on {}, and no network configuration file names it: see that no script adds it again", link.name));
+        warnings.push(format!("{address} was permanent on {}, and no network configuration file names it: make sure that no script adds it again", link.name));
     }
     if let Some(link) =
         link_for(&around.links, address, None).filter(|_| floating.mode == FloatingMode::Routed)
     {
-        warnings.push(format!("{address} is on the subnet of {}, where in the mode routed every control plane answers ARP for it", link.name));
+        warnings.push(format!("{address} is on the subnet of {}, where in routed mode every control plane answers ARP for it", link.name));
     }
     warnings
 }

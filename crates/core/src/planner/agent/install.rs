@@ -8,13 +8,13 @@ use super::{AgentFacts, Installation, PHASE, Server, check, may_confuse_kubelet}
 use crate::agent::{SETTINGS, Settings};
 use crate::config::{AgentConfig, AgentFlags, FloatingMode};
 use crate::facts::Node;
-use crate::names::Host;
+use crate::names::{Host, HostPort};
 use crate::plan::{After, Plan, Task};
 use crate::planner::Refusal;
 use crate::render::{RenderedFile, kubelet};
 use crate::step::{ApiAccess, FileStep, KubeletStep};
 use crate::words::list;
-use crate::{Problem, paths, state};
+use crate::{Code, Problem, paths, state};
 
 #[derive(Clone, Debug)]
 pub struct InstallFacts {
@@ -24,15 +24,15 @@ pub struct InstallFacts {
     pub ca_file: PathBuf,
     pub node: Option<Node>,
     pub server: Server,
-    /// What the endpoint's name stands for.
+    /// What the endpoint's name resolves to.
     pub endpoint_addresses: BTreeSet<IpAddr>,
-    /// As it runs.
+    /// Of the running kubelet.
     pub kubelet_args: Vec<String>,
     pub kubelet_flags_file: Option<String>,
 }
 
-/// The cluster's settings, or else this host's, changed by the flags. A first address that is on
-/// `lo` already is a provider's.
+/// The cluster's settings, or else this host's, changed by the flags. A new VIP that is already on
+/// `lo` is taken to be routed by a provider.
 pub fn choose(flags: &AgentFlags, facts: &AgentFacts) -> Result<AgentConfig, Problem> {
     let own =
         facts.files.get(SETTINGS).and_then(|text| state::decode::<Settings>(SETTINGS, text).ok());
@@ -45,8 +45,8 @@ pub fn choose(flags: &AgentFlags, facts: &AgentFacts) -> Result<AgentConfig, Pro
     let config =
         known.with(&AgentFlags { vip_mode: flags.vip_mode.or(implied), ..flags.clone() })?;
     if !config.is_wanted() {
-        return Err(Problem::new("the agent would have nothing to do")
-            .next("pass --vip ADDRESS; to take an agent away: kubetide agent uninstall"));
+        return Err(Problem::new(Code::Usage, "the agent would have nothing to do")
+            .next("pass --vip ADDRESS; to remove the agent: kubetide agent uninstall"));
     }
     Ok(config)
 }
@@ -61,8 +61,9 @@ pub fn extend(plan: &mut Plan, facts: &InstallFacts) -> Result<(), Problem> {
     let InstallFacts { settings, agent, admin, ca_file, node, server, .. } = facts;
     plan.warnings.extend(check(settings, server, agent)?);
     check_others(plan, facts)?;
-    plan.warnings
-        .extend(settings.cluster.address().and_then(|address| unused_address(address, facts)));
+    let is_name = matches!(server.endpoint, Some(HostPort { host: Host::Dns(_), .. }));
+    let notes = if is_name { &mut plan.warnings } else { &mut plan.advice };
+    notes.extend(settings.cluster.address().and_then(|address| unused_address(address, facts)));
     let pinned = pin_kubelet(plan, facts);
     let installation = Installation {
         settings: settings.clone(),
@@ -74,7 +75,7 @@ pub fn extend(plan: &mut Plan, facts: &InstallFacts) -> Result<(), Problem> {
     installation.extend(plan, &pinned).map(drop)
 }
 
-/// Agents that share a Lease must agree on what it stands for.
+/// Agents that share a Lease must agree on the VIP and its mode.
 fn check_others(plan: &mut Plan, facts: &InstallFacts) -> Result<(), Problem> {
     let InstallFacts { settings, agent, .. } = facts;
     let others = agent.cluster.lease.iter().flat_map(|lease| lease.others(&settings.node));
@@ -88,13 +89,13 @@ fn check_others(plan: &mut Plan, facts: &InstallFacts) -> Result<(), Problem> {
         config.floating.as_ref().map(|floating| (floating.address, floating.mode))
     };
     if let Some((address, mode)) = what(old).filter(|_| what(old) != what(new)) {
-        return Err(Problem::new(format!(
-            "the agents on {} have {address} in the mode {mode}",
+        return Err(Problem::new(Code::Conflict, format!(
+            "the agents on {} have {address} in {mode} mode",
             list(others)
         ))
         .next("to change either, first run on those: kubetide agent install --standby"));
     }
-    plan.warnings.push(format!(
+    plan.advice.push(format!(
         "the agents on {} keep the old settings until you run there: kubetide agent install",
         list(others)
     ));
@@ -139,13 +140,13 @@ fn pin_kubelet(plan: &mut Plan, facts: &InstallFacts) -> After {
     let is_read = facts.kubelet_args.iter().any(|arg| arg.starts_with("--bootstrap-kubeconfig"));
     let Some(contents) = kubelet::with_node_ip(text, own).filter(|_| is_read) else {
         plan.warnings.push(format!(
-            "the kubelet may take the floating address for the Node's: give it --node-ip={own}"
+            "the kubelet may report the floating address as the Node's IP: give it --node-ip={own}"
         ));
         return After::START;
     };
     let write =
         FileStep::from(RenderedFile { path: paths::KUBELET_FLAGS.into(), mode: 0o644, contents });
-    let why = format!("--node-ip={own} keeps it from taking the floating address for the Node's");
+    let why = format!("--node-ip={own} keeps it from reporting the floating address as the Node's IP");
     let written =
         plan.then(&After::START, (!has_flag(text)).then(|| Task::new(PHASE, write).because(why)));
     plan.then(&written, [Task::new(PHASE, KubeletStep::Restart)])

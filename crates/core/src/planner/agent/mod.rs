@@ -24,7 +24,7 @@ pub const PHASE: &str = "agent";
 
 #[derive(Clone, Debug, Default)]
 pub struct AgentFacts {
-    /// This program's file.
+    /// The path of this binary.
     pub program: PathBuf,
     pub has_current_copy: bool,
     pub files: Files,
@@ -44,7 +44,7 @@ pub struct Shared {
     pub lease: Option<Lease>,
 }
 
-/// Every object of the agents', but for their settings.
+/// All of the agents' API objects, except their ConfigMap.
 pub fn objects() -> Vec<Object> {
     objects::agent::access().into_iter().chain([lease::vacant()]).collect()
 }
@@ -64,7 +64,7 @@ pub fn settings(
     })
 }
 
-/// One host's agent on its way to running.
+/// The installation of one host's agent.
 pub struct Installation<'a> {
     pub settings: Settings,
     pub facts: &'a AgentFacts,
@@ -116,14 +116,14 @@ impl Installation<'_> {
         ))
     }
 
-    /// Settings that only stand by stay on their host, so that no joining one acts on them.
+    /// Standby settings stay on their host, so that no joining host acts on them.
     fn share(&self) -> Vec<Task> {
         let Self { settings, facts, admin, .. } = self;
         let mut steps = Vec::new();
         let mut objects = objects();
         objects.retain(|object| !facts.cluster.objects.contains(&object.reference()));
         if !objects.is_empty() {
-            let what = "the agents' account, rights and Lease";
+            let what = "the agents' ServiceAccount, RBAC rules and Lease";
             steps.push(admin.step(ClusterStep::Create { what, objects, update: false }));
         }
         if !settings.standby && facts.cluster.config != settings.cluster {
@@ -141,7 +141,7 @@ impl Installation<'_> {
     }
 }
 
-/// Left to itself, a kubelet takes the first address of its link, which may be the floating one.
+/// By default a kubelet uses the first address of its interface, which may be the VIP.
 pub fn may_confuse_kubelet(config: &AgentConfig) -> bool {
     config.floating.as_ref().is_some_and(|floating| floating.mode == FloatingMode::Announce)
 }

@@ -1,11 +1,11 @@
-//! `agent uninstall`: hands the address over, and removes what is the agent's.
+//! `agent uninstall`: hands the VIP over, and removes the agent.
 
 use super::{PHASE, Shared};
 use crate::names::NodeName;
 use crate::plan::{After, Kept, Plan, Task};
 use crate::step::{AgentStep, ApiAccess, ClusterStep, NodeStep};
 use crate::words::list;
-use crate::{Fact, Problem};
+use crate::{Code, Fact, Problem};
 
 #[derive(Clone, Debug, Default)]
 pub struct UninstallFacts {
@@ -20,7 +20,7 @@ pub fn plan(facts: &UninstallFacts) -> Plan {
         plan.then(&After::START, facts.is_installed.then(|| Task::new(PHASE, AgentStep::Remove)));
     if let Some(reason) = facts.cluster.why_unknown() {
         let problem =
-            Problem::new(format!("cannot see what the agents have in the cluster: {reason}"));
+            Problem::new(Code::ApiDown, format!("cannot read the agents' objects in the cluster: {reason}"));
         plan.unchecked.push(problem.next("run this again once this host's API server is ready"));
     }
     let Some((api, node, shared)) = facts.cluster.known() else { return plan };
@@ -33,12 +33,12 @@ pub fn plan(facts: &UninstallFacts) -> Plan {
     let has_successor = lease.has_successor(node);
     let held = own.filter(|own| own.state.takes_part()).and_then(|own| own.address);
     if let Some(address) = held.filter(|_| !has_successor) {
-        plan.warnings.push(format!("no other agent takes part, so nothing will answer at {address} until you give it to another program"));
+        plan.warnings.push(format!("no other agent is active, so nothing will answer at {address} until another VIP manager holds it"));
     }
     let must_wait = has_successor && lease.holding_node().as_ref() == Some(node);
     let handed_over = plan.then(&unlisted, must_wait.then(|| on_node(NodeStep::AwaitHandOver)));
 
-    let what = "the agents' account, rights, Lease and settings";
+    let what = "the agents' ServiceAccount, RBAC rules, Lease and settings";
     if !others.is_empty() {
         let nodes = list(others.iter().map(|entry| &entry.node));
         plan.kept.push(Kept::new(what, format!("the agents on {nodes} use them")));

@@ -1,5 +1,4 @@
-//! Which of the cluster's nodes are the file's hosts, which are strangers to it, and what is wrong
-//! with that picture.
+//! Matches the file's hosts to the cluster's nodes, and finds unlisted nodes and conflicts.
 
 use std::net::IpAddr;
 
@@ -9,9 +8,9 @@ use crate::fleet::{
     ClusterReport, HostReport, Listed, MemberReport, NodeReport, Role, Stage, Target,
 };
 use crate::names::{CaPin, NodeName};
-use crate::{Fact, Problem};
+use crate::{Code, Fact, Problem};
 
-/// A host of the file, with what it has told.
+/// A host of the file, with its report.
 #[derive(Clone, Copy)]
 pub struct Seen<'a> {
     pub host: &'a Listed,
@@ -27,7 +26,7 @@ impl Seen<'_> {
         self.host.target.address == address || self.report.addresses.contains(&address)
     }
 
-    /// A host that was installed again is still its old Node's machine.
+    /// A reinstalled host still owns its old Node.
     fn owns(&self, node: &NodeReport) -> bool {
         let is_successor =
             || node.role == self.host.role && node.addresses.iter().any(|it| self.has(*it));
@@ -42,9 +41,9 @@ impl Seen<'_> {
         let text = if has_member && !cluster.members.iter().any(votes) {
             "it has no healthy etcd member"
         } else {
-            node.is_silent.then_some("the cluster does not hear from its kubelet")?
+            node.is_silent.then_some("its kubelet has stopped posting node status")?
         };
-        Some(Problem::new(text).of(&self.host.target).next("run there: kubetide doctor"))
+        Some(Problem::new(Code::Unhealthy, text).of(&self.host.target).next("run there: kubetide doctor"))
     }
 
     pub fn is_at(&self, MemberReport { member, .. }: &MemberReport) -> bool {
@@ -56,9 +55,9 @@ impl Seen<'_> {
 #[derive(Clone, Debug)]
 pub struct Stranger {
     pub name: NodeName,
-    /// What names it to `remove`. `None` once it is out of the cluster.
+    /// The argument for `remove`. `None` once it is out of the cluster.
     pub word: Option<String>,
-    /// Where its host can be asked, unless a host of the file has that address now.
+    /// Where its host can be reached, unless a host of the file has that address now.
     pub target: Option<Target>,
     pub role: Role,
     pub is_dead: bool,
@@ -138,26 +137,26 @@ pub fn strangers(file: &ClusterFile, hosts: &[Seen], cluster: &ClusterReport) ->
     found
 }
 
-/// What keeps the file's hosts from being one cluster, whatever is to be done with it.
+/// Conflicts that keep the file's hosts from being one cluster, for `apply` and `destroy` alike.
 pub fn check_hosts(hosts: &[Seen], ca: Option<&[CaPin]>) -> Vec<Problem> {
-    let entered = || hosts.iter().filter(|seen| seen.report.has_entered());
-    let with_ca = || entered().filter(|seen| !seen.report.ca.is_empty());
-    // Where they disagree, most of them are more likely right than the first.
-    let company =
+    let joined = || hosts.iter().filter(|seen| seen.report.has_entered());
+    let with_ca = || joined().filter(|seen| !seen.report.ca.is_empty());
+    // Where they disagree, the majority's CA is taken for the cluster's.
+    let agreeing =
         |one: &&Seen| with_ca().filter(|other| other.report.is_of(&one.report.ca)).count();
-    let ca = ca.or(with_ca().rev().max_by_key(company).map(|seen| &seen.report.ca[..]));
+    let ca = ca.or(with_ca().rev().max_by_key(agreeing).map(|seen| &seen.report.ca[..]));
     let mut problems = Vec::new();
-    for seen @ Seen { host, report } in entered() {
+    for seen @ Seen { host, report } in joined() {
         let problem = match (&report.name, ca) {
             (_, Some(ca)) if !report.ca.is_empty() && !report.is_of(ca) => {
-                Problem::new("it belongs to another cluster")
+                Problem::new(Code::Conflict, "it belongs to another cluster")
                     .detail(format!("its CA is {}", report.ca[0]))
                     .next("take it out of the file; or to move it, run there: kubetide reset")
             }
             (Some(name), _) if name != seen.name() => {
-                Problem::new(format!("it is the node {name}")).next("give it that name in the file")
+                Problem::new(Code::Conflict, format!("it is the node {name}")).next("give it that name in the file")
             }
-            _ if report.role() != host.role => Problem::new(format!(
+            _ if report.role() != host.role => Problem::new(Code::WrongRole, format!(
                 "it has the role {}, which cannot change in place",
                 report.role()
             ))
@@ -171,7 +170,7 @@ pub fn check_hosts(hosts: &[Seen], ca: Option<&[CaPin]>) -> Vec<Problem> {
             seen.has(other.host.target.address) && other.has(seen.host.target.address)
         };
         problems.extend(hosts[..index].iter().find(is_same).map(|other| {
-            Problem::new(format!("{} and {} are one machine", other.host.target, seen.host.target))
+            Problem::new(Code::InvalidConfig, format!("{} and {} are the same machine", other.host.target, seen.host.target))
         }));
     }
     problems

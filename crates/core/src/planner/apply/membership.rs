@@ -1,4 +1,4 @@
-//! Who comes and who goes. The dead go first. Of the living, one comes before one goes.
+//! Joins and removals. Dead nodes are removed first; a live one only after its replacement joins.
 
 use super::census::{Seen, Stranger};
 use super::{Course, check_has_endpoint, in_cluster, names};
@@ -6,7 +6,7 @@ use crate::fleet::{ClusterReport, Role, Stage};
 use crate::names::{Host, HostPort};
 use crate::plan::{After, Kept};
 use crate::step::{ClusterOrder, HostOrder};
-use crate::{Fact, Problem};
+use crate::{Code, Fact, Problem};
 
 const UNLISTED: &str = "the file does not list it";
 
@@ -24,13 +24,13 @@ impl<'a> Course<'a> {
     ) -> Result<(), Problem> {
         let adds_plane = !self.newcomers(Role::ControlPlane).is_empty();
         check_has_endpoint(adds_plane, endpoint.is_some())?;
-        let is_namesake = |it: &&Stranger| {
+        let has_listed_name = |it: &&Stranger| {
             it.word.is_some() && self.hosts.iter().any(|seen| *seen.name() == it.name)
         };
         if let Some(Stranger { name, .. }) =
-            strangers.iter().filter(is_namesake).find(|it| !it.is_dead)
+            strangers.iter().filter(has_listed_name).find(|it| !it.is_dead)
         {
-            return Err(Problem::new(format!("another machine is running as the node {name}"))
+            return Err(Problem::new(Code::Conflict, format!("another machine is running as the node {name}"))
                 .next("give the new host another name"));
         }
         if let Some(name) =
@@ -38,8 +38,8 @@ impl<'a> Course<'a> {
         {
             let is_listed = self.hosts.iter().any(|seen| seen.name() == name);
             if is_listed || cluster.node(name).is_some() {
-                return Err(Problem::new(format!(
-                    "--powered-off names {name}, which is not leaving"
+                return Err(Problem::new(Code::Usage, format!(
+                    "--powered-off names {name}, which is not being removed"
                 )));
             }
         }
@@ -50,23 +50,23 @@ impl<'a> Course<'a> {
         if let Some(Stranger { name, .. }) =
             strangers.iter().find(has_endpoint).filter(|_| self.apply.prune)
         {
-            return Err(Problem::new(format!(
-                "the cluster's endpoint is the address of {name}, which is to go"
+            return Err(Problem::new(Code::OutageRisk, format!(
+                "the cluster's endpoint is the address of {name}, which is to be removed"
             ))
-            .next("give the file a floatingAddress, and that as its controlPlaneEndpoint"));
+            .next("give the file a floatingAddress, and make that its controlPlaneEndpoint"));
         }
         if self.apply.prune {
             return Ok(());
         }
         let blocks = |it: &&Stranger| {
-            is_namesake(it) || adds_plane && it.is_dead && it.role == Role::ControlPlane
+            has_listed_name(it) || adds_plane && it.is_dead && it.role == Role::ControlPlane
         };
         if strangers.iter().any(|it| blocks(&it)) {
             let dead = names(strangers.iter().filter(blocks));
-            return Err(Problem::new(format!(
+            return Err(Problem::new(Code::Unhealthy, format!(
                 "dead nodes that the file does not list are in the way: {dead}"
             ))
-            .next("to take them out, pass --prune"));
+            .next("to remove them, pass --prune"));
         }
         let why = format!("{UNLISTED}, and --prune was not given");
         self.plan
@@ -75,7 +75,7 @@ impl<'a> Course<'a> {
         Ok(())
     }
 
-    /// The members of hosts that were installed again are among the dead, and need no `--prune`.
+    /// The old etcd members of reinstalled hosts count as dead, and need no `--prune`.
     pub(super) fn remove_dead(
         &mut self,
         after: &After,
@@ -124,40 +124,40 @@ impl<'a> Course<'a> {
         let [old_planes, old_workers] =
             [Role::ControlPlane, Role::Worker].map(|role| self.leaving(strangers, role, false));
         let has_network = cluster.nodes.iter().any(|node| node.ready);
-        let await_ready = |course: &mut Self, joined: &After, seen: Seen, is_heir: bool| {
+        let await_ready = |course: &mut Self, joined: &After, seen: Seen, is_successor: bool| {
             let order = ClusterOrder::AwaitReady { name: seen.name().clone() };
-            course.plan.then(joined, (is_heir && has_network).then(|| in_cluster(order)))
+            course.plan.then(joined, (is_successor && has_network).then(|| in_cluster(order)))
         };
         // An earlier run may have ended between a join and this wait.
-        let (mut whole, mut staffed) = (after.clone(), after.clone());
+        let (mut planes_ready, mut workers_ready) = (after.clone(), after.clone());
         for seen in self.hosts.clone().into_iter().filter(|it| it.report.stage == Stage::Member) {
             let (point, old) = match seen.host.role {
-                Role::ControlPlane => (&mut whole, &old_planes),
-                Role::Worker => (&mut staffed, &old_workers),
+                Role::ControlPlane => (&mut planes_ready, &old_planes),
+                Role::Worker => (&mut workers_ready, &old_workers),
             };
             let is_unready = cluster.node(seen.name()).is_some_and(|node| !node.ready);
             *point = await_ready(self, point, seen, is_unready && !old.is_empty());
         }
         for seen in self.newcomers(Role::Worker) {
             let joined = self.join(after, seen, cluster.port);
-            staffed = staffed.and(&await_ready(self, &joined, seen, !old_workers.is_empty()));
+            workers_ready = workers_ready.and(&await_ready(self, &joined, seen, !old_workers.is_empty()));
         }
         let new_planes = self.newcomers(Role::ControlPlane);
         let surplus = old_planes.len().saturating_sub(new_planes.len());
         let mut old_planes = old_planes.into_iter();
         for old in old_planes.by_ref().take(surplus) {
-            whole = self.depart(&whole, cluster, old);
+            planes_ready = self.depart(&planes_ready, cluster, old);
         }
         for seen in new_planes {
-            whole = self.join(&whole, seen, cluster.port);
+            planes_ready = self.join(&planes_ready, seen, cluster.port);
             if let Some(old) = old_planes.next() {
-                let ready = await_ready(self, &whole, seen, true);
-                whole = self.depart(&ready, cluster, old);
+                let ready = await_ready(self, &planes_ready, seen, true);
+                planes_ready = self.depart(&ready, cluster, old);
             }
         }
         old_workers
             .into_iter()
-            .fold(whole.and(&staffed), |done, old| self.depart(&done, cluster, old));
+            .fold(planes_ready.and(&workers_ready), |done, old| self.depart(&done, cluster, old));
     }
 
     fn leaving<'s>(&self, strangers: &'s [Stranger], role: Role, dead: bool) -> Vec<&'s Stranger> {

@@ -27,7 +27,7 @@ use crate::plan::{After, Plan, Task};
 use crate::step::{ClusterOrder, HostOrder, KubeletInstall, Overrides, RemoteStep};
 use crate::version::KubernetesVersion;
 use crate::words::{list, some_of};
-use crate::{Fact, Problem};
+use crate::{Code, Fact, Problem};
 
 const PHASE: &str = "apply";
 
@@ -56,9 +56,9 @@ pub struct ApplyFacts {
     pub hosts: BTreeMap<NodeName, HostReport>,
     /// What preflight says of those that are blank.
     pub unfit: BTreeMap<NodeName, Vec<Problem>>,
-    /// What a dry run of its upgrade refuses, on each host that has one to come.
+    /// For each host that is yet to be upgraded, what a dry run of its upgrade refuses.
     pub rehearsals: BTreeMap<NodeName, Vec<Problem>>,
-    /// What stands in the way of draining the nodes that are to go, or to get a new kubelet.
+    /// What blocks the drain of the nodes that are to be removed, or to get a new kubelet.
     pub blocked: Vec<Problem>,
     /// Absent only if there is no sign of one.
     pub cluster: Fact<ClusterReport>,
@@ -74,7 +74,7 @@ fn in_cluster(order: ClusterOrder) -> Task {
     Task::new(PHASE, RemoteStep::InCluster(order))
 }
 
-/// The host that makes a new cluster: one that has begun to, or else the first control plane.
+/// The host that creates a new cluster: one that has begun to, or else the first control plane.
 pub fn founder<'a>(hosts: &[Seen<'a>]) -> Option<Seen<'a>> {
     let begun = hosts.iter().find(|seen| seen.report.stage == Stage::Founding);
     begun.or_else(|| hosts.iter().find(|seen| seen.host.role == Role::ControlPlane)).copied()
@@ -88,7 +88,7 @@ pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
     if !problems.is_empty() {
         return Err(Refusal(problems));
     }
-    let restored = plan.then(&After::START, hosts.iter().filter_map(rollout::take_back));
+    let restored = plan.then(&After::START, hosts.iter().filter_map(rollout::roll_back_unfinished));
     if cluster.is_none() && !plan.is_empty() {
         plan.warnings.push("the rest can be planned only once the API is back".into());
         return Ok(plan);
@@ -125,9 +125,9 @@ fn check(
             Some(format!("{}: {summary}; there: {}", seen.name(), next?))
         });
         problems.push(
-            Problem::new("the cluster exists, but none of its control planes can be asked")
+            Problem::new(Code::ApiDown, "the cluster exists, but none of its control planes responds")
                 .details(why.lines().map(String::from))
-                .next(cut_short.as_deref().unwrap_or("bring one back, or list one that runs; to give the cluster up: kubetide destroy")),
+                .next(cut_short.as_deref().unwrap_or("bring one back, or list one that runs; to delete the cluster: kubetide destroy")),
         );
     }
     for seen @ Seen { host, report } in hosts {
@@ -144,9 +144,9 @@ fn check(
         if let Some(it @ (Unfinished::Recover | Unfinished::Restore(_))) = &report.unfinished {
             problems.push(it.problem().of(&host.target));
         }
-        let is_cast_out = cluster.is_some_and(|it| it.node(&host.target.name).is_none());
-        if report.stage == Stage::Member && is_cast_out {
-            let problem = Problem::new("its Node was deleted, and the host was not reset");
+        let lacks_node = cluster.is_some_and(|it| it.node(&host.target.name).is_none());
+        if report.stage == Stage::Member && lacks_node {
+            let problem = Problem::new(Code::Conflict, "its Node was deleted, and the host was not reset");
             problems.push(problem.of(&host.target).next("run there: kubetide reset"));
         }
         plan.unchecked.extend(cluster.and_then(|cluster| seen.ailment(cluster)));
@@ -159,13 +159,12 @@ fn check(
     if problems.is_empty() { Ok(()) } else { Err(Refusal(problems)) }
 }
 
-/// A plan in the making.
 struct Course<'a> {
     plan: Plan,
     apply: &'a Apply,
     facts: &'a ApplyFacts,
     hosts: Vec<Seen<'a>>,
-    /// The point at which each host that lacked the program has it.
+    /// The point at which each host that lacked the binary has it.
     installed: BTreeMap<NodeName, After>,
     /// What the cluster is to run.
     version: Option<KubernetesVersion>,
@@ -178,9 +177,9 @@ impl Course<'_> {
         check_has_endpoint(file.control_planes().count() > 1, endpoint.is_some())?;
         let prepared = self.prepare(&After::START, first);
         let init = HostOrder::Init { file: file.for_init(first.host, first.report) };
-        let founded = self.order(&prepared, &first.host.target, init, None);
-        self.label(&founded, first, None);
-        let up = self.apply_objects(&founded, self.apply.objects.clone());
+        let created = self.order(&prepared, &first.host.target, init, None);
+        self.label(&created, first, None);
+        let up = self.apply_objects(&created, self.apply.objects.clone());
 
         let (port, mut whole) = (file.fresh.api.port(), up.clone());
         for seen in self.hosts.clone().into_iter().filter(|seen| seen.name() != first.name()) {
@@ -209,13 +208,13 @@ impl Course<'_> {
         }
         let due = cluster.due_objects.iter().filter_map(|index| self.apply.objects.get(*index));
         let supplied = self.apply_objects(restored, due.cloned().collect());
-        let buried = self.remove_dead(restored, cluster, &strangers);
-        let rolled = self.roll(&supplied.and(&buried), cluster, &strangers, &aim)?;
+        let removed = self.remove_dead(restored, cluster, &strangers);
+        let rolled = self.roll(&supplied.and(&removed), cluster, &strangers, &aim)?;
         self.replace(&rolled, cluster, &strangers);
         self.upgrade(&backlog, cluster, &strangers)
     }
 
-    /// Adds an order for a host, once that has the program.
+    /// Adds an order for a host, once that has the binary.
     fn order(
         &mut self,
         after: &After,
@@ -228,7 +227,7 @@ impl Course<'_> {
         self.plan.then(&after, [task])
     }
 
-    /// Readies a host to enter. An old kubelet would have it drained as soon as it had.
+    /// Prepares a host to join. With an old kubelet, it would need a drain right after joining.
     fn prepare(&mut self, after: &After, Seen { host, report }: Seen) -> After {
         let mut done = after.clone();
         if report.stage == Stage::Resetting {
@@ -272,7 +271,7 @@ fn check_has_endpoint(is_needed: bool, is_there: bool) -> Result<(), Problem> {
     if is_there || !is_needed {
         return Ok(());
     }
-    Err(Problem::new("more than one control plane takes an endpoint that is none of theirs").next(
+    Err(Problem::new(Code::InvalidConfig, "multiple control planes need a shared controlPlaneEndpoint").next(
         "give the file a floatingAddress, or a controlPlaneEndpoint that leads to all of them",
     ))
 }

@@ -1,14 +1,14 @@
-//! The one way in which apply takes a change through the nodes.
+//! How apply rolls a change out across the nodes.
 //!
 //! It sets the pace. What is safe at the moment of each restart is the host's own decision, made
 //! under the cluster's lock.
 
 use super::{Course, in_cluster};
-use crate::Problem;
 use crate::etcd::quorum;
 use crate::names::NodeName;
 use crate::plan::After;
 use crate::step::ClusterOrder;
+use crate::{Code, Problem};
 
 #[derive(Clone, Copy)]
 pub(super) enum Pace {
@@ -45,6 +45,6 @@ pub(super) fn check_members_can_restart(members: usize) -> Result<(), Problem> {
     if members <= 1 || members > quorum::majority(members) {
         return Ok(());
     }
-    Err(Problem::new("etcd would lose its quorum while one of its two members restarts")
+    Err(Problem::new(Code::QuorumAtRisk, "etcd would lose its quorum while one of its two members restarts")
         .next("first apply a file that changes only the hosts, to one or three control planes"))
 }

@@ -1,4 +1,4 @@
-//! A changed agent, endpoint or configuration, carried to the nodes one at a time.
+//! A changed agent, endpoint or configuration, rolled out to the nodes one at a time.
 //!
 //! The cluster's stored configuration changes last. Until then it is what a joining host gets, and
 //! what tells a second run that the rollout is unfinished.
@@ -6,7 +6,6 @@
 use super::census::{Seen, Stranger};
 use super::rolling::{Pace, check_members_can_restart};
 use super::{Apply, Course, in_cluster, names, on};
-use crate::Problem;
 use crate::config::{AgentConfig, LiveConfig};
 use crate::fleet::{ClusterReport, HostReport, Role, Stage, Target};
 use crate::names::HostPort;
@@ -14,8 +13,9 @@ use crate::plan::{After, Task};
 use crate::planner::endpoint;
 use crate::state::Rollout;
 use crate::step::{Change, ClusterOrder, HostOrder};
+use crate::words::list;
+use crate::{Code, Problem};
 
-/// What the cluster is to be.
 pub(super) struct Aim {
     agent: AgentConfig,
     /// Set if it is not the cluster's yet.
@@ -44,7 +44,7 @@ impl Aim {
         let proxy = file.proxy_differences(&cluster.proxy);
         if !proxy.is_empty() {
             return Err(Problem::new(
-                "apply does not change the configuration of a running kube-proxy",
+                Code::Unsupported, "apply does not change the configuration of a running kube-proxy",
             )
             .details(proxy)
             .next(
@@ -59,25 +59,25 @@ impl Aim {
 fn check_agent(old: &AgentConfig, new: &AgentConfig) -> Result<(), Problem> {
     let what = |config: &AgentConfig| config.floating.as_ref().map(|it| (it.address, it.mode));
     match what(old) {
-        Some((address, mode)) if what(old) != what(new) => Err(Problem::new(format!(
-            "the cluster has the floating address {address} in the mode {mode}, and apply cannot change either"
+        Some((address, mode)) if what(old) != what(new) => Err(Problem::new(Code::Unsupported, format!(
+            "the cluster has the floating address {address} in {mode} mode, and apply cannot change either"
         ))
         .next("change it on the control planes with kubetide agent install, then make the file match")),
         _ if old.is_wanted() && !new.is_wanted() => {
-            Err(Problem::new("apply does not take the agents away")
+            Err(Problem::new(Code::Unsupported, "apply does not uninstall the agents")
                 .next("on each control plane, run: kubetide agent uninstall"))
         }
         _ => Ok(()),
     }
 }
 
-/// It has no gate and needs no cluster, since this host may be what is wrong with that.
-pub(super) fn take_back(seen: &Seen) -> Option<Task> {
+/// Needs no health check and no API, since this host's change may be what broke the cluster.
+pub(super) fn roll_back_unfinished(seen: &Seen) -> Option<Task> {
     let rollout = seen.report.rollout.as_ref().filter(|rollout| rollout.is_on_trial())?;
     Some(on(&seen.host.target, HostOrder::RollBack(Box::new(rollout.applied.clone()))))
 }
 
-/// A node that misses a change would pass for having it, once the cluster has stored it.
+/// A node that misses a change would be assumed to have it, once the cluster has stored it.
 fn check_none_is_missed(strangers: &[Stranger], change: &Change) -> Result<(), Problem> {
     let is_missed = |it: &&Stranger| {
         let lines = changes_for(it.role == Role::ControlPlane, &change.stored, &change.wanted);
@@ -87,20 +87,17 @@ fn check_none_is_missed(strangers: &[Stranger], change: &Change) -> Result<(), P
     if missed.is_empty() {
         return Ok(());
     }
-    Err(Problem::new(format!("the change would miss nodes that the file does not list: {missed}"))
-        .next("list them, as kubetide apply --export does; or take them out with --prune"))
+    Err(Problem::new(Code::InvalidConfig, format!("the change would miss nodes that the file does not list: {missed}"))
+        .next("list them, as kubetide apply --export does; or remove them with --prune"))
 }
 
 /// The warning, if a restart takes the API down. `planes` counts those left once the dead are gone.
 fn check_outage(planes: usize, change: &Change) -> Result<Option<String>, Problem> {
-    let fields = change.stored.changes_to(&change.wanted);
-    let restarts = |part: &str| {
-        fields.keys().any(|field| field.starts_with(&format!("ClusterConfiguration.{part}.extra")))
-    };
-    if restarts("etcd.local") {
+    let restarting = change.stored.restarts_for(&change.wanted, true);
+    if restarting.contains(&"etcd") {
         check_members_can_restart(planes)?;
     }
-    let is_alone = planes == 1 && (restarts("etcd.local") || restarts("apiServer"));
+    let is_alone = planes == 1 && restarting.contains(&"kube-apiserver");
     Ok(is_alone.then(|| "there is one control plane, so the API is down while it restarts".into()))
 }
 
@@ -139,7 +136,7 @@ impl Course<'_> {
         Ok(self.reconfigure(&switched, planes > 1, &members, &aim.change))
     }
 
-    /// An agent that stands by is in the middle of someone's cutover, and is left to them.
+    /// A standby agent is part of a manual cutover, and is left alone.
     fn install_agents(
         &mut self,
         after: &After,
@@ -195,7 +192,9 @@ impl Course<'_> {
     ) -> After {
         let due = members.iter().filter_map(|(target, report)| {
             let applied = Rollout::in_force(report.rollout.as_ref(), &change.stored);
-            let lines = changes_for(report.is_control_plane, applied, &change.wanted);
+            let mut lines = changes_for(report.is_control_plane, applied, &change.wanted);
+            let restarting = list(applied.restarts_for(&change.wanted, report.is_control_plane));
+            lines.extend((!restarting.is_empty()).then(|| format!("this restarts {restarting}")));
             (!lines.is_empty()).then(|| (*target, report.is_control_plane, lines.join("\n")))
         });
         let (planes, workers): (Vec<_>, Vec<_>) = due.partition(|(_, is_plane, _)| *is_plane);

@@ -1,7 +1,7 @@
 //! `endpoint set`: a running cluster gets a new control-plane endpoint, or its first.
 //!
 //! Certificates come first, then the cluster's objects, then each node's kubeconfigs, so that no
-//! client is ever sent to a name that a server lacks. No old name is taken away.
+//! client is ever sent to a name that a server lacks. No old name is removed.
 
 mod objects;
 pub mod pod_networks;
@@ -24,7 +24,7 @@ use crate::step::{
     ApiAccess, ClusterStep, FileStep, KeyPolicy, KubeletStep, PENDING_ANNOTATION, PkiStep,
 };
 use crate::words::list;
-use crate::{Problem, paths};
+use crate::{Code, Problem, paths};
 
 const PHASE: &str = "endpoint";
 pub const KUBECONFIGS: [&str; 3] =
@@ -67,7 +67,7 @@ pub fn plan(endpoint: &HostPort, facts: &EndpointFacts) -> Result<Plan, Refusal>
     let is_new = facts.objects.endpoint(endpoint.port).as_ref() != Some(endpoint);
     let Some(plane) = &facts.control_plane else {
         if is_new {
-            return Err(Problem::new(format!("the cluster's endpoint is not {endpoint} yet"))
+            return Err(Problem::new(Code::WrongRole, format!("the cluster's endpoint is not {endpoint} yet"))
                 .next("run this on a control plane first")
                 .into());
         }
@@ -82,7 +82,7 @@ pub fn plan(endpoint: &HostPort, facts: &EndpointFacts) -> Result<Plan, Refusal>
     }));
     let lacking: Vec<_> = plane.lacking.iter().filter(|server| **server != plane.address).collect();
     if !lacking.is_empty() {
-        let problem = Problem::new(format!(
+        let problem = Problem::new(Code::Unfinished, format!(
             "the certificates of the API servers at {} lack {}",
             list(lacking),
             endpoint.host
@@ -111,7 +111,7 @@ pub fn plan(endpoint: &HostPort, facts: &EndpointFacts) -> Result<Plan, Refusal>
 /// Only the first part: this host's API server answers to the new name.
 pub fn plan_certificate(endpoint: &HostPort, facts: &EndpointFacts) -> Result<Plan, Refusal> {
     let plane = facts.control_plane.as_ref();
-    let plane = plane.ok_or_else(|| Problem::new("this host is not a control plane"))?;
+    let plane = plane.ok_or_else(|| Problem::new(Code::WrongRole, "this host is not a control plane"))?;
     let mut plan = Plan::default();
     certify(&mut plan, &endpoint.host, facts, plane)?;
     Ok(plan)
@@ -136,7 +136,7 @@ fn certify(
     let mut done = After::START;
     if !is_on_disk && !is_served {
         let Some(issuer) = plane.issuer.clone() else {
-            return Err(Problem::new(format!(
+            return Err(Problem::new(Code::CaKeyMissing, format!(
                 "{} lacks {name}, and the CA's key is not here",
                 plane.files.certificate.display()
             ))
@@ -151,14 +151,14 @@ fn certify(
         let step = PkiStep::Certificate { files: plane.files.clone(), issuer, spec, policy };
         done = plan.then(
             &done,
-            [Task::new(PHASE, step).because(format!("with its key and its names, and {name}"))],
+            [Task::new(PHASE, step).because(format!("it keeps its key and its SANs, and adds {name}"))],
         );
     }
     let wait = facts.api.step(ClusterStep::AwaitName { name: name.clone() });
     Ok(plan.then(&done, (!is_served).then(|| Task::new(PHASE, wait))))
 }
 
-/// The Node's mark comes off last, so a run that was killed knows that the restart is still due.
+/// The annotation is removed last, so a run that was killed knows that the restart is still due.
 fn switch_host(
     plan: &mut Plan,
     after: &After,
@@ -169,13 +169,13 @@ fn switch_host(
     let (mut writes, mut kubelet_follows, mut kubelet_changes) = (Vec::new(), false, false);
     for path in KUBECONFIGS {
         let Some(text) = facts.kubeconfigs.get(path) else { continue };
-        let named = |problem: Problem| Problem::new(format!("{path}: {}", problem.summary));
+        let named = |problem: Problem| problem.of(path);
         let kubeconfig = Kubeconfig::parse(text).map_err(named)?;
         let server = HostPort::from_url(kubeconfig.server()).map_err(named)?;
         let is_kubelets = path == paths::KUBELET_CONF;
         let is_own_server =
             facts.control_plane.as_ref().is_some_and(|plane| server == plane.address.into());
-        // A kubelet does best with its own host's API server, and a local proxy is someone's choice.
+        // A kubelet does best with its own host's API server, and a local proxy is deliberate.
         if server.host.is_loopback() || is_kubelets && is_own_server {
             continue;
         }

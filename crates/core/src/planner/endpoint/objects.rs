@@ -8,7 +8,7 @@ use crate::names::HostPort;
 use crate::render::objects::{
     CLUSTER_INFO, GENERATED_HASH, KUBE_PUBLIC, KUBEADM_CONFIG, Kind, ObjectRef, generated_hash,
 };
-use crate::{Problem, yaml};
+use crate::{Code, Problem, yaml};
 
 const PROXY: &str = "kube-proxy";
 const PROXY_KUBECONFIG: &str = "kubeconfig.conf";
@@ -85,7 +85,7 @@ impl Objects {
                 && (document["apiServer"].is_object() || document["apiServer"].is_null())
         };
         yaml::parse(text).ok().filter(is_whole).ok_or_else(|| {
-            Problem::new("the ConfigMap kube-system/kubeadm-config has no ClusterConfiguration that can be read")
+            Problem::new(Code::InvalidConfig, "the ConfigMap kube-system/kubeadm-config has no ClusterConfiguration that can be read")
         })
     }
 
@@ -95,7 +95,7 @@ impl Objects {
         Ok(yaml::to_string(&document))
     }
 
-    /// A hash that vouched for the old data must vouch for the new, or kubeadm stops upgrading it.
+    /// A hash that matched the old data must match the new, or kubeadm stops upgrading it.
     fn proxy_patch(&self, kubeconfig: String) -> Value {
         let hash = |data: &Value| {
             let values = data.as_object().into_iter().flat_map(|data| data.values());
@@ -113,7 +113,7 @@ impl Objects {
     }
 }
 
-/// Gives a ClusterConfiguration this endpoint. The old one joins the certificates' names, so that
+/// Gives a ClusterConfiguration this endpoint. The old one is added to `certSANs`, so that
 /// later control planes answer to it too.
 pub fn redirect(document: &mut Value, endpoint: &HostPort) {
     let old = document["controlPlaneEndpoint"].as_str();

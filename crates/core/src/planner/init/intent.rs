@@ -21,20 +21,20 @@ use crate::state::{InitSecrets, Intent, Journal, Once};
 use crate::step::{ApiAccess, ClusterStep};
 use crate::token::TokenLifetime;
 use crate::words::list;
-use crate::{Problem, paths};
+use crate::{Code, Problem, paths};
 
 #[derive(Clone, Debug)]
 pub struct Init {
     pub config: InitConfig,
     pub upload_certs: bool,
-    /// Those that the user gave, and random ones for the rest. A journal's take their place.
+    /// Those that the user gave, and random ones for the rest. Those in a journal override them.
     pub secrets: InitSecrets,
 }
 
 /// Objects by phase, and with a name for the user.
 pub type ObjectGroups = Vec<(&'static str, &'static str, Vec<Object>)>;
 
-/// What this host runs with, where that is not what the cluster stores.
+/// This host's settings, where they differ from what the cluster stores.
 pub(super) struct OwnSettings {
     node: NodeRegistration,
     kubelet: ComponentConfig,
@@ -101,12 +101,12 @@ impl Init {
     }
 
     pub(super) fn check_upload(&self, pki: &PkiPlanner) -> Result<(), Problem> {
-        // A single phase makes no CA first, and an upload without one would spoil the last.
+        // A single phase makes no CA first, and an upload without one would overwrite a good one.
         let is_missing =
             |ca| pki.facts.is_single_phase() && pki.facts.pki.pair(&pki.files_of(ca)).is_absent();
         let mut needed = [Authority::Cluster, Authority::FrontProxy].into_iter();
         match needed.find(|ca| self.upload_certs && (pki.is_external(*ca) || is_missing(*ca))) {
-            Some(ca) => Err(Problem::new(format!(
+            Some(ca) => Err(Problem::new(Code::CaKeyMissing, format!(
                 "--upload-certs needs {}",
                 pki.files_of(ca).key.display()
             ))

@@ -17,7 +17,7 @@ use crate::render::certs;
 use crate::render::objects::{self, Kind, Object, ObjectRef};
 use crate::state::Once;
 use crate::step::{ApiAccess, ClusterStep};
-use crate::{Problem, merge, paths};
+use crate::{Code, Problem, merge, paths};
 
 #[derive(Clone, Debug, Default)]
 pub struct PhaseFacts {
@@ -101,7 +101,7 @@ pub fn plan(
         }
         ("kubelet-finalize", _) => {
             if !host.files.has(paths::KUBELET_CONF) {
-                let problem = Problem::new(format!("{} is missing", paths::KUBELET_CONF));
+                let problem = Problem::new(Code::NotFound, format!("{} is missing", paths::KUBELET_CONF));
                 return Err(problem.next("kubetide init phase kubeconfig kubelet").into());
             }
             super::finalize_kubelet(&mut plan, start, &setup, &pki);
@@ -132,7 +132,7 @@ fn populate(
     host: &SetupFacts,
     cluster: &LiveCluster,
 ) -> Result<(), Problem> {
-    // A server may spell a value in its own way, so what has been written is not compared again.
+    // The API server may normalise a value, so what has been written is not compared again.
     let is_written = host.stored.has_done(Once::ObjectsWritten);
     let outdated = |object: Object| match cluster.objects.get(&object.reference()) {
         Some(live) => keeping_users_choices(object, live)

@@ -25,7 +25,7 @@ use crate::render::certs::{self, Authority, KubeconfigSpec};
 use crate::state::{Intent, Origin};
 use crate::step::{ApiAccess, FileStep, KubeletStep};
 use crate::words::list;
-use crate::{Problem, Secret, paths};
+use crate::{Code, Problem, Secret, paths};
 
 const DOWNLOAD: &str = "control-plane-prepare/download-certs";
 const CERTS: &str = "control-plane-prepare/certs";
@@ -89,7 +89,7 @@ pub(super) fn plan(
         }
         let write =
             |plan: &mut Plan, after: &After, members: &[_]| pods.write_etcd(plan, after, members);
-        running = candidate.enter(plan, &running, obstacles, write)?;
+        running = candidate.join_etcd(plan, &running, obstacles, write)?;
     }
     let written = pods.write_servers(plan, &running)?;
     let serving = plan.then(&written, setup.await_api(WAIT, &local));
@@ -108,7 +108,7 @@ pub(super) fn plan(
     Ok(())
 }
 
-/// What joining etcd has to see to, when it is the only phase to run.
+/// What joining etcd must also do, when it is the only phase to run.
 fn without_other_phases(
     plan: &mut Plan,
     after: &After,
@@ -119,7 +119,7 @@ fn without_other_phases(
     if candidate.is_voter() && has_patches {
         plan.warnings.push("etcd's manifest is patched only as the member joins; to patch it later, run: kubetide init phase etcd local".into());
     }
-    // Clearing an earlier member away stops it.
+    // Removing an earlier member's data stops the kubelet.
     let is_needed =
         !candidate.is_voter() && setup.facts.kubelet.known().is_some_and(|unit| !unit.active);
     plan.then(after, is_needed.then(|| Task::new(membership::PHASE, KubeletStep::Restart)))
@@ -145,8 +145,8 @@ pub(super) fn candidate<'a>(join: &'a Join, facts: &'a JoinFacts) -> Option<Cand
     })
 }
 
-/// Refuses a host that lacks what all control planes share. A CA's key may be missing, for then
-/// someone else has signed.
+/// Refuses a host that lacks what all control planes share. A CA's key may be missing, as with an
+/// external CA.
 pub fn check_shared_files(
     cluster: &ClusterConfig,
     on_disk: &Files,
@@ -162,7 +162,7 @@ pub fn check_shared_files(
     if missing.is_empty() {
         return Ok(());
     }
-    Err(Problem::new("this host lacks the keys that all control planes share")
+    Err(Problem::new(Code::NotFound, "this host lacks the keys that all control planes share")
         .detail(list(missing.iter().map(|path| path.display())))
         .next("copy them here, or on a control plane run: kubetide token create --print-join-command --control-plane"))
 }
@@ -178,7 +178,7 @@ fn download_tasks(
         match on_disk.get(path) {
             Some(own) if own.trim() == contents.expose().trim() => {}
             Some(_) => {
-                return Err(Problem::new(format!("{} differs from the cluster's", path.display()))
+                return Err(Problem::new(Code::Conflict, format!("{} differs from the cluster's", path.display()))
                     .next("move it away, or clean the host: kubetide reset"));
             }
             None => {
@@ -208,7 +208,7 @@ fn keys(
     let is_downloading = !downloads.is_empty();
     if is_downloading && plan.skips(DOWNLOAD) && !(plan.skips(CERTS) && plan.skips(KUBECONFIG)) {
         return Err(Problem::new(
-            "the keys that all control planes share are not on this host yet",
+            Code::NotFound, "the keys that all control planes share are not on this host yet",
         )
         .next(format!("run the phase {DOWNLOAD} first")));
     }

@@ -18,7 +18,7 @@ use crate::step::{
     Tier,
 };
 use crate::words::some_of;
-use crate::{Fact, Problem};
+use crate::{Code, Fact, Problem};
 
 pub(super) const PHASE: &str = "etcd-join";
 /// A Lease is renewed every ten seconds, so the cluster's clock is known no better than that.
@@ -48,7 +48,7 @@ pub struct MembershipFacts {
 
 #[derive(Clone, Debug, Default)]
 pub struct Suspect {
-    /// How long this run has seen it so.
+    /// How long this run has seen it in that state.
     pub watched: Duration,
     pub node: Option<SuspectNode>,
 }
@@ -63,7 +63,7 @@ pub struct SuspectNode {
     pub traces: Traces,
 }
 
-/// One host on its way into etcd.
+/// A host that is joining etcd.
 pub struct Candidate<'a> {
     pub facts: &'a MembershipFacts,
     pub replacement: &'a Replacement,
@@ -71,7 +71,7 @@ pub struct Candidate<'a> {
     pub peer_url: EtcdUrl,
     pub data_dir: &'a Path,
     pub socket: &'a CriSocket,
-    /// No join has begun here, so data that does not say whose it is may be anyone's.
+    /// No join has begun here, so data without a cluster ID may be another cluster's.
     pub is_fresh: bool,
 }
 
@@ -92,7 +92,7 @@ impl<'a> Candidate<'a> {
         listed.is_some_and(|probed| !probed.member.learner)
     }
 
-    /// Refuses, or says what must be cleared away.
+    /// Refuses, or says which members to wait for or remove.
     pub fn obstacles(&self) -> Result<Obstacles<'a>, Problem> {
         let survey = self.survey()?;
         let mut found = Obstacles::default();
@@ -103,7 +103,7 @@ impl<'a> Candidate<'a> {
             disk.identity.map_or(self.is_fresh, |own| own.cluster != survey.cluster)
         };
         if self.facts.on_disk.as_ref().is_some_and(is_foreign) {
-            return Err(Problem::new(format!(
+            return Err(Problem::new(Code::Conflict, format!(
                 "{} holds etcd data that is not this cluster's",
                 self.data_dir.display()
             ))
@@ -111,7 +111,7 @@ impl<'a> Candidate<'a> {
         }
         for probed in &survey.members {
             let verdict = self.judge(survey, probed, &mut found);
-            // Whoever holds the lock is changing the very list that a refusal would rest on.
+            // Whoever holds the lock is changing the member list, so a refusal would be premature.
             if !matches!(survey.lock, LockState::Taken(_)) {
                 verdict?;
             }
@@ -122,8 +122,8 @@ impl<'a> Candidate<'a> {
     fn survey(&self) -> Result<&'a Survey, Problem> {
         let reason = self.facts.survey.why_unknown().unwrap_or("there is none");
         let survey = self.facts.survey.known().ok_or_else(|| {
-            Problem::new(format!("cannot read etcd's member list: {reason}")).next(
-                "see that this host reaches port 2379 of the control planes, and has their etcd CA",
+            Problem::new(Code::EtcdUnreachable, format!("cannot read etcd's member list: {reason}")).next(
+                "check that this host reaches port 2379 of the control planes, and has their etcd CA",
             )
         })?;
         quorum::check_quorum(survey).map(|()| survey)
@@ -146,7 +146,7 @@ impl<'a> Candidate<'a> {
         } else if at_own_address && matches!(health, Health::Unreachable(_)) {
             found.remove.push((member, "this host has its address, and not its data".into()));
         } else if at_own_address || probed.is_healthy_voter() && member.name == self.name.as_str() {
-            return Err(Problem::new(format!(
+            return Err(Problem::new(Code::Conflict, format!(
                 "a running etcd member has this host's name or address: {} at {}",
                 member.label(),
                 some_of(&member.peer_urls)
@@ -158,7 +158,7 @@ impl<'a> Candidate<'a> {
         Ok(())
     }
 
-    /// etcd takes no new member while a voter is down or a learner is there.
+    /// etcd accepts no new member while a voter is down or a learner is there.
     fn judge_suspect(
         &self,
         survey: &Survey,
@@ -175,7 +175,8 @@ impl<'a> Candidate<'a> {
                 "on a control plane, run: kubetide remove {}{hint}",
                 quorum::removal_name(probed)
             );
-            Err(Problem::new(summary).details(quorum::roster(survey)).next(next))
+            let code = if member.learner { Code::AbandonedLearner } else { Code::DeadVoter };
+            Err(Problem::new(code, summary).details(quorum::roster(survey)).next(next))
         };
         // A voter that answers at all may be catching up after a reboot.
         let is_down = match probed.health {
@@ -196,14 +197,14 @@ impl<'a> Candidate<'a> {
             } else {
                 return refuse(
                     format!(
-                        "the etcd learner {name} is not being promoted, and etcd takes one at a time"
+                        "the etcd learner {name} is not being promoted, and etcd allows one at a time"
                     ),
                     "",
                 );
             }
         } else if !is_replaceable {
             return refuse(
-                format!("the etcd member {name} is down, and etcd takes no new member meanwhile"),
+                format!("the etcd member {name} is down, and etcd accepts no new member meanwhile"),
                 if is_down {
                     "; or join with --replace-dead"
                 } else {
@@ -249,8 +250,8 @@ impl<'a> Candidate<'a> {
         done
     }
 
-    /// From the lock to the vote. `write_manifest` is given the members that the new one starts with.
-    pub fn enter(
+    /// From the lock to the promotion. `write_manifest` is given the new member's initial cluster.
+    pub fn join_etcd(
         &self,
         plan: &mut Plan,
         after: &After,
@@ -290,7 +291,7 @@ impl<'a> Candidate<'a> {
         Ok(plan.then(&done, [self.task(EtcdStep::Unlock)]))
     }
 
-    /// After a failure: takes back the learner that this host added. A voter stays.
+    /// After a failure: removes the learner that this host added. A voter stays.
     pub fn retreat(&self) -> Plan {
         let mut plan = Plan::default();
         let own = self.survey().ok().and_then(|survey| survey.with_peer_url(&self.peer_url));
@@ -390,7 +391,7 @@ impl<'a> Candidate<'a> {
         done = plan.then(&done, (!facts.local_pods.is_empty()).then(|| Task::new(PHASE, remove)));
         plan.then(
             &done,
-            [Task::new(PHASE, data).because("etcd's quorum confirmed that it is no voter's")],
+            [Task::new(PHASE, data).because("etcd's quorum confirmed that this host is not a voter")],
         )
     }
 

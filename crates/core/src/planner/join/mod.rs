@@ -1,4 +1,4 @@
-//! `join`: a host enters a cluster that is already there.
+//! `join`: a host joins an existing cluster.
 
 mod control_plane;
 mod membership;
@@ -24,7 +24,7 @@ use crate::render::{RenderedFile, kubelet};
 use crate::state::{Intent, Origin};
 use crate::step::{ApiAccess, FileStep, KubeletStep};
 use crate::words::list;
-use crate::{Fact, Problem, Secret, paths};
+use crate::{Code, Fact, Problem, Secret, paths};
 
 const CHECK_ETCD: &str = "check-etcd";
 const BOOTSTRAP: &str = "kubelet-wait-bootstrap";
@@ -53,7 +53,7 @@ pub struct Join {
     pub replacement: Replacement,
 }
 
-/// What discovery learned, from a cluster that has proved itself.
+/// What discovery learned, once the cluster's CA was verified.
 #[derive(Clone, Debug)]
 pub struct Discovered {
     pub server: HostPort,
@@ -156,7 +156,7 @@ pub fn plan(join: &Join, facts: &JoinFacts) -> Result<Plan, Refusal> {
     Ok(plan)
 }
 
-/// What to take back after a failure.
+/// What to roll back after a failure.
 pub fn retreat(join: &Join, facts: &JoinFacts) -> Plan {
     if let Some(existing) = facts.setup.existing.as_ref().filter(|it| it.has_restarted) {
         return existing.rollback();
@@ -240,7 +240,7 @@ fn check_same_cluster(facts: &JoinFacts) -> Result<(), Problem> {
     if own.is_empty() || own.iter().any(|pin| facts.pins.contains(pin)) {
         return Ok(());
     }
-    Err(Problem::new("this host belongs to a different cluster")
+    Err(Problem::new(Code::Conflict, "this host belongs to a different cluster")
         .detail(format!("its CA:       {}", own[0]))
         .detail(format!("asked to join {}", list(&facts.pins)))
         .next("to move it: kubetide reset, then join again"))
@@ -278,12 +278,12 @@ pub fn check_has_endpoint(cluster: &ClusterConfig) -> Result<(), Problem> {
     if cluster.control_plane_endpoint.is_some() {
         return Ok(());
     }
-    Err(Problem::new("the cluster has no controlPlaneEndpoint, so it can have only one control plane")
+    Err(Problem::new(Code::InvalidConfig, "the cluster has no controlPlaneEndpoint, so it can have only one control plane")
         .next("on its control plane, run: kubetide agent install --vip ADDRESS && kubetide endpoint set ADDRESS"))
 }
 
 /// A Node stays Ready for most of a minute after its host is reset or dies. If it has this host's
-/// address, it is this host's earlier self; and a dead control plane is about to be replaced.
+/// address, it is this host's old Node; and a dead control plane is about to be replaced.
 fn check_name_is_free(join: &Join, facts: &JoinFacts) -> Result<(), Problem> {
     let (name, host) = (&join.config.node.name, &facts.setup);
     let is_this_host = |node: &Node| node.addresses.iter().any(|ip| host.machine.has_address(*ip));
@@ -293,12 +293,12 @@ fn check_name_is_free(join: &Join, facts: &JoinFacts) -> Result<(), Problem> {
         .any(|probed| probed.member.name == name.as_str() && probed.health != Health::Healthy);
     match &host.node {
         Fact::Known(node) if node.ready && !is_this_host(node) && !is_down => {
-            Err(Problem::new(format!("the cluster already has a Ready Node named {name}"))
+            Err(Problem::new(Code::Conflict, format!("the cluster already has a Ready Node named {name}"))
                 .detail(format!("it is at {}", list(&node.addresses)))
                 .next("join under another name with --node-name"))
         }
         Fact::Unknown(reason) => {
-            Err(Problem::new(format!("cannot tell whether the name {name} is taken: {reason}")))
+            Err(Problem::new(Code::ApiDown, format!("cannot tell whether the name {name} is taken: {reason}")))
         }
         _ => Ok(()),
     }
@@ -313,10 +313,10 @@ fn check_still_registered(
     match &facts.node {
         Fact::Known(_) => {}
         Fact::Absent => {
-            return Err(Problem::new(format!("this host joined as {name}, but that Node is gone"))
+            return Err(Problem::new(Code::NotFound, format!("this host joined as {name}, but that Node is gone"))
                 .next("to join again: kubetide reset, then this command"));
         }
-        Fact::Unknown(reason) => plan.unchecked.push(Problem::new(format!(
+        Fact::Unknown(reason) => plan.unchecked.push(Problem::new(Code::ApiDown, format!(
             "this host has joined as {name}, but its Node cannot be checked: {reason}"
         ))),
     }

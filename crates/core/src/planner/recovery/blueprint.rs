@@ -1,4 +1,4 @@
-//! The control plane that an archive and this host make together.
+//! The control plane to restore: an archive's contents, adapted to this host.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -16,9 +16,9 @@ use crate::planner::agent;
 use crate::render::certs::{self, Authority, KubeconfigSpec};
 use crate::render::manifests::{Component, StaticPod};
 use crate::render::{ControlPlaneNode, HostProfile};
-use crate::{Problem, Secret, paths};
+use crate::{Code, Problem, Secret, paths};
 
-/// One that has been read through and found whole.
+/// An archive that has been read and verified.
 #[derive(Clone, Debug)]
 pub struct Archive {
     pub path: PathBuf,
@@ -72,15 +72,15 @@ impl Blueprint {
         let index = &archive.index;
         if let Etcd::External { .. } = index.etcd {
             return Err(Problem::new(
-                "its cluster has an external etcd, which kubetide does not run",
+                Code::Unsupported, "its cluster has an external etcd, which kubetide does not run",
             )
             .next("restore that etcd with its own tools; tar unpacks the archive"));
         }
         if place.address.is_ipv4() != index.api.is_ipv4() {
-            let summary = format!("{} is not of the family of {}", place.address, index.api.ip());
-            return Err(Problem::new(summary).next("pass --apiserver-advertise-address"));
+            let summary = format!("{} is not of the same IP family as {}", place.address, index.api.ip());
+            return Err(Problem::new(Code::Usage, summary).next("pass --apiserver-advertise-address"));
         }
-        let lacks = |what: &str| Problem::new(format!("it lacks {what}"));
+        let lacks = |what: &str| Problem::new(Code::InvalidArchive, format!("it lacks {what}"));
         let api = SocketAddr::new(place.address, index.api.port());
         let stored = archive.document(Role::ClusterConfiguration).unwrap_or_default();
         let (mut cluster, _) = ClusterConfig::from_stored(stored, api.port())?;
@@ -158,7 +158,7 @@ impl Blueprint {
         self.manifests.iter().filter_map(|it| it.read().image_ref()).collect()
     }
 
-    /// The kubelet's leads to this host, since the endpoint may not yet.
+    /// The kubelet's points at this host, since the endpoint may not work yet.
     pub(super) fn kubeconfigs(&self) -> Vec<KubeconfigSpec> {
         let mut specs = certs::kubeconfigs(&self.control_plane(&HostProfile::default()));
         specs.iter_mut().filter(|it| it.path == Path::new(paths::KUBELET_CONF)).for_each(|spec| {
@@ -183,7 +183,7 @@ impl Blueprint {
             .collect()
     }
 
-    /// The files that come back as they were.
+    /// The files that are restored unchanged.
     pub fn copied(&self) -> Vec<(&Path, &Entry)> {
         let made = self.made_here();
         let is_wanted = |(path, entry): &(&Path, &Entry)| match entry.role {
@@ -214,11 +214,11 @@ impl Blueprint {
         let mut needed = (authorities.iter().map(|ca| self.pair(ca.base_name()).certificate))
             .chain(["sa.key", "sa.pub"].map(|name| index.pki_dir.join(name)));
         if let Some(path) = needed.find(|path| index.file(path).is_none()) {
-            return Err(Problem::new(format!("it lacks {}", path.display())));
+            return Err(Problem::new(Code::InvalidArchive, format!("it lacks {}", path.display())));
         }
         let has_moved = self.node.name != index.node || self.api != index.api;
         match authorities.into_iter().find(|ca| has_moved && !self.can_sign(*ca)) {
-            Some(ca) => Err(Problem::new(format!(
+            Some(ca) => Err(Problem::new(Code::CaKeyMissing, format!(
                 "it lacks {}, so no certificate can be made for another host",
                 self.pair(ca.base_name()).key.display()
             ))

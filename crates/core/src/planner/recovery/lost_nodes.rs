@@ -1,4 +1,4 @@
-//! What becomes of the Nodes of the members that the cluster goes on without.
+//! What becomes of the Nodes of the lost members.
 
 use std::collections::BTreeMap;
 

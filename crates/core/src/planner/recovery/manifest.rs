@@ -12,9 +12,9 @@ use crate::render::manifests::{
     API_ENDPOINT_ANNOTATION, Component, ETCD_DATA_VOLUME, ETCD_URL_ANNOTATION, StaticPod,
 };
 use crate::step::{EtcdAccess, EtcdCredential, Founder};
-use crate::{Problem, yaml};
+use crate::{Code, Problem, yaml};
 
-/// The flags that say where a program itself is. Any other that has the old address, such as the
+/// The flags that hold a component's own address. Any other that has the old address, such as the
 /// issuer of tokens, is a name that must not change.
 const OWN_ADDRESS_FLAGS: [&str; 9] = [
     "advertise-address",
@@ -75,10 +75,10 @@ impl Manifest {
     pub fn etcd_settings(&self) -> Result<EtcdSettings, Problem> {
         let pod = self.read();
         if pod.flag("wal-dir").is_some() {
-            return Err(Problem::new("etcd keeps its log apart from its data, by --wal-dir")
+            return Err(Problem::new(Code::Unsupported, "etcd keeps its WAL apart from its data (--wal-dir)")
                 .next("use etcdutl by hand; kubetide works only on one data folder"));
         }
-        let lacks = |what: &str| Problem::new(format!("etcd's manifest has no {what}"));
+        let lacks = |what: &str| Problem::new(Code::InvalidConfig, format!("etcd's manifest has no {what}"));
         let flag = |name| pod.flag(name).ok_or_else(|| lacks(&format!("--{name}")));
         let data_dir = pod.host_path(ETCD_DATA_VOLUME).filter(|dir| dir.is_absolute());
         let pki_dir = pod.flag("trusted-ca-file").and_then(|ca| Path::new(ca).ancestors().nth(2));
@@ -98,7 +98,7 @@ impl Manifest {
         })
     }
 
-    /// The state `existing` keeps a member that has lost its data from founding an empty cluster.
+    /// The state `existing` keeps a member that has lost its data from creating an empty cluster.
     pub(super) fn make_sole_member(&mut self, founder: &Founder) {
         self.set_flag("name", Some(&founder.name));
         self.set_flag("initial-cluster", Some(&founder.initial_cluster()));
@@ -136,7 +136,7 @@ impl Manifest {
         containers.get_mut(place)
     }
 
-    /// The flag keeps its place, and a new one comes last. `None` takes it away.
+    /// The flag keeps its place, and a new one comes last. `None` removes it.
     fn set_flag(&mut self, name: &str, value: Option<&str>) {
         let Some(container) = self.container() else { return };
         let mut wanted = value.map(|value| Value::from(format!("--{name}={value}")));

@@ -1,5 +1,5 @@
-//! Back from lost quorum, or from an archive. Both make new data for a one-member etcd beside the
-//! old, look at the other members once more, and only then swap the two.
+//! `recover` and `restore`. Both build new data for a one-member etcd beside the
+//! old, check the other members once more, and only then swap the two.
 
 pub mod blueprint;
 mod lost_nodes;
@@ -35,9 +35,9 @@ use crate::step::{
 pub struct Disk {
     pub member: Option<EtcdOnDisk>,
     pub has_workshop: bool,
-    /// Of the new data in the workshop.
+    /// Of the new data in the staging directory.
     pub waiting: Option<Identity>,
-    /// This run has moved old data or files aside, so what is left in their place is not whole.
+    /// This run has moved old data or files aside, so what is left in their place is incomplete.
     pub has_set_aside: bool,
 }
 
@@ -63,8 +63,8 @@ impl Disk {
         self.member.as_ref()?.identity
     }
 
-    /// Whether life has gone on since a run that was never finished: the host has been reset, or
-    /// the new etcd has been joined.
+    /// Whether an unfinished run is obsolete: the host has been reset since, or members have
+    /// joined the new etcd.
     pub fn has_outlived(&self, progress: &Recovery, kubelet_keys: Option<Timestamp>) -> bool {
         let members = self.member.as_ref().and_then(|disk| disk.members.as_ref());
         progress.kubelet_keys_created.is_some_and(|then| Some(then) != kubelet_keys)
@@ -82,7 +82,7 @@ pub struct Site {
     pub disk: Disk,
     pub is_kubelet_active: bool,
     pub running: BTreeSet<Component>,
-    /// Looked at until the new etcd has its manifest.
+    /// Observed until the new etcd has its manifest.
     pub others: Vec<Other>,
     /// Once the API is ready on the new data.
     pub revived: Option<Revived>,
@@ -106,7 +106,7 @@ fn bump(age: SignedDuration) -> u64 {
     LEAD + u64::try_from(age.as_secs()).unwrap_or(0) * PER_SECOND
 }
 
-/// If the cluster's endpoint is the address of a host that it goes on without.
+/// If the cluster's endpoint is the address of a lost member.
 fn stranded_endpoint(progress: &Recovery, endpoint: &HostPort) -> Option<String> {
     let Host::Ip(address) = endpoint.host else { return None };
     let owner = progress.lost.iter().find(|lost| lost.member.address() == Some(address))?;
@@ -181,12 +181,12 @@ impl Course<'_> {
         }
     }
 
-    /// The new data has the lost API servers' leases, and etcd gives each its whole time again.
+    /// The new data has the lost API servers' leases, and etcd restarts each one's TTL.
     fn remove_endpoints(&self) -> Option<Step> {
         let Recovery { lost, node: own, api, started, .. } = &self.progress;
         let nodes = self.site.revived.iter().flat_map(|revived| &revived.nodes);
         let others = nodes.filter(|node| node.is_control_plane() && node.name != *own);
-        // A run that is taken up again may find control planes that have joined since.
+        // A resumed run may find control planes that have joined since.
         let (new, old): (Vec<_>, Vec<_>) = others.partition(|node| node.created > Some(*started));
         let is_in_use = |address: &IpAddr| {
             *address == api.ip() || new.iter().any(|it| it.addresses.contains(address))
@@ -226,7 +226,7 @@ impl Course<'_> {
     }
 
     fn note_old_data(&self, plan: &mut Plan) {
-        let why = "what this host had before; delete it once the cluster has proved sound";
+        let why = "what this host had before; delete it once the cluster is healthy";
         plan.kept.push(Kept::new(self.progress.aside().display(), why));
     }
 }

@@ -1,11 +1,11 @@
-//! Whether the cluster may go on without its other members. From one side, a partition looks just
-//! like their death, and going on would make two clusters.
+//! Whether the cluster may go on without its other members. A network partition looks just
+//! like their failure, and going on would cause a split brain.
 
-use crate::Problem;
 use crate::etcd::quorum::majority;
 use crate::etcd::{Member, Port};
 use crate::state::recovery::{HostState, Lost};
 use crate::words::list;
+use crate::{Code, Problem};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Other {
@@ -15,7 +15,7 @@ pub struct Other {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Sighting {
-    /// With how far its log is committed, if it told.
+    /// With its commit index, if it reported one.
     Running(Option<u64>),
     /// It does not run, but its kubelet does: it may only be between two crashes.
     MayRestart,
@@ -78,7 +78,7 @@ fn could_have_quorum(unproven: usize, others: &[Other]) -> bool {
     unproven >= majority(voters.count())
 }
 
-fn answers_to(member: &Member, word: &str) -> bool {
+fn is_named_by(member: &Member, word: &str) -> bool {
     member.name.eq_ignore_ascii_case(word)
         || member.address().is_some_and(|address| word.parse() == Ok(address))
         || word.parse() == Ok(member.id)
@@ -88,43 +88,43 @@ fn answers_to(member: &Member, word: &str) -> bool {
 pub(super) fn give_up(others: &[Other], powered_off: &[String]) -> Result<Vec<Lost>, Vec<Problem>> {
     const STOP: &str = "systemctl stop kubelet; pkill -x etcd";
     let (mut lost, mut problems, mut unsure) = (Vec::new(), Vec::new(), Vec::new());
-    let is_member = |word: &str| others.iter().any(|other| answers_to(&other.member, word));
+    let is_member = |word: &str| others.iter().any(|other| is_named_by(&other.member, word));
     for word in powered_off {
         if !is_member(word) {
             let known = others.iter().map(|Other { member, .. }| {
                 format!("{} ({}) is at {}", word_for(member), member.id, list(&member.peer_urls))
             });
-            let summary = format!("--powered-off names {word}, which is no other etcd member");
+            let summary = format!("--powered-off names {word}, which is not one of the other etcd members");
             let next = match others.iter().any(|other| other.member.name.is_empty()) {
                 true => "this host does not know every name; give such a member's address or ID",
                 false => "give each member's name, address or ID",
             };
-            problems.push(Problem::new(summary).details(known).next(next));
+            problems.push(Problem::new(Code::Usage, summary).details(known).next(next));
         }
     }
-    let is_named = |member: &Member| powered_off.iter().any(|word| answers_to(member, word));
+    let is_named = |member: &Member| powered_off.iter().any(|word| is_named_by(member, word));
     let is_unproven =
         |it: &&Other| it.seen == Sighting::Stopped && may_vote(&it.member) && !is_named(&it.member);
-    let may_be_walled_off = could_have_quorum(others.iter().filter(is_unproven).count(), others);
+    let may_be_firewalled = could_have_quorum(others.iter().filter(is_unproven).count(), others);
     for Other { member, seen } in others {
         let (name, is_named) = (word_for(member), is_named(member));
         let host = match (seen, is_named) {
             (Sighting::Running(_), _) => {
                 let despite = if is_named { ", although --powered-off names it" } else { "" };
-                let problem = Problem::new(format!("the etcd member {name} is running{despite}"));
+                let problem = Problem::new(Code::DataAtRisk, format!("the etcd member {name} is running{despite}"));
                 problems.push(problem.next(format!("power it off, or run there: {STOP}")));
                 continue;
             }
             (Sighting::MayRestart, false) => {
                 let summary = format!("the kubelet of {name} runs, and may start its etcd again");
-                problems.push(Problem::new(summary).next(format!("run there: {STOP}")));
+                problems.push(Problem::new(Code::DataAtRisk, summary).next(format!("run there: {STOP}")));
                 continue;
             }
             (Sighting::Unreachable(reason), false) => {
                 unsure.push((name, reason.as_str()));
                 continue;
             }
-            (Sighting::Stopped, false) if may_be_walled_off => {
+            (Sighting::Stopped, false) if may_be_firewalled => {
                 unsure.push((name, "it refuses every connection, but so may a firewall"));
                 continue;
             }
@@ -139,7 +139,7 @@ pub(super) fn give_up(others: &[Other], powered_off: &[String]) -> Result<Vec<Lo
         let named = powered_off.iter().filter(|word| is_member(word)).map(String::as_str);
         let all = Vec::from_iter(named.chain(names())).join(",");
         problems.push(
-            Problem::new(format!("{} cannot be reached, but may still be running", list(names())))
+            Problem::new(Code::DataAtRisk, format!("{} cannot be reached, but may still be running", list(names())))
                 .details(unsure.iter().map(|(name, reason)| format!("{name}: {reason}")))
                 .detail("if this host is only cut off, going on would split the cluster in two")
                 .next(format!("make sure that each is off, then pass --powered-off {all}")),

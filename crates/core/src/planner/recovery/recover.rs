@@ -1,4 +1,4 @@
-//! `recover`: a survivor of lost quorum goes on as the cluster's one control plane.
+//! `recover`: after quorum is lost, a survivor becomes the cluster's only control plane.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -16,7 +16,7 @@ use crate::planner::Refusal;
 use crate::render::manifests::Component;
 use crate::state::recovery::Recovery;
 use crate::step::{AgentStep, FileStep, KubeletStep, RecoveryStep, RolloutStep, Workshop};
-use crate::{Problem, Secret, paths};
+use crate::{Code, Problem, Secret, paths};
 
 const FROM_ARCHIVE: &str = "run this on another survivor; if there is none: kubetide restore FILE";
 
@@ -34,7 +34,7 @@ pub struct RecoverFacts {
     pub is_parked: bool,
     /// This host's, as the member list has it.
     pub own: Option<Member>,
-    /// How far its log is committed, if it runs.
+    /// Its commit index, if it runs.
     pub committed: Option<u64>,
     pub has_quorum: bool,
     pub agent: Option<Status>,
@@ -55,7 +55,7 @@ pub fn plan(powered_off: &[String], facts: &RecoverFacts) -> Result<Plan, Refusa
         let lost = check(facts)
             .map_err(|problem| vec![problem])
             .and_then(|()| others::give_up(&site.others, powered_off))
-            .map_err(|problems| with_way_back(problems, facts))?;
+            .map_err(|problems| with_rollback_hint(problems, facts))?;
         if stage == Stage::Unmade {
             course.progress.lost = lost;
             plan.warnings.extend(facts.own.as_ref().filter(|own| own.learner).map(|_| {
@@ -176,29 +176,29 @@ fn course(facts: &RecoverFacts) -> Result<Course<'_>, Problem> {
 fn check(facts: &RecoverFacts) -> Result<(), Problem> {
     let (site, node) = (&facts.site, &facts.node);
     if facts.has_quorum {
-        return Err(Problem::new("etcd has its quorum, so there is nothing to recover from")
-            .next("see what is wrong: kubetide doctor; a dead member goes with: kubetide remove"));
+        return Err(Problem::new(Code::Usage, "etcd has its quorum, so there is nothing to recover from")
+            .next("see what is wrong: kubetide doctor; to remove a dead member: kubetide remove"));
     }
     if site.stage() != Stage::Unmade {
         return Ok(());
     }
     if let Some(progress) = site.progress.as_ref().filter(|_| site.disk.has_set_aside) {
         let old = progress.aside().join("etcd/member");
-        return Err(Problem::new("the new data that an earlier run made is gone").next(format!(
+        return Err(Problem::new(Code::NotFound, "the new data that an earlier run made is gone").next(format!(
             "move {} back into {}, then run this again",
             old.display(),
             progress.data_dir.display()
         )));
     }
     if site.disk.identity().is_none() {
-        return Err(Problem::new(format!("{node} has no etcd data to read")).next(FROM_ARCHIVE));
+        return Err(Problem::new(Code::NotFound, format!("{node} has no etcd data to read")).next(FROM_ARCHIVE));
     }
     if facts.own.as_ref().is_some_and(|own| !may_vote(own)) {
         let summary = format!("{node} is only a learner, which may have little of the data");
-        return Err(Problem::new(summary).next(FROM_ARCHIVE));
+        return Err(Problem::new(Code::DataAtRisk, summary).next(FROM_ARCHIVE));
     }
     if !site.others.iter().any(|other| may_vote(&other.member)) {
-        return Err(Problem::new(format!("{node} knows of no other voter to go on without"))
+        return Err(Problem::new(Code::Unsupported, format!("{node} knows of no other voter to go on without"))
             .next("see why its etcd is down: kubetide doctor; or: kubetide restore FILE"));
     }
     let voters = site.others.iter().filter(|other| may_vote(&other.member));
@@ -208,12 +208,12 @@ fn check(facts: &RecoverFacts) -> Result<(), Problem> {
     });
     match (told.max(), facts.committed) {
         (Some((theirs, name)), Some(ours)) if theirs > ours => {
-            Err(Problem::new(format!("{name} has newer data than {node}"))
+            Err(Problem::new(Code::DataAtRisk, format!("{name} has newer data than {node}"))
                 .detail(format!("its log is committed up to {theirs}, and this host's to {ours}"))
                 .next(format!("run kubetide recover on {name}")))
         }
         (Some((_, name)), None) => {
-            Err(Problem::new(format!("{name} is running, and may have newer data than {node}"))
+            Err(Problem::new(Code::DataAtRisk, format!("{name} is running, and may have newer data than {node}"))
                 .detail("this host's etcd does not answer, so the two cannot be compared")
                 .next(format!("run kubetide recover on {name}")))
         }
@@ -221,7 +221,7 @@ fn check(facts: &RecoverFacts) -> Result<(), Problem> {
     }
 }
 
-fn with_way_back(mut problems: Vec<Problem>, facts: &RecoverFacts) -> Vec<Problem> {
+fn with_rollback_hint(mut problems: Vec<Problem>, facts: &RecoverFacts) -> Vec<Problem> {
     let stopped = facts.site.progress.as_ref().filter(|_| has_old_data(&facts.site));
     if let Some((progress, problem)) = stopped.zip(problems.last_mut()) {
         problem.details.push(format!(

@@ -15,7 +15,7 @@ use crate::render::manifests::Component;
 use crate::state::recovery::Recovery;
 use crate::step::{FileStep, KubeletStep, RecoveryStep, Workshop};
 use crate::words::some_of;
-use crate::{Problem, checks, paths, state};
+use crate::{Code, Problem, checks, paths, state};
 
 /// On a host that is in no cluster, an earlier cluster's would mislead the kubelet.
 const KUBELET_FILES: [&str; 4] = [
@@ -24,7 +24,7 @@ const KUBELET_FILES: [&str; 4] = [
     paths::KUBELET_FLAGS,
     paths::KUBELET_CLIENT_CERT,
 ];
-/// They speak of a cluster that is about to be replaced.
+/// They describe a cluster that is about to be replaced.
 const OUTDATED: [&str; 3] = [state::ROLLOUT, state::UPGRADE, paths::BOOTSTRAP_KUBELET_CONF];
 
 #[derive(Clone, Debug, Default)]
@@ -201,22 +201,22 @@ fn check_host(blueprint: &Blueprint, facts: &RestoreFacts) -> Result<(), Problem
     const RESET: &str = "first run: kubetide reset";
     let (host, pin) = (&facts.setup, &blueprint.archive.index.ca);
     if facts.is_half_set_up {
-        return Err(Problem::new("an init, join or reset of this host did not finish").next(RESET));
+        return Err(Problem::new(Code::Unfinished, "an init, join or reset of this host did not finish").next(RESET));
     }
     let kubelets = host.pki.kubeconfig(paths::KUBELET_CONF).known();
     let is_same_cluster =
         host.membership.ca.contains(pin) || kubelets.is_some_and(|it| it.ca_pins.contains(pin));
     if is_in_cluster(facts) && !is_same_cluster {
-        return Err(Problem::new("this host is in another cluster than the archive's")
+        return Err(Problem::new(Code::Conflict, "this host is in another cluster than the archive's")
             .next(format!("if it is to leave that one, {RESET}")));
     }
     if let Some(own) = facts.own_name.as_ref().filter(|own| **own != blueprint.node.name) {
-        return Err(Problem::new(format!("this host is the node {own} already"))
+        return Err(Problem::new(Code::Conflict, format!("this host is the node {own} already"))
             .next(format!("leave out --node-name, or {RESET}")));
     }
     let address = blueprint.api.ip();
     if host.machine.addresses.is_known() && !host.machine.has_address(address) {
-        return Err(Problem::new(format!("no link of this host has the address {address}"))
+        return Err(Problem::new(Code::InvalidConfig, format!("no interface of this host has the address {address}"))
             .next("give one of its addresses as --apiserver-advertise-address"));
     }
     let coming = Vec::from_iter(blueprint.copied().into_iter().map(|(path, _)| path.to_owned()));
@@ -228,7 +228,7 @@ fn check_host(blueprint: &Blueprint, facts: &RestoreFacts) -> Result<(), Problem
         if let Some(path) = manifest.required_paths().into_iter().find(is_missing) {
             let (component, path) = (manifest.component, path.display());
             let summary = format!("{component} mounts {path}, which is not here or in the archive");
-            return Err(Problem::new(summary).next("put it there, then run this again"));
+            return Err(Problem::new(Code::NotFound, summary).next("put it there, then run this again"));
         }
     }
     Ok(())
@@ -238,7 +238,7 @@ fn check_unserved(blueprint: &Blueprint, facts: &RestoreFacts) -> Result<(), Pro
     if !facts.is_served_elsewhere {
         return Ok(());
     }
-    Err(Problem::new(format!("the cluster is still being served at {}", blueprint.endpoint))
+    Err(Problem::new(Code::DataAtRisk, format!("the cluster is still being served at {}", blueprint.endpoint))
         .detail("a control plane may have joined since the archive was taken")
         .next("stop every control plane; to add this host to the cluster as it is: kubetide join"))
 }

@@ -109,7 +109,7 @@ fn as_it_will_be(plan: &Plan, blueprint: &Blueprint, facts: &RestoreFacts) -> Se
     host
 }
 
-/// A node keeps the files that it has, but for the pin of an address that it has lost.
+/// A node keeps the files that it has, except a `--node-ip` that names its old address.
 fn kubelet_files(setup: &Setup, blueprint: &Blueprint) -> Vec<RenderedFile> {
     let (host, old, new) = (setup.facts, blueprint.archive.index.api.ip(), blueprint.api.ip());
     let mut files = kubelet::files(setup.cluster, setup.kubelet, setup.node, true, &host.profile);

@@ -1,12 +1,12 @@
 //! The floating address leaves a node before anything else does.
 
 use super::{ClusterFacts, PHASE, RemoveFacts};
-use crate::Problem;
 use crate::agent::LEAVING_ANNOTATION;
 use crate::agent::lease::{Entry, Lease};
 use crate::node::vip;
 use crate::plan::{After, Plan, Task};
 use crate::step::NodeStep;
+use crate::{Code, Problem};
 
 /// The node's agent, and whether another could take its place.
 fn agent(facts: &RemoveFacts) -> Option<(&ClusterFacts, &Lease, &Entry, bool)> {
@@ -25,7 +25,7 @@ pub(super) fn check(facts: &RemoveFacts, is_up: bool) -> Result<Option<String>, 
     let next = "on one of them, run: kubetide agent install";
     match (own.state.takes_part(), is_up) {
         (false, _) => Ok(None),
-        (true, true) => Err(Problem::new(text).next(next)),
+        (true, true) => Err(Problem::new(Code::OutageRisk, text).next(next)),
         (true, false) => Ok(Some(format!("{text}; {next}"))),
     }
 }

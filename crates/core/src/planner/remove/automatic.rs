@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use super::{Remove, RemoveFacts};
-use crate::Problem;
 use crate::etcd::{Health, Probed, Survey};
 use crate::node::drain::pinned_work;
 use crate::plan::Plan;
 use crate::planner::Refusal;
+use crate::{Code, Problem};
 
 /// Going from three voters to two gains nothing: either way, one more failure ends the quorum.
 const FEWEST_VOTERS: usize = 3;
 
-/// The voters that may be on their way to being dead, and whose removal would be of use.
+/// The voters that are unreachable, and whose removal would improve fault tolerance.
 pub fn suspects(survey: &Survey) -> impl Iterator<Item = &Probed> {
     let is_worthwhile = survey.confirmed && survey.voters().count() > FEWEST_VOTERS;
     survey
@@ -34,10 +34,10 @@ pub fn plan(facts: &RemoveFacts) -> Result<Plan, Refusal> {
         let text = format!(
             "{name} stays: it answers again, or fewer than {FEWEST_VOTERS} voters would remain"
         );
-        return Err(Problem::new(text).into());
+        return Err(Problem::new(Code::Changed, text).into());
     }
     if facts.is_live() {
-        return Err(Problem::new(format!("{name} stays: its kubelet reports again")).into());
+        return Err(Problem::new(Code::Changed, format!("{name} stays: its kubelet reports again")).into());
     }
     let keep_node = facts
         .node()

@@ -3,13 +3,13 @@
 use std::net::IpAddr;
 
 use super::{Remove, RemoveFacts, address};
-use crate::Problem;
 use crate::etcd::{Health, LockState, Probed, quorum};
 use crate::facts::{Budget, Node, Pod};
 use crate::node::drain::{self, pinned_work};
 use crate::planner::Refusal;
 use crate::step::Overrides;
 use crate::words::some_of;
+use crate::{Code, Problem};
 
 /// The warnings, or a refusal.
 pub(super) fn check(remove: &Remove, facts: &RemoveFacts) -> Result<Vec<String>, Problem> {
@@ -17,7 +17,7 @@ pub(super) fn check(remove: &Remove, facts: &RemoveFacts) -> Result<Vec<String>,
     let is_worker =
         facts.node().is_some() && !facts.is_control_plane() && facts.target.member.is_none();
     if let Some(reason) = facts.etcd.why_unknown().filter(|_| !is_worker) {
-        return Err(Problem::new(format!(
+        return Err(Problem::new(Code::EtcdUnreachable, format!(
             "cannot tell whether {name} is an etcd member: {reason}"
         ))
         .next("run this on a control plane whose etcd is up; if quorum is lost for good: kubetide recover"));
@@ -28,23 +28,23 @@ pub(super) fn check(remove: &Remove, facts: &RemoveFacts) -> Result<Vec<String>,
     }
     if let Some(reason) = facts.cluster.why_unknown().filter(|_| !remove.keep_node || is_member_up)
     {
-        return Err(Problem::new(format!("cannot reach the Kubernetes API: {reason}"))
+        return Err(Problem::new(Code::ApiDown, format!("cannot reach the Kubernetes API: {reason}"))
             .next("a dead etcd member alone can be removed without it, with --keep-node"));
     }
     if remove.keep_node && is_worker {
-        return Err(Problem::new(format!(
+        return Err(Problem::new(Code::Usage, format!(
             "{name} has no etcd member, so --keep-node leaves nothing to remove"
         )));
     }
     if remove.keep_node && is_member_up && facts.is_live() {
-        return Err(Problem::new(format!(
+        return Err(Problem::new(Code::Usage, format!(
             "{name} is healthy, and --keep-node would strand its API server and pods"
         ))
         .next("leave out --keep-node"));
     }
     let is_up = facts.is_live() || is_member_up;
     if remove.overrides.powered_off && is_up {
-        return Err(Problem::new(format!(
+        return Err(Problem::new(Code::Usage, format!(
             "{name} is running, although --powered-off says otherwise"
         ))
         .next("check the name, or leave out --powered-off"));
@@ -70,7 +70,7 @@ fn check_unpinned(node: &Node, pods: &[Pod], has_member: bool) -> Result<(), Pro
         return Ok(());
     }
     let keep = if has_member { "; --keep-node removes only its etcd member" } else { "" };
-    Err(Problem::new(format!(
+    Err(Problem::new(Code::DataAtRisk, format!(
         "{name} does not answer, but may still be running {}",
         some_of(pinned)
     ))
@@ -78,7 +78,7 @@ fn check_unpinned(node: &Node, pods: &[Pod], has_member: bool) -> Result<(), Pro
     .next(format!("make sure that it is off, then pass --powered-off{keep}")))
 }
 
-/// What its pods would have a removal refuse, asked ahead of time.
+/// Checks ahead of time whether the node's pods would block its removal.
 pub fn check_pods(
     overrides: &Overrides,
     node: &Node,
@@ -94,8 +94,8 @@ pub fn check_pods(
 
 fn check_cluster_survives(facts: &RemoveFacts, is_up: bool) -> Result<(), Problem> {
     let last = || {
-        Problem::new(format!("{} is the cluster's last working control plane", facts.label()))
-            .next("join another control plane first; to end the cluster, run on that host: kubetide reset")
+        Problem::new(Code::OutageRisk, format!("{} is the cluster's last working control plane", facts.label()))
+            .next("join another control plane first; to delete the cluster, run on that host: kubetide reset")
     };
     let survey = facts.etcd.known().map(|(_, survey)| survey);
     if let Some((_, survey, probed)) = facts.member() {
@@ -105,7 +105,7 @@ fn check_cluster_survives(facts: &RemoveFacts, is_up: bool) -> Result<(), Proble
         if survey.voters().count() == 1 {
             return Err(last().details(quorum::roster(survey)));
         }
-        // Whoever holds the lock is changing the very numbers that a refusal would rest on.
+        // Whoever holds the lock is changing the member list, so a refusal would be premature.
         if matches!(survey.lock, LockState::Taken(_)) {
             return Ok(());
         }
@@ -133,7 +133,7 @@ fn check_endpoint(facts: &RemoveFacts, is_up: bool) -> Result<Option<String>, Pr
         return Ok(None);
     };
     if addresses.is_empty() && is_up {
-        return Err(Problem::new(format!(
+        return Err(Problem::new(Code::EndpointUnresolved, format!(
             "cannot tell whether the endpoint is {}: {} does not resolve here",
             facts.label(),
             endpoint.host
@@ -145,7 +145,7 @@ fn check_endpoint(facts: &RemoveFacts, is_up: bool) -> Result<Option<String>, Pr
     }
     let text = format!("the cluster's endpoint, {endpoint}, is the address of {}", facts.label());
     if is_up {
-        return Err(Problem::new(text)
+        return Err(Problem::new(Code::OutageRisk, text)
             .detail("every worker and every kubeconfig would lose the API")
             .next("first move it to a floating address or a load balancer: kubetide endpoint set ADDRESS"));
     }

@@ -1,4 +1,4 @@
-//! `remove`: the cluster's half of a node's leaving, whether the node is live or dead.
+//! `remove`: takes a node, live or dead, out of the cluster and out of etcd.
 
 mod address;
 pub mod automatic;
@@ -25,7 +25,7 @@ use crate::step::{
     ApiAccess, CORDONED_ANNOTATION, Condition, EtcdAccess, EtcdStep, MEMBER_ANNOTATION, NodeStep,
     Overrides,
 };
-use crate::{Fact, Problem};
+use crate::{Code, Fact, Problem};
 
 const PHASE: &str = "remove";
 
@@ -58,7 +58,7 @@ pub struct ClusterFacts {
     pub budgets: Vec<Budget>,
     /// The addresses of the ready API servers.
     pub ready_apis: BTreeSet<IpAddr>,
-    /// The cluster's endpoint, and the addresses that it stands for.
+    /// The cluster's endpoint, and the addresses that it resolves to.
     pub endpoint: Option<(HostPort, BTreeSet<IpAddr>)>,
     pub agents: Option<Lease>,
 }
@@ -133,8 +133,8 @@ pub fn plan_here(
         drained = drain(&mut plan, remove, facts)?;
     }
     if let Some(reason) = facts.cluster.why_unknown() {
-        // Going on would delete the credentials that deleting the Node takes.
-        let problem = Problem::new(format!("cannot reach the Kubernetes API: {reason}"));
+        // Going on would delete the credentials needed to delete the Node.
+        let problem = Problem::new(Code::ApiDown, format!("cannot reach the Kubernetes API: {reason}"));
         return Err(problem.next("run this again; or clean only the host: kubetide reset").into());
     }
     reset::extend(&mut plan, &drained, reset, host, &|plan, cleaned| {
@@ -143,7 +143,7 @@ pub fn plan_here(
     Ok(plan)
 }
 
-/// After a failure: a node that stays in the cluster goes back to work.
+/// After a failure: a node that stays in the cluster returns to service.
 pub fn retreat(facts: &RemoveFacts) -> Plan {
     let mut plan = Plan::default();
     let has_left_etcd =
@@ -162,7 +162,7 @@ pub fn retreat(facts: &RemoveFacts) -> Plan {
     plan
 }
 
-/// On the departing host, there is no way back once the reset has begun.
+/// On the departing host, there is no rollback once the reset has begun.
 pub fn retreat_here(facts: &RemoveFacts, host: &ResetFacts) -> Plan {
     if reset::Evidence::saved(&host.stored).is_some() { Plan::default() } else { retreat(facts) }
 }
@@ -172,7 +172,7 @@ pub fn is_allowed(remove: &Remove, facts: &RemoveFacts) -> bool {
     checks::check(remove, facts).is_ok()
 }
 
-/// Whether this look at etcd would let the removal go on. If not, it is worth a more patient one.
+/// Whether this member status allows the removal. If not, ask again with a longer timeout.
 pub fn may_remove(target: &Target, survey: &Survey) -> bool {
     target.member.is_none_or(|id| quorum::check_removal(survey, id).is_ok())
 }
@@ -281,7 +281,7 @@ pub(super) fn forget_node(
     })
 }
 
-/// The Node goes before its pods and Lease, which a DaemonSet or a kubelet would else make again.
+/// The Node goes before its pods and Lease, which a DaemonSet or a kubelet would otherwise recreate.
 pub(super) fn steps_to_forget(exists: bool, traces: &Traces) -> Vec<NodeStep> {
     let steps = [
         (traces.has_status_entry, NodeStep::DeleteStatusEntry),

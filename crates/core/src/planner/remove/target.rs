@@ -1,15 +1,15 @@
-//! Which machine an operator's word stands for. A Node and a member are taken for one machine only
+//! Resolves a name, address or member ID to a machine. A Node and a member are one machine only
 //! when both their name and their address agree; anything less is never guessed at.
 
 use std::fmt;
 use std::net::IpAddr;
 
-use crate::Problem;
 use crate::etcd::{Member, MemberId};
 use crate::facts::Node;
 use crate::names::NodeName;
 use crate::step::MEMBER_ANNOTATION;
 use crate::words::list;
+use crate::{Code, Problem};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Target {
@@ -30,7 +30,7 @@ struct Machine<'a> {
 }
 
 impl Machine<'_> {
-    fn answers_to(&self, word: &str) -> bool {
+    fn is_named_by(&self, word: &str) -> bool {
         let address = word.parse::<IpAddr>().ok();
         let is_id = |id: MemberId| word.parse() == Ok(id);
         let as_node = |node: &Node| {
@@ -79,7 +79,7 @@ pub fn resolve(word: &str, nodes: &[Node], members: &[Member]) -> Result<Target,
     let machines =
         with_node.chain(loose.iter().map(|member| Machine { node: None, member: Some(member) }));
     let mut named: Vec<_> =
-        machines.filter(|machine| !word.is_empty() && machine.answers_to(word)).collect();
+        machines.filter(|machine| !word.is_empty() && machine.is_named_by(word)).collect();
 
     // Removing such a Node alone could leave its member behind under another name.
     if let [Machine { node: Some(node), member: None }] = named[..] {
@@ -101,7 +101,7 @@ pub fn resolve(word: &str, nodes: &[Node], members: &[Member]) -> Result<Target,
             node: node.map(|node| node.name.clone()).or_else(|| unclaimed(&member.as_ref()?.name)),
             member: member.map(|member| member.id),
         }),
-        several => Err(Problem::new(format!("{word} could mean more than one machine"))
+        several => Err(Problem::new(Code::Usage, format!("{word} could mean more than one machine"))
             .details(several.iter().map(ToString::to_string))
             .next("name a member by its ID, or a Node by a name or address that only it has")),
     }

@@ -7,7 +7,7 @@ use crate::facts::{Certificate, KeyState, Pair, PairPaths};
 use crate::render::certs::Authority;
 use crate::render::manifests::Component;
 use crate::step::{KeyPolicy, RenewalStep, Step, Store};
-use crate::{Fact, Problem, paths};
+use crate::{Code, Fact, Problem, paths};
 
 /// A certificate that `certs renew` knows by name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -163,8 +163,8 @@ impl Inventory {
     pub fn standing(&self, which: Renewable) -> Standing<'_> {
         let issuer = self.files_of(which.authority);
         let unfit = |path: &Path, reason: &str| {
-            let problem = Problem::new(reason).of(path.display());
-            Standing::Unfit(problem.next("put it back from a backup, or renew the others by name"))
+            let problem = Problem::new(Code::InvalidFile, reason).of(path.display());
+            Standing::Unfit(problem.next("restore it from a backup, or renew the others by name"))
         };
         match (self.leaf(which), self.authority(which.authority)) {
             (Fact::Absent, _) => Standing::Missing,

@@ -19,7 +19,7 @@ use crate::render::certs::Authority;
 use crate::render::manifests::Component;
 use crate::step::{KeyPolicy, RenewalStep, Step};
 use crate::token::BootstrapToken;
-use crate::{Fact, Problem};
+use crate::{Code, Fact, Problem};
 
 const PHASE: &str = "renew";
 /// For when the cluster's configuration cannot be read.
@@ -47,7 +47,7 @@ pub struct Renewal {
 pub struct RenewFacts {
     pub now: Timestamp,
     pub inventory: Inventory,
-    /// Looked at only for a restart.
+    /// Observed only for a restart.
     pub running: Fact<Running>,
 }
 
@@ -132,7 +132,7 @@ fn check(renewal: &Renewal, now: Timestamp) -> Result<Vec<String>, Refusal> {
             Standing::Missing => {}
             Standing::Unfit(problem) => problems.push(problem),
             Standing::External if renewal.wanted == [Renewable::KUBELET] => {
-                let problem = Problem::new(format!("cannot renew {path} without the CA's key"));
+                let problem = Problem::new(Code::CaKeyMissing, format!("cannot renew {path} without the CA's key"));
                 problems.push(problem.next(BY_TOKEN));
             }
             Standing::External if has_expired && which == Renewable::KUBELET => {
@@ -163,18 +163,18 @@ fn check(renewal: &Renewal, now: Timestamp) -> Result<Vec<String>, Refusal> {
     }
     if renewal.token.is_some() && !inventory.leaf(Renewable::KUBELET).is_known() {
         let path = inventory.path_of(Renewable::KUBELET);
-        let problem = Problem::new("it leads to no certificate to renew").of(path.display());
+        let problem = Problem::new(Code::InvalidFile, "it has no client certificate to renew").of(path.display());
         problems.push(problem.next("reset this host, and join it again"));
     }
     if problems.is_empty() { Ok(once_each(warnings)) } else { Err(once_each(problems).into()) }
 }
 
-/// With its key and its name kept, a CA still vouches for all that it has signed.
+/// With its key and its name kept, a reissued CA still validates all that it has signed.
 pub fn expired_ca(inventory: &Inventory, authority: Authority, now: Timestamp) -> Option<Problem> {
     let end = inventory.authority(authority).known()?.certificate.not_after;
     let files = inventory.files_of(authority);
     let (certificate, key) = (files.certificate.display(), files.key.display());
-    let problem = Problem::new(format!("the CA {certificate} expired at {end}"))
+    let problem = Problem::new(Code::CertificateExpired, format!("the CA {certificate} expired at {end}"))
         .detail("nothing that it signs is accepted");
     (end < now).then(|| match inventory.is_external(authority) {
         true => problem.next("put a new certificate for the same key in its place, on every node"),

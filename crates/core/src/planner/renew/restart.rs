@@ -13,7 +13,7 @@ use crate::render::certs::Authority;
 use crate::render::kubelet;
 use crate::render::manifests::Component;
 use crate::step::{AgentStep, ApiAccess, NodeGate, RenewalStep, RolloutStep, Step};
-use crate::{Fact, Problem, paths};
+use crate::{Code, Fact, Problem, paths};
 
 const PHASE: &str = "restart";
 
@@ -30,7 +30,7 @@ pub struct Running {
     pub was_kubelet_restarted: bool,
     /// After a restart by this command.
     pub has_kubelet_reported: bool,
-    /// Its token runs out if the cluster is off for a year, as the certificates do.
+    /// Its token expires if the cluster is off for a year, as the certificates do.
     pub is_agent_rejected: bool,
 }
 
@@ -40,13 +40,13 @@ pub(super) fn extend(
     facts: &RenewFacts,
 ) -> Result<(), Problem> {
     let Fact::Known(host) = &facts.running else {
-        let why = facts.running.why_unknown().unwrap_or("it is no node");
-        return Err(Problem::new(format!("cannot see what runs on this host: {why}"))
+        let why = facts.running.why_unknown().unwrap_or("it is not a node");
+        return Err(Problem::new(Code::Unchecked, format!("cannot see what runs on this host: {why}"))
             .next("mend that, or leave out --restart"));
     };
     let kubelets = facts.inventory.certificate(Renewable::KUBELET);
     if kubelets.is_some_and(|it| it.not_after < facts.now) && !renewal.renews_kubelets() {
-        return Err(Problem::new("the kubelet's credential has expired, so it may start no pod")
+        return Err(Problem::new(Code::CertificateExpired, "the kubelet's credential has expired, so it may start no pod")
             .next("renew that first, or leave out --restart: kubetide certs renew kubelet.conf"));
     }
     let mut restart = Restart::new(&host.node, PHASE, "certs renew");
@@ -57,7 +57,7 @@ pub(super) fn extend(
     if users.restart.verifies {
         users.restart_clients(plan);
     } else {
-        let problem = Problem::new("the certificates are renewed, but etcd has no quorum")
+        let problem = Problem::new(Code::QuorumLost, "the certificates are renewed, but etcd has no quorum")
             .detail("the API cannot come up before most members run with valid certificates")
             .next("run this on the other control planes, then here again; if they are lost for good: kubetide recover");
         plan.unchecked.push(problem);

@@ -12,7 +12,7 @@ use crate::render::manifests::Component;
 use crate::state::Once;
 use crate::step::{Condition, EtcdAccess, EtcdStep, RolloutStep, Tier};
 use crate::words::list;
-use crate::{Fact, Problem};
+use crate::{Code, Fact, Problem};
 
 #[derive(Clone, Debug, Default)]
 pub struct EtcdFacts {
@@ -25,11 +25,11 @@ pub struct EtcdFacts {
     pub endpoint: Option<HostPort>,
 }
 
-/// How this host's member ends.
+/// What the reset does with this host's member.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Fate {
-    /// A quorum of survivors has confirmed that it is no member.
+    /// A quorum of survivors has confirmed that it is no longer a member.
     Left,
     /// No other voter exists, so its data is the cluster's last copy.
     Last,
@@ -54,7 +54,7 @@ pub(super) enum Departure {
     Destroy,
 }
 
-/// Whether the member's fate is decided for good, so that etcd need not be asked again. While the
+/// Whether the outcome for the member is final, so that etcd need not be asked again. While the
 /// member runs or may be started, the cluster can still change around it.
 pub fn is_settled(facts: &ResetFacts) -> Option<Fate> {
     if facts.stored.has_done(Once::LeftEtcd) {
@@ -65,7 +65,7 @@ pub fn is_settled(facts: &ResetFacts) -> Option<Fate> {
     Evidence::saved(&facts.stored)?.etcd.clone().filter(|fate| *fate == Fate::Left || is_stopped)
 }
 
-/// Whether this look at etcd would let the reset go on. If not, it is worth a more patient one.
+/// Whether this member status allows the reset. If not, ask again with a longer timeout.
 pub fn may_leave(stacked: &StackedEtcd, facts: &EtcdFacts) -> bool {
     judge(stacked, facts).is_ok()
 }
@@ -76,7 +76,7 @@ pub(super) fn decide(reset: &Reset, facts: &ResetFacts) -> Result<Departure, Pro
         LocalEtcd::Stacked(stacked) if skipped => return skip(reset, stacked, facts),
         LocalEtcd::Stacked(stacked) => stacked,
         LocalEtcd::Standalone if !(skipped || reset.abandon_etcd || reset.destroy_cluster) => {
-            return Err(Problem::new("this host runs an etcd member that no API server here uses")
+            return Err(Problem::new(Code::QuorumAtRisk, "this host runs an etcd member that no API server here uses")
                 .detail("a reset would stop it, and whatever cluster it serves could lose quorum")
                 .next(
                     "to stop it anyway, leaving its data and keys: kubetide reset --abandon-etcd",
@@ -93,7 +93,7 @@ pub(super) fn decide(reset: &Reset, facts: &ResetFacts) -> Result<Departure, Pro
     }
     let verdict = judge(stacked, &facts.etcd).and_then(|verdict| match verdict {
         Verdict::Leave(member) if reset.config.only_cleans => {
-            Err(Problem::new(format!("{} is still a member of etcd", member.label()))
+            Err(Problem::new(Code::Conflict, format!("{} is still a member of etcd", member.label()))
                 .next("first run: kubetide reset phase remove-etcd-member"))
         }
         other => Ok(other),
@@ -148,8 +148,8 @@ fn judge(stacked: &StackedEtcd, facts: &EtcdFacts) -> Result<Verdict, Problem> {
     let survey = match &facts.survey {
         Fact::Known(survey) if identity.is_none_or(|own| own.cluster == survey.cluster) => survey,
         Fact::Known(survey) => {
-            return Err(Problem::new(format!(
-                "the etcd that answers is cluster {}, and this host's data is another's",
+            return Err(Problem::new(Code::Conflict, format!(
+                "the etcd that answers is cluster {}, but this host's data belongs to another cluster",
                 survey.cluster
             )));
         }
@@ -158,7 +158,7 @@ fn judge(stacked: &StackedEtcd, facts: &EtcdFacts) -> Result<Verdict, Problem> {
     let own = survey.members.iter().map(|probed| &probed.member).find(|member| is_own(member));
     let has_peers = survey.voters().any(|probed| !is_own(&probed.member));
     match own {
-        // Whoever holds the lock is changing the very numbers that a refusal would rest on.
+        // Whoever holds the lock is changing the member list, so a refusal would be premature.
         Some(own) if survey.confirmed && matches!(survey.lock, LockState::Taken(_)) => {
             Ok(Verdict::Leave(own.clone()))
         }
@@ -166,7 +166,7 @@ fn judge(stacked: &StackedEtcd, facts: &EtcdFacts) -> Result<Verdict, Problem> {
         Some(own) => {
             quorum::check_removal(survey, own.id)?;
             if facts.has_only_ready_api {
-                return Err(Problem::new(format!(
+                return Err(Problem::new(Code::OutageRisk, format!(
                     "{} has the cluster's only ready API server",
                     own.label()
                 ))
@@ -202,7 +202,7 @@ fn judge_alone(
         [] => "this member's own list of its peers cannot be read".to_owned(),
         peers => format!("the other members were last known as {}", list(peers)),
     };
-    Err(Problem::new("cannot leave etcd: no member answers")
+    Err(Problem::new(Code::EtcdUnreachable, "cannot leave etcd: no member answers")
         .detail(known)
         .details(why.map(str::to_owned))
         .next("bring a quorum of them back"))
@@ -223,10 +223,11 @@ impl Departure {
         }
     }
 
-    /// Takes the lock if the member is to leave, and gives it back if it turned out not to be.
+    /// Takes the lock if the member is to leave, and releases it if not.
     pub fn lock(&self, plan: &mut Plan, after: &After, facts: &ResetFacts) -> After {
         let is_ours =
             facts.etcd.survey.known().is_some_and(|survey| survey.lock == LockState::Ours);
+        let has_quorum = facts.etcd.survey.known().is_some_and(|survey| survey.confirmed);
         if let Self::Skipped(Some(permit)) = self
             && let Some((access, holder)) = permit.etcd().filter(|_| !is_ours)
         {
@@ -237,6 +238,11 @@ impl Departure {
         }
         let step = match self {
             Self::Leave { access, .. } if !is_ours => access.lock(&facts.hostname, "reset".into()),
+            // Until the run ends, so that no host joins a member that is about to stop.
+            Self::Settled { access, fate: Fate::Last } if has_quorum => match is_ours {
+                true => return after.clone(),
+                false => access.lock(&facts.hostname, "reset".into()),
+            },
             Self::Settled { access, .. } if is_ours => access.step(EtcdStep::Unlock),
             _ => return after.clone(),
         };

@@ -1,4 +1,4 @@
-//! Reset destroys its own evidence, so the journal takes all of it before each change.
+//! Reset destroys its own evidence, so the journal saves all of it before each change.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -62,7 +62,7 @@ impl Evidence {
             let all = facts.sandboxes.known().into_iter().flatten();
             all.filter(|pod| pod.is_kubelets() == kubelets).map(|pod| pod.id.0.clone()).collect()
         };
-        // Without the runtime's list, another program's sandbox would pass for a pod long gone.
+        // Without the runtime's list, another CRI client's sandbox would pass for a pod long gone.
         if facts.sandboxes.why_unknown().is_none() {
             let sandboxes = Sandboxes { kubelet: ids(true), foreign: ids(false) };
             evidence.network.merge(network::Evidence::gather(&facts.network, &sandboxes));

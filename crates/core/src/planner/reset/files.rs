@@ -48,7 +48,7 @@ const KUBELET_SETTINGS: [&str; 4] =
 const NOT_KUBELETS: [&str; 6] =
     ["config.json", ".dockercfg", "seccomp", "containerd", "containers", "docker"];
 /// The file system or a package put these there, and nobody needs to be told that they stay.
-const FURNITURE: [&str; 2] = ["lost+found", ".kubelet-keep"];
+const UNREPORTED: [&str; 2] = ["lost+found", ".kubelet-keep"];
 
 const POD_LOGS: &str = "/var/log/pods";
 const SET_ASIDE_KIND: &str = "cluster";
@@ -126,7 +126,7 @@ struct Sorter<'a> {
 }
 
 impl Sorter<'_> {
-    /// A folder's entries: those that `is_ours` accepts, and the rest. A draft goes with its file.
+    /// A folder's entries: those that `is_ours` accepts, with their temporary files, and the rest.
     fn split(
         &self,
         dir: impl AsRef<Path>,
@@ -150,7 +150,7 @@ impl Sorter<'_> {
         });
         // The kubelet ignores names that start with a dot.
         for name in others.iter().filter(|name| !name.to_string_lossy().starts_with('.')) {
-            let why = "it is no part of this host's control plane; the next kubelet will run it as a static pod";
+            let why = "it is not part of this host's control plane; the next kubelet will run it as a static pod";
             plan.kept.push(Kept::in_doubt(dir.join(name).display(), why));
         }
         delete("the control plane's manifests", dir, ours, "init and join write these names")
@@ -167,7 +167,7 @@ impl Sorter<'_> {
         if own != Some(default) && facts.entries(default).iter().any(|name| name != "lost+found") {
             plan.kept.push(Kept::new(
                 default.display(),
-                "nothing shows that it is this node's member's",
+                "nothing shows that it belongs to this node's etcd member",
             ));
         }
         let dir = own?;
@@ -179,7 +179,7 @@ impl Sorter<'_> {
         self.dispose(CLUSTER_DATA, dir, member, "etcd")
     }
 
-    /// It holds every Secret, so it goes the way of the data.
+    /// It holds every Secret, so it is treated like etcd's data.
     fn snapshot(&self) -> Option<Task> {
         let dir = Path::new(state::STATE_DIR);
         let (snapshot, _) = self.split(dir, |name| dir.join(name) == Path::new(state::SNAPSHOT));
@@ -259,12 +259,12 @@ impl Sorter<'_> {
         let is_home = self.steps.facts.kubelet_home.as_deref() == Some(root);
         let (ours, others) = self.split(root, |name| {
             if is_dedicated {
-                !NOT_KUBELETS.contains(&name) && !FURNITURE.contains(&name)
+                !NOT_KUBELETS.contains(&name) && !UNREPORTED.contains(&name)
             } else {
                 KUBELET_ENTRIES.contains(&name) || is_home && KUBELET_SETTINGS.contains(&name)
             }
         });
-        for name in others.iter().filter(|name| !FURNITURE.iter().any(|piece| name == piece)) {
+        for name in others.iter().filter(|name| !UNREPORTED.iter().any(|piece| name == piece)) {
             plan.kept.push(Kept::new(root.join(name).display(), "the kubelet did not make it"));
         }
         let paths = ours.iter().map(|name| root.join(name)).collect();

@@ -16,7 +16,7 @@ use crate::render::manifests::{Component, StaticPod};
 use crate::state::Stored;
 use crate::step::{EtcdAccess, EtcdCredential};
 use crate::words::list;
-use crate::{Problem, paths, yaml};
+use crate::{Code, Problem, paths, yaml};
 
 #[derive(Clone, Debug, Default)]
 pub struct Clues {
@@ -142,7 +142,7 @@ impl Clues {
             (Some(named), Some(own))
                 if !same(named, &own) && self.sockets.iter().any(|socket| same(socket, &own)) =>
             {
-                Err(Problem::new(format!("the kubelet uses the runtime at {own}, not {named}"))
+                Err(Problem::new(Code::Usage, format!("the kubelet uses the runtime at {own}, not {named}"))
                     .next("leave out --cri-socket, or the configuration's criSocket"))
             }
             _ => Ok(()),
@@ -173,7 +173,7 @@ impl Layout {
         layout.cri_socket = match named.or(record.map(|record| record.cri_socket.clone())) {
             Some(socket) => Some(socket),
             None if clues.sockets.len() > 1 => {
-                return Err(Problem::new(format!(
+                return Err(Problem::new(Code::Usage, format!(
                     "this host has several runtimes: {}",
                     list(&clues.sockets)
                 ))

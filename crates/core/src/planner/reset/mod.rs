@@ -33,7 +33,7 @@ use crate::step::{
     AccountStep, AgentStep, ApiAccess, FileStep, KubeletStep, PodStep, Retry, StateStep, Step, Tier,
 };
 use crate::words::{count, some_of};
-use crate::{Fact, Problem, paths};
+use crate::{Code, Fact, Problem, paths};
 
 pub const PHASES: &[&str] = &[PREFLIGHT, LEAVE, CLEAN];
 const LEAVE: &str = "remove-etcd-member";
@@ -87,14 +87,14 @@ pub struct ResetFacts {
     pub api_servers: Option<ApiServers>,
     pub has_agent: bool,
     pub accounts: Accounts,
-    /// The floating address, if no agent but this host's takes part in holding it.
+    /// The floating address, if no agent but this host's can hold it.
     pub sole_address: Option<IpAddr>,
     pub network: Inventory,
     /// From the API, when it answers, and from kube-proxy's configuration.
     pub pod_subnets: Vec<IpNet>,
     pub cgroups: Fact<Cgroups>,
     pub mount_points: Vec<PathBuf>,
-    /// The layout's kubelet folders, with links resolved.
+    /// The layout's kubelet folders, with symlinks resolved.
     pub kubelet_roots: Vec<PathBuf>,
     /// The one of them that the usual folder leads to.
     pub kubelet_home: Option<PathBuf>,
@@ -141,13 +141,13 @@ pub fn plan(reset: &Reset, facts: &ResetFacts) -> Result<Plan, Refusal> {
     Ok(plan)
 }
 
-/// Adds a reset to a plan. `last_words` adds what needs the kubelet gone and the credentials kept.
+/// Adds a reset to a plan. `before_wipe` adds what needs the kubelet gone and the credentials kept.
 pub(super) fn extend(
     plan: &mut Plan,
     after: &After,
     reset: &Reset,
     facts: &ResetFacts,
-    last_words: &dyn Fn(&mut Plan, &After) -> After,
+    before_wipe: &dyn Fn(&mut Plan, &After) -> After,
 ) -> Result<(), Refusal> {
     check_kubelet(reset, facts)?;
     let departure = departure::decide(reset, facts)?;
@@ -158,8 +158,8 @@ pub(super) fn extend(
     let saved = plan.then(&locked, steps.save_evidence());
     // With no peer to hand it to, the address must last as long as the pods that may use it.
     let has_peers = matches!(departure, Departure::Leave { .. }) && facts.sole_address.is_none();
-    let stepped_aside = plan.then(&saved, steps.remove_agent().filter(|_| has_peers));
-    let handed_over = plan.then(&stepped_aside, departure.hand_over(facts));
+    let vip_released = plan.then(&saved, steps.remove_agent().filter(|_| has_peers));
+    let handed_over = plan.then(&vip_released, departure.hand_over(facts));
     let quiet = steps.stop_kubelet(plan, &handed_over);
     let unplugged = plan.then(&quiet, steps.remove_networked_pods());
     let emptied = plan.then(&unplugged, steps.remove_pods(Tier::HostNetwork));
@@ -173,7 +173,7 @@ pub(super) fn extend(
     // Nothing waits for it: a cgroup that will not go must not keep the keys on the disk.
     steps.delete_cgroups(plan, &podless);
     let cleaned = plan.then(&cleaned, steps.delete_accounts());
-    let signed_off = last_words(plan, &cleaned);
+    let signed_off = before_wipe(plan, &cleaned);
     files::clean(plan, &steps, &departure, &podless, &signed_off);
 
     steps.close(plan);
@@ -191,9 +191,9 @@ fn check_kubelet(reset: &Reset, facts: &ResetFacts) -> Result<(), Problem> {
     {
         return Ok(());
     }
-    Err(Problem::new(format!("the kubelet's port is in use, but not by kubelet.service [{check}]"))
+    Err(Problem::new(Code::PortInUse, format!("the kubelet's port is in use, but not by kubelet.service [{check}]"))
         .detail("another kubelet, such as k3s's, would lose its pods' files and network while it runs")
-        .next(format!("stop what `ss -ltnp sport {PORT}` shows; if that is no kubelet, add --ignore-preflight-errors={check}")))
+        .next(format!("stop what `ss -ltnp sport {PORT}` shows; if that is not a kubelet, add --ignore-preflight-errors={check}")))
 }
 
 struct Steps<'a> {
@@ -235,7 +235,7 @@ impl Steps<'_> {
     fn stop_kubelet(&self, plan: &mut Plan, after: &After) -> After {
         let mut quiet = after.clone();
         if self.facts.kubelet_may_run() {
-            let more = "the files, links and rules that it and its pods make until then go too";
+            let more = "the files, interfaces and rules that it and its pods make until then go too";
             quiet = plan.then(&quiet, [Task::new(CLEAN, KubeletStep::Stop).because(more)]);
             plan.look_again();
         }
@@ -353,21 +353,21 @@ impl Steps<'_> {
         plan.kept.extend(verdicts.kept);
         plan.needs_reboot = verdicts.needs_reboot;
         plan.warnings.extend(verdicts.unchecked);
-        plan.unchecked.extend(verdicts.unknown.into_iter().map(Problem::new));
+        plan.unchecked.extend(verdicts.unknown.into_iter().map(|it| Problem::new(Code::Io, it)));
         done
     }
 
     /// Stopping a slice kills what is in it, so one that holds someone else's process stays.
     fn delete_cgroups(&self, plan: &mut Plan, after: &After) {
         if let Some(why) = self.facts.cgroups.why_unknown().filter(|_| !plan.skips(CLEAN)) {
-            let problem = Problem::new(format!("cannot look at the pods' cgroups: {why}"));
+            let problem = Problem::new(Code::Io, format!("cannot read the pods' cgroups: {why}"));
             plan.unchecked.push(problem.next("fix the cause, then run again: kubetide reset"));
         }
         let Some(found) = self.facts.cgroups.known() else { return };
         let tops = cgroups::tops(self.facts.layout.cgroup_root.as_deref());
         let mut kill = Vec::new();
         let paths = if plan.tasks().iter().any(|task| matches!(task.step, Step::Pods(_))) {
-            // Only a forecast: whose the processes are shows once the pods are gone.
+            // Only a forecast: who owns the processes is known only once the pods are gone.
             found.present(&tops)
         } else {
             let mut rest = found.clone();
@@ -377,7 +377,7 @@ impl Steps<'_> {
                 // The next reset will not know this kubelet's cgroupRoot.
                 let is_found_again = cgroups::tops(None).iter().any(|top| path.starts_with(top));
                 let next =
-                    if is_found_again { "run again: kubetide reset" } else { "reboot to be rid of it" };
+                    if is_found_again { "run again: kubetide reset" } else { "reboot to remove it" };
                 let why = format!(
                     "it still holds a process (PID {}) of no pod that reset has removed; once that has ended, {next}",
                     some_of(ids)

@@ -112,7 +112,7 @@ pub fn follow(
         }
         let patched = if addon == Addon::CoreDns { patched_coredns(goal, &wanted)? } else { None };
         let spec = patched.unwrap_or(json!({"template": {"spec": {"containers": containers}}}));
-        // A server may spell a value in its own way, so what has been written is not compared again.
+        // The API server may normalise a value, so what has been written is not compared again.
         let live = goal.live.objects.get(&addon.workload());
         if live.is_some_and(|live| merge::contains(&live["spec"], &spec))
             || goal.facts.patched.contains(&addon.workload())
@@ -126,7 +126,7 @@ pub fn follow(
             && text.is_some_and(|it| !objects::is_default_corefile(it))
         {
             plan.warnings.push(format!(
-                "the Corefile has been changed and stays as it is; see that {wanted} starts with it"
+                "the Corefile has been changed and stays as it is; check that {wanted} starts with it"
             ));
         }
         let what = format!("move {} to {}", addon.name(), wanted.tag().unwrap_or_default());

@@ -1,10 +1,10 @@
-//! Which etcd a member may go to, and whether it may go back.
+//! Which etcd version a member may be upgraded to, and whether it may be rolled back.
 
 use super::skew::release;
-use crate::Problem;
 use crate::etcd::{LocalMember, quorum};
 use crate::version::KubernetesVersion;
 use crate::words::list;
+use crate::{Code, Problem};
 
 /// Earlier releases of 3.5 can hold members that were removed long ago. 3.6 would count those, and
 /// lose its quorum. This one cleans them out as it starts.
@@ -42,7 +42,7 @@ pub fn next(current: &str, wanted: &str, etcd: &LocalMember) -> Result<Hop, Prob
         return to(wanted, None);
     }
     if minor(&goal) != (from.major(), from.minor() + 1) {
-        return Err(Problem::new(format!("etcd cannot go from {current} to {wanted} in one step"))
+        return Err(Problem::new(Code::VersionSkew, format!("etcd cannot go from {current} to {wanted} in one step"))
             .next(
                 "set etcd.local.imageTag to its next minor release, or pass --etcd-upgrade=false",
             ));
@@ -80,17 +80,17 @@ pub fn left_behind(etcd: &LocalMember) -> Vec<String> {
     members.filter(|it| is_older(&it.member.id)).map(|it| it.member.label()).collect()
 }
 
-/// Whether etcd is well enough for an upgrade.
+/// Whether etcd is healthy enough for an upgrade.
 pub fn check(etcd: &LocalMember) -> Result<(), Problem> {
     let Some(survey) = etcd.survey.known() else {
         let why = etcd.survey.why_unknown().unwrap_or("it has no members");
-        return Err(Problem::new(format!("etcd cannot be asked: {why}")).next("kubetide doctor"));
+        return Err(Problem::new(Code::EtcdUnreachable, format!("cannot query etcd: {why}")).next("kubetide doctor"));
     };
     quorum::check_quorum(survey)
 }
 
-/// Once the members have agreed on a newer minor release, the older program cannot use their data.
-pub fn check_way_back(old_tag: &str, new_tag: &str, etcd: &LocalMember) -> Result<(), String> {
+/// Once the members have agreed on a newer minor release, the older binary cannot use their data.
+pub fn check_rollback(old_tag: &str, new_tag: &str, etcd: &LocalMember) -> Result<(), String> {
     let Some((old, new)) = version_of(old_tag).zip(version_of(new_tag)) else { return Ok(()) };
     match &etcd.cluster_version {
         None if minor(&old) == minor(&new) => Ok(()),

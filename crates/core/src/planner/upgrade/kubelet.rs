@@ -16,7 +16,7 @@ use crate::render::kubelet::{self, CRI_SOCKET_ANNOTATION};
 use crate::render::objects::ObjectRef;
 use crate::state::SavedFile;
 use crate::step::{ClusterStep, FileStep, RolloutStep, Step};
-use crate::{Problem, Secret, merge, paths, yaml};
+use crate::{Code, Problem, Secret, merge, paths, yaml};
 
 const PHASE: &str = "kubelet-config";
 const SOCKET_FIELD: &str = "containerRuntimeEndpoint";
@@ -44,7 +44,7 @@ fn configuration(goal: &Goal, warnings: &mut Vec<String>) -> Result<Vec<Step>, P
     let (facts, path) = (goal.facts, Path::new(paths::KUBELET_CONFIG));
     let named = |problem: Problem| problem.of(path.display());
     let file = facts.node.files.get(path).ok_or_else(|| {
-        named(Problem::new("there is no such file").next(format!("pass --skip-phases={PHASE}")))
+        named(Problem::new(Code::NotFound, "there is no such file").next(format!("pass --skip-phases={PHASE}")))
     })?;
     let current = ComponentConfig::from_stored(file.contents.expose()).map_err(named)?.document;
     let patches = &goal.upgrade.config.patches.contents;
@@ -114,7 +114,7 @@ fn without_annotation(goal: &Goal) -> Option<Step> {
         && node.annotations.contains_key(CRI_SOCKET_ANNOTATION);
     let patch = json!({"metadata": {"annotations": {CRI_SOCKET_ANNOTATION: null}}});
     let patches = vec![(ObjectRef::node(name), patch)];
-    let what = format!("take the runtime's socket off the Node {name}");
+    let what = format!("remove the CRI socket annotation from the Node {name}");
     is_stale.then(|| goal.live.api.step(ClusterStep::Patch { what, patches }))
 }
 

@@ -18,7 +18,7 @@ use crate::state::SavedFile;
 use crate::state::upgrade::{Attempt, Renewal, Swap};
 use crate::version::KubernetesVersion;
 use crate::words::list;
-use crate::{Problem, Secret, yaml};
+use crate::{Code, Problem, Secret, yaml};
 
 #[derive(Clone, Debug, Default)]
 pub struct Changes {
@@ -100,7 +100,7 @@ impl Goal<'_> {
             }
             let path = component.manifest_path();
             let before = on_disk(component).ok_or_else(|| {
-                Problem::new(format!("{} is missing", path.display()))
+                Problem::new(Code::NotFound, format!("{} is missing", path.display()))
                     .next("put it back; `kubetide init phase` can write it")
             })?;
             let change = self.change(api, component, before, &mut changes);
@@ -217,7 +217,7 @@ impl Manifest<'_> {
         let timeouts = &self.goal.upgrade.config.timeouts;
         let node = ControlPlaneNode { cluster, node: &registration, api: self.api, timeouts, host };
         let file = match (self.component, cluster.etcd.local()) {
-            // A member that joined must never come to found a cluster, as it would on an empty disk.
+            // A member that joined must never bootstrap a new cluster, as it would on an empty disk.
             (Component::Etcd, Some(local)) => {
                 manifests::etcd(&node, local, &self.pod.joined_members().unwrap_or_default())
             }

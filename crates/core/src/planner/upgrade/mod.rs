@@ -1,5 +1,5 @@
-//! `upgrade`: one node moves to another Kubernetes version, and goes back if it does not come up
-//! healthy.
+//! `upgrade`: one node moves to another Kubernetes version, and is rolled back if it does not come
+//! up healthy.
 
 mod addons;
 mod checks;
@@ -20,7 +20,6 @@ pub use swap::retreat;
 
 use self::swap::Swapping;
 use super::{Refusal, backup, setup};
-use crate::Problem;
 use crate::config::{ClusterConfig, NodeRegistration, PullPolicy, UpgradeConfig, keywords};
 use crate::etcd::TwoVoters;
 use crate::names::{ImageRef, serde_as_text};
@@ -30,6 +29,7 @@ use crate::planner::phase::{PREFLIGHT, Phase};
 use crate::preflight::is_ignored;
 use crate::render::objects;
 use crate::step::{BackupStep, ClusterStep, Step, UpgradeStep};
+use crate::{Code, Problem};
 
 const BACKUP: &str = "backup";
 const CONTROL_PLANE: &str = "control-plane";
@@ -100,7 +100,7 @@ pub fn plan(upgrade: &Upgrade, facts: &UpgradeFacts) -> Result<Plan, Refusal> {
     let goal = Goal::of(upgrade, facts)?;
     let changes = goal.changes()?;
     plan.warnings.extend(checks::run(&goal, &changes, plan.skips(PREFLIGHT))?);
-    // etcd's second step must not hold up what the upgraded control plane is waiting for.
+    // etcd's second upgrade must not hold up what the upgraded control plane is waiting for.
     let is_etcd_last = facts.has_begun && changes.is_only_etcd();
     if !is_etcd_last {
         goal.replace_control_plane(&mut plan, &changes)?;
@@ -125,11 +125,11 @@ impl<'a> Goal<'a> {
     pub fn of(upgrade: &'a Upgrade, facts: &'a UpgradeFacts) -> Result<Self, Problem> {
         let Some(live) = facts.cluster.known() else {
             let why = facts.cluster.why_unknown().unwrap_or("it has no stored configuration");
-            return Err(Problem::new(format!("the cluster cannot be read: {why}"))
+            return Err(Problem::new(Code::ApiDown, format!("the cluster cannot be read: {why}"))
                 .next("an upgrade needs a healthy cluster; see what is wrong: kubetide doctor"));
         };
         if upgrade.leads && facts.node.api.is_none() {
-            return Err(Problem::new(format!("{} is not a control plane", facts.node.name))
+            return Err(Problem::new(Code::WrongRole, format!("{} is not a control plane", facts.node.name))
                 .next("run this on a control plane, and then here: kubetide upgrade node"));
         }
         let mut cluster = live.config.clone();
@@ -200,10 +200,10 @@ impl<'a> Goal<'a> {
         if !plan.skips(BACKUP) {
             let Some(sources) = self.facts.backup.known() else {
                 let why = self.facts.backup.why_unknown().unwrap_or("there is nothing to save");
-                return Err(Problem::new(format!("no backup can be taken: {why}"))
+                return Err(Problem::new(Code::Io, format!("no backup can be taken: {why}"))
                     .next(format!("mend that, or go without: --skip-phases={BACKUP}")));
             };
-            // Tries at etcd alone must not push out the backup from before the new Kubernetes.
+            // Retries of etcd alone must not prune the backup from before the Kubernetes upgrade.
             let is_wanted = |step: &Step| {
                 !(changes.is_only_etcd() && matches!(step, Step::Backup(BackupStep::Prune(_))))
             };

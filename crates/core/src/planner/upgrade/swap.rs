@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::manifests::{tag_of, version_of};
 use super::{CONTROL_PLANE, Upgrade, UpgradeFacts, etcd, skew};
-use crate::Problem;
 use crate::node::restart::{Action, ROLLBACK, Restart, Target, without_stand_in};
 use crate::plan::Plan;
 use crate::planner::renew;
@@ -12,6 +11,7 @@ use crate::render::manifests::Component;
 use crate::state::SavedFile;
 use crate::state::upgrade::{Attempt, Swap};
 use crate::step::{KeyPolicy, Step, UpgradeStep};
+use crate::{Code, Problem};
 
 pub struct Swapping<'a> {
     upgrade: &'a Upgrade,
@@ -20,7 +20,7 @@ pub struct Swapping<'a> {
     pub restart: Restart<'a>,
 }
 
-/// Puts back the manifests of an attempt that has not proved itself. Renewed certificates stay,
+/// Restores the manifests from before an unverified attempt. Renewed certificates stay,
 /// since the old binaries can use them.
 pub fn retreat(upgrade: &Upgrade, facts: &UpgradeFacts) -> Plan {
     let mut plan = Plan::default();
@@ -45,10 +45,10 @@ impl<'a> Swapping<'a> {
     pub fn resume(&self, plan: &mut Plan) -> Result<(), Problem> {
         let version = &self.attempt.version;
         if plan.skips(CONTROL_PLANE) {
-            return Err(Problem::new(format!("an upgrade to {version} did not finish"))
+            return Err(Problem::new(Code::Unfinished, format!("an upgrade to {version} did not finish"))
                 .next("finish it first: run that command again"));
         }
-        if self.is_overtaken() {
+        if self.is_superseded() {
             plan.warnings.push(format!(
                 "an upgrade to {version} did not finish, and is forgotten: the images have changed since"
             ));
@@ -63,9 +63,9 @@ impl<'a> Swapping<'a> {
         let is_in_place = self.swaps().all(|(component, swap)| self.runs(component, swap));
         let old = self.attempt.swap(Component::ApiServer).and_then(|it| version_of(&it.before));
         skew::check(old.as_ref().filter(|_| !is_in_place).unwrap_or(version), other)?;
-        let fate = if is_in_place { "finished" } else { "rolled back" };
+        let outcome = if is_in_place { "finished" } else { "rolled back" };
         plan.warnings.push(format!(
-            "an upgrade to {version} did not finish; it is {fate}, and then this node goes to {other}"
+            "an upgrade to {version} did not finish; it is {outcome}, and then this node goes to {other}"
         ));
         if is_in_place { self.forward(plan) } else { self.roll_back(plan) }
     }
@@ -84,8 +84,8 @@ impl<'a> Swapping<'a> {
 
     /// If it cannot, the attempt stays on record, so that the next run goes on with it.
     fn roll_back(&self, plan: &mut Plan) -> Result<(), Problem> {
-        self.check_way_back().map_err(|why| {
-            Problem::new(format!("etcd is not rolled back: {why}"))
+        self.check_rollback().map_err(|why| {
+            Problem::new(Code::RollbackFailed, format!("etcd is not rolled back: {why}"))
                 .next("mend its manifest, and run this again; or: kubetide restore BACKUP")
         })?;
         let restart = Restart { phase: ROLLBACK, ..self.restart.clone() };
@@ -100,7 +100,7 @@ impl<'a> Swapping<'a> {
     }
 
     /// Whether kubeadm or a person has since put in an image that the attempt knows nothing of.
-    fn is_overtaken(&self) -> bool {
+    fn is_superseded(&self) -> bool {
         self.swaps().any(|(component, swap)| {
             let on_disk = self.facts.node.manifest(component).and_then(tag_of);
             on_disk.is_some() && on_disk != tag_of(&swap.before) && on_disk != tag_of(&swap.after)
@@ -151,13 +151,13 @@ impl<'a> Swapping<'a> {
         }
     }
 
-    fn check_way_back(&self) -> Result<(), String> {
+    fn check_rollback(&self) -> Result<(), String> {
         let swap = self.attempt.swap(Component::Etcd);
         let tags = swap.and_then(|swap| tag_of(&swap.before).zip(tag_of(&swap.after)));
         let on_disk = self.facts.node.manifest(Component::Etcd).and_then(tag_of);
         match (tags, &self.facts.node.etcd) {
             (Some((old, new)), Some(member)) if on_disk.as_ref() != Some(&old) => {
-                etcd::check_way_back(&old, &new, member)
+                etcd::check_rollback(&old, &new, member)
             }
             _ => Ok(()),
         }

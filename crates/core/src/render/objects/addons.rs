@@ -51,7 +51,7 @@ pub fn coredns(cluster: &ClusterConfig) -> Vec<Object> {
     ]
 }
 
-/// Whether it is as it was made, for whichever domain.
+/// Whether it is the unedited default, for any domain.
 pub fn is_default_corefile(text: &str) -> bool {
     let domain = text.split_whitespace().skip_while(|word| *word != "kubernetes").nth(1);
     domain.is_some_and(|domain| text == corefile(domain))

@@ -29,7 +29,7 @@ pub enum Command {
         #[command(flatten)]
         output: structured::Args,
     },
-    /// Make a control plane's keys and signing requests, for a CA that is elsewhere
+    /// Generate a control plane's keys and certificate signing requests, for an external CA
     GenerateCsr(requests::Args),
     /// Renew this host's certificates, with new keys
     Renew(renew::Args),
@@ -43,7 +43,7 @@ pub struct SourceArgs {
     /// A kubeadm configuration file [default: the cluster's configuration, if its API is up]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// With which to read the cluster's configuration [default: /etc/kubernetes/admin.conf]
+    /// The kubeconfig with which to read the cluster's configuration [default: /etc/kubernetes/admin.conf]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
 }

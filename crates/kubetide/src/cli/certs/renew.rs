@@ -11,7 +11,7 @@ use kubetide_core::planner::Refusal;
 use kubetide_core::planner::renew::{self, RenewFacts, Renewable, Renewal, Status};
 use kubetide_core::step::KeyPolicy;
 use kubetide_core::words::list;
-use kubetide_core::{Fact, Problem};
+use kubetide_core::{Code, Fact, Problem};
 use serde_json::{Value, json};
 
 use super::{SourceArgs, read_inventory};
@@ -52,7 +52,7 @@ impl Subcommand for Chosen {
     fn augment_subcommands(command: clap::Command) -> clap::Command {
         let one = |it: Renewable| clap::Command::new(it.name).about(format!("The {}", it.purpose));
         command
-            .subcommand(clap::Command::new(ALL).about("All that this host has"))
+            .subcommand(clap::Command::new(ALL).about("All of this host's certificates"))
             .subcommands(Renewable::all().map(one))
     }
 
@@ -81,7 +81,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let (Chosen(chosen), mode) = (args.chosen, args.run.mode(true));
     let token = input::secret("--token", args.token.as_deref())?;
     if token.is_some() && chosen != Some(Renewable::KUBELET) {
-        return Err(Failure::usage(Problem::new("--token is only for certs renew kubelet.conf")));
+        return Err(Failure::usage(Problem::new(Code::Usage, "--token is only for certs renew kubelet.conf")));
     }
     let source = args.source.read(progress).await?;
     let _lock = input::claim_host("certs renew", mode, &[])?;
@@ -130,7 +130,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     Ok(report::print(&outcome, args.run.output, progress, &text, fields)?)
 }
 
-/// If the host cannot tell, all of the certificates' users may.
+/// What still runs with the old certificates. If that is unknown, all of their users.
 async fn still_running(renewal: &Renewal) -> Vec<&'static str> {
     let pods = async {
         Ok::<_, Problem>(this_node::pods(&this_host::usual_layout().await?.0.socket()).await?)
@@ -166,7 +166,7 @@ fn ending(
     let mut text = "\nDone renewing certificates.".to_owned();
     if !outdated.is_empty() {
         text += &format!(
-            " These started with the old ones, and must be restarted: {}.\nTo have that done: kubetide certs renew {}{} --restart",
+            " These started with the old ones, and must be restarted: {}.\nTo restart them: kubetide certs renew {}{} --restart",
             list(outdated),
             chosen.map_or(ALL, |which| which.name),
             if renewal.token.is_some() { " --token TOKEN" } else { "" },
@@ -182,7 +182,7 @@ fn ending(
 
 struct Renewing {
     renewal: Renewal,
-    /// Those that ran once the files were written.
+    /// The containers that were running when the files were written.
     outdated: OnceCell<Vec<ContainerId>>,
 }
 
@@ -190,14 +190,14 @@ impl Operation for Renewing {
     type Facts = RenewFacts;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<RenewFacts, Failure> {
-        let look = async {
+        let observation = async {
             if !self.renewal.restart {
                 return Ok(None);
             }
             running::observe(&self.outdated, executor).await.map(Some)
         };
         Ok(RenewFacts {
-            running: Fact::from_lookup(look.await.map_err(|problem: Problem| problem.summary)),
+            running: Fact::from_lookup(observation.await.map_err(|problem: Problem| problem.summary)),
             inventory: read_inventory(&self.renewal.before.certificates_dir)?,
             now: Timestamp::now(),
         })

@@ -1,9 +1,9 @@
-//! The flags of `kubetide upgrade`, and the intent that they come to.
+//! The flags of `kubetide upgrade`, and how they resolve.
 
 use std::path::PathBuf;
 
 use jiff::Timestamp;
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::config::{UpgradeCommand, UpgradeConfig, UpgradeFlags, parse_bool};
 use kubetide_core::etcd::TwoVoters;
 use kubetide_core::planner::upgrade::{ManifestEdits, Upgrade};
@@ -17,12 +17,12 @@ use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct ApplyArgs {
-    /// The version to go to, such as v1.34.3
+    /// The version to upgrade to, such as v1.34.3
     pub version: Option<KubernetesVersion>,
-    /// Do not ask; this overrides nothing else
+    /// Do not ask for confirmation; safety checks still apply
     #[arg(short, long)]
     pub yes: bool,
-    /// Do not ask, and allow an older minor release, a pre-release, or kubelets that are out of range
+    /// Do not ask for confirmation, and allow an older minor release, a pre-release, or kubelets outside the version skew policy
     #[arg(short, long)]
     pub force: bool,
     #[command(flatten)]
@@ -61,13 +61,13 @@ pub struct ChangeArgs {
     /// Renew the certificates of each component that restarts [default: true]
     #[arg(long, value_name = "BOOL", value_parser = switch, default_missing_value = "true", num_args = 0..=1, require_equals = true)]
     pub certificate_renewal: Option<bool>,
-    /// Phases to leave out
+    /// Phases to skip
     #[arg(long, value_name = "PHASES", value_delimiter = ',')]
     pub skip_phases: Vec<String>,
     /// Show what would be done, and change nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// The form of the result
+    /// The output format
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     pub output: Format,
     #[command(flatten)]
@@ -81,7 +81,7 @@ pub struct CheckArgs {
     /// Upgrade this host's etcd member too [default: true]
     #[arg(long, value_name = "BOOL", value_parser = switch, default_missing_value = "true", num_args = 0..=1, require_equals = true)]
     etcd_upgrade: Option<bool>,
-    /// Checks whose errors only warn, or "all"
+    /// Checks whose errors are shown as warnings, or "all"
     #[arg(long, value_name = "CHECKS", value_delimiter = ',')]
     ignore_preflight_errors: Vec<String>,
 }
@@ -104,7 +104,7 @@ pub struct SourceArgs {
 }
 
 fn switch(text: &str) -> Result<bool, Problem> {
-    parse_bool(text).ok_or_else(|| Problem::new("it is neither true nor false"))
+    parse_bool(text).ok_or_else(|| Problem::new(Code::Usage, "it is neither true nor false"))
 }
 
 impl TargetArgs {

@@ -15,7 +15,7 @@ use kubetide_core::planner::phase::{PREFLIGHT, Phase};
 use kubetide_core::planner::upgrade::{self, Goal, Upgrade, UpgradeFacts, manifests, skew};
 use kubetide_core::planner::{Refusal, check_phases};
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Problem, yaml};
+use kubetide_core::{Code, Problem, yaml};
 use serde_json::json;
 
 use self::args::ChangeArgs;
@@ -92,7 +92,7 @@ async fn change(
     match phase {
         Some(phase) => upgrade.select(phase),
         None if upgrade.leads && upgrade.config.version.is_none() => {
-            let problem = Problem::new("no version is given, as an argument or in --config");
+            let problem = Problem::new(Code::Usage, "no version is given, as an argument or in --config");
             return Err(Failure::usage(problem.next("kubetide upgrade apply vX.Y.Z")));
         }
         None => {}
@@ -110,7 +110,7 @@ async fn change(
         output::to_stderr(&operation.configuration(&operation.look().await?)?);
     }
     let outcome =
-        engine::run(&operation, mode, progress).await.map_err(|it| operation.with_fate(it))?;
+        engine::run(&operation, mode, progress).await.map_err(|it| operation.with_rollback_result(it))?;
     let version =
         Goal::of(&operation.upgrade, &outcome.facts).map(|it| it.cluster.kubernetes_version);
     let text = match (phase, &version) {
@@ -159,7 +159,7 @@ fn conclusion(outcome: &Outcome<UpgradeFacts>, version: &KubernetesVersion) -> S
 struct Upgrading<'a> {
     upgrade: Upgrade,
     kubeconfig: Option<&'a Path>,
-    /// Once a failure has led to a retreat: the images to go back to, or why that cannot be done.
+    /// Set once a failure has led to a rollback: the old images, or why it cannot be done.
     retreat: RefCell<Option<Result<Vec<ImageRef>, Vec<Problem>>>>,
 }
 
@@ -178,22 +178,24 @@ impl<'a> Upgrading<'a> {
     }
 
     /// Says in what state a failure has left the control plane.
-    fn with_fate(&self, mut failure: Failure) -> Failure {
+    fn with_rollback_result(&self, mut failure: Failure) -> Failure {
         let Some(retreat) = self.retreat.take() else { return failure };
-        let fate = match (retreat, observe::unfinished::upgrade()) {
-            (Err(obstacles), _) => obstacles,
+        let result = match (retreat, observe::unfinished::upgrade()) {
+            (Err(obstacles), _) => {
+                obstacles.into_iter().map(|it| Problem { code: Code::RollbackFailed, ..it }).collect()
+            }
             (Ok(images), Ok(None)) => vec![
-                Problem::new("the change is rolled back, and this control plane is healthy again")
+                Problem::new(Code::RolledBack, "the change is rolled back, and this control plane is healthy again")
                     .details(images.iter().map(|image| format!("it runs {image}")))
                     .next("mend the cause, then run the same command again"),
             ],
             _ => vec![
-                Problem::new("the rollback did not finish")
+                Problem::new(Code::RollbackFailed, "the rollback did not finish")
                     .detail(format!("the old manifests are in {}", kubetide_core::paths::TMP_DIR))
                     .next("see what is wrong: kubetide doctor; then run the same command again"),
             ],
         };
-        failure.problems.extend(fate);
+        failure.problems.extend(result);
         failure
     }
 }

@@ -23,7 +23,7 @@ use kubetide_core::engine::{Failure, refusal};
 
 #[derive(clap::Args)]
 pub struct PlanArgs {
-    /// The version to go to [default: the installed kubelet's if that is newer, else the cluster's]
+    /// The version to upgrade to [default: the installed kubelet's if that is newer, else the cluster's]
     version: Option<KubernetesVersion>,
     #[command(flatten)]
     target: TargetArgs,
@@ -37,7 +37,7 @@ pub struct PlanArgs {
 
 #[derive(clap::Args)]
 pub struct DiffArgs {
-    /// The version to go to [default: the cluster's]
+    /// The version to upgrade to [default: the cluster's]
     version: Option<KubernetesVersion>,
     /// Unchanged lines around each change [default: 3]
     #[arg(short, long, value_name = "LINES")]
@@ -95,7 +95,7 @@ pub async fn plan(args: PlanArgs, progress: &Progress) -> Result<(), Failure> {
     let text = match is_due {
         true => tables(&rows, version),
         false => format!(
-            "Every component is at {version}. To look at another: kubetide upgrade plan vX.Y.Z\n"
+            "Every component is at {version}. To check another version: kubetide upgrade plan vX.Y.Z\n"
         ),
     };
     Ok(args.output.print(&[document], &crate::name::in_commands(&text), progress)?)
@@ -112,7 +112,7 @@ fn tables(rows: &[Row], version: &KubernetesVersion) -> String {
         report::table(&Vec::from_iter([heading].into_iter().chain(chosen)), "   ")
     };
     format!(
-        "{}\nThese you install yourself, after the control planes:\n{}\n\
+        "{}\nUpgrade these yourself, after the control planes:\n{}\n\
          To begin:\n\n\tkubetide upgrade apply {version}\n",
         table(false),
         table(true)

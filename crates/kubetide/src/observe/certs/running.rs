@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use futures::future::join_all;
 use jiff::Timestamp;
-use kubetide_core::Problem;
+use kubetide_core::{Code, Problem};
 use kubetide_core::agent::CREDENTIAL;
 use kubetide_core::etcd::EtcdUrl;
 use kubetide_core::facts::ContainerId;
@@ -25,7 +25,8 @@ pub async fn is_kubelet_down() -> Result<bool, Problem> {
     Ok(systemd::kubelet_vitals(Timestamp::now(), false).await?.is_down)
 }
 
-/// `outdated` remembers the containers that ran once the files were written. Until then, all are.
+/// `outdated` remembers the containers that were running when the files were written. Until then,
+/// all are outdated.
 pub async fn observe(
     outdated: &OnceCell<Vec<ContainerId>>,
     executor: &Executor<'_>,
@@ -34,7 +35,7 @@ pub async fn observe(
     let pods = node
         .pods
         .known()
-        .ok_or_else(|| Problem::new(node.pods.why_unknown().unwrap_or_default()))?;
+        .ok_or_else(|| Problem::new(Code::RuntimeDown, node.pods.why_unknown().unwrap_or_default()))?;
     let running = Vec::from_iter(pods.values().map(|pod| pod.container.clone()));
     let has_restarted = |to_report: bool| {
         executor.has_done(|step| {
@@ -76,7 +77,7 @@ async fn served(api: Option<SocketAddr>) -> BTreeMap<Renewable, (SocketAddr, Opt
     join_all(servers.map(ask)).await.into_iter().flatten().collect()
 }
 
-/// Only if the API lets an admin in.
+/// False unless the API accepts the admin's credential.
 async fn is_agent_rejected(node: &NodeFacts) -> bool {
     let read = async {
         agent::lease(&Api::connect(&ApiAccess::file(CREDENTIAL)).await?.within(GLANCE)).await

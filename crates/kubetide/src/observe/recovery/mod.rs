@@ -1,4 +1,4 @@
-//! What `recover` and `restore` both look at: this host's data, and the other members.
+//! What `recover` and `restore` both observe: this host's data, and the other members.
 
 pub mod archive;
 pub mod survivor;
@@ -27,7 +27,7 @@ use super::{patiently, ready_api};
 /// Longer than an election.
 const QUORUM_PATIENCE: Duration = Duration::from_secs(4);
 
-/// An earlier run's, unless life has gone on since.
+/// An earlier run's progress, unless the host was reset or the cluster has grown since.
 pub fn progress() -> Result<Option<Recovery>, Problem> {
     let Some(progress) = state::read::<Recovery>(RECOVERY)? else { return Ok(None) };
     let disk = disk(&progress.data_dir, Some(&progress))?;

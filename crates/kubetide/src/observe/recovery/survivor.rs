@@ -8,7 +8,7 @@ use kubetide_core::planner::recovery::manifest::Manifest;
 use kubetide_core::planner::recovery::recover::{RecoverFacts, parked};
 use kubetide_core::planner::recovery::{Sighting, Stage, merge_members};
 use kubetide_core::render::manifests::Component;
-use kubetide_core::{Problem, Secret, paths};
+use kubetide_core::{Code, Problem, Secret, paths};
 use kubetide_drivers::files;
 
 use super::{QUORUM_PATIENCE, etcd_at, look_at};
@@ -17,7 +17,7 @@ use crate::observe::{self, GLANCE, this_host};
 
 pub async fn observe() -> Result<RecoverFacts, Problem> {
     let here = ControlPlane::here().await?.ok_or_else(|| {
-        Problem::new("this host is no control plane")
+        Problem::new(Code::WrongRole, "this host is not a control plane")
             .next("run this on one that has survived; if there is none: kubetide restore FILE")
     })?;
     let mut progress = super::progress()?;
@@ -28,7 +28,7 @@ pub async fn observe() -> Result<RecoverFacts, Problem> {
         (text, _) => text,
     };
     let text = text.ok_or_else(|| {
-        Problem::new(format!("there is no {}", Component::Etcd.manifest_path().display())).next(
+        Problem::new(Code::NotFound, format!("there is no {}", Component::Etcd.manifest_path().display())).next(
             "if it was moved away, put it back; an external etcd is mended with its own tools",
         )
     })?;
@@ -98,9 +98,9 @@ async fn add_members(
     }
     facts.own = known.iter().find(|member| is_own(member)).cloned();
     known.retain(|member| !is_own(member));
-    let news = known.split_off(site.others.len());
+    let newly_known = known.split_off(site.others.len());
     site.others.iter_mut().zip(known).for_each(|(other, member)| other.member = member);
-    site.others.extend(look_at(news).await);
+    site.others.extend(look_at(newly_known).await);
 
     let cluster = site.disk.identity().map(|identity| identity.cluster);
     let committed = async |url: Option<EtcdUrl>| {

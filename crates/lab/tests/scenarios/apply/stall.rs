@@ -104,7 +104,7 @@ fn swap(workstation: &Workstation, [old, new, worker]: [&Host; 3], own: &str) ->
     refused(
         &workstation.0,
         &format!("{APPLY} --yes --prune"),
-        &["no controller would start 1 pod again"],
+        &["no controller would recreate 1 pod"],
     )?;
     apply(&workstation.0, "--prune --delete-unmanaged-pods")?;
     cluster::assert_service_has_only_nodes(new)?;

@@ -80,7 +80,7 @@ fn a_join_that_fails_takes_its_learner_back(cp1: &Host, host: &Host, join: &str)
     host.sh(&format!("iptables -A {rule}"))?;
     let output = run(host, "kubetide join --config /root/join.yaml")?;
     assert_eq!(output.code, 1, "{output}");
-    assert_has(&output.stderr, &["make this member a voter", "remove the etcd learner"]);
+    assert_has(&output.stderr, &["promote this learner to a voter", "remove the etcd learner"]);
     assert_eq!(cluster::members(cp1)?, "cp1");
     host.sh(&format!("iptables -D {rule}"))?;
     reset(host, "")

@@ -37,7 +37,7 @@ fn a_rollout_and_renewals_take_turns(workstation: &Workstation, hosts: [&Host; 3
     workstation.describe_with_etcd_argument(&hosts, "quota-backend-bytes", SMALL_QUOTA)?;
     let watch = OutageWatch::start(&hosts)?;
     let mut apply = workstation.0.spawn(format!("{APPLY} --yes").split(' '))?;
-    while !apply.next_line()?.context("apply restarted nothing")?.contains("take the new") {}
+    while !apply.next_line()?.context("apply restarted nothing")?.contains("apply the new") {}
     // A host that is busy with a renewal would refuse its part of the rollout.
     eventually(hosts[0], "test -e /var/lib/kubetide/rollout.json")?;
     let renewal = run(hosts[2], RENEW)?;
@@ -66,7 +66,7 @@ fn phases_take_turns_while_the_database_is_full(hosts @ [cp1, ..]: [&Host; 3]) -
 
 fn a_phase_keeps_the_data_and_a_copy(host: &Host) -> Result<()> {
     write_phase_config(host, "s|dataDir: .*|dataDir: /var/lib/elsewhere|")?;
-    refused(host, ETCD_PHASE, &["leads to /var/lib/etcd", "would start empty"])?;
+    refused(host, ETCD_PHASE, &["would change from /var/lib/etcd", "would start empty"])?;
 
     host.sh("cd /etc/kubernetes; sed '/--leader-elect=true/a\\    - --v=1' manifests/kube-scheduler.yaml >draft
              mv draft manifests/kube-scheduler.yaml; echo 'maxPods: 222' >>/var/lib/kubelet/config.yaml")?;

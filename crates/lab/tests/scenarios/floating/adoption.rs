@@ -26,7 +26,7 @@ fn a_lone_control_plane_becomes_highly_available() -> Result<()> {
         let (set, install) =
             (format!("kubetide endpoint set {ADDRESS}"), format!("agent install --vip {ADDRESS}"));
 
-        refused(cp1, &set, &["does not lead to this cluster", &install])?;
+        refused(cp1, &set, &["does not reach this cluster", &install])?;
         refused(w1, &format!("kubetide {install}"), &["not a control plane"])?;
         succeed(cp1, &format!("/root/kubetide {install}"))?;
         assert_has(&succeed(cp1, &format!("/root/kubetide {install}"))?, &["Nothing was changed"]);

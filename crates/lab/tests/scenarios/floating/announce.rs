@@ -39,7 +39,7 @@ fn one_live_holder_whatever_happens() -> Result<()> {
         refused(
             cp1,
             &format!("{init} 198.19.0.1"),
-            &["no link of this host", "--vip-mode routed"],
+            &["no interface of this host", "--vip-mode routed"],
         )?;
         assert_has(
             &succeed(cp1, &format!("{init} {ADDRESS}"))?,

@@ -35,7 +35,7 @@ fn the_address_is_on_lo_only_while_the_api_server_is_ready() -> Result<()> {
         )?;
 
         let install = format!("kubetide agent install --vip {ELASTIC} --vip-hook {HOOK}");
-        refused(cp1, &install, &["the hook /usr/local/bin/vip-hook is not a program"])?;
+        refused(cp1, &install, &["the hook /usr/local/bin/vip-hook is not an executable"])?;
         [cp1, cp2].into_iter().try_for_each(give_hook)?;
         let output = run(cp1, &install)?;
         assert_has(&output.stderr, &["/etc/network/interfaces.d/elastic would bring"]);

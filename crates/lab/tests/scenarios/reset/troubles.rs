@@ -210,7 +210,7 @@ fn a_pod_that_is_still_starting(cp: &Host, worker: &Host) -> Result<()> {
 
 /// Now not even a plugin's process shows that the runtime has begun a sandbox.
 fn a_pod_whose_start_hangs_after_its_plugin(cp: &Host, worker: &Host) -> Result<()> {
-    let wait = "the runtime has neither made nor given up the sandbox";
+    let wait = "the runtime is still creating the sandbox";
     reset_while_runc_hangs(cp, worker, "sandbox", wait)
 }
 

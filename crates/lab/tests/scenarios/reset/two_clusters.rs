@@ -111,7 +111,7 @@ fn looking_and_declining_change_nothing(worker: &Host) -> Result<()> {
             "10-labnet.conflist aside\n      only the cluster's pods used this network",
             "87-podman-before.conf\n      package podman-before owns it",
             "90-shop-after.conf\n      nothing shows that the cluster made or used it",
-            "/var/lib/etcd\n      nothing shows that it is this node's member's",
+            "/var/lib/etcd\n      nothing shows that it belongs to this node's etcd member",
         ],
     );
     for answer in ["", "n\n"] {

@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 
-use crate::Problem;
 use crate::fleet::{ClusterReport, NodeReport, Role, Stage};
 use crate::planner::apply::Apply;
 use crate::planner::apply::census::Seen;
@@ -10,6 +9,7 @@ use crate::planner::upgrade::skew;
 use crate::render::images;
 use crate::step::{NodeUpgrade, Reach};
 use crate::version::KubernetesVersion;
+use crate::{Code, Problem};
 
 pub struct Backlog<'a> {
     /// What the cluster has stored.
@@ -29,7 +29,7 @@ pub struct Turn<'a> {
     pub must_be_ready: bool,
 }
 
-/// Whatever follows the three numbers is a vendor's, and differs between a cluster's programs.
+/// Whatever follows the three numbers is a vendor's, and differs between a cluster's components.
 pub fn is_behind(version: Option<&KubernetesVersion>, to: &KubernetesVersion) -> bool {
     version.is_some_and(|version| skew::release(version) < skew::release(to))
 }
@@ -44,8 +44,8 @@ impl<'a> Backlog<'a> {
         let from = stored.kubernetes_version.clone();
         let to = apply.file.version.clone().unwrap_or_else(|| from.clone());
         if to < from {
-            return Err(Problem::new(format!(
-                "the cluster is at {from}, and apply does not take it back to {to}"
+            return Err(Problem::new(Code::Unsupported, format!(
+                "the cluster is at {from}, and apply does not downgrade it to {to}"
             ))
             .next(format!("give the file the kubernetesVersion {from}")));
         }
@@ -59,7 +59,7 @@ impl<'a> Backlog<'a> {
         }
         for (Seen { host, report }, _) in &members {
             if let Some(other) = report.unfinished_upgrade().filter(|other| **other != to) {
-                return Err(Problem::new(format!("its upgrade to {other} did not finish"))
+                return Err(Problem::new(Code::Unfinished, format!("its upgrade to {other} did not finish"))
                     .of(&host.target)
                     .next(format!(
                         "give the file {other}; or run there: kubetide upgrade apply {from}"
@@ -77,10 +77,10 @@ impl<'a> Backlog<'a> {
 
         let has_network = cluster.nodes.iter().any(|node| node.ready);
         let is_begun = |node: &NodeReport| node.upgrading_to.as_ref() == Some(&to);
-        // No kubelet gets its turn before the last control plane is done.
+        // No kubelet is upgraded before the last control plane is done.
         let planes_are_done = members.iter().any(|(_, node)| is_begun(node));
         // etcd reaches its next minor release first on the last control plane, once all are ready
-        // for it. The others then need a second turn.
+        // for it. The others then need a second upgrade.
         let minor = |version: &KubernetesVersion| (version.major(), version.minor());
         let etcd_of = |seen: &Seen| seen.report.etcd_version.as_ref().map(minor);
         let wanted = stored.etcd.local().and_then(|it| images::etcd(&stored, it).version());

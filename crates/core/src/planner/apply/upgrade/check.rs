@@ -1,7 +1,6 @@
 //! What would stop an upgrade half way, found before it begins.
 
 use super::backlog::{Backlog, Turn, is_behind};
-use crate::Problem;
 use crate::checks::version_skew;
 use crate::fleet::{ClusterReport, Role};
 use crate::plan::Task;
@@ -10,9 +9,10 @@ use crate::planner::apply::rolling::check_members_can_restart;
 use crate::planner::apply::{ApplyFacts, names};
 use crate::step::Effect;
 use crate::words::some_of;
+use crate::{Code, Problem};
 
-/// Either order of the two can be wrong: an argument may exist in only one of the releases, and
-/// a new host's kubelet suits only one.
+/// An upgrade is not mixed with other changes, since either order can be wrong: a flag may exist
+/// in only one of the releases, and a new host's kubelet suits only one.
 pub fn is_alone(backlog: &Backlog, others: &[&Task]) -> Result<(), Problem> {
     let Backlog { from, to, .. } = backlog;
     if from == to || others.is_empty() {
@@ -20,9 +20,9 @@ pub fn is_alone(backlog: &Backlog, others: &[&Task]) -> Result<(), Problem> {
     }
     let changes = others.iter().map(|task| task.step.summary());
     let changes = changes.filter(|summary| summary.effect != Effect::Waits);
-    Err(Problem::new(format!("the file changes more than the version, from {from} to {to}"))
+    Err(Problem::new(Code::Unsupported, format!("the file changes more than the version, from {from} to {to}"))
         .detail(some_of(changes.map(|summary| summary.text)))
-        .next(format!("apply it in two goes: those changes with {from}, and then {to} alone")))
+        .next(format!("apply it in two steps: those changes with {from}, and then {to} alone")))
 }
 
 pub fn kubelets(backlog: &Backlog, cluster: &ClusterReport) -> Vec<Problem> {
@@ -35,7 +35,7 @@ pub fn kubelets(backlog: &Backlog, cluster: &ClusterReport) -> Vec<Problem> {
     let stuck = some_of(turns.iter().filter(is_stuck).map(|turn| &turn.node.name));
     if !stuck.is_empty() {
         problems.push(
-            Problem::new(format!("the file has no installKubelet to bring {stuck} to {to}"))
+            Problem::new(Code::InvalidConfig, format!("the file has no installKubelet to bring {stuck} to {to}"))
                 .next("name a script there that installs the kubelet of $KUBERNETES_VERSION"),
         );
     }
@@ -44,7 +44,7 @@ pub fn kubelets(backlog: &Backlog, cluster: &ClusterReport) -> Vec<Problem> {
     let too_old = some_of(too_old.map(|node| &node.name));
     if !too_old.is_empty() {
         problems.push(
-            Problem::new(format!("{to} is too far ahead of the kubelets of {too_old}")).next(
+            Problem::new(Code::VersionSkew, format!("{to} is too far ahead of the kubelets of {too_old}")).next(
                 format!("first apply a file that lists them, with {from} and an installKubelet"),
             ),
         );
@@ -52,31 +52,31 @@ pub fn kubelets(backlog: &Backlog, cluster: &ClusterReport) -> Vec<Problem> {
     problems
 }
 
-/// A node that an earlier run left half done is no obstacle: finishing it is the cure.
+/// A node that an earlier run left half done is no obstacle: finishing its upgrade repairs it.
 pub fn health(backlog: &Backlog, cluster: &ClusterReport, strangers: &[Stranger]) -> Vec<Problem> {
     let mut problems = Vec::new();
     let is_plane = |it: &&Stranger| it.role == Role::ControlPlane && it.word.is_some();
     let unlisted = names(strangers.iter().filter(is_plane));
     if !unlisted.is_empty() {
         problems.push(
-            Problem::new(format!(
+            Problem::new(Code::InvalidConfig, format!(
                 "the upgrade would miss control planes that the file does not list: {unlisted}"
             ))
             .next(
-                "list them, as kubetide apply --export does; or first take them out with --prune",
+                "list them, as kubetide apply --export does; or first remove them with --prune",
             ),
         );
     }
     for turn in backlog.turns.iter().filter(|turn| turn.node.upgrading_to.is_none()) {
         let Turn { seen, .. } = turn;
         let ailment = seen.ailment(cluster).or_else(|| {
-            let problem = Problem::new("its Node is not Ready").of(&seen.host.target);
+            let problem = Problem::new(Code::NodeNotReady, "its Node is not Ready").of(&seen.host.target);
             (turn.replaces_kubelet && !turn.is_sound())
                 .then(|| problem.next("run there: kubetide doctor"))
         });
         let matters = turn.is_due() || seen.host.role == Role::ControlPlane;
         problems
-            .extend(ailment.filter(|_| matters).map(|it| it.detail("an upgrade needs it well")));
+            .extend(ailment.filter(|_| matters).map(|it| it.detail("an upgrade needs it healthy")));
     }
     if backlog.of_role(Role::ControlPlane).any(Turn::is_due) {
         problems.extend(check_members_can_restart(cluster.members.len()).err());

@@ -1,4 +1,4 @@
-//! A newer version, carried to the whole cluster.
+//! The upgrade of the whole cluster.
 //!
 //! A kubelet may not be newer than any API server, so every control plane's pods come first. The
 //! kubelets follow: the control planes' one at a time, then the workers' in batches. A Node is marked
@@ -12,7 +12,6 @@ pub use backlog::{Backlog, Turn, is_behind};
 use super::census::Stranger;
 use super::rolling::Pace;
 use super::{Course, in_cluster};
-use crate::Problem;
 use crate::facts::Node;
 use crate::fleet::{ClusterReport, Role};
 use crate::names::NodeName;
@@ -21,21 +20,22 @@ use crate::planner::Refusal;
 use crate::step::{ClusterOrder, HostOrder, KubeletInstall, Reach, RemoteStep, Step};
 use crate::version::KubernetesVersion;
 use crate::words::some_of;
+use crate::{Code, Problem};
 
 /// Unless the user says otherwise, one worker in so many is out of service at a time.
-const WORKERS_PER_TURN: usize = 10;
+const BATCH_DIVISOR: usize = 10;
 
-/// Whether a node is back with its new kubelet. One look: the workstation does the waiting.
+/// Whether a node is back with its new kubelet. Checks once: the workstation polls.
 pub fn check_kubelet(
     node: Node,
     to: Option<&KubernetesVersion>,
     must_be_ready: bool,
 ) -> Result<(), Problem> {
     if let Some(has) = node.version.filter(|has| to.is_some_and(|to| is_behind(Some(has), to))) {
-        return Err(Problem::new(format!("its Node reports {has}")));
+        return Err(Problem::new(Code::VersionSkew, format!("its Node reports {has}")));
     }
     if node.is_silent || must_be_ready && !node.ready {
-        return Err(Problem::new(node.trouble.unwrap_or("it is not Ready".into())));
+        return Err(Problem::new(Code::NodeNotReady, node.trouble.unwrap_or("it is not Ready".into())));
     }
     Ok(())
 }
@@ -75,7 +75,7 @@ impl Course<'_> {
         check::is_alone(backlog, &others)?;
         let mut problems = check::kubelets(backlog, cluster);
         if !others.is_empty() {
-            // An upgrade that has begun may be waiting for just those, as for a dead member to go.
+            // An upgrade that has begun may depend on those, such as the removal of a dead member.
             self.plan.look_again();
         } else if !backlog.turns.iter().any(Turn::is_cut_short) {
             problems.extend(check::health(backlog, cluster, strangers));
@@ -97,7 +97,7 @@ impl Course<'_> {
         let due = Vec::from_iter(planes.iter().copied().filter(|turn| turn.upgrade.is_some()));
         let done = self.roll_through(&self.plan.end(), &due, name, pace, |course, after, batch| {
             let done = course.upgrade_node(after, batch[0]);
-            // Its pods may be down until then, and every other host would object to that.
+            // Its pods may be down until then, and every other host's checks would fail.
             if batch[0].is_cut_short() {
                 course.plan.look_again();
             }
@@ -121,7 +121,7 @@ impl Course<'_> {
     fn upgrade_workers(&mut self, done: &After, backlog: &Backlog) {
         let workers = || backlog.of_role(Role::Worker);
         let all = workers().count();
-        let size = self.apply.batch_size.map_or((all / WORKERS_PER_TURN).max(1), usize::from);
+        let size = self.apply.batch_size.map_or((all / BATCH_DIVISOR).max(1), usize::from);
         let due = Vec::from_iter(workers().filter(|turn| turn.is_due()));
         if due.len() == all && size >= all && due.iter().any(|turn| turn.replaces_kubelet) {
             let warning = "no worker is left in service during the drain, so its pods may be down";
