@@ -22,7 +22,7 @@ pub fn output(command: &mut Command) -> Result<String> {
 
 pub fn is_on_path(program: &str) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&path).any(|folder| folder.join(program).is_file())
+    env::split_paths(&path).any(|directory| directory.join(program).is_file())
 }
 
 pub fn require_root(task: &str) -> Result<()> {

@@ -7,8 +7,8 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 pub fn root() -> PathBuf {
-    let manifest_folder = env::var_os("CARGO_MANIFEST_DIR");
-    Path::new(&manifest_folder.unwrap_or_else(|| env!("CARGO_MANIFEST_DIR").into())).join("..")
+    let manifest_dir = env::var_os("CARGO_MANIFEST_DIR");
+    Path::new(&manifest_dir.unwrap_or_else(|| env!("CARGO_MANIFEST_DIR").into())).join("..")
 }
 
 pub fn cargo(args: &str) -> Command {
@@ -24,16 +24,16 @@ pub fn cargo(args: &str) -> Command {
     cargo
 }
 
-/// The folder of the workspace's debug programs.
+/// The directory of the workspace's debug programs.
 pub struct Programs(PathBuf);
 
 impl Programs {
     /// Call it before any build, which may replace this program's file.
     pub fn locate() -> Result<Self> {
-        Ok(Self(env::current_exe()?.parent().context("xtask has no folder")?.into()))
+        Ok(Self(env::current_exe()?.parent().context("xtask has no directory")?.into()))
     }
 
-    /// Another folder of cargo's `target`.
+    /// Another directory of cargo's `target`.
     pub fn beside(&self, name: &str) -> PathBuf {
         self.0.with_file_name(name)
     }
@@ -45,7 +45,7 @@ impl Programs {
     }
 
     pub fn set_environment<'a>(&self, command: &'a mut Command) -> &'a mut Command {
-        // Root's PATH lacks the sbin folders after a plain `su`.
+        // Root's PATH lacks the sbin directories after a plain `su`.
         let mut path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin".into());
         path.push(":/usr/sbin:/sbin");
         command.env("KUBETIDE_BIN", self.0.join("kubetide")).env("PATH", path)

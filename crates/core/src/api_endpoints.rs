@@ -9,7 +9,7 @@ use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
-use crate::etcd::{Member, MemberId, Survey};
+use crate::etcd::{Member, MemberId, MemberStatus};
 use crate::json::items;
 use crate::render::manifests::StaticPod;
 use crate::render::objects::{Kind, ObjectRef};
@@ -32,9 +32,9 @@ impl EndpointRemoval {
     pub fn of_machine(
         addresses: impl IntoIterator<Item = IpAddr>,
         leaving: Option<MemberId>,
-        etcd: Option<(&EtcdAccess, &Survey)>,
+        etcd: Option<(&EtcdAccess, &MemberStatus)>,
     ) -> Self {
-        let members = etcd.iter().flat_map(|(_, survey)| &survey.members).map(|it| &it.member);
+        let members = etcd.iter().flat_map(|(_, status)| &status.members).map(|it| &it.member);
         let others = members.filter(|member| Some(member.id) != leaving);
         let taken = Vec::from_iter(others.filter_map(Member::address));
         Self {

@@ -11,7 +11,7 @@ use crate::facts::{KubeletSettings, Machine, Runtime};
 use crate::names::{Host, HostPort};
 use crate::version::KubernetesVersion;
 use crate::words::list;
-use crate::{Code, Fact, Problem};
+use crate::{Code, Fact, Problem, problem};
 
 /// How many minors a kubelet may be behind the API server.
 pub const MAX_KUBELET_LAG: u32 = 3;
@@ -32,10 +32,11 @@ pub fn cgroup_driver(runtime: &Fact<Runtime>, kubelet: &KubeletSettings) -> Opti
     let runtime = runtime.known().filter(|runtime| !runtime.leads_cgroup_driver)?;
     let own = kubelet.get("cgroup-driver", "cgroupDriver").unwrap_or("cgroupfs".into());
     let theirs = runtime.cgroup_driver.filter(|driver| *driver != own)?;
-    let problem = Problem::new(Code::CgroupDriver, format!(
+    let problem = problem!(
+        CgroupDriver,
         "the kubelet's cgroup driver is {own}, and {}'s is {theirs}",
         runtime.name
-    ));
+    );
     Some(problem.detail("pods would not start, or be killed over and over").next(format!(
         "give the kubelet cgroupDriver: {theirs}; or set SystemdCgroup = {} in /etc/containerd/config.toml, and restart containerd",
         own == "systemd"
@@ -46,7 +47,7 @@ pub fn swap(machine: &Machine, kubelet: &KubeletSettings) -> Option<Problem> {
     let is_allowed =
         kubelet.get("fail-swap-on", "failSwapOn").is_some_and(|value| is_false(&value));
     (machine.swap_on == Fact::Known(true) && !is_allowed && is_all_seen(kubelet)).then(|| {
-        Problem::new(Code::Swap, "swap is on, and the kubelet does not start with it").next(
+        problem!(Swap, "swap is on, and the kubelet does not start with it").next(
             "swapoff -a, and remove it from /etc/fstab; or give the kubelet failSwapOn: false",
         )
     })
@@ -58,9 +59,7 @@ pub fn cgroup_version(machine: &Machine, kubelet: &KubeletSettings) -> Option<Pr
         .get("fail-cgroupv1", "failCgroupV1")
         .map_or(version.minor() >= FIRST_TO_REFUSE_CGROUP_V1, |value| !is_false(&value));
     (machine.has_cgroup_v1 && refuses && is_all_seen(kubelet)).then(|| {
-        Problem::new(Code::CgroupV1, format!(
-            "this host has cgroup v1, and the kubelet {version} is set to refuse it"
-        ))
+        problem!(CgroupV1, "this host has cgroup v1, and the kubelet {version} is set to refuse it")
         .next(
             "boot with systemd.unified_cgroup_hierarchy=1; or give the kubelet failCgroupV1: false",
         )
@@ -79,7 +78,7 @@ fn is_false(text: &str) -> bool {
 pub fn version_skew(kubelet: &KubernetesVersion, cluster: &KubernetesVersion) -> Option<Problem> {
     (kubelet.minor() > cluster.minor() || kubelet.minor() + MAX_KUBELET_LAG < cluster.minor()).then(
         || {
-            Problem::new(Code::VersionSkew, format!("the kubelet is {kubelet}, and the cluster {cluster}"))
+            problem!(VersionSkew, "the kubelet is {kubelet}, and the cluster {cluster}")
                 .detail("a kubelet may be up to three minors older than its cluster, never newer")
                 .next(format!("install the kubelet {cluster}"))
         },
@@ -92,20 +91,21 @@ pub fn forwarding(machine: &Machine, family: IpAddr) -> Option<(&'static str, Pr
         IpAddr::V4(_) => (&machine.forwards_ipv4, "net.ipv4.ip_forward"),
         IpAddr::V6(_) => (&machine.forwards_ipv6, "net.ipv6.conf.default.forwarding"),
     };
-    let problem = Problem::new(Code::ForwardingOff, format!("{sysctl} is off, so pods could reach nothing"))
+    let problem = problem!(ForwardingOff, "{sysctl} is off, so pods could reach nothing")
         .next(format!("sysctl -w {sysctl}=1, and keep it in /etc/sysctl.d"));
     (forwards.known() != Some(&true)).then_some((sysctl, problem))
 }
 
 pub fn cpus(machine: &Machine) -> Option<Problem> {
     let text = format!("a control plane needs {MIN_CPUS} CPUs; this host has {}", machine.cpus);
-    (machine.cpus < MIN_CPUS).then(|| Problem::new(Code::SmallHost, text).next("add CPUs to the host"))
+    (machine.cpus < MIN_CPUS)
+        .then(|| Problem::new(Code::SmallHost, text).next("add CPUs to the host"))
 }
 
 pub fn memory(machine: &Machine) -> Option<Problem> {
     let memory = machine.memory_mib.known().filter(|mib| **mib < MIN_MEMORY_MIB)?;
     Some(
-        Problem::new(Code::SmallHost, format!("a control plane needs {MIN_MEMORY_MIB} MiB; this host has {memory}"))
+        problem!(SmallHost, "a control plane needs {MIN_MEMORY_MIB} MiB; this host has {memory}")
             .next("add memory to the host"),
     )
 }
@@ -114,10 +114,10 @@ pub fn port(machine: &Machine, port: u16) -> Option<Problem> {
     let (_, address) = machine.listeners.iter().find(|(taken, _)| *taken == port)?;
     Some(match machine.port_owners.get(&port) {
         Some(owner) => {
-            Problem::new(Code::PortInUse, format!("port {port} is in use, by {} (process {})", owner.name, owner.id))
+            problem!(PortInUse, "port {port} is in use, by {} (process {})", owner.name, owner.id)
                 .next(format!("stop it; to find its unit: systemctl status {}", owner.id))
         }
-        None => Problem::new(Code::PortInUse, format!("port {port} is in use, on {address}"))
+        None => problem!(PortInUse, "port {port} is in use, on {address}")
             .next(format!("find the process: ss -ltnp 'sport = :{port}'")),
     })
 }
@@ -136,7 +136,7 @@ pub fn subnets_apart(networking: &Networking) -> Option<Problem> {
         let services =
             networking.service_subnets.iter().find(|services| overlap(pods, services))?;
         let problem =
-            Problem::new(Code::SubnetOverlap, format!("the pod subnet {pods} overlaps the Service subnet {services}"));
+            problem!(SubnetOverlap, "the pod subnet {pods} overlaps the Service subnet {services}");
         Some(
             problem
                 .detail("a pod and a Service could get one address")
@@ -149,7 +149,7 @@ pub fn subnets_apart(networking: &Networking) -> Option<Problem> {
 pub fn subnets_beside_host(networking: &Networking, own: &[IpNet]) -> Option<Problem> {
     subnets(networking).find_map(|(kind, subnet)| {
         let hidden = own.iter().find(|net| overlap(subnet, net))?;
-        let problem = Problem::new(Code::SubnetOverlap, format!("the {kind} subnet {subnet} overlaps this host's network {hidden}, parts of which may become unreachable"));
+        let problem = problem!(SubnetOverlap, "the {kind} subnet {subnet} overlaps this host's network {hidden}, parts of which may become unreachable");
         Some(problem.next("unless that is intended, give the cluster another subnet"))
     })
 }
@@ -157,9 +157,11 @@ pub fn subnets_beside_host(networking: &Networking, own: &[IpNet]) -> Option<Pro
 /// `addresses` is absent if the name does not exist, and unknown if the resolver did not answer.
 pub fn resolves(endpoint: &HostPort, addresses: &Fact<BTreeSet<IpAddr>>) -> Option<Problem> {
     addresses.is_absent().then(|| {
-        Problem::new(Code::EndpointUnresolved, format!("the endpoint's name, {}, does not resolve", endpoint.host)).next(
-            format!("add it to DNS or /etc/hosts, and check with: getent hosts {}", endpoint.host),
-        )
+        problem!(EndpointUnresolved, "the endpoint's name, {}, does not resolve", endpoint.host)
+            .next(format!(
+                "add it to DNS or /etc/hosts, and check with: getent hosts {}",
+                endpoint.host
+            ))
     })
 }
 
@@ -167,10 +169,11 @@ pub fn resolves(endpoint: &HostPort, addresses: &Fact<BTreeSet<IpAddr>>) -> Opti
 pub fn clock(ahead: SignedDuration) -> Option<Problem> {
     let side = if ahead.is_positive() { "ahead of" } else { "behind" };
     (ahead.abs() >= NOTABLE_SKEW).then(|| {
-        Problem::new(Code::ClockSkew, format!(
+        problem!(
+            ClockSkew,
             "this host's clock is {} s {side} the API server's",
             ahead.abs().as_secs()
-        ))
+        )
         .detail("certificates and tokens may seem expired, or not valid yet")
         .next("on both, run: timedatectl set-ntp true")
     })
@@ -211,10 +214,11 @@ pub fn proxy(
         .map(|(_, subnet)| subnet.to_string());
     let captured: BTreeSet<_> = servers.chain(nets).collect();
     (!captured.is_empty() && !exempt.contains(&"*")).then(|| {
-        Problem::new(Code::Proxy, format!(
+        problem!(
+            Proxy,
             "{variable} would send cluster traffic for {} to the proxy",
             list(&captured)
-        ))
+        )
         .next("add those to NO_PROXY")
     })
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::config::compact;
 use crate::facts::PairPaths;
 use crate::token::BootstrapToken;
-use crate::{Code, Problem, Secret, yaml};
+use crate::{Code, Problem, Secret, problem, yaml};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Credential {
@@ -96,16 +96,19 @@ impl Kubeconfig {
     }
 
     pub fn parse(source: &str) -> Result<Self, Problem> {
-        let document = yaml::parse(source).map_err(|it| Problem { code: Code::InvalidFile, ..it })?;
+        let document =
+            yaml::parse(source).map_err(|it| Problem { code: Code::InvalidFile, ..it })?;
         let context = position(&document["contexts"], &document["current-context"])
             .map_or(&Value::Null, |index| &document["contexts"][index]["context"]);
         let cluster_index = position(&document["clusters"], &json!(""))
             .or_else(|| position(&document["clusters"], &context["cluster"]))
-            .ok_or_else(|| Problem::new(Code::InvalidFile, "the kubeconfig's current context names no cluster"))?;
+            .ok_or_else(|| {
+                problem!(InvalidFile, "the kubeconfig's current context names no cluster")
+            })?;
         let user_index = position(&document["users"], &context["user"]);
         let config = Self { document, cluster_index, user_index };
         if config.server().is_empty() {
-            return Err(Problem::new(Code::InvalidFile, "the kubeconfig's cluster has no server"));
+            return Err(problem!(InvalidFile, "the kubeconfig's cluster has no server"));
         }
         for (owner, name) in [
             (config.cluster(), "certificate-authority-data"),
@@ -113,7 +116,7 @@ impl Kubeconfig {
             (config.user(), "client-key-data"),
         ] {
             if text(&owner[name]).is_some() && decoded(&owner[name]).is_none() {
-                return Err(Problem::new(Code::InvalidFile, format!("the kubeconfig's {name} is not PEM in base64")));
+                return Err(problem!(InvalidFile, "the kubeconfig's {name} is not PEM in base64"));
             }
         }
         Ok(config)
@@ -140,7 +143,7 @@ impl Kubeconfig {
         decoded(&self.cluster()["certificate-authority-data"])
     }
 
-    /// Like every path here, it may be relative to the kubeconfig's own folder.
+    /// Like every path here, it may be relative to the kubeconfig's own directory.
     pub fn ca_file(&self) -> Option<&Path> {
         text(&self.cluster()["certificate-authority"]).map(Path::new)
     }

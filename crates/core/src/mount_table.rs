@@ -9,7 +9,7 @@ pub struct Mount {
     pub id: u64,
     pub parent: u64,
     pub point: PathBuf,
-    /// The folder of its file system that it shows.
+    /// The directory of its file system that it shows.
     pub root: PathBuf,
     /// Mounts and unmounts propagate within a peer group.
     pub peer_group: Option<u64>,

@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use sha2::{Digest, Sha256};
 
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 /// Serde through `FromStr` and `Display`, or through the given method for a secret.
 macro_rules! serde_as_text {
@@ -79,7 +79,7 @@ impl FromStr for NodeName {
         if is_dns_name(&name) {
             return Ok(Self(name));
         }
-        Err(Problem::new(Code::Usage, format!("{text:?} is not a valid node name"))
+        Err(problem!(Usage, "{text:?} is not a valid node name")
             .detail("a name has letters, digits, '-' and '.', with a letter or digit at each end"))
     }
 }
@@ -107,7 +107,7 @@ impl FromStr for Host {
         match text.parse() {
             Ok(address) => Ok(Self::Ip(address)),
             Err(_) if is_dns_name(&name) => Ok(Self::Dns(name)),
-            Err(_) => Err(Problem::new(Code::Usage, "the host is neither an IP address nor a DNS name")),
+            Err(_) => Err(problem!(Usage, "the host is neither an IP address nor a DNS name")),
         }
     }
 }
@@ -136,9 +136,9 @@ impl HostPort {
 
     /// The server of an `https://` URL, such as a kubeconfig holds.
     pub fn from_url(url: &str) -> Result<Self, Problem> {
-        let rest = url
-            .strip_prefix("https://")
-            .ok_or_else(|| Problem::new(Code::InvalidFile, "the server's URL does not start with https://"))?;
+        let rest = url.strip_prefix("https://").ok_or_else(|| {
+            problem!(InvalidFile, "the server's URL does not start with https://")
+        })?;
         Self::with_default_port(rest.trim_end_matches('/'), 443)
     }
 
@@ -151,7 +151,7 @@ impl HostPort {
 /// Errors do not quote the text: on a command line, a token easily lands in an address's place.
 pub(crate) fn split_host_port(text: &str) -> Result<(Host, Option<u16>), Problem> {
     if text.contains("://") {
-        return Err(Problem::new(Code::Usage, "an address is written HOST:PORT, with no scheme"));
+        return Err(problem!(Usage, "an address is written HOST:PORT, with no scheme"));
     }
     if let Ok(address) = text.parse() {
         return Ok((Host::Ip(address), None));
@@ -163,13 +163,13 @@ pub(crate) fn split_host_port(text: &str) -> Result<(Host, Option<u16>), Problem
     let host = match host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
         Some(bracketed) => bracketed,
         None if host.contains(':') => {
-            return Err(Problem::new(Code::Usage, "an IPv6 address with a port is written [ADDRESS]:PORT"));
+            return Err(problem!(Usage, "an IPv6 address with a port is written [ADDRESS]:PORT"));
         }
         None => host,
     };
     let port = port.map(|port| {
         let number = port.parse().ok().filter(|&number| number != 0);
-        number.ok_or_else(|| Problem::new(Code::Usage, "the port is not a number from 1 to 65535"))
+        number.ok_or_else(|| problem!(Usage, "the port is not a number from 1 to 65535"))
     });
     Ok((host.parse()?, port.transpose()?))
 }
@@ -180,7 +180,7 @@ impl FromStr for HostPort {
     fn from_str(text: &str) -> Result<Self, Problem> {
         match split_host_port(text)? {
             (host, Some(port)) => Ok(Self { host, port }),
-            (_, None) => Err(Problem::new(Code::Usage, "the address has no port; write HOST:PORT")),
+            (_, None) => Err(problem!(Usage, "the address has no port; write HOST:PORT")),
         }
     }
 }
@@ -234,7 +234,7 @@ impl FromStr for CriSocket {
         if path.starts_with('/') && !path.contains(char::is_control) {
             return Ok(Self(format!("{UNIX_SCHEME}{path}")));
         }
-        Err(Problem::new(Code::Usage, format!("{text:?} is not a CRI socket such as {}", Self::containerd())))
+        Err(problem!(Usage, "{text:?} is not a CRI socket such as {}", Self::containerd()))
     }
 }
 
@@ -266,7 +266,7 @@ impl FromStr for ImageRef {
     fn from_str(text: &str) -> Result<Self, Problem> {
         let allowed = |c: char| c.is_ascii_alphanumeric() || "._-/:@[]".contains(c);
         if text.is_empty() || text.contains("//") || !text.chars().all(allowed) {
-            return Err(Problem::new(Code::Usage, format!("{text:?} cannot be part of an image's name")));
+            return Err(problem!(Usage, "{text:?} cannot be part of an image's name"));
         }
         Ok(Self(text.to_owned()))
     }
@@ -290,7 +290,7 @@ impl FromStr for CaPin {
         let pin = text.to_ascii_lowercase();
         match pin.strip_prefix("sha256:").map(hex::decode) {
             Some(Ok(digest)) if digest.len() == 32 => Ok(Self(pin)),
-            _ => Err(Problem::new(Code::Usage, "a CA certificate hash is 'sha256:' and 64 hex digits")
+            _ => Err(problem!(Usage, "a CA certificate hash is 'sha256:' and 64 hex digits")
                 .next("on a control plane, run: kubetide token create --print-join-command")),
         }
     }

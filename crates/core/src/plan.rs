@@ -113,7 +113,7 @@ impl Plan {
     }
 
     /// Adds steps that run one after the other.
-    pub fn in_turn(
+    pub fn in_sequence(
         &mut self,
         after: &After,
         phase: &'static str,
@@ -130,7 +130,7 @@ impl Plan {
     }
 
     /// Says that the tasks so far change the facts on which the rest depend.
-    pub fn look_again(&mut self) {
+    pub fn replan(&mut self) {
         if self.horizon.is_none() && !self.tasks.is_empty() {
             self.horizon = Some(self.tasks.len());
         }
@@ -191,7 +191,7 @@ mod tests {
     fn a_round_ends_at_the_first_observation_that_follows_a_task() {
         let mut plan = Plan::default();
         for _ in 0..3 {
-            plan.look_again();
+            plan.replan();
             plan.then(&After::START, task("any"));
         }
         assert_eq!((plan.round().len(), plan.tasks().len()), (1, 3));

@@ -13,7 +13,7 @@ use crate::names::Host;
 use crate::planner::setup::SetupFacts;
 use crate::releases::OLDEST_MINOR;
 use crate::render::manifests::Component;
-use crate::{Code, Fact, Problem};
+use crate::{Code, Fact, Problem, problem};
 
 pub const KUBELET_PORT: u16 = 10250;
 /// The names of two checks that `join` makes during discovery.
@@ -78,12 +78,15 @@ impl<'a> Preflight<'a> {
         self.require("CRI", checks::runtime(runtime));
         match &machine.kubelet_version {
             Fact::Known(version) if version.minor() + MAX_KUBELET_LAG < OLDEST_MINOR => {
-                let problem = Problem::new(Code::VersionSkew, format!("the kubelet, {version}, is too old"));
+                let problem = problem!(VersionSkew, "the kubelet, {version}, is too old");
                 self.error("KubeletVersion", problem.next("install a newer kubelet"));
             }
             Fact::Known(_) => {}
             other => {
-                let problem = Problem::new(Code::NotFound, other.why_unknown().unwrap_or("there is no kubelet"));
+                let problem = Problem::new(
+                    Code::NotFound,
+                    other.why_unknown().unwrap_or("there is no kubelet"),
+                );
                 self.error("KubeletVersion", problem.next("install the kubelet"));
             }
         }
@@ -149,7 +152,7 @@ impl<'a> Preflight<'a> {
         let files = [&etcd.ca_file, &etcd.cert_file, &etcd.key_file].into_iter().flatten();
         for path in files.filter(|path| !facts.files.has(path)) {
             let problem =
-                Problem::new(Code::NotFound, format!("{}, which etcd.external names, is missing", path.display()));
+                problem!(NotFound, "{}, which etcd.external names, is missing", path.display());
             self.error(
                 "ExternalEtcdClientCertificates",
                 problem.next("put it there, or correct the path"),
@@ -165,7 +168,10 @@ impl<'a> Preflight<'a> {
                     format!("is {it}; upgrade it to {major}.{minor}.{patch} or later")
                 }
                 other => {
-                    format!("does not report its version: {}", other.why_unknown().unwrap_or_default())
+                    format!(
+                        "does not report its version: {}",
+                        other.why_unknown().unwrap_or_default()
+                    )
                 }
             };
             self.warn(EXTERNAL_ETCD, &format!("the etcd at {url} {text}"));
@@ -200,7 +206,7 @@ impl<'a> Preflight<'a> {
         self.port_is_free(PEER_PORT);
         if self.facts.etcd_dir_in_use {
             let dir = etcd.data_dir.display();
-            let problem = Problem::new(Code::Conflict, format!("{dir} is not empty")).next(
+            let problem = problem!(Conflict, "{dir} is not empty").next(
                 "run kubetide reset if it is an earlier cluster's; else set etcd.local.dataDir",
             );
             self.error(&format!("DirAvailable-{}", dashed(&etcd.data_dir)), problem);
@@ -208,8 +214,9 @@ impl<'a> Preflight<'a> {
         let listens_there = Arg::last(&etcd.extra_args, "listen-peer-urls").is_none();
         let machine = &self.facts.machine;
         if listens_there && machine.addresses.is_known() && !machine.has_address(address) {
-            let problem = Problem::new(Code::InvalidConfig, format!("etcd cannot listen on {address}: no interface has it"))
-                .next("give one of this host's addresses as --apiserver-advertise-address");
+            let problem =
+                problem!(InvalidConfig, "etcd cannot listen on {address}: no interface has it")
+                    .next("give one of this host's addresses as --apiserver-advertise-address");
             self.error("AdvertiseAddress", problem);
         }
     }
@@ -217,7 +224,7 @@ impl<'a> Preflight<'a> {
     pub fn file_is_absent(&mut self, path: impl AsRef<Path>) {
         let path = path.as_ref();
         if self.facts.files.has(path) {
-            let problem = Problem::new(Code::Conflict, format!("{} already exists", path.display()))
+            let problem = problem!(Conflict, "{} already exists", path.display())
                 .next("if this host is to leave the cluster that it is in: kubetide reset");
             self.error(&format!("FileAvailable-{}", dashed(path)), problem);
         }

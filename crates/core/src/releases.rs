@@ -1,7 +1,7 @@
 //! What changes between Kubernetes releases, as the kubeadm of each release has it.
 
-use crate::{Code, Problem};
 use crate::version::KubernetesVersion;
+use crate::{Problem, problem};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Release {
@@ -16,7 +16,7 @@ pub struct Release {
     pub pod_infra_flag: bool,
     /// A control plane's kubelet talks to its own API server.
     pub kubelet_local_mode: bool,
-    /// The controller manager mounts the flex-volume folder.
+    /// The controller manager mounts the flex-volume directory.
     pub flex_volume_mount: bool,
     /// Extra arguments follow the defaults as written, instead of being sorted among them.
     pub extra_args_keep_order: bool,
@@ -103,7 +103,7 @@ impl Release {
 /// For `init` and `join`: refuses a version older than the table, and warns of a newer one.
 pub fn check_supported(version: &KubernetesVersion) -> Result<Option<String>, Problem> {
     if version.major() != 1 || version.minor() < OLDEST_MINOR {
-        return Err(Problem::new(Code::Unsupported, format!("Kubernetes {version} is not supported"))
+        return Err(problem!(Unsupported, "Kubernetes {version} is not supported")
             .detail(format!("kubetide sets up versions 1.{OLDEST_MINOR} to 1.{NEWEST_MINOR}"))
             .next("use a supported version, or the kubeadm of that release"));
     }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::names::{checked_text, serde_as_text};
-use crate::{Code, Problem, Secret};
+use crate::{Code, Problem, Secret, problem};
 
 /// The group that kubeadm's RBAC rules allow to join nodes.
 pub const DEFAULT_GROUP: &str = "system:bootstrappers:kubeadm:default-node-token";
@@ -43,7 +43,7 @@ impl FromStr for TokenId {
         if is_token_part(text, ID_LENGTH) {
             return Ok(Self(text.to_owned()));
         }
-        Err(Problem::new(Code::Usage, "a token ID is 6 lower-case letters or digits"))
+        Err(problem!(Usage, "a token ID is 6 lower-case letters or digits"))
     }
 }
 
@@ -88,10 +88,11 @@ impl FromStr for BootstrapToken {
             {
                 Ok(Self { id: TokenId(id.to_owned()), secret: Secret::new(secret) })
             }
-            _ => {
-                Err(Problem::new(Code::Usage, "the token is malformed: it must match [a-z0-9]{6}.[a-z0-9]{16}")
-                    .next("copy it again, or on a control plane run: kubetide token create"))
-            }
+            _ => Err(Problem::new(
+                Code::Usage,
+                "the token is malformed: it must match [a-z0-9]{6}.[a-z0-9]{16}",
+            )
+            .next("copy it again, or on a control plane run: kubetide token create")),
         }
     }
 }
@@ -130,7 +131,7 @@ impl FromStr for CertificateKey {
         match hex::decode_to_slice(text, &mut bytes) {
             Ok(()) => Ok(Self(bytes)),
             Err(_) => {
-                Err(Problem::new(Code::Usage, "the certificate key is malformed: it must be 64 hex digits"))
+                Err(problem!(Usage, "the certificate key is malformed: it must be 64 hex digits"))
             }
         }
     }
@@ -166,7 +167,7 @@ impl FromStr for TokenUsage {
 
     fn from_str(text: &str) -> Result<Self, Problem> {
         Self::ALL.into_iter().find(|usage| usage.to_string() == text).ok_or_else(|| {
-            Problem::new(Code::Usage, format!("{text:?} is not a token usage: use signing or authentication"))
+            problem!(Usage, "{text:?} is not a token usage: use signing or authentication")
         })
     }
 }
@@ -222,10 +223,10 @@ impl Default for TokenSpec {
 impl TokenSpec {
     pub fn validate(&self) -> Result<(), Problem> {
         if !self.groups.is_empty() && !self.usages.contains(&TokenUsage::Authentication) {
-            return Err(Problem::new(Code::Usage, "a token with groups needs the usage 'authentication'"));
+            return Err(problem!(Usage, "a token with groups needs the usage 'authentication'"));
         }
         match self.groups.iter().find(|group| !is_bootstrap_group(group)) {
-            Some(group) => Err(Problem::new(Code::Usage, format!("{group:?} is not a valid token group"))
+            Some(group) => Err(problem!(Usage, "{group:?} is not a valid token group")
                 .detail("a group matches system:bootstrappers:[a-z0-9:-]{0,255}[a-z0-9]")),
             None => Ok(()),
         }
@@ -254,7 +255,7 @@ impl ListedToken {
     pub fn from_secret(secret: &Value) -> Result<Self, Problem> {
         let name = secret["metadata"]["name"].as_str().unwrap_or_default();
         let invalid =
-            |why| Problem::new(Code::InvalidFile, format!("Secret {name:?} is not a bootstrap token: {why}"));
+            |why| problem!(InvalidFile, "Secret {name:?} is not a bootstrap token: {why}");
         let field = |key: &str| {
             let bytes = BASE64_STANDARD.decode(secret["data"][key].as_str()?).ok()?;
             Some(String::from_utf8_lossy(&bytes).into_owned()).filter(|text| !text.is_empty())

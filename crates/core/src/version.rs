@@ -4,8 +4,8 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Code, Problem};
 use crate::names::serde_as_text;
+use crate::{Problem, problem};
 
 /// A semantic version, shown with its `v`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -69,7 +69,7 @@ impl FromStr for KubernetesVersion {
             && suffix.chars().all(|c| c.is_ascii_alphanumeric() || ".-+".contains(c));
         match numbers.and_then(|numbers| numbers.try_into().ok()) {
             Some(numbers) if suffix_is_valid => Ok(Self { numbers, suffix: suffix.to_owned() }),
-            _ => Err(Problem::new(Code::Usage, format!("{text:?} is not a version such as v1.34.3"))),
+            _ => Err(problem!(Usage, "{text:?} is not a version such as v1.34.3")),
         }
     }
 }

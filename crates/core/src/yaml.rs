@@ -9,7 +9,7 @@ use serde::de::{self, Deserialize, Deserializer};
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, Error, Spanned};
 
-use crate::{Code, Problem};
+use crate::{Code, Problem, problem};
 pub use write::{to_stream, to_string};
 
 pub const MAX_BYTES: usize = 4 << 20;
@@ -39,7 +39,9 @@ pub fn parse(text: &str) -> Result<Value, Problem> {
     let mut stream = parse_stream("", text.as_bytes())?;
     match (stream.duplicate_key, stream.documents.pop()) {
         (Some(problem), _) => Err(problem),
-        _ if !stream.documents.is_empty() => Err(Problem::new(Code::InvalidConfig, "more than one YAML document")),
+        _ if !stream.documents.is_empty() => {
+            Err(problem!(InvalidConfig, "more than one YAML document"))
+        }
         (None, only) => Ok(only.map(|document| document.value).unwrap_or_default()),
     }
 }
@@ -164,12 +166,15 @@ fn describe(origin: &str, error: &Error) -> Problem {
 }
 
 fn located(origin: &str, line: u64, why: &str) -> Problem {
-    Problem::new(Code::InvalidConfig, match (origin, line) {
-        ("", 0) => why.to_owned(),
-        ("", _) => format!("line {line}: {why}"),
-        (_, 0) => format!("{origin}: {why}"),
-        _ => format!("{origin}:{line}: {why}"),
-    })
+    Problem::new(
+        Code::InvalidConfig,
+        match (origin, line) {
+            ("", 0) => why.to_owned(),
+            ("", _) => format!("line {line}: {why}"),
+            (_, 0) => format!("{origin}: {why}"),
+            _ => format!("{origin}:{line}: {why}"),
+        },
+    )
 }
 
 /// A key as far as it looks like a field's name: `{token:abc...}` makes a key of a secret.

@@ -20,11 +20,9 @@ use kubetide_core::network::{Address, Link};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::agent::install::{self, InstallFacts};
-use kubetide_core::planner::agent::{AgentFacts, Rival, Server};
-use kubetide_core::planner::endpoint::{
-    self, ControlPlane, EndpointFacts, Objects,
+use kubetide_core::planner::agent::{AgentFacts, Server, VipManager};
+use kubetide_core::planner::endpoint::{self, ControlPlane, EndpointFacts, Objects};
 use kubetide_core::step::PENDING_ANNOTATION;
-};
 use kubetide_core::step::{ApiAccess, ClusterStep, Step};
 use kubetide_core::{Problem, Secret, paths};
 use serde_json::json;
@@ -60,7 +58,10 @@ fn shown(plan: Result<Plan, Refusal>) -> String {
             plan.tasks()
                 .iter()
                 .for_each(|task| writeln!(text, "{}", task.step.summary().text).unwrap());
-            plan.warnings.iter().chain(&plan.advice).for_each(|it| writeln!(text, "warning: {it}").unwrap());
+            plan.warnings
+                .iter()
+                .chain(&plan.advice)
+                .for_each(|it| writeln!(text, "warning: {it}").unwrap());
             plan.unchecked.iter().for_each(|it| writeln!(text, "not done: {it}").unwrap());
         }
     }
@@ -97,16 +98,19 @@ fn installing() {
             host.agent.surroundings.links.push(link("eth1", "10.0.0.100/24"))
         }),
         ("kube-vip as a static pod", |host| {
-            host.agent.surroundings.rivals.push(Rival::KubeVipPod("/manifests/vip.yaml".into()))
+            host.agent
+                .surroundings
+                .vip_managers
+                .push(VipManager::KubeVipPod("/manifests/vip.yaml".into()))
         }),
         ("kube-vip as a DaemonSet", |host| {
             host.agent
                 .surroundings
-                .rivals
-                .push(Rival::KubeVipDaemonSet { namespace: "ns".into(), name: "vip".into() })
+                .vip_managers
+                .push(VipManager::KubeVipDaemonSet { namespace: "ns".into(), name: "vip".into() })
         }),
         ("standing by, from a passing place", |host| {
-            host.agent.surroundings.rivals.push(Rival::Keepalived("/k.conf".into()));
+            host.agent.surroundings.vip_managers.push(VipManager::Keepalived("/k.conf".into()));
             (host.settings.standby, host.agent.program) = (true, "/tmp/kubetide".into());
             host.kubelet_args.push("--node-ip=10.0.0.1".into());
         }),

@@ -17,7 +17,7 @@ use kubetide_core::facts::Files;
 use kubetide_core::names::CaPin;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::backup::{
-    BackupFacts, Destination, Donor, Intent, Prospects, before_upgrade, plan,
+    BackupConditions, BackupFacts, Destination, Intent, SnapshotSource, before_upgrade, plan,
 };
 use kubetide_core::planner::reset::StackedEtcd;
 use kubetide_core::render::manifests::{self, Component};
@@ -193,23 +193,29 @@ struct Case {
 
 impl Case {
     fn new() -> Self {
-        let donor = Fact::Known(Donor { database_bytes: 500_000_000, has_quorum: true });
-        let prospects = Prospects { occupant: Fact::Absent, free_bytes: Some(1 << 40), donor };
+        let snapshot_source =
+            Fact::Known(SnapshotSource { database_bytes: 500_000_000, has_quorum: true });
+        let backup_conditions = BackupConditions {
+            existing_file: Fact::Absent,
+            free_bytes: Some(1 << 40),
+            snapshot_source,
+        };
         Self {
             sources: sources(STACKED),
-            to: Destination::Folder { dir: "/backups".into(), keep: None },
+            to: Destination::Directory { dir: "/backups".into(), keep: None },
             without_etcd: false,
-            facts: BackupFacts { prospects, series: BTreeMap::new() },
+            facts: BackupFacts { backup_conditions, series: BTreeMap::new() },
         }
     }
 
-    fn onto(&mut self, occupant: Fact<Index>) {
+    fn onto(&mut self, existing_file: Fact<Index>) {
         self.to = Destination::File("/backups/latest.tar".into());
-        self.facts.prospects.occupant = occupant;
+        self.facts.backup_conditions.existing_file = existing_file;
     }
 
     fn keep(&mut self, number: usize, ages: &[i64]) {
-        self.to = Destination::Folder { dir: "/backups".into(), keep: NonZeroUsize::new(number) };
+        self.to =
+            Destination::Directory { dir: "/backups".into(), keep: NonZeroUsize::new(number) };
         ages.iter().for_each(|age| self.add(Kind::Whole, "cp1", *age, index(b"ours", now())));
     }
 
@@ -294,7 +300,7 @@ fn a_rebuilt_configuration_gives_the_same_manifests() {
 }
 
 #[test]
-fn a_file_that_its_folder_kept_private_is_saved_as_private() {
+fn a_file_that_its_dir_kept_private_is_saved_as_private() {
     assert_eq!(backup::mode_behind(0o644, [0o755, 0o711]), 0o644);
     assert_eq!(backup::mode_behind(0o644, [0o755, 0o700]), 0o600);
     assert_eq!(backup::mode_behind(0o755, [0o750, 0o755]), 0o700);
@@ -303,7 +309,7 @@ fn a_file_that_its_folder_kept_private_is_saved_as_private() {
 #[test]
 fn taking() {
     assert_snapshot!(shown(&[
-        ("into a folder", |_| {}),
+        ("into a directory", |_| {}),
         ("onto an earlier backup", |it| it.onto(index(b"ours", days_ago(1)))),
         ("the look that follows", |it| it.onto(index(b"ours", now()))),
         ("onto another cluster's", |it| it.onto(index(b"theirs", days_ago(1)))),
@@ -311,21 +317,23 @@ fn taking() {
         ("where a reset deletes", |it| it.to = Destination::File("/var/lib/kubelet/b".into())),
         ("among the keys", |it| it.to = Destination::File("/srv/pki/old/b".into())),
         ("beside etcd's data", |it| it.to = Destination::File("/data/etcd/b".into())),
-        ("on a full disk", |it| it.facts.prospects.free_bytes = Some(900_000_000)),
+        ("on a full disk", |it| it.facts.backup_conditions.free_bytes = Some(900_000_000)),
         ("with a file missing", |it| it.sources.gathered.omitted = ["/a is gone".into()].into()),
-        ("with etcd down", |it| it.facts.prospects.donor = Fact::Unknown("refused".into())),
+        ("with etcd down", |it| it.facts.backup_conditions.snapshot_source =
+            Fact::Unknown("refused".into())),
         ("without quorum", |it| {
-            it.facts.prospects.donor = Fact::Known(Donor { database_bytes: 1, has_quorum: false });
+            it.facts.backup_conditions.snapshot_source =
+                Fact::Known(SnapshotSource { database_bytes: 1, has_quorum: false });
         }),
         ("without stacked etcd", |it| it.without_etcd = true),
         ("with external etcd", |it| it.sources = sources(EXTERNAL)),
         ("with external etcd that refuses", |it| {
             it.sources = sources(EXTERNAL);
-            it.facts.prospects.donor = Fact::Unknown("permission denied".into());
+            it.facts.backup_conditions.snapshot_source = Fact::Unknown("permission denied".into());
         }),
         ("without external etcd", |it| {
             (it.sources, it.without_etcd) = (sources(EXTERNAL), true);
-            it.facts.prospects.donor = Fact::Absent;
+            it.facts.backup_conditions.snapshot_source = Fact::Absent;
         }),
         ("without external etcd, onto a backup that has it", |it| {
             (it.sources, it.without_etcd) = (sources(EXTERNAL), true);
@@ -345,7 +353,7 @@ fn pruning() {
         ("after the clock went back", |it| it.keep(1, &[-1, 1])),
         ("the look that follows", |it| {
             it.keep(2, &[0, 1]);
-            it.facts.prospects.occupant = index(b"ours", now());
+            it.facts.backup_conditions.existing_file = index(b"ours", now());
         }),
         ("beside what is not of the series", |it| {
             it.keep(1, &[1]);
@@ -358,7 +366,7 @@ fn pruning() {
         }),
         ("when no new one can be taken", |it| {
             it.keep(1, &[1]);
-            it.facts.prospects.donor = Fact::Unknown("refused".into());
+            it.facts.backup_conditions.snapshot_source = Fact::Unknown("refused".into());
         }),
     ]));
 }

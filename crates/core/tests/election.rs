@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use kubetide_core::agent::election::{
-    Action, BEAT, DEFAULT_LEASE, Duty, Election, Event, Moment, SHORTEST_LEASE, Stance,
+    Action, AddressMode, DEFAULT_LEASE, Election, Event, Moment, Participation, RENEW_INTERVAL,
+    SHORTEST_LEASE,
 };
 use kubetide_core::agent::lease::{Holder, Identity, Lease, Term};
 
@@ -65,8 +66,13 @@ impl World {
         let mut random = Rng::with_seed(seed);
         let host = |index| {
             let (duration, zero) = (durations[random.usize(..durations.len())], Moment::ZERO);
-            let election =
-                Election::new(identity(index), Duty::Announce, duration, random.u64(..), zero);
+            let election = Election::new(
+                identity(index),
+                AddressMode::Announce,
+                duration,
+                random.u64(..),
+                zero,
+            );
             Host {
                 election,
                 duration,
@@ -141,10 +147,13 @@ impl World {
             3 => self.stalled_until = until,
             4 | 5 => {
                 let run = host.run;
-                self.schedule(self.now, Happening::Reply(index, run, Event::Stance(Stance::Aside)));
+                self.schedule(
+                    self.now,
+                    Happening::Reply(index, run, Event::Participation(Participation::Aside)),
+                );
                 self.schedule(
                     if self.scheduled.is_multiple_of(2) { until } else { self.now + ms(5) },
-                    Happening::Reply(index, run, Event::Stance(Stance::Active)),
+                    Happening::Reply(index, run, Event::Participation(Participation::Active)),
                 );
             }
             // Killed, and started again. The kernel keeps the address.
@@ -153,7 +162,7 @@ impl World {
                 (host.run, host.paused_until) = (host.run + 1, restart);
                 host.election = Election::new(
                     identity(index),
-                    Duty::Announce,
+                    AddressMode::Announce,
                     host.duration,
                     self.random.u64(..),
                     restart,
@@ -241,7 +250,7 @@ impl World {
         let held = |term: Term| Holder {
             identity: identity(index),
             term,
-            pulse: format!("{sent:?}"),
+            renew_time: format!("{sent:?}"),
             duration: self.hosts[index].duration,
         };
         let reply = match request {
@@ -347,12 +356,15 @@ fn the_address_outlasts_an_etcd_election() {
 fn a_planned_move_waits_for_no_expiry_and_a_death_for_one() {
     for seed in 0..50 {
         let (mut world, holder) = World::settled(seed);
-        world.deliver(holder, 0, Event::Stance(Stance::Stopping));
-        assert!(world.time_to_next_holder(holder) < 2 * BEAT, "seed {seed}");
+        world.deliver(holder, 0, Event::Participation(Participation::Stopping));
+        assert!(world.time_to_next_holder(holder) < 2 * RENEW_INTERVAL, "seed {seed}");
 
         let (mut world, holder) = World::settled(seed);
         world.hosts[holder].cut_until = Moment::MAX;
-        assert!(world.time_to_next_holder(holder) < DEFAULT_LEASE + 2 * BEAT, "seed {seed}");
+        assert!(
+            world.time_to_next_holder(holder) < DEFAULT_LEASE + 2 * RENEW_INTERVAL,
+            "seed {seed}"
+        );
     }
 }
 

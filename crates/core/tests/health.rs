@@ -1,4 +1,4 @@
-//! What `doctor` finds and mends in states that lab hosts cannot be put in, or only slowly.
+//! What `doctor` finds and fixes in states that lab hosts cannot be put in, or only slowly.
 #![cfg(test)]
 
 #[expect(dead_code, reason = "the other tests use the rest")]
@@ -12,8 +12,8 @@ use kubetide_core::Fact;
 use kubetide_core::etcd::{Health, LockState, MemberId, Port, Probed};
 use kubetide_core::facts::{Machine, Runs, Runtime};
 use kubetide_core::health::status::Status;
-use kubetide_core::health::{self, ApiView, ClusterView, EtcdView, HostView, Code, ServerView};
-use kubetide_core::planner::fix::{self, Examination};
+use kubetide_core::health::{self, ApiView, ClusterView, Code, EtcdView, HostView, ServerView};
+use kubetide_core::planner::fix::{self, DoctorFacts};
 use kubetide_core::step::ApiAccess;
 
 /// `V` is a healthy voter, `v` a dead one and `l` a learner. The first `nodes` of them have a Node.
@@ -31,8 +31,8 @@ fn cluster(members: &str, nodes: u8) -> ClusterView {
             Health::Unreachable("no answer".into())
         },
     };
-    let survey = support::survey((1..).zip(members.chars()).map(probed).collect());
-    let serving = survey.members.iter().filter(|probed| probed.is_healthy_voter());
+    let status = support::status((1..).zip(members.chars()).map(probed).collect());
+    let serving = status.members.iter().filter(|probed| probed.is_healthy_voter());
     ClusterView {
         servers: serving
             .map(|probed| ((probed.member.address().unwrap(), 6443).into(), ServerView::default()))
@@ -48,7 +48,7 @@ fn cluster(members: &str, nodes: u8) -> ClusterView {
         }),
         etcd: Fact::Known(EtcdView {
             access: support::etcd_access(),
-            survey,
+            status,
             ports: BTreeMap::new(),
             stats: BTreeMap::new(),
             quota_bytes: 1 << 30,
@@ -60,7 +60,7 @@ fn cluster(members: &str, nodes: u8) -> ClusterView {
 
 fn fix_steps(view: &ClusterView) -> Vec<&'static str> {
     let plan =
-        fix::plan(&Examination { cluster: Fact::Known(view.clone()), ..Examination::default() });
+        fix::plan(&DoctorFacts { cluster: Fact::Known(view.clone()), ..DoctorFacts::default() });
     plan.tasks().iter().map(|task| task.step.summary().kind).collect()
 }
 
@@ -76,8 +76,8 @@ fn only_a_dead_voter_that_surely_has_no_node_is_removed() {
     assert_eq!(fix_steps(&cluster("VVv", 2)), steps);
     let blind = ClusterView { api: Fact::Unknown("down".into()), ..cluster("VVv", 2) };
     let (mut renamed, mut busy) = (cluster("VVv", 3), cluster("VVv", 2));
-    etcd(&mut renamed).survey.members[2].member.name = "other".into();
-    etcd(&mut busy).survey.lock = support::taken_lock();
+    etcd(&mut renamed).status.members[2].member.name = "other".into();
+    etcd(&mut busy).status.lock = support::taken_lock();
     for view in [cluster("VVv", 3), cluster("VVV", 2), blind, renamed, busy] {
         assert_eq!(fix_steps(&view), [""; 0]);
     }
@@ -88,16 +88,16 @@ fn a_learner_that_may_be_kubeadms_is_given_a_minute() {
     let mut view = cluster("VVVl", 3);
     assert_eq!(fix_steps(&view), ["watch-member", "lock", "remove-learner", "unlock"]);
     etcd(&mut view).watched.insert(MemberId(4), Duration::from_secs(61));
-    etcd(&mut view).survey.lock = LockState::Ours;
+    etcd(&mut view).status.lock = LockState::Ours;
     assert_eq!(fix_steps(&view), ["remove-learner", "unlock"]);
 }
 
 /// Those members that are down have timed out, and connecting to them gave this.
 fn timed_out(members: &str, confirmed: bool, port: &Port) -> ClusterView {
     let mut view = cluster(members, members.len() as u8);
-    let EtcdView { survey, ports, .. } = etcd(&mut view);
-    survey.confirmed = confirmed;
-    for probed in survey.members.iter_mut().filter(|probed| probed.health != Health::Healthy) {
+    let EtcdView { status, ports, .. } = etcd(&mut view);
+    status.confirmed = confirmed;
+    for probed in status.members.iter_mut().filter(|probed| probed.health != Health::Healthy) {
         probed.health = Health::timed_out(Duration::from_secs(10));
         ports.insert(probed.member.id, port.clone());
     }
@@ -132,7 +132,7 @@ fn a_slow_member_is_not_dead() {
     }
     assert!(advice(without_api(timed_out("Vvv", false, off)), "cp1")[0].starts_with("quorum-lost"));
     let mut hung = without_api(timed_out("Vvv", false, open));
-    etcd(&mut hung).survey.members[0].health = Health::Failing("cannot reach a quorum".into());
+    etcd(&mut hung).status.members[0].health = Health::Failing("cannot reach a quorum".into());
     assert!(advice(hung, "cp1")[0].starts_with("quorum-lost"));
 
     let mut one_of_three = timed_out("VVv", true, open);
@@ -155,8 +155,8 @@ fn only_members_that_run_and_could_have_a_quorum_get_more_time() {
         ("VVV", true, open, false),
     ] {
         let mut view = timed_out(members, confirmed, port);
-        let EtcdView { survey, ports, .. } = etcd(&mut view);
-        assert_eq!(health::deserves_longer_timeout(survey, ports), expected, "{members} {port:?}");
+        let EtcdView { status, ports, .. } = etcd(&mut view);
+        assert_eq!(health::deserves_longer_timeout(status, ports), expected, "{members} {port:?}");
     }
 }
 
@@ -215,7 +215,7 @@ fn a_small_host_with_a_wrong_clock_and_no_sandbox_image() {
         clock_ahead: Some(SignedDuration::from_secs(-45)),
         ..HostView::default()
     };
-    let found = Examination { host: Fact::Known(host), ..Examination::default() }.findings();
+    let found = DoctorFacts { host: Fact::Known(host), ..DoctorFacts::default() }.findings();
     let ids = Vec::from_iter(found.iter().map(|finding| finding.id.name()));
     assert_eq!(ids, ["cni-config-missing", "sandbox-image-missing", "clock-skew", "small-host"]);
 }
@@ -223,7 +223,8 @@ fn a_small_host_with_a_wrong_clock_and_no_sandbox_image() {
 #[test]
 fn every_id_is_documented_with_its_severity() {
     let manual = include_str!("../../../docs/diagnosis.md");
-    let (findings, others): (Vec<Code>, Vec<Code>) = Code::ALL.iter().partition(|it| **it <= Code::Unchecked);
+    let (findings, others): (Vec<Code>, Vec<Code>) =
+        Code::ALL.iter().partition(|it| **it <= Code::Unchecked);
     for code in others {
         let row = format!("| `{}` |", code.name());
         assert!(include_str!("../../../docs/commands.md").contains(&row), "{row}");
@@ -246,12 +247,12 @@ fn a_control_plane_may_be_disturbed_only_while_the_others_are_well() {
         view
     };
     let (view, dead) = (ready("VVv"), "cp3".parse().unwrap());
-    assert_eq!(ready("VVV").ailment(None), None);
-    assert_eq!(cluster("VVV", 3).ailment(None).unwrap(), "the Node cp1 is not Ready");
-    assert_eq!(view.ailment(None).unwrap(), "the etcd member cp3 is unreachable: no answer");
-    assert_eq!(view.ailment(Some(&dead)), None);
+    assert_eq!(ready("VVV").health_problem(None), None);
+    assert_eq!(cluster("VVV", 3).health_problem(None).unwrap(), "the Node cp1 is not Ready");
+    assert_eq!(view.health_problem(None).unwrap(), "the etcd member cp3 is unreachable: no answer");
+    assert_eq!(view.health_problem(Some(&dead)), None);
     let blind = ClusterView { api: Fact::Unknown("down".into()), ..view };
-    assert_eq!(blind.ailment(Some(&dead)).unwrap(), "down");
+    assert_eq!(blind.health_problem(Some(&dead)).unwrap(), "down");
 }
 
 #[test]
@@ -260,9 +261,9 @@ fn only_a_new_learner_of_another_tools_is_waited_for() {
     etcd(&mut view).watched.insert(MemberId(4), Duration::ZERO);
     assert!(fix::may_be_promoting(&view));
     let (mut old, mut ours) = (view.clone(), view);
-    etcd(&mut old).watched.insert(MemberId(4), fix::LEARNERS_CHANCE);
-    let survey = &mut etcd(&mut ours).survey;
-    survey.joining = survey.members[3].member.peer_urls.first().cloned();
+    etcd(&mut old).watched.insert(MemberId(4), fix::LEARNER_GRACE);
+    let status = &mut etcd(&mut ours).status;
+    status.joining = status.members[3].member.peer_urls.first().cloned();
     assert!(!fix::may_be_promoting(&old) && !fix::may_be_promoting(&ours));
 }
 
@@ -282,7 +283,7 @@ fn a_restart_is_refused_for_what_doctor_would_find_in_its_way() {
     }
     let obstacles = |steps: Vec<Step>| {
         let mut plan = Plan::default();
-        plan.in_turn(&After::START, "any", steps);
+        plan.in_sequence(&After::START, "any", steps);
         let found = health::Restarts::of(&plan).obstacles(&plan, host.clone());
         Vec::from_iter(found.iter().map(|finding| finding.id.name()))
     };

@@ -360,7 +360,7 @@ fn a_single_phase_does_its_own_work_and_no_other() {
 }
 
 #[test]
-fn the_etcd_phase_never_turns_a_member_that_joined_into_a_founder() {
+fn the_etcd_phase_never_turns_a_member_that_joined_into_a_new_cluster() {
     let mut case = Case::finished();
     let manifest =
         case.facts.setup.files.0.get_mut(Path::new("/etc/kubernetes/manifests/etcd.yaml")).unwrap();
@@ -368,7 +368,9 @@ fn the_etcd_phase_never_turns_a_member_that_joined_into_a_founder() {
         "--initial-cluster-state=existing\n    - --initial-cluster=cp0=https://192.0.2.10:2380,";
     *manifest = Secret::new(manifest.expose().replace("--initial-cluster=", joined));
     let plan = case.phase("etcd", None).unwrap();
-    let Step::Rollout(RolloutStep::WriteManifest { manifest: SavedFile { contents, .. }, .. }) = &plan.tasks()[0].step else {
+    let Step::Rollout(RolloutStep::WriteManifest { manifest: SavedFile { contents, .. }, .. }) =
+        &plan.tasks()[0].step
+    else {
         panic!("{plan:?}")
     };
     assert!(
@@ -440,7 +442,10 @@ fn patches_decide_where_health_is_asked_and_a_bad_one_refuses_at_once() {
     let case =
         patched("etcd.yaml", "spec: {containers: [{name: etcd, env: [{name: A, value: 1}]}]}");
     let refusal = init::plan(&case.init, &case.facts).unwrap_err();
-    assert_eq!(refusal.0[0].summary, "with the patches, the variable \"A\" of etcd is not a string");
+    assert_eq!(
+        refusal.0[0].summary,
+        "with the patches, the variable \"A\" of etcd is not a string"
+    );
     let case = patched("etcd.yaml", "spec: {containers: [{name: ectd}]}");
     assert!(
         init::plan(&case.init, &case.facts).unwrap_err().0[0].summary.ends_with("has no image")
@@ -464,14 +469,14 @@ fn running(members: &str, old: &str, new: &str) -> Case {
         member: support::member(MemberId(machine.into()), &format!("cp{machine}"), machine, false),
         health: if letter == 'h' { Health::Healthy } else { Health::Unreachable("off".into()) },
     });
-    let survey = Fact::Known(support::survey(probed.collect()));
+    let status = Fact::Known(support::status(probed.collect()));
     let pod =
         RunningPod { container: ContainerId("c".into()), uid: "u".into(), is_stand_in: false };
     let node = NodeFacts {
         kubelet: case.facts.setup.kubelet.clone(),
         files: manifests.clone().map(|(component, file)| (component.manifest_path(), file)).into(),
         pods: Fact::Known(Component::ALL.map(|component| (component, pod.clone())).into()),
-        etcd: Some(LocalMember::new(support::etcd_access(), Some(MemberId(1)), survey)),
+        etcd: Some(LocalMember::new(support::etcd_access(), Some(MemberId(1)), status)),
         ..NodeFacts::new(
             "cp1".parse().unwrap(),
             CriSocket::containerd(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use insta::assert_snapshot;
 use kubetide_core::Fact;
 use kubetide_core::etcd::{ClusterId, EtcdUrl, Health, Identity, LockState, Member, MemberId};
-use kubetide_core::etcd::{Probed, Survey};
+use kubetide_core::etcd::{MemberStatus, Probed};
 use kubetide_core::facts::{Budget, Node, Pod, Selector};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
@@ -29,7 +29,7 @@ fn voter(machine: u8) -> Member {
 
 /// One letter for each of cp1, cp2 and so on: a Voter or a Learner, in lower case if it is down.
 /// cp1 leads.
-fn etcd(members: &str) -> Survey {
+fn etcd(members: &str) -> MemberStatus {
     let probe = |(machine, letter): (u8, char)| Probed {
         member: Member { learner: letter.eq_ignore_ascii_case(&'l'), ..voter(machine) },
         health: match letter.is_uppercase() {
@@ -38,7 +38,7 @@ fn etcd(members: &str) -> Survey {
         },
     };
     let members = (1..).zip(members.chars()).map(probe).collect();
-    Survey { leader: Some(id(1)), ..support::survey(members) }
+    MemberStatus { leader: Some(id(1)), ..support::status(members) }
 }
 
 fn usual_traces() -> Traces {
@@ -73,21 +73,21 @@ fn cases<const N: usize>(cases: [(&str, String); N]) -> String {
 
 struct Removal {
     flags: Remove,
-    etcd: Fact<Survey>,
+    etcd: Fact<MemberStatus>,
     cluster: ClusterFacts,
 }
 
 impl Removal {
     /// Machines from 20 up are workers. A control plane is as live as its member.
     fn of(machine: u8, members: &str) -> Self {
-        let survey = etcd(members);
-        let healthy = survey.members.iter().filter(|probed| probed.is_healthy_voter());
+        let status = etcd(members);
+        let healthy = status.members.iter().filter(|probed| probed.is_healthy_voter());
         let ready = healthy.filter_map(|probed| probed.member.address()).collect();
-        let is_live = survey.member(id(machine)).is_none_or(Probed::is_healthy_voter);
+        let is_live = status.member(id(machine)).is_none_or(Probed::is_healthy_voter);
         let name = if machine < 20 { format!("cp{machine}") } else { format!("w{machine}") };
         let node = node(&name, machine, machine < 20);
         let cluster = support::cluster_facts(Some(node), usual_traces(), is_live, ready);
-        Self { flags: Remove::default(), etcd: Fact::Known(survey), cluster }
+        Self { flags: Remove::default(), etcd: Fact::Known(status), cluster }
     }
 
     fn node(&mut self) -> &mut Node {
@@ -95,12 +95,12 @@ impl Removal {
     }
 
     fn facts(&self) -> RemoveFacts {
-        let members = self.etcd.known().into_iter().flat_map(|survey| &survey.members);
+        let members = self.etcd.known().into_iter().flat_map(|status| &status.members);
         let members = Vec::from_iter(members.map(|probed| probed.member.clone()));
         let nodes = self.cluster.node.as_slice();
         RemoveFacts {
             target: remove::resolve(nodes[0].name.as_str(), nodes, &members).expect("one machine"),
-            etcd: self.etcd.clone().map(|survey| (support::etcd_access(), survey)),
+            etcd: self.etcd.clone().map(|status| (support::etcd_access(), status)),
             cluster: Fact::Known(self.cluster.clone()),
             ..RemoveFacts::default()
         }
@@ -182,7 +182,7 @@ fn what_blocks_a_drain() {
     let mut removal = Removal::of(21, "VVV");
     let finished = Pod { ending: true, ..pod("finished", None) };
     removal.cluster.traces.pods.extend([pod("bare", None), pod("db", Some("Job")), finished]);
-    let mending = budget("mending", "web", 0, 1);
+    let mending = budget("fixing", "web", 0, 1);
     removal.cluster.budgets =
         vec![budget("strict", "db", 0, 2), budget("lax", "web", 1, 2), mending.clone()];
     assert_snapshot!(cases([
@@ -203,12 +203,12 @@ fn what_blocks_a_drain() {
 }
 
 #[test]
-fn a_retreat_undoes_only_its_own_cordon() {
+fn a_rollback_undoes_only_its_own_cordon() {
     let mut removal = Removal::of(21, "VVV");
     removal.node().unschedulable = true;
-    assert!(remove::retreat(&removal.facts()).is_empty());
+    assert!(remove::rollback(&removal.facts()).is_empty());
     removal.node().annotations.insert(CORDONED_ANNOTATION.into(), "true".into());
-    assert_eq!(show(Ok(remove::retreat(&removal.facts()))), " 0 after nothing: uncordon w21\n");
+    assert_eq!(show(Ok(remove::rollback(&removal.facts()))), " 0 after nothing: uncordon w21\n");
 }
 
 #[test]
@@ -223,7 +223,7 @@ fn removing_the_last_control_plane() {
 
 #[test]
 fn the_arithmetic_of_quorum() {
-    let lost = Fact::Known(Survey { confirmed: false, ..etcd("Vvv") });
+    let lost = Fact::Known(MemberStatus { confirmed: false, ..etcd("Vvv") });
     let unknown = Fact::Unknown("timed out".into());
     assert_snapshot!(cases([
         ("a healthy one of three, with one down", Removal::of(2, "VVv").shown()),
@@ -334,7 +334,7 @@ fn joins(name: &str, machine: u8, facts: &MembershipFacts) -> String {
 
 #[test]
 fn joining_a_healthy_cluster() {
-    let locked = Survey { lock: LockState::Ours, ..etcd("VV") };
+    let locked = MemberStatus { lock: LockState::Ours, ..etcd("VV") };
     assert_snapshot!(cases([
         ("the first look", joins("new", 9, &finds("VV"))),
         ("under the lock", joins("new", 9, &support::membership_facts(Fact::Known(locked)))),
@@ -372,8 +372,8 @@ fn joining_at_a_members_address_or_under_its_name() {
 #[test]
 fn joining_beside_a_learner() {
     let abandoned = |lock| {
-        let survey = Survey { lock, joining: Some(EtcdUrl::peer(address(3))), ..etcd("VVl") };
-        joins("new", 9, &support::membership_facts(Fact::Known(survey)))
+        let status = MemberStatus { lock, joining: Some(EtcdUrl::peer(address(3))), ..etcd("VVl") };
+        joins("new", 9, &support::membership_facts(Fact::Known(status)))
     };
     let stuck = finds_suspect("VVL", DEAD_FOR.as_secs(), 0, usual_traces());
     assert_snapshot!(cases([
@@ -391,22 +391,22 @@ fn joining_with_data_on_disk() {
         MembershipFacts { on_disk: Some(EtcdOnDisk { identity, members: None }), ..finds(members) }
     };
     let learners = with_data("VVL", support::CLUSTER);
-    let retreat = |facts| show(Ok(Joiner::new("cp3", 3, false).candidate(facts).retreat()));
+    let rollback = |facts| show(Ok(Joiner::new("cp3", 3, false).candidate(facts).rollback()));
     let voters = with_data("VVV", support::CLUSTER);
-    assert_eq!(retreat(&voters), "", "a voter stays");
+    assert_eq!(rollback(&voters), "", "a voter stays");
     assert_snapshot!(cases([
         ("another cluster's", joins("cp3", 3, &with_data("VV", ClusterId(8)))),
         ("its own learner's", joins("cp3", 3, &learners)),
-        ("its own learner's, in retreat", retreat(&learners)),
+        ("its own learner's, in retreat", rollback(&learners)),
         ("its own voter's", joins("cp3", 3, &voters)),
     ]));
 }
 
 #[test]
 fn joining_an_etcd_that_cannot_take_a_member() {
-    let with = |survey| joins("new", 9, &support::membership_facts(survey));
+    let with = |status| joins("new", 9, &support::membership_facts(status));
     assert_snapshot!(cases([
-        ("no quorum", with(Fact::Known(Survey { confirmed: false, ..etcd("Vvv") }))),
+        ("no quorum", with(Fact::Known(MemberStatus { confirmed: false, ..etcd("Vvv") }))),
         ("no answer", with(Fact::Unknown("timed out".into()))),
     ]));
 }

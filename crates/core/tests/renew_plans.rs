@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 use kubetide_core::agent::LEAVING_ANNOTATION;
 use kubetide_core::agent::lease::{Entry, Lease, State};
 use kubetide_core::config::{HostDefaults, InitConfig, InitFlags, Timeouts};
-use kubetide_core::etcd::{Health, LocalMember, LockState, MemberId, Probed, Survey};
+use kubetide_core::etcd::{Health, LocalMember, LockState, MemberId, MemberStatus, Probed};
 use kubetide_core::facts::{Certificate, ContainerId, KeyState, Pair};
 use kubetide_core::names::{CaPin, CriSocket};
 use kubetide_core::node::{NodeFacts, RunningPod};
@@ -98,14 +98,15 @@ impl Story {
             member: support::member(MemberId(machine.into()), "cp", machine, false),
             health: if letter == 'h' { Health::Healthy } else { Health::Unreachable("off".into()) },
         });
-        let survey = Survey { leader: Some(MemberId(1)), ..support::survey(probed.collect()) };
+        let status =
+            MemberStatus { leader: Some(MemberId(1)), ..support::status(probed.collect()) };
         let inventory = inventory("new", 365);
         let served = |which, port| {
             let key = inventory.certificate(which).map(|it| it.pin.clone());
             (which, (SocketAddr::new(support::address(1), port), key))
         };
         let member =
-            LocalMember::new(support::etcd_access(), Some(MemberId(1)), Fact::Known(survey));
+            LocalMember::new(support::etcd_access(), Some(MemberId(1)), Fact::Known(status));
         let etcd = Some(LocalMember { is_only_member: members.len() == 1, ..member });
         let host = Running {
             node: NodeFacts { etcd, ..control_plane() },
@@ -150,7 +151,8 @@ impl Story {
 
     fn locked(mut self) -> Self {
         let member = self.host.node.etcd.as_mut().unwrap();
-        member.survey = member.survey.clone().map(|it| Survey { lock: LockState::Ours, ..it });
+        member.status =
+            member.status.clone().map(|it| MemberStatus { lock: LockState::Ours, ..it });
         self
     }
 
@@ -162,7 +164,7 @@ impl Story {
 
     fn without_etcds_answer(mut self, is_healthy: bool) -> Self {
         let member = self.host.node.etcd.as_mut().unwrap();
-        (member.survey, member.fails_probe) = (Fact::Unknown("timed out".into()), !is_healthy);
+        (member.status, member.fails_probe) = (Fact::Unknown("timed out".into()), !is_healthy);
         self.host.node.healthy.insert(Component::Etcd, is_healthy);
         self
     }
@@ -240,7 +242,7 @@ fn without_a_quorum_nothing_waits_for_what_other_hosts_must_do() {
 }
 
 #[test]
-fn the_address_goes_only_to_a_ready_heir_and_a_second_run_takes_it_back() {
+fn the_address_goes_only_to_a_ready_successor_and_a_second_run_takes_it_back() {
     let mut story = Story::new("hhh").with_agents();
     story.host.node.ready_apis.remove(&api(2).ip());
     assert!(!story.shown().contains("agent"));

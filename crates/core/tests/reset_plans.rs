@@ -8,7 +8,7 @@ use kubetide_core::cgroups::Cgroups;
 use kubetide_core::config::ResetConfig;
 use kubetide_core::engine::Rounds;
 use kubetide_core::etcd::{
-    ClusterId, EtcdUrl, Health, Identity, LockState, Member, MemberId, Probed, Survey,
+    ClusterId, EtcdUrl, Health, Identity, LockState, Member, MemberId, MemberStatus, Probed,
 };
 use kubetide_core::facts::{Runtime, Sandbox, SandboxId, Unit};
 use kubetide_core::names::CriSocket;
@@ -19,7 +19,7 @@ use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::phase::Phase;
 use kubetide_core::planner::reset::{
-    self, ApiServers, Clues, EtcdOnDisk, Layout, Reset, ResetFacts,
+    self, ApiServers, EtcdOnDisk, Layout, LayoutFacts, Reset, ResetFacts,
 };
 use kubetide_core::state::{Intent, Once};
 use kubetide_core::step::{ApiAccess, ClusterStep, KubeletStep, PodStep, Retry, StateStep, Step};
@@ -30,7 +30,7 @@ const OWN_ETCD: &str = "https://127.0.0.1:2379";
 
 struct Host {
     reset: Reset,
-    clues: Clues,
+    layout_facts: LayoutFacts,
     facts: ResetFacts,
 }
 
@@ -48,8 +48,9 @@ impl Host {
             sandboxes: Fact::Known(Vec::new()),
             ..ResetFacts::default()
         };
-        let clues = Clues { sockets: vec![CriSocket::containerd()], ..Clues::default() };
-        Self { reset, clues, facts }
+        let layout_facts =
+            LayoutFacts { sockets: vec![CriSocket::containerd()], ..LayoutFacts::default() };
+        Self { reset, layout_facts, facts }
     }
 
     fn worker() -> Self {
@@ -71,7 +72,7 @@ impl Host {
         host.has("/etc/kubernetes", "admin.conf");
         host.has("/etc/kubernetes/pki", "apiserver-etcd-client.key ca.key etcd sa.key");
         host.has("/etc/kubernetes/pki/etcd", "ca.crt");
-        host.clues.has_api_certificate = true;
+        host.layout_facts.has_api_certificate = true;
         let flags = format!("--advertise-address=10.0.0.1, --etcd-servers={etcd_servers}");
         host.runs_static("kube-apiserver", &flags);
         host
@@ -94,14 +95,14 @@ impl Host {
             identity: Some(Identity { member: MemberId(1), cluster: ClusterId(7) }),
             members: Some((1..).zip(addresses).map(member).collect()),
         };
-        self.clues.has_member_certificate = true;
-        self.clues.default_etcd_data = Some(on_disk.clone());
+        self.layout_facts.has_member_certificate = true;
+        self.layout_facts.default_etcd_data = Some(on_disk.clone());
         self.facts.etcd.on_disk = Some(on_disk);
         self
     }
 
     fn has(&mut self, dir: &str, names: &str) {
-        let entries = self.facts.folders.entry(dir.into()).or_default();
+        let entries = self.facts.directories.entry(dir.into()).or_default();
         entries.extend(names.split(' ').map(PathBuf::from));
         entries.sort();
     }
@@ -127,13 +128,13 @@ impl Host {
             "{{kind: Pod, spec: {{containers: [{{command: [{flags}]}}], \
              volumes: [{{name: etcd-data, hostPath: {{path: /var/lib/etcd}}}}]}}}}"
         );
-        self.clues.files.0.insert(manifest_path(name), Secret::new(manifest));
+        self.layout_facts.files.0.insert(manifest_path(name), Secret::new(manifest));
         self.has("/etc/kubernetes/manifests", &format!("{name}.yaml"));
         self.runs(name, Some("file"), true);
     }
 
     fn plan(&self) -> Result<Plan, Refusal> {
-        let layout = Layout::locate(&self.reset.config, &self.facts.stored, &self.clues)?;
+        let layout = Layout::locate(&self.reset.config, &self.facts.stored, &self.layout_facts)?;
         reset::plan(&self.reset, &ResetFacts { layout, ..self.facts.clone() })
     }
 
@@ -246,7 +247,7 @@ fn only_containerd_is_known_to_call_the_plugin_again() {
         (None, "/run/crio/crio.sock", ProvesNothing),
     ] {
         let mut host = Host::worker();
-        host.clues.sockets = vec![format!("unix://{socket}").parse().unwrap()];
+        host.layout_facts.sockets = vec![format!("unix://{socket}").parse().unwrap()];
         let runtime = name.map(|name| Runtime { name: name.into(), ..Runtime::default() });
         host.facts.runtime = Fact::from_result(runtime.ok_or("no answer"));
         let plan = host.plan().unwrap();
@@ -361,20 +362,21 @@ fn the_cgroup_root_outlasts_the_kubelets_configuration() {
     let mut host = Host::clean();
     host.facts.cgroups = cgroups(&["site.slice/site-kubepods.slice"], "");
     assert_eq!(host.shown(), "", "it may be a nested cluster's");
-    host.clues.kubelet_config = serde_json::json!({"cgroupRoot": "/site"});
+    host.layout_facts.kubelet_config = serde_json::json!({"cgroupRoot": "/site"});
     let Step::State(StateStep::WriteJournal(journal)) =
         host.plan().unwrap().tasks()[0].step.clone()
     else {
         panic!("the evidence must be saved first");
     };
-    (host.facts.stored.journal, host.clues.kubelet_config) = (Some(*journal), Default::default());
+    (host.facts.stored.journal, host.layout_facts.kubelet_config) =
+        (Some(*journal), Default::default());
     assert!(host.shown().contains("delete the pods' cgroups: /site.slice/site-kubepods.slice"));
 }
 
 #[test]
 fn a_host_with_two_runtimes() {
     let mut host = Host::worker();
-    host.clues.sockets.push("unix:///var/run/crio/crio.sock".parse().unwrap());
+    host.layout_facts.sockets.push("unix:///var/run/crio/crio.sock".parse().unwrap());
     assert_snapshot!(host.shown());
 }
 
@@ -382,7 +384,7 @@ fn a_host_with_two_runtimes() {
 fn a_runtime_that_is_not_the_kubelets() {
     let mut host = Host::worker();
     let flag = "--container-runtime-endpoint=unix:///run/containerd/containerd.sock";
-    host.clues.kubelet_args.push(flag.into());
+    host.layout_facts.kubelet_args.push(flag.into());
     host.reset.config.cri_socket = Some(CriSocket::containerd());
     assert!(host.plan().is_ok(), "/var/run is /run");
     host.reset.config.cri_socket = Some("unix:///var/run/crio/crio.sock".parse().unwrap());
@@ -412,7 +414,8 @@ fn a_last_control_plane() {
 fn a_control_plane_whose_peers_do_not_answer() {
     let host = Host::control_plane(OWN_ETCD).with_etcd(&["10.0.0.1", "10.0.0.2"]);
     assert_snapshot!(host.shown());
-    let layout = Layout::locate(&host.reset.config, &host.facts.stored, &host.clues).unwrap();
+    let layout =
+        Layout::locate(&host.reset.config, &host.facts.stored, &host.layout_facts).unwrap();
     let asked = layout.stacked_etcd().unwrap().access(&host.facts.etcd).hints;
     assert_eq!(list(asked), "https://10.0.0.1:2379, https://10.0.0.2:2379");
 }
@@ -428,7 +431,7 @@ fn a_cluster_that_is_being_destroyed() {
 fn without_a_manifest_only_its_own_address_proves_whose_the_data_is() {
     for (address, is_moved) in [("10.0.0.1", true), ("10.9.9.9", false)] {
         let mut host = Host::control_plane(OWN_ETCD).with_etcd(&[address]);
-        host.clues.files.0.remove(&manifest_path("etcd"));
+        host.layout_facts.files.0.remove(&manifest_path("etcd"));
         let plan = host.shown();
         assert_eq!(plan.contains("data from /var/lib/etcd"), is_moved, "{plan}");
         assert_eq!(plan.contains("stays: /var/lib/etcd"), !is_moved, "{plan}");
@@ -439,7 +442,7 @@ fn without_a_manifest_only_its_own_address_proves_whose_the_data_is() {
 fn a_control_plane_with_external_etcd() {
     let mut host = Host::control_plane("https://10.0.0.1:2379");
     host.has("/var/lib/etcd", "member");
-    host.clues.has_etcd_service = true;
+    host.layout_facts.has_etcd_service = true;
     assert_snapshot!(host.shown());
 }
 
@@ -498,7 +501,7 @@ fn a_member_that_stays_listed_stops_only_if_the_others_can_do_without_it() {
             },
             member: Member { learner: false, ..member },
         };
-        host.facts.etcd.survey = Fact::Known(Survey {
+        host.facts.etcd.status = Fact::Known(MemberStatus {
             cluster: ClusterId(7),
             members: members.into_iter().flatten().map(probed).collect(),
             confirmed: true,

@@ -60,7 +60,7 @@ pub fn owner(path: &Path) -> Result<Option<Owner>, FileError> {
     Ok(found.map(|it| Owner { user: it.uid(), group: it.gid(), mode: it.mode() & 0o777 }))
 }
 
-/// A folder's owner changes after its contents', so it shows that the change is complete.
+/// A directory's owner changes after its contents', so it shows that the change is complete.
 pub fn give(path: &Path, owner: Owner) -> Result<(), FileError> {
     let top = fs::metadata(path).map_err(failed("stat", path))?;
     if top.is_dir() {

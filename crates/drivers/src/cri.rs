@@ -53,7 +53,7 @@ impl CriError {
     }
 
     /// A container did not start because its image lacks the binary, as runc or crun reports it.
-    pub fn is_missing_program(&self) -> bool {
+    pub fn is_missing_binary(&self) -> bool {
         self.reason.contains("executable file") && self.reason.contains("not found")
     }
 
@@ -149,7 +149,7 @@ impl Cri {
             Timestamp::from_nanosecond(item.created_nanoseconds.into()).unwrap_or_default();
         let status = self.container_status(&item.id).await?;
         let at = Timestamp::from_nanosecond(status.finished_nanoseconds.into()).unwrap_or_default();
-        let log = last_words(&status);
+        let log = last_log_lines(&status);
         let written = files::modified(&component.manifest_path()).ok().flatten();
         Ok(Exit {
             code: status.exit_code,
@@ -243,7 +243,9 @@ impl Cri {
     pub async fn remove_sandbox(&self, pod: &Sandbox, limit: Duration) -> Result<(), CriError> {
         let request = proto::ById { id: pod.id.0.clone() };
         let action = format!("remove the pod {pod}");
-        ignore_not_found(self.call(&action, limit, self.runtime().remove_pod_sandbox(request)).await)
+        ignore_not_found(
+            self.call(&action, limit, self.runtime().remove_pod_sandbox(request)).await,
+        )
     }
 
     pub async fn has_image(&self, image: &ImageRef) -> Result<bool, CriError> {
@@ -293,7 +295,7 @@ impl Cri {
 }
 
 /// The container's last log lines, and the runtime's status message.
-fn last_words(status: &ContainerStatus) -> Vec<String> {
+fn last_log_lines(status: &ContainerStatus) -> Vec<String> {
     // Each line has a time, a stream and a tag before it.
     let tail = files::tail(Path::new(&status.log_path)).unwrap_or_default();
     let lines = tail.lines().filter_map(|line| line.splitn(4, ' ').nth(3));
@@ -346,9 +348,9 @@ fn runtime_from(name: String, info: &HashMap<String, String>) -> Runtime {
     }
 }
 
-/// The sandboxes that have a folder in a runtime's [`Runtime::sandbox_dir`].
+/// The sandboxes that have a directory in a runtime's [`Runtime::sandbox_dir`].
 pub fn sandboxes_in(dir: Option<&Path>) -> Result<BTreeSet<SandboxId>, FileError> {
-    let folders = dir.map(files::list).transpose()?.flatten().unwrap_or_default();
-    let id = |folder: &PathBuf| Some(SandboxId(folder.file_name()?.to_str()?.to_owned()));
-    Ok(folders.iter().filter_map(id).collect())
+    let directories = dir.map(files::list).transpose()?.flatten().unwrap_or_default();
+    let id = |directory: &PathBuf| Some(SandboxId(directory.file_name()?.to_str()?.to_owned()));
+    Ok(directories.iter().filter_map(id).collect())
 }

@@ -1,8 +1,8 @@
 //! Deleting and moving trees without ever crossing a mount or following a symlink.
 //!
 //! Two guards do it, and neither needs `openat2`, so every kernel takes the same path. `rmdir`
-//! is tried before a folder is entered: on a mount point it fails with `EBUSY` without touching
-//! the mounted file system, which may be hung. And once a folder is open, its mount ID is compared
+//! is tried before a directory is entered: on a mount point it fails with `EBUSY` without touching
+//! the mounted file system, which may be hung. And once a directory is open, its mount ID is compared
 //! with the top's, which catches a mount made in between. Device numbers would not do: a bind
 //! mount of the same file system has the same one.
 
@@ -18,13 +18,13 @@ use rustix::io::Errno;
 
 use crate::files::{self, FileError, failed, optional, parent, sync_dir};
 
-const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+const DIR: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
 /// Deletes a file, symlink or tree. Symlinks in its parent path are followed, and a missing path is
 /// no error. It deletes all that it can, and reports the first failure.
 pub fn remove(path: &Path) -> Result<(), FileError> {
     let name = path.file_name().ok_or_else(|| failed("delete", path)(Errno::INVAL))?;
-    let top = match open(parent(path), FOLDER, Mode::empty()) {
+    let top = match open(parent(path), DIR, Mode::empty()) {
         Err(Errno::NOENT) => return Ok(()),
         result => result.map_err(failed("open", parent(path)))?,
     };
@@ -32,7 +32,7 @@ pub fn remove(path: &Path) -> Result<(), FileError> {
     sync_dir(parent(path))
 }
 
-/// Deletes a folder if it is empty and not a mount point, and says whether it is gone.
+/// Deletes a directory if it is empty and not a mount point, and says whether it is gone.
 pub fn remove_if_empty(dir: &Path) -> Result<bool, FileError> {
     match rustix::fs::rmdir(dir) {
         Ok(()) | Err(Errno::NOENT) => Ok(true),
@@ -94,7 +94,7 @@ fn copy(from: &Path, to: &Path, mount: u64) -> Result<(), FileError> {
 }
 
 /// A depth-first walk that holds one descriptor and no call stack, since a pod decides how deep
-/// its own folders go.
+/// its own directories go.
 struct Walk {
     dir: OwnedFd,
     path: PathBuf,
@@ -104,7 +104,7 @@ struct Walk {
     first_failure: Option<FileError>,
 }
 
-/// A folder that the walk will come back to.
+/// A directory that the walk will come back to.
 struct Level {
     inode: u64,
     entered: OsString,
@@ -152,7 +152,7 @@ impl Walk {
     }
 
     fn enter(&mut self, name: &OsStr) -> io::Result<()> {
-        let child = openat(&self.dir, name, FOLDER | OFlags::NOFOLLOW, Mode::empty())?;
+        let child = openat(&self.dir, name, DIR | OFlags::NOFOLLOW, Mode::empty())?;
         if mount_id(&child)? != self.mount {
             return Err(is_mounted());
         }
@@ -175,7 +175,7 @@ impl Walk {
     }
 
     fn climb(&mut self, level: &Level) -> io::Result<()> {
-        let up = openat(&self.dir, "..", FOLDER, Mode::empty())?;
+        let up = openat(&self.dir, "..", DIR, Mode::empty())?;
         if mount_id(&up)? != self.mount || fstat(&up)?.st_ino != level.inode {
             return Err(io::Error::other("it was moved while it was being deleted"));
         }

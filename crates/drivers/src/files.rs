@@ -48,7 +48,7 @@ pub fn read_bounded(path: &Path) -> Result<Vec<u8>, FileError> {
     Ok(bytes)
 }
 
-/// The files in a folder and in those below it. No symlink to a folder is followed.
+/// The files in a directory and in those below it. No symlink to a directory is followed.
 pub fn list_deep(dir: &Path) -> Result<Vec<PathBuf>, FileError> {
     let mut found = Vec::new();
     for path in list(dir)?.ok_or_else(|| failed("list", dir)(rustix::io::Errno::NOENT))? {
@@ -89,7 +89,7 @@ pub fn modified(path: &Path) -> Result<Option<jiff::Timestamp>, FileError> {
         .map_err(failed("stat", path))
 }
 
-/// A folder's entries, sorted. It stats none of them, so a hung mount among them is harmless.
+/// A directory's entries, sorted. It stats none of them, so a hung mount among them is harmless.
 pub fn list(dir: &Path) -> Result<Option<Vec<PathBuf>>, FileError> {
     let Some(entries) = optional(fs::read_dir(dir)).map_err(failed("list", dir))? else {
         return Ok(None);
@@ -102,7 +102,7 @@ pub fn list(dir: &Path) -> Result<Option<Vec<PathBuf>>, FileError> {
     Ok(Some(paths))
 }
 
-/// Makes a folder with `mode`, and missing parents with 0755. An existing one keeps its mode.
+/// Makes a directory with `mode`, and missing parents with 0755. An existing one keeps its mode.
 pub fn create_dir(path: &Path, mode: u32) -> Result<(), FileError> {
     if path.as_os_str().is_empty() || path.is_dir() {
         return Ok(());

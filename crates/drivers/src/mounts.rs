@@ -1,4 +1,4 @@
-//! The mount table, and unmounting without hanging or reaching outside the folder asked for.
+//! The mount table, and unmounting without hanging or reaching outside the directory asked for.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -49,8 +49,9 @@ pub async fn unmount_all(
         let Some(first) = before.first() else { return Ok(detached) };
         stop_propagation(&before).await?;
         let next = next_to_unmount(&before);
-        for (mount, result) in
-            next.iter().zip(join_all(next.iter().map(|mount| unmount_or_detach(mount, flags))).await)
+        for (mount, result) in next
+            .iter()
+            .zip(join_all(next.iter().map(|mount| unmount_or_detach(mount, flags))).await)
         {
             match result {
                 Ok(was_detached) => detached.extend(was_detached.then(|| mount.point.clone())),
@@ -68,17 +69,17 @@ pub async fn unmount_all(
     Err(MountError::Stuck { point: paths.first().cloned().unwrap_or_default(), cause })
 }
 
-/// Where a folder is a shared bind mount, each mount in it has an alias in the original folder. The
+/// Where a directory is a shared bind mount, each mount in it has an alias in the original directory. The
 /// alias pins the same directory, and is not always unmounted with it: see [`stop_propagation`].
 fn with_aliases(paths: &[PathBuf], table: &[Mount]) -> Vec<PathBuf> {
     let aliases = |path: &PathBuf| {
-        let folder = path.parent()?;
-        let holders = table.iter().filter(|mount| folder.starts_with(&mount.point));
+        let directory = path.parent()?;
+        let holders = table.iter().filter(|mount| directory.starts_with(&mount.point));
         let holder = holders.max_by_key(|mount| mount.point.components().count())?;
         let (group, inside) =
             (holder.peer_group?, holder.root.join(path.strip_prefix(&holder.point).ok()?));
         let peers = table.iter().filter(move |mount| mount.peer_group == Some(group));
-        // A peer that shows this very folder is somebody's own mount of it, not an alias.
+        // A peer that shows this very directory is somebody's own mount of it, not an alias.
         Some(peers.filter_map(move |peer| {
             let below = inside.strip_prefix(&peer.root).ok()?;
             below.components().next().map(|_| peer.point.join(below))
@@ -88,7 +89,7 @@ fn with_aliases(paths: &[PathBuf], table: &[Mount]) -> Vec<PathBuf> {
 }
 
 /// An unmount is repeated under every peer of the parent mount. If that parent is a shared bind
-/// mount of someone's folder, unmounting its child would take the original's child too.
+/// mount of someone's directory, unmounting its child would take the original's child too.
 async fn stop_propagation(mounts: &[Mount]) -> Result<(), MountError> {
     let is_outermost = |mount: &&Mount| {
         !mounts.iter().any(|other| other.id == mount.parent && other.point != mount.point)

@@ -23,7 +23,7 @@ pub enum PackageError {
     Rpm(ProgramError),
 }
 
-/// The package of each path that has one. A path need not exist, and may lie in a folder that its
+/// The package of each path that has one. A path need not exist, and may lie in a directory that its
 /// package knows by another name.
 pub async fn owners(paths: &[PathBuf]) -> Result<BTreeMap<PathBuf, String>, PackageError> {
     let mut owners = from_dpkg(paths)?;
@@ -56,7 +56,7 @@ fn from_dpkg(paths: &[PathBuf]) -> Result<BTreeMap<PathBuf, String>, FileError> 
         for line in String::from_utf8_lossy(&content).lines() {
             let name = line.rsplit('/').next().unwrap_or_default().as_bytes();
             for (path, _) in paths.iter().zip(&names).filter(|(_, wanted)| **wanted == name) {
-                if in_same_folder(path, Path::new(line)) {
+                if in_same_dir(path, Path::new(line)) {
                     let stem = list.file_stem().unwrap_or_default().to_string_lossy();
                     let package = stem.split(':').next().unwrap_or_default();
                     owners.insert(path.clone(), package.to_owned());
@@ -67,9 +67,9 @@ fn from_dpkg(paths: &[PathBuf]) -> Result<BTreeMap<PathBuf, String>, FileError> 
     Ok(owners)
 }
 
-fn in_same_folder(one: &Path, other: &Path) -> bool {
+fn in_same_dir(one: &Path, other: &Path) -> bool {
     let real = |path| fs::canonicalize(parent(path)).ok();
-    one == other || real(one).is_some_and(|folder| Some(folder) == real(other))
+    one == other || real(one).is_some_and(|directory| Some(directory) == real(other))
 }
 
 async fn from_rpm(database: &str, path: &Path) -> Result<Option<String>, PackageError> {

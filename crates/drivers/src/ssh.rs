@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::process::Stdio;
 
-use kubetide_core::{Code, Problem};
 use kubetide_core::fleet::Target;
+use kubetide_core::{Code, Problem, problem};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 
@@ -16,17 +16,18 @@ pub const PLACES: [&str; 3] = ["/usr/local/bin/kubetide", "/opt/bin/kubetide", "
 const GREETING: &str = "kubetide-host ";
 
 /// The kubetide binary that the hosts run.
-pub struct Program {
+pub struct Binary {
     bytes: Vec<u8>,
     digest: String,
     /// As `uname -m` names it.
     machine: &'static str,
 }
 
-impl Program {
+impl Binary {
     pub fn read(path: &Path) -> Result<Self, Problem> {
         let named = |code: Code, text: String| Problem::new(code, text).of(path.display());
-        let bytes = std::fs::read(path).map_err(|error| named(io_code(&error), error.to_string()))?;
+        let bytes =
+            std::fs::read(path).map_err(|error| named(io_code(&error), error.to_string()))?;
         let machine = match bytes.get(18..20).filter(|_| bytes.starts_with(b"\x7fELF")) {
             Some([0x3e, 0]) => "x86_64",
             Some([0xb7, 0]) => "aarch64",
@@ -40,7 +41,7 @@ impl Program {
 }
 
 /// `kubetide host serve` on a host. Dropping it ends ssh.
-pub struct Link {
+pub struct Connection {
     pub input: ChildStdin,
     pub output: Lines<BufReader<ChildStdout>>,
     pub errors: Lines<BufReader<ChildStderr>>,
@@ -92,29 +93,34 @@ fn command(target: &Target) -> Command {
 }
 
 /// It runs the first of `programs` that is for the host's architecture.
-pub async fn open(target: &Target, programs: &[Program]) -> Result<Link, Problem> {
+pub async fn open(target: &Target, binaries: &[Binary]) -> Result<Connection, Problem> {
     let mut command = command(target);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     let mut ssh =
-        command.spawn().map_err(|error| Problem::new(Code::CommandFailed, format!("cannot run ssh: {error}")))?;
+        command.spawn().map_err(|error| problem!(CommandFailed, "cannot run ssh: {error}"))?;
     let pipes = ssh.stdin.take().zip(ssh.stdout.take()).zip(ssh.stderr.take());
-    let ((input, output), errors) = pipes.ok_or_else(|| Problem::new(Code::Internal, "ssh has no pipes"))?;
+    let ((input, output), errors) = pipes.ok_or_else(|| problem!(Internal, "ssh has no pipes"))?;
     let (output, errors) = (BufReader::new(output).lines(), BufReader::new(errors).lines());
-    let mut link = Link { input, output, errors, is_installed: false, ssh };
+    let mut link = Connection { input, output, errors, is_installed: false, ssh };
 
     // A login script may print its own lines first.
     let greeting = loop {
         match link.output.next_line().await {
             Ok(Some(line)) if line.starts_with(GREETING) => break line,
             Ok(Some(_)) => {}
-            Ok(None) | Err(_) => return Err(explain(target, &last_words(&mut link.errors).await)),
+            Ok(None) | Err(_) => {
+                return Err(explain(target, &last_log_lines(&mut link.errors).await));
+            }
         }
     };
     let mut words = greeting.split(' ').skip(1);
     let machine = words.next().unwrap_or_default();
-    let Some(program) = programs.iter().find(|program| program.machine == machine) else {
-        return Err(Problem::new(Code::Unsupported, format!("its architecture is {machine}, and this kubetide is built for another"))
-            .next("pass --binary with a kubetide of this version that is built for it"));
+    let Some(program) = binaries.iter().find(|program| program.machine == machine) else {
+        return Err(problem!(
+            Unsupported,
+            "its architecture is {machine}, and this kubetide is built for another"
+        )
+        .next("pass --binary with a kubetide of this version that is built for it"));
     };
     link.is_installed = words.next() == Some(&program.digest);
     let bytes = if link.is_installed { &[][..] } else { &program.bytes };
@@ -124,14 +130,14 @@ pub async fn open(target: &Target, programs: &[Program]) -> Result<Link, Problem
     };
     match sent.await {
         Ok(()) => Ok(link),
-        Err(_) => Err(explain(target, &last_words(&mut link.errors).await)),
+        Err(_) => Err(explain(target, &last_log_lines(&mut link.errors).await)),
     }
 }
 
 /// The last stderr lines of ssh or the remote command. A shared connection keeps the pipe open.
-pub async fn last_words(errors: &mut Lines<BufReader<ChildStderr>>) -> Vec<String> {
-    let (mut lines, patience) = (Vec::new(), std::time::Duration::from_secs(1));
-    while let Ok(Ok(Some(line))) = tokio::time::timeout(patience, errors.next_line()).await {
+pub async fn last_log_lines(errors: &mut Lines<BufReader<ChildStderr>>) -> Vec<String> {
+    let (mut lines, call_timeout) = (Vec::new(), std::time::Duration::from_secs(1));
+    while let Ok(Ok(Some(line))) = tokio::time::timeout(call_timeout, errors.next_line()).await {
         lines.push(line);
     }
     lines
@@ -145,20 +151,21 @@ fn explain(target: &Target, said: &[String]) -> Problem {
     let known_hosts = known_hosts.unwrap_or("~/.ssh/known_hosts".as_ref()).display();
     let port = target.ssh.port.map(|port| format!("-p {port} ")).unwrap_or_default();
     if has("IDENTIFICATION HAS CHANGED") {
-        Problem::new(Code::Untrusted, "its SSH host key has changed").next(format!(
+        problem!(Untrusted, "its SSH host key has changed").next(format!(
             "if the host was reinstalled, remove the old key: ssh-keygen -f {known_hosts} -R {address}"
         ))
     } else if has("Host key verification failed") {
-        Problem::new(Code::Untrusted, "its SSH host key is not known")
+        problem!(Untrusted, "its SSH host key is not known")
             .next(format!("check the key, and add it: ssh-keyscan {port}{address} >>{known_hosts}"))
     } else if has("sudo") && !has("Permission denied (") {
-        Problem::new(Code::NotRoot, format!("cannot become root: {last}"))
+        problem!(NotRoot, "cannot become root: {last}")
             .next("let the user run sudo without a password, or set ssh.user to root")
     } else if has("Permission denied (") {
-        Problem::new(Code::HostUnreachable, format!("cannot log in: {last}"))
+        problem!(HostUnreachable, "cannot log in: {last}")
             .next("check ssh.user and ssh.identityFile; add a key with a passphrase to ssh-agent")
     } else {
-        Problem::new(Code::HostUnreachable, format!("cannot be reached: {last}"))
-            .next("bring the host back; if it is gone for good, remove it from the file and pass --prune")
+        problem!(HostUnreachable, "cannot be reached: {last}").next(
+            "bring the host back; if it is gone for good, remove it from the file and pass --prune",
+        )
     }
 }

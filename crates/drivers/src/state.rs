@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use kubetide_core::{Code, Problem};
 use kubetide_core::state::{
     self, JOURNAL, Journal, RECORD, RECOVERY, ROLLOUT, Record, Rollout, STATE_DIR, Stored, UPGRADE,
 };
+use kubetide_core::{Problem, problem};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -77,7 +77,7 @@ fn update<T: Serialize + DeserializeOwned>(
     path: &str,
     change: impl FnOnce(&mut T),
 ) -> Result<(), Problem> {
-    let mut value = read(path)?.ok_or_else(|| Problem::new(Code::Changed, format!("{path} has disappeared")))?;
+    let mut value = read(path)?.ok_or_else(|| problem!(Changed, "{path} has disappeared"))?;
     change(&mut value);
     write(path, &value)
 }

@@ -114,7 +114,12 @@ pub async fn kubelet_vitals(since: Timestamp, wants_log: bool) -> Result<Kubelet
         };
         let argv =
             ["journalctl", "--quiet", "--output=cat", "--reverse", "--lines=400", &since, &own];
-        log = program::run(&argv, "", QUERY_TIMEOUT).await?.lines().rev().map(str::to_owned).collect();
+        log = program::run(&argv, "", QUERY_TIMEOUT)
+            .await?
+            .lines()
+            .rev()
+            .map(str::to_owned)
+            .collect();
     }
     Ok(Kubelet { is_down, is_stopped, restarts, log })
 }

@@ -33,7 +33,7 @@ fn mounted_below(dir: &str) -> Vec<PathBuf> {
     points.filter(|point| point.starts_with(dir)).collect()
 }
 
-/// Unmounts and deletes a folder as reset does, and returns what had to be detached.
+/// Unmounts and deletes a directory as reset does, and returns what had to be detached.
 fn clear(dir: &str) -> Vec<PathBuf> {
     let runtime = tokio::runtime::Runtime::new().expect("a runtime");
     let detached = runtime.block_on(mounts::unmount_all(&[dir.into()], &[])).expect("unmounting");
@@ -55,17 +55,17 @@ fn hung_mount(point: &str) -> File {
 fn deleting_stops_at_every_kind_of_mount() {
     isolated("deleting_stops_at_every_kind_of_mount", || {
         lay_out(
-            "mkdir -p 'a b/folder' hung other; touch 'a b/file' 'a b/plain' other/plain
-            mount --bind /run/theirs 'a b/folder'; mount --bind /run/theirs/data 'a b/file'",
+            "mkdir -p 'a b/directory' hung other; touch 'a b/file' 'a b/plain' other/plain
+            mount --bind /run/theirs 'a b/directory'; mount --bind /run/theirs/data 'a b/file'",
         );
         let _server = hung_mount("/run/ours/hung");
-        for top in [OURS, "/run/ours/a b/folder", "/run/ours/a b/file", "/run/ours/hung"] {
+        for top in [OURS, "/run/ours/a b/directory", "/run/ours/a b/file", "/run/ours/hung"] {
             let error = delete::remove(Path::new(top)).unwrap_err().to_string();
             assert!(error.ends_with("something is mounted there, and was left alone"), "{error}");
         }
         assert_theirs_is_whole();
         let left = sh("ls -f /run/ours '/run/ours/a b' | grep -v -e '^[./]' -e '^$' | sort");
-        assert_eq!(left, "a b\nfile\nfolder\nhung\n", "all the rest goes");
+        assert_eq!(left, "a b\nfile\ndirectory\nhung\n", "all the rest goes");
     });
 }
 
@@ -73,7 +73,7 @@ fn deleting_stops_at_every_kind_of_mount() {
 fn deleting_follows_no_link() {
     isolated("deleting_follows_no_link", || {
         lay_out(
-            "ln -s /run/theirs folder; ln -s /run/theirs/data file; ln -s nowhere dangling
+            "ln -s /run/theirs directory; ln -s /run/theirs/data file; ln -s nowhere dangling
             ln /run/theirs/data hard; mkfifo pipe; touch $'new\\nline' $'\\xff'
             ln -s /run/theirs /run/top",
         );

@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::io::{BufRead, IsTerminal};
 
-use kubetide_core::{Code, Problem};
 use kubetide_core::config::Timeouts;
 pub use kubetide_core::engine::Outcome;
 use kubetide_core::engine::{Backend, Exit, Failure};
@@ -11,6 +10,7 @@ use kubetide_core::health::{Restarts, Severity};
 use kubetide_core::plan::{Plan, Task};
 use kubetide_core::planner::Refusal;
 use kubetide_core::preflight::is_ignored;
+use kubetide_core::{Problem, problem};
 
 use crate::execute::Executor;
 use crate::fleet::Fleet;
@@ -19,8 +19,8 @@ use crate::output::{self, Progress};
 
 pub trait Operation {
     type Facts;
-    /// Whether to observe again after a failure, for [`Self::retreat`].
-    const RETREATS: bool = false;
+    /// Whether to observe again after a failure, for [`Self::rollback`].
+    const ROLLS_BACK: bool = false;
     /// Whether it prompts even if it destroys nothing, since the user did not choose its steps.
     const ALWAYS_ASKS: bool = false;
     /// Whether its own preflight checks that the kubelet can start.
@@ -31,7 +31,7 @@ pub trait Operation {
     fn plan(&self, facts: &Self::Facts) -> Result<Plan, Refusal>;
 
     /// What to roll back once a step has failed.
-    fn retreat(&self, _facts: &Self::Facts) -> Plan {
+    fn rollback(&self, _facts: &Self::Facts) -> Plan {
         Plan::default()
     }
 
@@ -100,7 +100,7 @@ struct Run<'a, O> {
 
 impl<O: Operation> Backend for Run<'_, O> {
     type Facts = O::Facts;
-    const ROLLS_BACK: bool = O::RETREATS;
+    const ROLLS_BACK: bool = O::ROLLS_BACK;
 
     async fn observe(&self) -> Result<O::Facts, Failure> {
         self.operation.observe(&self.executor).await
@@ -136,7 +136,7 @@ impl<O: Operation> Backend for Run<'_, O> {
     /// An observation that fails here says nothing new: the failure that led here is the one to report.
     async fn rollback(&self) -> Plan {
         self.executor.stop_watching();
-        self.observe().await.map(|facts| self.operation.retreat(&facts)).unwrap_or_default()
+        self.observe().await.map(|facts| self.operation.rollback(&facts)).unwrap_or_default()
     }
 
     async fn release(&self) {
@@ -175,7 +175,7 @@ pub async fn confirm(plan: &Plan) -> Result<(), Failure> {
     match answer {
         Ok(Some(Ok(line))) if ["y", "yes"].contains(&line.trim().to_lowercase().as_str()) => Ok(()),
         _ => Err(Failure::refused(
-            Problem::new(Code::NotConfirmed, "the plan was not confirmed").next("answer y, or pass --yes"),
+            problem!(NotConfirmed, "the plan was not confirmed").next("answer y, or pass --yes"),
         )),
     }
 }

@@ -6,13 +6,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use kubetide_core::{Code, Problem};
 use kubetide_core::facts::{Node, Runs};
 use kubetide_core::names::{ImageRef, NodeName};
 use kubetide_core::render::objects::probe::{
     self, GREETING, NAMESPACE, OWNER_LABEL, PORT, SERVICE,
 };
 use kubetide_core::render::objects::{Kind, Object, ObjectRef};
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::Api;
 use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
@@ -40,10 +40,10 @@ pub enum Check {
 /// A check that needs one that failed has no entry.
 pub type Outcomes = BTreeMap<NodeName, BTreeMap<Check, Result<(), String>>>;
 
-pub struct Trial<'a> {
+pub struct Verifier<'a> {
     pub api: Api,
     pub image: ImageRef,
-    pub patience: Duration,
+    pub call_timeout: Duration,
     pub progress: &'a Progress,
 }
 
@@ -69,23 +69,24 @@ impl Check {
     }
 }
 
-impl Trial<'_> {
+impl Verifier<'_> {
     pub async fn run(&self, nodes: &[Node]) -> Result<Outcomes, Failure> {
-        let listen = |kind| {
-            signal(kind).map_err(|error| Problem::new(Code::Io, format!("cannot handle signals: {error}")))
-        };
+        let listen =
+            |kind| signal(kind).map_err(|error| problem!(Io, "cannot handle signals: {error}"));
         let (mut interrupt, mut terminate) =
             (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-        let stopped =
-            || Problem::new(Code::Unfinished, "interrupted").next("to finish, or to clean up: kubetide verify");
+        let stopped = || {
+            problem!(Unfinished, "interrupted").next("to finish, or to clean up: kubetide verify")
+        };
         let earlier = self.api.get(&probe::namespace().reference()).await?;
         if earlier
             .as_ref()
             .is_some_and(|namespace| namespace["metadata"]["labels"][OWNER_LABEL].is_null())
         {
-            let problem = Problem::new(Code::Conflict, format!(
+            let problem = problem!(
+                Conflict,
                 "the namespace {NAMESPACE} exists, and verify did not create it"
-            ));
+            );
             return Err(Failure::refused(problem.next("delete it, if it is of no use")));
         }
         let work = async {
@@ -127,7 +128,7 @@ impl Trial<'_> {
             .step("start-probes", "verify", "start a pod on each node".into(), start)
             .await?;
         let service = address(&service["spec"]["clusterIP"])
-            .ok_or(Problem::new(Code::ApiRejected, "the Service got no address"))?;
+            .ok_or(problem!(ApiRejected, "the Service got no address"))?;
         let mut probes = Vec::new();
         for (node, started) in nodes.iter().zip(started) {
             let outcome =
@@ -135,7 +136,7 @@ impl Trial<'_> {
             outcomes.entry(node.name.clone()).or_default().insert(Check::Pod, outcome);
         }
 
-        let deadline = Instant::now() + self.patience;
+        let deadline = Instant::now() + self.call_timeout;
         for check in Check::ALL
             .into_iter()
             .skip(1)
@@ -189,7 +190,7 @@ impl Trial<'_> {
             }
             answer => Ok(answer?),
         };
-        wait::until(activity, self.patience, attempt).await
+        wait::until(activity, self.call_timeout, attempt).await
     }
 
     async fn start(
@@ -208,7 +209,7 @@ impl Trial<'_> {
             &name,
             &node.name,
             &self.image,
-            10 * self.patience.as_secs() + CLEANING.as_secs(),
+            10 * self.call_timeout.as_secs() + CLEANING.as_secs(),
         );
         // Right after a pod network is applied, its nodes are about to be ready.
         let is_ready = async || match self
@@ -222,9 +223,9 @@ impl Trial<'_> {
             Some(node) if !node.is_silent => {
                 because(node.trouble.unwrap_or("it is not Ready".into()))
             }
-            _ => Err(Problem::new(Code::NodeNotReady, "its kubelet has stopped posting node status").into()),
+            _ => Err(problem!(NodeNotReady, "its kubelet has stopped posting node status").into()),
         };
-        wait::until(activity, self.patience, is_ready).await?;
+        wait::until(activity, self.call_timeout, is_ready).await?;
         self.create(&pod, activity).await?;
         let runs = async || {
             let status = self.api.get(&pod.reference()).await?.unwrap_or_default()["status"].take();
@@ -233,19 +234,21 @@ impl Trial<'_> {
             let reason = text(&state["waiting"]["reason"]);
             match address(&status["podIP"]).filter(|_| state["running"].is_object()) {
                 Some(address) => Ok(address),
-                None if FATAL_REASONS.contains(&reason.as_str()) => Err(Problem::new(Code::ImageUnavailable, format!(
+                None if FATAL_REASONS.contains(&reason.as_str()) => Err(problem!(
+                    ImageUnavailable,
                     "{} (name another image with --image)",
                     text(&state["waiting"]["message"])
-                ))
+                )
                 .into()),
                 None if status["phase"] == "Failed" || status["phase"] == "Succeeded" => {
                     let (said, code) = (
                         text(&status["message"]) + &text(&state["terminated"]["message"]),
                         &state["terminated"]["exitCode"],
                     );
-                    Err(Problem::new(Code::CommandFailed, format!(
+                    Err(problem!(
+                        CommandFailed,
                         "the pod ended with code {code}; is the image busybox? {said}"
-                    ))
+                    )
                     .into())
                 }
                 None => because(
@@ -255,7 +258,7 @@ impl Trial<'_> {
                 ),
             }
         };
-        let address = wait::until(activity, self.patience, runs).await?;
+        let address = wait::until(activity, self.call_timeout, runs).await?;
         Ok(Probe { node: node.name.clone(), name, address })
     }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use kubetide_core::{Code, Problem};
 use kubetide_core::config::duration;
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::ApiError;
 use kubetide_drivers::cri::CriError;
 use kubetide_drivers::etcd::EtcdError;
@@ -67,10 +67,11 @@ pub async fn until<T>(
             Err(NotYet::Because(reason)) => reason,
         };
         if started.elapsed() >= limit {
-            return Err(Problem::new(Code::Timeout, format!(
+            return Err(problem!(
+                Timeout,
                 "gave up after {}: {reason}",
                 duration::format(Duration::from_secs_f64(limit.as_secs_f64().ceil()))
-            )));
+            ));
         }
         activity.waiting(&reason);
         sleep((started.elapsed() / 40).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;

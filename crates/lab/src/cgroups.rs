@@ -26,7 +26,7 @@ pub(crate) fn is_v2() -> bool {
 pub(crate) struct Hierarchy {
     /// As in `/proc/self/cgroup`: empty for the v2 tree of the hybrid layout.
     pub controllers: String,
-    /// Its folder in `/sys/fs/cgroup`.
+    /// Its directory in `/sys/fs/cgroup`.
     pub name: String,
     own: PathBuf,
 }

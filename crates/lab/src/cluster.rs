@@ -9,7 +9,7 @@ use crate::fixtures::{self, KubeadmConfig, PodNetwork};
 use crate::{Host, wait_for};
 
 /// For every wait. It only bounds a failure, so it is generous.
-pub const PATIENCE: Duration = Duration::from_mins(4);
+pub const TIMEOUT: Duration = Duration::from_mins(4);
 /// Where [`init`] puts the config.
 pub const CONFIG: &str = "/root/kubeadm.yaml";
 
@@ -45,7 +45,7 @@ pub fn control_plane_join_command(control_plane: &Host) -> Result<String> {
 /// Waits until this host's own API server is ready.
 pub fn await_api(host: &Host) -> Result<()> {
     let probe = "curl -sfk --max-time 2 https://127.0.0.1:6443/readyz";
-    wait_for(&format!("the API server of {}", host.name()), PATIENCE, || host.sh(probe).map(Some))
+    wait_for(&format!("the API server of {}", host.name()), TIMEOUT, || host.sh(probe).map(Some))
         .map(drop)
 }
 
@@ -72,7 +72,7 @@ pub fn start_pods(control_plane: &Host, name: &str, node: &Host, replicas: u32) 
 
 /// Waits until exactly `replicas` pods labelled `app=NAME` exist and run, and returns their addresses.
 pub fn await_pods(control_plane: &Host, name: &str, replicas: usize) -> Result<Vec<String>> {
-    wait_for(&format!("{replicas} running pods of {name}"), PATIENCE, || {
+    wait_for(&format!("{replicas} running pods of {name}"), TIMEOUT, || {
         let pods = items(control_plane, &["pods", "-l", &format!("app={name}")])?;
         let running = pods.iter().filter(|pod| pod["status"]["phase"] == "Running");
         let addresses: Vec<_> =
@@ -132,7 +132,7 @@ pub fn member_id(control_plane: &Host) -> Result<String> {
 /// Makes this host's member etcd's leader.
 pub fn make_leader(host: &Host, control_planes: &[&Host]) -> Result<()> {
     let id = member_id(host)?;
-    wait_for("the leadership to move", PATIENCE, || {
+    wait_for("the leadership to move", TIMEOUT, || {
         // Only the leader accepts it.
         Ok(control_planes.iter().find_map(|any| any.etcdctl(["move-leader", &id]).ok()))
     })

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cluster::{self, CONFIG, PATIENCE};
+use crate::cluster::{self, CONFIG, TIMEOUT};
 use crate::fixtures::{KubeadmConfig, PodNetwork, ProxyMode};
 use crate::floating::{self, ADDRESS};
 use crate::{Host, Lab, Traffic, wait_for, witness};
@@ -44,7 +44,7 @@ pub fn bring_up(lab: &Lab) -> Result<Cluster> {
     cluster::start_pods(&cp2, "web", &w1, 1)?;
     cp2.kubectl(["expose", "deployment", "web", "--port=8080"])?;
     let fetch = "exec deploy/client -- wget -qO- -T2 http://web.default.svc.cluster.local:8080";
-    let page = wait_for("a pod to reach the other node's pod by name", PATIENCE, || {
+    let page = wait_for("a pod to reach the other node's pod by name", TIMEOUT, || {
         cp2.kubectl(fetch.split(' ')).map(Some)
     })?;
     print!("{}", cp2.kubectl(["get", "nodes"])?);

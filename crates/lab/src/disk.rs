@@ -68,27 +68,27 @@ impl Spec {
     }
 }
 
-/// The folder `LAB/hosts/NAME`.
+/// The directory `LAB/hosts/NAME`.
 #[derive(Debug, Clone)]
 pub(crate) struct Disk {
-    pub folder: PathBuf,
+    pub directory: PathBuf,
 }
 
 impl Disk {
     pub fn of(lab: &Path, name: &str) -> Self {
-        Self { folder: lab.join("hosts").join(name) }
+        Self { directory: lab.join("hosts").join(name) }
     }
 
     pub fn all_of(lab: &Path) -> Vec<Self> {
-        home::entries(&lab.join("hosts")).into_iter().map(|folder| Self { folder }).collect()
+        home::entries(&lab.join("hosts")).into_iter().map(|directory| Self { directory }).collect()
     }
 
     pub fn name(&self) -> String {
-        home::file_name(&self.folder)
+        home::file_name(&self.directory)
     }
 
     pub fn lab(&self) -> &Path {
-        self.folder.ancestors().nth(2).unwrap_or(&self.folder)
+        self.directory.ancestors().nth(2).unwrap_or(&self.directory)
     }
 
     /// Names the host's network namespace and its cgroups on this machine.
@@ -97,7 +97,7 @@ impl Disk {
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.folder.join(name)
+        self.directory.join(name)
     }
 
     pub fn spec(&self) -> Result<Spec> {
@@ -122,19 +122,19 @@ impl Disk {
         if let Machine::Guest(emulator) = &spec.machine {
             return guest::make_image(self, spec, emulator);
         }
-        for folder in ["root", SMALL_DISK] {
-            fs::create_dir(self.path(folder))?;
+        for directory in ["root", SMALL_DISK] {
+            fs::create_dir(self.path(directory))?;
         }
         if spec.has_small_disk() {
             let small = self.path(SMALL_DISK);
             mount::mount("tmpfs", &small, "tmpfs", MountFlags::empty(), SMALL_DISK_OPTIONS)?;
         }
-        for folder in ["upper", "work", "var"] {
+        for directory in ["upper", "work", "var"] {
             if spec.has_small_disk() {
-                fs::create_dir(self.path(SMALL_DISK).join(folder))?;
-                symlink(Path::new(SMALL_DISK).join(folder), self.path(folder))?;
+                fs::create_dir(self.path(SMALL_DISK).join(directory))?;
+                symlink(Path::new(SMALL_DISK).join(directory), self.path(directory))?;
             } else {
-                fs::create_dir(self.path(folder))?;
+                fs::create_dir(self.path(directory))?;
             }
         }
         self.fill_var(spec)
@@ -162,10 +162,10 @@ impl Disk {
     pub fn delete(&self) -> Result<()> {
         // It fails where nothing is mounted. If something stays mounted, so does the deletion.
         mount::unmount(self.path(SMALL_DISK), UnmountFlags::DETACH).ok();
-        home::remove_tree(&self.folder)
+        home::remove_tree(&self.directory)
     }
 
-    /// containerd's folder. Its images are links into the cache, so it is never on a small disk.
+    /// containerd's directory. Its images are links into the cache, so it is never on a small disk.
     pub fn images(&self, spec: &Spec) -> PathBuf {
         self.path(if spec.has_small_disk() { "containerd" } else { "var/lib/containerd" })
     }
@@ -221,7 +221,7 @@ impl Disk {
         Ok(())
     }
 
-    /// `/var` is a plain folder, because containerd cannot stack overlays on an overlay.
+    /// `/var` is a plain directory, because containerd cannot stack overlays on an overlay.
     fn fill_var(&self, spec: &Spec) -> Result<()> {
         let var = self.path("var").canonicalize()?;
         checked(Command::new("cp").arg("-aT").arg(spec.release.system.root.join("var")).arg(var))?;

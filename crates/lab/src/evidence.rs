@@ -16,16 +16,16 @@ use crate::{Host, home};
 pub(crate) fn save(lab: &Path) -> Result<PathBuf> {
     let prefix = format!("{}-", home::file_name(lab));
     let out =
-        tempfile::Builder::new().prefix(&prefix).tempdir_in(home::folder("failures")?)?.keep();
+        tempfile::Builder::new().prefix(&prefix).tempdir_in(home::directory("failures")?)?.keep();
     for disk in Disk::all_of(lab) {
-        let folder = out.join(disk.name());
-        fs::create_dir(&folder)?;
+        let directory = out.join(disk.name());
+        fs::create_dir(&directory)?;
         let journal = journal(&disk).unwrap_or_else(|error| format!("no journal: {error:#}"));
-        home::write(&folder.join("journal.log"), journal)?;
+        home::write(&directory.join("journal.log"), journal)?;
         for log in ["boot.log", "var/log/pods", "var/log/labnet.log"].map(|name| disk.path(name)) {
             // A running host may delete a log during the copy; the rest is still worth having.
             if log.exists()
-                && let Err(error) = checked(Command::new("cp").arg("-r").arg(log).arg(&folder))
+                && let Err(error) = checked(Command::new("cp").arg("-r").arg(log).arg(&directory))
             {
                 eprintln!("lab: going on after {error:#}");
             }
@@ -46,5 +46,5 @@ fn journal(disk: &Disk) -> Result<String> {
     read.args(["--mount", "--pid", "--kill-child"])
         .arg(home::lab_program()?)
         .args(["inside", "journal"]);
-    checked(read.arg(&disk.folder))
+    checked(read.arg(&disk.directory))
 }

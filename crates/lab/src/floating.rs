@@ -7,7 +7,7 @@ use std::process::Child;
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
 
-use crate::cluster::{self, PATIENCE};
+use crate::cluster::{self, TIMEOUT};
 use crate::{Host, Lab, wait_for};
 
 pub const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 100));
@@ -19,7 +19,7 @@ pub fn has(host: &Host, address: IpAddr) -> Result<bool> {
 
 /// Waits until exactly one of these hosts has the address.
 pub fn holder<'a>(hosts: &[&'a Host], address: IpAddr) -> Result<&'a Host> {
-    wait_for(&format!("one holder of {address}"), PATIENCE, || {
+    wait_for(&format!("one holder of {address}"), TIMEOUT, || {
         let holders: Vec<_> =
             hosts.iter().filter(|host| has(host, address).unwrap_or(false)).collect();
         Ok((holders.len() == 1).then(|| *holders[0]))
@@ -35,7 +35,7 @@ pub fn await_agents(hosts: &[&Host]) -> Result<()> {
     let probe = "curl -sf --max-time 2 http://127.0.0.1:10280/healthz";
     hosts.iter().try_for_each(|host| {
         cluster::await_api(host)?;
-        wait_for(&format!("the agent of {}", host.name()), PATIENCE, || host.sh(probe).map(Some))
+        wait_for(&format!("the agent of {}", host.name()), TIMEOUT, || host.sh(probe).map(Some))
             .map(drop)
     })
 }
@@ -78,7 +78,7 @@ impl AddressLog {
         let mut monitor =
             lab.outside_command(["ip", "-tshort", "-oneline", "monitor", "address", "all-nsid"]);
         let log = Self { address, monitor: monitor.stdout(file.reopen()?).spawn()?, file };
-        wait_for("the monitor to listen", PATIENCE, || {
+        wait_for("the monitor to listen", TIMEOUT, || {
             lab.outside(["ip", "address", "replace", "127.0.0.2/8", "dev", "lo"])?.ok()?;
             Ok((log.file.as_file().metadata()?.len() > 0).then_some(()))
         })?;

@@ -66,7 +66,7 @@ pub(crate) fn make_image(disk: &Disk, spec: &Spec, emulator: &Emulator) -> Resul
 /// To be run in the fabric, which has the guest's tap device.
 pub(crate) fn qemu(disk: &Disk, number: u8, emulator: &Emulator) -> Command {
     let mut qemu = emulator.qemu();
-    qemu.current_dir(&disk.folder);
+    qemu.current_dir(&disk.directory);
     // TCG alone: the lab never asks for KVM. With a second CPU, each would wait for the other.
     qemu.args(["-accel", "tcg,tb-size=1024", "-cpu", "Nehalem", "-smp", "1"]);
     qemu.args(["-m", "3072", "-nodefaults", "-no-user-config", "-display", "none"]);
@@ -84,7 +84,7 @@ pub(crate) fn ssh(disk: &Disk, spec: &Spec, argv: &[OsString]) -> Result<Command
     let words = argv.iter().map(|word| word.to_str()).collect::<Option<Vec<_>>>();
     let line = shlex::try_join(words.context("a guest's command must be text")?)?;
     let mut ssh = network::within(&network::fabric(disk.lab()));
-    ssh.current_dir(&disk.folder).args(["ssh", "-F", "/dev/null", "-i"]);
+    ssh.current_dir(&disk.directory).args(["ssh", "-F", "/dev/null", "-i"]);
     ssh.arg(&spec.release.ssh_identity).arg(format!("-oControlPath={SSH_SOCKET}"));
     ssh.args(["-oControlMaster=auto", "-oControlPersist=yes", "-oServerAliveInterval=30"]);
     ssh.args(["-oStrictHostKeyChecking=no", "-oUserKnownHostsFile=/dev/null", "-oLogLevel=ERROR"]);
@@ -98,7 +98,7 @@ pub(crate) fn disconnect(disk: &Disk) -> Result<()> {
     let socket = disk.path(SSH_SOCKET);
     if socket.exists() {
         let mut ssh = Command::new("ssh");
-        ssh.current_dir(&disk.folder).args([
+        ssh.current_dir(&disk.directory).args([
             "-F",
             "/dev/null",
             "-S",

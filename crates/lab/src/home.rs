@@ -11,14 +11,15 @@ use sha2::{Digest, Sha256};
 
 use crate::command::checked;
 
-/// A folder of the lab's home, made if it is missing.
-pub(crate) fn folder(name: &str) -> Result<PathBuf> {
+/// A directory of the lab's home, made if it is missing.
+pub(crate) fn directory(name: &str) -> Result<PathBuf> {
     let home = env::var_os("KUBETIDE_LAB_HOME").unwrap_or_else(|| "/var/tmp/kubetide-lab".into());
-    let folder = Path::new(&home).join(name);
-    fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    let directory = Path::new(&home).join(name);
+    fs::create_dir_all(&directory)
+        .with_context(|| format!("cannot create {}", directory.display()))?;
     // Hosts' disks hold setuid programs and cluster keys.
-    fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
-    Ok(folder.canonicalize()?)
+    fs::set_permissions(&directory, Permissions::from_mode(0o700))?;
+    Ok(directory.canonicalize()?)
 }
 
 /// The program that `KUBETIDE_BIN` names, if it is set.
@@ -31,8 +32,8 @@ pub fn binary_under_test() -> Result<Option<PathBuf>> {
 /// The `lab` program, which does the steps that need a process of their own.
 pub(crate) fn lab_program() -> Result<PathBuf> {
     let this = env::current_exe()?;
-    // Cargo puts programs side by side, and tests one folder further down.
-    let mut candidates = this.ancestors().skip(1).take(2).map(|folder| folder.join("lab"));
+    // Cargo puts programs side by side, and tests one directory further down.
+    let mut candidates = this.ancestors().skip(1).take(2).map(|directory| directory.join("lab"));
     candidates.find(|path| path.is_file()).with_context(|| {
         format!("no `lab` program near {}; run `cargo build --workspace`", this.display())
     })
@@ -79,9 +80,9 @@ pub(crate) fn create_parent(path: &Path) -> Result<()> {
     fs::create_dir_all(parent).with_context(|| format!("cannot create {}", parent.display()))
 }
 
-/// The entries of a folder in order; none if it is gone.
-pub(crate) fn entries(folder: &Path) -> Vec<PathBuf> {
-    let listing = fs::read_dir(folder).into_iter().flatten().flatten();
+/// The entries of a directory in order; none if it is gone.
+pub(crate) fn entries(directory: &Path) -> Vec<PathBuf> {
+    let listing = fs::read_dir(directory).into_iter().flatten().flatten();
     let mut paths: Vec<_> = listing.map(|entry| entry.path()).collect();
     paths.sort();
     paths

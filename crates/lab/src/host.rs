@@ -75,7 +75,7 @@ impl Host {
         // A little late, so that `run` and `spawn` get to report the deadline as an error.
         let seconds = self.deadline.as_secs().saturating_add(5);
         let mut command = Command::new(&self.lab_program);
-        command.args(["inside", "enter"]).arg(&self.disk.folder).arg(seconds.to_string());
+        command.args(["inside", "enter"]).arg(&self.disk.directory).arg(seconds.to_string());
         command.arg("--").args(argv);
         command
     }
@@ -116,7 +116,7 @@ impl Host {
         Running::start(self.command(argv), self.deadline)
     }
 
-    /// Replaces a file in one step, and makes its folders.
+    /// Replaces a file in one step, and makes its directories.
     pub fn write(&self, path: &str, contents: impl AsRef<[u8]>, mode: u32) -> Result<()> {
         let script =
             r#"install -D -m "$2" -- /dev/stdin "$1.lab-new"; mv -fT -- "$1.lab-new" "$1""#;

@@ -19,7 +19,7 @@ pub(crate) const SUCCESSFUL_COMMANDS: &str = "successful-commands";
 
 /// Hosts on one network. Unless it is kept, it ends with this value or with this process.
 pub struct Lab {
-    folder: PathBuf,
+    directory: PathBuf,
     owner: Option<Owner>,
 }
 
@@ -39,29 +39,29 @@ impl Drop for Owner {
 impl Lab {
     /// Makes an empty lab. Tests use [`crate::scenario`], which also saves the logs of a failure.
     pub fn new(name: &str) -> Result<Self> {
-        let folder = folder_of(name)?;
+        let directory = dir_of(name)?;
         tools::install(tools::FOR_HOSTS)?;
         let labs = sweep::lock_labs()?;
         sweep::sweep()?;
-        ensure!(!folder.exists(), "the lab {name} exists; `cargo xtask lab --name {name} down`");
-        fs::create_dir(&folder)?;
-        let lock = home::lock(&folder.join(OWNER))?;
-        File::create(folder.join(SUCCESSFUL_COMMANDS))?;
+        ensure!(!directory.exists(), "the lab {name} exists; `cargo xtask lab --name {name} down`");
+        fs::create_dir(&directory)?;
+        let lock = home::lock(&directory.join(OWNER))?;
+        File::create(directory.join(SUCCESSFUL_COMMANDS))?;
         let mut reaper = Command::new(home::lab_program()?);
         // In a process group of its own, where Ctrl-C does not reach it.
-        reaper.args(["inside", "reap"]).arg(&folder).process_group(0);
+        reaper.args(["inside", "reap"]).arg(&directory).process_group(0);
         reaper.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         let reaper = reaper.spawn().context("cannot start the lab's reaper")?;
         drop(labs);
-        let lab = Self { folder, owner: Some(Owner { _lock: lock, reaper }) };
-        network::ensure_fabric(&lab.folder)?;
+        let lab = Self { directory, owner: Some(Owner { _lock: lock, reaper }) };
+        network::ensure_fabric(&lab.directory)?;
         Ok(lab)
     }
 
     /// Finds a lab that is up, without becoming its owner.
     pub fn open(name: &str) -> Result<Option<Self>> {
-        let folder = folder_of(name)?;
-        Ok(folder.exists().then_some(Self { folder, owner: None }))
+        let directory = dir_of(name)?;
+        Ok(directory.exists().then_some(Self { directory, owner: None }))
     }
 
     /// Takes down every lab whose owner has died. [`Lab::new`] does this too.
@@ -72,12 +72,12 @@ impl Lab {
     }
 
     pub fn name(&self) -> String {
-        home::file_name(&self.folder)
+        home::file_name(&self.directory)
     }
 
     /// Leaves the lab up until `lab --name NAME down`.
     pub fn keep(&self) -> Result<()> {
-        home::write(&self.folder.join(KEPT), "")
+        home::write(&self.directory.join(KEPT), "")
     }
 
     /// Creates and boots a host at 198.18.0.`number`.
@@ -146,9 +146,9 @@ impl Lab {
                 ensure!(other.name() != name, "there is already a host {name}");
                 ensure!(other.spec.number != number, "{} has the number {number}", other.name());
             }
-            all.push(Host::new(Disk::of(&self.folder, name), spec)?);
+            all.push(Host::new(Disk::of(&self.directory, name), spec)?);
         }
-        network::ensure_fabric(&self.folder)?;
+        network::ensure_fabric(&self.directory)?;
         let new = all.split_off(existing);
         new.iter().try_for_each(|host| host.disk.claim(&host.spec))?;
         Ok(new)
@@ -157,7 +157,7 @@ impl Lab {
     /// Every host, running or not.
     pub fn all_hosts(&self) -> Result<Vec<Host>> {
         let host = |disk: Disk| disk.spec().and_then(|spec| Host::new(disk, spec));
-        Disk::all_of(&self.folder).into_iter().map(host).collect()
+        Disk::all_of(&self.directory).into_iter().map(host).collect()
     }
 
     /// A host that was made earlier.
@@ -175,14 +175,14 @@ impl Lab {
 
     /// As [`Lab::outside`], for the caller to run. It has no deadline, and ends with the lab.
     pub fn outside_command(&self, argv: impl IntoIterator<Item: AsRef<OsStr>>) -> Command {
-        let mut command = network::within(&network::fabric(&self.folder));
+        let mut command = network::within(&network::fabric(&self.directory));
         command.args(argv).env_remove("KUBECONFIG");
         command
     }
 
     /// Runs `work` in a thread that is on the lab's network, as are the programs that it starts.
     pub fn on_network(&self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
-        let fabric = network::fabric(&self.folder);
+        let fabric = network::fabric(&self.directory);
         let inside = move || network::enter(&fabric).and_then(|()| work());
         thread::spawn(|| inside().map_err(|error| eprintln!("lab: a thread ended: {error:#}")));
         Ok(())
@@ -190,12 +190,12 @@ impl Lab {
 
     /// The kubetide commands that [`Host::run`] has seen exit 0, one on each line.
     pub fn successful_commands(&self) -> Result<String> {
-        home::read(&self.folder.join(SUCCESSFUL_COMMANDS))
+        home::read(&self.directory.join(SUCCESSFUL_COMMANDS))
     }
 
-    /// Saves every host's logs, and gives their folder.
+    /// Saves every host's logs, and gives their directory.
     pub fn save_logs(&self) -> Result<PathBuf> {
-        evidence::save(&self.folder)
+        evidence::save(&self.directory)
     }
 
     pub(crate) fn failure_note(&self) -> String {
@@ -218,7 +218,7 @@ impl Lab {
     }
 
     fn release(&mut self) -> Result<()> {
-        if self.owner.is_none() || self.folder.join(KEPT).exists() {
+        if self.owner.is_none() || self.directory.join(KEPT).exists() {
             return Ok(());
         }
         self.take_down()
@@ -227,7 +227,7 @@ impl Lab {
     fn take_down(&mut self) -> Result<()> {
         let _labs = sweep::lock_labs()?;
         let _owner = self.owner.take();
-        sweep::take_down(&self.folder)
+        sweep::take_down(&self.directory)
     }
 }
 
@@ -242,8 +242,8 @@ impl Drop for Lab {
     }
 }
 
-fn folder_of(name: &str) -> Result<PathBuf> {
+fn dir_of(name: &str) -> Result<PathBuf> {
     home::require_root()?;
     home::check_name("lab", name, 100)?;
-    Ok(home::folder("labs")?.join(name))
+    Ok(home::directory("labs")?.join(name))
 }

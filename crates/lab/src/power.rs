@@ -13,14 +13,14 @@ use crate::{Host, cgroups, guest, home, network, wait_for};
 
 pub(crate) fn on(host: &Host) -> Result<()> {
     let (disk, name) = (&host.disk, host.name());
-    ensure!(disk.folder.exists(), "{name} has been removed");
+    ensure!(disk.directory.exists(), "{name} has been removed");
     ensure!(!host.is_running(), "{name} is already running");
     // A host that shut itself down still has its link and its cgroups.
     off(disk)?;
     network::plug(disk, &host.spec)?;
     let log = File::create(disk.path("boot.log"))?;
     let mut launch = cgroups::prepare(disk, &home::lab_program()?)?;
-    launch.args(["inside", "launch"]).arg(&disk.folder);
+    launch.args(["inside", "launch"]).arg(&disk.directory);
     launch.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
     let mut launcher = launch.spawn().context("cannot start the host's launcher")?;
     let launcher = thread::spawn(move || launcher.wait());

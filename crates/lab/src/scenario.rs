@@ -38,7 +38,7 @@ pub fn with_lab_alone<T>(name: &str, work: impl FnOnce(&Lab) -> Result<T>) -> Re
 fn run<T>(name: &str, work: impl FnOnce(&Lab) -> Result<T>) -> Result<T> {
     home::check_name("lab", name, 100)?;
     // Another run may be at the same story.
-    let _name = home::lock(&home::folder("locks")?.join(name))?;
+    let _name = home::lock(&home::directory("locks")?.join(name))?;
     let lab = Lab::new(name)?;
     match work(&lab) {
         Ok(value) => lab.finish().map(|()| value),

@@ -16,12 +16,12 @@ pub(crate) const KEPT: &str = "kept";
 
 /// Held while a lab is made or taken down, so that a sweep never sees half of either.
 pub(crate) fn lock_labs() -> Result<File> {
-    home::lock(&home::folder("labs")?.join(".lock"))
+    home::lock(&home::directory("labs")?.join(".lock"))
 }
 
 /// Takes down every abandoned lab. The caller holds [`lock_labs`].
 pub(crate) fn sweep() -> Result<()> {
-    let labs = home::entries(&home::folder("labs")?);
+    let labs = home::entries(&home::directory("labs")?);
     for lab in labs.iter().filter(|lab| lab.is_dir() && !lab.join(KEPT).exists()) {
         // Shared, like the reaper's, so that only an owner is in its way.
         if home::open_lock(&lab.join(OWNER))?.try_lock_shared().is_ok() {

@@ -42,7 +42,7 @@ pub const FOR_TESTS: &[Tool] = &[
 
 pub(crate) fn present(program: &str) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&path).any(|folder| folder.join(program).is_file())
+    env::split_paths(&path).any(|directory| directory.join(program).is_file())
 }
 
 /// Installs those that are missing, with apt.

@@ -11,7 +11,7 @@ use kubetide_drivers::api::Api;
 use serde_json::json;
 use tokio::sync::oneshot;
 
-use crate::cluster::PATIENCE;
+use crate::cluster::TIMEOUT;
 use crate::{Host, Lab};
 
 const WRITES: &str = "/api/v1/namespaces/default/configmaps";
@@ -86,7 +86,7 @@ impl Traffic {
     pub fn await_answer(&mut self) -> Result<()> {
         let now = Instant::now();
         loop {
-            let answer = self.answers.recv_timeout(PATIENCE).context("no request is answered")?;
+            let answer = self.answers.recv_timeout(TIMEOUT).context("no request is answered")?;
             self.received.push(answer);
             if answer.asked >= now {
                 return Ok(());

@@ -27,7 +27,7 @@ impl Workstation {
         hosts.iter().try_for_each(|host| {
             let scan =
                 format!("ssh-keyscan -t ed25519 {} | grep ssh-ed >>/root/known", host.address());
-            wait_for("sshd", crate::cluster::PATIENCE, || self.0.sh(&scan).map(Some)).map(drop)
+            wait_for("sshd", crate::cluster::TIMEOUT, || self.0.sh(&scan).map(Some)).map(drop)
         })
     }
 

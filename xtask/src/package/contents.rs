@@ -72,13 +72,15 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Writes a file below `root` and returns its size. The umask decides no mode, nor a folder's.
+/// Writes a file below `root` and returns its size. The umask decides no mode, nor a directory's.
 pub fn put(root: &Path, place: &Path, bytes: &[u8], mode: u32) -> Result<u64> {
     let path = root.join(place);
     let write = || {
-        for folder in path.ancestors().skip(1).take_while(|folder| folder.starts_with(root)) {
-            fs::create_dir_all(folder)?;
-            fs::set_permissions(folder, Permissions::from_mode(0o755))?;
+        for directory in
+            path.ancestors().skip(1).take_while(|directory| directory.starts_with(root))
+        {
+            fs::create_dir_all(directory)?;
+            fs::set_permissions(directory, Permissions::from_mode(0o755))?;
         }
         fs::write(&path, bytes)?;
         fs::set_permissions(&path, Permissions::from_mode(mode))

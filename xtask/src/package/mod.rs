@@ -93,8 +93,8 @@ pub fn make(programs: &Programs, args: Args) -> Result<()> {
     Ok(())
 }
 
-fn delete(folder: &Path) -> Result<()> {
-    output(Command::new("rm").args(["-rf", "--one-file-system"]).arg(folder)).map(drop)
+fn delete(directory: &Path) -> Result<()> {
+    output(Command::new("rm").args(["-rf", "--one-file-system"]).arg(directory)).map(drop)
 }
 
 fn require_tools() -> Result<()> {
@@ -128,16 +128,16 @@ fn architecture_of(binary: &Path) -> Result<Architecture> {
         .with_context(|| format!("{shown} is not a Linux program for x86_64 or aarch64"))
 }
 
-/// It lists every package in the folder, so that two architectures can share one.
-fn write_checksums(folder: &Path) -> Result<PathBuf> {
+/// It lists every package in the directory, so that two architectures can share one.
+fn write_checksums(directory: &Path) -> Result<PathBuf> {
     let mut names = Vec::new();
-    for entry in fs::read_dir(folder)? {
+    for entry in fs::read_dir(directory)? {
         let name = entry?.file_name().to_string_lossy().into_owned();
         let is_package = [".tar.gz", ".deb", ".rpm"].iter().any(|end| name.ends_with(end));
         names.extend((is_package && name.starts_with("kubetide")).then_some(name));
     }
     names.sort();
-    let path = folder.join("SHA256SUMS");
-    fs::write(&path, output(Command::new("sha256sum").args(names).current_dir(folder))?)?;
+    let path = directory.join("SHA256SUMS");
+    fs::write(&path, output(Command::new("sha256sum").args(names).current_dir(directory))?)?;
     Ok(path)
 }

@@ -1,4 +1,4 @@
-//! The tarball, whose one folder is laid out like `/usr/local`.
+//! The tarball, whose one directory is laid out like `/usr/local`.
 
 use std::path::PathBuf;
 

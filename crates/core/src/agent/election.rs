@@ -21,7 +21,7 @@ pub const DEFAULT_LEASE: Duration = Duration::from_millis(3400);
 /// A lifetime is in whole seconds, and must outlast the renewal interval.
 pub const SHORTEST_LEASE: Duration = Duration::from_millis(2400);
 /// Between probes of the API server, and between renewals.
-pub const BEAT: Duration = Duration::from_millis(250);
+pub const RENEW_INTERVAL: Duration = Duration::from_millis(250);
 /// The kernel batches expiry, and has been seen to be 0.85 s late.
 pub const KERNEL_SLACK: Duration = Duration::from_secs(1);
 /// The agent unbinds this long before the kernel could, since only the agent ends the connections.
@@ -32,7 +32,7 @@ const SWEEP: Duration = Duration::from_secs(5);
 const MAX_ANNOUNCE_PAUSE: Duration = Duration::from_secs(8);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Duty {
+pub enum AddressMode {
     Announce,
     Routed {
         has_hook: bool,
@@ -42,7 +42,7 @@ pub enum Duty {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stance {
+pub enum Participation {
     Active,
     /// Gives up the Lease. A routed address stays, since the provider may still send clients here.
     Aside,
@@ -100,7 +100,7 @@ pub enum Event {
     },
     BindFailed,
     Unbound,
-    Stance(Stance),
+    Participation(Participation),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,9 +128,9 @@ enum Address {
 #[derive(Clone, Debug)]
 pub struct Election {
     me: Identity,
-    duty: Duty,
+    duty: AddressMode,
     duration: Duration,
-    stance: Stance,
+    participation: Participation,
     last_term: Term,
     /// When the latest probe that has an answer was sent, and whether it found the server ready.
     probed: Option<(Moment, bool)>,
@@ -159,21 +159,31 @@ struct Due {
 
 impl Election {
     /// `seed` must be random, so that no run of the agent repeats another's terms.
-    pub fn new(me: Identity, duty: Duty, duration: Duration, seed: u64, now: Moment) -> Self {
+    pub fn new(
+        me: Identity,
+        duty: AddressMode,
+        duration: Duration,
+        seed: u64,
+        now: Moment,
+    ) -> Self {
         Self {
             me,
             duty,
             duration,
-            stance: Stance::Active,
+            participation: Participation::Active,
             last_term: Term(seed),
             probed: None,
             seen: None,
             leadership: Leadership::Out,
             pending_release: None,
             abstain_until: now,
-            address: if duty == Duty::LeaseOnly { Address::Absent } else { Address::Unknown },
+            address: if duty == AddressMode::LeaseOnly {
+                Address::Absent
+            } else {
+                Address::Unknown
+            },
             binds_fail_since: None,
-            announce_pause: BEAT,
+            announce_pause: RENEW_INTERVAL,
             // An agent that restarts gets the chance to carry on with the address that it had.
             due: Due { sweep: now + duration, ..Due::default() },
         }
@@ -185,14 +195,17 @@ impl Election {
                 self.probed = self.probed.max(Some((sent, ready)))
             }
             (Event::Seen(lease), _) => self.see(lease, now),
-            (Event::Stance(stance), _) => self.stance = stance,
+            (Event::Participation(participation), _) => self.participation = participation,
             (Event::Claimed { term, won }, &mut Leadership::Claiming { term: own, sent })
                 if term == own =>
             {
-                let has_hook = self.duty == Duty::Routed { has_hook: true };
+                let has_hook = self.duty == AddressMode::Routed { has_hook: true };
                 let hook = if has_hook { Hook::Due } else { Hook::Done };
-                self.leadership =
-                    if won { Leadership::Held { term, confirmed: sent, hook } } else { Leadership::Out };
+                self.leadership = if won {
+                    Leadership::Held { term, confirmed: sent, hook }
+                } else {
+                    Leadership::Out
+                };
                 self.due.renewal = self.due.probe;
             }
             (Event::Renewed { term, sent }, Leadership::Held { term: own, confirmed, .. })
@@ -213,13 +226,15 @@ impl Election {
                 if self.term() == Some(term) {
                     self.leadership = Leadership::Out;
                 }
-                if let Some((_, until)) = self.pending_release.as_mut().filter(|(unreleased, _)| *unreleased == term) {
+                if let Some((_, until)) =
+                    self.pending_release.as_mut().filter(|(unreleased, _)| *unreleased == term)
+                {
                     *until = now;
                 }
             }
             (Event::Bound { until, was_missing }, _) => {
                 if self.binds_fail_since.take().is_some() || was_missing || !self.is_bound() {
-                    (self.due.announcement, self.announce_pause) = (now, BEAT);
+                    (self.due.announcement, self.announce_pause) = (now, RENEW_INTERVAL);
                 }
                 (self.address, self.due.netlink) = (Address::Until(until), now);
             }
@@ -231,13 +246,14 @@ impl Election {
 
     /// Call it until it returns `None`, with a fresh time for each call.
     pub fn next(&mut self, now: Moment) -> Option<Action> {
-        if self.stance != Stance::Standby {
+        if self.participation != Participation::Standby {
             self.resign_if_unfit(now);
-            if let Some(action) = self.reconcile_address(now).or_else(|| self.reconcile_lease(now)) {
+            if let Some(action) = self.reconcile_address(now).or_else(|| self.reconcile_lease(now))
+            {
                 return Some(action);
             }
         }
-        fire_if_due(&mut self.due.probe, now, BEAT).then_some(Action::Probe)
+        fire_if_due(&mut self.due.probe, now, RENEW_INTERVAL).then_some(Action::Probe)
     }
 
     /// When to call [`Self::next`] again if no event comes first.
@@ -254,12 +270,12 @@ impl Election {
     }
 
     pub fn state(&self) -> State {
-        match (self.stance, self.leadership) {
-            (Stance::Standby, _) => State::Standby,
-            (Stance::Stopping, _) => State::Stopped,
-            (Stance::Aside, _) => State::Aside,
+        match (self.participation, self.leadership) {
+            (Participation::Standby, _) => State::Standby,
+            (Participation::Stopping, _) => State::Stopped,
+            (Participation::Aside, _) => State::Aside,
             (_, Leadership::Held { hook: Hook::Done, .. })
-                if self.is_bound() || self.duty == Duty::LeaseOnly =>
+                if self.is_bound() || self.duty == AddressMode::LeaseOnly =>
             {
                 State::Holding
             }
@@ -287,8 +303,8 @@ impl Election {
     }
 
     /// Whether it has released the address and the Lease, so that the process may exit.
-    pub fn is_at_rest(&self, now: Moment) -> bool {
-        self.stance == Stance::Standby
+    pub fn can_exit(&self, now: Moment) -> bool {
+        self.participation == Participation::Standby
             || self.leadership == Leadership::Out
                 && self.address == Address::Absent
                 && self.unreleased(now).is_none()
@@ -335,8 +351,12 @@ impl Election {
     /// Until when this host may have the address, by what is known now.
     fn deadline(&self) -> Option<Moment> {
         let proof = match (self.duty, self.leadership) {
-            (Duty::Announce, Leadership::Held { confirmed, .. }) => confirmed.min(self.ready_at()?),
-            (Duty::Routed { .. }, _) if self.stance != Stance::Stopping => self.ready_at()?,
+            (AddressMode::Announce, Leadership::Held { confirmed, .. }) => {
+                confirmed.min(self.ready_at()?)
+            }
+            (AddressMode::Routed { .. }, _) if self.participation != Participation::Stopping => {
+                self.ready_at()?
+            }
             _ => return None,
         };
         Some(proof + self.duration - KERNEL_SLACK)
@@ -345,7 +365,7 @@ impl Election {
     fn resign_if_unfit(&mut self, now: Moment) {
         let Leadership::Held { confirmed, .. } = self.leadership else { return };
         let is_long_ago = |time: Moment| now >= time + self.duration;
-        if self.stance != Stance::Active || self.ready_at().is_none_or(is_long_ago) {
+        if self.participation != Participation::Active || self.ready_at().is_none_or(is_long_ago) {
             self.resign(now, Duration::ZERO);
         } else if is_long_ago(confirmed) || self.binds_fail_since.is_some_and(is_long_ago) {
             // Its renewals may still be arriving, and would keep a healthier host out.
@@ -360,32 +380,39 @@ impl Election {
     }
 
     fn reconcile_address(&mut self, now: Moment) -> Option<Action> {
-        if self.duty == Duty::LeaseOnly {
+        if self.duty == AddressMode::LeaseOnly {
             return None;
         }
         let deadline = self.deadline();
         let seconds = deadline.map_or(0, |deadline| deadline.saturating_sub(now).as_secs());
         let end = now + Duration::from_secs(seconds);
-        let gains = seconds > 0 && self.bound_until().is_none_or(|until| end >= until + MIN_EXTENSION);
-        if gains && fire_if_due(&mut self.due.netlink, now, BEAT) {
+        let gains =
+            seconds > 0 && self.bound_until().is_none_or(|until| end >= until + MIN_EXTENSION);
+        if gains && fire_if_due(&mut self.due.netlink, now, RENEW_INTERVAL) {
             return Some(Action::Bind { seconds, is_first: !self.is_bound() });
         }
         let must_go = match self.address {
             Address::Until(until) => deadline.is_none() || now + HEAD_START >= until,
-            Address::Unknown if self.stance == Stance::Stopping => true,
-            Address::Unknown if self.duty == Duty::Announce && self.unreleased(now).is_some() => true,
+            Address::Unknown if self.participation == Participation::Stopping => true,
+            Address::Unknown
+                if self.duty == AddressMode::Announce && self.unreleased(now).is_some() =>
+            {
+                true
+            }
             // Whatever put it here, it would outlive this API server.
             Address::Unknown | Address::Absent => now >= self.due.sweep,
         };
-        if must_go && fire_if_due(&mut self.due.netlink, now, BEAT) {
+        if must_go && fire_if_due(&mut self.due.netlink, now, RENEW_INTERVAL) {
             self.due.sweep = now + SWEEP;
             return Some(Action::Unbind);
         }
-        let announces = self.duty == Duty::Announce && self.is_bound() && !must_go;
-        (announces && fire_if_due(&mut self.due.announcement, now, self.announce_pause)).then(|| {
-            self.announce_pause = MAX_ANNOUNCE_PAUSE.min(2 * self.announce_pause);
-            Action::Announce
-        })
+        let announces = self.duty == AddressMode::Announce && self.is_bound() && !must_go;
+        (announces && fire_if_due(&mut self.due.announcement, now, self.announce_pause)).then(
+            || {
+                self.announce_pause = MAX_ANNOUNCE_PAUSE.min(2 * self.announce_pause);
+                Action::Announce
+            },
+        )
     }
 
     fn reconcile_lease(&mut self, now: Moment) -> Option<Action> {
@@ -395,11 +422,12 @@ impl Election {
                 Some(Action::RunHook(term))
             }
             Leadership::Held { term, .. } => {
-                fire_if_due(&mut self.due.renewal, now, BEAT).then_some(Action::Renew(term))
+                fire_if_due(&mut self.due.renewal, now, RENEW_INTERVAL)
+                    .then_some(Action::Renew(term))
             }
             Leadership::Claiming { .. } => None,
             Leadership::Out
-                if self.stance == Stance::Active
+                if self.participation == Participation::Active
                     && self.is_ready(now)
                     && now >= self.abstain_until =>
             {
@@ -415,7 +443,7 @@ impl Election {
         };
         if self.seen.is_none()
             || !self.holder().is_none_or(is_open)
-            || !fire_if_due(&mut self.due.write, now, BEAT)
+            || !fire_if_due(&mut self.due.write, now, RENEW_INTERVAL)
         {
             return None;
         }
@@ -433,15 +461,15 @@ impl Election {
             .holder()
             .filter(|(holder, _)| holder.identity == self.me)
             .map(|(holder, _)| holder.term);
-        let is_undecided = self.probed.is_none() && self.stance == Stance::Active;
+        let is_undecided = self.probed.is_none() && self.participation == Participation::Active;
         if let Some(term) = named.filter(|_| !is_undecided)
             && self.pending_release.is_none_or(|(last, until)| last != term && now >= until)
         {
             self.pending_release = Some((term, now + self.duration));
         }
-        let is_unbound = self.duty != Duty::Announce || self.address == Address::Absent;
+        let is_unbound = self.duty != AddressMode::Announce || self.address == Address::Absent;
         let term = self.unreleased(now).filter(|_| is_unbound)?;
-        fire_if_due(&mut self.due.write, now, BEAT).then_some(Action::Release(term))
+        fire_if_due(&mut self.due.write, now, RENEW_INTERVAL).then_some(Action::Release(term))
     }
 }
 

@@ -41,7 +41,7 @@ pub struct Holder {
     pub identity: Identity,
     pub term: Term,
     /// Changes with every renewal. It is never compared with a clock.
-    pub pulse: String,
+    pub renew_time: String,
     /// The holder's own setting, which is what its address's lifetime follows.
     pub duration: Duration,
 }
@@ -69,7 +69,7 @@ pub enum State {
 }
 
 impl State {
-    pub fn takes_part(self) -> bool {
+    pub fn is_candidate(self) -> bool {
         matches!(self, Self::Holding | Self::Active)
     }
 }
@@ -106,7 +106,7 @@ impl Lease {
         let holder = (!identity.is_empty() || !term.is_empty()).then(|| Holder {
             identity: Identity(identity),
             term: Term(term.parse().unwrap_or_default()),
-            pulse: text(&spec["renewTime"]),
+            renew_time: text(&spec["renewTime"]),
             duration: exact.map(Duration::from_millis).or(whole).unwrap_or(DEFAULT_LEASE),
         });
         let entries = notes.as_object().into_iter().flatten();
@@ -137,7 +137,7 @@ impl Lease {
 
     /// Whether another node's agent could hold the address in this one's place.
     pub fn has_successor(&self, node: &NodeName) -> bool {
-        self.others(node).any(|other| other.state.takes_part())
+        self.others(node).any(|other| other.state.is_candidate())
     }
 }
 
@@ -192,7 +192,7 @@ fn within(by: &Identity, term: Term, changes: impl IntoIterator<Item = Value>) -
 }
 
 /// A merge patch that sets a node's entry, or removes it. A name may be too long for a key.
-pub fn enrolment(node: &NodeName, entry: Option<&Entry>) -> Value {
+pub fn entry_patch(node: &NodeName, entry: Option<&Entry>) -> Value {
     let key = format!("{ENTRY_PREFIX}{}", hex::encode(&Sha256::digest(node.as_str())[..8]));
     json!({"metadata": {"annotations": {key: entry.map(|entry| json!(entry).to_string())}}})
 }
@@ -214,10 +214,10 @@ mod tests {
         let (by, duration) = (Identity("cp1_fd00::1".into()), Duration::from_millis(3400));
         let mut object = claim("7", &by, Term(u64::MAX), duration, Timestamp::UNIX_EPOCH);
         let lease = Lease::from_object(&object);
-        let pulse = "1970-01-01T00:00:00.000000Z".into();
+        let renew_time = "1970-01-01T00:00:00.000000Z".into();
         assert_eq!(
             lease.holder,
-            Some(Holder { identity: by, term: Term(u64::MAX), pulse, duration })
+            Some(Holder { identity: by, term: Term(u64::MAX), renew_time, duration })
         );
         assert_eq!(lease.holding_node(), "cp1".parse().ok());
 

@@ -21,7 +21,7 @@ pub const SETTINGS: &str = "/etc/kubetide/agent.json";
 pub const CREDENTIAL: &str = "/etc/kubetide/agent.conf";
 /// Where the binary is copied if it runs from a place that may not last. It is deleted with
 /// the agent, so its name is not one that an operator's own installation would have.
-pub const PROGRAM_COPY: &str = "/opt/kubetide/bin/kubetide-agent";
+pub const BINARY_COPY: &str = "/opt/kubetide/bin/kubetide-agent";
 pub const STATUS_ADDRESS: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 10280);
 /// On a Node whose agent is to hand the address over, and not take it again.

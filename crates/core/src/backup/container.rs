@@ -13,7 +13,7 @@ use crate::yaml;
 pub(super) struct Container {
     pub name: String,
     pub flags: Vec<Arg>,
-    /// Only those of the host's folders and files.
+    /// Only those of the host's directories and files.
     pub mounts: Vec<HostMount>,
 }
 

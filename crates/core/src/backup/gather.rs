@@ -45,7 +45,7 @@ pub enum Found {
     /// Empty unless it is text.
     File(Secret),
     TooLarge,
-    /// A folder, a socket or a device.
+    /// A directory, a socket or a device.
     Other,
 }
 
@@ -66,7 +66,7 @@ pub fn gather(
         path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
     };
     for path in host.pki_files.iter().filter(is_shown) {
-        walk.take(path, Role::Pki, Some("is in the certificates' folder"))?;
+        walk.take(path, Role::Pki, Some("is in the certificates' directory"))?;
     }
     for path in KUBECONFIGS.map(Path::new) {
         let role = if path == paths::KUBELET_CONF { Role::KubeletCredential } else { Role::Named };
@@ -154,7 +154,7 @@ fn is_about_output(flag: &str) -> bool {
     flag.split(['-', '_']).any(|word| word == "log") || ["data-dir", "wal-dir"].contains(&flag)
 }
 
-/// The paths in a file, as its reader sees them. A relative one starts at the file's own folder.
+/// The paths in a file, as its reader sees them. A relative one starts at the file's own directory.
 fn named_in(text: &str, file: &Path) -> Vec<PathBuf> {
     let (mut due, mut found) = (Vec::from_iter(documents(text)), Vec::new());
     while let Some(value) = due.pop() {

@@ -9,10 +9,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{Code, Problem};
 use crate::etcd::{ClusterId, EtcdUrl, Member};
 use crate::names::{CaPin, ImageRef, NodeName};
 use crate::version::KubernetesVersion;
+use crate::{Problem, problem};
 
 pub const FORMAT_VERSION: u64 = 1;
 pub const MAX_INDEX_BYTES: u64 = 4 << 20;
@@ -189,27 +189,30 @@ impl Index {
 
     pub fn encode(&self) -> Result<String, Problem> {
         let mut document = serde_json::to_value(self)
-            .map_err(|error| Problem::new(Code::Internal, format!("cannot encode the index: {error}")))?;
+            .map_err(|error| problem!(Internal, "cannot encode the index: {error}"))?;
         document["formatVersion"] = FORMAT_VERSION.into();
         Ok(format!("{document:#}\n"))
     }
 
     /// Returns only an index that is safe to act on.
     pub fn decode(bytes: &[u8]) -> Result<Self, Problem> {
-        let damaged = |error| Problem::new(Code::InvalidArchive, format!("its index cannot be read: {error}"));
+        let damaged = |error| problem!(InvalidArchive, "its index cannot be read: {error}");
         let document: serde_json::Value = serde_json::from_slice(bytes).map_err(damaged)?;
         match document["formatVersion"].as_u64() {
             Some(1..=FORMAT_VERSION) => {}
-            None | Some(0) => return Err(Problem::new(Code::InvalidArchive, "its index has no formatVersion")),
+            None | Some(0) => {
+                return Err(problem!(InvalidArchive, "its index has no formatVersion"));
+            }
             Some(version) => {
-                return Err(Problem::new(Code::Unsupported, format!(
+                return Err(problem!(
+                    Unsupported,
                     "it has format {version}, and this kubetide reads up to {FORMAT_VERSION}"
-                ))
+                )
                 .next("use the newer kubetide that wrote it"));
             }
         }
         let index: Self = serde_json::from_value(document).map_err(damaged)?;
-        index.check().map_err(|cause| Problem::new(Code::InvalidArchive, format!("its index is invalid: {cause}")))?;
+        index.check().map_err(|cause| problem!(InvalidArchive, "its index is invalid: {cause}"))?;
         Ok(index)
     }
 
@@ -226,9 +229,9 @@ impl Index {
                 return Err(format!("the entry {} is listed twice", entry.name));
             }
         }
-        let mut folders = paths.iter().flat_map(|path| path.ancestors().skip(1));
-        if let Some(path) = folders.find(|folder| paths.contains(folder)) {
-            return Err(format!("{} is both a file and a folder", path.display()));
+        let mut directories = paths.iter().flat_map(|path| path.ancestors().skip(1));
+        if let Some(path) = directories.find(|directory| paths.contains(directory)) {
+            return Err(format!("{} is both a file and a directory", path.display()));
         }
         let small = self.entries.iter().filter(|entry| entry.role != Role::Snapshot);
         let total: u64 = small.map(|entry| entry.size).sum();
@@ -247,10 +250,10 @@ impl Index {
     }
 }
 
-/// A restore creates missing folders world-readable. So a file that was private only through a
-/// parent folder, as is usual for encryption keys, is saved with a private mode of its own.
-pub fn mode_behind(mode: u32, folders: impl IntoIterator<Item = u32>) -> u32 {
-    let is_open = folders.into_iter().all(|folder| folder & 0o001 != 0);
+/// A restore creates missing directories world-readable. So a file that was private only through a
+/// parent directory, as is usual for encryption keys, is saved with a private mode of its own.
+pub fn mode_behind(mode: u32, directories: impl IntoIterator<Item = u32>) -> u32 {
+    let is_open = directories.into_iter().all(|directory| directory & 0o001 != 0);
     if is_open { mode } else { mode & 0o700 }
 }
 

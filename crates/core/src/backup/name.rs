@@ -26,7 +26,7 @@ pub enum Kind {
     WithoutEtcd,
 }
 
-/// One node's archives of one kind, in a folder that several nodes may share.
+/// One node's archives of one kind, in a directory that several nodes may share.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Series {
     pub dir: PathBuf,
@@ -73,7 +73,7 @@ pub struct Retention {
 }
 
 impl Retention {
-    /// Sorts a folder's files, each with its index, into those to delete and those that only look
+    /// Sorts a directory's files, each with its index, into those to delete and those that only look
     /// as if they could be. A name alone is no evidence: the host may once have been in another
     /// cluster, of which that archive is the last copy.
     pub fn judge(&self, found: &BTreeMap<PathBuf, Fact<Index>>) -> (Vec<PathBuf>, Vec<Kept>) {

@@ -15,7 +15,8 @@ use crate::render::{CA_DIR_CANDIDATES, ControlPlaneNode, HostProfile};
 use crate::{Problem, yaml};
 
 /// These flags bootstrapped this one member, and would be wrong for any other.
-const BOOTSTRAP_FLAGS: [&str; 3] = ["force-new-cluster", "initial-cluster", "initial-cluster-state"];
+const BOOTSTRAP_FLAGS: [&str; 3] =
+    ["force-new-cluster", "initial-cluster", "initial-cluster-state"];
 
 /// `server` is what `admin.conf` names, and `served` the API server's certificate.
 pub fn cluster_configuration(

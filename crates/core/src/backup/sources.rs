@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 
 use super::container::{Container, clean};
 use super::{Etcd, Gathered};
-use crate::{Code, Problem};
 use crate::etcd::EtcdUrl;
 use crate::facts::{Files, PairPaths};
 use crate::names::{CaPin, NodeName};
@@ -14,6 +13,7 @@ use crate::planner::reset::{EtcdFacts, StackedEtcd};
 use crate::render::manifests::{Component, StaticPod};
 use crate::step::{EtcdAccess, EtcdCredential};
 use crate::version::KubernetesVersion;
+use crate::{Problem, problem};
 
 /// What is observed on a control plane, without the cluster's API.
 #[derive(Clone, Debug)]
@@ -24,7 +24,7 @@ pub struct HostFacts {
     pub pki_dir: PathBuf,
     /// In and below `pki_dir`.
     pub pki_files: Vec<PathBuf>,
-    /// Whatever is in the manifests' folder.
+    /// Whatever is in the manifests' directory.
     pub manifests: Vec<PathBuf>,
     /// Has the control plane's manifests.
     pub texts: Files,
@@ -53,8 +53,11 @@ impl Sources {
         let api = manifest(&host, Component::ApiServer)?;
         let tagged = api.image_ref().and_then(|image| image.version());
         let kubernetes_version = tagged.or(host.kubelet_version.clone()).ok_or_else(|| {
-            Problem::new(Code::NotFound, "cannot read the Kubernetes version from the API server's image or the kubelet")
-                .next("check that `kubelet --version` works")
+            problem!(
+                NotFound,
+                "cannot read the Kubernetes version from the API server's image or the kubelet"
+            )
+            .next("check that `kubelet --version` works")
         })?;
         let (etcd, etcd_access) = match &host.stacked {
             Some(stacked) => {
@@ -113,6 +116,6 @@ fn manifest(host: &HostFacts, component: Component) -> Result<StaticPod, Problem
 
 fn unusable(component: Component, fault: &str) -> Problem {
     let path = component.manifest_path();
-    Problem::new(Code::InvalidConfig, format!("{} {fault}, so a backup could not be restored", path.display()))
+    problem!(InvalidConfig, "{} {fault}, so a backup could not be restored", path.display())
         .next("fix it, or take the backup on another control plane")
 }

@@ -11,9 +11,9 @@ use serde_json::{Value, json};
 use super::document::{Document, Field};
 use super::file::{ConfigFile, Kind, OWN_API};
 use super::{compact, duration};
-use crate::{Code, Problem};
 use crate::agent::election::{DEFAULT_LEASE, SHORTEST_LEASE};
 use crate::names::serde_as_text;
+use crate::{Problem, problem};
 
 pub(super) const APPLY_FIELDS: [&str; 4] = ["ssh", "hosts", "manifests", "installKubelet"];
 const LONGEST_LEASE: Duration = Duration::from_mins(5);
@@ -168,14 +168,14 @@ fn read_floating(field: &Field) -> Result<FloatingAddress, Problem> {
 
 fn parse_address(text: &str) -> Result<IpAddr, Problem> {
     let address: IpAddr = text.parse().map_err(|_| {
-        Problem::new(Code::Usage, format!("{text:?} is not an IP address; write it with no port or prefix"))
+        problem!(Usage, "{text:?} is not an IP address; write it with no port or prefix")
     })?;
     let is_special = match address {
         IpAddr::V4(v4) => v4.is_broadcast() || v4.is_link_local(),
         IpAddr::V6(v6) => v6.is_unicast_link_local() || v6.to_ipv4_mapped().is_some(),
     };
     if is_special || address.is_unspecified() || address.is_loopback() || address.is_multicast() {
-        return Err(Problem::new(Code::Usage, format!("{address} is not a routable unicast address")));
+        return Err(problem!(Usage, "{address} is not a routable unicast address"));
     }
     Ok(address)
 }
@@ -187,7 +187,7 @@ impl FromStr for FloatingMode {
         match text {
             "announce" => Ok(Self::Announce),
             "routed" => Ok(Self::Routed),
-            _ => Err(Problem::new(Code::Usage, format!("{text:?} is neither announce nor routed"))),
+            _ => Err(problem!(Usage, "{text:?} is neither announce nor routed")),
         }
     }
 }

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::names::HostPort;
 use crate::version::KubernetesVersion;
-use crate::{Code, Problem, paths};
+use crate::{Problem, paths, problem};
 
 const CERTIFICATE_VALIDITY: Duration = Duration::from_hours(365 * 24);
 const CA_VALIDITY: Duration = Duration::from_hours(3650 * 24);
@@ -156,7 +156,7 @@ pub(super) fn read(
 fn read_networking(field: &Field) -> Result<Networking, Problem> {
     let subnet = |text: &str| {
         (text.trim().parse::<IpNet>())
-            .map_err(|_| Problem::new(Code::InvalidConfig, format!("{text:?} is not a subnet such as 10.244.0.0/16")))
+            .map_err(|_| problem!(InvalidConfig, "{text:?} is not a subnet such as 10.244.0.0/16"))
     };
     let subnets = |text: &str| text.split(',').map(subnet).collect::<Result<Vec<_>, _>>();
     let services = field.get("serviceSubnet").read(subnets)?;

@@ -12,7 +12,7 @@ use super::node::{self, is_label};
 use super::{CONTROL_PLANE_ROLE, HostDefaults, InitConfig, InitFlags, JoinConfig, JoinFlags};
 use crate::fleet::{Labels, Listed, Role, Ssh, Target};
 use crate::version::KubernetesVersion;
-use crate::{Code, Problem, Secret, merge, yaml};
+use crate::{Problem, Secret, merge, problem, yaml};
 
 /// The parts of an UpgradeConfiguration that `apply` has hosts read.
 const UPGRADE_COMMANDS: [&str; 2] = ["apply", "node"];
@@ -93,7 +93,10 @@ impl ClusterFile {
 }
 
 /// Reads kubeadm's documents as the hosts will, so that a fault is reported with its line.
-fn resolve_as_host(file: &ConfigFile, address: IpAddr) -> Result<(InitConfig, Vec<String>), Problem> {
+fn resolve_as_host(
+    file: &ConfigFile,
+    address: IpAddr,
+) -> Result<(InitConfig, Vec<String>), Problem> {
     let host =
         HostDefaults { default_address: Some(address), ..HostDefaults::default() }.for_any_host();
     let mut file = file.clone();
@@ -117,7 +120,10 @@ fn refuse_per_host_fields(file: &ConfigFile) -> Result<(), Problem> {
         ),
         (init.get("localAPIEndpoint").get("advertiseAddress"), SET_PER_HOST),
         (join.get("discovery"), SET_PER_HOST),
-        (join.get("controlPlane"), "cannot be used with apply; all control planes use InitConfiguration"),
+        (
+            join.get("controlPlane"),
+            "cannot be used with apply; all control planes use InitConfiguration",
+        ),
     ];
     for root in [&init, &join] {
         let registration = root.get("nodeRegistration");
@@ -148,7 +154,9 @@ fn read_hosts(list: &Field, ssh: &Ssh, dir: &Path) -> Result<Vec<Listed>, Proble
         }
         if let Some(other) = hosts.iter().find(|other| other.target.address == target.address) {
             let other = &other.target.name;
-            return Err(address.problem(format!("{} is also the address of {other}", target.address)));
+            return Err(
+                address.problem(format!("{} is also the address of {other}", target.address))
+            );
         }
         let (role, labels) = (field.get("role").required()?, read_labels(&field.get("labels"))?);
         hosts.push(Listed { target, role, labels });
@@ -161,11 +169,11 @@ fn read_hosts(list: &Field, ssh: &Ssh, dir: &Path) -> Result<Vec<Listed>, Proble
 
 fn parse_address(text: &str) -> Result<IpAddr, Problem> {
     let address = text.parse::<IpAddr>().map_err(|_| {
-        Problem::new(Code::InvalidConfig, format!("{text:?} is not an IP address"))
+        problem!(InvalidConfig, "{text:?} is not an IP address")
             .next("give the node's own address; to reach it by another, use ssh's configuration")
     })?;
     if address.is_loopback() || address.is_unspecified() || address.is_multicast() {
-        return Err(Problem::new(Code::InvalidConfig, format!("other nodes cannot reach {address}")));
+        return Err(problem!(InvalidConfig, "other nodes cannot reach {address}"));
     }
     Ok(address.to_canonical())
 }
@@ -192,7 +200,7 @@ fn read_ssh(field: &Field, default: &Ssh, dir: &Path) -> Result<Ssh, Problem> {
             let path = if text.starts_with("~/") { text.into() } else { dir.join(text) };
             let is_special = |c: char| c.is_control() || "\"\\$".contains(c);
             if path.to_string_lossy().contains(is_special) {
-                return Err(Problem::new(Code::InvalidConfig, format!("ssh cannot be given the path {path:?}")));
+                return Err(problem!(InvalidConfig, "ssh cannot be given the path {path:?}"));
             }
             Ok(path)
         })

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::document::Field;
 use super::file::{KUBELET_API, Kind, PROXY_API};
 use super::{ClusterConfig, ComponentConfig, component_fields, duration, subnet_list};
-use crate::{Code, Problem, paths, yaml};
+use crate::{Problem, paths, problem, yaml};
 
 const ZERO: &str = "0s";
 
@@ -20,9 +20,10 @@ impl ComponentConfig {
             Some(KUBELET_API | PROXY_API) => {
                 Ok(Self { document, user_supplied: true, chooses_cgroup_driver: false })
             }
-            _ => Err(Problem::new(Code::InvalidConfig, format!(
+            _ => Err(problem!(
+                InvalidConfig,
                 "the cluster's stored configuration is neither {KUBELET_API} nor {PROXY_API}"
-            ))),
+            )),
         }
     }
 }

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::names::CriSocket;
 use crate::token::{DEFAULT_GROUP, TokenUsage};
-use crate::{Code, Problem, paths};
+use crate::{Problem, paths, problem};
 
 /// People replace these with sed, so they are the ones that kubeadm prints.
 const EXAMPLE_TOKEN: &str = "abcdef.0123456789abcdef";
@@ -39,9 +39,7 @@ pub fn init(host: HostDefaults, components: &[String]) -> Result<Vec<Value>, Pro
         let found =
             known.into_iter().find(|document| document["kind"] == **name).ok_or_else(|| {
                 let [kubelet, proxy] = [Kind::Kubelet, Kind::KubeProxy].map(Kind::name);
-                Problem::new(Code::Usage, format!(
-                    "--component-configs: {name:?} is neither {kubelet} nor {proxy}"
-                ))
+                problem!(Usage, "--component-configs: {name:?} is neither {kubelet} nor {proxy}")
             })?;
         documents.push(found.clone());
     }

@@ -12,7 +12,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::duration;
-use crate::{Code, Problem, yaml};
+use crate::{Code, Problem, problem, yaml};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum ApiVersion {
@@ -152,14 +152,15 @@ impl<'a> Field<'a> {
 
     pub fn time(&self) -> Result<Option<jiff::Timestamp>, Problem> {
         self.read(|text| {
-            text.parse().map_err(|_| Problem::new(Code::InvalidConfig, "must be a time such as 2030-01-31T12:00:00Z"))
+            text.parse()
+                .map_err(|_| problem!(InvalidConfig, "must be a time such as 2030-01-31T12:00:00Z"))
         })
     }
 
     pub fn absolute_path(&self) -> Result<Option<PathBuf>, Problem> {
         self.read(|text| match text.starts_with('/') {
             true => Ok(PathBuf::from(text).components().collect()),
-            false => Err(Problem::new(Code::InvalidConfig, format!("{text:?} is not an absolute path"))),
+            false => Err(problem!(InvalidConfig, "{text:?} is not an absolute path")),
         })
     }
 

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 const SECOND: u128 = 1_000_000_000;
 
 pub fn parse(text: &str) -> Result<Duration, Problem> {
     nanoseconds(text).map(Duration::from_nanos).ok_or_else(|| {
-        Problem::new(Code::Usage, format!("{text:?} is not a duration such as 90s, 10m or 24h"))
+        problem!(Usage, "{text:?} is not a duration such as 90s, 10m or 24h")
             .detail("the largest unit is h, and a duration cannot be negative")
     })
 }

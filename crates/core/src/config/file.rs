@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::document::{ApiVersion, Document};
-use super::schema::{self, Shape, Strays};
+use super::schema::{self, Shape, UnknownFields};
 use crate::token::TokenSpec;
-use crate::{Code, Problem, yaml};
+use crate::{Problem, problem, yaml};
 
 pub(super) const KUBELET_API: &str = "kubelet.config.k8s.io/v1beta1";
 pub(super) const PROXY_API: &str = "kubeproxy.config.k8s.io/v1alpha1";
@@ -128,7 +128,7 @@ impl ConfigFile {
             return Err(document.root().problem(format!("a second {}", kind.name())));
         }
         document.api_version = api_version;
-        let mut strays = Strays::default();
+        let mut strays = UnknownFields::default();
         schema::check(&document.root(), kind.shape(), &mut strays)?;
         // A field of the other API version must not take effect after a warning says it is unknown.
         for (parent, key) in &strays.places {
@@ -167,7 +167,7 @@ impl ConfigFile {
             return Ok(());
         }
         let names: Vec<_> = any_of.iter().map(|kind| kind.name()).collect();
-        Err(Problem::new(Code::InvalidConfig, format!("{} has no {}", self.origin, names.join(" or "))))
+        Err(problem!(InvalidConfig, "{} has no {}", self.origin, names.join(" or ")))
     }
 
     /// What to tell the user of a command that reads the `used` kinds.

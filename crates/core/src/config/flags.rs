@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::names::{CaPin, CriSocket, HostPort, NodeName};
 use crate::token::{BootstrapToken, CertificateKey};
 use crate::version::KubernetesVersion;
-use crate::{Code, Problem, releases};
+use crate::{Problem, problem, releases};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HostDefaults {
@@ -115,7 +115,7 @@ pub(super) fn refuse_beside_config(flags: &[(&str, bool)]) -> Result<(), Problem
     if given.is_empty() {
         return Ok(());
     }
-    Err(Problem::new(Code::Usage, format!("--config cannot be combined with --{}", given.join(", --")))
+    Err(problem!(Usage, "--config cannot be combined with --{}", given.join(", --"))
         .next("move those settings into the configuration file"))
 }
 
@@ -134,7 +134,7 @@ pub(super) fn parse_feature_gates(text: &str) -> Result<BTreeMap<String, bool>, 
         Some((name.trim().to_owned(), parse_bool(value.trim())?))
     };
     let invalid =
-        |pair| Problem::new(Code::Usage, format!("--feature-gates: {pair:?} is not NAME=true or NAME=false"));
+        |pair| problem!(Usage, "--feature-gates: {pair:?} is not NAME=true or NAME=false");
     let pairs = text.split(',').filter(|pair| !pair.is_empty());
     pairs.map(|pair| gate(pair).ok_or_else(|| invalid(pair))).collect()
 }

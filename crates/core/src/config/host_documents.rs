@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::document::{ApiVersion, Document};
 use super::file::{Kind, OWN_API};
 use super::{AgentConfig, ClusterFile, LiveConfig, agent, cluster, migrate, validate};
-use crate::fleet::{ClusterReport, HostReport, Listed, Role, Ticket};
+use crate::fleet::{ClusterReport, HostReport, JoinCredentials, Listed, Role};
 use crate::{Problem, Secret, merge, yaml};
 
 /// kubeadm stores a KubeletConfiguration without these where they are zero, which is their default.
@@ -27,7 +27,7 @@ impl ClusterFile {
     }
 
     /// The configuration that the cluster will store if this host creates it.
-    pub fn founded_by(&self, report: &HostReport) -> LiveConfig {
+    pub fn created_by(&self, report: &HostReport) -> LiveConfig {
         let mut cluster = self.fresh.cluster.to_document();
         let is_given =
             self.file.document(Kind::Cluster).root().get("kubernetesVersion").text().is_some();
@@ -37,7 +37,7 @@ impl ClusterFile {
         LiveConfig { cluster, kubelet: self.fresh.kubelet.document.clone() }
     }
 
-    /// The JoinConfiguration for this host, which [`Ticket::complete`] takes. `port` is the API servers'.
+    /// The JoinConfiguration for this host, which [`JoinCredentials::complete`] takes. `port` is the API servers'.
     pub fn for_join(&self, host: &Listed, report: &HostReport, port: u16) -> Value {
         if host.role == Role::Worker {
             return self.registration(Kind::Join, host, report);
@@ -151,7 +151,7 @@ impl ClusterFile {
     }
 }
 
-impl Ticket {
+impl JoinCredentials {
     /// The file for `join`, from a configuration that lacks only its discovery.
     pub fn complete(&self, mut join: Value) -> Secret {
         join["discovery"] = json!({"bootstrapToken": {

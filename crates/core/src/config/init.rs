@@ -133,7 +133,8 @@ fn resolve_version(
         }
         None => "no kubelet was found to take the version from".to_owned(),
     };
-    Err(Problem::new(Code::InvalidConfig, problem).next("install the matching kubelet, or give an exact version"))
+    Err(Problem::new(Code::InvalidConfig, problem)
+        .next("install the matching kubelet, or give an exact version"))
 }
 
 pub(super) fn read_tokens(field: &Field) -> Result<Vec<TokenSpec>, Problem> {

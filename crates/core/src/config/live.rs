@@ -9,8 +9,8 @@ use sha2::{Digest, Sha256};
 
 use super::file::Kind;
 use super::{ClusterConfig, DEFAULT_BIND_PORT, differences, settings};
-use crate::{Code, Problem};
 use crate::names::HostPort;
+use crate::{Problem, problem};
 
 /// Prefixes of the fields that a rollout can change.
 const CHANGEABLE: [&str; 10] = [
@@ -88,10 +88,14 @@ impl LiveConfig {
             ("kubelet", &["KubeletConfiguration."]),
         ];
         let changes = self.changes_to(wanted);
-        let fields = changes.keys().map(|it| it.strip_prefix("ClusterConfiguration.").unwrap_or(it));
+        let fields =
+            changes.keys().map(|it| it.strip_prefix("ClusterConfiguration.").unwrap_or(it));
         let is_changed = |start: &&str| fields.clone().any(|field| field.starts_with(start));
         let readers = READERS.into_iter().filter(|(_, starts)| starts.iter().any(is_changed));
-        readers.map(|(name, _)| name).filter(|name| is_control_plane || *name == "kubelet").collect()
+        readers
+            .map(|(name, _)| name)
+            .filter(|name| is_control_plane || *name == "kubelet")
+            .collect()
     }
 
     pub fn check_changes_to(&self, wanted: &Self) -> Result<(), Problem> {
@@ -103,7 +107,7 @@ impl LiveConfig {
         if fixed.is_empty() {
             return Ok(());
         }
-        Err(Problem::new(Code::Unsupported, "the file changes what apply cannot change in a running cluster")
+        Err(problem!(Unsupported, "the file changes what apply cannot change in a running cluster")
             .details(fixed.into_values())
             .next("leave those fields out, or give them the cluster's values"))
     }

@@ -87,7 +87,7 @@ pub struct InitConfig {
     pub kubelet: ComponentConfig,
     pub proxy: ComponentConfig,
     pub agent: super::AgentConfig,
-    pub patches: PatchFolder,
+    pub patches: PatchDir,
     pub skip_phases: Vec<String>,
     pub timeouts: Timeouts,
     pub dry_run: bool,
@@ -101,16 +101,16 @@ pub struct JoinConfig {
     pub tls_bootstrap_token: Option<BootstrapToken>,
     pub ca_cert_path: PathBuf,
     pub control_plane: Option<JoinControlPlane>,
-    pub patches: PatchFolder,
+    pub patches: PatchDir,
     pub skip_phases: Vec<String>,
     pub timeouts: Timeouts,
     pub dry_run: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct PatchFolder {
+pub struct PatchDir {
     pub path: Option<PathBuf>,
-    /// Empty until the command has read the folder.
+    /// Empty until the command has read the directory.
     pub contents: Patches,
 }
 

@@ -4,11 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::document::Field;
 use super::{
-    Arg, DEFAULT_BIND_PORT, HostDefaults, NodeRegistration, PatchFolder, PullPolicy, Taint,
-    Timeouts,
+    Arg, DEFAULT_BIND_PORT, HostDefaults, NodeRegistration, PatchDir, PullPolicy, Taint, Timeouts,
 };
-use crate::{Code, Problem};
 use crate::names::{CriSocket, NodeName, is_dns_name};
+use crate::{Problem, problem};
 
 /// The flags about a node that are allowed beside `--config`.
 pub(super) struct NodeFlags<'a> {
@@ -68,7 +67,7 @@ fn detected_socket(host: &HostDefaults) -> Result<CriSocket, Problem> {
     match host.cri_sockets.as_slice() {
         [] => Ok(CriSocket::containerd()),
         [only] => Ok(only.clone()),
-        several => Err(Problem::new(Code::Usage, "this host has more than one container runtime")
+        several => Err(problem!(Usage, "this host has more than one container runtime")
             .details(several.iter().map(CriSocket::to_string))
             .next("choose one with --cri-socket or nodeRegistration.criSocket")),
     }
@@ -127,8 +126,11 @@ pub(super) fn ignored_checks(field: &Field, flag: &[String]) -> Result<Vec<Strin
     names.sort();
     names.dedup();
     if names.len() > 1 && names.iter().any(|name| name == "all") {
-        return Err(Problem::new(Code::Usage, "the ignored preflight errors combine 'all' with individual checks")
-            .next("keep either 'all' or the names, in --ignore-preflight-errors and the file"));
+        return Err(problem!(
+            Usage,
+            "the ignored preflight errors combine 'all' with individual checks"
+        )
+        .next("keep either 'all' or the names, in --ignore-preflight-errors and the file"));
     }
     Ok(names)
 }
@@ -142,7 +144,7 @@ pub(super) fn skipped_phases(root: &Field, flag: &[String]) -> Vec<String> {
 pub(super) fn read_api_endpoint(field: &Field, host: &HostDefaults) -> Result<SocketAddr, Problem> {
     let (address_field, port_field) = (field.get("advertiseAddress"), field.get("bindPort"));
     let given = address_field.read(|text| {
-        text.parse::<IpAddr>().map_err(|_| Problem::new(Code::InvalidConfig, format!("{text:?} is not an IP address")))
+        text.parse::<IpAddr>().map_err(|_| problem!(InvalidConfig, "{text:?} is not an IP address"))
     })?;
     // The wildcard address asks for the default one.
     let default = host
@@ -150,11 +152,8 @@ pub(super) fn read_api_endpoint(field: &Field, host: &HostDefaults) -> Result<So
         .filter(|default| given.is_none_or(|wildcard| wildcard.is_ipv4() || default.is_ipv6()));
     let address =
         given.filter(|address| !address.is_unspecified()).or(default).ok_or_else(|| {
-            Problem::new(
-                Code::Usage,
-                "this host has no default route to take the API server's address from",
-            )
-            .next("set --apiserver-advertise-address or localAPIEndpoint.advertiseAddress")
+            problem!(Usage, "this host has no default route to take the API server's address from")
+                .next("set --apiserver-advertise-address or localAPIEndpoint.advertiseAddress")
         })?;
     let is_link_local = match address {
         IpAddr::V4(address) => address.is_link_local(),
@@ -178,7 +177,7 @@ pub(super) fn read_timeouts(field: &Field) -> Result<Timeouts, Problem> {
     Ok(timeouts)
 }
 
-pub(super) fn read_patches(root: &Field) -> PatchFolder {
+pub(super) fn read_patches(root: &Field) -> PatchDir {
     let path = root.get("patches").get("directory").text().map(Into::into);
-    PatchFolder { path, ..PatchFolder::default() }
+    PatchDir { path, ..PatchDir::default() }
 }

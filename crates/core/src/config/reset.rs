@@ -12,7 +12,7 @@ impl ResetConfig {
     /// The default of `--grace-period`, for which the file has no field.
     pub const GRACE_PERIOD: Duration = Duration::from_secs(30);
 
-    /// Merges and checks. Nothing is defaulted from the host: reset learns the socket and folders
+    /// Merges and checks. Nothing is defaulted from the host: reset learns the socket and directories
     /// from what the node itself recorded.
     pub fn resolve(
         file: Option<&ConfigFile>,

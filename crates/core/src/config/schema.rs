@@ -172,10 +172,28 @@ pub(super) const RESET: Shape = Object(&[
 ]);
 
 const FLOATING_ADDRESS: Shape = Object(&[
-    ("address", About("The floating address (VIP): an unused IP that moves between the control planes.", &Text)),
-    ("mode", About("Announced on the hosts' subnet, or routed by a provider.", &Words(&["announce", "routed"]))),
+    (
+        "address",
+        About(
+            "The floating address (VIP): an unused IP that moves between the control planes.",
+            &Text,
+        ),
+    ),
+    (
+        "mode",
+        About(
+            "Announced on the hosts' subnet, or routed by a provider.",
+            &Words(&["announce", "routed"]),
+        ),
+    ),
     ("interface", About("The interface on which to announce it.", &Text)),
-    ("hook", About("An executable on each control plane that tells the provider to route it there.", &Text)),
+    (
+        "hook",
+        About(
+            "An executable on each control plane that tells the provider to route it there.",
+            &Text,
+        ),
+    ),
     ("leaseDuration", About("How long a failover takes, such as 3.4s.", &Text)),
 ]);
 const SSH: Shape = Object(&[
@@ -211,7 +229,7 @@ pub(super) const OWN: Shape = Object(&[
 
 /// Fields that the schema lacks.
 #[derive(Default)]
-pub(super) struct Strays {
+pub(super) struct UnknownFields {
     /// Those that were almost certainly meant as a known field.
     pub near_misses: Vec<Problem>,
     pub unknown: Vec<Problem>,
@@ -220,7 +238,11 @@ pub(super) struct Strays {
 }
 
 /// Fails on a value of the wrong type, which it never quotes.
-pub(super) fn check(field: &Field, shape: Shape, strays: &mut Strays) -> Result<(), Problem> {
+pub(super) fn check(
+    field: &Field,
+    shape: Shape,
+    strays: &mut UnknownFields,
+) -> Result<(), Problem> {
     let expected = match (shape, field.value) {
         (_, Value::Null) | (Any, _) | (Text, Value::String(_)) | (Bool, Value::Bool(_)) => {
             return Ok(());
@@ -251,7 +273,7 @@ pub(super) fn check(field: &Field, shape: Shape, strays: &mut Strays) -> Result<
 fn check_object(
     object: &Field,
     known: &[(&str, Shape)],
-    strays: &mut Strays,
+    strays: &mut UnknownFields,
 ) -> Result<(), Problem> {
     for (key, field) in object.entries() {
         match known.iter().find(|(name, _)| *name == key) {

@@ -4,7 +4,7 @@ use super::document::Document;
 use super::file::{ConfigFile, Kind};
 use super::schema::Shape::{Bool, Integer, List, Object, Text};
 use super::schema::{PATCHES, Shape, TIMEOUTS};
-use super::{PatchFolder, PullPolicy, Timeouts, node};
+use super::{PatchDir, PullPolicy, Timeouts, node};
 use crate::Problem;
 use crate::version::KubernetesVersion;
 
@@ -102,7 +102,7 @@ pub struct UpgradeConfig {
     pub force: bool,
     pub dry_run: bool,
     pub print_config: bool,
-    pub patches: PatchFolder,
+    pub patches: PatchDir,
     pub context_lines: usize,
     pub ignore_preflight_errors: Vec<String>,
     pub skip_phases: Vec<String>,

@@ -113,7 +113,11 @@ fn external_etcd(
     field: &Field,
 ) -> Result<(), Problem> {
     let has_client = etcd.cert_file.is_some();
-    ensure(has_client == etcd.key_file.is_some(), field, "certFile and keyFile must be set together")?;
+    ensure(
+        has_client == etcd.key_file.is_some(),
+        field,
+        "certFile and keyFile must be set together",
+    )?;
     ensure(!has_client || etcd.ca_file.is_some(), field, "certFile needs caFile")?;
     let http = field.get("httpEndpoints");
     // An older kubeadm would drop the field from the stored configuration.

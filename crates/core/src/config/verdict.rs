@@ -4,7 +4,7 @@ use super::file::{ConfigFile, Kind};
 use super::{
     HostDefaults, InitConfig, JoinConfig, ResetConfig, UpgradeCommand, UpgradeConfig, validate,
 };
-use crate::{Code, Problem};
+use crate::{Code, Problem, problem};
 
 impl ConfigFile {
     /// Also refuses what the commands only warn about. The file may be meant for another host, so
@@ -15,7 +15,7 @@ impl ConfigFile {
             return Err(Problem::new(Code::InvalidConfig, first).details(faults));
         }
         if self.documents.is_empty() {
-            return Err(Problem::new(Code::InvalidConfig, format!("{} holds no configuration", self.origin)));
+            return Err(problem!(InvalidConfig, "{} holds no configuration", self.origin));
         }
         let host = host.for_any_host();
         let mut warnings = self.warnings(&Vec::from_iter(self.documents.keys().copied()));

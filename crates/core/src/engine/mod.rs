@@ -138,7 +138,7 @@ async fn execute(backend: &impl Backend, plan: &Plan, log: &mut Log) -> Result<(
     let blocked = plan.tasks().len() - done.len() - failed.len();
     if let Some(last) = problems.last_mut() {
         last.blocked_steps = blocked;
-        last.next.get_or_insert_with(|| "mend the cause, then run the same command again".into());
+        last.next.get_or_insert_with(|| "fix the cause, then run the same command again".into());
     }
     Err(Failure::new(Exit::Failed, problems))
 }

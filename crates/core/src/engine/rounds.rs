@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::plan::{Plan, Task};
 use crate::step::{Effect, PODS, RecoveryStep, StateStep, Step};
 use crate::words::some_of;
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 /// How often a round may repeat the same steps with only details changed, such as timestamps.
 /// Rounds that make progress are not counted, so a rolling operation may have any number.
@@ -34,14 +34,15 @@ impl Rounds {
         }
         if !destroys.is_subset(consent) {
             let unseen = some_of(destroys.difference(consent));
-            return Err(Problem::new(Code::Changed, format!(
+            return Err(problem!(
+                Changed,
                 "there is now more to remove than the plan showed: {unseen}"
-            ))
+            )
             .next(AGAIN));
         }
         if let Some(task) = plan.tasks().iter().find(|task| task.step.is_plain_manifest_write()) {
             let step = task.step.summary().text;
-            return Err(Problem::new(Code::Internal, format!("the plan would {step} without the quorum check"))
+            return Err(problem!(Internal, "the plan would {step} without the quorum check")
                 .next("report this as a bug in kubetide"));
         }
         // A lock that was released for a long wait has to be taken again.
@@ -51,8 +52,9 @@ impl Rounds {
         if repeats.count() == MAX_REPEATS
             || self.executed.iter().any(|round| round == plan.round() && !round.iter().all(is_lock))
         {
-            return Err(Problem::new(
-                Code::Changed, "these steps succeeded, but their changes are not in effect",
+            return Err(problem!(
+                Changed,
+                "these steps succeeded, but their changes are not in effect"
             )
             .details(texts(plan.round()))
             .next(format!("see what undoes them, then {AGAIN}")));

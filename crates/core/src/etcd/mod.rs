@@ -14,8 +14,8 @@ use std::time::Duration;
 pub use permit::{Clearance, LocalMember, Permit, TwoVoters};
 use serde::{Deserialize, Serialize};
 
-use crate::{Code, Problem};
 use crate::names::{Host, HostPort, serde_as_text};
+use crate::{Problem, problem};
 
 pub const CLIENT_PORT: u16 = 2379;
 pub const PEER_PORT: u16 = 2380;
@@ -38,7 +38,7 @@ macro_rules! hex_id {
             fn from_str(text: &str) -> Result<Self, Problem> {
                 u64::from_str_radix(text, 16)
                     .map(Self)
-                    .map_err(|_| Problem::new(Code::Usage, format!("{text:?} is not a hexadecimal ID")))
+                    .map_err(|_| problem!(Usage, "{text:?} is not a hexadecimal ID"))
             }
         }
 
@@ -49,7 +49,7 @@ macro_rules! hex_id {
 hex_id!(MemberId);
 hex_id!(ClusterId);
 
-/// Which member of which cluster a data folder belongs to.
+/// Which member of which cluster a data directory belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub member: MemberId,
@@ -215,7 +215,7 @@ pub enum LockState {
 
 /// One observation of an etcd cluster's members.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Survey {
+pub struct MemberStatus {
     pub cluster: ClusterId,
     pub members: Vec<Probed>,
     /// A quorum confirmed the list. Otherwise it is one member's local, possibly stale, view.
@@ -227,7 +227,7 @@ pub struct Survey {
     pub joining: Option<EtcdUrl>,
 }
 
-impl Survey {
+impl MemberStatus {
     pub fn member(&self, id: MemberId) -> Option<&Probed> {
         self.members.iter().find(|probed| probed.member.id == id)
     }

@@ -6,11 +6,11 @@
 
 use std::collections::BTreeMap;
 
-use super::{LockHolder, LockState, MemberId, Survey, quorum};
+use super::{LockHolder, LockState, MemberId, MemberStatus, quorum};
 use crate::render::manifests::Component;
 use crate::step::EtcdAccess;
 use crate::version::KubernetesVersion;
-use crate::{Code, Fact, Problem};
+use crate::{Fact, Problem, problem};
 
 /// This host's etcd member, and its cluster.
 #[derive(Clone, Debug)]
@@ -18,7 +18,7 @@ pub struct LocalMember {
     pub access: EtcdAccess,
     /// Unset if it has no data yet.
     pub own: Option<MemberId>,
-    pub survey: Fact<Survey>,
+    pub status: Fact<MemberStatus>,
     /// Its own health endpoint reports a failure, or does not answer.
     pub fails_probe: bool,
     /// Read from its data directory, so it is known even when etcd is down.
@@ -32,13 +32,13 @@ pub struct LocalMember {
 }
 
 impl LocalMember {
-    pub fn new(access: EtcdAccess, own: Option<MemberId>, survey: Fact<Survey>) -> Self {
+    pub fn new(access: EtcdAccess, own: Option<MemberId>, status: Fact<MemberStatus>) -> Self {
         let (fails_probe, is_only_member, has_alarm, versions, cluster_version) =
             Default::default();
         Self {
             access,
             own,
-            survey,
+            status,
             fails_probe,
             is_only_member,
             has_alarm,
@@ -48,17 +48,17 @@ impl LocalMember {
     }
 
     /// The members, if a quorum of them answers.
-    pub fn quorum(&self) -> Option<&Survey> {
-        self.survey.known().filter(|survey| survey.confirmed)
+    pub fn quorum(&self) -> Option<&MemberStatus> {
+        self.status.known().filter(|status| status.confirmed)
     }
 
     /// A member that lacks a quorum may answer no client, but it fails its probe too.
     pub fn lacks_quorum(&self) -> bool {
-        self.quorum().is_none() && (self.fails_probe || self.survey.is_known())
+        self.quorum().is_none() && (self.fails_probe || self.status.is_known())
     }
 
     pub fn holds_lock(&self) -> bool {
-        self.quorum().is_some_and(|survey| survey.lock == LockState::Ours)
+        self.quorum().is_some_and(|status| status.lock == LockState::Ours)
     }
 }
 
@@ -110,13 +110,16 @@ impl Permit {
         };
         match member.quorum() {
             // Whoever holds the lock is changing the member count that a refusal would rest on.
-            Some(survey) if !is_etcd || matches!(survey.lock, LockState::Taken(_)) => {}
-            Some(survey) => quorum::check_stop(survey, member.own, two_voters)?,
+            Some(status) if !is_etcd || matches!(status.lock, LockState::Taken(_)) => {}
+            Some(status) => quorum::check_stop(status, member.own, two_voters)?,
             // There is no quorum to lose, and this restart may be what brings it back.
             None if member.lacks_quorum() || member.is_only_member => {}
             None => {
-                let problem = Problem::new(Code::EtcdUnreachable, "cannot reach etcd's members, and their quorum may need this one");
-                let why = member.survey.why_unknown().map(String::from);
+                let problem = problem!(
+                    EtcdUnreachable,
+                    "cannot reach etcd's members, and their quorum may need this one"
+                );
+                let why = member.status.why_unknown().map(String::from);
                 return Err(problem.details(why).next("see what is wrong: kubetide doctor"));
             }
         }
@@ -135,12 +138,12 @@ impl Permit {
     }
 
     /// `survey` is taken just now, and is unset if no member answers.
-    pub fn judge(&self, survey: Option<&Survey>) -> Clearance {
+    pub fn judge(&self, status: Option<&MemberStatus>) -> Clearance {
         let Some(terms) = &self.terms else { return Clearance::Go };
         let is_etcd = self.component == Component::Etcd;
-        match survey.filter(|survey| survey.confirmed) {
-            Some(survey) if survey.lock != LockState::Ours => Clearance::TakeLock,
-            Some(survey) if is_etcd => quorum::check_stop(survey, terms.own, terms.two_voters)
+        match status.filter(|status| status.confirmed) {
+            Some(status) if status.lock != LockState::Ours => Clearance::TakeLock,
+            Some(status) if is_etcd => quorum::check_stop(status, terms.own, terms.two_voters)
                 .map_or_else(Clearance::Refuse, |()| Clearance::Go),
             None if is_etcd && terms.had_quorum => Clearance::Wait("etcd has no quorum".into()),
             _ => Clearance::Go,

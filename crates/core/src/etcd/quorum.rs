@@ -4,54 +4,58 @@
 //! that voter as connected, and accepts the removal of a healthy one. So only what each member
 //! answered when asked directly counts here.
 
-use super::{MemberId, Probed, Survey, TwoVoters};
-use crate::{Code, Problem};
+use super::{MemberId, MemberStatus, Probed, TwoVoters};
 use crate::words::count;
+use crate::{Problem, problem};
 
 pub fn majority(voters: usize) -> usize {
     voters / 2 + 1
 }
 
 /// Whether the cluster can remove this member and still work afterwards.
-pub fn check_removal(survey: &Survey, id: MemberId) -> Result<(), Problem> {
-    check_quorum(survey)?;
-    let Some(leaving) = survey.member(id).filter(|probed| !probed.member.learner) else {
+pub fn check_removal(status: &MemberStatus, id: MemberId) -> Result<(), Problem> {
+    check_quorum(status)?;
+    let Some(leaving) = status.member(id).filter(|probed| !probed.member.learner) else {
         return Ok(());
     };
     let name = leaving.member.label();
-    let remaining: Vec<_> = survey.voters().filter(|probed| probed.member.id != id).collect();
+    let remaining: Vec<_> = status.voters().filter(|probed| probed.member.id != id).collect();
     if remaining.is_empty() {
-        return Err(Problem::new(Code::QuorumAtRisk, format!("{name} is etcd's last voter")));
+        return Err(problem!(QuorumAtRisk, "{name} is etcd's last voter"));
     }
     let healthy = remaining.iter().filter(|probed| probed.is_healthy_voter()).count();
     let needed = majority(remaining.len());
     if healthy >= needed {
         return Ok(());
     }
-    let problem = Problem::new(Code::QuorumAtRisk, format!("removing {name} would cost etcd its quorum"))
+    let problem = problem!(QuorumAtRisk, "removing {name} would cost etcd its quorum")
         .detail(format!(
             "{} would remain, {healthy} of them healthy, and quorum would need {needed}",
             count(remaining.len(), "voter"),
         ))
-        .details(roster(survey));
+        .details(roster(status));
     Err(advise(problem, &remaining))
 }
 
 /// Whether the cluster works while this member is stopped. Its own health does not count: one that
 /// is slow to answer may still be voting. A member whose ID is not known may be any of the voters.
-pub fn check_stop(survey: &Survey, id: Option<MemberId>, pair: TwoVoters) -> Result<(), Problem> {
-    check_quorum(survey)?;
-    let voters = survey.voters().count();
-    let others = Vec::from_iter(survey.voters().filter(|probed| Some(probed.member.id) != id));
+pub fn check_stop(
+    status: &MemberStatus,
+    id: Option<MemberId>,
+    pair: TwoVoters,
+) -> Result<(), Problem> {
+    check_quorum(status)?;
+    let voters = status.voters().count();
+    let others = Vec::from_iter(status.voters().filter(|probed| Some(probed.member.id) != id));
     let healthy = others.iter().filter(|probed| probed.is_healthy_voter()).count();
     let (healthy, needed) = (healthy.saturating_sub(id.is_none().into()), majority(voters));
     let may_pause = voters == 1 || voters == 2 && healthy == 1 && pair == TwoVoters::AcceptPause;
     if healthy >= needed || may_pause {
         return Ok(());
     }
-    let problem = Problem::new(Code::QuorumAtRisk, "stopping this member would cost etcd its quorum")
+    let problem = problem!(QuorumAtRisk, "stopping this member would cost etcd its quorum")
         .detail(format!("quorum needs {needed} healthy voters, and would have {healthy}"))
-        .details(roster(survey));
+        .details(roster(status));
     Err(advise(problem.next("join a third control plane first"), &others))
 }
 
@@ -66,14 +70,14 @@ fn advise(problem: Problem, others: &[&Probed]) -> Problem {
     }
 }
 
-pub fn check_quorum(survey: &Survey) -> Result<(), Problem> {
-    if survey.confirmed {
+pub fn check_quorum(status: &MemberStatus) -> Result<(), Problem> {
+    if status.confirmed {
         return Ok(());
     }
-    let voters = survey.voters().count();
-    Err(Problem::new(Code::QuorumLost, "etcd has no quorum")
+    let voters = status.voters().count();
+    Err(problem!(QuorumLost, "etcd has no quorum")
         .detail(format!("it needs {} of its {}", majority(voters), count(voters, "voter")))
-        .details(roster(survey))
+        .details(roster(status))
         .next("bring enough of the voters back; if they are lost, run on a survivor: kubetide recover"))
 }
 
@@ -86,8 +90,8 @@ pub fn removal_name(probed: &Probed) -> String {
 }
 
 /// One line for each member.
-pub fn roster(survey: &Survey) -> impl Iterator<Item = String> {
-    survey.members.iter().map(|Probed { member, health }| {
+pub fn roster(status: &MemberStatus) -> impl Iterator<Item = String> {
+    status.members.iter().map(|Probed { member, health }| {
         let role = if member.learner { "learner" } else { "voter" };
         format!("{} ({role} {}): {health}", member.label(), member.id)
     })

@@ -23,7 +23,7 @@ pub struct Runtime {
     pub cni_plugin_dirs: Vec<PathBuf>,
     /// The networks that it has loaded, if reported.
     pub cni_networks: Option<Vec<String>>,
-    /// Where containerd makes a folder for each sandbox, before it starts or lists it.
+    /// Where containerd makes a directory for each sandbox, before it starts or lists it.
     pub sandbox_dir: Option<PathBuf>,
 }
 

@@ -10,12 +10,12 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-pub use report::{ClusterReport, HostReport, MemberReport, NodeReport, Stage, Ticket};
+pub use report::{ClusterReport, HostReport, JoinCredentials, MemberReport, NodeReport, Stage};
 pub use script::Script;
 
-use crate::{Code, Problem};
 use crate::config::keywords;
 use crate::names::{NodeName, checked_text, serde_as_text};
+use crate::{Problem, problem};
 
 keywords!(Role { ControlPlane = "control-plane", Worker = "worker" });
 
@@ -66,7 +66,7 @@ impl FromStr for User {
     fn from_str(text: &str) -> Result<Self, Problem> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-@".contains(c);
         if text.starts_with('-') || !text.chars().all(is_plain) {
-            return Err(Problem::new(Code::InvalidConfig, format!("{text:?} is not a valid user name")));
+            return Err(problem!(InvalidConfig, "{text:?} is not a valid user name"));
         }
         Ok(Self(text.to_owned()))
     }

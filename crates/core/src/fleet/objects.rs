@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use crate::names::NodeName;
 use crate::render::objects::{Kind, Object, ObjectRef};
-use crate::{Code, Problem, merge, yaml};
+use crate::{Problem, merge, problem, yaml};
 
 /// On each object that was applied: a digest of what the file said.
 const DIGEST_ANNOTATION: &str = "kubetide.dev/manifest";
@@ -31,9 +31,10 @@ impl Manifest {
             for manifest in items.unwrap_or_else(|| vec![value]).into_iter().map(Self) {
                 if !manifest.is_whole() {
                     let line = lines.get("").copied().unwrap_or(1);
-                    return Err(Problem::new(Code::InvalidConfig, format!(
+                    return Err(problem!(
+                        InvalidConfig,
                         "{origin}:{line}: an object needs apiVersion, kind and metadata.name"
-                    )));
+                    ));
                 }
                 manifests.push(manifest);
             }

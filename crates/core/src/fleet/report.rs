@@ -20,7 +20,7 @@ use crate::version::KubernetesVersion;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct HostReport {
     /// The kubetide that is installed there is the workstation's.
-    pub has_program: bool,
+    pub has_binary: bool,
     pub addresses: BTreeSet<IpAddr>,
     pub default_address: Option<IpAddr>,
     pub stage: Stage,
@@ -46,7 +46,7 @@ pub struct HostReport {
 pub enum Stage {
     #[default]
     Blank,
-    Founding,
+    Initializing,
     Joining,
     Member,
     Resetting,
@@ -57,7 +57,7 @@ impl Stage {
         match (stored.journal.as_ref().map(|journal| &journal.intent), &stored.record) {
             (Some(Intent::Reset(_)), _) => Self::Resetting,
             (_, Some(record)) if record.finished.is_none() && record.origin == Origin::Init => {
-                Self::Founding
+                Self::Initializing
             }
             (_, Some(record)) if record.finished.is_none() => Self::Joining,
             _ if marks.has_kubelet_conf || marks.has_manifests => Self::Member,
@@ -68,8 +68,8 @@ impl Stage {
 
 impl HostReport {
     /// Whether it is in a cluster, or is joining or creating one.
-    pub fn has_entered(&self) -> bool {
-        matches!(self.stage, Stage::Founding | Stage::Joining | Stage::Member)
+    pub fn has_joined(&self) -> bool {
+        matches!(self.stage, Stage::Initializing | Stage::Joining | Stage::Member)
     }
 
     pub fn unfinished_upgrade(&self) -> Option<&KubernetesVersion> {
@@ -88,7 +88,7 @@ impl HostReport {
     }
 
     /// Whether the cluster can be asked through it.
-    pub fn can_guide(&self) -> bool {
+    pub fn can_serve_api(&self) -> bool {
         self.stage == Stage::Member && self.is_control_plane && self.has_admin_conf
     }
 }
@@ -141,7 +141,7 @@ impl ClusterReport {
 
 /// What lets a host join.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct JoinCredentials {
     pub endpoint: HostPort,
     pub token: BootstrapToken,
     pub pins: Vec<CaPin>,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Code, Problem, Secret};
+use crate::{Problem, Secret, problem};
 
 /// It starts with a line that names its interpreter. It may hold a repository's password.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -12,14 +12,17 @@ pub struct Script(Secret);
 impl Script {
     pub fn parse(bytes: &[u8]) -> Result<Self, Problem> {
         let text = std::str::from_utf8(bytes).map_err(|_| {
-            Problem::new(Code::InvalidConfig, "it is not text").next("name a script, which may fetch what it needs")
+            problem!(InvalidConfig, "it is not text")
+                .next("name a script, which may fetch what it needs")
         })?;
         if text.split('\n').next().is_some_and(|line| line.ends_with('\r')) {
-            return Err(Problem::new(Code::InvalidConfig, "its lines end in CR LF").next("save it with LF alone"));
+            return Err(
+                problem!(InvalidConfig, "its lines end in CR LF").next("save it with LF alone")
+            );
         }
         let script = Self(Secret::new(text));
         if !script.interpreter().first().is_some_and(|program| program.starts_with('/')) {
-            return Err(Problem::new(Code::InvalidConfig, "its first line names no interpreter")
+            return Err(problem!(InvalidConfig, "its first line names no interpreter")
                 .next("start it with a line such as #!/bin/sh"));
         }
         Ok(script)

@@ -1,13 +1,13 @@
 //! The findings about a cluster.
 
-use super::{ApiView, ClusterView, EtcdView, Finding, HostView, Code, Remedy, host};
+use super::{ApiView, ClusterView, Code, EtcdView, Finding, HostView, Remedy, host};
 use crate::etcd::{Health, LockState, Port, Probed, quorum};
 use crate::facts::{Node, Runs};
 use crate::names::{Host, NodeName};
 use crate::node::unfinished;
 use crate::planner::remove::{self, ClusterFacts, Remove, RemoveFacts, Traces};
 use crate::words::{bytes, count, list, some_of};
-use crate::{Fact, Problem, checks};
+use crate::{Fact, Problem, checks, problem};
 
 const ETCD_LOGS: &str = "/var/log/pods/kube-system_etcd-*/*/*.log";
 
@@ -47,11 +47,12 @@ fn servers(view: &ClusterView) -> Vec<Finding> {
         .servers
         .iter()
         .filter_map(|(address, server)| Some((address, server.trouble.clone()?)));
-    let has_quorum = view.etcd.known().map(|etcd| etcd.survey.confirmed);
+    let has_quorum = view.etcd.known().map(|etcd| etcd.status.confirmed);
     let mut findings = Vec::new();
-    if let Some(why) = view.api.why_unknown().filter(|_| view.is_turned_away) {
+    if let Some(why) = view.api.why_unknown().filter(|_| view.is_unauthorized) {
         let problem =
-            Problem::new(Code::CredentialRejected, "the API server rejects the kubeconfig's credential").detail(why);
+            problem!(CredentialRejected, "the API server rejects the kubeconfig's credential")
+                .detail(why);
         let next =
             "it may have expired; on a control plane, pass --kubeconfig /etc/kubernetes/admin.conf";
         findings.push(Code::CredentialRejected.found(problem.next(next)));
@@ -63,28 +64,31 @@ fn servers(view: &ClusterView) -> Vec<Finding> {
             ),
             Some(false) => (
                 "no API server is ready, because etcd has no quorum",
-                "mend etcd first; if its voters are lost: kubetide recover",
+                "fix etcd first; if its voters are lost: kubetide recover",
             ),
             None => ("no API server is ready", "on each control plane, run: kubetide doctor"),
         };
         let mut evidence = Vec::from_iter(down.map(|(_, trouble)| trouble));
         evidence.extend(evidence.is_empty().then(|| why.to_owned()));
-        findings.push(Code::ApiDown.found(Problem::new(Code::ApiDown, summary).details(evidence).next(next)));
+        findings.push(
+            Code::ApiDown.found(Problem::new(Code::ApiDown, summary).details(evidence).next(next)),
+        );
     } else {
         findings.extend(down.map(|(address, trouble)| {
             let problem =
-                Problem::new(Code::ApiDown, format!("the API server at {address} is not ready")).detail(trouble);
+                problem!(ApiDown, "the API server at {address} is not ready").detail(trouble);
             Code::ApiDown.found(problem.next("on that host, run: kubetide doctor"))
         }));
         if let Some((endpoint, Some(trouble))) = &view.endpoint {
-            let problem = Problem::new(Code::EndpointDown, format!(
+            let problem = problem!(
+                EndpointDown,
                 "the endpoint {endpoint} leads to no ready API server, although there is one"
-            ));
+            );
             findings.push(
                 Code::EndpointDown.found(
                     problem
                         .detail(trouble)
-                        .next("mend what serves it, or move it: kubetide endpoint set ADDRESS"),
+                        .next("fix what serves it, or move it: kubetide endpoint set ADDRESS"),
                 ),
             );
         }
@@ -103,21 +107,23 @@ fn servers(view: &ClusterView) -> Vec<Finding> {
 }
 
 fn members(etcd: &EtcdView, view: &ClusterView, own: Option<&HostView>) -> Vec<Finding> {
-    let (survey, api) = (&etcd.survey, view.api.known());
-    if let Err(problem) = quorum::check_quorum(survey) {
+    let (status, api) = (&etcd.status, view.api.known());
+    if let Err(problem) = quorum::check_quorum(status) {
         return vec![Code::QuorumLost.found(problem)];
     }
-    if let LockState::Taken(holder) = &survey.lock {
-        let problem =
-            Problem::new(Code::MembershipChanging, format!("{holder} is changing etcd's members, so they were not checked"));
+    if let LockState::Taken(holder) = &status.lock {
+        let problem = problem!(
+            MembershipChanging,
+            "{holder} is changing etcd's members, so they were not checked"
+        );
         return vec![
             Code::MembershipChanging.found(problem.next("run this again when that has finished")),
         ];
     }
     let mut findings =
-        Vec::from_iter(survey.members.iter().filter_map(|probed| member(probed, view, own)));
+        Vec::from_iter(status.members.iter().filter_map(|probed| member(probed, view, own)));
     if let Some(api) = api {
-        let with_member: Vec<_> = survey
+        let with_member: Vec<_> = status
             .members
             .iter()
             .filter_map(|probed| api.node_of(&probed.member))
@@ -128,8 +134,9 @@ fn members(etcd: &EtcdView, view: &ClusterView, own: Option<&HostView>) -> Vec<F
             .iter()
             .filter(|node| node.is_control_plane() && !with_member.contains(&&node.name));
         findings.extend(lone.map(|Node { name, .. }| {
-            let problem = Problem::new(Code::NodeWithoutMember, format!("the control plane {name} has no etcd member"))
-                .details(quorum::roster(survey));
+            let problem =
+                problem!(NodeWithoutMember, "the control plane {name} has no etcd member")
+                    .details(quorum::roster(status));
             Code::NodeWithoutMember.found(problem.next(match remove_command(view, name.as_str()) {
                 Some(remove) => {
                     format!("remove it, then reset its host and join again: {remove}")
@@ -140,14 +147,15 @@ fn members(etcd: &EtcdView, view: &ClusterView, own: Option<&HostView>) -> Vec<F
             }))
         }));
     }
-    let voters = survey.voters().count();
+    let voters = status.voters().count();
     if voters.is_multiple_of(2) {
-        let problem = Problem::new(Code::EvenVoters, format!(
+        let problem = problem!(
+            EvenVoters,
             "etcd has {voters} voters, which tolerate no more failures than {}",
             voters - 1
-        ));
+        );
         findings.push(Code::EvenVoters.found(
-            problem.details(quorum::roster(survey)).next("add a control plane, or remove one"),
+            problem.details(quorum::roster(status)).next("add a control plane, or remove one"),
         ));
     }
     findings
@@ -165,16 +173,17 @@ fn member(probed: &Probed, view: &ClusterView, own: Option<&HostView>) -> Option
     let remove = words.iter().find_map(|word| remove_command(view, word)).filter(|_| !is_own);
     let remedy = (!is_own).then_some(Remedy::RemoveMember(member.id));
     if member.learner {
-        let problem = Problem::new(Code::AbandonedLearner, format!(
+        let problem = problem!(
+            AbandonedLearner,
             "nobody is promoting the etcd learner {name}, and it blocks other joins"
-        ));
+        );
         let next = remove.unwrap_or("on its host, run the same join again".into());
         return Some(
-            Code::AbandonedLearner.found(problem.detail(evidence).next(next)).mended_by(remedy),
+            Code::AbandonedLearner.found(problem.detail(evidence).next(next)).fixed_by(remedy),
         );
     }
     if view.is_slow(probed) {
-        let problem = Problem::new(Code::Unchecked, format!("could not check the etcd voter {name}"))
+        let problem = problem!(Unchecked, "could not check the etcd voter {name}")
             .detail(evidence)
             .detail("it runs, so it is slow or hung");
         let next = "see whether its host is overloaded, then run again: kubetide doctor";
@@ -182,7 +191,8 @@ fn member(probed: &Probed, view: &ClusterView, own: Option<&HostView>) -> Option
     }
     if api.is_some_and(|api| api.node_of(member).is_none()) {
         const REGISTER: &str = "restart its kubelet, to register it again";
-        let problem = Problem::new(Code::MemberWithoutNode, format!("the etcd voter {name} has no Node")).detail(evidence);
+        let problem =
+            problem!(MemberWithoutNode, "the etcd voter {name} has no Node").detail(evidence);
         let is_gone = matches!(health, Health::Unreachable(_)) && remove.is_some();
         let next = match remove {
             Some(remove) if is_gone => remove,
@@ -190,12 +200,12 @@ fn member(probed: &Probed, view: &ClusterView, own: Option<&HostView>) -> Option
             None => REGISTER.into(),
         };
         return Some(
-            Code::MemberWithoutNode.found(problem.next(next)).mended_by(remedy.filter(|_| is_gone)),
+            Code::MemberWithoutNode.found(problem.next(next)).fixed_by(remedy.filter(|_| is_gone)),
         );
     }
     (*health != Health::Healthy).then(|| {
         let problem =
-            Problem::new(Code::DeadVoter, format!("the etcd voter {name} is down, and counts against quorum"))
+            problem!(DeadVoter, "the etcd voter {name} is down, and counts against quorum")
                 .detail(evidence);
         Code::DeadVoter.found(problem.next(match remove {
             Some(remove) => format!("bring it back; or, if it is gone for good: {remove}"),
@@ -209,7 +219,7 @@ fn member(probed: &Probed, view: &ClusterView, own: Option<&HostView>) -> Option
 fn remove_command(view: &ClusterView, word: &str) -> Option<String> {
     let (etcd, api) = (view.etcd.known()?, view.api.known());
     let nodes = api.map_or(&[][..], |api| &api.nodes);
-    let members = Vec::from_iter(etcd.survey.members.iter().map(|it| it.member.clone()));
+    let members = Vec::from_iter(etcd.status.members.iter().map(|it| it.member.clone()));
     let target = remove::resolve(word, nodes, &members).ok()?;
     let node = nodes.iter().find(|node| Some(&node.name) == target.node.as_ref());
     // A Node stays Ready for most of a minute after its host has died.
@@ -232,7 +242,7 @@ fn remove_command(view: &ClusterView, word: &str) -> Option<String> {
         }),
         agents: api.agents,
     });
-    let etcd = Fact::Known((etcd.access.clone(), etcd.survey.clone()));
+    let etcd = Fact::Known((etcd.access.clone(), etcd.status.clone()));
     let facts = RemoveFacts { target, etcd, cluster, ..RemoveFacts::default() };
     let flags = Remove { keep_node: api.is_none(), ..Remove::default() };
     let flag = if flags.keep_node { " --keep-node" } else { "" };
@@ -247,21 +257,22 @@ fn storage(etcd: &EtcdView) -> Vec<Finding> {
     if let Some(stats) = etcd.stats.values().find(|stats| !stats.alarms.is_empty()) {
         let cure = if stats.alarms.iter().any(|alarm| alarm.contains("NOSPACE")) {
             MAKE_ROOM
-        } else if etcd.survey.voters().count() == 1 {
+        } else if etcd.status.voters().count() == 1 {
             "restore a backup with kubetide restore FILE"
         } else {
             "remove the member that it names"
         };
-        let problem = Problem::new(Code::EtcdAlarm, "etcd has raised an alarm, and rejects writes")
+        let problem = problem!(EtcdAlarm, "etcd has raised an alarm, and rejects writes")
             .details(stats.alarms.clone());
-        findings
-            .push(Code::EtcdAlarm.found(problem.next(format!("{cure}; then: etcdctl alarm disarm"))));
+        findings.push(
+            Code::EtcdAlarm.found(problem.next(format!("{cure}; then: etcdctl alarm disarm"))),
+        );
     }
     let size = |probed: &Probed| {
         Some((probed.member.label(), etcd.stats.get(&probed.member.id)?.database_bytes))
     };
     let full = etcd
-        .survey
+        .status
         .members
         .iter()
         .filter_map(size)
@@ -271,7 +282,7 @@ fn storage(etcd: &EtcdView) -> Vec<Finding> {
     );
     if !evidence.is_empty() {
         let problem =
-            Problem::new(Code::EtcdNearQuota, "etcd's database is near the quota at which it rejects writes");
+            problem!(EtcdNearQuota, "etcd's database is near the quota at which it rejects writes");
         findings.push(Code::EtcdNearQuota.found(problem.details(evidence).next(MAKE_ROOM)));
     }
     findings
@@ -291,7 +302,7 @@ fn nodes(api: &ApiView) -> Vec<Finding> {
             )
         };
         let problem =
-            Problem::new(Code::NodeNotReady, format!("{} cannot run all pods: {names}", count(unready.len(), "node")));
+            problem!(NodeNotReady, "{} cannot run all pods: {names}", count(unready.len(), "node"));
         findings.push(
             Code::NodeNotReady.found(
                 problem
@@ -319,20 +330,22 @@ fn status_entries(api: &ApiView) -> impl Iterator<Item = Finding> {
     let stale =
         api.status_entries.iter().filter(|name| !api.nodes.iter().any(|node| node.name == **name));
     stale.map(|name| {
-        let problem =
-            Problem::new(Code::StaleClusterStatus, format!("kubeadm-config's ClusterStatus lists {name}, which is not a Node"))
-                .detail("an old kubeadm would look for etcd there")
-                .next(format!("kubetide remove {name}"));
+        let problem = problem!(
+            StaleClusterStatus,
+            "kubeadm-config's ClusterStatus lists {name}, which is not a Node"
+        )
+        .detail("an old kubeadm would look for etcd there")
+        .next(format!("kubetide remove {name}"));
         Code::StaleClusterStatus
             .found(problem)
-            .mended_by(Some(Remedy::DeleteStatusEntry(name.clone())))
+            .fixed_by(Some(Remedy::DeleteStatusEntry(name.clone())))
     })
 }
 
 fn agents(api: &ApiView, own: Option<&NodeName>) -> Vec<Finding> {
     let Some(lease) = &api.agents else { return Vec::new() };
     let active = Vec::from_iter(
-        lease.roster.iter().filter(|entry| entry.state.takes_part()).map(|entry| &entry.node),
+        lease.roster.iter().filter(|entry| entry.state.is_candidate()).map(|entry| &entry.node),
     );
     let without = api.nodes.iter().filter(|node| {
         node.is_control_plane() && !active.is_empty() && !active.contains(&&node.name)
@@ -340,14 +353,14 @@ fn agents(api: &ApiView, own: Option<&NodeName>) -> Vec<Finding> {
     let finding = |Node { name, .. }: &Node| {
         let state = lease.entry(name).map(|entry| entry.state);
         let problem =
-            Problem::new(Code::AgentMissing, format!("the control plane {name} has no agent that could take over"))
+            problem!(AgentMissing, "the control plane {name} has no agent that could take over")
                 .detail(format!("there are agents on {}", list(&active)))
                 .details(state.map(|state| format!("its own agent is in the state {state}")))
                 .next(format!("on {name}, run: kubetide agent install"));
         // One that was stopped, or told to stand by, is someone's decision.
         Code::AgentMissing
             .found(problem)
-            .mended_by((own == Some(name) && state.is_none()).then_some(Remedy::InstallAgent))
+            .fixed_by((own == Some(name) && state.is_none()).then_some(Remedy::InstallAgent))
     };
     without.map(finding).collect()
 }

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use crate::problem::Severity;
-use crate::{Code, Problem};
 use crate::etcd::MemberId;
 use crate::names::NodeName;
+use crate::problem::Severity;
+use crate::{Code, Problem, problem};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
@@ -28,17 +28,22 @@ pub enum Remedy {
 
 impl Code {
     pub fn found(self, problem: Problem) -> Finding {
-        Finding { id: self, severity: self.severity(), problem: Problem { code: self, ..problem }, remedy: None }
+        Finding {
+            id: self,
+            severity: self.severity(),
+            problem: Problem { code: self, ..problem },
+            remedy: None,
+        }
     }
 }
 
 impl Finding {
     pub fn unchecked(what: &str, why: &str) -> Self {
-        Code::Unchecked.found(Problem::new(Code::Unchecked, format!("could not check {what}")).detail(why))
+        Code::Unchecked.found(problem!(Unchecked, "could not check {what}").detail(why))
     }
 
     #[must_use]
-    pub fn mended_by(self, remedy: Option<Remedy>) -> Self {
+    pub fn fixed_by(self, remedy: Option<Remedy>) -> Self {
         Self { remedy, ..self }
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Finding, HostView, Code, Remedy};
+use super::{Code, Finding, HostView, Remedy};
 use crate::etcd::{CLIENT_PORT, PEER_PORT};
 use crate::facts::Certificate;
 use crate::names::Host;
@@ -15,7 +15,7 @@ use crate::render::manifests::{Component, StaticPod};
 use crate::state::Intent;
 use crate::step::{FileStep, Step};
 use crate::words::{list, some_of};
-use crate::{Fact, Problem, checks, paths};
+use crate::{Fact, Problem, checks, paths, problem};
 
 pub(super) fn renew_on(host: &str) -> String {
     format!("on {host}: kubetide certs renew all --restart")
@@ -54,14 +54,18 @@ fn basics(host: &HostView) -> Vec<Finding> {
         .and_then(|runtime| runtime.sandbox_image.as_ref())
         .filter(|_| host.has_sandbox_image == Some(false));
     let sandbox = sandbox.map(|image| {
-        Problem::new(Code::SandboxImageMissing, format!(
+        problem!(
+            SandboxImageMissing,
             "the runtime lacks its sandbox image, {image}, without which no pod starts"
-        ))
+        )
         .next(format!("check that it can be pulled: crictl pull {image}"))
     });
     let mut checks = vec![
         (Code::RuntimeDown, checks::runtime(runtime)),
-        (Code::CgroupDriver, checks::cgroup_driver(runtime, kubelet).filter(|_| host.name.is_some())),
+        (
+            Code::CgroupDriver,
+            checks::cgroup_driver(runtime, kubelet).filter(|_| host.name.is_some()),
+        ),
         (Code::Swap, checks::swap(machine, kubelet)),
         (Code::CgroupV1, checks::cgroup_version(machine, kubelet)),
         (Code::SandboxImageMissing, sandbox),
@@ -102,13 +106,10 @@ fn leftovers(host: &HostView) -> Option<Finding> {
         .is_some_and(|journal| !matches!(journal.intent, Intent::Reset(_)));
     let is_closing = host.stored.journal.is_some() && !tasks.is_empty();
     (!is_being_set_up && (!evidence.is_empty() || is_closing)).then(|| {
-        let problem = Problem::new(
-            Code::ResetLeftovers,
-            "this host is in no cluster, but has leftovers of one that would interfere with the next",
-        );
+        let problem = problem!(ResetLeftovers, "this host is in no cluster, but has leftovers of one that would interfere with the next");
         Code::ResetLeftovers
             .found(problem.details(evidence).next("kubetide reset"))
-            .mended_by((!touches_keys).then_some(Remedy::Reset))
+            .fixed_by((!touches_keys).then_some(Remedy::Reset))
     })
 }
 
@@ -119,7 +120,7 @@ fn components(host: &HostView) -> Vec<Finding> {
         (
             Code::KubeletDisabled,
             disabled.map(|_| {
-                Problem::new(Code::KubeletDisabled, "the kubelet will not start after a reboot")
+                problem!(KubeletDisabled, "the kubelet will not start after a reboot")
                     .next("systemctl enable kubelet")
             }),
         ),
@@ -127,7 +128,8 @@ fn components(host: &HostView) -> Vec<Finding> {
     let is_api_ready = host.api.is_some_and(|(_, is_ready)| is_ready);
     findings.extend(host.agent_trouble.as_ref().filter(|_| is_api_ready).map(|trouble| {
         let problem =
-            Problem::new(Code::AgentDown, "this host's agent could not take over the floating address (VIP)").detail(trouble);
+            problem!(AgentDown, "this host's agent could not take over the floating address (VIP)")
+                .detail(trouble);
         Code::AgentDown.found(problem.next("to reinstall it: kubetide agent install"))
     }));
     findings.extend(host.kubelet.why_unknown().map(|why| Finding::unchecked("the kubelet", why)));
@@ -214,7 +216,7 @@ fn addresses(host: &HostView) -> Vec<Finding> {
         let present = machine.addresses.known().into_iter().flatten().filter(|address| {
             !address.is_loopback() && own.is_none_or(|own| own.is_ipv4() == address.is_ipv4())
         });
-        let problem = Problem::new(Code::AddressChanged, "this host's address is not the one that its certificates are for")
+        let problem = problem!(AddressChanged, "this host's address is not the one that its certificates are for")
             .detail(format!("{} is for {}", path.display(), list(&certificate.ips)))
             .detail(format!("the host has {}", some_of(present)))
             .next("give the host its old address back; or, unless it is the only control plane, reset it and join again");
@@ -233,9 +235,9 @@ fn addresses(host: &HostView) -> Vec<Finding> {
             let mut links = host.network.links.known().into_iter().flatten();
             let place = links.find_map(|link| Some((link.addresses.iter().find(|it| it.net.addr() == *address)?.net, &link.name)));
             let unbind = place.map(|(net, link)| format!(": ip address del {net} dev {link}")).unwrap_or_default();
-            Problem::new(Code::AddressWithoutApi, format!("this host has the endpoint's address, {address}, and no ready API server"))
+            problem!(AddressWithoutApi, "this host has the endpoint's address, {address}, and no ready API server")
                 .detail("local processes, and clients that are routed here, reach no other control plane")
-                .next(format!("mend the API server and run kubetide agent install; until then, unbind it{unbind}"))
+                .next(format!("fix the API server and run kubetide agent install; until then, unbind it{unbind}"))
         })));
     }
     found(checks)
@@ -291,7 +293,7 @@ pub(super) fn expiry<'a>(
     ])
 }
 
-/// The kubelet reads every file in the folder, whatever its extension, and runs one pod of each
+/// The kubelet reads every file in the directory, whatever its extension, and runs one pod of each
 /// name.
 fn shadowed_manifests(host: &HostView) -> Vec<Finding> {
     let pods: Vec<_> = host
@@ -315,14 +317,15 @@ fn shadowed_manifests(host: &HostView) -> Vec<Finding> {
         let original = twins().find(|(_, (path, twin))| is_original(path, twin));
         if let Some((_, (path, _))) = original.or_else(|| twins().find(|(other, _)| *other < index))
         {
-            let problem = Problem::new(Code::StaticPodShadowed, format!(
+            let problem = problem!(
+                StaticPodShadowed,
                 "{} defines the same pod as {}",
                 copy.display(),
                 path.display()
-            ))
+            )
             .detail("the kubelet runs either, so a change to one may have no effect")
             .next(format!(
-                "move the one that is a copy out of the folder: mv {} /root",
+                "move the one that is a copy out of the directory: mv {} /root",
                 copy.display()
             ));
             // The kubelet stops the pod when either file is removed, so a person must choose the
@@ -332,7 +335,7 @@ fn shadowed_manifests(host: &HostView) -> Vec<Finding> {
                 .any(|it| it.name() == pod.identity().1);
             let problem = problem.details(is_vital.then(|| "moving it restarts the pod".into()));
             let remedy = original.filter(|_| !is_vital).map(|_| Remedy::SetAside((*copy).clone()));
-            findings.push(Code::StaticPodShadowed.found(problem).mended_by(remedy));
+            findings.push(Code::StaticPodShadowed.found(problem).fixed_by(remedy));
         }
     }
     findings
@@ -349,9 +352,11 @@ fn pod_network(host: &HostView) -> Vec<Finding> {
             .known()
             .and_then(|runtime| runtime.cni_config_dir.clone())
             .unwrap_or(DEFAULT_CNI_CONFIG_DIR.into());
-        let problem =
-            Problem::new(Code::CniConfigMissing, "this host has no CNI config, so it runs only host-network pods")
-                .detail(format!("{} has none", dir.display()));
+        let problem = problem!(
+            CniConfigMissing,
+            "this host has no CNI config, so it runs only host-network pods"
+        )
+        .detail(format!("{} has none", dir.display()));
         return vec![Code::CniConfigMissing.found(problem.next(
             "apply a pod network; if there is one, see why its pod on this node does not run",
         ))];
@@ -365,16 +370,19 @@ fn pod_network(host: &HostView) -> Vec<Finding> {
     let real = others.iter().find_map(|file| Some((file, file.agent_among(&pods)?)));
     if let Some((real, agent)) = real.filter(|_| used.agent_among(&pods).is_none()) {
         let stale = used.path.display();
-        let problem =
-            Problem::new(Code::CniConfigShadowed, format!("{stale} sorts first, and so hides {}", real.path.display()))
-                .detail(format!("the pod {agent} runs here for the second, and none for the first"))
-                .next(format!(
-                    "move it away, then delete the pods that it gave addresses to: mv {stale} /root"
-                ));
+        let problem = problem!(
+            CniConfigShadowed,
+            "{stale} sorts first, and so hides {}",
+            real.path.display()
+        )
+        .detail(format!("the pod {agent} runs here for the second, and none for the first"))
+        .next(format!(
+            "move it away, then delete the pods that it gave addresses to: mv {stale} /root"
+        ));
         return vec![
             Code::CniConfigShadowed
                 .found(problem)
-                .mended_by(used.is_a_pod_networks().then(|| Remedy::SetAside(used.path.clone()))),
+                .fixed_by(used.is_a_pod_networks().then(|| Remedy::SetAside(used.path.clone()))),
         ];
     }
     let dirs = host.runtime.known().map_or(&[][..], |runtime| &runtime.cni_plugin_dirs);
@@ -393,14 +401,15 @@ fn pod_network(host: &HostView) -> Vec<Finding> {
     found([(
         Code::CniPluginMissing,
         (!missing.is_empty()).then(|| {
-            Problem::new(Code::CniPluginMissing, format!(
+            problem!(
+                CniPluginMissing,
                 "{} needs plugins that the runtime lacks: {}",
                 used.path.display(),
                 list(&missing)
-            ))
+            )
             .detail(format!("it looks in {}", list(dirs.iter().map(|dir| dir.display()))))
             .details(elsewhere.map(|path| format!("there is {}", path.display())))
-            .next("install them there, or point the runtime's bin_dir at their folder")
+            .next("install them there, or point the runtime's bin_dir at their directory")
         }),
     )])
 }

@@ -1,7 +1,7 @@
 //! Which of doctor's checks block a restart. The engine runs them before any plan
 //! that has one, so no operation can forget them.
 
-use super::{Finding, HostView, Code, host};
+use super::{Code, Finding, HostView, host};
 use crate::plan::Plan;
 use crate::render::manifests::{Component, StaticPod};
 use crate::step::{FileStep, KubeletStep, RecoveryStep, RolloutStep, Step};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{ClusterView, EtcdView};
 use crate::Fact;
-use crate::etcd::{Health, MemberId, Port, Probed, Survey, quorum};
+use crate::etcd::{Health, MemberId, MemberStatus, Port, Probed, quorum};
 use crate::words::list;
 
 /// It has answered, or at least its host has accepted the connection.
@@ -15,12 +15,12 @@ fn is_running(probed: &Probed, ports: &BTreeMap<MemberId, Port>) -> bool {
 
 /// Whether more time could change this observation of etcd. It cannot for a host that is off, nor
 /// for survivors that are too few for a quorum.
-pub fn deserves_longer_timeout(survey: &Survey, ports: &BTreeMap<MemberId, Port>) -> bool {
-    let running = Vec::from_iter(survey.voters().filter(|probed| is_running(probed, ports)));
-    if survey.confirmed {
+pub fn deserves_longer_timeout(status: &MemberStatus, ports: &BTreeMap<MemberId, Port>) -> bool {
+    let running = Vec::from_iter(status.voters().filter(|probed| is_running(probed, ports)));
+    if status.confirmed {
         return running.iter().any(|probed| !probed.is_healthy_voter());
     }
-    running.len() >= quorum::majority(survey.voters().count())
+    running.len() >= quorum::majority(status.voters().count())
 }
 
 impl ClusterView {
@@ -35,12 +35,12 @@ impl ClusterView {
     /// Uses the other observations to correct etcd's status where probes only timed out.
     #[must_use]
     pub fn allowing_for_timeouts(mut self) -> Self {
-        let Some(EtcdView { survey, ports, .. }) = self.etcd.known() else { return self };
+        let Some(EtcdView { status, ports, .. }) = self.etcd.known() else { return self };
         // An API server is ready only while it can read from etcd.
         let has_api = self.api.is_known();
-        let voters = survey.voters().count();
-        let has_served = survey.confirmed || has_api && survey.members.len() == 1;
-        let running = survey.voters().filter(|it| is_running(it, ports) || self.is_slow(it));
+        let voters = status.voters().count();
+        let has_served = status.confirmed || has_api && status.members.len() == 1;
+        let running = status.voters().filter(|it| is_running(it, ports) || self.is_slow(it));
         let running = Vec::from_iter(running);
         // A voter that answers, and says that it has no quorum, settles the question.
         let is_only_slow = running.iter().any(|it| self.is_slow(it))
@@ -49,12 +49,12 @@ impl ClusterView {
             running.len() >= quorum::majority(voters) && (has_api || voters == 1 || is_only_slow);
         if voters == 1 && has_served {
             if let Fact::Known(etcd) = &mut self.etcd {
-                etcd.survey.confirmed = true;
-                for probed in etcd.survey.members.iter_mut().filter(|it| !it.member.learner) {
+                etcd.status.confirmed = true;
+                for probed in etcd.status.members.iter_mut().filter(|it| !it.member.learner) {
                     probed.health = Health::Healthy;
                 }
             }
-        } else if !survey.confirmed && may_have_quorum {
+        } else if !status.confirmed && may_have_quorum {
             let names = list(running.iter().map(|probed| probed.member.label()));
             self.etcd = Fact::Unknown(format!("it runs on {names}, but did not answer in time"));
         }

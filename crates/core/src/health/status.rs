@@ -96,7 +96,7 @@ impl Status {
 
 fn api(view: &ClusterView) -> Part {
     let reason = view.api.why_unknown().map(String::from);
-    let state = match (view.api.is_known(), view.is_turned_away) {
+    let state = match (view.api.is_known(), view.is_unauthorized) {
         (true, _) => PartState::Up,
         (false, true) => PartState::Unknown,
         (false, false) => PartState::Down,
@@ -121,10 +121,10 @@ fn api(view: &ClusterView) -> Part {
 }
 
 fn etcd(view: &ClusterView) -> Part {
-    let survey = view.etcd.known().map(|etcd| &etcd.survey);
-    let voters = || survey.into_iter().flat_map(|survey| survey.voters());
+    let status = view.etcd.known().map(|etcd| &etcd.status);
+    let voters = || status.into_iter().flat_map(|status| status.voters());
     let state = match &view.etcd {
-        Fact::Known(etcd) if etcd.survey.confirmed => PartState::Up,
+        Fact::Known(etcd) if etcd.status.confirmed => PartState::Up,
         Fact::Known(_) => PartState::NoQuorum,
         Fact::Absent => PartState::External,
         Fact::Unknown(_) => PartState::Unknown,
@@ -154,7 +154,7 @@ fn weak_spot(view: &ClusterView) -> Option<(usize, String)> {
         .as_ref()?
         .roster
         .iter()
-        .filter(|entry| entry.state.takes_part() && entry.address.is_some());
+        .filter(|entry| entry.state.is_candidate() && entry.address.is_some());
     let fit = agents
         .filter(|entry| view.servers.get(&entry.api).is_none_or(|server| server.trouble.is_none()))
         .count();
@@ -163,7 +163,7 @@ fn weak_spot(view: &ClusterView) -> Option<(usize, String)> {
 
 fn rows(view: &ClusterView) -> Vec<Row> {
     let api = view.api.known();
-    let members = view.etcd.known().map_or(&[][..], |etcd| &etcd.survey.members);
+    let members = view.etcd.known().map_or(&[][..], |etcd| &etcd.status.members);
     let owners: Vec<_> = members
         .iter()
         .map(|probed| api.and_then(|api| api.node_of(&probed.member)).map(|node| &node.name))
@@ -206,7 +206,7 @@ fn row(view: &ClusterView, node: Option<&Node>, probed: Option<&Probed>) -> Row 
         .filter(|entry| entry.address.is_some());
     let etcd = probed.zip(view.etcd.known()).map(|(Probed { member, health }, etcd)| MemberRow {
         id: member.id,
-        leader: etcd.survey.leader == Some(member.id),
+        leader: etcd.status.leader == Some(member.id),
         learner: member.learner,
         healthy: *health == Health::Healthy,
         reachable: !matches!(health, Health::Unreachable(_))
@@ -225,7 +225,7 @@ fn row(view: &ClusterView, node: Option<&Node>, probed: Option<&Probed>) -> Row 
         name: node.map(|node| node.name.to_string()).or_else(unnamed).unwrap_or_default(),
         control_plane: probed.is_some() || node.is_some_and(Node::is_control_plane),
         version: node.and_then(|node| node.version.clone()),
-        api_ready: server.filter(|_| !view.is_turned_away).map(|server| server.trouble.is_none()),
+        api_ready: server.filter(|_| !view.is_unauthorized).map(|server| server.trouble.is_none()),
         etcd,
         holds_address: holder.zip(node).is_some_and(|(entry, node)| entry.node == node.name),
         certificate_expires: server.and_then(|server| Some(server.certificate.as_ref()?.not_after)),

@@ -11,7 +11,7 @@ use super::vitals::Vitals;
 use crate::Fact;
 use crate::agent::lease::Lease;
 use crate::config::ClusterConfig;
-use crate::etcd::{Member, MemberId, Port, Survey};
+use crate::etcd::{Member, MemberId, MemberStatus, Port};
 use crate::facts::{
     Certificate, Files, KubeletSettings, Machine, Node, Runs, Runtime, Sandbox, Unit,
 };
@@ -30,7 +30,7 @@ pub struct ClusterView {
     pub endpoint: Option<(HostPort, Option<String>)>,
     pub api: Fact<ApiView>,
     /// The endpoint answers, and rejects the kubeconfig's credential.
-    pub is_turned_away: bool,
+    pub is_unauthorized: bool,
     /// Absent when etcd is external.
     pub etcd: Fact<EtcdView>,
     /// Each API server, asked at its own address. Empty from outside the nodes' network.
@@ -50,7 +50,7 @@ pub struct ApiView {
 #[derive(Clone, Debug)]
 pub struct EtcdView {
     pub access: EtcdAccess,
-    pub survey: Survey,
+    pub status: MemberStatus,
     /// The client ports of the members that timed out. Empty where etcd is asked through a pod.
     pub ports: BTreeMap<MemberId, Port>,
     pub stats: BTreeMap<MemberId, MemberStats>,
@@ -80,11 +80,11 @@ impl ClusterView {
     }
 
     /// Why the control planes are not all healthy, ignoring `except`.
-    pub fn ailment(&self, except: Option<&NodeName>) -> Option<String> {
+    pub fn health_problem(&self, except: Option<&NodeName>) -> Option<String> {
         if let Some(reason) = self.api.why_unknown().or(self.etcd.why_unknown()) {
             return Some(reason.to_owned());
         }
-        let voters = self.etcd.known().into_iter().flat_map(|etcd| etcd.survey.voters());
+        let voters = self.etcd.known().into_iter().flat_map(|etcd| etcd.status.voters());
         let mut others =
             voters.filter(|probed| except.is_none_or(|it| probed.member.name != it.as_str()));
         if let Some(probed) = others.find(|probed| !probed.is_healthy_voter()) {
@@ -134,7 +134,7 @@ pub struct HostView {
     pub kubelet_settings: KubeletSettings,
     pub vitals: Vitals,
     pub network: Inventory,
-    /// The binaries in the runtime's CNI folders, and in the usual ones.
+    /// The binaries in the runtime's CNI directories, and in the usual ones.
     pub cni_plugins: BTreeSet<PathBuf>,
     /// Every file that the kubelet reads as a static pod.
     pub manifests: Files,

@@ -2,9 +2,9 @@
 
 use jiff::Timestamp;
 
-use crate::{Code, Problem};
 use crate::facts::ContainerId;
 use crate::render::manifests::Component;
+use crate::{Problem, problem};
 
 /// After this many crashes, a component whose dependencies are up is not expected to recover.
 const MAX_CRASHES: usize = 3;
@@ -80,7 +80,7 @@ pub struct Exit {
 }
 
 /// The last few lines that report an error, or else just the last.
-pub fn lines_that_matter(log: &[String]) -> Vec<String> {
+pub fn error_lines(log: &[String]) -> Vec<String> {
     const LINES: usize = 3;
     const LONGEST: usize = 400;
     let is_klog_error = |line: &str| {
@@ -106,21 +106,19 @@ pub fn lines_that_matter(log: &[String]) -> Vec<String> {
 
 /// Only the last log line counts: the component may have recovered from earlier errors.
 fn ends_with_any(log: &[String], phrases: &[&str]) -> bool {
-    lines_that_matter(log)
-        .last()
-        .is_some_and(|line| phrases.iter().any(|phrase| line.contains(phrase)))
+    error_lines(log).last().is_some_and(|line| phrases.iter().any(|phrase| line.contains(phrase)))
 }
 
 impl Vitals {
     pub fn kubelet_trouble(&self) -> Option<Problem> {
         self.kubelet.is_down.then(|| {
-            let problem = Problem::new(Code::KubeletDown, "the kubelet is not running");
+            let problem = problem!(KubeletDown, "the kubelet is not running");
             if self.kubelet.is_stopped {
                 return problem.detail("it is stopped").next("systemctl start kubelet");
             }
             problem
-                .details(lines_that_matter(&self.kubelet.log))
-                .next("mend what it names; to read more: journalctl -u kubelet")
+                .details(error_lines(&self.kubelet.log))
+                .next("fix what it names; to read more: journalctl -u kubelet")
         })
     }
 
@@ -132,23 +130,23 @@ impl Vitals {
 impl Run {
     pub fn trouble(&self) -> Option<Problem> {
         let (exit, name) = (self.exit.as_ref()?, self.component.name());
-        let problem = Problem::new(Code::ComponentCrashing, format!("{name} has exited with code {}", exit.code))
-            .details(lines_that_matter(&exit.log));
+        let problem = problem!(ComponentCrashing, "{name} has exited with code {}", exit.code)
+            .details(error_lines(&exit.log));
         Some(problem.next(format!(
-            "mend what it names; to read more: tail /var/log/pods/kube-system_{name}-*/*/*.log"
+            "fix what it names; to read more: tail /var/log/pods/kube-system_{name}-*/*/*.log"
         )))
     }
 }
 
 /// Detects fatal errors and crash loops during a wait.
 #[derive(Debug)]
-pub struct Vigil {
+pub struct FailureDetector {
     since: Timestamp,
     first_restarts: Option<usize>,
     crashes: Vec<(Component, ContainerId)>,
 }
 
-impl Vigil {
+impl FailureDetector {
     pub fn new(since: Timestamp) -> Self {
         Self { since, first_restarts: None, crashes: Vec::new() }
     }
@@ -159,7 +157,8 @@ impl Vigil {
         let restarts =
             kubelet.restarts.saturating_sub(*self.first_restarts.get_or_insert(kubelet.restarts));
         if kubelet.is_down
-            && (ends_with_any(&kubelet.log, &FATAL_MESSAGES) || is_runtime_up && restarts + 1 >= MAX_CRASHES)
+            && (ends_with_any(&kubelet.log, &FATAL_MESSAGES)
+                || is_runtime_up && restarts + 1 >= MAX_CRASHES)
         {
             return vitals.kubelet_trouble();
         }
@@ -175,8 +174,9 @@ impl Vigil {
             .filter(is_ours)
             .rfind(|line| UNSTARTABLE.iter().any(|phrase| line.contains(phrase)))
         {
-            let problem = Problem::new(Code::ComponentCrashing, "the kubelet cannot start the control plane's pods")
-                .details(lines_that_matter(std::slice::from_ref(line)));
+            let problem =
+                problem!(ComponentCrashing, "the kubelet cannot start the control plane's pods")
+                    .details(error_lines(std::slice::from_ref(line)));
             return Some(problem.next("for the likely cause, run: kubetide doctor"));
         }
         vitals.runs.iter().find(|run| self.has_failed(run, vitals)).and_then(Run::trouble)
@@ -206,8 +206,12 @@ impl Vigil {
         if dependencies_are_up && exit.at >= self.since && !self.crashes.contains(&crash) {
             self.crashes.push(crash);
         }
-        // A file that it reads may have been mended since an earlier crash. Its flags have not.
-        let fatal = if exit.at >= self.since { &FATAL_MESSAGES[..] } else { &FATAL_MESSAGES[..FLAG_FAULTS] };
+        // A file that it reads may have been fixed since an earlier crash. Its flags have not.
+        let fatal = if exit.at >= self.since {
+            &FATAL_MESSAGES[..]
+        } else {
+            &FATAL_MESSAGES[..FLAG_FAULTS]
+        };
         ends_with_any(&exit.log, fatal)
             || self.crashes.iter().filter(|(component, _)| *component == run.component).count()
                 >= MAX_CRASHES
@@ -228,7 +232,7 @@ mod tests {
                 log: vec!["I1225 starting".into(), line.into(), "Usage:".into()],
             })
         };
-        let mut vigil = Vigil::new(Timestamp::UNIX_EPOCH);
+        let mut detector = FailureDetector::new(Timestamp::UNIX_EPOCH);
         (1..10).find(|number| {
             let run =
                 |component, exit| Run { component, id: ContainerId(number.to_string()), exit };
@@ -238,7 +242,7 @@ mod tests {
             ];
             let vitals = Vitals { runs, ..Vitals::default() };
             // Polling sees one crash many times.
-            let verdict = (0..5).find_map(|_| vigil.judge(&vitals, true));
+            let verdict = (0..5).find_map(|_| detector.judge(&vitals, true));
             verdict.inspect(|problem| assert_eq!(problem.details, [last_line])).is_some()
         })
     }
@@ -268,6 +272,6 @@ mod tests {
                 .into(),
         ];
         let vitals = Vitals { kubelet: Kubelet { log, ..Kubelet::default() }, runs: Vec::new() };
-        assert_eq!(Vigil::new(Timestamp::UNIX_EPOCH).judge(&vitals, true), None);
+        assert_eq!(FailureDetector::new(Timestamp::UNIX_EPOCH).judge(&vitals, true), None);
     }
 }

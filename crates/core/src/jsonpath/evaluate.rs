@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use serde_json::Value;
 
 use super::{Expression, Part, Step};
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 /// Values looked at. Each union, descent or range can multiply them, and print nothing for it.
 const MAX_WORK: usize = 2_000_000;
@@ -74,7 +74,7 @@ impl Search {
             Step::Field(name)
                 if found.is_empty() && !values.is_empty() && !self.allow_missing_keys =>
             {
-                Err(Problem::new(Code::Usage, format!("the field {name:?} is not found")))
+                Err(problem!(Usage, "the field {name:?} is not found"))
             }
             _ => Ok(found),
         }
@@ -120,7 +120,7 @@ impl Search {
                 }
                 Ok(found)
             }
-            _ => Err(Problem::new(Code::Usage, format!("{} cannot be indexed or filtered", kind(value)))),
+            _ => Err(problem!(Usage, "{} cannot be indexed or filtered", kind(value))),
         }
     }
 
@@ -147,14 +147,14 @@ impl Search {
         match self.expression(expression, item)?[..] {
             [] => Ok(None),
             [only] => Ok(Some(only)),
-            _ => Err(Problem::new(Code::Usage, "one side of a comparison selects several values")),
+            _ => Err(problem!(Usage, "one side of a comparison selects several values")),
         }
     }
 
     fn spend(&mut self, work: usize) -> Result<(), Problem> {
         self.work += work;
         if self.work > MAX_WORK {
-            return Err(Problem::new(Code::Usage, "it selects too many values"));
+            return Err(problem!(Usage, "it selects too many values"));
         }
         Ok(())
     }
@@ -175,7 +175,7 @@ fn place(index: i64, items: &[Value]) -> Option<usize> {
 }
 
 fn outside(what: &str, items: &[Value]) -> Problem {
-    Problem::new(Code::Usage, format!("{what} does not fit a list of length {}", items.len()))
+    problem!(Usage, "{what} does not fit a list of length {}", items.len())
 }
 
 fn compare(left: &Value, right: &Value, accepted: &[Ordering]) -> Result<Ordering, Problem> {
@@ -191,7 +191,7 @@ fn compare(left: &Value, right: &Value, accepted: &[Ordering]) -> Result<Orderin
         _ => None,
     };
     ordering.ok_or_else(|| {
-        Problem::new(Code::Usage, format!("this operator cannot compare {} with {}", kind(left), kind(right)))
+        problem!(Usage, "this operator cannot compare {} with {}", kind(left), kind(right))
     })
 }
 

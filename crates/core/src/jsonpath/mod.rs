@@ -11,7 +11,7 @@ use std::str::FromStr;
 
 use serde_json::Value;
 
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 const MAX_OUTPUT_BYTES: usize = 16 << 20;
 
@@ -104,7 +104,7 @@ struct Output(String);
 impl Output {
     fn push(&mut self, text: &str) -> Result<(), Problem> {
         if self.0.len() + text.len() > MAX_OUTPUT_BYTES {
-            return Err(Problem::new(Code::Usage, "its output exceeds the limit of 16 MiB"));
+            return Err(problem!(Usage, "its output exceeds the limit of 16 MiB"));
         }
         self.0.push_str(text);
         Ok(())

@@ -5,7 +5,7 @@ use std::cmp::Ordering::{self, Equal, Greater, Less};
 use serde_json::Value;
 
 use super::{Expression, Part, Step};
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 /// Of ranges and brackets together. Parsing and evaluating both recurse.
 const MAX_NESTING: usize = 16;
@@ -24,12 +24,12 @@ type Parsed<T> = Result<T, &'static str>;
 
 pub(super) fn template(text: &str) -> Result<Vec<Part>, Problem> {
     if text.is_empty() {
-        return Err(Problem::new(Code::Usage, "the JSONPath template is empty"));
+        return Err(problem!(Usage, "the JSONPath template is empty"));
     }
     let mut parser = Parser { rest: text, nesting: 0 };
     parser.parts().map_err(|why| {
         let column = text.chars().count() - parser.rest.chars().count() + 1;
-        Problem::new(Code::Usage, format!("invalid JSONPath template at character {column}: {why}"))
+        problem!(Usage, "invalid JSONPath template at character {column}: {why}")
     })
 }
 

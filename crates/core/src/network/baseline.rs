@@ -21,7 +21,7 @@ pub(super) type Names = Option<BTreeSet<String>>;
 pub struct Baseline {
     pub cni_files: Names,
     #[serde(rename = "stateFolders")]
-    pub state_folders: Names,
+    pub state_dirs: Names,
     pub links: Names,
     pub routes: Names,
     pub policy_rules: Names,
@@ -41,7 +41,7 @@ impl Inventory {
         });
         Baseline {
             cni_files: names(&self.cni_files, |file| Some(file.path.display().to_string())),
-            state_folders: names(&self.state_folders, |dir| Some(dir.path.display().to_string())),
+            state_dirs: names(&self.state_dirs, |dir| Some(dir.path.display().to_string())),
             links: names(&self.links, |link| Some(link.name.clone())),
             routes: names(&self.routes, |route| (!route.is_automatic()).then(|| route.to_string())),
             policy_rules: names(&self.policy_rules, |rule| Some(rule.to_string())),

@@ -35,7 +35,10 @@ impl Inventory {
         let text = format!(
             "{first} already exists, and pods will use it unless this cluster's sorts first"
         );
-        Some(Problem::new(Code::CniConfigShadowed, text).next("if it is another cluster's, clean the host: kubetide reset"))
+        Some(
+            Problem::new(Code::CniConfigShadowed, text)
+                .next("if it is another cluster's, clean the host: kubetide reset"),
+        )
     }
 
     /// The destinations of the host's routes, except the default route.

@@ -85,13 +85,16 @@ impl Evidence {
             // An operator's backup copy says nothing about what runs here.
             let counts = known::renamer(file.name()).is_none_or(|(renamer, _)| {
                 renamer.rename_suffix == Some(known::CILIUM_SUFFIX)
-                    || files.iter().filter_map(|f| f.network.as_ref()).any(|n| renamer.signs(n))
+                    || files
+                        .iter()
+                        .filter_map(|f| f.network.as_ref())
+                        .any(|n| renamer.matches_config(n))
             });
             evidence.configs.extend(Config::of(file).filter(|_| counts));
         }
-        for folder in items(&inventory.leases) {
-            let holders = folder.leases.iter().map(|lease| lease.container.clone());
-            evidence.leases.extend(holders.map(|holder| (folder.network.clone(), holder)));
+        for directory in items(&inventory.leases) {
+            let holders = directory.leases.iter().map(|lease| lease.container.clone());
+            evidence.leases.extend(holders.map(|holder| (directory.network.clone(), holder)));
         }
         for row in known::POD_NETWORKS {
             let kubeconfig = row.credentials.first();

@@ -15,8 +15,8 @@ use crate::Fact;
 pub struct Inventory {
     pub cni_files: Fact<Vec<CniFile>>,
     pub cache: Fact<Vec<CacheEntry>>,
-    pub leases: Fact<Vec<LeaseFolder>>,
-    pub state_folders: Fact<Vec<StateFolder>>,
+    pub leases: Fact<Vec<LeaseDir>>,
+    pub state_dirs: Fact<Vec<StateDir>>,
     /// Relative to the BPF file system's root.
     pub bpf_pins: Fact<Vec<String>>,
     pub links: Fact<Vec<Link>>,
@@ -58,7 +58,7 @@ impl Inventory {
             ("CNI configs", self.cni_files.why_unknown()),
             ("the CNI cache", self.cache.why_unknown()),
             ("address leases", self.leases.why_unknown()),
-            ("state folders", self.state_folders.why_unknown()),
+            ("state directories", self.state_dirs.why_unknown()),
             ("pinned BPF objects", self.bpf_pins.why_unknown()),
             ("interfaces", self.links.why_unknown()),
             ("routes", self.routes.why_unknown()),
@@ -70,7 +70,7 @@ impl Inventory {
         ];
         let iptables = self.iptables.iter().map(|ruleset| ("iptables", ruleset.why_unknown()));
         let packages = (items(&self.cni_files).iter().map(|file| &file.package))
-            .chain(items(&self.state_folders).iter().map(|folder| &folder.package))
+            .chain(items(&self.state_dirs).iter().map(|directory| &directory.package))
             .find_map(Fact::why_unknown);
         (parts.into_iter().chain(iptables).chain([("the package database", packages)]))
             .filter_map(|(part, why)| Some(format!("{part}: {}", why?)))
@@ -78,7 +78,7 @@ impl Inventory {
     }
 }
 
-/// An entry of a CNI config folder: a config, a credential or anything else.
+/// An entry of a CNI config directory: a config, a credential or anything else.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CniFile {
     pub path: PathBuf,
@@ -113,7 +113,7 @@ pub struct CacheEntry {
 
 /// Where the host-local plugin keeps one network's addresses.
 #[derive(Clone, Debug, PartialEq)]
-pub struct LeaseFolder {
+pub struct LeaseDir {
     pub path: PathBuf,
     pub network: String,
     pub leases: Vec<Lease>,
@@ -128,7 +128,7 @@ pub struct Lease {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct StateFolder {
+pub struct StateDir {
     pub path: PathBuf,
     pub package: Fact<String>,
 }

@@ -17,7 +17,7 @@ pub struct Product {
     pub credentials: &'static [&'static str],
     /// What it appends to the names of other configs to disable them.
     pub rename_suffix: Option<&'static str>,
-    pub folders: &'static [&'static str],
+    pub directories: &'static [&'static str],
     pub links: &'static [&'static str],
     pub chains: &'static [&'static str],
     /// Rules that it puts straight into built-in chains, besides jumps to its own.
@@ -43,7 +43,7 @@ const NOTHING: Product = Product {
     signature: "",
     credentials: &[],
     rename_suffix: None,
-    folders: &[],
+    directories: &[],
     links: &[],
     chains: &[],
     rules: &[],
@@ -94,7 +94,7 @@ pub static POD_NETWORKS: &[Product] = &[
         configs: &["10-calico.conflist", "10-calico.conf"],
         signature: "calico",
         credentials: &["calico-kubeconfig", "calico-tls"],
-        folders: &["/var/lib/calico", "/run/calico", "/run/nodeagent"],
+        directories: &["/var/lib/calico", "/run/calico", "/run/nodeagent"],
         links: &[
             "cali#", "vxlan.calico", "vxlan-v6.calico", "wireguard.cali", "wg-v6.cali",
             "bpfin.cali", "bpfout.cali",
@@ -121,7 +121,7 @@ pub static POD_NETWORKS: &[Product] = &[
         configs: &["05-cilium.conflist", "05-cilium.conf", "*-cilium-cni.conf"],
         signature: "cilium-cni",
         rename_suffix: Some(CILIUM_SUFFIX),
-        folders: &["/run/cilium", "/var/lib/cilium"],
+        directories: &["/run/cilium", "/var/lib/cilium"],
         links: &["cilium_*", "lxc#", "lxc_health"],
         chains: &["CILIUM_*", "OLD_CILIUM_*"],
         ipsets: &["cilium_node_set_*"],
@@ -135,7 +135,7 @@ pub static POD_NETWORKS: &[Product] = &[
         standalone: true,
         configs: &["10-flannel.conflist", "10-flannel.conf"],
         signature: "flannel",
-        folders: &["/run/flannel", "/var/lib/cni/flannel"],
+        directories: &["/run/flannel", "/var/lib/cni/flannel"],
         links: &["flannel.*", "flannel-v6.*", "flannel-wg", "flannel-wg-v6"],
         chains: &["FLANNEL-FWD", "FLANNEL-POSTRTG"],
         rules: &["*--comment \"flanneld *"],
@@ -147,7 +147,7 @@ pub static POD_NETWORKS: &[Product] = &[
         standalone: true,
         configs: &["10-weave.conflist", "10-weave.conf"],
         signature: "weave-net",
-        folders: &["/var/lib/weave"],
+        directories: &["/var/lib/weave"],
         links: &["weave", "datapath", "vethwe*", "vxlan-6784"],
         chains: &["WEAVE", "WEAVE-*"],
         rules: &[
@@ -164,7 +164,7 @@ pub static POD_NETWORKS: &[Product] = &[
         name: "kube-router",
         configs: &["10-kuberouter.conflist", "10-kuberouter.conf"],
         signature: "kube-bridge",
-        folders: &["/var/lib/kube-router"],
+        directories: &["/var/lib/kube-router"],
         links: &["kube-bridge", "kube-dummy-if", "kube-tunnel-if", "kube-tunnel-v6", "tun-#"],
         chains: &["KUBE-ROUTER-*", "KUBE-POD-FW-*", "KUBE-NWPLCY-*"],
         rules: &[
@@ -188,7 +188,7 @@ pub static POD_NETWORKS: &[Product] = &[
         configs: &["10-antrea.conflist", "05-antrea.conflist"],
         signature: "antrea",
         rename_suffix: Some(".bak"),
-        folders: &["/run/antrea"],
+        directories: &["/run/antrea"],
         links: &["antrea-*"],
         chains: &["ANTREA-*"],
         rules: &["*--comment \"Antrea: *"],
@@ -202,13 +202,13 @@ pub static POD_NETWORKS: &[Product] = &[
         signature: "multus*",
         credentials: &["multus.d"],
         rename_suffix: Some(".old"),
-        folders: &["/var/lib/cni/multus", "/run/multus"],
+        directories: &["/var/lib/cni/multus", "/run/multus"],
         ..NOTHING
     },
 ];
 
 impl Product {
-    pub(super) fn signs(&self, network: &Network) -> bool {
+    pub(super) fn matches_config(&self, network: &Network) -> bool {
         network.plugins.iter().chain(&network.bridge).any(|name| matches(self.signature, name))
     }
 
@@ -231,7 +231,9 @@ pub fn lists_chain(name: &str) -> bool {
 
 /// The pod network that installs a config of this name and content.
 pub(super) fn installer(file_name: &str, network: &Network) -> Option<&'static Product> {
-    POD_NETWORKS.iter().find(|row| row.signs(network) && any_matches(row.configs, file_name))
+    POD_NETWORKS
+        .iter()
+        .find(|row| row.matches_config(network) && any_matches(row.configs, file_name))
 }
 
 /// The pod network that disables configs by giving them such a name, and the name before that.

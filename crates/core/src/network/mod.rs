@@ -20,8 +20,8 @@ mod tests;
 pub use baseline::Baseline;
 pub use evidence::{Evidence, Sandboxes};
 pub use inventory::{
-    Address, CacheEntry, CniFile, Hidden, Inventory, Ipset, Lease, LeaseFolder, Link, Namespace,
-    NftRule, NftTable, PolicyRule, Route, StateFolder, Tool, link_for, node_address,
+    Address, CacheEntry, CniFile, Hidden, Inventory, Ipset, Lease, LeaseDir, Link, Namespace,
+    NftRule, NftTable, PolicyRule, Route, StateDir, Tool, link_for, node_address,
 };
 pub use judge::{Verdicts, judge};
 pub use removal::{Action, Removal};

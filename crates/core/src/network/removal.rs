@@ -34,14 +34,14 @@ pub enum Action {
     DeleteAddresses(Link),
     DeleteLinks(Vec<Link>),
     DeleteNamespaces(Vec<Namespace>),
-    /// The folder goes too if `whole`, unless it has gained a lease.
+    /// The directory goes too if `whole`, unless it has gained a lease.
     DeleteLeases {
-        folder: PathBuf,
+        directory: PathBuf,
         leases: Vec<Lease>,
         whole: bool,
     },
     DeleteCacheEntries(Vec<PathBuf>),
-    DeleteFolders(Vec<PathBuf>),
+    DeleteDirs(Vec<PathBuf>),
     DeleteCredentials(Vec<PathBuf>),
     MoveConfigAside(CniFile),
     RestoreName(CniFile),
@@ -59,7 +59,7 @@ impl Action {
             Self::DeleteLinks(links) if !links.iter().any(|link| link.is("bridge")) => 4,
             Self::DeleteLinks(_) | Self::DeleteAddresses(_) | Self::DeleteNamespaces(_) => 5,
             Self::DeleteLeases { .. } | Self::DeleteCacheEntries(_) => 6,
-            Self::DeleteFolders(_) | Self::DeleteCredentials(_) => 7,
+            Self::DeleteDirs(_) | Self::DeleteCredentials(_) => 7,
             Self::MoveConfigAside(_) => 8,
             Self::RestoreName(_) => 9,
         }
@@ -68,9 +68,9 @@ impl Action {
 
 impl Removal {
     /// The trees that it deletes. Whatever is mounted below them must be unmounted first.
-    pub fn folders(&self) -> Vec<PathBuf> {
+    pub fn directories(&self) -> Vec<PathBuf> {
         match &self.action {
-            Action::DeleteFolders(folders) => folders.clone(),
+            Action::DeleteDirs(directories) => directories.clone(),
             _ => Vec::new(),
         }
     }
@@ -88,28 +88,33 @@ impl Removal {
             Action::DeletePolicyRules(rules) => delete(some("policy rule", rules)),
             Action::DeleteRoutes(routes) => delete(some("route", routes)),
             Action::DeleteAddresses(link) => {
-                format!("delete {} from interface {}", first_few(link.global_addresses()), link.name)
+                format!(
+                    "delete {} from interface {}",
+                    first_few(link.global_addresses()),
+                    link.name
+                )
             }
             Action::DeleteLinks(links) => delete(some("interface", links.iter().map(|l| &l.name))),
             Action::DeleteNamespaces(namespaces) => {
                 delete(some("network namespace", namespaces.iter().map(|n| &n.name)))
             }
-            Action::DeleteLeases { folder, leases, .. } if leases.is_empty() => {
-                delete(format!("the unused lease folder {}", folder.display()))
+            Action::DeleteLeases { directory, leases, .. } if leases.is_empty() => {
+                delete(format!("the unused lease directory {}", directory.display()))
             }
-            Action::DeleteLeases { folder, leases, whole } => {
-                let (leases, folder) = (count(leases.len(), "address lease"), folder.display());
+            Action::DeleteLeases { directory, leases, whole } => {
+                let (leases, directory) =
+                    (count(leases.len(), "address lease"), directory.display());
                 delete(if *whole {
-                    format!("{folder} ({leases})")
+                    format!("{directory} ({leases})")
                 } else {
-                    format!("{leases} in {folder}")
+                    format!("{leases} in {directory}")
                 })
             }
             Action::DeleteCacheEntries(entries) => {
                 delete(count(entries.len(), "cached CNI result"))
             }
-            Action::DeleteFolders(paths) => {
-                delete(some("folder", paths.iter().map(|p| p.display())))
+            Action::DeleteDirs(paths) => {
+                delete(some("directory", paths.iter().map(|p| p.display())))
             }
             Action::DeleteCredentials(paths) => {
                 delete(some("credential", paths.iter().map(|path| path.display())))

@@ -93,10 +93,7 @@ impl Host {
         let address = IpAddr::from([10, 0, 0, 1]);
         let leases = vec![Lease { path: name.into(), address, container: container.clone() }];
         let path = format!("/var/lib/cni/networks/{}", network.name).into();
-        push(
-            &mut self.inventory.leases,
-            LeaseFolder { path, network: network.name.clone(), leases },
-        );
+        push(&mut self.inventory.leases, LeaseDir { path, network: network.name.clone(), leases });
         let attachment = Attachment {
             container,
             network: network.clone(),
@@ -183,7 +180,10 @@ fn a_drained_host_is_judged_by_its_pod_subnet() {
     assert_eq!(host.doubts(), ["/etc/cni/net.d/10-site.conflist", "interface cni0"]);
 
     host.pod_subnet = Some("10.244.2.0/24");
-    assert_eq!(host.plan(), ["delete interface cni0", "move /etc/cni/net.d/10-site.conflist aside"]);
+    assert_eq!(
+        host.plan(),
+        ["delete interface cni0", "move /etc/cni/net.d/10-site.conflist aside"]
+    );
     assert!(host.doubts().contains(&"route 10.244.3.0/24 via 198.18.0.9".to_owned()));
 
     host.pod_subnet = Some("10.244.0.0/16");

@@ -38,9 +38,9 @@ pub fn plan(
         let is_marked = node.annotations.get(UPGRADING_ANNOTATION) == Some(&to.to_string());
         let mark = (!is_marked).then(|| mark(api, &node.name, Some(to)));
         let cordon = (!node.unschedulable).then(|| api.on_node(&node.name, NodeStep::Cordon));
-        plan.in_turn(&After::START, PHASE, mark.into_iter().chain(cordon));
+        plan.in_sequence(&After::START, PHASE, mark.into_iter().chain(cordon));
     }
-    plan.look_again();
+    plan.replan();
     let cordoned = plan.end();
     // No kubelet would confirm a silent node's evictions. It is here only if an earlier run drained it.
     for (node, pods) in facts.nodes.iter().filter(|(it, _)| !it.is_silent && !facts.has_evicted) {
@@ -55,7 +55,7 @@ pub fn plan(
 pub fn release_vip(api: &ApiAccess, name: &NodeName, has_successor: bool) -> Plan {
     let mut plan = Plan::default();
     if has_successor {
-        plan.in_turn(&After::START, PHASE, vip::RELEASE.map(|step| api.on_node(name, step)));
+        plan.in_sequence(&After::START, PHASE, vip::RELEASE.map(|step| api.on_node(name, step)));
     } else {
         plan.warnings.push(format!("no agent can take the floating address from {name}"));
     }
@@ -68,12 +68,12 @@ pub fn return_to_service<'a>(api: &ApiAccess, nodes: impl IntoIterator<Item = &'
     let mut plan = Plan::default();
     for Node { name, annotations, .. } in nodes {
         let steps = [
-            (LEAVING_ANNOTATION, api.on_node(name, NodeStep::RecallAgent)),
+            (LEAVING_ANNOTATION, api.on_node(name, NodeStep::AllowVip)),
             (CORDONED_ANNOTATION, api.on_node(name, NodeStep::Uncordon)),
             (UPGRADING_ANNOTATION, mark(api, name, None)),
         ];
         let due = steps.into_iter().filter(|(key, _)| annotations.contains_key(*key));
-        plan.in_turn(&After::START, PHASE, due.map(|(_, step)| step));
+        plan.in_sequence(&After::START, PHASE, due.map(|(_, step)| step));
     }
     plan
 }
@@ -100,7 +100,10 @@ pub fn predict(
             count(unmanaged.len(), "pod"),
             some_of(unmanaged)
         );
-        blockers.push(Problem::new(Code::DrainBlocked, summary).next("move them, or pass --delete-unmanaged-pods"));
+        blockers.push(
+            Problem::new(Code::DrainBlocked, summary)
+                .next("move them, or pass --delete-unmanaged-pods"),
+        );
     }
     let budgets = if overrides.ignore_disruption_budgets { &[] } else { budgets };
     let next = "change the budget or add replicas, or pass --ignore-disruption-budgets";

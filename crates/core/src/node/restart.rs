@@ -96,7 +96,7 @@ impl<'a> Restart<'a> {
     pub fn lock(&self, plan: &mut Plan) {
         if let Some(lock) = self.lock_step(plan) {
             self.add(plan, [lock]);
-            plan.look_again();
+            plan.replan();
         }
     }
 
@@ -111,7 +111,7 @@ impl<'a> Restart<'a> {
         let served = plan.end();
         for target in &controllers {
             let steps = self.restart(&[target])?.into_iter().chain(self.verify(target));
-            plan.in_turn(&served, self.phase, steps);
+            plan.in_sequence(&served, self.phase, steps);
         }
         Ok(())
     }
@@ -119,7 +119,7 @@ impl<'a> Restart<'a> {
     /// For steps after which the kubelet restarts every static pod by itself.
     pub fn around(&self, plan: &mut Plan, steps: Vec<Step>) -> Result<(), Problem> {
         // These steps may take minutes, in which a quorum could come back to depend on this member.
-        let status = self.node.etcd.as_ref().and_then(|etcd| etcd.survey.known());
+        let status = self.node.etcd.as_ref().and_then(|etcd| etcd.status.known());
         status.filter(|_| self.awaits_peers()).map_or(Ok(()), quorum::check_quorum)?;
         let check = self.node.etcd.as_ref().map(|_| self.permit(Component::Etcd)).transpose()?;
         self.lock(plan);
@@ -157,7 +157,7 @@ impl<'a> Restart<'a> {
             targets.into_iter().partition(Target::is_controller);
         let start = plan.end();
         for target in &controllers {
-            plan.in_turn(&start, ROLLBACK, back.restart(&[target])?);
+            plan.in_sequence(&start, ROLLBACK, back.restart(&[target])?);
         }
         back.restart_servers(plan, servers)?;
         back.add(plan, controllers.iter().flat_map(|target| self.verify(target)));
@@ -166,11 +166,11 @@ impl<'a> Restart<'a> {
 
     /// Lets this node hold the VIP again, adds the `closing` steps, and releases the lock.
     pub fn finish(&self, plan: &mut Plan, closing: impl IntoIterator<Item = Step>) {
-        let releases = has_step(plan, |it| matches!(it, Step::Node(.., NodeStep::AskAgentAside)));
+        let releases = has_step(plan, |it| matches!(it, Step::Node(.., NodeStep::ReleaseVip)));
         if self.verifies && (releases || vip::was_released(self.node, !plan.is_empty())) {
             let is_awaited = plan.tasks().last().is_some_and(|it| it.step == self.await_api());
             self.add(plan, (!is_awaited).then(|| self.await_api()));
-            self.add(plan, [self.node.step(NodeStep::RecallAgent)]);
+            self.add(plan, [self.node.step(NodeStep::AllowVip)]);
         }
         self.add(plan, closing);
         let locked = self.node.etcd.as_ref().filter(|etcd| etcd.holds_lock() || takes_lock(plan));
@@ -184,7 +184,7 @@ impl<'a> Restart<'a> {
     }
 
     pub fn add(&self, plan: &mut Plan, steps: impl IntoIterator<Item = Step>) -> After {
-        plan.in_turn(&plan.end(), self.phase, steps)
+        plan.in_sequence(&plan.end(), self.phase, steps)
     }
 
     fn holder(&self) -> LockHolder {
@@ -209,7 +209,7 @@ impl<'a> Restart<'a> {
         }
         if etcd.is_some_and(|action| action != Action::Verify) {
             let voters = self.node.etcd.as_ref().and_then(LocalMember::quorum);
-            let is_pair = voters.is_some_and(|survey| survey.voters().count() == 2);
+            let is_pair = voters.is_some_and(|status| status.voters().count() == 2);
             plan.warnings.extend((is_pair && self.two_voters == TwoVoters::AcceptPause).then(
                 || "etcd has two voters, so it stops for as long as this one restarts".into(),
             ));

@@ -11,7 +11,7 @@ use crate::state::upgrade::Attempt;
 use crate::state::{Intent, Journal, Rollout};
 use crate::step::{CORDONED_ANNOTATION, MEMBER_ANNOTATION, PENDING_ANNOTATION};
 use crate::version::KubernetesVersion;
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 /// An operation that began on this host, and neither finished nor rolled back.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,7 +67,7 @@ impl Records {
             .or(self
                 .rollout
                 .as_ref()
-                .filter(|it| it.is_on_trial())
+                .filter(|it| it.is_unverified())
                 .map(|_| Unfinished::Reconfigure))
             .or(journal)
             .or(self.has_stand_in.then_some(Unfinished::Phase))
@@ -99,7 +99,7 @@ impl Unfinished {
             }
         };
         let (what, next): (String, String) = (what, next);
-        Problem::new(Code::Unfinished, format!("{what} did not finish on this host")).next(next)
+        problem!(Unfinished, "{what} did not finish on this host").next(next)
     }
 
     /// A warning for a command that may run anyway, nothing for one that resumes it, and a
@@ -140,7 +140,7 @@ pub fn of_node(node: &Node) -> Option<Problem> {
         (format!("a command that moved the floating address off {name}"), next)
     };
     Some(
-        Problem::new(Code::Unfinished, format!("{what} has not finished"))
+        problem!(Unfinished, "{what} has not finished")
             .next(format!("unless it is still running: {next}")),
     )
 }

@@ -11,12 +11,12 @@ use crate::fleet::UPGRADING_ANNOTATION;
 use crate::names::NodeName;
 use crate::step::{CORDONED_ANNOTATION, NodeStep};
 
-pub const RELEASE: [NodeStep; 2] = [NodeStep::AskAgentAside, NodeStep::AwaitHandOver];
+pub const RELEASE: [NodeStep; 2] = [NodeStep::ReleaseVip, NodeStep::AwaitHandOver];
 
 /// Whether another node's agent could hold the VIP. An agent whose API server is down cannot say so
 /// in the Lease, so only those with a ready one count.
 pub fn has_successor(lease: &Lease, name: &NodeName, ready_apis: &BTreeSet<IpAddr>) -> bool {
-    lease.others(name).any(|it| it.state.takes_part() && ready_apis.contains(&it.api.ip()))
+    lease.others(name).any(|it| it.state.is_candidate() && ready_apis.contains(&it.api.ip()))
 }
 
 /// The request is a write, through the node's own API server.
@@ -24,7 +24,7 @@ pub(super) fn can_release(node: &NodeFacts) -> bool {
     let is_ready = node.api.is_some_and(|api| node.ready_apis.contains(&api.ip()));
     let lease = node.agents.as_ref().filter(|_| is_ready && takes_writes(node));
     lease.is_some_and(|lease| {
-        lease.entry(&node.name).is_some_and(|own| own.state.takes_part())
+        lease.entry(&node.name).is_some_and(|own| own.state.is_candidate())
             && has_successor(lease, &node.name, &node.ready_apis)
     })
 }

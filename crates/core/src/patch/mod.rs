@@ -1,4 +1,4 @@
-//! kubeadm's folder of patches. No message from here shows a value, because patches hold secrets.
+//! kubeadm's directory of patches. No message from here shows a value, because patches hold secrets.
 
 mod operations;
 mod strategic;
@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::{Code, Problem};
 use crate::yaml::{self, Document};
+use crate::{Problem, problem};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -157,7 +157,7 @@ impl Patch {
         });
         let line = outwards.find_map(|pointer| self.document.lines.get(pointer));
         let line = line.map(|line| format!(":{line}")).unwrap_or_default();
-        Problem::new(Code::InvalidConfig, format!("cannot patch {}: {}", self.target.name(), fault.why))
+        problem!(InvalidConfig, "cannot patch {}: {}", self.target.name(), fault.why)
             .of(format!("{}{line}", self.file.display()))
     }
 }
@@ -167,7 +167,7 @@ impl Patch {
 pub struct Patches(Vec<Patch>);
 
 impl Patches {
-    /// Takes every file below the folder, in any order. Also returns warnings of what it ignored.
+    /// Takes every file below the directory, in any order. Also returns warnings of what it ignored.
     pub fn read(mut files: Vec<(PathBuf, Vec<u8>)>) -> Result<(Self, Vec<String>), Problem> {
         // Paths compare name by name, which is the order of a walk.
         files.sort();
@@ -181,9 +181,12 @@ impl Patches {
                     continue;
                 }
                 Name::UnknownFormat => {
-                    return Err(Problem::new(Code::InvalidConfig, "no known type of patch follows the + in its name")
-                        .of(origin)
-                        .next("rename it with +strategic, +merge or +json"));
+                    return Err(problem!(
+                        InvalidConfig,
+                        "no known type of patch follows the + in its name"
+                    )
+                    .of(origin)
+                    .next("rename it with +strategic, +merge or +json"));
                 }
             };
             let stream = yaml::parse_stream(&origin, &bytes)?;
@@ -216,7 +219,7 @@ impl Patches {
         Ok(document)
     }
 
-    /// A short digest of what the patches say, whatever their spelling, files and folder.
+    /// A short digest of what the patches say, whatever their spelling, files and directory.
     pub fn digest(&self) -> Option<String> {
         let mut hash = Sha256::new();
         for patch in Target::ALL.into_iter().flat_map(|target| self.of(target)) {

@@ -11,7 +11,7 @@ use crate::backup::{DEFAULT_DIR, Etcd, Index, Kind, Retention, Series, Sources};
 use crate::plan::{After, Plan, Task};
 use crate::step::{Backup, BackupStep, Step};
 use crate::words::{bytes, list};
-use crate::{Code, Fact, Problem, paths};
+use crate::{Fact, Problem, paths, problem};
 
 const PHASE: &str = "backup";
 const KEPT_FROM_UPGRADES: NonZeroUsize = NonZeroUsize::new(3).expect("three is not zero");
@@ -22,7 +22,7 @@ const SPARE_BYTES: u64 = 200_000_000;
 pub enum Destination {
     File(PathBuf),
     /// kubetide names the archive.
-    Folder {
+    Directory {
         dir: PathBuf,
         keep: Option<NonZeroUsize>,
     },
@@ -30,17 +30,17 @@ pub enum Destination {
 
 /// What decides whether a backup can be taken now.
 #[derive(Clone, Debug, Default)]
-pub struct Prospects {
+pub struct BackupConditions {
     /// The file that is already at the archive's path. Unknown if it is not an archive.
-    pub occupant: Fact<Index>,
+    pub existing_file: Fact<Index>,
     /// Absent where the file system does not tell.
     pub free_bytes: Option<u64>,
     /// The member that would give the snapshot. Absent if none is wanted.
-    pub donor: Fact<Donor>,
+    pub snapshot_source: Fact<SnapshotSource>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Donor {
+pub struct SnapshotSource {
     pub database_bytes: u64,
     pub has_quorum: bool,
 }
@@ -53,7 +53,7 @@ pub struct Intent {
 
 #[derive(Clone, Debug, Default)]
 pub struct BackupFacts {
-    pub prospects: Prospects,
+    pub backup_conditions: BackupConditions,
     /// The files of the series that is to be pruned.
     pub series: BTreeMap<PathBuf, Fact<Index>>,
 }
@@ -66,7 +66,7 @@ impl Intent {
         now: Timestamp,
     ) -> Result<Self, Problem> {
         if without_etcd && !sources.has_external_etcd() {
-            return Err(Problem::new(Code::Usage, "--without-etcd is only for a cluster with external etcd")
+            return Err(problem!(Usage, "--without-etcd is only for a cluster with external etcd")
                 .next("leave it out"));
         }
         let kind = if without_etcd { Kind::WithoutEtcd } else { Kind::Whole };
@@ -82,7 +82,7 @@ impl Intent {
     ) -> Self {
         let (path, retention) = match to {
             Destination::File(path) => (path.clone(), None),
-            Destination::Folder { dir, keep } => {
+            Destination::Directory { dir, keep } => {
                 let series = Series { dir: dir.clone(), kind, node: sources.node.clone() };
                 let (newest, ca) = (series.path_at(created), sources.ca.clone());
                 (newest.clone(), keep.map(|keep| Retention { series, ca, newest, keep }))
@@ -97,7 +97,7 @@ impl Intent {
 
 /// Steps to run in order. An upgrade leaves external etcd alone, and so does not depend on it.
 pub fn before_upgrade(sources: &Sources, now: Timestamp) -> Vec<Step> {
-    let to = Destination::Folder { dir: DEFAULT_DIR.into(), keep: Some(KEPT_FROM_UPGRADES) };
+    let to = Destination::Directory { dir: DEFAULT_DIR.into(), keep: Some(KEPT_FROM_UPGRADES) };
     let Intent { backup, retention } =
         Intent::of_kind(Kind::BeforeUpgrade, sources, &to, !sources.has_external_etcd(), now);
     let steps = [BackupStep::Take(Box::new(backup))].into_iter();
@@ -107,10 +107,10 @@ pub fn before_upgrade(sources: &Sources, now: Timestamp) -> Vec<Step> {
 pub fn plan(Intent { backup, retention }: &Intent, facts: &BackupFacts) -> Result<Plan, Refusal> {
     let mut plan = Plan::default();
     let mut taken = After::START;
-    if !is_taken(backup, &facts.prospects.occupant) {
-        plan.warnings = admit(backup, &facts.prospects)?;
+    if !is_taken(backup, &facts.backup_conditions.existing_file) {
+        plan.warnings = admit(backup, &facts.backup_conditions)?;
         let mut task = Task::new(PHASE, BackupStep::Take(Box::new(backup.clone())));
-        if let Some(earlier) = facts.prospects.occupant.known() {
+        if let Some(earlier) = facts.backup_conditions.existing_file.known() {
             task = task.because(format!("it replaces the backup of {:.0}", earlier.created));
         }
         taken = plan.then(&taken, [task]);
@@ -126,49 +126,52 @@ pub fn plan(Intent { backup, retention }: &Intent, facts: &BackupFacts) -> Resul
     Ok(plan)
 }
 
-pub fn is_taken(backup: &Backup, occupant: &Fact<Index>) -> bool {
-    occupant.known().is_some_and(|it| it.created == backup.created && it.ca == backup.sources.ca)
+pub fn is_taken(backup: &Backup, existing_file: &Fact<Index>) -> bool {
+    existing_file
+        .known()
+        .is_some_and(|it| it.created == backup.created && it.ca == backup.sources.ca)
 }
 
 /// Refuses a backup that cannot be taken, or gives the warnings that go with it. The step asks
 /// again just before it acts.
-pub fn admit(backup: &Backup, prospects: &Prospects) -> Result<Vec<String>, Problem> {
+pub fn admit(
+    backup: &Backup,
+    backup_conditions: &BackupConditions,
+) -> Result<Vec<String>, Problem> {
     let Backup { sources, path, with_snapshot, .. } = backup;
     check_place(sources, path)?;
-    check_occupant(backup, &prospects.occupant)?;
+    check_existing_file(backup, &backup_conditions.existing_file)?;
     let mut warnings =
         Vec::from_iter(sources.gathered.omitted.iter().map(|it| format!("not backed up: {it}")));
     if !with_snapshot {
         warnings.push("etcd is external, and the backup holds none of its data".into());
         return Ok(warnings);
     }
-    let Fact::Known(donor) = &prospects.donor else {
-        let reason = prospects.donor.why_unknown().unwrap_or("it was not asked");
+    let Fact::Known(snapshot_source) = &backup_conditions.snapshot_source else {
+        let reason = backup_conditions.snapshot_source.why_unknown().unwrap_or("it was not asked");
         let next = if sources.has_external_etcd() {
-            "mend that; or back etcd up by its own means, and run: kubetide backup --without-etcd"
+            "fix that; or back etcd up by its own means, and run: kubetide backup --without-etcd"
         } else {
             "find out why with: kubetide doctor"
         };
-        return Err(Problem::new(Code::EtcdUnreachable, format!("cannot take an etcd snapshot: {reason}")).next(next));
+        return Err(problem!(EtcdUnreachable, "cannot take an etcd snapshot: {reason}").next(next));
     };
     // The snapshot and its copy in the archive exist side by side for a moment.
-    let needed = donor.database_bytes.saturating_mul(2).saturating_add(SPARE_BYTES);
-    if let Some(free) = prospects.free_bytes.filter(|free| *free < needed) {
+    let needed = snapshot_source.database_bytes.saturating_mul(2).saturating_add(SPARE_BYTES);
+    if let Some(free) = backup_conditions.free_bytes.filter(|free| *free < needed) {
         let (path, needed, free) = (path.display(), bytes(needed), bytes(free));
-        return Err(Problem::new(Code::Io, format!(
-            "{path} needs {needed} of disk space, and its disk has {free}"
-        ))
-        .next("free space there, or name a folder on another disk"));
+        return Err(problem!(Io, "{path} needs {needed} of disk space, and its disk has {free}")
+            .next("free space there, or name a directory on another disk"));
     }
-    if !donor.has_quorum {
+    if !snapshot_source.has_quorum {
         warnings.push("etcd has no quorum, so the snapshot may lack the latest writes".into());
     }
     Ok(warnings)
 }
 
 /// Only an earlier backup of the same cluster may be replaced, and not by one that holds less.
-pub fn check_occupant(backup: &Backup, occupant: &Fact<Index>) -> Result<(), Problem> {
-    let why = match occupant {
+pub fn check_existing_file(backup: &Backup, existing_file: &Fact<Index>) -> Result<(), Problem> {
+    let why = match existing_file {
         Fact::Absent => return Ok(()),
         Fact::Known(index) if index.ca != backup.sources.ca => "it is a backup of another cluster",
         Fact::Known(index) if index.snapshot.is_some() && !backup.with_snapshot => {
@@ -177,7 +180,7 @@ pub fn check_occupant(backup: &Backup, occupant: &Fact<Index>) -> Result<(), Pro
         Fact::Known(_) => return Ok(()),
         Fact::Unknown(reason) => reason,
     };
-    Err(Problem::new(Code::Conflict, format!("{} exists, and will not be replaced", backup.path.display()))
+    Err(problem!(Conflict, "{} exists, and will not be replaced", backup.path.display())
         .detail(why)
         .next("name another file, or move that one away"))
 }
@@ -191,10 +194,11 @@ fn check_place(sources: &Sources, path: &Path) -> Result<(), Problem> {
         taken.push(data_dir);
     }
     match taken.iter().find(|dir| path.starts_with(dir)) {
-        Some(dir) => Err(Problem::new(Code::Usage, format!(
-            "{} is the cluster's own folder, and not a safe place for its backup",
+        Some(dir) => Err(problem!(
+            Usage,
+            "{} is the cluster's own directory, and not a safe place for its backup",
             dir.display()
-        ))
+        )
         .next(format!("name another, such as {DEFAULT_DIR}"))),
         None => Ok(()),
     }

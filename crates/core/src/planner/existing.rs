@@ -15,7 +15,7 @@ use crate::render::manifests::{Component, StaticPod};
 use crate::state::SavedFile;
 use crate::step::RolloutStep;
 use crate::words::some_of;
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 /// The control plane that the command found on this host.
 #[derive(Clone, Debug)]
@@ -131,7 +131,7 @@ impl Existing {
         };
         let [was, would] = [was, would].map(|it| it.unwrap_or_else(|| "its default".into()));
         let field = if flag == "data-dir" { "etcd.local.dataDir" } else { flag };
-        Err(Problem::new(Code::DataAtRisk, format!("--{flag} would change from {was} to {would}"))
+        Err(problem!(DataAtRisk, "--{flag} would change from {was} to {would}")
             .detail("the cluster would start empty")
             .next(format!("set {field} to {was} in the configuration, then run this again")))
     }

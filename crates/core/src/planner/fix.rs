@@ -17,10 +17,10 @@ const PHASE: &str = "fix";
 const DEAD_FOR: Duration = Duration::from_secs(60);
 
 /// A kubeadm join takes no lock, and promotes its learner within seconds.
-pub const LEARNERS_CHANCE: Duration = Duration::from_secs(15);
+pub const LEARNER_GRACE: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Debug, Default)]
-pub struct Examination {
+pub struct DoctorFacts {
     pub hostname: String,
     pub cluster: Fact<ClusterView>,
     pub host: Fact<HostView>,
@@ -28,7 +28,7 @@ pub struct Examination {
     pub install: Option<InstallFacts>,
 }
 
-impl Examination {
+impl DoctorFacts {
     pub fn findings(&self) -> Vec<Finding> {
         health::examine(&self.cluster, &self.host)
     }
@@ -36,17 +36,17 @@ impl Examination {
 
 /// Whether etcd has a learner that is too new to call abandoned, and that no kubetide join added.
 pub fn may_be_promoting(view: &ClusterView) -> bool {
-    let Some(EtcdView { survey, watched, .. }) = view.etcd.known() else { return false };
-    let joining = survey.joining.as_ref().and_then(|url| survey.with_peer_url(url));
+    let Some(EtcdView { status, watched, .. }) = view.etcd.known() else { return false };
+    let joining = status.joining.as_ref().and_then(|url| status.with_peer_url(url));
     let is_new = watched.iter().any(|(id, watched)| {
-        *watched < LEARNERS_CHANCE
-            && survey.member(*id).is_some_and(|it| it.member.learner)
+        *watched < LEARNER_GRACE
+            && status.member(*id).is_some_and(|it| it.member.learner)
             && joining.is_none_or(|it| it.member.id != *id)
     });
-    is_new && view.api.is_known() && survey.lock == LockState::Free
+    is_new && view.api.is_known() && status.lock == LockState::Free
 }
 
-pub fn plan(facts: &Examination) -> Plan {
+pub fn plan(facts: &DoctorFacts) -> Plan {
     let (cluster, host) = (facts.cluster.known(), facts.host.known());
     let findings = facts.findings();
     let remedies = || {
@@ -81,7 +81,7 @@ pub fn plan(facts: &Examination) -> Plan {
     if let Some((cluster, etcd)) = cluster.and_then(|it| Some((it, it.etcd.known()?))) {
         let members: Vec<_> = members
             .into_iter()
-            .filter_map(|(id, why)| Some((&etcd.survey.member(id)?.member, why)))
+            .filter_map(|(id, why)| Some((&etcd.status.member(id)?.member, why)))
             .collect();
         let removed = remove_members(&mut plan, etcd, &members, &facts.hostname);
         let voters = members.iter().filter(|(member, _)| !member.learner);
@@ -91,7 +91,7 @@ pub fn plan(facts: &Examination) -> Plan {
 }
 
 fn remove_endpoint(cluster: &ClusterView, member: &Member) -> Option<Task> {
-    let etcd = cluster.etcd.known().map(|etcd| (&etcd.access, &etcd.survey));
+    let etcd = cluster.etcd.known().map(|etcd| (&etcd.access, &etcd.status));
     let removal = EndpointRemoval {
         ready: cluster.ready_apis(),
         ..EndpointRemoval::of_machine(member.address(), Some(member.id), etcd)
@@ -117,10 +117,10 @@ fn remove_members(
     hostname: &str,
 ) -> After {
     let task = |step| Task::new(PHASE, etcd.access.step(step));
-    let is_locked = etcd.survey.lock == LockState::Ours;
+    let is_locked = etcd.status.lock == LockState::Ours;
     let watch = |(member, _): &(&Member, _)| {
         let is_kubetides =
-            etcd.survey.joining.as_ref().is_some_and(|url| member.peer_urls.contains(url));
+            etcd.status.joining.as_ref().is_some_and(|url| member.peer_urls.contains(url));
         let watched = etcd.watched.get(&member.id).copied().unwrap_or_default();
         let limit = DEAD_FOR.checked_sub(watched).filter(|_| !(member.learner && is_kubetides))?;
         Some(task(EtcdStep::Watch {
@@ -136,7 +136,7 @@ fn remove_members(
     let lock = Task::new(PHASE, etcd.access.lock(hostname, "doctor --fix".into()));
     done = plan.then(&done, (!is_locked && !members.is_empty()).then_some(lock));
     if must_look_again {
-        plan.look_again();
+        plan.replan();
     }
     let has_voters = members.iter().any(|(member, _)| !member.learner);
     done = plan.then(&done, has_voters.then(|| task(EtcdStep::SaveSnapshot)));

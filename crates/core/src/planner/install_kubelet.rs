@@ -10,7 +10,7 @@ use crate::plan::{After, Plan};
 use crate::render::kubelet;
 use crate::step::{KubeletInstall, KubeletStep, RolloutStep, Step};
 use crate::version::KubernetesVersion;
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 const PHASE: &str = "apply";
 
@@ -29,7 +29,7 @@ pub fn plan(install: &KubeletInstall, node: Option<&NodeFacts>) -> Result<Plan, 
             restart.around(&mut plan, steps)?;
             restart.finish(&mut plan, None);
         }
-        None => drop(plan.in_turn(&After::START, PHASE, steps)),
+        None => drop(plan.in_sequence(&After::START, PHASE, steps)),
     }
     Ok(plan)
 }
@@ -40,6 +40,6 @@ pub fn check_installed(has: &KubernetesVersion, to: &KubernetesVersion) -> Resul
     if (has.major(), has.minor()) == (to.major(), to.minor()) && !is_behind {
         return Ok(());
     }
-    Err(Problem::new(Code::CommandFailed, format!("installKubelet succeeded, but the kubelet is {has}, not {to}"))
+    Err(problem!(CommandFailed, "installKubelet succeeded, but the kubelet is {has}, not {to}")
         .next("have it install the kubelet of $KUBERNETES_VERSION, then apply again"))
 }

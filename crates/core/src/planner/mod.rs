@@ -24,13 +24,13 @@ pub mod token;
 pub mod upgrade;
 
 use crate::plan::is_within;
-use crate::{Code, Problem};
 pub use crate::problem::Refusal;
+use crate::{Problem, problem};
 
 /// Refuses a name in `--skip-phases` that is not one of `phases` or a parent of one.
 pub fn check_phases(skipped: &[String], phases: &[&str]) -> Result<(), Problem> {
     match skipped.iter().find(|name| !phases.iter().any(|phase| is_within(phase, name))) {
-        Some(name) => Err(Problem::new(Code::Usage, format!("cannot skip {name:?}: there is no such phase"))
+        Some(name) => Err(problem!(Usage, "cannot skip {name:?}: there is no such phase")
             .detail(format!("the phases are {}", phases.join(", ")))),
         None => Ok(()),
     }

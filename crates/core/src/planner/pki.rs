@@ -11,7 +11,7 @@ use crate::plan::{After, Plan, Task};
 use crate::render::ControlPlaneNode;
 use crate::render::certs::{self, Authority, CertSpec, KubeconfigSpec};
 use crate::step::{KeyPolicy, PkiStep};
-use crate::{Code, Fact, Problem};
+use crate::{Code, Fact, Problem, problem};
 
 pub(super) struct PkiPlanner<'a> {
     pub node: &'a ControlPlaneNode<'a>,
@@ -123,13 +123,13 @@ impl PkiPlanner<'_> {
         if self.facts.pki.pair(&files).is_absent() && plan.skips(authority.phase()) {
             let (wanted, ca) = (wanted.display(), files.certificate.display());
             let phase = authority.phase().replace('/', " ");
-            return Err(Problem::new(Code::NotFound, format!("cannot make {wanted}: its CA, {ca}, is missing"))
+            return Err(problem!(NotFound, "cannot make {wanted}: its CA, {ca}, is missing")
                 .next(format!("put it there, or run: kubetide init phase {phase}")));
         }
         if !self.is_external(authority) {
             return Ok(files);
         }
-        Err(Problem::new(Code::CaKeyMissing, format!("{} is missing, and cannot be made here", wanted.display()))
+        Err(problem!(CaKeyMissing, "{} is missing, and cannot be made here", wanted.display())
             .detail(format!(
                 "{} is there without {}",
                 files.certificate.display(),
@@ -183,6 +183,6 @@ fn check_leaf(pair: &Pair, spec: &CertSpec, issuer: &PairPaths) -> Result<(), St
 }
 
 fn unfit(path: &Path, reason: &str) -> Problem {
-    Problem::new(Code::InvalidFile, format!("cannot use the existing {}: {reason}", path.display()))
+    problem!(InvalidFile, "cannot use the existing {}: {reason}", path.display())
         .next("move it away to have a new one made, or clean the host: kubetide reset")
 }

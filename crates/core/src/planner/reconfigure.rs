@@ -21,7 +21,7 @@ use crate::state::{Rollout, SavedFile};
 use crate::step::{
     ApiAccess, Change, ClusterStep, FileStep, KeyPolicy, NodeGate, PkiStep, RolloutStep, Step,
 };
-use crate::{Code, Problem, Secret, merge, paths, yaml};
+use crate::{Code, Problem, Secret, merge, paths, problem, yaml};
 
 const PHASE: &str = "reconfigure";
 const PURPOSE: &str = "a configuration change";
@@ -36,8 +36,8 @@ pub struct ReconfigureFacts {
 }
 
 pub fn plan(change: &Change, facts: &ReconfigureFacts) -> Result<Plan, Refusal> {
-    if facts.rollout.as_ref().is_some_and(Rollout::is_on_trial) {
-        let plan = retreat(facts);
+    if facts.rollout.as_ref().is_some_and(Rollout::is_unverified) {
+        let plan = rollback(facts);
         return if plan.unchecked.is_empty() { Ok(plan) } else { Err(Refusal(plan.unchecked)) };
     }
     let (mut plan, node) = (Plan::default(), &facts.node);
@@ -92,9 +92,9 @@ pub fn plan(change: &Change, facts: &ReconfigureFacts) -> Result<Plan, Refusal> 
 
 /// Restores the files of a change that is not yet verified. The kubelet comes first, since the
 /// pods need it.
-pub fn retreat(facts: &ReconfigureFacts) -> Plan {
+pub fn rollback(facts: &ReconfigureFacts) -> Plan {
     let (mut plan, node) = (Plan::default(), &facts.node);
-    let Some(rollout) = facts.rollout.as_ref().filter(|it| it.is_on_trial()) else { return plan };
+    let Some(rollout) = facts.rollout.as_ref().filter(|it| it.is_unverified()) else { return plan };
     let restart = Restart::new(node, ROLLBACK, PURPOSE);
     if let Some(file) = rollout.before.get(&node.kubelet_config) {
         restart.add(&mut plan, restart_kubelet(node, file, None));
@@ -135,8 +135,11 @@ fn edited(
         return Ok(None);
     }
     let named = |problem: Problem| problem.of(path.display());
-    let file =
-        facts.node.files.get(path).ok_or_else(|| named(Problem::new(Code::NotFound, "there is no such file")))?;
+    let file = facts
+        .node
+        .files
+        .get(path)
+        .ok_or_else(|| named(problem!(NotFound, "there is no such file")))?;
     let current = yaml::parse(file.contents.expose()).map_err(named)?;
     let merged = merge::carry(old, new, &current);
     let contents = Secret::new(yaml::to_string(&merged));
@@ -170,8 +173,10 @@ fn reissued(old: &Setting, new: &Setting) -> Result<BTreeMap<PathBuf, Vec<Step>>
     for (was, leaf) in leaves(old).iter().zip(leaves(new)).filter(|(was, now)| *was != now) {
         let files = PairPaths::new(dir, leaf.base_name);
         let named = |code, text: &str| Problem::new(code, text).of(files.certificate.display());
-        let has =
-            facts.certificates.get(&files.certificate).ok_or_else(|| named(Code::InvalidFile, "cannot be read"))?;
+        let has = facts
+            .certificates
+            .get(&files.certificate)
+            .ok_or_else(|| named(Code::InvalidFile, "cannot be read"))?;
         let dns_names = carried(&was.spec.dns_names, &leaf.spec.dns_names, &has.dns_names);
         let ips = carried(&was.spec.ips, &leaf.spec.ips, &has.ips);
         if dns_names == has.dns_names && ips == has.ips {
@@ -179,8 +184,11 @@ fn reissued(old: &Setting, new: &Setting) -> Result<BTreeMap<PathBuf, Vec<Step>>
         }
         let issuer = PairPaths::new(dir, leaf.authority.base_name());
         if !facts.ca_keys.contains(&issuer.key) {
-            return Err(named(Code::CaKeyMissing, "needs other SANs, and its CA's key is not here")
-                .next("have it issued again with the file's names, then run this again"));
+            return Err(named(
+                Code::CaKeyMissing,
+                "needs other SANs, and its CA's key is not here",
+            )
+            .next("have it issued again with the file's names, then run this again"));
         }
         let added = (dns_names.iter().filter(|name| !has.dns_names.contains(name)).cloned())
             .chain(ips.iter().filter(|ip| !has.ips.contains(ip)).map(ToString::to_string))

@@ -27,7 +27,7 @@ use crate::step::{
     ApiAccess, ClusterStep, FileStep, HealthWait, KubeletStep, NodeMarks, PodStep, StateStep,
 };
 use crate::version::KubernetesVersion;
-use crate::{Code, Fact, Problem, paths, yaml};
+use crate::{Code, Fact, Problem, paths, problem, yaml};
 
 pub const KUBELET: &str = "the kubelet";
 
@@ -140,7 +140,7 @@ pub fn check_same_intent(
     if differences.is_empty() {
         return Ok(());
     }
-    Err(Problem::new(Code::Conflict, format!("{earlier} with a different configuration"))
+    Err(problem!(Conflict, "{earlier} with a different configuration")
         .details(differences.into_values())
         .next("run it with the earlier configuration, or start over: kubetide reset"))
 }

@@ -13,7 +13,7 @@ use crate::render::manifests::{self, Component, StaticPod};
 use crate::render::{ControlPlaneNode, RenderedFile, rootless};
 use crate::state::SavedFile;
 use crate::step::{AccountStep, RolloutStep};
-use crate::{Code, Problem, Secret, yaml};
+use crate::{Problem, Secret, problem, yaml};
 
 /// Those that come once etcd is there.
 const SERVERS: [Component; 3] =
@@ -43,7 +43,7 @@ impl StaticPods<'_> {
             return after.clone();
         };
         let created = plan.then(after, [Task::new(phase, AccountStep::Create { groups, users })]);
-        plan.look_again();
+        plan.replan();
         created
     }
 
@@ -188,14 +188,18 @@ pub(super) fn finished(
     let mut containers = pod["spec"]["containers"].as_array().into_iter().flatten();
     if let Some(added) = containers.find(|container| container["image"].is_null()) {
         let name = &added["name"];
-        return Err(Problem::new(Code::InvalidConfig, format!(
+        return Err(problem!(
+            InvalidConfig,
             "with the patches, the container {name} of {component} has no image"
-        ))
+        )
         .next(format!("give it one, or name the container \"{component}\" if that is meant")));
     }
     if let Some(field) = StaticPod::first_unquoted(&pod) {
-        return Err(Problem::new(Code::InvalidConfig, format!("with the patches, {field} of {component} is not a string"))
-            .next("put the value in quotes; the kubelet would not run this pod"));
+        return Err(problem!(
+            InvalidConfig,
+            "with the patches, {field} of {component} is not a string"
+        )
+        .next("put the value in quotes; the kubelet would not run this pod"));
     }
     Ok(pod)
 }

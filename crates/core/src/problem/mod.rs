@@ -22,6 +22,14 @@ pub struct Problem {
     pub blocked_steps: usize,
 }
 
+/// A [`Problem`] from the name of its [`Code`], and a summary as `format!` takes it.
+#[macro_export]
+macro_rules! problem {
+    ($code:ident, $($summary:tt)+) => {
+        $crate::Problem::new($crate::Code::$code, format!($($summary)+))
+    };
+}
+
 impl Problem {
     pub fn new(code: Code, summary: impl Into<String>) -> Self {
         Self { code, summary: summary.into(), details: Vec::new(), next: None, blocked_steps: 0 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::RenderedFile;
-use crate::agent::{PROGRAM_COPY, SETTINGS, SETTINGS_DIR, Settings, UNIT_FILE};
+use crate::agent::{BINARY_COPY, SETTINGS, SETTINGS_DIR, Settings, UNIT_FILE};
 use crate::{Problem, state};
 
 /// The binary that the unit runs. That is `running`, if its path survives a reboot, is not managed
@@ -12,7 +12,7 @@ pub fn program(running: &Path) -> &Path {
     let is_plain =
         |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-+".contains(c));
     let lasts = running.starts_with("/usr/local") || running.starts_with("/opt");
-    if lasts && running.to_str().is_some_and(is_plain) { running } else { Path::new(PROGRAM_COPY) }
+    if lasts && running.to_str().is_some_and(is_plain) { running } else { Path::new(BINARY_COPY) }
 }
 
 pub fn files(settings: &Settings, running: &Path) -> Result<[RenderedFile; 2], Problem> {
@@ -27,7 +27,7 @@ pub fn files(settings: &Settings, running: &Path) -> Result<[RenderedFile; 2], P
 }
 
 fn unit(program: &Path, settings: &Settings) -> String {
-    // Hardening guides give etcd's folder to a user of its own.
+    // Hardening guides give etcd's directory to a user of its own.
     let more =
         if settings.cluster.remove_dead_after.is_some() { " CAP_DAC_READ_SEARCH" } else { "" };
     let (program, state_dir) = (program.display(), state::STATE_DIR);
@@ -90,7 +90,7 @@ mod tests {
             "/optx/k",
             "/usr/bin/kubetide",
         ] {
-            assert_eq!(program(Path::new(path)), PROGRAM_COPY);
+            assert_eq!(program(Path::new(path)), BINARY_COPY);
         }
     }
 }

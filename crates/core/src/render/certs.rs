@@ -20,7 +20,7 @@ pub enum Authority {
 }
 
 impl Authority {
-    /// Its path in the certificates folder, less `.crt` or `.key`.
+    /// Its path in the certificates directory, less `.crt` or `.key`.
     pub fn base_name(self) -> &'static str {
         match self {
             Self::Cluster => "ca",
@@ -158,7 +158,7 @@ fn etcd_member(node: &ControlPlaneNode, extra_names: &[String]) -> CertSpec {
     CertSpec { client_auth: true, ..CertSpec::server(name, names) }
 }
 
-/// In another folder than the usual one.
+/// In another directory than the usual one.
 pub fn kubeconfigs_in(node: &ControlPlaneNode, dir: &Path) -> Vec<KubeconfigSpec> {
     let moved = |spec: KubeconfigSpec| KubeconfigSpec {
         path: dir.join(spec.path.file_name().unwrap_or_default()),

@@ -37,7 +37,7 @@ pub fn etcd(cluster: &ClusterConfig, local: &LocalEtcd) -> ImageRef {
 pub fn coredns(cluster: &ClusterConfig) -> ImageRef {
     let image = &cluster.dns.image;
     let repository = image.repository.as_ref().unwrap_or(&cluster.image_repository);
-    // Only the official registry keeps it in a folder of its own.
+    // Only the official registry keeps it in a directory of its own.
     let name = if repository == DEFAULT_IMAGE_REPOSITORY { "coredns/coredns" } else { "coredns" };
     ImageRef::from_parts(
         repository,

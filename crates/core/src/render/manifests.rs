@@ -5,7 +5,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-use super::pod::{Pod, ProbeTarget, folder};
+use super::pod::{Pod, ProbeTarget, directory};
 pub use super::static_pod::StaticPod;
 use super::{CA_DIR_CANDIDATES, ControlPlaneNode, RenderedFile, images};
 use crate::config::{Arg, Etcd, ExternalEtcd, HostMount, LocalEtcd, PathType, subnet_list};
@@ -202,8 +202,8 @@ pub fn etcd(
         extra_args: &local.extra_args,
         env: local.extra_envs.clone(),
         mounts: vec![
-            folder(ETCD_DATA_VOLUME, &local.data_dir, false),
-            folder("etcd-certs", node.cluster.certificates_dir.join("etcd"), false),
+            directory(ETCD_DATA_VOLUME, &local.data_dir, false),
+            directory("etcd-certs", node.cluster.certificates_dir.join("etcd"), false),
         ],
         annotation: Some((ETCD_URL_ANNOTATION, client_url)),
     };
@@ -326,42 +326,44 @@ fn controller_manager_args(node: &ControlPlaneNode, external_ca: bool) -> Vec<Ar
 }
 
 fn kubeconfig_mount(path: &str) -> HostMount {
-    HostMount { path_type: Some(PathType::FileOrCreate), ..folder("kubeconfig", path, true) }
+    HostMount { path_type: Some(PathType::FileOrCreate), ..directory("kubeconfig", path, true) }
 }
 
 fn trust_mounts(node: &ControlPlaneNode) -> Vec<HostMount> {
     let named_after_path = |dir: &PathBuf| {
-        folder(&dir.to_string_lossy().trim_start_matches('/').replace('/', "-"), dir, true)
+        directory(&dir.to_string_lossy().trim_start_matches('/').replace('/', "-"), dir, true)
     };
     let mut mounts: Vec<_> = node.host.ca_dirs.iter().map(named_after_path).collect();
-    mounts.push(folder("k8s-certs", &node.cluster.certificates_dir, true));
-    mounts.push(folder("ca-certs", SYSTEM_CA_DIR, true));
+    mounts.push(directory("k8s-certs", &node.cluster.certificates_dir, true));
+    mounts.push(directory("ca-certs", SYSTEM_CA_DIR, true));
     mounts
 }
 
 fn api_server_mounts(node: &ControlPlaneNode) -> Vec<HostMount> {
     let mut mounts = trust_mounts(node);
     if let Etcd::External(external) = &node.cluster.etcd {
-        let folders = external_etcd_folders(external, &node.cluster.certificates_dir).into_iter();
+        let directories = external_etcd_dirs(external, &node.cluster.certificates_dir).into_iter();
         mounts.extend(
-            folders.enumerate().map(|(n, dir)| folder(&format!("etcd-certs-{n}"), dir, true)),
+            directories
+                .enumerate()
+                .map(|(n, dir)| directory(&format!("etcd-certs-{n}"), dir, true)),
         );
     }
     mounts
 }
 
-/// The fewest folders that hold the files, leaving out those that are mounted anyway.
-fn external_etcd_folders<'a>(external: &'a ExternalEtcd, pki_dir: &Path) -> Vec<&'a Path> {
+/// The fewest directories that hold the files, leaving out those that are mounted anyway.
+fn external_etcd_dirs<'a>(external: &'a ExternalEtcd, pki_dir: &Path) -> Vec<&'a Path> {
     let files = [&external.ca_file, &external.cert_file, &external.key_file];
-    let folders: BTreeSet<_> =
+    let directories: BTreeSet<_> =
         files.into_iter().flatten().filter_map(|file| file.parent()).collect();
     let is_covered = |dir: &Path| {
         dir.starts_with(pki_dir)
             || dir.starts_with(SYSTEM_CA_DIR)
             || CA_DIR_CANDIDATES.iter().any(|mounted| dir.starts_with(mounted))
-            || folders.iter().any(|other| *other != dir && dir.starts_with(other))
+            || directories.iter().any(|other| *other != dir && dir.starts_with(other))
     };
-    folders.iter().copied().filter(|dir| !is_covered(dir)).collect()
+    directories.iter().copied().filter(|dir| !is_covered(dir)).collect()
 }
 
 fn controller_manager_mounts(node: &ControlPlaneNode) -> Vec<HostMount> {
@@ -370,7 +372,7 @@ fn controller_manager_mounts(node: &ControlPlaneNode) -> Vec<HostMount> {
     if node.cluster.release().flex_volume_mount {
         let custom =
             Arg::last(&node.cluster.controller_manager.extra_args, "flex-volume-plugin-dir");
-        mounts.push(folder("flexvolume-dir", custom.unwrap_or(FLEX_VOLUME_DIR), false));
+        mounts.push(directory("flexvolume-dir", custom.unwrap_or(FLEX_VOLUME_DIR), false));
     }
     mounts
 }

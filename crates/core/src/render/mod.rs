@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use crate::config::{Arg, ClusterConfig, EnvVar, NodeRegistration, Timeouts};
 use crate::paths;
 
-/// Folders that the symlinks in `/etc/ssl/certs` may lead to, depending on the distribution.
+/// Directories that the symlinks in `/etc/ssl/certs` may lead to, depending on the distribution.
 pub const CA_DIR_CANDIDATES: [&str; 5] = [
     "/etc/ca-certificates",
     "/etc/pki/ca-trust",
@@ -55,9 +55,9 @@ pub struct RenderedFile {
     pub contents: String,
 }
 
-/// The mode for a folder that has to be made to hold a rendered file.
-pub fn folder_mode(folder: &Path) -> u32 {
-    let is_private = [paths::KUBELET_DIR, paths::MANIFESTS_DIR].map(Path::new).contains(&folder);
+/// The mode for a directory that has to be made to hold a rendered file.
+pub fn dir_mode(directory: &Path) -> u32 {
+    let is_private = [paths::KUBELET_DIR, paths::MANIFESTS_DIR].map(Path::new).contains(&directory);
     if is_private { 0o700 } else { 0o755 }
 }
 

@@ -33,8 +33,8 @@ pub(super) struct ProbeTarget {
     pub port: u16,
 }
 
-/// A folder that has the same path inside the pod.
-pub(super) fn folder(name: &str, path: impl AsRef<Path>, read_only: bool) -> HostMount {
+/// A directory that has the same path inside the pod.
+pub(super) fn directory(name: &str, path: impl AsRef<Path>, read_only: bool) -> HostMount {
     let path = path.as_ref().display().to_string();
     HostMount {
         name: name.to_owned(),

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::facts::{command_line, flag_value};
 use crate::json::items;
 use crate::names::ImageRef;
-use crate::{Code, Problem, yaml};
+use crate::{Problem, problem, yaml};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct StaticPod(Value);
@@ -18,7 +18,7 @@ impl StaticPod {
         let first = yaml::parse_stream("", text.as_bytes())?.documents.into_iter().next();
         let pod = first.map(|document| Self(document.value));
         pod.filter(|pod| pod.0["kind"] == "Pod" && pod.container().is_object())
-            .ok_or_else(|| Problem::new(Code::InvalidConfig, "the manifest is not a Pod with a container"))
+            .ok_or_else(|| problem!(InvalidConfig, "the manifest is not a Pod with a container"))
     }
 
     /// The first field that must be text and is a number or a boolean, of those in which people

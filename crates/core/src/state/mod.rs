@@ -15,7 +15,7 @@ pub use rollout::{Rollout, SavedFile};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 pub const STATE_DIR: &str = "/var/lib/kubetide";
 pub const RECORD: &str = "/var/lib/kubetide/record.json";
@@ -29,7 +29,7 @@ pub const SET_ASIDE_DIR: &str = "/var/lib/kubetide/set-aside";
 
 const FORMAT_VERSION: u64 = 1;
 
-/// A folder under [`SET_ASIDE_DIR`]. The names of one kind sort by age.
+/// A directory under [`SET_ASIDE_DIR`]. The names of one kind sort by age.
 pub fn set_aside_dir(kind: &str, time: jiff::Timestamp) -> PathBuf {
     PathBuf::from(SET_ASIDE_DIR).join(format!("{kind}-{}", time.strftime("%Y%m%dT%H%M%S%.3fZ")))
 }
@@ -69,7 +69,7 @@ impl Stored {
 
 pub fn encode(value: &impl Serialize) -> Result<String, Problem> {
     let mut document = serde_json::to_value(value)
-        .map_err(|error| Problem::new(Code::Internal, format!("cannot encode kubetide's state: {error}")))?;
+        .map_err(|error| problem!(Internal, "cannot encode kubetide's state: {error}"))?;
     document["formatVersion"] = FORMAT_VERSION.into();
     Ok(format!("{document:#}\n"))
 }
@@ -77,14 +77,15 @@ pub fn encode(value: &impl Serialize) -> Result<String, Problem> {
 pub fn decode<T: DeserializeOwned>(path: &str, text: &str) -> Result<T, Problem> {
     // serde's own message may quote a secret.
     let damaged = |error: serde_json::Error| {
-        Problem::new(Code::InvalidFile, format!("{path} is damaged at line {}", error.line()))
+        problem!(InvalidFile, "{path} is damaged at line {}", error.line())
             .next(format!("move it away (mv {path} {path}.damaged), then run kubetide reset"))
     };
     let document: serde_json::Value = serde_json::from_str(text).map_err(damaged)?;
     match document["formatVersion"].as_u64() {
-        Some(version) if version > FORMAT_VERSION => Err(Problem::new(Code::Unsupported, format!(
+        Some(version) if version > FORMAT_VERSION => Err(problem!(
+            Unsupported,
             "{path} has format {version}, and this kubetide reads up to {FORMAT_VERSION}"
-        ))
+        )
         .next("use the newer kubetide that wrote it")),
         _ => serde_json::from_str(text).map_err(damaged),
     }

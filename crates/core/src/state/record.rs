@@ -52,7 +52,7 @@ impl std::fmt::Display for Origin {
 #[serde(rename_all = "camelCase")]
 pub struct Before {
     pub network: Baseline,
-    /// Of the folders that a cluster uses, those that existed.
+    /// Of the directories that a cluster uses, those that existed.
     pub directories: BTreeSet<PathBuf>,
 }
 
@@ -71,8 +71,8 @@ pub struct Membership {
     pub ca: Vec<CaPin>,
     pub has_kubelet_conf: bool,
     pub has_manifests: bool,
-    /// The birth time of the kubelet's `pki` folder, where the file system keeps one. Every reset
-    /// deletes that folder and nothing else does, so it tells a rejoin of the same cluster apart.
+    /// The birth time of the kubelet's `pki` directory, where the file system keeps one. Every reset
+    /// deletes that directory and nothing else does, so it tells a rejoin of the same cluster apart.
     pub kubelet_keys_created: Option<Timestamp>,
 }
 

@@ -28,7 +28,7 @@ pub struct SavedFile {
 }
 
 impl Rollout {
-    pub fn is_on_trial(&self) -> bool {
+    pub fn is_unverified(&self) -> bool {
         !self.before.is_empty()
     }
 

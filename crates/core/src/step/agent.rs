@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::{ApiAccess, Summary};
-use crate::agent::{CREDENTIAL, PROGRAM_COPY, Settings, UNIT};
+use crate::agent::{BINARY_COPY, CREDENTIAL, Settings, UNIT};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum AgentStep {
@@ -24,7 +24,7 @@ impl AgentStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
             Self::CopyProgram => {
-                Summary::changes("copy-program", format!("copy this binary to {PROGRAM_COPY}"))
+                Summary::changes("copy-program", format!("copy this binary to {BINARY_COPY}"))
             }
             Self::IssueCredential { .. } => {
                 Summary::changes("create-agent-credential", format!("create {CREDENTIAL}"))

@@ -12,7 +12,7 @@ use crate::words::count;
 pub enum BackupStep {
     /// The archive gets its name only once it has been read back and verified.
     Take(Box<Backup>),
-    /// Lists the folder again, and deletes nothing unless the newest archive is there.
+    /// Lists the directory again, and deletes nothing unless the newest archive is there.
     Prune(Retention),
 }
 

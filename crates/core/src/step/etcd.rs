@@ -55,7 +55,7 @@ pub struct EtcdPod {
     pub name: String,
     pub ca: PathBuf,
     pub client: PairPaths,
-    /// The one folder of the pod's that outlives it.
+    /// The one directory of the pod's that outlives it.
     pub data_dir: PathBuf,
 }
 

@@ -64,7 +64,7 @@ pub enum FileStep {
         dir: PathBuf,
         entries: Vec<PathBuf>,
     },
-    /// Deletes folders, in this order, where they are empty.
+    /// Deletes directories, in this order, where they are empty.
     DeleteEmpty {
         dirs: Vec<PathBuf>,
     },

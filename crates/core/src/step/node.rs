@@ -18,9 +18,9 @@ pub const PENDING_ANNOTATION: &str = "kubetide.dev/endpoint-pending";
 #[derive(Clone, Debug, PartialEq)]
 pub enum NodeStep {
     /// Asks its agent to hand the floating address over, and not to take it again.
-    AskAgentAside,
+    ReleaseVip,
     /// Lets its agent hold the floating address again.
-    RecallAgent,
+    AllowVip,
     AwaitHandOver,
     DeleteAgentEntry,
     Cordon,
@@ -37,7 +37,7 @@ pub enum NodeStep {
     DeleteStatusEntry,
     Delete,
     /// Deletes the node's Lease, and the pod objects that no kubelet will ever confirm.
-    DeleteRemains,
+    DeleteLeftovers,
 }
 
 impl NodeStep {
@@ -45,17 +45,17 @@ impl NodeStep {
         let destroys =
             |kind, text: String| Summary::destroys(kind, format!("the Node {node}"), text);
         match self {
-            Self::AskAgentAside => Summary::changes(
+            Self::ReleaseVip => Summary::changes(
                 "ask-agent-aside",
                 format!("ask the agent on {node} to release the VIP"),
             ),
-            Self::RecallAgent => {
-                Summary::changes("recall-agent", format!("let the agent on {node} hold the VIP again"))
-            }
-            Self::AwaitHandOver => Summary::waits(
-                "await-hand-over",
-                format!("wait for the VIP to move off {node}"),
+            Self::AllowVip => Summary::changes(
+                "recall-agent",
+                format!("let the agent on {node} hold the VIP again"),
             ),
+            Self::AwaitHandOver => {
+                Summary::waits("await-hand-over", format!("wait for the VIP to move off {node}"))
+            }
             Self::DeleteAgentEntry => Summary::changes(
                 "delete-agent-entry",
                 format!("take {node} off the list of agents"),
@@ -74,7 +74,7 @@ impl NodeStep {
                 format!("take {node} out of kubeadm-config's ClusterStatus"),
             ),
             Self::Delete => destroys("delete-node", format!("delete the Node {node}")),
-            Self::DeleteRemains => destroys(
+            Self::DeleteLeftovers => destroys(
                 "delete-node-remains",
                 format!("delete the Lease and the remaining pods of {node}"),
             ),

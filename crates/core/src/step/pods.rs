@@ -46,7 +46,7 @@ pub enum PodStep {
     /// Waits for a runtime that did not answer, since only it can say which pods run.
     AwaitRuntime { socket: CriSocket },
     /// Waits until the runtime has made these sandboxes or given them up, and ends a plugin that
-    /// hangs on one. Until then it does not list them, but keeps their folders in `dir`.
+    /// hangs on one. Until then it does not list them, but keeps their directories in `dir`.
     AwaitUnlisted { socket: CriSocket, sandboxes: BTreeSet<SandboxId>, dir: Option<PathBuf> },
 }
 

@@ -14,37 +14,37 @@ use crate::render::manifests::Component;
 use crate::state::recovery::Recovery;
 use crate::words::{count, list};
 
-/// A folder inside etcd's data folder, and so on its file system, with the tools to work there.
+/// A directory inside etcd's data directory, and so on its file system, with the tools to work there.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Workshop {
+pub struct Staging {
     pub data_dir: PathBuf,
     pub socket: CriSocket,
     pub image: ImageRef,
 }
 
-impl Workshop {
-    /// Its entries: a copy of the old data folder, a snapshot, and the new data folder.
+impl Staging {
+    /// Its entries: a copy of the old data directory, a snapshot, and the new data directory.
     pub const COPY: &str = "copy";
     pub const SNAPSHOT: &str = "snapshot.db";
     pub const NEW: &str = "new";
 
-    pub fn folder_in(data_dir: &Path) -> PathBuf {
+    pub fn dir_in(data_dir: &Path) -> PathBuf {
         data_dir.join(".kubetide-workshop")
     }
 
-    pub fn folder(&self) -> PathBuf {
-        Self::folder_in(&self.data_dir)
+    pub fn directory(&self) -> PathBuf {
+        Self::dir_in(&self.data_dir)
     }
 }
 
 /// The one member of the new etcd.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Founder {
+pub struct InitialMember {
     pub name: String,
     pub peer_urls: Vec<EtcdUrl>,
 }
 
-impl Founder {
+impl InitialMember {
     /// The value of etcd's `--initial-cluster`.
     pub fn initial_cluster(&self) -> String {
         Vec::from_iter(self.peer_urls.iter().map(|url| format!("{}={url}", self.name))).join(",")
@@ -57,28 +57,28 @@ pub enum RecoveryStep {
     /// Ends the containers of the control plane's pods, etcd's last. The kubelet must be stopped.
     StopControlPlane(CriSocket),
     /// Deletes the staging directory, and ends any tool that still runs in it.
-    Clear(Workshop),
-    Copy(Workshop),
+    Clear(Staging),
+    Copy(Staging),
     /// Runs the copy as a cluster of one, which nothing else can reach, so that it applies what
     /// was only in its log. Then takes a snapshot of it.
     Force {
-        workshop: Workshop,
+        staging: Staging,
         name: String,
         quota: Option<String>,
     },
     /// Extracts an archive's snapshot into the staging directory.
     Unpack {
-        workshop: Workshop,
+        staging: Staging,
         archive: PathBuf,
     },
     /// Makes the new data from the snapshot, and saves `progress` with that data's IDs.
     Rebuild {
-        workshop: Workshop,
-        founder: Founder,
+        staging: Staging,
+        initial_member: InitialMember,
         bump: u64,
         progress: Box<Recovery>,
     },
-    Place(Workshop),
+    Place(Staging),
     /// Writes these files of an archive back to where they were.
     Extract {
         archive: PathBuf,
@@ -106,11 +106,11 @@ impl RecoveryStep {
                 Summary::changes("stop-control-plane", "stop this host's control plane")
             }
             Self::Clear(it) => {
-                Summary::changes("clear-workshop", format!("clear {}", it.folder().display()))
+                Summary::changes("clear-workshop", format!("clear {}", it.directory().display()))
             }
             Self::Copy(it) => Summary::changes(
                 "copy-data",
-                format!("copy etcd's data to {}", it.folder().display()),
+                format!("copy etcd's data to {}", it.directory().display()),
             ),
             Self::Force { .. } => Summary::changes(
                 "force-member",
@@ -120,11 +120,11 @@ impl RecoveryStep {
                 "unpack-snapshot",
                 format!("unpack the snapshot of {}", archive.display()),
             ),
-            Self::Rebuild { founder, bump, .. } => Summary::changes(
+            Self::Rebuild { initial_member, bump, .. } => Summary::changes(
                 "rebuild-data",
                 format!(
                     "make new data with {} as the only member, {bump} revisions ahead",
-                    founder.name
+                    initial_member.name
                 ),
             ),
             Self::Place(it) => Summary::changes(

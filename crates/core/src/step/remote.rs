@@ -115,14 +115,14 @@ pub struct Change {
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodeUpgrade {
     pub to: KubernetesVersion,
-    pub reach: Reach,
+    pub reach: UpgradeScope,
     /// An UpgradeConfiguration.
     pub file: Secret,
     pub manifest_edits: Option<ManifestEdits>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
+pub enum UpgradeScope {
     /// The first control plane, and the version that the cluster stores.
     Cluster,
     ControlPlane,
@@ -189,9 +189,11 @@ impl HostOrder {
             Self::RollBack(_) => changes("roll-back", "roll back an unfinished change"),
             Self::Upgrade(NodeUpgrade { to, reach, .. }) => {
                 let text = match reach {
-                    Reach::Cluster => format!("upgrade its control plane to {to}, and store that as the cluster's version"),
-                    Reach::ControlPlane => format!("upgrade its control plane to {to}"),
-                    Reach::Worker => format!("write the kubelet's files for {to}"),
+                    UpgradeScope::Cluster => format!(
+                        "upgrade its control plane to {to}, and store that as the cluster's version"
+                    ),
+                    UpgradeScope::ControlPlane => format!("upgrade its control plane to {to}"),
+                    UpgradeScope::Worker => format!("write the kubelet's files for {to}"),
                 };
                 changes("upgrade", &text)
             }

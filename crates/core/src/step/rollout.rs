@@ -75,7 +75,7 @@ impl RolloutStep {
 
     pub(super) fn summary(&self) -> Summary {
         match self {
-            Self::Save(rollout) if rollout.is_on_trial() => {
+            Self::Save(rollout) if rollout.is_unverified() => {
                 Summary::changes("save-files", "save the files that are about to change")
             }
             Self::Save(_) => Summary::changes("note-config", "record this host's configuration"),

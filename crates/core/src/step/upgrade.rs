@@ -18,7 +18,9 @@ impl UpgradeStep {
                 Summary::changes("begin-upgrade", "save the manifests, for a rollback")
             }
             Self::KeepEtcd(_) => Summary::changes("keep-etcd", "record that etcd is upgraded"),
-            Self::End => Summary::changes("end-upgrade", "record that the control plane is healthy"),
+            Self::End => {
+                Summary::changes("end-upgrade", "record that the control plane is healthy")
+            }
         }
     }
 }

@@ -3,7 +3,7 @@
 use insta::assert_snapshot;
 use kubetide_core::config::{ConfigFile, HostDefaults, InitConfig, JoinConfig, json_schema};
 use kubetide_core::fleet::objects::Manifest;
-use kubetide_core::fleet::{HostReport, Ticket};
+use kubetide_core::fleet::{HostReport, JoinCredentials};
 use kubetide_core::names::CaPin;
 
 use crate::site::{VIP, address, read, text};
@@ -61,15 +61,18 @@ fn each_host_gets_a_file_that_init_or_join_reads() {
         let (first, _) = InitConfig::resolve(Some(&first), &flags, &host).unwrap();
         assert_eq!((first.api.ip(), first.agent), (address("cp1"), file.fresh.agent.clone()));
 
-        let ticket = Ticket {
+        let join_credentials = JoinCredentials {
             endpoint: "198.18.0.100:6443".parse().unwrap(),
             token: "abcdef.0123456789abcdef".parse().unwrap(),
             pins: vec![CaPin::from_spki_der(b"ours")],
             certificate_key: None,
         };
         let join = |index: usize, name| {
-            let text =
-                ticket.complete(file.for_join(&file.hosts[index], &on_second_link(name), 7443));
+            let text = join_credentials.complete(file.for_join(
+                &file.hosts[index],
+                &on_second_link(name),
+                7443,
+            ));
             JoinConfig::resolve(Some(&parse(text)), &Default::default(), &host).unwrap().0
         };
         let (second, worker) = (join(1, "cp2"), join(2, "w1"));

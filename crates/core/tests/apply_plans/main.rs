@@ -19,10 +19,13 @@ const FLAG: &str = "apiServer: {extraArgs: [{name: event-ttl, value: 2h}]}";
 fn creating() {
     let mut site = Site::blank();
     let fresh = site.apply("cp1 cp2 cp3 w1 w2", VIP, "");
-    site.host("cp2").stage = Stage::Founding;
+    site.host("cp2").stage = Stage::Initializing;
     site.host("cp2").is_control_plane = true;
     site.host("w1").stage = Stage::Resetting;
-    site.facts.unfit.insert("w2".parse().unwrap(), vec![Problem::new(kubetide_core::Code::Unhealthy, "swap is on")]);
+    site.facts.unfit.insert(
+        "w2".parse().unwrap(),
+        vec![Problem::new(kubetide_core::Code::Unhealthy, "swap is on")],
+    );
     let resumed = site.apply("cp1 cp2 cp3 w1 w2", VIP, "");
     assert_snapshot!([fresh, resumed, Site::blank().apply("cp1 cp2 cp3", "", "")].join("\n"));
 }

@@ -28,7 +28,7 @@ const CERTIFICATE: &str = "/etc/kubernetes/pki/apiserver.crt";
 
 fn story() -> (Change, ReconfigureFacts) {
     let file = read(&text("cp1", VIP, BEFORE)).unwrap();
-    let stored = file.founded_by(&HostReport::default());
+    let stored = file.created_by(&HostReport::default());
     let wanted = read(&text("cp1", VIP, AFTER)).unwrap().lay_over(&stored, 6443).unwrap();
     let (config, host) = (&file.fresh, &HostProfile::default());
     let (cluster, timeouts) = (&config.cluster, &config.timeouts);
@@ -86,7 +86,7 @@ fn edits_by_hand_stay_and_a_failure_puts_every_file_back() {
     assert!(manifest.contains("--by-hand=true") && manifest.contains("--event-ttl=2h"));
     assert!(!manifest.contains("--allow-privileged"));
 
-    let back = reconfigure::retreat(&facts);
+    let back = reconfigure::rollback(&facts);
     assert_eq!(reconfigure::plan(&change, &facts).unwrap(), back, "a killed run goes back first");
     let Step::Rollout(RolloutStep::Save(done)) = &last.step else { panic!("it notes nothing") };
     facts.rollout = Some(*done.clone());

@@ -86,7 +86,7 @@ impl Site {
         let mut cluster = ClusterReport {
             ca: ca.clone(),
             port: 6443,
-            stored: file.founded_by(&HostReport::default()),
+            stored: file.created_by(&HostReport::default()),
             proxy: file.fresh.proxy.document.clone(),
             agent: file.fresh.agent.clone(),
             ..ClusterReport::default()
@@ -152,8 +152,8 @@ impl Site {
     }
 
     pub fn wipe(&mut self, name: &str) {
-        let (has_program, addresses) = (name != "cp6", [address(name)].into());
-        *self.host(name) = HostReport { has_program, addresses, ..HostReport::default() };
+        let (has_binary, addresses) = (name != "cp6", [address(name)].into());
+        *self.host(name) = HostReport { has_binary, addresses, ..HostReport::default() };
     }
 
     pub fn kill(&mut self, name: &str) {
@@ -166,7 +166,7 @@ impl Site {
         let report =
             |name: &str| self.hosts.get(&name.parse().unwrap()).cloned().ok_or("no route to host");
         let all = "cp1 cp2 cp3 w1 w2 w3".split(' ');
-        self.facts.strangers =
+        self.facts.unlisted =
             all.map(|name| (address(name), Fact::from_result(report(name)))).collect();
         self.facts.hosts = self.hosts.clone();
     }
@@ -195,7 +195,7 @@ impl Site {
 
     pub fn destroy(&mut self, hosts: &str) -> String {
         self.look();
-        self.facts.strangers.clear();
+        self.facts.unlisted.clear();
         show(destroy::plan(&read(&text(hosts, "", "")).unwrap(), &self.facts))
     }
 }

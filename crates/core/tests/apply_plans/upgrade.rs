@@ -71,7 +71,10 @@ fn a_command_that_was_killed_on_its_host_is_finished_before_anything_is_judged()
     site.script = None;
     site.host("cp3").unfinished = NEW.parse().ok().map(Unfinished::Upgrade);
     site.cluster().members[2].is_healthy = false;
-    site.facts.rehearsals.insert("cp2".parse().unwrap(), vec![Problem::new(kubetide_core::Code::Unhealthy, "etcd is unhealthy")]);
+    site.facts.dry_runs.insert(
+        "cp2".parse().unwrap(),
+        vec![Problem::new(kubetide_core::Code::Unhealthy, "etcd is unhealthy")],
+    );
     let finished = site.apply(ALL, "", TO_NEW);
 
     let mut site = with_script("cp1");
@@ -111,8 +114,11 @@ fn what_would_fail_later_is_refused() {
                 site.node("w2").ready = false;
             }),
             attempt(ALL, TO_NEW, |site| {
-                let edits = vec![Problem::new(kubetide_core::Code::Unhealthy, "a manifest was edited by hand")];
-                site.facts.rehearsals.insert("cp3".parse().unwrap(), edits);
+                let edits = vec![Problem::new(
+                    kubetide_core::Code::Unhealthy,
+                    "a manifest was edited by hand",
+                )];
+                site.facts.dry_runs.insert("cp3".parse().unwrap(), edits);
             }),
             with_script("cp1 cp2").apply("cp1 cp2", "", TO_NEW),
             attempt(ALL, &format!("{TO_NEW}\n{FLAG}"), |_| ()),

@@ -12,12 +12,12 @@ use kubetide_core::etcd::{ClusterId, EtcdUrl, Identity, Member, MemberId};
 use kubetide_core::facts::Node;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
-use kubetide_core::planner::recovery::{Other, Sighting};
+use kubetide_core::planner::recovery::{Other, Reachability};
 use kubetide_core::planner::reset::EtcdOnDisk;
 use kubetide_core::render::manifests::{self, Component};
 use kubetide_core::render::{ControlPlaneNode, HostProfile};
 use kubetide_core::state::recovery::Recovery;
-use kubetide_core::step::{RolloutStep, RecoveryStep, Step};
+use kubetide_core::step::{RecoveryStep, RolloutStep, Step};
 use serde_json::json;
 
 const OLD: Identity = Identity { member: MemberId(0xe1), cluster: ClusterId(7) };
@@ -42,12 +42,12 @@ fn member(machine: u8) -> Member {
     }
 }
 
-fn other(machine: u8, seen: Sighting) -> Other {
+fn other(machine: u8, seen: Reachability) -> Other {
     Other { member: member(machine), seen }
 }
 
 fn silent(machine: u8) -> Other {
-    other(machine, Sighting::Unreachable("no answer".into()))
+    other(machine, Reachability::Unreachable("no answer".into()))
 }
 
 fn data(identity: Identity) -> Option<EtcdOnDisk> {

@@ -4,7 +4,7 @@ use kubetide_core::etcd::Port;
 use kubetide_core::facts::Pod;
 use kubetide_core::names::CriSocket;
 use kubetide_core::planner::recovery::recover::{self, RecoverFacts};
-use kubetide_core::planner::recovery::{Disk, Revived, Site};
+use kubetide_core::planner::recovery::{Disk, LocalState, RecoveredCluster};
 use kubetide_core::planner::remove::Traces;
 use kubetide_core::state::recovery::HostState;
 use kubetide_core::step::ClusterStep;
@@ -13,16 +13,16 @@ use super::*;
 
 /// cp1, whose two peers do not answer.
 fn survivor() -> RecoverFacts {
-    let site = Site {
+    let local = LocalState {
         now: now(),
         disk: Disk { member: data(OLD), ..Disk::default() },
         is_kubelet_active: true,
         running: Component::ALL.into(),
         others: vec![silent(2), silent(3)],
-        ..Site::default()
+        ..LocalState::default()
     };
     RecoverFacts {
-        site,
+        local,
         node: config().node.name,
         api: config().api,
         socket: CriSocket::containerd(),
@@ -43,18 +43,21 @@ fn first_plan() -> Plan {
 /// Stopped, with the new data waiting.
 fn halfway() -> RecoverFacts {
     let mut facts = RecoverFacts { is_parked: true, committed: None, ..survivor() };
-    let site = &mut facts.site;
-    (site.is_kubelet_active, site.progress) = (false, rebuilt(&first_plan()));
-    (site.disk.has_workshop, site.disk.waiting) = (true, Some(NEW));
-    site.running.clear();
+    let local = &mut facts.local;
+    (local.is_kubelet_active, local.progress) = (false, rebuilt(&first_plan()));
+    (local.disk.has_staging, local.disk.waiting) = (true, Some(NEW));
+    local.running.clear();
     facts
 }
 
 fn back() -> RecoverFacts {
     let mut facts = survivor();
-    let site = &mut facts.site;
-    (site.progress, site.disk.member) = (rebuilt(&first_plan()), data(NEW));
-    site.revived = Some(Revived { nodes: vec![node(1), node(2), node(3)], ..Revived::default() });
+    let local = &mut facts.local;
+    (local.progress, local.disk.member) = (rebuilt(&first_plan()), data(NEW));
+    local.recovered_cluster = Some(RecoveredCluster {
+        nodes: vec![node(1), node(2), node(3)],
+        ..RecoveredCluster::default()
+    });
     facts
 }
 
@@ -71,30 +74,32 @@ fn the_whole_plan() {
 
 #[test]
 fn refusals() {
-    let seen = |seen| run(survivor(), "cp3", |facts| facts.site.others[0].seen = seen);
+    let seen = |seen| run(survivor(), "cp3", |facts| facts.local.others[0].seen = seen);
     assert_snapshot!(cases([
         ("with quorum", run(survivor(), "cp2,cp3", |facts| facts.has_quorum = true)),
         ("cut off", run(survivor(), "", |_| ())),
         ("one named, one mistyped", run(survivor(), "cp2,cp33", |_| ())),
-        ("a survivor that is ahead", seen(Sighting::Running(Some(501)))),
-        ("a survivor that is level", seen(Sighting::Running(Some(500)))),
-        ("one between two crashes", seen(Sighting::MayRestart)),
+        ("a survivor that is ahead", seen(Reachability::Running(Some(501)))),
+        ("a survivor that is level", seen(Reachability::Running(Some(500)))),
+        ("one between two crashes", seen(Reachability::MayRestart)),
         (
             "named, yet running",
-            run(survivor(), "cp2,cp3", |facts| facts.site.others[0].seen = Sighting::Running(None))
+            run(survivor(), "cp2,cp3", |facts| facts.local.others[0].seen =
+                Reachability::Running(None))
         ),
         (
             "nothing to compare with",
             run(survivor(), "cp3", |facts| {
-                (facts.committed, facts.site.others[0].seen) = (None, Sighting::Running(Some(1)));
+                (facts.committed, facts.local.others[0].seen) =
+                    (None, Reachability::Running(Some(1)));
             })
         ),
-        ("no data", run(survivor(), "cp2,cp3", |facts| facts.site.disk.member = None)),
+        ("no data", run(survivor(), "cp2,cp3", |facts| facts.local.disk.member = None)),
         (
             "a learner",
             run(survivor(), "cp2,cp3", |it| it.own = Some(Member { learner: true, ..member(1) }))
         ),
-        ("the only member", run(survivor(), "", |facts| facts.site.others.clear())),
+        ("the only member", run(survivor(), "", |facts| facts.local.others.clear())),
         ("the others are back before the swap", run(halfway(), "", |it| it.has_quorum = true)),
     ]));
 }
@@ -103,9 +108,10 @@ fn refusals() {
 fn refused_connections_prove_nothing_of_members_that_could_have_a_quorum() {
     let with = |refusing: &[u8], off| {
         run(survivor(), off, |facts| {
-            let seen =
-                |it| if refusing.contains(&it) { other(it, Sighting::Stopped) } else { silent(it) };
-            facts.site.others = Vec::from_iter((2..=5).map(seen));
+            let seen = |it| {
+                if refusing.contains(&it) { other(it, Reachability::Stopped) } else { silent(it) }
+            };
+            facts.local.others = Vec::from_iter((2..=5).map(seen));
         })
     };
     let refusal = with(&[2, 3, 4], "cp5");
@@ -114,7 +120,7 @@ fn refused_connections_prove_nothing_of_members_that_could_have_a_quorum() {
     for shown in [with(&[2, 3], "cp4,cp5"), with(&[2, 3, 4, 5], "cp2,cp3,cp4,cp5")] {
         assert!(shown.starts_with("record which members are lost"), "{shown}");
     }
-    let pair = run(survivor(), "", |it| it.site.others = vec![other(2, Sighting::Stopped)]);
+    let pair = run(survivor(), "", |it| it.local.others = vec![other(2, Reachability::Stopped)]);
     assert!(pair.starts_with("refused: cp2 cannot be reached"), "{pair}");
 }
 
@@ -123,7 +129,7 @@ fn refused_connections_prove_nothing_of_members_that_could_have_a_quorum() {
 fn members_that_the_disk_still_calls_learners_count_as_voters() {
     let stale = |machine| Member { name: String::new(), learner: true, ..member(machine) };
     let mut facts = RecoverFacts { own: Some(stale(1)), committed: None, ..survivor() };
-    facts.site.others = Vec::from([2, 3].map(|it| Other { member: stale(it), ..silent(it) }));
+    facts.local.others = Vec::from([2, 3].map(|it| Other { member: stale(it), ..silent(it) }));
     let plan = recover::plan(&words("198.18.0.2,198.18.0.3"), &facts).unwrap();
     assert!(plan.warnings.iter().any(|it| it.contains("whether its join finished")));
     assert!(run(facts, "cp2,cp3", |_| ()).contains("does not know every name"));
@@ -131,9 +137,9 @@ fn members_that_the_disk_still_calls_learners_count_as_voters() {
 
 #[test]
 fn a_second_run_goes_on_where_the_first_was_killed() {
-    let after = |change: fn(&mut Disk)| run(halfway(), "cp2,cp3", |it| change(&mut it.site.disk));
+    let after = |change: fn(&mut Disk)| run(halfway(), "cp2,cp3", |it| change(&mut it.local.disk));
     let unvouched = |facts: &mut RecoverFacts| {
-        facts.site.progress.as_mut().unwrap().rebuilt = None;
+        facts.local.progress.as_mut().unwrap().rebuilt = None;
     };
     assert_snapshot!(cases([
         ("while the new data was made", run(halfway(), "cp2,cp3", unvouched)),
@@ -144,13 +150,13 @@ fn a_second_run_goes_on_where_the_first_was_killed() {
             "and someone has deleted the new data",
             after(|disk| *disk = Disk { has_set_aside: true, ..Disk::default() })
         ),
-        ("before the API was back", run(back(), "", |facts| facts.site.revived = None)),
+        ("before the API was back", run(back(), "", |facts| facts.local.recovered_cluster = None)),
         ("before the Nodes were deleted", run(back(), "", |_| ())),
         (
             "at the end",
             run(back(), "", |it| {
-                it.site.revived.as_mut().unwrap().nodes.truncate(1);
-                it.site.has_removed_endpoints = true;
+                it.local.recovered_cluster.as_mut().unwrap().nodes.truncate(1);
+                it.local.has_removed_endpoints = true;
             })
         ),
     ]));
@@ -159,7 +165,7 @@ fn a_second_run_goes_on_where_the_first_was_killed() {
 #[test]
 fn a_control_plane_that_has_joined_since_stays_in_the_service() {
     let mut facts = back();
-    let nodes = &mut facts.site.revived.as_mut().unwrap().nodes;
+    let nodes = &mut facts.local.recovered_cluster.as_mut().unwrap().nodes;
     let rejoined = nodes.iter_mut().find(|node| node.addresses.contains(&address(3))).unwrap();
     rejoined.created = Some(jiff::Timestamp::MAX);
     let plan = recover::plan(&[], &facts).unwrap();
@@ -182,20 +188,20 @@ fn the_lost_api_servers_leases_are_deleted_in_the_new_etcd() {
 
 #[test]
 fn only_a_failure_before_the_swap_starts_the_old_member_again() {
-    assert_snapshot!(show(Ok(recover::retreat(&halfway())), false));
+    assert_snapshot!(show(Ok(recover::rollback(&halfway())), false));
     let mut moved = halfway();
-    moved.site.disk.has_set_aside = true;
-    assert!(recover::retreat(&moved).is_empty() && recover::retreat(&back()).is_empty());
+    moved.local.disk.has_set_aside = true;
+    assert!(recover::rollback(&moved).is_empty() && recover::rollback(&back()).is_empty());
 }
 
 #[test]
 fn a_node_stays_while_its_work_may_be_running() {
     let with = |host| {
         run(back(), "", |facts| {
-            facts.site.progress.as_mut().unwrap().lost[0].host = host;
+            facts.local.progress.as_mut().unwrap().lost[0].host = host;
             let (name, controller) = ("db-0".into(), Some("StatefulSet".into()));
             let pods = vec![Pod { namespace: "shop".into(), name, controller, ..Pod::default() }];
-            let traces = &mut facts.site.revived.as_mut().unwrap().traces;
+            let traces = &mut facts.local.recovered_cluster.as_mut().unwrap().traces;
             traces.insert(node(2).name, Traces { pods, ..Traces::default() });
         })
     };
@@ -210,24 +216,24 @@ fn a_node_stays_while_its_work_may_be_running() {
 fn only_a_host_that_answers_at_every_port_is_seen_stopped() {
     let (closed, silent) = (|| Port::Closed, || Port::Silent("lost".into()));
     for (etcd, kubelet, expected) in [
-        ([closed(), closed()], closed(), Sighting::Stopped),
-        ([closed(), silent()], closed(), Sighting::Unreachable("lost".into())),
-        ([closed(), closed()], silent(), Sighting::Unreachable("lost".into())),
-        ([closed(), closed()], Port::Open, Sighting::MayRestart),
-        ([silent(), Port::Open], closed(), Sighting::Running(None)),
+        ([closed(), closed()], closed(), Reachability::Stopped),
+        ([closed(), silent()], closed(), Reachability::Unreachable("lost".into())),
+        ([closed(), closed()], silent(), Reachability::Unreachable("lost".into())),
+        ([closed(), closed()], Port::Open, Reachability::MayRestart),
+        ([silent(), Port::Open], closed(), Reachability::Running(None)),
     ] {
-        assert_eq!(Sighting::from_ports(&etcd, &kubelet), expected);
+        assert_eq!(Reachability::from_ports(&etcd, &kubelet), expected);
     }
 }
 
 #[test]
 fn progress_lapses_once_the_host_is_reset_or_the_cluster_has_grown() {
-    let mut site = back().site;
-    let progress = Recovery { kubelet_keys_created: Some(now()), ..site.progress.unwrap() };
-    assert!(!site.disk.has_outlived(&progress, Some(now())));
-    assert!(site.disk.has_outlived(&progress, None));
-    site.disk.member.as_mut().unwrap().members = Some(vec![member(1), member(4)]);
-    assert!(site.disk.has_outlived(&progress, Some(now())));
+    let mut local = back().local;
+    let progress = Recovery { kubelet_keys_created: Some(now()), ..local.progress.unwrap() };
+    assert!(!local.disk.has_outlived(&progress, Some(now())));
+    assert!(local.disk.has_outlived(&progress, None));
+    local.disk.member.as_mut().unwrap().members = Some(vec![member(1), member(4)]);
+    assert!(local.disk.has_outlived(&progress, Some(now())));
 }
 
 #[test]

@@ -5,8 +5,8 @@ use jiff::SignedDuration;
 use kubetide_core::backup::{ConfigOrigin, Entry, Etcd, Index, Role, Snapshot};
 use kubetide_core::facts::{Machine, Runtime, Unit};
 use kubetide_core::names::{CaPin, CriSocket};
-use kubetide_core::planner::recovery::blueprint::{Archive, Blueprint, Place};
 use kubetide_core::planner::recovery::restore::{self, RestoreFacts};
+use kubetide_core::planner::recovery::spec::{Archive, Place, RestoreSpec};
 use kubetide_core::{Fact, Problem, Secret, paths, yaml};
 
 use super::*;
@@ -59,14 +59,18 @@ fn archive() -> Archive {
     archive
 }
 
-fn blueprint(archive: Archive, machine: u8) -> Result<Blueprint, Problem> {
+fn spec(archive: Archive, machine: u8) -> Result<RestoreSpec, Problem> {
     let (name, socket) = (node(machine).name, CriSocket::containerd());
-    Blueprint::new(archive, Place { name, address: address(machine), socket }, &Default::default())
+    RestoreSpec::new(
+        archive,
+        Place { name, address: address(machine), socket },
+        &Default::default(),
+    )
 }
 
 fn blank(machine: u8) -> RestoreFacts {
     let mut facts = RestoreFacts::default();
-    (facts.site.now, facts.site.others) = (now(), vec![silent(1), silent(2)]);
+    (facts.local.now, facts.local.others) = (now(), vec![silent(1), silent(2)]);
     let host = &mut facts.setup;
     host.machine = Machine {
         cpus: 2,
@@ -82,15 +86,15 @@ fn blank(machine: u8) -> RestoreFacts {
 
 /// cp1 as it runs, with other encryption keys than the archive's.
 fn running() -> RestoreFacts {
-    let (mut facts, blueprint) = (blank(1), blueprint(archive(), 1).unwrap());
-    let site = &mut facts.site;
-    (site.is_kubelet_active, site.running) = (true, Component::ALL.into());
-    (site.disk.member, site.others[0].seen) = (data(OLD), Sighting::Replaced);
+    let (mut facts, spec) = (blank(1), spec(archive(), 1).unwrap());
+    let local = &mut facts.local;
+    (local.is_kubelet_active, local.running) = (true, Component::ALL.into());
+    (local.disk.member, local.others[0].seen) = (data(OLD), Reachability::Replaced);
     facts.setup.membership.has_kubelet_conf = true;
-    facts.setup.membership.ca.push(blueprint.archive.index.ca.clone());
+    facts.setup.membership.ca.push(spec.archive.index.ca.clone());
     facts.own_name = Some(node(1).name);
-    facts.present.extend(blueprint.copied().iter().map(|(path, _)| (path.into(), true)));
-    facts.present.extend(blueprint.made_here().into_iter().map(|path| (path, false)));
+    facts.present.extend(spec.copied().iter().map(|(path, _)| (path.into(), true)));
+    facts.present.extend(spec.made_here().into_iter().map(|path| (path, false)));
     facts.present.insert("/etc/encryption.yaml".into(), false);
     for path in [paths::KUBELET_CONFIG, paths::KUBELET_INSTANCE_CONFIG, paths::KUBELET_FLAGS] {
         facts.setup.files.0.insert(path.into(), Secret::new("its own"));
@@ -99,7 +103,7 @@ fn running() -> RestoreFacts {
 }
 
 fn plan(machine: u8, off: &str, facts: &RestoreFacts) -> Result<Plan, Refusal> {
-    restore::plan(&blueprint(archive(), machine)?, &words(off), facts)
+    restore::plan(&spec(archive(), machine)?, &words(off), facts)
 }
 
 #[test]
@@ -130,10 +134,10 @@ fn a_manifest_keeps_its_edits_and_gets_this_hosts_address() {
 #[test]
 fn a_second_run_makes_no_new_data_and_overwrites_nothing() {
     let mut facts = running();
-    facts.site.progress = rebuilt(&plan(1, "cp2", &facts).unwrap());
-    (facts.site.is_kubelet_active, facts.site.disk.waiting) = (false, Some(NEW));
+    facts.local.progress = rebuilt(&plan(1, "cp2", &facts).unwrap());
+    (facts.local.is_kubelet_active, facts.local.disk.waiting) = (false, Some(NEW));
     let waiting = show(plan(1, "cp2", &facts), false);
-    (facts.site.disk.member, facts.site.disk.waiting) = (data(NEW), None);
+    (facts.local.disk.member, facts.local.disk.waiting) = (data(NEW), None);
     facts.present.retain(|path, _| path == Path::new("/etc/encryption.yaml"));
     let placed = show(plan(1, "cp2", &facts), false);
     assert_snapshot!(cases([("before the swap", waiting), ("after the swap", placed)]));
@@ -142,7 +146,7 @@ fn a_second_run_makes_no_new_data_and_overwrites_nothing() {
 #[test]
 fn a_lone_member_that_refuses_connections_must_be_named() {
     let mut facts = blank(9);
-    facts.site.others = vec![other(1, Sighting::Stopped)];
+    facts.local.others = vec![other(1, Reachability::Stopped)];
     assert!(show(plan(9, "", &facts), false).contains("but so may a firewall"));
     assert!(plan(9, "cp1", &facts).is_ok());
 }
@@ -156,11 +160,14 @@ fn refusals() {
     let without = |name: &str| {
         let mut archive = archive();
         archive.index.entries.retain(|entry| !entry.name.ends_with(name));
-        blueprint(archive, 9).map(|_| Plan::default()).map_err(Refusal::from)
+        spec(archive, 9).map(|_| Plan::default()).map_err(Refusal::from)
     };
     assert_snapshot!(cases([
         ("members that may be running", show(plan(9, "", &blank(9)), false)),
-        ("one that is", on(9, blank(9), |it| it.site.others[1].seen = Sighting::Running(None))),
+        (
+            "one that is",
+            on(9, blank(9), |it| it.local.others[1].seen = Reachability::Running(None))
+        ),
         ("one that joined later", on(9, blank(9), |facts| facts.is_served_elsewhere = true)),
         ("another cluster's host", on(1, running(), |facts| facts.setup.membership.ca.clear())),
         ("a node under another name", on(1, running(), |it| it.own_name = Some(node(5).name))),

@@ -184,14 +184,17 @@ impl Backend for Run<'_> {
         let remark = fault.map(|fault| format!(" ({fault:?})")).unwrap_or_default();
         self.note(format!("  {}{remark}", summary.text));
         if matches!(fault, None | Some(Fault::FailsAfter | Fault::KilledAfter)) {
-            self.executor.perform(&task.step).await.map_err(Problem::new)?;
+            self.executor
+                .perform(&task.step)
+                .await
+                .map_err(|why| Problem::new(kubetide_core::Code::Io, why))?;
         }
         simulation.faults.borrow_mut().entry(summary.kind).or_default().extend(fault);
         match fault {
             Some(Fault::FailsBefore | Fault::FailsAfter) => {
                 // A real step is tried again until its time is up.
                 simulation.sleep(kubelet::MAX_DELAY).await;
-                return Err(Problem::new("an injected failure"));
+                return Err(Problem::new(kubetide_core::Code::Io, "an injected failure"));
             }
             Some(Fault::KilledBefore | Fault::KilledAfter) => {
                 self.is_killed.set(true);

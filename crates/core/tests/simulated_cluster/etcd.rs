@@ -2,7 +2,7 @@
 //! voter loses power. It shares no arithmetic with the planners.
 
 use kubetide_core::Fact;
-use kubetide_core::etcd::{EtcdUrl, Health, LockState, Member, MemberId, Probed, Survey};
+use kubetide_core::etcd::{EtcdUrl, Health, LockState, Member, MemberId, MemberStatus, Probed};
 
 use crate::lock::Lock;
 use crate::support;
@@ -68,7 +68,7 @@ impl Etcd {
     }
 
     /// As the run on this host is told.
-    pub fn survey(&self, host: usize) -> Fact<Survey> {
+    pub fn status(&self, host: usize) -> Fact<MemberStatus> {
         if !self.peers.iter().any(|peer| peer.running) {
             return Fact::Unknown("no etcd member answers".into());
         }
@@ -82,12 +82,12 @@ impl Etcd {
             Probed { member: peer.member(), health }
         };
         let lock = if confirmed { self.lock.state_for(host) } else { LockState::Free };
-        Fact::Known(Survey {
+        Fact::Known(MemberStatus {
             confirmed,
             lock,
             leader: self.leader,
             joining: self.joining.clone().filter(|_| confirmed),
-            ..support::survey(self.peers.iter().map(probe).collect())
+            ..support::status(self.peers.iter().map(probe).collect())
         })
     }
 }

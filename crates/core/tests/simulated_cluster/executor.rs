@@ -4,7 +4,7 @@
 use std::cell::Cell;
 
 use kubetide_core::etcd::guard::{self, Verdict};
-use kubetide_core::etcd::{Clearance, Permit, Survey};
+use kubetide_core::etcd::{Clearance, MemberStatus, Permit};
 use kubetide_core::render::manifests::Component;
 use kubetide_core::state::SavedFile;
 use kubetide_core::step::{ClusterStep, EtcdStep, RolloutStep, Step};
@@ -149,7 +149,7 @@ impl<'a> Executor<'a> {
             return Ok(());
         }
         let has_lock =
-            || match permit.judge(simulation.world.borrow().etcd.survey(self.host).known()) {
+            || match permit.judge(simulation.world.borrow().etcd.status(self.host).known()) {
                 Clearance::Go => Some(Ok(true)),
                 Clearance::TakeLock => Some(Ok(false)),
                 Clearance::Wait(_) => None,
@@ -187,12 +187,12 @@ impl<'a> Executor<'a> {
 
     async fn guarded(
         &self,
-        judge: impl Fn(&Survey) -> Verdict,
+        judge: impl Fn(&MemberStatus) -> Verdict,
         make: impl Fn(&mut Etcd),
     ) -> Result<(), String> {
         let attempt = || {
-            let survey = self.simulation.world.borrow().etcd.survey(self.host);
-            match judge(survey.known().filter(|survey| survey.confirmed)?) {
+            let status = self.simulation.world.borrow().etcd.status(self.host);
+            match judge(status.known().filter(|status| status.confirmed)?) {
                 Verdict::Done => Some(Ok(())),
                 Verdict::Wait(_) => None,
                 Verdict::Refuse(problem) => Some(Err(problem.summary)),

@@ -14,7 +14,7 @@ use kubetide_core::planner::Refusal;
 use kubetide_core::planner::join::{MembershipFacts, Suspect};
 use kubetide_core::planner::remove::{self, RemoveFacts, Target};
 use kubetide_core::planner::reset::{
-    self, ApiServers, Clues, EtcdOnDisk, Layout, Reset, ResetFacts,
+    self, ApiServers, EtcdOnDisk, Layout, LayoutFacts, Reset, ResetFacts,
 };
 use kubetide_core::render::manifests::Component;
 use kubetide_core::step::{ApiAccess, KubeletStep, MEMBER_ANNOTATION, NodeStep, Step};
@@ -73,13 +73,13 @@ impl Observer {
         match &operation.command {
             Command::Remove { word, .. } if world.hosts[operation.host].journal.is_none() => {
                 let facts = self.remove_facts(operation, word, world);
-                facts.map(|facts| remove::retreat(&facts)).unwrap_or_default()
+                facts.map(|facts| remove::rollback(&facts)).unwrap_or_default()
             }
             Command::Remove { .. } | Command::Reset(_) => Plan::default(),
             Command::Restart(restart) => self.restart.rollback(*restart, operation.host, world),
             Command::Join { replace_dead } => {
                 let joiner = Joiner::new(&operation.name, operation.machine, *replace_dead);
-                joiner.candidate(&self.join_facts(operation, world)).retreat()
+                joiner.candidate(&self.join_facts(operation, world)).rollback()
             }
         }
     }
@@ -90,11 +90,11 @@ impl Observer {
         word: &str,
         world: &World,
     ) -> Result<RemoveFacts, Refusal> {
-        let (survey, ready_apis) = (world.etcd.survey(operation.host), world.ready_apis());
+        let (status, ready_apis) = (world.etcd.status(operation.host), world.ready_apis());
         if self.target.is_none() {
             let nodes = world.nodes.values().filter_map(|it| it.node.clone());
             let nodes = Vec::from_iter(nodes.filter(|_| !ready_apis.is_empty()));
-            let members = world.etcd.peers.iter().filter(|_| survey.is_known()).map(Peer::member);
+            let members = world.etcd.peers.iter().filter(|_| status.is_known()).map(Peer::member);
             self.target = Some(remove::resolve(word, &nodes, &Vec::from_iter(members))?);
         }
         let target = self.target.clone().unwrap_or_default();
@@ -108,13 +108,13 @@ impl Observer {
             let traces = found.map(|it| it.traces.clone()).unwrap_or_default();
             Fact::Known(support::cluster_facts(node, traces, is_live, ready_apis))
         };
-        let etcd = survey.map(|survey| (support::etcd_access(), survey));
+        let etcd = status.map(|status| (support::etcd_access(), status));
         Ok(RemoveFacts { target, etcd, cluster, drained: self.has_drained, ..Default::default() })
     }
 
     fn join_facts(&mut self, operation: &Operation, world: &World) -> MembershipFacts {
         let (etcd, host) = (&world.etcd, &world.hosts[operation.host]);
-        let mut facts = support::membership_facts(etcd.survey(operation.host));
+        let mut facts = support::membership_facts(etcd.status(operation.host));
         facts.on_disk = on_disk(host);
         facts.has_manifest = host.has(Component::Etcd.manifest_path());
         facts.local_pods = Vec::from_iter(host.sandbox_of(Component::Etcd));
@@ -159,26 +159,26 @@ fn reset_facts(operation: &Operation, reset: &Reset, world: &World) -> Result<Re
         sandboxes: Fact::Known(host.sandboxes()),
         kubelet_roots: vec!["/var/lib/kubelet".into()],
         kubelet_home: Some("/var/lib/kubelet".into()),
-        folders: host.directories(),
+        directories: host.directories(),
         ..ResetFacts::default()
     };
     facts.stored.journal = host.journal.as_deref().cloned();
-    let mut clues = Clues {
+    let mut layout_facts = LayoutFacts {
         sockets: vec![CriSocket::containerd()],
         has_api_certificate: host.has("/etc/kubernetes/pki/apiserver.crt"),
         has_member_certificate: host.has("/etc/kubernetes/pki/etcd/healthcheck-client.crt"),
         default_etcd_data: on_disk(host),
-        ..Clues::default()
+        ..LayoutFacts::default()
     };
     for path in [Component::Etcd, Component::ApiServer].map(Component::manifest_path) {
         let text = host.files.get(&path).map(|(_, text)| Secret::new(&**text));
-        clues.files.0.extend(text.map(|text| (path, text)));
+        layout_facts.files.0.extend(text.map(|text| (path, text)));
     }
-    facts.layout = Layout::locate(&reset.config, &facts.stored, &clues)?;
+    facts.layout = Layout::locate(&reset.config, &facts.stored, &layout_facts)?;
     if facts.layout.stacked_etcd().is_some() {
         facts.etcd.on_disk = on_disk(host);
         if !reset.destroy_cluster && reset::is_settled(&facts).is_none() {
-            facts.etcd.survey = world.etcd.survey(operation.host);
+            facts.etcd.status = world.etcd.status(operation.host);
             facts.etcd.has_only_ready_api =
                 world.ready_apis() == [support::address(host.machine)].into();
             let own = support::address(host.machine);

@@ -88,9 +88,9 @@ impl RestartObserver {
         let (host, node) = (&world.hosts[index], || node_facts(index, world));
         match restart {
             Restart::Upgrade { two_voters, .. } => {
-                upgrade::retreat(&intent(two_voters), &self.upgrade_facts(host, node()))
+                upgrade::rollback(&intent(two_voters), &self.upgrade_facts(host, node()))
             }
-            Restart::Reconfigure => reconfigure::retreat(&reconfigure_facts(host, node())),
+            Restart::Reconfigure => reconfigure::rollback(&reconfigure_facts(host, node())),
             Restart::EtcdPhase => self.existing(node()).rollback(),
             Restart::Renew | Restart::InstallKubelet => Plan::default(),
         }
@@ -189,7 +189,7 @@ fn node_facts(index: usize, world: &World) -> NodeFacts {
     let member = LocalMember {
         fails_probe: !world.is_healthy(index, Component::Etcd),
         is_only_member: host.known_members.len() == 1,
-        ..LocalMember::new(support::etcd_access(), host.data(), world.etcd.survey(index))
+        ..LocalMember::new(support::etcd_access(), host.data(), world.etcd.status(index))
     };
     let kubelet = Fact::Known(Unit { active: host.kubelet.runs, enabled: true });
     NodeFacts { kubelet, pods: Fact::Known(pods), etcd: Some(member), ..node }

@@ -98,15 +98,15 @@ fn on_node(world: &mut World, name: &str, step: &NodeStep) -> Result<(), String>
         (NodeStep::DeleteStatusEntry, _) => it.traces.has_status_entry = false,
         (NodeStep::Delete, node) => *node = None,
         (
-            NodeStep::AskAgentAside
-            | NodeStep::RecallAgent
+            NodeStep::ReleaseVip
+            | NodeStep::AllowVip
             | NodeStep::AwaitHandOver
             | NodeStep::DeleteAgentEntry,
             _,
         ) => {
             panic!("the simulated cluster has no agents")
         }
-        (NodeStep::DeleteRemains, _) => {
+        (NodeStep::DeleteLeftovers, _) => {
             it.traces.pods.clear();
             it.traces.has_lease = false;
         }

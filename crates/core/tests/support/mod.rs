@@ -9,7 +9,7 @@ use std::time::Duration;
 use kubetide_core::Fact;
 use kubetide_core::config::CONTROL_PLANE_ROLE;
 use kubetide_core::etcd::{ClusterId, EtcdUrl, LockHolder, LockState, Member, MemberId};
-use kubetide_core::etcd::{Probed, Survey};
+use kubetide_core::etcd::{MemberStatus, Probed};
 use kubetide_core::facts::{Node, PairPaths, Pod};
 use kubetide_core::names::{CriSocket, NodeName};
 use kubetide_core::node::drain::pinned_work;
@@ -40,9 +40,9 @@ pub fn member(id: MemberId, name: &str, machine: u8, learner: bool) -> Member {
 }
 
 /// One that a quorum has confirmed.
-pub fn survey(members: Vec<Probed>) -> Survey {
+pub fn status(members: Vec<Probed>) -> MemberStatus {
     let lock = LockState::Free;
-    Survey { cluster: CLUSTER, members, confirmed: true, leader: None, lock, joining: None }
+    MemberStatus { cluster: CLUSTER, members, confirmed: true, leader: None, lock, joining: None }
 }
 
 pub fn taken_lock() -> LockState {
@@ -95,11 +95,11 @@ pub fn cluster_facts(
 }
 
 /// As a blank host finds them.
-pub fn membership_facts(survey: Fact<Survey>) -> MembershipFacts {
+pub fn membership_facts(status: Fact<MemberStatus>) -> MembershipFacts {
     MembershipFacts {
         api: ApiAccess::file("/admin.conf"),
         access: etcd_access(),
-        survey,
+        status,
         on_disk: None,
         has_manifest: false,
         local_pods: Vec::new(),

@@ -10,7 +10,7 @@ use insta::assert_snapshot;
 use kubetide_core::etcd::{Health, LockState};
 use kubetide_core::facts::Runs;
 use kubetide_core::patch::Patches;
-use kubetide_core::planner::upgrade::{ManifestEdits, UpgradeFacts, plan, retreat};
+use kubetide_core::planner::upgrade::{ManifestEdits, UpgradeFacts, plan, rollback};
 use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{Kind, ObjectRef};
 use kubetide_core::step::{Effect, FileStep, RolloutStep, Step, UpgradeStep};
@@ -66,7 +66,7 @@ fn a_run_that_is_killed_after_any_step_is_finished_or_undone() {
 
         let mut back = killed.clone();
         back.cluster = Fact::Unknown("connection refused".into());
-        retreat(&apply, &back).tasks().iter().for_each(|task| perform(&mut back, &task.step));
+        rollback(&apply, &back).tasks().iter().for_each(|task| perform(&mut back, &task.step));
         if killed.attempt.is_some() {
             let keeps = done.iter().any(|it| matches!(it, Step::Upgrade(UpgradeStep::KeepEtcd(_))));
             assert_eq!(manifests(&back)[1..], manifests(&start)[1..], "after {steps}");
@@ -134,8 +134,8 @@ fn refusals() {
             *live(it).servers.values_mut().last().unwrap() = Fact::Known(version("v1.32.5"));
         }),
         ("v1.34.3", |it| {
-            let Fact::Known(survey) = &mut it.node.etcd.as_mut().unwrap().survey else { return };
-            survey.members[2].health = Health::Unreachable("no route".into());
+            let Fact::Known(status) = &mut it.node.etcd.as_mut().unwrap().status else { return };
+            status.members[2].health = Health::Unreachable("no route".into());
         }),
         ("v1.34.3", |it| it.cluster = Fact::Unknown("connection refused".into())),
         ("v1.34.3", |it| it.backup = Fact::Unknown("a file cannot be read".into())),
@@ -266,7 +266,7 @@ fn etcd_goes_back_only_while_its_data_is_of_the_old_release() {
         let mut facts = start.clone();
         run(&apply, &mut facts, unproved);
         facts.node.etcd.as_mut().unwrap().cluster_version = agreed.map(version);
-        show(Ok(retreat(&apply, &facts)))
+        show(Ok(rollback(&apply, &facts)))
     };
     assert_snapshot!([Some("3.5.0"), Some("3.6.0"), None].map(fate).join("\n"));
 }
@@ -287,8 +287,8 @@ fn a_second_run_checks_again_before_it_restarts_anything() {
     let refusal = |to, facts: &UpgradeFacts| show(plan(&intent(Some(to), ""), facts));
     assert!(refusal("v1.43.3", &facts).starts_with("refused: this kubetide does not know"));
     assert!(refusal("v1.35.0", &facts).starts_with("refused: v1.35.0 is more than one minor"));
-    let Fact::Known(survey) = &mut facts.node.etcd.as_mut().unwrap().survey else { panic!() };
-    survey.members[2].health = Health::Unreachable("no route".into());
+    let Fact::Known(status) = &mut facts.node.etcd.as_mut().unwrap().status else { panic!() };
+    status.members[2].health = Health::Unreachable("no route".into());
     for to in ["v1.34.3", "v1.34.4"] {
         assert!(refusal(to, &facts).starts_with("refused: stopping this member would cost"));
     }

@@ -109,7 +109,7 @@ pub fn control_plane(kubernetes: &str, etcds: &[&str], more: &str) -> UpgradeFac
                 ..LocalMember::new(
                     support::etcd_access(),
                     Some(MemberId(11)),
-                    Fact::Known(support::survey(members.collect())),
+                    Fact::Known(support::status(members.collect())),
                 )
             }),
             ..NodeFacts::new(config.node.name.clone(), CriSocket::containerd(), Some(config.api))
@@ -244,8 +244,8 @@ pub fn perform(facts: &mut UpgradeFacts, step: &Step) {
 }
 
 pub fn set_lock(facts: &mut UpgradeFacts, lock: LockState) {
-    if let Some(Fact::Known(survey)) = facts.node.etcd.as_mut().map(|etcd| &mut etcd.survey) {
-        survey.lock = lock;
+    if let Some(Fact::Known(status)) = facts.node.etcd.as_mut().map(|etcd| &mut etcd.status) {
+        status.lock = lock;
     }
 }
 

@@ -2,13 +2,13 @@
 //! checksum. Nothing is ever unpacked by the name that it has in the archive.
 
 mod read;
-mod tape;
+mod tar_reader;
 #[cfg(test)]
 mod tests;
 mod write;
 
 pub use read::{extract, inspect, read, read_index, read_text};
-pub use write::{Item, Scratch, free_bytes, look_at};
+pub use write::{Item, Scratch, classify, free_bytes};
 
 const INDEX: &str = "index.json";
 const INDEX_CHECKSUM: &str = "index.sha256";

@@ -292,7 +292,7 @@ fn an_index_that_is_unsafe_to_act_on_is_refused() {
         ("/entries/1/path", json!(null), "does not fit its role"),
         ("/entries/2/name", json!(KEY_NAME), "is listed twice"),
         ("/entries/2/path", json!(KEY_PATH), "is listed twice"),
-        ("/entries/2/path", json!("/etc/kubernetes"), "is both a file and a folder"),
+        ("/entries/2/path", json!("/etc/kubernetes"), "is both a file and a directory"),
     ] {
         assert_refused(cause, |parts| *parts.index.pointer_mut(place).unwrap() = value);
     }

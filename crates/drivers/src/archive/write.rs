@@ -1,4 +1,4 @@
-//! Building an archive in a private folder, and moving it into place.
+//! Building an archive in a private directory, and moving it into place.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use aws_lc_rs::digest::{Context, SHA256};
 use kubetide_core::backup::{Entry, Found, Index, MAX_FILE_BYTES, Role, mode_behind};
 use kubetide_core::etcd::storage;
-use kubetide_core::{Code, Problem, Secret};
+use kubetide_core::{Problem, Secret, problem};
 use tar::{EntryType, Header};
 
 use super::{END, INDEX, INDEX_CHECKSUM, checksum_line, inspect, padding};
@@ -36,9 +36,9 @@ impl Item {
             let mut mode = file.metadata()?.permissions().mode() & 0o777;
             if role == Role::Named {
                 let real = fs::canonicalize(path)?;
-                let folders = real.ancestors().skip(1).map(fs::metadata);
-                let folders = folders.collect::<io::Result<Vec<_>>>()?;
-                mode = mode_behind(mode, folders.iter().map(|it| it.permissions().mode()));
+                let directories = real.ancestors().skip(1).map(fs::metadata);
+                let directories = directories.collect::<io::Result<Vec<_>>>()?;
+                mode = mode_behind(mode, directories.iter().map(|it| it.permissions().mode()));
             }
             // One byte more than an index allows, so that no file is silently truncated.
             file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
@@ -54,7 +54,7 @@ impl Item {
 }
 
 /// Whether there is a file that an archive could hold.
-pub fn look_at(path: &Path) -> Result<Found, FileError> {
+pub fn classify(path: &Path) -> Result<Found, FileError> {
     let metadata = match fs::metadata(path) {
         Err(error) if error.kind() == io::ErrorKind::NotADirectory => None,
         other => optional(other).map_err(failed("stat", path))?,
@@ -77,7 +77,7 @@ pub fn free_bytes(path: &Path) -> Option<u64> {
     (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
-/// A private folder beside the future archive. It is deleted on drop.
+/// A private directory beside the future archive. It is deleted on drop.
 pub struct Scratch {
     dir: PathBuf,
 }
@@ -105,7 +105,10 @@ impl Scratch {
             file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
         };
         storage::revision(part).ok_or_else(|| {
-            Problem::new(Code::Unsupported, "etcd's snapshot is not in a database format that this kubetide can read")
+            problem!(
+                Unsupported,
+                "etcd's snapshot is not in a database format that this kubetide can read"
+            )
         })
     }
 

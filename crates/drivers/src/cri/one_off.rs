@@ -8,7 +8,7 @@ use kubetide_core::facts::ContainerId;
 use kubetide_core::names::ImageRef;
 
 use super::proto::{self, container_config, sandbox_config};
-use super::{Cri, CriError, EXITED, KILL, image_request, last_words};
+use super::{Cri, CriError, EXITED, KILL, image_request, last_log_lines};
 
 /// The pod's name, and the label by which a later run finds one that a killed run left.
 const NAME: &str = "kubetide-one-off";
@@ -21,8 +21,8 @@ const SHARING: proto::Sharing = proto::Sharing { network: 2, processes: 1 };
 pub struct OneOff<'a> {
     pub image: &'a ImageRef,
     pub command: Vec<String>,
-    /// The working folder, and the only host path that is mounted. The log is kept there too.
-    pub folder: &'a Path,
+    /// The working directory, and the only host path that is mounted. The log is kept there too.
+    pub directory: &'a Path,
 }
 
 pub struct Ended {
@@ -35,9 +35,9 @@ impl Cri {
     pub async fn start_one_off(&self, one_off: OneOff<'_>) -> Result<ContainerId, CriError> {
         const INSIDE: &str = "/kubetide";
         self.remove_one_offs().await?;
-        let folder = one_off.folder.to_string_lossy().into_owned();
+        let directory = one_off.directory.to_string_lossy().into_owned();
         let name = one_off.command.first().cloned().unwrap_or_default();
-        // Under SELinux, only this type may write to a folder of the host's.
+        // Under SELinux, only this type may write to a directory of the host's.
         let label = || Some(proto::SecurityLabel { r#type: "spc_t".into() });
         let is_systemd = self.describe().await?.cgroup_driver == Some("systemd");
         let sandbox = proto::SandboxConfig {
@@ -47,7 +47,7 @@ impl Cri {
                 uid: jiff::Timestamp::now().as_microsecond().to_string(),
                 namespace: "kubetide".into(),
             }),
-            log_directory: folder.clone(),
+            log_directory: directory.clone(),
             labels: [(LABEL.into(), "true".into())].into(),
             linux: Some(sandbox_config::Linux {
                 cgroup_parent: if is_systemd { "system.slice".into() } else { String::new() },
@@ -61,7 +61,7 @@ impl Cri {
             working_dir: INSIDE.into(),
             mounts: vec![container_config::Mount {
                 container_path: INSIDE.into(),
-                host_path: folder,
+                host_path: directory,
             }],
             log_path: format!("{name}.log"),
             linux: Some(container_config::Linux {
@@ -89,7 +89,7 @@ impl Cri {
     pub async fn end_of(&self, container: &ContainerId) -> Result<Option<Ended>, CriError> {
         let status = self.container_status(&container.0).await?;
         Ok((status.state == EXITED)
-            .then(|| Ended { code: status.exit_code, log: last_words(&status) }))
+            .then(|| Ended { code: status.exit_code, log: last_log_lines(&status) }))
     }
 
     /// Kills what still runs in them.

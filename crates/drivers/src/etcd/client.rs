@@ -22,7 +22,7 @@ impl Client {
     }
 }
 
-pub struct MemberStatus {
+pub struct EndpointStatus {
     pub identity: Identity,
     pub leader: Option<MemberId>,
     pub database_bytes: u64,
@@ -52,7 +52,7 @@ macro_rules! by_either_route {
 }
 
 by_either_route! {
-    fn status() -> MemberStatus;
+    fn status() -> EndpointStatus;
     /// With `linearizable`, it answers only if a quorum does.
     fn members(linearizable: bool) -> (ClusterId, Vec<Member>);
     fn add_learner(peer_url: &EtcdUrl) -> ();
@@ -73,6 +73,6 @@ by_either_route! {
     fn roles() -> Vec<String>;
     fn add_role(name: &str) -> ();
     fn delete_role(name: &str) -> ();
-    /// Through a pod, it is saved in that pod's data folder instead.
+    /// Through a pod, it is saved in that pod's data directory instead.
     fn snapshot(path: &Path) -> ();
 }

@@ -14,7 +14,7 @@ use self::proto::kv_client::KvClient;
 use self::proto::lease_client::LeaseClient;
 use self::proto::maintenance_client::MaintenanceClient;
 use self::proto::transaction::{Compare, Operation, Put};
-use super::client::{Entry, MemberStatus};
+use super::client::{EndpointStatus, Entry};
 use super::{EtcdError, LeaseId};
 use crate::{files, grpc};
 
@@ -45,7 +45,7 @@ impl Direct {
         Self::at(url, Endpoint::from_shared(url.0.clone()).and_then(|it| it.tls_config(tls)), limit)
     }
 
-    /// Without TLS: the permissions of the socket's folder control access.
+    /// Without TLS: the permissions of the socket's directory control access.
     pub(super) fn on_socket(path: &Path) -> Result<Self, EtcdError> {
         let url = EtcdUrl(format!("unix://{}", path.display()));
         Self::at(&url, Endpoint::from_shared(url.0.clone()), CALL)
@@ -70,10 +70,10 @@ impl Direct {
         }
     }
 
-    pub async fn status(&self) -> Result<MemberStatus, EtcdError> {
+    pub async fn status(&self) -> Result<EndpointStatus, EtcdError> {
         let reply = self.call("be reached", self.maintenance().status(proto::Empty {})).await?;
         let header = reply.header.unwrap_or_default();
-        Ok(MemberStatus {
+        Ok(EndpointStatus {
             identity: Identity {
                 member: MemberId(header.member_id),
                 cluster: ClusterId(header.cluster_id),

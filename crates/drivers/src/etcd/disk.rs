@@ -1,4 +1,4 @@
-//! A member's data folder.
+//! A member's data directory.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -42,7 +42,7 @@ fn part(file: &File, offset: u64, length: usize) -> Option<Vec<u8>> {
     file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
 }
 
-/// Moves a member from one data folder to another on the same file system, in one durable step.
+/// Moves a member from one data directory to another on the same file system, in one durable step.
 /// It fails if a member is there.
 pub fn place_member(from: &Path, to: &Path) -> Result<(), FileError> {
     let member = from.join("member");
@@ -50,7 +50,7 @@ pub fn place_member(from: &Path, to: &Path) -> Result<(), FileError> {
     sync_dir(to)
 }
 
-/// Syncs a folder and everything below it to disk.
+/// Syncs a directory and everything below it to disk.
 pub fn sync_tree(path: &Path) -> Result<(), FileError> {
     if path.is_dir() {
         files::list(path)?.unwrap_or_default().iter().try_for_each(|entry| sync_tree(entry))?;

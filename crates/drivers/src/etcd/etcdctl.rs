@@ -10,7 +10,7 @@ use kubetide_core::render::objects::KUBE_SYSTEM;
 use kubetide_core::step::EtcdPod;
 use serde_json::Value;
 
-use super::client::{Entry, MemberStatus};
+use super::client::{EndpointStatus, Entry};
 use super::{EtcdError, LeaseId};
 use crate::api::Api;
 
@@ -28,11 +28,11 @@ impl Etcdctl {
         Self { api, pod, url }
     }
 
-    pub async fn status(&self) -> Result<MemberStatus, EtcdError> {
+    pub async fn status(&self) -> Result<EndpointStatus, EtcdError> {
         self.ask("be reached", &["endpoint", "status"], |reply| {
             let status = &reply[0]["Status"];
             let id = |name| status["header"][name].as_u64();
-            Some(MemberStatus {
+            Some(EndpointStatus {
                 identity: Identity {
                     member: MemberId(id("member_id")?),
                     cluster: ClusterId(id("cluster_id")?),

@@ -4,20 +4,20 @@ mod client;
 mod direct;
 mod disk;
 mod etcdctl;
-mod knock;
 mod lock;
+mod probe_port;
 mod role_lock;
-mod survey;
+mod status;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 pub use client::Client;
 pub use disk::{place_member, read_cluster_version, read_data_dir, sync_tree};
-pub use knock::{knock, knock_within};
 use kubetide_core::etcd::EtcdUrl;
 use kubetide_core::step::{EtcdAccess, EtcdCredential, EtcdPod};
 pub use lock::{JOINING_KEY, LeaseId, MembershipLock};
+pub use probe_port::{probe_port, probe_port_within};
 pub use role_lock::RoleWatch;
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
@@ -108,10 +108,10 @@ impl Etcd {
     }
 
     /// Each call through a pod starts a process, so a member is given longer to answer.
-    fn allowing_for_route(&self, patience: Duration) -> Duration {
+    fn allowing_for_route(&self, call_timeout: Duration) -> Duration {
         match self.route {
-            Route::Direct(_) => patience,
-            Route::ThroughPod(..) => patience * 3,
+            Route::Direct(_) => call_timeout,
+            Route::ThroughPod(..) => call_timeout * 3,
         }
     }
 }

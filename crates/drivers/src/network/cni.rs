@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use kubetide_core::Fact;
 use kubetide_core::network::cni::{self, Attachment, Network};
-use kubetide_core::network::{CacheEntry, CniFile, Lease, LeaseFolder, StateFolder, known};
+use kubetide_core::network::{CacheEntry, CniFile, Lease, LeaseDir, StateDir, known};
 
 use super::{NetworkError, all};
 use crate::files::{self, FileError, failed, optional, parent, sync_dir};
@@ -19,10 +19,10 @@ const CACHES: [&str; 3] =
 const LEASES: &str = "/var/lib/cni/networks";
 const BPF_ROOT: &str = "/sys/fs/bpf";
 
-pub async fn files_and_folders(dirs: &[PathBuf]) -> (Fact<Vec<CniFile>>, Fact<Vec<StateFolder>>) {
-    let (mut configs, folders) = (configs(dirs), state_folders());
+pub async fn files_and_dirs(dirs: &[PathBuf]) -> (Fact<Vec<CniFile>>, Fact<Vec<StateDir>>) {
+    let (mut configs, directories) = (configs(dirs), state_dirs());
     let names = configs.iter().flatten().flat_map(|file| [file.path.clone(), file.original_path()]);
-    let paths: BTreeSet<_> = names.chain(folders.iter().flatten().cloned()).collect();
+    let paths: BTreeSet<_> = names.chain(directories.iter().flatten().cloned()).collect();
     let owners = packages::owners(&Vec::from_iter(paths)).await;
     let package = |paths: &[&PathBuf]| {
         let found = owners.as_ref().map(|owners| paths.iter().find_map(|path| owners.get(*path)));
@@ -31,9 +31,9 @@ pub async fn files_and_folders(dirs: &[PathBuf]) -> (Fact<Vec<CniFile>>, Fact<Ve
     for file in configs.iter_mut().flatten() {
         file.package = package(&[&file.path, &file.original_path()]);
     }
-    let folder = |path| StateFolder { package: package(&[&path]), path };
-    let folders = folders.map(|paths| paths.into_iter().map(folder).collect());
-    (Fact::from_result(configs), Fact::from_result(folders))
+    let directory = |path| StateDir { package: package(&[&path]), path };
+    let directories = directories.map(|paths| paths.into_iter().map(directory).collect());
+    (Fact::from_result(configs), Fact::from_result(directories))
 }
 
 fn configs(dirs: &[PathBuf]) -> Result<Vec<CniFile>, FileError> {
@@ -60,10 +60,10 @@ fn config(path: PathBuf) -> Result<CniFile, FileError> {
     Ok(file)
 }
 
-fn state_folders() -> Result<Vec<PathBuf>, FileError> {
+fn state_dirs() -> Result<Vec<PathBuf>, FileError> {
     let mut found = Vec::new();
-    for path in known::POD_NETWORKS.iter().flat_map(|row| row.folders).map(PathBuf::from) {
-        // From the listing alone, since the folder may itself be a hung mount.
+    for path in known::POD_NETWORKS.iter().flat_map(|row| row.directories).map(PathBuf::from) {
+        // From the listing alone, since the directory may itself be a hung mount.
         if list(parent(&path))?.contains(&path) {
             found.push(path);
         }
@@ -83,33 +83,33 @@ pub fn cache() -> Result<Vec<CacheEntry>, FileError> {
     Ok(entries)
 }
 
-pub fn leases(configs: &[CniFile]) -> Result<Vec<LeaseFolder>, FileError> {
+pub fn leases(configs: &[CniFile]) -> Result<Vec<LeaseDir>, FileError> {
     let moved = configs.iter().filter_map(|file| {
         let network = file.network.as_ref()?;
         let path = network.lease_root.as_ref()?.join(&network.name);
-        // A name such as `..` must not make some other folder a network's.
+        // A name such as `..` must not make some other directory a network's.
         (path.is_absolute() && name(&path) == network.name).then_some(path)
     });
     let paths: BTreeSet<_> = list(Path::new(LEASES))?.into_iter().chain(moved).collect();
-    let mut folders = Vec::new();
+    let mut directories = Vec::new();
     for path in paths {
         if fs::symlink_metadata(&path).is_ok_and(|metadata| metadata.is_dir()) {
             let entries = list(&path)?;
             let leases = leases_in(&path)?;
-            // `dataDir` may point anywhere, so it must look like host-local's folder.
+            // `dataDir` may point anywhere, so it must look like host-local's directory.
             let is_host_locals =
                 entries.is_empty() || entries.iter().any(|path| is_bookkeeping(path));
             if is_host_locals || !leases.is_empty() {
-                folders.push(LeaseFolder { network: name(&path), leases, path });
+                directories.push(LeaseDir { network: name(&path), leases, path });
             }
         }
     }
-    Ok(folders)
+    Ok(directories)
 }
 
-fn leases_in(folder: &Path) -> Result<Vec<Lease>, FileError> {
+fn leases_in(directory: &Path) -> Result<Vec<Lease>, FileError> {
     let mut leases = Vec::new();
-    for path in list(folder)? {
+    for path in list(directory)? {
         if let Ok(address) = name(&path).parse()
             && let Some(content) = read(&path)?
         {
@@ -131,25 +131,25 @@ pub fn bpf_pins() -> Result<Vec<String>, FileError> {
     Ok(pins.filter_map(|pin| Some(pin.strip_prefix(root).ok()?.display().to_string())).collect())
 }
 
-pub fn delete_leases(folder: &Path, planned: &[Lease], whole: bool) -> Result<(), NetworkError> {
+pub fn delete_leases(directory: &Path, planned: &[Lease], whole: bool) -> Result<(), NetworkError> {
     // host-local holds this lock while it hands out an address. A hung plugin must not hang reset,
     // so a busy lock is an error, and the next run tries again.
-    let lock_path = folder.join("lock");
+    let lock_path = directory.join("lock");
     let lock = optional(File::open(&lock_path)).map_err(failed("open", &lock_path))?;
     if let Some(lock) = &lock {
         lock.try_lock().map_err(failed("lock", &lock_path))?;
     }
     let (ours, others): (Vec<_>, Vec<_>) =
-        leases_in(folder)?.into_iter().partition(|lease| planned.contains(lease));
+        leases_in(directory)?.into_iter().partition(|lease| planned.contains(lease));
     all(ours.iter().map(|lease| Ok(delete::remove(&lease.path)?)))?;
     if whole {
         if !others.is_empty() {
-            return Err(NetworkError::Changed(folder.display().to_string()));
+            return Err(NetworkError::Changed(directory.display().to_string()));
         }
-        for path in list(folder)?.iter().filter(|path| is_bookkeeping(path)) {
+        for path in list(directory)?.iter().filter(|path| is_bookkeeping(path)) {
             delete::remove(path)?;
         }
-        delete::remove_if_empty(folder)?;
+        delete::remove_if_empty(directory)?;
     }
     Ok(())
 }

@@ -109,8 +109,11 @@ impl Floating {
 
     async fn check_link(&self, index: u32) -> Result<Option<Mac>, NetworkError> {
         let request = self.netlink.handle.link().get().match_index(index);
-        let found: Vec<_> =
-            request.execute().try_collect().await.map_err(failed("read the address's interface"))?;
+        let found: Vec<_> = request
+            .execute()
+            .try_collect()
+            .await
+            .map_err(failed("read the address's interface"))?;
         let link = found
             .first()
             .filter(|link| link.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp));

@@ -46,13 +46,13 @@ pub enum NetworkError {
 
 /// Writes nothing and creates no table.
 pub async fn observe(cni_config_dirs: &[PathBuf]) -> Inventory {
-    let (cni_files, state_folders) = cni::files_and_folders(cni_config_dirs).await;
+    let (cni_files, state_dirs) = cni::files_and_dirs(cni_config_dirs).await;
     let mut hidden = Vec::new();
     Inventory {
         cache: Fact::from_result(cni::cache()),
         leases: Fact::from_result(cni::leases(cni_files.known().map_or(&[], Vec::as_slice))),
         cni_files,
-        state_folders,
+        state_dirs,
         bpf_pins: Fact::from_result(cni::bpf_pins()),
         links: Fact::from_result(async { Netlink::open()?.links().await }.await),
         routes: Fact::from_result(async { Netlink::open()?.routes().await }.await),
@@ -69,7 +69,7 @@ pub async fn observe(cni_config_dirs: &[PathBuf]) -> Inventory {
 /// Only the CNI configs, interfaces and routes, which are quick to read in a cluster of any size.
 pub async fn outline(cni_config_dirs: &[PathBuf]) -> Inventory {
     Inventory {
-        cni_files: cni::files_and_folders(cni_config_dirs).await.0,
+        cni_files: cni::files_and_dirs(cni_config_dirs).await.0,
         links: Fact::from_result(links().await),
         routes: Fact::from_result(async { Netlink::open()?.routes().await }.await),
         ..Inventory::default()
@@ -89,11 +89,11 @@ pub async fn remove(removal: &Removal, aside: &Path) -> Result<(), NetworkError>
         Action::DeleteAddresses(link) => Netlink::open()?.delete_addresses(link).await,
         Action::DeleteLinks(links) => Netlink::open()?.delete_links(links).await,
         Action::DeleteNamespaces(list) => all(list.iter().map(namespaces::delete)),
-        Action::DeleteLeases { folder, leases, whole } => {
-            cni::delete_leases(folder, leases, *whole)
+        Action::DeleteLeases { directory, leases, whole } => {
+            cni::delete_leases(directory, leases, *whole)
         }
         Action::DeleteCacheEntries(paths)
-        | Action::DeleteFolders(paths)
+        | Action::DeleteDirs(paths)
         | Action::DeleteCredentials(paths) => {
             all(paths.iter().map(|path| Ok(delete::remove(path)?)))
         }

@@ -11,11 +11,11 @@ use rustix::mount::{UnmountFlags, unmount};
 use super::NetworkError;
 use crate::files::{self, FileError, failed, optional};
 
-const FOLDER: &str = "/run/netns";
+const DIR: &str = "/run/netns";
 
 pub fn list() -> Result<Vec<Namespace>, FileError> {
     let mut namespaces = Vec::new();
-    for path in files::list(Path::new(FOLDER))?.unwrap_or_default() {
+    for path in files::list(Path::new(DIR))?.unwrap_or_default() {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         namespaces.extend(inode(&path)?.map(|inode| Namespace { name, inode }));
     }
@@ -23,7 +23,7 @@ pub fn list() -> Result<Vec<Namespace>, FileError> {
 }
 
 pub fn delete(namespace: &Namespace) -> Result<(), NetworkError> {
-    let path = Path::new(FOLDER).join(&namespace.name);
+    let path = Path::new(DIR).join(&namespace.name);
     match inode(&path)? {
         None => return Ok(()),
         Some(inode) if inode == namespace.inode => {}

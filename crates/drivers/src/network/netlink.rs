@@ -41,8 +41,14 @@ impl Netlink {
     }
 
     pub async fn links(&self) -> Result<Vec<Link>, NetworkError> {
-        let messages: Vec<_> =
-            self.handle.link().get().execute().try_collect().await.map_err(failed("list interfaces"))?;
+        let messages: Vec<_> = self
+            .handle
+            .link()
+            .get()
+            .execute()
+            .try_collect()
+            .await
+            .map_err(failed("list interfaces"))?;
         let mut links: Vec<_> = messages.iter().map(link).collect();
         for message in self.address_messages().await? {
             if let Some(link) = links.iter_mut().find(|link| link.index == message.header.index) {
@@ -67,7 +73,8 @@ impl Netlink {
             let Some(current) = now.iter().find(|other| other.name == link.name) else { continue };
             // A bridge is deleted only with all its ports; other owners' must be gone already.
             let has_foreign_port = now.iter().any(|port| {
-                port.controller == Some(link.index) && !planned.iter().any(|l| l.index == port.index)
+                port.controller == Some(link.index)
+                    && !planned.iter().any(|l| l.index == port.index)
             });
             results.push(if current.index != link.index || has_foreign_port {
                 Err(NetworkError::Changed(format!("interface {}", link.name)))
@@ -84,7 +91,8 @@ impl Netlink {
         for message in self.address_messages().await? {
             let planned =
                 address(&message).filter(|now| link.addresses.iter().any(|a| a.net == now.net));
-            if let Some(Address { net, .. }) = planned.filter(|_| message.header.index == link.index)
+            if let Some(Address { net, .. }) =
+                planned.filter(|_| message.header.index == link.index)
             {
                 let result = self.handle.address().del(message).execute().await;
                 results.push(deleted(result, format!("remove {net} from interface {}", link.name)));

@@ -101,7 +101,7 @@ impl Move<'_> {
     }
 }
 
-/// Relative where it can be, so that it also holds in a container that mounts the folder elsewhere.
+/// Relative where it can be, so that it also holds in a container that mounts the directory elsewhere.
 fn link(path: &Path, target: &Path) -> Result<(), FileError> {
     let (draft, target) =
         (files::draft_of(path), target.strip_prefix(parent(path)).unwrap_or(target));

@@ -49,7 +49,7 @@ impl Host {
     fn run(&self, script: &str) -> String {
         let (helpers, layouts) = (include_str!("helpers.sh"), include_str!("layouts.sh"));
         let library = "/run/tmp/library.sh";
-        std::fs::write(library, [helpers, layouts].concat()).expect("a private folder");
+        std::fs::write(library, [helpers, layouts].concat()).expect("a private directory");
         sh(&format!("IPT={}; . {library}\n{script}", self.iptables))
     }
 
@@ -231,7 +231,7 @@ fn what_changed_after_the_verdict_is_left_alone() {
         host.assert_looks_like(&before);
         assert_eq!(sh("cat /run/cilium/cgroupv2/state"), "state\n");
         assert_eq!(
-            removals.iter().flat_map(Removal::folders).collect::<Vec<_>>(),
+            removals.iter().flat_map(Removal::directories).collect::<Vec<_>>(),
             [Path::new("/run/cilium")]
         );
     });

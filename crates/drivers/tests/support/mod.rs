@@ -5,9 +5,9 @@ use std::process::Command;
 /// Holds the namespaces of the process that started the isolated one.
 const OUTSIDE: &str = "KUBETIDE_TEST_OUTSIDE";
 
-const PRIVATE_FOLDERS: &str = r#"
-    for folder in /run /var/lib /var/log /sys/fs/bpf; do
-        if [ -d $folder ]; then mount -t tmpfs tmpfs $folder; fi
+const PRIVATE_DIRS: &str = r#"
+    for directory in /run /var/lib /var/log /sys/fs/bpf; do
+        if [ -d $directory ]; then mount -t tmpfs tmpfs $directory; fi
     done
     mkdir /run/tmp /run/home
     cp -a /etc /run/etc
@@ -27,7 +27,7 @@ pub fn isolated(test_name: &str, body: impl FnOnce()) {
     if let Ok(outside) = std::env::var(OUTSIDE) {
         assert!(outside.contains("mnt:[") && outside.contains("net:["), "{OUTSIDE} is not ours");
         assert!(!here.iter().any(|namespace| outside.contains(namespace)), "not isolated");
-        sh(PRIVATE_FOLDERS);
+        sh(PRIVATE_DIRS);
         return body();
     }
     let output = Command::new("unshare")

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::future::select_ok;
 use jiff::Timestamp;
 use kubetide_core::Problem;
-use kubetide_core::agent::election::{BEAT, Event, Moment};
+use kubetide_core::agent::election::{Event, Moment, RENEW_INTERVAL};
 use kubetide_core::agent::lease::{self, Entry, Identity, Lease, Term};
 use kubetide_core::agent::{CREDENTIAL, LEAVING_ANNOTATION, Settings};
 use kubetide_core::config::FloatingMode;
@@ -17,7 +17,7 @@ use serde_json::Value;
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 
-use super::{Messenger, News, Topic, credential};
+use super::{Message, MessageSender, Topic, credential};
 
 /// Renewing the Lease already tests etcd, and these checks would fail during every etcd election.
 const READYZ_WITHOUT_ETCD: &str = "/readyz?exclude=etcd&exclude=etcd-readiness";
@@ -29,23 +29,23 @@ pub(super) struct Cluster {
     local: watch::Receiver<Api>,
     limit: Duration,
     restart_watch: Arc<Notify>,
-    messenger: Messenger,
+    sender: MessageSender,
 }
 
 impl Cluster {
     pub async fn start(
         settings: &Settings,
         limit: Duration,
-        messenger: Messenger,
+        sender: MessageSender,
     ) -> Result<Self, Problem> {
         let (renewed, local) = watch::channel(Api::connect(&ApiAccess::file(CREDENTIAL)).await?);
-        tokio::spawn(credential::keep_fresh(renewed, messenger.clone()));
+        tokio::spawn(credential::keep_fresh(renewed, sender.clone()));
         let cluster = Self {
             settings: Arc::new(settings.clone()),
             local,
             limit,
             restart_watch: Arc::default(),
-            messenger,
+            sender,
         };
         tokio::spawn(cluster.clone().follow_lease());
         tokio::spawn(cluster.clone().follow_node());
@@ -57,8 +57,10 @@ impl Cluster {
         let is_routed = floating.is_some_and(|floating| floating.mode == FloatingMode::Routed);
         let this = self.clone();
         tokio::spawn(async move {
-            let answer =
-                this.local_api().text(if is_routed { "/readyz" } else { READYZ_WITHOUT_ETCD }).await;
+            let answer = this
+                .local_api()
+                .text(if is_routed { "/readyz" } else { READYZ_WITHOUT_ETCD })
+                .await;
             match &answer {
                 Ok(_) => this.tell(Event::Probed { sent, ready: true }),
                 Err(error) if error.is(500) || error.is_refused() => {
@@ -133,12 +135,13 @@ impl Cluster {
 
     /// The caller repeats it until the Lease lists this entry.
     pub fn enrol(&self, entry: Option<Entry>) {
-        let (patch, api) = (lease::enrolment(&self.settings.node, entry.as_ref()), self.local_api());
+        let (patch, api) =
+            (lease::entry_patch(&self.settings.node, entry.as_ref()), self.local_api());
         tokio::spawn(async move { api.patch(&Lease::reference(), &patch).await });
     }
 
     pub async fn sign_off(&self, entry: Option<Entry>, lease: Option<&Lease>) {
-        self.patch_anywhere(&lease::enrolment(&self.settings.node, entry.as_ref()), lease).await;
+        self.patch_anywhere(&lease::entry_patch(&self.settings.node, entry.as_ref()), lease).await;
     }
 
     /// Through every API server at once, since this host's may be the reason for the release.
@@ -174,7 +177,7 @@ impl Cluster {
             });
             tokio::select! {
                 ended = follow => {
-                    let pause = if ended.is_ok() { BEAT / 10 } else { BEAT };
+                    let pause = if ended.is_ok() { RENEW_INTERVAL / 10 } else { RENEW_INTERVAL };
                     self.report(Topic::Watch, ended);
                     sleep(pause).await;
                 }
@@ -191,8 +194,8 @@ impl Cluster {
             let is_leaving =
                 |node: &Value| node["metadata"]["annotations"][LEAVING_ANNOTATION].is_string();
             let _ =
-                api.follow(&reference, |node| self.send(News::Node(node.map(is_leaving)))).await;
-            sleep(BEAT).await;
+                api.follow(&reference, |node| self.send(Message::Node(node.map(is_leaving)))).await;
+            sleep(RENEW_INTERVAL).await;
         }
     }
 
@@ -205,7 +208,7 @@ impl Cluster {
     }
 
     fn tell(&self, event: Event) {
-        self.send(News::Election(event));
+        self.send(Message::Election(event));
     }
 
     fn report<T>(&self, topic: Topic, outcome: Result<T, ApiError>) {
@@ -215,12 +218,12 @@ impl Cluster {
             }
             false => error.to_string(),
         };
-        self.send(News::Outcome(topic, outcome.map(drop).map_err(explain)));
+        self.send(Message::Outcome(topic, outcome.map(drop).map_err(explain)));
     }
 
     /// The loop outlives every task.
-    fn send(&self, news: News) {
-        let _ = self.messenger.send(news);
+    fn send(&self, message: Message) {
+        let _ = self.sender.send(message);
     }
 }
 

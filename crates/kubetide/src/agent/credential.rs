@@ -15,7 +15,7 @@ use kubetide_drivers::files;
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::{Messenger, News, Topic};
+use super::{Message, MessageSender, Topic};
 
 const LIFETIME: Duration = Duration::from_hours(365 * 24);
 const LONGEST_PAUSE: Duration = Duration::from_hours(24);
@@ -40,13 +40,13 @@ pub fn save(kubeconfig: &Kubeconfig) -> Result<(), Problem> {
     Ok(files::write(Path::new(CREDENTIAL), kubeconfig.to_yaml().expose(), 0o600)?)
 }
 
-pub(super) async fn keep_fresh(client: watch::Sender<Api>, messenger: Messenger) {
+pub(super) async fn keep_fresh(client: watch::Sender<Api>, sender: MessageSender) {
     loop {
         let renewed = renew(&client).await;
         let pause = renewed
             .as_ref()
             .map_or(AFTER_FAILURE, |lifetime| (*lifetime / 3).clamp(AFTER_FAILURE, LONGEST_PAUSE));
-        let _ = messenger.send(News::Outcome(
+        let _ = sender.send(Message::Outcome(
             Topic::Credential,
             renewed.map(drop).map_err(|problem| problem.summary),
         ));

@@ -11,11 +11,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use kubetide_core::agent::election::{Action, Duty, Election, Event, Moment, Stance};
+use kubetide_core::agent::election::{Action, AddressMode, Election, Event, Moment, Participation};
 use kubetide_core::agent::lease::{Entry, Identity, Lease, State, Term};
 use kubetide_core::agent::{Counters, SETTINGS, Settings, Status};
 use kubetide_core::config::{FloatingAddress, FloatingMode};
-use kubetide_core::{Code, Problem, state};
+use kubetide_core::{Problem, problem, state};
 use kubetide_drivers::network::{Floating, Place, Unbound};
 use kubetide_drivers::systemd::Notifier;
 use kubetide_drivers::{crypto, files, program};
@@ -36,7 +36,7 @@ const SIGN_OFF_TIMEOUT: Duration = Duration::from_secs(1);
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A message from a task to the agent's main loop.
-enum News {
+enum Message {
     Election(Event),
     /// Whether this host's Node is leaving, or `None` if there is no such Node.
     Node(Option<bool>),
@@ -59,7 +59,7 @@ enum Topic {
     StatusPort,
 }
 
-type Messenger = mpsc::UnboundedSender<News>;
+type MessageSender = mpsc::UnboundedSender<Message>;
 
 struct Agent {
     settings: Settings,
@@ -67,8 +67,8 @@ struct Agent {
     epoch: Instant,
     floating: Option<Floating>,
     cluster: Cluster,
-    messenger: Messenger,
-    inbox: mpsc::UnboundedReceiver<News>,
+    sender: MessageSender,
+    inbox: mpsc::UnboundedReceiver<Message>,
     notifier: Notifier,
     /// The term that the hook was last started for. Dropping the set kills it.
     hook: Option<(Term, JoinSet<()>)>,
@@ -97,14 +97,15 @@ fn log(text: impl std::fmt::Display) {
 
 impl Agent {
     async fn start(settings: Settings) -> Result<Self, Problem> {
-        let (messenger, inbox) = mpsc::unbounded_channel();
+        let (sender, inbox) = mpsc::unbounded_channel();
         let (duty, floating) = match &settings.cluster.floating {
-            None => (Duty::LeaseOnly, None),
-            Some(FloatingAddress { address, mode: FloatingMode::Announce, interface, .. }) => {
-                (Duty::Announce, Some(Floating::new(*address, Place::Link(interface.clone()))?))
-            }
+            None => (AddressMode::LeaseOnly, None),
+            Some(FloatingAddress { address, mode: FloatingMode::Announce, interface, .. }) => (
+                AddressMode::Announce,
+                Some(Floating::new(*address, Place::Link(interface.clone()))?),
+            ),
             Some(FloatingAddress { address, mode: FloatingMode::Routed, hook, .. }) => (
-                Duty::Routed { has_hook: hook.is_some() },
+                AddressMode::Routed { has_hook: hook.is_some() },
                 Some(Floating::new(*address, Place::Loopback)?),
             ),
         };
@@ -113,19 +114,18 @@ impl Agent {
         let mut election =
             Election::new(Identity::of(&settings), duty, duration, seed, Moment::ZERO);
         if settings.standby {
-            election.handle(Event::Stance(Stance::Standby), Moment::ZERO);
+            election.handle(Event::Participation(Participation::Standby), Moment::ZERO);
         }
-        let cluster =
-            Cluster::start(&settings, election.request_limit(), messenger.clone()).await?;
+        let cluster = Cluster::start(&settings, election.request_limit(), sender.clone()).await?;
         for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-            let mut signals = signal(kind)
-                .map_err(|error| Problem::new(Code::Io, format!("cannot handle signals: {error}")))?;
-            let messenger = messenger.clone();
+            let mut signals =
+                signal(kind).map_err(|error| problem!(Io, "cannot handle signals: {error}"))?;
+            let sender = sender.clone();
             tokio::spawn(
-                async move { signals.recv().await.map(|()| messenger.send(News::Signal)) },
+                async move { signals.recv().await.map(|()| sender.send(Message::Signal)) },
             );
         }
-        tokio::spawn(serve::serve(messenger.clone()));
+        tokio::spawn(serve::serve(sender.clone()));
         let is_holder = Arc::new(AtomicBool::new(false));
         if let Some(after) = settings.cluster.remove_dead_after {
             reaper::start(after, is_holder.clone())?;
@@ -138,7 +138,7 @@ impl Agent {
             epoch: Instant::now(),
             floating,
             cluster,
-            messenger,
+            sender,
             inbox,
             notifier,
             hook: None,
@@ -163,8 +163,8 @@ impl Agent {
     async fn work_until(&mut self, is_done: impl Fn(&Self) -> bool) {
         loop {
             // After a stall, pending messages are handled before anything is decided.
-            while let Ok(news) = self.inbox.try_recv() {
-                self.receive(news);
+            while let Ok(message) = self.inbox.try_recv() {
+                self.receive(message);
             }
             let asked = loop {
                 let now = self.now();
@@ -178,8 +178,8 @@ impl Agent {
                 return;
             }
             let wake = self.epoch + self.election.wake_at(asked);
-            if let Ok(Some(news)) = timeout_at(wake, self.inbox.recv()).await {
-                self.receive(news);
+            if let Ok(Some(message)) = timeout_at(wake, self.inbox.recv()).await {
+                self.receive(message);
             }
         }
     }
@@ -190,7 +190,7 @@ impl Agent {
             agent.election.lease().is_some_and(|lease| lease.has_successor(&agent.settings.node))
         };
         if self.hook.is_some() && has_successor(self) {
-            self.tell(Event::Stance(Stance::Aside));
+            self.tell(Event::Participation(Participation::Aside));
             let limit = Instant::now() + LINGER;
             let has_moved = |agent: &Self| {
                 agent.status().holder.is_some_and(|node| node != agent.settings.node)
@@ -201,39 +201,40 @@ impl Agent {
             .await;
         }
         if !self.settings.standby {
-            self.tell(Event::Stance(Stance::Stopping));
+            self.tell(Event::Participation(Participation::Stopping));
         }
         let limit = Instant::now() + RELEASE_TIMEOUT;
-        self.work_until(|agent| agent.election.is_at_rest(agent.now()) || Instant::now() >= limit)
+        self.work_until(|agent| agent.election.can_exit(agent.now()) || Instant::now() >= limit)
             .await;
         // Whoever removes the agent for good deletes its settings first.
         let entry = self.entry(State::Stopped).filter(|_| Path::new(SETTINGS).exists());
-        let _ = timeout(SIGN_OFF_TIMEOUT, self.cluster.sign_off(entry, self.election.lease())).await;
+        let _ =
+            timeout(SIGN_OFF_TIMEOUT, self.cluster.sign_off(entry, self.election.lease())).await;
     }
 
-    fn receive(&mut self, news: News) {
-        match news {
-            News::Election(event) => {
+    fn receive(&mut self, message: Message) {
+        match message {
+            Message::Election(event) => {
                 self.counters.terms += u64::from(matches!(event, Event::Claimed { won: true, .. }));
                 self.counters.renewals += u64::from(matches!(event, Event::Renewed { .. }));
                 self.tell(event);
             }
-            News::Node(is_leaving) => {
+            Message::Node(is_leaving) => {
                 self.has_node = is_leaving.is_some();
                 // A Node that is gone was either asked to leave, or has yet to register.
                 if let Some(is_leaving) =
                     is_leaving.filter(|_| !self.settings.standby && !self.is_stopping)
                 {
-                    self.tell(Event::Stance(if is_leaving {
-                        Stance::Aside
+                    self.tell(Event::Participation(if is_leaving {
+                        Participation::Aside
                     } else {
-                        Stance::Active
+                        Participation::Active
                     }));
                 }
             }
-            News::Outcome(topic, outcome) => self.note(topic, outcome),
-            News::Question(answer) => drop(answer.send(self.status())),
-            News::Signal => self.is_stopping = true,
+            Message::Outcome(topic, outcome) => self.note(topic, outcome),
+            Message::Question(answer) => drop(answer.send(self.status())),
+            Message::Signal => self.is_stopping = true,
         }
     }
 
@@ -299,12 +300,12 @@ impl Agent {
             api.ip().to_string(),
         ];
         log(format!("running {}", argv.join(" ")));
-        let (messenger, mut task) = (self.messenger.clone(), JoinSet::new());
+        let (sender, mut task) = (self.sender.clone(), JoinSet::new());
         task.spawn(async move {
             let outcome =
                 program::run_script(&argv.each_ref().map(String::as_str), HOOK_LIMIT).await;
-            let _ = messenger.send(News::Election(Event::HookEnded { term, ok: outcome.is_ok() }));
-            let _ = messenger.send(News::Outcome(
+            let _ = sender.send(Message::Election(Event::HookEnded { term, ok: outcome.is_ok() }));
+            let _ = sender.send(Message::Outcome(
                 Topic::Hook,
                 outcome.map(drop).map_err(|error| error.to_string()),
             ));

@@ -16,7 +16,7 @@ use kubetide_core::planner::remove::{self, RemoveFacts, automatic};
 use kubetide_core::render::objects::Kind;
 use kubetide_core::step::EtcdAccess;
 use kubetide_core::words::list;
-use kubetide_core::{Code, Problem, agent, paths};
+use kubetide_core::{Problem, agent, paths, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::Etcd;
 use kubetide_drivers::machine;
@@ -26,9 +26,9 @@ use super::log;
 use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
 use crate::observe::admin;
-use crate::observe::etcd::{by_own_keys, survey_until};
+use crate::observe::etcd::{by_own_keys, status_until};
 use crate::observe::nodes::{self, Roster};
-use crate::observe::remove::Lookout;
+use crate::observe::remove::RemovalObserver;
 use crate::output::{Progress, Style};
 use kubetide_core::engine::Failure;
 
@@ -50,7 +50,7 @@ pub(super) fn start(after: Duration, is_holder: Arc<AtomicBool>) -> Result<(), P
             last_error = errors;
         }
     };
-    let cannot = |error: std::io::Error| Problem::new(Code::Io, format!("cannot start a thread: {error}"));
+    let cannot = |error: std::io::Error| problem!(Io, "cannot start a thread: {error}");
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot)?;
     std::thread::Builder::new().spawn(move || runtime.block_on(watch())).map(drop).map_err(cannot)
@@ -71,12 +71,12 @@ impl Reaper {
             Some(access) => access,
             None => by_own_keys(Path::new(paths::ADMIN_CONF))
                 .await
-                .ok_or(Problem::new(Code::WrongRole, "this host has no etcd member"))?,
+                .ok_or(problem!(WrongRole, "this host has no etcd member"))?,
         };
-        let survey = survey_until(&Etcd::new(&access).await?, None, |_| true).await?;
-        access.hints = survey.client_urls();
+        let status = status_until(&Etcd::new(&access).await?, None, |_| true).await?;
+        access.hints = status.client_urls();
         self.etcd = Some(access);
-        let suspects = Vec::from_iter(automatic::suspects(&survey).map(|probed| &probed.member));
+        let suspects = Vec::from_iter(automatic::suspects(&status).map(|probed| &probed.member));
         let since = |member: &&Member| {
             (member.id, earlier.get(&member.id).copied().unwrap_or_else(Instant::now))
         };
@@ -105,7 +105,7 @@ impl Reaper {
         let (name, after) = (member.label(), duration::format(self.after));
         log(format!("{name} has been dead for {after}, and is being removed"));
         let outcome = engine::run(
-            &Reaping(Lookout::new(member.id.to_string(), paths::ADMIN_CONF.into())),
+            &Reaping(RemovalObserver::new(member.id.to_string(), paths::ADMIN_CONF.into())),
             Mode::Go,
             &Progress::new(Style::Plain, false),
         )
@@ -137,11 +137,11 @@ impl Reaper {
     }
 }
 
-struct Reaping(Lookout);
+struct Reaping(RemovalObserver);
 
 impl Operation for Reaping {
     type Facts = RemoveFacts;
-    const RETREATS: bool = true;
+    const ROLLS_BACK: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<RemoveFacts, Failure> {
         self.0.observe(executor.lease(), executor.progress).await
@@ -151,7 +151,7 @@ impl Operation for Reaping {
         automatic::plan(facts)
     }
 
-    fn retreat(&self, facts: &RemoveFacts) -> Plan {
-        remove::retreat(facts)
+    fn rollback(&self, facts: &RemoveFacts) -> Plan {
+        remove::rollback(facts)
     }
 }

@@ -15,25 +15,25 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::{Messenger, News, Topic};
+use super::{Message, MessageSender, Topic};
 
 /// These keep a local user from using up the descriptors and the memory that the election needs.
 const MOST_CLIENTS: usize = 16;
 const LONGEST_REQUEST: usize = 8192;
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The VIP does not depend on it, so a port that is in use only warns.
-pub(super) async fn serve(messenger: Messenger) {
+pub(super) async fn serve(sender: MessageSender) {
     let listener = loop {
         let bound = TcpListener::bind(STATUS_ADDRESS).await;
         let outcome = bound
             .as_ref()
             .map(drop)
             .map_err(|error| format!("cannot listen on {STATUS_ADDRESS}: {error}"));
-        let _ = messenger.send(News::Outcome(Topic::StatusPort, outcome));
+        let _ = sender.send(Message::Outcome(Topic::StatusPort, outcome));
         match bound {
             Ok(listener) => break listener,
-            Err(_) => sleep(PATIENCE).await,
+            Err(_) => sleep(TIMEOUT).await,
         }
     };
     let mut clients = JoinSet::new();
@@ -43,28 +43,28 @@ pub(super) async fn serve(messenger: Messenger) {
         }
         match listener.accept().await {
             Ok((stream, _)) => {
-                drop(clients.spawn(timeout(PATIENCE, answer(stream, messenger.clone()))))
+                drop(clients.spawn(timeout(TIMEOUT, answer(stream, sender.clone()))))
             }
-            Err(_) => sleep(PATIENCE).await,
+            Err(_) => sleep(TIMEOUT).await,
         }
     }
 }
 
-async fn answer(stream: TcpStream, messenger: Messenger) -> hyper::Result<()> {
+async fn answer(stream: TcpStream, sender: MessageSender) -> hyper::Result<()> {
     let mut server = http1::Builder::new();
     server.keep_alive(false).half_close(true).max_buf_size(LONGEST_REQUEST);
-    let pages = service_fn(move |request| page(request, messenger.clone()));
+    let pages = service_fn(move |request| page(request, sender.clone()));
     server.serve_connection(TokioIo::new(stream), pages).await
 }
 
 async fn page<B>(
     request: Request<B>,
-    messenger: Messenger,
+    sender: MessageSender,
 ) -> Result<Response<String>, Box<dyn Error + Send + Sync>> {
     const TEXT: &str = "text/plain; charset=utf-8";
     let (question, status) = oneshot::channel();
     // If the agent is ending, the question is dropped, and that fails the wait for its answer.
-    let _ = messenger.send(News::Question(question));
+    let _ = sender.send(Message::Question(question));
     let status = status.await?;
     let path = (request.method() == Method::GET).then(|| request.uri().path());
     let (code, kind, body) = match (path, status.unhealthy()) {
@@ -88,11 +88,11 @@ mod tests {
     async fn reply_to(request: &str) -> String {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        let (messenger, mut news) = mpsc::unbounded_channel();
-        tokio::spawn(answer(listener.accept().await.unwrap().0, messenger));
+        let (sender, mut message) = mpsc::unbounded_channel();
+        tokio::spawn(answer(listener.accept().await.unwrap().0, sender));
         client.write_all(request.as_bytes()).await.unwrap();
         client.shutdown().await.unwrap();
-        if let Some(News::Question(question)) = news.recv().await {
+        if let Some(Message::Question(question)) = message.recv().await {
             let settings = include_str!("../../../core/tests/stored/agent-1.json");
             let status = format!(
                 r#"{{"version": "1", "settings": {settings}, "state": "active", "apiReady": false,

@@ -15,7 +15,7 @@ use kubetide_core::planner::apply::{self, Apply, ApplyFacts};
 use kubetide_core::planner::upgrade::ManifestEdits;
 use kubetide_core::step::Overrides;
 use kubetide_core::words::count;
-use kubetide_core::{Code, Problem, Secret};
+use kubetide_core::{Code, Problem, Secret, problem};
 use kubetide_drivers::files;
 use serde_json::json;
 
@@ -127,7 +127,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         None => Ok(()),
     };
     let mut outcome = result?;
-    fleet.add_remains(&mut outcome.plan);
+    fleet.add_leftovers(&mut outcome.plan);
     saved?;
     let cluster = outcome.facts.cluster.known();
     let fields = json!({
@@ -199,19 +199,20 @@ fn read_script(path: &Path) -> Result<Script, Problem> {
 }
 
 fn check_kubeconfig_out(path: &Path) -> Result<(), Problem> {
-    let folder = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    if folder.is_dir() && (path.is_file() || !path.exists()) {
+    let directory = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    if directory.is_dir() && (path.is_file() || !path.exists()) {
         return Ok(());
     }
-    Err(Problem::new(Code::Usage, format!("--kubeconfig-out: {} cannot be a file", path.display()))
-        .next("name a file in a folder that exists"))
+    Err(problem!(Usage, "--kubeconfig-out: {} cannot be a file", path.display())
+        .next("name a file in a directory that exists"))
 }
 
 /// An existing file may hold someone's only credentials for other clusters, so a copy is kept.
 async fn save_kubeconfig(fleet: &Fleet, path: &Path, progress: &Progress) -> Result<(), Problem> {
     let save = async |activity: &Activity<'_>| {
         let text: Secret = fleet.ask_cluster(&Request::AdminConf, activity).await?;
-        let path = std::path::absolute(path).map_err(|error| Problem::new(Code::Io, error.to_string()))?;
+        let path =
+            std::path::absolute(path).map_err(|error| Problem::new(Code::Io, error.to_string()))?;
         match files::read_optional(&path)? {
             Some(old) if old == text.expose() => return Ok(()),
             Some(old) if !old.is_empty() => {
@@ -238,8 +239,8 @@ impl Operation for Applying {
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<ApplyFacts, Failure> {
         self.workstation
-            .look(&self.apply.file, executor.progress, async |look| {
-                look.for_apply(&self.apply).await
+            .inspect(&self.apply.file, executor.progress, async |inspect| {
+                inspect.for_apply(&self.apply).await
             })
             .await
     }

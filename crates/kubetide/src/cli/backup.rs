@@ -8,9 +8,9 @@ use jiff::Timestamp;
 use kubetide_core::backup::{DEFAULT_DIR, Etcd, Index};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
-use kubetide_core::planner::backup::{self, BackupFacts, Destination, Intent, Prospects};
+use kubetide_core::planner::backup::{self, BackupConditions, BackupFacts, Destination, Intent};
 use kubetide_core::words::{bytes, count};
-use kubetide_core::{Code, Fact, Problem};
+use kubetide_core::{Fact, Problem, problem};
 use kubetide_drivers::files;
 use serde_json::json;
 
@@ -23,9 +23,9 @@ use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The archive, or a folder in which it gets a name with the time [default: /var/backups/kubetide/]
+    /// The archive, or a directory in which it gets a name with the time [default: /var/backups/kubetide/]
     file: Option<PathBuf>,
-    /// Afterwards, delete all but the newest N of this node's backups in that folder
+    /// Afterwards, delete all but the newest N of this node's backups in that directory
     #[arg(long, value_name = "N")]
     keep: Option<NonZeroUsize>,
     /// Leave out the snapshot of an external etcd, which has backups of its own
@@ -53,7 +53,9 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let mut fields =
         json!({"node": sources.node, "file": path.to_string_lossy(), "deleted": deleted});
     let mut text = String::new();
-    if let Some(index) = outcome.facts.prospects.occupant.known().filter(|_| !outcome.dry_run) {
+    if let Some(index) =
+        outcome.facts.backup_conditions.existing_file.known().filter(|_| !outcome.dry_run)
+    {
         let size = path.metadata().map_or(0, |file| file.len());
         fields["bytes"] = size.into();
         fields["revision"] = json!(index.snapshot.as_ref().map(|snapshot| snapshot.revision));
@@ -80,27 +82,30 @@ fn describe(path: &Path, size: u64, index: &Index) -> String {
 
 fn destination(file: Option<PathBuf>, keep: Option<NonZeroUsize>) -> Result<Destination, Problem> {
     let Some(file) = file else {
-        return Ok(Destination::Folder { dir: DEFAULT_DIR.into(), keep });
+        return Ok(Destination::Directory { dir: DEFAULT_DIR.into(), keep });
     };
     if file == Path::new("-") {
-        return Err(Problem::new(Code::Usage, "a backup is read back to check it, so it cannot go to a pipe")
-            .next("name a file or a folder"));
+        return Err(problem!(
+            Usage,
+            "a backup is read back to check it, so it cannot go to a pipe"
+        )
+        .next("name a file or a directory"));
     }
-    let is_folder = file.is_dir() || file.as_os_str().as_encoded_bytes().ends_with(b"/");
+    let is_dir = file.is_dir() || file.as_os_str().as_encoded_bytes().ends_with(b"/");
     let path = std::path::absolute(&file)
-        .map_err(|error| Problem::new(Code::Io, format!("cannot find {}: {error}", file.display())))?;
+        .map_err(|error| problem!(Io, "cannot find {}: {error}", file.display()))?;
     let path = PathBuf::from_iter(path.components());
-    let mut folders = path.ancestors().skip(usize::from(!is_folder));
-    if let Some(other) = folders.find(|it| it.exists() && !it.is_dir()) {
-        return Err(Problem::new(Code::Usage, format!("{} is not a folder", other.display())));
+    let mut directories = path.ancestors().skip(usize::from(!is_dir));
+    if let Some(other) = directories.find(|it| it.exists() && !it.is_dir()) {
+        return Err(problem!(Usage, "{} is not a directory", other.display()));
     }
     let resolved = |dir: &Path| Ok::<_, Problem>(files::resolve(dir)?.unwrap_or(dir.to_owned()));
-    match path.parent().zip(path.file_name()).filter(|_| !is_folder) {
-        None => Ok(Destination::Folder { dir: resolved(&path)?, keep }),
+    match path.parent().zip(path.file_name()).filter(|_| !is_dir) {
+        None => Ok(Destination::Directory { dir: resolved(&path)?, keep }),
         Some((dir, name)) if keep.is_none() => Ok(Destination::File(resolved(dir)?.join(name))),
         Some(_) => {
-            Err(Problem::new(Code::Usage, format!("--keep needs a folder, and {} is not one", file.display()))
-                .next("name a folder; with a trailing /, it is created if it is missing"))
+            Err(problem!(Usage, "--keep needs a directory, and {} is not one", file.display())
+                .next("name a directory; with a trailing /, it is created if it is missing"))
         }
     }
 }
@@ -114,13 +119,13 @@ impl Operation for Intent {
     type Facts = BackupFacts;
 
     async fn observe(&self, _: &Executor<'_>) -> Result<BackupFacts, Failure> {
-        let occupant = observe::backup::occupant(&self.backup.path);
-        let prospects = if backup::is_taken(&self.backup, &occupant) {
-            Prospects { occupant, ..Prospects::default() }
+        let existing_file = observe::backup::existing_file(&self.backup.path);
+        let backup_conditions = if backup::is_taken(&self.backup, &existing_file) {
+            BackupConditions { existing_file, ..BackupConditions::default() }
         } else {
-            observe::backup::prospects(&self.backup).await.0
+            observe::backup::backup_conditions(&self.backup).await.0
         };
-        Ok(BackupFacts { prospects, series: series(self)? })
+        Ok(BackupFacts { backup_conditions, series: series(self)? })
     }
 
     fn plan(&self, facts: &BackupFacts) -> Result<Plan, Refusal> {
@@ -133,17 +138,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_folder_is_one_that_exists_or_ends_in_a_slash() {
+    fn a_dir_is_one_that_exists_or_ends_in_a_slash() {
         let top = tempfile::tempdir().unwrap();
         let top = top.path().canonicalize().unwrap();
         std::fs::write(top.join("note"), "").unwrap();
         let of = |name, keep| destination(Some(top.join(name)), NonZeroUsize::new(keep));
-        let folder = |name| Ok(Destination::Folder { dir: top.join(name), keep: None });
-        assert_eq!((of(".", 0), of("new/", 0)), (folder(""), folder("new")));
+        let directory = |name| Ok(Destination::Directory { dir: top.join(name), keep: None });
+        assert_eq!((of(".", 0), of("new/", 0)), (directory(""), directory("new")));
         assert_eq!(of("new", 0), Ok(Destination::File(top.join("new"))));
-        assert!(of("new", 2).unwrap_err().summary.starts_with("--keep needs a folder"));
+        assert!(of("new", 2).unwrap_err().summary.starts_with("--keep needs a directory"));
         for name in ["note/", "note/a.tar"] {
-            assert!(of(name, 0).unwrap_err().summary.ends_with("/note is not a folder"));
+            assert!(of(name, 0).unwrap_err().summary.ends_with("/note is not a directory"));
         }
     }
 }

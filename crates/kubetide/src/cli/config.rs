@@ -8,7 +8,7 @@ use kubetide_core::names::CriSocket;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::{Refusal, setup};
 use kubetide_core::render::images;
-use kubetide_core::{Code, Problem, yaml};
+use kubetide_core::{Problem, problem, yaml};
 use kubetide_drivers::{files, machine};
 use serde_json::json;
 
@@ -180,7 +180,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
 /// It may hold tokens. A symlink is followed, and a device such as /dev/stdout is not replaced.
 fn write_config(path: &Path, text: &str) -> Result<(), Problem> {
     if path.exists() && !path.is_file() {
-        let failed = |error| Problem::new(Code::Io, format!("cannot write {}: {error}", path.display()));
+        let failed = |error| problem!(Io, "cannot write {}: {error}", path.display());
         return std::fs::write(path, text).map_err(failed);
     }
     Ok(files::write(files::resolve(path)?.as_deref().unwrap_or(path), text, 0o600)?)

@@ -28,7 +28,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let file = cluster_file(&args.file, progress)?;
     let operation = Destroying { file, workstation: Workstation::new("destroy", &args.fleet)? };
     let mut outcome = engine::run(&operation, operation.workstation.mode, progress).await?;
-    operation.workstation.fleet.add_remains(&mut outcome.plan);
+    operation.workstation.fleet.add_leftovers(&mut outcome.plan);
     let conclusion = if outcome.log.changed {
         "The cluster is gone, and its hosts are reset and checked."
     } else {
@@ -48,7 +48,7 @@ impl Operation for Destroying {
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<ApplyFacts, Failure> {
         self.workstation
-            .look(&self.file, executor.progress, async |look| look.for_destroy().await)
+            .inspect(&self.file, executor.progress, async |inspect| inspect.for_destroy().await)
             .await
     }
 

@@ -7,7 +7,7 @@ use kubetide_core::config::AgentFlags;
 use kubetide_core::health::{ClusterView, Finding, Remedy, Severity};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
-use kubetide_core::planner::fix::{self, Examination};
+use kubetide_core::planner::fix::{self, DoctorFacts};
 use kubetide_core::{Fact, Problem};
 use kubetide_drivers::etcd::LeaseId;
 use kubetide_drivers::machine;
@@ -16,7 +16,7 @@ use serde_json::json;
 use super::input::{self, AdminArgs, RunArgs};
 use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
-use crate::observe::cluster_view::Surveyor;
+use crate::observe::cluster_view::ClusterObserver;
 use crate::observe::{agent, host_view};
 use crate::output::report::{self, Format};
 use crate::output::{self, Activity, Progress, findings};
@@ -42,10 +42,12 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         Err(problem) if args.admin.kubeconfig.is_some() => return Err(Failure::usage(problem)),
         found => found,
     };
-    let doctor =
-        Doctor { surveyor: kubeconfig.clone().map(Surveyor::new), kubeconfig: kubeconfig.ok() };
+    let doctor = Doctor {
+        observer: kubeconfig.clone().map(ClusterObserver::new),
+        kubeconfig: kubeconfig.ok(),
+    };
     let (found, changed) = if args.fix {
-        doctor.mend(&args, progress).await?
+        doctor.fix(&args, progress).await?
     } else {
         (doctor.report(args.run.output, progress).await?, false)
     };
@@ -57,7 +59,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
 
 struct Doctor {
     /// On a worker there is none, and the host is all that can be examined.
-    surveyor: Result<Surveyor, Problem>,
+    observer: Result<ClusterObserver, Problem>,
     kubeconfig: Option<PathBuf>,
 }
 
@@ -74,11 +76,7 @@ impl Doctor {
         Ok(found)
     }
 
-    async fn mend(
-        &self,
-        args: &Args,
-        progress: &Progress,
-    ) -> Result<(Vec<Finding>, bool), Failure> {
+    async fn fix(&self, args: &Args, progress: &Progress) -> Result<(Vec<Finding>, bool), Failure> {
         let mode = args.run.mode(args.yes);
         let _lock =
             machine::is_root().then(|| input::claim_host("doctor --fix", mode, &[])).transpose()?;
@@ -91,9 +89,9 @@ impl Doctor {
             self.examine(None, progress).await?.findings()
         };
         let done = if outcome.log.changed {
-            report::account(&outcome) + "What --fix can mend is mended.\n"
+            report::account(&outcome) + "Everything that --fix can repair is repaired.\n"
         } else {
-            "There is nothing that --fix can mend. Nothing was changed.\n".into()
+            "There is nothing that --fix can fix. Nothing was changed.\n".into()
         };
         let text = format!("{done}\n{}", findings::text(&found));
         report::print(
@@ -110,41 +108,44 @@ impl Doctor {
         &self,
         lease: Option<LeaseId>,
         progress: &Progress,
-    ) -> Result<Examination, Failure> {
+    ) -> Result<DoctorFacts, Failure> {
         let cluster = OptionFuture::from(
-            self.surveyor.as_ref().ok().map(|surveyor| settled_view(surveyor, lease, progress)),
+            self.observer.as_ref().ok().map(|observer| settled_view(observer, lease, progress)),
         );
         let (cluster, host) = tokio::join!(cluster, host_view::observe(self.kubeconfig.as_deref()));
-        let cluster = match (cluster, &self.surveyor) {
+        let cluster = match (cluster, &self.observer) {
             (_, Err(problem)) if !host.is_known() => {
-                return Err(Failure::usage(problem.clone().details(
-                    host.why_unknown().map(|why| format!("this host cannot be checked either: {why}")),
-                )));
+                return Err(Failure::usage(
+                    problem.clone().details(
+                        host.why_unknown()
+                            .map(|why| format!("this host cannot be checked either: {why}")),
+                    ),
+                ));
             }
             (_, Err(problem)) => Fact::Unknown(problem.summary.clone()),
             (view, Ok(_)) => view.map_or(Fact::Absent, Fact::Known),
         };
-        Ok(Examination { hostname: machine::hostname(), cluster, host, install: None })
+        Ok(DoctorFacts { hostname: machine::hostname(), cluster, host, install: None })
     }
 }
 
 /// Gives a learner that no kubetide join added the time to be promoted.
 async fn settled_view(
-    surveyor: &Surveyor,
+    observer: &ClusterObserver,
     lease: Option<LeaseId>,
     progress: &Progress,
 ) -> ClusterView {
-    let view = surveyor.view(lease).await;
+    let view = observer.view(lease).await;
     if !fix::may_be_promoting(&view) {
         return view;
     }
     let watch = async |activity: &Activity<'_>| {
         let attempt = async || {
-            Some(surveyor.view(lease).await)
+            Some(observer.view(lease).await)
                 .filter(|view| !fix::may_be_promoting(view))
                 .map_or(because("it is still a learner"), Ok)
         };
-        wait::until(activity, 2 * fix::LEARNERS_CHANCE, attempt).await
+        wait::until(activity, 2 * fix::LEARNER_GRACE, attempt).await
     };
     progress
         .step(
@@ -158,10 +159,10 @@ async fn settled_view(
 }
 
 impl Operation for Doctor {
-    type Facts = Examination;
+    type Facts = DoctorFacts;
     const ALWAYS_ASKS: bool = true;
 
-    async fn observe(&self, executor: &Executor<'_>) -> Result<Examination, Failure> {
+    async fn observe(&self, executor: &Executor<'_>) -> Result<DoctorFacts, Failure> {
         let mut facts = self.examine(executor.lease(), executor.progress).await?;
         if facts.findings().iter().any(|finding| finding.remedy == Some(Remedy::InstallAgent)) {
             match agent::for_install(&AgentFlags::default(), false).await {
@@ -176,7 +177,7 @@ impl Operation for Doctor {
         Ok(facts)
     }
 
-    fn plan(&self, facts: &Examination) -> Result<Plan, Refusal> {
+    fn plan(&self, facts: &DoctorFacts) -> Result<Plan, Refusal> {
         Ok(fix::plan(facts))
     }
 }

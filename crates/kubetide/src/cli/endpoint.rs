@@ -49,7 +49,10 @@ pub async fn run(
         format!("The cluster's endpoint is {endpoint}, and {} uses it.{unchanged}\n", facts.name);
     let mut fields = json!({"node": facts.name, "endpoint": endpoint});
     if certificate_only {
-        text = format!("The API server of {} has {} in its certificate.{unchanged}", facts.name, endpoint.host);
+        text = format!(
+            "The API server of {} has {} in its certificate.{unchanged}",
+            facts.name, endpoint.host
+        );
     } else if facts.control_plane.is_some() {
         let pending = Vec::from_iter(facts.pending());
         let settings = observe::endpoint::stale_settings(&facts.api, &endpoint.host).await?;

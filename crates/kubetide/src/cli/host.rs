@@ -1,20 +1,20 @@
 //! `kubetide host`: what `apply` runs on each host. It is internal, and may change.
 
 use kubetide_core::Fact;
-use kubetide_core::{Code, Problem};
 use kubetide_core::node::NodeFacts;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::install_kubelet;
 use kubetide_core::planner::reconfigure::{self, ReconfigureFacts};
 use kubetide_core::step::{Change, KubeletInstall, KubeletStep, Step};
+use kubetide_core::{Code, Problem};
 use kubetide_drivers::host_lock::HostLock;
 use serde::de::DeserializeOwned;
 
 use super::input;
 use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
-use crate::fleet::garbled;
+use crate::fleet::protocol_error;
 use crate::output::Progress;
 use crate::{observe, serve};
 use kubetide_core::engine::Failure;
@@ -51,7 +51,7 @@ pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
 }
 
 fn read_request<T: DeserializeOwned>() -> Result<(T, Option<HostLock>), Failure> {
-    let order = serde_json::from_reader(std::io::stdin().lock()).map_err(|_| garbled())?;
+    let order = serde_json::from_reader(std::io::stdin().lock()).map_err(|_| protocol_error())?;
     Ok((order, input::claim_host("apply", Mode::Go, &[])?))
 }
 
@@ -67,7 +67,7 @@ async fn reconfigure(change: Change, progress: &Progress) -> Result<(), Failure>
 
 fn conclude(problem: &mut Problem) {
     let is_rolled_back =
-        observe::unfinished::rollout().is_ok_and(|it| it.is_none_or(|it| !it.is_on_trial()));
+        observe::unfinished::rollout().is_ok_and(|it| it.is_none_or(|it| !it.is_unverified()));
     let (state, next) = if is_rolled_back {
         ("the node is rolled back, and healthy", "correct the file, then apply again")
     } else {
@@ -85,7 +85,7 @@ struct Reconfiguring(Change);
 
 impl Operation for Reconfiguring {
     type Facts = ReconfigureFacts;
-    const RETREATS: bool = true;
+    const ROLLS_BACK: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<ReconfigureFacts, Failure> {
         Ok(observe::reconfigure::observe(&self.0.wanted, executor.lease()).await?)
@@ -95,8 +95,8 @@ impl Operation for Reconfiguring {
         reconfigure::plan(&self.0, facts)
     }
 
-    fn retreat(&self, facts: &ReconfigureFacts) -> Plan {
-        reconfigure::retreat(facts)
+    fn rollback(&self, facts: &ReconfigureFacts) -> Plan {
+        reconfigure::rollback(facts)
     }
 }
 

@@ -60,7 +60,7 @@ pub struct Args {
     /// The Node's name [default: the host's]
     #[arg(long, value_name = "NAME")]
     node_name: Option<NodeName>,
-    /// A folder of patches for the manifests, the kubelet's configuration and CoreDNS
+    /// A directory of patches for the manifests, the kubelet's configuration and CoreDNS
     #[arg(long, value_name = "DIR")]
     patches: Option<String>,
     /// The range from which each node is given its pods' addresses
@@ -183,7 +183,7 @@ struct Initialize {
 
 impl Operation for Initialize {
     type Facts = InitFacts;
-    const RETREATS: bool = true;
+    const ROLLS_BACK: bool = true;
     const HAS_PREFLIGHT: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<InitFacts, Failure> {
@@ -199,7 +199,7 @@ impl Operation for Initialize {
         init::plan(&self.init, facts)
     }
 
-    fn retreat(&self, facts: &InitFacts) -> Plan {
+    fn rollback(&self, facts: &InitFacts) -> Plan {
         facts.setup.existing.as_ref().map(Existing::rollback).unwrap_or_default()
     }
 

@@ -10,7 +10,7 @@ use kubetide_core::planner::init::phase::{self, PhaseFacts};
 use kubetide_core::planner::phase::Phase;
 use kubetide_core::planner::token::JoinCommand;
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Code, Fact, Problem, paths, yaml};
+use kubetide_core::{Fact, paths, problem, yaml};
 use kubetide_drivers::machine;
 use serde_json::json;
 
@@ -61,7 +61,7 @@ pub async fn run(phase: Phase, args: Args, progress: &Progress) -> Result<(), Fa
         return print_objects(&init).await;
     }
     let mode = args.init.mode(&init);
-    // Anyone may make keys in a folder of their own.
+    // Anyone may make keys in a directory of their own.
     let _lock = match only_makes_keys && !machine::is_root() {
         true => None,
         false => input::claim_host("init", mode, &init.config.node.ignore_preflight_errors)?,
@@ -115,7 +115,7 @@ fn join_command(init: &Init, facts: &PhaseFacts, hides_token: bool) -> Result<St
     let (config, pins) = (&init.config, facts.setup.membership.ca.clone());
     if pins.is_empty() {
         let dir = config.cluster.certificates_dir.display();
-        let problem = Problem::new(Code::NotFound, format!("there is no CA in {dir}"));
+        let problem = problem!(NotFound, "there is no CA in {dir}");
         return Err(Failure::refused(problem.next("run this on a control plane")));
     }
     let token = config.tokens.first().and_then(|spec| spec.token.clone()).filter(|_| !hides_token);
@@ -132,7 +132,7 @@ struct Running {
 
 impl Operation for Running {
     type Facts = PhaseFacts;
-    const RETREATS: bool = true;
+    const ROLLS_BACK: bool = true;
     const HAS_PREFLIGHT: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<PhaseFacts, Failure> {
@@ -161,7 +161,7 @@ impl Operation for Running {
         phase::plan(self.phase, &self.init, &self.args.kubeconfig_dir, facts)
     }
 
-    fn retreat(&self, facts: &PhaseFacts) -> Plan {
+    fn rollback(&self, facts: &PhaseFacts) -> Plan {
         facts.setup.existing.as_ref().map(Existing::rollback).unwrap_or_default()
     }
 

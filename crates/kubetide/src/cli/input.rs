@@ -5,14 +5,14 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use kubetide_core::config::{
-    ConfigFile, HostDefaults, InitConfig, InitFlags, NodeRegistration, PatchFolder, duration,
+    ConfigFile, HostDefaults, InitConfig, InitFlags, NodeRegistration, PatchDir, duration,
 };
 use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::CriSocket;
 use kubetide_core::patch::Patches;
 use kubetide_core::preflight::{STRICTER_THAN_KUBEADM, is_ignored};
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Code, Fact, Problem};
+use kubetide_core::{Code, Fact, Problem, problem};
 use kubetide_drivers::host_lock::{self, HostLock, LockError};
 use kubetide_drivers::{files, machine, network, state};
 
@@ -91,8 +91,9 @@ impl AdminArgs {
     /// Checks that it parses, so that a bad file is not mistaken for a cluster that is down.
     pub fn find(&self) -> Result<PathBuf, Problem> {
         let path = admin::kubeconfig(self.kubeconfig.as_deref())?;
-        let named =
-            |problem: Problem| Problem::new(problem.code, format!("{}: {}", path.display(), problem.summary));
+        let named = |problem: Problem| {
+            Problem::new(problem.code, format!("{}: {}", path.display(), problem.summary))
+        };
         Kubeconfig::parse(&files::read(&path)?).map_err(named)?;
         Ok(path)
     }
@@ -130,9 +131,9 @@ pub fn init_config(
     resolved(InitConfig::resolve(file.as_ref(), flags, host), progress)
 }
 
-/// Fills in the folder's contents, and returns a warning for each file that is ignored.
-pub fn read_patches(folder: &mut PatchFolder) -> Result<Vec<String>, Problem> {
-    let Some(dir) = &folder.path else { return Ok(Vec::new()) };
+/// Fills in the directory's contents, and returns a warning for each file that is ignored.
+pub fn read_patches(directory: &mut PatchDir) -> Result<Vec<String>, Problem> {
+    let Some(dir) = &directory.path else { return Ok(Vec::new()) };
     let read = |path: PathBuf| {
         let bytes = if Patches::concerns(&path) { files::read_bounded(&path)? } else { Vec::new() };
         Ok::<_, Problem>((path, bytes))
@@ -140,14 +141,14 @@ pub fn read_patches(folder: &mut PatchFolder) -> Result<Vec<String>, Problem> {
     let listed = files::list_deep(dir).map_err(|error| Problem::from(error).of("the patches"))?;
     let (contents, warnings) =
         Patches::read(listed.into_iter().map(read).collect::<Result<_, _>>()?)?;
-    folder.contents = contents;
+    directory.contents = contents;
     Ok(warnings)
 }
 
 /// What `init` and `join` add to a configuration once it is resolved.
 pub fn complete(
     node: &mut NodeRegistration,
-    patches: &mut PatchFolder,
+    patches: &mut PatchDir,
     progress: &Progress,
 ) -> Result<(), Failure> {
     if name::is_kubeadm() {
@@ -217,7 +218,7 @@ pub fn claim_host(
 ) -> Result<Option<HostLock>, Failure> {
     const CHECK: &str = "IsPrivilegedUser";
     if !machine::is_root() && !is_ignored(ignored_checks, CHECK) {
-        let problem = Problem::new(Code::NotRoot, format!("{command} must run as root [{CHECK}]"));
+        let problem = problem!(NotRoot, "{command} must run as root [{CHECK}]");
         return Err(Failure::refused(problem.next(format!("sudo kubetide {command} ..."))));
     }
     if mode == Mode::DryRun {
@@ -225,9 +226,9 @@ pub fn claim_host(
     }
     let lock =
         host_lock::take(Path::new(host_lock::PATH), command).map_err(|error| match error {
-            LockError::Held { .. } => {
-                Failure::refused(Problem::new(Code::Busy, error.to_string()).next("wait for it to end"))
-            }
+            LockError::Held { .. } => Failure::refused(
+                Problem::new(Code::Busy, error.to_string()).next("wait for it to end"),
+            ),
             LockError::File(error) => error.into(),
         })?;
     state::delete_temporary_files()?;

@@ -12,7 +12,7 @@ use kubetide_core::planner::join::{self, Join, JoinFacts, Replacement};
 use kubetide_core::planner::phase::Phase;
 use kubetide_core::planner::{Refusal, check_phases};
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Code, Fact, Problem, paths};
+use kubetide_core::{Fact, Problem, paths, problem};
 use serde_json::json;
 
 use super::input::{self, HostArgs, secret};
@@ -50,7 +50,7 @@ pub struct Args {
     /// The Node's name [default: the host's]
     #[arg(long, value_name = "NAME")]
     node_name: Option<NodeName>,
-    /// A folder of patches for the manifests and the kubelet's configuration
+    /// A directory of patches for the manifests and the kubelet's configuration
     #[arg(long, value_name = "DIR")]
     patches: Option<String>,
     /// Join as a control plane. With the cluster's CAs on disk, it needs no token
@@ -95,7 +95,7 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
     input::complete(&mut config.node, &mut config.patches, progress)?;
     if args.replace_dead && config.control_plane.is_none() {
         return Err(Failure::usage(
-            Problem::new(Code::Usage, "--replace-dead is for joining as a control plane")
+            problem!(Usage, "--replace-dead is for joining as a control plane")
                 .next("add --control-plane"),
         ));
     }
@@ -175,7 +175,7 @@ struct Joining {
 
 impl Operation for Joining {
     type Facts = JoinFacts;
-    const RETREATS: bool = true;
+    const ROLLS_BACK: bool = true;
     const HAS_PREFLIGHT: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<JoinFacts, Failure> {
@@ -208,8 +208,8 @@ impl Operation for Joining {
         join::plan(&self.join, facts)
     }
 
-    fn retreat(&self, facts: &JoinFacts) -> Plan {
-        join::retreat(&self.join, facts)
+    fn rollback(&self, facts: &JoinFacts) -> Plan {
+        join::rollback(&self.join, facts)
     }
 
     fn ignored_checks(&self) -> &[String] {

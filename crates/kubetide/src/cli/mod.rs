@@ -32,8 +32,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use kubetide_core::{Code, Problem};
 use kubetide_core::planner::phase::Phase;
+use kubetide_core::{Problem, problem};
 use tokio::runtime::Builder;
 
 pub use self::input::{host_defaults, read_patches};
@@ -52,7 +52,7 @@ struct Cli {
     /// How to show progress, which goes to stderr
     #[arg(long, global = true, value_name = "STYLE", default_value = "auto")]
     progress: Style,
-    /// Work on the host whose root is this folder, by a chroot into it
+    /// Work on the host whose root is this directory, by a chroot into it
     #[arg(long, global = true, value_name = "DIR")]
     rootfs: Option<PathBuf>,
     /// Above 0, show the end of every step and the reason of every wait
@@ -81,7 +81,7 @@ enum Command {
     Destroy(destroy::Args),
     /// Show the nodes, and how many more failures the cluster survives
     Status(status::Args),
-    /// Say what is wrong with the cluster and this host, and how to mend it
+    /// Say what is wrong with the cluster and this host, and how to fix it
     Doctor(doctor::Args),
     /// Check that pods, Services, DNS, logs and exec work on every node
     Verify(verify::Args),
@@ -175,7 +175,7 @@ fn parse(words: Vec<OsString>) -> Result<Cli, clap::Error> {
 
 fn enter(root: &Path) -> Result<(), Failure> {
     std::os::unix::fs::chroot(root).and_then(|()| std::env::set_current_dir("/")).map_err(|error| {
-        Failure::usage(Problem::new(Code::Usage, format!("--rootfs: cannot chroot into {}: {error}", root.display())))
+        Failure::usage(problem!(Usage, "--rootfs: cannot chroot into {}: {error}", root.display()))
     })
 }
 
@@ -238,7 +238,7 @@ fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
         // Steps share the main thread. The workers keep connections and the etcd lock alive meanwhile.
         _ => Builder::new_multi_thread().worker_threads(2).enable_all().build(),
     };
-    let runtime = runtime.map_err(|error| Problem::new(Code::Io, format!("cannot start: {error}")))?;
+    let runtime = runtime.map_err(|error| problem!(Io, "cannot start: {error}"))?;
     let result = runtime.block_on(async {
         match command {
             Command::Init(args) => init::run(*args, progress).await,

@@ -2,8 +2,8 @@
 
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
+use kubetide_core::planner::recovery::display_name;
 use kubetide_core::planner::recovery::recover::{self, RecoverFacts};
-use kubetide_core::planner::recovery::word_for;
 use kubetide_core::state::recovery::Recovery;
 use kubetide_core::step::Step;
 use kubetide_core::words::list;
@@ -39,7 +39,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let mode = args.run.mode(args.yes);
     let _lock = input::claim_host(Recovery::RECOVER, mode, &[])?;
     let outcome = engine::run(&Recover(args.powered_off()), mode, progress).await?;
-    let (text, fields) = conclusion(outcome.facts.site.progress.as_ref());
+    let (text, fields) = conclusion(outcome.facts.local.progress.as_ref());
     let text = report::account(&outcome) + &text;
     Ok(report::print(&outcome, args.run.output, progress, &text, fields)?)
 }
@@ -49,7 +49,7 @@ pub fn conclusion(progress: Option<&Recovery>) -> (String, Value) {
     let Some(Recovery { node, lost, rebuilt, .. }) = progress else {
         return (String::new(), json!({}));
     };
-    let lost = Vec::from_iter(lost.iter().map(|lost| word_for(&lost.member)));
+    let lost = Vec::from_iter(lost.iter().map(|lost| display_name(&lost.member)));
     let mut text = format!("\nThe cluster is back, with {node} as its only control plane.\n\n");
     if !lost.is_empty() {
         text += &report::wrap(
@@ -73,11 +73,11 @@ struct Recover(Vec<String>);
 
 impl Operation for Recover {
     type Facts = RecoverFacts;
-    const RETREATS: bool = true;
+    const ROLLS_BACK: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<RecoverFacts, Failure> {
         let mut facts = observe::recovery::survivor::observe().await.map_err(Failure::refused)?;
-        facts.site.has_removed_endpoints = executor.has_done(Step::removes_endpoints);
+        facts.local.has_removed_endpoints = executor.has_done(Step::removes_endpoints);
         Ok(facts)
     }
 
@@ -85,7 +85,7 @@ impl Operation for Recover {
         recover::plan(&self.0, facts)
     }
 
-    fn retreat(&self, facts: &RecoverFacts) -> Plan {
-        recover::retreat(facts)
+    fn rollback(&self, facts: &RecoverFacts) -> Plan {
+        recover::rollback(facts)
     }
 }

@@ -19,7 +19,7 @@ use super::input::{self, RunArgs, parse_duration};
 use super::reset::{GRACE_PERIOD, parse_grace_period};
 use crate::engine::{self, Mode, Operation, Outcome};
 use crate::execute::Executor;
-use crate::observe::remove::Lookout;
+use crate::observe::remove::RemovalObserver;
 use crate::observe::{self, admin, this_host};
 use crate::output::Progress;
 use crate::output::report;
@@ -89,7 +89,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         Overrides { timeout, delete_unmanaged_pods, ignore_disruption_budgets, powered_off };
     let operation = Removal {
         remove: Remove { overrides, keep_node },
-        lookout: Lookout::new(args.node.clone(), kubeconfig.clone()),
+        observer: RemovalObserver::new(args.node.clone(), kubeconfig.clone()),
         here: OnceCell::new(),
         kubeconfig,
         reset,
@@ -143,7 +143,7 @@ struct Removal {
     remove: Remove,
     reset: Reset,
     kubeconfig: PathBuf,
-    lookout: Lookout,
+    observer: RemovalObserver,
     mode: Mode,
     /// Set at the first observation. On the departing host, it holds that host's lock.
     here: OnceCell<Option<Option<HostLock>>>,
@@ -151,15 +151,15 @@ struct Removal {
 
 impl Operation for Removal {
     type Facts = Facts;
-    const RETREATS: bool = true;
+    const ROLLS_BACK: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<Facts, Failure> {
         let is_here = self.here.get().is_some_and(Option::is_some);
         let mut facts = if is_here && !self.kubeconfig.exists() {
             // The reset has deleted it, and does so only once the cluster's half is done.
-            self.lookout.nothing_left()
+            self.observer.nothing_left()
         } else {
-            self.lookout.observe(executor.lease(), executor.progress).await?
+            self.observer.observe(executor.lease(), executor.progress).await?
         };
         facts.drained =
             executor.has_done(|step| matches!(step, Step::Node(.., NodeStep::Drain { .. })));
@@ -190,10 +190,10 @@ impl Operation for Removal {
         }
     }
 
-    fn retreat(&self, (facts, host): &Facts) -> Plan {
+    fn rollback(&self, (facts, host): &Facts) -> Plan {
         match host {
-            Some(host) => remove::retreat_here(facts, host),
-            None => remove::retreat(facts),
+            Some(host) => remove::rollback_here(facts, host),
+            None => remove::rollback(facts),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use kubetide_core::config::{ResetConfig, ResetFlags, Timeouts};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::phase::{PREFLIGHT, Phase};
-use kubetide_core::planner::reset::{self, Evidence, Fate, Reset, ResetFacts};
+use kubetide_core::planner::reset::{self, Evidence, MemberOutcome, Reset, ResetFacts};
 use kubetide_core::planner::{Refusal, check_phases};
 use serde_json::json;
 
@@ -33,7 +33,7 @@ pub struct Args {
     /// The whole cluster is going: do not leave etcd, and delete its data and keys
     #[arg(long)]
     destroy_cluster: bool,
-    /// Another folder of the cluster's keys and certificates to clean
+    /// Another directory of the cluster's keys and certificates to clean
     #[arg(long, value_name = "DIR")]
     cert_dir: Option<PathBuf>,
     /// Also empty /etc/kubernetes/tmp, where kubeadm's upgrades leave backups
@@ -117,7 +117,7 @@ fn conclusion(outcome: &Outcome<ResetFacts>, reset: &Reset) -> String {
     let evidence = Evidence::saved(&outcome.facts.stored);
     let was_in_live_cluster = evidence.is_some_and(|evidence| {
         evidence.membership.has_kubelet_conf
-            && evidence.etcd != Some(Fate::Last)
+            && evidence.etcd != Some(MemberOutcome::Last)
             && !reset.destroy_cluster
     });
     let node = if was_in_live_cluster {

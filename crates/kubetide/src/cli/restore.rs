@@ -7,12 +7,12 @@ use kubetide_core::config::{AgentFlags, FloatingMode, HostDefaults};
 use kubetide_core::names::{CriSocket, NodeName};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
-use kubetide_core::planner::recovery::blueprint::{Archive, Blueprint, Place};
 use kubetide_core::planner::recovery::restore::{self, RestoreFacts};
+use kubetide_core::planner::recovery::spec::{Archive, Place, RestoreSpec};
 use kubetide_core::state::recovery::Recovery;
 use kubetide_core::step::Step;
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Code, Fact, Problem};
+use kubetide_core::{Fact, Problem, problem};
 use kubetide_drivers::network;
 
 use super::input;
@@ -57,14 +57,14 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let place = args.place(&archive, &defaults).await.map_err(Failure::usage)?;
     let (vip_interface, vip_mode) = (args.vip_interface.clone(), args.vip_mode);
     let agent = AgentFlags { vip_interface, vip_mode, ..AgentFlags::default() };
-    let mut blueprint = Blueprint::new(archive, place, &agent)
+    let mut spec = RestoreSpec::new(archive, place, &agent)
         .map_err(|problem| Failure::refused(problem.of(args.file.display())))?;
-    blueprint.node.ignore_preflight_errors = input::without_blanks(&args.ignore_preflight_errors);
+    spec.node.ignore_preflight_errors = input::without_blanks(&args.ignore_preflight_errors);
 
-    let operation = Restore { blueprint, powered_off: args.shared.powered_off(), kubelet_version };
+    let operation = Restore { spec, powered_off: args.shared.powered_off(), kubelet_version };
     let outcome = engine::run(&operation, mode, progress).await?;
-    let (text, mut fields) = super::recover::conclusion(outcome.facts.site.progress.as_ref());
-    fields["archiveCreated"] = operation.blueprint.archive.index.created.to_string().into();
+    let (text, mut fields) = super::recover::conclusion(outcome.facts.local.progress.as_ref());
+    fields["archiveCreated"] = operation.spec.archive.index.created.to_string().into();
     let text = report::account(&outcome) + &text;
     Ok(report::print(&outcome, args.shared.run.output, progress, &text, fields)?)
 }
@@ -90,7 +90,7 @@ impl Args {
         Ok(Place {
             name: name.map_err(|problem: Problem| problem.next("pass --node-name"))?,
             address: address.ok_or_else(|| {
-                Problem::new(Code::Usage, "this host has no default route from which to take its address")
+                problem!(Usage, "this host has no default route from which to take its address")
                     .next("pass --apiserver-advertise-address")
             })?,
             socket: socket.unwrap_or_else(CriSocket::containerd),
@@ -99,33 +99,33 @@ impl Args {
 }
 
 struct Restore {
-    blueprint: Blueprint,
+    spec: RestoreSpec,
     powered_off: Vec<String>,
     kubelet_version: Fact<KubernetesVersion>,
 }
 
 impl Operation for Restore {
     type Facts = RestoreFacts;
-    const RETREATS: bool = true;
+    const ROLLS_BACK: bool = true;
     /// Even where it replaces nothing, it reverts the cluster to an earlier state.
     const ALWAYS_ASKS: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<RestoreFacts, Failure> {
-        let facts = observe::recovery::archive::observe(&self.blueprint, &self.kubelet_version);
+        let facts = observe::recovery::archive::observe(&self.spec, &self.kubelet_version);
         let mut facts = facts.await.map_err(Failure::refused)?;
-        facts.site.has_removed_endpoints = executor.has_done(Step::removes_endpoints);
+        facts.local.has_removed_endpoints = executor.has_done(Step::removes_endpoints);
         Ok(facts)
     }
 
     fn plan(&self, facts: &RestoreFacts) -> Result<Plan, Refusal> {
-        restore::plan(&self.blueprint, &self.powered_off, facts)
+        restore::plan(&self.spec, &self.powered_off, facts)
     }
 
-    fn retreat(&self, facts: &RestoreFacts) -> Plan {
-        restore::retreat(&self.blueprint, facts)
+    fn rollback(&self, facts: &RestoreFacts) -> Plan {
+        restore::rollback(&self.spec, facts)
     }
 
     fn ignored_checks(&self) -> &[String] {
-        &self.blueprint.node.ignore_preflight_errors
+        &self.spec.node.ignore_preflight_errors
     }
 }

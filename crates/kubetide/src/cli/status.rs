@@ -3,12 +3,12 @@
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
-use kubetide_core::{Code, Problem};
 use kubetide_core::health::status::Status;
+use kubetide_core::problem;
 use serde_json::json;
 
 use super::input::AdminArgs;
-use crate::observe::cluster_view::Surveyor;
+use crate::observe::cluster_view::ClusterObserver;
 use crate::output::report::Format;
 use crate::output::{self, status};
 use kubetide_core::engine::Failure;
@@ -32,10 +32,10 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
-    let surveyor = Surveyor::new(args.admin.find().map_err(Failure::usage)?);
+    let observer = ClusterObserver::new(args.admin.find().map_err(Failure::usage)?);
     let mut shown = String::new();
     loop {
-        let view = surveyor.view(None).await;
+        let view = observer.view(None).await;
         let status = Status::of(&view);
         let text = match args.output {
             Format::Text => status::text(&status, view.now, args.all),
@@ -46,7 +46,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
             output::print(&text)?;
             let is_unreachable = !view.api.is_known() && !view.etcd.is_known();
             return if is_unreachable {
-                Err(Problem::new(Code::ApiDown, "neither the API nor etcd could be read").into())
+                Err(problem!(ApiDown, "neither the API nor etcd could be read").into())
             } else {
                 Ok(())
             };

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use jiff::Timestamp;
-use kubetide_core::{Code, Problem};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::planner::token;
@@ -16,6 +15,7 @@ use kubetide_core::step::{ApiAccess, ClusterStep};
 use kubetide_core::token::{
     BootstrapToken, ListedToken, SECRET_TYPE, TokenId, TokenLifetime, TokenSpec, TokenUsage,
 };
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::crypto;
 use serde_json::{Value, json};
@@ -24,7 +24,7 @@ use super::input::{self, parse_duration, secret};
 use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
 use crate::observe::admin;
-use crate::observe::sharing::{Sharing, join_command};
+use crate::observe::sharing::{CertificateUpload, join_command};
 use crate::output::{self, Progress, report, structured};
 use kubetide_core::engine::Failure;
 
@@ -137,14 +137,15 @@ async fn create(
         .map(|spec| (spec.token.clone().unwrap_or_else(crypto::new_token), spec))
         .collect();
     let Some((first, _)) = tokens.first() else {
-        return Err(Failure::usage(Problem::new(Code::InvalidConfig, "the configuration lists no token")));
+        return Err(Failure::usage(problem!(InvalidConfig, "the configuration lists no token")));
     };
     let command = args.print_join_command.then(|| join_command(kubeconfig, first)).transpose()?;
     let access = admin::access(kubeconfig).await?;
     let mut upload = Vec::new();
     if args.control_plane {
-        let sharing = Sharing::observe(&access, kubeconfig, key).await.map_err(Failure::refused)?;
-        if sharing.spoils_earlier_key {
+        let sharing =
+            CertificateUpload::observe(&access, kubeconfig, key).await.map_err(Failure::refused)?;
+        if sharing.invalidates_earlier_key {
             progress.warn("the CAs are uploaded under a new key, so control-plane join commands printed earlier stop working");
         }
         (key, upload) = (Some(sharing.key.clone()), sharing.steps());
@@ -174,7 +175,7 @@ impl Operation for Create {
             existing(&self.access, self.tokens.iter().map(|(token, _)| token.id())).await?;
         match existing.first().filter(|_| self.is_first_round.take()) {
             Some(id) => Err(Failure::refused(
-                Problem::new(Code::Conflict, format!("a token with the ID {id} exists"))
+                problem!(Conflict, "a token with the ID {id} exists")
                     .next(format!("kubetide token delete {id}")),
             )),
             None => {

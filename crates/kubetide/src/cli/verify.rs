@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use kubetide_core::{Code, Problem};
 use kubetide_core::facts::Node;
 use kubetide_core::names::{ImageRef, NodeName};
 use kubetide_core::render::objects::Kind;
 use kubetide_core::render::objects::probe::NAMESPACE;
 use kubetide_core::words::{count, some_of};
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::Api;
 use serde_json::json;
 
@@ -16,7 +16,7 @@ use crate::engine::Mode;
 use crate::observe::admin;
 use crate::output::report::{self, Format};
 use crate::output::{self, Progress};
-use crate::verify::{Check, Outcomes, Trial};
+use crate::verify::{Check, Outcomes, Verifier};
 use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
@@ -60,8 +60,9 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
             ),
         })?);
     }
-    let outcomes =
-        Trial { api, image: args.image, patience: args.timeout, progress }.run(&nodes).await?;
+    let outcomes = Verifier { api, image: args.image, call_timeout: args.timeout, progress }
+        .run(&nodes)
+        .await?;
     output::print(&match args.run.output {
         Format::Text => text(&outcomes),
         Format::Json => format!("{:#}", json_of(&outcomes)),
@@ -75,7 +76,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     if failed.is_empty() {
         return Ok(());
     }
-    Err(Problem::new(Code::Unhealthy, format!("checks failed on {}", some_of(failed)))
+    Err(problem!(Unhealthy, "checks failed on {}", some_of(failed))
         .next("on those nodes, run: kubetide doctor")
         .into())
 }
@@ -83,11 +84,15 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
 fn choose(mut nodes: Vec<Node>, wanted: &[NodeName]) -> Result<Vec<Node>, Problem> {
     nodes.retain(|node| node.labels.get("kubernetes.io/os").is_none_or(|system| system == "linux"));
     if let Some(name) = wanted.iter().find(|name| !nodes.iter().any(|node| node.name == **name)) {
-        return Err(Problem::new(Code::NotFound, format!("the cluster has no Linux node {name}"))
+        return Err(problem!(NotFound, "the cluster has no Linux node {name}")
             .next("to list the nodes: kubetide status"));
     }
     nodes.retain(|node| wanted.is_empty() || wanted.contains(&node.name));
-    if nodes.is_empty() { Err(Problem::new(Code::NotFound, "the cluster has no Linux node")) } else { Ok(nodes) }
+    if nodes.is_empty() {
+        Err(problem!(NotFound, "the cluster has no Linux node"))
+    } else {
+        Ok(nodes)
+    }
 }
 
 fn text(outcomes: &Outcomes) -> String {

@@ -7,13 +7,13 @@ use jiff::Timestamp;
 use kubetide_core::config::ClusterFile;
 use kubetide_core::planner::apply::ApplyFacts;
 use kubetide_drivers::machine;
-use kubetide_drivers::ssh::Program;
+use kubetide_drivers::ssh::Binary;
 
 use super::input::{self, RunArgs};
 use crate::engine::Mode;
 use crate::fleet::Fleet;
-use crate::fleet::look::Look;
-use crate::observe::agent::OWN_PROGRAM;
+use crate::fleet::inspect::FleetObserver;
+use crate::observe::agent::OWN_BINARY;
 use crate::output::{Activity, Progress};
 use kubetide_core::engine::Failure;
 
@@ -45,15 +45,14 @@ pub fn cluster_file(path: &Path, progress: &Progress) -> Result<ClusterFile, Fai
 
 impl Workstation {
     pub fn new(command: &str, args: &FleetArgs) -> Result<Self, Failure> {
-        let paths = args.binary.iter().map(PathBuf::as_path).chain([Path::new(OWN_PROGRAM)]);
-        let programs =
-            paths.map(Program::read).collect::<Result<_, _>>().map_err(Failure::usage)?;
+        let paths = args.binary.iter().map(PathBuf::as_path).chain([Path::new(OWN_BINARY)]);
+        let binaries = paths.map(Binary::read).collect::<Result<_, _>>().map_err(Failure::usage)?;
         let user =
             ["SUDO_USER", "USER", "LOGNAME"].iter().find_map(|name| std::env::var(name).ok());
         let user = user.map(|user| format!(" by {user}")).unwrap_or_default();
         let (host, process) = (machine::hostname(), std::process::id());
         Ok(Self {
-            fleet: Fleet::new(programs, args.parallel.get().into()),
+            fleet: Fleet::new(binaries, args.parallel.get().into()),
             mode: args.run.mode(args.yes),
             holder: format!(
                 "{command}{user} on {host} (process {process}), since {:.0}",
@@ -62,16 +61,18 @@ impl Workstation {
         })
     }
 
-    pub async fn look(
+    pub async fn inspect(
         &self,
         file: &ClusterFile,
         progress: &Progress,
-        work: impl AsyncFnOnce(&Look<'_>) -> Result<ApplyFacts, Failure>,
+        work: impl AsyncFnOnce(&FleetObserver<'_>) -> Result<ApplyFacts, Failure>,
     ) -> Result<ApplyFacts, Failure> {
         let holder = (self.mode != Mode::DryRun).then(|| self.holder.clone());
-        let look = async |activity: &Activity<'_>| {
-            work(&Look { fleet: &self.fleet, file, holder, activity }).await
+        let inspect = async |activity: &Activity<'_>| {
+            work(&FleetObserver { fleet: &self.fleet, file, holder, activity }).await
         };
-        progress.step("check-hosts", "check", "check the hosts and the cluster".into(), look).await
+        progress
+            .step("check-hosts", "check", "check the hosts and the cluster".into(), inspect)
+            .await
     }
 }

@@ -3,17 +3,17 @@
 use std::path::Path;
 use std::time::Duration;
 
-use kubetide_core::{Code, Problem};
-use kubetide_core::agent::{NAME, PROGRAM_COPY, SETTINGS, SETTINGS_DIR, Settings, UNIT, UNIT_FILE};
+use kubetide_core::agent::{BINARY_COPY, NAME, SETTINGS, SETTINGS_DIR, Settings, UNIT, UNIT_FILE};
 use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::HostPort;
 use kubetide_core::step::AgentStep;
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{delete, files, systemd};
 
 use super::host::with_log;
 use crate::agent::credential;
-use crate::observe::agent::{self, FILES, OWN_PROGRAM};
+use crate::observe::agent::{self, FILES, OWN_BINARY};
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
 
@@ -22,19 +22,19 @@ const SETTLING: Duration = Duration::from_secs(45);
 
 pub async fn perform(
     step: &AgentStep,
-    patience: Duration,
+    call_timeout: Duration,
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
     match step {
         AgentStep::CopyProgram => {
-            let program = std::fs::read(OWN_PROGRAM)
-                .map_err(|error| Problem::new(Code::Io, format!("cannot read the kubetide binary: {error}")))?;
-            Ok(files::write(Path::new(PROGRAM_COPY), program, 0o755)?)
+            let program = std::fs::read(OWN_BINARY)
+                .map_err(|error| problem!(Io, "cannot read the kubetide binary: {error}"))?;
+            Ok(files::write(Path::new(BINARY_COPY), program, 0o755)?)
         }
         AgentStep::IssueCredential { admin, ca_file, server } => {
             let api = Api::connect(admin).await?;
             let (token, _) =
-                wait::until(activity, patience, async || Ok(credential::request(&api).await?))
+                wait::until(activity, call_timeout, async || Ok(credential::request(&api).await?))
                     .await?;
             credential::save(&Kubeconfig::new(
                 "kubernetes",
@@ -79,10 +79,10 @@ async fn remove() -> Result<(), Problem> {
         delete::remove(&files::draft_of(path))?;
         delete::remove(path)?;
     }
-    for folder in
-        Path::new(PROGRAM_COPY).ancestors().skip(1).take(2).chain([Path::new(SETTINGS_DIR)])
+    for directory in
+        Path::new(BINARY_COPY).ancestors().skip(1).take(2).chain([Path::new(SETTINGS_DIR)])
     {
-        delete::remove_if_empty(folder)?;
+        delete::remove_if_empty(directory)?;
     }
     Ok(systemd::reload().await?)
 }

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use kubetide_core::{Code, Problem};
 use kubetide_core::api_endpoints::EndpointRemoval;
 use kubetide_core::render::manifests::{Component, StaticPod};
 use kubetide_core::step::{ApiAccess, EtcdAccess};
 use kubetide_core::words::some_of;
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::Etcd;
 
@@ -41,7 +41,7 @@ async fn retry(
 ) -> Result<(), Problem> {
     // The wait's own limit comes first, since it knows the reason.
     let attempts = wait::until(activity, LIMIT - Duration::from_secs(2), attempt);
-    let timed_out = |_| Err(Problem::new(Code::Timeout, format!("no answer within {LIMIT:.0?}")));
+    let timed_out = |_| Err(problem!(Timeout, "no answer within {LIMIT:.0?}"));
     tokio::time::timeout(LIMIT, attempts).await.unwrap_or_else(timed_out)
 }
 

@@ -1,9 +1,9 @@
 //! Taking a backup, and deleting those that it supersedes.
 
-use kubetide_core::{Code, Problem};
 use kubetide_core::backup::{self, ConfigOrigin, Index, Retention, Snapshot};
-use kubetide_core::planner::backup::{admit, check_occupant};
+use kubetide_core::planner::backup::{admit, check_existing_file};
 use kubetide_core::step::{Backup, BackupStep};
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::archive::{Item, Scratch};
 use kubetide_drivers::delete;
 
@@ -20,9 +20,9 @@ pub async fn perform(step: &BackupStep, activity: &Activity<'_>) -> Result<(), P
 
 async fn take(backup: &Backup, activity: &Activity<'_>) -> Result<(), Problem> {
     let Backup { sources, path, created, .. } = backup;
-    let ((prospects, source), documents) =
-        tokio::join!(observe::prospects(backup), observe::documents(sources));
-    admit(backup, &prospects)?.iter().for_each(|warning| activity.progress.warn(warning));
+    let ((backup_conditions, source), documents) =
+        tokio::join!(observe::backup_conditions(backup), observe::documents(sources));
+    admit(backup, &backup_conditions)?.iter().for_each(|warning| activity.progress.warn(warning));
     let (config_origin, documents) = documents?;
     if config_origin == ConfigOrigin::Host {
         activity.progress.warn(
@@ -37,10 +37,11 @@ async fn take(backup: &Backup, activity: &Activity<'_>) -> Result<(), Problem> {
 
     let scratch = Scratch::new(backup::scratch_dir(path, &sources.node))?;
     let mut snapshot = None;
-    if let Some(Source { client, cluster, members, donor }) = source {
+    if let Some(Source { client, cluster, members, snapshot_source }) = source {
         client.snapshot(&scratch.snapshot()).await?;
         let revision = scratch.revision()?;
-        snapshot = Some(Snapshot { cluster, revision, members, had_quorum: donor.has_quorum });
+        snapshot =
+            Some(Snapshot { cluster, revision, members, had_quorum: snapshot_source.has_quorum });
     }
     let index = Index {
         created: *created,
@@ -59,7 +60,7 @@ async fn take(backup: &Backup, activity: &Activity<'_>) -> Result<(), Problem> {
     let backup = backup.clone();
     in_background(move || {
         scratch.pack(index, &items)?;
-        check_occupant(&backup, &observe::occupant(&backup.path))?;
+        check_existing_file(&backup, &observe::existing_file(&backup.path))?;
         Ok(scratch.commit(&backup.path)?)
     })
     .await
@@ -69,7 +70,10 @@ fn prune(retention: &Retention) -> Result<(), Problem> {
     let found = observe::series(&retention.series)?;
     if !found.get(&retention.newest).is_some_and(|index| index.is_known()) {
         let newest = retention.newest.display();
-        return Err(Problem::new(Code::InvalidArchive, format!("{newest} is gone or damaged, so the older ones stay")));
+        return Err(problem!(
+            InvalidArchive,
+            "{newest} is gone or damaged, so the older ones stay"
+        ));
     }
     retention.judge(&found).0.iter().try_for_each(|path| Ok(delete::remove(path)?))
 }

@@ -7,13 +7,13 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use kubetide_core::{Code, Problem};
 use kubetide_core::facts::Node;
 use kubetide_core::names::NodeName;
 use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{self, Kind, Object, ObjectRef};
 use kubetide_core::step::{ApiAccess, ClusterStep, NodeMarks};
 use kubetide_core::token::{BootstrapToken, CertificateKey, ListedToken, TokenLifetime, TokenSpec};
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{crypto, files};
 use serde_json::{Value, json};
@@ -30,7 +30,7 @@ const UPLOAD_LIFETIME: Duration = Duration::from_hours(2);
 pub async fn perform(
     access: &ApiAccess,
     step: &ClusterStep,
-    patience: Duration,
+    call_timeout: Duration,
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
     let api = Api::connect(access).await?;
@@ -49,19 +49,19 @@ pub async fn perform(
             .await
         }
         ClusterStep::MarkNode { name, marks } => {
-            wait::until(activity, patience, async || mark(&api, name, marks).await).await
+            wait::until(activity, call_timeout, async || mark(&api, name, marks).await).await
         }
         ClusterStep::Create { objects, update, .. } => {
             let attempt = async || {
                 Ok(try_join_all(objects.iter().map(|object| create(&api, object, *update))).await?)
             };
-            wait::until(activity, patience, attempt).await.map(drop)
+            wait::until(activity, call_timeout, attempt).await.map(drop)
         }
         ClusterStep::Patch { patches, .. } => {
             let patch = async |(object, patch): &(ObjectRef, Value)| {
                 patch_if_there(&api, object, patch.clone()).await
             };
-            wait::until(activity, patience, async || {
+            wait::until(activity, call_timeout, async || {
                 stream::iter(patches).map(patch).buffered(PARALLEL).try_collect().await
             })
             .await
@@ -70,7 +70,7 @@ pub async fn perform(
             let attempt = async || {
                 Ok(try_join_all(objects.iter().map(|object| api.delete(object, None))).await?)
             };
-            wait::until(activity, patience, attempt).await.map(drop)
+            wait::until(activity, call_timeout, attempt).await.map(drop)
         }
         ClusterStep::RemoveEndpoints(removal) => {
             api_endpoints::remove(access, removal, activity).await;
@@ -88,15 +88,15 @@ pub async fn perform(
                 )
                 .await
             };
-            wait::until(activity, patience, attempt).await.map(drop)
+            wait::until(activity, call_timeout, attempt).await.map(drop)
         }
         ClusterStep::DeleteToken { id } => {
             let secret = ObjectRef::system(Kind::Secret, id.secret_name());
-            wait::until(activity, patience, async || Ok(api.delete(&secret, None).await?)).await
+            wait::until(activity, call_timeout, async || Ok(api.delete(&secret, None).await?)).await
         }
         ClusterStep::UploadCertificates { files, key, owner } => {
             let sealed = seal(files, key)?;
-            wait::until(activity, patience, async || upload(&api, &sealed, owner).await).await
+            wait::until(activity, call_timeout, async || upload(&api, &sealed, owner).await).await
         }
     }
 }
@@ -125,7 +125,7 @@ async fn create_token(
     if ListedToken::from_secret(&secret).is_ok_and(|stored| stored.token == *token) {
         return Ok(secret);
     }
-    Err(Problem::new(Code::Conflict, format!("another token has the ID {}", token.id())).into())
+    Err(problem!(Conflict, "another token has the ID {}", token.id()).into())
 }
 
 async fn has_reported(api: &Api, name: &NodeName, since: Timestamp) -> Result<(), NotYet> {
@@ -171,7 +171,7 @@ fn seal(
         };
         Ok((
             name.clone(),
-            sealed.ok_or_else(|| Problem::new(Code::Internal, format!("cannot encrypt {}", path.display())))?,
+            sealed.ok_or_else(|| problem!(Internal, "cannot encrypt {}", path.display()))?,
         ))
     };
     files.iter().map(seal_one).collect()

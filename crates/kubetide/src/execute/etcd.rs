@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use kubetide_core::Problem;
 use kubetide_core::etcd::guard::{self, Verdict};
-use kubetide_core::etcd::{EtcdUrl, LockHolder, MemberId, Probed, Survey};
+use kubetide_core::etcd::{EtcdUrl, LockHolder, MemberId, MemberStatus, Probed};
 use kubetide_core::render::manifests::Component;
 use kubetide_core::state::SNAPSHOT;
 use kubetide_core::step::{Condition, EtcdAccess, EtcdStep};
@@ -15,7 +15,7 @@ use kubetide_drivers::etcd::{Client, Etcd, JOINING_KEY, MembershipLock, RoleWatc
 
 use super::Executor;
 use super::host::read_pod_log;
-use crate::observe::etcd::survey_until;
+use crate::observe::etcd::status_until;
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
 
@@ -31,7 +31,7 @@ pub async fn perform(
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
     let cluster = Cluster { etcd: Etcd::new(access).await?, executor };
-    let patience = executor.etcd_patience;
+    let call_timeout = executor.etcd_timeout;
     match step {
         EtcdStep::Lock { holder } => lock(executor, access, holder, activity).await,
         EtcdStep::Unlock => {
@@ -40,7 +40,7 @@ pub async fn perform(
         }
         EtcdStep::MoveLeadership { from } => {
             let hand_over =
-                async || cluster.hand_over(&cluster.survey(|_| true).await?, *from).await;
+                async || cluster.hand_over(&cluster.status(|_| true).await?, *from).await;
             if let Err(problem) = wait::until(activity, HANDOVER_LIMIT, hand_over).await {
                 activity
                     .progress
@@ -49,17 +49,17 @@ pub async fn perform(
             Ok(())
         }
         EtcdStep::SaveSnapshot => {
-            let (voter, _) = wait::until(activity, patience, async || {
+            let (voter, _) = wait::until(activity, call_timeout, async || {
                 Ok(cluster.etcd.confirmed_members(HANDOVER_LIMIT).await?)
             })
             .await?;
             Ok(voter.snapshot(Path::new(SNAPSHOT)).await?)
         }
         EtcdStep::RemoveMember { id, only_if, .. } => {
-            wait::until(activity, patience, async || cluster.remove(*id, *only_if).await).await
+            wait::until(activity, call_timeout, async || cluster.remove(*id, *only_if).await).await
         }
         EtcdStep::Watch { id, limit, .. } => {
-            let is_resolved = async || match cluster.survey(|_| true).await?.member(*id) {
+            let is_resolved = async || match cluster.status(|_| true).await?.member(*id) {
                 Some(probed) if !probed.is_healthy_voter() => because(probed.health.to_string()),
                 _ => Ok(()),
             };
@@ -67,11 +67,11 @@ pub async fn perform(
             wait::until(activity, *limit, is_resolved).await.or(Ok(()))
         }
         EtcdStep::AddLearner { peer_url } => {
-            wait::until(activity, patience, async || cluster.add_learner(peer_url).await).await
+            wait::until(activity, call_timeout, async || cluster.add_learner(peer_url).await).await
         }
         EtcdStep::Promote { peer_url } => {
             let promoted =
-                wait::until(activity, patience, async || cluster.promote(peer_url).await).await;
+                wait::until(activity, call_timeout, async || cluster.promote(peer_url).await).await;
             promoted.map_err(|problem| {
                 problem.next(format!(
                     "check that the other members can reach {peer_url}, and {}",
@@ -106,19 +106,19 @@ struct Cluster<'a> {
 
 impl Cluster<'_> {
     async fn remove(&self, id: MemberId, only_if: Condition) -> Result<(), NotYet> {
-        let judge = |survey: &Survey| guard::remove(survey, id, only_if);
-        let Some((survey, through)) = self.recheck(judge).await? else { return Ok(()) };
+        let judge = |status: &MemberStatus| guard::remove(status, id, only_if);
+        let Some((status, through)) = self.recheck(judge).await? else { return Ok(()) };
         // Leadership may have come back. A failure here costs an election, and nothing more.
-        let _ = self.hand_over(&survey, id).await;
+        let _ = self.hand_over(&status, id).await;
         through.remove(id).await?;
         let (_, members) = through.members(true).await?;
         if members.iter().any(|member| member.id == id) {
             return because("it is still listed");
         }
-        if survey
+        if status
             .joining
             .as_ref()
-            .and_then(|url| survey.with_peer_url(url))
+            .and_then(|url| status.with_peer_url(url))
             .is_some_and(|probed| probed.member.id == id)
         {
             forget_joining(&through).await;
@@ -128,7 +128,7 @@ impl Cluster<'_> {
 
     async fn add_learner(&self, peer_url: &EtcdUrl) -> Result<(), NotYet> {
         let Some((_, through)) =
-            self.recheck(|survey| guard::add_learner(survey, peer_url)).await?
+            self.recheck(|status| guard::add_learner(status, peer_url)).await?
         else {
             return Ok(());
         };
@@ -137,12 +137,12 @@ impl Cluster<'_> {
     }
 
     async fn promote(&self, peer_url: &EtcdUrl) -> Result<(), NotYet> {
-        let Some((survey, through)) =
-            self.recheck(|survey| guard::promote(survey, peer_url)).await?
+        let Some((status, through)) =
+            self.recheck(|status| guard::promote(status, peer_url)).await?
         else {
             return Ok(());
         };
-        if let Some(learner) = survey.with_peer_url(peer_url) {
+        if let Some(learner) = status.with_peer_url(peer_url) {
             through.promote(learner.member.id).await?;
         }
         forget_joining(&through).await;
@@ -153,34 +153,37 @@ impl Cluster<'_> {
     /// and the voter to send the change to.
     async fn recheck(
         &self,
-        judge: impl Fn(&Survey) -> Verdict,
-    ) -> Result<Option<(Survey, Client)>, NotYet> {
-        let survey = self.survey(|survey| !matches!(judge(survey), Verdict::Refuse(_))).await?;
-        match judge(&survey) {
+        judge: impl Fn(&MemberStatus) -> Verdict,
+    ) -> Result<Option<(MemberStatus, Client)>, NotYet> {
+        let status = self.status(|status| !matches!(judge(status), Verdict::Refuse(_))).await?;
+        match judge(&status) {
             Verdict::Done => Ok(None),
             Verdict::Wait(reason) => because(reason),
             Verdict::Refuse(problem) => Err(problem.into()),
             Verdict::Go { through } => {
-                let client = self.client(survey.member(through))?;
-                Ok(Some((survey, client)))
+                let client = self.client(status.member(through))?;
+                Ok(Some((status, client)))
             }
         }
     }
 
-    async fn hand_over(&self, survey: &Survey, from: MemberId) -> Result<(), NotYet> {
-        if survey.leader != Some(from) {
+    async fn hand_over(&self, status: &MemberStatus, from: MemberId) -> Result<(), NotYet> {
+        if status.leader != Some(from) {
             return Ok(());
         }
-        let Some(successor) = survey.healthy_voter_other_than(Some(from)) else {
+        let Some(successor) = status.healthy_voter_other_than(Some(from)) else {
             return because("no other voter is healthy");
         };
-        Ok(self.client(survey.member(from))?.move_leader(successor).await?)
+        Ok(self.client(status.member(from))?.move_leader(successor).await?)
     }
 
     /// The members' status, confirmed by a quorum.
-    async fn survey(&self, is_enough: impl Fn(&Survey) -> bool) -> Result<Survey, NotYet> {
-        let survey = survey_until(&self.etcd, self.executor.lease(), is_enough).await?;
-        if survey.confirmed { Ok(survey) } else { because("etcd has no quorum") }
+    async fn status(
+        &self,
+        is_enough: impl Fn(&MemberStatus) -> bool,
+    ) -> Result<MemberStatus, NotYet> {
+        let status = status_until(&self.etcd, self.executor.lease(), is_enough).await?;
+        if status.confirmed { Ok(status) } else { because("etcd has no quorum") }
     }
 
     fn client(&self, probed: Option<&Probed>) -> Result<Client, NotYet> {

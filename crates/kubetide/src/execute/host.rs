@@ -49,8 +49,8 @@ pub fn keep_state(step: &StateStep) -> Result<(), Problem> {
 pub async fn change_files(step: &FileStep, activity: &Activity<'_>) -> Result<(), Problem> {
     match step.clone() {
         FileStep::Write { path, mode, contents } => {
-            if let Some(folder) = path.parent() {
-                files::create_dir(folder, render::folder_mode(folder))?;
+            if let Some(directory) = path.parent() {
+                files::create_dir(directory, render::dir_mode(directory))?;
             }
             Ok(files::write(&path, contents.expose(), mode)?)
         }

@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::time::Duration;
 
-use kubetide_core::{Code, Problem};
 use kubetide_core::config::duration;
 use kubetide_core::planner::install_kubelet::check_installed;
 use kubetide_core::step::KubeletInstall;
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::program::{self, ProgramError};
 use kubetide_drivers::{files, machine};
 
@@ -36,12 +36,14 @@ async fn run_script(KubeletInstall { script, to, .. }: &KubeletInstall) -> Resul
                 let skipped = text.lines().count().saturating_sub(LAST_LINES);
                 Vec::from_iter(text.lines().skip(skipped).map(String::from))
             };
-            Problem::new(Code::CommandFailed, "installKubelet failed").details(last(&stdout)).details(last(&message))
+            problem!(CommandFailed, "installKubelet failed")
+                .details(last(&stdout))
+                .details(last(&message))
         }
         Err(ProgramError::TimedOut { limit, .. }) => {
-            Problem::new(Code::Timeout, format!("installKubelet did not finish within {}", duration::format(limit)))
+            problem!(Timeout, "installKubelet did not finish within {}", duration::format(limit))
         }
         Err(error) => Problem::from(error),
     };
-    Err(problem.next("mend the script or the host, then apply again"))
+    Err(problem.next("fix the script or the host, then apply again"))
 }

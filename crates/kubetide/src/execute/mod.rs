@@ -5,6 +5,7 @@ mod agent;
 mod api_endpoints;
 mod backup;
 mod cluster;
+mod crash_watcher;
 mod etcd;
 mod host;
 mod install_kubelet;
@@ -15,7 +16,6 @@ mod pods;
 mod recovery;
 mod renewal;
 mod rollout;
-mod sentry;
 mod upgrade;
 
 use std::cell::{Cell, RefCell};
@@ -23,32 +23,32 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures::future::OptionFuture;
-use kubetide_core::{Code, Problem};
 use kubetide_core::config::Timeouts;
 use kubetide_core::plan::Task;
 use kubetide_core::planner::phase::Phase;
 use kubetide_core::state::{Once, Stored};
 use kubetide_core::step::Step;
+use kubetide_core::{Code, Problem, problem};
 use kubetide_drivers::etcd::{LeaseId, MembershipLock};
 use kubetide_drivers::{network, state};
 
 pub use self::host::read_pod_log;
 pub use self::pki::issue_credential;
 
-use self::sentry::Sentry;
+use self::crash_watcher::CrashWatcher;
 use crate::fleet::Fleet;
 use crate::output::{Activity, Progress};
 
 pub struct Executor<'a> {
     pub progress: &'a Progress,
     /// How long a failing call is retried.
-    api_patience: Duration,
-    etcd_patience: Duration,
+    api_timeout: Duration,
+    etcd_timeout: Duration,
     lock: RefCell<Option<MembershipLock>>,
     done: RefCell<Vec<Step>>,
     /// Without a journal on disk, one-shot steps are noted here.
     pub marks: Option<RefCell<BTreeSet<Once>>>,
-    sentry: Sentry,
+    crash_watcher: CrashWatcher,
     is_watching: Cell<bool>,
     /// Where an operation has other hosts to work on.
     pub fleet: Option<&'a Fleet>,
@@ -58,12 +58,12 @@ impl<'a> Executor<'a> {
     pub fn new(progress: &'a Progress, timeouts: &Timeouts) -> Self {
         Self {
             progress,
-            api_patience: timeouts.kubernetes_api_call,
-            etcd_patience: timeouts.etcd_api_call,
+            api_timeout: timeouts.kubernetes_api_call,
+            etcd_timeout: timeouts.etcd_api_call,
             lock: RefCell::new(None),
             done: RefCell::default(),
             marks: None,
-            sentry: Sentry::new(),
+            crash_watcher: CrashWatcher::new(),
             is_watching: Cell::new(true),
             fleet: None,
         }
@@ -76,7 +76,7 @@ impl<'a> Executor<'a> {
         let work = async |activity: &Activity<'_>| {
             tokio::select! {
                 outcome = self.perform(&task.step, activity) => outcome?,
-                cause = self.sentry.cause(), if is_watched => return Err(cause),
+                cause = self.crash_watcher.cause(), if is_watched => return Err(cause),
             }
             self.done.borrow_mut().push(task.step.clone());
             match (task.once, &self.marks) {
@@ -128,7 +128,7 @@ impl<'a> Executor<'a> {
             Step::Accounts(step) => accounts::perform(step).await,
             Step::Kubelet(step) => host::drive_kubelet(step, activity).await,
             Step::Health(wait) => host::await_health(wait, activity).await,
-            Step::Agent(step) => agent::perform(step, self.api_patience, activity).await,
+            Step::Agent(step) => agent::perform(step, self.api_timeout, activity).await,
             Step::Rollout(step) => rollout::perform(self, step, activity).await,
             Step::Backup(step) => backup::perform(step, activity).await,
             Step::Recovery(step) => recovery::perform(self, step, activity).await,
@@ -136,7 +136,7 @@ impl<'a> Executor<'a> {
             Step::Upgrade(step) => upgrade::perform(step),
             Step::Remote(step) => match self.fleet {
                 Some(fleet) => fleet.perform(step, activity).await,
-                None => Err(Problem::new(Code::Internal, "this command reaches no other host")),
+                None => Err(problem!(Internal, "this command reaches no other host")),
             },
             Step::Pki(step) => {
                 let step = step.clone();
@@ -144,10 +144,10 @@ impl<'a> Executor<'a> {
             }
             Step::Pods(step) => pods::perform(step, activity).await,
             Step::Cluster(access, step) => {
-                cluster::perform(access, step, self.api_patience, activity).await
+                cluster::perform(access, step, self.api_timeout, activity).await
             }
             Step::Node(access, name, step) => {
-                node::perform(access, name, step, self.api_patience, activity).await
+                node::perform(access, name, step, self.api_timeout, activity).await
             }
             Step::Etcd(access, step) => etcd::perform(self, access, step, activity).await,
             Step::Network { removal, aside } => Ok(network::remove(removal, aside).await?),
@@ -159,5 +159,7 @@ impl<'a> Executor<'a> {
 async fn in_background(
     work: impl FnOnce() -> Result<(), Problem> + Send + 'static,
 ) -> Result<(), Problem> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Problem::new(Code::Internal, error.to_string()))?
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| Problem::new(Code::Internal, error.to_string()))?
 }

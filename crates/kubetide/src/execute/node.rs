@@ -27,7 +27,7 @@ pub async fn perform(
     access: &ApiAccess,
     name: &NodeName,
     step: &NodeStep,
-    patience: Duration,
+    call_timeout: Duration,
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
     let api = Api::connect(access).await?;
@@ -36,13 +36,13 @@ pub async fn perform(
     let leaving = |on: Option<&str>| json!({"metadata": {"annotations": {LEAVING_ANNOTATION: on}}});
     let started = Instant::now();
     let attempt = async || match step {
-        NodeStep::AskAgentAside => patch_if_there(&api, &node, leaving(Some("true"))).await,
-        NodeStep::RecallAgent => patch_if_there(&api, &node, leaving(None)).await,
+        NodeStep::ReleaseVip => patch_if_there(&api, &node, leaving(Some("true"))).await,
+        NodeStep::AllowVip => patch_if_there(&api, &node, leaving(None)).await,
         NodeStep::AwaitHandOver => {
             has_handed_over(&api, name, started.elapsed() < AGENT_REPLY, activity).await
         }
         NodeStep::DeleteAgentEntry => {
-            patch_if_there(&api, &Lease::reference(), lease::enrolment(name, None)).await
+            patch_if_there(&api, &Lease::reference(), lease::entry_patch(name, None)).await
         }
         NodeStep::Cordon => patch_if_there(&api, &node, cordon(Some(true))).await,
         NodeStep::Uncordon => patch_if_there(&api, &node, cordon(None)).await,
@@ -71,14 +71,17 @@ pub async fn perform(
         }
         NodeStep::DeleteStatusEntry => delete_status_entry(&api, name).await,
         NodeStep::Delete => Ok(api.delete(&node, None).await?),
-        NodeStep::DeleteRemains => delete_lease_and_pods(&api, name).await,
+        NodeStep::DeleteLeftovers => delete_lease_and_pods(&api, name).await,
     };
     match step {
         NodeStep::Drain { limit, .. } => {
-            let next = "unblock those pods, or pass a longer --timeout or --ignore-disruption-budgets";
-            wait::until(activity, *limit, attempt).await.map_err(|problem| Problem { code: Code::DrainBlocked, ..problem }.next(next))
+            let next =
+                "unblock those pods, or pass a longer --timeout or --ignore-disruption-budgets";
+            wait::until(activity, *limit, attempt)
+                .await
+                .map_err(|problem| Problem { code: Code::DrainBlocked, ..problem }.next(next))
         }
-        _ => wait::until(activity, patience, attempt).await,
+        _ => wait::until(activity, call_timeout, attempt).await,
     }
 }
 
@@ -99,7 +102,7 @@ async fn has_handed_over(
     if lease.serving_node().is_none_or(|holder| holder == node) {
         return because("no other agent has taken over");
     }
-    if lease.entry(node).is_some_and(|entry| entry.state.takes_part()) {
+    if lease.entry(node).is_some_and(|entry| entry.state.is_candidate()) {
         if may_reply {
             return because("its agent has not answered");
         }

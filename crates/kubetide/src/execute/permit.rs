@@ -1,12 +1,12 @@
 //! The check just before a component stops: the cluster's lock is ours, and etcd keeps its quorum.
 
 use kubetide_core::Problem;
-use kubetide_core::etcd::{Clearance, Permit, Survey};
+use kubetide_core::etcd::{Clearance, MemberStatus, Permit};
 use kubetide_core::render::manifests::Component;
 use kubetide_drivers::etcd::Etcd;
 
 use super::Executor;
-use crate::observe::etcd::survey_until;
+use crate::observe::etcd::status_until;
 use crate::output::Activity;
 use crate::wait::{self, because};
 
@@ -20,17 +20,17 @@ pub async fn clear(
     let Some((access, holder)) = permit.etcd().filter(|_| !is_settled) else { return Ok(()) };
     let has_lock = async || {
         let is_enough =
-            |survey: &Survey| !matches!(permit.judge(Some(survey)), Clearance::Refuse(_));
-        let survey =
-            async { survey_until(&Etcd::new(access).await?, executor.lease(), is_enough).await };
-        match permit.judge(survey.await.ok().as_ref()) {
+            |status: &MemberStatus| !matches!(permit.judge(Some(status)), Clearance::Refuse(_));
+        let status =
+            async { status_until(&Etcd::new(access).await?, executor.lease(), is_enough).await };
+        match permit.judge(status.await.ok().as_ref()) {
             Clearance::Go => Ok(true),
             Clearance::TakeLock => Ok(false),
             Clearance::Wait(reason) => because(reason),
             Clearance::Refuse(problem) => Err(problem.into()),
         }
     };
-    while !wait::until(activity, executor.etcd_patience, &has_lock).await? {
+    while !wait::until(activity, executor.etcd_timeout, &has_lock).await? {
         super::etcd::lock(executor, access, holder, activity).await?;
     }
     Ok(())

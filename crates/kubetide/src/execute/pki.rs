@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use jiff::Timestamp;
-use kubetide_core::{Code, Problem};
 use kubetide_core::config::KeyAlgorithm;
 use kubetide_core::facts::PairPaths;
 use kubetide_core::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::render::certs::CertSpec;
 use kubetide_core::step::{KeyPlace, KeyPolicy, PkiStep};
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::files;
 use kubetide_drivers::pki::{self, Issuer, Key};
 
@@ -78,8 +78,8 @@ fn key_in_kubeconfig(
     if let Some(text) = files::read_optional(path)? {
         let embedded = Kubeconfig::parse(&text)?.client_key_data();
         return embedded.and_then(|pem| Key::parse(pem.expose()).ok()).ok_or_else(|| {
-            Problem::new(Code::InvalidFile, format!("{} exists, and holds no key", path.display()))
-                .next("move it away, or choose another folder with --kubeconfig-dir")
+            problem!(InvalidFile, "{} exists, and holds no key", path.display())
+                .next("move it away, or choose another directory with --kubeconfig-dir")
         });
     }
     let key = Key::generate(algorithm)?;
@@ -92,8 +92,7 @@ fn key_in_kubeconfig(
 /// The key is written before its certificate: a certificate alone would pass for an external CA's.
 fn key_at(path: &Path, algorithm: KeyAlgorithm) -> Result<Key, Problem> {
     if let Some(text) = files::read_optional(path)? {
-        return Key::parse(&text)
-            .map_err(|error| Problem::from(error).of(path.display()));
+        return Key::parse(&text).map_err(|error| Problem::from(error).of(path.display()));
     }
     let key = Key::generate(algorithm)?;
     files::write(path, key.pem().expose(), PRIVATE)?;
@@ -103,6 +102,6 @@ fn key_at(path: &Path, algorithm: KeyAlgorithm) -> Result<Key, Problem> {
 pub(super) fn load(ca: &PairPaths) -> Result<(Issuer, String), Problem> {
     let pem = files::read(&ca.certificate)?;
     let issuer = Issuer::new(&pem, &files::read(&ca.key)?)
-        .map_err(|error| Problem::new(Code::InvalidFile, format!("{}: {error}", ca.certificate.display())))?;
+        .map_err(|error| problem!(InvalidFile, "{}: {error}", ca.certificate.display()))?;
     Ok((issuer, pem))
 }

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use kubetide_core::{Code, Problem};
 use kubetide_core::facts::{Sandbox, SandboxId};
 use kubetide_core::names::ImageRef;
 use kubetide_core::network::TEARDOWN_CONFIG_NAME;
 use kubetide_core::state::Intent;
 use kubetide_core::step::{PodStep, Retry, Tier};
 use kubetide_core::words::{count, some_of};
+use kubetide_core::{Code, Problem, problem};
 use kubetide_drivers::cri::{self, Cri, CriError};
 use kubetide_drivers::{delete, files, processes, state};
 use tokio::time::{Instant, sleep, timeout};
@@ -227,7 +227,7 @@ async fn release(
     if left.is_empty() {
         return Ok(());
     }
-    Err(Problem::new(Code::CommandFailed, format!("cannot release {}: {}", some_of(names(&left)), last_error.take())))
+    Err(problem!(CommandFailed, "cannot release {}: {}", some_of(names(&left)), last_error.take()))
 }
 
 fn names(sandboxes: &[&Sandbox]) -> BTreeSet<String> {

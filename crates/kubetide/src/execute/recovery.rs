@@ -4,15 +4,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use kubetide_core::{Code, Problem};
 use kubetide_core::backup::{Entry, Role};
 use kubetide_core::facts::{ContainerId, Owner};
-use kubetide_core::health::vitals::lines_that_matter;
+use kubetide_core::health::vitals::error_lines;
 use kubetide_core::render::manifests::Component;
 use kubetide_core::state::RECOVERY;
 use kubetide_core::state::recovery::Recovery;
-use kubetide_core::step::{Founder, RecoveryStep, Workshop};
+use kubetide_core::step::{InitialMember, RecoveryStep, Staging};
 use kubetide_core::words::list;
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::cri::{Cri, CriError, Ended, OneOff};
 use kubetide_drivers::etcd::{self, Client};
 use kubetide_drivers::{accounts, archive, delete, files, state};
@@ -27,7 +27,7 @@ const TOOL_LIMIT: Duration = Duration::from_mins(30);
 /// Without a quorum, etcd may never finish stopping. A kill costs nothing by then: it writes what
 /// it has applied to its database ten times a second.
 const ETCD_GRACE: Duration = Duration::from_secs(3);
-/// etcd wants a port even in the name of a Unix socket, which it makes in its working folder.
+/// etcd wants a port even in the name of a Unix socket, which it makes in its working directory.
 const CLIENT_SOCKET: &str = "client:0";
 
 pub async fn perform(
@@ -40,30 +40,30 @@ pub async fn perform(
         RecoveryStep::StopControlPlane(socket) => {
             Ok(stop_control_plane(&Cri::new(&socket)?).await?)
         }
-        RecoveryStep::Clear(workshop) => {
-            Cri::new(&workshop.socket)?.remove_one_offs().await?;
-            in_background(move || Ok(delete::remove(&workshop.folder())?)).await
+        RecoveryStep::Clear(staging) => {
+            Cri::new(&staging.socket)?.remove_one_offs().await?;
+            in_background(move || Ok(delete::remove(&staging.directory())?)).await
         }
-        RecoveryStep::Copy(workshop) => in_background(move || copy(&workshop)).await,
-        RecoveryStep::Force { workshop, name, quota } => {
-            let cri = Cri::new(&workshop.socket)?;
-            let forced = force(&cri, &workshop, &name, quota.as_deref(), activity).await;
+        RecoveryStep::Copy(staging) => in_background(move || copy(&staging)).await,
+        RecoveryStep::Force { staging, name, quota } => {
+            let cri = Cri::new(&staging.socket)?;
+            let forced = force(&cri, &staging, &name, quota.as_deref(), activity).await;
             forced.and(cri.remove_one_offs().await.map_err(Problem::from))?;
             // The next step needs as much room again.
-            in_background(move || Ok(delete::remove(&workshop.folder().join(Workshop::COPY))?))
+            in_background(move || Ok(delete::remove(&staging.directory().join(Staging::COPY))?))
                 .await
         }
-        RecoveryStep::Unpack { workshop, archive } => {
-            in_background(move || unpack(&workshop, &archive)).await
+        RecoveryStep::Unpack { staging, archive } => {
+            in_background(move || unpack(&staging, &archive)).await
         }
-        RecoveryStep::Rebuild { workshop, founder, bump, progress } => {
-            let cri = Cri::new(&workshop.socket)?;
-            let made = rebuild(&cri, &workshop, &founder, bump, &progress, activity).await;
+        RecoveryStep::Rebuild { staging, initial_member, bump, progress } => {
+            let cri = Cri::new(&staging.socket)?;
+            let made = rebuild(&cri, &staging, &initial_member, bump, &progress, activity).await;
             made.and(cri.remove_one_offs().await.map_err(Problem::from))?;
-            in_background(move || record_rebuilt(&workshop, *progress)).await
+            in_background(move || record_rebuilt(&staging, *progress)).await
         }
-        RecoveryStep::Place(workshop) => {
-            Ok(etcd::place_member(&workshop.folder().join(Workshop::NEW), &workshop.data_dir)?)
+        RecoveryStep::Place(staging) => {
+            Ok(etcd::place_member(&staging.directory().join(Staging::NEW), &staging.data_dir)?)
         }
         RecoveryStep::Extract { archive, entries } => {
             in_background(move || extract(&archive, &entries)).await
@@ -83,7 +83,7 @@ pub async fn perform(
         RecoveryStep::DeleteNodes { api, nodes, .. } => {
             for (name, steps) in &nodes {
                 for step in steps {
-                    node::perform(&api, name, step, executor.api_patience, activity).await?;
+                    node::perform(&api, name, step, executor.api_timeout, activity).await?;
                 }
             }
             Ok(())
@@ -105,36 +105,38 @@ async fn stop_control_plane(cri: &Cri) -> Result<(), CriError> {
     Ok(())
 }
 
-fn open(workshop: &Workshop) -> Result<(), Problem> {
-    files::create_dir(&workshop.data_dir, 0o700)?;
-    Ok(files::create_dir(&workshop.folder(), 0o700)?)
+fn open(staging: &Staging) -> Result<(), Problem> {
+    files::create_dir(&staging.data_dir, 0o700)?;
+    Ok(files::create_dir(&staging.directory(), 0o700)?)
 }
 
-fn copy(workshop: &Workshop) -> Result<(), Problem> {
-    open(workshop)?;
-    let (member, to) = (workshop.data_dir.join("member"), workshop.folder().join(Workshop::COPY));
+fn copy(staging: &Staging) -> Result<(), Problem> {
+    open(staging)?;
+    let (member, to) = (staging.data_dir.join("member"), staging.directory().join(Staging::COPY));
     // etcd would follow a copied symlink to the original.
     let parts = ["member", "member/wal", "member/snap", "member/snap/db"];
-    if let Some(link) = parts.map(|it| workshop.data_dir.join(it)).iter().find(|it| it.is_symlink())
+    if let Some(link) = parts.map(|it| staging.data_dir.join(it)).iter().find(|it| it.is_symlink())
     {
-        return Err(Problem::new(Code::Unsupported, format!("{} is a symlink", link.display()))
+        return Err(problem!(Unsupported, "{} is a symlink", link.display())
             .next("replace it with its target, then run this again"));
     }
     files::create_dir(&to, 0o700)?;
     Ok(delete::copy_tree(&member, &to.join("member"))?)
 }
 
-fn unpack(workshop: &Workshop, archive: &Path) -> Result<(), Problem> {
-    open(workshop)?;
+fn unpack(staging: &Staging, archive: &Path) -> Result<(), Problem> {
+    open(staging)?;
     let index = archive::read_index(archive)?;
-    let entry = index.entry(Role::Snapshot).ok_or_else(|| Problem::new(Code::InvalidArchive, "the archive has no etcd snapshot"))?;
-    archive::extract(archive, entry, &workshop.folder().join(Workshop::SNAPSHOT))
+    let entry = index
+        .entry(Role::Snapshot)
+        .ok_or_else(|| problem!(InvalidArchive, "the archive has no etcd snapshot"))?;
+    archive::extract(archive, entry, &staging.directory().join(Staging::SNAPSHOT))
 }
 
 fn extract(archive: &Path, entries: &[Entry]) -> Result<(), Problem> {
     for (path, entry) in entries.iter().filter_map(|entry| Some((entry.path.as_ref()?, entry))) {
-        if let Some(folder) = path.parent() {
-            files::create_dir(folder, kubetide_core::render::folder_mode(folder))?;
+        if let Some(directory) = path.parent() {
+            files::create_dir(directory, kubetide_core::render::dir_mode(directory))?;
         }
         archive::extract(archive, entry, path)?;
     }
@@ -143,7 +145,7 @@ fn extract(archive: &Path, entries: &[Entry]) -> Result<(), Problem> {
 
 async fn force(
     cri: &Cri,
-    workshop: &Workshop,
+    staging: &Staging,
     name: &str,
     quota: Option<&str>,
     activity: &Activity<'_>,
@@ -152,48 +154,49 @@ async fn force(
         "etcd".to_owned(),
         "--force-new-cluster".to_owned(),
         format!("--name={name}"),
-        format!("--data-dir={}", Workshop::COPY),
+        format!("--data-dir={}", Staging::COPY),
         format!("--listen-client-urls=unix://{CLIENT_SOCKET}"),
         format!("--advertise-client-urls=unix://{CLIENT_SOCKET}"),
         "--listen-peer-urls=unix://peer:0".to_owned(),
     ];
     // Under the default quota, a large database would reject the writes in its own log.
     command.extend(quota.map(|bytes| format!("--quota-backend-bytes={bytes}")));
-    let container = start(cri, workshop, command).await?;
-    let client = Client::on_socket(&workshop.folder().join(CLIENT_SOCKET))?;
+    let container = start(cri, staging, command).await?;
+    let client = Client::on_socket(&staging.directory().join(CLIENT_SOCKET))?;
     wait::until(activity, TOOL_LIMIT, async || match cri.end_of(&container).await? {
         Some(ended) => Err(failure("etcd", &ended).into()),
         // It answers this only once it has applied all of its log.
         None => Ok(client.members(true).await.map(drop)?),
     })
     .await?;
-    Ok(client.snapshot(&workshop.folder().join(Workshop::SNAPSHOT)).await?)
+    Ok(client.snapshot(&staging.directory().join(Staging::SNAPSHOT)).await?)
 }
 
 async fn rebuild(
     cri: &Cri,
-    workshop: &Workshop,
-    founder: &Founder,
+    staging: &Staging,
+    initial_member: &InitialMember,
     bump: u64,
     progress: &Recovery,
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
-    let peer_urls = Vec::from_iter(founder.peer_urls.iter().map(ToString::to_string)).join(",");
+    let peer_urls =
+        Vec::from_iter(initial_member.peer_urls.iter().map(ToString::to_string)).join(",");
     let command = |program: &str| {
-        let words = [program, "snapshot", "restore", Workshop::SNAPSHOT, "--mark-compacted"];
+        let words = [program, "snapshot", "restore", Staging::SNAPSHOT, "--mark-compacted"];
         Vec::from_iter(words.map(String::from).into_iter().chain([
             format!("--bump-revision={bump}"),
-            format!("--data-dir={}", Workshop::NEW),
-            format!("--name={}", founder.name),
-            format!("--initial-cluster={}", founder.initial_cluster()),
+            format!("--data-dir={}", Staging::NEW),
+            format!("--name={}", initial_member.name),
+            format!("--initial-cluster={}", initial_member.initial_cluster()),
             format!("--initial-advertise-peer-urls={peer_urls}"),
             // A new cluster ID, so that old members are rejected.
             format!("--initial-cluster-token=kubetide-{}", progress.started.as_microsecond()),
         ]))
     };
-    let (program, container) = match start(cri, workshop, command("etcdutl")).await {
-        Err(error) if error.is_missing_program() => {
-            ("etcdctl", start(cri, workshop, command("etcdctl")).await?)
+    let (program, container) = match start(cri, staging, command("etcdutl")).await {
+        Err(error) if error.is_missing_binary() => {
+            ("etcdctl", start(cri, staging, command("etcdctl")).await?)
         }
         started => ("etcdutl", started?),
     };
@@ -206,30 +209,31 @@ async fn rebuild(
 }
 
 /// Once the progress record names the new data, a later run treats that data as complete.
-fn record_rebuilt(workshop: &Workshop, mut progress: Recovery) -> Result<(), Problem> {
-    let new = workshop.folder().join(Workshop::NEW);
-    delete::remove(&workshop.folder().join(Workshop::SNAPSHOT))?;
+fn record_rebuilt(staging: &Staging, mut progress: Recovery) -> Result<(), Problem> {
+    let new = staging.directory().join(Staging::NEW);
+    delete::remove(&staging.directory().join(Staging::SNAPSHOT))?;
     // etcd may run under an account of its own.
-    if let Some(owner) = accounts::owner(&workshop.data_dir)? {
+    if let Some(owner) = accounts::owner(&staging.data_dir)? {
         accounts::give(&new, Owner { mode: 0o700, ..owner })?;
     }
-    etcd::sync_tree(&workshop.folder())?;
+    etcd::sync_tree(&staging.directory())?;
     let identity = etcd::read_data_dir(&new)?.and_then(|disk| disk.identity);
-    let unreadable = || Problem::new(Code::Io, format!("the new data in {} cannot be read", new.display()));
+    let unreadable = || problem!(Io, "the new data in {} cannot be read", new.display());
     progress.rebuilt = Some(identity.ok_or_else(unreadable)?);
     state::write(RECOVERY, &progress)
 }
 
 async fn start(
     cri: &Cri,
-    workshop: &Workshop,
+    staging: &Staging,
     command: Vec<String>,
 ) -> Result<ContainerId, CriError> {
-    cri.start_one_off(OneOff { image: &workshop.image, command, folder: &workshop.folder() }).await
+    cri.start_one_off(OneOff { image: &staging.image, command, directory: &staging.directory() })
+        .await
 }
 
 fn failure(program: &str, ended: &Ended) -> Problem {
-    Problem::new(Code::CommandFailed, format!("{program} has exited with code {}", ended.code))
-        .details(lines_that_matter(&ended.log))
+    problem!(CommandFailed, "{program} has exited with code {}", ended.code)
+        .details(error_lines(&ended.log))
         .next("fix what it reports and run this again; if the data is damaged, use another survivor or archive")
 }

@@ -12,7 +12,7 @@ use kubetide_core::render::certs::{CertSpec, NODES_GROUP};
 use kubetide_core::render::objects::percent_encode;
 use kubetide_core::step::{ApiAccess, KeyPolicy, RenewalStep, Store};
 use kubetide_core::token::BootstrapToken;
-use kubetide_core::{Code, Fact, Problem, Secret, paths};
+use kubetide_core::{Code, Fact, Problem, Secret, paths, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::files;
 use kubetide_drivers::pki::{self, Key};
@@ -36,7 +36,9 @@ pub async fn perform(step: &RenewalStep, activity: &Activity<'_>) -> Result<(), 
             let wanted = pki::certificates(&files::read(&certificate)?)?.swap_remove(0);
             let is_served = async || match pki::served_certificate(server, HANDSHAKE).await {
                 Some(served) if served == wanted => Ok(()),
-                Some(served) => because(format!("it serves a certificate that expires at {}", served.not_after)),
+                Some(served) => {
+                    because(format!("it serves a certificate that expires at {}", served.not_after))
+                }
                 None => because("it does not answer"),
             };
             let served = wait::until(activity, limit, is_served).await;
@@ -73,9 +75,11 @@ async fn request(
     let access = ApiAccess::text(discovery::embed_files(as_joiner, path)?.to_yaml());
     let api = Api::connect(&access).await?;
     let create = async || match api.post(REQUESTS, &object).await {
-        Err(error) if error.is(401) => Err(Problem::new(Code::CredentialRejected, "the cluster does not know the token")
-            .next("on a control plane, make one: kubetide token create")
-            .into()),
+        Err(error) if error.is(401) => {
+            Err(problem!(CredentialRejected, "the cluster does not know the token")
+                .next("on a control plane, make one: kubetide token create")
+                .into())
+        }
         created => Ok(created?),
     };
     let created = wait::until(activity, limit, create).await?;
@@ -97,7 +101,7 @@ async fn request(
 fn current(store: &Store) -> Result<String, Problem> {
     match certs::contents(store)? {
         Fact::Known((pem, _)) => Ok(pem),
-        Fact::Absent => Err(Problem::new(Code::Changed, "its certificate has disappeared")),
+        Fact::Absent => Err(problem!(Changed, "its certificate has disappeared")),
         Fact::Unknown(reason) => Err(Problem::new(Code::InvalidFile, reason)),
     }
 }

@@ -11,7 +11,7 @@ use kubetide_core::render::manifests::{Component, StaticPod};
 use kubetide_core::render::objects::ObjectRef;
 use kubetide_core::state::SavedFile;
 use kubetide_core::step::{NodeGate, PARKED_LABEL, RolloutStep};
-use kubetide_core::{Code, Problem, paths};
+use kubetide_core::{Problem, paths, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{files, state, systemd};
@@ -52,12 +52,16 @@ pub async fn perform(
             settled.map_err(|problem| problem.next("run there: kubetide doctor"))
         }
         RolloutStep::AwaitPodGone { uid, .. } => {
-            let folder = Path::new(paths::KUBELET_DIR).join("pods").join(uid);
+            let directory = Path::new(paths::KUBELET_DIR).join("pods").join(uid);
             let is_gone = async || {
-                if folder.exists() { because("the kubelet still has its folder") } else { Ok(()) }
+                if directory.exists() {
+                    because("the kubelet still has its directory")
+                } else {
+                    Ok(())
+                }
             };
             // Being early costs only time.
-            if folder.exists() && wait::until(activity, POD_ENDING, is_gone).await.is_ok() {
+            if directory.exists() && wait::until(activity, POD_ENDING, is_gone).await.is_ok() {
                 tokio::time::sleep(RELIST).await;
             }
             Ok(())
@@ -133,7 +137,7 @@ async fn write_manifest(component: Component, manifest: &SavedFile) -> Result<()
         && let Ok((layout, _)) = this_host::usual_layout().await
         && this_node::pods(&layout.socket()).await.is_ok_and(|pods| pods.contains_key(&component))
     {
-        return Err(Problem::new(Code::Changed, format!("{component} has started meanwhile, and would restart")));
+        return Err(problem!(Changed, "{component} has started meanwhile, and would restart"));
     }
     Ok(files::write(&component.manifest_path(), text, manifest.mode)?)
 }

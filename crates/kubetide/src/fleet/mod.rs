@@ -1,6 +1,6 @@
 //! The hosts of a cluster file, each over an SSH connection.
 
-pub mod look;
+pub mod inspect;
 mod orders;
 mod session;
 pub mod wire;
@@ -10,34 +10,34 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::rc::Rc;
 
-use kubetide_core::{Code, Problem};
-use kubetide_core::fleet::{Target, Ticket};
+use kubetide_core::fleet::{JoinCredentials, Target};
 use kubetide_core::names::NodeName;
 use kubetide_core::plan::{Kept, Plan};
-use kubetide_drivers::ssh::Program;
+use kubetide_core::{Problem, problem};
+use kubetide_drivers::ssh::Binary;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::Instant;
 
-pub use self::orders::TICKET_REUSE;
+pub use self::orders::JOIN_CREDENTIALS_REUSE;
 use self::session::Session;
-pub use self::session::garbled;
-use self::wire::{Remains, Request};
+pub use self::session::protocol_error;
+use self::wire::{Leftovers, Request};
 use crate::output::Activity;
 
 /// Each connection is a process with three pipes. Those that hold a lock stay open in any case.
 const KEPT_OPEN: usize = 100;
 
 pub struct Fleet {
-    programs: Vec<Program>,
+    binaries: Vec<Binary>,
     slots: RefCell<BTreeMap<IpAddr, Rc<Mutex<Slot>>>>,
     /// The working control planes, the preferred one first.
-    guides: RefCell<Vec<Target>>,
+    delegates: RefCell<Vec<Target>>,
     /// For workers and for control planes, each with the time at which it was made.
-    tickets: Mutex<[Option<(Instant, Ticket)>; 2]>,
-    remains: RefCell<Vec<(NodeName, Remains)>>,
+    credentials: Mutex<[Option<(Instant, JoinCredentials)>; 2]>,
+    remains: RefCell<Vec<(NodeName, Leftovers)>>,
     /// How many hosts are worked on at a time.
-    pub turns: Semaphore,
+    pub nodes: Semaphore,
 }
 
 #[derive(Default)]
@@ -47,12 +47,12 @@ struct Slot {
 }
 
 /// Why a host did not do what it was asked.
-pub enum Trouble {
+pub enum HostError {
     Unreachable(Problem),
     Answered(Vec<Problem>),
 }
 
-impl Trouble {
+impl HostError {
     pub fn problems(self) -> Vec<Problem> {
         match self {
             Self::Unreachable(problem) => vec![problem],
@@ -61,10 +61,10 @@ impl Trouble {
     }
 }
 
-impl From<Trouble> for Problem {
-    fn from(trouble: Trouble) -> Self {
+impl From<HostError> for Problem {
+    fn from(trouble: HostError) -> Self {
         let mut problems = trouble.problems().into_iter();
-        let first = problems.next().unwrap_or_else(garbled);
+        let first = problems.next().unwrap_or_else(protocol_error);
         let more =
             problems.flat_map(|it| [format!("also: {}", it.summary)].into_iter().chain(it.next));
         first.details(more)
@@ -72,14 +72,14 @@ impl From<Trouble> for Problem {
 }
 
 impl Fleet {
-    pub fn new(programs: Vec<Program>, parallel: usize) -> Self {
+    pub fn new(binaries: Vec<Binary>, parallel: usize) -> Self {
         Self {
-            programs,
+            binaries,
             slots: RefCell::default(),
-            guides: RefCell::default(),
-            tickets: Mutex::default(),
+            delegates: RefCell::default(),
+            credentials: Mutex::default(),
             remains: RefCell::default(),
-            turns: Semaphore::new(parallel),
+            nodes: Semaphore::new(parallel),
         }
     }
 
@@ -88,7 +88,7 @@ impl Fleet {
     }
 
     /// Connects if need be, and says whether the host has this kubetide installed.
-    async fn connect(&self, target: &Target) -> Result<bool, Trouble> {
+    async fn connect(&self, target: &Target) -> Result<bool, HostError> {
         let slot = self.slot(target);
         Ok(self.session(&mut *slot.lock().await, target).await?.is_installed)
     }
@@ -97,10 +97,10 @@ impl Fleet {
         &self,
         slot: &'a mut Slot,
         target: &Target,
-    ) -> Result<&'a mut Session, Trouble> {
+    ) -> Result<&'a mut Session, HostError> {
         let session = match slot.session.take() {
             Some(session) => session,
-            None => Session::open(target, &self.programs).await.map_err(Trouble::Unreachable)?,
+            None => Session::open(target, &self.binaries).await.map_err(HostError::Unreachable)?,
         };
         Ok(slot.session.insert(session))
     }
@@ -111,22 +111,22 @@ impl Fleet {
         target: &Target,
         request: &Request,
         activity: &Activity<'_>,
-    ) -> Result<T, Trouble> {
+    ) -> Result<T, HostError> {
         let slot = self.slot(target);
         let mut slot = slot.lock().await;
         let session = self.session(&mut slot, target).await?;
         let reply = session.ask(request, |doing| activity.waiting(doing)).await;
-        let reply = reply.map_err(Trouble::Unreachable)?;
+        let reply = reply.map_err(HostError::Unreachable)?;
         for warning in &reply.warnings {
             activity.progress.warn(&format!("{}: {warning}", target.name));
         }
-        let value = reply.result.map_err(Trouble::Answered)?;
+        let value = reply.result.map_err(HostError::Answered)?;
         session.is_installed |= matches!(request, Request::Install);
         slot.is_locked |= matches!(request, Request::Lock { .. });
         if !slot.is_locked && self.slots.borrow().len() > KEPT_OPEN {
             slot.session = None;
         }
-        serde_json::from_value(value).map_err(|_| Trouble::Answered(vec![garbled()]))
+        serde_json::from_value(value).map_err(|_| HostError::Answered(vec![protocol_error()]))
     }
 
     pub async fn ask_cluster<T: DeserializeOwned>(
@@ -134,17 +134,19 @@ impl Fleet {
         request: &Request,
         activity: &Activity<'_>,
     ) -> Result<T, Problem> {
-        Ok(self.ask(&self.guide()?, request, activity).await?)
+        Ok(self.ask(&self.delegate()?, request, activity).await?)
     }
 
-    fn guide(&self) -> Result<Target, Problem> {
-        let guide = self.guides.borrow().first().cloned();
-        guide.ok_or_else(|| Problem::new(Code::ApiDown, "no working control plane is left to send the request to"))
+    fn delegate(&self) -> Result<Target, Problem> {
+        let delegate = self.delegates.borrow().first().cloned();
+        delegate.ok_or_else(|| {
+            problem!(ApiDown, "no working control plane is left to send the request to")
+        })
     }
 
     /// Adds what the resets left in doubt, or for a reboot to clear, to the plan that is reported.
-    pub fn add_remains(&self, plan: &mut Plan) {
-        for (name, Remains { kept, reboot_reasons }) in self.remains.take() {
+    pub fn add_leftovers(&self, plan: &mut Plan) {
+        for (name, Leftovers { kept, reboot_reasons }) in self.remains.take() {
             let in_doubt = kept.into_iter().filter(|kept| kept.in_doubt);
             plan.kept
                 .extend(in_doubt.map(|it| Kept { what: format!("{name}: {}", it.what), ..it }));
@@ -153,6 +155,6 @@ impl Fleet {
     }
 
     pub fn has_cluster(&self) -> bool {
-        !self.guides.borrow().is_empty()
+        !self.delegates.borrow().is_empty()
     }
 }

@@ -3,19 +3,19 @@
 use std::time::Duration;
 
 use kubetide_core::config::{AgentConfig, duration};
-use kubetide_core::fleet::{Role, Target, Ticket};
-use kubetide_core::step::{Change, ClusterOrder, HostOrder, NodeUpgrade, Reach, RemoteStep};
+use kubetide_core::fleet::{JoinCredentials, Role, Target};
+use kubetide_core::step::{Change, ClusterOrder, HostOrder, NodeUpgrade, RemoteStep, UpgradeScope};
 use kubetide_core::{Problem, Secret, paths};
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::wire::{Remains, Request};
-use super::{Fleet, Trouble};
+use super::wire::{Leftovers, Request};
+use super::{Fleet, HostError};
 use crate::output::Activity;
 use crate::wait::{self, because};
 
 /// Join credentials last three times as long, so a join that gets old ones has time to use them.
-pub const TICKET_REUSE: Duration = Duration::from_mins(10);
+pub const JOIN_CREDENTIALS_REUSE: Duration = Duration::from_mins(10);
 /// Long enough for a pod network to pull its images.
 const READINESS: Duration = Duration::from_mins(10);
 
@@ -31,15 +31,15 @@ impl Fleet {
             RemoteStep::InCluster(ClusterOrder::Remove { word, keep_node, overrides, .. }) => {
                 let args = removal(word, overrides.flags());
                 let args = args.chain(keep_node.then(|| "--keep-node".into()));
-                self.ask_cluster::<Remains>(&run(args, None), activity).await.map(drop)
+                self.ask_cluster::<Leftovers>(&run(args, None), activity).await.map(drop)
             }
             // Polled, so that the control plane is free for other requests meanwhile.
             RemoteStep::InCluster(
                 order @ (ClusterOrder::AwaitReady { .. } | ClusterOrder::AwaitKubelet { .. }),
             ) => {
-                let (request, guide) = (Request::Perform(order.clone()), || self.guide());
-                let attempt = async || match self.ask(&guide()?, &request, activity).await {
-                    Err(Trouble::Unreachable(problem)) => Err(problem.into()),
+                let (request, delegate) = (Request::Perform(order.clone()), || self.delegate());
+                let attempt = async || match self.ask(&delegate()?, &request, activity).await {
+                    Err(HostError::Unreachable(problem)) => Err(problem.into()),
                     Err(answered) => because(Problem::from(answered).summary),
                     Ok(()) => Ok(()),
                 };
@@ -62,7 +62,7 @@ impl Fleet {
             HostOrder::CopyProgram => Request::Install,
             HostOrder::Init { file } => run(["init", "--config=/dev/stdin"], Some(file.clone())),
             HostOrder::Join { role, config } => {
-                let file = self.ticket(*role, activity).await?.complete(config.clone());
+                let file = self.join_credentials(*role, activity).await?.complete(config.clone());
                 run(["join", "--config=/dev/stdin"], Some(file))
             }
             HostOrder::InstallAgent(config) => run(agent_install(config), None),
@@ -83,30 +83,36 @@ impl Fleet {
             HostOrder::Destroy => run(["reset", "--yes", "-ojson", "--destroy-cluster"], None),
         };
         if matches!(order, HostOrder::Leave(_) | HostOrder::Reset | HostOrder::Destroy) {
-            self.guides.borrow_mut().retain(|guide| guide.address != target.address);
+            self.delegates.borrow_mut().retain(|delegate| delegate.address != target.address);
         }
-        let remains: Option<Remains> = self.ask(target, &request, activity).await?;
+        let remains: Option<Leftovers> = self.ask(target, &request, activity).await?;
         self.remains.borrow_mut().extend(remains.map(|remains| (target.name.clone(), remains)));
         if matches!(
             order,
             HostOrder::Init { .. } | HostOrder::Join { role: Role::ControlPlane, .. }
         ) {
-            self.guides.borrow_mut().push(target.clone());
+            self.delegates.borrow_mut().push(target.clone());
         }
         Ok(())
     }
 
-    async fn ticket(&self, role: Role, activity: &Activity<'_>) -> Result<Ticket, Problem> {
+    async fn join_credentials(
+        &self,
+        role: Role,
+        activity: &Activity<'_>,
+    ) -> Result<JoinCredentials, Problem> {
         let for_control_plane = role == Role::ControlPlane;
-        let mut tickets = self.tickets.lock().await;
-        let slot = &mut tickets[usize::from(for_control_plane)];
-        if let Some((_, ticket)) = slot.as_ref().filter(|(made, _)| made.elapsed() < TICKET_REUSE) {
-            return Ok(ticket.clone());
+        let mut credentials = self.credentials.lock().await;
+        let slot = &mut credentials[usize::from(for_control_plane)];
+        if let Some((_, join_credentials)) =
+            slot.as_ref().filter(|(made, _)| made.elapsed() < JOIN_CREDENTIALS_REUSE)
+        {
+            return Ok(join_credentials.clone());
         }
-        let ticket: Ticket =
-            self.ask_cluster(&Request::Ticket { for_control_plane }, activity).await?;
-        *slot = Some((Instant::now(), ticket.clone()));
-        Ok(ticket)
+        let join_credentials: JoinCredentials =
+            self.ask_cluster(&Request::JoinCredentials { for_control_plane }, activity).await?;
+        *slot = Some((Instant::now(), join_credentials.clone()));
+        Ok(join_credentials)
     }
 }
 
@@ -118,7 +124,7 @@ fn hidden(command: &str, order: &impl Serialize) -> Request {
 pub(super) fn upgrade_request(upgrade: &NodeUpgrade, is_dry_run: bool) -> Request {
     let NodeUpgrade { to, reach, file, manifest_edits } = upgrade;
     let mut args = vec!["upgrade".to_owned()];
-    if *reach == Reach::Cluster {
+    if *reach == UpgradeScope::Cluster {
         args.extend(["apply".into(), to.to_string(), "--yes".into()]);
     } else {
         args.push("node".into());

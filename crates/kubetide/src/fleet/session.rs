@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use kubetide_core::{Code, Problem};
 use kubetide_core::fleet::Target;
-use kubetide_drivers::ssh::{self, Link, Program};
+use kubetide_core::{Problem, problem};
+use kubetide_drivers::ssh::{self, Binary, Connection};
 use serde_json::Value;
 use tokio::io::{AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout};
@@ -27,19 +27,20 @@ pub struct Session {
 }
 
 impl Session {
-    pub async fn open(target: &Target, programs: &[Program]) -> Result<Self, Problem> {
+    pub async fn open(target: &Target, binaries: &[Binary]) -> Result<Self, Problem> {
         let greeted = async {
-            let mut link = ssh::open(target, programs).await?;
+            let mut link = ssh::open(target, binaries).await?;
             match link.output.next_line().await {
                 Ok(Some(line)) if line == HELLO => Ok(link),
-                Ok(Some(line)) => Err(Problem::new(Code::Usage, format!("--binary is {line:?}, not {HELLO}"))),
-                _ => Err(Problem::new(Code::CommandFailed, "kubetide does not start on that host")
-                    .details(ssh::last_words(&mut link.errors).await)
+                Ok(Some(line)) => Err(problem!(Usage, "--binary is {line:?}, not {HELLO}")),
+                _ => Err(problem!(CommandFailed, "kubetide does not start on that host")
+                    .details(ssh::last_log_lines(&mut link.errors).await)
                     .next("pass --binary with a kubetide that is built for that host")),
             }
         };
-        let timed_out = |_| Err(Problem::new(Code::HostUnreachable, "the login did not finish in five minutes"));
-        let Link { input, output, errors, is_installed, ssh } =
+        let timed_out =
+            |_| Err(problem!(HostUnreachable, "the login did not finish in five minutes"));
+        let Connection { input, output, errors, is_installed, ssh } =
             timeout(OPENING, greeted).await.unwrap_or_else(timed_out)?;
         let (requests, queue) = mpsc::unbounded_channel();
         tokio::spawn(send(queue, input));
@@ -76,7 +77,7 @@ impl Session {
                 },
                 reply = timeout(2 * SILENCE, self.replies.next_line()) => match reply {
                     Ok(Ok(Some(line))) if line.is_empty() => {}
-                    Ok(Ok(Some(line))) => return serde_json::from_str(&line).map_err(|_| garbled()),
+                    Ok(Ok(Some(line))) => return serde_json::from_str(&line).map_err(|_| protocol_error()),
                     _ => break,
                 },
             }
@@ -84,13 +85,13 @@ impl Session {
         // A late reply must not pass for that to the next request.
         let _ = self.ssh.start_kill();
         self.is_lost = true;
-        said.extend(ssh::last_words(&mut self.events).await);
+        said.extend(ssh::last_log_lines(&mut self.events).await);
         let last = said.iter().rfind(|line| !line.starts_with('{') && !line.trim().is_empty());
         Err(self.lost(last.cloned()))
     }
 
     fn lost(&self, why: Option<String>) -> Problem {
-        Problem::new(Code::HostUnreachable, format!("the connection to {} was lost", self.target))
+        problem!(HostUnreachable, "the connection to {} was lost", self.target)
             .details(why)
             .detail("the host finishes by itself any command that it had started")
             .next("run the same command again")
@@ -98,8 +99,9 @@ impl Session {
 }
 
 /// serde's own message may quote a secret.
-pub fn garbled() -> Problem {
-    Problem::new(Code::Unsupported, "cannot parse a message between the workstation and the host").next("use the same build of kubetide on both")
+pub fn protocol_error() -> Problem {
+    problem!(Unsupported, "cannot parse a message between the workstation and the host")
+        .next("use the same build of kubetide on both")
 }
 
 /// On a task of its own, so that the heartbeat goes on while the user reads the plan.

@@ -36,7 +36,7 @@ pub enum Request {
     DescribeCluster(Vec<Manifest>),
     /// The pods that would block the removal or drain of these nodes.
     Blockers(Vec<(NodeName, Overrides)>),
-    Ticket {
+    JoinCredentials {
         for_control_plane: bool,
     },
     AdminConf,
@@ -52,7 +52,7 @@ pub enum Request {
 /// The part of a command's JSON result that is passed on to the operator.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Remains {
+pub struct Leftovers {
     pub kept: Vec<Kept>,
     pub reboot_reasons: Vec<String>,
 }

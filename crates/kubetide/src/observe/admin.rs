@@ -8,7 +8,7 @@ use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::NodeName;
 use kubetide_core::render::manifests::{API_ENDPOINT_ANNOTATION, Component};
 use kubetide_core::step::ApiAccess;
-use kubetide_core::{Code, Problem, paths};
+use kubetide_core::{Problem, paths, problem};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{files, pki};
 
@@ -24,10 +24,11 @@ pub fn kubeconfig(flag: Option<&Path>) -> Result<PathBuf, Problem> {
     let mut candidates =
         std::env::split_paths(&listed).chain(home).chain([paths::ADMIN_CONF.into()]);
     candidates.find(|path| path.is_file()).ok_or_else(|| {
-        Problem::new(Code::NotFound, format!(
+        problem!(
+            NotFound,
             "there is no kubeconfig in $KUBECONFIG, ~/.kube/config or {}",
             paths::ADMIN_CONF
-        ))
+        )
         .next("run this on a control plane, or pass --kubeconfig")
     })
 }
@@ -37,7 +38,7 @@ pub fn kubeconfig(flag: Option<&Path>) -> Result<PathBuf, Problem> {
 pub async fn access(kubeconfig: &Path) -> Result<ApiAccess, Problem> {
     let named = ApiAccess::file(kubeconfig);
     let local = local_api().map(|address| named.clone().at(address));
-    let mut failure = Problem::new(Code::ApiDown, "no API server is ready");
+    let mut failure = problem!(ApiDown, "no API server is ready");
     // Twice over, since an etcd election makes every API server unready for a moment.
     for access in [local.as_ref(), Some(&named)].repeat(2).into_iter().flatten() {
         match ready_api(access).await {
@@ -85,9 +86,10 @@ impl ControlPlane {
     /// Gives an etcd election time to pass.
     pub async fn ready_api(&self) -> Result<Api, Problem> {
         let api = Api::connect(&self.access).await?;
-        let ready =
-            super::patiently(async || api.clone().within(super::GLANCE).text("/readyz").await)
-                .await;
+        let ready = super::with_retries(async || {
+            api.clone().within(super::PROBE_TIMEOUT).text("/readyz").await
+        })
+        .await;
         ready.map(|_| api).map_err(|error| {
             super::not_ready(error)
                 .of("this host's API server is not ready")

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use futures::future::{OptionFuture, try_join_all};
 use kubetide_core::agent::lease::Lease;
 use kubetide_core::agent::{
-    CREDENTIAL, PROGRAM_COPY, SETTINGS, STATUS_ADDRESS, Settings, Status, UNIT, UNIT_FILE,
+    BINARY_COPY, CREDENTIAL, SETTINGS, STATUS_ADDRESS, Settings, Status, UNIT, UNIT_FILE,
 };
 use kubetide_core::config::{AgentConfig, AgentFlags};
 use kubetide_core::names::HostPort;
@@ -17,18 +17,18 @@ use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::Object;
 use kubetide_core::render::objects::agent::{config_map_reference, read_config_map};
 use kubetide_core::step::ApiAccess;
-use kubetide_core::{Code, Fact, Problem, paths, render};
+use kubetide_core::{Fact, Problem, paths, problem, render};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{files, network, state, systemd};
 
 use super::admin::ControlPlane;
-use super::{GLANCE, nodes, patiently, read_files, static_pods, surroundings};
+use super::{PROBE_TIMEOUT, nodes, read_files, static_pods, surroundings, with_retries};
 use kubetide_core::engine::Failure;
 
 /// In the order in which they are deleted.
-pub const FILES: [&str; 4] = [SETTINGS, CREDENTIAL, PROGRAM_COPY, UNIT_FILE];
+pub const FILES: [&str; 4] = [SETTINGS, CREDENTIAL, BINARY_COPY, UNIT_FILE];
 /// It resolves to this binary even if the file has been replaced.
-pub const OWN_PROGRAM: &str = "/proc/self/exe";
+pub const OWN_BINARY: &str = "/proc/self/exe";
 
 pub fn is_installed() -> Result<bool, Problem> {
     let is_there = |path: &Path| {
@@ -39,7 +39,7 @@ pub fn is_installed() -> Result<bool, Problem> {
 
 pub async fn status() -> Result<Status, String> {
     let url = format!("http://{STATUS_ADDRESS}/status");
-    let asked = async { Api::unverified(&url)?.within(GLANCE).text(&url).await };
+    let asked = async { Api::unverified(&url)?.within(PROBE_TIMEOUT).text(&url).await };
     let status: Status = serde_json::from_str(&asked.await.map_err(|error| error.to_string())?)
         .map_err(|_| format!("what answers at {STATUS_ADDRESS} is not this version's agent"))?;
     if status.version != env!("CARGO_PKG_VERSION") {
@@ -57,14 +57,14 @@ pub async fn sole_address() -> Option<IpAddr> {
     // Not from `status`: after an upgrade of the binary, the agent is of another version.
     systemd::unit(UNIT).await.ok()?.filter(|unit| unit.active)?;
     let Settings { node, .. } = state::read(SETTINGS).ok()??;
-    let api = Api::connect(&ApiAccess::file(CREDENTIAL)).await.ok()?.within(GLANCE);
+    let api = Api::connect(&ApiAccess::file(CREDENTIAL)).await.ok()?.within(PROBE_TIMEOUT);
     let lease = lease(&api).await.ok()??;
-    let own = lease.entry(&node).filter(|own| own.state.takes_part())?;
+    let own = lease.entry(&node).filter(|own| own.state.is_candidate())?;
     own.address.filter(|_| !lease.has_successor(&node))
 }
 
 pub async fn config(api: &Api) -> Result<AgentConfig, Problem> {
-    let map = patiently(async || api.get(&config_map_reference()).await).await?;
+    let map = with_retries(async || api.get(&config_map_reference()).await).await?;
     Ok(map.as_ref().map(read_config_map).transpose()?.unwrap_or_default())
 }
 
@@ -72,9 +72,10 @@ async fn shared(api: &Api) -> Result<Shared, Problem> {
     let wanted: Vec<_> =
         agent::objects().iter().map(Object::reference).chain([config_map_reference()]).collect();
     let look_up = async |object: &_| Ok(api.get(object).await?.map(|_| Clone::clone(object)));
-    let (found, lease) =
-        patiently(async || tokio::try_join!(try_join_all(wanted.iter().map(look_up)), lease(api)))
-            .await?;
+    let (found, lease) = with_retries(async || {
+        tokio::try_join!(try_join_all(wanted.iter().map(look_up)), lease(api))
+    })
+    .await?;
     Ok(Shared { objects: found.into_iter().flatten().collect(), config: config(api).await?, lease })
 }
 
@@ -96,8 +97,8 @@ pub async fn for_setup(
 
 async fn host(server: SocketAddr) -> Result<AgentFacts, Problem> {
     let program = std::env::current_exe()
-        .map_err(|error| Problem::new(Code::Io, format!("cannot find the kubetide binary: {error}")))?;
-    let is_copied = render::agent::program(&program) == PROGRAM_COPY;
+        .map_err(|error| problem!(Io, "cannot find the kubetide binary: {error}"))?;
+    let is_copied = render::agent::program(&program) == BINARY_COPY;
     let credential = async {
         let api = Api::connect(&ApiAccess::file(CREDENTIAL)).await.ok()?;
         (super::server_of(Path::new(CREDENTIAL))? == server.into())
@@ -106,8 +107,8 @@ async fn host(server: SocketAddr) -> Result<AgentFacts, Problem> {
     let (unit, status, credential) = tokio::join!(systemd::unit(UNIT), status(), credential);
     Ok(AgentFacts {
         has_current_copy: is_copied
-            && std::fs::read(PROGRAM_COPY)
-                .is_ok_and(|copy| std::fs::read(OWN_PROGRAM).is_ok_and(|own| own == copy)),
+            && std::fs::read(BINARY_COPY)
+                .is_ok_and(|copy| std::fs::read(OWN_BINARY).is_ok_and(|own| own == copy)),
         program,
         files: read_files([SETTINGS, UNIT_FILE].map(PathBuf::from))?,
         unit: Fact::from_lookup(unit),
@@ -120,7 +121,7 @@ async fn host(server: SocketAddr) -> Result<AgentFacts, Problem> {
 pub async fn for_install(flags: &AgentFlags, standby: bool) -> Result<InstallFacts, Failure> {
     let plane = ControlPlane::here().await?.ok_or_else(|| {
         Failure::refused(
-            Problem::new(Code::WrongRole, "this host is not a control plane")
+            problem!(WrongRole, "this host is not a control plane")
                 .next("run this on one; for a new cluster: kubetide init --vip ADDRESS"),
         )
     })?;
@@ -132,7 +133,7 @@ pub async fn for_install(flags: &AgentFlags, standby: bool) -> Result<InstallFac
     agent.surroundings = surroundings::observe(&settings, Some(&api)).await?;
 
     let stored = nodes::document(
-        &patiently(async || nodes::kubeadm_config(&api).await).await?,
+        &with_retries(async || nodes::kubeadm_config(&api).await).await?,
         "ClusterConfiguration",
     );
     let endpoint = stored["controlPlaneEndpoint"]

@@ -8,31 +8,34 @@ use futures::future::join_all;
 use kubetide_core::agent::{SETTINGS, Settings};
 use kubetide_core::backup::{self, ConfigOrigin, HostFacts, Index, Role, Series, Sources};
 use kubetide_core::etcd::{ClusterId, Member};
-use kubetide_core::planner::backup::{Donor, Prospects};
+use kubetide_core::planner::backup::{BackupConditions, SnapshotSource};
 use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::agent::config_map_reference;
 use kubetide_core::render::objects::{KUBEADM_CONFIG, KUBELET_CONFIG, Kind, ObjectRef};
 use kubetide_core::step::{ApiAccess, Backup};
-use kubetide_core::{Code, Fact, Problem, paths, yaml};
+use kubetide_core::{Fact, Problem, paths, problem, yaml};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::{Client, Etcd, EtcdError};
 use kubetide_drivers::{archive, files, machine, pki, state};
 
 use super::admin::ControlPlane;
-use super::{GLANCE, this_host};
+use super::{PROBE_TIMEOUT, this_host};
 
 /// Longer than an election.
-const QUORUM_PATIENCE: Duration = Duration::from_secs(4);
+const QUORUM_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Asks nothing of the cluster.
 pub async fn sources() -> Result<Sources, Problem> {
     let here = ControlPlane::here().await?.ok_or_else(|| {
-        Problem::new(Code::WrongRole, "this host is not a control plane, or its API server's manifest is gone")
-            .next("take the backup on a control plane")
+        problem!(
+            WrongRole,
+            "this host is not a control plane, or its API server's manifest is gone"
+        )
+        .next("take the backup on a control plane")
     })?;
     let stored = super::stored(&here.ca_file)?.0;
-    let (layout, clues) = this_host::layout(&stored).await?;
-    let pki_dir = clues.pki_dir(&stored);
+    let (layout, layout_facts) = this_host::layout(&stored).await?;
+    let pki_dir = layout_facts.pki_dir(&stored);
     let ca = pki::certificates(&files::read(&here.ca_file)?)
         .map_err(|error| Problem::from(error).of(here.ca_file.display()))?;
     let host = HostFacts {
@@ -43,17 +46,17 @@ pub async fn sources() -> Result<Sources, Problem> {
         pki_dir,
         manifests: files::list(Path::new(paths::MANIFESTS_DIR))?.unwrap_or_default(),
         stacked: layout.stacked_etcd().cloned(),
-        kubelet_config: clues.kubelet_config_file().into(),
+        kubelet_config: layout_facts.kubelet_config_file().into(),
         kubelet_version: machine::kubelet_version().await.known().cloned(),
-        texts: clues.files,
+        texts: layout_facts.files,
     };
-    let gathered = backup::gather(&host, |path| Ok(archive::look_at(path)?))?;
+    let gathered = backup::gather(&host, |path| Ok(archive::classify(path)?))?;
     Sources::new(host, gathered)
 }
 
 fn pki_files(dir: &Path) -> Result<Vec<PathBuf>, Problem> {
     let (mut found, etcd) = (files::list_deep(dir)?, dir.join("etcd"));
-    // The listing follows no symlink to a folder, and no flag names the key of etcd's CA.
+    // The listing follows no symlink to a directory, and no flag names the key of etcd's CA.
     if etcd.is_symlink() && etcd.is_dir() {
         found.extend(files::list_deep(&etcd)?);
     }
@@ -65,19 +68,20 @@ pub struct Source {
     pub client: Client,
     pub cluster: ClusterId,
     pub members: Vec<Member>,
-    pub donor: Donor,
+    pub snapshot_source: SnapshotSource,
 }
 
-pub async fn prospects(backup: &Backup) -> (Prospects, Option<Source>) {
+pub async fn backup_conditions(backup: &Backup) -> (BackupConditions, Option<Source>) {
     let source = if backup.with_snapshot { Some(source(&backup.sources).await) } else { None };
     let source = source.transpose();
-    let donor = source.as_ref().map(|source| source.as_ref().map(|source| source.donor));
-    let prospects = Prospects {
-        occupant: occupant(&backup.path),
+    let snapshot_source =
+        source.as_ref().map(|source| source.as_ref().map(|source| source.snapshot_source));
+    let backup_conditions = BackupConditions {
+        existing_file: existing_file(&backup.path),
         free_bytes: archive::free_bytes(&backup.path),
-        donor: Fact::from_lookup(donor),
+        snapshot_source: Fact::from_lookup(snapshot_source),
     };
-    (prospects, source.ok().flatten())
+    (backup_conditions, source.ok().flatten())
 }
 
 /// A member that is part of a quorum, or else any that answers, this host's own first.
@@ -86,10 +90,10 @@ async fn source(sources: &Sources) -> Result<Source, EtcdError> {
     let ask = async |client: Client, has_quorum| {
         let (status, (cluster, members)) =
             tokio::try_join!(client.status(), client.members(false))?;
-        let donor = Donor { database_bytes: status.database_bytes, has_quorum };
-        Ok::<_, EtcdError>(Source { client, cluster, members, donor })
+        let snapshot_source = SnapshotSource { database_bytes: status.database_bytes, has_quorum };
+        Ok::<_, EtcdError>(Source { client, cluster, members, snapshot_source })
     };
-    let failure = match etcd.confirmed_members(QUORUM_PATIENCE).await {
+    let failure = match etcd.confirmed_members(QUORUM_TIMEOUT).await {
         Ok((voter, _)) => return ask(voter, true).await,
         Err(failure) => failure,
     };
@@ -100,7 +104,7 @@ async fn source(sources: &Sources) -> Result<Source, EtcdError> {
 }
 
 /// The index of the archive that has this name.
-pub fn occupant(path: &Path) -> Fact<Index> {
+pub fn existing_file(path: &Path) -> Fact<Index> {
     if path.is_symlink() {
         return Fact::Unknown("it is a symlink".into());
     }
@@ -113,7 +117,7 @@ pub fn occupant(path: &Path) -> Fact<Index> {
 
 pub fn series(series: &Series) -> Result<BTreeMap<PathBuf, Fact<Index>>, Problem> {
     let named = files::list(&series.dir)?.into_iter().flatten().filter(|path| series.names(path));
-    Ok(named.map(|path| (path.clone(), occupant(&path))).collect())
+    Ok(named.map(|path| (path.clone(), existing_file(&path))).collect())
 }
 
 /// The cluster's configuration, kubelet configuration and settings, as text.
@@ -144,7 +148,7 @@ pub async fn documents(
 }
 
 async fn stored_documents(access: &ApiAccess) -> Option<BTreeMap<Role, String>> {
-    let api = Api::connect(access).await.ok()?.within(GLANCE);
+    let api = Api::connect(access).await.ok()?.within(PROBE_TIMEOUT);
     let read = async |map: ObjectRef, key: &str| {
         let text = |map: serde_json::Value| Some(map["data"][key].as_str()?.to_owned());
         api.get(&map).await.map(|map| map.and_then(text))

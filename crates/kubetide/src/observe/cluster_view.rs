@@ -11,13 +11,13 @@ use futures::FutureExt;
 use futures::future::{join_all, select_ok};
 use jiff::Timestamp;
 use kubetide_core::config::DEFAULT_BIND_PORT;
-use kubetide_core::etcd::{EtcdUrl, MemberId, Port, Survey};
+use kubetide_core::etcd::{EtcdUrl, MemberId, MemberStatus, Port};
 use kubetide_core::health::{self, ApiView, ClusterView, EtcdView, ServerView};
 use kubetide_core::render::manifests::{Component, StaticPod};
 use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential};
-use kubetide_core::{Code, Fact, Problem};
+use kubetide_core::{Fact, Problem, problem};
 use kubetide_drivers::api::{Api, ApiError};
-use kubetide_drivers::etcd::{Etcd, EtcdError, LeaseId, knock_within};
+use kubetide_drivers::etcd::{Etcd, EtcdError, LeaseId, probe_port_within};
 use kubetide_drivers::pki;
 use serde_json::Value;
 
@@ -34,7 +34,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 const API_TIMEOUT: Duration = Duration::from_millis(2500);
 const DEFAULT_QUOTA: u64 = 2 << 30;
 
-pub struct Surveyor {
+pub struct ClusterObserver {
     kubeconfig: PathBuf,
     doubtful_since: RefCell<BTreeMap<MemberId, Instant>>,
 }
@@ -47,7 +47,7 @@ struct Reading {
     has_external_etcd: bool,
 }
 
-impl Surveyor {
+impl ClusterObserver {
     pub fn new(kubeconfig: PathBuf) -> Self {
         Self { kubeconfig, doubtful_since: RefCell::default() }
     }
@@ -101,7 +101,7 @@ impl Surveyor {
         }
         ClusterView {
             now: Timestamp::now(),
-            is_turned_away: endpoint_trouble.as_ref().is_err_and(|error| error.is(401)),
+            is_unauthorized: endpoint_trouble.as_ref().is_err_and(|error| error.is(401)),
             endpoint: super::server_of(&self.kubeconfig)
                 .map(|server| (server, endpoint_trouble.err().map(|error| error.to_string()))),
             api: Fact::from_result(
@@ -159,7 +159,10 @@ impl Surveyor {
         });
         let attempts = Vec::from_iter(attempts);
         if attempts.is_empty() {
-            return Err(Problem::new(Code::EtcdUnreachable, "this machine has no etcd keys, and the cluster has no etcd pod"));
+            return Err(problem!(
+                EtcdUnreachable,
+                "this machine has no etcd keys, and the cluster has no etcd pod"
+            ));
         }
         let ((access, pod), _) = select_ok(attempts).await?;
         self.etcd(access, Some(&pod), lease).await
@@ -172,9 +175,9 @@ impl Surveyor {
         lease: Option<LeaseId>,
     ) -> Result<EtcdView, Problem> {
         let etcd = Etcd::new(&access).await?;
-        let (survey, ports) = member_statuses(&etcd, &access, lease).await?;
-        access.hints.extend(survey.client_urls());
-        let doubtful = survey.members.iter().filter(|probed| !probed.is_healthy_voter());
+        let (status, ports) = member_statuses(&etcd, &access, lease).await?;
+        access.hints.extend(status.client_urls());
+        let doubtful = status.members.iter().filter(|probed| !probed.is_healthy_voter());
         let earlier = self.doubtful_since.take();
         let since = |id| (id, earlier.get(&id).copied().unwrap_or_else(Instant::now));
         self.doubtful_since.replace(doubtful.map(|probed| since(probed.member.id)).collect());
@@ -184,10 +187,10 @@ impl Surveyor {
             .and_then(|pod| pod.flag("quota-backend-bytes")?.parse().ok())
             .filter(|bytes| *bytes > 0);
         Ok(EtcdView {
-            stats: etcd.stats(&survey, ETCD_TIMEOUT).await,
+            stats: etcd.stats(&status, ETCD_TIMEOUT).await,
             quota_bytes: quota.unwrap_or(DEFAULT_QUOTA),
             access,
-            survey,
+            status,
             ports,
             watched,
         })
@@ -199,23 +202,23 @@ async fn member_statuses(
     etcd: &Etcd,
     access: &EtcdAccess,
     lease: Option<LeaseId>,
-) -> Result<(Survey, BTreeMap<MemberId, Port>), EtcdError> {
+) -> Result<(MemberStatus, BTreeMap<MemberId, Port>), EtcdError> {
     let is_direct = !matches!(access.credential, EtcdCredential::Pod(_));
     let port = async |url: &EtcdUrl| {
-        Some(knock_within(&url.server().filter(|_| is_direct)?, CONNECT_TIMEOUT).await)
+        Some(probe_port_within(&url.server().filter(|_| is_direct)?, CONNECT_TIMEOUT).await)
     };
     let attempt = async |etcd: &Etcd, timeout| {
-        let survey = etcd.survey(timeout, lease).await?;
-        let silent = survey.members.iter().filter(|probed| probed.health.has_timed_out());
+        let status = etcd.status(timeout, lease).await?;
+        let silent = status.members.iter().filter(|probed| probed.health.has_timed_out());
         let ports = join_all(silent.map(async |probed| {
             Some((probed.member.id, port(probed.member.likely_client_urls().first()?).await?))
         }));
         let ports = BTreeMap::from_iter(ports.await.into_iter().flatten());
-        Ok::<_, EtcdError>((survey, ports))
+        Ok::<_, EtcdError>((status, ports))
     };
     let first = attempt(etcd, ETCD_TIMEOUT).await;
     let may_be_slow = match &first {
-        Ok((survey, ports)) => health::deserves_longer_timeout(survey, ports),
+        Ok((status, ports)) => health::deserves_longer_timeout(status, ports),
         Err(_) => join_all(access.hints.iter().map(port)).await.contains(&Some(Port::Open)),
     };
     match first {
@@ -223,7 +226,7 @@ async fn member_statuses(
             attempt(&etcd.clone().within(2 * SLOW_ETCD_TIMEOUT), SLOW_ETCD_TIMEOUT).await
         }
         // It was only an election.
-        Ok((survey, _)) if !survey.confirmed && survey.voters().any(|it| it.is_healthy_voter()) => {
+        Ok((status, _)) if !status.confirmed && status.voters().any(|it| it.is_healthy_voter()) => {
             attempt(etcd, ETCD_TIMEOUT).await
         }
         first => first,
@@ -273,7 +276,7 @@ fn server_addresses(
     let Some(Reading { view, servers, .. }) = reading else {
         let voters = etcd
             .into_iter()
-            .flat_map(|etcd| etcd.survey.voters())
+            .flat_map(|etcd| etcd.status.voters())
             .filter_map(|probed| probed.member.address());
         return voters.map(|address| SocketAddr::new(address, port)).chain(local).collect();
     };

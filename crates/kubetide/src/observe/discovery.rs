@@ -18,7 +18,7 @@ use kubetide_core::render::objects::{
 use kubetide_core::step::ApiAccess;
 use kubetide_core::token::BootstrapToken;
 use kubetide_core::words::list;
-use kubetide_core::{Code, Problem, Secret, checks, releases, yaml};
+use kubetide_core::{Code, Problem, Secret, checks, problem, releases, yaml};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{crypto, files, pki};
 use serde_json::Value;
@@ -34,12 +34,12 @@ const NEW_COMMAND: &str = "on a control plane, run: kubetide token create --prin
 /// A token that was only just created takes a moment to reach every API server.
 const TOKEN_SPREAD: Duration = Duration::from_secs(5);
 
-pub struct Seeker<'a> {
+pub struct Discoverer<'a> {
     pub config: &'a JoinConfig,
     pub activity: &'a Activity<'a>,
 }
 
-impl Seeker<'_> {
+impl Discoverer<'_> {
     /// Verifies the cluster, and returns a kubeconfig for it with the joining host's credential.
     pub async fn find(&self) -> Result<Kubeconfig, Failure> {
         let found = match &self.config.discovery {
@@ -55,7 +55,7 @@ impl Seeker<'_> {
             if found.has_credential() {
                 return Ok(found);
             }
-            let problem = Problem::new(Code::Usage, "the discovery file holds no credential");
+            let problem = problem!(Usage, "the discovery file holds no credential");
             return Err(Failure::usage(problem.next("add --tls-bootstrap-token")));
         };
         let ca = found.ca_data().unwrap_or_default();
@@ -85,15 +85,17 @@ impl Seeker<'_> {
     pub fn by_own_ca(&self, endpoint: &HostPort, ca_file: &Path) -> Result<Kubeconfig, Failure> {
         let pair = files::read(ca_file)
             .and_then(|ca| Ok((ca, files::read(&ca_file.with_extension("key"))?)));
-        let (ca, key) =
-            pair.map_err(|error| {
-                let problem = Problem::new(Code::CaKeyMissing, format!(
-                    "with no token, a control plane needs a copy of the cluster's CA to join: {error}"
-                ));
-                Failure::usage(problem.next(format!(
+        let (ca, key) = pair.map_err(|error| {
+            let problem = problem!(
+                CaKeyMissing,
+                "with no token, a control plane needs a copy of the cluster's CA to join: {error}"
+            );
+            Failure::usage(
+                problem.next(format!(
                     "put the shared keys in place; or {NEW_COMMAND} --control-plane"
-                )))
-            })?;
+                )),
+            )
+        })?;
         mint_admin(endpoint, &ca, &key).map_err(Failure::usage)
     }
 
@@ -182,15 +184,18 @@ impl Seeker<'_> {
         let secret = self.wait_for_cluster(async || match api.get(&reference).await {
             Ok(Some(secret)) => Ok(secret),
             Err(error) if !error.is(403) => Err(error.into()),
-            _ => Err(Problem::new(Code::NotFound, "the cluster has no uploaded certificates; they last two hours")
-                .next(NEW_KEY)
-                .into()),
+            _ => Err(problem!(
+                NotFound,
+                "the cluster has no uploaded certificates; they last two hours"
+            )
+            .next(NEW_KEY)
+            .into()),
         });
         let secret = secret.await?;
         let open = |(name, path): (String, PathBuf)| {
             let sealed = secret["data"][&name].as_str().filter(|sealed| !sealed.is_empty())?;
             let wrong_key = || {
-                Problem::new(Code::CredentialRejected, "the certificate key is not the one that the certificates were last uploaded with").next(NEW_KEY)
+                problem!(CredentialRejected, "the certificate key is not the one that the certificates were last uploaded with").next(NEW_KEY)
             };
             Some(
                 crypto::open_shared(key, sealed)
@@ -231,7 +236,7 @@ impl Seeker<'_> {
             if !pins.is_empty() {
                 let verified = cluster_info(&Api::trusting(&endpoint.url(), &trusted)?).await?;
                 if verified["kubeconfig"] != info["kubeconfig"] {
-                    return Err(Problem::new(Code::Untrusted, format!("the cluster-info at {endpoint} differs between the unverified and the verified request")).into());
+                    return Err(problem!(Untrusted, "the cluster-info at {endpoint} differs between the unverified and the verified request").into());
                 }
             }
             Ok(found)
@@ -275,7 +280,8 @@ impl Seeker<'_> {
 
     /// Without verifying the server, since a wrong clock is what would make that fail.
     async fn check_clock(&self, server: &HostPort) -> Result<(), Problem> {
-        let Some(ahead) = Api::unverified(&server.url())?.within(super::GLANCE).clock_ahead().await
+        let Some(ahead) =
+            Api::unverified(&server.url())?.within(super::PROBE_TIMEOUT).clock_ahead().await
         else {
             return Ok(());
         };
@@ -321,8 +327,9 @@ impl Rejection {
         if self.0.get_or_insert_with(Instant::now).elapsed() < TOKEN_SPREAD {
             return because("the cluster does not accept the token");
         }
-        Err(Problem::new(Code::CredentialRejected,
-            "the cluster does not accept the token: it has expired, or never was one of its tokens",
+        Err(problem!(
+            CredentialRejected,
+            "the cluster does not accept the token: it has expired, or never was one of its tokens"
         )
         .next(NEW_COMMAND)
         .into())
@@ -342,7 +349,7 @@ fn pinned(ca_pem: &str, pins: &[CaPin], endpoint: &HostPort) -> Result<String, P
     if offered.iter().any(|pin| pins.contains(pin)) {
         return Ok(pki::only_pinned(ca_pem, pins)?);
     }
-    Err(Problem::new(Code::Untrusted, format!("the cluster at {endpoint} is not the one that the CA pin names"))
+    Err(problem!(Untrusted, "the cluster at {endpoint} is not the one that the CA pin names")
         .detail(format!("its CA is {}", list(offered)))
         .detail(format!("you gave  {}", list(pins)))
         .next(NEW_COMMAND))
@@ -358,7 +365,10 @@ async fn cluster_info(api: &Api) -> Result<Value, NotYet> {
 
 fn parse_cluster_info(data: &Value) -> Result<Kubeconfig, Problem> {
     Kubeconfig::parse(data["kubeconfig"].as_str().unwrap_or_default()).map_err(|problem| {
-        Problem::new(problem.code, format!("the cluster's cluster-info cannot be read: {}", problem.summary))
+        Problem::new(
+            problem.code,
+            format!("the cluster's cluster-info cannot be read: {}", problem.summary),
+        )
     })
 }
 
@@ -367,7 +377,7 @@ fn pins_of(kubeconfig: &Kubeconfig) -> Result<Vec<CaPin>, Problem> {
         .map_err(|error| Problem::from(error).of("the cluster's CA"))
 }
 
-/// The kubelet's copy of a kubeconfig lives in another folder, and must not depend on these files.
+/// The kubelet's copy of a kubeconfig lives in another directory, and must not depend on these files.
 pub fn embed_files(mut kubeconfig: Kubeconfig, path: &Path) -> Result<Kubeconfig, Problem> {
     let read =
         |file: Option<&Path>| file.map(|file| files::read(&path.with_file_name(file))).transpose();
@@ -377,7 +387,8 @@ pub fn embed_files(mut kubeconfig: Kubeconfig, path: &Path) -> Result<Kubeconfig
             .unwrap_or_default();
         let key =
             read(kubeconfig.client_key_file())?.map(Secret::new).or(kubeconfig.client_key_data());
-        let key_pem = key.ok_or_else(|| Problem::new(Code::InvalidFile, "its client certificate has no key"))?;
+        let key_pem =
+            key.ok_or_else(|| problem!(InvalidFile, "its client certificate has no key"))?;
         kubeconfig = kubeconfig.with_credential(Credential::Certificate { cert_pem, key_pem });
     }
     Ok(match ca_of(&kubeconfig, path)? {

@@ -10,12 +10,12 @@ use kubetide_core::planner::endpoint::{self, EndpointFacts, KUBECONFIGS, Objects
 use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{Kind, ObjectRef};
 use kubetide_core::step::ApiAccess;
-use kubetide_core::{Code, Problem, paths};
+use kubetide_core::{Problem, paths, problem};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{files, pki};
 
 use super::admin::{self, ControlPlane};
-use super::{GLANCE, nodes, patiently, read_files, static_pods, this_host};
+use super::{PROBE_TIMEOUT, nodes, read_files, static_pods, this_host, with_retries};
 use kubetide_core::engine::Failure;
 
 pub async fn observe(endpoint: &HostPort) -> Result<EndpointFacts, Failure> {
@@ -27,7 +27,7 @@ pub async fn observe(endpoint: &HostPort) -> Result<EndpointFacts, Failure> {
 
 /// Whether the server that `access` reaches has this name in its certificate.
 pub async fn answers_as(access: &ApiAccess, name: &Host) -> Result<(), ApiError> {
-    match Api::expecting(access, Some(name)).await?.within(GLANCE).text("/version").await {
+    match Api::expecting(access, Some(name)).await?.within(PROBE_TIMEOUT).text("/version").await {
         Err(error) if error.status().is_none() => Err(error),
         _ => Ok(()),
     }
@@ -40,7 +40,7 @@ async fn check_leads_to_cluster(endpoint: &HostPort, kubeconfig: &str) -> Result
     answers_as(&access, &name).await.map_err(|error| {
         let address = if let Host::Ip(address) = endpoint.host { address.to_string() } else { "ADDRESS".into() };
         let next = format!("point it at them first, with a load balancer, or by running on each control plane: kubetide agent install --vip {address}");
-        Failure::refused(Problem::new(Code::EndpointDown, format!("{endpoint} does not reach this cluster's API servers")).detail(error.to_string()).next(next))
+        Failure::refused(problem!(EndpointDown, "{endpoint} does not reach this cluster's API servers").detail(error.to_string()).next(next))
     })
 }
 
@@ -51,7 +51,7 @@ async fn control_plane(endpoint: &HostPort, plane: ControlPlane) -> Result<Endpo
         (Objects::references(), Kind::Node.collection_path(None));
     let get = async |object: &ObjectRef| Ok(api.get(object).await?.unwrap_or_default());
     let (kubeadm_config, cluster_info, proxy_config, proxy, nodes, mut servers) =
-        patiently(async || {
+        with_retries(async || {
             tokio::try_join!(
                 get(&config),
                 get(&info),
@@ -105,19 +105,19 @@ async fn control_plane(endpoint: &HostPort, plane: ControlPlane) -> Result<Endpo
 async fn worker(endpoint: &HostPort) -> Result<EndpointFacts, Failure> {
     let Some((name, _)) = this_host::identity().await? else {
         return Err(Failure::refused(
-            Problem::new(Code::WrongRole, "this host is not in a cluster")
+            problem!(WrongRole, "this host is not in a cluster")
                 .next("run this on a control plane, then on each other node"),
         ));
     };
     check_leads_to_cluster(endpoint, paths::KUBELET_CONF).await?;
     let access = ApiAccess::file(paths::KUBELET_CONF).at(endpoint.clone());
     if answers_as(&access, &endpoint.host).await.is_err_and(|error| error.lacks_name()) {
-        let problem = Problem::new(Code::Untrusted, format!("the API server's certificate lacks {}", endpoint.host));
+        let problem = problem!(Untrusted, "the API server's certificate lacks {}", endpoint.host);
         return Err(Failure::refused(problem.next("run this on the control planes first")));
     }
     let (api, own) = (Api::connect(&access).await?, ObjectRef::node(&name));
     let (kubeadm_config, node) =
-        patiently(async || tokio::try_join!(nodes::kubeadm_config(&api), api.get(&own))).await?;
+        with_retries(async || tokio::try_join!(nodes::kubeadm_config(&api), api.get(&own))).await?;
     Ok(EndpointFacts {
         name,
         api: access,

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kubetide_core::etcd::{EtcdUrl, Survey};
+use kubetide_core::etcd::{EtcdUrl, MemberStatus};
 use kubetide_core::facts::PairPaths;
 use kubetide_core::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::planner::reset::EtcdFacts;
@@ -18,9 +18,9 @@ use serde_json::Value;
 use super::{admin, this_host};
 
 /// A dead member delays every status check by this long, so it is short.
-pub(super) const BRISK: Duration = Duration::from_millis(1500);
+pub(super) const SHORT_TIMEOUT: Duration = Duration::from_millis(1500);
 /// Before a refusal, a slow member gets longer than an election takes.
-const PATIENT: Duration = Duration::from_secs(4);
+const LONG_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// This control plane's own etcd keys, if it is in the kubeconfig's cluster and they can be read.
 pub async fn by_own_keys(kubeconfig: &Path) -> Option<EtcdAccess> {
@@ -48,14 +48,14 @@ pub(super) fn etcd_pod(object: &Value, api: &ApiAccess) -> Option<(EtcdPod, Etcd
 }
 
 /// The members' status with the short timeout, and again with the long one if that is not enough.
-pub async fn survey_until(
+pub async fn status_until(
     etcd: &Etcd,
     lease: Option<LeaseId>,
-    is_enough: impl Fn(&Survey) -> bool,
-) -> Result<Survey, EtcdError> {
-    match etcd.survey(BRISK, lease).await {
-        Ok(survey) if survey.confirmed && is_enough(&survey) => Ok(survey),
-        _ => etcd.survey(PATIENT, lease).await,
+    is_enough: impl Fn(&MemberStatus) -> bool,
+) -> Result<MemberStatus, EtcdError> {
+    match etcd.status(SHORT_TIMEOUT, lease).await {
+        Ok(status) if status.confirmed && is_enough(&status) => Ok(status),
+        _ => etcd.status(LONG_TIMEOUT, lease).await,
     }
 }
 
@@ -74,7 +74,8 @@ pub async fn versions(
 ) -> Result<Versions, Problem> {
     let credential = Credential::Certificate { cert_pem: certificate.into(), key_pem };
     let kubeconfig = Kubeconfig::new("etcd", url, ca, "client", credential);
-    let api = Api::connect(&ApiAccess::text(kubeconfig.to_yaml())).await?.within(super::GLANCE);
+    let api =
+        Api::connect(&ApiAccess::text(kubeconfig.to_yaml())).await?.within(super::PROBE_TIMEOUT);
     let reply = api.get_at("/version").await?.unwrap_or_default();
     let version = |field: &str| reply[field].as_str().unwrap_or_default().parse();
     Ok(Versions { server: version("etcdserver")?, cluster: version("etcdcluster").ok() })

@@ -15,12 +15,12 @@ use kubetide_core::plan::Plan;
 use kubetide_core::planner::endpoint::KUBECONFIGS;
 use kubetide_core::planner::reset::{self, DEFAULT_CNI_CONFIG_DIR, Evidence, Layout, Reset};
 use kubetide_core::step::ApiAccess;
-use kubetide_core::{Code, Fact, Problem, Secret, paths, yaml};
+use kubetide_core::{Fact, Problem, Secret, paths, problem, yaml};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{files, machine, network, pki, program, systemd};
 
-use super::{GLANCE, admin, discovery, kubelet_unit, nodes, this_host};
+use super::{PROBE_TIMEOUT, admin, discovery, kubelet_unit, nodes, this_host};
 
 const USUAL_PLUGIN_DIRS: [&str; 3] = ["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"];
 
@@ -51,13 +51,14 @@ pub async fn local() -> Result<HostView, Problem> {
 
 async fn read_view(kubeconfig: Option<&Path>, asks_cluster: bool) -> Result<HostView, Problem> {
     let (stored, membership) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
-    let (layout, clues) = this_host::layout(&stored).await?;
+    let (layout, layout_facts) = this_host::layout(&stored).await?;
     let socket = layout.socket();
-    let document =
-        files::read(clues.kubelet_config_file()).ok().and_then(|text| yaml::parse(&text).ok());
+    let document = files::read(layout_facts.kubelet_config_file())
+        .ok()
+        .and_then(|text| yaml::parse(&text).ok());
     // Renewing a kubelet's certificate by hand begins with deleting its kubeconfig.
-    let has_kubeconfig =
-        flag_value(&clues.kubelet_args, "kubeconfig").is_some_and(|path| Path::new(path).exists());
+    let has_kubeconfig = flag_value(&layout_facts.kubelet_args, "kubeconfig")
+        .is_some_and(|path| Path::new(path).exists());
     let is_resetting = Evidence::saved(&stored).is_some();
     let is_member = membership.has_kubelet_conf
         || membership.has_manifests
@@ -66,7 +67,7 @@ async fn read_view(kubeconfig: Option<&Path>, asks_cluster: bool) -> Result<Host
         now: Timestamp::now(),
         kubelet_settings: KubeletSettings {
             document: document.unwrap_or_default(),
-            args: clues.kubelet_args,
+            args: layout_facts.kubelet_args,
         },
         stored,
         unfinished: super::unfinished::records()?.unfinished(),
@@ -152,14 +153,13 @@ fn files_in(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 fn certificates(layout: &Layout) -> BTreeMap<PathBuf, Fact<Certificate>> {
     let first = |pem: &str| Ok::<_, Problem>(Some(pki::certificates(pem)?.swap_remove(0)));
-    let in_folder = layout
+    let in_dir = layout
         .pki_dirs
         .iter()
         .take(1)
         .flat_map(|dir| files_in(dir).chain(files_in(&dir.join("etcd"))));
-    let plain = in_folder
-        .filter(|path| path.extension().is_some_and(|ending| ending == "crt"))
-        .map(|path| {
+    let plain =
+        in_dir.filter(|path| path.extension().is_some_and(|ending| ending == "crt")).map(|path| {
             let read = files::read(&path).map_err(Problem::from).and_then(|pem| first(&pem));
             (path, read)
         });
@@ -187,7 +187,7 @@ async fn own_api() -> Option<(SocketAddr, bool)> {
     let url = format!("{}/readyz", HostPort::from(address).url());
     let (as_admin, as_anyone) = (
         ApiAccess::file(paths::ADMIN_CONF).at(address),
-        Api::unverified(&url).ok()?.within(GLANCE),
+        Api::unverified(&url).ok()?.within(PROBE_TIMEOUT),
     );
     let (as_admin, as_anyone) = tokio::join!(super::ready_api(&as_admin), as_anyone.text(&url));
     Some((address, as_admin.is_ok() || as_anyone.is_ok()))
@@ -205,11 +205,15 @@ async fn endpoint(kubeconfig: Option<&Path>) -> Option<(HostPort, Fact<BTreeSet<
 async fn cluster() -> (Fact<ClusterConfig>, Option<SignedDuration>) {
     let path = Path::new(paths::KUBELET_CONF);
     let config = async {
-        let api = Api::connect(&ApiAccess::file(path)).await?.within(GLANCE);
+        let api = Api::connect(&ApiAccess::file(path)).await?.within(PROBE_TIMEOUT);
         nodes::cluster_config(&nodes::kubeadm_config(&api).await?, DEFAULT_BIND_PORT)
     };
     let clock = async {
-        Api::unverified(&super::server_of(path)?.url()).ok()?.within(GLANCE).clock_ahead().await
+        Api::unverified(&super::server_of(path)?.url())
+            .ok()?
+            .within(PROBE_TIMEOUT)
+            .clock_ahead()
+            .await
     };
     let (config, clock) = tokio::join!(config, clock);
     (Fact::from_result(config.map_err(|problem| problem.summary)), clock)
@@ -217,7 +221,7 @@ async fn cluster() -> (Fact<ClusterConfig>, Option<SignedDuration>) {
 
 async fn reset_plan() -> Result<Plan, Problem> {
     let first = |problems: Vec<Problem>| {
-        problems.into_iter().next().unwrap_or(Problem::new(Code::Internal, "reset would refuse"))
+        problems.into_iter().next().unwrap_or(problem!(Internal, "reset would refuse"))
     };
     let reset = Reset {
         config: ResetConfig::default(),

@@ -20,12 +20,12 @@ use kubetide_core::render::{HostProfile, certs};
 use kubetide_core::state::Stored;
 use kubetide_core::step::ApiAccess;
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Code, Fact, Problem, Secret, paths};
+use kubetide_core::{Fact, Problem, Secret, paths, problem};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::files;
 use serde_json::Value;
 
-use super::{admin, agent, patiently, ready_api, setup};
+use super::{admin, agent, ready_api, setup, with_retries};
 use crate::output::{Activity, Progress};
 use crate::wait::{self, because};
 use kubetide_core::engine::Failure;
@@ -167,7 +167,7 @@ pub async fn live_cluster(
         });
     let reader = Api::connect(binder.as_ref().unwrap_or(&access)).await?;
     let look_up = async |object: ObjectRef| {
-        let live: Option<Value> = patiently(async || reader.get(&object).await).await?;
+        let live: Option<Value> = with_retries(async || reader.get(&object).await).await?;
         Ok::<_, ApiError>(live.map(|live| (object, live)))
     };
     let found = try_join_all(references(init, &host.profile).into_iter().map(look_up)).await?;
@@ -175,7 +175,7 @@ pub async fn live_cluster(
         api: access,
         server: HostPort::from_url(parsed.server())?,
         ca_pem: setup::ca_of(&parsed, path)?
-            .ok_or_else(|| unusable(Problem::new(Code::InvalidFile, format!("{} names no CA", path.display()))))?,
+            .ok_or_else(|| unusable(problem!(InvalidFile, "{} names no CA", path.display())))?,
         binder,
         objects: found.into_iter().flatten().collect(),
     })

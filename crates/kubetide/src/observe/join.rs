@@ -14,7 +14,7 @@ use kubetide_core::step::ApiAccess;
 use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::LeaseId;
 
-use super::discovery::{Seeker, embed_files};
+use super::discovery::{Discoverer, embed_files};
 use super::membership::Credentials;
 use super::{read_files, setup};
 use crate::output::Activity;
@@ -35,11 +35,11 @@ impl Found {
         host: &SetupFacts,
         activity: &Activity<'_>,
     ) -> Result<Self, Failure> {
-        let seeker = Seeker { config, activity };
-        let own = own_kubeconfig(&seeker, host)?;
+        let discoverer = Discoverer { config, activity };
+        let own = own_kubeconfig(&discoverer, host)?;
         let mut pins = None;
         if own.is_some() || host.stored.is_finished() {
-            let asked = seeker.pins().await?;
+            let asked = discoverer.pins().await?;
             if host.stored.is_finished()
                 || !host.membership.ca.iter().any(|pin| asked.contains(pin))
             {
@@ -47,8 +47,8 @@ impl Found {
             }
             pins = Some(asked);
         }
-        let kubeconfig = if let Some(own) = own { own } else { seeker.find().await? };
-        let cluster = seeker.describe(kubeconfig).await?;
+        let kubeconfig = if let Some(own) = own { own } else { discoverer.find().await? };
+        let cluster = discoverer.describe(kubeconfig).await?;
         let mut credentials = None;
         if config.control_plane.is_some() {
             let paths = kubetide_core::render::certs::shared_files(&cluster.config)
@@ -152,17 +152,20 @@ impl Found {
 }
 
 /// A credential that an unfinished join has already put on this host.
-fn own_kubeconfig(seeker: &Seeker, host: &SetupFacts) -> Result<Option<Kubeconfig>, Failure> {
+fn own_kubeconfig(
+    discoverer: &Discoverer,
+    host: &SetupFacts,
+) -> Result<Option<Kubeconfig>, Failure> {
     let Some(record) = host.stored.record.as_ref().filter(|_| !host.stored.is_finished()) else {
         return Ok(None);
     };
-    if seeker.config.control_plane.is_none() {
+    if discoverer.config.control_plane.is_none() {
         return Ok(kubelets_own(host));
     }
     // A control plane's kubelet talks to an API server that may not be up yet.
     let has_ca = record.ca_file.exists() && record.ca_file.with_extension("key").exists();
-    let endpoint = seeker.given_endpoint().filter(|_| has_ca);
-    endpoint.map(|endpoint| seeker.by_own_ca(endpoint, &record.ca_file)).transpose()
+    let endpoint = discoverer.given_endpoint().filter(|_| has_ca);
+    endpoint.map(|endpoint| discoverer.by_own_ca(endpoint, &record.ca_file)).transpose()
 }
 
 /// The kubelet writes its kubeconfig first, and gets the certificate that it names afterwards.

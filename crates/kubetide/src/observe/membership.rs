@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use kubetide_core::config::{KeyAlgorithm, LocalEtcd};
-use kubetide_core::etcd::{EtcdUrl, MemberId, Survey};
+use kubetide_core::etcd::{EtcdUrl, MemberId, MemberStatus};
 use kubetide_core::facts::{Node, PairPaths};
 use kubetide_core::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::names::{CriSocket, Host, HostPort};
@@ -17,14 +17,14 @@ use kubetide_core::planner::remove::is_same_machine;
 use kubetide_core::render::certs::{ADMIN_GROUP, Authority, CertSpec};
 use kubetide_core::render::manifests::Component;
 use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential, MEMBER_ANNOTATION, Tier};
-use kubetide_core::{Code, Fact, Problem, Secret, paths};
+use kubetide_core::{Fact, Problem, Secret, paths, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::etcd::{self, Etcd, LeaseId};
 use kubetide_drivers::files;
 use kubetide_drivers::pki::{Issuer, Key};
 
-use super::etcd::survey_until;
+use super::etcd::status_until;
 use super::nodes::{self, Roster};
 
 /// Outlasts any join. The key never leaves this process.
@@ -76,15 +76,18 @@ impl Credentials {
         lease: Option<LeaseId>,
     ) -> Result<MembershipFacts, Problem> {
         let api = Api::connect(&self.admin).await?;
-        let roster = super::patiently(async || Roster::of_control_planes(&api).await).await?;
+        let roster = super::with_retries(async || Roster::of_control_planes(&api).await).await?;
         let mut access = EtcdAccess { credential: self.etcd.clone(), hints: roster.etcd_hints() };
         if let Host::Ip(address) = cluster.server.host {
             access.hints.insert(EtcdUrl::client(address));
         }
-        let survey = async {
-            survey_until(&Etcd::new(&access).await?, lease, |survey| self.has_no_new_suspect(survey)).await
+        let status = async {
+            status_until(&Etcd::new(&access).await?, lease, |status| {
+                self.has_no_new_suspect(status)
+            })
+            .await
         };
-        let survey = Fact::from_result(survey.await);
+        let status = Fact::from_result(status.await);
         let mut facts = MembershipFacts {
             api: self.admin.clone(),
             on_disk: etcd::read_data_dir(&local.data_dir)?,
@@ -93,17 +96,17 @@ impl Credentials {
             suspects: BTreeMap::new(),
             orphans: Vec::new(),
             access,
-            survey,
+            status,
         };
         if is_resuming {
             facts.local_pods = Cri::new(socket)?.sandboxes().await?;
             facts.local_pods.retain(|pod| pod.is_kubelets() && pod.tier() == Tier::Etcd);
         }
-        let Some(survey) = facts.survey.known().filter(|survey| survey.confirmed) else {
+        let Some(status) = facts.status.known().filter(|status| status.confirmed) else {
             return Ok(facts);
         };
-        facts.access.hints.extend(survey.client_urls());
-        let unfit: Vec<_> = survey
+        facts.access.hints.extend(status.client_urls());
+        let unfit: Vec<_> = status
             .members
             .iter()
             .filter(|probed| !probed.is_healthy_voter())
@@ -121,25 +124,25 @@ impl Credentials {
             };
             facts.suspects.insert(member.id, Suspect { watched: since.elapsed(), node });
         }
-        for node in roster.nodes.iter().filter(|node| is_resuming && is_orphan(node, survey)) {
+        for node in roster.nodes.iter().filter(|node| is_resuming && is_orphan(node, status)) {
             facts.orphans.push(describe(&api, node, &roster).await?);
         }
         Ok(facts)
     }
 
     /// A member gets the long timeout once; after that it is known to be down.
-    fn has_no_new_suspect(&self, survey: &Survey) -> bool {
+    fn has_no_new_suspect(&self, status: &MemberStatus) -> bool {
         let suspected = self.suspected_since.borrow();
-        survey
+        status
             .voters()
             .all(|probed| probed.is_healthy_voter() || suspected.contains_key(&probed.member.id))
     }
 }
 
-fn is_orphan(node: &Node, survey: &Survey) -> bool {
+fn is_orphan(node: &Node, status: &MemberStatus) -> bool {
     let removed = node.annotations.get(MEMBER_ANNOTATION).and_then(|id| id.parse().ok());
-    removed.is_some_and(|id| survey.member(id).is_none())
-        && !survey.members.iter().any(|probed| probed.member.name == node.name.as_str())
+    removed.is_some_and(|id| status.member(id).is_none())
+        && !status.members.iter().any(|probed| probed.member.name == node.name.as_str())
 }
 
 async fn describe(api: &Api, node: &Node, roster: &Roster) -> Result<SuspectNode, Problem> {
@@ -149,7 +152,7 @@ async fn describe(api: &Api, node: &Node, roster: &Roster) -> Result<SuspectNode
             nodes::traces(api, &node.name)
         )
     };
-    let (silent_for, traces) = super::patiently(read).await?;
+    let (silent_for, traces) = super::with_retries(read).await?;
     Ok(SuspectNode {
         name: node.name.clone(),
         addresses: node.addresses.clone(),
@@ -181,6 +184,6 @@ fn mint(ca_pem: &str, ca_key: &str, group: Option<&str>) -> Result<(String, Secr
     };
     let key = Key::generate(KeyAlgorithm::EcdsaP256)?;
     let issuer = Issuer::new(ca_pem, ca_key)
-        .map_err(|error| Problem::new(Code::InvalidFile, format!("one of the cluster's CAs is unusable: {error}")))?;
+        .map_err(|error| problem!(InvalidFile, "one of the cluster's CAs is unusable: {error}"))?;
     Ok((issuer.sign(&spec, &key, Timestamp::now(), MINTED_VALIDITY)?, key.pem().clone()))
 }

@@ -48,7 +48,7 @@ use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{files, pki, state, systemd};
 
 /// For an observation whose failure only means that the planner waits, or does without.
-const GLANCE: Duration = Duration::from_secs(3);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The record and the journal, if they still describe this host, and the evidence for that.
 /// `ca_file` is where the CA would be if no record names the place.
@@ -72,7 +72,7 @@ fn membership(ca_file: &Path) -> Result<Membership, Problem> {
 
 pub fn kubelet_keys_created() -> Option<Timestamp> {
     std::fs::metadata(paths::KUBELET_PKI_DIR)
-        .and_then(|folder| folder.created())
+        .and_then(|directory| directory.created())
         .ok()?
         .try_into()
         .ok()
@@ -97,7 +97,7 @@ async fn runtime(socket: &CriSocket) -> Fact<Runtime> {
 }
 
 /// Retries, since an etcd election or a departing control plane makes the API fail briefly.
-pub async fn patiently<T>(
+pub async fn with_retries<T>(
     mut read: impl AsyncFnMut() -> Result<T, ApiError>,
 ) -> Result<T, ApiError> {
     const PAUSES: [Duration; 3] =
@@ -115,7 +115,7 @@ pub async fn patiently<T>(
 
 pub async fn node(access: &ApiAccess, name: &NodeName) -> Fact<Node> {
     let reference = ObjectRef::node(name);
-    let object = patiently(async || Api::connect(access).await?.get(&reference).await);
+    let object = with_retries(async || Api::connect(access).await?.get(&reference).await);
     Fact::from_lookup(object.await).and_then(|object| {
         Node::from_object(&object)
             .map_or_else(|| Fact::Unknown("it is not a Node".into()), Fact::Known)
@@ -125,7 +125,7 @@ pub async fn node(access: &ApiAccess, name: &NodeName) -> Fact<Node> {
 /// The API server's client, if it is ready.
 pub async fn ready_api(access: &ApiAccess) -> Result<Api, Problem> {
     let api = Api::connect(access).await?;
-    api.clone().within(GLANCE).text("/readyz").await.map_err(not_ready)?;
+    api.clone().within(PROBE_TIMEOUT).text("/readyz").await.map_err(not_ready)?;
     Ok(api)
 }
 
@@ -136,7 +136,7 @@ fn not_ready(error: ApiError) -> Problem {
 
 /// The addresses that an endpoint stands for.
 pub async fn resolve(endpoint: &HostPort) -> Fact<BTreeSet<IpAddr>> {
-    match tokio::time::timeout(GLANCE, tokio::net::lookup_host(endpoint.to_string())).await {
+    match tokio::time::timeout(PROBE_TIMEOUT, tokio::net::lookup_host(endpoint.to_string())).await {
         Ok(Ok(found)) => Fact::Known(found.map(|address| address.ip()).collect()),
         Ok(Err(_)) => Fact::Absent,
         Err(_) => Fact::Unknown("the resolver does not answer".into()),

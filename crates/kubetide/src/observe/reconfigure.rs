@@ -6,7 +6,7 @@ use kubetide_core::planner::reconfigure::ReconfigureFacts;
 use kubetide_core::render::certs;
 use kubetide_core::state::Rollout;
 use kubetide_core::step::ApiAccess;
-use kubetide_core::{Code, Problem, paths};
+use kubetide_core::{Problem, paths, problem};
 use kubetide_drivers::etcd::LeaseId;
 use kubetide_drivers::pki;
 
@@ -16,10 +16,12 @@ pub async fn observe(
     config: &LiveConfig,
     lease: Option<LeaseId>,
 ) -> Result<ReconfigureFacts, Problem> {
-    this_host::identity().await?.ok_or_else(|| Problem::new(Code::WrongRole, "this host is not in a cluster"))?;
+    this_host::identity()
+        .await?
+        .ok_or_else(|| problem!(WrongRole, "this host is not in a cluster"))?;
     let (mut node, rollout) = (this_node::observe(None, lease).await?, unfinished::rollout()?);
     // A rollback needs nothing from an API that the change may have broken.
-    if !node.object.is_known() && !rollout.as_ref().is_some_and(Rollout::is_on_trial) {
+    if !node.object.is_known() && !rollout.as_ref().is_some_and(Rollout::is_unverified) {
         node.object = super::node(&ApiAccess::file(paths::KUBELET_CONF), &node.name).await;
     }
     let cluster = config.read()?;

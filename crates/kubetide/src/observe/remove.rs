@@ -8,21 +8,21 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use kubetide_core::config::DEFAULT_BIND_PORT;
-use kubetide_core::etcd::{EtcdUrl, Health, Survey};
+use kubetide_core::etcd::{EtcdUrl, Health, MemberStatus};
 use kubetide_core::facts::{Budget, Node};
 use kubetide_core::names::HostPort;
 use kubetide_core::planner::remove::{self, ClusterFacts, RemoveFacts, Target};
 use kubetide_core::render::objects::{CLUSTER_INFO, KUBE_PUBLIC, KUBE_SYSTEM, Kind, ObjectRef};
 use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential, EtcdPod};
-use kubetide_core::{Code, Fact, Problem};
+use kubetide_core::{Fact, Problem, problem};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::etcd::{Etcd, LeaseId};
 use kubetide_drivers::machine;
 use serde_json::Value;
 
-use super::etcd::{by_own_keys, etcd_pod, survey_until};
+use super::etcd::{by_own_keys, etcd_pod, status_until};
 use super::nodes::{self, Roster};
-use super::{GLANCE, admin, patiently, ready_api};
+use super::{PROBE_TIMEOUT, admin, ready_api, with_retries};
 use crate::output::{Activity, Progress};
 use crate::wait::{self, because};
 use kubetide_core::engine::Failure;
@@ -31,7 +31,7 @@ use kubetide_core::engine::Failure;
 const RENEWAL_WAIT: Duration = Duration::from_secs(13);
 
 /// Observes one node, and remembers what the first observation resolved.
-pub struct Lookout {
+pub struct RemovalObserver {
     word: String,
     kubeconfig: PathBuf,
     /// As parts of it are removed, the operator's argument may no longer resolve to the rest.
@@ -50,7 +50,7 @@ struct Overview {
     config: Value,
 }
 
-impl Lookout {
+impl RemovalObserver {
     pub fn new(word: String, kubeconfig: PathBuf) -> Self {
         Self {
             word,
@@ -71,16 +71,16 @@ impl Lookout {
         let (etcd, ready) = tokio::join!(self.etcd(overview.as_ref().ok(), lease), async {
             if let Ok(overview) = &overview { self.ready_apis(overview).await } else { Vec::new() }
         });
-        let survey = etcd.known().map(|(_, survey)| survey);
+        let status = etcd.known().map(|(_, status)| status);
         let nodes = overview.as_ref().map_or(&[][..], |overview| &overview.roster.nodes);
         let known = self.target.borrow().clone();
         let target =
-            known.map_or_else(|| self.resolve(nodes, survey), Ok).map_err(Failure::refused)?;
+            known.map_or_else(|| self.resolve(nodes, status), Ok).map_err(Failure::refused)?;
         self.target.replace(Some(target.clone()));
 
         let is_member_down = target
             .member
-            .and_then(|id| survey?.member(id))
+            .and_then(|id| status?.member(id))
             .is_some_and(|probed| probed.health != Health::Healthy);
         let cluster = match &overview {
             Ok(overview) => Fact::from_result(
@@ -98,10 +98,10 @@ impl Lookout {
         }
     }
 
-    fn resolve(&self, nodes: &[Node], survey: Option<&Survey>) -> Result<Target, Problem> {
-        let members: Vec<_> = survey
+    fn resolve(&self, nodes: &[Node], status: Option<&MemberStatus>) -> Result<Target, Problem> {
+        let members: Vec<_> = status
             .iter()
-            .flat_map(|survey| &survey.members)
+            .flat_map(|status| &status.members)
             .map(|probed| probed.member.clone())
             .collect();
         remove::resolve(&self.word, nodes, &members)
@@ -114,9 +114,10 @@ impl Lookout {
             _ => admin::access(&self.kubeconfig).await?,
         };
         let api = Api::connect(&access).await?;
-        let (roster, map) =
-            patiently(async || tokio::try_join!(Roster::of_all(&api), nodes::kubeadm_config(&api)))
-                .await?;
+        let (roster, map) = with_retries(async || {
+            tokio::try_join!(Roster::of_all(&api), nodes::kubeadm_config(&api))
+        })
+        .await?;
         Ok(Overview { access, api, roster, config: nodes::document(&map, "ClusterConfiguration") })
     }
 
@@ -126,7 +127,7 @@ impl Lookout {
         let listed = admin::api_servers(&overview.api).await.unwrap_or_default();
         let probe = async |address: &SocketAddr| {
             let access = ApiAccess::file(&self.kubeconfig).at(*address);
-            let answer = tokio::time::timeout(super::etcd::BRISK, ready_api(&access)).await;
+            let answer = tokio::time::timeout(super::etcd::SHORT_TIMEOUT, ready_api(&access)).await;
             matches!(answer, Ok(Ok(_))).then(|| (address.ip(), Some(access)))
         };
         let reached: Vec<_> =
@@ -178,7 +179,7 @@ impl Lookout {
             }
         };
         self.is_live.set(Some(is_live));
-        let (traces, budgets, endpoint, agents) = patiently(async || {
+        let (traces, budgets, endpoint, agents) = with_retries(async || {
             let traces = async {
                 if let Some(name) = &target.node {
                     nodes::traces(api, name).await
@@ -211,7 +212,7 @@ impl Lookout {
         &self,
         overview: Option<&Overview>,
         lease: Option<LeaseId>,
-    ) -> Fact<(EtcdAccess, Survey)> {
+    ) -> Fact<(EtcdAccess, MemberStatus)> {
         if overview.is_some_and(|overview| overview.config["etcd"]["external"].is_object()) {
             return Fact::Absent;
         }
@@ -220,8 +221,9 @@ impl Lookout {
                 (Some(access), _) => access,
                 (None, Some(overview)) => self.through_pod(overview).await?,
                 (None, None) => {
-                    return Err(Problem::new(Code::EtcdUnreachable,
-                        "this machine has no etcd keys, and the API does not answer",
+                    return Err(problem!(
+                        EtcdUnreachable,
+                        "this machine has no etcd keys, and the API does not answer"
                     ));
                 }
             };
@@ -229,15 +231,15 @@ impl Lookout {
                 .hints
                 .extend(overview.map(|overview| overview.roster.etcd_hints()).unwrap_or_default());
             let nodes = overview.map_or(&[][..], |overview| &overview.roster.nodes);
-            let is_enough = |survey: &Survey| {
+            let is_enough = |status: &MemberStatus| {
                 let known = self.target.borrow().clone();
                 known
-                    .or_else(|| self.resolve(nodes, Some(survey)).ok())
-                    .is_none_or(|target| remove::may_remove(&target, survey))
+                    .or_else(|| self.resolve(nodes, Some(status)).ok())
+                    .is_none_or(|target| remove::may_remove(&target, status))
             };
-            let survey = survey_until(&Etcd::new(&access).await?, lease, is_enough).await?;
-            access.hints.extend(survey.client_urls());
-            Ok((access, survey))
+            let status = status_until(&Etcd::new(&access).await?, lease, is_enough).await?;
+            access.hints.extend(status.client_urls());
+            Ok((access, status))
         };
         Fact::from_result(observation.await.map_err(|problem| problem.summary))
     }
@@ -262,17 +264,19 @@ impl Lookout {
             let target =
                 remove::resolve(&self.word, &overview.roster.nodes, &members).unwrap_or_default();
             if target.member == Some(status.identity.member) && members.len() > 1 {
-                return Err(Problem::new(Code::EtcdUnreachable, format!(
+                return Err(problem!(
+                    EtcdUnreachable,
                     "only {} answers, and it is the member to remove",
                     pod.name
-                )));
+                ));
             }
             Ok((access, pod.clone()))
         };
         if candidates.is_empty() {
-            return Err(Problem::new(Code::EtcdUnreachable, format!(
+            return Err(problem!(
+                EtcdUnreachable,
                 "this machine has no etcd keys, and {KUBE_SYSTEM} has no etcd pod"
-            )));
+            ));
         }
         let (found, _) = futures::future::select_ok(
             candidates.iter().map(|candidate| Box::pin(member_in(candidate))),
@@ -293,7 +297,7 @@ async fn is_live(
     activity: &Activity<'_>,
 ) -> Result<bool, Problem> {
     let health = format!("{}/proxy/healthz", ObjectRef::node(&node.name).url_path());
-    let limit = if is_member_down { super::etcd::BRISK } else { GLANCE };
+    let limit = if is_member_down { super::etcd::SHORT_TIMEOUT } else { PROBE_TIMEOUT };
     let answers = api.clone().within(limit).text(&health).await.is_ok();
     if answers && node.ready && has_api {
         return Ok(true);
@@ -301,7 +305,7 @@ async fn is_live(
     if !answers && (is_member_down && !has_api || node.is_silent) {
         return Ok(false);
     }
-    let first = patiently(async || nodes::last_renewal(api, &node.name).await).await?;
+    let first = with_retries(async || nodes::last_renewal(api, &node.name).await).await?;
     let renewed = async || match nodes::last_renewal(api, &node.name).await? {
         latest if latest != first => Ok(()),
         _ => because("its kubelet has not renewed its Lease"),

@@ -20,12 +20,12 @@ use kubetide_core::render::manifests::Component;
 use kubetide_core::render::objects::{KUBELET_CONFIG, Kind, ObjectRef};
 use kubetide_core::step::{Overrides, PENDING_ANNOTATION};
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Code, Fact, Problem, paths};
+use kubetide_core::{Code, Fact, Problem, paths, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, machine, network, pki};
 
-use super::cluster_view::Surveyor;
-use super::{GLANCE, admin, agent, manifests, nodes, patiently, static_pods, this_host};
+use super::cluster_view::ClusterObserver;
+use super::{PROBE_TIMEOUT, admin, agent, manifests, nodes, static_pods, this_host, with_retries};
 
 pub async fn host() -> Result<HostReport, Problem> {
     let identity = this_host::identity().await?;
@@ -42,7 +42,7 @@ pub async fn host() -> Result<HostReport, Problem> {
         kubelet_version: kubelet.known().cloned(),
         api_version: version_of(Component::ApiServer),
         etcd_version: version_of(Component::Etcd),
-        has_program: false,
+        has_binary: false,
         addresses: addresses?.into_iter().collect(),
         default_address: default_address?,
         stage,
@@ -66,11 +66,15 @@ fn version_of(component: Component) -> Option<KubernetesVersion> {
 pub async fn trace(endpoint: &HostPort) -> Result<Vec<IpAddr>, Problem> {
     let addresses = super::resolve(endpoint).await;
     if let Some(why) = addresses.why_unknown() {
-        return Err(Problem::new(Code::EndpointUnresolved, format!("cannot tell whether a cluster is at {endpoint}: {why}")));
+        return Err(problem!(
+            EndpointUnresolved,
+            "cannot tell whether a cluster is at {endpoint}: {why}"
+        ));
     }
     let ask = async |address: &IpAddr| {
         let served =
-            pki::served_certificate(SocketAddr::new(*address, endpoint.port), GLANCE).await?;
+            pki::served_certificate(SocketAddr::new(*address, endpoint.port), PROBE_TIMEOUT)
+                .await?;
         let is_api = served.dns_names.iter().any(|name| name == "kubernetes.default");
         is_api.then(|| served.ips.get(1).copied().unwrap_or(*address))
     };
@@ -84,10 +88,11 @@ pub async fn trace(endpoint: &HostPort) -> Result<Vec<IpAddr>, Problem> {
 pub async fn blockers(leaving: &[(NodeName, Overrides)]) -> Result<Vec<Problem>, Problem> {
     let access = admin::access(paths::ADMIN_CONF.as_ref()).await?;
     let (api, mut problems) = (Api::connect(&access).await?, Vec::new());
-    let budgets = patiently(async || api.list_as(Budget::ALL, Budget::from_object).await).await?;
+    let budgets =
+        with_retries(async || api.list_as(Budget::ALL, Budget::from_object).await).await?;
     for (name, overrides) in leaving {
         let Fact::Known(node) = super::node(&access, name).await else { continue };
-        let pods = patiently(async || nodes::traces(&api, name).await).await?.pods;
+        let pods = with_retries(async || nodes::traces(&api, name).await).await?.pods;
         if let Err(Refusal(found)) = remove::check_pods(overrides, &node, &pods, &budgets) {
             problems.extend(found.into_iter().map(|problem| problem.of(name)));
         }
@@ -96,19 +101,22 @@ pub async fn blockers(leaving: &[(NodeName, Overrides)]) -> Result<Vec<Problem>,
 }
 
 pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterReport, Problem> {
-    let view = Surveyor::new(kubeconfig.into()).view(None).await;
+    let view = ClusterObserver::new(kubeconfig.into()).view(None).await;
     if let Some(reason) = view.etcd.why_unknown().filter(|_| view.api.is_known()) {
-        return Err(Problem::new(Code::EtcdUnreachable, format!("cannot ask etcd: {reason}")));
+        return Err(problem!(EtcdUnreachable, "cannot ask etcd: {reason}"));
     }
     let Fact::Known(known) = view.api else {
-        return Err(Problem::new(Code::ApiDown, view.api.why_unknown().unwrap_or("the API does not answer")));
+        return Err(Problem::new(
+            Code::ApiDown,
+            view.api.why_unknown().unwrap_or("the API does not answer"),
+        ));
     };
     let api = Api::connect(&known.access).await?;
     let get = async |object: &ObjectRef| Ok(api.get(object).await?.unwrap_or_default());
     let [kubeadm, _, proxy, _] = Objects::references();
     let kubelet = ObjectRef::system(Kind::ConfigMap, KUBELET_CONFIG);
     let departures = objects::departures_reference();
-    let (kubeadm, kubelet, proxy, departures, due_objects) = patiently(async || {
+    let (kubeadm, kubelet, proxy, departures, due_objects) = with_retries(async || {
         let due = manifests::due(&api, objects);
         tokio::try_join!(get(&kubeadm), get(&kubelet), get(&proxy), get(&departures), due)
     })
@@ -118,7 +126,7 @@ pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterR
     let port = any_server.map_or(DEFAULT_BIND_PORT, |server| server.port());
     let config = nodes::cluster_config(&kubeadm, port)?;
     let ca = super::setup::ca_of(&Kubeconfig::parse(&files::read(kubeconfig)?)?, kubeconfig)?;
-    let members = view.etcd.known().into_iter().flat_map(|etcd| &etcd.survey.members);
+    let members = view.etcd.known().into_iter().flat_map(|etcd| &etcd.status.members);
     Ok(ClusterReport {
         ca: ca.as_deref().map(pki::pins).transpose()?.unwrap_or_default(),
         port,

@@ -23,8 +23,8 @@ use kubetide_drivers::cri::{self, Cri};
 use kubetide_drivers::etcd::{self, Etcd, LeaseId};
 use kubetide_drivers::{files, machine, mounts, network, systemd};
 
-use super::etcd::survey_until;
-use super::{GLANCE, admin, kubelet_unit, nodes, ready_api, this_host};
+use super::etcd::status_until;
+use super::{PROBE_TIMEOUT, admin, kubelet_unit, nodes, ready_api, this_host};
 use kubetide_core::engine::Failure;
 
 pub async fn observe(
@@ -33,9 +33,10 @@ pub async fn observe(
     lease: Option<LeaseId>,
 ) -> Result<ResetFacts, Failure> {
     let (stored, membership) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
-    let mut layout = Layout::locate(&reset.config, &stored, &this_host::clues(&stored).await?)
-        .map_err(Failure::usage)?;
-    // Kubespray makes the usual folder a symlink to its own.
+    let mut layout =
+        Layout::locate(&reset.config, &stored, &this_host::layout_facts(&stored).await?)
+            .map_err(Failure::usage)?;
+    // Kubespray makes the usual directory a symlink to its own.
     let mut seen = std::collections::BTreeSet::new();
     layout.pki_dirs.retain(|dir| seen.insert(dir.canonicalize().unwrap_or_else(|_| dir.clone())));
     let mut facts = ResetFacts {
@@ -97,9 +98,9 @@ fn add_files(facts: &mut ResetFacts) -> Result<(), Problem> {
     facts.kubelet_home = files::resolve(Path::new(paths::KUBELET_DIR))?;
     // The first pass finds the set-aside copies, and the second looks into them.
     for _ in 0..2 {
-        for dir in facts.folders_of_interest().into_iter().filter(|dir| dir.is_dir()) {
+        for dir in facts.dirs_of_interest().into_iter().filter(|dir| dir.is_dir()) {
             let names = files::list(&dir)?.unwrap_or_default().into_iter();
-            facts.folders.insert(
+            facts.directories.insert(
                 dir,
                 names.filter_map(|path| path.file_name().map(PathBuf::from)).collect(),
             );
@@ -140,7 +141,8 @@ async fn pod_subnets(stored: &Stored) -> Vec<IpNet> {
     let ask = async {
         let own_node = ObjectRef::node(&this_host::kubelets_name()?);
         let config = ObjectRef::system(Kind::ConfigMap, KUBEADM_CONFIG);
-        let api = Api::connect(&ApiAccess::file(paths::KUBELET_CONF)).await.ok()?.within(GLANCE);
+        let api =
+            Api::connect(&ApiAccess::file(paths::KUBELET_CONF)).await.ok()?.within(PROBE_TIMEOUT);
         let (node, config) = tokio::join!(api.get(&own_node), api.get(&config));
         let of_node =
             node.ok().flatten().as_ref().and_then(Node::from_object).map(|node| node.pod_subnets);
@@ -164,17 +166,17 @@ async fn member(
         return Ok(facts);
     }
     facts.endpoint = super::server_of(admin);
-    let survey = async {
-        let is_enough = |survey: &_| {
+    let status = async {
+        let is_enough = |status: &_| {
             reset::may_leave(
                 stacked,
-                &EtcdFacts { survey: Fact::Known(Clone::clone(survey)), ..facts.clone() },
+                &EtcdFacts { status: Fact::Known(Clone::clone(status)), ..facts.clone() },
             )
         };
-        survey_until(&Etcd::new(&stacked.access(&facts)).await?, lease, is_enough).await
+        status_until(&Etcd::new(&stacked.access(&facts)).await?, lease, is_enough).await
     };
-    let survey = Fact::from_result(survey.await);
-    Ok(EtcdFacts { survey, ..facts })
+    let status = Fact::from_result(status.await);
+    Ok(EtcdFacts { status, ..facts })
 }
 
 /// Whether this host's API server is the only ready one, and else the others.

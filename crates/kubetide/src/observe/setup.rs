@@ -19,7 +19,7 @@ use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{accounts, files, machine, network, pki, systemd};
 
-use super::{GLANCE, kubelet_unit, read_files, runtime};
+use super::{PROBE_TIMEOUT, kubelet_unit, read_files, runtime};
 
 const KUBECONFIGS: [&str; 6] = [
     paths::ADMIN_CONF,
@@ -177,7 +177,7 @@ pub async fn add_images(
 
 async fn healthy(endpoints: Vec<(&'static str, String)>) -> BTreeSet<&'static str> {
     let check = async |(component, url): (&'static str, String)| {
-        Api::unverified(&url).ok()?.within(GLANCE).text(&url).await.ok().map(|_| component)
+        Api::unverified(&url).ok()?.within(PROBE_TIMEOUT).text(&url).await.ok().map(|_| component)
     };
     join_all(endpoints.into_iter().map(check)).await.into_iter().flatten().collect()
 }

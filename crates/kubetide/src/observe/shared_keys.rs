@@ -3,8 +3,8 @@
 
 use std::path::Path;
 
-use kubetide_core::{Code, Problem};
 use kubetide_core::config::{Arg, ClusterConfig};
+use kubetide_core::problem;
 use kubetide_core::render::objects::{Kind, ObjectRef};
 use kubetide_core::step::ApiAccess;
 use kubetide_drivers::api::Api;
@@ -48,6 +48,6 @@ async fn front_proxy_cas(api: &Api) -> Option<String> {
 }
 
 fn wrong(path: &Path, reason: impl std::fmt::Display) -> Failure {
-    let problem = Problem::new(Code::Untrusted, format!("{} is not this cluster's: {reason}", path.display()));
+    let problem = problem!(Untrusted, "{} is not this cluster's: {reason}", path.display());
     Failure::refused(problem.next("copy it again from one of the cluster's control planes"))
 }

@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use kubetide_core::{Code, Problem};
 use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::HostPort;
@@ -12,21 +11,22 @@ use kubetide_core::render::certs;
 use kubetide_core::render::objects::{self, CERTS_SECRET, Kind, ObjectRef};
 use kubetide_core::step::{ApiAccess, ClusterStep};
 use kubetide_core::token::{BootstrapToken, CertificateKey, ListedToken};
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{crypto, files, pki};
 
 use super::setup::ca_of;
 use super::{admin, nodes};
 
-pub struct Sharing {
+pub struct CertificateUpload {
     pub key: CertificateKey,
     /// Certificates are there under another key, which will then stop working.
-    pub spoils_earlier_key: bool,
+    pub invalidates_earlier_key: bool,
     owner: BootstrapToken,
     files: Vec<(String, PathBuf)>,
 }
 
-impl Sharing {
+impl CertificateUpload {
     /// An upload that is there keeps its owner, and with it the key that was derived for it.
     pub async fn observe(
         access: &ApiAccess,
@@ -42,10 +42,11 @@ impl Sharing {
             .ok()
             .filter(|_| admin::trusts(kubeconfig, &dir.join("ca.crt")));
         let ca_key = ca_key.ok_or_else(|| {
-            Problem::new(Code::CaKeyMissing, format!(
+            problem!(
+                CaKeyMissing,
                 "this cluster's CA and its key cannot be read in {}",
                 dir.display()
-            ))
+            )
             .next("run this as root on one of its control planes")
         })?;
 
@@ -60,10 +61,10 @@ impl Sharing {
             .filter(|listed| listed.usages.is_empty());
         let owner = owner.map_or_else(crypto::new_token, |listed| listed.token);
         let key = key.unwrap_or_else(|| crypto::derived_certificate_key(&ca_key, owner.id()));
-        let spoils_earlier_key = uploaded["data"]["ca.crt"]
+        let invalidates_earlier_key = uploaded["data"]["ca.crt"]
             .as_str()
             .is_some_and(|sealed| crypto::open_shared(&key, sealed).is_none());
-        Ok(Self { key, spoils_earlier_key, owner, files: certs::shared_files(&cluster) })
+        Ok(Self { key, invalidates_earlier_key, owner, files: certs::shared_files(&cluster) })
     }
 
     pub fn steps(self) -> Vec<ClusterStep> {
@@ -81,7 +82,7 @@ impl Sharing {
 pub fn join_command(path: &Path, token: &BootstrapToken) -> Result<JoinCommand, Problem> {
     let kubeconfig = Kubeconfig::parse(&files::read(path)?)?;
     let ca = ca_of(&kubeconfig, path)?
-        .ok_or_else(|| Problem::new(Code::InvalidFile, format!("{} names no CA to pin", path.display())))?;
+        .ok_or_else(|| problem!(InvalidFile, "{} names no CA to pin", path.display()))?;
     Ok(JoinCommand {
         endpoint: HostPort::from_url(kubeconfig.server())?,
         token: Some(token.clone()),

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use kubetide_core::agent::{STATUS_ADDRESS, Settings};
 use kubetide_core::config::FloatingMode;
-use kubetide_core::planner::agent::{Rival, Surroundings, mentions};
+use kubetide_core::planner::agent::{VipEnvironment, VipManager, mentions};
 use kubetide_core::render::objects::Kind;
 use kubetide_core::{Fact, Problem, paths};
 use kubetide_drivers::api::Api;
@@ -16,7 +16,7 @@ use kubetide_drivers::{files, machine, network, systemd};
 use serde_json::Value;
 use tokio::net::TcpStream;
 
-use super::patiently;
+use super::with_retries;
 
 const NETWORK_CONFIGURATION: [&str; 8] = [
     "/etc/NetworkManager/system-connections",
@@ -33,12 +33,12 @@ const HIDDEN: [&str; 4] = ["/home", "/root", "/tmp", "/var/tmp"];
 /// A neighbour answers within milliseconds; an address that nobody has takes seconds to say so.
 const NEIGHBOUR_REPLY: Duration = Duration::from_millis(300);
 
-pub async fn observe(settings: &Settings, api: Option<&Api>) -> Result<Surroundings, Problem> {
+pub async fn observe(settings: &Settings, api: Option<&Api>) -> Result<VipEnvironment, Problem> {
     let listeners = machine::observe(Fact::Absent).await.listeners;
-    let mut around = Surroundings {
+    let mut around = VipEnvironment {
         links: network::links().await?,
         status_port_is_taken: listeners.iter().any(|(port, _)| *port == STATUS_ADDRESS.port()),
-        ..Surroundings::default()
+        ..VipEnvironment::default()
     };
     let Some(floating) = &settings.cluster.floating else { return Ok(around) };
     let address = floating.address;
@@ -47,11 +47,11 @@ pub async fn observe(settings: &Settings, api: Option<&Api>) -> Result<Surroundi
         .iter()
         .flat_map(|path| mentioning(Path::new(path), address))
         .collect();
-    around.rivals = rivals(address, api).await?;
+    around.vip_managers = vip_managers(address, api).await?;
     let is_local =
         around.links.iter().flat_map(|link| &link.addresses).any(|own| own.net.addr() == address);
     if floating.mode == FloatingMode::Announce && !is_local && !settings.standby {
-        around.is_answered_by_stranger = is_unheld(api).await?
+        around.is_answered_by_other_host = is_unheld(api).await?
             && answers(SocketAddr::new(address, settings.api.port())).await
             && is_unheld(api).await?;
     }
@@ -67,7 +67,7 @@ fn is_runnable(hook: &Path) -> bool {
 
 async fn is_unheld(api: Option<&Api>) -> Result<bool, Problem> {
     let Some(api) = api else { return Ok(true) };
-    Ok(patiently(async || super::agent::lease(api).await)
+    Ok(with_retries(async || super::agent::lease(api).await)
         .await?
         .is_none_or(|lease| lease.holder.is_none()))
 }
@@ -79,31 +79,35 @@ async fn answers(server: SocketAddr) -> bool {
     })
 }
 
-async fn rivals(address: IpAddr, api: Option<&Api>) -> Result<Vec<Rival>, Problem> {
-    let mut rivals = Vec::new();
+async fn vip_managers(address: IpAddr, api: Option<&Api>) -> Result<Vec<VipManager>, Problem> {
+    let mut vip_managers = Vec::new();
     if systemd::unit("keepalived.service").await?.is_some_and(|unit| unit.active || unit.enabled) {
-        rivals.extend(
-            mentioning(Path::new("/etc/keepalived"), address).into_iter().map(Rival::Keepalived),
+        vip_managers.extend(
+            mentioning(Path::new("/etc/keepalived"), address)
+                .into_iter()
+                .map(VipManager::Keepalived),
         );
     }
     let is_kube_vip =
         |file: &PathBuf| files::read(file).is_ok_and(|text| text.contains("kube-vip"));
     let manifests = mentioning(Path::new(paths::MANIFESTS_DIR), address);
-    rivals.extend(manifests.into_iter().filter(is_kube_vip).map(Rival::KubeVipPod));
+    vip_managers.extend(manifests.into_iter().filter(is_kube_vip).map(VipManager::KubeVipPod));
     if let Some(api) = api {
         let as_rival = |set: &Value| {
             let containers = set["spec"]["template"]["spec"]["containers"].to_string();
             let text = |key| set["metadata"][key].as_str().map(String::from);
             let rival =
-                Rival::KubeVipDaemonSet { namespace: text("namespace")?, name: text("name")? };
+                VipManager::KubeVipDaemonSet { namespace: text("namespace")?, name: text("name")? };
             (containers.contains("kube-vip") && mentions(&containers, address)).then_some(rival)
         };
-        rivals.extend(
-            patiently(async || api.list_as(&Kind::DaemonSet.collection_path(None), as_rival).await)
-                .await?,
+        vip_managers.extend(
+            with_retries(async || {
+                api.list_as(&Kind::DaemonSet.collection_path(None), as_rival).await
+            })
+            .await?,
         );
     }
-    Ok(rivals)
+    Ok(vip_managers)
 }
 
 /// The files at or below `path` that have the address. Hidden ones configure nothing.

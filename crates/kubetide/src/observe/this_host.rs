@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use kubetide_core::config::ResetConfig;
 use kubetide_core::kubeconfig::Kubeconfig;
 use kubetide_core::names::NodeName;
-use kubetide_core::planner::reset::{Clues, Evidence, Layout, StackedEtcd};
+use kubetide_core::planner::reset::{Evidence, Layout, LayoutFacts, StackedEtcd};
 use kubetide_core::state::Stored;
 use kubetide_core::{Problem, paths, yaml};
 use kubetide_drivers::etcd;
@@ -22,7 +22,7 @@ pub async fn identity() -> Result<Option<(NodeName, PathBuf)>, Problem> {
     // A reset deletes the kubelet's certificate before it is done.
     let assumed = || Evidence::saved(&stored).and_then(|_| machine::hostname().parse().ok());
     let Some(name) = kubelets_name().or_else(assumed) else { return Ok(None) };
-    Ok(Some((name, clues(&stored).await?.pki_dir(&stored).join("ca.crt"))))
+    Ok(Some((name, layout_facts(&stored).await?.pki_dir(&stored).join("ca.crt"))))
 }
 
 /// Its Node's name, or else the one that a kubelet would give it.
@@ -38,38 +38,40 @@ pub(super) fn kubelets_name() -> Option<NodeName> {
     user.strip_prefix("system:node:")?.parse().ok()
 }
 
-pub async fn layout(stored: &Stored) -> Result<(Layout, Clues), Problem> {
-    let clues = clues(stored).await?;
-    Ok((Layout::locate(&ResetConfig::default(), stored, &clues)?, clues))
+pub async fn layout(stored: &Stored) -> Result<(Layout, LayoutFacts), Problem> {
+    let layout_facts = layout_facts(stored).await?;
+    Ok((Layout::locate(&ResetConfig::default(), stored, &layout_facts)?, layout_facts))
 }
 
 /// For a caller that knows of no other place for the CA than the usual one.
-pub async fn usual_layout() -> Result<(Layout, Clues), Problem> {
+pub async fn usual_layout() -> Result<(Layout, LayoutFacts), Problem> {
     layout(&super::stored(Path::new(paths::DEFAULT_CA_CERT))?.0).await
 }
 
 /// This host's stacked etcd member, if it has one.
 pub async fn member() -> Result<Option<StackedEtcd>, Problem> {
     let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
-    let clues = Clues { sockets: Vec::new(), ..clues(&stored).await? };
-    Ok(Layout::locate(&ResetConfig::default(), &stored, &clues)?.stacked_etcd().cloned())
+    let layout_facts = LayoutFacts { sockets: Vec::new(), ..layout_facts(&stored).await? };
+    Ok(Layout::locate(&ResetConfig::default(), &stored, &layout_facts)?.stacked_etcd().cloned())
 }
 
-pub(super) async fn clues(stored: &Stored) -> Result<Clues, Problem> {
+pub(super) async fn layout_facts(stored: &Stored) -> Result<LayoutFacts, Problem> {
     let (kubelet_args, etcd_service) =
         tokio::join!(systemd::command_line(systemd::KUBELET), systemd::unit("etcd.service"));
-    let mut clues = Clues {
-        files: read_files(Clues::files_of_interest())?,
+    let mut layout_facts = LayoutFacts {
+        files: read_files(LayoutFacts::files_of_interest())?,
         kubelet_args: kubelet_args?,
         sockets: machine::cri_sockets(),
         has_etcd_service: etcd_service?.is_some_and(|unit| unit.active || unit.enabled),
         default_etcd_data: etcd::read_data_dir(Path::new(paths::DEFAULT_ETCD_DIR))?,
-        ..Clues::default()
+        ..LayoutFacts::default()
     };
-    let config = files::read(clues.kubelet_config_file()).ok();
-    clues.kubelet_config = config.and_then(|text| yaml::parse(&text).ok()).unwrap_or_default();
-    let pki_dir = clues.pki_dir(stored);
-    clues.has_api_certificate = files::exists(&pki_dir.join("apiserver.crt"))?;
-    clues.has_member_certificate = files::exists(&pki_dir.join("etcd/healthcheck-client.crt"))?;
-    Ok(clues)
+    let config = files::read(layout_facts.kubelet_config_file()).ok();
+    layout_facts.kubelet_config =
+        config.and_then(|text| yaml::parse(&text).ok()).unwrap_or_default();
+    let pki_dir = layout_facts.pki_dir(stored);
+    layout_facts.has_api_certificate = files::exists(&pki_dir.join("apiserver.crt"))?;
+    layout_facts.has_member_certificate =
+        files::exists(&pki_dir.join("etcd/healthcheck-client.crt"))?;
+    Ok(layout_facts)
 }

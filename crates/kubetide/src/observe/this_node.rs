@@ -10,7 +10,7 @@ use futures::future::join_all;
 use jiff::Timestamp;
 use kubetide_core::agent::lease::Lease;
 use kubetide_core::config::ResetConfig;
-use kubetide_core::etcd::{LocalMember, Probed, Survey};
+use kubetide_core::etcd::{LocalMember, MemberStatus, Probed};
 use kubetide_core::facts::Node;
 use kubetide_core::names::CriSocket;
 use kubetide_core::node::{NodeFacts, RunningPod};
@@ -27,8 +27,8 @@ use kubetide_drivers::cri::{Cri, CriError};
 use kubetide_drivers::etcd::{self, Etcd, LeaseId};
 use kubetide_drivers::files;
 
-use super::etcd::{BRISK, survey_until};
-use super::{GLANCE, admin, agent, ready_api, static_pods, this_host};
+use super::etcd::{SHORT_TIMEOUT, status_until};
+use super::{PROBE_TIMEOUT, admin, agent, ready_api, static_pods, this_host};
 use crate::execute::Executor;
 
 /// `lease` is that of the cluster's lock, if this run holds it. The API is often down, so it is
@@ -38,11 +38,11 @@ pub async fn observe(
     lease: Option<LeaseId>,
 ) -> Result<NodeFacts, Problem> {
     let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
-    let clues = this_host::clues(&stored).await?;
+    let layout_facts = this_host::layout_facts(&stored).await?;
     let config = ResetConfig { cri_socket: socket.cloned(), ..ResetConfig::default() };
-    let layout = Layout::locate(&config, &stored, &clues)?;
+    let layout = Layout::locate(&config, &stored, &layout_facts)?;
     let mut node = NodeFacts {
-        kubelet_config: clues.kubelet_config_file().into(),
+        kubelet_config: layout_facts.kubelet_config_file().into(),
         kubelet_keys_created: super::kubelet_keys_created(),
         has_agent: agent::is_installed()?,
         ..NodeFacts::new(this_host::name().await?, layout.socket(), admin::local_api())
@@ -126,7 +126,7 @@ async fn member(
         let settings = Manifest::parse(Component::Etcd, text).ok()?.etcd_settings().ok()?;
         let (access, data_dir) = (settings.access?, Some(settings.data_dir));
         let (pki_dir, peer_urls) =
-            (access.credential.pki_dir()?.into(), settings.founder.peer_urls);
+            (access.credential.pki_dir()?.into(), settings.initial_member.peer_urls);
         Some(StackedEtcd { data_dir, pki_dir, peer_urls, hints: access.hints })
     };
     let Some(local) = stacked.cloned().or_else(standalone) else { return Ok(None) };
@@ -135,13 +135,14 @@ async fn member(
     let mut has_alarm = false;
     let ask = async {
         let etcd = Etcd::new(&local.access(&known)).await?;
-        let is_whole = |survey: &Survey| survey.voters().all(Probed::is_healthy_voter);
-        let survey = survey_until(&etcd, lease, is_whole).await?;
-        has_alarm = etcd.stats(&survey, BRISK).await.values().any(|it| !it.alarms.is_empty());
-        Ok::<_, etcd::EtcdError>(survey)
+        let is_whole = |status: &MemberStatus| status.voters().all(Probed::is_healthy_voter);
+        let status = status_until(&etcd, lease, is_whole).await?;
+        has_alarm =
+            etcd.stats(&status, SHORT_TIMEOUT).await.values().any(|it| !it.alarms.is_empty());
+        Ok::<_, etcd::EtcdError>(status)
     };
-    known.survey = Fact::from_result(ask.await);
-    let by_url = || local.peer_urls.iter().find_map(|url| known.survey.known()?.with_peer_url(url));
+    known.status = Fact::from_result(ask.await);
+    let by_url = || local.peer_urls.iter().find_map(|url| known.status.known()?.with_peer_url(url));
     let own = known.on_disk.as_ref().and_then(|disk| Some(disk.identity?.member));
     let own = own.or_else(|| Some(by_url()?.member.id));
     let members = known.on_disk.as_ref().and_then(|disk| disk.members.as_ref());
@@ -149,7 +150,7 @@ async fn member(
     Ok(Some(LocalMember {
         is_only_member,
         has_alarm,
-        ..LocalMember::new(local.access(&known), own, known.survey)
+        ..LocalMember::new(local.access(&known), own, known.status)
     }))
 }
 
@@ -157,7 +158,7 @@ async fn probe(node: &NodeFacts) -> BTreeMap<Component, bool> {
     let ask = async |component| {
         let pod = StaticPod::parse(node.manifest(component)?.contents.expose()).ok()?;
         let is_healthy = match pod.probe_url() {
-            Some(url) => Api::unverified(&url).ok()?.within(GLANCE).text(&url).await.is_ok(),
+            Some(url) => Api::unverified(&url).ok()?.within(PROBE_TIMEOUT).text(&url).await.is_ok(),
             None if component == Component::ApiServer => ready_api(&node.access).await.is_ok(),
             None => return None,
         };
@@ -167,14 +168,15 @@ async fn probe(node: &NodeFacts) -> BTreeMap<Component, bool> {
 }
 
 async fn object(node: &NodeFacts) -> Result<Option<Node>, ApiError> {
-    let api = Api::connect(&node.access).await?.within(GLANCE);
+    let api = Api::connect(&node.access).await?.within(PROBE_TIMEOUT);
     Ok(api.get(&ObjectRef::node(&node.name)).await?.as_ref().and_then(Node::from_object))
 }
 
 async fn agents(node: &NodeFacts) -> Option<(Lease, BTreeSet<IpAddr>)> {
     node.api?;
-    let lease =
-        agent::lease(&Api::connect(&node.access).await.ok()?.within(GLANCE)).await.ok()??;
+    let lease = agent::lease(&Api::connect(&node.access).await.ok()?.within(PROBE_TIMEOUT))
+        .await
+        .ok()??;
     let ready = ready_apis(&node.access, &lease).await;
     Some((lease, ready))
 }

@@ -18,14 +18,16 @@ use kubetide_core::step::{
     ApiAccess, ApiCredential, ClusterStep, EtcdAccess, EtcdCredential, PodStep, Step, UpgradeStep,
 };
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Code, Fact, Problem, Secret};
+use kubetide_core::{Code, Fact, Problem, Secret, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::etcd::{self, LeaseId};
 use kubetide_drivers::{accounts, files, machine};
 
 use super::etcd::Versions;
-use super::{GLANCE, admin, backup, certs, nodes, patiently, this_host, this_node, unfinished};
+use super::{
+    PROBE_TIMEOUT, admin, backup, certs, nodes, this_host, this_node, unfinished, with_retries,
+};
 
 /// `done` is what this run has carried out, and `lease` that of etcd's lock if it holds that.
 pub async fn observe(
@@ -35,15 +37,15 @@ pub async fn observe(
     lease: Option<LeaseId>,
 ) -> Result<UpgradeFacts, Failure> {
     let Some((_, ca_file)) = this_host::identity().await? else {
-        let problem = Problem::new(Code::WrongRole, "this host is not in a cluster");
+        let problem = problem!(WrongRole, "this host is not in a cluster");
         return Err(Failure::refused(problem.next("run this on a node, or: kubetide join")));
     };
     let (mut node, attempt) = (this_node::observe(None, lease).await?, unfinished::upgrade()?);
     let is_control_plane = node.api.is_some();
     if !is_control_plane && node.manifest(Component::ApiServer).is_some() {
         let path = Component::ApiServer.manifest_path();
-        let problem = Problem::new(Code::InvalidFile, "it does not say at which address the API server is")
-            .next("mend it, or write it again: kubetide init phase control-plane apiserver");
+        let problem = problem!(InvalidFile, "it does not say at which address the API server is")
+            .next("fix it, or write it again: kubetide init phase control-plane apiserver");
         return Err(Failure::refused(problem.of(path.display())));
     }
     // A worker's upgrade only writes files, and is often run with the runtime stopped.
@@ -110,7 +112,7 @@ async fn add_control_plane(upgrade: &Upgrade, facts: &mut UpgradeFacts) -> Resul
     let wanted = upgrade::objects_of_interest(upgrade, facts);
     if let Fact::Known(live) = &mut facts.cluster {
         let api = Api::connect(&live.api).await?;
-        let found = patiently(async || try_join_all(wanted.iter().map(|it| api.get(it))).await);
+        let found = with_retries(async || try_join_all(wanted.iter().map(|it| api.get(it))).await);
         let found = wanted.iter().cloned().zip(found.await?);
         live.objects = found.filter_map(|(reference, object)| Some((reference, object?))).collect();
     }
@@ -131,11 +133,11 @@ async fn cluster(node: &NodeFacts, is_midway: bool) -> Result<ClusterFacts, Prob
     let (access, own, name) = (&node.access, node.api, &node.name);
     let api = Api::connect(access).await?;
     if is_midway {
-        api.clone().within(GLANCE).text("/readyz").await?;
+        api.clone().within(PROBE_TIMEOUT).text("/readyz").await?;
     }
     let kubelet = ObjectRef::system(Kind::ConfigMap, KUBELET_CONFIG);
     let read = async || tokio::try_join!(nodes::kubeadm_config(&api), api.get(&kubelet));
-    let (map, kubelet_map) = patiently(read).await?;
+    let (map, kubelet_map) = with_retries(read).await?;
     let text = kubelet_map.as_ref().and_then(|map| map["data"]["kubelet"].as_str());
     let mut facts = ClusterFacts {
         api: access.clone(),
@@ -156,7 +158,7 @@ async fn cluster(node: &NodeFacts, is_midway: bool) -> Result<ClusterFacts, Prob
         tokio::try_join!(nodes, admin::api_servers(&api))
     };
     let mut servers;
-    (facts.nodes, servers) = patiently(read).await?;
+    (facts.nodes, servers) = with_retries(read).await?;
     servers.insert(own);
     let ask =
         async |address| (address, Fact::from_result(version(access.clone().at(address)).await));
@@ -165,14 +167,14 @@ async fn cluster(node: &NodeFacts, is_midway: bool) -> Result<ClusterFacts, Prob
 }
 
 async fn version(access: ApiAccess) -> Result<KubernetesVersion, Problem> {
-    let reply = Api::connect(&access).await?.within(GLANCE).get_at("/version").await?;
+    let reply = Api::connect(&access).await?.within(PROBE_TIMEOUT).get_at("/version").await?;
     reply.unwrap_or_default()["gitVersion"].as_str().unwrap_or_default().parse()
 }
 
 async fn add_versions(member: &mut LocalMember) -> Result<(), Problem> {
     let (access, data_dir) =
         (&member.access, this_host::member().await?.and_then(|it| it.data_dir));
-    let members = member.survey.known().into_iter().flat_map(|survey| &survey.members);
+    let members = member.status.known().into_iter().flat_map(|status| &status.members);
     let ask = async |probed: &Probed| {
         Some((probed.member.id, versions(access, &probed.member.client_urls.first()?.0).await?))
     };

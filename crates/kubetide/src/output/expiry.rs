@@ -43,7 +43,9 @@ impl Report {
         now: Timestamp,
     ) -> Result<Self, Problem> {
         let expiry = |found: &Fact<Pair>, path: &Path, authority| match found {
-            Fact::Unknown(reason) => Err(Problem::new(Code::InvalidFile, reason).of(path.display())),
+            Fact::Unknown(reason) => {
+                Err(Problem::new(Code::InvalidFile, reason).of(path.display()))
+            }
             _ => Ok(found.known().map(|pair| Expiry {
                 date: pair.certificate.not_after,
                 seconds_left: now.duration_until(pair.certificate.not_after).as_secs(),

@@ -13,7 +13,7 @@ use std::cell::{Cell, RefCell};
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use kubetide_core::{Code, Problem};
+use kubetide_core::{Problem, problem};
 use serde::Serialize;
 
 use crate::name;
@@ -104,7 +104,14 @@ impl Progress {
             Style::Json | Style::Apply => Sink::Json,
         };
         let (steps_go_to_stdout, next_id, warnings) = Default::default();
-        Self { sink, is_verbose, is_under_apply: style == Style::Apply, steps_go_to_stdout, next_id, warnings }
+        Self {
+            sink,
+            is_verbose,
+            is_under_apply: style == Style::Apply,
+            steps_go_to_stdout,
+            next_id,
+            warnings,
+        }
     }
 
     /// For `init`, `join` and `reset`, whose phases kubeadm's callers follow on standard output.
@@ -222,7 +229,7 @@ pub fn print_data(text: &str) -> Result<(), Problem> {
     let mut stdout = std::io::stdout();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-            Err(Problem::new(Code::Io, format!("cannot write the result: {error}")))
+            Err(problem!(Io, "cannot write the result: {error}"))
         }
         _ => Ok(()),
     }

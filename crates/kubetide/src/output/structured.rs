@@ -4,7 +4,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use kubetide_core::jsonpath::Template;
-use kubetide_core::{Code, Problem, yaml};
+use kubetide_core::{Problem, problem, yaml};
 use kubetide_drivers::files;
 use serde_json::Value;
 
@@ -44,13 +44,15 @@ impl FromStr for Format {
             ("text", "") => Self::Text,
             ("json", "") => Self::Json,
             ("yaml", "") => Self::Yaml,
-            (_, "") => return Err(Problem::new(Code::Usage, "it is not text, json, yaml or KIND=TEMPLATE")),
+            (_, "") => {
+                return Err(problem!(Usage, "it is not text, json, yaml or KIND=TEMPLATE"));
+            }
             ("jsonpath", template) => Self::Template(template.parse()?),
             ("jsonpath-as-json", template) => Self::TemplateAsJson(template.parse()?),
             ("jsonpath-file", path) => Self::Template(read(path)?.parse()?),
             ("go-template" | "template", template) => Self::Template(from_go(template)?),
             ("go-template-file" | "templatefile", path) => Self::Template(from_go(&read(path)?)?),
-            _ => return Err(Problem::new(Code::Usage, "there is no such kind of template")),
+            _ => return Err(problem!(Usage, "there is no such kind of template")),
         })
     }
 }
@@ -64,7 +66,7 @@ fn from_go(template: &str) -> Result<Template, Problem> {
         if text.is_empty() { String::new() } else { format!("{{{}}}", Value::from(text)) }
     };
     let unsupported = || {
-        Problem::new(Code::Unsupported, "of Go templates, only fields, quoted text and range are supported")
+        problem!(Unsupported, "of Go templates, only fields, quoted text and range are supported")
             .next("use -o jsonpath= or -o json")
     };
     let mut pieces = template.split("{{");

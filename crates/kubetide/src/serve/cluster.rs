@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use kubetide_core::fleet::Ticket;
+use kubetide_core::fleet::JoinCredentials;
 use kubetide_core::fleet::objects::{self, Manifest};
 use kubetide_core::names::NodeName;
 use kubetide_core::render::objects::{KUBEADM_CONFIG, KUBELET_CONFIG, Kind, ObjectRef};
@@ -17,10 +17,10 @@ use serde_json::{Value, json};
 use super::drain::{Draining, has_successor, node};
 use super::{PHASE, wait_for};
 use crate::engine::{self, Mode};
-use crate::fleet::{TICKET_REUSE, garbled};
-use crate::observe::cluster_view::Surveyor;
+use crate::fleet::{JOIN_CREDENTIALS_REUSE, protocol_error};
+use crate::observe::cluster_view::ClusterObserver;
 use crate::observe::manifests::Catalog;
-use crate::observe::sharing::{self, Sharing};
+use crate::observe::sharing::{self, CertificateUpload};
 use crate::observe::{admin, nodes};
 use crate::output::Progress;
 use crate::wait::because;
@@ -36,25 +36,28 @@ const RESTARTING: Duration = Duration::from_mins(5);
 const LAST_TRY: Duration = Duration::from_mins(5);
 const FIRST_TRY: Duration = Duration::from_secs(10);
 
-pub async fn ticket(for_control_plane: bool, progress: &Progress) -> Result<Ticket, Failure> {
+pub async fn join_credentials(
+    for_control_plane: bool,
+    progress: &Progress,
+) -> Result<JoinCredentials, Failure> {
     let (kubeconfig, token) = (Path::new(paths::ADMIN_CONF), crypto::new_token());
     let access = admin::access(kubeconfig).await?;
     let spec = TokenSpec {
         description: Some("For the hosts that kubetide apply joins".into()),
-        lifetime: TokenLifetime::Ttl(3 * TICKET_REUSE),
+        lifetime: TokenLifetime::Ttl(3 * JOIN_CREDENTIALS_REUSE),
         ..TokenSpec::default()
     };
     let mut steps =
         vec![ClusterStep::CreateTokens { tokens: vec![(token.clone(), spec)], update: false }];
     let mut certificate_key = None;
     if for_control_plane {
-        let sharing = Sharing::observe(&access, kubeconfig, None).await?;
+        let sharing = CertificateUpload::observe(&access, kubeconfig, None).await?;
         certificate_key = Some(sharing.key.clone());
         steps.extend(sharing.steps());
     }
     take(&access, steps, progress).await?;
     let command = sharing::join_command(kubeconfig, &token)?;
-    Ok(Ticket { endpoint: command.endpoint, token, pins: command.pins, certificate_key })
+    Ok(JoinCredentials { endpoint: command.endpoint, token, pins: command.pins, certificate_key })
 }
 
 pub async fn perform(order: ClusterOrder, progress: &Progress) -> Result<(), Failure> {
@@ -105,7 +108,7 @@ pub async fn perform(order: ClusterOrder, progress: &Progress) -> Result<(), Fai
         // A removal comes as a command.
         ClusterOrder::Remove { .. }
         | ClusterOrder::AwaitOthers { .. }
-        | ClusterOrder::AwaitControlPlanes { .. } => return Err(garbled().into()),
+        | ClusterOrder::AwaitControlPlanes { .. } => return Err(protocol_error().into()),
     };
     take(&access, vec![step], progress).await
 }
@@ -116,7 +119,7 @@ async fn take(
     progress: &Progress,
 ) -> Result<(), Failure> {
     let mut plan = Plan::default();
-    plan.in_turn(&After::START, PHASE, steps.into_iter().map(|step| access.step(step)));
+    plan.in_sequence(&After::START, PHASE, steps.into_iter().map(|step| access.step(step)));
     engine::run_once(plan, progress).await
 }
 
@@ -125,8 +128,9 @@ async fn await_health(
     limit: Duration,
     progress: &Progress,
 ) -> Result<(), Failure> {
-    let surveyor = Surveyor::new(paths::ADMIN_CONF.into());
-    let are_healthy = async || surveyor.view(None).await.ailment(except).map_or(Ok(()), because);
+    let observer = ClusterObserver::new(paths::ADMIN_CONF.into());
+    let are_healthy =
+        async || observer.view(None).await.health_problem(except).map_or(Ok(()), because);
     let waited = wait_for(progress, "health", limit, are_healthy);
     Ok(waited.await.map_err(|problem| problem.next("on a control plane, run: kubetide doctor"))?)
 }

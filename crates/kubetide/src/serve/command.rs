@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::process::{Output, Stdio};
 
-use kubetide_core::{Code, Problem, Secret};
+use kubetide_core::{Problem, Secret, problem};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
 
-use crate::fleet::wire::Remains;
+use crate::fleet::wire::Leftovers;
 use crate::output::{self, Progress};
 use kubetide_core::engine::{Exit, Failure};
 
@@ -18,8 +18,8 @@ pub async fn run(
     args: &[String],
     input: &Secret,
     progress: &Progress,
-) -> Result<Remains, Failure> {
-    let failed = |error| Problem::new(Code::CommandFailed, format!("cannot run {}: {error}", program.display()));
+) -> Result<Leftovers, Failure> {
+    let failed = |error| problem!(CommandFailed, "cannot run {}: {error}", program.display());
     let mut command = Command::new(program);
     command.arg0("kubetide").args(args).arg("--progress=apply");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -50,7 +50,7 @@ pub async fn run(
         return Ok(serde_json::from_slice(&stdout).unwrap_or_default());
     }
     if problems.is_empty() {
-        problems.push(Problem::new(Code::CommandFailed, format!("kubetide ended with {status}")).details(other_lines));
+        problems.push(problem!(CommandFailed, "kubetide ended with {status}").details(other_lines));
     }
     Err(Failure::new(Exit::Failed, problems))
 }

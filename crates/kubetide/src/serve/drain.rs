@@ -12,12 +12,12 @@ use kubetide_core::plan::Plan;
 use kubetide_core::planner::Refusal;
 use kubetide_core::step::{ApiAccess, NodeStep, Overrides, Step};
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Code, Fact, Problem};
+use kubetide_core::{Code, Fact, Problem, problem};
 use kubetide_drivers::api::Api;
 
 use crate::engine::Operation;
 use crate::execute::Executor;
-use crate::observe::{self, agent, nodes, patiently, this_node};
+use crate::observe::{self, agent, nodes, this_node, with_retries};
 
 pub struct Draining {
     pub api: ApiAccess,
@@ -30,12 +30,12 @@ pub struct Draining {
 
 impl Operation for Draining {
     type Facts = DrainFacts;
-    const RETREATS: bool = true;
+    const ROLLS_BACK: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<DrainFacts, Failure> {
         let (api, mut nodes) = (Api::connect(&self.api).await?, Vec::new());
         for name in &self.names {
-            let pods = patiently(async || nodes::traces(&api, name).await).await?.pods;
+            let pods = with_retries(async || nodes::traces(&api, name).await).await?.pods;
             nodes.push((node(&self.api, name).await?, pods));
         }
         let unmarked =
@@ -44,7 +44,7 @@ impl Operation for Draining {
         Ok(DrainFacts {
             api: self.api.clone(),
             nodes,
-            budgets: patiently(async || api.list_as(Budget::ALL, Budget::from_object).await)
+            budgets: with_retries(async || api.list_as(Budget::ALL, Budget::from_object).await)
                 .await?,
             has_evicted: executor
                 .has_done(|it| matches!(it, Step::Node(.., NodeStep::Drain { .. }))),
@@ -55,7 +55,7 @@ impl Operation for Draining {
         drain::plan(&self.to, &self.overrides, facts)
     }
 
-    fn retreat(&self, facts: &DrainFacts) -> Plan {
+    fn rollback(&self, facts: &DrainFacts) -> Plan {
         let is_ours =
             |node: &&Node| self.untouched.get().is_some_and(|all| all.contains(&node.name));
         drain::return_to_service(
@@ -67,7 +67,9 @@ impl Operation for Draining {
 
 pub async fn has_successor(access: &ApiAccess, name: &NodeName) -> Result<bool, Problem> {
     let api = Api::connect(access).await?;
-    let Some(lease) = patiently(async || agent::lease(&api).await).await? else { return Ok(false) };
+    let Some(lease) = with_retries(async || agent::lease(&api).await).await? else {
+        return Ok(false);
+    };
     Ok(vip::has_successor(&lease, name, &this_node::ready_apis(access, &lease).await))
 }
 
@@ -75,6 +77,6 @@ pub async fn node(access: &ApiAccess, name: &NodeName) -> Result<Node, Problem> 
     match observe::node(access, name).await {
         Fact::Known(node) => Ok(node),
         Fact::Unknown(reason) => Err(Problem::new(Code::ApiDown, reason)),
-        Fact::Absent => Err(Problem::new(Code::NotFound, format!("the Node {name} is gone"))),
+        Fact::Absent => Err(problem!(NotFound, "the Node {name} is gone")),
     }
 }

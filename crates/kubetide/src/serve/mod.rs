@@ -13,16 +13,16 @@ use std::io::BufRead;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kubetide_core::{Code, Problem, paths};
+use kubetide_core::{Problem, paths, problem};
 use kubetide_drivers::host_lock::{self, HostLock, LockError};
 use kubetide_drivers::{files, machine, ssh};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use crate::fleet::garbled;
+use crate::fleet::protocol_error;
 use crate::fleet::wire::{HEARTBEAT, HELLO, Reply, Request, SILENCE};
-use crate::observe::agent::OWN_PROGRAM;
+use crate::observe::agent::OWN_BINARY;
 use crate::observe::reports;
 use crate::output::{self, Activity, Progress, Style};
 use crate::wait::{self, NotYet, because};
@@ -41,7 +41,7 @@ struct Server {
 
 pub async fn run() -> Result<(), Problem> {
     let installed = std::env::current_exe().ok().filter(|path| path.exists());
-    let program = RefCell::new(installed.unwrap_or(OWN_PROGRAM.into()));
+    let program = RefCell::new(installed.unwrap_or(OWN_BINARY.into()));
     let server = Server { lock: RefCell::default(), program };
     output::print(HELLO)?;
 
@@ -70,7 +70,7 @@ pub async fn run() -> Result<(), Problem> {
             let progress = Progress::new(Style::Json, false);
             let result = match serde_json::from_str(&line) {
                 Ok(request) => server.answer(request, &progress).await,
-                Err(_) => Err(garbled().into()),
+                Err(_) => Err(protocol_error().into()),
             };
             let result = result.map_err(|failure| failure.problems);
             output::print(&json!(Reply { result, warnings: progress.warnings() }).to_string())?;
@@ -94,8 +94,8 @@ impl Server {
             Request::DescribeCluster(objects) => {
                 json!(reports::cluster(paths::ADMIN_CONF.as_ref(), &objects).await?)
             }
-            Request::Ticket { for_control_plane } => {
-                json!(cluster::ticket(for_control_plane, progress).await?)
+            Request::JoinCredentials { for_control_plane } => {
+                json!(cluster::join_credentials(for_control_plane, progress).await?)
             }
             Request::AdminConf => json!(files::read(paths::ADMIN_CONF.as_ref())?),
             Request::Install => json!(self.install()?),
@@ -121,7 +121,7 @@ impl Server {
                 if holder.is_empty() || files::modified(path).is_ok_and(|now| now == first_seen) {
                     return because(format!("it is held by {holder}"));
                 }
-                let problem = Problem::new(Code::Busy, format!("another run holds the lock: {holder}"));
+                let problem = problem!(Busy, "another run holds the lock: {holder}");
                 Err(problem.next("wait for it to end").into())
             }
         };
@@ -134,8 +134,8 @@ impl Server {
 
     /// Some systems keep all of `/usr` read-only.
     fn install(&self) -> Result<(), Problem> {
-        let bytes = std::fs::read(OWN_PROGRAM)
-            .map_err(|error| Problem::new(Code::Io, format!("cannot read the kubetide binary: {error}")))?;
+        let bytes = std::fs::read(OWN_BINARY)
+            .map_err(|error| problem!(Io, "cannot read the kubetide binary: {error}"))?;
         let put = |place: &'static str| {
             let path = Path::new(place);
             path.parent().map_or(Ok(()), |dir| files::create_dir(dir, 0o755))?;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::report;
-use crate::cluster::{self, PATIENCE, Tool};
+use crate::cluster::{self, TIMEOUT, Tool};
 use crate::fixtures::KubeadmConfig;
 use crate::floating::{self, ADDRESS, AGENT, AddressLog, without};
 use crate::{Host, Lab, Traffic, wait_for};
@@ -139,7 +139,7 @@ impl Cluster {
             floating::await_agents(&hosts)?;
         } else {
             hosts.into_iter().try_for_each(cluster::await_api)?;
-            wait_for("the first host to take the address back", PATIENCE, || {
+            wait_for("the first host to take the address back", TIMEOUT, || {
                 Ok(floating::has(hosts[0], ADDRESS)?.then_some(()))
             })?;
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::{Comparison, runs, summarise};
-use crate::cluster::{self, CONFIG, PATIENCE, Tool};
+use crate::cluster::{self, CONFIG, TIMEOUT, Tool};
 use crate::fixtures::{KubeadmConfig, PodNetwork};
 use crate::{Host, Lab, wait_for, witness};
 
@@ -27,7 +27,7 @@ pub fn beside_kubeadm(lab: &Lab) -> Result<()> {
         settle(cp1)?;
 
         let is_registered = || cp1.kubectl(["get", "node", "w1"]).map(Some);
-        let registered = || wait_for("the Node", PATIENCE, is_registered).map(drop);
+        let registered = || wait_for("the Node", TIMEOUT, is_registered).map(drop);
         measure("worker join", w1, &cluster::join_command(tool, cp1)?, &registered)?;
         fill(cp1, w1, PODS)?;
         measure("reset with 50 pods", w1, &reset_command(tool), &|| Ok(()))?;
@@ -83,7 +83,7 @@ fn reset_command(tool: Tool) -> Vec<String> {
 fn await_voting(host: &Host) -> Result<()> {
     cluster::await_api(host)?;
     let votes = || Ok((!cluster::members(host)?.contains('?')).then_some(()));
-    wait_for("its member to vote", PATIENCE, votes)
+    wait_for("its member to vote", TIMEOUT, votes)
 }
 
 /// Waits until every Node is Ready and every pod of the system runs.

@@ -1,4 +1,4 @@
-//! Folders that are built once for each recipe.
+//! Directories that are built once for each recipe.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use crate::home;
 
-/// The folder for `recipe`. It gets its name only when it is whole.
+/// The directory for `recipe`. It gets its name only when it is whole.
 pub(super) fn entry(
     cache: &Path,
     name: &str,

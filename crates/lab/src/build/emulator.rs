@@ -27,7 +27,7 @@ impl Emulator {
     pub fn build() -> Result<Self> {
         ensure!(cfg!(target_arch = "x86_64"), "the lab has guests only on x86-64");
         tools::install(tools::FOR_GUESTS)?;
-        let cache = home::folder("cache")?;
+        let cache = home::directory("cache")?;
         let base = rootfs::entry(&cache)?.join("root");
         let recipe = format!("{base:?} {}", include_str!("emulator.rs"));
         let directory = cache::entry(&cache, "emulator", &recipe, |out| assemble(&base, out))?;

@@ -75,9 +75,10 @@ fn netfilter_programs(rootfs: &Path) -> Vec<String> {
     for family in ["iptables", "ip6tables"] {
         programs.extend(["", "-save", "-restore"].map(|verb| format!("/usr/sbin/{family}{verb}")));
     }
-    let folder = format!("usr/lib/{}-linux-gnu/xtables", std::env::consts::ARCH);
-    let extensions = home::entries(&rootfs.join(&folder));
-    programs.extend(extensions.iter().map(|path| format!("/{folder}/{}", home::file_name(path))));
+    let directory = format!("usr/lib/{}-linux-gnu/xtables", std::env::consts::ARCH);
+    let extensions = home::entries(&rootfs.join(&directory));
+    programs
+        .extend(extensions.iter().map(|path| format!("/{directory}/{}", home::file_name(path))));
     programs
 }
 

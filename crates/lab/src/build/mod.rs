@@ -35,7 +35,7 @@ pub struct Release {
     version: String,
     pub(crate) system: System,
     pub(crate) ssh_identity: PathBuf,
-    folder: PathBuf,
+    directory: PathBuf,
 }
 
 impl Release {
@@ -56,7 +56,7 @@ impl Release {
         let is_standard = version == standard_version(&components)?;
         let own = if is_standard { components.of_release() } else { Replacements::default() };
         tools::install(tools::FOR_HOSTS)?;
-        let cache = home::folder("cache")?;
+        let cache = home::directory("cache")?;
 
         // debootstrap keeps only one core busy.
         let (base, binaries) = thread::scope(|threads| {
@@ -68,11 +68,16 @@ impl Release {
 
         let code = [include_str!("images.rs"), include_str!("../inside/unpack.rs")].concat();
         let recipe = format!("{:?} {binaries:?} {HOST_BINARIES:?} {code}", system.root);
-        let folder = cache::entry(&cache, &format!("release-{version}"), &recipe, |out| {
+        let directory = cache::entry(&cache, &format!("release-{version}"), &recipe, |out| {
             tools::install(tools::FOR_BUILDING)?;
             assemble(&system, &binaries, version, out)
         })?;
-        Ok(Self { version: version.into(), system, ssh_identity: base.join("id_ed25519"), folder })
+        Ok(Self {
+            version: version.into(),
+            system,
+            ssh_identity: base.join("id_ed25519"),
+            directory,
+        })
     }
 
     /// Such as `1.34.3`.
@@ -86,7 +91,7 @@ impl Release {
 
     /// Its entry in the cache.
     pub fn directory(&self) -> &Path {
-        &self.folder
+        &self.directory
     }
 
     /// Its kubeadm, on this machine.
@@ -96,16 +101,16 @@ impl Release {
 
     /// Lies over the root file system, and adds the kubelet, kubeadm and kubectl.
     pub(crate) fn layer(&self) -> PathBuf {
-        self.folder.join("layer")
+        self.directory.join("layer")
     }
 
     pub(crate) fn images(&self) -> Vec<PathBuf> {
-        home::entries(&self.folder.join("images"))
+        home::entries(&self.directory.join("images"))
     }
 
     /// A `/var/lib/containerd` with every image unpacked.
     pub(crate) fn containerd_store(&self) -> PathBuf {
-        self.folder.join("containerd")
+        self.directory.join("containerd")
     }
 }
 
@@ -141,8 +146,8 @@ fn binaries(cache: &Path, version: &str, own: &Replacements) -> Result<PathBuf> 
 const HOST_BINARIES: [&str; 3] = ["kubeadm", "kubectl", "kubelet"];
 
 fn assemble(system: &System, binaries: &Path, version: &str, out: &Path) -> Result<()> {
-    for folder in ["layer/usr/bin", "images", "containerd"] {
-        fs::create_dir_all(out.join(folder))?;
+    for directory in ["layer/usr/bin", "images", "containerd"] {
+        fs::create_dir_all(out.join(directory))?;
     }
     for name in HOST_BINARIES {
         fs::hard_link(binaries.join(name), out.join("layer/usr/bin").join(name))?;

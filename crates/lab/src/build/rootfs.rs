@@ -43,11 +43,11 @@ fn build(out: &Path) -> Result<()> {
     debootstrap.args(["--mount", "debootstrap", "--variant=minbase"]);
     debootstrap.arg(format!("--include={PACKAGES}")).arg(SUITE).arg(&root);
     checked_with(&mut debootstrap, b"", DOWNLOAD_DEADLINE)?;
-    for folder in REMOVED {
-        home::remove_tree(&root.join(folder))?;
+    for directory in REMOVED {
+        home::remove_tree(&root.join(directory))?;
     }
-    for folder in CREATED {
-        fs::create_dir_all(root.join(folder))?;
+    for directory in CREATED {
+        fs::create_dir_all(root.join(directory))?;
     }
     let mut keygen = Command::new("ssh-keygen");
     keygen.args(["-q", "-t", "ed25519", "-N", "", "-C", "lab", "-f"]).arg(out.join("id_ed25519"));

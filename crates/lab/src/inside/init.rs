@@ -31,7 +31,7 @@ pub(super) fn become_systemd(disk: &Disk) -> Result<i32> {
     Process::record_self(&disk.path("init"))?;
     let spec = disk.spec()?;
     let (release, root) = (&spec.release, disk.path("root"));
-    overlay(&[&disk.path("layer"), &release.layer(), &release.system.root], &disk.folder)?;
+    overlay(&[&disk.path("layer"), &release.layer(), &release.system.root], &disk.directory)?;
     bind(&disk.path("var"), &root.join("var"))?;
     if spec.has_small_disk() {
         bind(&disk.images(&spec), &root.join("var/lib/containerd"))?;
@@ -56,12 +56,12 @@ pub(super) fn become_systemd(disk: &Disk) -> Result<i32> {
     super::exec(&mut systemd)
 }
 
-/// Mounts `layers`, topmost first, on `folder/root`. Writes go to `folder/upper`.
-pub(super) fn overlay(layers: &[&Path], folder: &Path) -> Result<()> {
+/// Mounts `layers`, topmost first, on `directory/root`. Writes go to `directory/upper`.
+pub(super) fn overlay(layers: &[&Path], directory: &Path) -> Result<()> {
     let lower: Vec<_> = layers.iter().map(|layer| layer.to_string_lossy()).collect();
-    let (lower, own) = (lower.join(":"), folder.display());
+    let (lower, own) = (lower.join(":"), directory.display());
     let options = format!("lowerdir={lower},upperdir={own}/upper,workdir={own}/work");
-    mount_new("overlay", &folder.join("root"), MountFlags::empty(), &options)
+    mount_new("overlay", &directory.join("root"), MountFlags::empty(), &options)
 }
 
 /// `/proc`, `/run`, and a `/dev` without this machine's disks.
@@ -91,10 +91,10 @@ fn mount_cgroups(target: &Path) -> Result<()> {
     }
     mount_new("tmpfs", target, flags, "mode=755")?;
     for hierarchy in cgroups::hierarchies()? {
-        let folder = target.join(&hierarchy.name);
+        let directory = target.join(&hierarchy.name);
         match hierarchy.controllers.as_str() {
-            "" => mount_new("cgroup2", &folder, flags, "")?,
-            list => mount_new("cgroup", &folder, flags, &list.replace("name=", "none,name="))?,
+            "" => mount_new("cgroup2", &directory, flags, "")?,
+            list => mount_new("cgroup", &directory, flags, &list.replace("name=", "none,name="))?,
         }
         for alias in hierarchy.name.split(',').filter(|&alias| alias != hierarchy.name) {
             symlink(&hierarchy.name, target.join(alias))?;

@@ -49,13 +49,13 @@ impl Step {
     /// Gives the exit code.
     pub fn run(self) -> Result<i32> {
         match self {
-            Self::Launch { host } => launch(&Disk { folder: host }),
-            Self::Nest { host } => nest(&Disk { folder: host }),
-            Self::Init { host } => init::become_systemd(&Disk { folder: host }),
+            Self::Launch { host } => launch(&Disk { directory: host }),
+            Self::Nest { host } => nest(&Disk { directory: host }),
+            Self::Init { host } => init::become_systemd(&Disk { directory: host }),
             Self::Enter { host, seconds, argv } => {
-                enter(&Disk { folder: host }, Duration::from_secs(seconds), &argv)
+                enter(&Disk { directory: host }, Duration::from_secs(seconds), &argv)
             }
-            Self::Journal { host } => journal(&Disk { folder: host }),
+            Self::Journal { host } => journal(&Disk { directory: host }),
             Self::Unpack { rootfs, release } => unpack::images(&rootfs, &release).map(|()| 0),
             Self::Reap { lab } => sweep::reap(&lab).map(|()| 0),
         }
@@ -73,14 +73,19 @@ fn launch(disk: &Disk) -> Result<i32> {
     }
     let mut next = network::within(&disk.id());
     next.args(["unshare", "--mount", "--uts", "--ipc", "--pid", "--kill-child"]);
-    exec(next.arg(home::lab_program()?).args(["inside", "nest"]).arg(&disk.folder))
+    exec(next.arg(home::lab_program()?).args(["inside", "nest"]).arg(&disk.directory))
 }
 
 fn nest(disk: &Disk) -> Result<i32> {
     require_process_one()?;
     cgroups::join_as_init(disk)?;
     let mut next = Command::new("unshare");
-    exec(next.arg("--cgroup").arg(home::lab_program()?).args(["inside", "init"]).arg(&disk.folder))
+    exec(
+        next.arg("--cgroup")
+            .arg(home::lab_program()?)
+            .args(["inside", "init"])
+            .arg(&disk.directory),
+    )
 }
 
 fn enter(disk: &Disk, deadline: Duration, argv: &[OsString]) -> Result<i32> {

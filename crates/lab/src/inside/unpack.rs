@@ -16,8 +16,8 @@ use crate::{home, wait_for};
 pub(super) fn images(rootfs: &Path, release: &Path) -> Result<()> {
     super::require_process_one()?;
     let scratch = release.join("scratch");
-    for folder in ["upper", "work"] {
-        fs::create_dir_all(scratch.join(folder))?;
+    for directory in ["upper", "work"] {
+        fs::create_dir_all(scratch.join(directory))?;
     }
     overlay(&[rootfs], &scratch)?;
     let root = scratch.join("root");

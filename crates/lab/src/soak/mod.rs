@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use self::site::Site;
 use self::story::{Harm, Operation, Role, Roles, Round};
-use crate::cluster::{self, PATIENCE};
+use crate::cluster::{self, TIMEOUT};
 use crate::floating::{self, ADDRESS, AddressLog};
 use crate::{Host, Lab, Output, Traffic, wait_for};
 
@@ -49,7 +49,7 @@ fn play(lab: &Lab, rounds: &[(usize, Round)]) -> Result<()> {
     Ok(())
 }
 
-/// Does what an operator would: if the command fails, mends the cause and runs it once more.
+/// Does what an operator would: if the command fails, fixes the cause and runs it once more.
 /// Returns whether a fault met the command.
 fn see_through(site: &mut Site, round: &Round) -> Result<bool> {
     let Round { operation, fault, .. } = *round;
@@ -101,7 +101,7 @@ fn await_recovery(site: &Site, round: &Round) -> Result<()> {
     let stayers =
         Vec::from_iter(round.staying_control_planes().into_iter().map(|it| site.host(it)));
     floating::await_agents(&stayers)?;
-    wait_for("the endpoint", PATIENCE, || stayers[0].kubectl(["get", "--raw=/readyz"]).map(Some))
+    wait_for("the endpoint", TIMEOUT, || stayers[0].kubectl(["get", "--raw=/readyz"]).map(Some))
         .map(drop)
 }
 

@@ -36,13 +36,14 @@ impl<'a> Site<'a> {
             let host = site.new_host(slot)?;
             site.hosts.push(host);
         }
-        let founder = with_role(roles, Role::ControlPlane)[0];
-        let (first, floating) = (site.host(founder), KubeadmConfig::floating(ADDRESS));
+        let initial_member = with_role(roles, Role::ControlPlane)[0];
+        let (first, floating) = (site.host(initial_member), KubeadmConfig::floating(ADDRESS));
         let config = KubeadmConfig { extra: &floating, ..Default::default() };
         cluster::init(Tool::Kubetide, first, &config)?;
         cluster::add_pod_network(first, &PodNetwork::default())?;
         first.apply(&fixtures::busybox_daemon_set("everywhere"))?;
-        for slot in (0..SLOTS).filter(|&slot| slot != founder && roles[slot] != Role::Blank) {
+        for slot in (0..SLOTS).filter(|&slot| slot != initial_member && roles[slot] != Role::Blank)
+        {
             site.host(slot).sh(&join_command(first, roles[slot])?)?;
         }
         Ok(site)

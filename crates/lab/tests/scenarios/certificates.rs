@@ -47,7 +47,7 @@ const NAMES: &str = "each_certificate -subject -ext subjectAltName,keyUsage,exte
 
 #[test]
 #[ignore = "needs the lab"]
-fn one_command_mends_a_control_plane_whose_certificates_have_all_expired() -> Result<()> {
+fn one_command_fixes_a_control_plane_whose_certificates_have_all_expired() -> Result<()> {
     scenario("certificates", |lab| {
         let cp1 = lab.host("cp1", 11)?;
         cluster::init(Tool::Kubeadm, &cp1, &KubeadmConfig::default())?;

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use kubetide_lab::cluster::{self, PATIENCE, Tool};
+use kubetide_lab::cluster::{self, TIMEOUT, Tool};
 use kubetide_lab::fixtures::{self, KubeadmConfig, PodNetwork};
 use kubetide_lab::{Host, Lab, Release, wait_for, witness};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
@@ -31,7 +31,7 @@ fn kubeadm_makes_a_working_cluster_and_its_reset_strands_pods() -> Result<()> {
         cp1.kubectl(["expose", "deployment", "web", "--port=8080"])?;
 
         let fetch = "exec deploy/client -- wget -qO- -T2 http://web.default.svc.cluster.local:8080";
-        let page = wait_for("a pod to reach the other node's pod by name", PATIENCE, || {
+        let page = wait_for("a pod to reach the other node's pod by name", TIMEOUT, || {
             cp1.kubectl(fetch.split(' ')).map(Some)
         })?;
         assert_eq!(cp1.kubectl(["get", "pod", page.trim(), "-ojsonpath={.spec.nodeName}"])?, "w1");
@@ -68,8 +68,7 @@ fn a_host_keeps_its_disk_and_can_be_cut_off() -> Result<()> {
         let [a, b] = lab.hosts([("a", 2), ("b", 3)])?;
         assert!(lab.host("c", 3).is_err());
         let greet = |host| format!("socat -T2 -u TCP:{host}:22,connect-timeout=2,readbytes=3 -");
-        let b_answers =
-            || wait_for("b to answer", PATIENCE, || a.sh(&greet(b.address())).map(Some));
+        let b_answers = || wait_for("b to answer", TIMEOUT, || a.sh(&greet(b.address())).map(Some));
         assert_eq!(b_answers()?, "SSH");
         b.cut()?;
         assert!(a.sh(&greet(b.address())).is_err());
@@ -178,7 +177,7 @@ fn an_owner_that_dies_leaves_nothing() -> Result<()> {
         if reaper_dies_too {
             drop(Lab::new(&format!("next-{}", std::process::id()))?);
         }
-        wait_for("the lab to go", PATIENCE, || {
+        wait_for("the lab to go", TIMEOUT, || {
             let left = traces(name)?;
             ensure!(left.is_empty(), "{left:#?}");
             Ok(Lab::open(name)?.is_none().then_some(()))
@@ -202,17 +201,15 @@ fn reaper_of(lab: &str) -> Result<Pid> {
 fn traces(lab: &str) -> Result<Vec<String>> {
     let id = format!("kubetide-{lab}-");
     let mut found = Vec::new();
-    for (kind, folder) in [("namespace", "/run/netns"), ("cgroup", "/sys/fs/cgroup")] {
+    for (kind, directory) in [("namespace", "/run/netns"), ("cgroup", "/sys/fs/cgroup")] {
         let mut find = Command::new("find");
-        let paths = find.args([folder, "-name", &format!("{id}*"), "-prune"]).output()?.stdout;
+        let paths = find.args([directory, "-name", &format!("{id}*"), "-prune"]).output()?.stdout;
         found.extend(String::from_utf8(paths)?.lines().map(|path| format!("{kind} {path}")));
     }
-    let own_folder = format!("/labs/{lab}/");
-    for (kind, file, text) in [
-        ("process", "cgroup", &id),
-        ("mount", "mountinfo", &id),
-        ("mount", "mountinfo", &own_folder),
-    ] {
+    let own_dir = format!("/labs/{lab}/");
+    for (kind, file, text) in
+        [("process", "cgroup", &id), ("mount", "mountinfo", &id), ("mount", "mountinfo", &own_dir)]
+    {
         let holders = processes_whose(file, |contents| contents.contains(text))?;
         found.extend(holders.iter().map(|path| format!("{kind} {}", path.display())));
     }

@@ -112,8 +112,8 @@ pub fn read(name: &str) -> Result<String> {
     fs::read_to_string(Path::new(ROOT).join(name)).with_context(|| format!("cannot read {name}"))
 }
 
-pub fn files(folder: &str, extension: &str) -> Result<Vec<PathBuf>> {
-    let (mut queue, mut found) = (vec![Path::new(ROOT).join(folder)], Vec::new());
+pub fn files(directory: &str, extension: &str) -> Result<Vec<PathBuf>> {
+    let (mut queue, mut found) = (vec![Path::new(ROOT).join(directory)], Vec::new());
     while let Some(path) = queue.pop() {
         if path.is_dir() {
             for entry in path.read_dir()? {

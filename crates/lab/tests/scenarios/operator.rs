@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use kubetide_lab::cluster::PATIENCE;
+use kubetide_lab::cluster::TIMEOUT;
 use kubetide_lab::{Host, Output, wait_for};
 
 /// Runs a command line, split at spaces, and prints what an operator would see.
@@ -30,7 +30,7 @@ pub fn refused(host: &Host, line: &str, phrases: &[&str]) -> Result<()> {
 
 /// Waits until a script succeeds.
 pub fn eventually(host: &Host, script: &str) -> Result<String> {
-    wait_for(&format!("`{script}` on {}", host.name()), PATIENCE, || host.sh(script).map(Some))
+    wait_for(&format!("`{script}` on {}", host.name()), TIMEOUT, || host.sh(script).map(Some))
 }
 
 /// Does the same on each host at the same moment, and waits for all of them.

@@ -26,11 +26,11 @@ const DEBIAN_PLACES: [(&str, &str); 2] = [
 #[ignore = "needs the lab"]
 fn a_cluster_outlives_the_package_that_made_it() -> Result<()> {
     scenario("package", |lab| {
-        let folder = tempfile::tempdir()?;
-        make_packages(folder.path())?;
+        let directory = tempfile::tempdir()?;
+        make_packages(directory.path())?;
         let host = lab.host("cp1", 11)?;
         host.sh("rm /usr/bin/kubetide; ! command -v kubetide")?;
-        for entry in fs::read_dir(folder.path())? {
+        for entry in fs::read_dir(directory.path())? {
             let entry = entry?;
             let place = format!("/root/{}", entry.file_name().display());
             host.write(&place, fs::read(entry.path())?, 0o644)?;
@@ -40,7 +40,7 @@ fn a_cluster_outlives_the_package_that_made_it() -> Result<()> {
 
         host.sh("dpkg --install /root/*.deb")?;
         check_installed(&host)?;
-        compare_formats(&host, folder.path())?;
+        compare_formats(&host, directory.path())?;
 
         let extra = &KubeadmConfig::floating(ADDRESS);
         cluster::init(Tool::Kubetide, &host, &KubeadmConfig { extra, ..Default::default() })?;
@@ -58,10 +58,10 @@ fn a_cluster_outlives_the_package_that_made_it() -> Result<()> {
     })
 }
 
-fn make_packages(folder: &Path) -> Result<()> {
+fn make_packages(directory: &Path) -> Result<()> {
     let binary = binary_under_test()?.context("KUBETIDE_BIN is not set")?;
     let mut xtask = Command::new(env!("CARGO"));
-    xtask.args(["xtask", "package", "--binary"]).arg(binary).arg("--out").arg(folder);
+    xtask.args(["xtask", "package", "--binary"]).arg(binary).arg("--out").arg(directory);
     println!("{}", here(xtask.current_dir(env!("CARGO_MANIFEST_DIR")))?);
     Ok(())
 }
@@ -86,7 +86,7 @@ fn check_installed(host: &Host) -> Result<()> {
 }
 
 /// Each format has the same files, with the same modes, owners and contents.
-fn compare_formats(host: &Host, folder: &Path) -> Result<()> {
+fn compare_formats(host: &Host, directory: &Path) -> Result<()> {
     const DESCRIBE: &str =
         r#"while read -r f; do echo "$(stat -c '%A %U' "$f") $(sha256sum "$f")"; done"#;
     let lines = |text: String| BTreeSet::from_iter(text.lines().map(String::from));
@@ -106,7 +106,7 @@ fn compare_formats(host: &Host, folder: &Path) -> Result<()> {
 
     let query = "rpm --dbpath \"$PWD/database\" --query --package *.rpm --queryformat \
         '[%{FILEMODES:perms} %{FILEUSERNAME} %{FILEDIGESTS}  %{FILENAMES}\n]' | grep -v ^d";
-    let rpm = here(Command::new("sh").args(["-c", query]).current_dir(folder))?;
+    let rpm = here(Command::new("sh").args(["-c", query]).current_dir(directory))?;
     assert_eq!(lines(rpm.replace(" /usr/", " ")), deb);
     Ok(())
 }

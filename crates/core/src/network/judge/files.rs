@@ -1,8 +1,8 @@
-//! Configs, credentials, leases, the result cache and state folders.
+//! Configs, credentials, leases, the result cache and state directories.
 
 use std::collections::BTreeSet;
 
-use super::owners::{Claim, Owners, Standing, packaged};
+use super::owners::{Claim, Owners, Ownership, packaged};
 use super::{NO_EVIDENCE, Verdicts};
 use crate::network::cni::is_config_name;
 use crate::network::evidence::Config;
@@ -27,15 +27,15 @@ fn configs(owners: &Owners, verdicts: &mut Verdicts) {
     let mut staying = Vec::new();
     let mut kubeconfigs = Vec::new();
     for file in items(&owners.inventory.cni_files) {
-        let standing = Config::of(file).and_then(|config| owners.config(&config));
+        let ownership = Config::of(file).and_then(|config| owners.config(&config));
         let is_backup = known::renamer(file.name()).is_some_and(|(by, _)| !was_here(owners, by));
-        match standing {
+        match ownership {
             _ if file.name() == TEARDOWN_CONFIG_NAME => {}
-            Some(Standing::Clusters(claim)) if file.package.is_absent() && !is_backup => {
+            Some(Ownership::Clusters(claim)) if file.package.is_absent() && !is_backup => {
                 verdicts.remove(&claim, Action::MoveConfigAside(file.clone()));
                 kubeconfigs.extend(kubeconfig(file).map(|path| (path, claim)));
             }
-            standing => staying.push((file, standing)),
+            ownership => staying.push((file, ownership)),
         }
     }
 
@@ -45,11 +45,11 @@ fn configs(owners: &Owners, verdicts: &mut Verdicts) {
         .collect();
     let mut taken: BTreeSet<_> = staying.iter().map(|(file, _)| file.path.clone()).collect();
     let mut credentials = Vec::new();
-    for (file, standing) in staying {
+    for (file, ownership) in staying {
         let path = file.path.display();
         let named = kubeconfigs.iter().find(|(path, _)| **path == file.path);
         let credential = (owners.by_name(|row| row.credentials, file.name()).cloned())
-            .or(named.map(|(_, claim)| Standing::Clusters(claim.clone())));
+            .or(named.map(|(_, claim)| Ownership::Clusters(claim.clone())));
         if let Some((renamer, _)) =
             known::renamer(file.name()).filter(|(by, _)| was_here(owners, by))
         {
@@ -74,18 +74,18 @@ fn configs(owners: &Owners, verdicts: &mut Verdicts) {
             }
         } else if let Some(credential) = credential {
             match credential {
-                Standing::Spared(why) => {
+                Ownership::Retained(why) => {
                     verdicts.doubt(path, format!("it is a credential, but {why}"))
                 }
                 _ if needed.iter().any(|needed| needed.starts_with(&file.path)) => {
                     verdicts.doubt(path, "it is a credential, but a config that stays names it");
                 }
-                Standing::Clusters(claim) => credentials.push((claim, file.path.clone())),
+                Ownership::Clusters(claim) => credentials.push((claim, file.path.clone())),
             }
         } else if is_config_name(&file.path) {
             let in_use =
                 |name: &String| owners.foreign_attachments().any(|a| a.network.name == *name);
-            if let Some(Standing::Spared(why)) = standing {
+            if let Some(Ownership::Retained(why)) = ownership {
                 verdicts.doubt(path, format!("{why}; {NEXT_CLUSTER}"));
             } else if file.network.as_ref().is_some_and(|network| in_use(&network.name)) {
                 verdicts.keep(path, "containers that are not the cluster's use it");
@@ -106,11 +106,12 @@ fn kubeconfig(file: &CniFile) -> Option<&std::path::PathBuf> {
 /// Anyone may end a name in `.bak` or `.old`, but only Cilium uses its suffix.
 fn was_here(owners: &Owners, renamer: &Product) -> bool {
     renamer.rename_suffix == Some(known::CILIUM_SUFFIX)
-        || owners.descriptions().any(|(network, _)| renamer.signs(network))
+        || owners.descriptions().any(|(network, _)| renamer.matches_config(network))
 }
 
 fn why_not_restore(owners: &Owners, file: &CniFile, renamer: &Product) -> Option<String> {
-    if let Some((_, Standing::Spared(why))) = owners.products().find(|(row, _)| *row == renamer) {
+    if let Some((_, Ownership::Retained(why))) = owners.products().find(|(row, _)| *row == renamer)
+    {
         return Some(format!("{} may have renamed it, but {why}", renamer.name));
     }
     let had = |path: &std::path::Path| owners.had(|b| &b.cni_files, &path.display().to_string());
@@ -120,36 +121,37 @@ fn why_not_restore(owners: &Owners, file: &CniFile, renamer: &Product) -> Option
 }
 
 fn leases(owners: &Owners, verdicts: &mut Verdicts) {
-    for folder in items(&owners.inventory.leases) {
-        let claim = owners.network_claim(&folder.network);
-        let (leases, others): (Vec<_>, Vec<_>) = (folder.leases.iter().cloned())
+    for directory in items(&owners.inventory.leases) {
+        let claim = owners.network_claim(&directory.network);
+        let (leases, others): (Vec<_>, Vec<_>) = (directory.leases.iter().cloned())
             .partition(|lease| claim.is_some() || owners.is_pod(&lease.container));
         if claim.is_some() || !leases.is_empty() {
             let pods = Claim::pods("the kubelet's sandboxes hold them");
-            let (folder, whole) = (folder.path.clone(), claim.is_some());
-            verdicts.remove(claim.unwrap_or(&pods), Action::DeleteLeases { folder, leases, whole });
+            let (directory, whole) = (directory.path.clone(), claim.is_some());
+            verdicts
+                .remove(claim.unwrap_or(&pods), Action::DeleteLeases { directory, leases, whole });
         }
         if !others.is_empty() {
-            let what = format!("other address leases in {}", folder.path.display());
+            let what = format!("other address leases in {}", directory.path.display());
             verdicts.keep(what, "they are not held by the cluster's pods");
         }
     }
 }
 
 fn state(owners: &Owners, verdicts: &mut Verdicts) {
-    let mut folders = Vec::new();
-    for folder in items(&owners.inventory.state_folders) {
-        let path = folder.path.display().to_string();
-        match (packaged(&folder.package), owners.by_name(|row| row.folders, &path)) {
+    let mut directories = Vec::new();
+    for directory in items(&owners.inventory.state_dirs) {
+        let path = directory.path.display().to_string();
+        match (packaged(&directory.package), owners.by_name(|row| row.directories, &path)) {
             (Some(why), _) => verdicts.keep(path, why),
-            (None, Some(Standing::Spared(why))) => verdicts.doubt(path, why),
-            (None, Some(Standing::Clusters(claim))) => {
-                folders.push((claim.clone(), folder.path.clone()))
+            (None, Some(Ownership::Retained(why))) => verdicts.doubt(path, why),
+            (None, Some(Ownership::Clusters(claim))) => {
+                directories.push((claim.clone(), directory.path.clone()))
             }
             (None, None) => {}
         }
     }
-    verdicts.remove_grouped(folders, Action::DeleteFolders);
+    verdicts.remove_grouped(directories, Action::DeleteDirs);
 
     // Unpinning a map that an attached program jumps through makes it drop the host's own traffic.
     for (row, _) in owners.claimed_products() {

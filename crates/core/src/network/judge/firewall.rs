@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::Verdicts;
-use super::owners::{Claim, Owners, Standing};
+use super::owners::{Claim, Owners, Ownership};
 use crate::network::baseline::chain_key;
 use crate::network::inventory::items;
 use crate::network::iptables::{Edit, Flavor, Rule, Table};
@@ -61,7 +61,7 @@ pub fn judge(owners: &Owners, verdicts: &mut Verdicts) -> BTreeSet<String> {
                             .to_owned(),
                     ),
                     _ if case.chains.contains_key(chain.as_str()) => continue,
-                    Some(Standing::Spared(why)) => Some(why.clone()),
+                    Some(Ownership::Retained(why)) => Some(why.clone()),
                     _ => None,
                 };
                 staying.entry(why).or_default().insert(chain);
@@ -101,13 +101,14 @@ impl<'a> Case<'a> {
 
     fn claim_products(&mut self, owners: &Owners) {
         for chain in &self.table.chains {
-            if let Some(Standing::Clusters(claim)) = owners.by_name(|row| row.chains, chain) {
+            if let Some(Ownership::Clusters(claim)) = owners.by_name(|row| row.chains, chain) {
                 self.chains.insert(chain, claim.clone());
             }
         }
         for (at, rule) in self.table.rules.iter().enumerate() {
             if self.is_built_in(&rule.chain)
-                && let Some(Standing::Clusters(claim)) = owners.by_name(|row| row.rules, &rule.spec)
+                && let Some(Ownership::Clusters(claim)) =
+                    owners.by_name(|row| row.rules, &rule.spec)
             {
                 self.rules.insert(at, claim.clone());
             }
@@ -211,7 +212,7 @@ impl<'a> Case<'a> {
 
 /// The addresses that pods had, less any that have since gone to another container.
 fn pod_addresses(owners: &Owners) -> BTreeSet<IpAddr> {
-    let leases = items(&owners.inventory.leases).iter().flat_map(|folder| &folder.leases);
+    let leases = items(&owners.inventory.leases).iter().flat_map(|directory| &directory.leases);
     let reused: BTreeSet<_> = (owners
         .foreign_attachments()
         .flat_map(|a| &a.addresses)

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Verdicts;
-use super::owners::{Claim, Owners, Standing, holds};
+use super::owners::{Claim, Owners, Ownership, holds};
 use crate::network::cni::DEFAULT_BRIDGE;
 use crate::network::inventory::items;
 use crate::network::removal::some;
@@ -11,7 +11,7 @@ use crate::network::{Action, Link, Route, known};
 
 /// The cluster's interfaces, by index.
 #[derive(Default)]
-pub struct Fates {
+pub struct InterfaceVerdicts {
     /// Their routes go with them.
     pub deleted: BTreeSet<u32>,
     /// These remain, so their routes need deleting.
@@ -21,30 +21,30 @@ pub struct Fates {
 /// The kernel makes it when the IPIP module loads, and it cannot be deleted.
 const IPIP_LINK: &str = "tunl0";
 
-pub fn judge(owners: &Owners, verdicts: &mut Verdicts) -> Fates {
-    let mut fates = Fates::default();
+pub fn judge(owners: &Owners, verdicts: &mut Verdicts) -> InterfaceVerdicts {
+    let mut interfaces = InterfaceVerdicts::default();
     let mut deleted = Vec::new();
     let mut spared: BTreeMap<String, Vec<&str>> = BTreeMap::new();
     let mut foreign_bridges = Vec::new();
     for link in items(&owners.inventory.links) {
-        match standing(owners, link) {
-            Some(Standing::Clusters(claim)) if link.is("openvswitch") || link.name == IPIP_LINK => {
+        match ownership(owners, link) {
+            Some(Ownership::Clusters(claim)) if link.is("openvswitch") || link.name == IPIP_LINK => {
                 if link.name != IPIP_LINK {
                     let name = &link.name;
                     verdicts.needs_reboot.push(format!("Open vSwitch interface {name} stays until a reboot"));
                 }
                 let mut link = link.clone();
                 link.addresses.retain(|address| address.global);
-                fates.stripped.insert(link.index, claim.clone());
+                interfaces.stripped.insert(link.index, claim.clone());
                 if !link.addresses.is_empty() {
                     verdicts.remove(&claim, Action::DeleteAddresses(link));
                 }
             }
-            Some(Standing::Clusters(claim)) => {
-                fates.deleted.insert(link.index);
+            Some(Ownership::Clusters(claim)) => {
+                interfaces.deleted.insert(link.index);
                 deleted.push((claim, link.clone()));
             }
-            Some(Standing::Spared(why)) => spared.entry(why).or_default().push(&link.name),
+            Some(Ownership::Retained(why)) => spared.entry(why).or_default().push(&link.name),
             None if link.name == DEFAULT_BRIDGE => verdicts.doubt(
                 format!("interface {DEFAULT_BRIDGE}"),
                 "none of the cluster's CNI networks names it; its address may clash with the next pod network",
@@ -61,41 +61,41 @@ pub fn judge(owners: &Owners, verdicts: &mut Verdicts) -> Fates {
         verdicts.keep_foreign("bridge", vec![bridge]);
     }
     namespaces(owners, verdicts);
-    fates
+    interfaces
 }
 
-fn standing(owners: &Owners, link: &Link) -> Option<Standing> {
-    let standing = tie(owners, link)?;
-    if standing.claim().is_none() {
-        return Some(standing);
+fn ownership(owners: &Owners, link: &Link) -> Option<Ownership> {
+    let ownership = tie(owners, link)?;
+    if ownership.claim().is_none() {
+        return Some(ownership);
     }
     let is_default_route = |route: &Route| {
         route.is_default() && route.table == Route::MAIN_TABLE && route.link == Some(link.index)
     };
     if items(&owners.inventory.routes).iter().any(is_default_route) {
-        return Some(Standing::Spared("the host's default route leads through it".to_owned()));
+        return Some(Ownership::Retained("the host's default route leads through it".to_owned()));
     }
     let foreign_port = (items(&owners.inventory.links).iter())
         .filter(|port| port.controller == Some(link.index))
-        .find(|port| tie(owners, port).is_none_or(|standing| standing.claim().is_none()));
+        .find(|port| tie(owners, port).is_none_or(|ownership| ownership.claim().is_none()));
     Some(match foreign_port {
-        Some(port) => Standing::Spared(format!(
+        Some(port) => Ownership::Retained(format!(
             "{}, which is not the cluster's, is attached to it",
             port.name
         )),
-        None => standing,
+        None => ownership,
     })
 }
 
 /// What ties an interface to the cluster, leaving aside who else depends on it.
-fn tie(owners: &Owners, link: &Link) -> Option<Standing> {
+fn tie(owners: &Owners, link: &Link) -> Option<Ownership> {
     link.kind.as_ref()?;
     if link.is("veth") {
         if owners.foreign_attachments().any(|attachment| holds(attachment, link)) {
             return None;
         }
         if owners.pod_attachments().any(|attachment| holds(attachment, link)) {
-            return Some(Standing::Clusters(Claim::pods(
+            return Some(Ownership::Clusters(Claim::pods(
                 "the CNI cache names them as the pods' interfaces",
             )));
         }
@@ -109,29 +109,29 @@ fn tie(owners: &Owners, link: &Link) -> Option<Standing> {
                 || subnets.iter().any(|pod| super::routes::share_block(pod, &net))
         };
         return Some(if link.global_addresses().all(is_calicos) {
-            Standing::Clusters(claim.clone())
+            Ownership::Clusters(claim.clone())
         } else {
-            Standing::Spared("its address is not in a known pod subnet".to_owned())
+            Ownership::Retained("its address is not in a known pod subnet".to_owned())
         });
     }
     let is_hashed = |pattern: &&str| pattern.ends_with('#') && known::matches(pattern, &link.name);
     if let Some(row) = known::POD_NETWORKS.iter().find(|row| row.links.iter().any(is_hashed))
-        && !owners.descriptions().any(|(network, _)| row.signs(network))
+        && !owners.descriptions().any(|(network, _)| row.matches_config(network))
     {
         let why =
             format!("{} uses such names, but the cluster is not known to have used it", row.name);
-        return Some(Standing::Spared(why));
+        return Some(Ownership::Retained(why));
     }
     (owners.by_name(|row| row.links, &link.name).cloned())
         .or_else(|| link.is("bridge").then(|| bridge(owners, link))?)
 }
 
-fn bridge(owners: &Owners, link: &Link) -> Option<Standing> {
+fn bridge(owners: &Owners, link: &Link) -> Option<Ownership> {
     let names_it = |bridge: &Option<String>| bridge.as_ref() == Some(&link.name);
-    let standing = (owners.descriptions())
+    let ownership = (owners.descriptions())
         .filter(|(network, _)| names_it(&network.bridge))
-        .map(|(_, standing)| standing)
-        .min_by_key(|standing| standing.claim().is_some())?;
+        .map(|(_, ownership)| ownership)
+        .min_by_key(|ownership| ownership.claim().is_some())?;
     let others = (owners.evidence.configs.iter().map(|config| &config.network))
         .chain(owners.foreign_attachments().map(|attachment| &attachment.network))
         .filter(|network| {
@@ -141,23 +141,25 @@ fn bridge(owners: &Owners, link: &Link) -> Option<Standing> {
     let is_pods = |net| owners.in_pod_subnets(&net) || subnets.iter().any(|s| s.contains(&net));
     for other in others {
         let in_range = |net| other.subnets.iter().any(|subnet| subnet.contains(&net));
-        if standing.claim().is_some()
+        if ownership.claim().is_some()
             && (link.global_addresses().any(|net| in_range(net) && !is_pods(net))
                 || owners.foreign_attachments().any(|a| a.network.name == other.name))
         {
-            return Some(Standing::Spared(format!("network {} uses it too", other.name)));
+            return Some(Ownership::Retained(format!("network {} uses it too", other.name)));
         }
     }
     // The plugin makes `cni0` itself. Any other name may be a bridge that the operator set up.
-    if standing.claim().is_some() && link.name != DEFAULT_BRIDGE {
+    if ownership.claim().is_some() && link.name != DEFAULT_BRIDGE {
         if let Some(why) = owners.predates(|baseline| &baseline.links, &link.name) {
-            return Some(Standing::Spared(why.to_owned()));
+            return Some(Ownership::Retained(why.to_owned()));
         }
         if let Some(address) = link.global_addresses().find(|net| !is_pods(*net)) {
-            return Some(Standing::Spared(format!("its address {address} is not in a pod subnet")));
+            return Some(Ownership::Retained(format!(
+                "its address {address} is not in a pod subnet"
+            )));
         }
     }
-    Some(standing.clone())
+    Some(ownership.clone())
 }
 
 fn namespaces(owners: &Owners, verdicts: &mut Verdicts) {

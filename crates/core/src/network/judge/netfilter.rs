@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Verdicts;
-use super::owners::{Claim, Owners, Standing};
+use super::owners::{Claim, Owners, Ownership};
 use crate::network::inventory::items;
 use crate::network::known::{self, Product};
 use crate::network::removal::{first_few, some};
@@ -26,8 +26,10 @@ fn nftables(owners: &Owners, verdicts: &mut Verdicts) {
     let (mut deleted, mut foreign) = (Vec::new(), Vec::new());
     for table in items(&owners.inventory.nft_tables) {
         match owners.by_name(|row| row.nft_tables, &table.name) {
-            Some(Standing::Clusters(claim)) => deleted.push((claim.clone(), table.clone())),
-            Some(Standing::Spared(why)) => verdicts.doubt(format!("nftables table {table}"), why),
+            Some(Ownership::Clusters(claim)) => deleted.push((claim.clone(), table.clone())),
+            Some(Ownership::Retained(why)) => {
+                verdicts.doubt(format!("nftables table {table}"), why)
+            }
             None if table.family.starts_with("ip")
                 && IPTABLES_TABLES.contains(&table.name.as_str()) => {}
             None => foreign.push(table),
@@ -60,7 +62,7 @@ fn ipsets(
     let (mut deleted, mut held, mut others) = (Vec::new(), Vec::new(), Vec::new());
     for set in items(&owners.inventory.ipsets) {
         match owners.by_name(|row| row.ipsets, &set.name) {
-            Some(Standing::Clusters(claim)) if !blind && !in_use.contains(&set.name) => {
+            Some(Ownership::Clusters(claim)) if !blind && !in_use.contains(&set.name) => {
                 deleted.push((claim.clone(), set.name.clone()));
             }
             Some(_) => held.push(&set.name),

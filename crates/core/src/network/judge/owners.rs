@@ -27,17 +27,17 @@ impl Claim {
 
 /// Who owns something that has any tie to the cluster.
 #[derive(Clone, Debug)]
-pub enum Standing {
+pub enum Ownership {
     Clusters(Claim),
     /// Holds why it is kept anyway.
-    Spared(String),
+    Retained(String),
 }
 
-impl Standing {
+impl Ownership {
     pub fn claim(&self) -> Option<&Claim> {
         match self {
             Self::Clusters(claim) => Some(claim),
-            Self::Spared(_) => None,
+            Self::Retained(_) => None,
         }
     }
 }
@@ -51,10 +51,10 @@ pub struct Owners<'a> {
     attachments: BTreeSet<&'a Attachment>,
     /// The configs that are the cluster's unless a package owns them or their network is spared.
     claimed_configs: BTreeMap<&'a Config, Claim>,
-    networks: BTreeMap<&'a str, Standing>,
+    networks: BTreeMap<&'a str, Ownership>,
     /// Every description, from a file or the cache, of a network in `networks`.
     descriptions: BTreeSet<&'a Network>,
-    products: BTreeMap<&'static str, Standing>,
+    products: BTreeMap<&'static str, Ownership>,
 }
 
 impl<'a> Owners<'a> {
@@ -92,7 +92,7 @@ impl<'a> Owners<'a> {
             // Names are not unique, so among namesakes the cached content decides.
             let namesakes = (self.evidence.configs.iter())
                 .any(|other| other.network.name == network.name && other.path != config.path);
-            let signer = known::POD_NETWORKS.iter().find(|row| row.signs(network));
+            let signer = known::POD_NETWORKS.iter().find(|row| row.matches_config(network));
             let product = config.installer().or(signer);
             let evidence = if used.contains(network)
                 || (!namesakes && used_names.contains(network.name.as_str()))
@@ -120,9 +120,9 @@ impl<'a> Owners<'a> {
             claims.entry(name).or_insert(claim);
         }
         for (name, claim) in claims {
-            let standing =
-                self.other_user(name).map_or(Standing::Clusters(claim), Standing::Spared);
-            self.networks.insert(name, standing);
+            let ownership =
+                self.other_user(name).map_or(Ownership::Clusters(claim), Ownership::Retained);
+            self.networks.insert(name, ownership);
         }
     }
 
@@ -150,8 +150,8 @@ impl<'a> Owners<'a> {
                 && !known::all().any(|row| known::any_matches(row.links, &link.name))
         };
         let leases = (items(&self.inventory.leases).iter())
-            .filter(|folder| folder.network == name)
-            .flat_map(|folder| &folder.leases)
+            .filter(|directory| directory.network == name)
+            .flat_map(|directory| &directory.leases)
             .filter(|lease| !self.is_pod(&lease.container) && !lease.container.is_empty());
         // host-local leaks leases, so a lease alone does not prove that a container is running.
         let mut live = leases.filter(|lease| {
@@ -183,35 +183,38 @@ impl<'a> Owners<'a> {
             .is_some()
     }
 
-    fn weigh_product(&self, row: &'static Product) -> Standing {
+    fn weigh_product(&self, row: &'static Product) -> Ownership {
         let name = row.name;
-        let claim = |evidence| Standing::Clusters(Claim { owner: row.owner(), evidence });
+        let claim = |evidence| Ownership::Clusters(Claim { owner: row.owner(), evidence });
         if row.configs.is_empty() {
             return claim(format!("only {name} uses these names"));
         }
         if self.is_partly_blind() {
-            return Standing::Spared(BLIND.to_owned());
+            return Ownership::Retained(BLIND.to_owned());
         }
         let includes =
             |config: &Config| config.installer().is_some_and(|by| by.includes.contains(&name));
-        let networks: Vec<&Network> = (self.descriptions.iter().copied().filter(|n| row.signs(n)))
-            .chain(self.claimed_configs.keys().filter(|c| includes(c)).map(|c| &c.network))
-            .collect();
+        let networks: Vec<&Network> =
+            (self.descriptions.iter().copied().filter(|n| row.matches_config(n)))
+                .chain(self.claimed_configs.keys().filter(|c| includes(c)).map(|c| &c.network))
+                .collect();
         let standings = networks.iter().filter_map(|network| self.network(&network.name));
-        if let Some(spared) = standings.into_iter().find(|standing| standing.claim().is_none()) {
+        if let Some(spared) = standings.into_iter().find(|ownership| ownership.claim().is_none()) {
             return spared.clone();
         }
-        if self.foreign_attachments().any(|attachment| row.signs(&attachment.network)) {
-            return Standing::Spared(format!("a container that is not the cluster's uses {name}"));
+        if self.foreign_attachments().any(|attachment| row.matches_config(&attachment.network)) {
+            return Ownership::Retained(format!(
+                "a container that is not the cluster's uses {name}"
+            ));
         }
         if row.standalone && self.ran_before(row, networks.is_empty()) {
-            return Standing::Spared(format!("{name} was here before the host joined"));
+            return Ownership::Retained(format!("{name} was here before the host joined"));
         }
         if !networks.is_empty() {
             return claim(format!("{name} is the cluster's pod network"));
         }
-        if self.evidence.configs.iter().any(|config| row.signs(&config.network)) {
-            return Standing::Spared(format!("{name} has a config that is not the cluster's"));
+        if self.evidence.configs.iter().any(|config| row.matches_config(&config.network)) {
+            return Ownership::Retained(format!("{name} has a config that is not the cluster's"));
         }
         let mut addresses = self.evidence.link_addresses.iter().filter(|(of, _)| of == name);
         if !row.standalone {
@@ -221,14 +224,14 @@ impl<'a> Owners<'a> {
         } else if addresses.any(|(_, address)| self.in_pod_subnets(&(*address).into())) {
             claim(format!("{name}'s interface has an address in the cluster's pod subnet"))
         } else {
-            Standing::Spared(format!(
+            Ownership::Retained(format!(
                 "it is {name}'s, which also runs without Kubernetes, and nothing ties it to the cluster"
             ))
         }
     }
 
     /// Whether the host ran it for a purpose of its own before joining. What an earlier cluster left
-    /// does not count, and a mere folder counts only if the cluster did not use the product.
+    /// does not count, and a mere directory counts only if the cluster did not use the product.
     fn ran_before(&self, row: &Product, unused: bool) -> bool {
         let Some(baseline) = self.baseline else { return false };
         let has = |names: &Names, patterns| {
@@ -239,7 +242,7 @@ impl<'a> Owners<'a> {
             && !self.evidence.with_credentials.contains(row.name)
             && (has(&baseline.links, row.links)
                 || has(&baseline.nft_tables, row.nft_tables)
-                || (unused && has(&baseline.state_folders, row.folders)))
+                || (unused && has(&baseline.state_dirs, row.directories)))
     }
 
     pub fn is_pod(&self, container: &str) -> bool {
@@ -274,7 +277,7 @@ impl<'a> Owners<'a> {
         self.attachments.iter().copied().filter(|attachment| self.is_foreign(&attachment.container))
     }
 
-    pub fn network(&self, name: &str) -> Option<&Standing> {
+    pub fn network(&self, name: &str) -> Option<&Ownership> {
         self.networks.get(name)
     }
 
@@ -283,34 +286,34 @@ impl<'a> Owners<'a> {
     }
 
     /// The networks that the cluster used, shared or not.
-    pub fn descriptions(&self) -> impl Iterator<Item = (&'a Network, &Standing)> {
+    pub fn descriptions(&self) -> impl Iterator<Item = (&'a Network, &Ownership)> {
         self.descriptions
             .iter()
             .filter_map(|network| Some((*network, self.network(&network.name)?)))
     }
 
-    pub fn config(&self, config: &Config) -> Option<Standing> {
+    pub fn config(&self, config: &Config) -> Option<Ownership> {
         let claim = self.claimed_configs.get(config)?;
         Some(match self.network(&config.network.name)? {
-            Standing::Clusters(_) => Standing::Clusters(claim.clone()),
+            Ownership::Clusters(_) => Ownership::Clusters(claim.clone()),
             spared => spared.clone(),
         })
     }
 
-    pub fn products(&self) -> impl Iterator<Item = (&'static Product, &Standing)> {
+    pub fn products(&self) -> impl Iterator<Item = (&'static Product, &Ownership)> {
         known::all().filter_map(|row| Some((row, self.products.get(row.name)?)))
     }
 
     pub fn claimed_products(&self) -> impl Iterator<Item = (&'static Product, &Claim)> {
-        self.products().filter_map(|(row, standing)| Some((row, standing.claim()?)))
+        self.products().filter_map(|(row, ownership)| Some((row, ownership.claim()?)))
     }
 
     /// The standing of the product that has `name` among the patterns that `column` picks.
-    pub fn by_name(&self, column: fn(&Product) -> &[&str], name: &str) -> Option<&Standing> {
+    pub fn by_name(&self, column: fn(&Product) -> &[&str], name: &str) -> Option<&Ownership> {
         let mut products = self.products();
         products
             .find(|(row, _)| known::any_matches(column(row), name))
-            .map(|(_, standing)| standing)
+            .map(|(_, ownership)| ownership)
     }
 
     pub fn in_pod_subnets(&self, net: &IpNet) -> bool {

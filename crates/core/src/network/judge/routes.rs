@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use ipnet::IpNet;
 
 use super::Verdicts;
-use super::links::Fates;
-use super::owners::{Claim, Owners, Standing};
+use super::links::InterfaceVerdicts;
+use super::owners::{Claim, Owners, Ownership};
 use crate::network::inventory::items;
 use crate::network::removal::some;
 use crate::network::{Action, Route};
@@ -14,7 +14,7 @@ use crate::network::{Action, Route};
 /// The protocol of routes from NetworkManager's and systemd-networkd's configuration.
 const STATIC: u8 = 4;
 
-pub fn judge(owners: &Owners, links: &Fates, verdicts: &mut Verdicts) {
+pub fn judge(owners: &Owners, links: &InterfaceVerdicts, verdicts: &mut Verdicts) {
     let subnets = owners.node_subnets();
     let mut deleted = Vec::new();
     let mut spared: BTreeMap<String, Vec<&Route>> = BTreeMap::new();
@@ -23,10 +23,10 @@ pub fn judge(owners: &Owners, links: &Fates, verdicts: &mut Verdicts) {
             continue;
         }
         let before = || owners.predates(|baseline| &baseline.routes, &route.to_string());
-        match standing(owners, links, &subnets, route).map(|standing| (standing, before())) {
+        match ownership(owners, links, &subnets, route).map(|ownership| (ownership, before())) {
             Some((_, Some(why))) => spared.entry(why.to_owned()).or_default().push(route),
-            Some((Standing::Spared(why), None)) => spared.entry(why).or_default().push(route),
-            Some((Standing::Clusters(claim), None)) => deleted.push((claim, route.clone())),
+            Some((Ownership::Retained(why), None)) => spared.entry(why).or_default().push(route),
+            Some((Ownership::Clusters(claim), None)) => deleted.push((claim, route.clone())),
             None => {}
         }
     }
@@ -47,17 +47,18 @@ pub fn judge(owners: &Owners, links: &Fates, verdicts: &mut Verdicts) {
     verdicts.remove_grouped(rules.collect(), Action::DeletePolicyRules);
 }
 
-fn standing(
+fn ownership(
     owners: &Owners,
-    links: &Fates,
+    links: &InterfaceVerdicts,
     subnets: &BTreeSet<IpNet>,
     route: &Route,
-) -> Option<Standing> {
-    let claimed = |claim: &Claim| Some(Standing::Clusters(claim.clone()));
+) -> Option<Ownership> {
+    let claimed = |claim: &Claim| Some(Ownership::Clusters(claim.clone()));
     // A number is weaker evidence than a name, so the pod network must have been in use.
     let in_use = || {
-        (owners.claimed_products())
-            .filter(|(row, _)| row.standalone || owners.descriptions().any(|(n, _)| row.signs(n)))
+        (owners.claimed_products()).filter(|(row, _)| {
+            row.standalone || owners.descriptions().any(|(n, _)| row.matches_config(n))
+        })
     };
     if let Some((_, claim)) = in_use().find(|(row, _)| row.route_tables.contains(&route.table)) {
         return claimed(claim);
@@ -87,19 +88,19 @@ fn standing(
     }
     if to_pods && let Some(gateway) = route.gateway {
         if route.protocol == STATIC {
-            return Some(Standing::Spared("the host's own network settings made it".to_owned()));
+            return Some(Ownership::Retained("the host's own network settings made it".to_owned()));
         }
         // Calico's default of 192.168.0.0/16 often holds the very network that the hosts are on.
         if speaker.is_none() && owners.in_pod_subnets(&gateway.into()) {
             let why = "it leads into the pod subnet, but that overlaps the host's own network";
-            return Some(Standing::Spared(why.to_owned()));
+            return Some(Ownership::Retained(why.to_owned()));
         }
-        let shared = owners.descriptions().find(|(network, standing)| {
-            standing.claim().is_none() && network.plugins.iter().any(|plugin| plugin != "loopback")
+        let shared = owners.descriptions().find(|(network, ownership)| {
+            ownership.claim().is_none() && network.plugins.iter().any(|plugin| plugin != "loopback")
         });
         return Some(match shared {
             Some((_, spared)) => spared.clone(),
-            None => Standing::Clusters(Claim {
+            None => Ownership::Clusters(Claim {
                 owner: "pod network".to_owned(),
                 evidence: "they lead into the cluster's pod subnet".to_owned(),
             }),
@@ -112,7 +113,7 @@ fn standing(
         });
     (is_sibling || speaker.is_some()).then(|| {
         let why = "it may lead to another node's pods, but is not in a known pod subnet; a reboot clears it";
-        Standing::Spared(why.to_owned())
+        Ownership::Retained(why.to_owned())
     })
 }
 

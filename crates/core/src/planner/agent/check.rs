@@ -9,14 +9,14 @@ use crate::config::{Arg, ClusterConfig, FloatingAddress, FloatingMode};
 use crate::names::{Host, HostPort};
 use crate::network::{Link, link_for};
 use crate::words::list;
-use crate::{Code, Problem};
+use crate::{Code, Problem, problem};
 
 #[derive(Clone, Debug, Default)]
-pub struct Surroundings {
+pub struct VipEnvironment {
     pub links: Vec<Link>,
-    pub rivals: Vec<Rival>,
+    pub vip_managers: Vec<VipManager>,
     /// Another host answers at the address, although the agents' Lease has no holder.
-    pub is_answered_by_stranger: bool,
+    pub is_answered_by_other_host: bool,
     pub hook_is_executable: bool,
     pub status_port_is_taken: bool,
     /// The files of the host's network configuration that mention the address.
@@ -25,7 +25,7 @@ pub struct Surroundings {
 
 /// Another VIP manager that is configured for the address.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Rival {
+pub enum VipManager {
     Keepalived(PathBuf),
     KubeVipPod(PathBuf),
     KubeVipDaemonSet { namespace: String, name: String },
@@ -50,9 +50,9 @@ impl Server {
     }
 }
 
-impl Surroundings {
+impl VipEnvironment {
     /// The interface on which something other than the agent has put the address.
-    pub fn permanent_link(&self, address: IpAddr) -> Option<&Link> {
+    pub fn permanent_interface(&self, address: IpAddr) -> Option<&Link> {
         self.links.iter().find(|link| {
             link.addresses.iter().any(|own| own.net.addr() == address && !own.deprecated)
         })
@@ -75,20 +75,21 @@ pub fn check(
     let around = &facts.surroundings;
     if around.status_port_is_taken && !facts.unit.known().is_some_and(|unit| unit.active) {
         let port = STATUS_ADDRESS.port();
-        return Err(Problem::new(Code::PortInUse, format!("the agent's port {port} is in use"))
+        return Err(problem!(PortInUse, "the agent's port {port} is in use")
             .next(format!("see which process has it: ss -ltnp 'sport = :{port}'")));
     }
     if settings.cluster.remove_dead_after.is_some() && server.has_external_etcd {
-        return Err(Problem::new(Code::Unsupported, "removeDeadAfter needs stacked etcd to detect a dead control plane, and this cluster's etcd is external").next("leave it out"));
+        return Err(problem!(Unsupported, "removeDeadAfter needs stacked etcd to detect a dead control plane, and this cluster's etcd is external").next("leave it out"));
     }
     let Some(floating) = &settings.cluster.floating else { return Ok(Vec::new()) };
     check_server(floating.address, settings.api, server)?;
     check_interfaces(floating, around)?;
     if let Some(hook) = floating.hook.as_ref().filter(|_| !around.hook_is_executable) {
-        return Err(Problem::new(Code::NotFound, format!(
+        return Err(problem!(
+            NotFound,
             "the hook {} is not an executable that the agent can run",
             hook.display()
-        ))
+        )
         .next("put it on every control plane, executable, and outside /home, /root and /tmp"));
     }
     if settings.standby {
@@ -100,25 +101,28 @@ pub fn check(
 
 fn check_server(address: IpAddr, api: SocketAddr, server: &Server) -> Result<(), Problem> {
     if address == api.ip() {
-        return Err(Problem::new(Code::InvalidConfig, format!(
+        return Err(problem!(
+            InvalidConfig,
             "{address} is the address that this host's API server advertises"
-        ))
+        )
         .next("give --vip a free address, which no host has as its own"));
     }
     if let Some(bound) = server.bind_address.filter(|bound| !bound.is_unspecified()) {
-        return Err(Problem::new(Code::InvalidConfig, format!(
+        return Err(problem!(
+            InvalidConfig,
             "the API server listens only on {bound}, so it would not answer at {address}"
-        ))
+        )
         .next("remove its --bind-address"));
     }
     let leads_here = |endpoint: &&HostPort| {
         endpoint.host == Host::Ip(address) || matches!(endpoint.host, Host::Dns(_))
     };
     match server.endpoint.as_ref().filter(leads_here) {
-        Some(endpoint) if endpoint.port != api.port() => Err(Problem::new(Code::InvalidConfig, format!(
+        Some(endpoint) if endpoint.port != api.port() => Err(problem!(
+            InvalidConfig,
             "the endpoint is {endpoint}, but the API server serves port {}",
             api.port()
-        ))
+        )
         .detail("the agent moves an address, and forwards no port")
         .next(format!(
             "keep the load balancer, or make the endpoint {}",
@@ -128,7 +132,7 @@ fn check_server(address: IpAddr, api: SocketAddr, server: &Server) -> Result<(),
     }
 }
 
-fn check_interfaces(floating: &FloatingAddress, around: &Surroundings) -> Result<(), Problem> {
+fn check_interfaces(floating: &FloatingAddress, around: &VipEnvironment) -> Result<(), Problem> {
     let FloatingAddress { address, interface, .. } = floating;
     let is_own = |link: &&Link| {
         let mut of_family = link
@@ -137,9 +141,13 @@ fn check_interfaces(floating: &FloatingAddress, around: &Surroundings) -> Result
             .filter(|own| own.global && own.net.addr().is_ipv4() == address.is_ipv4());
         link.name != "lo" && of_family.all(|own| own.net.addr() == *address)
     };
-    if let Some(link) = around.permanent_link(*address).filter(is_own) {
-        return Err(Problem::new(Code::InvalidConfig, format!("{address} is this host's own address on {}", link.name))
-            .next("give --vip a free address, which no host has as its own"));
+    if let Some(link) = around.permanent_interface(*address).filter(is_own) {
+        return Err(problem!(
+            InvalidConfig,
+            "{address} is this host's own address on {}",
+            link.name
+        )
+        .next("give --vip a free address, which no host has as its own"));
     }
     if floating.mode == FloatingMode::Routed
         || link_for(&around.links, *address, interface.as_deref()).is_some()
@@ -162,43 +170,45 @@ fn check_interfaces(floating: &FloatingAddress, around: &Surroundings) -> Result
 fn check_rivals(
     floating: &FloatingAddress,
     port: u16,
-    around: &Surroundings,
+    around: &VipEnvironment,
 ) -> Result<(), Problem> {
     let address = floating.address;
-    let (summary, stop) = match around.rivals.first() {
-        Some(Rival::Keepalived(file)) => (
+    let (summary, stop) = match around.vip_managers.first() {
+        Some(VipManager::Keepalived(file)) => (
             format!("keepalived manages {address}, configured in {}", file.display()),
             "systemctl disable --now keepalived".to_owned(),
         ),
-        Some(Rival::KubeVipPod(file)) => (
+        Some(VipManager::KubeVipPod(file)) => (
             format!("kube-vip manages {address}, configured in {}", file.display()),
             format!("mv {} /root", file.display()),
         ),
-        Some(Rival::KubeVipDaemonSet { namespace, name }) => (
+        Some(VipManager::KubeVipDaemonSet { namespace, name }) => (
             format!("kube-vip manages {address}, as the DaemonSet {namespace}/{name}"),
             format!("kubectl -n {namespace} delete daemonset {name} (only once)"),
         ),
-        None if around.is_answered_by_stranger && floating.mode == FloatingMode::Announce => {
-            return Err(Problem::new(Code::Conflict, format!("a host that runs no agent already has {address}: it answers on port {port}"))
+        None if around.is_answered_by_other_host && floating.mode == FloatingMode::Announce => {
+            return Err(problem!(Conflict, "a host that runs no agent already has {address}: it answers on port {port}")
                 .next("stop keepalived or kube-vip on the other control planes first, or choose a free address"));
         }
         None => return Ok(()),
     };
     let install = format!("kubetide agent install --vip {address}");
     Err(Problem::new(Code::Conflict, summary)
-        .detail("with two VIP managers, two hosts could hold it. To cut over with a gap of seconds:")
+        .detail(
+            "with two VIP managers, two hosts could hold it. To cut over with a gap of seconds:",
+        )
         .detail(format!("1. on each control plane: {install} --standby"))
         .detail(format!("2. on each, ending with the one that holds the address: {stop}"))
         .detail(format!("3. at once on that one, then on the others: {install}")))
 }
 
-fn warnings(floating: &FloatingAddress, around: &Surroundings) -> Vec<String> {
+fn warnings(floating: &FloatingAddress, around: &VipEnvironment) -> Vec<String> {
     let address = floating.address;
     let mut warnings = Vec::new();
     if !around.boot_files.is_empty() {
         let files = list(around.boot_files.iter().map(|file| file.display()));
         warnings.push(format!("{files} would add {address} permanently at the next boot or network restart: remove it there"));
-    } else if let Some(link) = around.permanent_link(address) {
+    } else if let Some(link) = around.permanent_interface(address) {
         warnings.push(format!("{address} was permanent on {}, and no network configuration file names it: make sure that no script adds it again", link.name));
     }
     if let Some(link) =

@@ -14,7 +14,7 @@ use crate::planner::Refusal;
 use crate::render::{RenderedFile, kubelet};
 use crate::step::{ApiAccess, FileStep, KubeletStep};
 use crate::words::list;
-use crate::{Code, Problem, paths, state};
+use crate::{Problem, paths, problem, state};
 
 #[derive(Clone, Debug)]
 pub struct InstallFacts {
@@ -38,14 +38,15 @@ pub fn choose(flags: &AgentFlags, facts: &AgentFacts) -> Result<AgentConfig, Pro
         facts.files.get(SETTINGS).and_then(|text| state::decode::<Settings>(SETTINGS, text).ok());
     let shared = Some(facts.cluster.config.clone()).filter(AgentConfig::is_wanted);
     let known = shared.or(own.map(|own| own.cluster)).unwrap_or_default();
-    let is_on_lo =
-        |address| facts.surroundings.permanent_link(address).is_some_and(|link| link.name == "lo");
+    let is_on_lo = |address| {
+        facts.surroundings.permanent_interface(address).is_some_and(|link| link.name == "lo")
+    };
     let implied = (known.floating.is_none() && flags.vip.is_some_and(is_on_lo))
         .then_some(FloatingMode::Routed);
     let config =
         known.with(&AgentFlags { vip_mode: flags.vip_mode.or(implied), ..flags.clone() })?;
     if !config.is_wanted() {
-        return Err(Problem::new(Code::Usage, "the agent would have nothing to do")
+        return Err(problem!(Usage, "the agent would have nothing to do")
             .next("pass --vip ADDRESS; to remove the agent: kubetide agent uninstall"));
     }
     Ok(config)
@@ -80,7 +81,7 @@ fn check_others(plan: &mut Plan, facts: &InstallFacts) -> Result<(), Problem> {
     let InstallFacts { settings, agent, .. } = facts;
     let others = agent.cluster.lease.iter().flat_map(|lease| lease.others(&settings.node));
     let others: Vec<_> =
-        others.filter(|entry| entry.state.takes_part()).map(|entry| &entry.node).collect();
+        others.filter(|entry| entry.state.is_candidate()).map(|entry| &entry.node).collect();
     let (old, new) = (&agent.cluster.config, &settings.cluster);
     if others.is_empty() || old == new || settings.standby {
         return Ok(());
@@ -89,10 +90,11 @@ fn check_others(plan: &mut Plan, facts: &InstallFacts) -> Result<(), Problem> {
         config.floating.as_ref().map(|floating| (floating.address, floating.mode))
     };
     if let Some((address, mode)) = what(old).filter(|_| what(old) != what(new)) {
-        return Err(Problem::new(Code::Conflict, format!(
+        return Err(problem!(
+            Conflict,
             "the agents on {} have {address} in {mode} mode",
             list(others)
-        ))
+        )
         .next("to change either, first run on those: kubetide agent install --standby"));
     }
     plan.advice.push(format!(
@@ -146,7 +148,8 @@ fn pin_kubelet(plan: &mut Plan, facts: &InstallFacts) -> After {
     };
     let write =
         FileStep::from(RenderedFile { path: paths::KUBELET_FLAGS.into(), mode: 0o644, contents });
-    let why = format!("--node-ip={own} keeps it from reporting the floating address as the Node's IP");
+    let why =
+        format!("--node-ip={own} keeps it from reporting the floating address as the Node's IP");
     let written =
         plan.then(&After::START, (!has_flag(text)).then(|| Task::new(PHASE, write).because(why)));
     plan.then(&written, [Task::new(PHASE, KubeletStep::Restart)])

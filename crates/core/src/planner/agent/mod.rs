@@ -8,10 +8,10 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-pub use check::{Rival, Server, Surroundings, check, mentions};
+pub use check::{Server, VipEnvironment, VipManager, check, mentions};
 
 use crate::agent::lease::{self, Lease};
-use crate::agent::{LEAVING_ANNOTATION, PROGRAM_COPY, SETTINGS_DIR, Settings, Status};
+use crate::agent::{BINARY_COPY, LEAVING_ANNOTATION, SETTINGS_DIR, Settings, Status};
 use crate::config::{AgentConfig, Arg, FloatingMode, NodeRegistration};
 use crate::facts::{Files, Machine, Node, Unit};
 use crate::names::NodeName;
@@ -33,7 +33,7 @@ pub struct AgentFacts {
     pub status: Option<Status>,
     pub credential_works: bool,
     pub cluster: Shared,
-    pub surroundings: Surroundings,
+    pub surroundings: VipEnvironment,
 }
 
 /// What the agents have in the cluster.
@@ -82,25 +82,25 @@ impl Installation<'_> {
         let shared = plan.then(after, self.share());
         let host_tasks_before = plan.tasks().len();
 
-        let folder = FileStep::CreateDir { path: SETTINGS_DIR.into(), mode: 0o700 };
+        let directory = FileStep::CreateDir { path: SETTINGS_DIR.into(), mode: 0o700 };
         let mut writes = Vec::new();
         for file in render::agent::files(settings, &facts.program)? {
             if facts.files.get(&file.path) != Some(&file.contents) {
                 writes.push(Task::new(PHASE, FileStep::from(file)));
             }
         }
-        let mut folders = Vec::from_iter((!writes.is_empty()).then_some(folder));
+        let mut directories = Vec::from_iter((!writes.is_empty()).then_some(directory));
         if !writes.is_empty() && settings.cluster.remove_dead_after.is_some() {
             // The unit cannot make it, and needs it for the snapshot before a removal.
-            folders.push(FileStep::CreateDir { path: state::STATE_DIR.into(), mode: 0o700 });
+            directories.push(FileStep::CreateDir { path: state::STATE_DIR.into(), mode: 0o700 });
         }
         let needs_copy =
-            render::agent::program(&facts.program) == PROGRAM_COPY && !facts.has_current_copy;
+            render::agent::program(&facts.program) == BINARY_COPY && !facts.has_current_copy;
         writes.extend(needs_copy.then(|| task(AgentStep::CopyProgram)));
         let (ca_file, server) = (self.ca_file.to_owned(), settings.api);
         let issue = AgentStep::IssueCredential { admin: (*admin).clone(), ca_file, server };
         writes.extend((!facts.credential_works).then(|| task(issue)));
-        let made = plan.then(&shared, folders.into_iter().map(|step| Task::new(PHASE, step)));
+        let made = plan.then(&shared, directories.into_iter().map(|step| Task::new(PHASE, step)));
         let written = plan.then(&made, writes);
 
         let status = facts.status.as_ref().filter(|status| status.settings == *settings);
@@ -135,7 +135,7 @@ impl Installation<'_> {
             }));
         }
         if self.node.is_some_and(|node| node.annotations.contains_key(LEAVING_ANNOTATION)) {
-            steps.push(admin.on_node(&settings.node, NodeStep::RecallAgent));
+            steps.push(admin.on_node(&settings.node, NodeStep::AllowVip));
         }
         steps.into_iter().map(|step| Task::new(PHASE, step)).collect()
     }

@@ -5,7 +5,7 @@ use crate::names::NodeName;
 use crate::plan::{After, Kept, Plan, Task};
 use crate::step::{AgentStep, ApiAccess, ClusterStep, NodeStep};
 use crate::words::list;
-use crate::{Code, Fact, Problem};
+use crate::{Fact, problem};
 
 #[derive(Clone, Debug, Default)]
 pub struct UninstallFacts {
@@ -19,8 +19,7 @@ pub fn plan(facts: &UninstallFacts) -> Plan {
     let removed =
         plan.then(&After::START, facts.is_installed.then(|| Task::new(PHASE, AgentStep::Remove)));
     if let Some(reason) = facts.cluster.why_unknown() {
-        let problem =
-            Problem::new(Code::ApiDown, format!("cannot read the agents' objects in the cluster: {reason}"));
+        let problem = problem!(ApiDown, "cannot read the agents' objects in the cluster: {reason}");
         plan.unchecked.push(problem.next("run this again once this host's API server is ready"));
     }
     let Some((api, node, shared)) = facts.cluster.known() else { return plan };
@@ -31,7 +30,7 @@ pub fn plan(facts: &UninstallFacts) -> Plan {
 
     let others: Vec<_> = lease.others(node).collect();
     let has_successor = lease.has_successor(node);
-    let held = own.filter(|own| own.state.takes_part()).and_then(|own| own.address);
+    let held = own.filter(|own| own.state.is_candidate()).and_then(|own| own.address);
     if let Some(address) = held.filter(|_| !has_successor) {
         plan.warnings.push(format!("no other agent is active, so nothing will answer at {address} until another VIP manager holds it"));
     }

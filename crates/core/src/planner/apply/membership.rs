@@ -1,77 +1,81 @@
 //! Joins and removals. Dead nodes are removed first; a live one only after its replacement joins.
 
-use super::census::{Seen, Stranger};
-use super::{Course, check_has_endpoint, in_cluster, names};
+use super::inventory::{ListedHost, UnlistedNode};
+use super::{PlanBuilder, check_has_endpoint, in_cluster, names};
 use crate::fleet::{ClusterReport, Role, Stage};
 use crate::names::{Host, HostPort};
 use crate::plan::{After, Kept};
 use crate::step::{ClusterOrder, HostOrder};
-use crate::{Code, Fact, Problem};
+use crate::{Fact, Problem, problem};
 
 const UNLISTED: &str = "the file does not list it";
 
-impl<'a> Course<'a> {
-    fn newcomers(&self, role: Role) -> Vec<Seen<'a>> {
-        let is_new = |seen: &Seen| seen.host.role == role && seen.report.stage != Stage::Member;
+impl<'a> PlanBuilder<'a> {
+    fn newcomers(&self, role: Role) -> Vec<ListedHost<'a>> {
+        let is_new =
+            |listed: &ListedHost| listed.host.role == role && listed.report.stage != Stage::Member;
         self.hosts.iter().copied().filter(is_new).collect()
     }
 
     pub(super) fn check_membership(
         &mut self,
         cluster: &ClusterReport,
-        strangers: &[Stranger],
+        unlisted: &[UnlistedNode],
         endpoint: Option<HostPort>,
     ) -> Result<(), Problem> {
         let adds_plane = !self.newcomers(Role::ControlPlane).is_empty();
         check_has_endpoint(adds_plane, endpoint.is_some())?;
-        let has_listed_name = |it: &&Stranger| {
-            it.word.is_some() && self.hosts.iter().any(|seen| *seen.name() == it.name)
+        let has_listed_name = |it: &&UnlistedNode| {
+            it.word.is_some() && self.hosts.iter().any(|listed| *listed.name() == it.name)
         };
-        if let Some(Stranger { name, .. }) =
-            strangers.iter().filter(has_listed_name).find(|it| !it.is_dead)
+        if let Some(UnlistedNode { name, .. }) =
+            unlisted.iter().filter(has_listed_name).find(|it| !it.is_dead)
         {
-            return Err(Problem::new(Code::Conflict, format!("another machine is running as the node {name}"))
+            return Err(problem!(Conflict, "another machine is running as the node {name}")
                 .next("give the new host another name"));
         }
         if let Some(name) =
-            self.apply.powered_off.iter().find(|name| strangers.iter().all(|it| it.name != **name))
+            self.apply.powered_off.iter().find(|name| unlisted.iter().all(|it| it.name != **name))
         {
-            let is_listed = self.hosts.iter().any(|seen| seen.name() == name);
+            let is_listed = self.hosts.iter().any(|listed| listed.name() == name);
             if is_listed || cluster.node(name).is_some() {
-                return Err(Problem::new(Code::Usage, format!(
+                return Err(problem!(
+                    Usage,
                     "--powered-off names {name}, which is not being removed"
-                )));
+                ));
             }
         }
-        let has_endpoint = |it: &&Stranger| {
+        let has_endpoint = |it: &&UnlistedNode| {
             let own = it.target.as_ref().map(|target| Host::Ip(target.address));
             own.is_some() && own.as_ref() == endpoint.as_ref().map(|endpoint| &endpoint.host)
         };
-        if let Some(Stranger { name, .. }) =
-            strangers.iter().find(has_endpoint).filter(|_| self.apply.prune)
+        if let Some(UnlistedNode { name, .. }) =
+            unlisted.iter().find(has_endpoint).filter(|_| self.apply.prune)
         {
-            return Err(Problem::new(Code::OutageRisk, format!(
+            return Err(problem!(
+                OutageRisk,
                 "the cluster's endpoint is the address of {name}, which is to be removed"
-            ))
+            )
             .next("give the file a floatingAddress, and make that its controlPlaneEndpoint"));
         }
         if self.apply.prune {
             return Ok(());
         }
-        let blocks = |it: &&Stranger| {
+        let blocks = |it: &&UnlistedNode| {
             has_listed_name(it) || adds_plane && it.is_dead && it.role == Role::ControlPlane
         };
-        if strangers.iter().any(|it| blocks(&it)) {
-            let dead = names(strangers.iter().filter(blocks));
-            return Err(Problem::new(Code::Unhealthy, format!(
+        if unlisted.iter().any(|it| blocks(&it)) {
+            let dead = names(unlisted.iter().filter(blocks));
+            return Err(problem!(
+                Unhealthy,
                 "dead nodes that the file does not list are in the way: {dead}"
-            ))
+            )
             .next("to remove them, pass --prune"));
         }
         let why = format!("{UNLISTED}, and --prune was not given");
         self.plan
             .kept
-            .extend(strangers.iter().map(|it| Kept::new(format!("the node {}", it.name), &why)));
+            .extend(unlisted.iter().map(|it| Kept::new(format!("the node {}", it.name), &why)));
         Ok(())
     }
 
@@ -80,12 +84,12 @@ impl<'a> Course<'a> {
         &mut self,
         after: &After,
         cluster: &ClusterReport,
-        strangers: &[Stranger],
+        unlisted: &[UnlistedNode],
     ) -> After {
         let mut done = after.clone();
-        for seen in self.hosts.iter().filter(|seen| seen.report.stage == Stage::Blank) {
-            for old in cluster.members.iter().filter(|old| seen.is_at(old) && !old.is_healthy) {
-                let (name, word) = (seen.name().clone(), old.member.id.to_string());
+        for listed in self.hosts.iter().filter(|listed| listed.report.stage == Stage::Blank) {
+            for old in cluster.members.iter().filter(|old| listed.is_at(old) && !old.is_healthy) {
+                let (name, word) = (listed.name().clone(), old.member.id.to_string());
                 let overrides = self.apply.overrides.clone();
                 let order = ClusterOrder::Remove { name, word, keep_node: true, overrides };
                 done = self
@@ -93,21 +97,21 @@ impl<'a> Course<'a> {
                     .then(&done, [in_cluster(order).because("the host at its address is blank")]);
             }
         }
-        let is_back = |name: &&_| strangers.iter().all(|it| it.name != **name);
+        let is_back = |name: &&_| unlisted.iter().all(|it| it.name != **name);
         for name in cluster.departures.keys().filter(is_back).cloned() {
             self.plan.then(
                 &After::START,
                 [in_cluster(ClusterOrder::NoteDeparture { name, address: None })],
             );
         }
-        for stranger in self.leaving(strangers, Role::ControlPlane, true) {
-            done = self.depart(&done, cluster, stranger);
+        for unlisted_node in self.leaving(unlisted, Role::ControlPlane, true) {
+            done = self.depart(&done, cluster, unlisted_node);
         }
         // A dead worker holds nothing up, unless a new host needs its name.
         let mut all = done.clone();
-        for stranger in self.leaving(strangers, Role::Worker, true) {
-            let gone = self.depart(&done, cluster, stranger);
-            if self.hosts.iter().any(|seen| *seen.name() == stranger.name) {
+        for unlisted_node in self.leaving(unlisted, Role::Worker, true) {
+            let gone = self.depart(&done, cluster, unlisted_node);
+            if self.hosts.iter().any(|listed| *listed.name() == unlisted_node.name) {
                 all = all.and(&gone);
             }
         }
@@ -119,28 +123,30 @@ impl<'a> Course<'a> {
         &mut self,
         after: &After,
         cluster: &ClusterReport,
-        strangers: &[Stranger],
+        unlisted: &[UnlistedNode],
     ) {
         let [old_planes, old_workers] =
-            [Role::ControlPlane, Role::Worker].map(|role| self.leaving(strangers, role, false));
+            [Role::ControlPlane, Role::Worker].map(|role| self.leaving(unlisted, role, false));
         let has_network = cluster.nodes.iter().any(|node| node.ready);
-        let await_ready = |course: &mut Self, joined: &After, seen: Seen, is_successor: bool| {
-            let order = ClusterOrder::AwaitReady { name: seen.name().clone() };
-            course.plan.then(joined, (is_successor && has_network).then(|| in_cluster(order)))
-        };
+        let await_ready =
+            |builder: &mut Self, joined: &After, listed: ListedHost, is_successor: bool| {
+                let order = ClusterOrder::AwaitReady { name: listed.name().clone() };
+                builder.plan.then(joined, (is_successor && has_network).then(|| in_cluster(order)))
+            };
         // An earlier run may have ended between a join and this wait.
         let (mut planes_ready, mut workers_ready) = (after.clone(), after.clone());
-        for seen in self.hosts.clone().into_iter().filter(|it| it.report.stage == Stage::Member) {
-            let (point, old) = match seen.host.role {
+        for listed in self.hosts.clone().into_iter().filter(|it| it.report.stage == Stage::Member) {
+            let (point, old) = match listed.host.role {
                 Role::ControlPlane => (&mut planes_ready, &old_planes),
                 Role::Worker => (&mut workers_ready, &old_workers),
             };
-            let is_unready = cluster.node(seen.name()).is_some_and(|node| !node.ready);
-            *point = await_ready(self, point, seen, is_unready && !old.is_empty());
+            let is_unready = cluster.node(listed.name()).is_some_and(|node| !node.ready);
+            *point = await_ready(self, point, listed, is_unready && !old.is_empty());
         }
-        for seen in self.newcomers(Role::Worker) {
-            let joined = self.join(after, seen, cluster.port);
-            workers_ready = workers_ready.and(&await_ready(self, &joined, seen, !old_workers.is_empty()));
+        for listed in self.newcomers(Role::Worker) {
+            let joined = self.join(after, listed, cluster.port);
+            workers_ready =
+                workers_ready.and(&await_ready(self, &joined, listed, !old_workers.is_empty()));
         }
         let new_planes = self.newcomers(Role::ControlPlane);
         let surplus = old_planes.len().saturating_sub(new_planes.len());
@@ -148,10 +154,10 @@ impl<'a> Course<'a> {
         for old in old_planes.by_ref().take(surplus) {
             planes_ready = self.depart(&planes_ready, cluster, old);
         }
-        for seen in new_planes {
-            planes_ready = self.join(&planes_ready, seen, cluster.port);
+        for listed in new_planes {
+            planes_ready = self.join(&planes_ready, listed, cluster.port);
             if let Some(old) = old_planes.next() {
-                let ready = await_ready(self, &planes_ready, seen, true);
+                let ready = await_ready(self, &planes_ready, listed, true);
                 planes_ready = self.depart(&ready, cluster, old);
             }
         }
@@ -160,18 +166,31 @@ impl<'a> Course<'a> {
             .fold(planes_ready.and(&workers_ready), |done, old| self.depart(&done, cluster, old));
     }
 
-    fn leaving<'s>(&self, strangers: &'s [Stranger], role: Role, dead: bool) -> Vec<&'s Stranger> {
-        strangers
+    fn leaving<'s>(
+        &self,
+        unlisted: &'s [UnlistedNode],
+        role: Role,
+        dead: bool,
+    ) -> Vec<&'s UnlistedNode> {
+        unlisted
             .iter()
             .filter(|it| self.apply.prune && it.role == role && it.is_dead == dead)
             .collect()
     }
 
-    fn depart(&mut self, after: &After, cluster: &ClusterReport, stranger: &Stranger) -> After {
-        let Stranger { name, word, .. } = stranger;
+    fn depart(
+        &mut self,
+        after: &After,
+        cluster: &ClusterReport,
+        unlisted_node: &UnlistedNode,
+    ) -> After {
+        let UnlistedNode { name, word, .. } = unlisted_node;
         let overrides = self.apply.overrides_for(name);
-        let why =
-            if stranger.is_dead { format!("it is down, and {UNLISTED}") } else { UNLISTED.into() };
+        let why = if unlisted_node.is_dead {
+            format!("it is down, and {UNLISTED}")
+        } else {
+            UNLISTED.into()
+        };
         let remove = word.clone().map(|word| {
             let (name, overrides) = (name.clone(), overrides.clone());
             in_cluster(ClusterOrder::Remove { name, word, keep_node: false, overrides })
@@ -180,8 +199,8 @@ impl<'a> Course<'a> {
         let note =
             |address| in_cluster(ClusterOrder::NoteDeparture { name: name.clone(), address });
         let is_noted = cluster.departures.contains_key(name);
-        let host = stranger.host(self.facts);
-        if let (Fact::Unknown(why), Some(target)) = (&host, &stranger.target) {
+        let host = unlisted_node.host(self.facts);
+        if let (Fact::Unknown(why), Some(target)) = (&host, &unlisted_node.target) {
             self.plan.warnings.push(format!(
                 "{target} will not be reset: {why}. Before it is used again, run there: kubetide reset"
             ));
@@ -195,7 +214,7 @@ impl<'a> Course<'a> {
         let leaves_by_itself = report.has_admin_conf
             && report.is_control_plane
             && report.name.as_ref() == Some(name)
-            && (report.stage == Stage::Resetting || !stranger.is_dead);
+            && (report.stage == Stage::Resetting || !unlisted_node.is_dead);
         let left = if leaves_by_itself && word.is_some() {
             self.order(&noted, target, HostOrder::Leave(overrides), Some(&why))
         } else {

@@ -3,7 +3,7 @@
 //! Every step is a whole operation on one host, which can be repeated and has its own refusals.
 //! What is decided here is which of them are due, and in what order.
 
-pub mod census;
+pub mod inventory;
 mod membership;
 mod rolling;
 mod rollout;
@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
 
-use census::Seen;
+use inventory::ListedHost;
 use upgrade::{Backlog, is_behind};
 
 use super::Refusal;
@@ -27,7 +27,7 @@ use crate::plan::{After, Plan, Task};
 use crate::step::{ClusterOrder, HostOrder, KubeletInstall, Overrides, RemoteStep};
 use crate::version::KubernetesVersion;
 use crate::words::{list, some_of};
-use crate::{Code, Fact, Problem};
+use crate::{Fact, Problem, problem};
 
 const PHASE: &str = "apply";
 
@@ -57,13 +57,13 @@ pub struct ApplyFacts {
     /// What preflight says of those that are blank.
     pub unfit: BTreeMap<NodeName, Vec<Problem>>,
     /// For each host that is yet to be upgraded, what a dry run of its upgrade refuses.
-    pub rehearsals: BTreeMap<NodeName, Vec<Problem>>,
+    pub dry_runs: BTreeMap<NodeName, Vec<Problem>>,
     /// What blocks the drain of the nodes that are to be removed, or to get a new kubelet.
     pub blocked: Vec<Problem>,
     /// Absent only if there is no sign of one.
     pub cluster: Fact<ClusterReport>,
     /// The hosts of nodes that the file does not list, where they were asked.
-    pub strangers: BTreeMap<IpAddr, Fact<HostReport>>,
+    pub unlisted: BTreeMap<IpAddr, Fact<HostReport>>,
 }
 
 fn on(target: &Target, order: HostOrder) -> Task {
@@ -75,16 +75,16 @@ fn in_cluster(order: ClusterOrder) -> Task {
 }
 
 /// The host that creates a new cluster: one that has begun to, or else the first control plane.
-pub fn founder<'a>(hosts: &[Seen<'a>]) -> Option<Seen<'a>> {
-    let begun = hosts.iter().find(|seen| seen.report.stage == Stage::Founding);
-    begun.or_else(|| hosts.iter().find(|seen| seen.host.role == Role::ControlPlane)).copied()
+pub fn first_control_plane<'a>(hosts: &[ListedHost<'a>]) -> Option<ListedHost<'a>> {
+    let begun = hosts.iter().find(|listed| listed.report.stage == Stage::Initializing);
+    begun.or_else(|| hosts.iter().find(|listed| listed.host.role == Role::ControlPlane)).copied()
 }
 
 pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
-    let hosts = census::seen(&apply.file, facts);
+    let hosts = inventory::listed(&apply.file, facts);
     let mut plan = Plan::default();
     let cluster = facts.cluster.known();
-    let problems = census::check_hosts(&hosts, cluster.map(|cluster| &cluster.ca[..]));
+    let problems = inventory::check_hosts(&hosts, cluster.map(|cluster| &cluster.ca[..]));
     if !problems.is_empty() {
         return Err(Refusal(problems));
     }
@@ -94,43 +94,45 @@ pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
         return Ok(plan);
     }
     check(&mut plan, apply, facts, &hosts)?;
-    let lacking = hosts.iter().filter(|seen| !seen.report.has_program);
+    let lacking = hosts.iter().filter(|listed| !listed.report.has_binary);
     let mut installed = BTreeMap::new();
-    for seen in lacking {
-        let done = plan.then(&After::START, [on(&seen.host.target, HostOrder::CopyProgram)]);
-        installed.insert(seen.name().clone(), done);
+    for listed in lacking {
+        let done = plan.then(&After::START, [on(&listed.host.target, HostOrder::CopyProgram)]);
+        installed.insert(listed.name().clone(), done);
     }
     let stored = cluster.and_then(|cluster| cluster.stored.read().ok());
     let version = apply.file.version.clone().or(stored.map(|it| it.kubernetes_version));
-    let version = version.or_else(|| founder(&hosts)?.report.kubelet_version.clone());
-    let mut course = Course { plan, apply, facts, hosts, installed, version };
+    let version = version.or_else(|| first_control_plane(&hosts)?.report.kubelet_version.clone());
+    let mut builder = PlanBuilder { plan, apply, facts, hosts, installed, version };
     match facts.cluster.known() {
-        Some(cluster) => course.amend(&restored, cluster)?,
-        None => course.create()?,
+        Some(cluster) => builder.update(&restored, cluster)?,
+        None => builder.create()?,
     }
-    Ok(course.plan)
+    Ok(builder.plan)
 }
 
 fn check(
     plan: &mut Plan,
     apply: &Apply,
     facts: &ApplyFacts,
-    hosts: &[Seen],
+    hosts: &[ListedHost],
 ) -> Result<(), Refusal> {
     let cluster = facts.cluster.known();
     let mut problems = facts.blocked.clone();
     if let Some(why) = facts.cluster.why_unknown() {
-        let cut_short = hosts.iter().find_map(|seen| {
-            let Problem { summary, next, .. } = seen.report.unfinished.as_ref()?.problem();
-            Some(format!("{}: {summary}; there: {}", seen.name(), next?))
+        let cut_short = hosts.iter().find_map(|listed| {
+            let Problem { summary, next, .. } = listed.report.unfinished.as_ref()?.problem();
+            Some(format!("{}: {summary}; there: {}", listed.name(), next?))
         });
         problems.push(
-            Problem::new(Code::ApiDown, "the cluster exists, but none of its control planes responds")
-                .details(why.lines().map(String::from))
-                .next(cut_short.as_deref().unwrap_or("bring one back, or list one that runs; to delete the cluster: kubetide destroy")),
+            problem!(ApiDown, "the cluster exists, but none of its control planes responds")
+            .details(why.lines().map(String::from))
+            .next(cut_short.as_deref().unwrap_or(
+                "bring one back, or list one that runs; to delete the cluster: kubetide destroy",
+            )),
         );
     }
-    for seen @ Seen { host, report } in hosts {
+    for listed @ ListedHost { host, report } in hosts {
         let unfit = facts.unfit.get(&host.target.name).into_iter().flatten();
         let unfit = unfit.map(|problem| problem.clone().of(&host.target.name));
         match host.role {
@@ -146,10 +148,10 @@ fn check(
         }
         let lacks_node = cluster.is_some_and(|it| it.node(&host.target.name).is_none());
         if report.stage == Stage::Member && lacks_node {
-            let problem = Problem::new(Code::Conflict, "its Node was deleted, and the host was not reset");
+            let problem = problem!(Conflict, "its Node was deleted, and the host was not reset");
             problems.push(problem.of(&host.target).next("run there: kubetide reset"));
         }
-        plan.unchecked.extend(cluster.and_then(|cluster| seen.ailment(cluster)));
+        plan.unchecked.extend(cluster.and_then(|cluster| listed.health_problem(cluster)));
     }
     let planes = apply.file.control_planes().count();
     if planes.is_multiple_of(2) && apply.file.fresh.cluster.etcd.local().is_some() {
@@ -159,20 +161,22 @@ fn check(
     if problems.is_empty() { Ok(()) } else { Err(Refusal(problems)) }
 }
 
-struct Course<'a> {
+struct PlanBuilder<'a> {
     plan: Plan,
     apply: &'a Apply,
     facts: &'a ApplyFacts,
-    hosts: Vec<Seen<'a>>,
+    hosts: Vec<ListedHost<'a>>,
     /// The point at which each host that lacked the binary has it.
     installed: BTreeMap<NodeName, After>,
     /// What the cluster is to run.
     version: Option<KubernetesVersion>,
 }
 
-impl Course<'_> {
+impl PlanBuilder<'_> {
     fn create(&mut self) -> Result<(), Problem> {
-        let (file, Some(first)) = (&self.apply.file, founder(&self.hosts)) else { return Ok(()) };
+        let (file, Some(first)) = (&self.apply.file, first_control_plane(&self.hosts)) else {
+            return Ok(());
+        };
         let endpoint = &file.fresh.cluster.control_plane_endpoint;
         check_has_endpoint(file.control_planes().count() > 1, endpoint.is_some())?;
         let prepared = self.prepare(&After::START, first);
@@ -182,36 +186,38 @@ impl Course<'_> {
         let up = self.apply_objects(&created, self.apply.objects.clone());
 
         let (port, mut whole) = (file.fresh.api.port(), up.clone());
-        for seen in self.hosts.clone().into_iter().filter(|seen| seen.name() != first.name()) {
-            match seen.host.role {
-                Role::ControlPlane => whole = self.join(&whole, seen, port),
-                Role::Worker => drop(self.join(&up, seen, port)),
+        for listed in self.hosts.clone().into_iter().filter(|listed| listed.name() != first.name())
+        {
+            match listed.host.role {
+                Role::ControlPlane => whole = self.join(&whole, listed, port),
+                Role::Worker => drop(self.join(&up, listed, port)),
             }
         }
         Ok(())
     }
 
-    fn amend(&mut self, restored: &After, cluster: &ClusterReport) -> Result<(), Refusal> {
-        let strangers = census::strangers(&self.apply.file, &self.hosts, cluster);
+    fn update(&mut self, restored: &After, cluster: &ClusterReport) -> Result<(), Refusal> {
+        let unlisted = inventory::unlisted(&self.apply.file, &self.hosts, cluster);
         let backlog = Backlog::of(self.apply, &self.hosts, cluster)?;
-        let aim = rollout::Aim::of(self.apply, cluster)?;
-        self.check_membership(cluster, &strangers, aim.change.wanted.endpoint())?;
-        if !self.hosts.iter().any(|seen| seen.report.has_entered()) {
+        let desired = rollout::DesiredState::of(self.apply, cluster)?;
+        self.check_membership(cluster, &unlisted, desired.change.wanted.endpoint())?;
+        if !self.hosts.iter().any(|listed| listed.report.has_joined()) {
             self.plan.warnings.push(format!(
                 "no host of the file is in a cluster, but its endpoint leads to that of {}",
                 some_of(cluster.nodes.iter().map(|node| &node.name))
             ));
         }
-        for seen in self.hosts.clone().into_iter().filter(|seen| seen.report.stage == Stage::Member)
+        for listed in
+            self.hosts.clone().into_iter().filter(|listed| listed.report.stage == Stage::Member)
         {
-            self.label(&After::START, seen, Some(cluster));
+            self.label(&After::START, listed, Some(cluster));
         }
         let due = cluster.due_objects.iter().filter_map(|index| self.apply.objects.get(*index));
         let supplied = self.apply_objects(restored, due.cloned().collect());
-        let removed = self.remove_dead(restored, cluster, &strangers);
-        let rolled = self.roll(&supplied.and(&removed), cluster, &strangers, &aim)?;
-        self.replace(&rolled, cluster, &strangers);
-        self.upgrade(&backlog, cluster, &strangers)
+        let removed = self.remove_dead(restored, cluster, &unlisted);
+        let rolled = self.roll(&supplied.and(&removed), cluster, &unlisted, &desired)?;
+        self.replace(&rolled, cluster, &unlisted);
+        self.upgrade(&backlog, cluster, &unlisted)
     }
 
     /// Adds an order for a host, once that has the binary.
@@ -228,7 +234,7 @@ impl Course<'_> {
     }
 
     /// Prepares a host to join. With an old kubelet, it would need a drain right after joining.
-    fn prepare(&mut self, after: &After, Seen { host, report }: Seen) -> After {
+    fn prepare(&mut self, after: &After, ListedHost { host, report }: ListedHost) -> After {
         let mut done = after.clone();
         if report.stage == Stage::Resetting {
             let why = Some("an earlier reset did not finish");
@@ -242,26 +248,26 @@ impl Course<'_> {
         done
     }
 
-    fn join(&mut self, after: &After, seen: Seen, port: u16) -> After {
-        let config = self.apply.file.for_join(seen.host, seen.report, port);
-        let (prepared, role) = (self.prepare(after, seen), seen.host.role);
+    fn join(&mut self, after: &After, listed: ListedHost, port: u16) -> After {
+        let config = self.apply.file.for_join(listed.host, listed.report, port);
+        let (prepared, role) = (self.prepare(after, listed), listed.host.role);
         let joined =
-            self.order(&prepared, &seen.host.target, HostOrder::Join { role, config }, None);
-        self.label(&joined, seen, None);
+            self.order(&prepared, &listed.host.target, HostOrder::Join { role, config }, None);
+        self.label(&joined, listed, None);
         joined
     }
 
-    fn label(&mut self, after: &After, seen: Seen, cluster: Option<&ClusterReport>) {
-        let node = cluster.and_then(|cluster| cluster.node(seen.name()));
-        let mut labels = seen.host.labels.clone();
+    fn label(&mut self, after: &After, listed: ListedHost, cluster: Option<&ClusterReport>) {
+        let node = cluster.and_then(|cluster| cluster.node(listed.name()));
+        let mut labels = listed.host.labels.clone();
         labels.retain(|key, value| node.and_then(|node| node.labels.get(key)) != value.as_ref());
-        let (is_due, name) = (!labels.is_empty(), seen.name().clone());
+        let (is_due, name) = (!labels.is_empty(), listed.name().clone());
         self.plan.then(after, is_due.then(|| in_cluster(ClusterOrder::Label { name, labels })));
     }
 
     fn apply_objects(&mut self, after: &After, objects: Vec<Manifest>) -> After {
         let (is_due, names) = (!objects.is_empty(), some_of(&objects));
-        let may_fail = self.hosts.iter().any(|seen| seen.report.stage != Stage::Member);
+        let may_fail = self.hosts.iter().any(|listed| listed.report.stage != Stage::Member);
         let task = in_cluster(ClusterOrder::ApplyObjects { objects, may_fail }).because(names);
         self.plan.then(after, is_due.then_some(task))
     }
@@ -271,11 +277,11 @@ fn check_has_endpoint(is_needed: bool, is_there: bool) -> Result<(), Problem> {
     if is_there || !is_needed {
         return Ok(());
     }
-    Err(Problem::new(Code::InvalidConfig, "multiple control planes need a shared controlPlaneEndpoint").next(
+    Err(problem!(InvalidConfig, "multiple control planes need a shared controlPlaneEndpoint").next(
         "give the file a floatingAddress, or a controlPlaneEndpoint that leads to all of them",
     ))
 }
 
-fn names<'a>(strangers: impl IntoIterator<Item = &'a census::Stranger>) -> String {
-    list(strangers.into_iter().map(|stranger| &stranger.name))
+fn names<'a>(unlisted: impl IntoIterator<Item = &'a inventory::UnlistedNode>) -> String {
+    list(unlisted.into_iter().map(|unlisted_node| &unlisted_node.name))
 }

@@ -3,12 +3,12 @@
 //! It sets the pace. What is safe at the moment of each restart is the host's own decision, made
 //! under the cluster's lock.
 
-use super::{Course, in_cluster};
+use super::{PlanBuilder, in_cluster};
 use crate::etcd::quorum;
 use crate::names::NodeName;
 use crate::plan::After;
 use crate::step::ClusterOrder;
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 #[derive(Clone, Copy)]
 pub(super) enum Pace {
@@ -18,7 +18,7 @@ pub(super) enum Pace {
     Batches(usize),
 }
 
-impl Course<'_> {
+impl PlanBuilder<'_> {
     /// `change` adds one batch's steps. A batch that fails stops those after it.
     pub(super) fn roll_through<H>(
         &mut self,
@@ -45,6 +45,6 @@ pub(super) fn check_members_can_restart(members: usize) -> Result<(), Problem> {
     if members <= 1 || members > quorum::majority(members) {
         return Ok(());
     }
-    Err(Problem::new(Code::QuorumAtRisk, "etcd would lose its quorum while one of its two members restarts")
+    Err(problem!(QuorumAtRisk, "etcd would lose its quorum while one of its two members restarts")
         .next("first apply a file that changes only the hosts, to one or three control planes"))
 }

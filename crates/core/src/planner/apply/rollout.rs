@@ -3,9 +3,9 @@
 //! The cluster's stored configuration changes last. Until then it is what a joining host gets, and
 //! what tells a second run that the rollout is unfinished.
 
-use super::census::{Seen, Stranger};
+use super::inventory::{ListedHost, UnlistedNode};
 use super::rolling::{Pace, check_members_can_restart};
-use super::{Apply, Course, in_cluster, names, on};
+use super::{Apply, PlanBuilder, in_cluster, names, on};
 use crate::config::{AgentConfig, LiveConfig};
 use crate::fleet::{ClusterReport, HostReport, Role, Stage, Target};
 use crate::names::HostPort;
@@ -14,9 +14,9 @@ use crate::planner::endpoint;
 use crate::state::Rollout;
 use crate::step::{Change, ClusterOrder, HostOrder};
 use crate::words::list;
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
-pub(super) struct Aim {
+pub(super) struct DesiredState {
     agent: AgentConfig,
     /// Set if it is not the cluster's yet.
     new_endpoint: Option<HostPort>,
@@ -24,7 +24,7 @@ pub(super) struct Aim {
     pub change: Change,
 }
 
-impl Aim {
+impl DesiredState {
     pub fn of(apply: &Apply, cluster: &ClusterReport) -> Result<Self, Problem> {
         let (file, mut stored) = (&apply.file, cluster.stored.clone());
         let agent = file.lay_over_agent(&cluster.agent)?;
@@ -43,8 +43,9 @@ impl Aim {
         }
         let proxy = file.proxy_differences(&cluster.proxy);
         if !proxy.is_empty() {
-            return Err(Problem::new(
-                Code::Unsupported, "apply does not change the configuration of a running kube-proxy",
+            return Err(problem!(
+                Unsupported,
+                "apply does not change the configuration of a running kube-proxy"
             )
             .details(proxy)
             .next(
@@ -59,12 +60,10 @@ impl Aim {
 fn check_agent(old: &AgentConfig, new: &AgentConfig) -> Result<(), Problem> {
     let what = |config: &AgentConfig| config.floating.as_ref().map(|it| (it.address, it.mode));
     match what(old) {
-        Some((address, mode)) if what(old) != what(new) => Err(Problem::new(Code::Unsupported, format!(
-            "the cluster has the floating address {address} in {mode} mode, and apply cannot change either"
-        ))
+        Some((address, mode)) if what(old) != what(new) => Err(problem!(Unsupported, "the cluster has the floating address {address} in {mode} mode, and apply cannot change either")
         .next("change it on the control planes with kubetide agent install, then make the file match")),
         _ if old.is_wanted() && !new.is_wanted() => {
-            Err(Problem::new(Code::Unsupported, "apply does not uninstall the agents")
+            Err(problem!(Unsupported, "apply does not uninstall the agents")
                 .next("on each control plane, run: kubetide agent uninstall"))
         }
         _ => Ok(()),
@@ -72,23 +71,26 @@ fn check_agent(old: &AgentConfig, new: &AgentConfig) -> Result<(), Problem> {
 }
 
 /// Needs no health check and no API, since this host's change may be what broke the cluster.
-pub(super) fn roll_back_unfinished(seen: &Seen) -> Option<Task> {
-    let rollout = seen.report.rollout.as_ref().filter(|rollout| rollout.is_on_trial())?;
-    Some(on(&seen.host.target, HostOrder::RollBack(Box::new(rollout.applied.clone()))))
+pub(super) fn roll_back_unfinished(listed: &ListedHost) -> Option<Task> {
+    let rollout = listed.report.rollout.as_ref().filter(|rollout| rollout.is_unverified())?;
+    Some(on(&listed.host.target, HostOrder::RollBack(Box::new(rollout.applied.clone()))))
 }
 
 /// A node that misses a change would be assumed to have it, once the cluster has stored it.
-fn check_none_is_missed(strangers: &[Stranger], change: &Change) -> Result<(), Problem> {
-    let is_missed = |it: &&Stranger| {
+fn check_none_is_missed(unlisted: &[UnlistedNode], change: &Change) -> Result<(), Problem> {
+    let is_missed = |it: &&UnlistedNode| {
         let lines = changes_for(it.role == Role::ControlPlane, &change.stored, &change.wanted);
         it.word.is_some() && !lines.is_empty()
     };
-    let missed = names(strangers.iter().filter(is_missed));
+    let missed = names(unlisted.iter().filter(is_missed));
     if missed.is_empty() {
         return Ok(());
     }
-    Err(Problem::new(Code::InvalidConfig, format!("the change would miss nodes that the file does not list: {missed}"))
-        .next("list them, as kubetide apply --export does; or remove them with --prune"))
+    Err(problem!(
+        InvalidConfig,
+        "the change would miss nodes that the file does not list: {missed}"
+    )
+    .next("list them, as kubetide apply --export does; or remove them with --prune"))
 }
 
 /// The warning, if a restart takes the API down. `planes` counts those left once the dead are gone.
@@ -103,37 +105,38 @@ fn check_outage(planes: usize, change: &Change) -> Result<Option<String>, Proble
 
 type Member<'a> = (&'a Target, &'a HostReport);
 
-impl Course<'_> {
+impl PlanBuilder<'_> {
     pub(super) fn roll(
         &mut self,
         after: &After,
         cluster: &ClusterReport,
-        strangers: &[Stranger],
-        aim: &Aim,
+        unlisted: &[UnlistedNode],
+        desired: &DesiredState,
     ) -> Result<After, Problem> {
         if !self.apply.prune {
-            check_none_is_missed(strangers, &aim.change)?;
+            check_none_is_missed(unlisted, &desired.change)?;
         }
         let (facts, hosts) = (self.facts, self.hosts.clone());
-        let mut members = Vec::from_iter(hosts.iter().map(|seen| (&seen.host.target, seen.report)));
+        let mut members =
+            Vec::from_iter(hosts.iter().map(|listed| (&listed.host.target, listed.report)));
         members.retain(|(_, report)| report.stage == Stage::Member);
-        let living = || strangers.iter().filter(|it| !it.is_dead);
+        let living = || unlisted.iter().filter(|it| !it.is_dead);
         let planes = members.iter().filter(|(_, report)| report.is_control_plane).count()
             + living().filter(|it| it.role == Role::ControlPlane).count();
-        self.plan.warnings.extend(check_outage(planes, &aim.change)?);
+        self.plan.warnings.extend(check_outage(planes, &desired.change)?);
 
         let leaving =
             living().filter(|_| self.apply.prune).filter_map(|it| it.host(facts).known().copied());
         members.extend(leaving.filter(|(_, report)| report.stage == Stage::Member));
         members.sort_by_key(|(_, report)| !report.is_control_plane);
-        if aim.new_endpoint.is_some() && !self.apply.prune && living().next().is_some() {
+        if desired.new_endpoint.is_some() && !self.apply.prune && living().next().is_some() {
             self.plan
                 .warnings
                 .push(format!("these nodes keep the old endpoint: {}", names(living())));
         }
-        let installed = self.install_agents(after, cluster, &members, &aim.agent);
-        let switched = self.switch(&installed, cluster, &members, aim);
-        Ok(self.reconfigure(&switched, planes > 1, &members, &aim.change))
+        let installed = self.install_agents(after, cluster, &members, &desired.agent);
+        let switched = self.switch(&installed, cluster, &members, desired);
+        Ok(self.reconfigure(&switched, planes > 1, &members, &desired.change))
     }
 
     /// A standby agent is part of a manual cutover, and is left alone.
@@ -145,7 +148,7 @@ impl Course<'_> {
         wanted: &AgentConfig,
     ) -> After {
         let is_due = |(target, report): &&Member| {
-            let is_staying = self.hosts.iter().any(|seen| *seen.name() == target.name);
+            let is_staying = self.hosts.iter().any(|listed| *listed.name() == target.name);
             let lacks = report.agent.as_ref().is_none_or(|it| !it.standby && it.cluster != *wanted);
             wanted.is_wanted()
                 && report.is_control_plane
@@ -163,12 +166,12 @@ impl Course<'_> {
         after: &After,
         cluster: &ClusterReport,
         members: &[Member],
-        aim: &Aim,
+        desired: &DesiredState,
     ) -> After {
-        let (Some(endpoint), mut done) = (aim.change.stored.endpoint(), after.clone()) else {
+        let (Some(endpoint), mut done) = (desired.change.stored.endpoint(), after.clone()) else {
             return after.clone();
         };
-        let is_new = aim.new_endpoint.is_some();
+        let is_new = desired.new_endpoint.is_some();
         // The first to switch the cluster needs the name in every other server's certificate.
         for (target, _) in
             members.iter().filter(|(_, report)| is_new && report.is_control_plane).skip(1)
@@ -207,11 +210,11 @@ impl Course<'_> {
                 &hosts,
                 |it| &it.0.name,
                 pace,
-                |course, after, batch| {
+                |builder, after, batch| {
                     let (target, _, why) = &batch[0];
                     let is_new = std::mem::replace(&mut shown, why.clone()) != *why;
                     let order = HostOrder::Reconfigure(Box::new(change.clone()));
-                    course.order(after, target, order, is_new.then_some(why))
+                    builder.order(after, target, order, is_new.then_some(why))
                 },
             );
         }

@@ -24,7 +24,7 @@ use crate::step::{
     ApiAccess, ClusterStep, FileStep, KeyPolicy, KubeletStep, PENDING_ANNOTATION, PkiStep,
 };
 use crate::words::list;
-use crate::{Code, Problem, paths};
+use crate::{Problem, paths, problem};
 
 const PHASE: &str = "endpoint";
 pub const KUBECONFIGS: [&str; 3] =
@@ -67,7 +67,7 @@ pub fn plan(endpoint: &HostPort, facts: &EndpointFacts) -> Result<Plan, Refusal>
     let is_new = facts.objects.endpoint(endpoint.port).as_ref() != Some(endpoint);
     let Some(plane) = &facts.control_plane else {
         if is_new {
-            return Err(Problem::new(Code::WrongRole, format!("the cluster's endpoint is not {endpoint} yet"))
+            return Err(problem!(WrongRole, "the cluster's endpoint is not {endpoint} yet")
                 .next("run this on a control plane first")
                 .into());
         }
@@ -82,11 +82,12 @@ pub fn plan(endpoint: &HostPort, facts: &EndpointFacts) -> Result<Plan, Refusal>
     }));
     let lacking: Vec<_> = plane.lacking.iter().filter(|server| **server != plane.address).collect();
     if !lacking.is_empty() {
-        let problem = Problem::new(Code::Unfinished, format!(
+        let problem = problem!(
+            Unfinished,
             "the certificates of the API servers at {} lack {}",
             list(lacking),
             endpoint.host
-        ));
+        );
         plan.unchecked.push(
             problem
                 .detail("no client is switched before every server has it")
@@ -111,7 +112,7 @@ pub fn plan(endpoint: &HostPort, facts: &EndpointFacts) -> Result<Plan, Refusal>
 /// Only the first part: this host's API server answers to the new name.
 pub fn plan_certificate(endpoint: &HostPort, facts: &EndpointFacts) -> Result<Plan, Refusal> {
     let plane = facts.control_plane.as_ref();
-    let plane = plane.ok_or_else(|| Problem::new(Code::WrongRole, "this host is not a control plane"))?;
+    let plane = plane.ok_or_else(|| problem!(WrongRole, "this host is not a control plane"))?;
     let mut plan = Plan::default();
     certify(&mut plan, &endpoint.host, facts, plane)?;
     Ok(plan)
@@ -136,10 +137,11 @@ fn certify(
     let mut done = After::START;
     if !is_on_disk && !is_served {
         let Some(issuer) = plane.issuer.clone() else {
-            return Err(Problem::new(Code::CaKeyMissing, format!(
+            return Err(problem!(
+                CaKeyMissing,
                 "{} lacks {name}, and the CA's key is not here",
                 plane.files.certificate.display()
-            ))
+            )
             .next("have it issued again with that name added, then run this again"));
         };
         match name.clone() {
@@ -151,7 +153,8 @@ fn certify(
         let step = PkiStep::Certificate { files: plane.files.clone(), issuer, spec, policy };
         done = plan.then(
             &done,
-            [Task::new(PHASE, step).because(format!("it keeps its key and its SANs, and adds {name}"))],
+            [Task::new(PHASE, step)
+                .because(format!("it keeps its key and its SANs, and adds {name}"))],
         );
     }
     let wait = facts.api.step(ClusterStep::AwaitName { name: name.clone() });

@@ -8,7 +8,7 @@ use crate::names::HostPort;
 use crate::render::objects::{
     CLUSTER_INFO, GENERATED_HASH, KUBE_PUBLIC, KUBEADM_CONFIG, Kind, ObjectRef, generated_hash,
 };
-use crate::{Code, Problem, yaml};
+use crate::{Problem, problem, yaml};
 
 const PROXY: &str = "kube-proxy";
 const PROXY_KUBECONFIG: &str = "kubeconfig.conf";
@@ -85,7 +85,7 @@ impl Objects {
                 && (document["apiServer"].is_object() || document["apiServer"].is_null())
         };
         yaml::parse(text).ok().filter(is_whole).ok_or_else(|| {
-            Problem::new(Code::InvalidConfig, "the ConfigMap kube-system/kubeadm-config has no ClusterConfiguration that can be read")
+            problem!(InvalidConfig, "the ConfigMap kube-system/kubeadm-config has no ClusterConfiguration that can be read")
         })
     }
 

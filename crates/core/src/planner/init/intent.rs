@@ -21,7 +21,7 @@ use crate::state::{InitSecrets, Intent, Journal, Once};
 use crate::step::{ApiAccess, ClusterStep};
 use crate::token::TokenLifetime;
 use crate::words::list;
-use crate::{Code, Problem, paths};
+use crate::{Problem, paths, problem};
 
 #[derive(Clone, Debug)]
 pub struct Init {
@@ -106,10 +106,11 @@ impl Init {
             |ca| pki.facts.is_single_phase() && pki.facts.pki.pair(&pki.files_of(ca)).is_absent();
         let mut needed = [Authority::Cluster, Authority::FrontProxy].into_iter();
         match needed.find(|ca| self.upload_certs && (pki.is_external(*ca) || is_missing(*ca))) {
-            Some(ca) => Err(Problem::new(Code::CaKeyMissing, format!(
+            Some(ca) => Err(problem!(
+                CaKeyMissing,
                 "--upload-certs needs {}",
                 pki.files_of(ca).key.display()
-            ))
+            )
             .next(match is_missing(ca) {
                 true => "run this on a control plane, with the cluster's --config",
                 false => "with an external CA, leave out --upload-certs",

@@ -22,7 +22,7 @@ use crate::render::manifests::{Component, StaticPod};
 use crate::render::objects::{self, ObjectRef};
 use crate::state::{Intent, Origin};
 use crate::step::{ApiAccess, ClusterStep, FileStep, StateStep};
-use crate::{Code, Problem, paths};
+use crate::{Problem, paths, problem};
 
 const WAIT: &str = "wait-control-plane";
 const ADMIN_BINDING: &str = "the admins' role binding";
@@ -105,7 +105,7 @@ pub fn plan(init: &Init, facts: &InitFacts) -> Result<Plan, Refusal> {
     let keyed = pods.create_accounts(&mut plan, &keyed);
     if !host.files.has(&setup.ca_file) {
         // cluster-info holds the CA, which is only about to be made.
-        plan.look_again();
+        plan.replan();
     }
     let written = static_pods(&mut plan, &keyed, &pods)?;
     let started = setup.start_kubelet(&mut plan, &begun, &written);
@@ -136,7 +136,7 @@ fn preflight(init: &Init, setup: &Setup) -> Result<Vec<String>, Vec<Problem>> {
             return problems;
         }
         // A dozen taken ports and files then have one cause, and one remedy.
-        let cause = Problem::new(Code::Conflict, "this host is already a control plane")
+        let cause = problem!(Conflict, "this host is already a control plane")
             .details(problems.into_iter().map(|problem| problem.summary))
             .next("only if it is to leave that cluster: kubetide reset");
         vec![cause]
@@ -152,7 +152,7 @@ fn check_skipped_keys(plan: &Plan, config: &InitConfig, facts: &SetupFacts) -> R
     let admin = ("kubeconfig/admin", !facts.files.has(paths::ADMIN_CONF), paths::ADMIN_CONF.into());
     match authorities.chain([admin]).find(|(phase, missing, _)| *missing && plan.skips(phase)) {
         Some((phase, _, path)) => {
-            Err(Problem::new(Code::NotFound, format!("{phase} is skipped, but {} is missing", path.display()))
+            Err(problem!(NotFound, "{phase} is skipped, but {} is missing", path.display())
                 .next("put the file there, or do not skip that phase"))
         }
         None => Ok(()),
@@ -193,7 +193,8 @@ fn static_pods(plan: &mut Plan, after: &After, pods: &StaticPods) -> Result<Afte
     let data = etcd.map(|etcd| FileStep::CreateDir { path: etcd.data_dir.clone(), mode: 0o700 });
     let created = plan.then(after, data.map(|step| Task::new("etcd/local", step)));
     // A member that joined must never bootstrap a new cluster, as it would on an empty disk.
-    let joined = on_disk.filter(|_| pods.setup.facts.is_single_phase() || pods.setup.facts.existing.is_some());
+    let joined = on_disk
+        .filter(|_| pods.setup.facts.is_single_phase() || pods.setup.facts.existing.is_some());
     let members = joined.and_then(|text| StaticPod::parse(text).ok()?.joined_members());
     pods.write_all(plan, &created, &members.unwrap_or_default())
 }

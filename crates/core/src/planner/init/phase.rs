@@ -17,7 +17,7 @@ use crate::render::certs;
 use crate::render::objects::{self, Kind, Object, ObjectRef};
 use crate::state::Once;
 use crate::step::{ApiAccess, ClusterStep};
-use crate::{Code, Problem, merge, paths};
+use crate::{Problem, merge, paths, problem};
 
 #[derive(Clone, Debug, Default)]
 pub struct PhaseFacts {
@@ -101,7 +101,7 @@ pub fn plan(
         }
         ("kubelet-finalize", _) => {
             if !host.files.has(paths::KUBELET_CONF) {
-                let problem = Problem::new(Code::NotFound, format!("{} is missing", paths::KUBELET_CONF));
+                let problem = problem!(NotFound, "{} is missing", paths::KUBELET_CONF);
                 return Err(problem.next("kubetide init phase kubeconfig kubelet").into());
             }
             super::finalize_kubelet(&mut plan, start, &setup, &pki);

@@ -25,7 +25,7 @@ use crate::render::certs::{self, Authority, KubeconfigSpec};
 use crate::state::{Intent, Origin};
 use crate::step::{ApiAccess, FileStep, KubeletStep};
 use crate::words::list;
-use crate::{Code, Problem, Secret, paths};
+use crate::{Problem, Secret, paths, problem};
 
 const DOWNLOAD: &str = "control-plane-prepare/download-certs";
 const CERTS: &str = "control-plane-prepare/certs";
@@ -162,7 +162,7 @@ pub fn check_shared_files(
     if missing.is_empty() {
         return Ok(());
     }
-    Err(Problem::new(Code::NotFound, "this host lacks the keys that all control planes share")
+    Err(problem!(NotFound, "this host lacks the keys that all control planes share")
         .detail(list(missing.iter().map(|path| path.display())))
         .next("copy them here, or on a control plane run: kubetide token create --print-join-command --control-plane"))
 }
@@ -178,7 +178,7 @@ fn download_tasks(
         match on_disk.get(path) {
             Some(own) if own.trim() == contents.expose().trim() => {}
             Some(_) => {
-                return Err(Problem::new(Code::Conflict, format!("{} differs from the cluster's", path.display()))
+                return Err(problem!(Conflict, "{} differs from the cluster's", path.display())
                     .next("move it away, or clean the host: kubetide reset"));
             }
             None => {
@@ -207,14 +207,15 @@ fn keys(
 ) -> Result<After, Problem> {
     let is_downloading = !downloads.is_empty();
     if is_downloading && plan.skips(DOWNLOAD) && !(plan.skips(CERTS) && plan.skips(KUBECONFIG)) {
-        return Err(Problem::new(
-            Code::NotFound, "the keys that all control planes share are not on this host yet",
+        return Err(problem!(
+            NotFound,
+            "the keys that all control planes share are not on this host yet"
         )
         .next(format!("run the phase {DOWNLOAD} first")));
     }
     let shared = plan.then(begun, downloads);
     if is_downloading {
-        plan.look_again();
+        plan.replan();
     }
     let mut done = shared.clone();
     for authority in certs::authorities(setup.cluster) {

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::api_endpoints::EndpointRemoval;
-use crate::etcd::{EtcdUrl, Health, LockState, Member, MemberId, Probed, Survey, quorum};
+use crate::etcd::{EtcdUrl, Health, LockState, Member, MemberId, MemberStatus, Probed, quorum};
 use crate::facts::Sandbox;
 use crate::names::{CriSocket, NodeName};
 use crate::plan::{After, Kept, Plan, Task};
@@ -18,7 +18,7 @@ use crate::step::{
     Tier,
 };
 use crate::words::some_of;
-use crate::{Code, Fact, Problem};
+use crate::{Code, Fact, Problem, problem};
 
 pub(super) const PHASE: &str = "etcd-join";
 /// A Lease is renewed every ten seconds, so the cluster's clock is known no better than that.
@@ -36,7 +36,7 @@ pub struct Replacement {
 pub struct MembershipFacts {
     pub api: ApiAccess,
     pub access: EtcdAccess,
-    pub survey: Fact<Survey>,
+    pub status: Fact<MemberStatus>,
     pub on_disk: Option<EtcdOnDisk>,
     pub has_manifest: bool,
     pub local_pods: Vec<Sandbox>,
@@ -88,50 +88,51 @@ impl<'a> Candidate<'a> {
     /// Whether this host's data is a voter's, so that nothing is left to ask of the others.
     pub fn is_voter(&self) -> bool {
         let own = self.facts.on_disk.as_ref().and_then(|disk| disk.identity);
-        let listed = own.and_then(|own| self.facts.survey.known()?.member(own.member));
+        let listed = own.and_then(|own| self.facts.status.known()?.member(own.member));
         listed.is_some_and(|probed| !probed.member.learner)
     }
 
     /// Refuses, or says which members to wait for or remove.
     pub fn obstacles(&self) -> Result<Obstacles<'a>, Problem> {
-        let survey = self.survey()?;
+        let status = self.status()?;
         let mut found = Obstacles::default();
         if self.is_voter() {
             return Ok(found);
         }
         let is_foreign = |disk: &EtcdOnDisk| {
-            disk.identity.map_or(self.is_fresh, |own| own.cluster != survey.cluster)
+            disk.identity.map_or(self.is_fresh, |own| own.cluster != status.cluster)
         };
         if self.facts.on_disk.as_ref().is_some_and(is_foreign) {
-            return Err(Problem::new(Code::Conflict, format!(
+            return Err(problem!(
+                Conflict,
                 "{} holds etcd data that is not this cluster's",
                 self.data_dir.display()
-            ))
+            )
             .next("move it away, or clean the host: kubetide reset"));
         }
-        for probed in &survey.members {
-            let verdict = self.judge(survey, probed, &mut found);
+        for probed in &status.members {
+            let verdict = self.judge(status, probed, &mut found);
             // Whoever holds the lock is changing the member list, so a refusal would be premature.
-            if !matches!(survey.lock, LockState::Taken(_)) {
+            if !matches!(status.lock, LockState::Taken(_)) {
                 verdict?;
             }
         }
         Ok(found)
     }
 
-    fn survey(&self) -> Result<&'a Survey, Problem> {
-        let reason = self.facts.survey.why_unknown().unwrap_or("there is none");
-        let survey = self.facts.survey.known().ok_or_else(|| {
-            Problem::new(Code::EtcdUnreachable, format!("cannot read etcd's member list: {reason}")).next(
+    fn status(&self) -> Result<&'a MemberStatus, Problem> {
+        let reason = self.facts.status.why_unknown().unwrap_or("there is none");
+        let status = self.facts.status.known().ok_or_else(|| {
+            problem!(EtcdUnreachable, "cannot read etcd's member list: {reason}").next(
                 "check that this host reaches port 2379 of the control planes, and has their etcd CA",
             )
         })?;
-        quorum::check_quorum(survey).map(|()| survey)
+        quorum::check_quorum(status).map(|()| status)
     }
 
     fn judge(
         &self,
-        survey: &Survey,
+        status: &MemberStatus,
         probed: &'a Probed,
         found: &mut Obstacles<'a>,
     ) -> Result<(), Problem> {
@@ -140,20 +141,21 @@ impl<'a> Candidate<'a> {
         if member.learner && at_own_address {
             found.remove.push((member, "an earlier join of this host left it".into()));
         } else if member.learner
-            && survey.joining.as_ref().is_some_and(|url| member.peer_urls.contains(url))
+            && status.joining.as_ref().is_some_and(|url| member.peer_urls.contains(url))
         {
             found.remove.push((member, "the join that added it has ended".into()));
         } else if at_own_address && matches!(health, Health::Unreachable(_)) {
             found.remove.push((member, "this host has its address, and not its data".into()));
         } else if at_own_address || probed.is_healthy_voter() && member.name == self.name.as_str() {
-            return Err(Problem::new(Code::Conflict, format!(
+            return Err(problem!(
+                Conflict,
                 "a running etcd member has this host's name or address: {} at {}",
                 member.label(),
                 some_of(&member.peer_urls)
-            ))
+            )
             .next(format!("join with another, or first: kubetide remove {}", member.id)));
         } else if !probed.is_healthy_voter() {
-            self.judge_suspect(survey, probed, found)?;
+            self.judge_suspect(status, probed, found)?;
         }
         Ok(())
     }
@@ -161,7 +163,7 @@ impl<'a> Candidate<'a> {
     /// etcd accepts no new member while a voter is down or a learner is there.
     fn judge_suspect(
         &self,
-        survey: &Survey,
+        status: &MemberStatus,
         probed: &'a Probed,
         found: &mut Obstacles<'a>,
     ) -> Result<(), Problem> {
@@ -176,7 +178,7 @@ impl<'a> Candidate<'a> {
                 quorum::removal_name(probed)
             );
             let code = if member.learner { Code::AbandonedLearner } else { Code::DeadVoter };
-            Err(Problem::new(code, summary).details(quorum::roster(survey)).next(next))
+            Err(Problem::new(code, summary).details(quorum::roster(status)).next(next))
         };
         // A voter that answers at all may be catching up after a reboot.
         let is_down = match probed.health {
@@ -234,9 +236,9 @@ impl<'a> Candidate<'a> {
     pub fn watch(&self, plan: &mut Plan, after: &After, obstacles: &Obstacles) -> After {
         let is_another_at_work = self
             .facts
-            .survey
+            .status
             .known()
-            .is_some_and(|survey| matches!(survey.lock, LockState::Taken(_)));
+            .is_some_and(|status| matches!(status.lock, LockState::Taken(_)));
         if obstacles.watch.is_empty() || is_another_at_work {
             return after.clone();
         }
@@ -246,7 +248,7 @@ impl<'a> Candidate<'a> {
             self.task(EtcdStep::Watch { id, name, watched: *watched, limit })
         });
         let done = plan.then(&released, watches);
-        plan.look_again();
+        plan.replan();
         done
     }
 
@@ -265,12 +267,12 @@ impl<'a> Candidate<'a> {
             }
             done = self.delete_node(plan, &done, orphan);
         }
-        let Some(survey) = self.facts.survey.known() else { return Ok(done) };
+        let Some(status) = self.facts.status.known() else { return Ok(done) };
         if self.is_voter() {
             let released = plan.then(&done, self.unlock());
             return match self.facts.has_manifest {
                 true => Ok(released),
-                false => write_manifest(plan, &released, &self.initial_cluster(survey)),
+                false => write_manifest(plan, &released, &self.initial_cluster(status)),
             };
         }
         done = self.lock(plan, &done);
@@ -278,7 +280,7 @@ impl<'a> Candidate<'a> {
         done = self.remove_members(plan, &done, obstacles);
         done = self.clear_own_member(plan, &done);
         if plan.tasks().len() > tasks_before {
-            plan.look_again();
+            plan.replan();
         }
         let peer_url = &self.peer_url;
         done = plan.then(&done, [self.task(EtcdStep::AddLearner { peer_url: peer_url.clone() })]);
@@ -286,15 +288,15 @@ impl<'a> Candidate<'a> {
             &done,
             [Task::new(PHASE, FileStep::CreateDir { path: self.data_dir.to_owned(), mode: 0o700 })],
         );
-        done = write_manifest(plan, &done, &self.initial_cluster(survey))?;
+        done = write_manifest(plan, &done, &self.initial_cluster(status))?;
         done = plan.then(&done, [self.task(EtcdStep::Promote { peer_url: peer_url.clone() })]);
         Ok(plan.then(&done, [self.task(EtcdStep::Unlock)]))
     }
 
     /// After a failure: removes the learner that this host added. A voter stays.
-    pub fn retreat(&self) -> Plan {
+    pub fn rollback(&self) -> Plan {
         let mut plan = Plan::default();
-        let own = self.survey().ok().and_then(|survey| survey.with_peer_url(&self.peer_url));
+        let own = self.status().ok().and_then(|status| status.with_peer_url(&self.peer_url));
         if let Some(learner) = own.filter(|probed| probed.member.learner) {
             let locked = plan.then(&After::START, self.lock_task());
             let removed = plan.then(
@@ -346,7 +348,7 @@ impl<'a> Candidate<'a> {
         let of_node = node.into_iter().flat_map(|node| node.addresses.clone());
         let addresses = of_node.chain(member.and_then(Member::address));
         let addresses = addresses.filter(|address| Some(*address) != self.peer_url.address());
-        let etcd = self.facts.survey.known().map(|survey| (&self.facts.access, survey));
+        let etcd = self.facts.status.known().map(|status| (&self.facts.access, status));
         let removal = EndpointRemoval::of_machine(addresses, member.map(|it| it.id), etcd);
         Some(Task::new(PHASE, removal.step(&self.facts.api)?))
     }
@@ -364,7 +366,7 @@ impl<'a> Candidate<'a> {
         after.clone()
     }
 
-    /// A new member must start on an empty folder. What is there is a learner's, or a removed member's.
+    /// A new member must start on an empty directory. What is there is a learner's, or a removed member's.
     fn clear_own_member(&self, plan: &mut Plan, after: &After) -> After {
         let facts = self.facts;
         if facts.on_disk.is_none() && !facts.has_manifest && facts.local_pods.is_empty() {
@@ -391,13 +393,14 @@ impl<'a> Candidate<'a> {
         done = plan.then(&done, (!facts.local_pods.is_empty()).then(|| Task::new(PHASE, remove)));
         plan.then(
             &done,
-            [Task::new(PHASE, data).because("etcd's quorum confirmed that this host is not a voter")],
+            [Task::new(PHASE, data)
+                .because("etcd's quorum confirmed that this host is not a voter")],
         )
     }
 
     /// As etcd wants it: every member, the unnamed ones under their ID.
-    fn initial_cluster(&self, survey: &Survey) -> Vec<(String, String)> {
-        let others = survey
+    fn initial_cluster(&self, status: &MemberStatus) -> Vec<(String, String)> {
+        let others = status
             .members
             .iter()
             .map(|probed| &probed.member)
@@ -413,7 +416,7 @@ impl<'a> Candidate<'a> {
     fn lock(&self, plan: &mut Plan, after: &After) -> After {
         let Some(task) = self.lock_task() else { return after.clone() };
         let locked = plan.then(after, [task]);
-        plan.look_again();
+        plan.replan();
         locked
     }
 
@@ -427,7 +430,7 @@ impl<'a> Candidate<'a> {
     }
 
     fn holds_lock(&self) -> bool {
-        self.facts.survey.known().is_some_and(|survey| survey.lock == LockState::Ours)
+        self.facts.status.known().is_some_and(|status| status.lock == LockState::Ours)
     }
 
     fn task(&self, step: EtcdStep) -> Task {

@@ -24,7 +24,7 @@ use crate::render::{RenderedFile, kubelet};
 use crate::state::{Intent, Origin};
 use crate::step::{ApiAccess, FileStep, KubeletStep};
 use crate::words::list;
-use crate::{Code, Fact, Problem, Secret, paths};
+use crate::{Fact, Problem, Secret, paths, problem};
 
 const CHECK_ETCD: &str = "check-etcd";
 const BOOTSTRAP: &str = "kubelet-wait-bootstrap";
@@ -157,12 +157,12 @@ pub fn plan(join: &Join, facts: &JoinFacts) -> Result<Plan, Refusal> {
 }
 
 /// What to roll back after a failure.
-pub fn retreat(join: &Join, facts: &JoinFacts) -> Plan {
+pub fn rollback(join: &Join, facts: &JoinFacts) -> Plan {
     if let Some(existing) = facts.setup.existing.as_ref().filter(|it| it.has_restarted) {
         return existing.rollback();
     }
     let candidate = control_plane::candidate(join, facts);
-    let mut plan = candidate.map(|candidate| candidate.retreat()).unwrap_or_default();
+    let mut plan = candidate.map(|candidate| candidate.rollback()).unwrap_or_default();
     // A whole join starts it again by itself, and a single phase may run on a live node.
     if facts.setup.is_single_phase() && !plan.is_empty() {
         plan.then(&plan.end(), [Task::new(membership::PHASE, KubeletStep::Restart)]);
@@ -240,7 +240,7 @@ fn check_same_cluster(facts: &JoinFacts) -> Result<(), Problem> {
     if own.is_empty() || own.iter().any(|pin| facts.pins.contains(pin)) {
         return Ok(());
     }
-    Err(Problem::new(Code::Conflict, "this host belongs to a different cluster")
+    Err(problem!(Conflict, "this host belongs to a different cluster")
         .detail(format!("its CA:       {}", own[0]))
         .detail(format!("asked to join {}", list(&facts.pins)))
         .next("to move it: kubetide reset, then join again"))
@@ -278,7 +278,7 @@ pub fn check_has_endpoint(cluster: &ClusterConfig) -> Result<(), Problem> {
     if cluster.control_plane_endpoint.is_some() {
         return Ok(());
     }
-    Err(Problem::new(Code::InvalidConfig, "the cluster has no controlPlaneEndpoint, so it can have only one control plane")
+    Err(problem!(InvalidConfig, "the cluster has no controlPlaneEndpoint, so it can have only one control plane")
         .next("on its control plane, run: kubetide agent install --vip ADDRESS && kubetide endpoint set ADDRESS"))
 }
 
@@ -288,17 +288,17 @@ fn check_name_is_free(join: &Join, facts: &JoinFacts) -> Result<(), Problem> {
     let (name, host) = (&join.config.node.name, &facts.setup);
     let is_this_host = |node: &Node| node.addresses.iter().any(|ip| host.machine.has_address(*ip));
     let mut members =
-        facts.etcd.iter().filter_map(|etcd| etcd.survey.known()).flat_map(|survey| &survey.members);
+        facts.etcd.iter().filter_map(|etcd| etcd.status.known()).flat_map(|status| &status.members);
     let is_down = members
         .any(|probed| probed.member.name == name.as_str() && probed.health != Health::Healthy);
     match &host.node {
         Fact::Known(node) if node.ready && !is_this_host(node) && !is_down => {
-            Err(Problem::new(Code::Conflict, format!("the cluster already has a Ready Node named {name}"))
+            Err(problem!(Conflict, "the cluster already has a Ready Node named {name}")
                 .detail(format!("it is at {}", list(&node.addresses)))
                 .next("join under another name with --node-name"))
         }
         Fact::Unknown(reason) => {
-            Err(Problem::new(Code::ApiDown, format!("cannot tell whether the name {name} is taken: {reason}")))
+            Err(problem!(ApiDown, "cannot tell whether the name {name} is taken: {reason}"))
         }
         _ => Ok(()),
     }
@@ -313,12 +313,13 @@ fn check_still_registered(
     match &facts.node {
         Fact::Known(_) => {}
         Fact::Absent => {
-            return Err(Problem::new(Code::NotFound, format!("this host joined as {name}, but that Node is gone"))
+            return Err(problem!(NotFound, "this host joined as {name}, but that Node is gone")
                 .next("to join again: kubetide reset, then this command"));
         }
-        Fact::Unknown(reason) => plan.unchecked.push(Problem::new(Code::ApiDown, format!(
+        Fact::Unknown(reason) => plan.unchecked.push(problem!(
+            ApiDown,
             "this host has joined as {name}, but its Node cannot be checked: {reason}"
-        ))),
+        )),
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::word_for;
+use super::display_name;
 use crate::facts::Node;
 use crate::names::NodeName;
 use crate::node::drain::pinned_work;
@@ -14,7 +14,7 @@ use crate::words::some_of;
 
 /// What the API says once it is back.
 #[derive(Clone, Debug, Default)]
-pub struct Revived {
+pub struct RecoveredCluster {
     pub nodes: Vec<Node>,
     /// For each of [`names_of_lost`].
     pub traces: BTreeMap<NodeName, Traces>,
@@ -40,20 +40,20 @@ pub fn names_of_lost(progress: &Recovery, nodes: &[Node]) -> BTreeMap<NodeName, 
 
 pub(super) fn delete(
     progress: &Recovery,
-    revived: Option<&Revived>,
+    recovered_cluster: Option<&RecoveredCluster>,
     api: ApiAccess,
     kept: &mut Vec<Kept>,
 ) -> Option<RecoveryStep> {
-    let mut members = Vec::from_iter(progress.lost.iter().map(|lost| word_for(&lost.member)));
+    let mut members = Vec::from_iter(progress.lost.iter().map(|lost| display_name(&lost.member)));
     members.retain(|name| name != progress.node.as_str());
-    let Some(revived) = revived else {
+    let Some(recovered_cluster) = recovered_cluster else {
         let is_any = !members.is_empty();
         return is_any.then_some(RecoveryStep::DeleteNodes { api, members, nodes: Vec::new() });
     };
     let mut nodes = Vec::new();
-    for (name, host) in names_of_lost(progress, &revived.nodes) {
-        let node = revived.nodes.iter().find(|node| node.name == name);
-        let traces = revived.traces.get(&name).cloned().unwrap_or_default();
+    for (name, host) in names_of_lost(progress, &recovered_cluster.nodes) {
+        let node = recovered_cluster.nodes.iter().find(|node| node.name == name);
+        let traces = recovered_cluster.traces.get(&name).cloned().unwrap_or_default();
         let pinned = node.map(|node| pinned_work(node, &traces.pods)).unwrap_or_default();
         let why = match host {
             HostState::KubeletRunning if node.is_some() => "its kubelet runs".into(),

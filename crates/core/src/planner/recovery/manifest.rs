@@ -11,8 +11,8 @@ use crate::render::RenderedFile;
 use crate::render::manifests::{
     API_ENDPOINT_ANNOTATION, Component, ETCD_DATA_VOLUME, ETCD_URL_ANNOTATION, StaticPod,
 };
-use crate::step::{EtcdAccess, EtcdCredential, Founder};
-use crate::{Code, Problem, yaml};
+use crate::step::{EtcdAccess, EtcdCredential, InitialMember};
+use crate::{Problem, problem, yaml};
 
 /// The flags that hold a component's own address. Any other that has the old address, such as the
 /// issuer of tokens, is a name that must not change.
@@ -37,7 +37,7 @@ pub struct Manifest {
 /// What etcd's manifest says of its member.
 #[derive(Clone, Debug)]
 pub struct EtcdSettings {
-    pub founder: Founder,
+    pub initial_member: InitialMember,
     pub image: ImageRef,
     pub data_dir: PathBuf,
     pub quota: Option<String>,
@@ -75,10 +75,13 @@ impl Manifest {
     pub fn etcd_settings(&self) -> Result<EtcdSettings, Problem> {
         let pod = self.read();
         if pod.flag("wal-dir").is_some() {
-            return Err(Problem::new(Code::Unsupported, "etcd keeps its WAL apart from its data (--wal-dir)")
-                .next("use etcdutl by hand; kubetide works only on one data folder"));
+            return Err(problem!(
+                Unsupported,
+                "etcd keeps its WAL apart from its data (--wal-dir)"
+            )
+            .next("use etcdutl by hand; kubetide works only on one data directory"));
         }
-        let lacks = |what: &str| Problem::new(Code::InvalidConfig, format!("etcd's manifest has no {what}"));
+        let lacks = |what: &str| problem!(InvalidConfig, "etcd's manifest has no {what}");
         let flag = |name| pod.flag(name).ok_or_else(|| lacks(&format!("--{name}")));
         let data_dir = pod.host_path(ETCD_DATA_VOLUME).filter(|dir| dir.is_absolute());
         let pki_dir = pod.flag("trusted-ca-file").and_then(|ca| Path::new(ca).ancestors().nth(2));
@@ -88,7 +91,7 @@ impl Manifest {
         });
         Ok(EtcdSettings {
             access,
-            founder: Founder {
+            initial_member: InitialMember {
                 name: flag("name")?.to_owned(),
                 peer_urls: EtcdUrl::list(flag("initial-advertise-peer-urls")?).collect(),
             },
@@ -99,9 +102,9 @@ impl Manifest {
     }
 
     /// The state `existing` keeps a member that has lost its data from creating an empty cluster.
-    pub(super) fn make_sole_member(&mut self, founder: &Founder) {
-        self.set_flag("name", Some(&founder.name));
-        self.set_flag("initial-cluster", Some(&founder.initial_cluster()));
+    pub(super) fn make_sole_member(&mut self, initial_member: &InitialMember) {
+        self.set_flag("name", Some(&initial_member.name));
+        self.set_flag("initial-cluster", Some(&initial_member.initial_cluster()));
         self.set_flag("initial-cluster-state", Some("existing"));
         self.set_flag("force-new-cluster", None);
     }

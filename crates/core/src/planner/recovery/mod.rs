@@ -1,12 +1,12 @@
 //! `recover` and `restore`. Both build new data for a one-member etcd beside the
 //! old, check the other members once more, and only then swap the two.
 
-pub mod blueprint;
 mod lost_nodes;
 pub mod manifest;
 mod others;
 pub mod recover;
 pub mod restore;
+pub mod spec;
 mod startup;
 
 use std::collections::BTreeSet;
@@ -14,8 +14,8 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 
 use jiff::{SignedDuration, Timestamp};
-pub use lost_nodes::{Revived, names_of_lost};
-pub use others::{Other, Sighting, merge_members, word_for};
+pub use lost_nodes::{RecoveredCluster, names_of_lost};
+pub use others::{Other, Reachability, display_name, merge_members};
 
 use super::reset::EtcdOnDisk;
 use crate::api_endpoints::EndpointRemoval;
@@ -27,14 +27,14 @@ use crate::plan::{After, Kept, Plan, Task};
 use crate::render::manifests::{CONTROLLERS, Component};
 use crate::state::recovery::Recovery;
 use crate::step::{
-    ApiAccess, ClusterStep, EtcdAccess, FileStep, KubeletStep, RecoveryStep, Step, Workshop,
+    ApiAccess, ClusterStep, EtcdAccess, FileStep, KubeletStep, RecoveryStep, Staging, Step,
 };
 
-/// What is in etcd's data folder.
+/// What is in etcd's data directory.
 #[derive(Clone, Debug, Default)]
 pub struct Disk {
     pub member: Option<EtcdOnDisk>,
-    pub has_workshop: bool,
+    pub has_staging: bool,
     /// Of the new data in the staging directory.
     pub waiting: Option<Identity>,
     /// This run has moved old data or files aside, so what is left in their place is incomplete.
@@ -74,7 +74,7 @@ impl Disk {
 
 /// What both commands see of this host.
 #[derive(Clone, Debug, Default)]
-pub struct Site {
+pub struct LocalState {
     pub now: Timestamp,
     pub kubelet_keys_created: Option<Timestamp>,
     /// Of an earlier round or run.
@@ -85,12 +85,12 @@ pub struct Site {
     /// Observed until the new etcd has its manifest.
     pub others: Vec<Other>,
     /// Once the API is ready on the new data.
-    pub revived: Option<Revived>,
+    pub recovered_cluster: Option<RecoveredCluster>,
     /// This run has taken the lost API servers out of the `kubernetes` Service, or tried to.
     pub has_removed_endpoints: bool,
 }
 
-impl Site {
+impl LocalState {
     pub fn stage(&self) -> Stage {
         self.progress.as_ref().map_or(Stage::Unmade, |progress| self.disk.stage(progress))
     }
@@ -114,21 +114,21 @@ fn stranded_endpoint(progress: &Recovery, endpoint: &HostPort) -> Option<String>
         format!(
             "the cluster's endpoint, {endpoint}, is the address of {}, so workers cannot reach the \
              API until you run here, and then on each: kubetide endpoint set {}",
-            word_for(&owner.member),
+            display_name(&owner.member),
             progress.api
         )
     })
 }
 
 /// The parts of a plan that both commands have. Each comes after all that is in the plan so far.
-struct Course<'a> {
-    site: &'a Site,
+struct PlanBuilder<'a> {
+    local: &'a LocalState,
     progress: Recovery,
-    workshop: Workshop,
+    staging: Staging,
     etcd: Option<EtcdAccess>,
 }
 
-impl Course<'_> {
+impl PlanBuilder<'_> {
     fn task(&self, step: impl Into<Step>) -> Task {
         Task::new(self.progress.command(), step)
     }
@@ -142,41 +142,41 @@ impl Course<'_> {
     }
 
     fn stop_kubelet(&self, plan: &mut Plan) {
-        if self.site.is_kubelet_active {
+        if self.local.is_kubelet_active {
             self.next(plan, KubeletStep::Stop);
         }
     }
 
     /// The API server and the controllers too, since they hold what they read from the old data.
     fn stop_control_plane(&self, plan: &mut Plan) {
-        if !self.site.running.is_empty() {
-            self.next(plan, RecoveryStep::StopControlPlane(self.workshop.socket.clone()));
+        if !self.local.running.is_empty() {
+            self.next(plan, RecoveryStep::StopControlPlane(self.staging.socket.clone()));
         }
     }
 
-    fn clear_workshop(&self, plan: &mut Plan) {
-        if self.site.disk.has_workshop {
-            self.next(plan, RecoveryStep::Clear(self.workshop.clone()));
+    fn clear_staging(&self, plan: &mut Plan) {
+        if self.local.disk.has_staging {
+            self.next(plan, RecoveryStep::Clear(self.staging.clone()));
         }
     }
 
     fn swap(&self, plan: &mut Plan) {
-        if self.site.disk.member.is_some() {
-            let (dir, to) = (self.workshop.data_dir.clone(), self.progress.aside().join("etcd"));
+        if self.local.disk.member.is_some() {
+            let (dir, to) = (self.staging.data_dir.clone(), self.progress.aside().join("etcd"));
             let entries = vec![PathBuf::from("member")];
             self.next(plan, FileStep::SetAside { what: "etcd's old data", dir, entries, to });
         }
-        self.next(plan, RecoveryStep::Place(self.workshop.clone()));
-        self.next(plan, RecoveryStep::Clear(self.workshop.clone()));
+        self.next(plan, RecoveryStep::Place(self.staging.clone()));
+        self.next(plan, RecoveryStep::Clear(self.staging.clone()));
     }
 
     fn await_api(&self, plan: &mut Plan) {
         let limit = Timeouts::default().control_plane_component_health_check;
-        if self.site.revived.is_none() {
+        if self.local.recovered_cluster.is_none() {
             self.next(plan, self.admin().step(ClusterStep::AwaitReady { limit }));
-            plan.look_again();
+            plan.replan();
         }
-        if let Some(step) = self.remove_endpoints().filter(|_| !self.site.has_removed_endpoints) {
+        if let Some(step) = self.remove_endpoints().filter(|_| !self.local.has_removed_endpoints) {
             self.next(plan, step);
         }
     }
@@ -184,7 +184,11 @@ impl Course<'_> {
     /// The new data has the lost API servers' leases, and etcd restarts each one's TTL.
     fn remove_endpoints(&self) -> Option<Step> {
         let Recovery { lost, node: own, api, started, .. } = &self.progress;
-        let nodes = self.site.revived.iter().flat_map(|revived| &revived.nodes);
+        let nodes = self
+            .local
+            .recovered_cluster
+            .iter()
+            .flat_map(|recovered_cluster| &recovered_cluster.nodes);
         let others = nodes.filter(|node| node.is_control_plane() && node.name != *own);
         // A resumed run may find control planes that have joined since.
         let (new, old): (Vec<_>, Vec<_>) = others.partition(|node| node.created > Some(*started));
@@ -204,16 +208,17 @@ impl Course<'_> {
     /// From a ready API to a cluster with its controllers, and without the lost members' Nodes.
     fn settle(&self, plan: &mut Plan) {
         let limit = Timeouts::default().control_plane_component_health_check;
-        let is_due =
-            |it: &Component| self.site.revived.is_none() || !self.site.running.contains(it);
+        let is_due = |it: &Component| {
+            self.local.recovered_cluster.is_none() || !self.local.running.contains(it)
+        };
         let components = Vec::from_iter(CONTROLLERS.into_iter().filter(is_due));
         if !components.is_empty() {
-            let socket = self.workshop.socket.clone();
+            let socket = self.staging.socket.clone();
             self.next(plan, RecoveryStep::AwaitComponents { socket, components, limit });
         }
-        let revived = self.site.revived.as_ref();
+        let recovered_cluster = self.local.recovered_cluster.as_ref();
         if let Some(step) =
-            lost_nodes::delete(&self.progress, revived, self.admin(), &mut plan.kept)
+            lost_nodes::delete(&self.progress, recovered_cluster, self.admin(), &mut plan.kept)
         {
             self.next(plan, step);
         }

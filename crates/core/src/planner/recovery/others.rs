@@ -5,16 +5,16 @@ use crate::etcd::quorum::majority;
 use crate::etcd::{Member, Port};
 use crate::state::recovery::{HostState, Lost};
 use crate::words::list;
-use crate::{Code, Problem};
+use crate::{Code, Problem, problem};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Other {
     pub member: Member,
-    pub seen: Sighting,
+    pub seen: Reachability,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Sighting {
+pub enum Reachability {
     /// With its commit index, if it reported one.
     Running(Option<u64>),
     /// It does not run, but its kubelet does: it may only be between two crashes.
@@ -27,7 +27,7 @@ pub enum Sighting {
     Replaced,
 }
 
-impl Sighting {
+impl Reachability {
     /// From the member's client and peer ports, and its kubelet's.
     pub fn from_ports(etcd: &[Port], kubelet: &Port) -> Self {
         let silence = etcd.iter().chain([kubelet]).find_map(|port| match port {
@@ -45,7 +45,7 @@ impl Sighting {
 }
 
 /// What an operator calls a member. One that is not running may be known only by its address.
-pub fn word_for(member: &Member) -> String {
+pub fn display_name(member: &Member) -> String {
     match (member.name.as_str(), member.address()) {
         ("", Some(address)) => address.to_string(),
         ("", None) => member.id.to_string(),
@@ -74,7 +74,7 @@ pub(super) fn may_vote(member: &Member) -> bool {
 /// Nothing tells a refusal by a firewall from one by the host. So refusals are taken for proof
 /// only from members that are too few for a quorum, even if they have dropped this host since.
 fn could_have_quorum(unproven: usize, others: &[Other]) -> bool {
-    let voters = others.iter().filter(|it| !it.member.learner && it.seen != Sighting::Replaced);
+    let voters = others.iter().filter(|it| !it.member.learner && it.seen != Reachability::Replaced);
     unproven >= majority(voters.count())
 }
 
@@ -92,9 +92,15 @@ pub(super) fn give_up(others: &[Other], powered_off: &[String]) -> Result<Vec<Lo
     for word in powered_off {
         if !is_member(word) {
             let known = others.iter().map(|Other { member, .. }| {
-                format!("{} ({}) is at {}", word_for(member), member.id, list(&member.peer_urls))
+                format!(
+                    "{} ({}) is at {}",
+                    display_name(member),
+                    member.id,
+                    list(&member.peer_urls)
+                )
             });
-            let summary = format!("--powered-off names {word}, which is not one of the other etcd members");
+            let summary =
+                format!("--powered-off names {word}, which is not one of the other etcd members");
             let next = match others.iter().any(|other| other.member.name.is_empty()) {
                 true => "this host does not know every name; give such a member's address or ID",
                 false => "give each member's name, address or ID",
@@ -103,34 +109,37 @@ pub(super) fn give_up(others: &[Other], powered_off: &[String]) -> Result<Vec<Lo
         }
     }
     let is_named = |member: &Member| powered_off.iter().any(|word| is_named_by(member, word));
-    let is_unproven =
-        |it: &&Other| it.seen == Sighting::Stopped && may_vote(&it.member) && !is_named(&it.member);
+    let is_unproven = |it: &&Other| {
+        it.seen == Reachability::Stopped && may_vote(&it.member) && !is_named(&it.member)
+    };
     let may_be_firewalled = could_have_quorum(others.iter().filter(is_unproven).count(), others);
     for Other { member, seen } in others {
-        let (name, is_named) = (word_for(member), is_named(member));
+        let (name, is_named) = (display_name(member), is_named(member));
         let host = match (seen, is_named) {
-            (Sighting::Running(_), _) => {
+            (Reachability::Running(_), _) => {
                 let despite = if is_named { ", although --powered-off names it" } else { "" };
-                let problem = Problem::new(Code::DataAtRisk, format!("the etcd member {name} is running{despite}"));
+                let problem = problem!(DataAtRisk, "the etcd member {name} is running{despite}");
                 problems.push(problem.next(format!("power it off, or run there: {STOP}")));
                 continue;
             }
-            (Sighting::MayRestart, false) => {
+            (Reachability::MayRestart, false) => {
                 let summary = format!("the kubelet of {name} runs, and may start its etcd again");
-                problems.push(Problem::new(Code::DataAtRisk, summary).next(format!("run there: {STOP}")));
+                problems.push(
+                    Problem::new(Code::DataAtRisk, summary).next(format!("run there: {STOP}")),
+                );
                 continue;
             }
-            (Sighting::Unreachable(reason), false) => {
+            (Reachability::Unreachable(reason), false) => {
                 unsure.push((name, reason.as_str()));
                 continue;
             }
-            (Sighting::Stopped, false) if may_be_firewalled => {
+            (Reachability::Stopped, false) if may_be_firewalled => {
                 unsure.push((name, "it refuses every connection, but so may a firewall"));
                 continue;
             }
-            (Sighting::MayRestart, true) => HostState::KubeletRunning,
-            (Sighting::Stopped, _) => HostState::KubeletStopped,
-            (Sighting::Unreachable(_), true) | (Sighting::Replaced, _) => HostState::Off,
+            (Reachability::MayRestart, true) => HostState::KubeletRunning,
+            (Reachability::Stopped, _) => HostState::KubeletStopped,
+            (Reachability::Unreachable(_), true) | (Reachability::Replaced, _) => HostState::Off,
         };
         lost.push(Lost { member: member.clone(), host });
     }
@@ -139,7 +148,7 @@ pub(super) fn give_up(others: &[Other], powered_off: &[String]) -> Result<Vec<Lo
         let named = powered_off.iter().filter(|word| is_member(word)).map(String::as_str);
         let all = Vec::from_iter(named.chain(names())).join(",");
         problems.push(
-            Problem::new(Code::DataAtRisk, format!("{} cannot be reached, but may still be running", list(names())))
+            problem!(DataAtRisk, "{} cannot be reached, but may still be running", list(names()))
                 .details(unsure.iter().map(|(name, reason)| format!("{name}: {reason}")))
                 .detail("if this host is only cut off, going on would split the cluster in two")
                 .next(format!("make sure that each is off, then pass --powered-off {all}")),

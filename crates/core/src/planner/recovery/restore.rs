@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use super::blueprint::Blueprint;
-use super::{Course, Site, Stage, bump, others, startup, stranded_endpoint};
+use super::spec::RestoreSpec;
+use super::{LocalState, PlanBuilder, Stage, bump, others, startup, stranded_endpoint};
 use crate::names::{ImageRef, NodeName};
 use crate::plan::Plan;
 use crate::planner::Refusal;
@@ -13,9 +13,9 @@ use crate::planner::setup::{self, SetupFacts};
 use crate::preflight::Preflight;
 use crate::render::manifests::Component;
 use crate::state::recovery::Recovery;
-use crate::step::{FileStep, KubeletStep, RecoveryStep, Workshop};
+use crate::step::{FileStep, KubeletStep, RecoveryStep, Staging};
 use crate::words::some_of;
-use crate::{Code, Problem, checks, paths, state};
+use crate::{Code, Problem, checks, paths, problem, state};
 
 /// On a host that is in no cluster, an earlier cluster's would mislead the kubelet.
 const KUBELET_FILES: [&str; 4] = [
@@ -29,7 +29,7 @@ const OUTDATED: [&str; 3] = [state::ROLLOUT, state::UPGRADE, paths::BOOTSTRAP_KU
 
 #[derive(Clone, Debug, Default)]
 pub struct RestoreFacts {
-    pub site: Site,
+    pub local: LocalState,
     pub setup: SetupFacts,
     pub agent: AgentFacts,
     /// The name under which this host is a node already.
@@ -43,109 +43,110 @@ pub struct RestoreFacts {
     pub is_served_elsewhere: bool,
 }
 
-pub fn paths_of_interest(blueprint: &Blueprint) -> BTreeSet<PathBuf> {
-    (blueprint.made_here().into_iter())
-        .chain(blueprint.copied().into_iter().map(|(path, _)| path.to_owned()))
+pub fn paths_of_interest(spec: &RestoreSpec) -> BTreeSet<PathBuf> {
+    (spec.made_here().into_iter())
+        .chain(spec.copied().into_iter().map(|(path, _)| path.to_owned()))
         .chain(KUBELET_FILES.into_iter().chain(OUTDATED).map(PathBuf::from))
-        .chain(blueprint.manifests.iter().flat_map(|manifest| manifest.required_paths()))
+        .chain(spec.manifests.iter().flat_map(|manifest| manifest.required_paths()))
         .collect()
 }
 
 /// Any other recovery is given up: what it made is old data like the rest.
-pub fn continues(blueprint: &Blueprint, progress: &Recovery) -> bool {
-    progress.archive == Some(blueprint.archive.index.created)
-        && (&progress.node, progress.api) == (&blueprint.node.name, blueprint.api)
+pub fn continues(spec: &RestoreSpec, progress: &Recovery) -> bool {
+    progress.archive == Some(spec.archive.index.created)
+        && (&progress.node, progress.api) == (&spec.node.name, spec.api)
 }
 
 pub fn plan(
-    blueprint: &Blueprint,
+    spec: &RestoreSpec,
     powered_off: &[String],
     facts: &RestoreFacts,
 ) -> Result<Plan, Refusal> {
-    let (site, index) = (&facts.site, &blueprint.archive.index);
-    let (mut plan, stage) = (Plan::default(), site.stage());
-    let mut course = course(blueprint, site);
+    let (local, index) = (&facts.local, &spec.archive.index);
+    let (mut plan, stage) = (Plan::default(), local.stage());
+    let mut builder = builder(spec, local);
     if stage == Stage::Unmade {
-        check_host(blueprint, facts)?;
+        check_host(spec, facts)?;
     }
     if !is_live(facts) {
-        let mut lost = others::give_up(&site.others, powered_off)?;
-        check_unserved(blueprint, facts)?;
-        let own = (blueprint.etcd.founder.name.as_str(), Some(blueprint.api.ip()));
+        let mut lost = others::give_up(&local.others, powered_off)?;
+        check_unserved(spec, facts)?;
+        let own = (spec.etcd.initial_member.name.as_str(), Some(spec.api.ip()));
         lost.retain(|lost| (lost.member.name.as_str(), lost.member.address()) != own);
         if stage == Stage::Unmade {
-            course.progress.lost = lost;
+            builder.progress.lost = lost;
         }
     }
-    let (progress, workshop) = (&course.progress, &course.workshop);
+    let (progress, staging) = (&builder.progress, &builder.staging);
     if stage == Stage::Unmade {
         plan.warnings.push(format!("whatever was written after {:.0} is lost", index.created));
-        plan.warnings.extend(preflight(blueprint, facts)?);
+        plan.warnings.extend(preflight(spec, facts)?);
         let images = facts.missing_images.clone();
-        setup::pull(&mut plan, Recovery::RESTORE, &blueprint.node, images, true);
+        setup::pull(&mut plan, Recovery::RESTORE, &spec.node, images, true);
     }
     plan.warnings
         .extend(index.omitted.iter().map(|what| format!("the archive lacks this: {what}")));
-    plan.warnings.extend(stranded_endpoint(progress, &blueprint.endpoint));
+    plan.warnings.extend(stranded_endpoint(progress, &spec.endpoint));
 
     if stage != Stage::Placed {
-        course.stop_kubelet(&mut plan);
+        builder.stop_kubelet(&mut plan);
     }
     if stage != Stage::Waiting {
-        course.clear_workshop(&mut plan);
+        builder.clear_staging(&mut plan);
     }
     if stage == Stage::Unmade {
-        let (archive, founder) = (blueprint.archive.path.clone(), blueprint.etcd.founder.clone());
-        let (bump, progress) = (bump(site.now.duration_since(index.created)), progress.clone());
-        course.next(&mut plan, RecoveryStep::Unpack { workshop: workshop.clone(), archive });
+        let (archive, initial_member) =
+            (spec.archive.path.clone(), spec.etcd.initial_member.clone());
+        let (bump, progress) = (bump(local.now.duration_since(index.created)), progress.clone());
+        builder.next(&mut plan, RecoveryStep::Unpack { staging: staging.clone(), archive });
         if !is_in_cluster(facts) {
             let left = KUBELET_FILES.map(PathBuf::from).into_iter();
             let left = left.filter(|path| facts.present.contains_key(path)).collect();
-            set_aside(&mut plan, &course, "an earlier kubelet's files", "kubelet", left);
+            set_aside(&mut plan, &builder, "an earlier kubelet's files", "kubelet", left);
         }
-        let (workshop, progress) = (workshop.clone(), Box::new(progress));
-        course.next(&mut plan, RecoveryStep::Rebuild { workshop, founder, bump, progress });
+        let (staging, progress) = (staging.clone(), Box::new(progress));
+        builder.next(&mut plan, RecoveryStep::Rebuild { staging, initial_member, bump, progress });
         // That may have taken minutes, in which the others may have come back.
-        plan.look_again();
+        plan.replan();
     }
     let mut replaced = Vec::new();
     if stage != Stage::Placed {
-        course.stop_control_plane(&mut plan);
-        replaced = in_the_way(blueprint, facts);
-        set_aside(&mut plan, &course, "the files that are replaced", "files", replaced.clone());
-        course.swap(&mut plan);
+        builder.stop_control_plane(&mut plan);
+        replaced = in_the_way(spec, facts);
+        set_aside(&mut plan, &builder, "the files that are replaced", "files", replaced.clone());
+        builder.swap(&mut plan);
     }
     // From here on only what is missing is written, so that a repair by hand outlasts a second run.
-    let mut due = blueprint.copied();
+    let mut due = spec.copied();
     due.retain(|(path, _)| {
         !facts.present.contains_key(*path) || replaced.iter().any(|it| it == path)
     });
     if !due.is_empty() {
         let entries = due.into_iter().map(|(_, entry)| entry.clone()).collect();
-        let archive = blueprint.archive.path.clone();
-        course.next(&mut plan, RecoveryStep::Extract { archive, entries });
+        let archive = spec.archive.path.clone();
+        builder.next(&mut plan, RecoveryStep::Extract { archive, entries });
     }
-    plan.look_again();
-    startup::extend(&mut plan, &course, blueprint, facts)?;
-    if site.disk.has_set_aside || stage != Stage::Placed && site.disk.member.is_some() {
-        course.note_old_data(&mut plan);
+    plan.replan();
+    startup::extend(&mut plan, &builder, spec, facts)?;
+    if local.disk.has_set_aside || stage != Stage::Placed && local.disk.member.is_some() {
+        builder.note_old_data(&mut plan);
     }
-    course.finish_if_done(&mut plan);
+    builder.finish_if_done(&mut plan);
     Ok(plan)
 }
 
 /// After a failure that came before anything was moved, the host goes on as it was.
-pub fn retreat(blueprint: &Blueprint, facts: &RestoreFacts) -> Plan {
-    let (mut plan, site) = (Plan::default(), &facts.site);
-    if site.stage() != Stage::Placed && !site.disk.has_set_aside {
-        let course = course(blueprint, site);
-        if site.progress.is_some() {
-            course.next(&mut plan, RecoveryStep::Finish);
+pub fn rollback(spec: &RestoreSpec, facts: &RestoreFacts) -> Plan {
+    let (mut plan, local) = (Plan::default(), &facts.local);
+    if local.stage() != Stage::Placed && !local.disk.has_set_aside {
+        let builder = builder(spec, local);
+        if local.progress.is_some() {
+            builder.next(&mut plan, RecoveryStep::Finish);
         }
         let after = plan.end();
-        course.clear_workshop(&mut plan);
-        let is_due = is_in_cluster(facts) && !site.is_kubelet_active;
-        plan.then(&after, is_due.then(|| course.task(KubeletStep::Restart)));
+        builder.clear_staging(&mut plan);
+        let is_due = is_in_cluster(facts) && !local.is_kubelet_active;
+        plan.then(&after, is_due.then(|| builder.task(KubeletStep::Restart)));
     }
     plan
 }
@@ -153,43 +154,49 @@ pub fn retreat(blueprint: &Blueprint, facts: &RestoreFacts) -> Plan {
 /// The new etcd has its manifest, and so may have served.
 pub fn is_live(facts: &RestoreFacts) -> bool {
     let manifest = Component::Etcd.manifest_path();
-    facts.site.stage() == Stage::Placed && facts.present.contains_key(&manifest)
+    facts.local.stage() == Stage::Placed && facts.present.contains_key(&manifest)
 }
 
-fn course<'a>(blueprint: &Blueprint, site: &'a Site) -> Course<'a> {
-    let (data_dir, socket) = (blueprint.etcd.data_dir.clone(), blueprint.node.cri_socket.clone());
-    let progress = site.progress.clone().unwrap_or_else(|| Recovery {
-        started: site.now,
-        archive: Some(blueprint.archive.index.created),
-        kubelet_keys_created: site.kubelet_keys_created,
-        node: blueprint.node.name.clone(),
-        api: blueprint.api,
+fn builder<'a>(spec: &RestoreSpec, local: &'a LocalState) -> PlanBuilder<'a> {
+    let (data_dir, socket) = (spec.etcd.data_dir.clone(), spec.node.cri_socket.clone());
+    let progress = local.progress.clone().unwrap_or_else(|| Recovery {
+        started: local.now,
+        archive: Some(spec.archive.index.created),
+        kubelet_keys_created: local.kubelet_keys_created,
+        node: spec.node.name.clone(),
+        api: spec.api,
         cri_socket: socket.clone(),
         data_dir: data_dir.clone(),
         lost: Vec::new(),
         rebuilt: None,
     });
-    let workshop = Workshop { data_dir, socket, image: blueprint.etcd.image.clone() };
-    Course { site, progress, workshop, etcd: blueprint.etcd.access.clone() }
+    let staging = Staging { data_dir, socket, image: spec.etcd.image.clone() };
+    PlanBuilder { local, progress, staging, etcd: spec.etcd.access.clone() }
 }
 
 /// The manifests come first, so that nothing starts on what is half replaced.
-fn in_the_way(blueprint: &Blueprint, facts: &RestoreFacts) -> Vec<PathBuf> {
-    let own = blueprint.made_here().into_iter().chain(OUTDATED.map(PathBuf::from));
-    let copied = blueprint.copied().into_iter().map(|(path, _)| path.to_owned());
+fn in_the_way(spec: &RestoreSpec, facts: &RestoreFacts) -> Vec<PathBuf> {
+    let own = spec.made_here().into_iter().chain(OUTDATED.map(PathBuf::from));
+    let copied = spec.copied().into_iter().map(|(path, _)| path.to_owned());
     (own.filter(|path| facts.present.contains_key(path)))
         .chain(copied.filter(|path| facts.present.get(path) == Some(&false)))
         .collect()
 }
 
-fn set_aside(plan: &mut Plan, course: &Course, what: &'static str, to: &str, paths: Vec<PathBuf>) {
+fn set_aside(
+    plan: &mut Plan,
+    builder: &PlanBuilder,
+    what: &'static str,
+    to: &str,
+    paths: Vec<PathBuf>,
+) {
     if paths.is_empty() {
         return;
     }
     let names = some_of(paths.iter().rev().map(|path| path.display()));
     let entries = paths.iter().filter_map(|it| it.strip_prefix("/").ok()).map(Path::to_owned);
-    let (entries, to) = (entries.collect(), course.progress.aside().join(to));
-    let task = course.task(FileStep::SetAside { what, dir: "/".into(), entries, to });
+    let (entries, to) = (entries.collect(), builder.progress.aside().join(to));
+    let task = builder.task(FileStep::SetAside { what, dir: "/".into(), entries, to });
     plan.then(&plan.end(), [task.because(names)]);
 }
 
@@ -197,54 +204,58 @@ fn is_in_cluster(facts: &RestoreFacts) -> bool {
     facts.setup.membership.has_kubelet_conf || facts.setup.membership.has_manifests
 }
 
-fn check_host(blueprint: &Blueprint, facts: &RestoreFacts) -> Result<(), Problem> {
+fn check_host(spec: &RestoreSpec, facts: &RestoreFacts) -> Result<(), Problem> {
     const RESET: &str = "first run: kubetide reset";
-    let (host, pin) = (&facts.setup, &blueprint.archive.index.ca);
+    let (host, pin) = (&facts.setup, &spec.archive.index.ca);
     if facts.is_half_set_up {
-        return Err(Problem::new(Code::Unfinished, "an init, join or reset of this host did not finish").next(RESET));
+        return Err(
+            problem!(Unfinished, "an init, join or reset of this host did not finish").next(RESET)
+        );
     }
     let kubelets = host.pki.kubeconfig(paths::KUBELET_CONF).known();
     let is_same_cluster =
         host.membership.ca.contains(pin) || kubelets.is_some_and(|it| it.ca_pins.contains(pin));
     if is_in_cluster(facts) && !is_same_cluster {
-        return Err(Problem::new(Code::Conflict, "this host is in another cluster than the archive's")
+        return Err(problem!(Conflict, "this host is in another cluster than the archive's")
             .next(format!("if it is to leave that one, {RESET}")));
     }
-    if let Some(own) = facts.own_name.as_ref().filter(|own| **own != blueprint.node.name) {
-        return Err(Problem::new(Code::Conflict, format!("this host is the node {own} already"))
+    if let Some(own) = facts.own_name.as_ref().filter(|own| **own != spec.node.name) {
+        return Err(problem!(Conflict, "this host is the node {own} already")
             .next(format!("leave out --node-name, or {RESET}")));
     }
-    let address = blueprint.api.ip();
+    let address = spec.api.ip();
     if host.machine.addresses.is_known() && !host.machine.has_address(address) {
-        return Err(Problem::new(Code::InvalidConfig, format!("no interface of this host has the address {address}"))
+        return Err(problem!(InvalidConfig, "no interface of this host has the address {address}")
             .next("give one of its addresses as --apiserver-advertise-address"));
     }
-    let coming = Vec::from_iter(blueprint.copied().into_iter().map(|(path, _)| path.to_owned()));
-    let coming = [coming, blueprint.made_here(), vec![blueprint.etcd.data_dir.clone()]].concat();
-    for manifest in &blueprint.manifests {
+    let coming = Vec::from_iter(spec.copied().into_iter().map(|(path, _)| path.to_owned()));
+    let coming = [coming, spec.made_here(), vec![spec.etcd.data_dir.clone()]].concat();
+    for manifest in &spec.manifests {
         let is_missing = |path: &PathBuf| {
             !facts.present.contains_key(path) && !coming.iter().any(|file| file.starts_with(path))
         };
         if let Some(path) = manifest.required_paths().into_iter().find(is_missing) {
             let (component, path) = (manifest.component, path.display());
             let summary = format!("{component} mounts {path}, which is not here or in the archive");
-            return Err(Problem::new(Code::NotFound, summary).next("put it there, then run this again"));
+            return Err(
+                Problem::new(Code::NotFound, summary).next("put it there, then run this again")
+            );
         }
     }
     Ok(())
 }
 
-fn check_unserved(blueprint: &Blueprint, facts: &RestoreFacts) -> Result<(), Problem> {
+fn check_unserved(spec: &RestoreSpec, facts: &RestoreFacts) -> Result<(), Problem> {
     if !facts.is_served_elsewhere {
         return Ok(());
     }
-    Err(Problem::new(Code::DataAtRisk, format!("the cluster is still being served at {}", blueprint.endpoint))
+    Err(problem!(DataAtRisk, "the cluster is still being served at {}", spec.endpoint)
         .detail("a control plane may have joined since the archive was taken")
         .next("stop every control plane; to add this host to the cluster as it is: kubetide join"))
 }
 
-fn preflight(blueprint: &Blueprint, facts: &RestoreFacts) -> Result<Vec<String>, Vec<Problem>> {
-    let Blueprint { cluster, node, api, kubelet, .. } = blueprint;
+fn preflight(spec: &RestoreSpec, facts: &RestoreFacts) -> Result<Vec<String>, Vec<Problem>> {
+    let RestoreSpec { cluster, node, api, kubelet, .. } = spec;
     let mut warnings = Vec::new();
     if is_in_cluster(facts) {
         checks::runtime(&facts.setup.runtime).map_or(Ok(()), |problem| Err(vec![problem]))?;
@@ -259,11 +270,11 @@ fn preflight(blueprint: &Blueprint, facts: &RestoreFacts) -> Result<Vec<String>,
     checks.any_node();
     checks.fits_cluster(cluster, &host.adopt_cgroup_driver(kubelet, &mut warnings));
     warnings.extend(checks.finish()?);
-    if let Some(settings) = blueprint.agent_settings() {
+    if let Some(settings) = spec.agent_settings() {
         let mut around = facts.agent.clone();
         let hook = settings.cluster.floating.as_ref().and_then(|it| it.hook.as_ref());
         around.surroundings.hook_is_executable |=
-            hook.is_some_and(|hook| blueprint.archive.index.file(hook).is_some());
+            hook.is_some_and(|hook| spec.archive.index.file(hook).is_some());
         let checked = agent::check(&settings, &Server::of(cluster), &around);
         warnings.extend(checked.map_err(|problem| vec![problem])?);
     }

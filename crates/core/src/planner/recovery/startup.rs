@@ -1,8 +1,8 @@
 //! From restored data and keys to a running control plane, by the same pieces as `init`.
 
-use super::blueprint::Blueprint;
 use super::restore::RestoreFacts;
-use super::{Course, Stage};
+use super::spec::RestoreSpec;
+use super::{PlanBuilder, Stage};
 use crate::config::{NodeRegistration, Taint};
 use crate::facts::Node;
 use crate::patch::Patches;
@@ -22,17 +22,16 @@ const PHASE: &str = Recovery::RESTORE;
 
 pub(super) fn extend(
     plan: &mut Plan,
-    course: &Course,
-    blueprint: &Blueprint,
+    builder: &PlanBuilder,
+    spec: &RestoreSpec,
     facts: &RestoreFacts,
 ) -> Result<(), Problem> {
-    let Blueprint { cluster, api, timeouts, .. } = blueprint;
-    let host = &as_it_will_be(plan, blueprint, facts);
-    let mut node =
-        agent::pin_node_address(&blueprint.node, api.ip(), &blueprint.agent, &host.machine);
-    node.taints = taints(&node, facts.site.revived.as_ref().map_or(&[], |it| &it.nodes));
-    let (patches, ca_file) = (&Patches::default(), blueprint.ca_file());
-    let shared = host.adopt_cgroup_driver(&blueprint.kubelet, &mut Vec::new());
+    let RestoreSpec { cluster, api, timeouts, .. } = spec;
+    let host = &as_it_will_be(plan, spec, facts);
+    let mut node = agent::pin_node_address(&spec.node, api.ip(), &spec.agent, &host.machine);
+    node.taints = taints(&node, facts.local.recovered_cluster.as_ref().map_or(&[], |it| &it.nodes));
+    let (patches, ca_file) = (&Patches::default(), spec.ca_file());
+    let shared = host.adopt_cgroup_driver(&spec.kubelet, &mut Vec::new());
     let kubelet = &kubelet::for_node(&shared, &host.profile, patches)?;
     let setup = Setup {
         facts: host,
@@ -44,15 +43,15 @@ pub(super) fn extend(
         ca_file,
         api: Some(*api),
     };
-    let plane = blueprint.control_plane(&host.profile);
-    let external_ca = !blueprint.can_sign(Authority::Cluster);
+    let plane = spec.control_plane(&host.profile);
+    let external_ca = !spec.can_sign(Authority::Cluster);
 
     let (pki, placed) = (PkiPlanner { node: &plane, facts: host }, plan.end());
-    for authority in certs::authorities(cluster).into_iter().filter(|ca| blueprint.can_sign(*ca)) {
+    for authority in certs::authorities(cluster).into_iter().filter(|ca| spec.can_sign(*ca)) {
         pki.add_leaves(plan, &placed, authority, Some(PHASE))?;
     }
     if !external_ca {
-        pki.add_kubeconfigs(plan, &placed, blueprint.kubeconfigs())?;
+        pki.add_kubeconfigs(plan, &placed, spec.kubeconfigs())?;
     }
     let pods = StaticPods { setup: &setup, node: &plane, external_ca, phases: [PHASE; 4] };
     pods.create_accounts(plan, &plan.end());
@@ -60,10 +59,9 @@ pub(super) fn extend(
         plan.then(&plan.end(), pods.give_files(component));
     }
 
-    let mut files = Vec::from_iter(
-        kubelet_files(&setup, blueprint).into_iter().map(|it| Step::File(it.into())),
-    );
-    for manifest in blueprint.manifests.iter().rev() {
+    let mut files =
+        Vec::from_iter(kubelet_files(&setup, spec).into_iter().map(|it| Step::File(it.into())));
+    for manifest in spec.manifests.iter().rev() {
         let mut manifest = manifest.clone();
         if cluster.is_rootless() {
             rootless::confine(&mut manifest.pod, manifest.component, &host.accounts);
@@ -73,23 +71,23 @@ pub(super) fn extend(
             file.map(|it| RolloutStep::write_manifest(manifest.component, it.contents).into()),
         );
     }
-    let must_start = !files.is_empty() || !facts.site.is_kubelet_active;
+    let must_start = !files.is_empty() || !facts.local.is_kubelet_active;
     for file in files {
-        course.next(plan, file);
+        builder.next(plan, file);
     }
     if must_start {
-        course.next(plan, KubeletStep::Restart);
+        builder.next(plan, KubeletStep::Restart);
     }
-    course.await_api(plan);
+    builder.await_api(plan);
 
-    let (ready, admin) = (plan.end(), &course.admin());
-    if let Some(settings) = blueprint.agent_settings() {
+    let (ready, admin) = (plan.end(), &builder.admin());
+    if let Some(settings) = spec.agent_settings() {
         let (node, ca_file) = (host.node.known(), &setup.ca_file);
         Installation { settings, facts: &facts.agent, node, admin, ca_file }
             .extend(plan, &ready)?;
     }
     setup.register_node(plan, &ready, PHASE, admin);
-    course.settle(plan);
+    builder.settle(plan);
     if !external_ca {
         setup.finalize_kubelet(plan, &plan.end(), PHASE);
     }
@@ -97,21 +95,21 @@ pub(super) fn extend(
 }
 
 /// A forecast must not judge the files that are about to be replaced.
-fn as_it_will_be(plan: &Plan, blueprint: &Blueprint, facts: &RestoreFacts) -> SetupFacts {
+fn as_it_will_be(plan: &Plan, spec: &RestoreSpec, facts: &RestoreFacts) -> SetupFacts {
     let mut host = facts.setup.clone();
     if !plan.is_empty() {
         host.pki = Default::default();
     }
-    if facts.site.stage() != Stage::Placed {
-        let made = blueprint.made_here();
+    if facts.local.stage() != Stage::Placed {
+        let made = spec.made_here();
         host.files.0.retain(|path, _| !made.contains(path));
     }
     host
 }
 
 /// A node keeps the files that it has, except a `--node-ip` that names its old address.
-fn kubelet_files(setup: &Setup, blueprint: &Blueprint) -> Vec<RenderedFile> {
-    let (host, old, new) = (setup.facts, blueprint.archive.index.api.ip(), blueprint.api.ip());
+fn kubelet_files(setup: &Setup, spec: &RestoreSpec) -> Vec<RenderedFile> {
+    let (host, old, new) = (setup.facts, spec.archive.index.api.ip(), spec.api.ip());
     let mut files = kubelet::files(setup.cluster, setup.kubelet, setup.node, true, &host.profile);
     files.retain(|file| !host.files.has(&file.path));
     if let Some(text) = host.files.get(paths::KUBELET_FLAGS).filter(|_| old != new) {

@@ -23,7 +23,7 @@ pub(super) fn check(facts: &RemoveFacts, is_up: bool) -> Result<Option<String>, 
     };
     let text = format!("no other control plane has an agent that could take {address} from {node}");
     let next = "on one of them, run: kubetide agent install";
-    match (own.state.takes_part(), is_up) {
+    match (own.state.is_candidate(), is_up) {
         (false, _) => Ok(None),
         (true, true) => Err(Problem::new(Code::OutageRisk, text).next(next)),
         (true, false) => Ok(Some(format!("{text}; {next}"))),
@@ -36,9 +36,9 @@ pub(super) fn hand_over(plan: &mut Plan, facts: &RemoveFacts) -> After {
     };
     let on_node = |step| Task::new(PHASE, cluster.api.on_node(&node.name, step));
     let must_ask = !node.annotations.contains_key(LEAVING_ANNOTATION);
-    let asked = plan.then(&After::START, must_ask.then(|| on_node(NodeStep::AskAgentAside)));
+    let asked = plan.then(&After::START, must_ask.then(|| on_node(NodeStep::ReleaseVip)));
     // A dead node's agent will never answer, so only its Lease is waited for.
-    let may_answer = must_ask && cluster.is_live && own.state.takes_part();
+    let may_answer = must_ask && cluster.is_live && own.state.is_candidate();
     let holds = lease.holding_node().as_ref() == Some(&node.name);
     plan.then(&asked, (holds || may_answer).then(|| on_node(NodeStep::AwaitHandOver)))
 }

@@ -3,19 +3,19 @@
 use std::time::Duration;
 
 use super::{Remove, RemoveFacts};
-use crate::etcd::{Health, Probed, Survey};
+use crate::etcd::{Health, MemberStatus, Probed};
 use crate::node::drain::pinned_work;
 use crate::plan::Plan;
 use crate::planner::Refusal;
-use crate::{Code, Problem};
+use crate::{Code, Problem, problem};
 
 /// Going from three voters to two gains nothing: either way, one more failure ends the quorum.
 const FEWEST_VOTERS: usize = 3;
 
 /// The voters that are unreachable, and whose removal would improve fault tolerance.
-pub fn suspects(survey: &Survey) -> impl Iterator<Item = &Probed> {
-    let is_worthwhile = survey.confirmed && survey.voters().count() > FEWEST_VOTERS;
-    survey
+pub fn suspects(status: &MemberStatus) -> impl Iterator<Item = &Probed> {
+    let is_worthwhile = status.confirmed && status.voters().count() > FEWEST_VOTERS;
+    status
         .voters()
         .filter(move |probed| is_worthwhile && matches!(probed.health, Health::Unreachable(_)))
 }
@@ -28,8 +28,8 @@ pub fn is_dead(unreachable_for: Duration, silent_for: Option<Duration>, after: D
 
 pub fn plan(facts: &RemoveFacts) -> Result<Plan, Refusal> {
     let name = facts.label();
-    if let Some((_, survey, probed)) = facts.member()
-        && !suspects(survey).any(|suspect| suspect == probed)
+    if let Some((_, status, probed)) = facts.member()
+        && !suspects(status).any(|suspect| suspect == probed)
     {
         let text = format!(
             "{name} stays: it answers again, or fewer than {FEWEST_VOTERS} voters would remain"
@@ -37,7 +37,7 @@ pub fn plan(facts: &RemoveFacts) -> Result<Plan, Refusal> {
         return Err(Problem::new(Code::Changed, text).into());
     }
     if facts.is_live() {
-        return Err(Problem::new(Code::Changed, format!("{name} stays: its kubelet reports again")).into());
+        return Err(problem!(Changed, "{name} stays: its kubelet reports again").into());
     }
     let keep_node = facts
         .node()

@@ -9,7 +9,7 @@ use crate::node::drain::{self, pinned_work};
 use crate::planner::Refusal;
 use crate::step::Overrides;
 use crate::words::some_of;
-use crate::{Code, Problem};
+use crate::{Code, Problem, problem};
 
 /// The warnings, or a refusal.
 pub(super) fn check(remove: &Remove, facts: &RemoveFacts) -> Result<Vec<String>, Problem> {
@@ -17,37 +17,35 @@ pub(super) fn check(remove: &Remove, facts: &RemoveFacts) -> Result<Vec<String>,
     let is_worker =
         facts.node().is_some() && !facts.is_control_plane() && facts.target.member.is_none();
     if let Some(reason) = facts.etcd.why_unknown().filter(|_| !is_worker) {
-        return Err(Problem::new(Code::EtcdUnreachable, format!(
-            "cannot tell whether {name} is an etcd member: {reason}"
-        ))
+        return Err(problem!(EtcdUnreachable, "cannot tell whether {name} is an etcd member: {reason}")
         .next("run this on a control plane whose etcd is up; if quorum is lost for good: kubetide recover"));
     }
     let is_member_up = facts.member().is_some_and(|(.., probed)| probed.health == Health::Healthy);
-    if let Some((_, survey)) = facts.etcd.known().filter(|_| !is_worker) {
-        quorum::check_quorum(survey)?;
+    if let Some((_, status)) = facts.etcd.known().filter(|_| !is_worker) {
+        quorum::check_quorum(status)?;
     }
     if let Some(reason) = facts.cluster.why_unknown().filter(|_| !remove.keep_node || is_member_up)
     {
-        return Err(Problem::new(Code::ApiDown, format!("cannot reach the Kubernetes API: {reason}"))
+        return Err(problem!(ApiDown, "cannot reach the Kubernetes API: {reason}")
             .next("a dead etcd member alone can be removed without it, with --keep-node"));
     }
     if remove.keep_node && is_worker {
-        return Err(Problem::new(Code::Usage, format!(
+        return Err(problem!(
+            Usage,
             "{name} has no etcd member, so --keep-node leaves nothing to remove"
-        )));
+        ));
     }
     if remove.keep_node && is_member_up && facts.is_live() {
-        return Err(Problem::new(Code::Usage, format!(
+        return Err(problem!(
+            Usage,
             "{name} is healthy, and --keep-node would strand its API server and pods"
-        ))
+        )
         .next("leave out --keep-node"));
     }
     let is_up = facts.is_live() || is_member_up;
     if remove.overrides.powered_off && is_up {
-        return Err(Problem::new(Code::Usage, format!(
-            "{name} is running, although --powered-off says otherwise"
-        ))
-        .next("check the name, or leave out --powered-off"));
+        return Err(problem!(Usage, "{name} is running, although --powered-off says otherwise")
+            .next("check the name, or leave out --powered-off"));
     }
     let mut warnings = Vec::new();
     if facts.is_control_plane() {
@@ -70,10 +68,11 @@ fn check_unpinned(node: &Node, pods: &[Pod], has_member: bool) -> Result<(), Pro
         return Ok(());
     }
     let keep = if has_member { "; --keep-node removes only its etcd member" } else { "" };
-    Err(Problem::new(Code::DataAtRisk, format!(
+    Err(problem!(
+        DataAtRisk,
         "{name} does not answer, but may still be running {}",
         some_of(pinned)
-    ))
+    )
     .detail("deleting the Node would let them start elsewhere too, and two writers corrupt data")
     .next(format!("make sure that it is off, then pass --powered-off{keep}")))
 }
@@ -94,29 +93,29 @@ pub fn check_pods(
 
 fn check_cluster_survives(facts: &RemoveFacts, is_up: bool) -> Result<(), Problem> {
     let last = || {
-        Problem::new(Code::OutageRisk, format!("{} is the cluster's last working control plane", facts.label()))
+        problem!(OutageRisk, "{} is the cluster's last working control plane", facts.label())
             .next("join another control plane first; to delete the cluster, run on that host: kubetide reset")
     };
-    let survey = facts.etcd.known().map(|(_, survey)| survey);
-    if let Some((_, survey, probed)) = facts.member() {
+    let status = facts.etcd.known().map(|(_, status)| status);
+    if let Some((_, status, probed)) = facts.member() {
         if probed.member.learner {
             return Ok(());
         }
-        if survey.voters().count() == 1 {
-            return Err(last().details(quorum::roster(survey)));
+        if status.voters().count() == 1 {
+            return Err(last().details(quorum::roster(status)));
         }
         // Whoever holds the lock is changing the member list, so a refusal would be premature.
-        if matches!(survey.lock, LockState::Taken(_)) {
+        if matches!(status.lock, LockState::Taken(_)) {
             return Ok(());
         }
-        quorum::check_removal(survey, probed.member.id)?;
+        quorum::check_removal(status, probed.member.id)?;
     }
     let own = facts.addresses();
     let has_healthy_voter = |address: &IpAddr| {
         let is_there =
             |probed: &Probed| probed.member.address().is_none_or(|other| other == *address);
-        survey.is_none_or(|survey| {
-            survey.members.iter().any(|probed| probed.is_healthy_voter() && is_there(probed))
+        status.is_none_or(|status| {
+            status.members.iter().any(|probed| probed.is_healthy_voter() && is_there(probed))
         })
     };
     let ready = facts.cluster.known().map(|cluster| &cluster.ready_apis);
@@ -133,11 +132,12 @@ fn check_endpoint(facts: &RemoveFacts, is_up: bool) -> Result<Option<String>, Pr
         return Ok(None);
     };
     if addresses.is_empty() && is_up {
-        return Err(Problem::new(Code::EndpointUnresolved, format!(
+        return Err(problem!(
+            EndpointUnresolved,
             "cannot tell whether the endpoint is {}: {} does not resolve here",
             facts.label(),
             endpoint.host
-        ))
+        )
         .next("run this on a control plane, or add the name to /etc/hosts"));
     }
     if addresses.is_empty() || !addresses.is_subset(&facts.addresses()) {

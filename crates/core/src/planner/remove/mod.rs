@@ -16,7 +16,7 @@ use super::reset::{self, Reset, ResetFacts};
 use crate::agent::LEAVING_ANNOTATION;
 use crate::agent::lease::Lease;
 use crate::api_endpoints::EndpointRemoval;
-use crate::etcd::{Health, LockState, Probed, Survey, quorum};
+use crate::etcd::{Health, LockState, MemberStatus, Probed, quorum};
 use crate::facts::{Budget, Node, Pod};
 use crate::names::{HostPort, NodeName};
 use crate::node::drain;
@@ -25,7 +25,7 @@ use crate::step::{
     ApiAccess, CORDONED_ANNOTATION, Condition, EtcdAccess, EtcdStep, MEMBER_ANNOTATION, NodeStep,
     Overrides,
 };
-use crate::{Code, Fact, Problem};
+use crate::{Fact, problem};
 
 const PHASE: &str = "remove";
 
@@ -40,7 +40,7 @@ pub struct RemoveFacts {
     pub hostname: String,
     pub target: Target,
     /// Absent when etcd is external.
-    pub etcd: Fact<(EtcdAccess, Survey)>,
+    pub etcd: Fact<(EtcdAccess, MemberStatus)>,
     pub cluster: Fact<ClusterFacts>,
     /// This run has drained the node. Pods that tolerate a cordon come back, so it cannot be seen.
     pub drained: bool,
@@ -73,9 +73,9 @@ pub struct Traces {
 }
 
 impl RemoveFacts {
-    fn member(&self) -> Option<(&EtcdAccess, &Survey, &Probed)> {
-        let (access, survey) = self.etcd.known()?;
-        Some((access, survey, survey.member(self.target.member?)?))
+    fn member(&self) -> Option<(&EtcdAccess, &MemberStatus, &Probed)> {
+        let (access, status) = self.etcd.known()?;
+        Some((access, status, status.member(self.target.member?)?))
     }
 
     fn node(&self) -> Option<(&ClusterFacts, &Node)> {
@@ -134,7 +134,7 @@ pub fn plan_here(
     }
     if let Some(reason) = facts.cluster.why_unknown() {
         // Going on would delete the credentials needed to delete the Node.
-        let problem = Problem::new(Code::ApiDown, format!("cannot reach the Kubernetes API: {reason}"));
+        let problem = problem!(ApiDown, "cannot reach the Kubernetes API: {reason}");
         return Err(problem.next("run this again; or clean only the host: kubetide reset").into());
     }
     reset::extend(&mut plan, &drained, reset, host, &|plan, cleaned| {
@@ -144,15 +144,13 @@ pub fn plan_here(
 }
 
 /// After a failure: a node that stays in the cluster returns to service.
-pub fn retreat(facts: &RemoveFacts) -> Plan {
+pub fn rollback(facts: &RemoveFacts) -> Plan {
     let mut plan = Plan::default();
     let has_left_etcd =
         facts.target.member.is_some() && facts.etcd.is_known() && facts.member().is_none();
     if let Some((cluster, node)) = facts.node().filter(|_| !has_left_etcd) {
-        let marks = [
-            (CORDONED_ANNOTATION, NodeStep::Uncordon),
-            (LEAVING_ANNOTATION, NodeStep::RecallAgent),
-        ];
+        let marks =
+            [(CORDONED_ANNOTATION, NodeStep::Uncordon), (LEAVING_ANNOTATION, NodeStep::AllowVip)];
         let set = marks.into_iter().filter(|(mark, _)| node.annotations.contains_key(*mark));
         plan.then(
             &After::START,
@@ -163,8 +161,8 @@ pub fn retreat(facts: &RemoveFacts) -> Plan {
 }
 
 /// On the departing host, there is no rollback once the reset has begun.
-pub fn retreat_here(facts: &RemoveFacts, host: &ResetFacts) -> Plan {
-    if reset::Evidence::saved(&host.stored).is_some() { Plan::default() } else { retreat(facts) }
+pub fn rollback_here(facts: &RemoveFacts, host: &ResetFacts) -> Plan {
+    if reset::Evidence::saved(&host.stored).is_some() { Plan::default() } else { rollback(facts) }
 }
 
 /// Whether no check refuses it, before any drain.
@@ -173,8 +171,8 @@ pub fn is_allowed(remove: &Remove, facts: &RemoveFacts) -> bool {
 }
 
 /// Whether this member status allows the removal. If not, ask again with a longer timeout.
-pub fn may_remove(target: &Target, survey: &Survey) -> bool {
-    target.member.is_none_or(|id| quorum::check_removal(survey, id).is_ok())
+pub fn may_remove(target: &Target, status: &MemberStatus) -> bool {
+    target.member.is_none_or(|id| quorum::check_removal(status, id).is_ok())
 }
 
 fn drain(plan: &mut Plan, remove: &Remove, facts: &RemoveFacts) -> Result<After, Refusal> {
@@ -195,34 +193,34 @@ fn drain(plan: &mut Plan, remove: &Remove, facts: &RemoveFacts) -> Result<After,
         plan.then(&handed_over, (!node.unschedulable).then(|| on_node(NodeStep::Cordon)));
     if !node.unschedulable {
         // The list of pods is final only now.
-        plan.look_again();
+        plan.replan();
     }
     let drained = plan.then(
         &cordoned,
         drain::eviction(&remove.overrides, node, &cluster.traces.pods).map(on_node),
     );
-    plan.look_again();
+    plan.replan();
     Ok(drained)
 }
 
 fn hand_over(facts: &RemoveFacts) -> Option<Task> {
-    let (access, survey, probed) = facts.member()?;
+    let (access, status, probed) = facts.member()?;
     let from = probed.member.id;
-    (survey.leader == Some(from))
+    (status.leader == Some(from))
         .then(|| Task::new(PHASE, access.step(EtcdStep::MoveLeadership { from })))
 }
 
 /// The lock is taken only after the drain, which may be long, and the checks are made again under it.
 fn remove_member(plan: &mut Plan, after: &After, remove: &Remove, facts: &RemoveFacts) -> After {
-    let Some((access, survey, probed)) = facts.member() else { return after.clone() };
+    let Some((access, status, probed)) = facts.member() else { return after.clone() };
     let Probed { member, health } = probed;
     let mut done = after.clone();
-    if survey.lock != LockState::Ours {
+    if status.lock != LockState::Ours {
         done = plan.then(
             &done,
             [Task::new(PHASE, access.lock(&facts.hostname, format!("remove {}", member.label())))],
         );
-        plan.look_again();
+        plan.replan();
     }
     let is_down = *health != Health::Healthy;
     let snapshot = Task::new(PHASE, access.step(EtcdStep::SaveSnapshot));
@@ -250,7 +248,7 @@ fn remove_endpoint(remove: &Remove, facts: &RemoveFacts) -> Option<Task> {
     let has_voter = facts.member().is_some_and(|(.., probed)| !probed.member.learner);
     let loses_node =
         !remove.keep_node && facts.node().is_some_and(|(_, node)| node.is_control_plane());
-    let etcd = facts.etcd.known().map(|(access, survey)| (access, survey));
+    let etcd = facts.etcd.known().map(|(access, status)| (access, status));
     let mut removal = EndpointRemoval::of_machine(facts.addresses(), facts.target.member, etcd);
     removal.ready = cluster.ready_apis.clone();
     if !has_voter {
@@ -287,7 +285,7 @@ pub(super) fn steps_to_forget(exists: bool, traces: &Traces) -> Vec<NodeStep> {
         (traces.has_status_entry, NodeStep::DeleteStatusEntry),
         (exists, NodeStep::Delete),
         (traces.has_agent_entry, NodeStep::DeleteAgentEntry),
-        (exists || traces.has_lease || !traces.pods.is_empty(), NodeStep::DeleteRemains),
+        (exists || traces.has_lease || !traces.pods.is_empty(), NodeStep::DeleteLeftovers),
     ];
     steps.into_iter().filter_map(|(is_needed, step)| is_needed.then_some(step)).collect()
 }

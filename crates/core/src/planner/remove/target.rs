@@ -9,7 +9,7 @@ use crate::facts::Node;
 use crate::names::NodeName;
 use crate::step::MEMBER_ANNOTATION;
 use crate::words::list;
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Target {
@@ -101,7 +101,7 @@ pub fn resolve(word: &str, nodes: &[Node], members: &[Member]) -> Result<Target,
             node: node.map(|node| node.name.clone()).or_else(|| unclaimed(&member.as_ref()?.name)),
             member: member.map(|member| member.id),
         }),
-        several => Err(Problem::new(Code::Usage, format!("{word} could mean more than one machine"))
+        several => Err(problem!(Usage, "{word} could mean more than one machine")
             .details(several.iter().map(ToString::to_string))
             .next("name a member by its ID, or a Node by a name or address that only it has")),
     }

@@ -18,7 +18,7 @@ pub struct Renewable {
     pub authority: Authority,
     /// The static pod that runs with it.
     pub user: Option<Component>,
-    /// Its place in the certificates folder. A kubeconfig has none.
+    /// Its place in the certificates directory. A kubeconfig has none.
     base_name: Option<&'static str>,
 }
 
@@ -124,7 +124,7 @@ pub struct Inventory {
 
 /// Whether a certificate can be renewed on this host.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Standing<'a> {
+pub enum Renewability<'a> {
     Fit {
         leaf: &'a Pair,
         ca: &'a Certificate,
@@ -160,22 +160,24 @@ impl Inventory {
         self.authority(authority).known().is_some_and(|ca| ca.key == KeyState::Missing)
     }
 
-    pub fn standing(&self, which: Renewable) -> Standing<'_> {
+    pub fn standing(&self, which: Renewable) -> Renewability<'_> {
         let issuer = self.files_of(which.authority);
         let unfit = |path: &Path, reason: &str| {
             let problem = Problem::new(Code::InvalidFile, reason).of(path.display());
-            Standing::Unfit(problem.next("restore it from a backup, or renew the others by name"))
+            Renewability::Unfit(
+                problem.next("restore it from a backup, or renew the others by name"),
+            )
         };
         match (self.leaf(which), self.authority(which.authority)) {
-            (Fact::Absent, _) => Standing::Missing,
+            (Fact::Absent, _) => Renewability::Missing,
             (Fact::Unknown(reason), _) => unfit(&self.path_of(which), reason),
             // A worker may keep its CA's certificate anywhere.
-            (_, Fact::Absent) if which == Renewable::KUBELET => Standing::External,
+            (_, Fact::Absent) if which == Renewable::KUBELET => Renewability::External,
             (_, Fact::Absent) => unfit(&issuer.certificate, "there is no such file"),
             (_, Fact::Unknown(reason)) => unfit(&issuer.certificate, reason),
             (Fact::Known(leaf), Fact::Known(ca)) => match &ca.key {
-                KeyState::Matches => Standing::Fit { leaf, ca: &ca.certificate },
-                KeyState::Missing => Standing::External,
+                KeyState::Matches => Renewability::Fit { leaf, ca: &ca.certificate },
+                KeyState::Missing => Renewability::External,
                 KeyState::Unusable(reason) => unfit(&issuer.key, reason),
             },
         }
@@ -190,7 +192,7 @@ impl Inventory {
 /// Renews what a static pod uses, or with `None` the admins' kubeconfigs, and restarts nothing.
 /// Nobody asked for this by name, so what another CA has signed is left alone too.
 pub fn for_upgrade(inventory: &Inventory, user: Option<Component>, policy: KeyPolicy) -> Vec<Step> {
-    let is_ours = |which: &Renewable| matches!(inventory.standing(*which), Standing::Fit { leaf, .. } if leaf.chains);
+    let is_ours = |which: &Renewable| matches!(inventory.standing(*which), Renewability::Fit { leaf, .. } if leaf.chains);
     let used = Renewable::KUBEADMS.into_iter().filter(|which| which.user == user);
     used.filter(is_ours).map(|which| inventory.sign(which, policy)).collect()
 }

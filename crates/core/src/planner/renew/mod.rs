@@ -6,7 +6,7 @@ mod restart;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-pub use inventory::{Inventory, Renewable, Standing, for_upgrade};
+pub use inventory::{Inventory, Renewability, Renewable, for_upgrade};
 use jiff::Timestamp;
 pub use restart::Running;
 use serde::Serialize;
@@ -19,7 +19,7 @@ use crate::render::certs::Authority;
 use crate::render::manifests::Component;
 use crate::step::{KeyPolicy, RenewalStep, Step};
 use crate::token::BootstrapToken;
-use crate::{Code, Fact, Problem};
+use crate::{Fact, Problem, problem};
 
 const PHASE: &str = "renew";
 /// For when the cluster's configuration cannot be read.
@@ -71,9 +71,9 @@ impl Renewal {
     pub fn status(&self, which: Renewable) -> Status {
         match self.before.standing(which) {
             _ if self.token_for(which).is_some() => Status::Renewed,
-            Standing::Fit { .. } => Status::Renewed,
-            Standing::External => Status::External,
-            Standing::Missing | Standing::Unfit(_) => Status::Missing,
+            Renewability::Fit { .. } => Status::Renewed,
+            Renewability::External => Status::External,
+            Renewability::Missing | Renewability::Unfit(_) => Status::Missing,
         }
     }
 
@@ -114,7 +114,7 @@ pub fn plan(renewal: &Renewal, facts: &RenewFacts) -> Result<Plan, Refusal> {
     let due = renewal.targets().filter(is_due);
     plan.then(&After::START, due.map(|it| Task::new(PHASE, renewal.step(it))));
     // With new certificates, etcd and the API may answer where they did not.
-    plan.look_again();
+    plan.replan();
     if renewal.restart && (renewal.renews_kubelets() || !renewal.users().is_empty()) {
         restart::extend(&mut plan, renewal, facts)?;
     }
@@ -129,19 +129,19 @@ fn check(renewal: &Renewal, now: Timestamp) -> Result<Vec<String>, Refusal> {
         let (path, ca_path) = (path.display(), issuer.certificate.display());
         let has_expired = inventory.certificate(which).is_some_and(|it| it.not_after < now);
         match inventory.standing(which) {
-            Standing::Missing => {}
-            Standing::Unfit(problem) => problems.push(problem),
-            Standing::External if renewal.wanted == [Renewable::KUBELET] => {
-                let problem = Problem::new(Code::CaKeyMissing, format!("cannot renew {path} without the CA's key"));
+            Renewability::Missing => {}
+            Renewability::Unfit(problem) => problems.push(problem),
+            Renewability::External if renewal.wanted == [Renewable::KUBELET] => {
+                let problem = problem!(CaKeyMissing, "cannot renew {path} without the CA's key");
                 problems.push(problem.next(BY_TOKEN));
             }
-            Standing::External if has_expired && which == Renewable::KUBELET => {
+            Renewability::External if has_expired && which == Renewable::KUBELET => {
                 warnings.push(format!("{path} has expired. To renew it, {BY_TOKEN}"));
             }
-            Standing::External => warnings.extend(has_expired.then(|| {
+            Renewability::External => warnings.extend(has_expired.then(|| {
                 format!("{path} has expired: have it signed again where its CA's key is")
             })),
-            Standing::Fit { leaf, ca } => {
+            Renewability::Fit { leaf, ca } => {
                 match expired_ca(inventory, which.authority, now) {
                     Some(problem) if renewal.accepts_expired_ca => {
                         warnings.push(problem.to_string())
@@ -163,7 +163,8 @@ fn check(renewal: &Renewal, now: Timestamp) -> Result<Vec<String>, Refusal> {
     }
     if renewal.token.is_some() && !inventory.leaf(Renewable::KUBELET).is_known() {
         let path = inventory.path_of(Renewable::KUBELET);
-        let problem = Problem::new(Code::InvalidFile, "it has no client certificate to renew").of(path.display());
+        let problem =
+            problem!(InvalidFile, "it has no client certificate to renew").of(path.display());
         problems.push(problem.next("reset this host, and join it again"));
     }
     if problems.is_empty() { Ok(once_each(warnings)) } else { Err(once_each(problems).into()) }
@@ -174,7 +175,7 @@ pub fn expired_ca(inventory: &Inventory, authority: Authority, now: Timestamp) -
     let end = inventory.authority(authority).known()?.certificate.not_after;
     let files = inventory.files_of(authority);
     let (certificate, key) = (files.certificate.display(), files.key.display());
-    let problem = Problem::new(Code::CertificateExpired, format!("the CA {certificate} expired at {end}"))
+    let problem = problem!(CertificateExpired, "the CA {certificate} expired at {end}")
         .detail("nothing that it signs is accepted");
     (end < now).then(|| match inventory.is_external(authority) {
         true => problem.next("put a new certificate for the same key in its place, on every node"),

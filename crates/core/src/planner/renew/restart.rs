@@ -13,7 +13,7 @@ use crate::render::certs::Authority;
 use crate::render::kubelet;
 use crate::render::manifests::Component;
 use crate::step::{AgentStep, ApiAccess, NodeGate, RenewalStep, RolloutStep, Step};
-use crate::{Code, Fact, Problem, paths};
+use crate::{Fact, Problem, paths, problem};
 
 const PHASE: &str = "restart";
 
@@ -41,13 +41,16 @@ pub(super) fn extend(
 ) -> Result<(), Problem> {
     let Fact::Known(host) = &facts.running else {
         let why = facts.running.why_unknown().unwrap_or("it is not a node");
-        return Err(Problem::new(Code::Unchecked, format!("cannot see what runs on this host: {why}"))
-            .next("mend that, or leave out --restart"));
+        return Err(problem!(Unchecked, "cannot see what runs on this host: {why}")
+            .next("fix that, or leave out --restart"));
     };
     let kubelets = facts.inventory.certificate(Renewable::KUBELET);
     if kubelets.is_some_and(|it| it.not_after < facts.now) && !renewal.renews_kubelets() {
-        return Err(Problem::new(Code::CertificateExpired, "the kubelet's credential has expired, so it may start no pod")
-            .next("renew that first, or leave out --restart: kubetide certs renew kubelet.conf"));
+        return Err(problem!(
+            CertificateExpired,
+            "the kubelet's credential has expired, so it may start no pod"
+        )
+        .next("renew that first, or leave out --restart: kubetide certs renew kubelet.conf"));
     }
     let mut restart = Restart::new(&host.node, PHASE, "certs renew");
     (restart.timeouts, restart.verifies) = (renewal.timeouts.clone(), !restart.awaits_peers());
@@ -57,7 +60,7 @@ pub(super) fn extend(
     if users.restart.verifies {
         users.restart_clients(plan);
     } else {
-        let problem = Problem::new(Code::QuorumLost, "the certificates are renewed, but etcd has no quorum")
+        let problem = problem!(QuorumLost, "the certificates are renewed, but etcd has no quorum")
             .detail("the API cannot come up before most members run with valid certificates")
             .next("run this on the other control planes, then here again; if they are lost for good: kubetide recover");
         plan.unchecked.push(problem);
@@ -96,7 +99,7 @@ impl Users<'_> {
         };
         if self.components().any(needs_it) && !self.host.was_kubelet_restarted {
             self.restart.add(plan, [self.restart_kubelet(None)]);
-            plan.look_again();
+            plan.replan();
         }
     }
 
@@ -108,7 +111,7 @@ impl Users<'_> {
         self.restart.run(plan, servers)?;
         if stops_api {
             // A controller that lost its Lease meanwhile has restarted by itself.
-            plan.look_again();
+            plan.replan();
         }
         self.restart.run(plan, controllers)?;
         self.restart.finish(plan, None);
@@ -141,7 +144,7 @@ impl Users<'_> {
     /// Those that need the API. The kubelet may reach it through the agent's address.
     fn restart_clients(&self, plan: &mut Plan) {
         let node = &self.host.node;
-        plan.look_again();
+        plan.replan();
         if let Some(server) = node.api.filter(|_| self.host.is_agent_rejected) {
             let ca_file = self.facts.inventory.files_of(Authority::Cluster).certificate;
             let issue = AgentStep::IssueCredential { admin: node.access.clone(), ca_file, server };

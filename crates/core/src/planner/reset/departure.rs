@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CLEAN, EtcdOnDisk, Evidence, LEAVE, LocalEtcd, Reset, ResetFacts, StackedEtcd};
 use crate::etcd::{
-    LocalMember, LockHolder, LockState, Member, MemberId, Permit, Survey, TwoVoters, quorum,
+    LocalMember, LockHolder, LockState, Member, MemberId, MemberStatus, Permit, TwoVoters, quorum,
 };
 use crate::names::{Host, HostPort};
 use crate::plan::{After, Plan, Task};
@@ -12,13 +12,13 @@ use crate::render::manifests::Component;
 use crate::state::Once;
 use crate::step::{Condition, EtcdAccess, EtcdStep, RolloutStep, Tier};
 use crate::words::list;
-use crate::{Code, Fact, Problem};
+use crate::{Fact, Problem, problem};
 
 #[derive(Clone, Debug, Default)]
 pub struct EtcdFacts {
-    /// Unset when the data folder has no member in it.
+    /// Unset when the data directory has no member in it.
     pub on_disk: Option<EtcdOnDisk>,
-    pub survey: Fact<Survey>,
+    pub status: Fact<MemberStatus>,
     /// This host's API server is ready, and no other is.
     pub has_only_ready_api: bool,
     /// The server that `admin.conf` names.
@@ -28,7 +28,7 @@ pub struct EtcdFacts {
 /// What the reset does with this host's member.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Fate {
+pub enum MemberOutcome {
     /// A quorum of survivors has confirmed that it is no longer a member.
     Left,
     /// No other voter exists, so its data is the cluster's last copy.
@@ -49,20 +49,23 @@ pub(super) enum Departure {
     },
     Settled {
         access: EtcdAccess,
-        fate: Fate,
+        fate: MemberOutcome,
     },
     Destroy,
 }
 
 /// Whether the outcome for the member is final, so that etcd need not be asked again. While the
 /// member runs or may be started, the cluster can still change around it.
-pub fn is_settled(facts: &ResetFacts) -> Option<Fate> {
+pub fn is_settled(facts: &ResetFacts) -> Option<MemberOutcome> {
     if facts.stored.has_done(Once::LeftEtcd) {
-        return Some(Fate::Left);
+        return Some(MemberOutcome::Left);
     }
     let is_stopped =
         facts.sandboxes.is_known() && facts.pods(Tier::Etcd).is_empty() && !facts.kubelet_may_run();
-    Evidence::saved(&facts.stored)?.etcd.clone().filter(|fate| *fate == Fate::Left || is_stopped)
+    Evidence::saved(&facts.stored)?
+        .etcd
+        .clone()
+        .filter(|fate| *fate == MemberOutcome::Left || is_stopped)
 }
 
 /// Whether this member status allows the reset. If not, ask again with a longer timeout.
@@ -76,11 +79,12 @@ pub(super) fn decide(reset: &Reset, facts: &ResetFacts) -> Result<Departure, Pro
         LocalEtcd::Stacked(stacked) if skipped => return skip(reset, stacked, facts),
         LocalEtcd::Stacked(stacked) => stacked,
         LocalEtcd::Standalone if !(skipped || reset.abandon_etcd || reset.destroy_cluster) => {
-            return Err(Problem::new(Code::QuorumAtRisk, "this host runs an etcd member that no API server here uses")
-                .detail("a reset would stop it, and whatever cluster it serves could lose quorum")
-                .next(
-                    "to stop it anyway, leaving its data and keys: kubetide reset --abandon-etcd",
-                ));
+            return Err(problem!(
+                QuorumAtRisk,
+                "this host runs an etcd member that no API server here uses"
+            )
+            .detail("a reset would stop it, and whatever cluster it serves could lose quorum")
+            .next("to stop it anyway, leaving its data and keys: kubetide reset --abandon-etcd"));
         }
         _ => return Ok(Departure::NotNeeded),
     };
@@ -93,7 +97,7 @@ pub(super) fn decide(reset: &Reset, facts: &ResetFacts) -> Result<Departure, Pro
     }
     let verdict = judge(stacked, &facts.etcd).and_then(|verdict| match verdict {
         Verdict::Leave(member) if reset.config.only_cleans => {
-            Err(Problem::new(Code::Conflict, format!("{} is still a member of etcd", member.label()))
+            Err(problem!(Conflict, "{} is still a member of etcd", member.label())
                 .next("first run: kubetide reset phase remove-etcd-member"))
         }
         other => Ok(other),
@@ -101,9 +105,10 @@ pub(super) fn decide(reset: &Reset, facts: &ResetFacts) -> Result<Departure, Pro
     match verdict {
         Ok(Verdict::Leave(member)) => Ok(Departure::Leave { access, member }),
         Ok(Verdict::Settled(fate)) => Ok(Departure::Settled { access, fate }),
-        Err(_) if reset.abandon_etcd => {
-            Ok(Departure::Settled { access, fate: Fate::Abandoned(own_name(stacked, facts)) })
-        }
+        Err(_) if reset.abandon_etcd => Ok(Departure::Settled {
+            access,
+            fate: MemberOutcome::Abandoned(own_name(stacked, facts)),
+        }),
         Err(problem) => Err(with_overrides(problem)),
     }
 }
@@ -119,7 +124,7 @@ fn skip(reset: &Reset, stacked: &StackedEtcd, facts: &ResetFacts) -> Result<Depa
     let permit = judge(stacked, &facts.etcd).and_then(|verdict| {
         let Verdict::Leave(own) = verdict else { return Ok(None) };
         let member =
-            LocalMember::new(stacked.access(&facts.etcd), Some(own.id), facts.etcd.survey.clone());
+            LocalMember::new(stacked.access(&facts.etcd), Some(own.id), facts.etcd.status.clone());
         let holder = LockHolder { host: facts.hostname.clone(), doing: "reset".into() };
         Permit::request(Component::Etcd, Some(&member), holder, TwoVoters::Refuse).map(Some)
     });
@@ -136,7 +141,7 @@ fn with_overrides(problem: Problem) -> Problem {
 
 enum Verdict {
     Leave(Member),
-    Settled(Fate),
+    Settled(MemberOutcome),
 }
 
 fn judge(stacked: &StackedEtcd, facts: &EtcdFacts) -> Result<Verdict, Problem> {
@@ -145,36 +150,38 @@ fn judge(stacked: &StackedEtcd, facts: &EtcdFacts) -> Result<Verdict, Problem> {
         Some(identity) => member.id == identity.member,
         None => member.peer_urls.iter().any(|url| stacked.peer_urls.contains(url)),
     };
-    let survey = match &facts.survey {
-        Fact::Known(survey) if identity.is_none_or(|own| own.cluster == survey.cluster) => survey,
-        Fact::Known(survey) => {
-            return Err(Problem::new(Code::Conflict, format!(
+    let status = match &facts.status {
+        Fact::Known(status) if identity.is_none_or(|own| own.cluster == status.cluster) => status,
+        Fact::Known(status) => {
+            return Err(problem!(
+                Conflict,
                 "the etcd that answers is cluster {}, but this host's data belongs to another cluster",
-                survey.cluster
-            )));
+                status.cluster
+            ));
         }
         unanswered => return judge_alone(stacked, facts, &is_own, unanswered.why_unknown()),
     };
-    let own = survey.members.iter().map(|probed| &probed.member).find(|member| is_own(member));
-    let has_peers = survey.voters().any(|probed| !is_own(&probed.member));
+    let own = status.members.iter().map(|probed| &probed.member).find(|member| is_own(member));
+    let has_peers = status.voters().any(|probed| !is_own(&probed.member));
     match own {
         // Whoever holds the lock is changing the member list, so a refusal would be premature.
-        Some(own) if survey.confirmed && matches!(survey.lock, LockState::Taken(_)) => {
+        Some(own) if status.confirmed && matches!(status.lock, LockState::Taken(_)) => {
             Ok(Verdict::Leave(own.clone()))
         }
-        Some(_) if !has_peers => Ok(Verdict::Settled(Fate::Last)),
+        Some(_) if !has_peers => Ok(Verdict::Settled(MemberOutcome::Last)),
         Some(own) => {
-            quorum::check_removal(survey, own.id)?;
+            quorum::check_removal(status, own.id)?;
             if facts.has_only_ready_api {
-                return Err(Problem::new(Code::OutageRisk, format!(
+                return Err(problem!(
+                    OutageRisk,
                     "{} has the cluster's only ready API server",
                     own.label()
-                ))
-                .next("mend another control plane first"));
+                )
+                .next("fix another control plane first"));
             }
             Ok(Verdict::Leave(own.clone()))
         }
-        None => quorum::check_quorum(survey).map(|()| Verdict::Settled(Fate::Left)),
+        None => quorum::check_quorum(status).map(|()| Verdict::Settled(MemberOutcome::Left)),
     }
 }
 
@@ -196,13 +203,13 @@ fn judge_alone(
     };
     let never_started = facts.on_disk.as_ref().is_none_or(|disk| disk.identity.is_none());
     if peers.is_empty() && (stored.is_some() || never_started) {
-        return Ok(Verdict::Settled(Fate::Last));
+        return Ok(Verdict::Settled(MemberOutcome::Last));
     }
     let known = match peers.as_slice() {
         [] => "this member's own list of its peers cannot be read".to_owned(),
         peers => format!("the other members were last known as {}", list(peers)),
     };
-    Err(Problem::new(Code::EtcdUnreachable, "cannot leave etcd: no member answers")
+    Err(problem!(EtcdUnreachable, "cannot leave etcd: no member answers")
         .detail(known)
         .details(why.map(str::to_owned))
         .next("bring a quorum of them back"))
@@ -216,7 +223,7 @@ fn own_name(stacked: &StackedEtcd, facts: &ResetFacts) -> String {
 }
 
 impl Departure {
-    pub fn fate(&self) -> Option<Fate> {
+    pub fn fate(&self) -> Option<MemberOutcome> {
         match self {
             Self::Settled { fate, .. } => Some(fate.clone()),
             Self::NotNeeded | Self::Skipped(_) | Self::Leave { .. } | Self::Destroy => None,
@@ -226,20 +233,20 @@ impl Departure {
     /// Takes the lock if the member is to leave, and releases it if not.
     pub fn lock(&self, plan: &mut Plan, after: &After, facts: &ResetFacts) -> After {
         let is_ours =
-            facts.etcd.survey.known().is_some_and(|survey| survey.lock == LockState::Ours);
-        let has_quorum = facts.etcd.survey.known().is_some_and(|survey| survey.confirmed);
+            facts.etcd.status.known().is_some_and(|status| status.lock == LockState::Ours);
+        let has_quorum = facts.etcd.status.known().is_some_and(|status| status.confirmed);
         if let Self::Skipped(Some(permit)) = self
             && let Some((access, holder)) = permit.etcd().filter(|_| !is_ours)
         {
             let done = plan
                 .then(after, [Task::new(CLEAN, access.lock(&holder.host, holder.doing.clone()))]);
-            plan.look_again();
+            plan.replan();
             return done;
         }
         let step = match self {
             Self::Leave { access, .. } if !is_ours => access.lock(&facts.hostname, "reset".into()),
             // Until the run ends, so that no host joins a member that is about to stop.
-            Self::Settled { access, fate: Fate::Last } if has_quorum => match is_ours {
+            Self::Settled { access, fate: MemberOutcome::Last } if has_quorum => match is_ours {
                 true => return after.clone(),
                 false => access.lock(&facts.hostname, "reset".into()),
             },
@@ -247,13 +254,13 @@ impl Departure {
             _ => return after.clone(),
         };
         let done = plan.then(after, [Task::new(LEAVE, step)]);
-        plan.look_again();
+        plan.replan();
         done
     }
 
     pub fn hand_over(&self, facts: &ResetFacts) -> Option<Task> {
         let Self::Leave { access, member } = self else { return None };
-        (facts.etcd.survey.known()?.leader == Some(member.id))
+        (facts.etcd.status.known()?.leader == Some(member.id))
             .then(|| Task::new(LEAVE, access.step(EtcdStep::MoveLeadership { from: member.id })))
     }
 
@@ -271,7 +278,7 @@ impl Departure {
 
     pub fn warning(&self, facts: &ResetFacts) -> Option<String> {
         match self {
-            Self::Settled { fate: Fate::Abandoned(name), .. } => Some(format!(
+            Self::Settled { fate: MemberOutcome::Abandoned(name), .. } => Some(format!(
                 "this host stays in etcd's member list, where it counts against quorum. \
                  On a surviving control plane, run: kubetide remove {name}"
             )),

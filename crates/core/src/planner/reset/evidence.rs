@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{DEFAULT_CNI_CONFIG_DIR, Fate, Layout, ResetFacts};
+use super::{DEFAULT_CNI_CONFIG_DIR, Layout, MemberOutcome, ResetFacts};
 use crate::facts::{Runtime, Sandbox, SandboxId};
 use crate::network::{self, Sandboxes};
 use crate::state::{Intent, Journal, Membership, Once, Stored};
@@ -23,7 +23,7 @@ pub struct Evidence {
     pub runtime_cni_dir: Option<PathBuf>,
     pub cni_plugin_dirs: Vec<PathBuf>,
     pub network: network::Evidence,
-    pub etcd: Option<Fate>,
+    pub etcd: Option<MemberOutcome>,
     /// Pods that were removed without their network plugin.
     pub abandoned_pods: BTreeSet<String>,
     /// Noted just before a runtime that may call the plugin only once is asked to stop them. One
@@ -44,7 +44,7 @@ impl Evidence {
         }
     }
 
-    /// Where to look for CNI configs: the runtime's folder, and the one where installers write anyway.
+    /// Where to look for CNI configs: the runtime's directory, and the one where installers write anyway.
     pub fn cni_config_dirs(stored: &Stored, runtime: Option<&Runtime>) -> BTreeSet<PathBuf> {
         let saved = Self::saved(stored).and_then(|saved| saved.runtime_cni_dir.clone());
         let told = runtime.and_then(|runtime| runtime.cni_config_dir.clone());
@@ -52,7 +52,7 @@ impl Evidence {
     }
 
     /// What is saved, and what can be seen now.
-    pub(super) fn gather(facts: &ResetFacts, etcd: Option<Fate>) -> Self {
+    pub(super) fn gather(facts: &ResetFacts, etcd: Option<MemberOutcome>) -> Self {
         let mut evidence = Self::saved(&facts.stored).cloned().unwrap_or_else(|| Self {
             membership: facts.membership.clone(),
             record_applies: facts.stored.record.is_some(),

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::departure::Departure;
-use super::{CLEAN, Fate, LocalEtcd, Steps};
+use super::{CLEAN, LocalEtcd, MemberOutcome, Steps};
 use crate::paths;
 use crate::plan::{After, Kept, Plan, Task};
 use crate::render::manifests::Component;
@@ -24,7 +24,7 @@ const CLUSTER_KEYS: [&str; 6] =
 const ETCD_CLIENT_KEY: &str = "apiserver-etcd-client";
 const ETCD_KEYS: [&str; 4] = ["ca", "server", "peer", "healthcheck-client"];
 
-/// All that a kubelet makes in its root, for when that folder is not the kubelet's alone.
+/// All that a kubelet makes in its root, for when that directory is not the kubelet's alone.
 const KUBELET_ENTRIES: [&str; 13] = [
     "actuated_pods_state",
     "allocated_pods_state",
@@ -40,7 +40,7 @@ const KUBELET_ENTRIES: [&str; 13] = [
     "pod_status_manager_state",
     "pods",
 ];
-/// These are in the usual folder, wherever the root is.
+/// These are in the usual directory, wherever the root is.
 const KUBELET_SETTINGS: [&str; 4] =
     ["config.yaml", "instance-config.yaml", "kubeadm-flags.env", "pki"];
 /// What the kubelet reads from its root but never writes, and the runtimes' stores, which are often
@@ -58,8 +58,8 @@ const CLUSTER_DATA: &str = "the cluster's data";
 const CLUSTER_PKI: &str = "the cluster's keys";
 
 impl super::ResetFacts {
-    /// The folders whose entries the planner needs. `folders` itself adds the set-aside copies.
-    pub fn folders_of_interest(&self) -> Vec<PathBuf> {
+    /// The directories whose entries the planner needs. `directories` itself adds the set-aside copies.
+    pub fn dirs_of_interest(&self) -> Vec<PathBuf> {
         let layout = &self.layout;
         let fixed =
             [paths::KUBERNETES_DIR, paths::MANIFESTS_DIR, paths::TMP_DIR, paths::DEFAULT_ETCD_DIR];
@@ -90,7 +90,7 @@ pub(super) fn clean(
     rest: &After,
 ) {
     let sorter = Sorter { steps, departure };
-    // Without its manifest, a kubelet that comes back cannot start etcd on an empty folder.
+    // Without its manifest, a kubelet that comes back cannot start etcd on an empty directory.
     let manifests = sorter.manifests(plan);
     let disarmed = plan.then(podless, manifests);
     let data = sorter.etcd_data(plan);
@@ -104,7 +104,7 @@ pub(super) fn clean(
     let credentials = sorter.credentials(plan);
     let wiped = plan.then(&done, credentials);
     let superseded = sorter.superseded_copies(plan);
-    plan.then(&wiped, superseded.into_iter().chain(sorter.empty_folders()));
+    plan.then(&wiped, superseded.into_iter().chain(sorter.empty_dirs()));
     if !steps.facts.entries(POD_LOGS).is_empty() {
         plan.kept
             .push(Kept::new(POD_LOGS, "logs may explain an outage; the next kubelet clears them"));
@@ -126,7 +126,7 @@ struct Sorter<'a> {
 }
 
 impl Sorter<'_> {
-    /// A folder's entries: those that `is_ours` accepts, with their temporary files, and the rest.
+    /// A directory's entries: those that `is_ours` accepts, with their temporary files, and the rest.
     fn split(
         &self,
         dir: impl AsRef<Path>,
@@ -192,13 +192,13 @@ impl Sorter<'_> {
         what: &'static str,
         dir: &Path,
         entries: Vec<PathBuf>,
-        folder: &str,
+        directory: &str,
     ) -> Option<Task> {
         let why_kept = match self.departure {
             _ if self.steps.reset.destroy_cluster => {
                 return delete(what, dir, entries, "--destroy-cluster was given");
             }
-            Departure::Settled { fate: Fate::Left, .. } => {
+            Departure::Settled { fate: MemberOutcome::Left, .. } => {
                 return delete(
                     what,
                     dir,
@@ -210,13 +210,13 @@ impl Sorter<'_> {
                 let why = "the other members hold it; should they leave first, it is set aside in place of any older copy";
                 return delete(what, dir, entries, why);
             }
-            Departure::Settled { fate: Fate::Last, .. } => "it is the last copy",
+            Departure::Settled { fate: MemberOutcome::Last, .. } => "it is the last copy",
             _ => "it may be the last copy",
         };
         if entries.is_empty() {
             return None;
         }
-        let (dir, to) = (dir.to_owned(), self.aside().join(folder));
+        let (dir, to) = (dir.to_owned(), self.aside().join(directory));
         let step = FileStep::SetAside { what, dir, entries, to };
         Some(Task::new(CLEAN, step).because(why_kept))
     }
@@ -270,7 +270,7 @@ impl Sorter<'_> {
         let paths = ours.iter().map(|name| root.join(name)).collect();
         let unmounted = plan.then(after, unmount(self.steps, root, paths));
         let evidence = if is_dedicated {
-            "it is the kubelet's folder"
+            "it is the kubelet's directory"
         } else {
             "the kubelet makes these names in its root"
         };
@@ -325,7 +325,8 @@ impl Sorter<'_> {
             ));
         }
         for (index, dir) in layout.pki_dirs.iter().enumerate() {
-            let folder = if index == 0 { "pki".to_owned() } else { format!("pki-{}", index + 1) };
+            let directory =
+                if index == 0 { "pki".to_owned() } else { format!("pki-{}", index + 1) };
             let keys = self.keys_in(plan, dir);
             // A worker has only the public CA, which every node and kubeconfig has too.
             if keys.iter().all(|name| name == "ca.crt") && layout.stacked_etcd().is_none() {
@@ -336,13 +337,13 @@ impl Sorter<'_> {
                     "it is public, and every node has it",
                 ));
             } else {
-                tasks.extend(self.dispose(CLUSTER_PKI, dir, keys, &folder));
+                tasks.extend(self.dispose(CLUSTER_PKI, dir, keys, &directory));
             }
         }
         tasks
     }
 
-    /// The cluster's keys and certificates in a PKI folder, as paths below it.
+    /// The cluster's keys and certificates in a PKI directory, as paths below it.
     fn keys_in(&self, plan: &mut Plan, dir: &Path) -> Vec<PathBuf> {
         let stacked = self.steps.facts.layout.stacked_etcd().is_some();
         let is_one_of = |name: &str, bases: &[&str]| {
@@ -368,8 +369,8 @@ impl Sorter<'_> {
         ours
     }
 
-    /// The folders that the cluster's files leave empty, unless the host had them before.
-    fn empty_folders(&self) -> Option<Task> {
+    /// The directories that the cluster's files leave empty, unless the host had them before.
+    fn empty_dirs(&self) -> Option<Task> {
         let facts = self.steps.facts;
         let record = facts.stored.record.as_ref();
         let stacked = facts.layout.stacked_etcd();
@@ -380,7 +381,8 @@ impl Sorter<'_> {
         let mut dirs: Vec<_> = stacked.map(|etcd| etcd.pki_dir.join("etcd")).into_iter().collect();
         dirs.extend(own.filter(made_here).cloned());
         dirs.retain(|dir| {
-            facts.folders.get(dir).is_some_and(Vec::is_empty) && !facts.mount_points.contains(dir)
+            facts.directories.get(dir).is_some_and(Vec::is_empty)
+                && !facts.mount_points.contains(dir)
         });
         (!dirs.is_empty()).then(|| Task::new(CLEAN, FileStep::DeleteEmpty { dirs }))
     }

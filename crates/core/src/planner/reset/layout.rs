@@ -9,17 +9,17 @@ use serde::{Deserialize, Serialize};
 
 use super::{EtcdFacts, Evidence};
 use crate::config::ResetConfig;
-use crate::etcd::{EtcdUrl, Identity, Member, Survey};
+use crate::etcd::{EtcdUrl, Identity, Member, MemberStatus};
 use crate::facts::{Files, flag_value};
 use crate::names::CriSocket;
 use crate::render::manifests::{Component, StaticPod};
 use crate::state::Stored;
 use crate::step::{EtcdAccess, EtcdCredential};
 use crate::words::list;
-use crate::{Code, Problem, paths, yaml};
+use crate::{Problem, paths, problem, yaml};
 
 #[derive(Clone, Debug, Default)]
-pub struct Clues {
+pub struct LayoutFacts {
     /// The static pod manifests and the kubelet's configuration files.
     pub files: Files,
     /// The kubelet's configuration, wherever its `--config` has it.
@@ -28,17 +28,17 @@ pub struct Clues {
     pub kubelet_args: Vec<String>,
     /// The well-known CRI sockets that exist.
     pub sockets: Vec<CriSocket>,
-    /// Whether the PKI folder has an API server's certificate.
+    /// Whether the PKI directory has an API server's certificate.
     pub has_api_certificate: bool,
-    /// Whether the PKI folder has the etcd client certificate that only stacked members are given.
+    /// Whether the PKI directory has the etcd client certificate that only stacked members are given.
     pub has_member_certificate: bool,
     /// Whether systemd runs, or would run, an etcd of its own.
     pub has_etcd_service: bool,
-    /// What is in etcd's default data folder.
+    /// What is in etcd's default data directory.
     pub default_etcd_data: Option<EtcdOnDisk>,
 }
 
-/// What a member's data folder says.
+/// What a member's data directory says.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EtcdOnDisk {
     pub identity: Option<Identity>,
@@ -49,7 +49,7 @@ pub struct EtcdOnDisk {
 #[serde(rename_all = "camelCase")]
 pub struct Layout {
     pub cri_socket: Option<CriSocket>,
-    /// The kubelet's root, and the usual folder, which holds its configuration in any case.
+    /// The kubelet's root, and the usual directory, which holds its configuration in any case.
     pub kubelet_dirs: BTreeSet<PathBuf>,
     pub kubelet_cert_dir: Option<PathBuf>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -73,9 +73,9 @@ pub enum LocalEtcd {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct StackedEtcd {
-    /// Unset when nothing proves which folder is this member's.
+    /// Unset when nothing proves which directory is this member's.
     pub data_dir: Option<PathBuf>,
-    /// The folder above `etcd/ca.crt`.
+    /// The directory above `etcd/ca.crt`.
     pub pki_dir: PathBuf,
     pub peer_urls: Vec<EtcdUrl>,
     /// This member's client URLs, and those of the peers that it first joined.
@@ -89,10 +89,10 @@ impl StackedEtcd {
         let last_known = members.flat_map(|member| {
             member.client_urls.iter().cloned().chain(member.address().map(EtcdUrl::client))
         });
-        let surveyed = facts.survey.known().map(Survey::client_urls).unwrap_or_default();
+        let listed_now = facts.status.known().map(MemberStatus::client_urls).unwrap_or_default();
         EtcdAccess {
             credential: EtcdCredential::of_member(&self.pki_dir),
-            hints: self.hints.iter().cloned().chain(last_known).chain(surveyed).collect(),
+            hints: self.hints.iter().cloned().chain(last_known).chain(listed_now).collect(),
         }
     }
 
@@ -101,18 +101,18 @@ impl StackedEtcd {
     }
 }
 
-impl Clues {
+impl LayoutFacts {
     pub fn files_of_interest() -> Vec<PathBuf> {
         let manifests = Component::ALL.map(|component| component.manifest_path());
         let kubelet = [paths::KUBELET_INSTANCE_CONFIG, paths::KUBELET_CONFIG].map(PathBuf::from);
         manifests.into_iter().chain(kubelet).collect()
     }
 
-    /// The folder that this host's cluster keeps its certificates in.
+    /// The directory that this host's cluster keeps its certificates in.
     pub fn pki_dir(&self, stored: &Stored) -> PathBuf {
         let api = self.manifest(Component::ApiServer);
         let from_api = api.as_ref().and_then(|api| api.host_path("k8s-certs")).map(PathBuf::from);
-        // A worker's `caCertPath` may lie in a folder of other people's certificates.
+        // A worker's `caCertPath` may lie in a directory of other people's certificates.
         let ca_file = stored.record.as_ref().map(|record| &record.ca_file);
         let from_record = ca_file.filter(|file| file.ends_with("ca.crt")).and_then(|f| f.parent());
         from_record.map(Path::to_owned).or(from_api).unwrap_or(paths::DEFAULT_PKI_DIR.into())
@@ -142,7 +142,7 @@ impl Clues {
             (Some(named), Some(own))
                 if !same(named, &own) && self.sockets.iter().any(|socket| same(socket, &own)) =>
             {
-                Err(Problem::new(Code::Usage, format!("the kubelet uses the runtime at {own}, not {named}"))
+                Err(problem!(Usage, "the kubelet uses the runtime at {own}, not {named}")
                     .next("leave out --cri-socket, or the configuration's criSocket"))
             }
             _ => Ok(()),
@@ -162,36 +162,44 @@ impl Clues {
 }
 
 impl Layout {
-    pub fn locate(config: &ResetConfig, stored: &Stored, clues: &Clues) -> Result<Self, Problem> {
+    pub fn locate(
+        config: &ResetConfig,
+        stored: &Stored,
+        layout_facts: &LayoutFacts,
+    ) -> Result<Self, Problem> {
         let mut layout =
             Evidence::saved(stored).map(|saved| saved.layout.clone()).unwrap_or_default();
         let record = stored.record.as_ref();
 
-        clues.check_socket(config)?;
+        layout_facts.check_socket(config)?;
         // The saved one comes last, so that a mistyped flag does not outlast its run.
-        let named = config.cri_socket.clone().or(clues.kubelets_socket()).or(layout.cri_socket);
+        let named =
+            config.cri_socket.clone().or(layout_facts.kubelets_socket()).or(layout.cri_socket);
         layout.cri_socket = match named.or(record.map(|record| record.cri_socket.clone())) {
             Some(socket) => Some(socket),
-            None if clues.sockets.len() > 1 => {
-                return Err(Problem::new(Code::Usage, format!(
+            None if layout_facts.sockets.len() > 1 => {
+                return Err(problem!(
+                    Usage,
                     "this host has several runtimes: {}",
-                    list(&clues.sockets)
-                ))
+                    list(&layout_facts.sockets)
+                )
                 .next("name the kubelet's with --cri-socket"));
             }
-            None => clues.sockets.first().cloned(),
+            None => layout_facts.sockets.first().cloned(),
         };
 
-        let absolute =
-            |name| clues.kubelet_flag(name).map(PathBuf::from).filter(|dir| dir.is_absolute());
+        let absolute = |name| {
+            layout_facts.kubelet_flag(name).map(PathBuf::from).filter(|dir| dir.is_absolute())
+        };
         layout
             .kubelet_dirs
             .extend(absolute("root-dir").into_iter().chain([paths::KUBELET_DIR.into()]));
         layout.kubelet_cert_dir = layout.kubelet_cert_dir.or(absolute("cert-dir"));
-        let cgroup_root =
-            clues.kubelet_flag("cgroup-root").or(clues.kubelet_config["cgroupRoot"].as_str());
+        let cgroup_root = layout_facts
+            .kubelet_flag("cgroup-root")
+            .or(layout_facts.kubelet_config["cgroupRoot"].as_str());
         layout.cgroup_root = layout.cgroup_root.or(cgroup_root.map(PathBuf::from));
-        let pki_dirs = [clues.pki_dir(stored), paths::DEFAULT_PKI_DIR.into()];
+        let pki_dirs = [layout_facts.pki_dir(stored), paths::DEFAULT_PKI_DIR.into()];
         for dir in pki_dirs.into_iter().chain(config.certificates_dir.clone()) {
             if !layout.pki_dirs.contains(&dir) {
                 layout.pki_dirs.push(dir);
@@ -199,10 +207,10 @@ impl Layout {
         }
 
         if layout.etcd == LocalEtcd::None {
-            layout.etcd = local_etcd(stored, clues);
+            layout.etcd = local_etcd(stored, layout_facts);
         }
         if layout.pod_subnets.is_empty() {
-            let manager = clues.manifest(Component::ControllerManager);
+            let manager = layout_facts.manifest(Component::ControllerManager);
             let flag =
                 manager.as_ref().and_then(|pod| pod.flag("cluster-cidr")).unwrap_or_default();
             layout.pod_subnets = flag.split(',').filter_map(|subnet| subnet.parse().ok()).collect();
@@ -224,20 +232,20 @@ impl Layout {
     }
 }
 
-fn local_etcd(stored: &Stored, clues: &Clues) -> LocalEtcd {
-    let pki_dir = clues.pki_dir(stored);
+fn local_etcd(stored: &Stored, layout_facts: &LayoutFacts) -> LocalEtcd {
+    let pki_dir = layout_facts.pki_dir(stored);
     let recorded = stored.record.as_ref().and_then(|record| record.etcd_data_dir.clone());
-    let api = clues.manifest(Component::ApiServer);
+    let api = layout_facts.manifest(Component::ApiServer);
     let servers: Option<Vec<_>> = api
         .as_ref()
         .and_then(|api| api.flag("etcd-servers"))
         .map(|urls| EtcdUrl::list(urls).collect());
     let is_loopback = |url: &EtcdUrl| url.address().is_some_and(|address| address.is_loopback());
 
-    if let Some(etcd) = clues.manifest(Component::Etcd) {
+    if let Some(etcd) = layout_facts.manifest(Component::Etcd) {
         let urls = |flag| EtcdUrl::list(etcd.flag(flag).unwrap_or_default()).collect::<Vec<_>>();
         let own = urls("advertise-client-urls");
-        let serves_this_api = servers.map_or(clues.has_api_certificate, |servers| {
+        let serves_this_api = servers.map_or(layout_facts.has_api_certificate, |servers| {
             servers.iter().any(|url| is_loopback(url) || own.contains(url))
         });
         if recorded.is_none() && !serves_this_api {
@@ -256,8 +264,8 @@ fn local_etcd(stored: &Stored, clues: &Clues) -> LocalEtcd {
 
     // The manifest is gone or damaged, which is how etcd is usually stopped.
     let uses_own_member = servers.is_some_and(|servers| servers.iter().all(is_loopback))
-        && clues.has_member_certificate
-        && !clues.has_etcd_service;
+        && layout_facts.has_member_certificate
+        && !layout_facts.has_etcd_service;
     if recorded.is_none() && !uses_own_member {
         return LocalEtcd::None;
     }
@@ -268,7 +276,7 @@ fn local_etcd(stored: &Stored, clues: &Clues) -> LocalEtcd {
         let is_own = |member: &Member| disk.identity.is_some_and(|own| own.member == member.id);
         disk.members.iter().flatten().any(|member| is_own(member) && member.peer_urls == peer_urls)
     };
-    let default = clues.default_etcd_data.as_ref().filter(|disk| is_this_members(disk));
+    let default = layout_facts.default_etcd_data.as_ref().filter(|disk| is_this_members(disk));
     LocalEtcd::Stacked(StackedEtcd {
         data_dir: recorded.or(default.map(|_| paths::DEFAULT_ETCD_DIR.into())),
         pki_dir,

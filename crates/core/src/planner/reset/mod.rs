@@ -10,11 +10,11 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub use departure::{EtcdFacts, Fate, is_settled, may_leave};
+pub use departure::{EtcdFacts, MemberOutcome, is_settled, may_leave};
 pub use evidence::Evidence;
 use ipnet::IpNet;
 use jiff::Timestamp;
-pub use layout::{Clues, EtcdOnDisk, Layout, LocalEtcd, StackedEtcd};
+pub use layout::{EtcdOnDisk, Layout, LayoutFacts, LocalEtcd, StackedEtcd};
 
 use self::departure::Departure;
 use super::Refusal;
@@ -33,7 +33,7 @@ use crate::step::{
     AccountStep, AgentStep, ApiAccess, FileStep, KubeletStep, PodStep, Retry, StateStep, Step, Tier,
 };
 use crate::words::{count, some_of};
-use crate::{Code, Fact, Problem, paths};
+use crate::{Code, Fact, Problem, paths, problem};
 
 pub const PHASES: &[&str] = &[PREFLIGHT, LEAVE, CLEAN];
 const LEAVE: &str = "remove-etcd-member";
@@ -80,7 +80,7 @@ pub struct ResetFacts {
     pub ports: BTreeSet<u16>,
     pub runtime: Fact<Runtime>,
     pub sandboxes: Fact<Vec<Sandbox>>,
-    /// Those that a network plugin works on or the runtime has a folder for, listed or not.
+    /// Those that a network plugin works on or the runtime has a directory for, listed or not.
     pub begun_sandboxes: BTreeSet<SandboxId>,
     pub etcd: EtcdFacts,
     /// Set on a control plane, while another has a ready API server.
@@ -94,12 +94,12 @@ pub struct ResetFacts {
     pub pod_subnets: Vec<IpNet>,
     pub cgroups: Fact<Cgroups>,
     pub mount_points: Vec<PathBuf>,
-    /// The layout's kubelet folders, with symlinks resolved.
+    /// The layout's kubelet directories, with symlinks resolved.
     pub kubelet_roots: Vec<PathBuf>,
-    /// The one of them that the usual folder leads to.
+    /// The one of them that the usual directory leads to.
     pub kubelet_home: Option<PathBuf>,
-    /// The names in each folder that matters and exists.
-    pub folders: BTreeMap<PathBuf, Vec<PathBuf>>,
+    /// The names in each directory that matters and exists.
+    pub directories: BTreeMap<PathBuf, Vec<PathBuf>>,
 }
 
 #[derive(Clone, Debug)]
@@ -131,7 +131,7 @@ impl ResetFacts {
     }
 
     fn entries(&self, dir: impl AsRef<Path>) -> &[PathBuf] {
-        self.folders.get(dir.as_ref()).map_or(&[], Vec::as_slice)
+        self.directories.get(dir.as_ref()).map_or(&[], Vec::as_slice)
     }
 }
 
@@ -191,7 +191,7 @@ fn check_kubelet(reset: &Reset, facts: &ResetFacts) -> Result<(), Problem> {
     {
         return Ok(());
     }
-    Err(Problem::new(Code::PortInUse, format!("the kubelet's port is in use, but not by kubelet.service [{check}]"))
+    Err(problem!(PortInUse, "the kubelet's port is in use, but not by kubelet.service [{check}]")
         .detail("another kubelet, such as k3s's, would lose its pods' files and network while it runs")
         .next(format!("stop what `ss -ltnp sport {PORT}` shows; if that is not a kubelet, add --ignore-preflight-errors={check}")))
 }
@@ -235,14 +235,15 @@ impl Steps<'_> {
     fn stop_kubelet(&self, plan: &mut Plan, after: &After) -> After {
         let mut quiet = after.clone();
         if self.facts.kubelet_may_run() {
-            let more = "the files, interfaces and rules that it and its pods make until then go too";
+            let more =
+                "the files, interfaces and rules that it and its pods make until then go too";
             quiet = plan.then(&quiet, [Task::new(CLEAN, KubeletStep::Stop).because(more)]);
-            plan.look_again();
+            plan.replan();
         }
         if self.facts.sandboxes.why_unknown().is_some() {
             let wait = PodStep::AwaitRuntime { socket: self.socket() };
             quiet = plan.then(&quiet, [Task::new(CLEAN, wait)]);
-            plan.look_again();
+            plan.replan();
         }
         let mut sandboxes = self.facts.begun_sandboxes.clone();
         let listed = self.facts.sandboxes.known().into_iter().flatten();
@@ -251,7 +252,7 @@ impl Steps<'_> {
             let dir = self.facts.runtime.known().and_then(|runtime| runtime.sandbox_dir.clone());
             let wait = PodStep::AwaitUnlisted { socket: self.socket(), sandboxes, dir };
             quiet = plan.then(&quiet, [Task::new(CLEAN, wait)]);
-            plan.look_again();
+            plan.replan();
         }
         quiet
     }
@@ -290,7 +291,7 @@ impl Steps<'_> {
             Departure::Leave { .. } => LEAVE,
             _ => facts.has_api_server_pod().then_some(CLEAN)?,
         };
-        let has_quorum = facts.etcd.survey.known().is_some_and(|survey| survey.confirmed);
+        let has_quorum = facts.etcd.status.known().is_some_and(|status| status.confirmed);
         let stacked = facts.layout.stacked_etcd().filter(|_| has_quorum);
         let removal = EndpointRemoval {
             addresses: [servers.own].into(),
@@ -306,10 +307,10 @@ impl Steps<'_> {
         let is_pod_step = |task: &Task| matches!(task.step, Step::Pods(_) | Step::Etcd(..));
         if plan.tasks().iter().any(is_pod_step) {
             // Teardown changes the network, and shows which pods are stuck.
-            plan.look_again();
+            plan.replan();
         }
         let pods = evidence::stuck_pods(self.facts);
-        // A hung plugin can keep containerd from describing itself, so the saved folders serve.
+        // A hung plugin can keep containerd from describing itself, so the saved directories serve.
         let Evidence { runtime_cni_dir, cni_plugin_dirs, .. } = self.evidence;
         if pods.is_empty() {
             return after.clone();
@@ -327,7 +328,7 @@ impl Steps<'_> {
         };
         let done = plan
             .then(&disarmed, [Task::new(CLEAN, step).because("their plugin did not release them")]);
-        plan.look_again();
+        plan.replan();
         done
     }
 
@@ -342,9 +343,9 @@ impl Steps<'_> {
         let aside = state::set_aside_dir("cni", self.journal.started);
         let mut done = after.clone();
         for removal in verdicts.removals {
-            for folder in removal.folders() {
-                let paths = vec![folder.clone()];
-                done = plan.then(&done, files::unmount(self, &folder, paths));
+            for directory in removal.directories() {
+                let paths = vec![directory.clone()];
+                done = plan.then(&done, files::unmount(self, &directory, paths));
             }
             let evidence = removal.evidence.clone();
             let step = Step::Network { removal, aside: aside.clone() };
@@ -360,7 +361,7 @@ impl Steps<'_> {
     /// Stopping a slice kills what is in it, so one that holds someone else's process stays.
     fn delete_cgroups(&self, plan: &mut Plan, after: &After) {
         if let Some(why) = self.facts.cgroups.why_unknown().filter(|_| !plan.skips(CLEAN)) {
-            let problem = Problem::new(Code::Io, format!("cannot read the pods' cgroups: {why}"));
+            let problem = problem!(Io, "cannot read the pods' cgroups: {why}");
             plan.unchecked.push(problem.next("fix the cause, then run again: kubetide reset"));
         }
         let Some(found) = self.facts.cgroups.known() else { return };

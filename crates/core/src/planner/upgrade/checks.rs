@@ -8,7 +8,7 @@ use crate::facts::Runs;
 use crate::node::edits;
 use crate::preflight::is_ignored;
 use crate::words::some_of;
-use crate::{Code, Problem, paths};
+use crate::{Code, Problem, paths, problem};
 
 pub const IMAGE_PULL: &str = "ImagePull";
 
@@ -49,9 +49,10 @@ impl Findings {
         all.sort();
         self.errors.extend(all.into_iter().find_map(|any| skew::check(any, to).err()));
         if config.version.is_none() && skew::release(from) > skew::release(stored) {
-            let problem = Problem::new(Code::VersionSkew, format!(
+            let problem = problem!(
+                VersionSkew,
                 "this node runs {from}, and the cluster's version is {stored}"
-            ));
+            );
             self.errors.push(problem.next(format!(
                 "kubetide upgrade apply {from}; or to roll back: kubetide upgrade apply {stored}"
             )));
@@ -71,10 +72,11 @@ impl Findings {
         for change in edited {
             let path = change.component.manifest_path();
             let lines = change.edits.iter().map(ToString::to_string);
-            let problem = Problem::new(Code::DataAtRisk, format!(
+            let problem = problem!(
+                DataAtRisk,
                 "{} differs from what the cluster's configuration gives, and the upgrade would undo that",
                 path.display()
-            ));
+            );
             let moves_data = change.edits.iter().any(|edit| edit.places_data());
             match goal.upgrade.edits {
                 Some(ManifestEdits::Keep) => {}
@@ -104,14 +106,17 @@ impl Findings {
             goal.live.nodes.iter().filter(|it| it.is_control_plane() && it.runs == Runs::None);
         let down = Vec::from_iter(down.map(|node| &node.name));
         if !down.is_empty() {
-            let problem = Problem::new(Code::NodeNotReady, format!("a control plane is not ready: {}", some_of(down)));
+            let problem = problem!(NodeNotReady, "a control plane is not ready: {}", some_of(down));
             named.push(("ControlPlaneNodesReady", problem.next("kubetide doctor")));
         }
         if config.image_pull_policy == PullPolicy::Never {
             let missing = goal.images(changes).into_iter().filter(|it| !facts.images.contains(it));
             named.extend(missing.map(|image| {
                 let problem = format!("{image} is missing, and imagePullPolicy is Never");
-                (IMAGE_PULL, Problem::new(Code::ImageUnavailable, problem).next("load it into the runtime"))
+                (
+                    IMAGE_PULL,
+                    Problem::new(Code::ImageUnavailable, problem).next("load it into the runtime"),
+                )
             }));
         }
         named.extend(cgroup_v1(goal).map(|problem| ("SystemVerification", problem)));
@@ -137,7 +142,7 @@ fn kubelets(goal: &Goal) -> Option<Problem> {
     });
     let unfit = Vec::from_iter(unfit);
     (!unfit.is_empty()).then(|| {
-        Problem::new(Code::VersionSkew, format!("these kubelets cannot work with {to}: {}", some_of(unfit)))
+        problem!(VersionSkew, "these kubelets cannot work with {to}: {}", some_of(unfit))
             .detail("a kubelet may be up to three minors older than its cluster, never newer")
             .next("install other kubelets there first, or pass --force")
     })
@@ -151,7 +156,7 @@ fn cgroup_v1(goal: &Goal) -> Option<Problem> {
     let is_allowed = allows(&goal.live.kubelet.document) || own.as_ref().is_some_and(allows);
     (goal.facts.has_cgroup_v1 && to.minor() >= FIRST_TO_REFUSE_CGROUP_V1 && !is_allowed).then(
         || {
-            Problem::new(Code::CgroupV1, format!("this host has cgroup v1, which the kubelet {to} refuses")).next(
+            problem!(CgroupV1, "this host has cgroup v1, which the kubelet {to} refuses").next(
             "boot with systemd.unified_cgroup_hierarchy=1; or give the kubelet failCgroupV1: false",
         )
         },

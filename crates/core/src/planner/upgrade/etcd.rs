@@ -4,7 +4,7 @@ use super::skew::release;
 use crate::etcd::{LocalMember, quorum};
 use crate::version::KubernetesVersion;
 use crate::words::list;
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 /// Earlier releases of 3.5 can hold members that were removed long ago. 3.6 would count those, and
 /// lose its quorum. This one cleans them out as it starts.
@@ -42,7 +42,7 @@ pub fn next(current: &str, wanted: &str, etcd: &LocalMember) -> Result<Hop, Prob
         return to(wanted, None);
     }
     if minor(&goal) != (from.major(), from.minor() + 1) {
-        return Err(Problem::new(Code::VersionSkew, format!("etcd cannot go from {current} to {wanted} in one step"))
+        return Err(problem!(VersionSkew, "etcd cannot go from {current} to {wanted} in one step")
             .next(
                 "set etcd.local.imageTag to its next minor release, or pass --etcd-upgrade=false",
             ));
@@ -51,7 +51,7 @@ pub fn next(current: &str, wanted: &str, etcd: &LocalMember) -> Result<Hop, Prob
         (3, 6) => BEFORE_3_6,
         _ => KubernetesVersion::new(from.major(), from.minor(), 0),
     };
-    let members = etcd.survey.known().into_iter().flat_map(|survey| &survey.members);
+    let members = etcd.status.known().into_iter().flat_map(|status| &status.members);
     let behind = Vec::from_iter(members.map(|probed| &probed.member).filter(|member| {
         Some(member.id) != etcd.own
             && etcd.versions.get(&member.id).is_none_or(|version| release(version) < least)
@@ -67,7 +67,7 @@ pub fn next(current: &str, wanted: &str, etcd: &LocalMember) -> Result<Hop, Prob
     match note {
         _ if from < least => to(BEFORE_3_6_TAG, note),
         Some(_) => to(current, note),
-        None if !etcd.survey.is_known() => to(current, None),
+        None if !etcd.status.is_known() => to(current, None),
         None => to(wanted, None),
     }
 }
@@ -75,18 +75,18 @@ pub fn next(current: &str, wanted: &str, etcd: &LocalMember) -> Result<Hop, Prob
 /// The other members that still run an older minor release than this host's.
 pub fn left_behind(etcd: &LocalMember) -> Vec<String> {
     let own = etcd.own.and_then(|id| etcd.versions.get(&id)).map(minor);
-    let members = etcd.survey.known().into_iter().flat_map(|survey| &survey.members);
+    let members = etcd.status.known().into_iter().flat_map(|status| &status.members);
     let is_older = |id| etcd.versions.get(id).is_some_and(|it| Some(minor(it)) < own);
     members.filter(|it| is_older(&it.member.id)).map(|it| it.member.label()).collect()
 }
 
 /// Whether etcd is healthy enough for an upgrade.
 pub fn check(etcd: &LocalMember) -> Result<(), Problem> {
-    let Some(survey) = etcd.survey.known() else {
-        let why = etcd.survey.why_unknown().unwrap_or("it has no members");
-        return Err(Problem::new(Code::EtcdUnreachable, format!("cannot query etcd: {why}")).next("kubetide doctor"));
+    let Some(status) = etcd.status.known() else {
+        let why = etcd.status.why_unknown().unwrap_or("it has no members");
+        return Err(problem!(EtcdUnreachable, "cannot query etcd: {why}").next("kubetide doctor"));
     };
-    quorum::check_quorum(survey)
+    quorum::check_quorum(status)
 }
 
 /// Once the members have agreed on a newer minor release, the older binary cannot use their data.

@@ -16,7 +16,7 @@ use crate::render::kubelet::{self, CRI_SOCKET_ANNOTATION};
 use crate::render::objects::ObjectRef;
 use crate::state::SavedFile;
 use crate::step::{ClusterStep, FileStep, RolloutStep, Step};
-use crate::{Code, Problem, Secret, merge, paths, yaml};
+use crate::{Problem, Secret, merge, paths, problem, yaml};
 
 const PHASE: &str = "kubelet-config";
 const SOCKET_FIELD: &str = "containerRuntimeEndpoint";
@@ -28,15 +28,15 @@ pub fn follow(plan: &mut Plan, after: &After, goal: &Goal) -> Result<(), Problem
     if !plan.skips(PHASE) {
         // The flag goes last, so that a kubelet that restarts in between still finds its runtime.
         let steps = configuration(goal, &mut plan.warnings)?;
-        done = plan.in_turn(&done, PHASE, steps);
+        done = plan.in_sequence(&done, PHASE, steps);
         dropped.extend(release.instance_config.then_some("--container-runtime-endpoint"));
     }
     let is_last = !plan.skips("post-upgrade");
     dropped.extend((is_last && !release.pod_infra_flag).then_some("--pod-infra-container-image"));
     let phase = if is_last { "post-upgrade" } else { PHASE };
-    done = plan.in_turn(&done, phase, without_flags(goal, &dropped));
-    done = plan.in_turn(&done, PHASE, without_annotation(goal));
-    plan.in_turn(&done, "kubeconfig", to_own_api_server(goal));
+    done = plan.in_sequence(&done, phase, without_flags(goal, &dropped));
+    done = plan.in_sequence(&done, PHASE, without_annotation(goal));
+    plan.in_sequence(&done, "kubeconfig", to_own_api_server(goal));
     Ok(())
 }
 
@@ -44,7 +44,9 @@ fn configuration(goal: &Goal, warnings: &mut Vec<String>) -> Result<Vec<Step>, P
     let (facts, path) = (goal.facts, Path::new(paths::KUBELET_CONFIG));
     let named = |problem: Problem| problem.of(path.display());
     let file = facts.node.files.get(path).ok_or_else(|| {
-        named(Problem::new(Code::NotFound, "there is no such file").next(format!("pass --skip-phases={PHASE}")))
+        named(
+            problem!(NotFound, "there is no such file").next(format!("pass --skip-phases={PHASE}")),
+        )
     })?;
     let current = ComponentConfig::from_stored(file.contents.expose()).map_err(named)?.document;
     let patches = &goal.upgrade.config.patches.contents;

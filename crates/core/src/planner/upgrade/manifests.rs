@@ -18,7 +18,7 @@ use crate::state::SavedFile;
 use crate::state::upgrade::{Attempt, Renewal, Swap};
 use crate::version::KubernetesVersion;
 use crate::words::list;
-use crate::{Code, Problem, Secret, yaml};
+use crate::{Problem, Secret, problem, yaml};
 
 #[derive(Clone, Debug, Default)]
 pub struct Changes {
@@ -100,7 +100,7 @@ impl Goal<'_> {
             }
             let path = component.manifest_path();
             let before = on_disk(component).ok_or_else(|| {
-                Problem::new(Code::NotFound, format!("{} is missing", path.display()))
+                problem!(NotFound, "{} is missing", path.display())
                     .next("put it back; `kubetide init phase` can write it")
             })?;
             let change = self.change(api, component, before, &mut changes);

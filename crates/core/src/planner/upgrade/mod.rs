@@ -16,7 +16,7 @@ use std::str::FromStr;
 
 pub use addons::objects_of_interest;
 pub use facts::{ClusterFacts, UpgradeFacts};
-pub use swap::retreat;
+pub use swap::rollback;
 
 use self::swap::Swapping;
 use super::{Refusal, backup, setup};
@@ -29,7 +29,7 @@ use crate::planner::phase::{PREFLIGHT, Phase};
 use crate::preflight::is_ignored;
 use crate::render::objects;
 use crate::step::{BackupStep, ClusterStep, Step, UpgradeStep};
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 const BACKUP: &str = "backup";
 const CONTROL_PLANE: &str = "control-plane";
@@ -70,7 +70,7 @@ pub struct Upgrade {
     /// What becomes of edits by hand. Unless told, they are a reason to refuse.
     pub edits: Option<ManifestEdits>,
     pub two_voters: TwoVoters,
-    /// Names the folders of the copies that it keeps.
+    /// Names the directories of the copies that it keeps.
     pub started: jiff::Timestamp,
 }
 
@@ -125,11 +125,11 @@ impl<'a> Goal<'a> {
     pub fn of(upgrade: &'a Upgrade, facts: &'a UpgradeFacts) -> Result<Self, Problem> {
         let Some(live) = facts.cluster.known() else {
             let why = facts.cluster.why_unknown().unwrap_or("it has no stored configuration");
-            return Err(Problem::new(Code::ApiDown, format!("the cluster cannot be read: {why}"))
+            return Err(problem!(ApiDown, "the cluster cannot be read: {why}")
                 .next("an upgrade needs a healthy cluster; see what is wrong: kubetide doctor"));
         };
         if upgrade.leads && facts.node.api.is_none() {
-            return Err(Problem::new(Code::WrongRole, format!("{} is not a control plane", facts.node.name))
+            return Err(problem!(WrongRole, "{} is not a control plane", facts.node.name)
                 .next("run this on a control plane, and then here: kubetide upgrade node"));
         }
         let mut cluster = live.config.clone();
@@ -164,11 +164,11 @@ impl<'a> Goal<'a> {
         let Some(attempt) = self.attempt(changes) else { return Ok(()) };
         let swapping = Swapping::new(self.upgrade, self.facts, &attempt);
         swapping.restart.lock(plan);
-        plan.look_again();
+        plan.replan();
         self.back_up(plan, changes)?;
         let begin = UpgradeStep::Begin(Box::new(attempt.clone()));
         plan.then(&plan.end(), [Task::new(CONTROL_PLANE, begin)]);
-        plan.look_again();
+        plan.replan();
         swapping.forward(plan)
     }
 
@@ -200,15 +200,15 @@ impl<'a> Goal<'a> {
         if !plan.skips(BACKUP) {
             let Some(sources) = self.facts.backup.known() else {
                 let why = self.facts.backup.why_unknown().unwrap_or("there is nothing to save");
-                return Err(Problem::new(Code::Io, format!("no backup can be taken: {why}"))
-                    .next(format!("mend that, or go without: --skip-phases={BACKUP}")));
+                return Err(problem!(Io, "no backup can be taken: {why}")
+                    .next(format!("fix that, or go without: --skip-phases={BACKUP}")));
             };
             // Retries of etcd alone must not prune the backup from before the Kubernetes upgrade.
             let is_wanted = |step: &Step| {
                 !(changes.is_only_etcd() && matches!(step, Step::Backup(BackupStep::Prune(_))))
             };
             let steps = backup::before_upgrade(sources, self.facts.now);
-            plan.in_turn(&plan.end(), BACKUP, steps.into_iter().filter(is_wanted));
+            plan.in_sequence(&plan.end(), BACKUP, steps.into_iter().filter(is_wanted));
         }
         let copies = changes.manifests.iter().filter(|change| change.differs).map(|change| {
             let (path, time) = (change.component.manifest_path(), self.upgrade.started);

@@ -3,7 +3,7 @@
 use crate::config::UpgradeConfig;
 use crate::releases::{NEWEST_MINOR, OLDEST_MINOR};
 use crate::version::KubernetesVersion;
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 /// The rules that nothing overrides.
 pub fn check(from: &KubernetesVersion, to: &KubernetesVersion) -> Result<(), Problem> {
@@ -12,13 +12,13 @@ pub fn check(from: &KubernetesVersion, to: &KubernetesVersion) -> Result<(), Pro
             true => "use the kubeadm of that release",
             false => "use a newer kubetide",
         };
-        return Err(Problem::new(Code::Unsupported, format!("this kubetide does not know Kubernetes {to}"))
+        return Err(problem!(Unsupported, "this kubetide does not know Kubernetes {to}")
             .detail(format!("it upgrades to versions 1.{OLDEST_MINOR} to 1.{NEWEST_MINOR}"))
             .next(next));
     }
     if from.minor().abs_diff(to.minor()) > 1 {
         let step = if from < to { from.minor() + 1 } else { from.minor() - 1 };
-        return Err(Problem::new(Code::VersionSkew, format!("{to} is more than one minor release from {from}"))
+        return Err(problem!(VersionSkew, "{to} is more than one minor release from {from}")
             .next(format!("bring every control plane to 1.{step} first")));
     }
     Ok(())
@@ -32,7 +32,7 @@ pub fn risks(
 ) -> Vec<Problem> {
     let mut risks = Vec::new();
     if to.minor() < from.minor() {
-        let problem = Problem::new(Code::VersionSkew, format!("{to} is an older minor release than {from}"))
+        let problem = problem!(VersionSkew, "{to} is an older minor release than {from}")
             .detail("Kubernetes does not promise to read what a newer release has stored");
         risks.push(problem.next("restore a backup from before the upgrade, or pass --force"));
     }
@@ -49,7 +49,7 @@ pub fn risks(
     };
     risks.extend(
         flag.map(|flag| {
-            Problem::new(Code::Unsupported, format!("{to} is a pre-release")).next(format!("pass {flag}"))
+            problem!(Unsupported, "{to} is a pre-release").next(format!("pass {flag}"))
         }),
     );
     risks

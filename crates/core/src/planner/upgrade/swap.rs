@@ -11,7 +11,7 @@ use crate::render::manifests::Component;
 use crate::state::SavedFile;
 use crate::state::upgrade::{Attempt, Swap};
 use crate::step::{KeyPolicy, Step, UpgradeStep};
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 pub struct Swapping<'a> {
     upgrade: &'a Upgrade,
@@ -22,7 +22,7 @@ pub struct Swapping<'a> {
 
 /// Restores the manifests from before an unverified attempt. Renewed certificates stay,
 /// since the old binaries can use them.
-pub fn retreat(upgrade: &Upgrade, facts: &UpgradeFacts) -> Plan {
+pub fn rollback(upgrade: &Upgrade, facts: &UpgradeFacts) -> Plan {
     let mut plan = Plan::default();
     let Some(attempt) = &facts.attempt else { return plan };
     if let Err(problem) = Swapping::new(upgrade, facts, attempt).roll_back(&mut plan) {
@@ -45,7 +45,7 @@ impl<'a> Swapping<'a> {
     pub fn resume(&self, plan: &mut Plan) -> Result<(), Problem> {
         let version = &self.attempt.version;
         if plan.skips(CONTROL_PLANE) {
-            return Err(Problem::new(Code::Unfinished, format!("an upgrade to {version} did not finish"))
+            return Err(problem!(Unfinished, "an upgrade to {version} did not finish")
                 .next("finish it first: run that command again"));
         }
         if self.is_superseded() {
@@ -85,8 +85,8 @@ impl<'a> Swapping<'a> {
     /// If it cannot, the attempt stays on record, so that the next run goes on with it.
     fn roll_back(&self, plan: &mut Plan) -> Result<(), Problem> {
         self.check_rollback().map_err(|why| {
-            Problem::new(Code::RollbackFailed, format!("etcd is not rolled back: {why}"))
-                .next("mend its manifest, and run this again; or: kubetide restore BACKUP")
+            problem!(RollbackFailed, "etcd is not rolled back: {why}")
+                .next("fix its manifest, and run this again; or: kubetide restore BACKUP")
         })?;
         let restart = Restart { phase: ROLLBACK, ..self.restart.clone() };
         restart.roll_back(plan, self.swaps().map(|(component, swap)| (component, &swap.before)))?;

@@ -6,7 +6,7 @@ use super::rbac::{cluster_binding, cluster_role, role, service_account};
 use super::{KUBE_SYSTEM, Kind, Object, ObjectRef};
 use crate::agent::NAME;
 use crate::config::AgentConfig;
-use crate::{Code, Problem, yaml};
+use crate::{Problem, problem, yaml};
 
 const CONFIG_MAP: &str = "kubetide-config";
 const FORMAT_VERSION: u32 = 1;
@@ -59,9 +59,10 @@ pub fn read_config_map(map: &Value) -> Result<AgentConfig, Problem> {
     let origin = config_map_reference().to_string();
     let text = |key| map["data"][key].as_str().unwrap_or_default();
     match text("formatVersion").parse::<u32>() {
-        Ok(version) if version > FORMAT_VERSION => Err(Problem::new(Code::Unsupported, format!(
+        Ok(version) if version > FORMAT_VERSION => Err(problem!(
+            Unsupported,
             "{origin} has format {version}, and this kubetide reads up to {FORMAT_VERSION}"
-        ))
+        )
         .next("use the newer kubetide that wrote it")),
         _ => AgentConfig::from_stored(&origin, text("Cluster")),
     }

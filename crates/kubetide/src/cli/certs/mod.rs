@@ -37,7 +37,7 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct SourceArgs {
-    /// Where the certificates are [default: the configuration file's folder, or the API server's]
+    /// Where the certificates are [default: the configuration file's directory, or the API server's]
     #[arg(long, value_name = "DIR")]
     cert_dir: Option<PathBuf>,
     /// A kubeadm configuration file [default: the cluster's configuration, if its API is up]
@@ -61,7 +61,7 @@ impl SourceArgs {
         let Some(file) = &self.config else {
             let kubeconfig = self.kubeconfig.as_deref().unwrap_or(Path::new(paths::ADMIN_CONF));
             return Ok(Source {
-                dir: self.cert_dir.clone().unwrap_or_else(certs::folder),
+                dir: self.cert_dir.clone().unwrap_or_else(certs::directory),
                 cluster: certs::cluster_config(kubeconfig).await,
                 is_from_file: false,
                 timeouts: Timeouts::default(),

@@ -11,7 +11,7 @@ use kubetide_core::planner::Refusal;
 use kubetide_core::planner::renew::{self, RenewFacts, Renewable, Renewal, Status};
 use kubetide_core::step::KeyPolicy;
 use kubetide_core::words::list;
-use kubetide_core::{Code, Fact, Problem};
+use kubetide_core::{Fact, Problem, problem};
 use serde_json::{Value, json};
 
 use super::{SourceArgs, read_inventory};
@@ -81,7 +81,10 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let (Chosen(chosen), mode) = (args.chosen, args.run.mode(true));
     let token = input::secret("--token", args.token.as_deref())?;
     if token.is_some() && chosen != Some(Renewable::KUBELET) {
-        return Err(Failure::usage(Problem::new(Code::Usage, "--token is only for certs renew kubelet.conf")));
+        return Err(Failure::usage(problem!(
+            Usage,
+            "--token is only for certs renew kubelet.conf"
+        )));
     }
     let source = args.source.read(progress).await?;
     let _lock = input::claim_host("certs renew", mode, &[])?;
@@ -197,7 +200,9 @@ impl Operation for Renewing {
             running::observe(&self.outdated, executor).await.map(Some)
         };
         Ok(RenewFacts {
-            running: Fact::from_lookup(observation.await.map_err(|problem: Problem| problem.summary)),
+            running: Fact::from_lookup(
+                observation.await.map_err(|problem: Problem| problem.summary),
+            ),
             inventory: read_inventory(&self.renewal.before.certificates_dir)?,
             now: Timestamp::now(),
         })

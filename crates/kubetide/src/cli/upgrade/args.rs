@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use jiff::Timestamp;
-use kubetide_core::{Code, Problem};
 use kubetide_core::config::{UpgradeCommand, UpgradeConfig, UpgradeFlags, parse_bool};
 use kubetide_core::etcd::TwoVoters;
 use kubetide_core::planner::upgrade::{ManifestEdits, Upgrade};
 use kubetide_core::version::KubernetesVersion;
+use kubetide_core::{Problem, problem};
 
 use crate::cli::input::{self, without_blanks};
 use crate::name;
@@ -95,7 +95,7 @@ pub struct SourceArgs {
     /// The credential for the API [default: admin.conf, or on a worker kubelet.conf]
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
-    /// A folder of patches; those of init or join are not stored, and have to be given again
+    /// A directory of patches; those of init or join are not stored, and have to be given again
     #[arg(long, value_name = "DIR")]
     patches: Option<PathBuf>,
     /// keep or drop what was changed by hand in the manifests [default: refuse, and show it]
@@ -104,7 +104,7 @@ pub struct SourceArgs {
 }
 
 fn switch(text: &str) -> Result<bool, Problem> {
-    parse_bool(text).ok_or_else(|| Problem::new(Code::Usage, "it is neither true nor false"))
+    parse_bool(text).ok_or_else(|| problem!(Usage, "it is neither true nor false"))
 }
 
 impl TargetArgs {

@@ -15,7 +15,7 @@ use kubetide_core::planner::phase::{PREFLIGHT, Phase};
 use kubetide_core::planner::upgrade::{self, Goal, Upgrade, UpgradeFacts, manifests, skew};
 use kubetide_core::planner::{Refusal, check_phases};
 use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Code, Problem, yaml};
+use kubetide_core::{Code, Problem, problem, yaml};
 use serde_json::json;
 
 use self::args::ChangeArgs;
@@ -92,7 +92,7 @@ async fn change(
     match phase {
         Some(phase) => upgrade.select(phase),
         None if upgrade.leads && upgrade.config.version.is_none() => {
-            let problem = Problem::new(Code::Usage, "no version is given, as an argument or in --config");
+            let problem = problem!(Usage, "no version is given, as an argument or in --config");
             return Err(Failure::usage(problem.next("kubetide upgrade apply vX.Y.Z")));
         }
         None => {}
@@ -107,10 +107,11 @@ async fn change(
     let _lock = input::claim_host("upgrade", mode, &upgrade.config.ignore_preflight_errors)?;
     let operation = Upgrading::new(upgrade, args.source.kubeconfig.as_deref());
     if operation.upgrade.config.print_config {
-        output::to_stderr(&operation.configuration(&operation.look().await?)?);
+        output::to_stderr(&operation.configuration(&operation.inspect().await?)?);
     }
-    let outcome =
-        engine::run(&operation, mode, progress).await.map_err(|it| operation.with_rollback_result(it))?;
+    let outcome = engine::run(&operation, mode, progress)
+        .await
+        .map_err(|it| operation.with_rollback_result(it))?;
     let version =
         Goal::of(&operation.upgrade, &outcome.facts).map(|it| it.cluster.kubernetes_version);
     let text = match (phase, &version) {
@@ -160,15 +161,15 @@ struct Upgrading<'a> {
     upgrade: Upgrade,
     kubeconfig: Option<&'a Path>,
     /// Set once a failure has led to a rollback: the old images, or why it cannot be done.
-    retreat: RefCell<Option<Result<Vec<ImageRef>, Vec<Problem>>>>,
+    rollback: RefCell<Option<Result<Vec<ImageRef>, Vec<Problem>>>>,
 }
 
 impl<'a> Upgrading<'a> {
     fn new(upgrade: Upgrade, kubeconfig: Option<&'a Path>) -> Self {
-        Self { upgrade, kubeconfig, retreat: RefCell::default() }
+        Self { upgrade, kubeconfig, rollback: RefCell::default() }
     }
 
-    async fn look(&self) -> Result<UpgradeFacts, Failure> {
+    async fn inspect(&self) -> Result<UpgradeFacts, Failure> {
         observe::upgrade::observe(&self.upgrade, self.kubeconfig, &[], None).await
     }
 
@@ -179,18 +180,22 @@ impl<'a> Upgrading<'a> {
 
     /// Says in what state a failure has left the control plane.
     fn with_rollback_result(&self, mut failure: Failure) -> Failure {
-        let Some(retreat) = self.retreat.take() else { return failure };
-        let result = match (retreat, observe::unfinished::upgrade()) {
-            (Err(obstacles), _) => {
-                obstacles.into_iter().map(|it| Problem { code: Code::RollbackFailed, ..it }).collect()
-            }
+        let Some(rollback) = self.rollback.take() else { return failure };
+        let result = match (rollback, observe::unfinished::upgrade()) {
+            (Err(obstacles), _) => obstacles
+                .into_iter()
+                .map(|it| Problem { code: Code::RollbackFailed, ..it })
+                .collect(),
             (Ok(images), Ok(None)) => vec![
-                Problem::new(Code::RolledBack, "the change is rolled back, and this control plane is healthy again")
-                    .details(images.iter().map(|image| format!("it runs {image}")))
-                    .next("mend the cause, then run the same command again"),
+                problem!(
+                    RolledBack,
+                    "the change is rolled back, and this control plane is healthy again"
+                )
+                .details(images.iter().map(|image| format!("it runs {image}")))
+                .next("fix the cause, then run the same command again"),
             ],
             _ => vec![
-                Problem::new(Code::RollbackFailed, "the rollback did not finish")
+                problem!(RollbackFailed, "the rollback did not finish")
                     .detail(format!("the old manifests are in {}", kubetide_core::paths::TMP_DIR))
                     .next("see what is wrong: kubetide doctor; then run the same command again"),
             ],
@@ -202,7 +207,7 @@ impl<'a> Upgrading<'a> {
 
 impl Operation for Upgrading<'_> {
     type Facts = UpgradeFacts;
-    const RETREATS: bool = true;
+    const ROLLS_BACK: bool = true;
     const ALWAYS_ASKS: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<UpgradeFacts, Failure> {
@@ -214,9 +219,9 @@ impl Operation for Upgrading<'_> {
         upgrade::plan(&self.upgrade, facts)
     }
 
-    fn retreat(&self, facts: &UpgradeFacts) -> Plan {
-        let plan = upgrade::retreat(&self.upgrade, facts);
-        self.retreat.replace(facts.attempt.as_ref().map(|attempt| {
+    fn rollback(&self, facts: &UpgradeFacts) -> Plan {
+        let plan = upgrade::rollback(&self.upgrade, facts);
+        self.rollback.replace(facts.attempt.as_ref().map(|attempt| {
             let old = attempt.swaps.values().filter_map(|swap| manifests::image_of(&swap.before));
             if plan.unchecked.is_empty() { Ok(old.collect()) } else { Err(plan.unchecked.clone()) }
         }));

@@ -51,12 +51,12 @@ pub async fn plan(args: PlanArgs, progress: &Progress) -> Result<(), Failure> {
     let upgrade = args.source.resolve(UpgradeCommand::Plan, flags, &args.checks, progress)?;
     input::claim_host("upgrade", Mode::DryRun, &upgrade.config.ignore_preflight_errors)?;
     let mut operation = Upgrading::new(upgrade, args.source.kubeconfig.as_deref());
-    let mut facts = operation.look().await?;
+    let mut facts = operation.inspect().await?;
     if let (None, Some(live)) = (&operation.upgrade.config.version, facts.cluster.known()) {
         let installed = machine::kubelet_version().await.known().cloned();
         operation.upgrade.config.version =
             installed.max(Some(live.config.kubernetes_version.clone()));
-        facts = operation.look().await?;
+        facts = operation.inspect().await?;
     }
     if operation.upgrade.config.print_config {
         output::to_stderr(&operation.configuration(&facts)?);
@@ -126,7 +126,7 @@ pub async fn diff(args: DiffArgs, progress: &Progress) -> Result<(), Failure> {
         args.source.resolve(UpgradeCommand::Diff, flags, &CheckArgs::default(), progress)?;
     input::claim_host("upgrade", Mode::DryRun, &[])?;
     let operation = Upgrading::new(upgrade, args.source.kubeconfig.as_deref());
-    let facts = operation.look().await?;
+    let facts = operation.inspect().await?;
     let goal = Goal::of(&operation.upgrade, &facts).map_err(Failure::refused)?;
     let changes = goal.changes().map_err(Failure::refused)?;
     changes.warnings.iter().for_each(|warning| progress.warn(warning));

@@ -16,11 +16,11 @@ use kubetide_core::{Fact, Problem, Secret, paths};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, pki};
 
-use super::{GLANCE, admin, nodes};
+use super::{PROBE_TIMEOUT, admin, nodes};
 use crate::observe::static_pods;
 
-/// The folder that this host's API server reads, or else the usual one.
-pub fn folder() -> PathBuf {
+/// The directory that this host's API server reads, or else the usual one.
+pub fn directory() -> PathBuf {
     let mounted = static_pods::manifest(Component::ApiServer)
         .and_then(|pod| pod.host_path("k8s-certs").map(PathBuf::from));
     mounted.unwrap_or(paths::DEFAULT_PKI_DIR.into())
@@ -31,7 +31,7 @@ pub async fn cluster_config(kubeconfig: &Path) -> Result<ClusterConfig, Problem>
     let named = ApiAccess::file(kubeconfig);
     let local = admin::local_api().map(|address| named.clone().at(address));
     let read = async |access: ApiAccess| {
-        let api = Api::connect(&access).await?.within(GLANCE);
+        let api = Api::connect(&access).await?.within(PROBE_TIMEOUT);
         nodes::cluster_config(&nodes::kubeadm_config(&api).await?, DEFAULT_BIND_PORT)
     };
     let tries = local.into_iter().chain([named]).map(|access| Box::pin(read(access)));

@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 
 use futures::future::join_all;
 use jiff::Timestamp;
-use kubetide_core::{Code, Problem};
 use kubetide_core::agent::CREDENTIAL;
 use kubetide_core::etcd::EtcdUrl;
 use kubetide_core::facts::ContainerId;
@@ -15,11 +14,12 @@ use kubetide_core::node::NodeFacts;
 use kubetide_core::planner::renew::{Renewable, Running};
 use kubetide_core::render::manifests::Component;
 use kubetide_core::step::{ApiAccess, RolloutStep, Step};
+use kubetide_core::{Code, Problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{pki, systemd};
 
 use crate::execute::Executor;
-use crate::observe::{GLANCE, agent, static_pods, this_node};
+use crate::observe::{PROBE_TIMEOUT, agent, static_pods, this_node};
 
 pub async fn is_kubelet_down() -> Result<bool, Problem> {
     Ok(systemd::kubelet_vitals(Timestamp::now(), false).await?.is_down)
@@ -32,10 +32,9 @@ pub async fn observe(
     executor: &Executor<'_>,
 ) -> Result<Running, Problem> {
     let node = this_node::observe(None, executor.lease()).await?;
-    let pods = node
-        .pods
-        .known()
-        .ok_or_else(|| Problem::new(Code::RuntimeDown, node.pods.why_unknown().unwrap_or_default()))?;
+    let pods = node.pods.known().ok_or_else(|| {
+        Problem::new(Code::RuntimeDown, node.pods.why_unknown().unwrap_or_default())
+    })?;
     let running = Vec::from_iter(pods.values().map(|pod| pod.container.clone()));
     let has_restarted = |to_report: bool| {
         executor.has_done(|step| {
@@ -71,7 +70,7 @@ async fn served(api: Option<SocketAddr>) -> BTreeMap<Renewable, (SocketAddr, Opt
         (Renewable::ETCD_PEER, listener("listen-peer-urls")),
     ];
     let ask = async |(which, server): (Renewable, Option<SocketAddr>)| {
-        let key = pki::served_certificate(server?, GLANCE).await.map(|it| it.pin);
+        let key = pki::served_certificate(server?, PROBE_TIMEOUT).await.map(|it| it.pin);
         Some((which, (server?, key)))
     };
     join_all(servers.map(ask)).await.into_iter().flatten().collect()
@@ -80,7 +79,7 @@ async fn served(api: Option<SocketAddr>) -> BTreeMap<Renewable, (SocketAddr, Opt
 /// False unless the API accepts the admin's credential.
 async fn is_agent_rejected(node: &NodeFacts) -> bool {
     let read = async {
-        agent::lease(&Api::connect(&ApiAccess::file(CREDENTIAL)).await?.within(GLANCE)).await
+        agent::lease(&Api::connect(&ApiAccess::file(CREDENTIAL)).await?.within(PROBE_TIMEOUT)).await
     };
     node.api.is_some()
         && node.object.why_unknown().is_none()

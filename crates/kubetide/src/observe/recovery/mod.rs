@@ -11,21 +11,23 @@ use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
 use kubetide_core::etcd::{EtcdUrl, Member, Port};
 use kubetide_core::names::{CriSocket, HostPort};
-use kubetide_core::planner::recovery::{Disk, Other, Revived, Sighting, Site, names_of_lost};
+use kubetide_core::planner::recovery::{
+    Disk, LocalState, Other, Reachability, RecoveredCluster, names_of_lost,
+};
 use kubetide_core::preflight::KUBELET_PORT;
 use kubetide_core::state::RECOVERY;
 use kubetide_core::state::recovery::Recovery;
-use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential, Workshop};
+use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential, Staging};
 use kubetide_core::{Problem, paths};
 use kubetide_drivers::cri::Cri;
-use kubetide_drivers::etcd::{self, Etcd, knock};
+use kubetide_drivers::etcd::{self, Etcd, probe_port};
 use kubetide_drivers::{files, state, systemd};
 
 use super::nodes::{self, Roster};
-use super::{patiently, ready_api};
+use super::{ready_api, with_retries};
 
 /// Longer than an election.
-const QUORUM_PATIENCE: Duration = Duration::from_secs(4);
+const QUORUM_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// An earlier run's progress, unless the host was reset or the cluster has grown since.
 pub fn progress() -> Result<Option<Recovery>, Problem> {
@@ -35,44 +37,44 @@ pub fn progress() -> Result<Option<Recovery>, Problem> {
 }
 
 fn disk(data_dir: &Path, progress: Option<&Recovery>) -> Result<Disk, Problem> {
-    let workshop = Workshop::folder_in(data_dir);
+    let staging = Staging::dir_in(data_dir);
     let is_aside = |part| progress.map_or(Ok(false), |it| files::exists(&it.aside().join(part)));
     Ok(Disk {
         member: etcd::read_data_dir(data_dir)?,
-        has_workshop: files::exists(&workshop)?,
-        waiting: etcd::read_data_dir(&workshop.join(Workshop::NEW))?.and_then(|it| it.identity),
+        has_staging: files::exists(&staging)?,
+        waiting: etcd::read_data_dir(&staging.join(Staging::NEW))?.and_then(|it| it.identity),
         has_set_aside: is_aside("etcd/member")? || is_aside("files")?,
     })
 }
 
 /// Without the others, and without the API.
-async fn site(
+async fn local(
     data_dir: &Path,
     socket: &CriSocket,
     progress: Option<Recovery>,
-) -> Result<Site, Problem> {
+) -> Result<LocalState, Problem> {
     let runs = async { Cri::new(socket)?.component_runs().await }.await.map_err(|error| {
         Problem::from(error).next("start the runtime (systemctl start containerd, or crio)")
     })?;
-    Ok(Site {
+    Ok(LocalState {
         now: Timestamp::now(),
         kubelet_keys_created: super::kubelet_keys_created(),
         disk: disk(data_dir, progress.as_ref())?,
         progress,
         is_kubelet_active: systemd::unit(systemd::KUBELET).await?.is_some_and(|unit| unit.active),
         running: runs.iter().filter(|run| run.exit.is_none()).map(|run| run.component).collect(),
-        ..Site::default()
+        ..LocalState::default()
     })
 }
 
-async fn revived(progress: &Recovery) -> Result<Option<Revived>, Problem> {
+async fn recovered_cluster(progress: &Recovery) -> Result<Option<RecoveredCluster>, Problem> {
     let access = ApiAccess::file(paths::ADMIN_CONF).at(progress.api);
     let Ok(api) = ready_api(&access).await else { return Ok(None) };
-    let nodes = patiently(async || Roster::of_all(&api).await).await?.nodes;
+    let nodes = with_retries(async || Roster::of_all(&api).await).await?.nodes;
     let names = Vec::from_iter(names_of_lost(progress, &nodes).into_keys());
     let read = async || try_join_all(names.iter().map(|name| nodes::traces(&api, name))).await;
-    let traces = patiently(read).await?;
-    Ok(Some(Revived { nodes, traces: BTreeMap::from_iter(names.into_iter().zip(traces)) }))
+    let traces = with_retries(read).await?;
+    Ok(Some(RecoveredCluster { nodes, traces: BTreeMap::from_iter(names.into_iter().zip(traces)) }))
 }
 
 /// With this host's own keys, which it may lack.
@@ -81,18 +83,20 @@ async fn etcd_at(pki_dir: &Path, hints: impl IntoIterator<Item = EtcdUrl>) -> Op
     Etcd::new(&EtcdAccess { credential, hints: hints.into_iter().collect() }).await.ok()
 }
 
-async fn look_at(members: Vec<Member>) -> Vec<Other> {
+async fn probe_members(members: Vec<Member>) -> Vec<Other> {
     join_all(members.into_iter().map(async |member| {
         let urls = member.likely_client_urls().into_iter().chain(member.peer_urls.clone());
         let servers = Vec::from_iter(urls.filter_map(|url| url.server()));
         let kubelet = async {
             match servers.last() {
-                Some(server) => knock(&HostPort { port: KUBELET_PORT, ..server.clone() }).await,
+                Some(server) => {
+                    probe_port(&HostPort { port: KUBELET_PORT, ..server.clone() }).await
+                }
                 None => Port::Closed,
             }
         };
-        let (etcd, kubelet) = tokio::join!(join_all(servers.iter().map(knock)), kubelet);
-        Other { seen: Sighting::from_ports(&etcd, &kubelet), member }
+        let (etcd, kubelet) = tokio::join!(join_all(servers.iter().map(probe_port)), kubelet);
+        Other { seen: Reachability::from_ports(&etcd, &kubelet), member }
     }))
     .await
 }

@@ -6,18 +6,18 @@ use futures::future::join_all;
 use kubetide_core::etcd::{EtcdUrl, Member};
 use kubetide_core::planner::recovery::manifest::Manifest;
 use kubetide_core::planner::recovery::recover::{RecoverFacts, parked};
-use kubetide_core::planner::recovery::{Sighting, Stage, merge_members};
+use kubetide_core::planner::recovery::{Reachability, Stage, merge_members};
 use kubetide_core::render::manifests::Component;
-use kubetide_core::{Code, Problem, Secret, paths};
+use kubetide_core::{Problem, Secret, paths, problem};
 use kubetide_drivers::files;
 
-use super::{QUORUM_PATIENCE, etcd_at, look_at};
+use super::{QUORUM_TIMEOUT, etcd_at, probe_members};
 use crate::observe::admin::ControlPlane;
-use crate::observe::{self, GLANCE, this_host};
+use crate::observe::{self, PROBE_TIMEOUT, this_host};
 
 pub async fn observe() -> Result<RecoverFacts, Problem> {
     let here = ControlPlane::here().await?.ok_or_else(|| {
-        Problem::new(Code::WrongRole, "this host is not a control plane")
+        problem!(WrongRole, "this host is not a control plane")
             .next("run this on one that has survived; if there is none: kubetide restore FILE")
     })?;
     let mut progress = super::progress()?;
@@ -28,9 +28,8 @@ pub async fn observe() -> Result<RecoverFacts, Problem> {
         (text, _) => text,
     };
     let text = text.ok_or_else(|| {
-        Problem::new(Code::NotFound, format!("there is no {}", Component::Etcd.manifest_path().display())).next(
-            "if it was moved away, put it back; an external etcd is mended with its own tools",
-        )
+        problem!(NotFound, "there is no {}", Component::Etcd.manifest_path().display())
+            .next("if it was moved away, put it back; an external etcd is fixed with its own tools")
     })?;
     let manifest = Manifest::parse(Component::Etcd, &text)?;
     let data_dir = manifest.etcd_settings()?.data_dir;
@@ -43,7 +42,7 @@ pub async fn observe() -> Result<RecoverFacts, Problem> {
     let (layout, _) = this_host::layout(&observe::stored(&here.ca_file)?.0).await?;
     let socket = layout.socket();
     let mut facts = RecoverFacts {
-        site: super::site(&data_dir, &socket, progress).await?,
+        local: super::local(&data_dir, &socket, progress).await?,
         node: here.name,
         api: here.address,
         socket,
@@ -55,9 +54,9 @@ pub async fn observe() -> Result<RecoverFacts, Problem> {
         has_quorum: false,
         agent: None,
     };
-    match &facts.site.progress {
+    match &facts.local.progress {
         Some(progress) if !is_parked => {
-            facts.site.revived = super::revived(progress).await?;
+            facts.local.recovered_cluster = super::recovered_cluster(progress).await?;
             facts.agent = observe::agent::status().await.ok();
         }
         _ => {
@@ -75,42 +74,43 @@ async fn add_members(
     earlier: Vec<Member>,
     pki_dir: &Path,
 ) {
-    let (site, pod) = (&mut facts.site, manifest.read());
+    let (local, pod) = (&mut facts.local, manifest.read());
     let urls = |flag| Vec::from_iter(EtcdUrl::list(pod.flag(flag).unwrap_or_default()));
     let own_urls = urls("initial-advertise-peer-urls");
     let is_own = |member: &Member| member.peer_urls.iter().any(|url| own_urls.contains(url));
-    let mut known = site.disk.member.clone().and_then(|disk| disk.members).unwrap_or_default();
-    if site.progress.is_some() {
+    let mut known = local.disk.member.clone().and_then(|disk| disk.members).unwrap_or_default();
+    if local.progress.is_some() {
         merge_members(&mut known, earlier);
     }
-    site.others = look_at(known.iter().filter(|it| !is_own(it)).cloned().collect()).await;
+    local.others = probe_members(known.iter().filter(|it| !is_own(it)).cloned().collect()).await;
 
     let own = urls("advertise-client-urls").into_iter().next();
-    let own = own.filter(|_| site.running.contains(&Component::Etcd));
-    let running = site.others.iter().filter(|other| matches!(other.seen, Sighting::Running(_)));
+    let own = own.filter(|_| local.running.contains(&Component::Etcd));
+    let running =
+        local.others.iter().filter(|other| matches!(other.seen, Reachability::Running(_)));
     let hints = running.flat_map(|other| other.member.likely_client_urls()).chain(own.clone());
     let etcd = etcd_at(pki_dir, Vec::from_iter(hints)).await;
     if let Some(etcd) = &etcd
-        && let Ok((listed, has_quorum)) = etcd.members(QUORUM_PATIENCE).await
+        && let Ok((listed, has_quorum)) = etcd.members(QUORUM_TIMEOUT).await
     {
         facts.has_quorum = has_quorum;
         merge_members(&mut known, listed);
     }
     facts.own = known.iter().find(|member| is_own(member)).cloned();
     known.retain(|member| !is_own(member));
-    let newly_known = known.split_off(site.others.len());
-    site.others.iter_mut().zip(known).for_each(|(other, member)| other.member = member);
-    site.others.extend(look_at(newly_known).await);
+    let newly_known = known.split_off(local.others.len());
+    local.others.iter_mut().zip(known).for_each(|(other, member)| other.member = member);
+    local.others.extend(probe_members(newly_known).await);
 
-    let cluster = site.disk.identity().map(|identity| identity.cluster);
+    let cluster = local.disk.identity().map(|identity| identity.cluster);
     let committed = async |url: Option<EtcdUrl>| {
         let client = etcd.as_ref()?.client(&url?).ok()?;
-        let status = tokio::time::timeout(GLANCE, client.status()).await.ok()?.ok()?;
+        let status = tokio::time::timeout(PROBE_TIMEOUT, client.status()).await.ok()?.ok()?;
         (Some(status.identity.cluster) == cluster).then_some(status.committed_index)
     };
     facts.committed = committed(own).await;
-    join_all(site.others.iter_mut().map(async |other| {
-        if let Sighting::Running(index) = &mut other.seen {
+    join_all(local.others.iter_mut().map(async |other| {
+        if let Reachability::Running(index) = &mut other.seen {
             *index = committed(other.member.likely_client_urls().into_iter().next()).await;
         }
     }))

@@ -66,7 +66,11 @@ fn nothing_changes_before_all_is_checked(
     for (text, code, phrases) in [
         (file.into(), 3, &["cp1 (198.18.0.11): its SSH host key is not known", "ssh-keyscan"][..]),
         (file.replace(".0.21", ".0.59"), 3, &["w1 (198.18.0.59): cannot be reached"]),
-        (file.replace(".0.21", ".0.12"), 2, &["hosts[3].address: 198.18.0.12 is also the address of cp2"]),
+        (
+            file.replace(".0.21", ".0.12"),
+            2,
+            &["hosts[3].address: 198.18.0.12 is also the address of cp2"],
+        ),
         (file.replace("name: w1", "name: 'w1;$(reboot)'"), 2, &["is not a valid node name"]),
     ] {
         ws.write(FILE, text, 0o600)?;
@@ -147,7 +151,7 @@ fn all_control_planes_are_replaced(
     interrupt(ws, &["cp1: note that it is leaving"], Running::kill)?;
     interrupt(ws, &[": drain, leave"], |_| {
         let is_leaving = |host: &&Host| host.sh("pgrep -f '^kubetide remove'").is_ok();
-        wait_for("a removal to begin", cluster::PATIENCE, || {
+        wait_for("a removal to begin", cluster::TIMEOUT, || {
             Ok(hosts.iter().copied().find(is_leaving))
         })?;
         ws.cut()

@@ -1,7 +1,7 @@
 //! An etcd that is not the cluster's to manage, on one of its own control planes.
 
 use anyhow::Result;
-use kubetide_lab::cluster::{self, CONFIG, PATIENCE};
+use kubetide_lab::cluster::{self, CONFIG, TIMEOUT};
 use kubetide_lab::fixtures::KubeadmConfig;
 use kubetide_lab::wait_for;
 
@@ -21,7 +21,7 @@ fn its_members_and_data_are_never_touched() -> Result<()> {
              --listen-client-urls={URL} --advertise-client-urls={URL}"
         ))?;
         let list = format!("etcdctl --endpoints={URL} member list");
-        let members = wait_for("etcd", PATIENCE, || cp2.sh(&list).map(Some))?;
+        let members = wait_for("etcd", TIMEOUT, || cp2.sh(&list).map(Some))?;
 
         let config = KubeadmConfig { endpoint: Some(ENDPOINT), ..KubeadmConfig::default() }.yaml();
         let external = format!("  external:\n    endpoints: [\"{URL}\"]\n  # ");

@@ -1,7 +1,7 @@
 //! One, two, three, two and one control planes, under a client that writes throughout.
 
 use anyhow::{Context, Result, ensure};
-use kubetide_lab::cluster::{self, PATIENCE, Tool};
+use kubetide_lab::cluster::{self, TIMEOUT, Tool};
 use kubetide_lab::{Host, Lab, Traffic, binary_under_test, fixtures, lockstep};
 use kubetide_lab::{wait_for, witness};
 
@@ -55,7 +55,7 @@ fn no_write_is_lost_and_no_pod_is_stranded() -> Result<()> {
         assert_no_trace(cp1, "cp2")?;
 
         println!("{} writes were acknowledged", client.assert_no_write_lost(cp1)?);
-        wait_for("no pod to be Terminating", PATIENCE, || {
+        wait_for("no pod to be Terminating", TIMEOUT, || {
             Ok((!cp1.kubectl(["get", "pods", "-A"])?.contains("Terminating")).then_some(()))
         })?;
         for host in [cp2, cp3] {

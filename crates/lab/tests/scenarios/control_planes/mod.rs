@@ -7,7 +7,7 @@ mod grow_and_shrink;
 mod quorum;
 
 use anyhow::{Result, ensure};
-use kubetide_lab::cluster::{self, PATIENCE, Tool};
+use kubetide_lab::cluster::{self, TIMEOUT, Tool};
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
 use kubetide_lab::{Host, wait_for, witness};
 
@@ -51,7 +51,7 @@ pub fn stop_static_pod(host: &Host, program: &str) -> Result<()> {
     host.sh(&format!("mv /etc/kubernetes/manifests/{program}.yaml /root"))?;
     // An API server would else serve its open watches for another minute.
     let stopped = format!("pkill -KILL -x {program} || true; sleep 1; ! pgrep -x {program}");
-    wait_for("the pod to stop", PATIENCE, || host.sh(&stopped).map(Some)).map(drop)
+    wait_for("the pod to stop", TIMEOUT, || host.sh(&stopped).map(Some)).map(drop)
 }
 
 /// The kubelet is frozen meanwhile, since it would stop the pod when the copy goes.

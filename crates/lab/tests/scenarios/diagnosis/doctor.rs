@@ -27,7 +27,7 @@ const STALE_CONFIG: &str = r#"echo '{"cniVersion": "1.0.0", "name": "k8s-pod-net
 
 #[test]
 #[ignore = "needs the lab"]
-fn it_finds_each_fault_and_mends_the_safe_ones() -> Result<()> {
+fn it_finds_each_fault_and_fixes_the_safe_ones() -> Result<()> {
     scenario("doctor", |lab| {
         let [cp1, cp2, cp3, w1] =
             &lab.hosts([("cp1", 11), ("cp2", 12), ("cp3", 13), ("w1", 21)])?;

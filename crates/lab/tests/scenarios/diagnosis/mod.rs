@@ -4,7 +4,7 @@ mod doctor;
 mod preflight;
 
 use anyhow::{Context, Result, ensure};
-use kubetide_lab::cluster::PATIENCE;
+use kubetide_lab::cluster::TIMEOUT;
 use kubetide_lab::{Host, Runtime, wait_for};
 use serde_json::Value;
 
@@ -33,7 +33,7 @@ fn findings(host: &Host) -> Result<Vec<String>> {
 }
 
 fn await_health(host: &Host) -> Result<()> {
-    wait_for(&format!("doctor to find nothing on {}", host.name()), PATIENCE, || {
+    wait_for(&format!("doctor to find nothing on {}", host.name()), TIMEOUT, || {
         let ids = findings(host)?;
         ensure!(ids.is_empty(), "it finds {ids:?}");
         Ok(Some(()))
@@ -42,7 +42,7 @@ fn await_health(host: &Host) -> Result<()> {
 
 /// Waits until doctor has all these findings, and returns what it prints.
 fn finds(host: &Host, ids: &str) -> Result<String> {
-    wait_for(&format!("doctor to find {ids} on {}", host.name()), PATIENCE, || {
+    wait_for(&format!("doctor to find {ids} on {}", host.name()), TIMEOUT, || {
         let found = findings(host)?;
         ensure!(ids.split(' ').all(|id| found.iter().any(|it| it == id)), "it finds {found:?}");
         Ok(Some(()))

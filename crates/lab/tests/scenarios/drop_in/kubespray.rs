@@ -1,4 +1,4 @@
-//! Kubespray: external etcd, its own certificate folder, patches, an upgrade, and phases on a live
+//! Kubespray: external etcd, its own certificate directory, patches, an upgrade, and phases on a live
 //! cluster.
 
 use std::thread;

@@ -1,4 +1,4 @@
-//! minikube: its own folders and CA, a restart by phases, and a join command that a shell runs.
+//! minikube: its own directories and CA, a restart by phases, and a join command that a shell runs.
 
 use anyhow::{Context, Result};
 use kubetide_lab::fixtures::etcd_tag;

@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use kubetide_lab::cluster::{self, CONFIG, PATIENCE, Tool};
+use kubetide_lab::cluster::{self, CONFIG, TIMEOUT, Tool};
 use kubetide_lab::fixtures::KubeadmConfig;
 use kubetide_lab::floating::{self, ADDRESS, AGENT, AddressLog, await_agents, holder, without};
 use kubetide_lab::{Host, Traffic, wait_for};
@@ -14,7 +14,7 @@ use crate::control_planes::{assert_no_trace, join_command, join_together, reset}
 use crate::operator::{assert_has, eventually, refused, succeed, together};
 use crate::scenario;
 
-/// What befalls the holder, and what mends it.
+/// What befalls the holder, and what fixes it.
 const TROUBLES: [(&str, &str); 4] = [
     ("systemctl stop kubetide-agent", "systemctl start kubetide-agent"),
     ("pkill -STOP -x kubetide-agent", "pkill -CONT -x kubetide-agent"),
@@ -175,7 +175,7 @@ fn an_open_watch_ends_with_the_term(hosts: &[&Host]) -> Result<()> {
 fn a_holder_is_taken_out_of_etcd<'a>(hosts: &[&'a Host]) -> Result<Vec<&'a Host>> {
     let old = holder(hosts, ADDRESS)?;
     let (survivors, id) = (without(hosts, old), cluster::member_id(old)?);
-    wait_for("etcd to allow it", PATIENCE, || {
+    wait_for("etcd to allow it", TIMEOUT, || {
         survivors[0].etcdctl(["member", "remove", &id]).map(Some)
     })?;
     let new = holder(&survivors, ADDRESS)?;

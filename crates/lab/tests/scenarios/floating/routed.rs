@@ -5,7 +5,7 @@ use std::net::{IpAddr, TcpListener};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use kubetide_lab::cluster::{self, PATIENCE, Tool};
+use kubetide_lab::cluster::{self, TIMEOUT, Tool};
 use kubetide_lab::fixtures::KubeadmConfig;
 use kubetide_lab::floating::without;
 use kubetide_lab::{Host, Lab, Traffic, wait_for};
@@ -106,5 +106,5 @@ pub fn start_provider(lab: &Lab, first: &Host) -> Result<()> {
         "curl -sf -XPUT http://{PROVIDER}/elastic-ips/{ELASTIC}/target/{}",
         first.address()
     );
-    wait_for("the provider", PATIENCE, || first.sh(&assign).map(Some)).map(drop)
+    wait_for("the provider", TIMEOUT, || first.sh(&assign).map(Some)).map(drop)
 }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use kubetide_lab::cluster::PATIENCE;
+use kubetide_lab::cluster::TIMEOUT;
 use kubetide_lab::{Host, witness};
 
 use super::{assert_whole, revision};
@@ -49,7 +49,7 @@ pub fn the_survivor_goes_on(survivor: &Host, lost: [&Host; 2]) -> Result<()> {
     let (started, argv) = (Instant::now(), Vec::from_iter(RECOVER.split(' ')));
     let first = survivor.spawn(&argv)?;
     // This kill leaves the one-off etcd running.
-    survivor.with_deadline(PATIENCE).sh("until pgrep -f '^etcd --force'; do sleep 0.02; done")?;
+    survivor.with_deadline(TIMEOUT).sh("until pgrep -f '^etcd --force'; do sleep 0.02; done")?;
     first.kill()?;
     first.wait()?;
     // The database goes back to before the last write, which is then only in the log.

@@ -8,7 +8,7 @@ mod two_clusters;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use kubetide_lab::cluster::{self, PATIENCE, Tool};
+use kubetide_lab::cluster::{self, TIMEOUT, Tool};
 use kubetide_lab::fixtures::PodNetwork;
 use kubetide_lab::{Host, Output, wait_for, witness};
 
@@ -36,7 +36,7 @@ fn reset(host: &Host, arguments: &[&str]) -> Result<Output> {
 fn join(tool: Tool, control_plane: &Host, worker: &Host, network: &PodNetwork) -> Result<()> {
     cluster::join(tool, control_plane, worker)?;
     let has_config = format!("test -s /etc/cni/net.d/10-{}.conflist", network.name);
-    wait_for("the pod network's config", PATIENCE, || worker.sh(&has_config).map(Some)).map(drop)
+    wait_for("the pod network's config", TIMEOUT, || worker.sh(&has_config).map(Some)).map(drop)
 }
 
 /// Runs pods on a node, named after it, and returns their addresses.

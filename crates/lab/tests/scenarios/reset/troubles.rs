@@ -3,7 +3,7 @@
 use std::thread;
 
 use anyhow::{Context, Result};
-use kubetide_lab::cluster::{self, PATIENCE, Tool};
+use kubetide_lab::cluster::{self, TIMEOUT, Tool};
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
 use kubetide_lab::{Host, wait_for, witness};
 
@@ -91,7 +91,7 @@ fn a_moved_root_with_slow_pods_and_another_clients_sandbox(cp: &Host, worker: &H
     for (name, grace, needs) in [("patient", 60, 3), ("hasty", 2, 15), ("capped", 600, 60)] {
         cp.apply(&slow_pod(name, worker.name(), grace, needs))?;
     }
-    wait_for("the pods", PATIENCE, || worker.sh("ls /srv/{patient,hasty,capped}").map(Some))?;
+    wait_for("the pods", TIMEOUT, || worker.sh("ls /srv/{patient,hasty,capped}").map(Some))?;
     // A kubelet removes sandboxes that it does not know.
     worker.sh("systemctl stop kubelet; grep -q ' /data/pods/' /proc/self/mountinfo")?;
     foreign::run_sandbox(worker, "debugger")?;
@@ -202,7 +202,7 @@ fn a_pod_that_is_still_starting(cp: &Host, worker: &Host) -> Result<()> {
                   [[ $CNI_ARGS != *starting* ]] && exec /opt/cni/bin/bridge\n";
     worker.write("/opt/cni/bin/labnet", plugin, 0o755)?;
     cp.apply(&slow_pod("starting", worker.name(), 1, 0))?;
-    wait_for("the plugin's call", PATIENCE, || worker.sh("pgrep -fx 'sleep 86400'").map(Some))?;
+    wait_for("the plugin's call", TIMEOUT, || worker.sh("pgrep -fx 'sleep 86400'").map(Some))?;
     assert_has(&reset(worker, &["--yes"])?.stderr, &["1 pod that the runtime is still starting"]);
     assert_eq!(worker.run(["pgrep", "-x", "sleep|labnet"])?.stdout, "");
     Ok(())
@@ -234,7 +234,7 @@ exec /root/runc "$@"
     worker.sh("cp /usr/sbin/runc /root")?;
     worker.write("/usr/sbin/runc", &runc, 0o755)?;
     cp.apply(&slow_pod(&format!("hanging-{kind}"), worker.name(), 1, 0))?;
-    wait_for("runc's call", PATIENCE, || worker.sh("test -e /run/hangs").map(Some))?;
+    wait_for("runc's call", TIMEOUT, || worker.sh("test -e /run/hangs").map(Some))?;
 
     let mut reset = worker.spawn(["kubetide", "reset", "--yes"])?;
     let mut next_line = || reset.next_line()?.with_context(|| format!("reset never said: {wait}"));
@@ -247,7 +247,7 @@ exec /root/runc "$@"
 /// Without the manifest, only the member's files say whose they are and that it had no peers.
 fn a_last_control_plane_whose_etcd_is_stopped(cp: &Host) -> Result<String> {
     cp.sh("mv /etc/kubernetes/manifests/etcd.yaml /root")?;
-    wait_for("etcd to stop", PATIENCE, || cp.sh("! pgrep -x etcd").map(Some))?;
+    wait_for("etcd to stop", TIMEOUT, || cp.sh("! pgrep -x etcd").map(Some))?;
     let original = cp.sh("sha256sum </var/lib/etcd/member/snap/db")?;
     assert_has(&reset(cp, &["--yes"])?.stdout, &["it is the last copy"]);
     let copy = only_copy(cp)?;

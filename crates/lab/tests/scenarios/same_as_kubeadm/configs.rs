@@ -47,7 +47,7 @@ const MAKE_ACCOUNTS: &str = "
 const SYSTEMCTL_WITHOUT_RELOAD: &str =
     "#!/bin/sh\n[ \"$1\" = daemon-reload ] || exec /usr/bin/systemctl \"$@\"\n";
 /// Where the configs put certificates and etcd's data, if not in the usual place.
-const OTHER_FOLDERS: &str = "/srv/* /var/lib/minikube";
+const OTHER_DIRS: &str = "/srv/* /var/lib/minikube";
 const VALIDATE: &str = "config validate";
 const KEY_PHASES: [&str; 2] = ["init phase certs all", "init phase kubeconfig all"];
 const FILE_PHASES: [&str; 3] =
@@ -67,7 +67,7 @@ fn verdicts_files_and_manifests_differ_only_on_purpose() -> Result<()> {
         prepare(&host)?;
         let mut comparison = Comparison { host, judge: Judge::new(DELIBERATE), report: "".into() };
         match env::var_os("KUBETIDE_LAB_CONFIGS").map(PathBuf::from) {
-            Some(folder) => comparison.of_other_configs(&folder)?,
+            Some(directory) => comparison.of_other_configs(&directory)?,
             None => comparison.of_own_configs()?,
         }
         ensure!(comparison.report.is_empty(), "\n{}", comparison.report);
@@ -134,8 +134,8 @@ impl Comparison {
         Ok(())
     }
 
-    fn of_other_configs(&mut self, folder: &Path) -> Result<()> {
-        for sample in Sample::all_in(folder)? {
+    fn of_other_configs(&mut self, directory: &Path) -> Result<()> {
+        for sample in Sample::all_in(directory)? {
             let version =
                 if sample.names_minor("1.33") { EARLIER_RELEASE } else { DEFAULT_RELEASE };
             // kubetide takes the images of the config's own release, and writes a subnet in short.
@@ -220,12 +220,12 @@ fn script(sample: &Sample) -> String {
     let (files, printing) = (steps(&FILE_PHASES), steps(&PRINTING_COMMANDS));
     format!(
         "{script}
-        rm -rf /etc/kubernetes /var/lib/{{kubelet,kubetide,etcd}} {OTHER_FOLDERS}
+        rm -rf /etc/kubernetes /var/lib/{{kubelet,kubetide,etcd}} {OTHER_DIRS}
         mkdir /var/lib/minikube
         ({printing}) >/run/printed &
         printer=$!
         {keys}{files}
-        print_files {OTHER_FOLDERS}
+        print_files {OTHER_DIRS}
         wait $printer
         cat /run/printed"
     )

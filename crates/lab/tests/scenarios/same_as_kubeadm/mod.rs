@@ -10,7 +10,7 @@ mod transcript;
 
 use anyhow::{Result, ensure};
 use differences::{ABSENT, Deliberate, Judge};
-use kubetide_lab::cluster::{self, CONFIG, PATIENCE, Tool};
+use kubetide_lab::cluster::{self, CONFIG, TIMEOUT, Tool};
 use kubetide_lab::fixtures::KubeadmConfig;
 use kubetide_lab::{Lab, wait_for};
 use portrait::Portrait;
@@ -78,7 +78,7 @@ fn files_certificates_and_objects_differ_only_on_purpose() -> Result<()> {
 
 fn made_by(tool: Tool, lab: &Lab) -> Result<Portrait> {
     let [cp1, w1] = lab.hosts([("cp1", 11), ("w1", 21)])?;
-    // So that the modes of these folders are the tool's, and not the kubelet package's.
+    // So that the modes of these directories are the tool's, and not the kubelet package's.
     [&cp1, &w1]
         .iter()
         .try_for_each(|host| host.sh("rmdir /etc/kubernetes{/manifests,}").map(drop))?;
@@ -97,7 +97,7 @@ fn made_by(tool: Tool, lab: &Lab) -> Result<Portrait> {
     let mut portrait = portrait::of_objects(&cp1)?;
     cluster::join(tool, &cp1, &w1)?;
     // kubeadm's join may return before the Node exists.
-    wait_for("w1's Node", PATIENCE, || cp1.kubectl(["get", "node/w1"]).map(Some))?;
+    wait_for("w1's Node", TIMEOUT, || cp1.kubectl(["get", "node/w1"]).map(Some))?;
     portrait.extend(portrait::of_nodes(&cp1)?);
     for host in [w1, cp1] {
         portrait.extend(portrait::of_files(&host)?);

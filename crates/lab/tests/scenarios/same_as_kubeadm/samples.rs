@@ -1,4 +1,4 @@
-//! Folders of kubeadm configs.
+//! Directories of kubeadm configs.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,15 +14,15 @@ pub struct Sample {
 }
 
 impl Sample {
-    pub fn all_in(folder: &Path) -> Result<Vec<Self>> {
+    pub fn all_in(directory: &Path) -> Result<Vec<Self>> {
         let mut samples = Vec::new();
-        for path in entries(folder)? {
+        for path in entries(directory)? {
             if path.extension().is_some_and(|extension| extension == "yaml") {
                 let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
                 samples.push(Self { name, text: fs::read_to_string(&path)? });
             }
         }
-        ensure!(!samples.is_empty(), "{} has no *.yaml", folder.display());
+        ensure!(!samples.is_empty(), "{} has no *.yaml", directory.display());
         Ok(samples)
     }
 
@@ -65,17 +65,17 @@ impl Sample {
     }
 }
 
-/// Every file under a folder, at any depth.
-pub fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
+/// Every file under a directory, at any depth.
+pub fn files_under(directory: &Path) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
-    for path in entries(folder)? {
+    for path in entries(directory)? {
         files.extend(if path.is_dir() { files_under(&path)? } else { vec![path] });
     }
     Ok(files)
 }
 
-fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
-    let listing = fs::read_dir(folder).with_context(|| format!("cannot list {folder:?}"))?;
+fn entries(directory: &Path) -> Result<Vec<PathBuf>> {
+    let listing = fs::read_dir(directory).with_context(|| format!("cannot list {directory:?}"))?;
     let mut paths = listing.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     paths.sort();
     Ok(paths)

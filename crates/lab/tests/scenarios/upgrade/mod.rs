@@ -109,7 +109,7 @@ fn a_stray_copy_is_refused(host: &Host) -> Result<()> {
 }
 
 fn an_edit_by_hand_is_shown(host: &Host) -> Result<()> {
-    // Beside the folder, where the kubelet does not see the draft.
+    // Beside the directory, where the kubelet does not see the draft.
     host.sh(
         "cd /etc/kubernetes; sed '/--leader-elect=true/a\\    - --v=1' manifests/kube-scheduler.yaml >draft
          mv draft manifests/kube-scheduler.yaml",

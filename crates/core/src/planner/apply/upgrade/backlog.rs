@@ -4,23 +4,23 @@ use std::cmp::Reverse;
 
 use crate::fleet::{ClusterReport, NodeReport, Role, Stage};
 use crate::planner::apply::Apply;
-use crate::planner::apply::census::Seen;
+use crate::planner::apply::inventory::ListedHost;
 use crate::planner::upgrade::skew;
 use crate::render::images;
-use crate::step::{NodeUpgrade, Reach};
+use crate::step::{NodeUpgrade, UpgradeScope};
 use crate::version::KubernetesVersion;
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 pub struct Backlog<'a> {
     /// What the cluster has stored.
     pub from: KubernetesVersion,
     pub to: KubernetesVersion,
     /// Each listed node, those that an earlier run has begun with first.
-    pub turns: Vec<Turn<'a>>,
+    pub nodes: Vec<NodeProgress<'a>>,
 }
 
-pub struct Turn<'a> {
-    pub seen: Seen<'a>,
+pub struct NodeProgress<'a> {
+    pub listed: ListedHost<'a>,
     pub node: &'a NodeReport,
     /// Set if `upgrade apply` or `upgrade node` has yet to run there.
     pub upgrade: Option<NodeUpgrade>,
@@ -37,39 +37,41 @@ pub fn is_behind(version: Option<&KubernetesVersion>, to: &KubernetesVersion) ->
 impl<'a> Backlog<'a> {
     pub fn of(
         apply: &Apply,
-        hosts: &[Seen<'a>],
+        hosts: &[ListedHost<'a>],
         cluster: &'a ClusterReport,
     ) -> Result<Self, Problem> {
         let stored = cluster.stored.read()?;
         let from = stored.kubernetes_version.clone();
         let to = apply.file.version.clone().unwrap_or_else(|| from.clone());
         if to < from {
-            return Err(Problem::new(Code::Unsupported, format!(
+            return Err(problem!(
+                Unsupported,
                 "the cluster is at {from}, and apply does not downgrade it to {to}"
-            ))
+            )
             .next(format!("give the file the kubernetesVersion {from}")));
         }
-        let members = hosts.iter().filter(|seen| seen.report.stage == Stage::Member);
-        let mut members =
-            Vec::from_iter(members.filter_map(|seen| Some((*seen, cluster.node(seen.name())?))));
-        let servers = members.iter().filter_map(|(seen, _)| seen.report.api_version.as_ref());
+        let members = hosts.iter().filter(|listed| listed.report.stage == Stage::Member);
+        let mut members = Vec::from_iter(
+            members.filter_map(|listed| Some((*listed, cluster.node(listed.name())?))),
+        );
+        let servers = members.iter().filter_map(|(listed, _)| listed.report.api_version.as_ref());
         let old_servers = servers.filter(|version| is_behind(Some(version), &to));
         for old in old_servers.chain((from != to).then_some(&from)) {
             skew::check(old, &to)?;
         }
-        for (Seen { host, report }, _) in &members {
+        for (ListedHost { host, report }, _) in &members {
             if let Some(other) = report.unfinished_upgrade().filter(|other| **other != to) {
-                return Err(Problem::new(Code::Unfinished, format!("its upgrade to {other} did not finish"))
+                return Err(problem!(Unfinished, "its upgrade to {other} did not finish")
                     .of(&host.target)
                     .next(format!(
                         "give the file {other}; or run there: kubetide upgrade apply {from}"
                     )));
             }
         }
-        members.sort_by_key(|(seen, node)| {
-            let is_ahead = seen.report.api_version.as_ref().is_some_and(|it| *it > from);
+        members.sort_by_key(|(listed, node)| {
+            let is_ahead = listed.report.api_version.as_ref().is_some_and(|it| *it > from);
             Reverse((
-                seen.report.unfinished_upgrade().is_some(),
+                listed.report.unfinished_upgrade().is_some(),
                 node.upgrading_to.is_some(),
                 is_ahead,
             ))
@@ -82,63 +84,67 @@ impl<'a> Backlog<'a> {
         // etcd reaches its next minor release first on the last control plane, once all are ready
         // for it. The others then need a second upgrade.
         let minor = |version: &KubernetesVersion| (version.major(), version.minor());
-        let etcd_of = |seen: &Seen| seen.report.etcd_version.as_ref().map(minor);
+        let etcd_of = |listed: &ListedHost| listed.report.etcd_version.as_ref().map(minor);
         let wanted = stored.etcd.local().and_then(|it| images::etcd(&stored, it).version());
-        let reached = members.iter().filter_map(|(seen, _)| etcd_of(seen)).max();
+        let reached = members.iter().filter_map(|(listed, _)| etcd_of(listed)).max();
         let due_etcd =
             reached.min(wanted.as_ref().map(minor)).filter(|_| apply.file.upgrades_etcd());
         let mut has_to_store = from != to;
-        let mut turns = Vec::new();
-        for (seen, node) in members {
-            let mut turn = Turn {
-                seen,
+        let mut nodes = Vec::new();
+        for (listed, node) in members {
+            let mut progress = NodeProgress {
+                listed,
                 node,
                 upgrade: None,
                 replaces_kubelet: false,
                 must_be_ready: has_network,
             };
             let is_old = is_behind(node.version.as_ref(), &to);
-            turn.replaces_kubelet = apply.install_kubelet.is_some()
-                && (is_old || node.upgrading_to.is_some() && !turn.is_sound());
+            progress.replaces_kubelet = apply.install_kubelet.is_some()
+                && (is_old || node.upgrading_to.is_some() && !progress.is_sound());
             // Nothing shows whether a node's command ran to its end, so it is repeated if in doubt.
-            let reach = match seen.host.role {
-                Role::Worker => (turn.replaces_kubelet && !is_begun(node)).then_some(Reach::Worker),
-                Role::ControlPlane if std::mem::take(&mut has_to_store) => Some(Reach::Cluster),
+            let reach = match listed.host.role {
+                Role::Worker => {
+                    (progress.replaces_kubelet && !is_begun(node)).then_some(UpgradeScope::Worker)
+                }
+                Role::ControlPlane if std::mem::take(&mut has_to_store) => {
+                    Some(UpgradeScope::Cluster)
+                }
                 Role::ControlPlane => (from != to
-                    || turn.is_cut_short()
-                    || is_behind(seen.report.api_version.as_ref(), &to)
-                    || etcd_of(&seen).is_some_and(|own| Some(own) < due_etcd)
-                    || turn.replaces_kubelet && !planes_are_done)
-                    .then_some(Reach::ControlPlane),
+                    || progress.is_interrupted()
+                    || is_behind(listed.report.api_version.as_ref(), &to)
+                    || etcd_of(&listed).is_some_and(|own| Some(own) < due_etcd)
+                    || progress.replaces_kubelet && !planes_are_done)
+                    .then_some(UpgradeScope::ControlPlane),
             };
-            turn.upgrade = reach.map(|reach| NodeUpgrade {
+            progress.upgrade = reach.map(|reach| NodeUpgrade {
                 to: to.clone(),
                 reach,
-                file: apply.file.for_upgrade(seen.host.role),
+                file: apply.file.for_upgrade(listed.host.role),
                 manifest_edits: apply.manifest_edits,
             });
-            turns.push(turn);
+            nodes.push(progress);
         }
-        Ok(Self { from, to, turns })
+        Ok(Self { from, to, nodes })
     }
 
     pub fn is_empty(&self) -> bool {
-        self.from == self.to && !self.turns.iter().any(Turn::is_due)
+        self.from == self.to && !self.nodes.iter().any(NodeProgress::is_due)
     }
 
-    pub fn of_role(&self, role: Role) -> impl Iterator<Item = &Turn<'a>> {
-        self.turns.iter().filter(move |turn| turn.seen.host.role == role)
+    pub fn of_role(&self, role: Role) -> impl Iterator<Item = &NodeProgress<'a>> {
+        self.nodes.iter().filter(move |progress| progress.listed.host.role == role)
     }
 }
 
-impl Turn<'_> {
+impl NodeProgress<'_> {
     pub fn is_due(&self) -> bool {
         self.upgrade.is_some() || self.is_out_of_service()
     }
 
     /// Whether its own command was killed on the host, with some manifests replaced.
-    pub fn is_cut_short(&self) -> bool {
-        self.seen.report.unfinished_upgrade().is_some()
+    pub fn is_interrupted(&self) -> bool {
+        self.listed.report.unfinished_upgrade().is_some()
     }
 
     /// Whether it is to be drained, or an earlier run has drained it.

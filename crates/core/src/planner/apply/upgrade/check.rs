@@ -1,15 +1,15 @@
 //! What would stop an upgrade half way, found before it begins.
 
-use super::backlog::{Backlog, Turn, is_behind};
+use super::backlog::{Backlog, NodeProgress, is_behind};
 use crate::checks::version_skew;
 use crate::fleet::{ClusterReport, Role};
 use crate::plan::Task;
-use crate::planner::apply::census::Stranger;
+use crate::planner::apply::inventory::UnlistedNode;
 use crate::planner::apply::rolling::check_members_can_restart;
 use crate::planner::apply::{ApplyFacts, names};
 use crate::step::Effect;
 use crate::words::some_of;
-use crate::{Code, Problem};
+use crate::{Problem, problem};
 
 /// An upgrade is not mixed with other changes, since either order can be wrong: a flag may exist
 /// in only one of the releases, and a new host's kubelet suits only one.
@@ -20,22 +20,22 @@ pub fn is_alone(backlog: &Backlog, others: &[&Task]) -> Result<(), Problem> {
     }
     let changes = others.iter().map(|task| task.step.summary());
     let changes = changes.filter(|summary| summary.effect != Effect::Waits);
-    Err(Problem::new(Code::Unsupported, format!("the file changes more than the version, from {from} to {to}"))
+    Err(problem!(Unsupported, "the file changes more than the version, from {from} to {to}")
         .detail(some_of(changes.map(|summary| summary.text)))
         .next(format!("apply it in two steps: those changes with {from}, and then {to} alone")))
 }
 
 pub fn kubelets(backlog: &Backlog, cluster: &ClusterReport) -> Vec<Problem> {
-    let (Backlog { from, to, turns }, mut problems) = (backlog, Vec::new());
-    let is_stuck = |turn: &&Turn| {
-        is_behind(turn.node.version.as_ref(), to)
-            && !turn.replaces_kubelet
-            && (from != to || turn.node.upgrading_to.is_some())
+    let (Backlog { from, to, nodes }, mut problems) = (backlog, Vec::new());
+    let is_stuck = |progress: &&NodeProgress| {
+        is_behind(progress.node.version.as_ref(), to)
+            && !progress.replaces_kubelet
+            && (from != to || progress.node.upgrading_to.is_some())
     };
-    let stuck = some_of(turns.iter().filter(is_stuck).map(|turn| &turn.node.name));
+    let stuck = some_of(nodes.iter().filter(is_stuck).map(|progress| &progress.node.name));
     if !stuck.is_empty() {
         problems.push(
-            Problem::new(Code::InvalidConfig, format!("the file has no installKubelet to bring {stuck} to {to}"))
+            problem!(InvalidConfig, "the file has no installKubelet to bring {stuck} to {to}")
                 .next("name a script there that installs the kubelet of $KUBERNETES_VERSION"),
         );
     }
@@ -44,7 +44,7 @@ pub fn kubelets(backlog: &Backlog, cluster: &ClusterReport) -> Vec<Problem> {
     let too_old = some_of(too_old.map(|node| &node.name));
     if !too_old.is_empty() {
         problems.push(
-            Problem::new(Code::VersionSkew, format!("{to} is too far ahead of the kubelets of {too_old}")).next(
+            problem!(VersionSkew, "{to} is too far ahead of the kubelets of {too_old}").next(
                 format!("first apply a file that lists them, with {from} and an installKubelet"),
             ),
         );
@@ -53,39 +53,43 @@ pub fn kubelets(backlog: &Backlog, cluster: &ClusterReport) -> Vec<Problem> {
 }
 
 /// A node that an earlier run left half done is no obstacle: finishing its upgrade repairs it.
-pub fn health(backlog: &Backlog, cluster: &ClusterReport, strangers: &[Stranger]) -> Vec<Problem> {
+pub fn health(
+    backlog: &Backlog,
+    cluster: &ClusterReport,
+    unlisted: &[UnlistedNode],
+) -> Vec<Problem> {
     let mut problems = Vec::new();
-    let is_plane = |it: &&Stranger| it.role == Role::ControlPlane && it.word.is_some();
-    let unlisted = names(strangers.iter().filter(is_plane));
+    let is_plane = |it: &&UnlistedNode| it.role == Role::ControlPlane && it.word.is_some();
+    let unlisted = names(unlisted.iter().filter(is_plane));
     if !unlisted.is_empty() {
         problems.push(
-            Problem::new(Code::InvalidConfig, format!(
+            problem!(
+                InvalidConfig,
                 "the upgrade would miss control planes that the file does not list: {unlisted}"
-            ))
-            .next(
-                "list them, as kubetide apply --export does; or first remove them with --prune",
-            ),
+            )
+            .next("list them, as kubetide apply --export does; or first remove them with --prune"),
         );
     }
-    for turn in backlog.turns.iter().filter(|turn| turn.node.upgrading_to.is_none()) {
-        let Turn { seen, .. } = turn;
-        let ailment = seen.ailment(cluster).or_else(|| {
-            let problem = Problem::new(Code::NodeNotReady, "its Node is not Ready").of(&seen.host.target);
-            (turn.replaces_kubelet && !turn.is_sound())
+    for progress in backlog.nodes.iter().filter(|progress| progress.node.upgrading_to.is_none()) {
+        let NodeProgress { listed, .. } = progress;
+        let health_problem = listed.health_problem(cluster).or_else(|| {
+            let problem = problem!(NodeNotReady, "its Node is not Ready").of(&listed.host.target);
+            (progress.replaces_kubelet && !progress.is_sound())
                 .then(|| problem.next("run there: kubetide doctor"))
         });
-        let matters = turn.is_due() || seen.host.role == Role::ControlPlane;
-        problems
-            .extend(ailment.filter(|_| matters).map(|it| it.detail("an upgrade needs it healthy")));
+        let matters = progress.is_due() || listed.host.role == Role::ControlPlane;
+        problems.extend(
+            health_problem.filter(|_| matters).map(|it| it.detail("an upgrade needs it healthy")),
+        );
     }
-    if backlog.of_role(Role::ControlPlane).any(Turn::is_due) {
+    if backlog.of_role(Role::ControlPlane).any(NodeProgress::is_due) {
         problems.extend(check_members_can_restart(cluster.members.len()).err());
     }
     problems
 }
 
 /// What the hosts' own commands refuse.
-pub fn rehearsals(facts: &ApplyFacts) -> Vec<Problem> {
-    let refusals = facts.rehearsals.iter();
+pub fn dry_runs(facts: &ApplyFacts) -> Vec<Problem> {
+    let refusals = facts.dry_runs.iter();
     refusals.flat_map(|(name, all)| all.iter().map(move |it| it.clone().of(name))).collect()
 }

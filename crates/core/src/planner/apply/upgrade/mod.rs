@@ -7,20 +7,20 @@
 mod backlog;
 mod check;
 
-pub use backlog::{Backlog, Turn, is_behind};
+pub use backlog::{Backlog, NodeProgress, is_behind};
 
-use super::census::Stranger;
+use super::inventory::UnlistedNode;
 use super::rolling::Pace;
-use super::{Course, in_cluster};
+use super::{PlanBuilder, in_cluster};
 use crate::facts::Node;
 use crate::fleet::{ClusterReport, Role};
 use crate::names::NodeName;
 use crate::plan::{After, Kept, Task};
 use crate::planner::Refusal;
-use crate::step::{ClusterOrder, HostOrder, KubeletInstall, Reach, RemoteStep, Step};
+use crate::step::{ClusterOrder, HostOrder, KubeletInstall, RemoteStep, Step, UpgradeScope};
 use crate::version::KubernetesVersion;
 use crate::words::some_of;
-use crate::{Code, Problem};
+use crate::{Code, Problem, problem};
 
 /// Unless the user says otherwise, one worker in so many is out of service at a time.
 const BATCH_DIVISOR: usize = 10;
@@ -32,10 +32,13 @@ pub fn check_kubelet(
     must_be_ready: bool,
 ) -> Result<(), Problem> {
     if let Some(has) = node.version.filter(|has| to.is_some_and(|to| is_behind(Some(has), to))) {
-        return Err(Problem::new(Code::VersionSkew, format!("its Node reports {has}")));
+        return Err(problem!(VersionSkew, "its Node reports {has}"));
     }
     if node.is_silent || must_be_ready && !node.ready {
-        return Err(Problem::new(Code::NodeNotReady, node.trouble.unwrap_or("it is not Ready".into())));
+        return Err(Problem::new(
+            Code::NodeNotReady,
+            node.trouble.unwrap_or("it is not Ready".into()),
+        ));
     }
     Ok(())
 }
@@ -55,17 +58,17 @@ fn suits_any_version(task: &Task) -> bool {
     )
 }
 
-fn name<'a>(turn: &'a &Turn) -> &'a NodeName {
-    &turn.node.name
+fn name<'a>(progress: &'a &NodeProgress) -> &'a NodeName {
+    &progress.node.name
 }
 
-impl Course<'_> {
+impl PlanBuilder<'_> {
     /// It comes after everything else.
     pub(super) fn upgrade(
         &mut self,
         backlog: &Backlog,
         cluster: &ClusterReport,
-        strangers: &[Stranger],
+        unlisted: &[UnlistedNode],
     ) -> Result<(), Refusal> {
         self.note_old_kubelets(backlog, cluster);
         if backlog.is_empty() {
@@ -76,11 +79,11 @@ impl Course<'_> {
         let mut problems = check::kubelets(backlog, cluster);
         if !others.is_empty() {
             // An upgrade that has begun may depend on those, such as the removal of a dead member.
-            self.plan.look_again();
-        } else if !backlog.turns.iter().any(Turn::is_cut_short) {
-            problems.extend(check::health(backlog, cluster, strangers));
+            self.plan.replan();
+        } else if !backlog.nodes.iter().any(NodeProgress::is_interrupted) {
+            problems.extend(check::health(backlog, cluster, unlisted));
             if problems.is_empty() {
-                problems = check::rehearsals(self.facts);
+                problems = check::dry_runs(self.facts);
             }
         }
         if !problems.is_empty() {
@@ -94,25 +97,28 @@ impl Course<'_> {
         }
         let (has_peers, to) = (planes.len() > 1, &backlog.to);
         let pace = Pace::ControlPlanes { has_peers };
-        let due = Vec::from_iter(planes.iter().copied().filter(|turn| turn.upgrade.is_some()));
-        let done = self.roll_through(&self.plan.end(), &due, name, pace, |course, after, batch| {
-            let done = course.upgrade_node(after, batch[0]);
-            // Its pods may be down until then, and every other host's checks would fail.
-            if batch[0].is_cut_short() {
-                course.plan.look_again();
-            }
-            done
-        });
+        let due =
+            Vec::from_iter(planes.iter().copied().filter(|progress| progress.upgrade.is_some()));
+        let done =
+            self.roll_through(&self.plan.end(), &due, name, pace, |builder, after, batch| {
+                let done = builder.upgrade_node(after, batch[0]);
+                // Its pods may be down until then, and every other host's checks would fail.
+                if batch[0].is_interrupted() {
+                    builder.plan.replan();
+                }
+                done
+            });
         let has_vip =
             has_peers && self.apply.file.lay_over_agent(&cluster.agent)?.floating.is_some();
-        let due = Vec::from_iter(planes.iter().copied().filter(|turn| turn.is_out_of_service()));
-        let done = self.roll_through(&done, &due, name, pace, |course, after, batch| {
-            let drained = course.drain(after, batch, to);
+        let due =
+            Vec::from_iter(planes.iter().copied().filter(|progress| progress.is_out_of_service()));
+        let done = self.roll_through(&done, &due, name, pace, |builder, after, batch| {
+            let drained = builder.drain(after, batch, to);
             // A new kubelet restarts every static pod.
             let hand_over = in_cluster(ClusterOrder::HandOver { name: batch[0].node.name.clone() });
             let moves = has_vip && batch[0].replaces_kubelet;
-            let released = course.plan.then(&drained, moves.then_some(hand_over));
-            course.replace_kubelet(&released, batch[0], to)
+            let released = builder.plan.then(&drained, moves.then_some(hand_over));
+            builder.replace_kubelet(&released, batch[0], to)
         });
         self.upgrade_workers(&done, backlog);
         Ok(())
@@ -122,47 +128,56 @@ impl Course<'_> {
         let workers = || backlog.of_role(Role::Worker);
         let all = workers().count();
         let size = self.apply.batch_size.map_or((all / BATCH_DIVISOR).max(1), usize::from);
-        let due = Vec::from_iter(workers().filter(|turn| turn.is_due()));
-        if due.len() == all && size >= all && due.iter().any(|turn| turn.replaces_kubelet) {
+        let due = Vec::from_iter(workers().filter(|progress| progress.is_due()));
+        if due.len() == all && size >= all && due.iter().any(|progress| progress.replaces_kubelet) {
             let warning = "no worker is left in service during the drain, so its pods may be down";
             self.plan.warnings.push(warning.into());
         }
-        self.roll_through(done, &due, name, Pace::Batches(size), |course, after, batch| {
-            let written = batch.iter().map(|turn| course.upgrade_node(after, turn));
+        self.roll_through(done, &due, name, Pace::Batches(size), |builder, after, batch| {
+            let written = batch.iter().map(|progress| builder.upgrade_node(after, progress));
             let written = written.fold(After::START, |all, one| all.and(&one));
-            let drained = course.drain(&written, batch, &backlog.to);
-            let back = batch.iter().map(|turn| course.replace_kubelet(&drained, turn, &backlog.to));
+            let drained = builder.drain(&written, batch, &backlog.to);
+            let back = batch
+                .iter()
+                .map(|progress| builder.replace_kubelet(&drained, progress, &backlog.to));
             back.fold(After::START, |all, one| all.and(&one))
         });
     }
 
-    fn upgrade_node(&mut self, after: &After, turn: &Turn) -> After {
-        let Some(upgrade) = turn.upgrade.clone() else { return after.clone() };
-        let why = (upgrade.reach == Reach::Cluster)
+    fn upgrade_node(&mut self, after: &After, progress: &NodeProgress) -> After {
+        let Some(upgrade) = progress.upgrade.clone() else { return after.clone() };
+        let why = (upgrade.reach == UpgradeScope::Cluster)
             .then_some("after a backup; a control plane that fails its upgrade is rolled back");
-        self.order(after, &turn.seen.host.target, HostOrder::Upgrade(upgrade), why)
+        self.order(after, &progress.listed.host.target, HostOrder::Upgrade(upgrade), why)
     }
 
-    fn drain(&mut self, after: &After, batch: &[&Turn], to: &KubernetesVersion) -> After {
-        let due = batch.iter().filter(|turn| turn.replaces_kubelet);
-        let names = Vec::from_iter(due.map(|turn| turn.node.name.clone()));
+    fn drain(&mut self, after: &After, batch: &[&NodeProgress], to: &KubernetesVersion) -> After {
+        let due = batch.iter().filter(|progress| progress.replaces_kubelet);
+        let names = Vec::from_iter(due.map(|progress| progress.node.name.clone()));
         let (is_due, overrides) = (!names.is_empty(), self.apply.overrides.clone());
         let order = ClusterOrder::Drain { names, to: to.clone(), overrides };
         self.plan.then(after, is_due.then(|| in_cluster(order)))
     }
 
-    fn replace_kubelet(&mut self, after: &After, turn: &Turn, to: &KubernetesVersion) -> After {
-        let (name, mut done) = (|| turn.node.name.clone(), after.clone());
-        if let Some(script) = self.apply.install_kubelet.clone().filter(|_| turn.replaces_kubelet) {
+    fn replace_kubelet(
+        &mut self,
+        after: &After,
+        progress: &NodeProgress,
+        to: &KubernetesVersion,
+    ) -> After {
+        let (name, mut done) = (|| progress.node.name.clone(), after.clone());
+        if let Some(script) =
+            self.apply.install_kubelet.clone().filter(|_| progress.replaces_kubelet)
+        {
             let install = KubeletInstall { script, to: to.clone(), restarts: true };
-            let why = turn.node.version.as_ref().map(|has| format!("it runs {has}"));
+            let why = progress.node.version.as_ref().map(|has| format!("it runs {has}"));
             let order = HostOrder::InstallKubelet(install);
-            done = self.order(&done, &turn.seen.host.target, order, why.as_deref());
+            done = self.order(&done, &progress.listed.host.target, order, why.as_deref());
         }
-        let Turn { must_be_ready, .. } = *turn;
+        let NodeProgress { must_be_ready, .. } = *progress;
         let back = ClusterOrder::AwaitKubelet { name: name(), to: to.clone(), must_be_ready };
         done = self.plan.then(&done, [in_cluster(back)]);
-        if turn.seen.host.role == Role::ControlPlane {
+        if progress.listed.host.role == Role::ControlPlane {
             let healthy = ClusterOrder::AwaitControlPlanes { after: name() };
             done = self.plan.then(&done, [in_cluster(healthy)]);
         }
@@ -171,15 +186,17 @@ impl Course<'_> {
 
     /// A cluster may run with older kubelets for as long as it likes.
     fn note_old_kubelets(&mut self, backlog: &Backlog, cluster: &ClusterReport) {
-        let Backlog { from, to, turns } = backlog;
+        let Backlog { from, to, nodes } = backlog;
         let is_old = |version: &Option<_>| is_behind(version.as_ref(), to);
-        let left = turns.iter().filter(|turn| is_old(&turn.node.version) && !turn.replaces_kubelet);
-        let left = some_of(left.map(|turn| &turn.node.name));
+        let left = nodes
+            .iter()
+            .filter(|progress| is_old(&progress.node.version) && !progress.replaces_kubelet);
+        let left = some_of(left.map(|progress| &progress.node.name));
         if !left.is_empty() {
             let what = format!("the kubelets that are older than {to}: {left}");
             self.plan.kept.push(Kept::new(what, "the file has no installKubelet"));
         }
-        let is_listed = |name: &&_| self.hosts.iter().any(|seen| seen.name() == *name);
+        let is_listed = |name: &&_| self.hosts.iter().any(|listed| listed.name() == *name);
         let old = cluster.nodes.iter().filter(|node| is_old(&node.version));
         let missed = some_of(old.map(|node| &node.name).filter(|name| !is_listed(name)));
         if from != to && !missed.is_empty() {

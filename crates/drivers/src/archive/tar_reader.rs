@@ -6,25 +6,28 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::path::Path;
 
-use kubetide_core::{Code, Problem};
 use kubetide_core::backup::is_clean_relative;
+use kubetide_core::{Problem, problem};
 use tar::{EntryType, Header};
 
 use super::{BLOCK, INDEX, padding};
 
 const PART: usize = 256 << 10;
 
-pub(super) struct Tape {
+pub(super) struct TarReader {
     file: BufReader<File>,
     length: u64,
     position: u64,
 }
 
-impl Tape {
+impl TarReader {
     pub fn open(path: &Path) -> Result<Self, Problem> {
         // Checked before opening, which would block for ever on a pipe.
         if !path.metadata().map_err(unreadable)?.is_file() {
-            return Err(Problem::new(Code::InvalidArchive, "it is not a kubetide backup: it is not a regular file"));
+            return Err(problem!(
+                InvalidArchive,
+                "it is not a kubetide backup: it is not a regular file"
+            ));
         }
         let file = File::open(path).map_err(unreadable)?;
         let length = file.metadata().map_err(unreadable)?.len();
@@ -32,8 +35,11 @@ impl Tape {
         // Otherwise any short file would pass for a truncated backup.
         let start = file.fill_buf().map_err(unreadable)?;
         if !start.iter().zip(INDEX.as_bytes()).all(|(found, expected)| found == expected) {
-            return Err(Problem::new(Code::InvalidArchive, "it is not a kubetide backup, or its start is corrupt")
-                .next("if it is compressed or encrypted, decompress or decrypt it first"));
+            return Err(problem!(
+                InvalidArchive,
+                "it is not a kubetide backup, or its start is corrupt"
+            )
+            .next("if it is compressed or encrypted, decompress or decrypt it first"));
         }
         Ok(Self { file, length, position: 0 })
     }
@@ -62,13 +68,15 @@ impl Tape {
             EntryType::Char | EntryType::Block => "is a device",
             _ => "is not a regular file",
         };
-        Err(Problem::new(Code::InvalidArchive, format!("the entry {name:?} {kind}")))
+        Err(problem!(InvalidArchive, "the entry {name:?} {kind}"))
     }
 
     pub fn fill(&mut self, bytes: &mut [u8]) -> Result<(), Problem> {
         self.advance(bytes.len() as u64)?;
         self.file.read_exact(bytes).map_err(|error| match error.kind() {
-            ErrorKind::UnexpectedEof => Problem::new(Code::InvalidArchive, "it was truncated while it was being read"),
+            ErrorKind::UnexpectedEof => {
+                problem!(InvalidArchive, "it was truncated while it was being read")
+            }
             _ => unreadable(error),
         })
     }
@@ -102,7 +110,7 @@ impl Tape {
 
     fn advance(&mut self, size: u64) -> Result<(), Problem> {
         if size > self.length - self.position {
-            return Err(Problem::new(Code::InvalidArchive, format!("it is truncated, after {} bytes", self.length))
+            return Err(problem!(InvalidArchive, "it is truncated, after {} bytes", self.length)
                 .next(ANOTHER_COPY));
         }
         self.position += size;
@@ -121,7 +129,7 @@ impl Tape {
 const ANOTHER_COPY: &str = "copy it again from where it is kept, or use another backup";
 
 pub(super) fn corrupt(cause: impl Display) -> Problem {
-    Problem::new(Code::InvalidArchive, format!("it is corrupt: {cause}")).next(ANOTHER_COPY)
+    problem!(InvalidArchive, "it is corrupt: {cause}").next(ANOTHER_COPY)
 }
 
 fn unreadable(error: io::Error) -> Problem {

@@ -8,16 +8,16 @@ use crate::fleet::{
     ClusterReport, HostReport, Listed, MemberReport, NodeReport, Role, Stage, Target,
 };
 use crate::names::{CaPin, NodeName};
-use crate::{Code, Fact, Problem};
+use crate::{Code, Fact, Problem, problem};
 
 /// A host of the file, with its report.
 #[derive(Clone, Copy)]
-pub struct Seen<'a> {
+pub struct ListedHost<'a> {
     pub host: &'a Listed,
     pub report: &'a HostReport,
 }
 
-impl Seen<'_> {
+impl ListedHost<'_> {
     pub fn name(&self) -> &NodeName {
         &self.host.target.name
     }
@@ -30,11 +30,11 @@ impl Seen<'_> {
     fn owns(&self, node: &NodeReport) -> bool {
         let is_successor =
             || node.role == self.host.role && node.addresses.iter().any(|it| self.has(*it));
-        node.name == *self.name() && (self.report.has_entered() || is_successor())
+        node.name == *self.name() && (self.report.has_joined() || is_successor())
     }
 
-    /// What is wrong with a host that is in the cluster, and that no step of `apply` mends.
-    pub fn ailment(&self, cluster: &ClusterReport) -> Option<Problem> {
+    /// What is wrong with a host that is in the cluster, and that no step of `apply` fixes.
+    pub fn health_problem(&self, cluster: &ClusterReport) -> Option<Problem> {
         let node = cluster.node(self.name()).filter(|_| self.report.stage == Stage::Member)?;
         let votes = |it: &MemberReport| self.is_at(it) && it.is_healthy && !it.member.learner;
         let has_member = self.report.is_control_plane && !cluster.members.is_empty();
@@ -43,7 +43,11 @@ impl Seen<'_> {
         } else {
             node.is_silent.then_some("its kubelet has stopped posting node status")?
         };
-        Some(Problem::new(Code::Unhealthy, text).of(&self.host.target).next("run there: kubetide doctor"))
+        Some(
+            Problem::new(Code::Unhealthy, text)
+                .of(&self.host.target)
+                .next("run there: kubetide doctor"),
+        )
     }
 
     pub fn is_at(&self, MemberReport { member, .. }: &MemberReport) -> bool {
@@ -53,7 +57,7 @@ impl Seen<'_> {
 
 /// A node that the file does not list.
 #[derive(Clone, Debug)]
-pub struct Stranger {
+pub struct UnlistedNode {
     pub name: NodeName,
     /// The argument for `remove`. `None` once it is out of the cluster.
     pub word: Option<String>,
@@ -63,11 +67,11 @@ pub struct Stranger {
     pub is_dead: bool,
 }
 
-impl Stranger {
+impl UnlistedNode {
     /// The report of the host at its address, if that still is its host.
     pub fn host<'a>(&'a self, facts: &'a ApplyFacts) -> Fact<(&'a Target, &'a HostReport)> {
         let Some((target, report)) =
-            self.target.as_ref().and_then(|it| Some((it, facts.strangers.get(&it.address)?)))
+            self.target.as_ref().and_then(|it| Some((it, facts.unlisted.get(&it.address)?)))
         else {
             return Fact::Absent;
         };
@@ -92,85 +96,103 @@ impl Stranger {
     }
 }
 
-pub fn seen<'a>(file: &'a ClusterFile, facts: &'a ApplyFacts) -> Vec<Seen<'a>> {
-    let pair = |host: &'a Listed| Some(Seen { host, report: facts.hosts.get(&host.target.name)? });
+pub fn listed<'a>(file: &'a ClusterFile, facts: &'a ApplyFacts) -> Vec<ListedHost<'a>> {
+    let pair =
+        |host: &'a Listed| Some(ListedHost { host, report: facts.hosts.get(&host.target.name)? });
     file.hosts.iter().filter_map(pair).collect()
 }
 
-pub fn strangers(file: &ClusterFile, hosts: &[Seen], cluster: &ClusterReport) -> Vec<Stranger> {
-    let is_listed = |address: &IpAddr| hosts.iter().any(|seen| seen.has(*address));
-    let stranger = |name: &NodeName, word, address: Option<IpAddr>, role, is_dead: bool| Stranger {
-        target: (address.filter(|address| !is_listed(address))).map(|address| Target {
+pub fn unlisted(
+    file: &ClusterFile,
+    hosts: &[ListedHost],
+    cluster: &ClusterReport,
+) -> Vec<UnlistedNode> {
+    let is_listed = |address: &IpAddr| hosts.iter().any(|listed| listed.has(*address));
+    let unlisted_node =
+        |name: &NodeName, word, address: Option<IpAddr>, role, is_dead: bool| UnlistedNode {
+            target: (address.filter(|address| !is_listed(address))).map(|address| Target {
+                name: name.clone(),
+                address,
+                ssh: file.ssh.clone(),
+            }),
+            is_dead: is_dead || address.as_ref().is_some_and(is_listed),
             name: name.clone(),
-            address,
-            ssh: file.ssh.clone(),
-        }),
-        is_dead: is_dead || address.as_ref().is_some_and(is_listed),
-        name: name.clone(),
-        word,
-        role,
-    };
+            word,
+            role,
+        };
     let is_of = |node: &NodeReport, it: &MemberReport| node.name.as_str() == it.member.name;
     let mut found = Vec::new();
-    for node in cluster.nodes.iter().filter(|node| !hosts.iter().any(|seen| seen.owns(node))) {
+    for node in cluster.nodes.iter().filter(|node| !hosts.iter().any(|listed| listed.owns(node))) {
         let member = cluster.members.iter().find(|member| is_of(node, member));
         let is_dead = node.is_silent || member.is_some_and(|member| !member.is_healthy);
         let address = member.and_then(|it| it.member.address()).or(node.addresses.first().copied());
-        found.push(stranger(&node.name, Some(node.name.to_string()), address, node.role, is_dead));
+        found.push(unlisted_node(
+            &node.name,
+            Some(node.name.to_string()),
+            address,
+            node.role,
+            is_dead,
+        ));
     }
     for loose in cluster.members.iter().filter(|member| {
         !cluster.nodes.iter().any(|node| is_of(node, member))
-            && !hosts.iter().any(|seen| seen.is_at(member))
+            && !hosts.iter().any(|listed| listed.is_at(member))
     }) {
         let MemberReport { member, is_healthy } = loose;
         let (id, is_dead) = (member.id.to_string(), !is_healthy || member.learner);
         found.extend(member.name.parse().or_else(|_| id.parse()).ok().map(|name: NodeName| {
-            stranger(&name, Some(id), member.address(), Role::ControlPlane, is_dead)
+            unlisted_node(&name, Some(id), member.address(), Role::ControlPlane, is_dead)
         }));
     }
     for (name, address) in &cluster.departures {
-        let is_back = hosts.iter().any(|seen| seen.name() == name && seen.has(*address));
+        let is_back = hosts.iter().any(|listed| listed.name() == name && listed.has(*address));
         if !is_back && !found.iter().any(|other| other.name == *name) {
-            found.push(stranger(name, None, Some(*address), Role::Worker, true));
+            found.push(unlisted_node(name, None, Some(*address), Role::Worker, true));
         }
     }
     found
 }
 
 /// Conflicts that keep the file's hosts from being one cluster, for `apply` and `destroy` alike.
-pub fn check_hosts(hosts: &[Seen], ca: Option<&[CaPin]>) -> Vec<Problem> {
-    let joined = || hosts.iter().filter(|seen| seen.report.has_entered());
-    let with_ca = || joined().filter(|seen| !seen.report.ca.is_empty());
+pub fn check_hosts(hosts: &[ListedHost], ca: Option<&[CaPin]>) -> Vec<Problem> {
+    let joined = || hosts.iter().filter(|listed| listed.report.has_joined());
+    let with_ca = || joined().filter(|listed| !listed.report.ca.is_empty());
     // Where they disagree, the majority's CA is taken for the cluster's.
     let agreeing =
-        |one: &&Seen| with_ca().filter(|other| other.report.is_of(&one.report.ca)).count();
-    let ca = ca.or(with_ca().rev().max_by_key(agreeing).map(|seen| &seen.report.ca[..]));
+        |one: &&ListedHost| with_ca().filter(|other| other.report.is_of(&one.report.ca)).count();
+    let ca = ca.or(with_ca().rev().max_by_key(agreeing).map(|listed| &listed.report.ca[..]));
     let mut problems = Vec::new();
-    for seen @ Seen { host, report } in joined() {
+    for listed @ ListedHost { host, report } in joined() {
         let problem = match (&report.name, ca) {
             (_, Some(ca)) if !report.ca.is_empty() && !report.is_of(ca) => {
-                Problem::new(Code::Conflict, "it belongs to another cluster")
+                problem!(Conflict, "it belongs to another cluster")
                     .detail(format!("its CA is {}", report.ca[0]))
                     .next("take it out of the file; or to move it, run there: kubetide reset")
             }
-            (Some(name), _) if name != seen.name() => {
-                Problem::new(Code::Conflict, format!("it is the node {name}")).next("give it that name in the file")
+            (Some(name), _) if name != listed.name() => {
+                problem!(Conflict, "it is the node {name}").next("give it that name in the file")
             }
-            _ if report.role() != host.role => Problem::new(Code::WrongRole, format!(
+            _ if report.role() != host.role => problem!(
+                WrongRole,
                 "it has the role {}, which cannot change in place",
                 report.role()
-            ))
+            )
             .next("take it out of the file, apply with --prune, and list it again"),
             _ => continue,
         };
         problems.push(problem.of(&host.target));
     }
-    for (index, seen) in hosts.iter().enumerate() {
-        let is_same = |other: &&Seen| {
-            seen.has(other.host.target.address) && other.has(seen.host.target.address)
+    for (index, listed) in hosts.iter().enumerate() {
+        let is_same = |other: &&ListedHost| {
+            listed.has(other.host.target.address) && other.has(listed.host.target.address)
         };
         problems.extend(hosts[..index].iter().find(is_same).map(|other| {
-            Problem::new(Code::InvalidConfig, format!("{} and {} are the same machine", other.host.target, seen.host.target))
+            problem!(
+                InvalidConfig,
+                "{} and {} are the same machine",
+                other.host.target,
+                listed.host.target
+            )
         }));
     }
     problems

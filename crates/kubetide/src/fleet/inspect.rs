@@ -6,21 +6,23 @@ use std::net::IpAddr;
 use futures::future::join_all;
 use kubetide_core::config::ClusterFile;
 use kubetide_core::fleet::objects::Manifest;
-use kubetide_core::fleet::{ClusterReport, HostReport, Listed, Role, Stage, Target, Ticket};
+use kubetide_core::fleet::{
+    ClusterReport, HostReport, JoinCredentials, Listed, Role, Stage, Target,
+};
 use kubetide_core::names::{CaPin, HostPort, NodeName};
-use kubetide_core::planner::apply::upgrade::{Backlog, Turn};
-use kubetide_core::planner::apply::{Apply, ApplyFacts, census, founder};
+use kubetide_core::planner::apply::upgrade::{Backlog, NodeProgress};
+use kubetide_core::planner::apply::{Apply, ApplyFacts, first_control_plane, inventory};
 use kubetide_core::{Fact, Problem};
 use kubetide_drivers::crypto;
 use serde::de::IgnoredAny;
 
 use super::orders::{run, upgrade_request};
 use super::wire::Request;
-use super::{Fleet, Trouble};
+use super::{Fleet, HostError};
 use crate::output::Activity;
 use kubetide_core::engine::{Exit, Failure};
 
-pub struct Look<'a> {
+pub struct FleetObserver<'a> {
     pub fleet: &'a Fleet,
     pub file: &'a ClusterFile,
     /// Who holds the lock, as shown to a second run. A dry run takes no lock.
@@ -28,7 +30,7 @@ pub struct Look<'a> {
     pub activity: &'a Activity<'a>,
 }
 
-impl Look<'_> {
+impl FleetObserver<'_> {
     pub async fn for_apply(&self, apply: &Apply) -> Result<ApplyFacts, Failure> {
         let objects = &apply.objects;
         let mut facts = self.hosts().await?;
@@ -48,10 +50,11 @@ impl Look<'_> {
         let mut facts = self.hosts().await?;
         facts.cluster = self.report_through_listed(&facts, &[]).await;
         if !facts.cluster.is_known() {
-            let hosts = census::seen(self.file, &facts);
+            let hosts = inventory::listed(self.file, &facts);
             let mut api_servers = self.api_servers(&hosts).await?;
-            api_servers.retain(|address, _| !hosts.iter().any(|seen| seen.has(*address)));
-            facts.strangers = api_servers.into_keys().map(|address| (address, Fact::Absent)).collect();
+            api_servers.retain(|address, _| !hosts.iter().any(|listed| listed.has(*address)));
+            facts.unlisted =
+                api_servers.into_keys().map(|address| (address, Fact::Absent)).collect();
         }
         Ok(facts)
     }
@@ -88,11 +91,11 @@ impl Look<'_> {
         hosts: impl Iterator<Item = Host>,
         work: impl AsyncFn(Host) -> T,
     ) -> Vec<(Host, T)> {
-        let in_turn = async |host| {
-            let _turn = self.fleet.turns.acquire().await;
+        let in_sequence = async |host| {
+            let _turn = self.fleet.nodes.acquire().await;
             (host, work(host).await)
         };
-        join_all(hosts.map(in_turn)).await
+        join_all(hosts.map(in_sequence)).await
     }
 
     async fn lock(&self, target: &Target) -> Result<(), Failure> {
@@ -101,17 +104,23 @@ impl Look<'_> {
         locked.map_err(|trouble| Failure::refused(Problem::from(trouble).of(target)))
     }
 
-    async fn describe(&self, target: &Target) -> Result<HostReport, Trouble> {
-        let has_program = self.fleet.connect(target).await?;
+    async fn describe(&self, target: &Target) -> Result<HostReport, HostError> {
+        let has_binary = self.fleet.connect(target).await?;
         let report = self.fleet.ask(target, &Request::Describe, self.activity).await?;
-        Ok(HostReport { has_program, ..report })
+        Ok(HostReport { has_binary, ..report })
     }
 
-    async fn survey(&self, guide: &Target, objects: &[Manifest]) -> Result<ClusterReport, Problem> {
-        let cluster =
-            self.fleet.ask(guide, &Request::DescribeCluster(objects.to_vec()), self.activity).await;
-        let cluster = cluster.map_err(|trouble| Problem::from(trouble).of(&guide.name))?;
-        self.fleet.guides.replace(vec![guide.clone()]);
+    async fn status(
+        &self,
+        delegate: &Target,
+        objects: &[Manifest],
+    ) -> Result<ClusterReport, Problem> {
+        let cluster = self
+            .fleet
+            .ask(delegate, &Request::DescribeCluster(objects.to_vec()), self.activity)
+            .await;
+        let cluster = cluster.map_err(|trouble| Problem::from(trouble).of(&delegate.name))?;
+        self.fleet.delegates.replace(vec![delegate.clone()]);
         Ok(cluster)
     }
 
@@ -120,17 +129,17 @@ impl Look<'_> {
         facts: &ApplyFacts,
         objects: &[Manifest],
     ) -> Fact<ClusterReport> {
-        let hosts = census::seen(self.file, facts);
+        let hosts = inventory::listed(self.file, facts);
         let mut reasons = Vec::new();
-        for guide in hosts.iter().filter(|seen| seen.report.can_guide()) {
-            match self.survey(&guide.host.target, objects).await {
+        for delegate in hosts.iter().filter(|listed| listed.report.can_serve_api()) {
+            match self.status(&delegate.host.target, objects).await {
                 Ok(cluster) => return Fact::Known(cluster),
                 Err(problem) => reasons.push(problem.summary),
             }
         }
         let inside =
             hosts.iter().filter(|it| matches!(it.report.stage, Stage::Member | Stage::Joining));
-        let sign = inside.take(1).map(|seen| format!("{} is in it", seen.name()));
+        let sign = inside.take(1).map(|listed| format!("{} is in it", listed.name()));
         reasons.splice(..0, sign);
         if reasons.is_empty() { Fact::Absent } else { Fact::Unknown(reasons.join("\n")) }
     }
@@ -142,20 +151,20 @@ impl Look<'_> {
         objects: &[Manifest],
         so_far: Fact<ClusterReport>,
     ) -> Result<Fact<ClusterReport>, Failure> {
-        let hosts = census::seen(self.file, facts);
-        if hosts.iter().any(|seen| seen.report.stage == Stage::Founding) {
+        let hosts = inventory::listed(self.file, facts);
+        if hosts.iter().any(|listed| listed.report.stage == Stage::Initializing) {
             return Ok(so_far);
         }
         let mut reasons = Vec::from_iter(so_far.why_unknown().map(String::from));
         for (address, endpoint) in self.api_servers(&hosts).await? {
             let name =
                 format!("the-host-behind-{}", endpoint.host).replace([':', '.'], "-").parse()?;
-            let mut guide = Target { name, address, ssh: self.file.ssh.clone() };
-            let trouble = match self.describe(&guide).await {
-                Ok(report) if report.can_guide() => {
-                    guide.name = report.name.unwrap_or(guide.name);
-                    self.lock(&guide).await?;
-                    match self.survey(&guide, objects).await {
+            let mut delegate = Target { name, address, ssh: self.file.ssh.clone() };
+            let trouble = match self.describe(&delegate).await {
+                Ok(report) if report.can_serve_api() => {
+                    delegate.name = report.name.unwrap_or(delegate.name);
+                    self.lock(&delegate).await?;
+                    match self.status(&delegate, objects).await {
                         Ok(cluster) => return Ok(Fact::Known(cluster)),
                         Err(problem) => problem.summary,
                     }
@@ -171,12 +180,14 @@ impl Look<'_> {
     /// The API servers that answer at the file's endpoint, or at the one that its hosts use.
     async fn api_servers(
         &self,
-        hosts: &[census::Seen<'_>],
+        hosts: &[inventory::ListedHost<'_>],
     ) -> Result<BTreeMap<IpAddr, HostPort>, Failure> {
         let mut api_servers = BTreeMap::new();
-        let Some(prober) = hosts.first().map(|seen| &seen.host.target) else { return Ok(api_servers) };
-        let joined = hosts.iter().filter(|seen| seen.report.has_entered());
-        let in_use = joined.filter_map(|seen| seen.report.server.clone());
+        let Some(prober) = hosts.first().map(|listed| &listed.host.target) else {
+            return Ok(api_servers);
+        };
+        let joined = hosts.iter().filter(|listed| listed.report.has_joined());
+        let in_use = joined.filter_map(|listed| listed.report.server.clone());
         let endpoints: BTreeSet<HostPort> =
             in_use.chain(self.file.fresh.cluster.control_plane_endpoint.clone()).collect();
         for endpoint in endpoints.into_iter().filter(|endpoint| !endpoint.host.is_loopback()) {
@@ -189,23 +200,30 @@ impl Look<'_> {
         Ok(api_servers)
     }
 
-    async fn add_unlisted_nodes(&self, apply: &Apply, facts: &mut ApplyFacts) -> Result<(), Failure> {
+    async fn add_unlisted_nodes(
+        &self,
+        apply: &Apply,
+        facts: &mut ApplyFacts,
+    ) -> Result<(), Failure> {
         let Some(cluster) = facts.cluster.known() else { return Ok(()) };
-        let strangers = census::strangers(self.file, &census::seen(self.file, facts), cluster);
-        let targets = strangers.iter().filter_map(|stranger| stranger.target.as_ref());
+        let unlisted =
+            inventory::unlisted(self.file, &inventory::listed(self.file, facts), cluster);
+        let targets = unlisted.iter().filter_map(|unlisted_node| unlisted_node.target.as_ref());
         for (target, report) in self.each(targets, async |target| self.describe(target).await).await
         {
             let report = report.map_err(|trouble| Problem::from(trouble).summary);
-            facts.strangers.insert(target.address, Fact::from_result(report));
+            facts.unlisted.insert(target.address, Fact::from_result(report));
         }
-        for stranger in strangers.iter().filter(|stranger| stranger.role == Role::ControlPlane) {
-            if let Some((target, report)) = stranger.host(facts).known() {
+        for unlisted_node in
+            unlisted.iter().filter(|unlisted_node| unlisted_node.role == Role::ControlPlane)
+        {
+            if let Some((target, report)) = unlisted_node.host(facts).known() {
                 self.lock(target).await?;
-                let is_fit = report.can_guide() && !stranger.is_dead;
-                self.fleet.guides.borrow_mut().extend(is_fit.then(|| (*target).clone()));
+                let is_fit = report.can_serve_api() && !unlisted_node.is_dead;
+                self.fleet.delegates.borrow_mut().extend(is_fit.then(|| (*target).clone()));
             }
         }
-        let nodes = strangers.iter().map(|it| (it.name.clone(), apply.overrides_for(&it.name)));
+        let nodes = unlisted.iter().map(|it| (it.name.clone(), apply.overrides_for(&it.name)));
         let blocked =
             self.fleet.ask_cluster(&Request::Blockers(nodes.collect()), self.activity).await;
         facts.blocked = blocked.map_err(Failure::refused)?;
@@ -214,14 +232,14 @@ impl Look<'_> {
 
     /// The host that will bootstrap the cluster does a dry run of `init`.
     async fn add_preflight(&self, facts: &mut ApplyFacts) -> Result<(), Failure> {
-        let hosts = census::seen(self.file, facts);
-        let first = founder(&hosts).filter(|_| facts.cluster.is_absent());
+        let hosts = inventory::listed(self.file, facts);
+        let first = first_control_plane(&hosts).filter(|_| facts.cluster.is_absent());
         let port = facts.cluster.known().map_or(self.file.fresh.api.port(), |it| it.port);
         let config = match (facts.cluster.known(), first) {
             (Some(cluster), _) => {
                 self.file.lay_over(&cluster.stored, port).map_err(Failure::usage)?
             }
-            (None, Some(first)) => self.file.founded_by(first.report),
+            (None, Some(first)) => self.file.created_by(first.report),
             (None, None) => return Ok(()),
         };
         let request = |host: &Listed, report: &HostReport| {
@@ -233,32 +251,33 @@ impl Look<'_> {
             }
             let (endpoint, token) = (self.file.fresh.api.into(), crypto::new_token());
             let pins = vec![CaPin::from_spki_der(&[])];
-            let stand_in = Ticket { endpoint, token, pins, certificate_key: None };
+            let stand_in = JoinCredentials { endpoint, token, pins, certificate_key: None };
             let file = stand_in.complete(self.file.for_join(host, report, port));
             Request::Check { file, config: config.clone() }
         };
-        let blank = hosts.iter().filter(|seen| seen.report.stage == Stage::Blank);
-        let checks = blank.map(|seen| (&seen.host.target, request(seen.host, seen.report)));
+        let blank = hosts.iter().filter(|listed| listed.report.stage == Stage::Blank);
+        let checks = blank.map(|listed| (&listed.host.target, request(listed.host, listed.report)));
         facts.unfit = self.collect_problems(checks.collect()).await?;
         Ok(())
     }
 
     async fn add_dry_runs(&self, apply: &Apply, facts: &mut ApplyFacts) -> Result<(), Failure> {
-        let hosts = census::seen(self.file, facts);
+        let hosts = inventory::listed(self.file, facts);
         // If the pending upgrades cannot be worked out, the planner says why.
-        let Some(Ok(Backlog { turns, .. })) =
+        let Some(Ok(Backlog { nodes, .. })) =
             facts.cluster.known().map(|cluster| Backlog::of(apply, &hosts, cluster))
         else {
             return Ok(());
         };
-        let rehearsals = turns.iter().filter_map(|Turn { seen, upgrade, .. }| {
-            Some((&seen.host.target, upgrade_request(upgrade.as_ref()?, true)))
+        let dry_runs = nodes.iter().filter_map(|NodeProgress { listed, upgrade, .. }| {
+            Some((&listed.host.target, upgrade_request(upgrade.as_ref()?, true)))
         });
-        let rehearsals = self.collect_problems(rehearsals.collect()).await?;
-        let drained = turns.iter().filter(|turn| turn.replaces_kubelet && !turn.node.is_silent);
+        let dry_runs = self.collect_problems(dry_runs.collect()).await?;
+        let drained =
+            nodes.iter().filter(|progress| progress.replaces_kubelet && !progress.node.is_silent);
         let drained =
             Vec::from_iter(drained.map(|it| (it.node.name.clone(), apply.overrides.clone())));
-        facts.rehearsals = rehearsals;
+        facts.dry_runs = dry_runs;
         if !drained.is_empty() {
             let request = Request::Blockers(drained);
             let blocked = self.fleet.ask_cluster::<Vec<_>>(&request, self.activity).await;
@@ -279,10 +298,10 @@ impl Look<'_> {
         for ((target, _), verdict) in self.each(requests.iter(), ask).await {
             match verdict {
                 Ok(IgnoredAny) => {}
-                Err(Trouble::Answered(problems)) => {
+                Err(HostError::Answered(problems)) => {
                     drop(found.insert(target.name.clone(), problems))
                 }
-                Err(Trouble::Unreachable(problem)) => return Err(Failure::refused(problem)),
+                Err(HostError::Unreachable(problem)) => return Err(Failure::refused(problem)),
             }
         }
         Ok(found)

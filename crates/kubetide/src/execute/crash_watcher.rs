@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::Problem;
-use kubetide_core::health::vitals::Vigil;
+use kubetide_core::health::vitals::FailureDetector;
 use kubetide_drivers::{machine, state};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
@@ -16,17 +16,17 @@ const PAUSE: Duration = Duration::from_secs(1);
 const LOG_EVERY: u32 = 5;
 
 /// Concurrent waits share its checks.
-pub struct Sentry(Mutex<Watch>);
+pub struct CrashWatcher(Mutex<Watch>);
 
 struct Watch {
     since: Timestamp,
-    vigil: Vigil,
+    detector: FailureDetector,
     next_check: Instant,
     checks: u32,
     verdict: Option<Problem>,
 }
 
-impl Sentry {
+impl CrashWatcher {
     pub fn new() -> Self {
         Self(Mutex::new(Watch::new()))
     }
@@ -50,7 +50,13 @@ impl Sentry {
 impl Watch {
     fn new() -> Self {
         let since = Timestamp::now();
-        Self { since, vigil: Vigil::new(since), next_check: Instant::now(), checks: 0, verdict: None }
+        Self {
+            since,
+            detector: FailureDetector::new(since),
+            next_check: Instant::now(),
+            checks: 0,
+            verdict: None,
+        }
     }
 
     async fn check(&mut self) -> Option<Problem> {
@@ -60,7 +66,7 @@ impl Watch {
         let socket = recorded.or_else(|| machine::cri_sockets().into_iter().next())?;
         let (vitals, is_runtime_up) =
             vitals(&socket, self.since, self.checks.is_multiple_of(LOG_EVERY)).await;
-        let problem = self.vigil.judge(&vitals, is_runtime_up)?;
+        let problem = self.detector.judge(&vitals, is_runtime_up)?;
         if stored.journal.is_none() {
             return Some(problem);
         }

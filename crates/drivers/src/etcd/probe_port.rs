@@ -8,13 +8,13 @@ use kubetide_core::names::HostPort;
 use tokio::net::TcpStream;
 
 /// Long enough for a lost packet to be sent again.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
-pub async fn knock(server: &HostPort) -> Port {
-    knock_within(server, PATIENCE).await
+pub async fn probe_port(server: &HostPort) -> Port {
+    probe_port_within(server, TIMEOUT).await
 }
 
-pub async fn knock_within(server: &HostPort, limit: Duration) -> Port {
+pub async fn probe_port_within(server: &HostPort, limit: Duration) -> Port {
     match tokio::time::timeout(limit, TcpStream::connect(server.to_string())).await {
         Ok(Ok(_)) => Port::Open,
         Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => Port::Closed,

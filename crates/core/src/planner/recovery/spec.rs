@@ -16,7 +16,7 @@ use crate::planner::agent;
 use crate::render::certs::{self, Authority, KubeconfigSpec};
 use crate::render::manifests::{Component, StaticPod};
 use crate::render::{ControlPlaneNode, HostProfile};
-use crate::{Code, Problem, Secret, paths};
+use crate::{Code, Problem, Secret, paths, problem};
 
 /// An archive that has been read and verified.
 #[derive(Clone, Debug)]
@@ -52,7 +52,7 @@ pub struct Place {
 }
 
 #[derive(Clone, Debug)]
-pub struct Blueprint {
+pub struct RestoreSpec {
     pub archive: Archive,
     /// With the names and the endpoint that this host's certificates and kubeconfigs need.
     pub cluster: ClusterConfig,
@@ -67,20 +67,24 @@ pub struct Blueprint {
     pub etcd: EtcdSettings,
 }
 
-impl Blueprint {
+impl RestoreSpec {
     pub fn new(archive: Archive, place: Place, agent: &AgentFlags) -> Result<Self, Problem> {
         let index = &archive.index;
         if let Etcd::External { .. } = index.etcd {
-            return Err(Problem::new(
-                Code::Unsupported, "its cluster has an external etcd, which kubetide does not run",
+            return Err(problem!(
+                Unsupported,
+                "its cluster has an external etcd, which kubetide does not run"
             )
             .next("restore that etcd with its own tools; tar unpacks the archive"));
         }
         if place.address.is_ipv4() != index.api.is_ipv4() {
-            let summary = format!("{} is not of the same IP family as {}", place.address, index.api.ip());
-            return Err(Problem::new(Code::Usage, summary).next("pass --apiserver-advertise-address"));
+            let summary =
+                format!("{} is not of the same IP family as {}", place.address, index.api.ip());
+            return Err(
+                Problem::new(Code::Usage, summary).next("pass --apiserver-advertise-address")
+            );
         }
-        let lacks = |what: &str| Problem::new(Code::InvalidArchive, format!("it lacks {what}"));
+        let lacks = |what: &str| problem!(InvalidArchive, "it lacks {what}");
         let api = SocketAddr::new(place.address, index.api.port());
         let stored = archive.document(Role::ClusterConfiguration).unwrap_or_default();
         let (mut cluster, _) = ClusterConfig::from_stored(stored, api.port())?;
@@ -101,9 +105,9 @@ impl Blueprint {
         }
         let mut etcd = manifests[0].etcd_settings()?;
         if place.name != index.node {
-            etcd.founder.name = place.name.to_string();
+            etcd.initial_member.name = place.name.to_string();
         }
-        manifests[0].make_sole_member(&etcd.founder);
+        manifests[0].make_sole_member(&etcd.initial_member);
 
         let endpoint = cluster.endpoint(index.api);
         cluster.certificates_dir = index.pki_dir.clone();
@@ -126,7 +130,7 @@ impl Blueprint {
             ..NodeRegistration::plain(place.name, place.socket)
         };
         let timeouts = Timeouts::default();
-        let blueprint = Self {
+        let spec = Self {
             archive,
             cluster,
             endpoint,
@@ -138,7 +142,7 @@ impl Blueprint {
             manifests,
             etcd,
         };
-        blueprint.check_keys().map(|()| blueprint)
+        spec.check_keys().map(|()| spec)
     }
 
     pub fn control_plane<'a>(&'a self, host: &'a HostProfile) -> ControlPlaneNode<'a> {
@@ -214,14 +218,15 @@ impl Blueprint {
         let mut needed = (authorities.iter().map(|ca| self.pair(ca.base_name()).certificate))
             .chain(["sa.key", "sa.pub"].map(|name| index.pki_dir.join(name)));
         if let Some(path) = needed.find(|path| index.file(path).is_none()) {
-            return Err(Problem::new(Code::InvalidArchive, format!("it lacks {}", path.display())));
+            return Err(problem!(InvalidArchive, "it lacks {}", path.display()));
         }
         let has_moved = self.node.name != index.node || self.api != index.api;
         match authorities.into_iter().find(|ca| has_moved && !self.can_sign(*ca)) {
-            Some(ca) => Err(Problem::new(Code::CaKeyMissing, format!(
+            Some(ca) => Err(problem!(
+                CaKeyMissing,
                 "it lacks {}, so no certificate can be made for another host",
                 self.pair(ca.base_name()).key.display()
-            ))
+            )
             .next(format!("restore it as {} at {}", index.node, index.api.ip()))),
             None => Ok(()),
         }

@@ -7,7 +7,7 @@ use futures::StreamExt;
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use kubetide_core::etcd::{
-    ClusterId, EtcdUrl, Health, Identity, LockState, Member, MemberId, Probed, Survey,
+    ClusterId, EtcdUrl, Health, Identity, LockState, Member, MemberId, MemberStatus, Probed,
 };
 use kubetide_core::health::MemberStats;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -26,22 +26,25 @@ struct Listing {
 
 impl Etcd {
     /// `patience` is how long a member has to answer. `ours` is the lease of the lock, if we hold it.
-    pub async fn survey(
+    pub async fn status(
         &self,
-        patience: Duration,
+        call_timeout: Duration,
         ours: Option<LeaseId>,
-    ) -> Result<Survey, EtcdError> {
-        let patience = self.allowing_for_route(patience);
-        let mut listing = self.list(patience).await?;
+    ) -> Result<MemberStatus, EtcdError> {
+        let call_timeout = self.allowing_for_route(call_timeout);
+        let mut listing = self.list(call_timeout).await?;
         for _ in 0..MAX_ATTEMPTS {
-            let probes =
-                listing.members.iter().map(|member| self.probe(listing.cluster, member, patience));
+            let probes = listing
+                .members
+                .iter()
+                .map(|member| self.probe(listing.cluster, member, call_timeout));
             let answers = join_all(probes).await;
             let (mut lock, mut joining) = (LockState::Free, None);
             if let Some(confirmed_by) = &listing.confirmed_by {
-                let keys = tokio::try_join!(lock::state(confirmed_by, ours), lock::joining(confirmed_by));
+                let keys =
+                    tokio::try_join!(lock::state(confirmed_by, ours), lock::joining(confirmed_by));
                 // A member that was removed during the probes must not be reported as dead.
-                let again = self.with_members(&listing.members).list(patience).await?;
+                let again = self.with_members(&listing.members).list(call_timeout).await?;
                 match keys {
                     Ok(read) if again.members == listing.members => (lock, joining) = read,
                     _ => {
@@ -52,7 +55,7 @@ impl Etcd {
             }
             let leader = answers.iter().find_map(|(_, leader)| *leader);
             let members = listing.members.into_iter().zip(answers);
-            return Ok(Survey {
+            return Ok(MemberStatus {
                 cluster: listing.cluster,
                 members: members.map(|(member, (health, _))| Probed { member, health }).collect(),
                 confirmed: listing.confirmed_by.is_some(),
@@ -67,13 +70,13 @@ impl Etcd {
     /// Of the members that answer.
     pub async fn stats(
         &self,
-        survey: &Survey,
-        patience: Duration,
+        status: &MemberStatus,
+        call_timeout: Duration,
     ) -> BTreeMap<MemberId, MemberStats> {
         let ask = async |probed: &Probed| {
             let client = self.client(probed.member.likely_client_urls().first()?).ok()?;
             let mut status =
-                timeout(self.allowing_for_route(patience), client.status()).await.ok()?.ok()?;
+                timeout(self.allowing_for_route(call_timeout), client.status()).await.ok()?.ok()?;
             status.errors.retain(|error| error.contains("alarm:"));
             Some((
                 probed.member.id,
@@ -81,22 +84,22 @@ impl Etcd {
             ))
         };
         let answering =
-            survey.members.iter().filter(|probed| !matches!(probed.health, Health::Unreachable(_)));
+            status.members.iter().filter(|probed| !matches!(probed.health, Health::Unreachable(_)));
         join_all(answering.map(ask)).await.into_iter().flatten().collect()
     }
 
     /// The member list as a quorum has it, and a member that is part of that quorum.
     pub async fn confirmed_members(
         &self,
-        patience: Duration,
+        call_timeout: Duration,
     ) -> Result<(Client, Vec<Member>), EtcdError> {
-        let Listing { members, confirmed_by, .. } = self.list(patience).await?;
+        let Listing { members, confirmed_by, .. } = self.list(call_timeout).await?;
         Ok((confirmed_by.ok_or(EtcdError::NoQuorum)?, members))
     }
 
     /// The member list, and whether a quorum confirmed it. No member's health is probed.
-    pub async fn members(&self, patience: Duration) -> Result<(Vec<Member>, bool), EtcdError> {
-        let Listing { members, confirmed_by, .. } = self.list(patience).await?;
+    pub async fn members(&self, call_timeout: Duration) -> Result<(Vec<Member>, bool), EtcdError> {
+        let Listing { members, confirmed_by, .. } = self.list(call_timeout).await?;
         Ok((members, confirmed_by.is_some()))
     }
 
@@ -109,8 +112,8 @@ impl Etcd {
     }
 
     /// Asks at every address known, and at those that the answers name, until a quorum answers.
-    async fn list(&self, patience: Duration) -> Result<Listing, EtcdError> {
-        let deadline = Instant::now() + patience;
+    async fn list(&self, call_timeout: Duration) -> Result<Listing, EtcdError> {
+        let deadline = Instant::now() + call_timeout;
         let ask = async |url: EtcdUrl, linearizable: bool, delay: Duration| {
             sleep(delay).await;
             let answer = async {
@@ -159,9 +162,9 @@ impl Etcd {
         &self,
         cluster: ClusterId,
         member: &Member,
-        patience: Duration,
+        call_timeout: Duration,
     ) -> (Health, Option<MemberId>) {
-        let mut last = Health::timed_out(patience);
+        let mut last = Health::timed_out(call_timeout);
         let attempts = async {
             loop {
                 let url = member
@@ -185,7 +188,7 @@ impl Etcd {
                 sleep(RETRY).await;
             }
         };
-        match timeout(patience, attempts).await {
+        match timeout(call_timeout, attempts).await {
             Ok(Ok(leader)) => (Health::Healthy, leader),
             Ok(Err(reason)) => (Health::Unreachable(reason.as_str().into()), None),
             Err(_) => (last, None),
