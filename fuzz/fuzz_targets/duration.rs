@@ -1,7 +1,7 @@
 //! A duration reads back from what is written for it, and two in a row add up.
 #![no_main]
 
-use kubetide_core::config::duration::{format, parse};
+use kubetide_core::codec::duration::{format, parse};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let Ok(duration) = parse(text) else { return };

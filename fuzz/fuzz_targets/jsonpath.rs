@@ -3,7 +3,7 @@
 
 use std::sync::LazyLock;
 
-use kubetide_core::jsonpath::Template;
+use kubetide_core::codec::jsonpath::Template;
 use serde_json::{Deserializer, Value, json};
 
 static DOCUMENT: LazyLock<Value> = LazyLock::new(|| {

@@ -4,7 +4,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use kubetide_core::mount_table::{Mount, parse};
+use kubetide_core::facts::mount_table::{Mount, parse};
 
 fn escaped(path: &Path) -> Vec<u8> {
     let escape = |byte: &u8| match byte {

@@ -2,8 +2,8 @@
 //! its name gives. Spelling changes nothing, and a merge patch has nothing to do a second time.
 #![no_main]
 
-use kubetide_core::patch::{Patches, Target};
-use kubetide_core::yaml;
+use kubetide_core::codec::patch::{Patches, Target};
+use kubetide_core::codec::yaml;
 use serde_json::{Value, json};
 
 fn pod() -> Value {

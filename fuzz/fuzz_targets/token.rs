@@ -1,7 +1,7 @@
 //! Exactly the well-formed tokens and keys are accepted, they read back, and no refusal quotes one.
 #![no_main]
 
-use kubetide_core::token::{BootstrapToken, CertificateKey, TokenId};
+use kubetide_core::kube::token::{BootstrapToken, CertificateKey, TokenId};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let shape = text.replace(|c: char| c.is_ascii_lowercase() || c.is_ascii_digit(), "x");

@@ -10,21 +10,23 @@ use insta::assert_snapshot;
 use jiff::Timestamp;
 use kubetide_core::agent::Settings;
 use kubetide_core::agent::lease::{Entry, Lease, State};
+use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::{
     AgentConfig, AgentFlags, ConfigFile, FloatingMode, HostDefaults, InitConfig, InitFlags,
 };
 use kubetide_core::facts::{Certificate, Files, Node, PairPaths};
-use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::{CaPin, HostPort};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::annotations::PENDING_ANNOTATION;
+use kubetide_core::kube::names::{CaPin, HostPort};
+use kubetide_core::kube::paths;
 use kubetide_core::network::{Address, Link};
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
 use kubetide_core::planner::agent::install::{self, InstallFacts};
 use kubetide_core::planner::agent::{AgentFacts, Server, VipManager};
 use kubetide_core::planner::endpoint::{self, ControlPlane, EndpointFacts, Objects};
-use kubetide_core::step::PENDING_ANNOTATION;
-use kubetide_core::step::{ApiAccess, ClusterStep, Step};
-use kubetide_core::{Problem, Secret, paths};
+use kubetide_core::render::kubeconfig::Kubeconfig;
+use kubetide_core::step::{ClusterStep, Step};
+use kubetide_core::{Problem, Secret};
 use serde_json::json;
 
 const VIP: &str = "10.0.0.100";
@@ -70,7 +72,7 @@ fn shown(plan: Result<Plan, Refusal>) -> String {
 
 fn kubeadms_host() -> InstallFacts {
     let mut agent = AgentFacts { program: "/opt/bin/kubetide".into(), ..AgentFacts::default() };
-    agent.surroundings.links.push(link("eth0", "10.0.0.1/24"));
+    agent.environment.links.push(link("eth0", "10.0.0.1/24"));
     let cluster = AgentConfig::default().with(&flags()).unwrap();
     InstallFacts {
         settings: Settings { node: "cp1".parse().unwrap(), api: own(), standby: false, cluster },
@@ -95,22 +97,22 @@ fn installing() {
         }),
         ("a server on one address", |host| host.server.bind_address = Some(own().ip())),
         ("the host's own address", |host| {
-            host.agent.surroundings.links.push(link("eth1", "10.0.0.100/24"))
+            host.agent.environment.links.push(link("eth1", "10.0.0.100/24"))
         }),
         ("kube-vip as a static pod", |host| {
             host.agent
-                .surroundings
+                .environment
                 .vip_managers
                 .push(VipManager::KubeVipPod("/manifests/vip.yaml".into()))
         }),
         ("kube-vip as a DaemonSet", |host| {
             host.agent
-                .surroundings
+                .environment
                 .vip_managers
                 .push(VipManager::KubeVipDaemonSet { namespace: "ns".into(), name: "vip".into() })
         }),
         ("standing by, from a passing place", |host| {
-            host.agent.surroundings.vip_managers.push(VipManager::Keepalived("/k.conf".into()));
+            host.agent.environment.vip_managers.push(VipManager::Keepalived("/k.conf".into()));
             (host.settings.standby, host.agent.program) = (true, "/tmp/kubetide".into());
             host.kubelet_args.push("--node-ip=10.0.0.1".into());
         }),
@@ -138,7 +140,7 @@ fn installing() {
 #[test]
 fn flags_change_only_what_they_name() {
     let mut facts = AgentFacts::default();
-    facts.surroundings.links.push(link("lo", "10.0.0.100/32"));
+    facts.environment.links.push(link("lo", "10.0.0.100/32"));
     let hook = AgentFlags { vip_hook: Some("/hook".into()), ..flags() };
     facts.cluster.config = install::choose(&hook, &facts).unwrap();
     let longer =

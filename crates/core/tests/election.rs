@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use kubetide_core::agent::election::{
-    Action, AddressMode, DEFAULT_LEASE, Election, Event, Moment, Participation, RENEW_INTERVAL,
-    SHORTEST_LEASE,
+    Action, AddressMode, Election, Event, Moment, Participation, RENEW_INTERVAL,
 };
 use kubetide_core::agent::lease::{Holder, Identity, Lease, Term};
+use kubetide_core::config::{DEFAULT_LEASE, SHORTEST_LEASE};
 
 const AGENTS: usize = 3;
 const STORM: Duration = Duration::from_secs(60);

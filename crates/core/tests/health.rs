@@ -8,13 +8,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::SignedDuration;
-use kubetide_core::Fact;
 use kubetide_core::etcd::{Health, LockState, MemberId, Port, Probed};
 use kubetide_core::facts::{Machine, Runs, Runtime};
 use kubetide_core::health::status::Status;
-use kubetide_core::health::{self, ApiView, ClusterView, Code, EtcdView, HostView, ServerView};
-use kubetide_core::planner::fix::{self, DoctorFacts};
-use kubetide_core::step::ApiAccess;
+use kubetide_core::health::{self, ApiView, ClusterView, EtcdView, HostView, ServerView};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::planner::doctor::{self, DoctorFacts};
+use kubetide_core::{Code, Fact};
 
 /// `V` is a healthy voter, `v` a dead one and `l` a learner. The first `nodes` of them have a Node.
 fn cluster(members: &str, nodes: u8) -> ClusterView {
@@ -60,7 +60,7 @@ fn cluster(members: &str, nodes: u8) -> ClusterView {
 
 fn fix_steps(view: &ClusterView) -> Vec<&'static str> {
     let plan =
-        fix::plan(&DoctorFacts { cluster: Fact::Known(view.clone()), ..DoctorFacts::default() });
+        doctor::plan(&DoctorFacts { cluster: Fact::Known(view.clone()), ..DoctorFacts::default() });
     plan.tasks().iter().map(|task| task.step.summary().kind).collect()
 }
 
@@ -111,7 +111,7 @@ fn without_api(view: ClusterView) -> ClusterView {
 /// Each finding about etcd, with its fix. `host` is the node that `doctor` runs on.
 fn advice(view: ClusterView, host: &str) -> Vec<String> {
     let host = Fact::Known(HostView { name: host.parse().ok(), ..HostView::default() });
-    let mut found = health::examine(&Fact::Known(view.allowing_for_timeouts()), &host);
+    let mut found = doctor::examine(&Fact::Known(view.allowing_for_timeouts()), &host);
     found.retain(|it| it.problem.summary.contains("etcd") && it.id != Code::ApiDown);
     found.retain(|it| it.id != Code::EvenVoters);
     let line =
@@ -259,12 +259,12 @@ fn a_control_plane_may_be_disturbed_only_while_the_others_are_well() {
 fn only_a_new_learner_of_another_tools_is_waited_for() {
     let mut view = cluster("VVVl", 3);
     etcd(&mut view).watched.insert(MemberId(4), Duration::ZERO);
-    assert!(fix::may_be_promoting(&view));
+    assert!(doctor::may_be_promoting(&view));
     let (mut old, mut ours) = (view.clone(), view);
-    etcd(&mut old).watched.insert(MemberId(4), fix::LEARNER_GRACE);
+    etcd(&mut old).watched.insert(MemberId(4), doctor::LEARNER_GRACE);
     let status = &mut etcd(&mut ours).status;
     status.joining = status.members[3].member.peer_urls.first().cloned();
-    assert!(!fix::may_be_promoting(&old) && !fix::may_be_promoting(&ours));
+    assert!(!doctor::may_be_promoting(&old) && !doctor::may_be_promoting(&ours));
 }
 
 #[test]
@@ -288,7 +288,7 @@ fn a_restart_is_refused_for_what_doctor_would_find_in_its_way() {
         Vec::from_iter(found.iter().map(|finding| finding.id.name()))
     };
     let (path, contents) = (
-        kubetide_core::paths::KUBELET_CONFIG.into(),
+        kubetide_core::kube::paths::KUBELET_CONFIG.into(),
         kubetide_core::Secret::new("failSwapOn: false"),
     );
     let fix = Step::from(FileStep::Write { path, mode: 0o600, contents });

@@ -6,16 +6,18 @@ use std::time::Duration;
 
 use insta::assert_snapshot;
 use kubetide_core::Fact;
-use kubetide_core::etcd::{ClusterId, EtcdUrl, Health, Identity, LockState, Member, MemberId};
-use kubetide_core::etcd::{MemberStatus, Probed};
+use kubetide_core::base::problem::Refusal;
+use kubetide_core::base::words::list;
+use kubetide_core::etcd::{
+    ClusterId, EtcdUrl, Health, Identity, LockState, Member, MemberId, MemberStatus, Probed,
+};
 use kubetide_core::facts::{Budget, Node, Pod, Selector};
+use kubetide_core::kube::annotations::{CORDONED_ANNOTATION, MEMBER_ANNOTATION};
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
 use kubetide_core::planner::join::{MembershipFacts, Suspect};
-use kubetide_core::planner::remove::{self, ClusterFacts, Remove, RemoveFacts, Traces};
-use kubetide_core::planner::reset::EtcdOnDisk;
-use kubetide_core::step::{CORDONED_ANNOTATION, ClusterStep, MEMBER_ANNOTATION, Step};
-use kubetide_core::words::list;
+use kubetide_core::planner::remove::{self, NodeInCluster, Remove, RemoveFacts, Traces};
+use kubetide_core::state::layout::EtcdOnDisk;
+use kubetide_core::step::{ClusterStep, Step};
 
 use self::support::{DEAD_FOR, Joiner, address, node, pod};
 
@@ -74,7 +76,7 @@ fn cases<const N: usize>(cases: [(&str, String); N]) -> String {
 struct Removal {
     flags: Remove,
     etcd: Fact<MemberStatus>,
-    cluster: ClusterFacts,
+    cluster: NodeInCluster,
 }
 
 impl Removal {

@@ -6,22 +6,21 @@ use std::net::SocketAddr;
 
 use insta::assert_snapshot;
 use jiff::{SignedDuration, Timestamp};
-use kubetide_core::agent::LEAVING_ANNOTATION;
 use kubetide_core::agent::lease::{Entry, Lease, State};
+use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::{HostDefaults, InitConfig, InitFlags, Timeouts};
 use kubetide_core::etcd::{Health, LocalMember, LockState, MemberId, MemberStatus, Probed};
 use kubetide_core::facts::{Certificate, ContainerId, KeyState, Pair};
-use kubetide_core::names::{CaPin, CriSocket};
+use kubetide_core::kube::annotations::{CORDONED_ANNOTATION, LEAVING_ANNOTATION};
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::{CaPin, CriSocket};
 use kubetide_core::node::{NodeFacts, RunningPod};
-use kubetide_core::planner::Refusal;
-use kubetide_core::planner::renew::{
-    self, DEFAULT_POLICY, Inventory, RenewFacts, Renewable, Renewal, Running,
+use kubetide_core::planner::certs::renew::{
+    self, CertificateUsers, DEFAULT_POLICY, Inventory, RenewFacts, Renewable, Renewal,
 };
 use kubetide_core::render::certs::Authority;
-use kubetide_core::render::manifests::{self, Component};
-use kubetide_core::render::{ControlPlaneNode, HostProfile};
+use kubetide_core::render::{ControlPlaneNode, HostProfile, manifests};
 use kubetide_core::state::SavedFile;
-use kubetide_core::step::CORDONED_ANNOTATION;
 use kubetide_core::{Fact, Secret};
 
 #[expect(dead_code, reason = "the other tests use the rest")]
@@ -88,7 +87,7 @@ fn container(component: Component) -> ContainerId {
 struct Story {
     renewal: Renewal,
     inventory: Inventory,
-    host: Running,
+    host: CertificateUsers,
 }
 
 impl Story {
@@ -108,7 +107,7 @@ impl Story {
         let member =
             LocalMember::new(support::etcd_access(), Some(MemberId(1)), Fact::Known(status));
         let etcd = Some(LocalMember { is_only_member: members.len() == 1, ..member });
-        let host = Running {
+        let host = CertificateUsers {
             node: NodeFacts { etcd, ..control_plane() },
             outdated: Component::ALL.map(container).into(),
             served: [served(Renewable::API_SERVER, 6443), served(Renewable::ETCD_PEER, 2380)]

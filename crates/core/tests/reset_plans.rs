@@ -4,26 +4,26 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use insta::assert_snapshot;
-use kubetide_core::cgroups::Cgroups;
+use kubetide_core::base::problem::Refusal;
+use kubetide_core::base::words::list;
 use kubetide_core::config::ResetConfig;
 use kubetide_core::engine::Rounds;
 use kubetide_core::etcd::{
     ClusterId, EtcdUrl, Health, Identity, LockState, Member, MemberId, MemberStatus, Probed,
 };
+use kubetide_core::facts::cgroups::Cgroups;
 use kubetide_core::facts::{Runtime, Sandbox, SandboxId, Unit};
-use kubetide_core::names::CriSocket;
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::names::CriSocket;
 use kubetide_core::network::cni::{Attachment, Caller, Network};
 use kubetide_core::network::iptables::{Backend, Flavor, Ruleset};
 use kubetide_core::network::{CacheEntry, CniFile, Inventory};
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
-use kubetide_core::planner::phase::Phase;
-use kubetide_core::planner::reset::{
-    self, ApiServers, EtcdOnDisk, Layout, LayoutFacts, Reset, ResetFacts,
-};
+use kubetide_core::planner::reset::{self, ApiServers, Reset, ResetFacts};
+use kubetide_core::planner::setup::phase::Phase;
+use kubetide_core::state::layout::{EtcdOnDisk, Layout, LayoutFacts};
 use kubetide_core::state::{Intent, Once};
-use kubetide_core::step::{ApiAccess, ClusterStep, KubeletStep, PodStep, Retry, StateStep, Step};
-use kubetide_core::words::list;
+use kubetide_core::step::{ClusterStep, KubeletStep, PodStep, Retry, StateStep, Step};
 use kubetide_core::{Fact, Secret};
 
 const OWN_ETCD: &str = "https://127.0.0.1:2379";
@@ -416,7 +416,7 @@ fn a_control_plane_whose_peers_do_not_answer() {
     assert_snapshot!(host.shown());
     let layout =
         Layout::locate(&host.reset.config, &host.facts.stored, &host.layout_facts).unwrap();
-    let asked = layout.stacked_etcd().unwrap().access(&host.facts.etcd).hints;
+    let asked = host.facts.etcd.access(layout.stacked_etcd().unwrap()).hints;
     assert_eq!(list(asked), "https://10.0.0.1:2379, https://10.0.0.2:2379");
 }
 

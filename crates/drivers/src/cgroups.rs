@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use kubetide_core::cgroups::MOUNT;
+use kubetide_core::facts::cgroups::MOUNT;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process};
 

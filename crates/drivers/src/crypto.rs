@@ -4,7 +4,7 @@ use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKe
 use aws_lc_rs::{constant_time, digest, hmac};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
-use kubetide_core::token::{BootstrapToken, CertificateKey, TokenId};
+use kubetide_core::kube::token::{BootstrapToken, CertificateKey, TokenId};
 
 /// Must run before the first TLS connection.
 pub fn install() {

@@ -41,7 +41,7 @@ pub fn read_optional(path: &Path) -> Result<Option<String>, FileError> {
 /// A user's file, up to just over the parser's limit. The parser then refuses it, and no endless
 /// file is read.
 pub fn read_bounded(path: &Path) -> Result<Vec<u8>, FileError> {
-    let (limit, mut bytes) = (kubetide_core::yaml::MAX_BYTES as u64 + 1, Vec::new());
+    let (limit, mut bytes) = (kubetide_core::codec::yaml::MAX_BYTES as u64 + 1, Vec::new());
     File::open(path)
         .and_then(|file| file.take(limit).read_to_end(&mut bytes))
         .map_err(failed("read", path))?;

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use futures::future::join_all;
 use kubetide_core::config::UnmountFlag;
-use kubetide_core::mount_table::{Mount, parse};
+use kubetide_core::facts::mount_table::{Mount, parse};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Stdio;
 
-use kubetide_core::fleet::Target;
+use kubetide_core::config::hosts::Target;
 use kubetide_core::{Code, Problem, problem};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};

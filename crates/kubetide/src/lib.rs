@@ -1,11 +1,11 @@
 //! kubetide brings machines into a Kubernetes cluster and takes them out again, safely.
 
 mod agent;
+mod binary_name;
 mod cli;
 mod engine;
 mod execute;
 mod fleet;
-mod name;
 mod observe;
 mod output;
 mod serve;

@@ -6,12 +6,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
+use kubetide_core::engine::Failure;
 use kubetide_core::facts::{Node, Runs};
-use kubetide_core::names::{ImageRef, NodeName};
+use kubetide_core::kube::names::{ImageRef, NodeName};
+use kubetide_core::kube::object::{Kind, Object, ObjectRef};
 use kubetide_core::render::objects::probe::{
     self, GREETING, NAMESPACE, OWNER_LABEL, PORT, SERVICE,
 };
-use kubetide_core::render::objects::{Kind, Object, ObjectRef};
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::Api;
 use serde_json::Value;
@@ -20,7 +21,6 @@ use tokio::time::Instant;
 
 use crate::output::{Activity, Progress};
 use crate::wait::{self, NotYet, because};
-use kubetide_core::engine::Failure;
 
 const PARALLEL: usize = 32;
 const CLEANING: Duration = Duration::from_secs(120);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kubetide_core::config::duration;
+use kubetide_core::codec::duration;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::ApiError;
 use kubetide_drivers::cri::CriError;

@@ -16,10 +16,6 @@ use super::lease::{Holder, Identity, Lease, State, Term};
 /// The time since some fixed point, on a clock that is never set.
 pub type Moment = Duration;
 
-/// The address then outlasts an etcd election, which stalls renewals for up to 2.1 s.
-pub const DEFAULT_LEASE: Duration = Duration::from_millis(3400);
-/// A lifetime is in whole seconds, and must outlast the renewal interval.
-pub const SHORTEST_LEASE: Duration = Duration::from_millis(2400);
 /// Between probes of the API server, and between renewals.
 pub const RENEW_INTERVAL: Duration = Duration::from_millis(250);
 /// The kernel batches expiry, and has been seen to be 0.85 s late.

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::election::DEFAULT_LEASE;
 use super::{NAME, Settings};
-use crate::names::NodeName;
-use crate::render::objects::{Kind, Object, ObjectRef};
+use crate::config::DEFAULT_LEASE;
+use crate::kube::names::NodeName;
+use crate::kube::object::{Kind, Object, ObjectRef};
 
 const TERM: &str = "kubetide.dev/term";
 const TERM_POINTER: &str = "/metadata/annotations/kubetide.dev~1term";

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub use status::{Counters, Status};
 
 use crate::config::AgentConfig;
-use crate::names::NodeName;
+use crate::kube::names::NodeName;
 
 /// The name of its Lease, its ServiceAccount and its other cluster objects.
 pub const NAME: &str = "kubetide-agent";
@@ -24,8 +24,6 @@ pub const CREDENTIAL: &str = "/etc/kubetide/agent.conf";
 pub const BINARY_COPY: &str = "/opt/kubetide/bin/kubetide-agent";
 pub const STATUS_ADDRESS: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 10280);
-/// On a Node whose agent is to hand the address over, and not take it again.
-pub const LEAVING_ANNOTATION: &str = "kubetide.dev/leaving";
 
 /// What one host's agent runs with.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,10 +4,10 @@ use std::path::{Component, Path, PathBuf};
 
 use serde_json::Value;
 
+use crate::codec::json::items;
+use crate::codec::yaml;
 use crate::config::{Arg, HostMount};
 use crate::facts::{command_line, flags};
-use crate::json::items;
-use crate::yaml;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Container {

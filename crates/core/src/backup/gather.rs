@@ -8,8 +8,9 @@ use serde_json::Value;
 use super::container::{Container, clean, documents};
 use super::{HostFacts, MAX_FILE_BYTES, Role, is_clean_absolute};
 use crate::agent::{SETTINGS, Settings};
-use crate::json::items;
-use crate::{Problem, Secret, paths, state};
+use crate::codec::json::items;
+use crate::kube::paths;
+use crate::{Problem, Secret, state};
 
 /// The fields in which the components' own files name further files: those of kubeconfigs, and of
 /// the admission, authorization, egress and scheduler configurations.

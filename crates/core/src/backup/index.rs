@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::etcd::{ClusterId, EtcdUrl, Member};
-use crate::names::{CaPin, ImageRef, NodeName};
-use crate::version::KubernetesVersion;
+use crate::kube::names::{CaPin, ImageRef, NodeName};
+use crate::kube::version::KubernetesVersion;
 use crate::{Problem, problem};
 
 pub const FORMAT_VERSION: u64 = 1;

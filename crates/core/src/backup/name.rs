@@ -8,8 +8,8 @@ use jiff::Timestamp;
 
 use super::Index;
 use crate::Fact;
-use crate::names::{CaPin, NodeName};
-use crate::plan::Kept;
+use crate::base::kept::Kept;
+use crate::kube::names::{CaPin, NodeName};
 
 pub const DEFAULT_DIR: &str = "/var/backups/kubetide";
 /// Names sort by age.

@@ -7,12 +7,13 @@ use serde_json::json;
 
 use super::container::Container;
 use super::{Etcd, Sources};
+use crate::Problem;
+use crate::codec::yaml;
 use crate::config::{self, ClusterConfig, ComponentExtras, EnvVar, NodeRegistration, Timeouts};
-use crate::facts::{Certificate, Files};
-use crate::names::{CriSocket, HostPort, ImageRef};
-use crate::render::manifests::{self, Component, StaticPod};
-use crate::render::{CA_DIR_CANDIDATES, ControlPlaneNode, HostProfile};
-use crate::{Problem, yaml};
+use crate::facts::{Certificate, Files, StaticPod};
+use crate::kube::component::Component;
+use crate::kube::names::{CriSocket, HostPort, ImageRef};
+use crate::render::{CA_DIR_CANDIDATES, ControlPlaneNode, HostProfile, manifests};
 
 /// These flags bootstrapped this one member, and would be wrong for any other.
 const BOOTSTRAP_FLAGS: [&str; 3] =

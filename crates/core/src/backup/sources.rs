@@ -6,13 +6,12 @@ use std::path::{Path, PathBuf};
 
 use super::container::{Container, clean};
 use super::{Etcd, Gathered};
-use crate::etcd::EtcdUrl;
-use crate::facts::{Files, PairPaths};
-use crate::names::{CaPin, NodeName};
-use crate::planner::reset::{EtcdFacts, StackedEtcd};
-use crate::render::manifests::{Component, StaticPod};
-use crate::step::{EtcdAccess, EtcdCredential};
-use crate::version::KubernetesVersion;
+use crate::etcd::{EtcdAccess, EtcdCredential, EtcdUrl};
+use crate::facts::{Files, PairPaths, StaticPod};
+use crate::kube::component::Component;
+use crate::kube::names::{CaPin, NodeName};
+use crate::kube::version::KubernetesVersion;
+use crate::state::layout::StackedEtcd;
 use crate::{Problem, problem};
 
 /// What is observed on a control plane, without the cluster's API.
@@ -67,7 +66,7 @@ impl Sources {
                         unusable(Component::Etcd, "lacks an image, or the volume etcd-data")
                     })?;
                 let etcd = Etcd::Stacked { image, data_dir: clean(data_dir) };
-                (etcd, stacked.access(&EtcdFacts::default()))
+                (etcd, stacked.access(None, None))
             }
             None => external_etcd(&host, &api),
         };

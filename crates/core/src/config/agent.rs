@@ -8,12 +8,17 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::compact;
 use super::document::{Document, Field};
 use super::file::{ConfigFile, Kind, OWN_API};
-use super::{compact, duration};
-use crate::agent::election::{DEFAULT_LEASE, SHORTEST_LEASE};
-use crate::names::serde_as_text;
+use crate::codec::duration;
+use crate::codec::text::serde_as_text;
 use crate::{Problem, problem};
+
+/// The address then outlasts an etcd election, which stalls renewals for up to 2.1 s.
+pub const DEFAULT_LEASE: Duration = Duration::from_millis(3400);
+/// A lifetime is in whole seconds, and must outlast the renewal interval.
+pub const SHORTEST_LEASE: Duration = Duration::from_millis(2400);
 
 pub(super) const APPLY_FIELDS: [&str; 4] = ["ssh", "hosts", "manifests", "installKubelet"];
 const LONGEST_LEASE: Duration = Duration::from_mins(5);

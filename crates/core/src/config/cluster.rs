@@ -11,11 +11,13 @@ use super::file::{ConfigFile, Kind};
 use super::node::read_args;
 use super::{
     ClusterConfig, ComponentExtras, DEFAULT_IMAGE_REPOSITORY, Dns, EnvVar, Etcd, ExternalEtcd,
-    HostMount, ImageOverride, KeyAlgorithm, LocalEtcd, Networking, Proxy, duration, validate,
+    HostMount, ImageOverride, KeyAlgorithm, LocalEtcd, Networking, Proxy, validate,
 };
-use crate::names::HostPort;
-use crate::version::KubernetesVersion;
-use crate::{Problem, paths, problem};
+use crate::codec::duration;
+use crate::kube::names::HostPort;
+use crate::kube::paths;
+use crate::kube::version::KubernetesVersion;
+use crate::{Problem, problem};
 
 const CERTIFICATE_VALIDITY: Duration = Duration::from_hours(365 * 24);
 const CA_VALIDITY: Duration = Duration::from_hours(3650 * 24);

@@ -10,9 +10,10 @@ use super::document::{ApiVersion, Field};
 use super::file::{ConfigFile, Kind};
 use super::node::{self, is_label};
 use super::{CONTROL_PLANE_ROLE, HostDefaults, InitConfig, InitFlags, JoinConfig, JoinFlags};
-use crate::fleet::{Labels, Listed, Role, Ssh, Target};
-use crate::version::KubernetesVersion;
-use crate::{Problem, Secret, merge, problem, yaml};
+use crate::codec::{merge, yaml};
+use crate::config::hosts::{Labels, Listed, Role, Ssh, Target};
+use crate::kube::version::KubernetesVersion;
+use crate::{Problem, Secret, problem};
 
 /// The parts of an UpgradeConfiguration that `apply` has hosts read.
 const UPGRADE_COMMANDS: [&str; 2] = ["apply", "node"];
@@ -30,7 +31,7 @@ pub struct ClusterFile {
     /// What a new cluster would be made from, except for what depends on its first host.
     pub fresh: InitConfig,
     /// Without the fields that only `apply` reads.
-    pub(super) file: ConfigFile,
+    pub(crate) file: ConfigFile,
 }
 
 impl ClusterFile {

@@ -10,9 +10,9 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{Arg, KeyAlgorithm, PathType};
-use crate::names::HostPort;
-use crate::releases::Release;
-use crate::version::KubernetesVersion;
+use crate::kube::names::HostPort;
+use crate::kube::releases::Release;
+use crate::kube::version::KubernetesVersion;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClusterConfig {
@@ -120,7 +120,7 @@ pub struct LocalEtcd {
 impl Default for LocalEtcd {
     fn default() -> Self {
         Self {
-            data_dir: crate::paths::DEFAULT_ETCD_DIR.into(),
+            data_dir: crate::kube::paths::DEFAULT_ETCD_DIR.into(),
             image: ImageOverride::default(),
             extra_args: Vec::new(),
             extra_envs: Vec::new(),

@@ -6,8 +6,10 @@ use serde_json::{Value, json};
 
 use super::document::Field;
 use super::file::{KUBELET_API, Kind, PROXY_API};
-use super::{ClusterConfig, ComponentConfig, component_fields, duration, subnet_list};
-use crate::{Problem, paths, problem, yaml};
+use super::{ClusterConfig, ComponentConfig, component_fields, subnet_list};
+use crate::codec::{duration, yaml};
+use crate::kube::paths;
+use crate::{Problem, problem};
 
 const ZERO: &str = "0s";
 

@@ -4,12 +4,12 @@ use serde_json::{Value, json};
 
 use super::document::ApiVersion;
 use super::file::Kind;
-use super::{
-    DEFAULT_BIND_PORT, HostDefaults, InitConfig, InitFlags, PullPolicy, Timeouts, duration,
-};
-use crate::names::CriSocket;
-use crate::token::{DEFAULT_GROUP, TokenUsage};
-use crate::{Problem, paths, problem};
+use super::{DEFAULT_BIND_PORT, HostDefaults, InitConfig, InitFlags, PullPolicy, Timeouts};
+use crate::codec::duration;
+use crate::kube::names::CriSocket;
+use crate::kube::paths;
+use crate::kube::token::{DEFAULT_GROUP, TokenUsage};
+use crate::{Problem, problem};
 
 /// People replace these with sed, so they are the ones that kubeadm prints.
 const EXAMPLE_TOKEN: &str = "abcdef.0123456789abcdef";

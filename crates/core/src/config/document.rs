@@ -11,11 +11,11 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::duration;
-use crate::{Code, Problem, problem, yaml};
+use crate::codec::{duration, yaml};
+use crate::{Code, Problem, problem};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) enum ApiVersion {
+pub(crate) enum ApiVersion {
     V1beta3,
     #[default]
     V1beta4,
@@ -31,7 +31,7 @@ impl fmt::Display for ApiVersion {
 }
 
 #[derive(Clone, Default, PartialEq)]
-pub(super) struct Document {
+pub(crate) struct Document {
     pub value: Value,
     pub api_version: ApiVersion,
     /// From JSON pointer to `file:line` or `--flag`.
@@ -73,7 +73,7 @@ impl Document {
 
 /// A place in a document. An absent field reads as null.
 #[derive(Clone)]
-pub(super) struct Field<'a> {
+pub(crate) struct Field<'a> {
     document: &'a Document,
     pub value: &'a Value,
     pub pointer: String,

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 
 use super::document::{ApiVersion, Document};
 use super::schema::{self, Shape, UnknownFields};
-use crate::token::TokenSpec;
-use crate::{Problem, problem, yaml};
+use crate::codec::yaml;
+use crate::kube::token::TokenSpec;
+use crate::{Problem, problem};
 
 pub(super) const KUBELET_API: &str = "kubelet.config.k8s.io/v1beta1";
 pub(super) const PROXY_API: &str = "kubeproxy.config.k8s.io/v1alpha1";
-pub(super) const OWN_API: &str = "kubetide.dev/v1alpha1";
+pub(crate) const OWN_API: &str = "kubetide.dev/v1alpha1";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     Init,
     Cluster,
     Join,
@@ -48,7 +49,7 @@ impl Kind {
         }
     }
 
-    pub fn shape(self) -> Shape {
+    pub(super) fn shape(self) -> Shape {
         match self {
             Self::Init => schema::INIT,
             Self::Cluster => schema::CLUSTER,
@@ -158,7 +159,7 @@ impl ConfigFile {
     }
 
     /// An absent document is an empty one.
-    pub(super) fn document(&self, kind: Kind) -> Document {
+    pub(crate) fn document(&self, kind: Kind) -> Document {
         self.documents.get(&kind).cloned().unwrap_or_default()
     }
 

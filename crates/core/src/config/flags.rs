@@ -5,10 +5,11 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::names::{CaPin, CriSocket, HostPort, NodeName};
-use crate::token::{BootstrapToken, CertificateKey};
-use crate::version::KubernetesVersion;
-use crate::{Problem, problem, releases};
+use crate::kube::names::{CaPin, CriSocket, HostPort, NodeName};
+use crate::kube::releases;
+use crate::kube::token::{BootstrapToken, CertificateKey};
+use crate::kube::version::KubernetesVersion;
+use crate::{Problem, problem};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct HostDefaults {

@@ -8,13 +8,14 @@ use super::file::{ConfigFile, Kind};
 use super::flags::{parse_feature_gates, refuse_beside_config};
 use super::node::{self, NodeFlags};
 use super::{
-    ClusterConfig, HostDefaults, InitConfig, InitFlags, agent, cluster, component, duration,
-    validate,
+    ClusterConfig, HostDefaults, InitConfig, InitFlags, agent, cluster, component, validate,
 };
-use crate::names::Host;
-use crate::token::{TokenLifetime, TokenSpec};
-use crate::version::KubernetesVersion;
-use crate::{Code, Problem, releases};
+use crate::codec::duration;
+use crate::kube::names::Host;
+use crate::kube::releases;
+use crate::kube::token::{TokenLifetime, TokenSpec};
+use crate::kube::version::KubernetesVersion;
+use crate::{Code, Problem};
 
 const KINDS: [Kind; 5] = [Kind::Init, Kind::Cluster, Kind::Kubelet, Kind::KubeProxy, Kind::Own];
 

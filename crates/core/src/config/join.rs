@@ -7,7 +7,8 @@ use super::file::{ConfigFile, Kind};
 use super::flags::refuse_beside_config;
 use super::node::{self, NodeFlags};
 use super::{Discovery, HostDefaults, JoinConfig, JoinControlPlane, JoinFlags};
-use crate::{Problem, paths};
+use crate::Problem;
+use crate::kube::paths;
 
 impl JoinConfig {
     /// Merges, defaults and checks. The second result holds warnings for the user.

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use super::document::{ApiVersion, Document};
 use super::file::{ConfigFile, Kind};
 use super::node::read_args;
-use crate::{Problem, Secret, yaml};
+use crate::codec::yaml;
+use crate::{Problem, Secret};
 
 const ARGS: [&[&str]; 5] = [
     &["apiServer", "extraArgs"],

@@ -7,11 +7,10 @@ mod cluster_model;
 mod component;
 mod component_fields;
 pub mod defaults;
-mod document;
-pub mod duration;
-mod file;
+pub(crate) mod document;
+pub(crate) mod file;
 mod flags;
-mod host_documents;
+pub mod hosts;
 mod init;
 mod join;
 pub mod json_schema;
@@ -19,6 +18,7 @@ mod live;
 mod migrate;
 mod model;
 mod node;
+mod overlay;
 mod reset;
 mod schema;
 mod settings;
@@ -30,7 +30,9 @@ mod verdict;
 #[cfg(test)]
 mod whole_file_tests;
 
-pub use agent::{AgentConfig, AgentFlags, FloatingAddress, FloatingMode};
+pub use agent::{
+    AgentConfig, AgentFlags, DEFAULT_LEASE, FloatingAddress, FloatingMode, SHORTEST_LEASE,
+};
 pub(crate) use cluster::{compact, subnet_list};
 pub use cluster_file::ClusterFile;
 pub use cluster_model::*;
@@ -39,4 +41,4 @@ pub use flags::{HostDefaults, InitFlags, JoinFlags, ResetFlags, parse_bool};
 pub use live::LiveConfig;
 pub use model::*;
 pub(crate) use settings::differences;
-pub use upgrade::{UpgradeCommand, UpgradeConfig, UpgradeFlags};
+pub use upgrade::{ManifestEdits, UpgradeCommand, UpgradeConfig, UpgradeFlags};

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -11,42 +10,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::ClusterConfig;
-use crate::Problem;
-use crate::names::{CaPin, CriSocket, HostPort, NodeName, serde_as_text};
-use crate::patch::Patches;
-use crate::token::{BootstrapToken, CertificateKey, TokenSpec};
+use crate::codec::patch::Patches;
+use crate::codec::text::keywords;
+use crate::kube::names::{CaPin, CriSocket, HostPort, NodeName};
+use crate::kube::token::{BootstrapToken, CertificateKey, TokenSpec};
 
 pub const DEFAULT_BIND_PORT: u16 = 6443;
 pub const DEFAULT_IMAGE_REPOSITORY: &str = "registry.k8s.io";
 pub const CONTROL_PLANE_ROLE: &str = "node-role.kubernetes.io/control-plane";
-
-/// Declares an enum whose variants are fixed words in a configuration file.
-macro_rules! keywords {
-    ($type:ident { $($variant:ident = $word:literal),+ $(,)? }) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum $type { $($variant),+ }
-
-        impl fmt::Display for $type {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self { $(Self::$variant => $word),+ })
-            }
-        }
-
-        impl FromStr for $type {
-            type Err = Problem;
-
-            fn from_str(text: &str) -> Result<Self, Problem> {
-                match text {
-                    $($word => Ok(Self::$variant),)+
-                    _ => Err(Problem::new($crate::Code::Usage, format!("{text:?} is not one of {}", [$($word),+].join(", ")))),
-                }
-            }
-        }
-
-        serde_as_text!($type);
-    };
-}
-pub(crate) use keywords;
 
 keywords!(PullPolicy { Always = "Always", IfNotPresent = "IfNotPresent", Never = "Never" });
 keywords!(KeyAlgorithm {

@@ -242,7 +242,7 @@ fn a_stored_configuration_reads_back_and_its_oddities_only_warn() {
     let body =
         "etcd: {local: {imageTag: 3.5.16-0}}\napiServer: {extraArgs: [{name: a, value: ''}]}";
     let cluster = init(document("Cluster", body)).unwrap().0.cluster;
-    let stored = crate::yaml::to_string(&cluster.to_document());
+    let stored = crate::codec::yaml::to_string(&cluster.to_document());
     assert_eq!(ClusterConfig::from_stored(&stored, 6443), Ok((cluster, Vec::new())));
 
     let odd =

@@ -2,11 +2,12 @@
 
 use super::document::Document;
 use super::file::{ConfigFile, Kind};
-use super::schema::Shape::{Bool, Integer, List, Object, Text};
-use super::schema::{PATCHES, Shape, TIMEOUTS};
+use super::schema::Shape::{self, Bool, Integer, List, Object, Text};
+use super::schema::{PATCHES, TIMEOUTS};
 use super::{PatchDir, PullPolicy, Timeouts, node};
 use crate::Problem;
-use crate::version::KubernetesVersion;
+use crate::codec::text::keywords;
+use crate::kube::version::KubernetesVersion;
 
 const APPLY: Shape = Object(&[
     ("kubernetesVersion", Text),
@@ -156,3 +157,5 @@ impl UpgradeConfig {
         Ok((config, file.map(|file| file.warnings(&[Kind::Upgrade])).unwrap_or_default()))
     }
 }
+
+keywords!(ManifestEdits { Keep = "keep", Drop = "drop" });

@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use super::tests::{document, host, init};
 use super::*;
-use crate::{Problem, yaml};
+use crate::Problem;
+use crate::codec::yaml;
 
 const KUBELET: &str = "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n";
 const V1BETA3: &str = r#"apiVersion: kubeadm.k8s.io/v1beta3

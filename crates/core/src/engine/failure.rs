@@ -1,7 +1,7 @@
 //! A command's failure, and its exit code.
 
 use crate::Problem;
-use crate::problem::Refusal;
+use crate::base::problem::Refusal;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {

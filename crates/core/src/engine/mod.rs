@@ -13,8 +13,8 @@ use futures::stream::FuturesUnordered;
 pub use rounds::Rounds;
 
 use crate::Problem;
+use crate::base::problem::Refusal;
 use crate::plan::{Plan, Task, TaskId};
-use crate::problem::Refusal;
 use crate::step::Effect;
 
 /// One operation, and the I/O that it needs.

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use crate::base::words::some_of;
 use crate::plan::{Plan, Task};
 use crate::step::{Effect, PODS, RecoveryStep, StateStep, Step};
-use crate::words::some_of;
 use crate::{Problem, problem};
 
 /// How often a round may repeat the same steps with only details changed, such as timestamps.

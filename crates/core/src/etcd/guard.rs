@@ -2,8 +2,15 @@
 //! minutes old by the time that one of its steps runs.
 
 use super::{EtcdUrl, Health, LockState, MemberId, MemberStatus, quorum};
-use crate::step::Condition;
 use crate::{Code, Problem, problem};
+
+/// What must still be true of a member at the moment of its removal, beside the quorum's safety.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Always,
+    StillDown,
+    StillLearner,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {

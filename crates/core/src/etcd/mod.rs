@@ -1,5 +1,6 @@
 //! etcd's membership as its members report it.
 
+mod access;
 pub mod guard;
 mod permit;
 pub mod quorum;
@@ -11,14 +12,14 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
+pub use access::{EtcdAccess, EtcdCredential, EtcdPod};
 pub use permit::{Clearance, LocalMember, Permit, TwoVoters};
 use serde::{Deserialize, Serialize};
 
-use crate::names::{Host, HostPort, serde_as_text};
+use crate::codec::text::serde_as_text;
+use crate::kube::names::{Host, HostPort};
+use crate::kube::ports::{CLIENT_PORT, PEER_PORT};
 use crate::{Problem, problem};
-
-pub const CLIENT_PORT: u16 = 2379;
-pub const PEER_PORT: u16 = 2380;
 
 /// Declares a 64-bit ID that is written in hexadecimal, as etcdctl writes it.
 macro_rules! hex_id {

@@ -6,10 +6,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{LockHolder, LockState, MemberId, MemberStatus, quorum};
-use crate::render::manifests::Component;
-use crate::step::EtcdAccess;
-use crate::version::KubernetesVersion;
+use super::{EtcdAccess, LockHolder, LockState, MemberId, MemberStatus, quorum};
+use crate::kube::component::Component;
+use crate::kube::version::KubernetesVersion;
 use crate::{Fact, Problem, problem};
 
 /// This host's etcd member, and its cluster.

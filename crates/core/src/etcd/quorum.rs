@@ -5,7 +5,7 @@
 //! answered when asked directly counts here.
 
 use super::{MemberId, MemberStatus, Probed, TwoVoters};
-use crate::words::count;
+use crate::base::words::count;
 use crate::{Problem, problem};
 
 pub fn majority(voters: usize) -> usize {

@@ -10,8 +10,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::config::{CONTROL_PLANE_ROLE, Taint};
-use crate::names::NodeName;
-use crate::version::KubernetesVersion;
+use crate::kube::names::NodeName;
+use crate::kube::version::KubernetesVersion;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {

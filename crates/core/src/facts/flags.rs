@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::json::items;
+use crate::codec::json::items;
 
 /// Each name with its value, given as `--name=value` or `--name value`, with one dash or two.
 pub fn flags<'a>(

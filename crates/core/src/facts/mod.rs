@@ -1,10 +1,13 @@
 //! What observers find out, for planners to read.
 
+pub mod cgroups;
 mod cluster;
 mod flags;
 mod host;
+pub mod mount_table;
 mod pki;
 mod runtime;
+mod static_pod;
 mod workload;
 
 pub use cluster::{Node, Runs};
@@ -12,5 +15,6 @@ pub(crate) use flags::command_line;
 pub use flags::{flag_value, flags};
 pub use host::{Accounts, Files, KubeletSettings, Machine, Owner, Process, Unit};
 pub use pki::{Certificate, KeyState, KubeconfigFile, Pair, PairPaths, Pki};
-pub use runtime::{Container, ContainerId, Runtime, Sandbox, SandboxId};
+pub use runtime::{Container, ContainerId, Runtime, Sandbox, SandboxId, Tier};
+pub use static_pod::StaticPod;
 pub use workload::{Budget, Pod, Selector};

@@ -7,9 +7,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::names::ImageRef;
-use crate::render::manifests::Component;
-use crate::step::Tier;
+use crate::kube::component::Component;
+use crate::kube::names::ImageRef;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Runtime {
@@ -43,6 +42,16 @@ pub struct Sandbox {
     /// Where the kubelet found the pod: `api`, `file` or `http`. Only the kubelet sets it.
     pub source: Option<String>,
     pub host_network: bool,
+}
+
+/// Pods are removed tier by tier, in this order, since each tier may need the later ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    /// Their network plugin may need the API server, kube-proxy's rules or its own agent.
+    OwnNetwork,
+    HostNetwork,
+    ApiServer,
+    Etcd,
 }
 
 impl Sandbox {

@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::names::NodeName;
-use crate::render::objects::{Kind, Object, ObjectRef};
-use crate::{Problem, merge, problem, yaml};
+use crate::codec::{merge, yaml};
+use crate::kube::names::NodeName;
+use crate::kube::object::{Kind, Object, ObjectRef};
+use crate::{Problem, problem};
 
 /// On each object that was applied: a digest of what the file said.
 const DIGEST_ANNOTATION: &str = "kubetide.dev/manifest";

@@ -7,15 +7,15 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Role;
 use crate::agent::Settings;
+use crate::config::hosts::Role;
 use crate::config::{AgentConfig, LiveConfig};
 use crate::etcd::Member;
-use crate::names::{CaPin, HostPort, NodeName};
-use crate::node::unfinished::Unfinished;
+use crate::kube::names::{CaPin, HostPort, NodeName};
+use crate::kube::token::{BootstrapToken, CertificateKey};
+use crate::kube::version::KubernetesVersion;
+use crate::state::unfinished::Unfinished;
 use crate::state::{Intent, Membership, Origin, Rollout, Stored};
-use crate::token::{BootstrapToken, CertificateKey};
-use crate::version::KubernetesVersion;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct HostReport {

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
+use crate::base::problem::Severity;
 use crate::etcd::MemberId;
-use crate::names::NodeName;
-use crate::problem::Severity;
+use crate::kube::names::NodeName;
 use crate::{Code, Problem, problem};
 
 #[derive(Clone, Debug, PartialEq)]

@@ -5,23 +5,23 @@ use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Code, Finding, HostView, Remedy};
-use crate::etcd::{CLIENT_PORT, PEER_PORT};
-use crate::facts::Certificate;
-use crate::names::Host;
-use crate::planner::reset::DEFAULT_CNI_CONFIG_DIR;
-use crate::preflight::KUBELET_PORT;
-use crate::render::manifests::{Component, StaticPod};
+use super::{Finding, HostView, Remedy};
+use crate::base::words::{list, some_of};
+use crate::facts::{Certificate, StaticPod};
+use crate::health::checks;
+use crate::kube::component::Component;
+use crate::kube::names::Host;
+use crate::kube::paths::{self, DEFAULT_CNI_CONFIG_DIR};
+use crate::kube::ports::{CLIENT_PORT, KUBELET_PORT, PEER_PORT};
 use crate::state::Intent;
 use crate::step::{FileStep, Step};
-use crate::words::{list, some_of};
-use crate::{Fact, Problem, checks, paths, problem};
+use crate::{Code, Fact, Problem, problem};
 
-pub(super) fn renew_on(host: &str) -> String {
+pub(crate) fn renew_on(host: &str) -> String {
     format!("on {host}: kubetide certs renew all --restart")
 }
 
-pub(super) fn examine(host: &HostView) -> Vec<Finding> {
+pub(crate) fn examine(host: &HostView) -> Vec<Finding> {
     let mut findings = basics(host);
     findings.extend(unfinished(host));
     if host.name.is_none() {
@@ -267,7 +267,7 @@ fn certificates(host: &HostView) -> Vec<Finding> {
 }
 
 /// A kubelet renews by itself before the last tenth, so a short-lived certificate is judged by that.
-pub(super) fn expiry<'a>(
+pub(crate) fn expiry<'a>(
     certificates: impl Iterator<Item = (String, &'a Certificate)>,
     now: Timestamp,
     fix: &str,

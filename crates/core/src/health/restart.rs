@@ -1,11 +1,14 @@
 //! Which of doctor's checks block a restart. The engine runs them before any plan
 //! that has one, so no operation can forget them.
 
-use super::{Code, Finding, HostView, host};
+use super::{Finding, HostView, host};
+use crate::Code;
+use crate::codec::yaml;
+use crate::facts::StaticPod;
+use crate::kube::component::Component;
+use crate::kube::paths;
 use crate::plan::Plan;
-use crate::render::manifests::{Component, StaticPod};
 use crate::step::{FileStep, KubeletStep, RecoveryStep, RolloutStep, Step};
-use crate::{paths, yaml};
 
 /// What a plan restarts on this host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::{ClusterView, EtcdView};
 use crate::Fact;
+use crate::base::words::list;
 use crate::etcd::{Health, MemberId, MemberStatus, Port, Probed, quorum};
-use crate::words::list;
 
 /// It has answered, or at least its host has accepted the connection.
 fn is_running(probed: &Probed, ports: &BTreeMap<MemberId, Port>) -> bool {

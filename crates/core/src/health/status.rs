@@ -9,8 +9,8 @@ use super::ClusterView;
 use crate::Fact;
 use crate::etcd::{Health, MemberId, Probed, quorum};
 use crate::facts::{Node, Runs};
-use crate::names::{Host, HostPort, NodeName};
-use crate::version::KubernetesVersion;
+use crate::kube::names::{Host, HostPort, NodeName};
+use crate::kube::version::KubernetesVersion;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]

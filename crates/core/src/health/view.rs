@@ -11,17 +11,17 @@ use super::vitals::Vitals;
 use crate::Fact;
 use crate::agent::lease::Lease;
 use crate::config::ClusterConfig;
-use crate::etcd::{Member, MemberId, MemberStatus, Port};
+use crate::etcd::{EtcdAccess, Member, MemberId, MemberStatus, Port};
 use crate::facts::{
     Certificate, Files, KubeletSettings, Machine, Node, Runs, Runtime, Sandbox, Unit,
 };
-use crate::names::{HostPort, NodeName};
+use crate::kube::access::ApiAccess;
+use crate::kube::names::{HostPort, NodeName};
+use crate::kube::version::KubernetesVersion;
 use crate::network::Inventory;
-use crate::node::unfinished::Unfinished;
 use crate::plan::Plan;
 use crate::state::Stored;
-use crate::step::{ApiAccess, EtcdAccess};
-use crate::version::KubernetesVersion;
+use crate::state::unfinished::Unfinished;
 
 #[derive(Clone, Debug, Default)]
 pub struct ClusterView {

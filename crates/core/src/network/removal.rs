@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use super::inventory::{CniFile, Lease, Link, Namespace, NftTable, PolicyRule, Route};
 use super::iptables::{Edit, Flavor};
 use super::ipvs;
-use crate::words::{count, list};
+use crate::base::words::{count, list};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Removal {

@@ -3,16 +3,16 @@
 use serde_json::json;
 
 use super::vip;
-use crate::agent::LEAVING_ANNOTATION;
+use crate::base::problem::Refusal;
+use crate::base::words::{count, list, some_of};
 use crate::facts::{Budget, Node, Pod};
-use crate::fleet::UPGRADING_ANNOTATION;
-use crate::names::NodeName;
+use crate::kube::access::ApiAccess;
+use crate::kube::annotations::{CORDONED_ANNOTATION, LEAVING_ANNOTATION, UPGRADING_ANNOTATION};
+use crate::kube::names::NodeName;
+use crate::kube::object::ObjectRef;
+use crate::kube::version::KubernetesVersion;
 use crate::plan::{After, Plan, Task};
-use crate::problem::Refusal;
-use crate::render::objects::ObjectRef;
-use crate::step::{ApiAccess, CORDONED_ANNOTATION, ClusterStep, NodeStep, Overrides, Step};
-use crate::version::KubernetesVersion;
-use crate::words::{count, list, some_of};
+use crate::step::{ClusterStep, NodeStep, Overrides, Step};
 use crate::{Code, Problem};
 
 const PHASE: &str = "apply";

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use serde_json::Value;
 
-use crate::json::item_name;
-use crate::paths;
+use crate::codec::json::item_name;
+use crate::kube::paths;
 use crate::state::SavedFile;
 use crate::step::{FileStep, Step};
 
@@ -18,7 +18,7 @@ pub const KUBELET_COPIES: &str = "kubeadm-kubelet-config";
 
 /// These depend on how the node joined or on the timeouts in use then, and are not user edits.
 const INCIDENTAL: [&[&str]; 5] = [
-    &["labels", crate::step::PARKED_LABEL],
+    &["labels", crate::kube::annotations::PARKED_LABEL],
     &["command", "--initial-cluster"],
     &["command", "--initial-cluster-state"],
     &["startupProbe", "failureThreshold"],
@@ -51,7 +51,7 @@ pub fn lost_fields(current: &Value, wanted: &Value, copy: &Path) -> Option<Strin
     let is_lost = |(name, value): &(&String, &Value)| {
         *name != "containerRuntimeEndpoint" && !is_same(value, &wanted[name])
     };
-    let lost = crate::words::some_of(fields.filter(is_lost).map(|(name, _)| name));
+    let lost = crate::base::words::some_of(fields.filter(is_lost).map(|(name, _)| name));
     (!lost.is_empty()).then(|| {
         let (path, copy) = (paths::KUBELET_CONFIG, copy.display());
         format!("{path} gets new values for {lost}; a copy stays in {copy}")

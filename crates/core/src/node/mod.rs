@@ -6,7 +6,6 @@
 pub mod drain;
 pub mod edits;
 pub mod restart;
-pub mod unfinished;
 pub mod vip;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,14 +14,16 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
+use crate::Fact;
 use crate::agent::lease::Lease;
 use crate::etcd::LocalMember;
 use crate::facts::{ContainerId, Node, Unit};
-use crate::names::{CriSocket, NodeName};
-use crate::render::manifests::Component;
+use crate::kube::access::ApiAccess;
+use crate::kube::component::Component;
+use crate::kube::names::{CriSocket, NodeName};
+use crate::kube::paths;
 use crate::state::SavedFile;
-use crate::step::{ApiAccess, NodeStep, Step};
-use crate::{Fact, paths};
+use crate::step::{NodeStep, Step};
 
 /// This host as a node. Any part of it may be down.
 #[derive(Clone, Debug)]

@@ -8,13 +8,16 @@
 use std::time::Duration;
 
 use super::{NodeFacts, vip};
-use crate::config::{Timeouts, duration};
+use crate::codec::{duration, yaml};
+use crate::config::Timeouts;
 use crate::etcd::{LocalMember, LockHolder, Permit, TwoVoters, quorum};
+use crate::facts::StaticPod;
+use crate::kube::annotations::PARKED_LABEL;
+use crate::kube::component::Component;
 use crate::plan::{After, Plan, Task};
-use crate::render::manifests::{Component, StaticPod};
 use crate::state::SavedFile;
-use crate::step::{ClusterStep, EtcdStep, HealthWait, NodeStep, PARKED_LABEL, RolloutStep, Step};
-use crate::{Problem, Secret, yaml};
+use crate::step::{ClusterStep, EtcdStep, HealthWait, NodeStep, RolloutStep, Step};
+use crate::{Problem, Secret};
 
 /// The phase of a rollback's steps.
 pub const ROLLBACK: &str = "roll-back";

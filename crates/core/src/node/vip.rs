@@ -5,11 +5,10 @@ use std::net::IpAddr;
 
 use super::NodeFacts;
 use crate::Fact;
-use crate::agent::LEAVING_ANNOTATION;
 use crate::agent::lease::Lease;
-use crate::fleet::UPGRADING_ANNOTATION;
-use crate::names::NodeName;
-use crate::step::{CORDONED_ANNOTATION, NodeStep};
+use crate::kube::annotations::{CORDONED_ANNOTATION, LEAVING_ANNOTATION, UPGRADING_ANNOTATION};
+use crate::kube::names::NodeName;
+use crate::step::NodeStep;
 
 pub const RELEASE: [NodeStep; 2] = [NodeStep::ReleaseVip, NodeStep::AwaitHandOver];
 

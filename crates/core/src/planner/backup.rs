@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use super::Refusal;
 use crate::backup::{DEFAULT_DIR, Etcd, Index, Kind, Retention, Series, Sources};
+use crate::base::problem::Refusal;
+use crate::base::words::{bytes, list};
+use crate::kube::paths;
 use crate::plan::{After, Plan, Task};
 use crate::step::{Backup, BackupStep, Step};
-use crate::words::{bytes, list};
-use crate::{Fact, Problem, paths, problem};
+use crate::{Fact, Problem, problem};
 
 const PHASE: &str = "backup";
 const KEPT_FROM_UPGRADES: NonZeroUsize = NonZeroUsize::new(3).expect("three is not zero");

@@ -1,25 +1,24 @@
 //! `destroy`: every host of the file is reset, and the cluster's data and keys go with them.
 
-use super::Refusal;
 use super::apply::{ApplyFacts, inventory};
+use crate::base::problem::Refusal;
+use crate::base::words::list;
 use crate::config::ClusterFile;
-use crate::fleet::{Role, Stage};
+use crate::config::hosts::Role;
+use crate::fleet::Stage;
 use crate::plan::{After, Plan, Task};
 use crate::problem;
 use crate::step::{HostOrder, RemoteStep};
-use crate::words::list;
 
 /// Workers go first, while their pod network can still reach the API.
 pub fn plan(file: &ClusterFile, facts: &ApplyFacts) -> Result<Plan, Refusal> {
-    let (hosts, mut plan) = (inventory::seen(file, facts), Plan::default());
+    let (hosts, mut plan) = (inventory::listed(file, facts), Plan::default());
     let mut problems = inventory::check_hosts(&hosts, None);
     let unlisted = facts.cluster.known().map(|cluster| inventory::unlisted(file, &hosts, cluster));
-    let (planes, others): (Vec<_>, Vec<_>) =
-        (unlisted.into_iter().flatten()).partition(|unlisted_node| {
-            unlisted_node.role == Role::ControlPlane && !unlisted_node.is_dead
-        });
+    let (planes, others): (Vec<_>, Vec<_>) = (unlisted.into_iter().flatten())
+        .partition(|node| node.role == Role::ControlPlane && !node.is_dead);
     if !planes.is_empty() {
-        let names = list(planes.iter().map(|unlisted_node| &unlisted_node.name));
+        let names = list(planes.iter().map(|node| &node.name));
         problems.push(
             problem!(
                 InvalidConfig,
@@ -35,11 +34,8 @@ pub fn plan(file: &ClusterFile, facts: &ApplyFacts) -> Result<Plan, Refusal> {
     if !problems.is_empty() {
         return Err(Refusal(problems));
     }
-    plan.warnings.extend(others.iter().map(|unlisted_node| {
-        format!(
-            "the file does not list {}; afterwards run there: kubetide reset",
-            unlisted_node.name
-        )
+    plan.warnings.extend(others.iter().map(|node| {
+        format!("the file does not list {}; afterwards run there: kubetide reset", node.name)
     }));
     [Role::Worker, Role::ControlPlane].into_iter().fold(After::START, |done, role| {
         let due = hosts.iter().filter(|it| it.host.role == role && it.report.stage != Stage::Blank);

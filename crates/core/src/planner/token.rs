@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use crate::names::{CaPin, HostPort};
+use crate::kube::access::ApiAccess;
+use crate::kube::names::{CaPin, HostPort};
+use crate::kube::token::{BootstrapToken, CertificateKey, TokenId, TokenSpec};
 use crate::plan::{After, Plan, Task};
-use crate::step::{ApiAccess, ClusterStep};
-use crate::token::{BootstrapToken, CertificateKey, TokenId, TokenSpec};
+use crate::step::ClusterStep;
 
 const PHASE: &str = "token";
 

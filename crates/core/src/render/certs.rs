@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use super::ControlPlaneNode;
 use crate::config::{ClusterConfig, Etcd};
-use crate::names::HostPort;
-use crate::paths;
+use crate::kube::names::HostPort;
+use crate::kube::paths;
 
 pub const ADMIN_GROUP: &str = "kubeadm:cluster-admins";
 pub const NODES_GROUP: &str = "system:nodes";

@@ -6,9 +6,11 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use serde_json::json;
 
 use super::{HostProfile, RenderedFile, command_line, images};
+use crate::Problem;
+use crate::codec::patch::{Patches, Target};
+use crate::codec::yaml;
 use crate::config::{Arg, ClusterConfig, ComponentConfig, NodeRegistration};
-use crate::patch::{Patches, Target};
-use crate::{Problem, paths, yaml};
+use crate::kube::paths;
 
 pub const CRI_SOCKET_ANNOTATION: &str = "kubeadm.alpha.kubernetes.io/cri-socket";
 

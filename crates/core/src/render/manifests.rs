@@ -1,18 +1,18 @@
 //! The static pods of a control plane.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use super::pod::{Pod, ProbeTarget, directory};
-pub use super::static_pod::StaticPod;
 use super::{CA_DIR_CANDIDATES, ControlPlaneNode, RenderedFile, images};
 use crate::config::{Arg, Etcd, ExternalEtcd, HostMount, LocalEtcd, PathType, subnet_list};
-use crate::etcd::{CLIENT_PORT, PEER_PORT};
-use crate::names::HostPort;
-use crate::paths;
-use crate::version::KubernetesVersion;
+use crate::facts::StaticPod;
+use crate::kube::component::Component;
+use crate::kube::names::HostPort;
+use crate::kube::paths;
+use crate::kube::ports::{CLIENT_PORT, PEER_PORT};
+use crate::kube::version::KubernetesVersion;
 
 pub const API_ENDPOINT_ANNOTATION: &str =
     "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint";
@@ -22,31 +22,7 @@ const ETCD_METRICS_PORT: u16 = 2381;
 const SYSTEM_CA_DIR: &str = "/etc/ssl/certs";
 const FLEX_VOLUME_DIR: &str = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Component {
-    Etcd,
-    ApiServer,
-    ControllerManager,
-    Scheduler,
-}
-
 impl Component {
-    pub const ALL: [Self; 4] =
-        [Self::Etcd, Self::ApiServer, Self::ControllerManager, Self::Scheduler];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Etcd => "etcd",
-            Self::ApiServer => "kube-apiserver",
-            Self::ControllerManager => "kube-controller-manager",
-            Self::Scheduler => "kube-scheduler",
-        }
-    }
-
-    pub fn manifest_path(self) -> PathBuf {
-        Path::new(paths::MANIFESTS_DIR).join(format!("{self}.yaml"))
-    }
-
     pub(super) fn alive_path(self) -> &'static str {
         if self == Self::ControllerManager { "/healthz" } else { "/livez" }
     }
@@ -68,7 +44,7 @@ impl Component {
         self.listener(|name| Arg::last(args, name))
     }
 
-    /// Where one of [`CONTROLLERS`] listens, given its flags.
+    /// Where one of `CONTROLLERS` listens, given its flags.
     fn listener<'a>(self, flag: impl Fn(&str) -> Option<&'a str>) -> ProbeTarget {
         let host = flag("bind-address").unwrap_or("127.0.0.1");
         let port = flag("secure-port").and_then(|port| port.parse().ok());
@@ -80,20 +56,12 @@ impl Component {
     }
 }
 
-pub const CONTROLLERS: [Component; 2] = [Component::ControllerManager, Component::Scheduler];
-
-impl fmt::Display for Component {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
 /// The URL that answers 200 once the component has started.
 pub fn health_url(node: &ControlPlaneNode, component: Component) -> String {
     url_of(node, component, component.probe_target(node))
 }
 
-/// The same for one of [`CONTROLLERS`], going by its manifest.
+/// The same for one of `CONTROLLERS`, going by its manifest.
 pub fn controller_health_url(
     node: &ControlPlaneNode,
     component: Component,

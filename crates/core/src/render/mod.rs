@@ -3,12 +3,12 @@
 pub mod agent;
 pub mod certs;
 pub mod images;
+pub mod kubeconfig;
 pub mod kubelet;
 pub mod manifests;
 pub mod objects;
 mod pod;
 pub mod rootless;
-mod static_pod;
 #[cfg(test)]
 mod tests;
 
@@ -16,7 +16,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use crate::config::{Arg, ClusterConfig, EnvVar, NodeRegistration, Timeouts};
-use crate::paths;
+use crate::kube::paths;
 
 /// Directories that the symlinks in `/etc/ssl/certs` may lead to, depending on the distribution.
 pub const CA_DIR_CANDIDATES: [&str; 5] = [

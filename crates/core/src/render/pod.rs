@@ -5,11 +5,11 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::manifests::Component;
 use super::{ControlPlaneNode, RenderedFile, command_line};
+use crate::codec::yaml;
 use crate::config::{Arg, EnvVar, HostMount, PathType, compact};
-use crate::names::ImageRef;
-use crate::yaml;
+use crate::kube::component::Component;
+use crate::kube::names::ImageRef;
 
 const PROBE_PORT_NAME: &str = "probe-port";
 const PROBE_PERIOD_SECONDS: u64 = 10;

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::manifests::Component;
 use crate::config::ClusterConfig;
 use crate::facts::{Accounts, Owner};
-use crate::paths;
+use crate::kube::component::Component;
+use crate::kube::paths;
 
 /// The group of the two components that sign with the service accounts' key.
 pub const KEY_READERS: &str = "kubeadm-sa-key-readers";

@@ -1,12 +1,13 @@
 use std::path::Path;
 
-use super::manifests::{Component, StaticPod};
-use super::objects::{Kind, ObjectRef};
 use super::*;
+use crate::codec::yaml;
 use crate::config::InitConfig;
 use crate::config::tests::{document, init};
-use crate::token::{ListedToken, TokenSpec};
-use crate::yaml;
+use crate::facts::StaticPod;
+use crate::kube::component::Component;
+use crate::kube::object::{Kind, ObjectRef};
+use crate::kube::token::{ListedToken, TokenSpec};
 
 struct Setup {
     config: InitConfig,

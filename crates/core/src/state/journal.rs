@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::planner::reset::Evidence;
-use crate::token::{BootstrapToken, CertificateKey};
+use super::reset::Evidence;
+use crate::kube::token::{BootstrapToken, CertificateKey};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

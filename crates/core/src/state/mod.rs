@@ -2,9 +2,12 @@
 //! still read them, so fields are only ever added, with a default.
 
 mod journal;
+pub mod layout;
 mod record;
 pub mod recovery;
+pub mod reset;
 mod rollout;
+pub mod unfinished;
 pub mod upgrade;
 
 use std::path::PathBuf;

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::SavedFile;
 use crate::config::KeyAlgorithm;
-use crate::render::manifests::Component;
-use crate::version::KubernetesVersion;
+use crate::kube::component::Component;
+use crate::kube::version::KubernetesVersion;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

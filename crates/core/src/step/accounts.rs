@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use super::Summary;
+use crate::base::words::list;
 use crate::facts::Owner;
-use crate::words::list;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum AccountStep {

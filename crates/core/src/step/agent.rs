@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::{ApiAccess, Summary};
+use super::Summary;
 use crate::agent::{BINARY_COPY, CREDENTIAL, Settings, UNIT};
+use crate::kube::access::ApiAccess;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum AgentStep {

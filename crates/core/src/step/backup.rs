@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::Summary;
 use crate::backup::{Retention, Sources};
-use crate::words::count;
+use crate::base::words::count;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum BackupStep {

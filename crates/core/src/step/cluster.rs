@@ -7,44 +7,16 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{NodeStep, Step, Summary};
-use crate::Secret;
-use crate::api_endpoints::EndpointRemoval;
+use crate::base::words::{list, some_of};
 use crate::config::Taint;
 use crate::facts::Node;
-use crate::names::{Host, HostPort, NodeName};
-use crate::render::objects::{Object, ObjectRef};
-use crate::token::{BootstrapToken, CertificateKey, TokenId, TokenSpec};
-use crate::words::{list, some_of};
-
-/// How to reach the API.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ApiAccess {
-    pub credential: ApiCredential,
-    /// In place of the server that the kubeconfig names.
-    pub server: Option<HostPort>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ApiCredential {
-    File(PathBuf),
-    /// A kubeconfig that is only in memory.
-    Text(Secret),
-}
+use crate::kube::access::ApiAccess;
+use crate::kube::names::{Host, NodeName};
+use crate::kube::object::{Object, ObjectRef};
+use crate::kube::token::{BootstrapToken, CertificateKey, TokenId, TokenSpec};
+use crate::step::api_endpoints::EndpointRemoval;
 
 impl ApiAccess {
-    pub fn file(path: impl Into<PathBuf>) -> Self {
-        Self { credential: ApiCredential::File(path.into()), server: None }
-    }
-
-    pub fn text(kubeconfig: Secret) -> Self {
-        Self { credential: ApiCredential::Text(kubeconfig), server: None }
-    }
-
-    #[must_use]
-    pub fn at(self, server: impl Into<HostPort>) -> Self {
-        Self { server: Some(server.into()), ..self }
-    }
-
     pub fn step(&self, step: ClusterStep) -> Step {
         Step::Cluster(self.clone(), step)
     }

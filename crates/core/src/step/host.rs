@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use super::{KubeletInstall, PODS, Summary};
 use crate::Secret;
+use crate::base::words::{count, list, some_of};
 use crate::config::UnmountFlag;
 use crate::render::RenderedFile;
 use crate::state::{Journal, Record, SavedFile};
-use crate::words::{count, list, some_of};
 
 /// Steps on kubetide's own record and journal.
 #[derive(Clone, Debug, PartialEq)]

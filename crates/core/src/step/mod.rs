@@ -2,6 +2,7 @@
 
 mod accounts;
 mod agent;
+pub mod api_endpoints;
 mod backup;
 mod cluster;
 mod etcd;
@@ -18,21 +19,23 @@ mod upgrade;
 pub use accounts::AccountStep;
 pub use agent::AgentStep;
 pub use backup::*;
-pub use cluster::{ApiAccess, ApiCredential, ClusterStep, HealthWait, NodeMarks};
-pub use etcd::{Condition, EtcdAccess, EtcdCredential, EtcdPod, EtcdStep};
+pub use cluster::{ClusterStep, HealthWait, NodeMarks};
+pub use etcd::EtcdStep;
 pub use host::{FileStep, KubeletStep, StateStep};
-pub use node::{CORDONED_ANNOTATION, MEMBER_ANNOTATION, NodeStep, PENDING_ANNOTATION};
+pub use node::NodeStep;
 pub use pki::*;
-pub use pods::{PodStep, Retry, Tier};
+pub use pods::{PodStep, Retry};
 pub use recovery::*;
 pub use remote::*;
 pub use renewal::*;
-pub use rollout::{NodeGate, PARKED_LABEL, RolloutStep};
+pub use rollout::{NodeGate, RolloutStep};
 pub use upgrade::*;
 
-use crate::names::NodeName;
+use crate::etcd::EtcdAccess;
+use crate::kube::access::ApiAccess;
+use crate::kube::component::Component;
+use crate::kube::names::NodeName;
 use crate::network::Removal;
-use crate::render::manifests::Component;
 
 /// Subjects of consent that several steps share.
 pub const PODS: &str = "pods";

@@ -3,17 +3,9 @@
 use std::time::Duration;
 
 use super::Summary;
+use crate::base::words::{count, some_of};
 use crate::facts::Pod;
-use crate::names::NodeName;
-use crate::words::{count, some_of};
-
-/// On a Node that `remove` cordoned, so that it never uncordons one that someone else did.
-pub const CORDONED_ANNOTATION: &str = "kubetide.dev/cordoned";
-/// On a Node whose etcd member is about to go. It holds the member's ID, by which a second run can
-/// still find the Node.
-pub const MEMBER_ANNOTATION: &str = "kubetide.dev/removing-member";
-/// On each Node that has yet to switch to the cluster's new endpoint.
-pub const PENDING_ANNOTATION: &str = "kubetide.dev/endpoint-pending";
+use crate::kube::names::NodeName;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum NodeStep {

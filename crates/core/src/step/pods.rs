@@ -5,19 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{PODS, Summary};
-use crate::facts::{Sandbox, SandboxId};
-use crate::names::{CriSocket, ImageRef};
-use crate::words::{count, some_of};
-
-/// Pods are removed tier by tier, in this order, since each tier may need the later ones.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Tier {
-    /// Their network plugin may need the API server, kube-proxy's rules or its own agent.
-    OwnNetwork,
-    HostNetwork,
-    ApiServer,
-    Etcd,
-}
+use crate::base::words::{count, some_of};
+use crate::facts::{Sandbox, SandboxId, Tier};
+use crate::kube::names::{CriSocket, ImageRef};
 
 /// What it proves when stopping a sandbox fails at first, and then succeeds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,13 +6,14 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{ApiAccess, NodeStep, Summary};
+use super::{NodeStep, Summary};
 use crate::backup::Entry;
+use crate::base::words::{count, list};
 use crate::etcd::EtcdUrl;
-use crate::names::{CriSocket, ImageRef, NodeName};
-use crate::render::manifests::Component;
+use crate::kube::access::ApiAccess;
+use crate::kube::component::Component;
+use crate::kube::names::{CriSocket, ImageRef, NodeName};
 use crate::state::recovery::Recovery;
-use crate::words::{count, list};
 
 /// A directory inside etcd's data directory, and so on its file system, with the tools to work there.
 #[derive(Clone, Debug, PartialEq)]

@@ -8,13 +8,14 @@ use serde_json::Value;
 
 use super::Summary;
 use crate::Secret;
-use crate::config::{AgentConfig, LiveConfig, duration};
+use crate::base::words::{count, list, some_of};
+use crate::codec::duration;
+use crate::config::hosts::{Labels, Role, Target};
+use crate::config::{AgentConfig, LiveConfig, ManifestEdits};
+use crate::fleet::Script;
 use crate::fleet::objects::Manifest;
-use crate::fleet::{Labels, Role, Script, Target};
-use crate::names::{HostPort, NodeName};
-use crate::planner::upgrade::ManifestEdits;
-use crate::version::KubernetesVersion;
-use crate::words::{count, list, some_of};
+use crate::kube::names::{HostPort, NodeName};
+use crate::kube::version::KubernetesVersion;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum RemoteStep {

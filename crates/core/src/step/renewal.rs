@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use super::{KeyPolicy, Summary};
 use crate::facts::PairPaths;
-use crate::paths;
-use crate::token::BootstrapToken;
+use crate::kube::paths;
+use crate::kube::token::BootstrapToken;
 
 /// Where a certificate and its key are kept.
 #[derive(Clone, Debug, PartialEq, Eq)]

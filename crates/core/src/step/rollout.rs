@@ -2,18 +2,17 @@
 
 use std::time::Duration;
 
-use super::{ApiAccess, Summary};
+use super::Summary;
 use crate::etcd::Permit;
-use crate::names::{CriSocket, NodeName};
-use crate::render::manifests::Component;
+use crate::kube::access::ApiAccess;
+use crate::kube::component::Component;
+use crate::kube::names::{CriSocket, NodeName};
 use crate::state::{Rollout, SavedFile};
-
-pub const PARKED_LABEL: &str = "kubetide.dev/stand-in";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum RolloutStep {
     Save(Box<Rollout>),
-    /// Ends a pod early, by giving the kubelet a stand-in for it that has [`PARKED_LABEL`].
+    /// Ends a pod early, by giving the kubelet a stand-in for it that has `PARKED_LABEL`.
     ///
     /// The kubelet looks at a static pod only every 10 to 15 s while one of the same name is still
     /// ending. The stand-in takes that wait, and the manifest that follows it starts at once. If

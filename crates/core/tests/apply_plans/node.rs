@@ -5,16 +5,18 @@ use std::path::PathBuf;
 
 use insta::assert_snapshot;
 use jiff::Timestamp;
+use kubetide_core::codec::yaml;
 use kubetide_core::facts::{Certificate, Node};
 use kubetide_core::fleet::HostReport;
-use kubetide_core::names::{CaPin, CriSocket};
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::{CaPin, CriSocket};
+use kubetide_core::kube::paths;
 use kubetide_core::node::NodeFacts;
-use kubetide_core::planner::reconfigure::{self, ReconfigureFacts};
-use kubetide_core::render::manifests::{self, Component};
-use kubetide_core::render::{ControlPlaneNode, HostProfile};
+use kubetide_core::planner::apply::reconfigure::{self, ReconfigureFacts};
+use kubetide_core::render::{ControlPlaneNode, HostProfile, manifests};
 use kubetide_core::state::SavedFile;
 use kubetide_core::step::{Change, PkiStep, RolloutStep, Step};
-use kubetide_core::{Fact, Secret, paths, yaml};
+use kubetide_core::{Fact, Secret};
 use serde_json::json;
 
 use crate::site::{VIP, read, show, text};

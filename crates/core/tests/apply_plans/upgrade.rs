@@ -1,10 +1,12 @@
 //! A file with a newer version.
 
 use insta::assert_snapshot;
-use kubetide_core::fleet::{Role, Script};
-use kubetide_core::node::unfinished::Unfinished;
-use kubetide_core::planner::install_kubelet::check_installed;
-use kubetide_core::{Fact, Problem, yaml};
+use kubetide_core::codec::yaml;
+use kubetide_core::config::hosts::Role;
+use kubetide_core::fleet::Script;
+use kubetide_core::planner::apply::install_kubelet::check_installed;
+use kubetide_core::state::unfinished::Unfinished;
+use kubetide_core::{Fact, Problem};
 
 use crate::FLAG;
 use crate::site::{Site, read, text};

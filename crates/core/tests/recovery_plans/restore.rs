@@ -3,11 +3,13 @@ use std::path::{Path, PathBuf};
 use insta::assert_snapshot;
 use jiff::SignedDuration;
 use kubetide_core::backup::{ConfigOrigin, Entry, Etcd, Index, Role, Snapshot};
+use kubetide_core::codec::yaml;
 use kubetide_core::facts::{Machine, Runtime, Unit};
-use kubetide_core::names::{CaPin, CriSocket};
+use kubetide_core::kube::names::{CaPin, CriSocket};
+use kubetide_core::kube::paths;
 use kubetide_core::planner::recovery::restore::{self, RestoreFacts};
 use kubetide_core::planner::recovery::spec::{Archive, Place, RestoreSpec};
-use kubetide_core::{Fact, Problem, Secret, paths, yaml};
+use kubetide_core::{Fact, Problem, Secret};
 
 use super::*;
 

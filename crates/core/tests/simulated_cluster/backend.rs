@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use kubetide_core::Problem;
+use kubetide_core::base::problem::Refusal;
 use kubetide_core::engine::{self, Backend, Failure};
 use kubetide_core::plan::{Plan, Task};
-use kubetide_core::planner::Refusal;
 use kubetide_core::step::{Step, UpgradeStep};
 
 use crate::executor::Executor;

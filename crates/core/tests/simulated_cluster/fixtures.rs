@@ -11,18 +11,18 @@ use kubetide_core::config::{
 use kubetide_core::etcd::TwoVoters;
 use kubetide_core::facts::{Certificate, KeyState, Pair};
 use kubetide_core::fleet::Script;
-use kubetide_core::names::{CaPin, CriSocket};
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::{CaPin, CriSocket};
+use kubetide_core::kube::version::KubernetesVersion;
 use kubetide_core::node::NodeFacts;
+use kubetide_core::planner::certs::renew::{DEFAULT_POLICY, Inventory, Renewable, Renewal};
 use kubetide_core::planner::init::{self, Init};
-use kubetide_core::planner::phase::Phase;
-use kubetide_core::planner::renew::{DEFAULT_POLICY, Inventory, Renewable, Renewal};
-use kubetide_core::planner::upgrade::{ClusterFacts, Upgrade};
+use kubetide_core::planner::setup::phase::Phase;
+use kubetide_core::planner::upgrade::{Upgrade, UpgradeCluster};
 use kubetide_core::render::certs::Authority;
-use kubetide_core::render::manifests::{self, Component};
-use kubetide_core::render::{ControlPlaneNode, HostProfile};
+use kubetide_core::render::{ControlPlaneNode, HostProfile, manifests};
 use kubetide_core::state::InitSecrets;
 use kubetide_core::step::{Change, KubeletInstall};
-use kubetide_core::version::KubernetesVersion;
 
 use crate::host::Host;
 use crate::scenario::Restart;
@@ -61,10 +61,10 @@ pub static UPGRADE: LazyLock<Upgrade> = LazyLock::new(|| {
     }
 });
 
-pub static UPGRADED_CLUSTER: LazyLock<ClusterFacts> = LazyLock::new(|| {
+pub static UPGRADED_CLUSTER: LazyLock<UpgradeCluster> = LazyLock::new(|| {
     let InitConfig { cluster, kubelet, .. } = config(&format!("imageTag: {NEW_ETCD_TAG}"));
     let (nodes, servers, objects) = Default::default();
-    ClusterFacts { api: NODE.access.clone(), config: cluster, kubelet, nodes, servers, objects }
+    UpgradeCluster { api: NODE.access.clone(), config: cluster, kubelet, nodes, servers, objects }
 });
 
 pub static RENEWAL: LazyLock<Renewal> = LazyLock::new(|| Renewal {

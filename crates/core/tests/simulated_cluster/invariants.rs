@@ -3,10 +3,10 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
+use kubetide_core::kube::annotations::PARKED_LABEL;
+use kubetide_core::kube::component::Component;
 use kubetide_core::planner::remove::Traces;
-use kubetide_core::render::manifests::Component;
 use kubetide_core::state::SET_ASIDE_DIR;
-use kubetide_core::step::PARKED_LABEL;
 
 use crate::fixtures::{NEW_ETCD_ARGUMENT, NEW_ETCD_TAG};
 use crate::host::{Host, Worth};

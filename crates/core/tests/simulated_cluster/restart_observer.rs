@@ -5,22 +5,25 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use jiff::Timestamp;
+use kubetide_core::base::problem::Refusal;
 use kubetide_core::etcd::{LocalMember, TwoVoters};
 use kubetide_core::facts::{ContainerId, Unit};
+use kubetide_core::kube::annotations::PARKED_LABEL;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::paths;
 use kubetide_core::node::{NodeFacts, RunningPod};
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::existing::Existing;
+use kubetide_core::planner::apply::install_kubelet;
+use kubetide_core::planner::apply::reconfigure::{self, ReconfigureFacts};
+use kubetide_core::planner::certs::renew::{self, CertificateUsers, RenewFacts};
 use kubetide_core::planner::init::phase::{self, PhaseFacts};
-use kubetide_core::planner::reconfigure::{self, ReconfigureFacts};
-use kubetide_core::planner::renew::{self, RenewFacts, Running};
 use kubetide_core::planner::setup::SetupFacts;
+use kubetide_core::planner::setup::existing::Existing;
 use kubetide_core::planner::upgrade::{self, Upgrade, UpgradeFacts};
-use kubetide_core::planner::{Refusal, install_kubelet};
-use kubetide_core::render::manifests::Component;
 use kubetide_core::state::SavedFile;
 use kubetide_core::state::upgrade::{Attempt, Swap};
-use kubetide_core::step::{KubeletStep, PARKED_LABEL, RolloutStep, Step, UpgradeStep};
-use kubetide_core::{Fact, Secret, paths};
+use kubetide_core::step::{KubeletStep, RolloutStep, Step, UpgradeStep};
+use kubetide_core::{Fact, Secret};
 
 use crate::fixtures::{self, ETCD_PHASE, NEW_ETCD_TAG, OLD_ETCD_TAG};
 use crate::host::Host;
@@ -126,7 +129,7 @@ impl RestartObserver {
             true => (fixtures::RENEWED.clone(), self.outdated.get_or_insert(running).clone()),
             false => (fixtures::RENEWAL.before.clone(), running),
         };
-        let running = Running {
+        let running = CertificateUsers {
             node,
             outdated,
             served: BTreeMap::new(),

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use kubetide_core::kube::annotations::{CORDONED_ANNOTATION, MEMBER_ANNOTATION};
 use kubetide_core::step::{
-    CORDONED_ANNOTATION, ClusterStep, EtcdStep, FileStep, KubeletStep, MEMBER_ANNOTATION, NodeStep,
-    PodStep, RenewalStep, RolloutStep, StateStep, Step, UpgradeStep,
+    ClusterStep, EtcdStep, FileStep, KubeletStep, NodeStep, PodStep, RenewalStep, RolloutStep,
+    StateStep, Step, UpgradeStep,
 };
 
 use crate::host::Host;

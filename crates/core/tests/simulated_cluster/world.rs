@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use kubetide_core::facts::Node;
+use kubetide_core::kube::component::Component;
 use kubetide_core::planner::remove::Traces;
-use kubetide_core::render::manifests::Component;
 
 use crate::etcd::{Etcd, Peer};
 use crate::host::{Host, Worth};

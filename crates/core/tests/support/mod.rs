@@ -7,18 +7,21 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use kubetide_core::Fact;
+use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::CONTROL_PLANE_ROLE;
-use kubetide_core::etcd::{ClusterId, EtcdUrl, LockHolder, LockState, Member, MemberId};
-use kubetide_core::etcd::{MemberStatus, Probed};
+use kubetide_core::etcd::{
+    ClusterId, EtcdAccess, EtcdCredential, EtcdUrl, LockHolder, LockState, Member, MemberId,
+    MemberStatus, Probed,
+};
 use kubetide_core::facts::{Node, PairPaths, Pod};
-use kubetide_core::names::{CriSocket, NodeName};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::{CriSocket, NodeName};
 use kubetide_core::node::drain::pinned_work;
 use kubetide_core::plan::{After, Plan, Task};
-use kubetide_core::planner::Refusal;
 use kubetide_core::planner::join::{Candidate, MembershipFacts, Replacement, SuspectNode};
-use kubetide_core::planner::remove::{ClusterFacts, Traces};
-use kubetide_core::render::manifests::Component;
-use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential, RolloutStep};
+use kubetide_core::planner::remove::{NodeInCluster, Traces};
+use kubetide_core::step::RolloutStep;
 use serde_json::json;
 
 pub const CLUSTER: ClusterId = ClusterId(7);
@@ -80,9 +83,9 @@ pub fn cluster_facts(
     traces: Traces,
     is_live: bool,
     ready_apis: BTreeSet<IpAddr>,
-) -> ClusterFacts {
+) -> NodeInCluster {
     let api = ApiAccess::file("/admin.conf");
-    ClusterFacts {
+    NodeInCluster {
         api,
         node,
         is_live,

@@ -7,14 +7,16 @@ mod site;
 mod support;
 
 use insta::assert_snapshot;
+use kubetide_core::Fact;
+use kubetide_core::codec::patch::Patches;
+use kubetide_core::config::ManifestEdits;
 use kubetide_core::etcd::{Health, LockState};
 use kubetide_core::facts::Runs;
-use kubetide_core::patch::Patches;
-use kubetide_core::planner::upgrade::{ManifestEdits, UpgradeFacts, plan, rollback};
-use kubetide_core::render::manifests::Component;
-use kubetide_core::render::objects::{Kind, ObjectRef};
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::object::{Kind, ObjectRef};
+use kubetide_core::kube::paths;
+use kubetide_core::planner::upgrade::{UpgradeFacts, plan, rollback};
 use kubetide_core::step::{Effect, FileStep, RolloutStep, Step, UpgradeStep};
-use kubetide_core::{Fact, paths};
 use site::{control_plane, edit, intent, live, manifest, perform, run, show, version};
 
 const ALL: usize = usize::MAX;

@@ -5,24 +5,25 @@ use std::net::SocketAddr;
 
 use jiff::Timestamp;
 use kubetide_core::backup::{self, Sources};
+use kubetide_core::base::problem::Refusal;
+use kubetide_core::codec::merge;
 use kubetide_core::config::{
     ConfigFile, HostDefaults, InitConfig, UpgradeCommand, UpgradeConfig, UpgradeFlags,
 };
 use kubetide_core::etcd::{Health, LocalMember, LockState, MemberId, Probed, TwoVoters};
 use kubetide_core::facts::ContainerId;
-use kubetide_core::names::{CaPin, CriSocket};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::{CaPin, CriSocket};
+use kubetide_core::kube::paths;
+use kubetide_core::kube::version::KubernetesVersion;
 use kubetide_core::node::{NodeFacts, RunningPod};
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
-use kubetide_core::planner::upgrade::{self, ClusterFacts, Upgrade, UpgradeFacts};
-use kubetide_core::render::manifests::{self, Component};
-use kubetide_core::render::{ControlPlaneNode, HostProfile, kubelet, objects};
+use kubetide_core::planner::upgrade::{self, Upgrade, UpgradeCluster, UpgradeFacts};
+use kubetide_core::render::{ControlPlaneNode, HostProfile, kubelet, manifests, objects};
 use kubetide_core::state::SavedFile;
-use kubetide_core::step::{
-    ApiAccess, ClusterStep, EtcdStep, FileStep, RolloutStep, Step, UpgradeStep,
-};
-use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, Secret, merge, paths};
+use kubetide_core::step::{ClusterStep, EtcdStep, FileStep, RolloutStep, Step, UpgradeStep};
+use kubetide_core::{Fact, Secret};
 
 use crate::support;
 
@@ -125,7 +126,7 @@ pub fn control_plane(kubernetes: &str, etcds: &[&str], more: &str) -> UpgradeFac
         patched: Default::default(),
         certificates: Default::default(),
         backup: Fact::Known(sources(&config)),
-        cluster: Fact::Known(ClusterFacts {
+        cluster: Fact::Known(UpgradeCluster {
             api: access,
             config: cluster.clone(),
             kubelet: config.kubelet.clone(),
@@ -155,7 +156,7 @@ fn sources(config: &InitConfig) -> Sources {
     }
 }
 
-pub fn live(facts: &mut UpgradeFacts) -> &mut ClusterFacts {
+pub fn live(facts: &mut UpgradeFacts) -> &mut UpgradeCluster {
     let Fact::Known(live) = &mut facts.cluster else { panic!("the API is down") };
     live
 }

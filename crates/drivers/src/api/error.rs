@@ -67,5 +67,5 @@ pub(super) fn message_of(body: &str) -> String {
     if failed.is_empty() {
         return text.trim().chars().filter(|character| !character.is_control()).take(400).collect();
     }
-    format!("not ready: {}", kubetide_core::words::some_of(failed))
+    format!("not ready: {}", kubetide_core::base::words::some_of(failed))
 }

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use kubetide_core::etcd::{ClusterId, EtcdUrl, Identity, Member, MemberId};
-use kubetide_core::render::objects::KUBE_SYSTEM;
-use kubetide_core::step::EtcdPod;
+use kubetide_core::etcd::{ClusterId, EtcdPod, EtcdUrl, Identity, Member, MemberId};
+use kubetide_core::kube::object::KUBE_SYSTEM;
 use serde_json::Value;
 
 use super::client::{EndpointStatus, Entry};

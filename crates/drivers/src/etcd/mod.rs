@@ -14,8 +14,7 @@ use std::time::Duration;
 
 pub use client::Client;
 pub use disk::{place_member, read_cluster_version, read_data_dir, sync_tree};
-use kubetide_core::etcd::EtcdUrl;
-use kubetide_core::step::{EtcdAccess, EtcdCredential, EtcdPod};
+use kubetide_core::etcd::{EtcdAccess, EtcdCredential, EtcdPod, EtcdUrl};
 pub use lock::{JOINING_KEY, LeaseId, MembershipLock};
 pub use probe_port::{probe_port, probe_port_within};
 pub use role_lock::RoleWatch;

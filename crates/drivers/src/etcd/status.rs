@@ -75,12 +75,12 @@ impl Etcd {
     ) -> BTreeMap<MemberId, MemberStats> {
         let ask = async |probed: &Probed| {
             let client = self.client(probed.member.likely_client_urls().first()?).ok()?;
-            let mut status =
+            let mut reply =
                 timeout(self.allowing_for_route(call_timeout), client.status()).await.ok()?.ok()?;
-            status.errors.retain(|error| error.contains("alarm:"));
+            reply.errors.retain(|error| error.contains("alarm:"));
             Some((
                 probed.member.id,
-                MemberStats { database_bytes: status.database_bytes, alarms: status.errors },
+                MemberStats { database_bytes: reply.database_bytes, alarms: reply.errors },
             ))
         };
         let answering =

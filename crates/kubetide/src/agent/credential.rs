@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::agent::CREDENTIAL;
-use kubetide_core::kubeconfig::{Credential, Kubeconfig};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::render::objects::agent::account;
-use kubetide_core::step::ApiAccess;
 use kubetide_core::{Code, Problem, Secret};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::files;

@@ -2,8 +2,8 @@
 
 mod cluster;
 pub mod credential;
-mod reaper;
-mod serve;
+mod remove_dead;
+mod status_server;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -125,10 +125,10 @@ impl Agent {
                 async move { signals.recv().await.map(|()| sender.send(Message::Signal)) },
             );
         }
-        tokio::spawn(serve::serve(sender.clone()));
+        tokio::spawn(status_server::serve(sender.clone()));
         let is_holder = Arc::new(AtomicBool::new(false));
         if let Some(after) = settings.cluster.remove_dead_after {
-            reaper::start(after, is_holder.clone())?;
+            remove_dead::start(after, is_holder.clone())?;
         }
         let notifier = Notifier::from_environment();
         notifier.send("READY=1");

@@ -1,12 +1,13 @@
 //! `kubetide version` and `kubetide completion`.
 
 use clap_complete::Shell;
-use kubetide_core::{releases, yaml};
+use kubetide_core::codec::yaml;
+use kubetide_core::engine::Failure;
+use kubetide_core::kube::releases;
 use kubetide_drivers::machine;
 use serde_json::json;
 
-use crate::{name, output};
-use kubetide_core::engine::Failure;
+use crate::{binary_name, output};
 
 #[derive(clap::Args)]
 pub struct VersionArgs {
@@ -25,7 +26,7 @@ enum Format {
 /// As `kubeadm`, callers want the Kubernetes version that it sets up, which is the kubelet's.
 pub async fn version(args: VersionArgs) -> Result<(), Failure> {
     let own = format!("v{}", env!("CARGO_PKG_VERSION"));
-    let version = match name::is_kubeadm() {
+    let version = match binary_name::is_kubeadm() {
         true => machine::kubelet_version().await.known().cloned().unwrap_or_else(releases::newest),
         false => own.parse()?,
     };
@@ -45,7 +46,7 @@ pub async fn version(args: VersionArgs) -> Result<(), Failure> {
         Some(Format::Json) => format!("{document:#}"),
         Some(Format::Yaml) => yaml::to_string(&document),
         // Scripts cut the version out of this line by its commas and quotes.
-        None if name::is_kubeadm() => format!(
+        None if binary_name::is_kubeadm() => format!(
             "kubeadm version: &version.Info{{Major:{major:?}, Minor:{minor:?}, GitVersion:\"{version}\", \
              Platform:{platform:?}, Kubetide:{own:?}}}"
         ),
@@ -64,6 +65,6 @@ pub struct CompletionArgs {
 
 pub fn completion(args: &CompletionArgs) -> Result<(), Failure> {
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut super::command(true), name::get(), &mut script);
+    clap_complete::generate(args.shell, &mut super::command(true), binary_name::get(), &mut script);
     Ok(output::print_data(&String::from_utf8_lossy(&script))?)
 }

@@ -4,9 +4,10 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::{AgentFlags, FloatingMode};
+use kubetide_core::engine::Failure;
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
 use kubetide_core::planner::agent::install::{self, InstallFacts};
 use kubetide_core::planner::agent::uninstall::{self, UninstallFacts};
 use serde_json::json;
@@ -16,7 +17,6 @@ use crate::engine::{self, Operation};
 use crate::execute::Executor;
 use crate::observe;
 use crate::output::{Progress, report};
-use kubetide_core::engine::Failure;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -5,16 +5,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kubetide_core::config::{ClusterFile, json_schema};
+use kubetide_core::base::problem::Refusal;
+use kubetide_core::base::words::count;
+use kubetide_core::config::{ClusterFile, ManifestEdits, json_schema};
+use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::fleet::Script;
 use kubetide_core::fleet::objects::Manifest;
-use kubetide_core::names::NodeName;
+use kubetide_core::kube::names::NodeName;
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
 use kubetide_core::planner::apply::{self, Apply, ApplyFacts};
-use kubetide_core::planner::upgrade::ManifestEdits;
 use kubetide_core::step::Overrides;
-use kubetide_core::words::count;
 use kubetide_core::{Code, Problem, Secret, problem};
 use kubetide_drivers::files;
 use serde_json::json;
@@ -24,10 +24,9 @@ use super::workstation::{FleetArgs, Workstation, cluster_file};
 use crate::engine::{self, Mode, Operation, Outcome};
 use crate::execute::Executor;
 use crate::fleet::Fleet;
-use crate::fleet::wire::Request;
+use crate::fleet::protocol::Request;
 use crate::observe::reports;
 use crate::output::{self, Activity, Progress, report};
-use kubetide_core::engine::{Exit, Failure};
 
 /// The flags that mean something only with a file.
 const FOR_FILE: [&str; 13] = [
@@ -161,7 +160,7 @@ fn conclusion(
         cluster.iter().flat_map(|it| &it.nodes).filter(|it| !it.ready).map(|it| &it.name),
     );
     if !unready.is_empty() {
-        let names = kubetide_core::words::some_of(unready);
+        let names = kubetide_core::base::words::some_of(unready);
         text += &report::wrap(
             "",
             &format!("NotReady, which is normal until the pod network has started: {names}."),

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use kubetide_core::backup::{DEFAULT_DIR, Etcd, Index};
+use kubetide_core::base::problem::Refusal;
+use kubetide_core::base::words::{bytes, count};
+use kubetide_core::engine::Failure;
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
 use kubetide_core::planner::backup::{self, BackupConditions, BackupFacts, Destination, Intent};
-use kubetide_core::words::{bytes, count};
 use kubetide_core::{Fact, Problem, problem};
 use kubetide_drivers::files;
 use serde_json::json;
@@ -19,7 +20,6 @@ use crate::engine::{self, Operation};
 use crate::execute::Executor;
 use crate::observe;
 use crate::output::{Progress, report};
-use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,12 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
+use kubetide_core::base::problem::Refusal;
+use kubetide_core::codec::yaml;
 use kubetide_core::config::{HostDefaults, InitConfig, InitFlags, defaults};
-use kubetide_core::names::CriSocket;
+use kubetide_core::engine::Failure;
+use kubetide_core::kube::names::CriSocket;
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::{Refusal, setup};
+use kubetide_core::planner::setup;
 use kubetide_core::render::images;
-use kubetide_core::{Problem, problem, yaml};
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::{files, machine};
 use serde_json::json;
 
@@ -16,7 +19,6 @@ use super::input;
 use crate::engine::{self, Operation};
 use crate::execute::Executor;
 use crate::output::{self, Progress, report, structured};
-use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 
+use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::ClusterFile;
+use kubetide_core::engine::Failure;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::apply::ApplyFacts;
-use kubetide_core::planner::{Refusal, destroy};
+use kubetide_core::planner::destroy;
 use serde_json::json;
 
 use super::workstation::{FleetArgs, Workstation, cluster_file};
@@ -13,7 +15,6 @@ use crate::engine::{self, Operation};
 use crate::execute::Executor;
 use crate::fleet::Fleet;
 use crate::output::{Progress, report};
-use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {

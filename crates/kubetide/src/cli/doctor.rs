@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 
 use futures::future::OptionFuture;
+use kubetide_core::base::problem::{Refusal, Severity};
 use kubetide_core::config::AgentFlags;
-use kubetide_core::health::{ClusterView, Finding, Remedy, Severity};
+use kubetide_core::engine::{Exit, Failure};
+use kubetide_core::health::{ClusterView, Finding, Remedy};
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
-use kubetide_core::planner::fix::{self, DoctorFacts};
+use kubetide_core::planner::doctor::{self, DoctorFacts};
 use kubetide_core::{Fact, Problem};
 use kubetide_drivers::etcd::LeaseId;
 use kubetide_drivers::machine;
@@ -21,7 +22,6 @@ use crate::observe::{agent, host_view};
 use crate::output::report::{self, Format};
 use crate::output::{self, Activity, Progress, findings};
 use crate::wait::{self, because};
-use kubetide_core::engine::{Exit, Failure};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -136,16 +136,16 @@ async fn settled_view(
     progress: &Progress,
 ) -> ClusterView {
     let view = observer.view(lease).await;
-    if !fix::may_be_promoting(&view) {
+    if !doctor::may_be_promoting(&view) {
         return view;
     }
     let watch = async |activity: &Activity<'_>| {
         let attempt = async || {
             Some(observer.view(lease).await)
-                .filter(|view| !fix::may_be_promoting(view))
+                .filter(|view| !doctor::may_be_promoting(view))
                 .map_or(because("it is still a learner"), Ok)
         };
-        wait::until(activity, 2 * fix::LEARNER_GRACE, attempt).await
+        wait::until(activity, 2 * doctor::LEARNER_GRACE, attempt).await
     };
     progress
         .step(
@@ -178,6 +178,6 @@ impl Operation for Doctor {
     }
 
     fn plan(&self, facts: &DoctorFacts) -> Result<Plan, Refusal> {
-        Ok(fix::plan(facts))
+        Ok(doctor::plan(facts))
     }
 }

@@ -2,12 +2,14 @@
 
 use std::path::Path;
 
+use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::DEFAULT_BIND_PORT;
-use kubetide_core::names::HostPort;
+use kubetide_core::engine::Failure;
+use kubetide_core::kube::names::HostPort;
+use kubetide_core::kube::paths;
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
 use kubetide_core::planner::endpoint::{self, EndpointFacts};
-use kubetide_core::{Code, Problem, paths};
+use kubetide_core::{Code, Problem};
 use serde_json::json;
 
 use super::input::{self, RunArgs};
@@ -15,7 +17,6 @@ use crate::engine::{self, Operation};
 use crate::execute::Executor;
 use crate::observe;
 use crate::output::{Progress, report};
-use kubetide_core::engine::Failure;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -1,13 +1,13 @@
 //! `kubetide host`: what `apply` runs on each host. It is internal, and may change.
 
-use kubetide_core::Fact;
+use kubetide_core::base::problem::Refusal;
+use kubetide_core::engine::Failure;
 use kubetide_core::node::NodeFacts;
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
-use kubetide_core::planner::install_kubelet;
-use kubetide_core::planner::reconfigure::{self, ReconfigureFacts};
+use kubetide_core::planner::apply::install_kubelet;
+use kubetide_core::planner::apply::reconfigure::{self, ReconfigureFacts};
 use kubetide_core::step::{Change, KubeletInstall, KubeletStep, Step};
-use kubetide_core::{Code, Problem};
+use kubetide_core::{Code, Fact, Problem};
 use kubetide_drivers::host_lock::HostLock;
 use serde::de::DeserializeOwned;
 
@@ -17,7 +17,6 @@ use crate::execute::Executor;
 use crate::fleet::protocol_error;
 use crate::output::Progress;
 use crate::{observe, serve};
-use kubetide_core::engine::Failure;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -4,16 +4,20 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use kubetide_core::Fact;
+use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::{HostDefaults, InitFlags, Timeouts};
-use kubetide_core::names::NodeName;
+use kubetide_core::engine::Failure;
+use kubetide_core::kube::names::NodeName;
+use kubetide_core::kube::paths;
+use kubetide_core::kube::token::{CertificateKey, TokenUsage};
+use kubetide_core::kube::version::KubernetesVersion;
 use kubetide_core::plan::Plan;
+use kubetide_core::planner::check_phases;
 use kubetide_core::planner::init::{self, Init, InitFacts};
+use kubetide_core::planner::setup::existing::Existing;
 use kubetide_core::planner::token::JoinCommand;
-use kubetide_core::planner::{Refusal, check_phases};
 use kubetide_core::state::InitSecrets;
-use kubetide_core::token::{CertificateKey, TokenUsage};
-use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, paths};
 use kubetide_drivers::crypto;
 use serde_json::json;
 
@@ -22,9 +26,7 @@ use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
 use crate::observe::this_node::FirstManifests;
 use crate::output::{Progress, report};
-use crate::{name, observe};
-use kubetide_core::engine::Failure;
-use kubetide_core::planner::existing::Existing;
+use crate::{binary_name, observe};
 
 const UNCHECKED: &str = "With wait-control-plane skipped, its health was not checked.";
 
@@ -247,7 +249,7 @@ impl<'a> Conclusion<'a> {
         let is_uploaded = init.upload_certs && !skipped.skips("upload-certs");
         let control_plane =
             command.as_ref().filter(|_| is_uploaded).map(|command| command.for_control_plane(key));
-        let shown = secrets.filter(|_| name::is_kubeadm());
+        let shown = secrets.filter(|_| binary_name::is_kubeadm());
         let key_lines = shown.filter(|_| is_uploaded && key.is_some()).map(key_lines);
         let has_tokens = !args.skip_token_print && !skipped.skips("bootstrap-token");
         let secret_lines =

@@ -2,15 +2,19 @@
 
 use std::path::PathBuf;
 
+use kubetide_core::base::problem::Refusal;
+use kubetide_core::codec::yaml;
 use kubetide_core::config::Timeouts;
+use kubetide_core::engine::Failure;
+use kubetide_core::kube::paths;
+use kubetide_core::kube::version::KubernetesVersion;
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
 use kubetide_core::planner::init::Init;
 use kubetide_core::planner::init::phase::{self, PhaseFacts};
-use kubetide_core::planner::phase::Phase;
+use kubetide_core::planner::setup::existing::Existing;
+use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::planner::token::JoinCommand;
-use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, paths, problem, yaml};
+use kubetide_core::{Fact, problem};
 use kubetide_drivers::machine;
 use serde_json::json;
 
@@ -21,8 +25,6 @@ use crate::execute::Executor;
 use crate::observe;
 use crate::observe::this_node::FirstManifests;
 use crate::output::{self, Progress, report};
-use kubetide_core::engine::Failure;
-use kubetide_core::planner::existing::Existing;
 
 #[derive(clap::Args)]
 #[group(id = "phase")]
@@ -67,10 +69,10 @@ pub async fn run(phase: Phase, args: Args, progress: &Progress) -> Result<(), Fa
         false => input::claim_host("init", mode, &init.config.node.ignore_preflight_errors)?,
     };
     let operation =
-        Running { phase, init, args, kubelet_version, found: FirstManifests::default() };
+        InitPhase { phase, init, args, kubelet_version, found: FirstManifests::default() };
     let outcome = engine::run(&operation, mode, progress).await?;
 
-    let Running { init, args, .. } = &operation;
+    let InitPhase { init, args, .. } = &operation;
     let plan = Plan::skipping(&init.config.skip_phases);
     let (mut text, mut fields) = (report::phase_done(phase, &outcome), json!({}));
     if !plan.skips("bootstrap-token") && !args.init.skip_token_print {
@@ -122,7 +124,7 @@ fn join_command(init: &Init, facts: &PhaseFacts, hides_token: bool) -> Result<St
     Ok(JoinCommand { endpoint: config.cluster.endpoint(config.api), token, pins }.for_worker())
 }
 
-struct Running {
+struct InitPhase {
     phase: Phase,
     init: Init,
     args: Args,
@@ -130,7 +132,7 @@ struct Running {
     found: FirstManifests,
 }
 
-impl Operation for Running {
+impl Operation for InitPhase {
     type Facts = PhaseFacts;
     const ROLLS_BACK: bool = true;
     const HAS_PREFLIGHT: bool = true;

@@ -4,24 +4,26 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
+use kubetide_core::codec::duration;
+use kubetide_core::codec::patch::Patches;
 use kubetide_core::config::{
-    ConfigFile, HostDefaults, InitConfig, InitFlags, NodeRegistration, PatchDir, duration,
+    ConfigFile, HostDefaults, InitConfig, InitFlags, NodeRegistration, PatchDir,
 };
-use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::CriSocket;
-use kubetide_core::patch::Patches;
-use kubetide_core::preflight::{STRICTER_THAN_KUBEADM, is_ignored};
-use kubetide_core::version::KubernetesVersion;
+use kubetide_core::engine::Failure;
+use kubetide_core::health::checks::is_ignored;
+use kubetide_core::kube::names::CriSocket;
+use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::planner::setup::preflight::STRICTER_THAN_KUBEADM;
+use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::{Code, Fact, Problem, problem};
 use kubetide_drivers::host_lock::{self, HostLock, LockError};
 use kubetide_drivers::{files, machine, network, state};
 
+use crate::binary_name;
 use crate::engine::Mode;
-use crate::name;
 use crate::observe::admin;
 use crate::output::Progress;
 use crate::output::report::Format;
-use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct HostArgs {
@@ -106,7 +108,7 @@ pub fn without_blanks(values: &[String]) -> Vec<String> {
 
 /// Under the name `kubeadm`, a duplicate key or a misspelt field only warns.
 pub fn config_file(path: &Path) -> Result<ConfigFile, Failure> {
-    if !name::is_kubeadm() {
+    if !binary_name::is_kubeadm() {
         return strict_config_file(path);
     }
     ConfigFile::parse_leniently(&path.display().to_string(), &read_bounded(path)?)
@@ -151,7 +153,7 @@ pub fn complete(
     patches: &mut PatchDir,
     progress: &Progress,
 ) -> Result<(), Failure> {
-    if name::is_kubeadm() {
+    if binary_name::is_kubeadm() {
         node.ignore_preflight_errors.extend(STRICTER_THAN_KUBEADM.map(str::to_lowercase));
     }
     read_patches(patches).map_err(Failure::usage)?.iter().for_each(|it| progress.warn(it));

@@ -5,14 +5,17 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
+use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::{JoinConfig, JoinFlags, Timeouts};
-use kubetide_core::names::{CaPin, HostPort, NodeName};
+use kubetide_core::engine::{Failure, refusal};
+use kubetide_core::kube::names::{CaPin, HostPort, NodeName};
+use kubetide_core::kube::paths;
+use kubetide_core::kube::version::KubernetesVersion;
 use kubetide_core::plan::Plan;
+use kubetide_core::planner::check_phases;
 use kubetide_core::planner::join::{self, Join, JoinFacts, Replacement};
-use kubetide_core::planner::phase::Phase;
-use kubetide_core::planner::{Refusal, check_phases};
-use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, Problem, paths, problem};
+use kubetide_core::planner::setup::phase::Phase;
+use kubetide_core::{Fact, Problem, problem};
 use serde_json::json;
 
 use super::input::{self, HostArgs, secret};
@@ -22,7 +25,6 @@ use crate::observe;
 use crate::observe::join::Found;
 use crate::observe::this_node::FirstManifests;
 use crate::output::{Activity, Progress, report};
-use kubetide_core::engine::{Failure, refusal};
 
 #[derive(clap::Args)]
 pub struct Args {

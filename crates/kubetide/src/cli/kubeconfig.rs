@@ -5,17 +5,18 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use kubetide_core::config::InitFlags;
+use kubetide_core::engine::Failure;
 use kubetide_core::facts::PairPaths;
-use kubetide_core::kubeconfig::{Credential, Kubeconfig};
+use kubetide_core::kube::paths;
 use kubetide_core::render::certs::{Authority, CertSpec};
+use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::step::KeyPolicy;
-use kubetide_core::{Problem, Secret, paths};
+use kubetide_core::{Problem, Secret};
 use kubetide_drivers::files;
 
 use super::input::{self, parse_duration};
 use crate::output::{self, Progress};
 use crate::{execute, observe};
-use kubetide_core::engine::Failure;
 
 #[derive(Subcommand)]
 pub enum Command {

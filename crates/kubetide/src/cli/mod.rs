@@ -14,6 +14,7 @@ mod init;
 mod init_phase;
 mod input;
 mod join;
+mod kubeadm_syntax;
 mod kubeconfig;
 mod phases;
 mod recover;
@@ -24,7 +25,6 @@ mod status;
 mod token;
 mod upgrade;
 mod verify;
-mod words;
 mod workstation;
 
 use std::ffi::OsString;
@@ -32,16 +32,16 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use kubetide_core::planner::phase::Phase;
+use kubetide_core::engine::{Exit, Failure};
+use kubetide_core::planner::setup::phase::Phase;
+use kubetide_core::state::unfinished;
 use kubetide_core::{Problem, problem};
+use kubetide_drivers::host_lock;
 use tokio::runtime::Builder;
 
 pub use self::input::{host_defaults, read_patches};
 use crate::output::{self, Progress, Style};
-use crate::{name, observe};
-use kubetide_core::engine::{Exit, Failure};
-use kubetide_core::node::unfinished;
-use kubetide_drivers::host_lock;
+use crate::{binary_name, observe};
 
 /// Brings machines into a Kubernetes cluster and takes them out again, safely.
 #[derive(Parser)]
@@ -130,7 +130,7 @@ enum Command {
 
 /// The many phase subcommands are built only when needed, since the agent has a tight memory limit.
 pub fn command(with_phases: bool) -> clap::Command {
-    let command = Cli::command().name(name::get()).bin_name(name::get());
+    let command = Cli::command().name(binary_name::get()).bin_name(binary_name::get());
     if !with_phases {
         return command;
     }
@@ -150,7 +150,7 @@ fn parse(words: Vec<OsString>) -> Result<Cli, clap::Error> {
     let command = command(
         words.iter().any(|it| ["init", "join", "reset", "upgrade"].iter().any(|name| it == name)),
     );
-    let words = words::arrange(&command, words);
+    let words = kubeadm_syntax::arrange(&command, words);
     let matches = command.no_binary_name(true).try_get_matches_from(words)?;
     let phase =
         match matches.subcommand() {
@@ -184,7 +184,7 @@ pub fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() => {
             output::to_stderr(&input::without_secrets(&error.to_string()));
-            return ExitCode::from(name::exit_code(Exit::Usage));
+            return ExitCode::from(binary_name::exit_code(Exit::Usage));
         }
         Err(help) => help.exit(),
     };
@@ -193,7 +193,7 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             progress.fail(&failure);
-            ExitCode::from(name::exit_code(failure.exit))
+            ExitCode::from(binary_name::exit_code(failure.exit))
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
-use kubetide_core::planner::phase::Phase;
+use kubetide_core::planner::setup::phase::Phase;
 
 /// A phase, what it does, and its flags. Where it has phases below it, it runs as `all`.
 pub type Row = (&'static str, &'static str, &'static [&'static str]);

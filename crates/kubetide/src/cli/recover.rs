@@ -1,12 +1,13 @@
 //! `kubetide recover`.
 
+use kubetide_core::base::problem::Refusal;
+use kubetide_core::base::words::list;
+use kubetide_core::engine::Failure;
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
 use kubetide_core::planner::recovery::display_name;
 use kubetide_core::planner::recovery::recover::{self, RecoverFacts};
 use kubetide_core::state::recovery::Recovery;
 use kubetide_core::step::Step;
-use kubetide_core::words::list;
 use serde_json::{Value, json};
 
 use super::input::{self, RunArgs};
@@ -14,7 +15,6 @@ use crate::engine::{self, Operation};
 use crate::execute::Executor;
 use crate::observe;
 use crate::output::{Progress, report};
-use kubetide_core::engine::Failure;
 
 /// Also `restore`'s.
 #[derive(clap::Args)]
@@ -76,7 +76,7 @@ impl Operation for Recover {
     const ROLLS_BACK: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<RecoverFacts, Failure> {
-        let mut facts = observe::recovery::survivor::observe().await.map_err(Failure::refused)?;
+        let mut facts = observe::recovery::recover::observe().await.map_err(Failure::refused)?;
         facts.local.has_removed_endpoints = executor.has_done(Step::removes_endpoints);
         Ok(facts)
     }

@@ -4,13 +4,16 @@ use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use kubetide_core::Problem;
+use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::ResetConfig;
+use kubetide_core::engine::Failure;
+use kubetide_core::kube::paths;
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
 use kubetide_core::planner::remove::{self, Remove, RemoveFacts};
-use kubetide_core::planner::reset::{Evidence, Reset, ResetFacts};
+use kubetide_core::planner::reset::{Reset, ResetFacts};
+use kubetide_core::state::reset::Evidence;
 use kubetide_core::step::{NodeStep, Overrides, Step};
-use kubetide_core::{Problem, paths};
 use kubetide_drivers::host_lock::HostLock;
 use kubetide_drivers::{machine, network};
 use serde_json::json;
@@ -21,9 +24,7 @@ use crate::engine::{self, Mode, Operation, Outcome};
 use crate::execute::Executor;
 use crate::observe::remove::RemovalObserver;
 use crate::observe::{self, admin, this_host};
-use crate::output::Progress;
-use crate::output::report;
-use kubetide_core::engine::Failure;
+use crate::output::{Progress, report};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,11 +3,14 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::{ResetConfig, ResetFlags, Timeouts};
+use kubetide_core::engine::Failure;
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::phase::{PREFLIGHT, Phase};
-use kubetide_core::planner::reset::{self, Evidence, MemberOutcome, Reset, ResetFacts};
-use kubetide_core::planner::{Refusal, check_phases};
+use kubetide_core::planner::check_phases;
+use kubetide_core::planner::reset::{self, Reset, ResetFacts};
+use kubetide_core::planner::setup::phase::{PREFLIGHT, Phase};
+use kubetide_core::state::reset::{Evidence, MemberOutcome};
 use serde_json::json;
 
 use super::input::{self, HostArgs, parse_duration};
@@ -15,7 +18,6 @@ use crate::engine::{self, Mode, Operation, Outcome};
 use crate::execute::Executor;
 use crate::observe;
 use crate::output::{Progress, report};
-use kubetide_core::engine::Failure;
 
 pub const GRACE_PERIOD: &str = "30s";
 
@@ -40,7 +42,7 @@ pub struct Args {
     #[arg(long)]
     cleanup_tmp_dir: bool,
     /// An admin kubeconfig with which to check the other API servers
-    #[arg(long, value_name = "FILE", default_value = kubetide_core::paths::ADMIN_CONF)]
+    #[arg(long, value_name = "FILE", default_value = kubetide_core::kube::paths::ADMIN_CONF)]
     kubeconfig: PathBuf,
     #[command(flatten)]
     host: HostArgs,

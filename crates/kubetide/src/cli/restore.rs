@@ -3,15 +3,16 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
+use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::{AgentFlags, FloatingMode, HostDefaults};
-use kubetide_core::names::{CriSocket, NodeName};
+use kubetide_core::engine::Failure;
+use kubetide_core::kube::names::{CriSocket, NodeName};
+use kubetide_core::kube::version::KubernetesVersion;
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
 use kubetide_core::planner::recovery::restore::{self, RestoreFacts};
 use kubetide_core::planner::recovery::spec::{Archive, Place, RestoreSpec};
 use kubetide_core::state::recovery::Recovery;
 use kubetide_core::step::Step;
-use kubetide_core::version::KubernetesVersion;
 use kubetide_core::{Fact, Problem, problem};
 use kubetide_drivers::network;
 
@@ -20,7 +21,6 @@ use crate::engine::{self, Operation};
 use crate::execute::Executor;
 use crate::observe::{self, this_host};
 use crate::output::{Progress, report};
-use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 #[group(id = "restore")]
@@ -52,7 +52,7 @@ pub struct Args {
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let mode = args.shared.run.mode(args.shared.yes);
     let _lock = input::claim_host(Recovery::RESTORE, mode, &[])?;
-    let archive = observe::recovery::archive::read(&args.file).map_err(Failure::refused)?;
+    let archive = observe::recovery::restore::read(&args.file).map_err(Failure::refused)?;
     let (defaults, kubelet_version) = input::host_defaults().await;
     let place = args.place(&archive, &defaults).await.map_err(Failure::usage)?;
     let (vip_interface, vip_mode) = (args.vip_interface.clone(), args.vip_mode);
@@ -111,7 +111,7 @@ impl Operation for Restore {
     const ALWAYS_ASKS: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<RestoreFacts, Failure> {
-        let facts = observe::recovery::archive::observe(&self.spec, &self.kubelet_version);
+        let facts = observe::recovery::restore::observe(&self.spec, &self.kubelet_version);
         let mut facts = facts.await.map_err(Failure::refused)?;
         facts.local.has_removed_endpoints = executor.has_done(Step::removes_endpoints);
         Ok(facts)

@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use jiff::Timestamp;
-use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
-use kubetide_core::planner::token;
-use kubetide_core::render::objects::{KUBE_SYSTEM, Kind, ObjectRef, percent_encode};
-use kubetide_core::step::{ApiAccess, ClusterStep};
-use kubetide_core::token::{
+use kubetide_core::base::problem::Refusal;
+use kubetide_core::engine::Failure;
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::object::{KUBE_SYSTEM, Kind, ObjectRef, percent_encode};
+use kubetide_core::kube::token::{
     BootstrapToken, ListedToken, SECRET_TYPE, TokenId, TokenLifetime, TokenSpec, TokenUsage,
 };
+use kubetide_core::plan::Plan;
+use kubetide_core::planner::token;
+use kubetide_core::step::ClusterStep;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::crypto;
@@ -24,9 +26,8 @@ use super::input::{self, parse_duration, secret};
 use crate::engine::{self, Mode, Operation};
 use crate::execute::Executor;
 use crate::observe::admin;
-use crate::observe::sharing::{CertificateUpload, join_command};
+use crate::observe::join_credentials::{CertificateUpload, join_command};
 use crate::output::{self, Progress, report, structured};
-use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -143,12 +144,12 @@ async fn create(
     let access = admin::access(kubeconfig).await?;
     let mut upload = Vec::new();
     if args.control_plane {
-        let sharing =
+        let certificates =
             CertificateUpload::observe(&access, kubeconfig, key).await.map_err(Failure::refused)?;
-        if sharing.invalidates_earlier_key {
+        if certificates.invalidates_earlier_key {
             progress.warn("the CAs are uploaded under a new key, so control-plane join commands printed earlier stop working");
         }
-        (key, upload) = (Some(sharing.key.clone()), sharing.steps());
+        (key, upload) = (Some(certificates.key.clone()), certificates.steps());
     }
     let text = match command {
         Some(command) if key.is_some() => command.for_control_plane(key.as_ref()),

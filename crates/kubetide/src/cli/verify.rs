@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use kubetide_core::base::words::{count, some_of};
+use kubetide_core::engine::Failure;
 use kubetide_core::facts::Node;
-use kubetide_core::names::{ImageRef, NodeName};
-use kubetide_core::render::objects::Kind;
+use kubetide_core::kube::names::{ImageRef, NodeName};
+use kubetide_core::kube::object::Kind;
 use kubetide_core::render::objects::probe::NAMESPACE;
-use kubetide_core::words::{count, some_of};
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::Api;
 use serde_json::json;
@@ -17,7 +18,6 @@ use crate::observe::admin;
 use crate::output::report::{self, Format};
 use crate::output::{self, Progress};
 use crate::verify::{Check, Outcomes, Verifier};
-use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {

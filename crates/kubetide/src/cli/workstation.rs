@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use kubetide_core::config::ClusterFile;
+use kubetide_core::engine::Failure;
 use kubetide_core::planner::apply::ApplyFacts;
 use kubetide_drivers::machine;
 use kubetide_drivers::ssh::Binary;
@@ -12,10 +13,9 @@ use kubetide_drivers::ssh::Binary;
 use super::input::{self, RunArgs};
 use crate::engine::Mode;
 use crate::fleet::Fleet;
-use crate::fleet::inspect::FleetObserver;
+use crate::fleet::observe::FleetObserver;
 use crate::observe::agent::OWN_BINARY;
 use crate::output::{Activity, Progress};
-use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct FleetArgs {

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use kubetide_core::api_endpoints::EndpointRemoval;
-use kubetide_core::render::manifests::{Component, StaticPod};
-use kubetide_core::step::{ApiAccess, EtcdAccess};
-use kubetide_core::words::some_of;
+use kubetide_core::base::words::some_of;
+use kubetide_core::etcd::EtcdAccess;
+use kubetide_core::facts::StaticPod;
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::component::Component;
+use kubetide_core::step::api_endpoints::EndpointRemoval;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::Etcd;

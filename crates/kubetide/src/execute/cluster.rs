@@ -8,11 +8,15 @@ use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use kubetide_core::facts::Node;
-use kubetide_core::names::NodeName;
-use kubetide_core::render::manifests::Component;
-use kubetide_core::render::objects::{self, Kind, Object, ObjectRef};
-use kubetide_core::step::{ApiAccess, ClusterStep, NodeMarks};
-use kubetide_core::token::{BootstrapToken, CertificateKey, ListedToken, TokenLifetime, TokenSpec};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::NodeName;
+use kubetide_core::kube::object::{Kind, Object, ObjectRef};
+use kubetide_core::kube::token::{
+    BootstrapToken, CertificateKey, ListedToken, TokenLifetime, TokenSpec,
+};
+use kubetide_core::render::objects;
+use kubetide_core::step::{ClusterStep, NodeMarks};
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{crypto, files};

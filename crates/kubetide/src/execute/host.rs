@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kubetide_core::kubeconfig::{Credential, Kubeconfig};
+use kubetide_core::base::words::{count, some_of};
+use kubetide_core::kube::paths;
 use kubetide_core::planner::setup::KUBELET;
+use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::state::Finished;
 use kubetide_core::step::{FileStep, HealthWait, KubeletStep, StateStep};
-use kubetide_core::words::{count, some_of};
-use kubetide_core::{Problem, paths, render};
+use kubetide_core::{Problem, render};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cgroups::Hierarchies;
 use kubetide_drivers::{delete, files, mounts, pki, state, systemd};

@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use kubetide_core::config::duration;
-use kubetide_core::planner::install_kubelet::check_installed;
+use kubetide_core::codec::duration;
+use kubetide_core::planner::apply::install_kubelet::check_installed;
 use kubetide_core::step::KubeletInstall;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::program::{self, ProgramError};

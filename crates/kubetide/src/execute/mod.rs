@@ -19,13 +19,14 @@ mod rollout;
 mod upgrade;
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures::future::OptionFuture;
 use kubetide_core::config::Timeouts;
+use kubetide_core::kube::component::Component;
 use kubetide_core::plan::Task;
-use kubetide_core::planner::phase::Phase;
+use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::state::{Once, Stored};
 use kubetide_core::step::Step;
 use kubetide_core::{Code, Problem, problem};
@@ -46,6 +47,8 @@ pub struct Executor<'a> {
     etcd_timeout: Duration,
     lock: RefCell<Option<MembershipLock>>,
     done: RefCell<Vec<Step>>,
+    /// When this run last stopped each component.
+    stopped: RefCell<BTreeMap<Component, tokio::time::Instant>>,
     /// Without a journal on disk, one-shot steps are noted here.
     pub marks: Option<RefCell<BTreeSet<Once>>>,
     crash_watcher: CrashWatcher,
@@ -62,6 +65,7 @@ impl<'a> Executor<'a> {
             etcd_timeout: timeouts.etcd_api_call,
             lock: RefCell::new(None),
             done: RefCell::default(),
+            stopped: RefCell::default(),
             marks: None,
             crash_watcher: CrashWatcher::new(),
             is_watching: Cell::new(true),
@@ -71,7 +75,7 @@ impl<'a> Executor<'a> {
 
     pub async fn run(&self, task: &Task) -> Result<(), Problem> {
         let summary = task.step.summary();
-        let _permit = OptionFuture::from(self.fleet.map(|fleet| fleet.turns.acquire())).await;
+        let _permit = OptionFuture::from(self.fleet.map(|fleet| fleet.parallel.acquire())).await;
         let is_watched = self.is_watching.get() && task.step.waits_on_node();
         let work = async |activity: &Activity<'_>| {
             tokio::select! {

@@ -3,14 +3,19 @@
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use kubetide_core::agent::LEAVING_ANNOTATION;
 use kubetide_core::agent::lease::{self, Lease};
+use kubetide_core::base::words::{count, some_of};
+use kubetide_core::codec::yaml;
 use kubetide_core::facts::{Node, Pod};
-use kubetide_core::names::NodeName;
-use kubetide_core::render::objects::{KUBEADM_CONFIG, Kind, ObjectRef};
-use kubetide_core::step::{ApiAccess, CORDONED_ANNOTATION, MEMBER_ANNOTATION, NodeStep};
-use kubetide_core::words::{count, some_of};
-use kubetide_core::{Code, Problem, yaml};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::annotations::{
+    CORDONED_ANNOTATION, LEAVING_ANNOTATION, MEMBER_ANNOTATION,
+};
+use kubetide_core::kube::names::NodeName;
+use kubetide_core::kube::object::{Kind, ObjectRef};
+use kubetide_core::render::objects::KUBEADM_CONFIG;
+use kubetide_core::step::NodeStep;
+use kubetide_core::{Code, Problem};
 use kubetide_drivers::api::{Api, ApiError};
 use serde_json::{Value, json};
 

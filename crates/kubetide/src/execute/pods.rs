@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use kubetide_core::facts::{Sandbox, SandboxId};
-use kubetide_core::names::ImageRef;
+use kubetide_core::base::words::{count, some_of};
+use kubetide_core::facts::{Sandbox, SandboxId, Tier};
+use kubetide_core::kube::names::ImageRef;
 use kubetide_core::network::TEARDOWN_CONFIG_NAME;
 use kubetide_core::state::Intent;
-use kubetide_core::step::{PodStep, Retry, Tier};
-use kubetide_core::words::{count, some_of};
+use kubetide_core::step::{PodStep, Retry};
 use kubetide_core::{Code, Problem, problem};
 use kubetide_drivers::cri::{self, Cri, CriError};
 use kubetide_drivers::{delete, files, processes, state};

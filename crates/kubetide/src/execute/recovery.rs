@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use kubetide_core::backup::{Entry, Role};
+use kubetide_core::base::words::list;
 use kubetide_core::facts::{ContainerId, Owner};
 use kubetide_core::health::vitals::error_lines;
-use kubetide_core::render::manifests::Component;
+use kubetide_core::kube::component::Component;
 use kubetide_core::state::RECOVERY;
 use kubetide_core::state::recovery::Recovery;
 use kubetide_core::step::{InitialMember, RecoveryStep, Staging};
-use kubetide_core::words::list;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::cri::{Cri, CriError, Ended, OneOff};
 use kubetide_drivers::etcd::{self, Client};

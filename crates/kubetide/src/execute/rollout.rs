@@ -5,21 +5,23 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::etcd::Permit;
-use kubetide_core::facts::Node;
+use kubetide_core::facts::{Node, StaticPod};
+use kubetide_core::kube::annotations::PARKED_LABEL;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::object::ObjectRef;
+use kubetide_core::kube::paths;
 use kubetide_core::node::edits;
-use kubetide_core::render::manifests::{Component, StaticPod};
-use kubetide_core::render::objects::ObjectRef;
 use kubetide_core::state::SavedFile;
-use kubetide_core::step::{NodeGate, PARKED_LABEL, RolloutStep};
-use kubetide_core::{Problem, paths, problem};
+use kubetide_core::step::{NodeGate, RolloutStep};
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{files, state, systemd};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::host::{read_pod_log, with_log};
 use super::{Executor, permit};
-use crate::observe::static_pods::{self, Running, running};
+use crate::observe::static_pods::{self, RunningComponent, running};
 use crate::observe::{nodes, this_host, this_node};
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
@@ -27,8 +29,11 @@ use crate::wait::{self, NotYet, because};
 /// A kubelet answers its health check before it has tried all of its settings.
 const STEADY: Duration = Duration::from_secs(4);
 const POD_ENDING: Duration = Duration::from_secs(5);
-/// The kubelet forgets a pod at its next relist of the runtime, which runs once a second.
-const RELIST: Duration = Duration::from_millis(1100);
+/// The kubelet forgets a pod once it has stopped its sandbox, seen that at its next relist of the
+/// runtime, which runs once a second, and unmounted its volumes.
+const FORGETTING: Duration = Duration::from_secs(2);
+/// On a slow host the pod's directory is the later sign, and it goes just before that.
+const AFTER_DIRECTORY: Duration = Duration::from_millis(400);
 
 pub async fn perform(
     executor: &Executor<'_>,
@@ -51,28 +56,25 @@ pub async fn perform(
             let settled = wait::until(activity, *limit, async || are_taken_over(&cri).await).await;
             settled.map_err(|problem| problem.next("run there: kubetide doctor"))
         }
-        RolloutStep::AwaitPodGone { uid, .. } => {
-            let directory = Path::new(paths::KUBELET_DIR).join("pods").join(uid);
-            let is_gone = async || {
-                if directory.exists() {
-                    because("the kubelet still has its directory")
-                } else {
-                    Ok(())
-                }
-            };
+        RolloutStep::AwaitPodGone { component, uid } => {
+            let dir = Path::new(paths::KUBELET_DIR).join("pods").join(uid);
+            let is_gone =
+                async || if dir.exists() { because("it is still ending") } else { Ok(()) };
             // Being early costs only time.
-            if directory.exists() && wait::until(activity, POD_ENDING, is_gone).await.is_ok() {
-                tokio::time::sleep(RELIST).await;
+            if dir.exists() && wait::until(activity, POD_ENDING, is_gone).await.is_ok() {
+                sleep(AFTER_DIRECTORY).await;
             }
+            let stopped = executor.stopped.borrow().get(component).copied();
+            sleep_until(stopped.map_or_else(Instant::now, |time| time + FORGETTING)).await;
             Ok(())
         }
         RolloutStep::ReplacePod { socket, permit, manifest, grace, must_differ, limit } => {
             let (cri, component) = (Cri::new(socket)?, permit.component());
             let old = supersede(executor, &cri, permit, manifest, *grace, activity).await?;
-            let is_new = |Running { component: of, pod: new, .. }: &Running| {
+            let is_new = |RunningComponent { component: of, pod: new, .. }: &RunningComponent| {
                 *of == component
                     && new.is_stand_in == manifest.contents.expose().contains(PARKED_LABEL)
-                    && old.iter().all(|Running { pod: was, .. }| {
+                    && old.iter().all(|RunningComponent { pod: was, .. }| {
                         was.container != new.container && (was.uid != new.uid || !must_differ)
                     })
             };
@@ -108,7 +110,7 @@ async fn supersede(
     manifest: &SavedFile,
     grace: Duration,
     activity: &Activity<'_>,
-) -> Result<Vec<Running>, Problem> {
+) -> Result<Vec<RunningComponent>, Problem> {
     let component = permit.component();
     let own = async || {
         running(cri)
@@ -121,8 +123,9 @@ async fn supersede(
         old = own().await?;
     }
     files::write(&component.manifest_path(), manifest.contents.expose(), manifest.mode)?;
-    for Running { container, .. } in &old {
+    for RunningComponent { container, .. } in &old {
         cri.stop_container(container, grace).await?;
+        executor.stopped.borrow_mut().insert(component, Instant::now());
     }
     Ok(old)
 }

@@ -1,28 +1,30 @@
 //! The hosts of a cluster file, each over an SSH connection.
 
-pub mod inspect;
-mod orders;
+pub mod observe;
+pub mod protocol;
+mod remote_steps;
 mod session;
-pub mod wire;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::rc::Rc;
 
-use kubetide_core::fleet::{JoinCredentials, Target};
-use kubetide_core::names::NodeName;
-use kubetide_core::plan::{Kept, Plan};
+use kubetide_core::base::kept::Kept;
+use kubetide_core::config::hosts::Target;
+use kubetide_core::fleet::JoinCredentials;
+use kubetide_core::kube::names::NodeName;
+use kubetide_core::plan::Plan;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::ssh::Binary;
+use protocol::{Leftovers, Request};
+pub use remote_steps::JOIN_CREDENTIALS_REUSE;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::time::Instant;
 
-pub use self::orders::JOIN_CREDENTIALS_REUSE;
 use self::session::Session;
 pub use self::session::protocol_error;
-use self::wire::{Leftovers, Request};
 use crate::output::Activity;
 
 /// Each connection is a process with three pipes. Those that hold a lock stay open in any case.
@@ -37,7 +39,7 @@ pub struct Fleet {
     credentials: Mutex<[Option<(Instant, JoinCredentials)>; 2]>,
     remains: RefCell<Vec<(NodeName, Leftovers)>>,
     /// How many hosts are worked on at a time.
-    pub nodes: Semaphore,
+    pub parallel: Semaphore,
 }
 
 #[derive(Default)]
@@ -79,7 +81,7 @@ impl Fleet {
             delegates: RefCell::default(),
             credentials: Mutex::default(),
             remains: RefCell::default(),
-            nodes: Semaphore::new(parallel),
+            parallel: Semaphore::new(parallel),
         }
     }
 

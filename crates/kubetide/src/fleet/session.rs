@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kubetide_core::fleet::Target;
+use kubetide_core::config::hosts::Target;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::ssh::{self, Binary, Connection};
 use serde_json::Value;
@@ -11,7 +11,7 @@ use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::wire::{HEARTBEAT, HELLO, Reply, Request, SILENCE};
+use super::protocol::{HEARTBEAT, HELLO, Reply, Request, SILENCE};
 
 /// For the login, and for uploading the binary over a slow connection.
 const OPENING: Duration = Duration::from_mins(5);

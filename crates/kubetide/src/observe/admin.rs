@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::NodeName;
-use kubetide_core::render::manifests::{API_ENDPOINT_ANNOTATION, Component};
-use kubetide_core::step::ApiAccess;
-use kubetide_core::{Problem, paths, problem};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::NodeName;
+use kubetide_core::kube::paths;
+use kubetide_core::render::kubeconfig::Kubeconfig;
+use kubetide_core::render::manifests::API_ENDPOINT_ANNOTATION;
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{files, pki};
 

@@ -9,21 +9,22 @@ use kubetide_core::agent::{
     BINARY_COPY, CREDENTIAL, SETTINGS, STATUS_ADDRESS, Settings, Status, UNIT, UNIT_FILE,
 };
 use kubetide_core::config::{AgentConfig, AgentFlags};
-use kubetide_core::names::HostPort;
+use kubetide_core::engine::Failure;
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::HostPort;
+use kubetide_core::kube::object::Object;
+use kubetide_core::kube::paths;
 use kubetide_core::planner::agent::install::{self, InstallFacts};
 use kubetide_core::planner::agent::uninstall::UninstallFacts;
 use kubetide_core::planner::agent::{self, AgentFacts, Server, Shared};
-use kubetide_core::render::manifests::Component;
-use kubetide_core::render::objects::Object;
 use kubetide_core::render::objects::agent::{config_map_reference, read_config_map};
-use kubetide_core::step::ApiAccess;
-use kubetide_core::{Fact, Problem, paths, problem, render};
+use kubetide_core::{Fact, Problem, problem, render};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{files, network, state, systemd};
 
 use super::admin::ControlPlane;
-use super::{PROBE_TIMEOUT, nodes, read_files, static_pods, surroundings, with_retries};
-use kubetide_core::engine::Failure;
+use super::{PROBE_TIMEOUT, nodes, read_files, static_pods, vip_environment, with_retries};
 
 /// In the order in which they are deleted.
 pub const FILES: [&str; 4] = [SETTINGS, CREDENTIAL, BINARY_COPY, UNIT_FILE];
@@ -79,7 +80,7 @@ async fn shared(api: &Api) -> Result<Shared, Problem> {
     Ok(Shared { objects: found.into_iter().flatten().collect(), config: config(api).await?, lease })
 }
 
-/// `api` is an admin's, where the cluster is up. The surroundings matter only before the first change.
+/// `api` is an admin's, where the cluster is up. The environment matters only before the first change.
 pub async fn for_setup(
     settings: &Settings,
     api: Option<&Api>,
@@ -90,7 +91,7 @@ pub async fn for_setup(
         facts.cluster = shared(api).await?;
     }
     if is_fresh {
-        facts.surroundings = surroundings::observe(settings, api).await?;
+        facts.environment = vip_environment::observe(settings, api).await?;
     }
     Ok(facts)
 }
@@ -127,10 +128,10 @@ pub async fn for_install(flags: &AgentFlags, standby: bool) -> Result<InstallFac
     })?;
     let api = plane.ready_api().await.map_err(Failure::refused)?;
     let mut agent = AgentFacts { cluster: shared(&api).await?, ..host(plane.address).await? };
-    agent.surroundings.links = network::links().await?;
+    agent.environment.links = network::links().await?;
     let cluster = install::choose(flags, &agent).map_err(Failure::usage)?;
     let settings = Settings { node: plane.name.clone(), api: plane.address, standby, cluster };
-    agent.surroundings = surroundings::observe(&settings, Some(&api)).await?;
+    agent.environment = vip_environment::observe(&settings, Some(&api)).await?;
 
     let stored = nodes::document(
         &with_retries(async || nodes::kubeadm_config(&api).await).await?,

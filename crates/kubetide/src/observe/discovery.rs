@@ -4,30 +4,32 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use kubetide_core::base::words::list;
+use kubetide_core::codec::yaml;
 use kubetide_core::config::{
     ClusterConfig, ComponentConfig, DEFAULT_BIND_PORT, Discovery, JoinConfig,
 };
-use kubetide_core::kubeconfig::{Credential, Kubeconfig};
-use kubetide_core::names::{CaPin, HostPort};
+use kubetide_core::engine::Failure;
+use kubetide_core::health::checks::{self, is_ignored};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::names::{CaPin, HostPort};
+use kubetide_core::kube::object::{KUBE_PUBLIC, Kind, ObjectRef};
+use kubetide_core::kube::releases;
+use kubetide_core::kube::token::BootstrapToken;
 use kubetide_core::planner::join::Discovered;
-use kubetide_core::preflight::{CLOCK, RESOLVES, is_ignored};
+use kubetide_core::planner::setup::preflight::{CLOCK, RESOLVES};
 use kubetide_core::render::certs;
-use kubetide_core::render::objects::{
-    CERTS_SECRET, CLUSTER_INFO, KUBE_PUBLIC, KUBEADM_CONFIG, KUBELET_CONFIG, Kind, ObjectRef,
-};
-use kubetide_core::step::ApiAccess;
-use kubetide_core::token::BootstrapToken;
-use kubetide_core::words::list;
-use kubetide_core::{Code, Problem, Secret, checks, problem, releases, yaml};
+use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
+use kubetide_core::render::objects::{CERTS_SECRET, CLUSTER_INFO, KUBEADM_CONFIG, KUBELET_CONFIG};
+use kubetide_core::{Code, Problem, Secret, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{crypto, files, pki};
 use serde_json::Value;
 
-use super::membership::mint_admin;
+use super::join_etcd::mint_admin;
 use super::setup::ca_of;
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
-use kubetide_core::engine::Failure;
 
 const BOOTSTRAP_USER: &str = "tls-bootstrap-token-user";
 const NEW_COMMAND: &str = "on a control plane, run: kubetide token create --print-join-command";

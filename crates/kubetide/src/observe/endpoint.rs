@@ -4,19 +4,20 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use futures::future::join_all;
+use kubetide_core::engine::Failure;
 use kubetide_core::facts::{Node, PairPaths};
-use kubetide_core::names::{Host, HostPort};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::{Host, HostPort};
+use kubetide_core::kube::object::{Kind, ObjectRef};
+use kubetide_core::kube::paths;
 use kubetide_core::planner::endpoint::{self, EndpointFacts, KUBECONFIGS, Objects, pod_networks};
-use kubetide_core::render::manifests::Component;
-use kubetide_core::render::objects::{Kind, ObjectRef};
-use kubetide_core::step::ApiAccess;
-use kubetide_core::{Problem, paths, problem};
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{files, pki};
 
 use super::admin::{self, ControlPlane};
 use super::{PROBE_TIMEOUT, nodes, read_files, static_pods, this_host, with_retries};
-use kubetide_core::engine::Failure;
 
 pub async fn observe(endpoint: &HostPort) -> Result<EndpointFacts, Failure> {
     match ControlPlane::here().await? {

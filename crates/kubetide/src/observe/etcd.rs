@@ -3,13 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kubetide_core::etcd::{EtcdUrl, MemberStatus};
-use kubetide_core::facts::PairPaths;
-use kubetide_core::kubeconfig::{Credential, Kubeconfig};
-use kubetide_core::planner::reset::EtcdFacts;
-use kubetide_core::render::manifests::StaticPod;
-use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdPod};
-use kubetide_core::version::KubernetesVersion;
+use kubetide_core::etcd::{EtcdAccess, EtcdPod, EtcdUrl, MemberStatus};
+use kubetide_core::facts::{PairPaths, StaticPod};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::{Problem, Secret};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::{self, Etcd, EtcdError, LeaseId};
@@ -25,10 +23,8 @@ const LONG_TIMEOUT: Duration = Duration::from_secs(4);
 /// This control plane's own etcd keys, if it is in the kubeconfig's cluster and they can be read.
 pub async fn by_own_keys(kubeconfig: &Path) -> Option<EtcdAccess> {
     let stacked = this_host::member().await.ok()??;
-    let access = stacked.access(&EtcdFacts {
-        on_disk: etcd::read_data_dir(stacked.data_dir.as_deref()?).ok()?,
-        ..EtcdFacts::default()
-    });
+    let on_disk = etcd::read_data_dir(stacked.data_dir.as_deref()?).ok()?;
+    let access = stacked.access(on_disk.as_ref(), None);
     (admin::trusts(kubeconfig, &stacked.pki_dir.join("ca.crt")) && Etcd::new(&access).await.is_ok())
         .then_some(access)
 }

@@ -5,17 +5,21 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
+use kubetide_core::codec::yaml;
 use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT, ResetConfig};
 use kubetide_core::facts::{Certificate, Files, KubeletSettings, flag_value};
 use kubetide_core::health::HostView;
 use kubetide_core::health::vitals::Vitals;
-use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::{CriSocket, HostPort};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::names::{CriSocket, HostPort};
+use kubetide_core::kube::paths::{self, DEFAULT_CNI_CONFIG_DIR};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::endpoint::KUBECONFIGS;
-use kubetide_core::planner::reset::{self, DEFAULT_CNI_CONFIG_DIR, Evidence, Layout, Reset};
-use kubetide_core::step::ApiAccess;
-use kubetide_core::{Fact, Problem, Secret, paths, problem, yaml};
+use kubetide_core::planner::reset::{self, Reset};
+use kubetide_core::render::kubeconfig::Kubeconfig;
+use kubetide_core::state::layout::Layout;
+use kubetide_core::state::reset::Evidence;
+use kubetide_core::{Fact, Problem, Secret, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{files, machine, network, pki, program, systemd};
@@ -77,7 +81,7 @@ async fn read_view(kubeconfig: Option<&Path>, asks_cluster: bool) -> Result<Host
         (view.machine, view.kubelet, view.runtime) = tokio::join!(
             async { machine::observe(machine::kubelet_version().await).await },
             kubelet_unit(),
-            super::runtime(&socket)
+            super::runtime_with_sandbox_image(&socket)
         );
         if let Some(image) = view.runtime.known().and_then(|runtime| runtime.sandbox_image.as_ref())
         {

@@ -3,22 +3,22 @@
 use std::path::{Path, PathBuf};
 
 use kubetide_core::config::JoinConfig;
-use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::CaPin;
-use kubetide_core::paths;
+use kubetide_core::engine::Failure;
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::CaPin;
+use kubetide_core::kube::paths;
 use kubetide_core::planner::join::{self, Discovered, JoinFacts};
 use kubetide_core::planner::setup::SetupFacts;
 use kubetide_core::render::ControlPlaneNode;
-use kubetide_core::render::manifests::Component;
-use kubetide_core::step::ApiAccess;
+use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::LeaseId;
 
 use super::discovery::{Discoverer, embed_files};
-use super::membership::Credentials;
+use super::join_etcd::Credentials;
 use super::{read_files, setup};
 use crate::output::Activity;
-use kubetide_core::engine::Failure;
 
 /// What discovery yields.
 pub struct Found {

@@ -11,8 +11,9 @@ pub mod etcd;
 pub mod host_view;
 pub mod init;
 pub mod join;
-pub mod manifests;
-mod membership;
+pub mod join_credentials;
+mod join_etcd;
+pub mod listed_objects;
 pub mod nodes;
 pub mod reconfigure;
 pub mod recovery;
@@ -21,13 +22,12 @@ pub mod reports;
 pub mod reset;
 pub mod setup;
 mod shared_keys;
-pub mod sharing;
 pub mod static_pods;
-mod surroundings;
 pub mod this_host;
 pub mod this_node;
 pub mod unfinished;
 pub mod upgrade;
+mod vip_environment;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -36,13 +36,14 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::facts::{Files, Node, Runtime, Unit};
-use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::{CriSocket, HostPort, NodeName};
-use kubetide_core::render::manifests::Component;
-use kubetide_core::render::objects::ObjectRef;
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::{CriSocket, HostPort, NodeName};
+use kubetide_core::kube::object::ObjectRef;
+use kubetide_core::kube::paths;
+use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::state::{Membership, Stored};
-use kubetide_core::step::ApiAccess;
-use kubetide_core::{Code, Fact, Problem, Secret, paths};
+use kubetide_core::{Code, Fact, Problem, Secret};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{files, pki, state, systemd};
@@ -92,7 +93,7 @@ async fn kubelet_unit() -> Fact<Unit> {
     Fact::from_lookup(systemd::unit(systemd::KUBELET).await)
 }
 
-async fn runtime(socket: &CriSocket) -> Fact<Runtime> {
+async fn runtime_with_sandbox_image(socket: &CriSocket) -> Fact<Runtime> {
     Fact::from_result(async { Cri::new(socket)?.describe_with_sandbox_image().await }.await)
 }
 

@@ -5,16 +5,17 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use kubetide_core::Problem;
+use kubetide_core::codec::yaml;
 use kubetide_core::config::{CONTROL_PLANE_ROLE, ClusterConfig};
 use kubetide_core::etcd::EtcdUrl;
 use kubetide_core::facts::{Node, Pod};
-use kubetide_core::names::NodeName;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::NodeName;
+use kubetide_core::kube::object::{KUBE_SYSTEM, Kind, ObjectRef, percent_encode};
 use kubetide_core::planner::remove::Traces;
-use kubetide_core::render::manifests::{API_ENDPOINT_ANNOTATION, Component, ETCD_URL_ANNOTATION};
-use kubetide_core::render::objects::{
-    KUBE_SYSTEM, KUBEADM_CONFIG, Kind, ObjectRef, percent_encode,
-};
-use kubetide_core::{Problem, yaml};
+use kubetide_core::render::manifests::{API_ENDPOINT_ANNOTATION, ETCD_URL_ANNOTATION};
+use kubetide_core::render::objects::KUBEADM_CONFIG;
 use kubetide_drivers::api::{Api, ApiError};
 use serde_json::Value;
 

@@ -2,11 +2,12 @@
 
 use kubetide_core::config::LiveConfig;
 use kubetide_core::facts::PairPaths;
-use kubetide_core::planner::reconfigure::ReconfigureFacts;
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::paths;
+use kubetide_core::planner::apply::reconfigure::ReconfigureFacts;
 use kubetide_core::render::certs;
 use kubetide_core::state::Rollout;
-use kubetide_core::step::ApiAccess;
-use kubetide_core::{Problem, paths, problem};
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::etcd::LeaseId;
 use kubetide_drivers::pki;
 

@@ -8,12 +8,14 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use kubetide_core::config::DEFAULT_BIND_PORT;
-use kubetide_core::etcd::{EtcdUrl, Health, MemberStatus};
+use kubetide_core::engine::Failure;
+use kubetide_core::etcd::{EtcdAccess, EtcdCredential, EtcdPod, EtcdUrl, Health, MemberStatus};
 use kubetide_core::facts::{Budget, Node};
-use kubetide_core::names::HostPort;
-use kubetide_core::planner::remove::{self, ClusterFacts, RemoveFacts, Target};
-use kubetide_core::render::objects::{CLUSTER_INFO, KUBE_PUBLIC, KUBE_SYSTEM, Kind, ObjectRef};
-use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential, EtcdPod};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::names::HostPort;
+use kubetide_core::kube::object::{KUBE_PUBLIC, KUBE_SYSTEM, Kind, ObjectRef};
+use kubetide_core::planner::remove::{self, NodeInCluster, RemoveFacts, Target};
+use kubetide_core::render::objects::CLUSTER_INFO;
 use kubetide_core::{Fact, Problem, problem};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::etcd::{Etcd, LeaseId};
@@ -25,7 +27,6 @@ use super::nodes::{self, Roster};
 use super::{PROBE_TIMEOUT, admin, ready_api, with_retries};
 use crate::output::{Activity, Progress};
 use crate::wait::{self, because};
-use kubetide_core::engine::Failure;
 
 /// A live kubelet renews its Lease every ten seconds.
 const RENEWAL_WAIT: Duration = Duration::from_secs(13);
@@ -148,7 +149,7 @@ impl RemovalObserver {
         ready: &[(IpAddr, Option<ApiAccess>)],
         is_member_down: bool,
         progress: &Progress,
-    ) -> Result<ClusterFacts, Problem> {
+    ) -> Result<NodeInCluster, Problem> {
         let Overview { api, roster, .. } = overview;
         let node = roster.nodes.iter().find(|node| Some(&node.name) == target.node.as_ref());
         let is_own = |address: &IpAddr| node.is_some_and(|node| node.addresses.contains(address));
@@ -196,7 +197,7 @@ impl RemovalObserver {
         })
         .await?;
         let ready_apis = ready.iter().map(|(address, _)| *address).collect();
-        Ok(ClusterFacts {
+        Ok(NodeInCluster {
             api: access,
             node: node.cloned(),
             is_live,

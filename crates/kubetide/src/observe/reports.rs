@@ -4,28 +4,32 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use futures::future::join_all;
+use kubetide_core::base::problem::Refusal;
+use kubetide_core::config::hosts::Role;
 use kubetide_core::config::{DEFAULT_BIND_PORT, LiveConfig};
 use kubetide_core::etcd::Health;
 use kubetide_core::facts::{Budget, Node};
 use kubetide_core::fleet::objects::{self, Manifest};
-use kubetide_core::fleet::{
-    ClusterReport, HostReport, MemberReport, NodeReport, Role, Stage, UPGRADING_ANNOTATION,
-};
-use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::{HostPort, NodeName};
-use kubetide_core::planner::Refusal;
+use kubetide_core::fleet::{ClusterReport, HostReport, MemberReport, NodeReport, Stage};
+use kubetide_core::kube::annotations::{PENDING_ANNOTATION, UPGRADING_ANNOTATION};
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::{HostPort, NodeName};
+use kubetide_core::kube::object::{Kind, ObjectRef};
+use kubetide_core::kube::paths;
+use kubetide_core::kube::version::KubernetesVersion;
 use kubetide_core::planner::endpoint::Objects;
 use kubetide_core::planner::remove;
-use kubetide_core::render::manifests::Component;
-use kubetide_core::render::objects::{KUBELET_CONFIG, Kind, ObjectRef};
-use kubetide_core::step::{Overrides, PENDING_ANNOTATION};
-use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Code, Fact, Problem, paths, problem};
+use kubetide_core::render::kubeconfig::Kubeconfig;
+use kubetide_core::render::objects::KUBELET_CONFIG;
+use kubetide_core::step::Overrides;
+use kubetide_core::{Code, Fact, Problem, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, machine, network, pki};
 
 use super::cluster_view::ClusterObserver;
-use super::{PROBE_TIMEOUT, admin, agent, manifests, nodes, static_pods, this_host, with_retries};
+use super::{
+    PROBE_TIMEOUT, admin, agent, listed_objects, nodes, static_pods, this_host, with_retries,
+};
 
 pub async fn host() -> Result<HostReport, Problem> {
     let identity = this_host::identity().await?;
@@ -117,7 +121,7 @@ pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterR
     let kubelet = ObjectRef::system(Kind::ConfigMap, KUBELET_CONFIG);
     let departures = objects::departures_reference();
     let (kubeadm, kubelet, proxy, departures, due_objects) = with_retries(async || {
-        let due = manifests::due(&api, objects);
+        let due = listed_objects::due(&api, objects);
         tokio::try_join!(get(&kubeadm), get(&kubelet), get(&proxy), get(&departures), due)
     })
     .await?;

@@ -6,17 +6,20 @@ use std::path::{Path, PathBuf};
 use futures::future::{OptionFuture, join_all};
 use ipnet::IpNet;
 use jiff::Timestamp;
-use kubetide_core::cgroups::{self, Cgroups};
 use kubetide_core::config::DEFAULT_BIND_PORT;
+use kubetide_core::engine::Failure;
+use kubetide_core::facts::cgroups::{self, Cgroups};
 use kubetide_core::facts::{Node, Runtime, Sandbox};
-use kubetide_core::names::CriSocket;
-use kubetide_core::planner::reset::{
-    self, ApiServers, EtcdFacts, Evidence, Layout, Reset, ResetFacts, StackedEtcd,
-};
-use kubetide_core::render::objects::{KUBEADM_CONFIG, Kind, ObjectRef};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::names::CriSocket;
+use kubetide_core::kube::object::{Kind, ObjectRef};
+use kubetide_core::kube::paths;
+use kubetide_core::planner::reset::{self, ApiServers, DepartureFacts, Reset, ResetFacts};
+use kubetide_core::render::objects::KUBEADM_CONFIG;
 use kubetide_core::state::Stored;
-use kubetide_core::step::ApiAccess;
-use kubetide_core::{Fact, Problem, paths};
+use kubetide_core::state::layout::{Layout, StackedEtcd};
+use kubetide_core::state::reset::Evidence;
+use kubetide_core::{Fact, Problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cgroups::Hierarchies;
 use kubetide_drivers::cri::{self, Cri};
@@ -25,7 +28,6 @@ use kubetide_drivers::{files, machine, mounts, network, systemd};
 
 use super::etcd::status_until;
 use super::{PROBE_TIMEOUT, admin, kubelet_unit, nodes, ready_api, this_host};
-use kubetide_core::engine::Failure;
 
 pub async fn observe(
     reset: &Reset,
@@ -125,14 +127,13 @@ async fn pods(facts: &ResetFacts) -> (Fact<Runtime>, Fact<Vec<Sandbox>>) {
         None => return (Fact::Absent, Fact::Absent),
     };
     let listed = async { Cri::new(&socket)?.sandboxes().await };
-    let described =
-        async { Fact::from_result(async { Cri::new(&socket)?.describe().await }.await) };
+    let described = async { Cri::new(&socket)?.describe().await };
     let (runtime, sandboxes) = tokio::join!(described, listed);
     match sandboxes {
         Err(error) if !had_pods && (error.is_not_cri() || !socket.path().exists()) => {
             (Fact::Absent, Fact::Absent)
         }
-        sandboxes => (runtime, Fact::from_result(sandboxes)),
+        sandboxes => (Fact::from_result(runtime), Fact::from_result(sandboxes)),
     }
 }
 
@@ -159,9 +160,9 @@ async fn member(
     is_open: bool,
     admin: &Path,
     lease: Option<LeaseId>,
-) -> Result<EtcdFacts, Problem> {
+) -> Result<DepartureFacts, Problem> {
     let on_disk = stacked.data_dir.as_deref().map(etcd::read_data_dir).transpose()?.flatten();
-    let mut facts = EtcdFacts { on_disk, ..EtcdFacts::default() };
+    let mut facts = DepartureFacts { on_disk, ..DepartureFacts::default() };
     if !is_open {
         return Ok(facts);
     }
@@ -170,13 +171,13 @@ async fn member(
         let is_enough = |status: &_| {
             reset::may_leave(
                 stacked,
-                &EtcdFacts { status: Fact::Known(Clone::clone(status)), ..facts.clone() },
+                &DepartureFacts { status: Fact::Known(Clone::clone(status)), ..facts.clone() },
             )
         };
-        status_until(&Etcd::new(&stacked.access(&facts)).await?, lease, is_enough).await
+        status_until(&Etcd::new(&facts.access(stacked)).await?, lease, is_enough).await
     };
     let status = Fact::from_result(status.await);
-    Ok(EtcdFacts { status, ..facts })
+    Ok(DepartureFacts { status, ..facts })
 }
 
 /// Whether this host's API server is the only ready one, and else the others.

@@ -7,19 +7,20 @@ use futures::future::join_all;
 use jiff::Timestamp;
 use kubetide_core::config::{ClusterConfig, NodeRegistration};
 use kubetide_core::facts::{Files, KubeconfigFile, PairPaths};
-use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::planner::reset::Evidence;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::paths;
+use kubetide_core::kube::version::KubernetesVersion;
 use kubetide_core::planner::setup::{self, SetupFacts};
-use kubetide_core::render::manifests::Component;
+use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::render::{ControlPlaneNode, certs, rootless};
+use kubetide_core::state::reset::Evidence;
 use kubetide_core::state::{Before, Stored};
-use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Fact, Problem, paths};
+use kubetide_core::{Fact, Problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{accounts, files, machine, network, pki, systemd};
 
-use super::{PROBE_TIMEOUT, kubelet_unit, read_files, runtime};
+use super::{PROBE_TIMEOUT, kubelet_unit, read_files, runtime_with_sandbox_image};
 
 const KUBECONFIGS: [&str; 6] = [
     paths::ADMIN_CONF,
@@ -45,7 +46,7 @@ pub async fn host(
         machine::observe(kubelet_version),
         machine::profile(),
         kubelet_unit(),
-        runtime(&node.cri_socket),
+        runtime_with_sandbox_image(&node.cri_socket),
         systemd::command_line(systemd::KUBELET)
     );
     if stored == Stored::default() {

@@ -4,14 +4,13 @@
 use std::path::Path;
 
 use kubetide_core::config::{Arg, ClusterConfig};
+use kubetide_core::engine::Failure;
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::object::{Kind, ObjectRef};
 use kubetide_core::problem;
-use kubetide_core::render::objects::{Kind, ObjectRef};
-use kubetide_core::step::ApiAccess;
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, pki};
 use serde_json::Value;
-
-use kubetide_core::engine::Failure;
 
 /// Refuses only on evidence from the cluster: what it does not publish proves nothing.
 pub async fn check(cluster: &ClusterConfig, admin: &ApiAccess) -> Result<(), Failure> {

@@ -1,19 +1,19 @@
 //! The control plane's static pods on this host: their manifests, and the containers that run.
 
-use kubetide_core::facts::Container;
+use kubetide_core::facts::{Container, StaticPod};
+use kubetide_core::kube::annotations::PARKED_LABEL;
+use kubetide_core::kube::component::Component;
 use kubetide_core::node::RunningPod;
-use kubetide_core::render::manifests::{Component, StaticPod};
-use kubetide_core::step::PARKED_LABEL;
 use kubetide_drivers::cri::{Cri, CriError};
 use kubetide_drivers::files;
 
-pub struct Running {
+pub struct RunningComponent {
     pub component: Component,
     pub container: Container,
     pub pod: RunningPod,
 }
 
-pub async fn running(cri: &Cri) -> Result<Vec<Running>, CriError> {
+pub async fn running(cri: &Cri) -> Result<Vec<RunningComponent>, CriError> {
     let (containers, pods) = tokio::try_join!(cri.containers(), cri.sandboxes())?;
     let describe = |container: Container| {
         let component = Component::ALL.into_iter().find(|it| it.name() == container.name)?;
@@ -22,7 +22,7 @@ pub async fn running(cri: &Cri) -> Result<Vec<Running>, CriError> {
         let is_stand_in = pod.labels.contains_key(PARKED_LABEL);
         let pod =
             RunningPod { container: container.id.clone(), uid: pod.uid()?.clone(), is_stand_in };
-        Some(Running { component, container, pod })
+        Some(RunningComponent { component, container, pod })
     };
     Ok(containers.into_iter().filter(|it| it.running).filter_map(describe).collect())
 }

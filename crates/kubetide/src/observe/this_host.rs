@@ -2,12 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
+use kubetide_core::Problem;
+use kubetide_core::codec::yaml;
 use kubetide_core::config::ResetConfig;
-use kubetide_core::kubeconfig::Kubeconfig;
-use kubetide_core::names::NodeName;
-use kubetide_core::planner::reset::{Evidence, Layout, LayoutFacts, StackedEtcd};
+use kubetide_core::kube::names::NodeName;
+use kubetide_core::kube::paths;
+use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::state::Stored;
-use kubetide_core::{Problem, paths, yaml};
+use kubetide_core::state::layout::{Layout, LayoutFacts, StackedEtcd};
+use kubetide_core::state::reset::Evidence;
 use kubetide_drivers::etcd;
 use kubetide_drivers::{files, machine, pki, systemd};
 

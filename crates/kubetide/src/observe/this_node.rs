@@ -11,17 +11,19 @@ use jiff::Timestamp;
 use kubetide_core::agent::lease::Lease;
 use kubetide_core::config::ResetConfig;
 use kubetide_core::etcd::{LocalMember, MemberStatus, Probed};
-use kubetide_core::facts::Node;
-use kubetide_core::names::CriSocket;
+use kubetide_core::facts::{Node, StaticPod};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::CriSocket;
+use kubetide_core::kube::object::ObjectRef;
+use kubetide_core::kube::paths;
 use kubetide_core::node::{NodeFacts, RunningPod};
-use kubetide_core::planner::existing::Existing;
 use kubetide_core::planner::recovery::manifest::Manifest;
-use kubetide_core::planner::reset::{EtcdFacts, Layout, StackedEtcd};
-use kubetide_core::render::manifests::{Component, StaticPod};
-use kubetide_core::render::objects::ObjectRef;
+use kubetide_core::planner::setup::existing::Existing;
 use kubetide_core::state::SavedFile;
-use kubetide_core::step::{ApiAccess, RolloutStep, Step};
-use kubetide_core::{Fact, Problem, Secret, paths};
+use kubetide_core::state::layout::{Layout, StackedEtcd};
+use kubetide_core::step::{RolloutStep, Step};
+use kubetide_core::{Fact, Problem, Secret};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::cri::{Cri, CriError};
 use kubetide_drivers::etcd::{self, Etcd, LeaseId};
@@ -131,26 +133,25 @@ async fn member(
     };
     let Some(local) = stacked.cloned().or_else(standalone) else { return Ok(None) };
     let on_disk = local.data_dir.as_deref().map(etcd::read_data_dir).transpose()?.flatten();
-    let mut known = EtcdFacts { on_disk, ..EtcdFacts::default() };
     let mut has_alarm = false;
     let ask = async {
-        let etcd = Etcd::new(&local.access(&known)).await?;
+        let etcd = Etcd::new(&local.access(on_disk.as_ref(), None)).await?;
         let is_whole = |status: &MemberStatus| status.voters().all(Probed::is_healthy_voter);
         let status = status_until(&etcd, lease, is_whole).await?;
         has_alarm =
             etcd.stats(&status, SHORT_TIMEOUT).await.values().any(|it| !it.alarms.is_empty());
         Ok::<_, etcd::EtcdError>(status)
     };
-    known.status = Fact::from_result(ask.await);
-    let by_url = || local.peer_urls.iter().find_map(|url| known.status.known()?.with_peer_url(url));
-    let own = known.on_disk.as_ref().and_then(|disk| Some(disk.identity?.member));
+    let status = Fact::from_result(ask.await);
+    let by_url = || local.peer_urls.iter().find_map(|url| status.known()?.with_peer_url(url));
+    let own = on_disk.as_ref().and_then(|disk| Some(disk.identity?.member));
     let own = own.or_else(|| Some(by_url()?.member.id));
-    let members = known.on_disk.as_ref().and_then(|disk| disk.members.as_ref());
+    let members = on_disk.as_ref().and_then(|disk| disk.members.as_ref());
     let is_only_member = members.is_some_and(|members| members.len() == 1);
     Ok(Some(LocalMember {
         is_only_member,
         has_alarm,
-        ..LocalMember::new(local.access(&known), own, known.status)
+        ..LocalMember::new(local.access(on_disk.as_ref(), status.known()), own, status)
     }))
 }
 

@@ -3,12 +3,13 @@
 
 use std::path::Path;
 
+use kubetide_core::Problem;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::paths;
 use kubetide_core::node::restart::without_stand_in;
-use kubetide_core::node::unfinished::Records;
-use kubetide_core::render::manifests::Component;
+use kubetide_core::state::unfinished::Records;
 use kubetide_core::state::upgrade::Attempt;
 use kubetide_core::state::{Rollout, UPGRADE};
-use kubetide_core::{Problem, paths};
 use kubetide_drivers::state;
 
 use super::kubelet_keys_created;

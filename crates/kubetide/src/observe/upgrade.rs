@@ -7,17 +7,17 @@ use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
 use kubetide_core::config::{ComponentConfig, DEFAULT_BIND_PORT};
 use kubetide_core::engine::Failure;
-use kubetide_core::etcd::{LocalMember, Probed};
+use kubetide_core::etcd::{EtcdAccess, EtcdCredential, LocalMember, Probed};
 use kubetide_core::facts::Node;
-use kubetide_core::names::ImageRef;
+use kubetide_core::kube::access::{ApiAccess, ApiCredential};
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::ImageRef;
+use kubetide_core::kube::object::{Kind, ObjectRef};
+use kubetide_core::kube::version::KubernetesVersion;
 use kubetide_core::node::NodeFacts;
-use kubetide_core::planner::upgrade::{self, ClusterFacts, Upgrade, UpgradeFacts};
-use kubetide_core::render::manifests::Component;
-use kubetide_core::render::objects::{KUBELET_CONFIG, Kind, ObjectRef};
-use kubetide_core::step::{
-    ApiAccess, ApiCredential, ClusterStep, EtcdAccess, EtcdCredential, PodStep, Step, UpgradeStep,
-};
-use kubetide_core::version::KubernetesVersion;
+use kubetide_core::planner::upgrade::{self, Upgrade, UpgradeCluster, UpgradeFacts};
+use kubetide_core::render::objects::KUBELET_CONFIG;
+use kubetide_core::step::{ClusterStep, PodStep, Step, UpgradeStep};
 use kubetide_core::{Code, Fact, Problem, Secret, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
@@ -129,7 +129,7 @@ async fn add_control_plane(upgrade: &Upgrade, facts: &mut UpgradeFacts) -> Resul
 }
 
 /// In the middle of an attempt the API may well be down, and is not waited for.
-async fn cluster(node: &NodeFacts, is_midway: bool) -> Result<ClusterFacts, Problem> {
+async fn cluster(node: &NodeFacts, is_midway: bool) -> Result<UpgradeCluster, Problem> {
     let (access, own, name) = (&node.access, node.api, &node.name);
     let api = Api::connect(access).await?;
     if is_midway {
@@ -139,7 +139,7 @@ async fn cluster(node: &NodeFacts, is_midway: bool) -> Result<ClusterFacts, Prob
     let read = async || tokio::try_join!(nodes::kubeadm_config(&api), api.get(&kubelet));
     let (map, kubelet_map) = with_retries(read).await?;
     let text = kubelet_map.as_ref().and_then(|map| map["data"]["kubelet"].as_str());
-    let mut facts = ClusterFacts {
+    let mut facts = UpgradeCluster {
         api: access.clone(),
         config: nodes::cluster_config(&map, own.map_or(DEFAULT_BIND_PORT, |api| api.port()))?,
         kubelet: ComponentConfig::from_stored(text.unwrap_or_default())

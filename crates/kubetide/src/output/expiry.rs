@@ -5,7 +5,7 @@ use std::path::Path;
 
 use jiff::Timestamp;
 use kubetide_core::facts::Pair;
-use kubetide_core::planner::renew::{Inventory, Renewable};
+use kubetide_core::planner::certs::renew::{Inventory, Renewable};
 use kubetide_core::render::certs::Authority;
 use kubetide_core::{Code, Fact, Problem};
 use serde_json::{Value, json};

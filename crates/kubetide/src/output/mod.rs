@@ -13,11 +13,11 @@ use std::cell::{Cell, RefCell};
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
+use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::{Problem, problem};
 use serde::Serialize;
 
-use crate::name;
-use kubetide_core::engine::{Exit, Failure};
+use crate::binary_name;
 
 /// How often a wait repeats itself where every update takes a line.
 const WAIT_REMINDER: Duration = Duration::from_secs(10);
@@ -116,7 +116,7 @@ impl Progress {
 
     /// For `init`, `join` and `reset`, whose phases kubeadm's callers follow on standard output.
     pub fn narrate_as_kubeadm(&self, format: report::Format) {
-        self.steps_go_to_stdout.set(name::is_kubeadm() && format == report::Format::Text);
+        self.steps_go_to_stdout.set(binary_name::is_kubeadm() && format == report::Format::Text);
     }
 
     /// Shows `work` as a step, from its start to its end.
@@ -166,7 +166,7 @@ impl Progress {
         failure.problems.iter().for_each(|problem| self.emit(&Event::Error(problem)));
         let Failure { exit, changed, .. } = *failure;
         self.emit(&Event::Exit {
-            code: name::exit_code(exit),
+            code: binary_name::exit_code(exit),
             is_refusal: exit == Exit::Refused,
             changed,
         });
@@ -216,12 +216,12 @@ impl Activity<'_> {
 
 /// A reader that has gone away must not stop an operation half way, so errors are dropped.
 pub fn to_stderr(text: &str) {
-    let _ = std::io::stderr().write_all(name::in_commands(text).as_bytes());
+    let _ = std::io::stderr().write_all(binary_name::in_commands(text).as_bytes());
 }
 
 /// Lines for a person, in which there may be commands to run.
 pub fn print(text: &str) -> Result<(), Problem> {
-    print_data(&format!("{}\n", name::in_commands(text.trim_end_matches('\n'))))
+    print_data(&format!("{}\n", binary_name::in_commands(text.trim_end_matches('\n'))))
 }
 
 /// A result that could not be delivered is a failure, unless its reader chose to stop reading.

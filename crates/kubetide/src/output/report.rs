@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use kubetide_core::plan::{Plan, Task};
-use kubetide_core::planner::phase::Phase;
+use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::step::{FileStep, Step};
 use serde_json::{Value, json};
 

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use kubetide_core::base::words::{bytes, count};
 use kubetide_core::etcd::quorum;
 use kubetide_core::facts::Runs;
 use kubetide_core::health::status::{MemberRow, Part, PartState, Row, Status};
-use kubetide_core::words::{bytes, count};
 
 use super::report::{table, wrap};
 

@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::str::FromStr;
 
-use kubetide_core::jsonpath::Template;
-use kubetide_core::{Problem, problem, yaml};
+use kubetide_core::codec::jsonpath::Template;
+use kubetide_core::codec::yaml;
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::files;
 use serde_json::Value;
 

@@ -3,13 +3,21 @@
 use std::path::Path;
 use std::time::Duration;
 
+use kubetide_core::Problem;
+use kubetide_core::codec::{merge, yaml};
+use kubetide_core::engine::Failure;
 use kubetide_core::fleet::JoinCredentials;
 use kubetide_core::fleet::objects::{self, Manifest};
-use kubetide_core::names::NodeName;
-use kubetide_core::render::objects::{KUBEADM_CONFIG, KUBELET_CONFIG, Kind, ObjectRef};
-use kubetide_core::step::{ApiAccess, Change, ClusterOrder, ClusterStep};
-use kubetide_core::token::{TokenLifetime, TokenSpec};
-use kubetide_core::{Problem, merge, paths, yaml};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::names::NodeName;
+use kubetide_core::kube::object::{Kind, ObjectRef};
+use kubetide_core::kube::paths;
+use kubetide_core::kube::token::{TokenLifetime, TokenSpec};
+use kubetide_core::node::drain;
+use kubetide_core::plan::{After, Plan};
+use kubetide_core::planner::apply::upgrade::check_kubelet;
+use kubetide_core::render::objects::{KUBEADM_CONFIG, KUBELET_CONFIG};
+use kubetide_core::step::{Change, ClusterOrder, ClusterStep};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::crypto;
 use serde_json::{Value, json};
@@ -19,15 +27,11 @@ use super::{PHASE, wait_for};
 use crate::engine::{self, Mode};
 use crate::fleet::{JOIN_CREDENTIALS_REUSE, protocol_error};
 use crate::observe::cluster_view::ClusterObserver;
-use crate::observe::manifests::Catalog;
-use crate::observe::sharing::{self, CertificateUpload};
+use crate::observe::join_credentials::{self, CertificateUpload};
+use crate::observe::listed_objects::Catalog;
 use crate::observe::{admin, nodes};
 use crate::output::Progress;
 use crate::wait::because;
-use kubetide_core::engine::Failure;
-use kubetide_core::node::drain;
-use kubetide_core::plan::{After, Plan};
-use kubetide_core::planner::apply::upgrade::check_kubelet;
 
 const SETTLING: Duration = Duration::from_mins(1);
 /// For static pods that a new kubelet restarts. The first start finds the old pod's port in use.
@@ -51,12 +55,12 @@ pub async fn join_credentials(
         vec![ClusterStep::CreateTokens { tokens: vec![(token.clone(), spec)], update: false }];
     let mut certificate_key = None;
     if for_control_plane {
-        let sharing = CertificateUpload::observe(&access, kubeconfig, None).await?;
-        certificate_key = Some(sharing.key.clone());
-        steps.extend(sharing.steps());
+        let certificates = CertificateUpload::observe(&access, kubeconfig, None).await?;
+        certificate_key = Some(certificates.key.clone());
+        steps.extend(certificates.steps());
     }
     take(&access, steps, progress).await?;
-    let command = sharing::join_command(kubeconfig, &token)?;
+    let command = join_credentials::join_command(kubeconfig, &token)?;
     Ok(JoinCredentials { endpoint: command.endpoint, token, pins: command.pins, certificate_key })
 }
 

@@ -3,14 +3,14 @@
 use std::path::Path;
 use std::process::{Output, Stdio};
 
+use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::{Problem, Secret, problem};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
 
-use crate::fleet::wire::Leftovers;
+use crate::fleet::protocol::Leftovers;
 use crate::output::{self, Progress};
-use kubetide_core::engine::{Exit, Failure};
 
 /// Its progress is relayed live. Its result may hold a token, so only the leftovers are passed on.
 pub async fn run(

@@ -13,20 +13,21 @@ use std::io::BufRead;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kubetide_core::{Problem, paths, problem};
+use kubetide_core::engine::Failure;
+use kubetide_core::kube::paths;
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::host_lock::{self, HostLock, LockError};
 use kubetide_drivers::{files, machine, ssh};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
+use crate::fleet::protocol::{HEARTBEAT, HELLO, Reply, Request, SILENCE};
 use crate::fleet::protocol_error;
-use crate::fleet::wire::{HEARTBEAT, HELLO, Reply, Request, SILENCE};
 use crate::observe::agent::OWN_BINARY;
 use crate::observe::reports;
 use crate::output::{self, Activity, Progress, Style};
 use crate::wait::{self, NotYet, because};
-use kubetide_core::engine::Failure;
 
 const PHASE: &str = "apply";
 const LOCK: &str = "/run/kubetide-apply.lock";

@@ -7,9 +7,10 @@ mod netfilter;
 mod owners;
 mod routes;
 
-use super::{Action, Baseline, Evidence, Inventory, Removal};
-use crate::plan::Kept;
 use owners::{Claim, Owners};
+
+use super::{Action, Baseline, Evidence, Inventory, Removal};
+use crate::base::kept::Kept;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Verdicts {

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use super::AgentFacts;
 use crate::agent::{STATUS_ADDRESS, Settings};
+use crate::base::words::list;
 use crate::config::{Arg, ClusterConfig, FloatingAddress, FloatingMode};
-use crate::names::{Host, HostPort};
+use crate::kube::names::{Host, HostPort};
 use crate::network::{Link, link_for};
-use crate::words::list;
 use crate::{Code, Problem, problem};
 
 #[derive(Clone, Debug, Default)]
@@ -72,7 +72,7 @@ pub fn check(
     server: &Server,
     facts: &AgentFacts,
 ) -> Result<Vec<String>, Problem> {
-    let around = &facts.surroundings;
+    let around = &facts.environment;
     if around.status_port_is_taken && !facts.unit.known().is_some_and(|unit| unit.active) {
         let port = STATUS_ADDRESS.port();
         return Err(problem!(PortInUse, "the agent's port {port} is in use")

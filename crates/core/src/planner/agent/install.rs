@@ -6,15 +6,17 @@ use std::path::PathBuf;
 
 use super::{AgentFacts, Installation, PHASE, Server, check, may_confuse_kubelet};
 use crate::agent::{SETTINGS, Settings};
+use crate::base::problem::Refusal;
+use crate::base::words::list;
 use crate::config::{AgentConfig, AgentFlags, FloatingMode};
 use crate::facts::Node;
-use crate::names::{Host, HostPort};
+use crate::kube::access::ApiAccess;
+use crate::kube::names::{Host, HostPort};
+use crate::kube::paths;
 use crate::plan::{After, Plan, Task};
-use crate::planner::Refusal;
 use crate::render::{RenderedFile, kubelet};
-use crate::step::{ApiAccess, FileStep, KubeletStep};
-use crate::words::list;
-use crate::{Problem, paths, problem, state};
+use crate::step::{FileStep, KubeletStep};
+use crate::{Problem, problem, state};
 
 #[derive(Clone, Debug)]
 pub struct InstallFacts {
@@ -39,7 +41,7 @@ pub fn choose(flags: &AgentFlags, facts: &AgentFacts) -> Result<AgentConfig, Pro
     let shared = Some(facts.cluster.config.clone()).filter(AgentConfig::is_wanted);
     let known = shared.or(own.map(|own| own.cluster)).unwrap_or_default();
     let is_on_lo = |address| {
-        facts.surroundings.permanent_interface(address).is_some_and(|link| link.name == "lo")
+        facts.environment.permanent_interface(address).is_some_and(|link| link.name == "lo")
     };
     let implied = (known.floating.is_none() && flags.vip.is_some_and(is_on_lo))
         .then_some(FloatingMode::Routed);

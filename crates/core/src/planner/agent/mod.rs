@@ -11,14 +11,17 @@ use std::path::{Path, PathBuf};
 pub use check::{Server, VipEnvironment, VipManager, check, mentions};
 
 use crate::agent::lease::{self, Lease};
-use crate::agent::{BINARY_COPY, LEAVING_ANNOTATION, SETTINGS_DIR, Settings, Status};
+use crate::agent::{BINARY_COPY, SETTINGS_DIR, Settings, Status};
 use crate::config::{AgentConfig, Arg, FloatingMode, NodeRegistration};
 use crate::facts::{Files, Machine, Node, Unit};
-use crate::names::NodeName;
+use crate::kube::access::ApiAccess;
+use crate::kube::annotations::LEAVING_ANNOTATION;
+use crate::kube::names::NodeName;
+use crate::kube::object::{Object, ObjectRef};
 use crate::plan::{After, Plan, Task};
-use crate::render::objects::{self, Object, ObjectRef};
-use crate::step::{AgentStep, ApiAccess, ClusterStep, FileStep, NodeStep};
-use crate::{Fact, Problem, render, state};
+use crate::render::{self, objects};
+use crate::step::{AgentStep, ClusterStep, FileStep, NodeStep};
+use crate::{Fact, Problem, state};
 
 pub const PHASE: &str = "agent";
 
@@ -33,7 +36,7 @@ pub struct AgentFacts {
     pub status: Option<Status>,
     pub credential_works: bool,
     pub cluster: Shared,
-    pub surroundings: VipEnvironment,
+    pub environment: VipEnvironment,
 }
 
 /// What the agents have in the cluster.

@@ -1,10 +1,12 @@
 //! `agent uninstall`: hands the VIP over, and removes the agent.
 
 use super::{PHASE, Shared};
-use crate::names::NodeName;
-use crate::plan::{After, Kept, Plan, Task};
-use crate::step::{AgentStep, ApiAccess, ClusterStep, NodeStep};
-use crate::words::list;
+use crate::base::kept::Kept;
+use crate::base::words::list;
+use crate::kube::access::ApiAccess;
+use crate::kube::names::NodeName;
+use crate::plan::{After, Plan, Task};
+use crate::step::{AgentStep, ClusterStep, NodeStep};
 use crate::{Fact, problem};
 
 #[derive(Clone, Debug, Default)]

@@ -4,10 +4,9 @@ use std::net::IpAddr;
 
 use super::ApplyFacts;
 use crate::config::ClusterFile;
-use crate::fleet::{
-    ClusterReport, HostReport, Listed, MemberReport, NodeReport, Role, Stage, Target,
-};
-use crate::names::{CaPin, NodeName};
+use crate::config::hosts::{Listed, Role, Target};
+use crate::fleet::{ClusterReport, HostReport, MemberReport, NodeReport, Stage};
+use crate::kube::names::{CaPin, NodeName};
 use crate::{Code, Fact, Problem, problem};
 
 /// A host of the file, with its report.

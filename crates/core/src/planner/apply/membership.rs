@@ -2,9 +2,11 @@
 
 use super::inventory::{ListedHost, UnlistedNode};
 use super::{PlanBuilder, check_has_endpoint, in_cluster, names};
-use crate::fleet::{ClusterReport, Role, Stage};
-use crate::names::{Host, HostPort};
-use crate::plan::{After, Kept};
+use crate::base::kept::Kept;
+use crate::config::hosts::Role;
+use crate::fleet::{ClusterReport, Stage};
+use crate::kube::names::{Host, HostPort};
+use crate::plan::After;
 use crate::step::{ClusterOrder, HostOrder};
 use crate::{Fact, Problem, problem};
 

@@ -3,8 +3,10 @@
 //! Every step is a whole operation on one host, which can be repeated and has its own refusals.
 //! What is decided here is which of them are due, and in what order.
 
+pub mod install_kubelet;
 pub mod inventory;
 mod membership;
+pub mod reconfigure;
 mod rolling;
 mod rollout;
 pub mod upgrade;
@@ -16,17 +18,17 @@ use std::num::NonZeroUsize;
 use inventory::ListedHost;
 use upgrade::{Backlog, is_behind};
 
-use super::Refusal;
-use super::upgrade::ManifestEdits;
-use crate::config::ClusterFile;
+use crate::base::problem::Refusal;
+use crate::base::words::{list, some_of};
+use crate::config::hosts::{Role, Target};
+use crate::config::{ClusterFile, ManifestEdits};
 use crate::fleet::objects::Manifest;
-use crate::fleet::{ClusterReport, HostReport, Role, Script, Stage, Target};
-use crate::names::NodeName;
-use crate::node::unfinished::Unfinished;
+use crate::fleet::{ClusterReport, HostReport, Script, Stage};
+use crate::kube::names::NodeName;
+use crate::kube::version::KubernetesVersion;
 use crate::plan::{After, Plan, Task};
+use crate::state::unfinished::Unfinished;
 use crate::step::{ClusterOrder, HostOrder, KubeletInstall, Overrides, RemoteStep};
-use crate::version::KubernetesVersion;
-use crate::words::{list, some_of};
 use crate::{Fact, Problem, problem};
 
 const PHASE: &str = "apply";

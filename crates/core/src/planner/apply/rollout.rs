@@ -6,14 +6,15 @@
 use super::inventory::{ListedHost, UnlistedNode};
 use super::rolling::{Pace, check_members_can_restart};
 use super::{Apply, PlanBuilder, in_cluster, names, on};
+use crate::base::words::list;
+use crate::config::hosts::{Role, Target};
 use crate::config::{AgentConfig, LiveConfig};
-use crate::fleet::{ClusterReport, HostReport, Role, Stage, Target};
-use crate::names::HostPort;
+use crate::fleet::{ClusterReport, HostReport, Stage};
+use crate::kube::names::HostPort;
 use crate::plan::{After, Task};
 use crate::planner::endpoint;
 use crate::state::Rollout;
 use crate::step::{Change, ClusterOrder, HostOrder};
-use crate::words::list;
 use crate::{Problem, problem};
 
 pub(super) struct DesiredState {

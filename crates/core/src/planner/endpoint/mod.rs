@@ -12,19 +12,20 @@ use std::path::Path;
 pub use objects::{Objects, redirect};
 use serde_json::json;
 
-use super::Refusal;
+use crate::base::problem::Refusal;
+use crate::base::words::list;
 use crate::config::KeyAlgorithm;
 use crate::facts::{Certificate, Files, Node, PairPaths};
-use crate::kubeconfig::Kubeconfig;
-use crate::names::{Host, HostPort, NodeName};
+use crate::kube::access::ApiAccess;
+use crate::kube::annotations::PENDING_ANNOTATION;
+use crate::kube::names::{Host, HostPort, NodeName};
+use crate::kube::object::ObjectRef;
+use crate::kube::paths;
 use crate::plan::{After, Plan, Task};
 use crate::render::certs::CertSpec;
-use crate::render::objects::ObjectRef;
-use crate::step::{
-    ApiAccess, ClusterStep, FileStep, KeyPolicy, KubeletStep, PENDING_ANNOTATION, PkiStep,
-};
-use crate::words::list;
-use crate::{Problem, paths, problem};
+use crate::render::kubeconfig::Kubeconfig;
+use crate::step::{ClusterStep, FileStep, KeyPolicy, KubeletStep, PkiStep};
+use crate::{Problem, problem};
 
 const PHASE: &str = "endpoint";
 pub const KUBECONFIGS: [&str; 3] =

@@ -3,12 +3,12 @@
 
 use serde_json::{Value, json};
 
-use crate::kubeconfig::Kubeconfig;
-use crate::names::HostPort;
-use crate::render::objects::{
-    CLUSTER_INFO, GENERATED_HASH, KUBE_PUBLIC, KUBEADM_CONFIG, Kind, ObjectRef, generated_hash,
-};
-use crate::{Problem, problem, yaml};
+use crate::codec::yaml;
+use crate::kube::names::HostPort;
+use crate::kube::object::{KUBE_PUBLIC, Kind, ObjectRef};
+use crate::render::kubeconfig::Kubeconfig;
+use crate::render::objects::{CLUSTER_INFO, GENERATED_HASH, KUBEADM_CONFIG, generated_hash};
+use crate::{Problem, problem};
 
 const PROXY: &str = "kube-proxy";
 const PROXY_KUBECONFIG: &str = "kubeconfig.conf";

@@ -6,22 +6,25 @@ use sha2::{Digest, Sha256};
 
 use super::ADMIN_BINDING;
 use crate::agent::Settings;
-use crate::config::{ComponentConfig, InitConfig, NodeRegistration, duration};
-use crate::names::HostPort;
-use crate::patch::Target;
+use crate::base::words::list;
+use crate::codec::duration;
+use crate::codec::patch::Target;
+use crate::config::{ComponentConfig, InitConfig, NodeRegistration};
+use crate::kube::access::ApiAccess;
+use crate::kube::names::HostPort;
+use crate::kube::object::{Kind, Object};
+use crate::kube::paths;
+use crate::kube::token::TokenLifetime;
 use crate::plan::{Plan, Task};
 use crate::planner::agent;
-use crate::planner::pki::PkiPlanner;
+use crate::planner::setup::pki::PkiPlanner;
+use crate::planner::setup::static_pods::StaticPods;
 use crate::planner::setup::{Setup, SetupFacts};
-use crate::planner::static_pods::StaticPods;
 use crate::render::certs::{self, Authority};
-use crate::render::objects::{self, Kind, Object};
-use crate::render::{ControlPlaneNode, HostProfile, kubelet};
+use crate::render::{ControlPlaneNode, HostProfile, kubelet, objects};
 use crate::state::{InitSecrets, Intent, Journal, Once};
-use crate::step::{ApiAccess, ClusterStep};
-use crate::token::TokenLifetime;
-use crate::words::list;
-use crate::{Problem, paths, problem};
+use crate::step::ClusterStep;
+use crate::{Problem, problem};
 
 #[derive(Clone, Debug)]
 pub struct Init {

@@ -7,22 +7,24 @@ use std::collections::BTreeSet;
 
 pub use intent::Init;
 
-use super::Refusal;
 use super::agent::{self, AgentFacts, Installation, Server};
-use super::phase::RECORD;
-use super::pki::PkiPlanner;
+use super::setup::phase::RECORD;
+use super::setup::pki::PkiPlanner;
+use super::setup::static_pods::StaticPods;
 use super::setup::{Setup, SetupFacts, check_same_intent, finish_if_done};
-use super::static_pods::StaticPods;
+use crate::base::problem::Refusal;
 use crate::config::InitConfig;
-use crate::facts::PairPaths;
+use crate::facts::{PairPaths, StaticPod};
+use crate::kube::access::ApiAccess;
+use crate::kube::component::Component;
+use crate::kube::object::{Kind, ObjectRef};
+use crate::kube::paths;
 use crate::plan::{After, Plan, Task};
-use crate::preflight::Preflight;
+use crate::planner::setup::preflight::Preflight;
 use crate::render::certs::{self, Authority, KubeconfigSpec};
-use crate::render::manifests::{Component, StaticPod};
-use crate::render::objects::{self, ObjectRef};
 use crate::state::{Intent, Origin};
-use crate::step::{ApiAccess, ClusterStep, FileStep, StateStep};
-use crate::{Problem, paths, problem};
+use crate::step::{ClusterStep, FileStep, StateStep};
+use crate::{Problem, problem};
 
 const WAIT: &str = "wait-control-plane";
 const ADMIN_BINDING: &str = "the admins' role binding";
@@ -232,5 +234,5 @@ fn populate(
 }
 
 pub fn uploaded_certificates() -> ObjectRef {
-    ObjectRef::system(objects::Kind::Secret, "kubeadm-certs")
+    ObjectRef::system(Kind::Secret, "kubeadm-certs")
 }

@@ -6,18 +6,21 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::{Init, keys, preflight, static_pods, uploaded_certificates};
+use crate::base::problem::Refusal;
+use crate::codec::merge;
 use crate::config::InitConfig;
-use crate::names::HostPort;
+use crate::kube::access::ApiAccess;
+use crate::kube::names::HostPort;
+use crate::kube::object::{Kind, Object, ObjectRef};
+use crate::kube::paths;
 use crate::plan::{After, Plan, Task};
-use crate::planner::Refusal;
-use crate::planner::phase::{PREFLIGHT, Phase};
-use crate::planner::pki::PkiPlanner;
 use crate::planner::setup::SetupFacts;
-use crate::render::certs;
-use crate::render::objects::{self, Kind, Object, ObjectRef};
+use crate::planner::setup::phase::{PREFLIGHT, Phase};
+use crate::planner::setup::pki::PkiPlanner;
+use crate::render::{certs, objects};
 use crate::state::Once;
-use crate::step::{ApiAccess, ClusterStep};
-use crate::{Problem, merge, paths, problem};
+use crate::step::ClusterStep;
+use crate::{Problem, problem};
 
 #[derive(Clone, Debug, Default)]
 pub struct PhaseFacts {

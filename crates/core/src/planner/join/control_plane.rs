@@ -10,22 +10,24 @@ use super::{
     BOOTSTRAP, CHECK_ETCD, Discovered, Join, JoinFacts, LATE_ETCD, await_bootstrap,
     write_bootstrap_conf,
 };
+use crate::base::problem::Refusal;
+use crate::base::words::list;
 use crate::config::ClusterConfig;
 use crate::etcd::EtcdUrl;
 use crate::facts::Files;
-use crate::kubeconfig::Kubeconfig;
+use crate::kube::access::ApiAccess;
+use crate::kube::paths;
 use crate::plan::{After, Plan, Task};
-use crate::planner::Refusal;
 use crate::planner::agent::{self, Installation, Server};
-use crate::planner::pki::PkiPlanner;
 use crate::planner::setup::Setup;
-use crate::planner::static_pods::StaticPods;
+use crate::planner::setup::pki::PkiPlanner;
+use crate::planner::setup::static_pods::StaticPods;
 use crate::render::ControlPlaneNode;
 use crate::render::certs::{self, Authority, KubeconfigSpec};
+use crate::render::kubeconfig::Kubeconfig;
 use crate::state::{Intent, Origin};
-use crate::step::{ApiAccess, FileStep, KubeletStep};
-use crate::words::list;
-use crate::{Problem, Secret, paths, problem};
+use crate::step::{FileStep, KubeletStep};
+use crate::{Problem, Secret, problem};
 
 const DOWNLOAD: &str = "control-plane-prepare/download-certs";
 const CERTS: &str = "control-plane-prepare/certs";

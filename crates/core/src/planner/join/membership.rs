@@ -5,19 +5,21 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::api_endpoints::EndpointRemoval;
-use crate::etcd::{EtcdUrl, Health, LockState, Member, MemberId, MemberStatus, Probed, quorum};
-use crate::facts::Sandbox;
-use crate::names::{CriSocket, NodeName};
-use crate::plan::{After, Kept, Plan, Task};
-use crate::planner::remove::{Traces, forget_node};
-use crate::planner::reset::EtcdOnDisk;
-use crate::render::manifests::Component;
-use crate::step::{
-    ApiAccess, Condition, EtcdAccess, EtcdStep, FileStep, KubeletStep, NodeStep, PodStep, Retry,
-    Tier,
+use crate::base::kept::Kept;
+use crate::base::words::some_of;
+use crate::etcd::guard::Condition;
+use crate::etcd::{
+    EtcdAccess, EtcdUrl, Health, LockState, Member, MemberId, MemberStatus, Probed, quorum,
 };
-use crate::words::some_of;
+use crate::facts::{Sandbox, Tier};
+use crate::kube::access::ApiAccess;
+use crate::kube::component::Component;
+use crate::kube::names::{CriSocket, NodeName};
+use crate::plan::{After, Plan, Task};
+use crate::planner::remove::{Traces, forget_node};
+use crate::state::layout::EtcdOnDisk;
+use crate::step::api_endpoints::EndpointRemoval;
+use crate::step::{EtcdStep, FileStep, KubeletStep, NodeStep, PodStep, Retry};
 use crate::{Code, Fact, Problem, problem};
 
 pub(super) const PHASE: &str = "etcd-join";

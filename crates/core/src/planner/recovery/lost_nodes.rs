@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 
 use super::display_name;
+use crate::base::kept::Kept;
+use crate::base::words::some_of;
 use crate::facts::Node;
-use crate::names::NodeName;
+use crate::kube::access::ApiAccess;
+use crate::kube::names::NodeName;
 use crate::node::drain::pinned_work;
-use crate::plan::Kept;
 use crate::planner::remove::{Traces, steps_to_forget};
 use crate::state::recovery::{HostState, Recovery};
-use crate::step::{ApiAccess, RecoveryStep};
-use crate::words::some_of;
+use crate::step::RecoveryStep;
 
 /// What the API says once it is back.
 #[derive(Clone, Debug, Default)]

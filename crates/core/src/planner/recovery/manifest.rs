@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::etcd::EtcdUrl;
-use crate::names::ImageRef;
+use crate::codec::yaml;
+use crate::etcd::{EtcdAccess, EtcdCredential, EtcdUrl};
+use crate::facts::StaticPod;
+use crate::kube::component::Component;
+use crate::kube::names::ImageRef;
 use crate::render::RenderedFile;
-use crate::render::manifests::{
-    API_ENDPOINT_ANNOTATION, Component, ETCD_DATA_VOLUME, ETCD_URL_ANNOTATION, StaticPod,
-};
-use crate::step::{EtcdAccess, EtcdCredential, InitialMember};
-use crate::{Problem, problem, yaml};
+use crate::render::manifests::{API_ENDPOINT_ANNOTATION, ETCD_DATA_VOLUME, ETCD_URL_ANNOTATION};
+use crate::step::InitialMember;
+use crate::{Problem, problem};
 
 /// The flags that hold a component's own address. Any other that has the old address, such as the
 /// issuer of tokens, is a name that must not change.

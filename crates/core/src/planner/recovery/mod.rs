@@ -17,18 +17,18 @@ use jiff::{SignedDuration, Timestamp};
 pub use lost_nodes::{RecoveredCluster, names_of_lost};
 pub use others::{Other, Reachability, display_name, merge_members};
 
-use super::reset::EtcdOnDisk;
-use crate::api_endpoints::EndpointRemoval;
+use crate::base::kept::Kept;
 use crate::config::Timeouts;
-use crate::etcd::Identity;
-use crate::names::{Host, HostPort};
-use crate::paths;
-use crate::plan::{After, Kept, Plan, Task};
-use crate::render::manifests::{CONTROLLERS, Component};
+use crate::etcd::{EtcdAccess, Identity};
+use crate::kube::access::ApiAccess;
+use crate::kube::component::{CONTROLLERS, Component};
+use crate::kube::names::{Host, HostPort};
+use crate::kube::paths;
+use crate::plan::{After, Plan, Task};
+use crate::state::layout::EtcdOnDisk;
 use crate::state::recovery::Recovery;
-use crate::step::{
-    ApiAccess, ClusterStep, EtcdAccess, FileStep, KubeletStep, RecoveryStep, Staging, Step,
-};
+use crate::step::api_endpoints::EndpointRemoval;
+use crate::step::{ClusterStep, FileStep, KubeletStep, RecoveryStep, Staging, Step};
 
 /// What is in etcd's data directory.
 #[derive(Clone, Debug, Default)]

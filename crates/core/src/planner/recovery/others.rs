@@ -1,10 +1,10 @@
 //! Whether the cluster may go on without its other members. A network partition looks just
 //! like their failure, and going on would cause a split brain.
 
+use crate::base::words::list;
 use crate::etcd::quorum::majority;
 use crate::etcd::{Member, Port};
 use crate::state::recovery::{HostState, Lost};
-use crate::words::list;
 use crate::{Code, Problem, problem};
 
 #[derive(Clone, Debug, PartialEq)]

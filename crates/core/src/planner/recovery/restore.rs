@@ -5,17 +5,19 @@ use std::path::{Path, PathBuf};
 
 use super::spec::RestoreSpec;
 use super::{LocalState, PlanBuilder, Stage, bump, others, startup, stranded_endpoint};
-use crate::names::{ImageRef, NodeName};
+use crate::base::problem::Refusal;
+use crate::base::words::some_of;
+use crate::health::checks;
+use crate::kube::component::Component;
+use crate::kube::names::{ImageRef, NodeName};
+use crate::kube::paths;
 use crate::plan::Plan;
-use crate::planner::Refusal;
 use crate::planner::agent::{self, AgentFacts, Server};
+use crate::planner::setup::preflight::Preflight;
 use crate::planner::setup::{self, SetupFacts};
-use crate::preflight::Preflight;
-use crate::render::manifests::Component;
 use crate::state::recovery::Recovery;
 use crate::step::{FileStep, KubeletStep, RecoveryStep, Staging};
-use crate::words::some_of;
-use crate::{Code, Problem, checks, paths, problem, state};
+use crate::{Code, Problem, problem, state};
 
 /// On a host that is in no cluster, an earlier cluster's would mislead the kubelet.
 const KUBELET_FILES: [&str; 4] = [
@@ -273,7 +275,7 @@ fn preflight(spec: &RestoreSpec, facts: &RestoreFacts) -> Result<Vec<String>, Ve
     if let Some(settings) = spec.agent_settings() {
         let mut around = facts.agent.clone();
         let hook = settings.cluster.floating.as_ref().and_then(|it| it.hook.as_ref());
-        around.surroundings.hook_is_executable |=
+        around.environment.hook_is_executable |=
             hook.is_some_and(|hook| spec.archive.index.file(hook).is_some());
         let checked = agent::check(&settings, &Server::of(cluster), &around);
         warnings.extend(checked.map_err(|problem| vec![problem])?);

@@ -10,13 +10,14 @@ use crate::backup::{Entry, Etcd, Index, Role};
 use crate::config::{
     AgentConfig, AgentFlags, ClusterConfig, ComponentConfig, NodeRegistration, Timeouts,
 };
-use crate::facts::{Certificate, PairPaths};
-use crate::names::{CriSocket, Host, HostPort, ImageRef, NodeName};
+use crate::facts::{Certificate, PairPaths, StaticPod};
+use crate::kube::component::Component;
+use crate::kube::names::{CriSocket, Host, HostPort, ImageRef, NodeName};
+use crate::kube::paths;
 use crate::planner::agent;
 use crate::render::certs::{self, Authority, KubeconfigSpec};
-use crate::render::manifests::{Component, StaticPod};
 use crate::render::{ControlPlaneNode, HostProfile};
-use crate::{Code, Problem, Secret, paths, problem};
+use crate::{Code, Problem, Secret, problem};
 
 /// An archive that has been read and verified.
 #[derive(Clone, Debug)]

@@ -3,20 +3,21 @@
 use super::restore::RestoreFacts;
 use super::spec::RestoreSpec;
 use super::{PlanBuilder, Stage};
+use crate::Problem;
+use crate::codec::patch::Patches;
 use crate::config::{NodeRegistration, Taint};
 use crate::facts::Node;
-use crate::patch::Patches;
+use crate::kube::component::Component;
+use crate::kube::paths;
 use crate::plan::Plan;
 use crate::planner::agent::{self, Installation};
-use crate::planner::pki::PkiPlanner;
+use crate::planner::setup::pki::PkiPlanner;
+use crate::planner::setup::static_pods::StaticPods;
 use crate::planner::setup::{Setup, SetupFacts};
-use crate::planner::static_pods::StaticPods;
 use crate::render::certs::{self, Authority};
-use crate::render::manifests::Component;
 use crate::render::{RenderedFile, kubelet, rootless};
 use crate::state::recovery::Recovery;
 use crate::step::{KubeletStep, RolloutStep, Step};
-use crate::{Problem, paths};
 
 const PHASE: &str = Recovery::RESTORE;
 

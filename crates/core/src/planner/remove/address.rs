@@ -1,15 +1,15 @@
 //! The floating address leaves a node before anything else does.
 
-use super::{ClusterFacts, PHASE, RemoveFacts};
-use crate::agent::LEAVING_ANNOTATION;
+use super::{NodeInCluster, PHASE, RemoveFacts};
 use crate::agent::lease::{Entry, Lease};
+use crate::kube::annotations::LEAVING_ANNOTATION;
 use crate::node::vip;
 use crate::plan::{After, Plan, Task};
 use crate::step::NodeStep;
 use crate::{Code, Problem};
 
 /// The node's agent, and whether another could take its place.
-fn agent(facts: &RemoveFacts) -> Option<(&ClusterFacts, &Lease, &Entry, bool)> {
+fn agent(facts: &RemoveFacts) -> Option<(&NodeInCluster, &Lease, &Entry, bool)> {
     let cluster = facts.cluster.known()?;
     let lease = cluster.agents.as_ref()?;
     let own = lease.entry(facts.target.node.as_ref()?)?;

@@ -3,12 +3,12 @@
 use std::net::IpAddr;
 
 use super::{Remove, RemoveFacts, address};
+use crate::base::problem::Refusal;
+use crate::base::words::some_of;
 use crate::etcd::{Health, LockState, Probed, quorum};
 use crate::facts::{Budget, Node, Pod};
 use crate::node::drain::{self, pinned_work};
-use crate::planner::Refusal;
 use crate::step::Overrides;
-use crate::words::some_of;
 use crate::{Code, Problem, problem};
 
 /// The warnings, or a refusal.

@@ -11,20 +11,21 @@ use std::net::IpAddr;
 pub use checks::check_pods;
 pub use target::{Target, is_same_machine, resolve};
 
-use super::Refusal;
 use super::reset::{self, Reset, ResetFacts};
-use crate::agent::LEAVING_ANNOTATION;
 use crate::agent::lease::Lease;
-use crate::api_endpoints::EndpointRemoval;
-use crate::etcd::{Health, LockState, MemberStatus, Probed, quorum};
+use crate::base::kept::Kept;
+use crate::base::problem::Refusal;
+use crate::etcd::guard::Condition;
+use crate::etcd::{EtcdAccess, Health, LockState, MemberStatus, Probed, quorum};
 use crate::facts::{Budget, Node, Pod};
-use crate::names::{HostPort, NodeName};
+use crate::kube::access::ApiAccess;
+use crate::kube::annotations::{CORDONED_ANNOTATION, LEAVING_ANNOTATION, MEMBER_ANNOTATION};
+use crate::kube::names::{HostPort, NodeName};
 use crate::node::drain;
-use crate::plan::{After, Kept, Plan, Task};
-use crate::step::{
-    ApiAccess, CORDONED_ANNOTATION, Condition, EtcdAccess, EtcdStep, MEMBER_ANNOTATION, NodeStep,
-    Overrides,
-};
+use crate::plan::{After, Plan, Task};
+use crate::state::reset::Evidence;
+use crate::step::api_endpoints::EndpointRemoval;
+use crate::step::{EtcdStep, NodeStep, Overrides};
 use crate::{Fact, problem};
 
 const PHASE: &str = "remove";
@@ -41,14 +42,14 @@ pub struct RemoveFacts {
     pub target: Target,
     /// Absent when etcd is external.
     pub etcd: Fact<(EtcdAccess, MemberStatus)>,
-    pub cluster: Fact<ClusterFacts>,
+    pub cluster: Fact<NodeInCluster>,
     /// This run has drained the node. Pods that tolerate a cordon come back, so it cannot be seen.
     pub drained: bool,
 }
 
 /// What the API says.
 #[derive(Clone, Debug)]
-pub struct ClusterFacts {
+pub struct NodeInCluster {
     /// Through another node than the target, where one can be reached.
     pub api: ApiAccess,
     pub node: Option<Node>,
@@ -78,7 +79,7 @@ impl RemoveFacts {
         Some((access, status, status.member(self.target.member?)?))
     }
 
-    fn node(&self) -> Option<(&ClusterFacts, &Node)> {
+    fn node(&self) -> Option<(&NodeInCluster, &Node)> {
         let cluster = self.cluster.known()?;
         Some((cluster, cluster.node.as_ref()?))
     }
@@ -128,7 +129,7 @@ pub fn plan_here(
 ) -> Result<Plan, Refusal> {
     let mut plan = Plan::default();
     let mut drained = After::START;
-    if reset::Evidence::saved(&host.stored).is_none() {
+    if Evidence::saved(&host.stored).is_none() {
         plan.warnings = checks::check(remove, facts)?;
         drained = drain(&mut plan, remove, facts)?;
     }
@@ -162,7 +163,7 @@ pub fn rollback(facts: &RemoveFacts) -> Plan {
 
 /// On the departing host, there is no rollback once the reset has begun.
 pub fn rollback_here(facts: &RemoveFacts, host: &ResetFacts) -> Plan {
-    if reset::Evidence::saved(&host.stored).is_some() { Plan::default() } else { rollback(facts) }
+    if Evidence::saved(&host.stored).is_some() { Plan::default() } else { rollback(facts) }
 }
 
 /// Whether no check refuses it, before any drain.

@@ -4,11 +4,11 @@
 use std::fmt;
 use std::net::IpAddr;
 
+use crate::base::words::list;
 use crate::etcd::{Member, MemberId};
 use crate::facts::Node;
-use crate::names::NodeName;
-use crate::step::MEMBER_ANNOTATION;
-use crate::words::list;
+use crate::kube::annotations::MEMBER_ANNOTATION;
+use crate::kube::names::NodeName;
 use crate::{Problem, problem};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

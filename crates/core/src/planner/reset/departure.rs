@@ -1,21 +1,24 @@
 //! Whether this host's etcd member may leave, and what that means for its data.
 
-use serde::{Deserialize, Serialize};
-
-use super::{CLEAN, EtcdOnDisk, Evidence, LEAVE, LocalEtcd, Reset, ResetFacts, StackedEtcd};
+use super::{CLEAN, LEAVE, Reset, ResetFacts};
+use crate::base::words::list;
+use crate::etcd::guard::Condition;
 use crate::etcd::{
-    LocalMember, LockHolder, LockState, Member, MemberId, MemberStatus, Permit, TwoVoters, quorum,
+    EtcdAccess, LocalMember, LockHolder, LockState, Member, MemberId, MemberStatus, Permit,
+    TwoVoters, quorum,
 };
-use crate::names::{Host, HostPort};
+use crate::facts::Tier;
+use crate::kube::component::Component;
+use crate::kube::names::{Host, HostPort};
 use crate::plan::{After, Plan, Task};
-use crate::render::manifests::Component;
 use crate::state::Once;
-use crate::step::{Condition, EtcdAccess, EtcdStep, RolloutStep, Tier};
-use crate::words::list;
+use crate::state::layout::{EtcdOnDisk, LocalEtcd, StackedEtcd};
+use crate::state::reset::{Evidence, MemberOutcome};
+use crate::step::{EtcdStep, RolloutStep};
 use crate::{Fact, Problem, problem};
 
 #[derive(Clone, Debug, Default)]
-pub struct EtcdFacts {
+pub struct DepartureFacts {
     /// Unset when the data directory has no member in it.
     pub on_disk: Option<EtcdOnDisk>,
     pub status: Fact<MemberStatus>,
@@ -25,16 +28,10 @@ pub struct EtcdFacts {
     pub endpoint: Option<HostPort>,
 }
 
-/// What the reset does with this host's member.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum MemberOutcome {
-    /// A quorum of survivors has confirmed that it is no longer a member.
-    Left,
-    /// No other voter exists, so its data is the cluster's last copy.
-    Last,
-    /// It stays in the member list, under this name.
-    Abandoned(String),
+impl DepartureFacts {
+    pub fn access(&self, stacked: &StackedEtcd) -> EtcdAccess {
+        stacked.access(self.on_disk.as_ref(), self.status.known())
+    }
 }
 
 pub(super) enum Departure {
@@ -69,7 +66,7 @@ pub fn is_settled(facts: &ResetFacts) -> Option<MemberOutcome> {
 }
 
 /// Whether this member status allows the reset. If not, ask again with a longer timeout.
-pub fn may_leave(stacked: &StackedEtcd, facts: &EtcdFacts) -> bool {
+pub fn may_leave(stacked: &StackedEtcd, facts: &DepartureFacts) -> bool {
     judge(stacked, facts).is_ok()
 }
 
@@ -91,7 +88,7 @@ pub(super) fn decide(reset: &Reset, facts: &ResetFacts) -> Result<Departure, Pro
     if reset.destroy_cluster {
         return Ok(Departure::Destroy);
     }
-    let access = stacked.access(&facts.etcd);
+    let access = facts.etcd.access(stacked);
     if let Some(fate) = is_settled(facts) {
         return Ok(Departure::Settled { access, fate });
     }
@@ -124,7 +121,7 @@ fn skip(reset: &Reset, stacked: &StackedEtcd, facts: &ResetFacts) -> Result<Depa
     let permit = judge(stacked, &facts.etcd).and_then(|verdict| {
         let Verdict::Leave(own) = verdict else { return Ok(None) };
         let member =
-            LocalMember::new(stacked.access(&facts.etcd), Some(own.id), facts.etcd.status.clone());
+            LocalMember::new(facts.etcd.access(stacked), Some(own.id), facts.etcd.status.clone());
         let holder = LockHolder { host: facts.hostname.clone(), doing: "reset".into() };
         Permit::request(Component::Etcd, Some(&member), holder, TwoVoters::Refuse).map(Some)
     });
@@ -144,7 +141,7 @@ enum Verdict {
     Settled(MemberOutcome),
 }
 
-fn judge(stacked: &StackedEtcd, facts: &EtcdFacts) -> Result<Verdict, Problem> {
+fn judge(stacked: &StackedEtcd, facts: &DepartureFacts) -> Result<Verdict, Problem> {
     let identity = facts.on_disk.as_ref().and_then(|disk| disk.identity);
     let is_own = |member: &Member| match identity {
         Some(identity) => member.id == identity.member,
@@ -188,7 +185,7 @@ fn judge(stacked: &StackedEtcd, facts: &EtcdFacts) -> Result<Verdict, Problem> {
 /// No member answers, so all that is known is what this one last knew.
 fn judge_alone(
     stacked: &StackedEtcd,
-    facts: &EtcdFacts,
+    facts: &DepartureFacts,
     is_own: &dyn Fn(&Member) -> bool,
     why: Option<&str>,
 ) -> Result<Verdict, Problem> {

@@ -1,56 +1,17 @@
-//! Reset destroys its own evidence, so the journal saves all of it before each change.
+//! Gathers the evidence that the journal saves before each change.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 
-use super::{DEFAULT_CNI_CONFIG_DIR, Layout, MemberOutcome, ResetFacts};
-use crate::facts::{Runtime, Sandbox, SandboxId};
+use super::ResetFacts;
+use crate::codec::yaml;
+use crate::facts::{Sandbox, Tier};
 use crate::network::{self, Sandboxes};
-use crate::state::{Intent, Journal, Membership, Once, Stored};
-use crate::step::Tier;
-use crate::yaml;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Evidence {
-    /// The host as the reset found it.
-    pub membership: Membership,
-    pub record_applies: bool,
-    pub layout: Layout,
-    pub runtime_cni_dir: Option<PathBuf>,
-    pub cni_plugin_dirs: Vec<PathBuf>,
-    pub network: network::Evidence,
-    pub etcd: Option<MemberOutcome>,
-    /// Pods that were removed without their network plugin.
-    pub abandoned_pods: BTreeSet<String>,
-    /// Noted just before a runtime that may call the plugin only once is asked to stop them. One
-    /// that a killed run has left may have failed, and no later call would tell.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub asked_sandboxes: BTreeSet<SandboxId>,
-    /// Of the kubelet's pods. They name the cgroups whose processes are the cluster's.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub pod_uids: BTreeSet<String>,
-}
+use crate::state::reset::{Evidence, MemberOutcome};
+use crate::state::{Intent, Journal, Once};
 
 impl Evidence {
-    /// What an unfinished reset has saved.
-    pub fn saved(stored: &Stored) -> Option<&Self> {
-        match &stored.journal.as_ref()?.intent {
-            Intent::Reset(evidence) => Some(evidence),
-            Intent::Init(_) | Intent::Join => None,
-        }
-    }
-
-    /// Where to look for CNI configs: the runtime's directory, and the one where installers write anyway.
-    pub fn cni_config_dirs(stored: &Stored, runtime: Option<&Runtime>) -> BTreeSet<PathBuf> {
-        let saved = Self::saved(stored).and_then(|saved| saved.runtime_cni_dir.clone());
-        let told = runtime.and_then(|runtime| runtime.cni_config_dir.clone());
-        told.into_iter().chain(saved).chain([DEFAULT_CNI_CONFIG_DIR.into()]).collect()
-    }
-
     /// What is saved, and what can be seen now.
     pub(super) fn gather(facts: &ResetFacts, etcd: Option<MemberOutcome>) -> Self {
         let mut evidence = Self::saved(&facts.stored).cloned().unwrap_or_else(|| Self {

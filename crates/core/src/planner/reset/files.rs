@@ -3,13 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use super::departure::Departure;
-use super::{CLEAN, LocalEtcd, MemberOutcome, Steps};
-use crate::paths;
-use crate::plan::{After, Kept, Plan, Task};
-use crate::render::manifests::Component;
+use super::{CLEAN, Steps};
+use crate::base::kept::Kept;
+use crate::etcd::EtcdPod;
+use crate::kube::component::Component;
+use crate::kube::paths;
+use crate::plan::{After, Plan, Task};
+use crate::state::layout::LocalEtcd;
 use crate::state::recovery::Recovery;
+use crate::state::reset::MemberOutcome;
 use crate::state::{self, SET_ASIDE_DIR};
-use crate::step::{EtcdPod, FileStep, KUBELET_FILES, Step};
+use crate::step::{FileStep, KUBELET_FILES, Step};
 
 const KUBECONFIGS: [&str; 6] = [
     "admin.conf",

@@ -3,43 +3,42 @@
 mod departure;
 mod evidence;
 mod files;
-mod layout;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub use departure::{EtcdFacts, MemberOutcome, is_settled, may_leave};
-pub use evidence::Evidence;
+pub use departure::{DepartureFacts, is_settled, may_leave};
 use ipnet::IpNet;
 use jiff::Timestamp;
-pub use layout::{EtcdOnDisk, Layout, LayoutFacts, LocalEtcd, StackedEtcd};
 
 use self::departure::Departure;
-use super::Refusal;
-use super::phase::{PREFLIGHT, Phase};
-use crate::api_endpoints::EndpointRemoval;
-use crate::cgroups::{self, Cgroups};
+use super::setup::phase::{PREFLIGHT, Phase};
+use crate::base::kept::Kept;
+use crate::base::problem::Refusal;
+use crate::base::words::{count, some_of};
 use crate::config::ResetConfig;
-use crate::facts::{Accounts, Runtime, Sandbox, SandboxId, Unit};
-use crate::names::CriSocket;
+use crate::facts::cgroups::{self, Cgroups};
+use crate::facts::{Accounts, Runtime, Sandbox, SandboxId, Tier, Unit};
+use crate::health::checks::is_ignored;
+use crate::kube::access::ApiAccess;
+use crate::kube::names::CriSocket;
+use crate::kube::paths::{self, DEFAULT_CNI_CONFIG_DIR};
+use crate::kube::ports::KUBELET_PORT;
 use crate::network::{self, Inventory, Sandboxes};
-use crate::plan::{After, Kept, Plan, Task};
-use crate::preflight::is_ignored;
+use crate::plan::{After, Plan, Task};
 use crate::render::rootless;
+use crate::state::layout::Layout;
+use crate::state::reset::Evidence;
 use crate::state::{self, Journal, Membership, Once, Stored};
-use crate::step::{
-    AccountStep, AgentStep, ApiAccess, FileStep, KubeletStep, PodStep, Retry, StateStep, Step, Tier,
-};
-use crate::words::{count, some_of};
-use crate::{Code, Fact, Problem, paths, problem};
+use crate::step::api_endpoints::EndpointRemoval;
+use crate::step::{AccountStep, AgentStep, FileStep, KubeletStep, PodStep, Retry, StateStep, Step};
+use crate::{Code, Fact, Problem, problem};
 
 pub const PHASES: &[&str] = &[PREFLIGHT, LEAVE, CLEAN];
 const LEAVE: &str = "remove-etcd-member";
 const CLEAN: &str = "cleanup-node";
-
-pub const DEFAULT_CNI_CONFIG_DIR: &str = "/etc/cni/net.d";
 
 /// An API server takes itself out of the `kubernetes` Service within a moment of SIGTERM, but
 /// then waits a minute for open watches to end. Those clients do better to be cut off.
@@ -82,7 +81,7 @@ pub struct ResetFacts {
     pub sandboxes: Fact<Vec<Sandbox>>,
     /// Those that a network plugin works on or the runtime has a directory for, listed or not.
     pub begun_sandboxes: BTreeSet<SandboxId>,
-    pub etcd: EtcdFacts,
+    pub etcd: DepartureFacts,
     /// Set on a control plane, while another has a ready API server.
     pub api_servers: Option<ApiServers>,
     pub has_agent: bool,
@@ -183,17 +182,16 @@ pub(super) fn extend(
 
 /// k3s and its like leave the same files and rules as the cluster does, and are not ours to stop.
 fn check_kubelet(reset: &Reset, facts: &ResetFacts) -> Result<(), Problem> {
-    const PORT: u16 = 10250;
-    let check = format!("Port-{PORT}");
+    let check = format!("Port-{KUBELET_PORT}");
     if facts.kubelet_may_run()
-        || !facts.ports.contains(&PORT)
+        || !facts.ports.contains(&KUBELET_PORT)
         || is_ignored(&reset.config.ignore_preflight_errors, &check)
     {
         return Ok(());
     }
     Err(problem!(PortInUse, "the kubelet's port is in use, but not by kubelet.service [{check}]")
         .detail("another kubelet, such as k3s's, would lose its pods' files and network while it runs")
-        .next(format!("stop what `ss -ltnp sport {PORT}` shows; if that is not a kubelet, add --ignore-preflight-errors={check}")))
+        .next(format!("stop what `ss -ltnp sport {KUBELET_PORT}` shows; if that is not a kubelet, add --ignore-preflight-errors={check}")))
 }
 
 struct Steps<'a> {
@@ -296,7 +294,7 @@ impl Steps<'_> {
         let removal = EndpointRemoval {
             addresses: [servers.own].into(),
             ready: servers.ready.clone(),
-            etcd: stacked.map(|stacked| stacked.access(&facts.etcd)),
+            etcd: stacked.map(|stacked| facts.etcd.access(stacked)),
         };
         Some(Task::new(phase, removal.step(&servers.access)?))
     }

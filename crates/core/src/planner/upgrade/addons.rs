@@ -5,15 +5,16 @@ use serde_json::{Value, json};
 
 use super::manifests::Changes;
 use super::{Goal, UpgradeFacts, etcd, skew};
-use crate::names::ImageRef;
-use crate::patch::Target;
+use crate::Problem;
+use crate::base::words::list;
+use crate::codec::merge;
+use crate::codec::patch::Target;
+use crate::kube::names::ImageRef;
+use crate::kube::object::{Kind, Object, ObjectRef};
+use crate::kube::version::KubernetesVersion;
 use crate::plan::{After, Plan, Task};
-use crate::render::images;
-use crate::render::objects::{self, Kind, Object, ObjectRef};
+use crate::render::{images, objects};
 use crate::step::ClusterStep;
-use crate::version::KubernetesVersion;
-use crate::words::list;
-use crate::{Problem, merge};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Addon {

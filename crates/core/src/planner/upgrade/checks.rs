@@ -1,14 +1,14 @@
 //! The reasons not to begin an upgrade.
 
 use super::manifests::Changes;
-use super::{Goal, ManifestEdits, etcd, skew};
-use crate::checks::{FIRST_TO_REFUSE_CGROUP_V1, version_skew};
-use crate::config::{ClusterConfig, DEFAULT_BIND_PORT, PullPolicy};
+use super::{Goal, etcd, skew};
+use crate::base::words::some_of;
+use crate::config::{ClusterConfig, DEFAULT_BIND_PORT, ManifestEdits, PullPolicy};
 use crate::facts::Runs;
+use crate::health::checks::{FIRST_TO_REFUSE_CGROUP_V1, is_ignored, version_skew};
+use crate::kube::paths;
 use crate::node::edits;
-use crate::preflight::is_ignored;
-use crate::words::some_of;
-use crate::{Code, Problem, paths, problem};
+use crate::{Code, Problem, problem};
 
 pub const IMAGE_PULL: &str = "ImagePull";
 
@@ -150,8 +150,11 @@ fn kubelets(goal: &Goal) -> Option<Problem> {
 
 fn cgroup_v1(goal: &Goal) -> Option<Problem> {
     let to = &goal.cluster.kubernetes_version;
-    let own =
-        goal.facts.node.text(paths::KUBELET_CONFIG).and_then(|text| crate::yaml::parse(text).ok());
+    let own = goal
+        .facts
+        .node
+        .text(paths::KUBELET_CONFIG)
+        .and_then(|text| crate::codec::yaml::parse(text).ok());
     let allows = |document: &serde_json::Value| document["failCgroupV1"] == false;
     let is_allowed = allows(&goal.live.kubelet.document) || own.as_ref().is_some_and(allows);
     (goal.facts.has_cgroup_v1 && to.minor() >= FIRST_TO_REFUSE_CGROUP_V1 && !is_allowed).then(

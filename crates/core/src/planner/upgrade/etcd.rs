@@ -1,9 +1,9 @@
 //! Which etcd version a member may be upgraded to, and whether it may be rolled back.
 
 use super::skew::release;
+use crate::base::words::list;
 use crate::etcd::{LocalMember, quorum};
-use crate::version::KubernetesVersion;
-use crate::words::list;
+use crate::kube::version::KubernetesVersion;
 use crate::{Problem, problem};
 
 /// Earlier releases of 3.5 can hold members that were removed long ago. 3.6 would count those, and

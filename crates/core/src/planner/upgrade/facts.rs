@@ -10,14 +10,14 @@ use crate::Fact;
 use crate::backup::Sources;
 use crate::config::{ClusterConfig, ComponentConfig};
 use crate::facts::{Accounts, Node};
-use crate::names::ImageRef;
+use crate::kube::access::ApiAccess;
+use crate::kube::names::ImageRef;
+use crate::kube::object::ObjectRef;
+use crate::kube::version::KubernetesVersion;
 use crate::node::NodeFacts;
-use crate::planner::renew::Inventory;
+use crate::planner::certs::renew::Inventory;
 use crate::render::HostProfile;
-use crate::render::objects::ObjectRef;
 use crate::state::upgrade::Attempt;
-use crate::step::ApiAccess;
-use crate::version::KubernetesVersion;
 
 #[derive(Clone, Debug)]
 pub struct UpgradeFacts {
@@ -38,11 +38,11 @@ pub struct UpgradeFacts {
     pub patched: BTreeSet<ObjectRef>,
     pub certificates: Inventory,
     pub backup: Fact<Sources>,
-    pub cluster: Fact<ClusterFacts>,
+    pub cluster: Fact<UpgradeCluster>,
 }
 
 #[derive(Clone, Debug)]
-pub struct ClusterFacts {
+pub struct UpgradeCluster {
     pub api: ApiAccess,
     pub config: ClusterConfig,
     pub kubelet: ComponentConfig,

@@ -5,18 +5,20 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::{Goal, ManifestEdits};
-use crate::config::ComponentConfig;
-use crate::kubeconfig::Kubeconfig;
-use crate::names::HostPort;
+use super::Goal;
+use crate::codec::patch::Patches;
+use crate::codec::{merge, yaml};
+use crate::config::{ComponentConfig, ManifestEdits};
+use crate::kube::names::HostPort;
+use crate::kube::object::ObjectRef;
+use crate::kube::paths;
 use crate::node::edits;
-use crate::patch::Patches;
 use crate::plan::{After, Plan};
+use crate::render::kubeconfig::Kubeconfig;
 use crate::render::kubelet::{self, CRI_SOCKET_ANNOTATION};
-use crate::render::objects::ObjectRef;
 use crate::state::SavedFile;
 use crate::step::{ClusterStep, FileStep, RolloutStep, Step};
-use crate::{Problem, Secret, merge, paths, problem, yaml};
+use crate::{Problem, Secret, problem};
 
 const PHASE: &str = "kubelet-config";
 const SOCKET_FIELD: &str = "containerRuntimeEndpoint";

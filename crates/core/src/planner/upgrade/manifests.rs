@@ -6,19 +6,21 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
-use super::{CONTROL_PLANE, Goal, ManifestEdits, etcd};
-use crate::config::{ClusterConfig, ComponentExtras, Etcd};
-use crate::names::ImageRef;
+use super::{CONTROL_PLANE, Goal, etcd};
+use crate::base::words::list;
+use crate::codec::patch::Patches;
+use crate::codec::yaml;
+use crate::config::{ClusterConfig, ComponentExtras, Etcd, ManifestEdits};
+use crate::facts::StaticPod;
+use crate::kube::component::Component;
+use crate::kube::names::ImageRef;
+use crate::kube::version::KubernetesVersion;
 use crate::node::edits::{self, Edit};
-use crate::patch::Patches;
-use crate::planner::static_pods::finished;
-use crate::render::manifests::{self, Component, StaticPod};
-use crate::render::{CA_DIR_CANDIDATES, ControlPlaneNode, HostProfile, images};
+use crate::planner::setup::static_pods::finished;
+use crate::render::{CA_DIR_CANDIDATES, ControlPlaneNode, HostProfile, images, manifests};
 use crate::state::SavedFile;
 use crate::state::upgrade::{Attempt, Renewal, Swap};
-use crate::version::KubernetesVersion;
-use crate::words::list;
-use crate::{Problem, Secret, problem, yaml};
+use crate::{Problem, Secret, problem};
 
 #[derive(Clone, Debug, Default)]
 pub struct Changes {

@@ -11,22 +11,21 @@ pub mod overview;
 pub mod skew;
 mod swap;
 
-use std::fmt;
-use std::str::FromStr;
-
 pub use addons::objects_of_interest;
-pub use facts::{ClusterFacts, UpgradeFacts};
+pub use facts::{UpgradeCluster, UpgradeFacts};
 pub use swap::rollback;
 
 use self::swap::Swapping;
-use super::{Refusal, backup, setup};
-use crate::config::{ClusterConfig, NodeRegistration, PullPolicy, UpgradeConfig, keywords};
+use super::{backup, setup};
+use crate::base::problem::Refusal;
+use crate::config::{ClusterConfig, ManifestEdits, NodeRegistration, PullPolicy, UpgradeConfig};
 use crate::etcd::TwoVoters;
-use crate::names::{ImageRef, serde_as_text};
+use crate::health::checks::is_ignored;
+use crate::kube::names::ImageRef;
+use crate::kube::object::Object;
 use crate::node::edits;
 use crate::plan::{After, Plan, Task};
-use crate::planner::phase::{PREFLIGHT, Phase};
-use crate::preflight::is_ignored;
+use crate::planner::setup::phase::{PREFLIGHT, Phase};
 use crate::render::objects;
 use crate::step::{BackupStep, ClusterStep, Step, UpgradeStep};
 use crate::{Problem, problem};
@@ -58,8 +57,6 @@ pub const NODE_PHASES: &[&str] = &[
     "post-upgrade",
 ];
 
-keywords!(ManifestEdits { Keep = "keep", Drop = "drop" });
-
 #[derive(Clone, Debug)]
 pub struct Upgrade {
     pub config: UpgradeConfig,
@@ -87,7 +84,7 @@ impl Upgrade {
 pub struct Goal<'a> {
     upgrade: &'a Upgrade,
     facts: &'a UpgradeFacts,
-    live: &'a ClusterFacts,
+    live: &'a UpgradeCluster,
     pub cluster: ClusterConfig,
 }
 
@@ -243,7 +240,7 @@ impl<'a> Goal<'a> {
         plan.then(after, tasks)
     }
 
-    fn stored_objects(&self) -> [(&'static str, &'static str, Vec<objects::Object>); 3] {
+    fn stored_objects(&self) -> [(&'static str, &'static str, Vec<Object>); 3] {
         [
             (
                 "upload-config/kubeadm",

@@ -5,10 +5,11 @@ use serde_json::Value;
 
 use super::Goal;
 use super::addons::Addon;
-use crate::names::{ImageRef, NodeName};
+use crate::facts::StaticPod;
+use crate::kube::component::Component;
+use crate::kube::names::{ImageRef, NodeName};
+use crate::kube::version::KubernetesVersion;
 use crate::render::images;
-use crate::render::manifests::{Component, StaticPod};
-use crate::version::KubernetesVersion;
 
 /// Serialises as in kubeadm's UpgradePlan.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

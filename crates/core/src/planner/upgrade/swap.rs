@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use super::manifests::{tag_of, version_of};
 use super::{CONTROL_PLANE, Upgrade, UpgradeFacts, etcd, skew};
+use crate::kube::component::Component;
 use crate::node::restart::{Action, ROLLBACK, Restart, Target, without_stand_in};
 use crate::plan::Plan;
-use crate::planner::renew;
-use crate::render::manifests::Component;
+use crate::planner::certs::renew;
 use crate::state::SavedFile;
 use crate::state::upgrade::{Attempt, Swap};
 use crate::step::{KeyPolicy, Step, UpgradeStep};

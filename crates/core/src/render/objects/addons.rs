@@ -2,13 +2,14 @@
 
 use serde_json::{Value, json};
 
+use super::component_map;
 use super::rbac::{allow_reading, cluster_binding, cluster_role, group, service_account};
-use super::{Kind, Object, ObjectRef, component_map};
+use crate::codec::yaml;
 use crate::config::{CONTROL_PLANE_ROLE, ClusterConfig, ComponentConfig};
-use crate::names::HostPort;
+use crate::kube::names::HostPort;
+use crate::kube::object::{Kind, Object, ObjectRef};
+use crate::kube::token::DEFAULT_GROUP;
 use crate::render::{HostProfile, images};
-use crate::token::DEFAULT_GROUP;
-use crate::yaml;
 
 const COREDNS: &str = "coredns";
 /// The Service and the label keep the name of CoreDNS's predecessor.

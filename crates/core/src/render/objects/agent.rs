@@ -3,10 +3,11 @@
 use serde_json::{Value, json};
 
 use super::rbac::{cluster_binding, cluster_role, role, service_account};
-use super::{KUBE_SYSTEM, Kind, Object, ObjectRef};
 use crate::agent::NAME;
+use crate::codec::yaml;
 use crate::config::AgentConfig;
-use crate::{Problem, problem, yaml};
+use crate::kube::object::{KUBE_SYSTEM, Kind, Object, ObjectRef};
+use crate::{Problem, problem};
 
 const CONFIG_MAP: &str = "kubetide-config";
 const FORMAT_VERSION: u32 = 1;

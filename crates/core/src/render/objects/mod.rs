@@ -2,28 +2,26 @@
 
 mod addons;
 pub mod agent;
-mod object;
 pub mod probe;
 mod rbac;
 
 use std::collections::BTreeMap;
 
+pub use addons::{coredns, is_default_corefile, kube_proxy};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
+pub use rbac::{admin_binding, bootstrap_rbac, certs_rbac};
+use rbac::{allow_reading, group, user};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-pub use addons::{coredns, is_default_corefile, kube_proxy};
-pub use object::{KUBE_PUBLIC, KUBE_SYSTEM, Kind, Object, ObjectRef, percent_encode};
-pub use rbac::{admin_binding, bootstrap_rbac, certs_rbac};
-
 use super::certs::NODES_GROUP;
+use crate::codec::yaml;
 use crate::config::{ClusterConfig, ComponentConfig};
-use crate::kubeconfig::Kubeconfig;
-use crate::names::HostPort;
-use crate::token::{BootstrapToken, DEFAULT_GROUP, SECRET_TYPE, TokenId, TokenSpec};
-use crate::yaml;
-use rbac::{allow_reading, group, user};
+use crate::kube::names::HostPort;
+use crate::kube::object::{KUBE_PUBLIC, Kind, Object, ObjectRef};
+use crate::kube::token::{BootstrapToken, DEFAULT_GROUP, SECRET_TYPE, TokenId, TokenSpec};
+use crate::render::kubeconfig::Kubeconfig;
 
 pub const KUBEADM_CONFIG: &str = "kubeadm-config";
 pub const KUBELET_CONFIG: &str = "kubelet-config";

@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::{Kind, Object, ObjectRef};
-use crate::names::{ImageRef, NodeName};
+use crate::kube::names::{ImageRef, NodeName};
+use crate::kube::object::{Kind, Object, ObjectRef};
 
 pub const NAMESPACE: &str = "kubetide-verify";
 pub const SERVICE: &str = "probe";

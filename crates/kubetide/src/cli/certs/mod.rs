@@ -1,22 +1,23 @@
 //! `kubetide certs`.
 
+mod generate_csr;
 mod renew;
-mod requests;
 
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
+use kubetide_core::Problem;
 use kubetide_core::config::{ClusterConfig, InitFlags, Timeouts};
-use kubetide_core::planner::renew::{Inventory, Renewable, expired_ca, of_cluster};
-use kubetide_core::{Problem, paths};
+use kubetide_core::engine::Failure;
+use kubetide_core::kube::paths;
+use kubetide_core::planner::certs::renew::{Inventory, Renewable, expired_ca, of_cluster};
 use kubetide_drivers::crypto;
 
 use super::input;
-use crate::name;
+use crate::binary_name;
 use crate::observe::certs;
 use crate::output::expiry::Report;
 use crate::output::{self, Progress, structured};
-use kubetide_core::engine::Failure;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -30,7 +31,7 @@ pub enum Command {
         output: structured::Args,
     },
     /// Generate a control plane's keys and certificate signing requests, for an external CA
-    GenerateCsr(requests::Args),
+    GenerateCsr(generate_csr::Args),
     /// Renew this host's certificates, with new keys
     Renew(renew::Args),
 }
@@ -81,7 +82,7 @@ impl SourceArgs {
 impl Source {
     /// As many lines as kubeadm prints before its result, since scripts skip them by number.
     fn preamble(&self, command: &str) -> String {
-        if self.is_from_file || !name::is_kubeadm() {
+        if self.is_from_file || !binary_name::is_kubeadm() {
             return String::new();
         }
         let lines = [
@@ -100,7 +101,7 @@ pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
         Command::CheckExpiration { source, output } => {
             check_expiration(&source.read(progress).await?, &output, progress)
         }
-        Command::GenerateCsr(args) => requests::run(args, progress).await,
+        Command::GenerateCsr(args) => generate_csr::run(args, progress).await,
         Command::Renew(args) => renew::run(args, progress).await,
     }
 }
@@ -112,7 +113,7 @@ fn check_expiration(
 ) -> Result<(), Failure> {
     let (inventory, now) = (read_inventory(&source.dir)?, Timestamp::now());
     let leaves = of_cluster(source.cluster.as_ref().ok());
-    let kubelets = (!name::is_kubeadm()).then_some(Renewable::KUBELET);
+    let kubelets = (!binary_name::is_kubeadm()).then_some(Renewable::KUBELET);
     let report = Report::new(&inventory, &leaves, kubelets, now)?;
     let expired = inventory.authorities.keys().filter_map(|ca| expired_ca(&inventory, *ca, now));
     expired.for_each(|problem| progress.warn(&problem.to_string()));

@@ -5,25 +5,25 @@ use std::cell::OnceCell;
 use clap::error::ErrorKind;
 use clap::{ArgMatches, FromArgMatches, Subcommand};
 use jiff::Timestamp;
+use kubetide_core::base::problem::Refusal;
+use kubetide_core::base::words::list;
 use kubetide_core::config::Timeouts;
+use kubetide_core::engine::Failure;
+use kubetide_core::facts::ContainerId;
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::Refusal;
-use kubetide_core::planner::renew::{self, RenewFacts, Renewable, Renewal, Status};
+use kubetide_core::planner::certs::renew::{self, RenewFacts, Renewable, Renewal, Status};
 use kubetide_core::step::KeyPolicy;
-use kubetide_core::words::list;
 use kubetide_core::{Fact, Problem, problem};
 use serde_json::{Value, json};
 
 use super::{SourceArgs, read_inventory};
+use crate::binary_name;
 use crate::cli::input::{self, RunArgs};
 use crate::engine::{self, Operation, Outcome};
 use crate::execute::Executor;
-use crate::name;
 use crate::observe::certs::running;
 use crate::observe::{this_host, this_node};
 use crate::output::{Progress, report};
-use kubetide_core::engine::Failure;
-use kubetide_core::facts::ContainerId;
 
 const ALL: &str = "all";
 const KUBELET: &str = "kubelet";
@@ -90,14 +90,14 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let _lock = input::claim_host("certs renew", mode, &[])?;
     let cluster = source.cluster.as_ref().ok();
     // A script for kubeadm restarts no kubelet, and never passes --restart.
-    let kubelets = (args.restart || !name::is_kubeadm()).then_some(Renewable::KUBELET);
+    let kubelets = (args.restart || !binary_name::is_kubeadm()).then_some(Renewable::KUBELET);
     let all = || renew::of_cluster(cluster).into_iter().chain(kubelets).collect();
     let renewal = Renewal {
         wanted: chosen.map_or_else(all, |which| vec![which]),
         policy: cluster.map_or(renew::DEFAULT_POLICY, KeyPolicy::of),
         token,
         restart: args.restart,
-        accepts_expired_ca: name::is_kubeadm(),
+        accepts_expired_ca: binary_name::is_kubeadm(),
         timeouts: source.timeouts.clone(),
         before: read_inventory(&source.dir).map_err(Failure::refused)?,
     };

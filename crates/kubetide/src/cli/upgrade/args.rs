@@ -3,17 +3,19 @@
 use std::path::PathBuf;
 
 use jiff::Timestamp;
-use kubetide_core::config::{UpgradeCommand, UpgradeConfig, UpgradeFlags, parse_bool};
+use kubetide_core::config::{
+    ManifestEdits, UpgradeCommand, UpgradeConfig, UpgradeFlags, parse_bool,
+};
+use kubetide_core::engine::Failure;
 use kubetide_core::etcd::TwoVoters;
-use kubetide_core::planner::upgrade::{ManifestEdits, Upgrade};
-use kubetide_core::version::KubernetesVersion;
+use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::planner::upgrade::Upgrade;
 use kubetide_core::{Problem, problem};
 
+use crate::binary_name;
 use crate::cli::input::{self, without_blanks};
-use crate::name;
 use crate::output::Progress;
 use crate::output::report::Format;
-use kubetide_core::engine::Failure;
 
 #[derive(clap::Args)]
 pub struct ApplyArgs {
@@ -141,7 +143,7 @@ impl SourceArgs {
             config,
             leads: command != UpgradeCommand::Node,
             only_checks: false,
-            edits: self.manifest_edits.or(name::is_kubeadm().then_some(ManifestEdits::Drop)),
+            edits: self.manifest_edits.or(binary_name::is_kubeadm().then_some(ManifestEdits::Drop)),
             two_voters: TwoVoters::AcceptPause,
             started: Timestamp::now(),
         })

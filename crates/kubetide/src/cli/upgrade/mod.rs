@@ -7,15 +7,18 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use clap::Subcommand;
+use kubetide_core::base::problem::Refusal;
+use kubetide_core::codec::yaml;
 use kubetide_core::config::{Timeouts, UpgradeCommand, UpgradeFlags};
+use kubetide_core::engine::Failure;
 use kubetide_core::etcd::TwoVoters;
-use kubetide_core::names::ImageRef;
+use kubetide_core::kube::names::ImageRef;
+use kubetide_core::kube::version::KubernetesVersion;
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::phase::{PREFLIGHT, Phase};
+use kubetide_core::planner::check_phases;
+use kubetide_core::planner::setup::phase::{PREFLIGHT, Phase};
 use kubetide_core::planner::upgrade::{self, Goal, Upgrade, UpgradeFacts, manifests, skew};
-use kubetide_core::planner::{Refusal, check_phases};
-use kubetide_core::version::KubernetesVersion;
-use kubetide_core::{Code, Problem, problem, yaml};
+use kubetide_core::{Code, Problem, problem};
 use serde_json::json;
 
 use self::args::ChangeArgs;
@@ -24,9 +27,7 @@ use super::input::{self, without_blanks};
 use crate::engine::{self, Mode, Operation, Outcome};
 use crate::execute::Executor;
 use crate::observe;
-use crate::output::report;
-use crate::output::{self, Progress};
-use kubetide_core::engine::Failure;
+use crate::output::{self, Progress, report};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -140,7 +141,7 @@ fn conclusion(outcome: &Outcome<UpgradeFacts>, version: &KubernetesVersion) -> S
         lines.push(format!(
             "Next, on each other control plane ({}): kubetide upgrade node\n\
              The last of them upgrades CoreDNS and kube-proxy.",
-            kubetide_core::words::some_of(servers)
+            kubetide_core::base::words::some_of(servers)
         ));
     }
     if live.nodes.iter().any(|node| is_behind(node.version.as_ref())) {
@@ -196,7 +197,10 @@ impl<'a> Upgrading<'a> {
             ],
             _ => vec![
                 problem!(RollbackFailed, "the rollback did not finish")
-                    .detail(format!("the old manifests are in {}", kubetide_core::paths::TMP_DIR))
+                    .detail(format!(
+                        "the old manifests are in {}",
+                        kubetide_core::kube::paths::TMP_DIR
+                    ))
                     .next("see what is wrong: kubetide doctor; then run the same command again"),
             ],
         };

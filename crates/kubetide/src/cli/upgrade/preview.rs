@@ -3,11 +3,12 @@
 use std::fmt::Write;
 
 use futures::future::try_join_all;
-use kubetide_core::config::{UpgradeCommand, UpgradeFlags};
+use kubetide_core::config::{ManifestEdits, UpgradeCommand, UpgradeFlags};
+use kubetide_core::engine::{Failure, refusal};
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::version::KubernetesVersion;
 use kubetide_core::planner::upgrade::overview::{self, KUBELET, Row};
-use kubetide_core::planner::upgrade::{self, Goal, ManifestEdits};
-use kubetide_core::render::manifests::Component;
-use kubetide_core::version::KubernetesVersion;
+use kubetide_core::planner::upgrade::{self, Goal};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::machine;
 use serde_json::json;
@@ -19,7 +20,6 @@ use crate::cli::input;
 use crate::engine::Mode;
 use crate::observe::nodes;
 use crate::output::{self, Progress, report, structured};
-use kubetide_core::engine::{Failure, refusal};
 
 #[derive(clap::Args)]
 pub struct PlanArgs {
@@ -98,7 +98,7 @@ pub async fn plan(args: PlanArgs, progress: &Progress) -> Result<(), Failure> {
             "Every component is at {version}. To check another version: kubetide upgrade plan vX.Y.Z\n"
         ),
     };
-    Ok(args.output.print(&[document], &crate::name::in_commands(&text), progress)?)
+    Ok(args.output.print(&[document], &crate::binary_name::in_commands(&text), progress)?)
 }
 
 fn tables(rows: &[Row], version: &KubernetesVersion) -> String {

@@ -9,11 +9,12 @@ use jiff::Timestamp;
 use kubetide_core::agent::CREDENTIAL;
 use kubetide_core::etcd::EtcdUrl;
 use kubetide_core::facts::ContainerId;
-use kubetide_core::names::CaPin;
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::CaPin;
 use kubetide_core::node::NodeFacts;
-use kubetide_core::planner::renew::{Renewable, Running};
-use kubetide_core::render::manifests::Component;
-use kubetide_core::step::{ApiAccess, RolloutStep, Step};
+use kubetide_core::planner::certs::renew::{CertificateUsers, Renewable};
+use kubetide_core::step::{RolloutStep, Step};
 use kubetide_core::{Code, Problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{pki, systemd};
@@ -30,7 +31,7 @@ pub async fn is_kubelet_down() -> Result<bool, Problem> {
 pub async fn observe(
     outdated: &OnceCell<Vec<ContainerId>>,
     executor: &Executor<'_>,
-) -> Result<Running, Problem> {
+) -> Result<CertificateUsers, Problem> {
     let node = this_node::observe(None, executor.lease()).await?;
     let pods = node.pods.known().ok_or_else(|| {
         Problem::new(Code::RuntimeDown, node.pods.why_unknown().unwrap_or_default())
@@ -43,7 +44,7 @@ pub async fn observe(
     };
     let (served, is_agent_rejected, is_down) =
         tokio::join!(served(node.api), is_agent_rejected(&node), is_kubelet_down());
-    Ok(Running {
+    Ok(CertificateUsers {
         outdated: if executor.has_done(|_| true) {
             outdated.get_or_init(|| running).clone()
         } else {

@@ -1,7 +1,7 @@
 //! What `recover` and `restore` both observe: this host's data, and the other members.
 
-pub mod archive;
-pub mod survivor;
+pub mod recover;
+pub mod restore;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -9,16 +9,18 @@ use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
-use kubetide_core::etcd::{EtcdUrl, Member, Port};
-use kubetide_core::names::{CriSocket, HostPort};
+use kubetide_core::Problem;
+use kubetide_core::etcd::{EtcdAccess, EtcdCredential, EtcdUrl, Member, Port};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::names::{CriSocket, HostPort};
+use kubetide_core::kube::paths;
+use kubetide_core::kube::ports::KUBELET_PORT;
 use kubetide_core::planner::recovery::{
     Disk, LocalState, Other, Reachability, RecoveredCluster, names_of_lost,
 };
-use kubetide_core::preflight::KUBELET_PORT;
 use kubetide_core::state::RECOVERY;
 use kubetide_core::state::recovery::Recovery;
-use kubetide_core::step::{ApiAccess, EtcdAccess, EtcdCredential, Staging};
-use kubetide_core::{Problem, paths};
+use kubetide_core::step::Staging;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::etcd::{self, Etcd, probe_port};
 use kubetide_drivers::{files, state, systemd};

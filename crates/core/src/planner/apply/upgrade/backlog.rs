@@ -2,13 +2,14 @@
 
 use std::cmp::Reverse;
 
-use crate::fleet::{ClusterReport, NodeReport, Role, Stage};
+use crate::config::hosts::Role;
+use crate::fleet::{ClusterReport, NodeReport, Stage};
+use crate::kube::version::KubernetesVersion;
 use crate::planner::apply::Apply;
 use crate::planner::apply::inventory::ListedHost;
 use crate::planner::upgrade::skew;
 use crate::render::images;
 use crate::step::{NodeUpgrade, UpgradeScope};
-use crate::version::KubernetesVersion;
 use crate::{Problem, problem};
 
 pub struct Backlog<'a> {
@@ -16,10 +17,10 @@ pub struct Backlog<'a> {
     pub from: KubernetesVersion,
     pub to: KubernetesVersion,
     /// Each listed node, those that an earlier run has begun with first.
-    pub nodes: Vec<NodeProgress<'a>>,
+    pub nodes: Vec<NodeBacklog<'a>>,
 }
 
-pub struct NodeProgress<'a> {
+pub struct NodeBacklog<'a> {
     pub listed: ListedHost<'a>,
     pub node: &'a NodeReport,
     /// Set if `upgrade apply` or `upgrade node` has yet to run there.
@@ -92,7 +93,7 @@ impl<'a> Backlog<'a> {
         let mut has_to_store = from != to;
         let mut nodes = Vec::new();
         for (listed, node) in members {
-            let mut progress = NodeProgress {
+            let mut progress = NodeBacklog {
                 listed,
                 node,
                 upgrade: None,
@@ -129,15 +130,15 @@ impl<'a> Backlog<'a> {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.from == self.to && !self.nodes.iter().any(NodeProgress::is_due)
+        self.from == self.to && !self.nodes.iter().any(NodeBacklog::is_due)
     }
 
-    pub fn of_role(&self, role: Role) -> impl Iterator<Item = &NodeProgress<'a>> {
+    pub fn of_role(&self, role: Role) -> impl Iterator<Item = &NodeBacklog<'a>> {
         self.nodes.iter().filter(move |progress| progress.listed.host.role == role)
     }
 }
 
-impl NodeProgress<'_> {
+impl NodeBacklog<'_> {
     pub fn is_due(&self) -> bool {
         self.upgrade.is_some() || self.is_out_of_service()
     }

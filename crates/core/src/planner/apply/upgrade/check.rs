@@ -1,14 +1,15 @@
 //! What would stop an upgrade half way, found before it begins.
 
-use super::backlog::{Backlog, NodeProgress, is_behind};
-use crate::checks::version_skew;
-use crate::fleet::{ClusterReport, Role};
+use super::backlog::{Backlog, NodeBacklog, is_behind};
+use crate::base::words::some_of;
+use crate::config::hosts::Role;
+use crate::fleet::ClusterReport;
+use crate::health::checks::version_skew;
 use crate::plan::Task;
 use crate::planner::apply::inventory::UnlistedNode;
 use crate::planner::apply::rolling::check_members_can_restart;
 use crate::planner::apply::{ApplyFacts, names};
 use crate::step::Effect;
-use crate::words::some_of;
 use crate::{Problem, problem};
 
 /// An upgrade is not mixed with other changes, since either order can be wrong: a flag may exist
@@ -27,7 +28,7 @@ pub fn is_alone(backlog: &Backlog, others: &[&Task]) -> Result<(), Problem> {
 
 pub fn kubelets(backlog: &Backlog, cluster: &ClusterReport) -> Vec<Problem> {
     let (Backlog { from, to, nodes }, mut problems) = (backlog, Vec::new());
-    let is_stuck = |progress: &&NodeProgress| {
+    let is_stuck = |progress: &&NodeBacklog| {
         is_behind(progress.node.version.as_ref(), to)
             && !progress.replaces_kubelet
             && (from != to || progress.node.upgrading_to.is_some())
@@ -60,18 +61,18 @@ pub fn health(
 ) -> Vec<Problem> {
     let mut problems = Vec::new();
     let is_plane = |it: &&UnlistedNode| it.role == Role::ControlPlane && it.word.is_some();
-    let unlisted = names(unlisted.iter().filter(is_plane));
-    if !unlisted.is_empty() {
+    let missed = names(unlisted.iter().filter(is_plane));
+    if !missed.is_empty() {
         problems.push(
             problem!(
                 InvalidConfig,
-                "the upgrade would miss control planes that the file does not list: {unlisted}"
+                "the upgrade would miss control planes that the file does not list: {missed}"
             )
             .next("list them, as kubetide apply --export does; or first remove them with --prune"),
         );
     }
     for progress in backlog.nodes.iter().filter(|progress| progress.node.upgrading_to.is_none()) {
-        let NodeProgress { listed, .. } = progress;
+        let NodeBacklog { listed, .. } = progress;
         let health_problem = listed.health_problem(cluster).or_else(|| {
             let problem = problem!(NodeNotReady, "its Node is not Ready").of(&listed.host.target);
             (progress.replaces_kubelet && !progress.is_sound())
@@ -82,7 +83,7 @@ pub fn health(
             health_problem.filter(|_| matters).map(|it| it.detail("an upgrade needs it healthy")),
         );
     }
-    if backlog.of_role(Role::ControlPlane).any(NodeProgress::is_due) {
+    if backlog.of_role(Role::ControlPlane).any(NodeBacklog::is_due) {
         problems.extend(check_members_can_restart(cluster.members.len()).err());
     }
     problems

@@ -7,19 +7,21 @@
 mod backlog;
 mod check;
 
-pub use backlog::{Backlog, NodeProgress, is_behind};
+pub use backlog::{Backlog, NodeBacklog, is_behind};
 
 use super::inventory::UnlistedNode;
 use super::rolling::Pace;
 use super::{PlanBuilder, in_cluster};
+use crate::base::kept::Kept;
+use crate::base::problem::Refusal;
+use crate::base::words::some_of;
+use crate::config::hosts::Role;
 use crate::facts::Node;
-use crate::fleet::{ClusterReport, Role};
-use crate::names::NodeName;
-use crate::plan::{After, Kept, Task};
-use crate::planner::Refusal;
+use crate::fleet::ClusterReport;
+use crate::kube::names::NodeName;
+use crate::kube::version::KubernetesVersion;
+use crate::plan::{After, Task};
 use crate::step::{ClusterOrder, HostOrder, KubeletInstall, RemoteStep, Step, UpgradeScope};
-use crate::version::KubernetesVersion;
-use crate::words::some_of;
 use crate::{Code, Problem, problem};
 
 /// Unless the user says otherwise, one worker in so many is out of service at a time.
@@ -58,7 +60,7 @@ fn suits_any_version(task: &Task) -> bool {
     )
 }
 
-fn name<'a>(progress: &'a &NodeProgress) -> &'a NodeName {
+fn name<'a>(progress: &'a &NodeBacklog) -> &'a NodeName {
     &progress.node.name
 }
 
@@ -80,7 +82,7 @@ impl PlanBuilder<'_> {
         if !others.is_empty() {
             // An upgrade that has begun may depend on those, such as the removal of a dead member.
             self.plan.replan();
-        } else if !backlog.nodes.iter().any(NodeProgress::is_interrupted) {
+        } else if !backlog.nodes.iter().any(NodeBacklog::is_interrupted) {
             problems.extend(check::health(backlog, cluster, unlisted));
             if problems.is_empty() {
                 problems = check::dry_runs(self.facts);
@@ -144,14 +146,14 @@ impl PlanBuilder<'_> {
         });
     }
 
-    fn upgrade_node(&mut self, after: &After, progress: &NodeProgress) -> After {
+    fn upgrade_node(&mut self, after: &After, progress: &NodeBacklog) -> After {
         let Some(upgrade) = progress.upgrade.clone() else { return after.clone() };
         let why = (upgrade.reach == UpgradeScope::Cluster)
             .then_some("after a backup; a control plane that fails its upgrade is rolled back");
         self.order(after, &progress.listed.host.target, HostOrder::Upgrade(upgrade), why)
     }
 
-    fn drain(&mut self, after: &After, batch: &[&NodeProgress], to: &KubernetesVersion) -> After {
+    fn drain(&mut self, after: &After, batch: &[&NodeBacklog], to: &KubernetesVersion) -> After {
         let due = batch.iter().filter(|progress| progress.replaces_kubelet);
         let names = Vec::from_iter(due.map(|progress| progress.node.name.clone()));
         let (is_due, overrides) = (!names.is_empty(), self.apply.overrides.clone());
@@ -162,7 +164,7 @@ impl PlanBuilder<'_> {
     fn replace_kubelet(
         &mut self,
         after: &After,
-        progress: &NodeProgress,
+        progress: &NodeBacklog,
         to: &KubernetesVersion,
     ) -> After {
         let (name, mut done) = (|| progress.node.name.clone(), after.clone());
@@ -174,7 +176,7 @@ impl PlanBuilder<'_> {
             let order = HostOrder::InstallKubelet(install);
             done = self.order(&done, &progress.listed.host.target, order, why.as_deref());
         }
-        let NodeProgress { must_be_ready, .. } = *progress;
+        let NodeBacklog { must_be_ready, .. } = *progress;
         let back = ClusterOrder::AwaitKubelet { name: name(), to: to.clone(), must_be_ready };
         done = self.plan.then(&done, [in_cluster(back)]);
         if progress.listed.host.role == Role::ControlPlane {

@@ -1,0 +1,76 @@
+//! Macros for the types that are written as text.
+
+/// Serde through `FromStr` and `Display`, or through the given method for a secret.
+macro_rules! serde_as_text {
+    ($type:ty) => {
+        $crate::codec::text::serde_as_text!($type, to_string);
+    };
+    ($type:ty, $text:ident) => {
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(&self.$text())
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                let text = <String as serde::Deserialize>::deserialize(input)?;
+                text.parse()
+                    .map_err(|problem: $crate::Problem| serde::de::Error::custom(problem.summary))
+            }
+        }
+    };
+}
+pub(crate) use serde_as_text;
+
+/// Declares a string that only its `FromStr` can make.
+macro_rules! checked_text {
+    ($(#[$doc:meta])* $type:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $type(String);
+
+        impl $type {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+
+        $crate::codec::text::serde_as_text!($type);
+    };
+}
+pub(crate) use checked_text;
+
+/// Declares an enum whose variants are fixed words in a configuration file.
+macro_rules! keywords {
+    ($type:ident { $($variant:ident = $word:literal),+ $(,)? }) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $type { $($variant),+ }
+
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(match self { $(Self::$variant => $word),+ })
+            }
+        }
+
+        impl std::str::FromStr for $type {
+            type Err = $crate::Problem;
+
+            fn from_str(text: &str) -> Result<Self, $crate::Problem> {
+                match text {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err($crate::Problem::new($crate::Code::Usage, format!("{text:?} is not one of {}", [$($word),+].join(", ")))),
+                }
+            }
+        }
+
+        $crate::codec::text::serde_as_text!($type);
+    };
+}
+pub(crate) use keywords;

@@ -1,0 +1,113 @@
+//! Derives each host's configuration from the cluster file, and a file from a cluster.
+
+use serde_json::{Value, json};
+
+use super::{ClusterReport, HostReport, JoinCredentials};
+use crate::Secret;
+use crate::codec::yaml;
+use crate::config::document::{ApiVersion, Document};
+use crate::config::file::{Kind, OWN_API};
+use crate::config::hosts::{Listed, Role};
+use crate::config::{CONTROL_PLANE_ROLE, ClusterFile, LiveConfig, compact};
+
+impl ClusterFile {
+    /// The file for `init` on this host.
+    pub fn for_init(&self, host: &Listed, report: &HostReport) -> Secret {
+        let mut init = self.registration(Kind::Init, host, report);
+        init["localAPIEndpoint"]["advertiseAddress"] = json!(host.target.address);
+        if init["bootstrapTokens"].is_null() {
+            // Nobody is told this token.
+            init["bootstrapTokens"] = json!([{"ttl": "15m"}]);
+        }
+        let others = [Kind::Cluster, Kind::Kubelet, Kind::KubeProxy, Kind::Own];
+        let others = others.map(|kind| self.file.document(kind).value);
+        let documents = [&init].into_iter().chain(&others).filter(|it| !it.is_null());
+        Secret::new(yaml::to_stream(documents))
+    }
+
+    /// The configuration that the cluster will store if this host creates it.
+    pub fn created_by(&self, report: &HostReport) -> LiveConfig {
+        let mut cluster = self.fresh.cluster.to_document();
+        let is_given =
+            self.file.document(Kind::Cluster).root().get("kubernetesVersion").text().is_some();
+        if let Some(version) = report.kubelet_version.as_ref().filter(|_| !is_given) {
+            cluster["kubernetesVersion"] = json!(version);
+        }
+        LiveConfig { cluster, kubelet: self.fresh.kubelet.document.clone() }
+    }
+
+    /// The JoinConfiguration for this host, which [`JoinCredentials::complete`] takes. `port` is the API servers'.
+    pub fn for_join(&self, host: &Listed, report: &HostReport, port: u16) -> Value {
+        if host.role == Role::Worker {
+            return self.registration(Kind::Join, host, report);
+        }
+        let init = self.registration(Kind::Init, host, report);
+        let port = init["localAPIEndpoint"]["bindPort"].as_u64().unwrap_or(port.into());
+        let api = json!({"advertiseAddress": host.target.address, "bindPort": port});
+        compact(json!({
+            "apiVersion": init["apiVersion"],
+            "kind": Kind::Join.name(),
+            "nodeRegistration": init["nodeRegistration"],
+            "patches": init["patches"],
+            "timeouts": init["timeouts"],
+            "controlPlane": {"localAPIEndpoint": api},
+        }))
+    }
+
+    /// Without `--node-ip`, a kubelet takes the address of the default route's interface.
+    fn registration(&self, kind: Kind, host: &Listed, report: &HostReport) -> Value {
+        let Document { mut value, api_version, .. } = self.file.document(kind);
+        value["apiVersion"] = api_version.to_string().into();
+        value["kind"] = kind.name().into();
+        value["nodeRegistration"]["name"] = json!(host.target.name);
+        let address = host.target.address;
+        if report.addresses.contains(&address) && report.default_address != Some(address) {
+            let args = &mut value["nodeRegistration"]["kubeletExtraArgs"];
+            if api_version == ApiVersion::V1beta3 {
+                args["node-ip"] = json!(address);
+            } else {
+                let given = args.as_array().into_iter().flatten().cloned();
+                *args = given.chain([json!({"name": "node-ip", "value": address})]).collect();
+            }
+        }
+        value
+    }
+
+    /// A file that matches this cluster.
+    pub fn export(cluster: &ClusterReport) -> String {
+        let is_systems = |key: &str| {
+            let prefix = key.split_once('/').map_or("", |(prefix, _)| prefix);
+            let is_role = prefix == "node-role.kubernetes.io" && key != CONTROL_PLANE_ROLE;
+            (prefix.ends_with("kubernetes.io") || prefix.ends_with("k8s.io")) && !is_role
+        };
+        let mut nodes = Vec::from_iter(&cluster.nodes);
+        nodes.sort_by_key(|node| node.role == Role::Worker);
+        let hosts = nodes.into_iter().map(|node| {
+            let mut labels = node.labels.clone();
+            labels.retain(|key, _| !is_systems(key));
+            compact(json!({
+                "name": node.name,
+                "address": node.addresses.first(),
+                "role": node.role,
+                "labels": Some(labels).filter(|labels| !labels.is_empty()),
+            }))
+        });
+        let mut own = cluster.agent.to_document();
+        (own["apiVersion"], own["hosts"]) = (OWN_API.into(), hosts.collect());
+        let documents = [&own, &cluster.stored.cluster, &cluster.stored.kubelet, &cluster.proxy];
+        yaml::to_stream(documents.into_iter().filter(|it| !it.is_null()))
+    }
+}
+
+impl JoinCredentials {
+    /// The file for `join`, from a configuration that lacks only its discovery.
+    pub fn complete(&self, mut join: Value) -> Secret {
+        join["discovery"] = json!({"bootstrapToken": {
+            "apiServerEndpoint": self.endpoint, "token": self.token, "caCertHashes": self.pins,
+        }});
+        if join["controlPlane"].is_object() {
+            join["controlPlane"]["certificateKey"] = json!(self.certificate_key);
+        }
+        Secret::new(yaml::to_string(&join))
+    }
+}

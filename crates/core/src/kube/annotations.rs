@@ -1,0 +1,15 @@
+//! The annotations and labels that one operation sets and others read.
+
+/// On a Node that `remove` cordoned, so that it never uncordons one that someone else did.
+pub const CORDONED_ANNOTATION: &str = "kubetide.dev/cordoned";
+/// On a Node whose etcd member is about to go. It holds the member's ID, by which a second run can
+/// still find the Node.
+pub const MEMBER_ANNOTATION: &str = "kubetide.dev/removing-member";
+/// On each Node that has yet to switch to the cluster's new endpoint.
+pub const PENDING_ANNOTATION: &str = "kubetide.dev/endpoint-pending";
+/// On a Node whose agent is to hand the address over, and not take it again.
+pub const LEAVING_ANNOTATION: &str = "kubetide.dev/leaving";
+/// On a Node from its drain for an upgrade until it is back in service. It holds the new version.
+pub const UPGRADING_ANNOTATION: &str = "kubetide.dev/upgrading";
+/// On the stand-in that takes the place of a static pod while it restarts.
+pub const PARKED_LABEL: &str = "kubetide.dev/stand-in";

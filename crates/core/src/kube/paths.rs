@@ -1,0 +1,23 @@
+//! Where kubeadm keeps things on a host.
+
+pub const KUBERNETES_DIR: &str = "/etc/kubernetes";
+pub const MANIFESTS_DIR: &str = "/etc/kubernetes/manifests";
+pub const TMP_DIR: &str = "/etc/kubernetes/tmp";
+pub const DEFAULT_PKI_DIR: &str = "/etc/kubernetes/pki";
+pub const DEFAULT_CA_CERT: &str = "/etc/kubernetes/pki/ca.crt";
+pub const DEFAULT_CNI_CONFIG_DIR: &str = "/etc/cni/net.d";
+pub const DEFAULT_ETCD_DIR: &str = "/var/lib/etcd";
+
+pub const ADMIN_CONF: &str = "/etc/kubernetes/admin.conf";
+pub const SUPER_ADMIN_CONF: &str = "/etc/kubernetes/super-admin.conf";
+pub const KUBELET_CONF: &str = "/etc/kubernetes/kubelet.conf";
+pub const BOOTSTRAP_KUBELET_CONF: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
+pub const CONTROLLER_MANAGER_CONF: &str = "/etc/kubernetes/controller-manager.conf";
+pub const SCHEDULER_CONF: &str = "/etc/kubernetes/scheduler.conf";
+
+pub const KUBELET_DIR: &str = "/var/lib/kubelet";
+pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
+pub const KUBELET_INSTANCE_CONFIG: &str = "/var/lib/kubelet/instance-config.yaml";
+pub const KUBELET_FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
+pub const KUBELET_PKI_DIR: &str = "/var/lib/kubelet/pki";
+pub const KUBELET_CLIENT_CERT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";

@@ -1,0 +1,4 @@
+//! `certs renew` and `certs generate-csr`.
+
+pub mod generate_csr;
+pub mod renew;

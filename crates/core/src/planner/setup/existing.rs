@@ -1,0 +1,139 @@
+//! `init`, `join` or one of their phases, on a host that already has the files that they write.
+//!
+//! A file that is replaced is copied first, and the settings that it loses are named. A running
+//! component is restarted like any other, and etcd is never pointed at other data.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+
+use crate::base::words::some_of;
+use crate::etcd::TwoVoters;
+use crate::facts::StaticPod;
+use crate::kube::component::Component;
+use crate::node::restart::{Action, ROLLBACK, Restart, Target, without_stand_in};
+use crate::node::{NodeFacts, edits};
+use crate::plan::Plan;
+use crate::state::SavedFile;
+use crate::step::RolloutStep;
+use crate::{Problem, problem};
+
+/// The control plane that the command found on this host.
+#[derive(Clone, Debug)]
+pub struct Existing {
+    /// As it is now.
+    pub node: NodeFacts,
+    /// When the command began, and the manifests as they were then.
+    pub since: Timestamp,
+    pub manifests: BTreeMap<Component, SavedFile>,
+    /// This run has stopped a component.
+    pub has_restarted: bool,
+}
+
+impl Existing {
+    /// `wanted` are manifests for components that have one.
+    pub(crate) fn replace(
+        &self,
+        plan: &mut Plan,
+        restart: Restart,
+        wanted: Vec<(Component, SavedFile)>,
+    ) -> Result<(), Problem> {
+        let (node, mut copies) = (&self.node, Vec::new());
+        let mut due = BTreeMap::from_iter(Component::ALL.into_iter().filter_map(|component| {
+            Some((component, without_stand_in(node.manifest(component)?)?))
+        }));
+        for (component, new) in wanted {
+            let Some(old) = node.manifest(component) else { continue };
+            let path = component.manifest_path();
+            let pods = [old, &new].map(|file| StaticPod::parse(file.contents.expose()).ok());
+            let mut lost = Vec::new();
+            if let [Some(old), Some(new)] = pods {
+                self.check_data(&old, &new).map_err(|problem| problem.of(path.display()))?;
+                let (old, new) = (old.into_value(), new.into_value());
+                if edits::is_same(&old, &new) {
+                    continue;
+                }
+                lost = edits::find(&old, &[new]);
+                lost.retain(|edit| !edit.is_deletion());
+            }
+            let (copy, step) = edits::keep_copy(edits::MANIFEST_COPIES, self.since, &path, old);
+            let loses = (!lost.is_empty()).then(|| format!(", and loses {}", some_of(lost)));
+            plan.warnings.push(format!(
+                "{} is replaced{}; a copy stays in {}",
+                path.display(),
+                loses.unwrap_or_default(),
+                copy.display()
+            ));
+            // After a killed run, the first copy has the real one.
+            copies.extend((!due.contains_key(&component)).then_some(step));
+            due.insert(component, new);
+        }
+        if due.is_empty() {
+            return Ok(());
+        }
+
+        let restart = self.adapt(restart);
+        let has_kubelet = node.kubelet.known().is_some_and(|unit| unit.active);
+        let (mut writes, mut targets) = (Vec::new(), Vec::new());
+        for (component, manifest) in due {
+            let is_parked = node.manifest(component).and_then(without_stand_in).is_some();
+            let is_up =
+                node.pod(component).is_some() || node.healthy.get(&component) == Some(&true);
+            if has_kubelet && (is_up || is_parked) {
+                targets.push(Target::new(component, &manifest, Action::Replace));
+                continue;
+            }
+            // Pods outlive their kubelet, and the next one will restart this.
+            if is_up && component == Component::Etcd {
+                writes.push(RolloutStep::CheckQuorum(restart.permit(component)?));
+            }
+            writes.push(RolloutStep::WriteManifest { component, manifest });
+        }
+        if !targets.is_empty() {
+            restart.lock(plan);
+        }
+        restart.add(plan, copies.into_iter().chain(writes.into_iter().map(Into::into)));
+        restart.run(plan, targets)?;
+        restart.finish(plan, None);
+        Ok(())
+    }
+
+    /// After a restart that failed, the manifests that the command found.
+    pub fn rollback(&self) -> Plan {
+        let mut plan = Plan::default();
+        if !self.has_restarted {
+            return plan;
+        }
+        let restart = self.adapt(Restart::new(&self.node, ROLLBACK, "the rollback of a phase"));
+        let real = |(it, old): (&Component, &SavedFile)| {
+            (*it, without_stand_in(old).unwrap_or_else(|| old.clone()))
+        };
+        let mut old = Vec::from_iter(self.manifests.iter().map(real));
+        old.retain(|(component, old)| self.node.manifest(*component) != Some(old));
+        // The old manifest may be what brings the quorum back, so its health is waited for.
+        let restart = Restart { verifies: true, ..restart };
+        match restart.roll_back(&mut plan, old.iter().map(|(component, old)| (*component, old))) {
+            Ok(()) => restart.finish(&mut plan, None),
+            Err(problem) => plan.unchecked.push(problem),
+        }
+        plan
+    }
+
+    fn adapt<'a>(&self, restart: Restart<'a>) -> Restart<'a> {
+        Restart { two_voters: TwoVoters::AcceptPause, verifies: !restart.awaits_peers(), ..restart }
+    }
+
+    fn check_data(&self, old: &StaticPod, new: &StaticPod) -> Result<(), Problem> {
+        let has_data = self.node.etcd.as_ref().is_none_or(|member| member.own.is_some());
+        let mut places = old.data_places().into_iter().zip(new.data_places());
+        let Some(((flag, was), (_, would))) = places.find(|(old, new)| old != new && has_data)
+        else {
+            return Ok(());
+        };
+        let [was, would] = [was, would].map(|it| it.unwrap_or_else(|| "its default".into()));
+        let field = if flag == "data-dir" { "etcd.local.dataDir" } else { flag };
+        Err(problem!(DataAtRisk, "--{flag} would change from {was} to {would}")
+            .detail("the cluster would start empty")
+            .next(format!("set {field} to {was} in the configuration, then run this again")))
+    }
+}

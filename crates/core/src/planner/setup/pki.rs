@@ -1,0 +1,188 @@
+//! Which keys, certificates and kubeconfigs a control plane still lacks. What is already there is
+//! used if it is valid, and never replaced: it may be the user's only copy.
+
+use std::path::Path;
+
+use jiff::Timestamp;
+
+use super::SetupFacts;
+use crate::facts::{KeyState, Pair, PairPaths};
+use crate::plan::{After, Plan, Task};
+use crate::render::ControlPlaneNode;
+use crate::render::certs::{self, Authority, CertSpec, KubeconfigSpec};
+use crate::step::{KeyPolicy, PkiStep};
+use crate::{Code, Fact, Problem, problem};
+
+pub(crate) struct PkiPlanner<'a> {
+    pub node: &'a ControlPlaneNode<'a>,
+    pub facts: &'a SetupFacts,
+}
+
+impl PkiPlanner<'_> {
+    pub fn files_of(&self, authority: Authority) -> PairPaths {
+        PairPaths::new(&self.node.cluster.certificates_dir, authority.base_name())
+    }
+
+    /// Its certificate is here and its key is not, so it is an external CA.
+    pub fn is_external(&self, authority: Authority) -> bool {
+        let pair = self.facts.pki.pair(&self.files_of(authority));
+        pair.known().is_some_and(|pair| pair.key == KeyState::Missing)
+    }
+
+    pub fn authority(&self, authority: Authority) -> Result<Option<Task>, Problem> {
+        let files = self.files_of(authority);
+        if let Some(pair) = self.existing(&files)? {
+            if !pair.certificate.is_ca {
+                return Err(unfit(&files.certificate, "it is not a CA's certificate"));
+            }
+            return Ok(None);
+        }
+        let policy = KeyPolicy {
+            validity: self.node.cluster.ca_certificate_validity,
+            ..KeyPolicy::of(self.node.cluster)
+        };
+        let common_name = authority.common_name().to_owned();
+        Ok(Some(Task::new(authority.phase(), PkiStep::Authority { files, common_name, policy })))
+    }
+
+    /// Adds the certificates that `authority` signs, under `phase` or else each one's own.
+    pub fn add_leaves(
+        &self,
+        plan: &mut Plan,
+        after: &After,
+        authority: Authority,
+        phase: Option<&'static str>,
+    ) -> Result<After, Problem> {
+        let mut tasks = Vec::new();
+        for leaf in certs::leaves(self.node).into_iter().filter(|leaf| leaf.authority == authority)
+        {
+            let phase = phase.unwrap_or(leaf.phase);
+            let files = PairPaths::new(&self.node.cluster.certificates_dir, leaf.base_name);
+            if plan.skips(phase) {
+                continue;
+            }
+            if let Some(pair) = self.existing(&files)? {
+                check_leaf(pair, &leaf.spec, &self.files_of(authority))
+                    .map_err(|reason| unfit(&files.certificate, &reason))?;
+                continue;
+            }
+            let issuer = self.signer(plan, authority, &files.certificate)?;
+            let step = PkiStep::Certificate {
+                files,
+                issuer,
+                spec: leaf.spec,
+                policy: KeyPolicy::of(self.node.cluster),
+            };
+            tasks.push(Task::new(phase, step));
+        }
+        Ok(plan.then(after, tasks))
+    }
+
+    pub fn service_account_key(&self) -> Option<Task> {
+        let dir = &self.node.cluster.certificates_dir;
+        let (private, public) = (dir.join("sa.key"), dir.join("sa.pub"));
+        let algorithm = self.node.cluster.encryption_algorithm;
+        (!self.facts.files.has(&private) || !self.facts.files.has(&public)).then(|| {
+            Task::new("certs/sa", PkiStep::ServiceAccountKey { private, public, algorithm })
+        })
+    }
+
+    pub fn add_kubeconfigs(
+        &self,
+        plan: &mut Plan,
+        after: &After,
+        specs: impl IntoIterator<Item = KubeconfigSpec>,
+    ) -> Result<After, Problem> {
+        let issuer = self.files_of(Authority::Cluster);
+        let ca = self.facts.pki.pair(&issuer).known().map(|pair| &pair.certificate.pin);
+        let mut tasks = Vec::new();
+        for spec in specs.into_iter().filter(|spec| !plan.skips(spec.phase)) {
+            match self.facts.pki.kubeconfig(&spec.path) {
+                Fact::Known(file) if ca.is_some_and(|pin| file.ca_pins.contains(pin)) => {}
+                Fact::Known(_) => return Err(unfit(&spec.path, "it is for another cluster's CA")),
+                Fact::Unknown(reason) => return Err(unfit(&spec.path, reason)),
+                Fact::Absent => {
+                    let issuer = self.signer(plan, Authority::Cluster, &spec.path)?;
+                    let (phase, policy) = (spec.phase, KeyPolicy::of(self.node.cluster));
+                    let cluster_name = self.node.cluster.cluster_name.clone();
+                    let step = PkiStep::Kubeconfig { spec, cluster_name, issuer, policy };
+                    tasks.push(Task::new(phase, step));
+                }
+            }
+        }
+        Ok(plan.then(after, tasks))
+    }
+
+    fn signer(
+        &self,
+        plan: &Plan,
+        authority: Authority,
+        wanted: &Path,
+    ) -> Result<PairPaths, Problem> {
+        let files = self.files_of(authority);
+        if self.facts.pki.pair(&files).is_absent() && plan.skips(authority.phase()) {
+            let (wanted, ca) = (wanted.display(), files.certificate.display());
+            let phase = authority.phase().replace('/', " ");
+            return Err(problem!(NotFound, "cannot make {wanted}: its CA, {ca}, is missing")
+                .next(format!("put it there, or run: kubetide init phase {phase}")));
+        }
+        if !self.is_external(authority) {
+            return Ok(files);
+        }
+        Err(problem!(CaKeyMissing, "{} is missing, and cannot be made here", wanted.display())
+            .detail(format!(
+                "{} is there without {}",
+                files.certificate.display(),
+                files.key.display()
+            ))
+            .next("supply the key or the missing file; if that CA is a leftover: kubetide reset"))
+    }
+
+    fn existing(&self, files: &PairPaths) -> Result<Option<&Pair>, Problem> {
+        match self.facts.pki.pair(files) {
+            Fact::Absent => Ok(None),
+            Fact::Unknown(reason) => Err(unfit(&files.certificate, reason)),
+            Fact::Known(pair) => match (&pair.key, check_dates(pair, self.facts.now)) {
+                (KeyState::Unusable(reason), _) => Err(unfit(&files.key, reason)),
+                (_, Err(reason)) => {
+                    let has_expired = self.facts.now > pair.certificate.not_after;
+                    let code = if has_expired { Code::CertificateExpired } else { Code::ClockSkew };
+                    Err(Problem { code, ..unfit(&files.certificate, &reason) })
+                }
+                _ => Ok(Some(pair)),
+            },
+        }
+    }
+}
+
+fn check_dates(pair: &Pair, now: Timestamp) -> Result<(), String> {
+    match &pair.certificate {
+        certificate if now > certificate.not_after => {
+            Err(format!("it expired at {}", certificate.not_after))
+        }
+        certificate if now < certificate.not_before => {
+            Err(format!("it is not valid before {}; is the clock right?", certificate.not_before))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn check_leaf(pair: &Pair, spec: &CertSpec, issuer: &PairPaths) -> Result<(), String> {
+    if pair.key == KeyState::Missing {
+        return Err("its key is missing".into());
+    }
+    if !pair.chains {
+        return Err(format!("it was not signed by {}", issuer.certificate.display()));
+    }
+    let has = &pair.certificate;
+    let covers = |name: &&String| has.dns_names.iter().any(|san| san.eq_ignore_ascii_case(name));
+    let names = spec.dns_names.iter().filter(|name| !covers(name)).cloned();
+    let ips = spec.ips.iter().filter(|ip| !has.ips.contains(ip)).map(ToString::to_string);
+    let missing: Vec<_> = names.chain(ips).collect();
+    if missing.is_empty() { Ok(()) } else { Err(format!("it lacks {}", missing.join(", "))) }
+}
+
+fn unfit(path: &Path, reason: &str) -> Problem {
+    problem!(InvalidFile, "cannot use the existing {}: {reason}", path.display())
+        .next("move it away to have a new one made, or clean the host: kubetide reset")
+}

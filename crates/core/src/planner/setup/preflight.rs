@@ -1,0 +1,235 @@
+//! The checks that come before `init` and `join` change anything. They go by kubeadm's names, so
+//! that existing `--ignore-preflight-errors` lists keep working.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
+
+use crate::config::{
+    Arg, ClusterConfig, ComponentConfig, Etcd, ExternalEtcd, LocalEtcd, NodeRegistration,
+};
+use crate::health::checks::{self, MAX_KUBELET_LAG, is_ignored};
+use crate::kube::component::Component;
+use crate::kube::names::Host;
+use crate::kube::ports::{CLIENT_PORT, KUBELET_PORT, PEER_PORT};
+use crate::kube::releases::OLDEST_MINOR;
+use crate::planner::setup::SetupFacts;
+use crate::{Code, Fact, Problem, problem};
+
+/// The names of two checks that `join` makes during discovery.
+pub const RESOLVES: &str = "Endpoint";
+pub const CLOCK: &str = "ClockSkew";
+
+/// The checks that stop kubetide, where kubeadm warns or does not check.
+pub const STRICTER_THAN_KUBEADM: [&str; 7] =
+    ["AdvertiseAddress", "CgroupDriver", CLOCK, RESOLVES, "Service-Kubelet", "Subnets", "Swap"];
+pub const EXTERNAL_ETCD: &str = "ExternalEtcdVersion";
+/// Older ones have known ways of losing data.
+const OLDEST_SAFE_ETCD: (u32, u32, u32) = (3, 5, 24);
+
+pub struct Preflight<'a> {
+    facts: &'a SetupFacts,
+    node: &'a NodeRegistration,
+    errors: Vec<Problem>,
+    warnings: Vec<String>,
+}
+
+impl<'a> Preflight<'a> {
+    pub fn new(facts: &'a SetupFacts, node: &'a NodeRegistration) -> Self {
+        Self { facts, node, errors: Vec::new(), warnings: Vec::new() }
+    }
+
+    /// The warnings, or every error at once.
+    pub fn finish(self) -> Result<Vec<String>, Vec<Problem>> {
+        if self.errors.is_empty() { Ok(self.warnings) } else { Err(self.errors) }
+    }
+
+    pub fn error(&mut self, check: &str, problem: Problem) {
+        if is_ignored(&self.node.ignore_preflight_errors, check) {
+            self.warn(check, &problem.summary);
+        } else {
+            self.errors
+                .push(Problem { summary: format!("{} [{check}]", problem.summary), ..problem });
+        }
+    }
+
+    fn require(&mut self, check: &str, problem: Option<Problem>) {
+        problem.into_iter().for_each(|problem| self.error(check, problem));
+    }
+
+    /// For what may be harmless.
+    fn advise(&mut self, check: &str, problem: Option<Problem>) {
+        if let Some(Problem { summary, next, .. }) = problem {
+            self.warn(check, &format!("{summary}; {}", next.unwrap_or_default()));
+        }
+    }
+
+    fn warn(&mut self, check: &str, text: &str) {
+        self.warnings.push(format!("{text} [{check}]"));
+    }
+
+    /// What every node needs.
+    pub fn any_node(&mut self) {
+        let SetupFacts { machine, runtime, kubelet, .. } = self.facts;
+        self.require("CRI", checks::runtime(runtime));
+        match &machine.kubelet_version {
+            Fact::Known(version) if version.minor() + MAX_KUBELET_LAG < OLDEST_MINOR => {
+                let problem = problem!(VersionSkew, "the kubelet, {version}, is too old");
+                self.error("KubeletVersion", problem.next("install a newer kubelet"));
+            }
+            Fact::Known(_) => {}
+            other => {
+                let problem = Problem::new(
+                    Code::NotFound,
+                    other.why_unknown().unwrap_or("there is no kubelet"),
+                );
+                self.error("KubeletVersion", problem.next("install the kubelet"));
+            }
+        }
+        match kubelet {
+            Fact::Known(unit) if !unit.enabled => self.warn(
+                "Service-Kubelet",
+                "the kubelet will not start after a reboot; run: systemctl enable kubelet",
+            ),
+            Fact::Known(_) => {}
+            other => {
+                let reason = other.why_unknown().unwrap_or("systemd has no kubelet.service");
+                self.error(
+                    "Service-Kubelet",
+                    Problem::new(Code::NotFound, reason).next("install the kubelet's unit"),
+                );
+            }
+        }
+        let port =
+            Arg::last(&self.node.kubelet_extra_args, "port").and_then(|port| port.parse().ok());
+        self.port_is_free(port.unwrap_or(KUBELET_PORT));
+    }
+
+    /// What every node needs, given its cluster.
+    pub fn fits_cluster(&mut self, cluster: &ClusterConfig, kubelet: &ComponentConfig) {
+        let SetupFacts { machine, runtime, network, .. } = self.facts;
+        let skew = |own| checks::version_skew(own, &cluster.kubernetes_version);
+        self.require("KubeletVersion", machine.kubelet_version.known().and_then(skew));
+        for (sysctl, problem) in cluster
+            .networking
+            .service_subnets
+            .iter()
+            .filter_map(|subnet| checks::forwarding(machine, subnet.addr()))
+        {
+            self.error(&format!("FileContent--proc-sys-{}", sysctl.replace('.', "-")), problem);
+        }
+        let kubelet = self.facts.kubelet_settings(self.node, kubelet);
+        self.require("CgroupDriver", checks::cgroup_driver(runtime, &kubelet));
+        self.require("Swap", checks::swap(machine, &kubelet));
+        self.require("SystemVerification", checks::cgroup_version(machine, &kubelet));
+        self.advise(
+            "Subnets",
+            checks::subnets_beside_host(&cluster.networking, &network.destinations()),
+        );
+        self.advise("CNIConfig", network.earlier_config());
+    }
+
+    /// What is settled when a cluster is made.
+    pub fn new_cluster(&mut self, cluster: &ClusterConfig) {
+        self.require("Subnets", checks::subnets_apart(&cluster.networking));
+        let endpoint = cluster.control_plane_endpoint.as_ref();
+        self.require(
+            RESOLVES,
+            endpoint.and_then(|name| checks::resolves(name, &self.facts.endpoint_addresses)),
+        );
+        if let Etcd::External(etcd) = &cluster.etcd {
+            self.external_etcd(etcd);
+        }
+    }
+
+    /// Its health and version only warn: it may be on its way up, and it is not ours to judge.
+    fn external_etcd(&mut self, etcd: &ExternalEtcd) {
+        let facts = self.facts;
+        let files = [&etcd.ca_file, &etcd.cert_file, &etcd.key_file].into_iter().flatten();
+        for path in files.filter(|path| !facts.files.has(path)) {
+            let problem =
+                problem!(NotFound, "{}, which etcd.external names, is missing", path.display());
+            self.error(
+                "ExternalEtcdClientCertificates",
+                problem.next("put it there, or correct the path"),
+            );
+        }
+        for (url, version) in &facts.etcd_versions {
+            let (major, minor, patch) = OLDEST_SAFE_ETCD;
+            let text = match version {
+                Fact::Known(it) if (it.major(), it.minor(), it.patch()) >= OLDEST_SAFE_ETCD => {
+                    continue;
+                }
+                Fact::Known(it) => {
+                    format!("is {it}; upgrade it to {major}.{minor}.{patch} or later")
+                }
+                other => {
+                    format!(
+                        "does not report its version: {}",
+                        other.why_unknown().unwrap_or_default()
+                    )
+                }
+            };
+            self.warn(EXTERNAL_ETCD, &format!("the etcd at {url} {text}"));
+        }
+    }
+
+    pub fn control_plane(&mut self, cluster: &ClusterConfig, api: SocketAddr) {
+        let SetupFacts { machine, profile, .. } = self.facts;
+        self.require("NumCPU", checks::cpus(machine));
+        self.require("Mem", checks::memory(machine));
+        let servers = [Host::Ip(api.ip()), cluster.endpoint(api).host];
+        self.advise("HTTPProxy", checks::proxy(&profile.proxy_env, &servers, &cluster.networking));
+        self.port_is_free(api.port());
+        for (extras, default) in [(&cluster.controller_manager, 10257), (&cluster.scheduler, 10259)]
+        {
+            let port =
+                Arg::last(&extras.extra_args, "secure-port").and_then(|port| port.parse().ok());
+            self.port_is_free(port.unwrap_or(default));
+        }
+        for component in Component::ALL {
+            if component != Component::Etcd || cluster.etcd.local().is_some() {
+                self.file_is_absent(component.manifest_path());
+            }
+        }
+        if let Some(etcd) = cluster.etcd.local() {
+            self.stacked_etcd(etcd, api.ip());
+        }
+    }
+
+    fn stacked_etcd(&mut self, etcd: &LocalEtcd, address: IpAddr) {
+        self.port_is_free(CLIENT_PORT);
+        self.port_is_free(PEER_PORT);
+        if self.facts.etcd_dir_in_use {
+            let dir = etcd.data_dir.display();
+            let problem = problem!(Conflict, "{dir} is not empty").next(
+                "run kubetide reset if it is an earlier cluster's; else set etcd.local.dataDir",
+            );
+            self.error(&format!("DirAvailable-{}", dashed(&etcd.data_dir)), problem);
+        }
+        let listens_there = Arg::last(&etcd.extra_args, "listen-peer-urls").is_none();
+        let machine = &self.facts.machine;
+        if listens_there && machine.addresses.is_known() && !machine.has_address(address) {
+            let problem =
+                problem!(InvalidConfig, "etcd cannot listen on {address}: no interface has it")
+                    .next("give one of this host's addresses as --apiserver-advertise-address");
+            self.error("AdvertiseAddress", problem);
+        }
+    }
+
+    pub fn file_is_absent(&mut self, path: impl AsRef<Path>) {
+        let path = path.as_ref();
+        if self.facts.files.has(path) {
+            let problem = problem!(Conflict, "{} already exists", path.display())
+                .next("if this host is to leave the cluster that it is in: kubetide reset");
+            self.error(&format!("FileAvailable-{}", dashed(path)), problem);
+        }
+    }
+
+    fn port_is_free(&mut self, port: u16) {
+        self.require(&format!("Port-{port}"), checks::port(&self.facts.machine, port));
+    }
+}
+
+fn dashed(path: &Path) -> String {
+    path.display().to_string().replace('/', "-")
+}

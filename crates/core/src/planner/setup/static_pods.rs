@@ -1,0 +1,206 @@
+//! Renders and writes the control plane's manifests, for `init` and `join`.
+
+use serde_json::Value;
+
+use super::Setup;
+use super::existing::Existing;
+use crate::codec::patch::{Patches, Target};
+use crate::codec::yaml;
+use crate::config::ClusterConfig;
+use crate::facts::{Accounts, StaticPod};
+use crate::kube::component::{CONTROLLERS, Component};
+use crate::node::restart::Restart;
+use crate::plan::{After, Plan, Task};
+use crate::render::{ControlPlaneNode, RenderedFile, manifests, rootless};
+use crate::state::SavedFile;
+use crate::step::{AccountStep, RolloutStep};
+use crate::{Problem, Secret, problem};
+
+/// Those that come once etcd is there.
+const SERVERS: [Component; 3] =
+    [Component::ApiServer, Component::ControllerManager, Component::Scheduler];
+
+pub(crate) struct StaticPods<'a> {
+    pub setup: &'a Setup<'a>,
+    pub node: &'a ControlPlaneNode<'a>,
+    pub external_ca: bool,
+    /// Of each in [`Component::ALL`].
+    pub phases: [&'static str; 4],
+}
+
+impl StaticPods<'_> {
+    /// The manifests name the accounts by number, so those come a round earlier.
+    pub fn create_accounts(&self, plan: &mut Plan, after: &After) -> After {
+        let has = &self.setup.facts.accounts;
+        let groups = Vec::from_iter(rootless::groups().filter(|it| !has.groups.contains_key(*it)));
+        let user = |component| {
+            let further = rootless::reads_signing_key(component).then_some(rootless::KEY_READERS);
+            Some((rootless::account(component), further)).filter(|it| !has.users.contains_key(it.0))
+        };
+        let users = Vec::from_iter(Component::ALL.into_iter().filter_map(user));
+        let is_needed = self.node.cluster.is_rootless() && !(groups.is_empty() && users.is_empty());
+        let Some(phase) = self.phases.into_iter().find(|phase| is_needed && !plan.skips(phase))
+        else {
+            return after.clone();
+        };
+        let created = plan.then(after, [Task::new(phase, AccountStep::Create { groups, users })]);
+        plan.replan();
+        created
+    }
+
+    /// `members` are those that etcd starts with, or none in a new cluster.
+    pub fn write_all(
+        &self,
+        plan: &mut Plan,
+        after: &After,
+        members: &[(String, String)],
+    ) -> Result<After, Problem> {
+        let files = self.render_etcd(members).into_iter().chain(self.render_servers());
+        self.write(plan, after, files.collect(), self.setup.facts.existing.as_ref())
+    }
+
+    /// For a member that joins. It has no vote yet, so its restart costs nothing.
+    pub fn write_etcd(
+        &self,
+        plan: &mut Plan,
+        after: &After,
+        members: &[(String, String)],
+    ) -> Result<After, Problem> {
+        self.write(plan, after, Vec::from_iter(self.render_etcd(members)), None)
+    }
+
+    pub fn write_servers(&self, plan: &mut Plan, after: &After) -> Result<After, Problem> {
+        self.write(plan, after, self.render_servers().into(), self.setup.facts.existing.as_ref())
+    }
+
+    /// Each is asked where its manifest has it listen, whoever wrote or patched that.
+    pub fn await_controllers(
+        &self,
+        plan: &mut Plan,
+        after: &After,
+        phase: &'static str,
+    ) -> Result<After, Problem> {
+        if plan.skips(phase) || !self.node.cluster.waits_for_controllers() {
+            return Ok(after.clone());
+        }
+        let mut waits = Vec::new();
+        for component in CONTROLLERS {
+            let manifest = match self.setup.facts.files.get(component.manifest_path()) {
+                Some(on_disk) if plan.skips(self.phase(component)) => on_disk.to_owned(),
+                _ => self.finish(component, self.render(component))?.contents,
+            };
+            let pod = StaticPod::parse(&manifest)
+                .map_err(|it| it.of(component.manifest_path().display()))?;
+            let url = manifests::controller_health_url(self.node, component, &pod);
+            let limit = self.node.timeouts.control_plane_component_health_check;
+            waits.extend(self.setup.await_health(phase, component.name(), url, limit));
+        }
+        Ok(plan.then(after, waits))
+    }
+
+    fn write(
+        &self,
+        plan: &mut Plan,
+        after: &After,
+        mut files: Vec<(Component, RenderedFile)>,
+        existing: Option<&Existing>,
+    ) -> Result<After, Problem> {
+        files.retain(|(component, _)| !plan.skips(self.phase(*component)));
+        let (mut written, mut replacements) = (None::<After>, Vec::new());
+        for (component, file) in files {
+            let RenderedFile { path, mode, contents } = self.finish(component, file)?;
+            let is_due = self.setup.facts.files.get(&path) != Some(&contents);
+            let manifest = SavedFile { mode, contents: Secret::new(contents) };
+            let mut done = plan.then(after, self.give_files(component));
+            if existing.is_some_and(|it| it.manifests.contains_key(&component)) {
+                replacements.push((component, manifest));
+            } else if is_due {
+                let write = RolloutStep::WriteManifest { component, manifest };
+                done = plan.then(&done, [Task::new(self.phase(component), write)]);
+            }
+            written = Some(done.and(&written.unwrap_or_default()));
+        }
+        let Some((existing, (first, _))) = existing.zip(replacements.first()) else {
+            return Ok(written.unwrap_or_else(|| after.clone()));
+        };
+        let phase = self.phase(*first);
+        let restart = Restart::new(&existing.node, phase, format!("the phase {phase}"));
+        let restart = Restart { timeouts: self.node.timeouts.clone(), ..restart };
+        existing.replace(plan, restart, replacements)?;
+        Ok(plan.end())
+    }
+
+    fn render_etcd(&self, members: &[(String, String)]) -> Option<(Component, RenderedFile)> {
+        Some((
+            Component::Etcd,
+            manifests::etcd(self.node, self.node.cluster.etcd.local()?, members),
+        ))
+    }
+
+    fn render_servers(&self) -> [(Component, RenderedFile); 3] {
+        SERVERS.map(|component| (component, self.render(component)))
+    }
+
+    pub fn give_files(&self, component: Component) -> Option<Task> {
+        let (cluster, facts) = (self.node.cluster, self.setup.facts);
+        let mut paths = rootless::owners(cluster, component, &facts.accounts);
+        paths.retain(|(path, owner)| {
+            facts.owners.get(path) != Some(owner) && !(self.external_ca && path.ends_with("ca.key"))
+        });
+        (cluster.is_rootless() && !paths.is_empty()).then(|| {
+            Task::new(self.phase(component), AccountStep::Give { program: component.name(), paths })
+        })
+    }
+
+    fn render(&self, component: Component) -> RenderedFile {
+        manifests::control_plane(self.node, component, self.external_ca)
+    }
+
+    fn finish(&self, component: Component, file: RenderedFile) -> Result<RenderedFile, Problem> {
+        let Setup { cluster, facts, patches, .. } = self.setup;
+        let pod = finished(cluster, component, &file, &facts.accounts, patches)?;
+        Ok(RenderedFile { contents: yaml::to_string(&pod), ..file })
+    }
+
+    fn phase(&self, component: Component) -> &'static str {
+        self.phases[component as usize]
+    }
+}
+
+/// The user's patches are applied last.
+pub(crate) fn finished(
+    cluster: &ClusterConfig,
+    component: Component,
+    file: &RenderedFile,
+    accounts: &Accounts,
+    patches: &Patches,
+) -> Result<Value, Problem> {
+    let mut pod = yaml::parse(&file.contents)?;
+    if cluster.is_rootless() {
+        rootless::confine(&mut pod, component, accounts);
+    }
+    let target = match component {
+        Component::Etcd => Target::Etcd,
+        Component::ApiServer => Target::ApiServer,
+        Component::ControllerManager => Target::ControllerManager,
+        Component::Scheduler => Target::Scheduler,
+    };
+    let pod = patches.apply(target, pod)?;
+    let mut containers = pod["spec"]["containers"].as_array().into_iter().flatten();
+    if let Some(added) = containers.find(|container| container["image"].is_null()) {
+        let name = &added["name"];
+        return Err(problem!(
+            InvalidConfig,
+            "with the patches, the container {name} of {component} has no image"
+        )
+        .next(format!("give it one, or name the container \"{component}\" if that is meant")));
+    }
+    if let Some(field) = StaticPod::first_unquoted(&pod) {
+        return Err(problem!(
+            InvalidConfig,
+            "with the patches, {field} of {component} is not a string"
+        )
+        .next("put the value in quotes; the kubelet would not run this pod"));
+    }
+    Ok(pod)
+}

@@ -1,0 +1,64 @@
+//! What passes between the workstation and `kubetide host serve`: a line of JSON each way on the
+//! standard streams, and progress events on standard error. An empty line, either way, is a
+//! heartbeat.
+
+use std::time::Duration;
+
+use kubetide_core::base::kept::Kept;
+use kubetide_core::config::LiveConfig;
+use kubetide_core::fleet::objects::Manifest;
+use kubetide_core::kube::names::{HostPort, NodeName};
+use kubetide_core::step::{ClusterOrder, Overrides};
+use kubetide_core::{Problem, Secret};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// The host's first line.
+pub const HELLO: &str = concat!("kubetide ", env!("CARGO_PKG_VERSION"));
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+/// After this long without a heartbeat, the other end counts as gone.
+pub const SILENCE: Duration = Duration::from_secs(15);
+
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Until the connection ends.
+    Lock {
+        holder: String,
+    },
+    Describe,
+    /// Preflight, given a file for `join` and what the cluster will store by then.
+    Check {
+        file: Secret,
+        config: LiveConfig,
+    },
+    /// The addresses of the API servers behind this endpoint.
+    Trace(HostPort),
+    DescribeCluster(Vec<Manifest>),
+    /// The pods that would block the removal or drain of these nodes.
+    Blockers(Vec<(NodeName, Overrides)>),
+    JoinCredentials {
+        for_control_plane: bool,
+    },
+    AdminConf,
+    Install,
+    /// A command of kubetide's. Secrets go into `input`.
+    Run {
+        args: Vec<String>,
+        input: Secret,
+    },
+    Perform(ClusterOrder),
+}
+
+/// The part of a command's JSON result that is passed on to the operator.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Leftovers {
+    pub kept: Vec<Kept>,
+    pub reboot_reasons: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Reply {
+    pub result: Result<Value, Vec<Problem>>,
+    pub warnings: Vec<String>,
+}

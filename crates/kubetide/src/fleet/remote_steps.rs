@@ -1,0 +1,163 @@
+//! Steps on other hosts, each as the command that an operator would type there.
+
+use std::time::Duration;
+
+use kubetide_core::codec::duration;
+use kubetide_core::config::AgentConfig;
+use kubetide_core::config::hosts::{Role, Target};
+use kubetide_core::fleet::JoinCredentials;
+use kubetide_core::kube::paths;
+use kubetide_core::step::{Change, ClusterOrder, HostOrder, NodeUpgrade, RemoteStep, UpgradeScope};
+use kubetide_core::{Problem, Secret};
+use serde::Serialize;
+use tokio::time::Instant;
+
+use super::protocol::{Leftovers, Request};
+use super::{Fleet, HostError};
+use crate::output::Activity;
+use crate::wait::{self, because};
+
+/// Join credentials last three times as long, so a join that gets old ones has time to use them.
+pub const JOIN_CREDENTIALS_REUSE: Duration = Duration::from_mins(10);
+/// Long enough for a pod network to pull its images.
+const READINESS: Duration = Duration::from_mins(10);
+
+pub(super) fn run(args: impl IntoIterator<Item: ToString>, input: Option<Secret>) -> Request {
+    let args = args.into_iter().map(|arg| arg.to_string()).collect();
+    Request::Run { args, input: input.unwrap_or_else(|| Secret::new("")) }
+}
+
+impl Fleet {
+    pub async fn perform(&self, step: &RemoteStep, activity: &Activity<'_>) -> Result<(), Problem> {
+        match step {
+            RemoteStep::On(target, order) => self.command(target, order, activity).await,
+            RemoteStep::InCluster(ClusterOrder::Remove { word, keep_node, overrides, .. }) => {
+                let args = removal(word, overrides.flags());
+                let args = args.chain(keep_node.then(|| "--keep-node".into()));
+                self.ask_cluster::<Leftovers>(&run(args, None), activity).await.map(drop)
+            }
+            // Polled, so that the control plane is free for other requests meanwhile.
+            RemoteStep::InCluster(
+                order @ (ClusterOrder::AwaitReady { .. } | ClusterOrder::AwaitKubelet { .. }),
+            ) => {
+                let (request, delegate) = (Request::Perform(order.clone()), || self.delegate());
+                let attempt = async || match self.ask(&delegate()?, &request, activity).await {
+                    Err(HostError::Unreachable(problem)) => Err(problem.into()),
+                    Err(answered) => because(Problem::from(answered).summary),
+                    Ok(()) => Ok(()),
+                };
+                let waited = wait::until(activity, READINESS, attempt).await;
+                waited.map_err(|problem| problem.next("run there: kubetide doctor"))
+            }
+            RemoteStep::InCluster(order) => {
+                self.ask_cluster(&Request::Perform(order.clone()), activity).await
+            }
+        }
+    }
+
+    async fn command(
+        &self,
+        target: &Target,
+        order: &HostOrder,
+        activity: &Activity<'_>,
+    ) -> Result<(), Problem> {
+        let request = match order {
+            HostOrder::CopyProgram => Request::Install,
+            HostOrder::Init { file } => run(["init", "--config=/dev/stdin"], Some(file.clone())),
+            HostOrder::Join { role, config } => {
+                let file = self.join_credentials(*role, activity).await?.complete(config.clone());
+                run(["join", "--config=/dev/stdin"], Some(file))
+            }
+            HostOrder::InstallAgent(config) => run(agent_install(config), None),
+            HostOrder::AddName(to) => {
+                run(["endpoint", "set", "--certificate-only", &to.to_string()], None)
+            }
+            HostOrder::SetEndpoint(to) => run(["endpoint", "set", &to.to_string()], None),
+            HostOrder::Reconfigure(change) => hidden("reconfigure", change),
+            HostOrder::RollBack(to) => {
+                hidden("reconfigure", &Change { stored: *to.clone(), wanted: *to.clone() })
+            }
+            HostOrder::Upgrade(upgrade) => upgrade_request(upgrade, false),
+            HostOrder::InstallKubelet(install) => hidden("install-kubelet", install),
+            HostOrder::Leave(overrides) => {
+                run(removal(target.name.as_str(), overrides.flags()), None)
+            }
+            HostOrder::Reset => run(["reset", "--yes", "-ojson"], None),
+            HostOrder::Destroy => run(["reset", "--yes", "-ojson", "--destroy-cluster"], None),
+        };
+        if matches!(order, HostOrder::Leave(_) | HostOrder::Reset | HostOrder::Destroy) {
+            self.delegates.borrow_mut().retain(|delegate| delegate.address != target.address);
+        }
+        let remains: Option<Leftovers> = self.ask(target, &request, activity).await?;
+        self.remains.borrow_mut().extend(remains.map(|remains| (target.name.clone(), remains)));
+        if matches!(
+            order,
+            HostOrder::Init { .. } | HostOrder::Join { role: Role::ControlPlane, .. }
+        ) {
+            self.delegates.borrow_mut().push(target.clone());
+        }
+        Ok(())
+    }
+
+    async fn join_credentials(
+        &self,
+        role: Role,
+        activity: &Activity<'_>,
+    ) -> Result<JoinCredentials, Problem> {
+        let for_control_plane = role == Role::ControlPlane;
+        let mut credentials = self.credentials.lock().await;
+        let slot = &mut credentials[usize::from(for_control_plane)];
+        if let Some((_, credentials)) =
+            slot.as_ref().filter(|(made, _)| made.elapsed() < JOIN_CREDENTIALS_REUSE)
+        {
+            return Ok(credentials.clone());
+        }
+        let credentials: JoinCredentials =
+            self.ask_cluster(&Request::JoinCredentials { for_control_plane }, activity).await?;
+        *slot = Some((Instant::now(), credentials.clone()));
+        Ok(credentials)
+    }
+}
+
+fn hidden(command: &str, order: &impl Serialize) -> Request {
+    run(["host", command], Some(Secret::new(serde_json::json!(order).to_string())))
+}
+
+/// A dry run comes before the cluster has stored the version, so the version is passed in.
+pub(super) fn upgrade_request(upgrade: &NodeUpgrade, is_dry_run: bool) -> Request {
+    let NodeUpgrade { to, reach, file, manifest_edits } = upgrade;
+    let mut args = vec!["upgrade".to_owned()];
+    if *reach == UpgradeScope::Cluster {
+        args.extend(["apply".into(), to.to_string(), "--yes".into()]);
+    } else {
+        args.push("node".into());
+        args.extend(is_dry_run.then(|| format!("--for-version={to}")));
+    }
+    args.extend(["-ojson".into(), "--config=/dev/stdin".into(), "--keep-quorum".into()]);
+    args.extend(manifest_edits.map(|choice| format!("--manifest-edits={choice}")));
+    args.extend(is_dry_run.then(|| "--dry-run".into()));
+    run(args, Some(file.clone()))
+}
+
+fn removal(word: &str, flags: Vec<String>) -> impl Iterator<Item = String> + use<> {
+    ["remove", word, "--yes", "-ojson", "--kubeconfig", paths::ADMIN_CONF]
+        .map(String::from)
+        .into_iter()
+        .chain(flags)
+}
+
+/// Every flag is given, since one that is left out would keep the cluster's value.
+fn agent_install(config: &AgentConfig) -> Vec<String> {
+    let dead = duration::format(config.remove_dead_after.unwrap_or_default());
+    let mut args = vec!["agent".into(), "install".into(), format!("--remove-dead-after={dead}")];
+    if let Some(floating) = &config.floating {
+        args.extend([
+            format!("--vip={}", floating.address),
+            format!("--vip-mode={}", floating.mode),
+            format!("--vip-interface={}", floating.interface.clone().unwrap_or_default()),
+            format!("--vip-hook={}", floating.hook.clone().unwrap_or_default().display()),
+            format!("--vip-lease-duration={}", duration::format(floating.lease_duration)),
+        ]);
+    }
+    args
+}

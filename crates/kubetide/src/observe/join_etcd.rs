@@ -1,0 +1,191 @@
+//! What a joining control plane needs to know of etcd, and its credentials for asking.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use kubetide_core::config::{KeyAlgorithm, LocalEtcd};
+use kubetide_core::etcd::{EtcdAccess, EtcdCredential, EtcdUrl, MemberId, MemberStatus};
+use kubetide_core::facts::{Node, PairPaths, Tier};
+use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::annotations::MEMBER_ANNOTATION;
+use kubetide_core::kube::component::Component;
+use kubetide_core::kube::names::{CriSocket, Host, HostPort};
+use kubetide_core::kube::paths;
+use kubetide_core::node::drain::pinned_work;
+use kubetide_core::planner::join::{Discovered, MembershipFacts, Suspect, SuspectNode};
+use kubetide_core::planner::remove::is_same_machine;
+use kubetide_core::render::certs::{ADMIN_GROUP, Authority, CertSpec};
+use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
+use kubetide_core::{Fact, Problem, Secret, problem};
+use kubetide_drivers::api::Api;
+use kubetide_drivers::cri::Cri;
+use kubetide_drivers::etcd::{self, Etcd, LeaseId};
+use kubetide_drivers::files;
+use kubetide_drivers::pki::{Issuer, Key};
+
+use super::etcd::status_until;
+use super::nodes::{self, Roster};
+
+/// Outlasts any join. The key never leaves this process.
+const MINTED_VALIDITY: Duration = Duration::from_hours(6);
+
+/// Credentials that exist before anything is written, so that etcd is checked before the first change.
+pub struct Credentials {
+    pub admin: ApiAccess,
+    etcd: EtcdCredential,
+    /// When this run first saw each member that is not a healthy voter.
+    suspected_since: RefCell<BTreeMap<MemberId, Instant>>,
+}
+
+impl Credentials {
+    pub fn new(cluster: &Discovered) -> Result<Self, Problem> {
+        let dir = &cluster.config.certificates_dir;
+        let read = |path: &Path| match cluster.shared.get(path) {
+            Some(downloaded) => Ok(Some(downloaded.expose().to_owned())),
+            None => files::read_optional(path),
+        };
+        let signer = |authority: Authority| {
+            let files = PairPaths::new(dir, authority.base_name());
+            Ok::<_, Problem>(read(&files.certificate)?.zip(read(&files.key)?))
+        };
+        let admin = match signer(Authority::Cluster)? {
+            Some((ca, key)) => ApiAccess::text(mint_admin(&cluster.server, &ca, &key)?.to_yaml()),
+            None => ApiAccess::file(paths::ADMIN_CONF).at(cluster.server.clone()),
+        };
+        let etcd = match signer(Authority::Etcd)? {
+            Some((ca, key)) => {
+                let (certificate, key) = mint(&ca, &key, None)?;
+                EtcdCredential::Text { ca, certificate, key }
+            }
+            None => EtcdCredential::Files {
+                ca: dir.join("etcd/ca.crt"),
+                client: PairPaths::new(dir, "etcd/healthcheck-client"),
+            },
+        };
+        Ok(Self { admin, etcd, suspected_since: RefCell::default() })
+    }
+
+    /// `is_resuming` also looks for what an earlier round or run left.
+    pub async fn observe(
+        &self,
+        cluster: &Discovered,
+        local: &LocalEtcd,
+        socket: &CriSocket,
+        is_resuming: bool,
+        lease: Option<LeaseId>,
+    ) -> Result<MembershipFacts, Problem> {
+        let api = Api::connect(&self.admin).await?;
+        let roster = super::with_retries(async || Roster::of_control_planes(&api).await).await?;
+        let mut access = EtcdAccess { credential: self.etcd.clone(), hints: roster.etcd_hints() };
+        if let Host::Ip(address) = cluster.server.host {
+            access.hints.insert(EtcdUrl::client(address));
+        }
+        let status = async {
+            status_until(&Etcd::new(&access).await?, lease, |status| {
+                self.has_no_new_suspect(status)
+            })
+            .await
+        };
+        let status = Fact::from_result(status.await);
+        let mut facts = MembershipFacts {
+            api: self.admin.clone(),
+            on_disk: etcd::read_data_dir(&local.data_dir)?,
+            has_manifest: files::exists(&Component::Etcd.manifest_path())?,
+            local_pods: Vec::new(),
+            suspects: BTreeMap::new(),
+            orphans: Vec::new(),
+            access,
+            status,
+        };
+        if is_resuming {
+            facts.local_pods = Cri::new(socket)?.sandboxes().await?;
+            facts.local_pods.retain(|pod| pod.is_kubelets() && pod.tier() == Tier::Etcd);
+        }
+        let Some(status) = facts.status.known().filter(|status| status.confirmed) else {
+            return Ok(facts);
+        };
+        facts.access.hints.extend(status.client_urls());
+        let unfit: Vec<_> = status
+            .members
+            .iter()
+            .filter(|probed| !probed.is_healthy_voter())
+            .map(|probed| &probed.member)
+            .collect();
+        self.suspected_since
+            .borrow_mut()
+            .retain(|id, _| unfit.iter().any(|member| member.id == *id));
+        for member in unfit {
+            let since =
+                *self.suspected_since.borrow_mut().entry(member.id).or_insert_with(Instant::now);
+            let node = match roster.nodes.iter().find(|node| is_same_machine(node, member)) {
+                Some(node) => Some(describe(&api, node, &roster).await?),
+                None => None,
+            };
+            facts.suspects.insert(member.id, Suspect { watched: since.elapsed(), node });
+        }
+        for node in roster.nodes.iter().filter(|node| is_resuming && is_orphan(node, status)) {
+            facts.orphans.push(describe(&api, node, &roster).await?);
+        }
+        Ok(facts)
+    }
+
+    /// A member gets the long timeout once; after that it is known to be down.
+    fn has_no_new_suspect(&self, status: &MemberStatus) -> bool {
+        let suspected = self.suspected_since.borrow();
+        status
+            .voters()
+            .all(|probed| probed.is_healthy_voter() || suspected.contains_key(&probed.member.id))
+    }
+}
+
+fn is_orphan(node: &Node, status: &MemberStatus) -> bool {
+    let removed = node.annotations.get(MEMBER_ANNOTATION).and_then(|id| id.parse().ok());
+    removed.is_some_and(|id| status.member(id).is_none())
+        && !status.members.iter().any(|probed| probed.member.name == node.name.as_str())
+}
+
+async fn describe(api: &Api, node: &Node, roster: &Roster) -> Result<SuspectNode, Problem> {
+    let read = async || {
+        tokio::try_join!(
+            nodes::silence(api, &node.name, &roster.nodes),
+            nodes::traces(api, &node.name)
+        )
+    };
+    let (silent_for, traces) = super::with_retries(read).await?;
+    Ok(SuspectNode {
+        name: node.name.clone(),
+        addresses: node.addresses.clone(),
+        silent_for,
+        pinned_work: pinned_work(node, &traces.pods),
+        traces,
+    })
+}
+
+pub fn mint_admin(server: &HostPort, ca_pem: &str, ca_key: &str) -> Result<Kubeconfig, Problem> {
+    let (cert_pem, key_pem) = mint(ca_pem, ca_key, Some(ADMIN_GROUP))?;
+    Ok(Kubeconfig::new(
+        "cluster",
+        &server.url(),
+        ca_pem,
+        "admin",
+        Credential::Certificate { cert_pem, key_pem },
+    ))
+}
+
+fn mint(ca_pem: &str, ca_key: &str, group: Option<&str>) -> Result<(String, Secret), Problem> {
+    let spec = CertSpec {
+        common_name: "kubetide-join".into(),
+        organizations: group.map(String::from).into_iter().collect(),
+        dns_names: Vec::new(),
+        ips: Vec::new(),
+        server_auth: false,
+        client_auth: true,
+    };
+    let key = Key::generate(KeyAlgorithm::EcdsaP256)?;
+    let issuer = Issuer::new(ca_pem, ca_key)
+        .map_err(|error| problem!(InvalidFile, "one of the cluster's CAs is unusable: {error}"))?;
+    Ok((issuer.sign(&spec, &key, Timestamp::now(), MINTED_VALIDITY)?, key.pem().clone()))
+}

@@ -1,0 +1,133 @@
+//! What else holds, or would configure, the floating address (VIP).
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use kubetide_core::agent::{STATUS_ADDRESS, Settings};
+use kubetide_core::config::FloatingMode;
+use kubetide_core::kube::object::Kind;
+use kubetide_core::kube::paths;
+use kubetide_core::planner::agent::{VipEnvironment, VipManager, mentions};
+use kubetide_core::{Fact, Problem};
+use kubetide_drivers::api::Api;
+use kubetide_drivers::{files, machine, network, systemd};
+use serde_json::Value;
+use tokio::net::TcpStream;
+
+use super::with_retries;
+
+const NETWORK_CONFIGURATION: [&str; 8] = [
+    "/etc/NetworkManager/system-connections",
+    "/etc/netplan",
+    "/etc/network/interfaces",
+    "/etc/network/interfaces.d",
+    "/etc/rc.local",
+    "/etc/sysconfig/network",
+    "/etc/sysconfig/network-scripts",
+    "/etc/systemd/network",
+];
+/// The unit hides these from the agent.
+const HIDDEN: [&str; 4] = ["/home", "/root", "/tmp", "/var/tmp"];
+/// A neighbour answers within milliseconds; an address that nobody has takes seconds to say so.
+const NEIGHBOUR_REPLY: Duration = Duration::from_millis(300);
+
+pub async fn observe(settings: &Settings, api: Option<&Api>) -> Result<VipEnvironment, Problem> {
+    let listeners = machine::observe(Fact::Absent).await.listeners;
+    let mut around = VipEnvironment {
+        links: network::links().await?,
+        status_port_is_taken: listeners.iter().any(|(port, _)| *port == STATUS_ADDRESS.port()),
+        ..VipEnvironment::default()
+    };
+    let Some(floating) = &settings.cluster.floating else { return Ok(around) };
+    let address = floating.address;
+    around.hook_is_executable = floating.hook.as_deref().is_some_and(is_runnable);
+    around.boot_files = NETWORK_CONFIGURATION
+        .iter()
+        .flat_map(|path| mentioning(Path::new(path), address))
+        .collect();
+    around.vip_managers = vip_managers(address, api).await?;
+    let is_local =
+        around.links.iter().flat_map(|link| &link.addresses).any(|own| own.net.addr() == address);
+    if floating.mode == FloatingMode::Announce && !is_local && !settings.standby {
+        around.is_answered_by_other_host = is_unheld(api).await?
+            && answers(SocketAddr::new(address, settings.api.port())).await
+            && is_unheld(api).await?;
+    }
+    Ok(around)
+}
+
+fn is_runnable(hook: &Path) -> bool {
+    let Ok(Some(real)) = files::resolve(hook) else { return false };
+    let is_executable =
+        real.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o100 != 0);
+    is_executable && !HIDDEN.iter().any(|dir| real.starts_with(dir) || hook.starts_with(dir))
+}
+
+async fn is_unheld(api: Option<&Api>) -> Result<bool, Problem> {
+    let Some(api) = api else { return Ok(true) };
+    Ok(with_retries(async || super::agent::lease(api).await)
+        .await?
+        .is_none_or(|lease| lease.holder.is_none()))
+}
+
+async fn answers(server: SocketAddr) -> bool {
+    let connected = tokio::time::timeout(NEIGHBOUR_REPLY, TcpStream::connect(server)).await;
+    connected.is_ok_and(|outcome| {
+        outcome.map_or_else(|error| error.kind() == ErrorKind::ConnectionRefused, |_| true)
+    })
+}
+
+async fn vip_managers(address: IpAddr, api: Option<&Api>) -> Result<Vec<VipManager>, Problem> {
+    let mut vip_managers = Vec::new();
+    if systemd::unit("keepalived.service").await?.is_some_and(|unit| unit.active || unit.enabled) {
+        vip_managers.extend(
+            mentioning(Path::new("/etc/keepalived"), address)
+                .into_iter()
+                .map(VipManager::Keepalived),
+        );
+    }
+    let is_kube_vip =
+        |file: &PathBuf| files::read(file).is_ok_and(|text| text.contains("kube-vip"));
+    let manifests = mentioning(Path::new(paths::MANIFESTS_DIR), address);
+    vip_managers.extend(manifests.into_iter().filter(is_kube_vip).map(VipManager::KubeVipPod));
+    if let Some(api) = api {
+        let as_rival = |set: &Value| {
+            let containers = set["spec"]["template"]["spec"]["containers"].to_string();
+            let text = |key| set["metadata"][key].as_str().map(String::from);
+            let rival =
+                VipManager::KubeVipDaemonSet { namespace: text("namespace")?, name: text("name")? };
+            (containers.contains("kube-vip") && mentions(&containers, address)).then_some(rival)
+        };
+        vip_managers.extend(
+            with_retries(async || {
+                api.list_as(&Kind::DaemonSet.collection_path(None), as_rival).await
+            })
+            .await?,
+        );
+    }
+    Ok(vip_managers)
+}
+
+/// The files at or below `path` that have the address. Hidden ones configure nothing.
+fn mentioning(path: &Path, address: IpAddr) -> Vec<PathBuf> {
+    const DEPTH: usize = 3;
+    let mut paths = vec![path.to_owned()];
+    for _ in 0..DEPTH {
+        paths = paths
+            .into_iter()
+            .flat_map(|path| files::list(&path).ok().flatten().unwrap_or(vec![path]))
+            .collect();
+    }
+    let is_hidden = |path: &Path| {
+        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+    };
+    let read =
+        |path: &Path| std::fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    paths.retain(|path| {
+        path.is_file() && !is_hidden(path) && read(path).is_ok_and(|text| mentions(&text, address))
+    });
+    paths
+}
