@@ -65,7 +65,7 @@ fn deleting_stops_at_every_kind_of_mount() {
         }
         assert_theirs_is_whole();
         let left = sh("ls -f /run/ours '/run/ours/a b' | grep -v -e '^[./]' -e '^$' | sort");
-        assert_eq!(left, "a b\nfile\ndirectory\nhung\n", "all the rest goes");
+        assert_eq!(left, "a b\ndirectory\nfile\nhung\n", "all the rest goes");
     });
 }
 
