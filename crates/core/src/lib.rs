@@ -1,7 +1,5 @@
 //! kubetide's rules. Nothing here does I/O or reads the clock: facts, intent and the time come in
 //! as arguments, and plans, files and cluster objects go out as plain data.
-//!
-//! The modules are layers, in the order of docs/architecture.md. None imports a later one.
 
 pub mod agent;
 pub mod backup;
@@ -23,5 +21,6 @@ pub mod state;
 pub mod step;
 
 pub use base::fact::Fact;
-pub use base::problem::{Code, Problem};
+pub use base::kept::Kept;
+pub use base::problem::{Code, Problem, Refusal, Severity};
 pub use base::secret::Secret;

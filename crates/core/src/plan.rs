@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use crate::Problem;
-use crate::base::kept::Kept;
 use crate::state::Once;
 use crate::step::Step;
+use crate::{Kept, Problem};
 
 /// A task's place in its plan. A task only ever needs tasks before it.
 pub type TaskId = usize;

@@ -10,15 +10,11 @@ use insta::assert_snapshot;
 use jiff::Timestamp;
 use kubetide_core::agent::Settings;
 use kubetide_core::agent::lease::{Entry, Lease, State};
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::{
     AgentConfig, AgentFlags, ConfigFile, FloatingMode, HostDefaults, InitConfig, InitFlags,
 };
 use kubetide_core::facts::{Certificate, Files, Node, PairPaths};
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::annotations::PENDING_ANNOTATION;
-use kubetide_core::kube::names::{CaPin, HostPort};
-use kubetide_core::kube::paths;
+use kubetide_core::kube::{ApiAccess, CaPin, HostPort, PENDING_ANNOTATION, paths};
 use kubetide_core::network::{Address, Link};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::agent::install::{self, InstallFacts};
@@ -26,7 +22,7 @@ use kubetide_core::planner::agent::{AgentFacts, Server, VipManager};
 use kubetide_core::planner::endpoint::{self, ControlPlane, EndpointFacts, Objects};
 use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::step::{ClusterStep, Step};
-use kubetide_core::{Problem, Secret};
+use kubetide_core::{Problem, Refusal, Secret};
 use serde_json::json;
 
 const VIP: &str = "10.0.0.100";

@@ -11,19 +11,16 @@ use jiff::{SignedDuration, Timestamp};
 use kubetide_core::backup::{
     self, ConfigOrigin, Etcd, Found, HostFacts, Index, Kind, Series, Snapshot, Sources,
 };
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::{ClusterConfig, ConfigFile, HostDefaults, InitConfig, InitFlags};
 use kubetide_core::etcd::{ClusterId, EtcdUrl};
 use kubetide_core::facts::Files;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::CaPin;
-use kubetide_core::kube::paths;
+use kubetide_core::kube::{CaPin, Component, paths};
 use kubetide_core::planner::backup::{
     BackupConditions, BackupFacts, Destination, Intent, SnapshotSource, before_upgrade, plan,
 };
 use kubetide_core::render::{ControlPlaneNode, HostProfile, manifests};
 use kubetide_core::state::layout::StackedEtcd;
-use kubetide_core::{Fact, Problem, Secret};
+use kubetide_core::{Fact, Problem, Refusal, Secret};
 
 const STACKED: &str = "
 etcd:

@@ -12,7 +12,7 @@ use kubetide_core::etcd::{Health, LockState, MemberId, Port, Probed};
 use kubetide_core::facts::{Machine, Runs, Runtime};
 use kubetide_core::health::status::Status;
 use kubetide_core::health::{self, ApiView, ClusterView, EtcdView, HostView, ServerView};
-use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::ApiAccess;
 use kubetide_core::planner::doctor::{self, DoctorFacts};
 use kubetide_core::{Code, Fact};
 

@@ -5,18 +5,13 @@ use std::fmt::Write;
 use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::codec::patch::Patches;
 use kubetide_core::config::{ConfigFile, HostDefaults, InitConfig, InitFlags};
 use kubetide_core::etcd::{Health, LocalMember, MemberId, Probed};
 use kubetide_core::facts::{
     Certificate, ContainerId, KeyState, KubeconfigFile, Machine, Pair, PairPaths, Runtime, Unit,
 };
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::{CaPin, CriSocket};
-use kubetide_core::kube::object::{Kind, ObjectRef};
-use kubetide_core::kube::paths;
+use kubetide_core::kube::{ApiAccess, CaPin, Component, CriSocket, Kind, ObjectRef, paths};
 use kubetide_core::node::{NodeFacts, RunningPod};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::init::phase::{LiveCluster, PhaseFacts};
@@ -26,7 +21,7 @@ use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::planner::setup::{SetupFacts, needed_images};
 use kubetide_core::state::{Finished, InitSecrets, Origin, SavedFile};
 use kubetide_core::step::{ClusterStep, FileStep, PkiStep, RolloutStep, StateStep, Step};
-use kubetide_core::{Fact, Secret};
+use kubetide_core::{Fact, Refusal, Secret};
 
 #[expect(dead_code, reason = "the other tests use the rest")]
 mod support;

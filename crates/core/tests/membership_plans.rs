@@ -5,19 +5,18 @@ mod support;
 use std::time::Duration;
 
 use insta::assert_snapshot;
-use kubetide_core::Fact;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::base::words::list;
 use kubetide_core::etcd::{
     ClusterId, EtcdUrl, Health, Identity, LockState, Member, MemberId, MemberStatus, Probed,
 };
 use kubetide_core::facts::{Budget, Node, Pod, Selector};
-use kubetide_core::kube::annotations::{CORDONED_ANNOTATION, MEMBER_ANNOTATION};
+use kubetide_core::kube::{CORDONED_ANNOTATION, MEMBER_ANNOTATION};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::join::{MembershipFacts, Suspect};
 use kubetide_core::planner::remove::{self, NodeInCluster, Remove, RemoveFacts, Traces};
 use kubetide_core::state::layout::EtcdOnDisk;
 use kubetide_core::step::{ClusterStep, Step};
+use kubetide_core::{Fact, Refusal};
 
 use self::support::{DEAD_FOR, Joiner, address, node, pod};
 

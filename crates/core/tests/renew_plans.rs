@@ -7,13 +7,10 @@ use std::net::SocketAddr;
 use insta::assert_snapshot;
 use jiff::{SignedDuration, Timestamp};
 use kubetide_core::agent::lease::{Entry, Lease, State};
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::{HostDefaults, InitConfig, InitFlags, Timeouts};
 use kubetide_core::etcd::{Health, LocalMember, LockState, MemberId, MemberStatus, Probed};
 use kubetide_core::facts::{Certificate, ContainerId, KeyState, Pair};
-use kubetide_core::kube::annotations::{CORDONED_ANNOTATION, LEAVING_ANNOTATION};
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::{CaPin, CriSocket};
+use kubetide_core::kube::{CORDONED_ANNOTATION, CaPin, Component, CriSocket, LEAVING_ANNOTATION};
 use kubetide_core::node::{NodeFacts, RunningPod};
 use kubetide_core::planner::certs::renew::{
     self, CertificateUsers, DEFAULT_POLICY, Inventory, RenewFacts, Renewable, Renewal,
@@ -21,7 +18,7 @@ use kubetide_core::planner::certs::renew::{
 use kubetide_core::render::certs::Authority;
 use kubetide_core::render::{ControlPlaneNode, HostProfile, manifests};
 use kubetide_core::state::SavedFile;
-use kubetide_core::{Fact, Secret};
+use kubetide_core::{Fact, Refusal, Secret};
 
 #[expect(dead_code, reason = "the other tests use the rest")]
 mod support;

@@ -4,7 +4,6 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use insta::assert_snapshot;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::base::words::list;
 use kubetide_core::config::ResetConfig;
 use kubetide_core::engine::Rounds;
@@ -13,8 +12,7 @@ use kubetide_core::etcd::{
 };
 use kubetide_core::facts::cgroups::Cgroups;
 use kubetide_core::facts::{Runtime, Sandbox, SandboxId, Unit};
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::names::CriSocket;
+use kubetide_core::kube::{ApiAccess, CriSocket};
 use kubetide_core::network::cni::{Attachment, Caller, Network};
 use kubetide_core::network::iptables::{Backend, Flavor, Ruleset};
 use kubetide_core::network::{CacheEntry, CniFile, Inventory};
@@ -24,7 +22,7 @@ use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::state::layout::{EtcdOnDisk, Layout, LayoutFacts};
 use kubetide_core::state::{Intent, Once};
 use kubetide_core::step::{ClusterStep, KubeletStep, PodStep, Retry, StateStep, Step};
-use kubetide_core::{Fact, Secret};
+use kubetide_core::{Fact, Refusal, Secret};
 
 const OWN_ETCD: &str = "https://127.0.0.1:2379";
 

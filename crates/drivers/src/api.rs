@@ -15,9 +15,7 @@ use kube::api::AttachParams;
 use kube::client::Body;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
-use kubetide_core::kube::access::{ApiAccess, ApiCredential};
-use kubetide_core::kube::names::Host;
-use kubetide_core::kube::object::{ObjectRef, percent_encode};
+use kubetide_core::kube::{ApiAccess, ApiCredential, Host, ObjectRef, percent_encode};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 

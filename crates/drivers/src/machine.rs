@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use kubetide_core::Fact;
 use kubetide_core::facts::{Machine, Process};
-use kubetide_core::kube::names::CriSocket;
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::{CriSocket, KubernetesVersion};
 use kubetide_core::render::{CA_DIR_CANDIDATES, HostProfile};
 use procfs::net::{TcpNetEntry, TcpState};
 use procfs::process::FDTarget;

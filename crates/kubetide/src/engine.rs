@@ -3,14 +3,13 @@
 use std::cell::Cell;
 use std::io::{BufRead, IsTerminal};
 
-use kubetide_core::base::problem::{Refusal, Severity};
 use kubetide_core::config::Timeouts;
 pub use kubetide_core::engine::Outcome;
 use kubetide_core::engine::{Backend, Exit, Failure};
 use kubetide_core::health::Restarts;
 use kubetide_core::health::checks::is_ignored;
 use kubetide_core::plan::{Plan, Task};
-use kubetide_core::{Problem, problem};
+use kubetide_core::{Problem, Refusal, Severity, problem};
 
 use crate::execute::Executor;
 use crate::fleet::Fleet;

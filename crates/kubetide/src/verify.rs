@@ -8,8 +8,7 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use kubetide_core::engine::Failure;
 use kubetide_core::facts::{Node, Runs};
-use kubetide_core::kube::names::{ImageRef, NodeName};
-use kubetide_core::kube::object::{Kind, Object, ObjectRef};
+use kubetide_core::kube::{ImageRef, Kind, NodeName, Object, ObjectRef};
 use kubetide_core::render::objects::probe::{
     self, GREETING, NAMESPACE, OWNER_LABEL, PORT, SERVICE,
 };

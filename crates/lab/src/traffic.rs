@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use kubetide_core::Secret;
-use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::ApiAccess;
 use kubetide_drivers::api::Api;
 use serde_json::json;
 use tokio::sync::oneshot;

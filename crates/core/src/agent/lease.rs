@@ -11,8 +11,7 @@ use sha2::{Digest, Sha256};
 
 use super::{NAME, Settings};
 use crate::config::DEFAULT_LEASE;
-use crate::kube::names::NodeName;
-use crate::kube::object::{Kind, Object, ObjectRef};
+use crate::kube::{Kind, NodeName, Object, ObjectRef};
 
 const TERM: &str = "kubetide.dev/term";
 const TERM_POINTER: &str = "/metadata/annotations/kubetide.dev~1term";

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub use status::{Counters, Status};
 
 use crate::config::AgentConfig;
-use crate::kube::names::NodeName;
+use crate::kube::NodeName;
 
 /// The name of its Lease, its ServiceAccount and its other cluster objects.
 pub const NAME: &str = "kubetide-agent";

@@ -10,8 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::etcd::{ClusterId, EtcdUrl, Member};
-use crate::kube::names::{CaPin, ImageRef, NodeName};
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{CaPin, ImageRef, KubernetesVersion, NodeName};
 use crate::{Problem, problem};
 
 pub const FORMAT_VERSION: u64 = 1;

@@ -7,9 +7,8 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 
 use super::Index;
-use crate::Fact;
-use crate::base::kept::Kept;
-use crate::kube::names::{CaPin, NodeName};
+use crate::kube::{CaPin, NodeName};
+use crate::{Fact, Kept};
 
 pub const DEFAULT_DIR: &str = "/var/backups/kubetide";
 /// Names sort by age.

@@ -11,8 +11,7 @@ use crate::Problem;
 use crate::codec::yaml;
 use crate::config::{self, ClusterConfig, ComponentExtras, EnvVar, NodeRegistration, Timeouts};
 use crate::facts::{Certificate, Files, StaticPod};
-use crate::kube::component::Component;
-use crate::kube::names::{CriSocket, HostPort, ImageRef};
+use crate::kube::{Component, CriSocket, HostPort, ImageRef};
 use crate::render::{CA_DIR_CANDIDATES, ControlPlaneNode, HostProfile, manifests};
 
 /// These flags bootstrapped this one member, and would be wrong for any other.

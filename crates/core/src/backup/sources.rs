@@ -8,9 +8,7 @@ use super::container::{Container, clean};
 use super::{Etcd, Gathered};
 use crate::etcd::{EtcdAccess, EtcdCredential, EtcdUrl};
 use crate::facts::{Files, PairPaths, StaticPod};
-use crate::kube::component::Component;
-use crate::kube::names::{CaPin, NodeName};
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{CaPin, Component, KubernetesVersion, NodeName};
 use crate::state::layout::StackedEtcd;
 use crate::{Problem, problem};
 

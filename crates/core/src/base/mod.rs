@@ -1,7 +1,7 @@
 //! What every other module uses: problems, facts that may be unknown, and secrets.
 
-pub mod fact;
-pub mod kept;
-pub mod problem;
-pub mod secret;
+pub(crate) mod fact;
+pub(crate) mod kept;
+pub(crate) mod problem;
+pub(crate) mod secret;
 pub mod words;

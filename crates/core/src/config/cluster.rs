@@ -14,9 +14,7 @@ use super::{
     HostMount, ImageOverride, KeyAlgorithm, LocalEtcd, Networking, Proxy, validate,
 };
 use crate::codec::duration;
-use crate::kube::names::HostPort;
-use crate::kube::paths;
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{HostPort, KubernetesVersion, paths};
 use crate::{Problem, problem};
 
 const CERTIFICATE_VALIDITY: Duration = Duration::from_hours(365 * 24);

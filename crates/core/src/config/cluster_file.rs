@@ -12,7 +12,7 @@ use super::node::{self, is_label};
 use super::{CONTROL_PLANE_ROLE, HostDefaults, InitConfig, InitFlags, JoinConfig, JoinFlags};
 use crate::codec::{merge, yaml};
 use crate::config::hosts::{Labels, Listed, Role, Ssh, Target};
-use crate::kube::version::KubernetesVersion;
+use crate::kube::KubernetesVersion;
 use crate::{Problem, Secret, problem};
 
 /// The parts of an UpgradeConfiguration that `apply` has hosts read.

@@ -10,9 +10,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::{Arg, KeyAlgorithm, PathType};
-use crate::kube::names::HostPort;
 use crate::kube::releases::Release;
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{HostPort, KubernetesVersion};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ClusterConfig {

@@ -6,9 +6,8 @@ use super::document::ApiVersion;
 use super::file::Kind;
 use super::{DEFAULT_BIND_PORT, HostDefaults, InitConfig, InitFlags, PullPolicy, Timeouts};
 use crate::codec::duration;
-use crate::kube::names::CriSocket;
-use crate::kube::paths;
 use crate::kube::token::{DEFAULT_GROUP, TokenUsage};
+use crate::kube::{CriSocket, paths};
 use crate::{Problem, problem};
 
 /// People replace these with sed, so they are the ones that kubeadm prints.

@@ -5,10 +5,8 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::kube::names::{CaPin, CriSocket, HostPort, NodeName};
-use crate::kube::releases;
 use crate::kube::token::{BootstrapToken, CertificateKey};
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{CaPin, CriSocket, HostPort, KubernetesVersion, NodeName, releases};
 use crate::{Problem, problem};
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use crate::codec::text::{checked_text, keywords};
-use crate::kube::names::NodeName;
+use crate::kube::NodeName;
 use crate::{Problem, problem};
 
 keywords!(Role { ControlPlane = "control-plane", Worker = "worker" });

@@ -11,10 +11,8 @@ use super::{
     ClusterConfig, HostDefaults, InitConfig, InitFlags, agent, cluster, component, validate,
 };
 use crate::codec::duration;
-use crate::kube::names::Host;
-use crate::kube::releases;
 use crate::kube::token::{TokenLifetime, TokenSpec};
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{Host, KubernetesVersion, releases};
 use crate::{Code, Problem};
 
 const KINDS: [Kind; 5] = [Kind::Init, Kind::Cluster, Kind::Kubelet, Kind::KubeProxy, Kind::Own];

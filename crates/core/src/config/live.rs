@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 
 use super::file::Kind;
 use super::{ClusterConfig, DEFAULT_BIND_PORT, differences, settings};
-use crate::kube::names::HostPort;
+use crate::kube::HostPort;
 use crate::{Problem, problem};
 
 /// Prefixes of the fields that a rollout can change.

@@ -12,8 +12,8 @@ use serde_json::Value;
 use super::ClusterConfig;
 use crate::codec::patch::Patches;
 use crate::codec::text::keywords;
-use crate::kube::names::{CaPin, CriSocket, HostPort, NodeName};
 use crate::kube::token::{BootstrapToken, CertificateKey, TokenSpec};
+use crate::kube::{CaPin, CriSocket, HostPort, NodeName};
 
 pub const DEFAULT_BIND_PORT: u16 = 6443;
 pub const DEFAULT_IMAGE_REPOSITORY: &str = "registry.k8s.io";

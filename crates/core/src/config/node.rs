@@ -6,7 +6,7 @@ use super::document::Field;
 use super::{
     Arg, DEFAULT_BIND_PORT, HostDefaults, NodeRegistration, PatchDir, PullPolicy, Taint, Timeouts,
 };
-use crate::kube::names::{CriSocket, NodeName, is_dns_name};
+use crate::kube::{CriSocket, NodeName, is_dns_name};
 use crate::{Problem, problem};
 
 /// The flags about a node that are allowed beside `--config`.

@@ -7,7 +7,7 @@ use super::schema::{PATCHES, TIMEOUTS};
 use super::{PatchDir, PullPolicy, Timeouts, node};
 use crate::Problem;
 use crate::codec::text::keywords;
-use crate::kube::version::KubernetesVersion;
+use crate::kube::KubernetesVersion;
 
 const APPLY: Shape = Object(&[
     ("kubernetesVersion", Text),

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use super::document::Field;
 use super::{Arg, ClusterConfig, Etcd, ExternalEtcd, KeyAlgorithm};
 use crate::Problem;
-use crate::kube::names::{ImageRef, is_dns_name};
+use crate::kube::{ImageRef, is_dns_name};
 
 pub(super) fn cluster(cluster: &ClusterConfig, root: &Field) -> Vec<Problem> {
     let (networking, etcd) = (root.get("networking"), root.get("etcd"));

@@ -1,7 +1,6 @@
 //! A command's failure, and its exit code.
 
-use crate::Problem;
-use crate::base::problem::Refusal;
+use crate::{Problem, Refusal};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {

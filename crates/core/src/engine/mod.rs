@@ -12,10 +12,9 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 pub use rounds::Rounds;
 
-use crate::Problem;
-use crate::base::problem::Refusal;
 use crate::plan::{Plan, Task, TaskId};
 use crate::step::Effect;
+use crate::{Problem, Refusal};
 
 /// One operation, and the I/O that it needs.
 #[expect(async_fn_in_trait, reason = "the loop runs on one thread, so no future has to be Send")]

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::EtcdUrl;
 use crate::Secret;
 use crate::facts::PairPaths;
-use crate::kube::access::ApiAccess;
+use crate::kube::ApiAccess;
 
 /// How to reach etcd.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -17,8 +17,7 @@ pub use permit::{Clearance, LocalMember, Permit, TwoVoters};
 use serde::{Deserialize, Serialize};
 
 use crate::codec::text::serde_as_text;
-use crate::kube::names::{Host, HostPort};
-use crate::kube::ports::{CLIENT_PORT, PEER_PORT};
+use crate::kube::{CLIENT_PORT, Host, HostPort, PEER_PORT};
 use crate::{Problem, problem};
 
 /// Declares a 64-bit ID that is written in hexadecimal, as etcdctl writes it.

@@ -7,8 +7,7 @@
 use std::collections::BTreeMap;
 
 use super::{EtcdAccess, LockHolder, LockState, MemberId, MemberStatus, quorum};
-use crate::kube::component::Component;
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{Component, KubernetesVersion};
 use crate::{Fact, Problem, problem};
 
 /// This host's etcd member, and its cluster.

@@ -7,7 +7,7 @@ use prost::Message;
 use serde::Deserialize;
 
 use super::{ClusterId, EtcdUrl, Identity, Member, MemberId};
-use crate::kube::version::KubernetesVersion;
+use crate::kube::KubernetesVersion;
 
 /// Reads the member and cluster IDs from the start of any write-ahead log file, whose second
 /// record holds them. A record is a little-endian length, then a protobuf message and padding.

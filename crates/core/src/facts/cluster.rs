@@ -10,8 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::config::{CONTROL_PLANE_ROLE, Taint};
-use crate::kube::names::NodeName;
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{KubernetesVersion, NodeName};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use crate::kube::version::KubernetesVersion;
+use crate::kube::KubernetesVersion;
 use crate::{Fact, Secret};
 
 #[derive(Clone, Debug, Default)]

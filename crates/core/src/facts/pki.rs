@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 
 use crate::Fact;
-use crate::kube::names::CaPin;
+use crate::kube::CaPin;
 
 /// A certificate's file and its key's.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::kube::component::Component;
-use crate::kube::names::ImageRef;
+use crate::kube::{Component, ImageRef};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Runtime {

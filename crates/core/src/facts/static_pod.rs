@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::codec::json::items;
 use crate::codec::yaml;
 use crate::facts::{command_line, flag_value};
-use crate::kube::names::ImageRef;
+use crate::kube::ImageRef;
 use crate::{Problem, problem};
 
 #[derive(Clone, Debug, PartialEq)]

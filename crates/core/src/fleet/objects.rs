@@ -9,8 +9,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::codec::{merge, yaml};
-use crate::kube::names::NodeName;
-use crate::kube::object::{Kind, Object, ObjectRef};
+use crate::kube::{Kind, NodeName, Object, ObjectRef};
 use crate::{Problem, problem};
 
 /// On each object that was applied: a digest of what the file said.

@@ -11,9 +11,8 @@ use crate::agent::Settings;
 use crate::config::hosts::Role;
 use crate::config::{AgentConfig, LiveConfig};
 use crate::etcd::Member;
-use crate::kube::names::{CaPin, HostPort, NodeName};
 use crate::kube::token::{BootstrapToken, CertificateKey};
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{CaPin, HostPort, KubernetesVersion, NodeName};
 use crate::state::unfinished::Unfinished;
 use crate::state::{Intent, Membership, Origin, Rollout, Stored};
 

@@ -9,8 +9,7 @@ use jiff::SignedDuration;
 use crate::base::words::list;
 use crate::config::Networking;
 use crate::facts::{KubeletSettings, Machine, Runtime};
-use crate::kube::names::{Host, HostPort};
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{Host, HostPort, KubernetesVersion};
 use crate::{Code, Fact, Problem, problem};
 
 /// How many minors a kubelet may be behind the API server.

@@ -2,10 +2,9 @@
 
 use std::path::PathBuf;
 
-use crate::base::problem::Severity;
 use crate::etcd::MemberId;
-use crate::kube::names::NodeName;
-use crate::{Code, Problem, problem};
+use crate::kube::NodeName;
+use crate::{Code, Problem, Severity, problem};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finding {

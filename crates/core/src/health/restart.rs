@@ -5,8 +5,7 @@ use super::{Finding, HostView, host};
 use crate::Code;
 use crate::codec::yaml;
 use crate::facts::StaticPod;
-use crate::kube::component::Component;
-use crate::kube::paths;
+use crate::kube::{Component, paths};
 use crate::plan::Plan;
 use crate::step::{FileStep, KubeletStep, RecoveryStep, RolloutStep, Step};
 

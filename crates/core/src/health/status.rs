@@ -9,8 +9,7 @@ use super::ClusterView;
 use crate::Fact;
 use crate::etcd::{Health, MemberId, Probed, quorum};
 use crate::facts::{Node, Runs};
-use crate::kube::names::{Host, HostPort, NodeName};
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{Host, HostPort, KubernetesVersion, NodeName};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -15,9 +15,7 @@ use crate::etcd::{EtcdAccess, Member, MemberId, MemberStatus, Port};
 use crate::facts::{
     Certificate, Files, KubeletSettings, Machine, Node, Runs, Runtime, Sandbox, Unit,
 };
-use crate::kube::access::ApiAccess;
-use crate::kube::names::{HostPort, NodeName};
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{ApiAccess, HostPort, KubernetesVersion, NodeName};
 use crate::network::Inventory;
 use crate::plan::Plan;
 use crate::state::Stored;

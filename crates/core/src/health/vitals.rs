@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 
 use crate::facts::ContainerId;
-use crate::kube::component::Component;
+use crate::kube::Component;
 use crate::{Problem, problem};
 
 /// After this many crashes, a component whose dependencies are up is not expected to recover.

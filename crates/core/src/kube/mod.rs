@@ -1,12 +1,20 @@
 //! The names, paths, ports and objects of Kubernetes and kubeadm.
 
-pub mod access;
-pub mod annotations;
-pub mod component;
-pub mod names;
-pub mod object;
+mod access;
+mod annotations;
+mod component;
+mod names;
+mod object;
 pub mod paths;
-pub mod ports;
+mod ports;
 pub mod releases;
 pub mod token;
-pub mod version;
+mod version;
+
+pub use access::{ApiAccess, ApiCredential};
+pub use annotations::*;
+pub use component::{CONTROLLERS, Component};
+pub use names::*;
+pub use object::{KUBE_PUBLIC, KUBE_SYSTEM, Kind, Object, ObjectRef, percent_encode};
+pub use ports::*;
+pub use version::KubernetesVersion;

@@ -3,17 +3,15 @@
 use serde_json::json;
 
 use super::vip;
-use crate::base::problem::Refusal;
 use crate::base::words::{count, list, some_of};
 use crate::facts::{Budget, Node, Pod};
-use crate::kube::access::ApiAccess;
-use crate::kube::annotations::{CORDONED_ANNOTATION, LEAVING_ANNOTATION, UPGRADING_ANNOTATION};
-use crate::kube::names::NodeName;
-use crate::kube::object::ObjectRef;
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{
+    ApiAccess, CORDONED_ANNOTATION, KubernetesVersion, LEAVING_ANNOTATION, NodeName, ObjectRef,
+    UPGRADING_ANNOTATION,
+};
 use crate::plan::{After, Plan, Task};
 use crate::step::{ClusterStep, NodeStep, Overrides, Step};
-use crate::{Code, Problem};
+use crate::{Code, Problem, Refusal};
 
 const PHASE: &str = "apply";
 

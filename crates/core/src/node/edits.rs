@@ -18,7 +18,7 @@ pub const KUBELET_COPIES: &str = "kubeadm-kubelet-config";
 
 /// These depend on how the node joined or on the timeouts in use then, and are not user edits.
 const INCIDENTAL: [&[&str]; 5] = [
-    &["labels", crate::kube::annotations::PARKED_LABEL],
+    &["labels", crate::kube::PARKED_LABEL],
     &["command", "--initial-cluster"],
     &["command", "--initial-cluster-state"],
     &["startupProbe", "failureThreshold"],

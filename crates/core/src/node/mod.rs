@@ -18,10 +18,7 @@ use crate::Fact;
 use crate::agent::lease::Lease;
 use crate::etcd::LocalMember;
 use crate::facts::{ContainerId, Node, Unit};
-use crate::kube::access::ApiAccess;
-use crate::kube::component::Component;
-use crate::kube::names::{CriSocket, NodeName};
-use crate::kube::paths;
+use crate::kube::{ApiAccess, Component, CriSocket, NodeName, paths};
 use crate::state::SavedFile;
 use crate::step::{NodeStep, Step};
 

@@ -6,8 +6,7 @@ use std::net::IpAddr;
 use super::NodeFacts;
 use crate::Fact;
 use crate::agent::lease::Lease;
-use crate::kube::annotations::{CORDONED_ANNOTATION, LEAVING_ANNOTATION, UPGRADING_ANNOTATION};
-use crate::kube::names::NodeName;
+use crate::kube::{CORDONED_ANNOTATION, LEAVING_ANNOTATION, NodeName, UPGRADING_ANNOTATION};
 use crate::step::NodeStep;
 
 pub const RELEASE: [NodeStep; 2] = [NodeStep::ReleaseVip, NodeStep::AwaitHandOver];

@@ -7,12 +7,11 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 
 use crate::backup::{DEFAULT_DIR, Etcd, Index, Kind, Retention, Series, Sources};
-use crate::base::problem::Refusal;
 use crate::base::words::{bytes, list};
 use crate::kube::paths;
 use crate::plan::{After, Plan, Task};
 use crate::step::{Backup, BackupStep, Step};
-use crate::{Fact, Problem, problem};
+use crate::{Fact, Problem, Refusal, problem};
 
 const PHASE: &str = "backup";
 const KEPT_FROM_UPGRADES: NonZeroUsize = NonZeroUsize::new(3).expect("three is not zero");

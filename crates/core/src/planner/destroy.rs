@@ -1,14 +1,13 @@
 //! `destroy`: every host of the file is reset, and the cluster's data and keys go with them.
 
 use super::apply::{ApplyFacts, inventory};
-use crate::base::problem::Refusal;
 use crate::base::words::list;
 use crate::config::ClusterFile;
 use crate::config::hosts::Role;
 use crate::fleet::Stage;
 use crate::plan::{After, Plan, Task};
-use crate::problem;
 use crate::step::{HostOrder, RemoteStep};
+use crate::{Refusal, problem};
 
 /// Workers go first, while their pod network can still reach the API.
 pub fn plan(file: &ClusterFile, facts: &ApplyFacts) -> Result<Plan, Refusal> {

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::kube::access::ApiAccess;
-use crate::kube::names::{CaPin, HostPort};
 use crate::kube::token::{BootstrapToken, CertificateKey, TokenId, TokenSpec};
+use crate::kube::{ApiAccess, CaPin, HostPort};
 use crate::plan::{After, Plan, Task};
 use crate::step::ClusterStep;
 

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::ControlPlaneNode;
 use crate::config::{ClusterConfig, Etcd};
-use crate::kube::names::HostPort;
-use crate::kube::paths;
+use crate::kube::{HostPort, paths};
 
 pub const ADMIN_GROUP: &str = "kubeadm:cluster-admins";
 pub const NODES_GROUP: &str = "system:nodes";

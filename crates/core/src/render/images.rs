@@ -1,7 +1,7 @@
 //! The images that a cluster runs.
 
 use crate::config::{ClusterConfig, DEFAULT_IMAGE_REPOSITORY, LocalEtcd};
-use crate::kube::names::ImageRef;
+use crate::kube::ImageRef;
 
 /// What a control plane pulls, except `pause`, which is the runtime's choice.
 pub fn control_plane(cluster: &ClusterConfig) -> Vec<ImageRef> {

@@ -8,11 +8,7 @@ use super::pod::{Pod, ProbeTarget, directory};
 use super::{CA_DIR_CANDIDATES, ControlPlaneNode, RenderedFile, images};
 use crate::config::{Arg, Etcd, ExternalEtcd, HostMount, LocalEtcd, PathType, subnet_list};
 use crate::facts::StaticPod;
-use crate::kube::component::Component;
-use crate::kube::names::HostPort;
-use crate::kube::paths;
-use crate::kube::ports::{CLIENT_PORT, PEER_PORT};
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{CLIENT_PORT, Component, HostPort, KubernetesVersion, PEER_PORT, paths};
 
 pub const API_ENDPOINT_ANNOTATION: &str =
     "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint";

@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 use super::{ControlPlaneNode, RenderedFile, command_line};
 use crate::codec::yaml;
 use crate::config::{Arg, EnvVar, HostMount, PathType, compact};
-use crate::kube::component::Component;
-use crate::kube::names::ImageRef;
+use crate::kube::{Component, ImageRef};
 
 const PROBE_PORT_NAME: &str = "probe-port";
 const PROBE_PERIOD_SECONDS: u64 = 10;

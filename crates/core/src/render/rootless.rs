@@ -6,8 +6,7 @@ use serde_json::{Value, json};
 
 use crate::config::ClusterConfig;
 use crate::facts::{Accounts, Owner};
-use crate::kube::component::Component;
-use crate::kube::paths;
+use crate::kube::{Component, paths};
 
 /// The group of the two components that sign with the service accounts' key.
 pub const KEY_READERS: &str = "kubeadm-sa-key-readers";

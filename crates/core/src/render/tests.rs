@@ -5,9 +5,8 @@ use crate::codec::yaml;
 use crate::config::InitConfig;
 use crate::config::tests::{document, init};
 use crate::facts::StaticPod;
-use crate::kube::component::Component;
-use crate::kube::object::{Kind, ObjectRef};
 use crate::kube::token::{ListedToken, TokenSpec};
+use crate::kube::{Component, Kind, ObjectRef};
 
 struct Setup {
     config: InitConfig,

@@ -13,9 +13,7 @@ use crate::codec::yaml;
 use crate::config::ResetConfig;
 use crate::etcd::{EtcdAccess, EtcdCredential, EtcdUrl, Identity, Member, MemberStatus};
 use crate::facts::{Files, StaticPod, flag_value};
-use crate::kube::component::Component;
-use crate::kube::names::CriSocket;
-use crate::kube::paths;
+use crate::kube::{Component, CriSocket, paths};
 use crate::state::Stored;
 use crate::{Problem, problem};
 

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::kube::names::{CaPin, CriSocket, NodeName};
+use crate::kube::{CaPin, CriSocket, NodeName};
 use crate::network::Baseline;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

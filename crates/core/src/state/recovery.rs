@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::etcd::{Identity, Member};
-use crate::kube::names::{CriSocket, NodeName};
+use crate::kube::{CriSocket, NodeName};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -4,11 +4,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::facts::Node;
-use crate::kube::annotations::{
-    CORDONED_ANNOTATION, LEAVING_ANNOTATION, MEMBER_ANNOTATION, PENDING_ANNOTATION,
-    UPGRADING_ANNOTATION,
+use crate::kube::{
+    CORDONED_ANNOTATION, KubernetesVersion, LEAVING_ANNOTATION, MEMBER_ANNOTATION,
+    PENDING_ANNOTATION, UPGRADING_ANNOTATION,
 };
-use crate::kube::version::KubernetesVersion;
 use crate::state::recovery::Recovery;
 use crate::state::upgrade::Attempt;
 use crate::state::{Intent, Journal, Rollout};

@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::SavedFile;
 use crate::config::KeyAlgorithm;
-use crate::kube::component::Component;
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{Component, KubernetesVersion};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

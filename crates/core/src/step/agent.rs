@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::Summary;
 use crate::agent::{BINARY_COPY, CREDENTIAL, Settings, UNIT};
-use crate::kube::access::ApiAccess;
+use crate::kube::ApiAccess;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum AgentStep {

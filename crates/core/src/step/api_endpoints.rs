@@ -12,8 +12,7 @@ use serde_json::{Value, json};
 use crate::codec::json::items;
 use crate::etcd::{EtcdAccess, Member, MemberId, MemberStatus};
 use crate::facts::StaticPod;
-use crate::kube::access::ApiAccess;
-use crate::kube::object::{Kind, ObjectRef};
+use crate::kube::{ApiAccess, Kind, ObjectRef};
 use crate::step::{ClusterStep, Step};
 
 const DEFAULT_ETCD_PREFIX: &str = "/registry";

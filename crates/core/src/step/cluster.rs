@@ -10,10 +10,8 @@ use super::{NodeStep, Step, Summary};
 use crate::base::words::{list, some_of};
 use crate::config::Taint;
 use crate::facts::Node;
-use crate::kube::access::ApiAccess;
-use crate::kube::names::{Host, NodeName};
-use crate::kube::object::{Object, ObjectRef};
 use crate::kube::token::{BootstrapToken, CertificateKey, TokenId, TokenSpec};
+use crate::kube::{ApiAccess, Host, NodeName, Object, ObjectRef};
 use crate::step::api_endpoints::EndpointRemoval;
 
 impl ApiAccess {

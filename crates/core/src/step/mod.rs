@@ -32,9 +32,7 @@ pub use rollout::{NodeGate, RolloutStep};
 pub use upgrade::*;
 
 use crate::etcd::EtcdAccess;
-use crate::kube::access::ApiAccess;
-use crate::kube::component::Component;
-use crate::kube::names::NodeName;
+use crate::kube::{ApiAccess, Component, NodeName};
 use crate::network::Removal;
 
 /// Subjects of consent that several steps share.

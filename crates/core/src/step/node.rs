@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Summary;
 use crate::base::words::{count, some_of};
 use crate::facts::Pod;
-use crate::kube::names::NodeName;
+use crate::kube::NodeName;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum NodeStep {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Summary;
 use crate::config::{ClusterConfig, KeyAlgorithm};
 use crate::facts::PairPaths;
-use crate::kube::names::HostPort;
+use crate::kube::HostPort;
 use crate::render::certs::{CertSpec, KubeconfigSpec};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{PODS, Summary};
 use crate::base::words::{count, some_of};
 use crate::facts::{Sandbox, SandboxId, Tier};
-use crate::kube::names::{CriSocket, ImageRef};
+use crate::kube::{CriSocket, ImageRef};
 
 /// What it proves when stopping a sandbox fails at first, and then succeeds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,9 +10,7 @@ use super::{NodeStep, Summary};
 use crate::backup::Entry;
 use crate::base::words::{count, list};
 use crate::etcd::EtcdUrl;
-use crate::kube::access::ApiAccess;
-use crate::kube::component::Component;
-use crate::kube::names::{CriSocket, ImageRef, NodeName};
+use crate::kube::{ApiAccess, Component, CriSocket, ImageRef, NodeName};
 use crate::state::recovery::Recovery;
 
 /// A directory inside etcd's data directory, and so on its file system, with the tools to work there.

@@ -14,8 +14,7 @@ use crate::config::hosts::{Labels, Role, Target};
 use crate::config::{AgentConfig, LiveConfig, ManifestEdits};
 use crate::fleet::Script;
 use crate::fleet::objects::Manifest;
-use crate::kube::names::{HostPort, NodeName};
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{HostPort, KubernetesVersion, NodeName};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum RemoteStep {

@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use super::Summary;
 use crate::etcd::Permit;
-use crate::kube::access::ApiAccess;
-use crate::kube::component::Component;
-use crate::kube::names::{CriSocket, NodeName};
+use crate::kube::{ApiAccess, Component, CriSocket, NodeName};
 use crate::state::{Rollout, SavedFile};
 
 #[derive(Clone, Debug, PartialEq)]

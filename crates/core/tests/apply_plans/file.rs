@@ -4,7 +4,7 @@ use insta::assert_snapshot;
 use kubetide_core::config::{ConfigFile, HostDefaults, InitConfig, JoinConfig, json_schema};
 use kubetide_core::fleet::objects::Manifest;
 use kubetide_core::fleet::{HostReport, JoinCredentials};
-use kubetide_core::kube::names::CaPin;
+use kubetide_core::kube::CaPin;
 
 use crate::site::{VIP, address, read, text};
 

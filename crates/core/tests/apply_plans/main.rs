@@ -8,7 +8,7 @@ mod upgrade;
 
 use insta::assert_snapshot;
 use kubetide_core::fleet::Stage;
-use kubetide_core::kube::names::CaPin;
+use kubetide_core::kube::CaPin;
 use kubetide_core::state::{Rollout, SavedFile};
 use kubetide_core::{Fact, Problem, Secret};
 use site::{Site, VIP};

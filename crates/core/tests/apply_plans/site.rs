@@ -6,17 +6,16 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 
 use kubetide_core::agent::Settings;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::base::words::list;
 use kubetide_core::config::hosts::Role;
 use kubetide_core::config::{ClusterFile, ConfigFile};
 use kubetide_core::etcd::{EtcdUrl, Member, MemberId};
 use kubetide_core::fleet::{ClusterReport, HostReport, MemberReport, NodeReport, Script, Stage};
-use kubetide_core::kube::names::{CaPin, NodeName};
+use kubetide_core::kube::{CaPin, NodeName};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::apply::{self, Apply, ApplyFacts};
 use kubetide_core::planner::destroy;
-use kubetide_core::{Fact, Problem};
+use kubetide_core::{Fact, Problem, Refusal};
 
 pub const VIP: &str = "floatingAddress: {address: 198.18.0.100}";
 

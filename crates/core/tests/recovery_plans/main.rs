@@ -7,11 +7,11 @@ mod restore;
 use std::net::IpAddr;
 
 use jiff::Timestamp;
-use kubetide_core::base::problem::Refusal;
+use kubetide_core::Refusal;
 use kubetide_core::config::{CONTROL_PLANE_ROLE, HostDefaults, InitConfig, InitFlags};
 use kubetide_core::etcd::{ClusterId, EtcdUrl, Identity, Member, MemberId};
 use kubetide_core::facts::Node;
-use kubetide_core::kube::component::Component;
+use kubetide_core::kube::Component;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::recovery::{Other, Reachability};
 use kubetide_core::render::{ControlPlaneNode, HostProfile, manifests};

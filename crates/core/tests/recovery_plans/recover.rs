@@ -2,7 +2,7 @@ use insta::assert_snapshot;
 use kubetide_core::Secret;
 use kubetide_core::etcd::Port;
 use kubetide_core::facts::Pod;
-use kubetide_core::kube::names::CriSocket;
+use kubetide_core::kube::CriSocket;
 use kubetide_core::planner::recovery::recover::{self, RecoverFacts};
 use kubetide_core::planner::recovery::{Disk, LocalState, RecoveredCluster};
 use kubetide_core::planner::remove::Traces;

@@ -5,11 +5,10 @@ use std::future::{pending, poll_fn};
 use std::sync::Arc;
 use std::task::Poll;
 
-use kubetide_core::Problem;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::engine::{self, Backend, Failure};
 use kubetide_core::plan::{Plan, Task};
 use kubetide_core::step::{Step, UpgradeStep};
+use kubetide_core::{Problem, Refusal};
 
 use crate::executor::Executor;
 use crate::observer::Observer;

@@ -5,7 +5,7 @@ use std::cell::Cell;
 
 use kubetide_core::etcd::guard::{self, Verdict};
 use kubetide_core::etcd::{Clearance, MemberStatus, Permit};
-use kubetide_core::kube::component::Component;
+use kubetide_core::kube::Component;
 use kubetide_core::state::SavedFile;
 use kubetide_core::step::{ClusterStep, EtcdStep, RolloutStep, Step};
 

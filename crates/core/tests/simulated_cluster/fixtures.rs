@@ -11,9 +11,7 @@ use kubetide_core::config::{
 use kubetide_core::etcd::TwoVoters;
 use kubetide_core::facts::{Certificate, KeyState, Pair};
 use kubetide_core::fleet::Script;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::{CaPin, CriSocket};
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::{CaPin, Component, CriSocket, KubernetesVersion};
 use kubetide_core::node::NodeFacts;
 use kubetide_core::planner::certs::renew::{DEFAULT_POLICY, Inventory, Renewable, Renewal};
 use kubetide_core::planner::init::{self, Init};

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 
 use kubetide_core::etcd::MemberId;
 use kubetide_core::facts::{Sandbox, SandboxId};
-use kubetide_core::kube::component::Component;
+use kubetide_core::kube::Component;
 use kubetide_core::state::upgrade::Attempt;
 use kubetide_core::state::{Journal, Rollout};
 

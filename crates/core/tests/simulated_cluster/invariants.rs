@@ -3,8 +3,7 @@
 use std::ffi::OsStr;
 use std::sync::Arc;
 
-use kubetide_core::kube::annotations::PARKED_LABEL;
-use kubetide_core::kube::component::Component;
+use kubetide_core::kube::{Component, PARKED_LABEL};
 use kubetide_core::planner::remove::Traces;
 use kubetide_core::state::SET_ASIDE_DIR;
 

@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use fastrand::Rng;
-use kubetide_core::kube::component::Component;
+use kubetide_core::kube::Component;
 
 /// The most ticks that it takes to stop a container, or to start one. It is less than the lock's
 /// lifetime: nothing protects the quorum from a slower kubelet whose kubetide has been killed.

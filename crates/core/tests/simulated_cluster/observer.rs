@@ -5,21 +5,17 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::ResetConfig;
 use kubetide_core::etcd::{Identity, MemberId};
 use kubetide_core::facts::Unit;
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::annotations::MEMBER_ANNOTATION;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::CriSocket;
+use kubetide_core::kube::{ApiAccess, Component, CriSocket, MEMBER_ANNOTATION};
 use kubetide_core::plan::{Plan, Task};
 use kubetide_core::planner::join::{MembershipFacts, Suspect};
 use kubetide_core::planner::remove::{self, RemoveFacts, Target};
 use kubetide_core::planner::reset::{self, ApiServers, Reset, ResetFacts};
 use kubetide_core::state::layout::{EtcdOnDisk, Layout, LayoutFacts};
 use kubetide_core::step::{KubeletStep, NodeStep, Step};
-use kubetide_core::{Fact, Secret};
+use kubetide_core::{Fact, Refusal, Secret};
 
 use crate::etcd::Peer;
 use crate::host::{ADMIN_CONF, Host};

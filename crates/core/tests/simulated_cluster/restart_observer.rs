@@ -5,12 +5,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use jiff::Timestamp;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::etcd::{LocalMember, TwoVoters};
 use kubetide_core::facts::{ContainerId, Unit};
-use kubetide_core::kube::annotations::PARKED_LABEL;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::paths;
+use kubetide_core::kube::{Component, PARKED_LABEL, paths};
 use kubetide_core::node::{NodeFacts, RunningPod};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::apply::install_kubelet;
@@ -23,7 +20,7 @@ use kubetide_core::planner::upgrade::{self, Upgrade, UpgradeFacts};
 use kubetide_core::state::SavedFile;
 use kubetide_core::state::upgrade::{Attempt, Swap};
 use kubetide_core::step::{KubeletStep, RolloutStep, Step, UpgradeStep};
-use kubetide_core::{Fact, Secret};
+use kubetide_core::{Fact, Refusal, Secret};
 
 use crate::fixtures::{self, ETCD_PHASE, NEW_ETCD_TAG, OLD_ETCD_TAG};
 use crate::host::Host;

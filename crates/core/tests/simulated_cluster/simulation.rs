@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures::future::LocalBoxFuture;
-use kubetide_core::kube::component::Component;
+use kubetide_core::kube::Component;
 
 use crate::backend::Fault;
 use crate::invariants;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kubetide_core::kube::annotations::{CORDONED_ANNOTATION, MEMBER_ANNOTATION};
+use kubetide_core::kube::{CORDONED_ANNOTATION, MEMBER_ANNOTATION};
 use kubetide_core::step::{
     ClusterStep, EtcdStep, FileStep, KubeletStep, NodeStep, PodStep, RenewalStep, RolloutStep,
     StateStep, Step, UpgradeStep,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use kubetide_core::facts::Node;
-use kubetide_core::kube::component::Component;
+use kubetide_core::kube::Component;
 use kubetide_core::planner::remove::Traces;
 
 use crate::etcd::{Etcd, Peer};

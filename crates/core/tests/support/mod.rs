@@ -6,22 +6,19 @@ use std::path::Path;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use kubetide_core::Fact;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::CONTROL_PLANE_ROLE;
 use kubetide_core::etcd::{
     ClusterId, EtcdAccess, EtcdCredential, EtcdUrl, LockHolder, LockState, Member, MemberId,
     MemberStatus, Probed,
 };
 use kubetide_core::facts::{Node, PairPaths, Pod};
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::{CriSocket, NodeName};
+use kubetide_core::kube::{ApiAccess, Component, CriSocket, NodeName};
 use kubetide_core::node::drain::pinned_work;
 use kubetide_core::plan::{After, Plan, Task};
 use kubetide_core::planner::join::{Candidate, MembershipFacts, Replacement, SuspectNode};
 use kubetide_core::planner::remove::{NodeInCluster, Traces};
 use kubetide_core::step::RolloutStep;
+use kubetide_core::{Fact, Refusal};
 use serde_json::json;
 
 pub const CLUSTER: ClusterId = ClusterId(7);

@@ -5,25 +5,20 @@ use std::net::SocketAddr;
 
 use jiff::Timestamp;
 use kubetide_core::backup::{self, Sources};
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::codec::merge;
 use kubetide_core::config::{
     ConfigFile, HostDefaults, InitConfig, UpgradeCommand, UpgradeConfig, UpgradeFlags,
 };
 use kubetide_core::etcd::{Health, LocalMember, LockState, MemberId, Probed, TwoVoters};
 use kubetide_core::facts::ContainerId;
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::{CaPin, CriSocket};
-use kubetide_core::kube::paths;
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::{ApiAccess, CaPin, Component, CriSocket, KubernetesVersion, paths};
 use kubetide_core::node::{NodeFacts, RunningPod};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::upgrade::{self, Upgrade, UpgradeCluster, UpgradeFacts};
 use kubetide_core::render::{ControlPlaneNode, HostProfile, kubelet, manifests, objects};
 use kubetide_core::state::SavedFile;
 use kubetide_core::step::{ClusterStep, EtcdStep, FileStep, RolloutStep, Step, UpgradeStep};
-use kubetide_core::{Fact, Secret};
+use kubetide_core::{Fact, Refusal, Secret};
 
 use crate::support;
 

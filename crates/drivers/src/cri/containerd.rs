@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use kubetide_core::facts::flags;
-use kubetide_core::kube::names::{CriSocket, ImageRef};
+use kubetide_core::kube::{CriSocket, ImageRef};
 use tokio::net::UnixStream;
 
 use super::QUESTION;

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use kubetide_core::facts::ContainerId;
-use kubetide_core::kube::names::ImageRef;
+use kubetide_core::kube::ImageRef;
 
 use super::proto::{self, container_config, sandbox_config};
 use super::{Cri, CriError, EXITED, KILL, image_request, last_log_lines};

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use kubetide_core::etcd::storage;
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::KubernetesVersion;
 use kubetide_core::state::layout::EtcdOnDisk;
 
 use crate::files::{self, FileError, failed, sync_dir};

@@ -6,7 +6,7 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use kubetide_core::etcd::{ClusterId, EtcdPod, EtcdUrl, Identity, Member, MemberId};
-use kubetide_core::kube::object::KUBE_SYSTEM;
+use kubetide_core::kube::KUBE_SYSTEM;
 use serde_json::Value;
 
 use super::client::{EndpointStatus, Entry};

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use kubetide_core::etcd::Port;
-use kubetide_core::kube::names::HostPort;
+use kubetide_core::kube::HostPort;
 use tokio::net::TcpStream;
 
 /// Long enough for a lost packet to be sent again.

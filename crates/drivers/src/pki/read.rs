@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 use kubetide_core::facts::{Certificate, KeyState, Pair};
-use kubetide_core::kube::names::CaPin;
+use kubetide_core::kube::CaPin;
 use rcgen::PublicKeyData;
 use x509_parser::prelude::{GeneralName, X509Certificate};
 

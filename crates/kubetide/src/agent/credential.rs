@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::agent::CREDENTIAL;
-use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::ApiAccess;
 use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::render::objects::agent::account;
 use kubetide_core::{Code, Problem, Secret};

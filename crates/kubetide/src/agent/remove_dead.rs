@@ -8,16 +8,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::base::words::list;
 use kubetide_core::codec::duration;
 use kubetide_core::engine::Failure;
 use kubetide_core::etcd::{EtcdAccess, Member, MemberId};
-use kubetide_core::kube::object::Kind;
-use kubetide_core::kube::paths;
+use kubetide_core::kube::{Kind, paths};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::remove::{self, RemoveFacts, automatic};
-use kubetide_core::{Problem, agent, problem};
+use kubetide_core::{Problem, Refusal, agent, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::Etcd;
 use kubetide_drivers::machine;

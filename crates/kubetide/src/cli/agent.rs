@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use kubetide_core::base::problem::Refusal;
+use kubetide_core::Refusal;
 use kubetide_core::config::{AgentFlags, FloatingMode};
 use kubetide_core::engine::Failure;
 use kubetide_core::plan::Plan;

@@ -5,17 +5,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::base::words::count;
 use kubetide_core::config::{ClusterFile, ManifestEdits, json_schema};
 use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::fleet::Script;
 use kubetide_core::fleet::objects::Manifest;
-use kubetide_core::kube::names::NodeName;
+use kubetide_core::kube::NodeName;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::apply::{self, Apply, ApplyFacts};
 use kubetide_core::step::Overrides;
-use kubetide_core::{Code, Problem, Secret, problem};
+use kubetide_core::{Code, Problem, Refusal, Secret, problem};
 use kubetide_drivers::files;
 use serde_json::json;
 

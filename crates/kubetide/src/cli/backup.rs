@@ -6,12 +6,11 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use kubetide_core::backup::{DEFAULT_DIR, Etcd, Index};
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::base::words::{bytes, count};
 use kubetide_core::engine::Failure;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::backup::{self, BackupConditions, BackupFacts, Destination, Intent};
-use kubetide_core::{Fact, Problem, problem};
+use kubetide_core::{Fact, Problem, Refusal, problem};
 use kubetide_drivers::files;
 use serde_json::json;
 

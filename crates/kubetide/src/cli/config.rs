@@ -3,15 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::codec::yaml;
 use kubetide_core::config::{HostDefaults, InitConfig, InitFlags, defaults};
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::names::CriSocket;
+use kubetide_core::kube::CriSocket;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::setup;
 use kubetide_core::render::images;
-use kubetide_core::{Problem, problem};
+use kubetide_core::{Problem, Refusal, problem};
 use kubetide_drivers::{files, machine};
 use serde_json::json;
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use kubetide_core::base::problem::Refusal;
+use kubetide_core::Refusal;
 use kubetide_core::config::ClusterFile;
 use kubetide_core::engine::Failure;
 use kubetide_core::plan::Plan;

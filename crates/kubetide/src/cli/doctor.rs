@@ -3,13 +3,12 @@
 use std::path::PathBuf;
 
 use futures::future::OptionFuture;
-use kubetide_core::base::problem::{Refusal, Severity};
 use kubetide_core::config::AgentFlags;
 use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::health::{ClusterView, Finding, Remedy};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::doctor::{self, DoctorFacts};
-use kubetide_core::{Fact, Problem};
+use kubetide_core::{Fact, Problem, Refusal, Severity};
 use kubetide_drivers::etcd::LeaseId;
 use kubetide_drivers::machine;
 use serde_json::json;

@@ -2,14 +2,12 @@
 
 use std::path::Path;
 
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::names::HostPort;
-use kubetide_core::kube::paths;
+use kubetide_core::kube::{HostPort, paths};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::endpoint::{self, EndpointFacts};
-use kubetide_core::{Code, Problem};
+use kubetide_core::{Code, Problem, Refusal};
 use serde_json::json;
 
 use super::input::{self, RunArgs};

@@ -1,13 +1,12 @@
 //! `kubetide host`: what `apply` runs on each host. It is internal, and may change.
 
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::engine::Failure;
 use kubetide_core::node::NodeFacts;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::apply::install_kubelet;
 use kubetide_core::planner::apply::reconfigure::{self, ReconfigureFacts};
 use kubetide_core::step::{Change, KubeletInstall, KubeletStep, Step};
-use kubetide_core::{Code, Fact, Problem};
+use kubetide_core::{Code, Fact, Problem, Refusal};
 use kubetide_drivers::host_lock::HostLock;
 use serde::de::DeserializeOwned;
 

@@ -4,20 +4,17 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use kubetide_core::Fact;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::{HostDefaults, InitFlags, Timeouts};
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::names::NodeName;
-use kubetide_core::kube::paths;
 use kubetide_core::kube::token::{CertificateKey, TokenUsage};
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::{KubernetesVersion, NodeName, paths};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::check_phases;
 use kubetide_core::planner::init::{self, Init, InitFacts};
 use kubetide_core::planner::setup::existing::Existing;
 use kubetide_core::planner::token::JoinCommand;
 use kubetide_core::state::InitSecrets;
+use kubetide_core::{Fact, Refusal};
 use kubetide_drivers::crypto;
 use serde_json::json;
 

@@ -2,19 +2,17 @@
 
 use std::path::PathBuf;
 
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::codec::yaml;
 use kubetide_core::config::Timeouts;
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::paths;
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::{KubernetesVersion, paths};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::init::Init;
 use kubetide_core::planner::init::phase::{self, PhaseFacts};
 use kubetide_core::planner::setup::existing::Existing;
 use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::planner::token::JoinCommand;
-use kubetide_core::{Fact, problem};
+use kubetide_core::{Fact, Refusal, problem};
 use kubetide_drivers::machine;
 use serde_json::json;
 

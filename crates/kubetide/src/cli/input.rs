@@ -11,8 +11,7 @@ use kubetide_core::config::{
 };
 use kubetide_core::engine::Failure;
 use kubetide_core::health::checks::is_ignored;
-use kubetide_core::kube::names::CriSocket;
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::{CriSocket, KubernetesVersion};
 use kubetide_core::planner::setup::preflight::STRICTER_THAN_KUBEADM;
 use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::{Code, Fact, Problem, problem};

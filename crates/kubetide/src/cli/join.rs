@@ -5,17 +5,14 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::{JoinConfig, JoinFlags, Timeouts};
 use kubetide_core::engine::{Failure, refusal};
-use kubetide_core::kube::names::{CaPin, HostPort, NodeName};
-use kubetide_core::kube::paths;
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::{CaPin, HostPort, KubernetesVersion, NodeName, paths};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::check_phases;
 use kubetide_core::planner::join::{self, Join, JoinFacts, Replacement};
 use kubetide_core::planner::setup::phase::Phase;
-use kubetide_core::{Fact, Problem, problem};
+use kubetide_core::{Fact, Problem, Refusal, problem};
 use serde_json::json;
 
 use super::input::{self, HostArgs, secret};

@@ -1,6 +1,6 @@
 //! `kubetide recover`.
 
-use kubetide_core::base::problem::Refusal;
+use kubetide_core::Refusal;
 use kubetide_core::base::words::list;
 use kubetide_core::engine::Failure;
 use kubetide_core::plan::Plan;

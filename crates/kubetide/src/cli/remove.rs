@@ -4,8 +4,6 @@ use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kubetide_core::Problem;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::ResetConfig;
 use kubetide_core::engine::Failure;
 use kubetide_core::kube::paths;
@@ -14,6 +12,7 @@ use kubetide_core::planner::remove::{self, Remove, RemoveFacts};
 use kubetide_core::planner::reset::{Reset, ResetFacts};
 use kubetide_core::state::reset::Evidence;
 use kubetide_core::step::{NodeStep, Overrides, Step};
+use kubetide_core::{Problem, Refusal};
 use kubetide_drivers::host_lock::HostLock;
 use kubetide_drivers::{machine, network};
 use serde_json::json;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use kubetide_core::base::problem::Refusal;
+use kubetide_core::Refusal;
 use kubetide_core::config::{ResetConfig, ResetFlags, Timeouts};
 use kubetide_core::engine::Failure;
 use kubetide_core::plan::Plan;

@@ -3,17 +3,15 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::{AgentFlags, FloatingMode, HostDefaults};
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::names::{CriSocket, NodeName};
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::{CriSocket, KubernetesVersion, NodeName};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::recovery::restore::{self, RestoreFacts};
 use kubetide_core::planner::recovery::spec::{Archive, Place, RestoreSpec};
 use kubetide_core::state::recovery::Recovery;
 use kubetide_core::step::Step;
-use kubetide_core::{Fact, Problem, problem};
+use kubetide_core::{Fact, Problem, Refusal, problem};
 use kubetide_drivers::network;
 
 use super::input;

@@ -7,17 +7,15 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use jiff::Timestamp;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::object::{KUBE_SYSTEM, Kind, ObjectRef, percent_encode};
 use kubetide_core::kube::token::{
     BootstrapToken, ListedToken, SECRET_TYPE, TokenId, TokenLifetime, TokenSpec, TokenUsage,
 };
+use kubetide_core::kube::{ApiAccess, KUBE_SYSTEM, Kind, ObjectRef, percent_encode};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::token;
 use kubetide_core::step::ClusterStep;
-use kubetide_core::{Problem, problem};
+use kubetide_core::{Problem, Refusal, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::crypto;
 use serde_json::{Value, json};

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use kubetide_core::agent::{BINARY_COPY, NAME, SETTINGS, SETTINGS_DIR, Settings, UNIT, UNIT_FILE};
-use kubetide_core::kube::names::HostPort;
+use kubetide_core::kube::HostPort;
 use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::step::AgentStep;
 use kubetide_core::{Problem, problem};

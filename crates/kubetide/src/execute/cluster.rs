@@ -8,13 +8,10 @@ use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use kubetide_core::facts::Node;
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::NodeName;
-use kubetide_core::kube::object::{Kind, Object, ObjectRef};
 use kubetide_core::kube::token::{
     BootstrapToken, CertificateKey, ListedToken, TokenLifetime, TokenSpec,
 };
+use kubetide_core::kube::{ApiAccess, Component, Kind, NodeName, Object, ObjectRef};
 use kubetide_core::render::objects;
 use kubetide_core::step::{ClusterStep, NodeMarks};
 use kubetide_core::{Problem, problem};

@@ -8,7 +8,7 @@ use std::time::Duration;
 use kubetide_core::Problem;
 use kubetide_core::etcd::guard::{self, Condition, Verdict};
 use kubetide_core::etcd::{EtcdAccess, EtcdUrl, LockHolder, MemberId, MemberStatus, Probed};
-use kubetide_core::kube::component::Component;
+use kubetide_core::kube::Component;
 use kubetide_core::state::SNAPSHOT;
 use kubetide_core::step::EtcdStep;
 use kubetide_drivers::etcd::{Client, Etcd, JOINING_KEY, MembershipLock, RoleWatch};

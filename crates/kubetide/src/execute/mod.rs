@@ -24,7 +24,7 @@ use std::time::Duration;
 
 use futures::future::OptionFuture;
 use kubetide_core::config::Timeouts;
-use kubetide_core::kube::component::Component;
+use kubetide_core::kube::Component;
 use kubetide_core::plan::Task;
 use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::state::{Once, Stored};

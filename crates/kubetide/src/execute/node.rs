@@ -7,12 +7,10 @@ use kubetide_core::agent::lease::{self, Lease};
 use kubetide_core::base::words::{count, some_of};
 use kubetide_core::codec::yaml;
 use kubetide_core::facts::{Node, Pod};
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::annotations::{
-    CORDONED_ANNOTATION, LEAVING_ANNOTATION, MEMBER_ANNOTATION,
+use kubetide_core::kube::{
+    ApiAccess, CORDONED_ANNOTATION, Kind, LEAVING_ANNOTATION, MEMBER_ANNOTATION, NodeName,
+    ObjectRef,
 };
-use kubetide_core::kube::names::NodeName;
-use kubetide_core::kube::object::{Kind, ObjectRef};
 use kubetide_core::render::objects::KUBEADM_CONFIG;
 use kubetide_core::step::NodeStep;
 use kubetide_core::{Code, Problem};

@@ -2,7 +2,7 @@
 
 use kubetide_core::Problem;
 use kubetide_core::etcd::{Clearance, MemberStatus, Permit};
-use kubetide_core::kube::component::Component;
+use kubetide_core::kube::Component;
 use kubetide_drivers::etcd::Etcd;
 
 use super::Executor;

@@ -9,7 +9,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use kubetide_core::base::words::{count, some_of};
 use kubetide_core::facts::{Sandbox, SandboxId, Tier};
-use kubetide_core::kube::names::ImageRef;
+use kubetide_core::kube::ImageRef;
 use kubetide_core::network::TEARDOWN_CONFIG_NAME;
 use kubetide_core::state::Intent;
 use kubetide_core::step::{PodStep, Retry};

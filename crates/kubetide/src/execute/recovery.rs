@@ -8,7 +8,7 @@ use kubetide_core::backup::{Entry, Role};
 use kubetide_core::base::words::list;
 use kubetide_core::facts::{ContainerId, Owner};
 use kubetide_core::health::vitals::error_lines;
-use kubetide_core::kube::component::Component;
+use kubetide_core::kube::Component;
 use kubetide_core::state::RECOVERY;
 use kubetide_core::state::recovery::Recovery;
 use kubetide_core::step::{InitialMember, RecoveryStep, Staging};

@@ -10,12 +10,11 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::rc::Rc;
 
-use kubetide_core::base::kept::Kept;
 use kubetide_core::config::hosts::Target;
 use kubetide_core::fleet::JoinCredentials;
-use kubetide_core::kube::names::NodeName;
+use kubetide_core::kube::NodeName;
 use kubetide_core::plan::Plan;
-use kubetide_core::{Problem, problem};
+use kubetide_core::{Kept, Problem, problem};
 use kubetide_drivers::ssh::Binary;
 use protocol::{Leftovers, Request};
 pub use remote_steps::JOIN_CREDENTIALS_REUSE;

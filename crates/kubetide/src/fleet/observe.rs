@@ -9,7 +9,7 @@ use kubetide_core::config::hosts::{Listed, Role, Target};
 use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::fleet::objects::Manifest;
 use kubetide_core::fleet::{ClusterReport, HostReport, JoinCredentials, Stage};
-use kubetide_core::kube::names::{CaPin, HostPort, NodeName};
+use kubetide_core::kube::{CaPin, HostPort, NodeName};
 use kubetide_core::planner::apply::upgrade::{Backlog, NodeBacklog};
 use kubetide_core::planner::apply::{Apply, ApplyFacts, first_control_plane, inventory};
 use kubetide_core::{Fact, Problem};

@@ -4,12 +4,11 @@
 
 use std::time::Duration;
 
-use kubetide_core::base::kept::Kept;
 use kubetide_core::config::LiveConfig;
 use kubetide_core::fleet::objects::Manifest;
-use kubetide_core::kube::names::{HostPort, NodeName};
+use kubetide_core::kube::{HostPort, NodeName};
 use kubetide_core::step::{ClusterOrder, Overrides};
-use kubetide_core::{Problem, Secret};
+use kubetide_core::{Kept, Problem, Secret};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

@@ -4,10 +4,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::NodeName;
-use kubetide_core::kube::paths;
+use kubetide_core::kube::{ApiAccess, Component, NodeName, paths};
 use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::render::manifests::API_ENDPOINT_ANNOTATION;
 use kubetide_core::{Problem, problem};

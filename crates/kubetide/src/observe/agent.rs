@@ -10,11 +10,7 @@ use kubetide_core::agent::{
 };
 use kubetide_core::config::{AgentConfig, AgentFlags};
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::HostPort;
-use kubetide_core::kube::object::Object;
-use kubetide_core::kube::paths;
+use kubetide_core::kube::{ApiAccess, Component, HostPort, Object, paths};
 use kubetide_core::planner::agent::install::{self, InstallFacts};
 use kubetide_core::planner::agent::uninstall::UninstallFacts;
 use kubetide_core::planner::agent::{self, AgentFacts, Server, Shared};

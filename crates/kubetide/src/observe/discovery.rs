@@ -11,11 +11,8 @@ use kubetide_core::config::{
 };
 use kubetide_core::engine::Failure;
 use kubetide_core::health::checks::{self, is_ignored};
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::names::{CaPin, HostPort};
-use kubetide_core::kube::object::{KUBE_PUBLIC, Kind, ObjectRef};
-use kubetide_core::kube::releases;
 use kubetide_core::kube::token::BootstrapToken;
+use kubetide_core::kube::{ApiAccess, CaPin, HostPort, KUBE_PUBLIC, Kind, ObjectRef, releases};
 use kubetide_core::planner::join::Discovered;
 use kubetide_core::planner::setup::preflight::{CLOCK, RESOLVES};
 use kubetide_core::render::certs;

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use kubetide_core::etcd::{EtcdAccess, EtcdPod, EtcdUrl, MemberStatus};
 use kubetide_core::facts::{PairPaths, StaticPod};
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::{ApiAccess, KubernetesVersion};
 use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::{Problem, Secret};
 use kubetide_drivers::api::Api;

@@ -8,12 +8,9 @@ use jiff::Timestamp;
 use kubetide_core::config::{Etcd, ExternalEtcd};
 use kubetide_core::engine::Failure;
 use kubetide_core::facts::Files;
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::HostPort;
-use kubetide_core::kube::object::{Object, ObjectRef};
-use kubetide_core::kube::paths;
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::{
+    ApiAccess, Component, HostPort, KubernetesVersion, Object, ObjectRef, paths,
+};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::init::phase::LiveCluster;
 use kubetide_core::planner::init::{self, Init, InitFacts};

@@ -4,10 +4,7 @@ use std::path::{Path, PathBuf};
 
 use kubetide_core::config::JoinConfig;
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::CaPin;
-use kubetide_core::kube::paths;
+use kubetide_core::kube::{ApiAccess, CaPin, Component, paths};
 use kubetide_core::planner::join::{self, Discovered, JoinFacts};
 use kubetide_core::planner::setup::SetupFacts;
 use kubetide_core::render::ControlPlaneNode;

@@ -3,10 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use kubetide_core::config::DEFAULT_BIND_PORT;
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::names::HostPort;
-use kubetide_core::kube::object::{Kind, ObjectRef};
 use kubetide_core::kube::token::{BootstrapToken, CertificateKey, ListedToken};
+use kubetide_core::kube::{ApiAccess, HostPort, Kind, ObjectRef};
 use kubetide_core::planner::join::check_has_endpoint;
 use kubetide_core::planner::token::JoinCommand;
 use kubetide_core::render::certs;

@@ -9,11 +9,9 @@ use jiff::Timestamp;
 use kubetide_core::config::{KeyAlgorithm, LocalEtcd};
 use kubetide_core::etcd::{EtcdAccess, EtcdCredential, EtcdUrl, MemberId, MemberStatus};
 use kubetide_core::facts::{Node, PairPaths, Tier};
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::annotations::MEMBER_ANNOTATION;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::{CriSocket, Host, HostPort};
-use kubetide_core::kube::paths;
+use kubetide_core::kube::{
+    ApiAccess, Component, CriSocket, Host, HostPort, MEMBER_ANNOTATION, paths,
+};
 use kubetide_core::node::drain::pinned_work;
 use kubetide_core::planner::join::{Discovered, MembershipFacts, Suspect, SuspectNode};
 use kubetide_core::planner::remove::is_same_machine;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use kubetide_core::fleet::objects::Manifest;
-use kubetide_core::kube::object::percent_encode;
+use kubetide_core::kube::percent_encode;
 use kubetide_drivers::api::{Api, ApiError};
 
 /// The kinds that API discovery has reported: by version and kind, their name in URLs and whether

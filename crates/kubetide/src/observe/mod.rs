@@ -36,11 +36,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::facts::{Files, Node, Runtime, Unit};
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::{CriSocket, HostPort, NodeName};
-use kubetide_core::kube::object::ObjectRef;
-use kubetide_core::kube::paths;
+use kubetide_core::kube::{ApiAccess, Component, CriSocket, HostPort, NodeName, ObjectRef, paths};
 use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::state::{Membership, Stored};
 use kubetide_core::{Code, Fact, Problem, Secret};

@@ -2,8 +2,7 @@
 
 use kubetide_core::config::LiveConfig;
 use kubetide_core::facts::PairPaths;
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::paths;
+use kubetide_core::kube::{ApiAccess, paths};
 use kubetide_core::planner::apply::reconfigure::ReconfigureFacts;
 use kubetide_core::render::certs;
 use kubetide_core::state::Rollout;

@@ -4,25 +4,22 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use futures::future::join_all;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::config::hosts::Role;
 use kubetide_core::config::{DEFAULT_BIND_PORT, LiveConfig};
 use kubetide_core::etcd::Health;
 use kubetide_core::facts::{Budget, Node};
 use kubetide_core::fleet::objects::{self, Manifest};
 use kubetide_core::fleet::{ClusterReport, HostReport, MemberReport, NodeReport, Stage};
-use kubetide_core::kube::annotations::{PENDING_ANNOTATION, UPGRADING_ANNOTATION};
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::{HostPort, NodeName};
-use kubetide_core::kube::object::{Kind, ObjectRef};
-use kubetide_core::kube::paths;
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::{
+    Component, HostPort, Kind, KubernetesVersion, NodeName, ObjectRef, PENDING_ANNOTATION,
+    UPGRADING_ANNOTATION, paths,
+};
 use kubetide_core::planner::endpoint::Objects;
 use kubetide_core::planner::remove;
 use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::render::objects::KUBELET_CONFIG;
 use kubetide_core::step::Overrides;
-use kubetide_core::{Code, Fact, Problem, problem};
+use kubetide_core::{Code, Fact, Problem, Refusal, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, machine, network, pki};
 

@@ -5,8 +5,7 @@ use std::path::Path;
 
 use kubetide_core::config::{Arg, ClusterConfig};
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::object::{Kind, ObjectRef};
+use kubetide_core::kube::{ApiAccess, Kind, ObjectRef};
 use kubetide_core::problem;
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, pki};

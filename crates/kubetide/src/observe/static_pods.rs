@@ -1,8 +1,7 @@
 //! The control plane's static pods on this host: their manifests, and the containers that run.
 
 use kubetide_core::facts::{Container, StaticPod};
-use kubetide_core::kube::annotations::PARKED_LABEL;
-use kubetide_core::kube::component::Component;
+use kubetide_core::kube::{Component, PARKED_LABEL};
 use kubetide_core::node::RunningPod;
 use kubetide_drivers::cri::{Cri, CriError};
 use kubetide_drivers::files;

@@ -4,8 +4,7 @@
 use std::path::Path;
 
 use kubetide_core::Problem;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::paths;
+use kubetide_core::kube::{Component, paths};
 use kubetide_core::node::restart::without_stand_in;
 use kubetide_core::state::unfinished::Records;
 use kubetide_core::state::upgrade::Attempt;

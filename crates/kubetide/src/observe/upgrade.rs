@@ -9,11 +9,9 @@ use kubetide_core::config::{ComponentConfig, DEFAULT_BIND_PORT};
 use kubetide_core::engine::Failure;
 use kubetide_core::etcd::{EtcdAccess, EtcdCredential, LocalMember, Probed};
 use kubetide_core::facts::Node;
-use kubetide_core::kube::access::{ApiAccess, ApiCredential};
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::names::ImageRef;
-use kubetide_core::kube::object::{Kind, ObjectRef};
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::{
+    ApiAccess, ApiCredential, Component, ImageRef, Kind, KubernetesVersion, ObjectRef,
+};
 use kubetide_core::node::NodeFacts;
 use kubetide_core::planner::upgrade::{self, Upgrade, UpgradeCluster, UpgradeFacts};
 use kubetide_core::render::objects::KUBELET_CONFIG;

@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use kubetide_core::agent::{STATUS_ADDRESS, Settings};
 use kubetide_core::config::FloatingMode;
-use kubetide_core::kube::object::Kind;
-use kubetide_core::kube::paths;
+use kubetide_core::kube::{Kind, paths};
 use kubetide_core::planner::agent::{VipEnvironment, VipManager, mentions};
 use kubetide_core::{Fact, Problem};
 use kubetide_drivers::api::Api;

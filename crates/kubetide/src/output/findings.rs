@@ -1,6 +1,6 @@
 //! `doctor`'s findings, for 80 columns and without colour, and as JSON.
 
-use kubetide_core::base::problem::Severity;
+use kubetide_core::Severity;
 use kubetide_core::base::words::count;
 use kubetide_core::health::Finding;
 use serde_json::{Value, json};

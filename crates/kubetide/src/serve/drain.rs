@@ -2,18 +2,14 @@
 
 use std::cell::OnceCell;
 
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::engine::Failure;
 use kubetide_core::facts::{Budget, Node};
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::annotations::UPGRADING_ANNOTATION;
-use kubetide_core::kube::names::NodeName;
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::{ApiAccess, KubernetesVersion, NodeName, UPGRADING_ANNOTATION};
 use kubetide_core::node::drain::{self, DrainFacts};
 use kubetide_core::node::vip;
 use kubetide_core::plan::Plan;
 use kubetide_core::step::{NodeStep, Overrides, Step};
-use kubetide_core::{Code, Fact, Problem, problem};
+use kubetide_core::{Code, Fact, Problem, Refusal, problem};
 use kubetide_drivers::api::Api;
 
 use crate::engine::Operation;

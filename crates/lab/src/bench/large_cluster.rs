@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use kubetide_core::Secret;
-use kubetide_core::kube::access::ApiAccess;
+use kubetide_core::kube::ApiAccess;
 use kubetide_drivers::api::Api;
 use serde_json::{Value, json};
 

@@ -10,7 +10,7 @@ mod routes;
 use owners::{Claim, Owners};
 
 use super::{Action, Baseline, Evidence, Inventory, Removal};
-use crate::base::kept::Kept;
+use crate::Kept;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Verdicts {

@@ -7,7 +7,7 @@ use super::AgentFacts;
 use crate::agent::{STATUS_ADDRESS, Settings};
 use crate::base::words::list;
 use crate::config::{Arg, ClusterConfig, FloatingAddress, FloatingMode};
-use crate::kube::names::{Host, HostPort};
+use crate::kube::{Host, HostPort};
 use crate::network::{Link, link_for};
 use crate::{Code, Problem, problem};
 

@@ -6,17 +6,14 @@ use std::path::PathBuf;
 
 use super::{AgentFacts, Installation, PHASE, Server, check, may_confuse_kubelet};
 use crate::agent::{SETTINGS, Settings};
-use crate::base::problem::Refusal;
 use crate::base::words::list;
 use crate::config::{AgentConfig, AgentFlags, FloatingMode};
 use crate::facts::Node;
-use crate::kube::access::ApiAccess;
-use crate::kube::names::{Host, HostPort};
-use crate::kube::paths;
+use crate::kube::{ApiAccess, Host, HostPort, paths};
 use crate::plan::{After, Plan, Task};
 use crate::render::{RenderedFile, kubelet};
 use crate::step::{FileStep, KubeletStep};
-use crate::{Problem, problem, state};
+use crate::{Problem, Refusal, problem, state};
 
 #[derive(Clone, Debug)]
 pub struct InstallFacts {

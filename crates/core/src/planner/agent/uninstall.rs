@@ -1,13 +1,11 @@
 //! `agent uninstall`: hands the VIP over, and removes the agent.
 
 use super::{PHASE, Shared};
-use crate::base::kept::Kept;
 use crate::base::words::list;
-use crate::kube::access::ApiAccess;
-use crate::kube::names::NodeName;
+use crate::kube::{ApiAccess, NodeName};
 use crate::plan::{After, Plan, Task};
 use crate::step::{AgentStep, ClusterStep, NodeStep};
-use crate::{Fact, problem};
+use crate::{Fact, Kept, problem};
 
 #[derive(Clone, Debug, Default)]
 pub struct UninstallFacts {

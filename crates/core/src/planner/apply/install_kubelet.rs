@@ -4,7 +4,7 @@
 //! static pod. On a control plane that is a restart like any other.
 
 use crate::config::Timeouts;
-use crate::kube::version::KubernetesVersion;
+use crate::kube::KubernetesVersion;
 use crate::node::NodeFacts;
 use crate::node::restart::Restart;
 use crate::plan::{After, Plan};

@@ -6,7 +6,7 @@ use super::ApplyFacts;
 use crate::config::ClusterFile;
 use crate::config::hosts::{Listed, Role, Target};
 use crate::fleet::{ClusterReport, HostReport, MemberReport, NodeReport, Stage};
-use crate::kube::names::{CaPin, NodeName};
+use crate::kube::{CaPin, NodeName};
 use crate::{Code, Fact, Problem, problem};
 
 /// A host of the file, with its report.

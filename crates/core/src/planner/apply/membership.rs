@@ -2,13 +2,12 @@
 
 use super::inventory::{ListedHost, UnlistedNode};
 use super::{PlanBuilder, check_has_endpoint, in_cluster, names};
-use crate::base::kept::Kept;
 use crate::config::hosts::Role;
 use crate::fleet::{ClusterReport, Stage};
-use crate::kube::names::{Host, HostPort};
+use crate::kube::{Host, HostPort};
 use crate::plan::After;
 use crate::step::{ClusterOrder, HostOrder};
-use crate::{Fact, Problem, problem};
+use crate::{Fact, Kept, Problem, problem};
 
 const UNLISTED: &str = "the file does not list it";
 

@@ -18,18 +18,16 @@ use std::num::NonZeroUsize;
 use inventory::ListedHost;
 use upgrade::{Backlog, is_behind};
 
-use crate::base::problem::Refusal;
 use crate::base::words::{list, some_of};
 use crate::config::hosts::{Role, Target};
 use crate::config::{ClusterFile, ManifestEdits};
 use crate::fleet::objects::Manifest;
 use crate::fleet::{ClusterReport, HostReport, Script, Stage};
-use crate::kube::names::NodeName;
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{KubernetesVersion, NodeName};
 use crate::plan::{After, Plan, Task};
 use crate::state::unfinished::Unfinished;
 use crate::step::{ClusterOrder, HostOrder, KubeletInstall, Overrides, RemoteStep};
-use crate::{Fact, Problem, problem};
+use crate::{Fact, Problem, Refusal, problem};
 
 const PHASE: &str = "apply";
 

@@ -8,13 +8,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::base::problem::Refusal;
 use crate::codec::{merge, yaml};
 use crate::config::{ClusterConfig, LiveConfig, NodeRegistration, Timeouts};
 use crate::facts::{Certificate, PairPaths};
-use crate::kube::access::ApiAccess;
-use crate::kube::component::Component;
-use crate::kube::paths;
+use crate::kube::{ApiAccess, Component, paths};
 use crate::node::NodeFacts;
 use crate::node::restart::{Action, ROLLBACK, Restart, Target};
 use crate::plan::Plan;
@@ -22,7 +19,7 @@ use crate::render::certs::{self, CertSpec};
 use crate::render::{ControlPlaneNode, HostProfile, kubelet, manifests};
 use crate::state::{Rollout, SavedFile};
 use crate::step::{Change, ClusterStep, FileStep, KeyPolicy, NodeGate, PkiStep, RolloutStep, Step};
-use crate::{Code, Problem, Secret, problem};
+use crate::{Code, Problem, Refusal, Secret, problem};
 
 const PHASE: &str = "reconfigure";
 const PURPOSE: &str = "a configuration change";

@@ -5,7 +5,7 @@
 
 use super::{PlanBuilder, in_cluster};
 use crate::etcd::quorum;
-use crate::kube::names::NodeName;
+use crate::kube::NodeName;
 use crate::plan::After;
 use crate::step::ClusterOrder;
 use crate::{Problem, problem};

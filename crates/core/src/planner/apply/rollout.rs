@@ -10,7 +10,7 @@ use crate::base::words::list;
 use crate::config::hosts::{Role, Target};
 use crate::config::{AgentConfig, LiveConfig};
 use crate::fleet::{ClusterReport, HostReport, Stage};
-use crate::kube::names::HostPort;
+use crate::kube::HostPort;
 use crate::plan::{After, Task};
 use crate::planner::endpoint;
 use crate::state::Rollout;

@@ -4,7 +4,7 @@ use crate::base::words::{bytes, count, list, some_of};
 use crate::etcd::{Health, LockState, Port, Probed, quorum};
 use crate::facts::{Node, Runs};
 use crate::health::{ApiView, ClusterView, EtcdView, Finding, HostView, Remedy, checks, host};
-use crate::kube::names::{Host, NodeName};
+use crate::kube::{Host, NodeName};
 use crate::planner::remove::{self, NodeInCluster, Remove, RemoveFacts, Traces};
 use crate::state::unfinished;
 use crate::{Code, Fact, Problem, problem};

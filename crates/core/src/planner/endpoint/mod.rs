@@ -12,20 +12,15 @@ use std::path::Path;
 pub use objects::{Objects, redirect};
 use serde_json::json;
 
-use crate::base::problem::Refusal;
 use crate::base::words::list;
 use crate::config::KeyAlgorithm;
 use crate::facts::{Certificate, Files, Node, PairPaths};
-use crate::kube::access::ApiAccess;
-use crate::kube::annotations::PENDING_ANNOTATION;
-use crate::kube::names::{Host, HostPort, NodeName};
-use crate::kube::object::ObjectRef;
-use crate::kube::paths;
+use crate::kube::{ApiAccess, Host, HostPort, NodeName, ObjectRef, PENDING_ANNOTATION, paths};
 use crate::plan::{After, Plan, Task};
 use crate::render::certs::CertSpec;
 use crate::render::kubeconfig::Kubeconfig;
 use crate::step::{ClusterStep, FileStep, KeyPolicy, KubeletStep, PkiStep};
-use crate::{Problem, problem};
+use crate::{Problem, Refusal, problem};
 
 const PHASE: &str = "endpoint";
 pub const KUBECONFIGS: [&str; 3] =

@@ -4,8 +4,7 @@
 use serde_json::{Value, json};
 
 use crate::codec::yaml;
-use crate::kube::names::HostPort;
-use crate::kube::object::{KUBE_PUBLIC, Kind, ObjectRef};
+use crate::kube::{HostPort, KUBE_PUBLIC, Kind, ObjectRef};
 use crate::render::kubeconfig::Kubeconfig;
 use crate::render::objects::{CLUSTER_INFO, GENERATED_HASH, KUBEADM_CONFIG, generated_hash};
 use crate::{Problem, problem};

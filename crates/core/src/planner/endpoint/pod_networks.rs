@@ -4,7 +4,7 @@
 use serde_json::Value;
 
 use crate::codec::json::items;
-use crate::kube::names::Host;
+use crate::kube::Host;
 
 const VARIABLE: &str = "KUBERNETES_SERVICE_HOST";
 
@@ -43,7 +43,7 @@ pub fn in_config_map(map: &Value, setting: &str, host: &Host) -> Option<String> 
 
 fn is_stale(value: &str, endpoint: &Host) -> bool {
     let address = value.trim().trim_matches(['"', '\'']).trim_start_matches("https://");
-    let parsed = crate::kube::names::split_host_port(address.trim_end_matches('/'));
+    let parsed = crate::kube::split_host_port(address.trim_end_matches('/'));
     !address.is_empty() && !parsed.is_ok_and(|(host, _)| host == *endpoint || host.is_loopback())
 }
 

@@ -6,13 +6,9 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::{Init, keys, preflight, static_pods, uploaded_certificates};
-use crate::base::problem::Refusal;
 use crate::codec::merge;
 use crate::config::InitConfig;
-use crate::kube::access::ApiAccess;
-use crate::kube::names::HostPort;
-use crate::kube::object::{Kind, Object, ObjectRef};
-use crate::kube::paths;
+use crate::kube::{ApiAccess, HostPort, Kind, Object, ObjectRef, paths};
 use crate::plan::{After, Plan, Task};
 use crate::planner::setup::SetupFacts;
 use crate::planner::setup::phase::{PREFLIGHT, Phase};
@@ -20,7 +16,7 @@ use crate::planner::setup::pki::PkiPlanner;
 use crate::render::{certs, objects};
 use crate::state::Once;
 use crate::step::ClusterStep;
-use crate::{Problem, problem};
+use crate::{Problem, Refusal, problem};
 
 #[derive(Clone, Debug, Default)]
 pub struct PhaseFacts {

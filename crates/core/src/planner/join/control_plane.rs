@@ -10,13 +10,11 @@ use super::{
     BOOTSTRAP, CHECK_ETCD, Discovered, Join, JoinFacts, LATE_ETCD, await_bootstrap,
     write_bootstrap_conf,
 };
-use crate::base::problem::Refusal;
 use crate::base::words::list;
 use crate::config::ClusterConfig;
 use crate::etcd::EtcdUrl;
 use crate::facts::Files;
-use crate::kube::access::ApiAccess;
-use crate::kube::paths;
+use crate::kube::{ApiAccess, paths};
 use crate::plan::{After, Plan, Task};
 use crate::planner::agent::{self, Installation, Server};
 use crate::planner::setup::Setup;
@@ -27,7 +25,7 @@ use crate::render::certs::{self, Authority, KubeconfigSpec};
 use crate::render::kubeconfig::Kubeconfig;
 use crate::state::{Intent, Origin};
 use crate::step::{FileStep, KubeletStep};
-use crate::{Problem, Secret, problem};
+use crate::{Problem, Refusal, Secret, problem};
 
 const DOWNLOAD: &str = "control-plane-prepare/download-certs";
 const CERTS: &str = "control-plane-prepare/certs";

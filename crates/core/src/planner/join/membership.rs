@@ -5,22 +5,19 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::base::kept::Kept;
 use crate::base::words::some_of;
 use crate::etcd::guard::Condition;
 use crate::etcd::{
     EtcdAccess, EtcdUrl, Health, LockState, Member, MemberId, MemberStatus, Probed, quorum,
 };
 use crate::facts::{Sandbox, Tier};
-use crate::kube::access::ApiAccess;
-use crate::kube::component::Component;
-use crate::kube::names::{CriSocket, NodeName};
+use crate::kube::{ApiAccess, Component, CriSocket, NodeName};
 use crate::plan::{After, Plan, Task};
 use crate::planner::remove::{Traces, forget_node};
 use crate::state::layout::EtcdOnDisk;
 use crate::step::api_endpoints::EndpointRemoval;
 use crate::step::{EtcdStep, FileStep, KubeletStep, NodeStep, PodStep, Retry};
-use crate::{Code, Fact, Problem, problem};
+use crate::{Code, Fact, Kept, Problem, problem};
 
 pub(super) const PHASE: &str = "etcd-join";
 /// A Lease is renewed every ten seconds, so the cluster's clock is known no better than that.

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::display_name;
-use crate::base::kept::Kept;
+use crate::Kept;
 use crate::base::words::some_of;
 use crate::facts::Node;
-use crate::kube::access::ApiAccess;
-use crate::kube::names::NodeName;
+use crate::kube::{ApiAccess, NodeName};
 use crate::node::drain::pinned_work;
 use crate::planner::remove::{Traces, steps_to_forget};
 use crate::state::recovery::{HostState, Recovery};

@@ -17,13 +17,10 @@ use jiff::{SignedDuration, Timestamp};
 pub use lost_nodes::{RecoveredCluster, names_of_lost};
 pub use others::{Other, Reachability, display_name, merge_members};
 
-use crate::base::kept::Kept;
+use crate::Kept;
 use crate::config::Timeouts;
 use crate::etcd::{EtcdAccess, Identity};
-use crate::kube::access::ApiAccess;
-use crate::kube::component::{CONTROLLERS, Component};
-use crate::kube::names::{Host, HostPort};
-use crate::kube::paths;
+use crate::kube::{ApiAccess, CONTROLLERS, Component, Host, HostPort, paths};
 use crate::plan::{After, Plan, Task};
 use crate::state::layout::EtcdOnDisk;
 use crate::state::recovery::Recovery;

@@ -9,15 +9,12 @@ use super::manifest::Manifest;
 use super::others::{self, may_vote};
 use super::{LocalState, PlanBuilder, Reachability, Stage, bump, display_name, stranded_endpoint};
 use crate::agent::Status;
-use crate::base::problem::Refusal;
 use crate::etcd::Member;
-use crate::kube::component::Component;
-use crate::kube::names::{CriSocket, HostPort, NodeName};
-use crate::kube::paths;
+use crate::kube::{Component, CriSocket, HostPort, NodeName, paths};
 use crate::plan::Plan;
 use crate::state::recovery::Recovery;
 use crate::step::{AgentStep, FileStep, KubeletStep, RecoveryStep, RolloutStep, Staging};
-use crate::{Code, Problem, Secret, problem};
+use crate::{Code, Problem, Refusal, Secret, problem};
 
 const FROM_ARCHIVE: &str = "run this on another survivor; if there is none: kubetide restore FILE";
 

@@ -5,19 +5,16 @@ use std::path::{Path, PathBuf};
 
 use super::spec::RestoreSpec;
 use super::{LocalState, PlanBuilder, Stage, bump, others, startup, stranded_endpoint};
-use crate::base::problem::Refusal;
 use crate::base::words::some_of;
 use crate::health::checks;
-use crate::kube::component::Component;
-use crate::kube::names::{ImageRef, NodeName};
-use crate::kube::paths;
+use crate::kube::{Component, ImageRef, NodeName, paths};
 use crate::plan::Plan;
 use crate::planner::agent::{self, AgentFacts, Server};
 use crate::planner::setup::preflight::Preflight;
 use crate::planner::setup::{self, SetupFacts};
 use crate::state::recovery::Recovery;
 use crate::step::{FileStep, KubeletStep, RecoveryStep, Staging};
-use crate::{Code, Problem, problem, state};
+use crate::{Code, Problem, Refusal, problem, state};
 
 /// On a host that is in no cluster, an earlier cluster's would mislead the kubelet.
 const KUBELET_FILES: [&str; 4] = [

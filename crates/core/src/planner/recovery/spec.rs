@@ -11,9 +11,7 @@ use crate::config::{
     AgentConfig, AgentFlags, ClusterConfig, ComponentConfig, NodeRegistration, Timeouts,
 };
 use crate::facts::{Certificate, PairPaths, StaticPod};
-use crate::kube::component::Component;
-use crate::kube::names::{CriSocket, Host, HostPort, ImageRef, NodeName};
-use crate::kube::paths;
+use crate::kube::{Component, CriSocket, Host, HostPort, ImageRef, NodeName, paths};
 use crate::planner::agent;
 use crate::render::certs::{self, Authority, KubeconfigSpec};
 use crate::render::{ControlPlaneNode, HostProfile};

@@ -2,7 +2,7 @@
 
 use super::{NodeInCluster, PHASE, RemoveFacts};
 use crate::agent::lease::{Entry, Lease};
-use crate::kube::annotations::LEAVING_ANNOTATION;
+use crate::kube::LEAVING_ANNOTATION;
 use crate::node::vip;
 use crate::plan::{After, Plan, Task};
 use crate::step::NodeStep;

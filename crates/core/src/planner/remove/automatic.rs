@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use super::{Remove, RemoveFacts};
-use crate::base::problem::Refusal;
 use crate::etcd::{Health, MemberStatus, Probed};
 use crate::node::drain::pinned_work;
 use crate::plan::Plan;
-use crate::{Code, Problem, problem};
+use crate::{Code, Problem, Refusal, problem};
 
 /// Going from three voters to two gains nothing: either way, one more failure ends the quorum.
 const FEWEST_VOTERS: usize = 3;

@@ -3,13 +3,12 @@
 use std::net::IpAddr;
 
 use super::{Remove, RemoveFacts, address};
-use crate::base::problem::Refusal;
 use crate::base::words::some_of;
 use crate::etcd::{Health, LockState, Probed, quorum};
 use crate::facts::{Budget, Node, Pod};
 use crate::node::drain::{self, pinned_work};
 use crate::step::Overrides;
-use crate::{Code, Problem, problem};
+use crate::{Code, Problem, Refusal, problem};
 
 /// The warnings, or a refusal.
 pub(super) fn check(remove: &Remove, facts: &RemoveFacts) -> Result<Vec<String>, Problem> {

@@ -13,20 +13,18 @@ pub use target::{Target, is_same_machine, resolve};
 
 use super::reset::{self, Reset, ResetFacts};
 use crate::agent::lease::Lease;
-use crate::base::kept::Kept;
-use crate::base::problem::Refusal;
 use crate::etcd::guard::Condition;
 use crate::etcd::{EtcdAccess, Health, LockState, MemberStatus, Probed, quorum};
 use crate::facts::{Budget, Node, Pod};
-use crate::kube::access::ApiAccess;
-use crate::kube::annotations::{CORDONED_ANNOTATION, LEAVING_ANNOTATION, MEMBER_ANNOTATION};
-use crate::kube::names::{HostPort, NodeName};
+use crate::kube::{
+    ApiAccess, CORDONED_ANNOTATION, HostPort, LEAVING_ANNOTATION, MEMBER_ANNOTATION, NodeName,
+};
 use crate::node::drain;
 use crate::plan::{After, Plan, Task};
 use crate::state::reset::Evidence;
 use crate::step::api_endpoints::EndpointRemoval;
 use crate::step::{EtcdStep, NodeStep, Overrides};
-use crate::{Fact, problem};
+use crate::{Fact, Kept, Refusal, problem};
 
 const PHASE: &str = "remove";
 

@@ -7,8 +7,7 @@ use std::net::IpAddr;
 use crate::base::words::list;
 use crate::etcd::{Member, MemberId};
 use crate::facts::Node;
-use crate::kube::annotations::MEMBER_ANNOTATION;
-use crate::kube::names::NodeName;
+use crate::kube::{MEMBER_ANNOTATION, NodeName};
 use crate::{Problem, problem};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

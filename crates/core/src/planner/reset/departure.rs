@@ -8,8 +8,7 @@ use crate::etcd::{
     TwoVoters, quorum,
 };
 use crate::facts::Tier;
-use crate::kube::component::Component;
-use crate::kube::names::{Host, HostPort};
+use crate::kube::{Component, Host, HostPort};
 use crate::plan::{After, Plan, Task};
 use crate::state::Once;
 use crate::state::layout::{EtcdOnDisk, LocalEtcd, StackedEtcd};

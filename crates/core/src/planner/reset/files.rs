@@ -4,10 +4,9 @@ use std::path::{Path, PathBuf};
 
 use super::departure::Departure;
 use super::{CLEAN, Steps};
-use crate::base::kept::Kept;
+use crate::Kept;
 use crate::etcd::EtcdPod;
-use crate::kube::component::Component;
-use crate::kube::paths;
+use crate::kube::{Component, paths};
 use crate::plan::{After, Plan, Task};
 use crate::state::layout::LocalEtcd;
 use crate::state::recovery::Recovery;

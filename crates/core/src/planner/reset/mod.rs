@@ -15,17 +15,13 @@ use jiff::Timestamp;
 
 use self::departure::Departure;
 use super::setup::phase::{PREFLIGHT, Phase};
-use crate::base::kept::Kept;
-use crate::base::problem::Refusal;
 use crate::base::words::{count, some_of};
 use crate::config::ResetConfig;
 use crate::facts::cgroups::{self, Cgroups};
 use crate::facts::{Accounts, Runtime, Sandbox, SandboxId, Tier, Unit};
 use crate::health::checks::is_ignored;
-use crate::kube::access::ApiAccess;
-use crate::kube::names::CriSocket;
 use crate::kube::paths::{self, DEFAULT_CNI_CONFIG_DIR};
-use crate::kube::ports::KUBELET_PORT;
+use crate::kube::{ApiAccess, CriSocket, KUBELET_PORT};
 use crate::network::{self, Inventory, Sandboxes};
 use crate::plan::{After, Plan, Task};
 use crate::render::rootless;
@@ -34,7 +30,7 @@ use crate::state::reset::Evidence;
 use crate::state::{self, Journal, Membership, Once, Stored};
 use crate::step::api_endpoints::EndpointRemoval;
 use crate::step::{AccountStep, AgentStep, FileStep, KubeletStep, PodStep, Retry, StateStep, Step};
-use crate::{Code, Fact, Problem, problem};
+use crate::{Code, Fact, Kept, Problem, Refusal, problem};
 
 pub const PHASES: &[&str] = &[PREFLIGHT, LEAVE, CLEAN];
 const LEAVE: &str = "remove-etcd-member";

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use crate::base::words::some_of;
 use crate::etcd::TwoVoters;
 use crate::facts::StaticPod;
-use crate::kube::component::Component;
+use crate::kube::Component;
 use crate::node::restart::{Action, ROLLBACK, Restart, Target, without_stand_in};
 use crate::node::{NodeFacts, edits};
 use crate::plan::Plan;

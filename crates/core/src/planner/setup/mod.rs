@@ -24,11 +24,7 @@ use crate::facts::{
     Accounts, Files, KubeletSettings, Machine, Node, Owner, Pki, Runtime, StaticPod, Unit,
 };
 use crate::health::checks::is_ignored;
-use crate::kube::access::ApiAccess;
-use crate::kube::component::{CONTROLLERS, Component};
-use crate::kube::names::{CaPin, ImageRef};
-use crate::kube::paths;
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{ApiAccess, CONTROLLERS, CaPin, Component, ImageRef, KubernetesVersion, paths};
 use crate::network::Inventory;
 use crate::node::edits;
 use crate::plan::{After, Plan, Task};

@@ -8,10 +8,8 @@ use crate::config::{
     Arg, ClusterConfig, ComponentConfig, Etcd, ExternalEtcd, LocalEtcd, NodeRegistration,
 };
 use crate::health::checks::{self, MAX_KUBELET_LAG, is_ignored};
-use crate::kube::component::Component;
-use crate::kube::names::Host;
-use crate::kube::ports::{CLIENT_PORT, KUBELET_PORT, PEER_PORT};
 use crate::kube::releases::OLDEST_MINOR;
+use crate::kube::{CLIENT_PORT, Component, Host, KUBELET_PORT, PEER_PORT};
 use crate::planner::setup::SetupFacts;
 use crate::{Code, Fact, Problem, problem};
 

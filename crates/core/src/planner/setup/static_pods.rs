@@ -8,7 +8,7 @@ use crate::codec::patch::{Patches, Target};
 use crate::codec::yaml;
 use crate::config::ClusterConfig;
 use crate::facts::{Accounts, StaticPod};
-use crate::kube::component::{CONTROLLERS, Component};
+use crate::kube::{CONTROLLERS, Component};
 use crate::node::restart::Restart;
 use crate::plan::{After, Plan, Task};
 use crate::render::{ControlPlaneNode, RenderedFile, manifests, rootless};

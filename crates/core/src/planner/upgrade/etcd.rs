@@ -3,7 +3,7 @@
 use super::skew::release;
 use crate::base::words::list;
 use crate::etcd::{LocalMember, quorum};
-use crate::kube::version::KubernetesVersion;
+use crate::kube::KubernetesVersion;
 use crate::{Problem, problem};
 
 /// Earlier releases of 3.5 can hold members that were removed long ago. 3.6 would count those, and

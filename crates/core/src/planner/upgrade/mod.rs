@@ -17,18 +17,16 @@ pub use swap::rollback;
 
 use self::swap::Swapping;
 use super::{backup, setup};
-use crate::base::problem::Refusal;
 use crate::config::{ClusterConfig, ManifestEdits, NodeRegistration, PullPolicy, UpgradeConfig};
 use crate::etcd::TwoVoters;
 use crate::health::checks::is_ignored;
-use crate::kube::names::ImageRef;
-use crate::kube::object::Object;
+use crate::kube::{ImageRef, Object};
 use crate::node::edits;
 use crate::plan::{After, Plan, Task};
 use crate::planner::setup::phase::{PREFLIGHT, Phase};
 use crate::render::objects;
 use crate::step::{BackupStep, ClusterStep, Step, UpgradeStep};
-use crate::{Problem, problem};
+use crate::{Problem, Refusal, problem};
 
 const BACKUP: &str = "backup";
 const CONTROL_PLANE: &str = "control-plane";

@@ -6,9 +6,7 @@ use serde_json::Value;
 use super::Goal;
 use super::addons::Addon;
 use crate::facts::StaticPod;
-use crate::kube::component::Component;
-use crate::kube::names::{ImageRef, NodeName};
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{Component, ImageRef, KubernetesVersion, NodeName};
 use crate::render::images;
 
 /// Serialises as in kubeadm's UpgradePlan.

@@ -1,8 +1,8 @@
 //! Which versions may follow which.
 
 use crate::config::UpgradeConfig;
+use crate::kube::KubernetesVersion;
 use crate::kube::releases::{NEWEST_MINOR, OLDEST_MINOR};
-use crate::kube::version::KubernetesVersion;
 use crate::{Problem, problem};
 
 /// The rules that nothing overrides.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::manifests::{tag_of, version_of};
 use super::{CONTROL_PLANE, Upgrade, UpgradeFacts, etcd, skew};
-use crate::kube::component::Component;
+use crate::kube::Component;
 use crate::node::restart::{Action, ROLLBACK, Restart, Target, without_stand_in};
 use crate::plan::Plan;
 use crate::planner::certs::renew;

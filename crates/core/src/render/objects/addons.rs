@@ -6,9 +6,8 @@ use super::component_map;
 use super::rbac::{allow_reading, cluster_binding, cluster_role, group, service_account};
 use crate::codec::yaml;
 use crate::config::{CONTROL_PLANE_ROLE, ClusterConfig, ComponentConfig};
-use crate::kube::names::HostPort;
-use crate::kube::object::{Kind, Object, ObjectRef};
 use crate::kube::token::DEFAULT_GROUP;
+use crate::kube::{HostPort, Kind, Object, ObjectRef};
 use crate::render::{HostProfile, images};
 
 const COREDNS: &str = "coredns";

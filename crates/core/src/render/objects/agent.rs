@@ -6,7 +6,7 @@ use super::rbac::{cluster_binding, cluster_role, role, service_account};
 use crate::agent::NAME;
 use crate::codec::yaml;
 use crate::config::AgentConfig;
-use crate::kube::object::{KUBE_SYSTEM, Kind, Object, ObjectRef};
+use crate::kube::{KUBE_SYSTEM, Kind, Object, ObjectRef};
 use crate::{Problem, problem};
 
 const CONFIG_MAP: &str = "kubetide-config";

@@ -18,9 +18,8 @@ use sha2::{Digest, Sha256};
 use super::certs::NODES_GROUP;
 use crate::codec::yaml;
 use crate::config::{ClusterConfig, ComponentConfig};
-use crate::kube::names::HostPort;
-use crate::kube::object::{KUBE_PUBLIC, Kind, Object, ObjectRef};
 use crate::kube::token::{BootstrapToken, DEFAULT_GROUP, SECRET_TYPE, TokenId, TokenSpec};
+use crate::kube::{HostPort, KUBE_PUBLIC, Kind, Object, ObjectRef};
 use crate::render::kubeconfig::Kubeconfig;
 
 pub const KUBEADM_CONFIG: &str = "kubeadm-config";

@@ -2,8 +2,7 @@
 
 use serde_json::json;
 
-use crate::kube::names::{ImageRef, NodeName};
-use crate::kube::object::{Kind, Object, ObjectRef};
+use crate::kube::{ImageRef, Kind, NodeName, Object, ObjectRef};
 
 pub const NAMESPACE: &str = "kubetide-verify";
 pub const SERVICE: &str = "probe";

@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::CERTS_SECRET;
 use crate::config::ClusterConfig;
-use crate::kube::object::{KUBE_SYSTEM, Kind, Object, ObjectRef};
 use crate::kube::token::DEFAULT_GROUP;
+use crate::kube::{KUBE_SYSTEM, Kind, Object, ObjectRef};
 use crate::render::certs::{ADMIN_GROUP, KUBELET_CLIENT_USER, NODES_GROUP};
 
 const RBAC_GROUP: &str = "rbac.authorization.k8s.io";

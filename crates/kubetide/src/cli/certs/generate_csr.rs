@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use kubetide_core::base::problem::Refusal;
+use kubetide_core::Refusal;
 use kubetide_core::config::InitFlags;
 use kubetide_core::engine::Failure;
 use kubetide_core::kube::paths;

@@ -5,7 +5,6 @@ use std::cell::OnceCell;
 use clap::error::ErrorKind;
 use clap::{ArgMatches, FromArgMatches, Subcommand};
 use jiff::Timestamp;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::base::words::list;
 use kubetide_core::config::Timeouts;
 use kubetide_core::engine::Failure;
@@ -13,7 +12,7 @@ use kubetide_core::facts::ContainerId;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::certs::renew::{self, RenewFacts, Renewable, Renewal, Status};
 use kubetide_core::step::KeyPolicy;
-use kubetide_core::{Fact, Problem, problem};
+use kubetide_core::{Fact, Problem, Refusal, problem};
 use serde_json::{Value, json};
 
 use super::{SourceArgs, read_inventory};

@@ -8,7 +8,7 @@ use kubetide_core::config::{
 };
 use kubetide_core::engine::Failure;
 use kubetide_core::etcd::TwoVoters;
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::KubernetesVersion;
 use kubetide_core::planner::upgrade::Upgrade;
 use kubetide_core::{Problem, problem};
 

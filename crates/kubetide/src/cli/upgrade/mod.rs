@@ -7,18 +7,16 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use clap::Subcommand;
-use kubetide_core::base::problem::Refusal;
 use kubetide_core::codec::yaml;
 use kubetide_core::config::{Timeouts, UpgradeCommand, UpgradeFlags};
 use kubetide_core::engine::Failure;
 use kubetide_core::etcd::TwoVoters;
-use kubetide_core::kube::names::ImageRef;
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::{ImageRef, KubernetesVersion};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::check_phases;
 use kubetide_core::planner::setup::phase::{PREFLIGHT, Phase};
 use kubetide_core::planner::upgrade::{self, Goal, Upgrade, UpgradeFacts, manifests, skew};
-use kubetide_core::{Code, Problem, problem};
+use kubetide_core::{Code, Problem, Refusal, problem};
 use serde_json::json;
 
 use self::args::ChangeArgs;

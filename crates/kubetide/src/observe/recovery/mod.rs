@@ -11,10 +11,7 @@ use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
 use kubetide_core::Problem;
 use kubetide_core::etcd::{EtcdAccess, EtcdCredential, EtcdUrl, Member, Port};
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::names::{CriSocket, HostPort};
-use kubetide_core::kube::paths;
-use kubetide_core::kube::ports::KUBELET_PORT;
+use kubetide_core::kube::{ApiAccess, CriSocket, HostPort, KUBELET_PORT, paths};
 use kubetide_core::planner::recovery::{
     Disk, LocalState, Other, Reachability, RecoveredCluster, names_of_lost,
 };

@@ -4,8 +4,7 @@ use std::path::Path;
 
 use futures::future::join_all;
 use kubetide_core::etcd::{EtcdUrl, Member};
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::paths;
+use kubetide_core::kube::{Component, paths};
 use kubetide_core::planner::recovery::manifest::Manifest;
 use kubetide_core::planner::recovery::recover::{RecoverFacts, parked};
 use kubetide_core::planner::recovery::{Reachability, Stage, merge_members};

@@ -3,10 +3,7 @@
 use std::path::Path;
 
 use kubetide_core::etcd::{EtcdUrl, Member};
-use kubetide_core::kube::access::ApiAccess;
-use kubetide_core::kube::component::Component;
-use kubetide_core::kube::paths;
-use kubetide_core::kube::version::KubernetesVersion;
+use kubetide_core::kube::{ApiAccess, Component, KubernetesVersion, paths};
 use kubetide_core::planner::recovery::restore::{self, RestoreFacts};
 use kubetide_core::planner::recovery::spec::{Archive, RestoreSpec};
 use kubetide_core::planner::recovery::{Other, Reachability, Stage, merge_members};

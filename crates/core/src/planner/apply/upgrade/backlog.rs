@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use crate::config::hosts::Role;
 use crate::fleet::{ClusterReport, NodeReport, Stage};
-use crate::kube::version::KubernetesVersion;
+use crate::kube::KubernetesVersion;
 use crate::planner::apply::Apply;
 use crate::planner::apply::inventory::ListedHost;
 use crate::planner::upgrade::skew;

@@ -12,17 +12,14 @@ pub use backlog::{Backlog, NodeBacklog, is_behind};
 use super::inventory::UnlistedNode;
 use super::rolling::Pace;
 use super::{PlanBuilder, in_cluster};
-use crate::base::kept::Kept;
-use crate::base::problem::Refusal;
 use crate::base::words::some_of;
 use crate::config::hosts::Role;
 use crate::facts::Node;
 use crate::fleet::ClusterReport;
-use crate::kube::names::NodeName;
-use crate::kube::version::KubernetesVersion;
+use crate::kube::{KubernetesVersion, NodeName};
 use crate::plan::{After, Task};
 use crate::step::{ClusterOrder, HostOrder, KubeletInstall, RemoteStep, Step, UpgradeScope};
-use crate::{Code, Problem, problem};
+use crate::{Code, Kept, Problem, Refusal, problem};
 
 /// Unless the user says otherwise, one worker in so many is out of service at a time.
 const BATCH_DIVISOR: usize = 10;

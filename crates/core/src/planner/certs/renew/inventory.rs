@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use crate::facts::{Certificate, KeyState, Pair, PairPaths};
-use crate::kube::component::Component;
-use crate::kube::paths;
+use crate::kube::{Component, paths};
 use crate::render::certs::Authority;
 use crate::step::{KeyPolicy, RenewalStep, Step, Store};
 use crate::{Code, Fact, Problem};

@@ -11,15 +11,14 @@ use jiff::Timestamp;
 pub use restart::CertificateUsers;
 use serde::Serialize;
 
-use crate::base::problem::Refusal;
 use crate::config::{ClusterConfig, KeyAlgorithm, Timeouts};
 use crate::facts::Certificate;
-use crate::kube::component::Component;
+use crate::kube::Component;
 use crate::kube::token::BootstrapToken;
 use crate::plan::{After, Plan, Task};
 use crate::render::certs::Authority;
 use crate::step::{KeyPolicy, RenewalStep, Step};
-use crate::{Fact, Problem, problem};
+use crate::{Fact, Problem, Refusal, problem};
 
 const PHASE: &str = "renew";
 /// For when the cluster's configuration cannot be read.

@@ -4,19 +4,15 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use super::{RenewFacts, Renewable, Renewal};
-use crate::base::kept::Kept;
 use crate::facts::ContainerId;
-use crate::kube::access::ApiAccess;
-use crate::kube::component::Component;
-use crate::kube::names::CaPin;
-use crate::kube::paths;
+use crate::kube::{ApiAccess, CaPin, Component, paths};
 use crate::node::NodeFacts;
 use crate::node::restart::{Action, Restart, Target};
 use crate::plan::Plan;
 use crate::render::certs::Authority;
 use crate::render::kubelet;
 use crate::step::{AgentStep, NodeGate, RenewalStep, RolloutStep, Step};
-use crate::{Fact, Problem, problem};
+use crate::{Fact, Kept, Problem, problem};
 
 const PHASE: &str = "restart";
 
