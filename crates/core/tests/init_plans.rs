@@ -478,7 +478,8 @@ fn running(members: &str, old: &str, new: &str) -> Case {
         )
     };
     let (since, manifests) = (case.facts.setup.now, manifests.into());
-    case.facts.setup.existing = Some(Existing { node, since, manifests, has_restarted: false });
+    case.facts.setup.existing =
+        Some(Existing { node, since, manifests, has_restarted: false, has_data: true });
     case
 }
 
@@ -498,6 +499,32 @@ fn a_phase_on_a_running_node_restarts_under_the_quorum_rule_and_keeps_a_copy() {
         Err(Refusal(problems)) => format!("# {phase}\nrefused: {}\n", problems[0]),
     });
     insta::assert_snapshot!(shown.join("\n"));
+}
+
+#[test]
+fn a_phase_only_writes_on_a_stopped_node_and_never_takes_etcd_back_a_release() {
+    let mut case = running("h", "--snapshot-count=10000", "--snapshot-count=7");
+    let node = &mut case.facts.setup.existing.as_mut().unwrap().node;
+    (node.kubelet, node.pods, node.has_agent) = (Fact::Absent, Fact::Absent, true);
+    let plan = case.phase("etcd/local", None).unwrap();
+    assert!(plan.tasks().iter().all(|it| it.step.summary().kind == "write-file"), "{plan:?}");
+
+    let mut existing = running("h", "etcd:3.6.", "etcd:3.5.").facts.setup.existing.unwrap();
+    existing.node.files = running("h", "", "").facts.setup.existing.unwrap().node.files;
+    existing.has_restarted = true;
+    let plan = existing.rollback();
+    assert_eq!((plan.tasks().len(), plan.unchecked.len()), (0, 1));
+}
+
+#[test]
+fn a_stale_member_id_does_not_count_this_member_among_the_others() {
+    let mut case = running("hh-", "--snapshot-count=10000", "--snapshot-count=7");
+    let node = &mut case.facts.setup.existing.as_mut().unwrap().node;
+    node.etcd.as_mut().unwrap().own = Some(MemberId(99));
+    assert_eq!(
+        case.phase("etcd/local", None).unwrap_err().0[0].code,
+        kubetide_core::Code::QuorumAtRisk
+    );
 }
 
 #[test]

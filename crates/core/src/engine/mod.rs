@@ -14,7 +14,7 @@ pub use rounds::Rounds;
 
 use crate::plan::{Plan, Task, TaskId};
 use crate::step::Effect;
-use crate::{Problem, Refusal};
+use crate::{Code, Problem, Refusal};
 
 /// One operation, and the I/O that it needs.
 #[expect(async_fn_in_trait, reason = "the loop runs on one thread, so no future has to be Send")]
@@ -62,9 +62,12 @@ pub async fn run<B: Backend>(backend: &B, dry_run: bool) -> Result<Outcome<B::Fa
     if let Err(failure) = &mut result
         && log.changed
         && B::ROLLS_BACK
-        && let Err(more) = execute(backend, &backend.rollback().await, &mut log).await
     {
-        failure.problems.extend(more.problems);
+        let plan = backend.rollback().await;
+        let failed = execute(backend, &plan, &mut log).await.err();
+        failure.problems.extend(failed.into_iter().flat_map(|more| more.problems));
+        let undone = plan.unchecked.into_iter();
+        failure.problems.extend(undone.map(|it| Problem { code: Code::RollbackFailed, ..it }));
     }
     backend.release().await;
     match result {

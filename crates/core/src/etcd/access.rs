@@ -39,11 +39,6 @@ impl EtcdCredential {
             client: PairPaths::new(pki_dir, "etcd/healthcheck-client"),
         }
     }
-
-    pub fn pki_dir(&self) -> Option<&Path> {
-        let Self::Files { ca, .. } = self else { return None };
-        ca.ancestors().nth(2)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -45,7 +45,7 @@ pub fn check_stop(
     pair: TwoVoters,
 ) -> Result<(), Problem> {
     check_quorum(status)?;
-    let voters = status.voters().count();
+    let (voters, id) = (status.voters().count(), id.filter(|id| status.member(*id).is_some()));
     let others = Vec::from_iter(status.voters().filter(|probed| Some(probed.member.id) != id));
     let healthy = others.iter().filter(|probed| probed.is_healthy_voter()).count();
     let (healthy, needed) = (healthy.saturating_sub(id.is_none().into()), majority(voters));

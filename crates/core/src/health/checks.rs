@@ -28,7 +28,8 @@ pub fn runtime(runtime: &Fact<Runtime>) -> Option<Problem> {
 }
 
 pub fn cgroup_driver(runtime: &Fact<Runtime>, kubelet: &KubeletSettings) -> Option<Problem> {
-    let runtime = runtime.known().filter(|runtime| !runtime.leads_cgroup_driver)?;
+    let runtime =
+        runtime.known().filter(|runtime| !runtime.leads_cgroup_driver && is_all_seen(kubelet))?;
     let own = kubelet.get("cgroup-driver", "cgroupDriver").unwrap_or("cgroupfs".into());
     let theirs = runtime.cgroup_driver.filter(|driver| *driver != own)?;
     let problem = problem!(

@@ -38,11 +38,15 @@ impl Restarts {
     /// What would keep the restarted components from coming back, or from running as planned.
     pub fn obstacles(self, plan: &Plan, mut view: HostView) -> Vec<Finding> {
         let mut issues_certificates = false;
+        let config =
+            view.kubelet_settings.flag("config").unwrap_or(paths::KUBELET_CONFIG).to_owned();
+        // A balancer may share the API server's port, and a phase may be about to change its address.
+        view.api = None;
         for task in plan.tasks() {
             match &task.step {
                 // The new settings may be the fix.
                 Step::File(FileStep::Write { path, contents, .. })
-                    if path.as_os_str() == paths::KUBELET_CONFIG =>
+                    if path.as_os_str() == config.as_str() =>
                 {
                     view.kubelet_settings.document =
                         yaml::parse(contents.expose()).unwrap_or_default();

@@ -43,7 +43,12 @@ pub fn plan(
     // No kubelet would confirm a silent node's evictions. It is here only if an earlier run drained it.
     for (node, pods) in facts.nodes.iter().filter(|(it, _)| !it.is_silent && !facts.has_evicted) {
         predict(overrides, pods, &facts.budgets)?;
-        let evict = eviction(overrides, node, pods).map(|step| api.on_node(&node.name, step));
+        // Until it is cordoned, an empty node may still get a pod.
+        let (ignore_budgets, limit) = (overrides.ignore_disruption_budgets, overrides.timeout);
+        let forecast =
+            NodeStep::Drain { pods: Vec::new(), volumes_staying: 0, ignore_budgets, limit };
+        let evict = eviction(overrides, node, pods).or((!node.unschedulable).then_some(forecast));
+        let evict = evict.map(|step| api.on_node(&node.name, step));
         plan.then(&cordoned, evict.map(|step| Task::new(PHASE, step)));
     }
     Ok(plan)

@@ -321,3 +321,9 @@ pub fn without_stand_in(manifest: &SavedFile) -> Option<SavedFile> {
     pod.pointer_mut("/metadata/labels")?.as_object_mut()?.remove(PARKED_LABEL)?;
     Some(SavedFile { mode: manifest.mode, contents: Secret::new(yaml::to_string(&pod)) })
 }
+
+/// For [`RolloutStep::WriteManifest`], when the component turns out to run.
+pub fn permit_to_write(node: &NodeFacts, component: Component) -> Result<Permit, Problem> {
+    let restart = Restart::new(node, "", "a new manifest");
+    Restart { two_voters: TwoVoters::AcceptPause, ..restart }.permit(component)
+}

@@ -36,7 +36,7 @@ pub enum RolloutStep {
         must_differ: bool,
         limit: Duration,
     },
-    /// For a component that does not run. It fails rather than change one that does.
+    /// For a component that is not expected to run. If it does, the executor first gets a permit.
     WriteManifest {
         component: Component,
         manifest: SavedFile,

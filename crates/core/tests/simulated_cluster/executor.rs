@@ -6,12 +6,14 @@ use std::cell::Cell;
 use kubetide_core::etcd::guard::{self, Verdict};
 use kubetide_core::etcd::{Clearance, MemberStatus, Permit};
 use kubetide_core::kube::Component;
+use kubetide_core::node::restart;
 use kubetide_core::state::SavedFile;
 use kubetide_core::step::{ClusterStep, EtcdStep, RolloutStep, Step};
 
 use crate::etcd::Etcd;
 use crate::lock::Holder;
 use crate::quorum::Check;
+use crate::restart_observer::node_facts;
 use crate::scenario::Operation;
 use crate::simulation::{Case, Simulation};
 use crate::world::World;
@@ -79,9 +81,10 @@ impl<'a> Executor<'a> {
                     .await
             }
             Step::Rollout(RolloutStep::WriteManifest { component, manifest }) => {
-                if self.runs(*component) && self.simulation.world.borrow().hosts[host].kubelet.runs
-                {
-                    return Err(format!("{component} has started meanwhile, and would restart"));
+                if self.runs(*component) {
+                    let node = node_facts(host, &self.simulation.world.borrow());
+                    let permit = restart::permit_to_write(&node, *component);
+                    self.clear(&permit.map_err(|problem| problem.summary)?).await?;
                 }
                 let (path, text) = (component.manifest_path(), manifest.contents.expose());
                 self.simulation.change(host, |world| world.hosts[host].write(&path, text));

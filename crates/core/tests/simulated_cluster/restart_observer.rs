@@ -142,7 +142,13 @@ impl RestartObserver {
         let read = |component| Some((component, node.manifest(component)?.clone()));
         let first = || Component::ALL.into_iter().filter_map(read).collect();
         let manifests = self.first_manifests.get_or_insert_with(first).clone();
-        Existing { node, since: Timestamp::UNIX_EPOCH, manifests, has_restarted: self.has_parked }
+        Existing {
+            node,
+            since: Timestamp::UNIX_EPOCH,
+            manifests,
+            has_restarted: self.has_parked,
+            has_data: true,
+        }
     }
 }
 
@@ -168,7 +174,7 @@ fn reconfigure_facts(host: &Host, node: NodeFacts) -> ReconfigureFacts {
     ReconfigureFacts { node, rollout: host.rollout.as_deref().cloned(), certificates, ca_keys }
 }
 
-fn node_facts(index: usize, world: &World) -> NodeFacts {
+pub fn node_facts(index: usize, world: &World) -> NodeFacts {
     let (host, mut node, mut pods) = (&world.hosts[index], fixtures::NODE.clone(), BTreeMap::new());
     for component in Component::ALL {
         let pod = host.kubelet.pod(component);

@@ -199,7 +199,7 @@ pub fn main() -> ExitCode {
 }
 
 /// Warns of an unfinished operation on this host, and refuses a command that would build on it.
-fn check_unfinished(command: &Command, progress: &Progress) -> Result<(), Failure> {
+async fn check_unfinished(command: &Command, progress: &Progress) -> Result<(), Failure> {
     use unfinished::Command as Kind;
     let kind = match command {
         Command::Init(_) | Command::Join(_) => Kind::InitOrJoin,
@@ -222,7 +222,7 @@ fn check_unfinished(command: &Command, progress: &Progress) -> Result<(), Failur
         _ => Kind::Other,
     };
     // A record that cannot be read is for the command that needs it to report.
-    let found = observe::unfinished::records().ok().and_then(|records| records.unfinished());
+    let found = observe::unfinished::records().await.ok().and_then(|records| records.unfinished());
     let is_running = || host_lock::holder(host_lock::PATH.as_ref()).is_some();
     let Some(found) = found.filter(|_| !is_running()) else { return Ok(()) };
     if let Some(Problem { summary, next, .. }) = found.check(kind).map_err(Failure::refused)? {
@@ -232,7 +232,6 @@ fn check_unfinished(command: &Command, progress: &Progress) -> Result<(), Failur
 }
 
 fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
-    check_unfinished(&command, progress)?;
     let runtime = match command {
         Command::Agent(agent::Command::Run) => Builder::new_current_thread().enable_all().build(),
         // Steps share the main thread. The workers keep connections and the etcd lock alive meanwhile.
@@ -240,6 +239,7 @@ fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
     };
     let runtime = runtime.map_err(|error| problem!(Io, "cannot start: {error}"))?;
     let result = runtime.block_on(async {
+        check_unfinished(&command, progress).await?;
         match command {
             Command::Init(args) => init::run(*args, progress).await,
             Command::Join(args) => join::run(None, *args, progress).await,

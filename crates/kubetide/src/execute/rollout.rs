@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::etcd::Permit;
-use kubetide_core::facts::{Node, StaticPod};
+use kubetide_core::facts::Node;
 use kubetide_core::kube::{Component, ObjectRef, PARKED_LABEL, paths};
-use kubetide_core::node::edits;
+use kubetide_core::node::restart;
 use kubetide_core::state::SavedFile;
 use kubetide_core::step::{NodeGate, RolloutStep};
 use kubetide_core::{Problem, problem};
@@ -18,8 +18,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::host::{read_pod_log, with_log};
 use super::{Executor, permit};
-use crate::observe::static_pods::{self, RunningComponent, running};
-use crate::observe::{nodes, this_host, this_node};
+use crate::observe::static_pods::{RunningComponent, running};
+use crate::observe::{nodes, this_node};
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
 
@@ -45,7 +45,7 @@ pub async fn perform(
                 .map(drop)
         }
         RolloutStep::WriteManifest { component, manifest } => {
-            write_manifest(*component, manifest).await
+            write_manifest(executor, *component, manifest, activity).await
         }
         RolloutStep::CheckQuorum(permit) => permit::clear(executor, permit, activity).await,
         RolloutStep::AwaitStaticPods { socket, limit } => {
@@ -116,6 +116,13 @@ async fn supersede(
     };
     let mut old = own().await?;
     if !old.is_empty() {
+        if systemd::kubelet_vitals(Timestamp::now(), false).await.is_ok_and(|it| it.is_down) {
+            let problem = problem!(
+                KubeletDown,
+                "the kubelet is not running, so nothing would start it again"
+            );
+            return Err(problem.next("systemctl start kubelet"));
+        }
         permit::clear(executor, permit, activity).await?;
         old = own().await?;
     }
@@ -127,19 +134,21 @@ async fn supersede(
     Ok(old)
 }
 
-/// A learner that joins again gets another initial member list, which does not count as a change.
-async fn write_manifest(component: Component, manifest: &SavedFile) -> Result<(), Problem> {
-    let text = manifest.contents.expose();
-    let pods = static_pods::manifest(component).zip(StaticPod::parse(text).ok());
-    if pods
-        .is_some_and(|(old, new)| !edits::find(&old.into_value(), &[new.into_value()]).is_empty())
-        && systemd::unit(systemd::KUBELET).await.is_ok_and(|it| it.is_some_and(|it| it.active))
-        && let Ok((layout, _)) = this_host::usual_layout().await
-        && this_node::pods(&layout.socket()).await.is_ok_and(|pods| pods.contains_key(&component))
-    {
-        return Err(problem!(Changed, "{component} has started meanwhile, and would restart"));
+/// The component may have started since the plan was made, or have outlived its kubelet.
+async fn write_manifest(
+    executor: &Executor<'_>,
+    component: Component,
+    manifest: &SavedFile,
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
+    let path = component.manifest_path();
+    if path.exists() {
+        let node = this_node::observe(None, executor.lease()).await;
+        if let Some(node) = node.ok().filter(|node| node.pod(component).is_some()) {
+            permit::clear(executor, &restart::permit_to_write(&node, component)?, activity).await?;
+        }
     }
-    Ok(files::write(&component.manifest_path(), text, manifest.mode)?)
+    Ok(files::write(&path, manifest.contents.expose(), manifest.mode)?)
 }
 
 /// A new kubelet starts its pods beside the old ones, which go on answering health checks until it

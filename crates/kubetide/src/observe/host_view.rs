@@ -73,7 +73,7 @@ async fn read_view(kubeconfig: Option<&Path>, asks_cluster: bool) -> Result<Host
             args: layout_facts.kubelet_args,
         },
         stored,
-        unfinished: super::unfinished::records()?.unfinished(),
+        unfinished: super::unfinished::records().await?.unfinished(),
         ..HostView::default()
     };
     let local = async {

@@ -33,7 +33,7 @@ pub async fn host() -> Result<HostReport, Problem> {
     let ca_file = identity.as_ref().map_or(Path::new(paths::DEFAULT_CA_CERT), |(_, file)| file);
     let (stored, marks) = super::stored(ca_file)?;
     let record = stored.record.as_ref();
-    let records = super::unfinished::records()?;
+    let records = super::unfinished::records().await?;
     let stage = Stage::of(&stored, &marks);
     let (addresses, default_address, status) =
         tokio::join!(network::addresses(), network::default_address(), agent::status());

@@ -60,11 +60,18 @@ pub async fn member() -> Result<Option<StackedEtcd>, Problem> {
 pub(super) async fn layout_facts(stored: &Stored) -> Result<LayoutFacts, Problem> {
     let (kubelet_args, etcd_service) =
         tokio::join!(systemd::command_line(systemd::KUBELET), systemd::unit("etcd.service"));
+    let has_etcd_service = etcd_service?.is_some_and(|unit| unit.active || unit.enabled);
+    Ok(LayoutFacts { has_etcd_service, ..read_layout_facts(stored, kubelet_args?)? })
+}
+
+pub(super) fn read_layout_facts(
+    stored: &Stored,
+    kubelet_args: Vec<String>,
+) -> Result<LayoutFacts, Problem> {
     let mut layout_facts = LayoutFacts {
         files: read_files(LayoutFacts::files_of_interest())?,
-        kubelet_args: kubelet_args?,
+        kubelet_args,
         sockets: machine::cri_sockets(),
-        has_etcd_service: etcd_service?.is_some_and(|unit| unit.active || unit.enabled),
         default_etcd_data: etcd::read_data_dir(Path::new(paths::DEFAULT_ETCD_DIR))?,
         ..LayoutFacts::default()
     };

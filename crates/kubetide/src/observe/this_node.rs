@@ -10,11 +10,10 @@ use futures::future::join_all;
 use jiff::Timestamp;
 use kubetide_core::agent::lease::Lease;
 use kubetide_core::config::ResetConfig;
-use kubetide_core::etcd::{LocalMember, MemberStatus, Probed};
+use kubetide_core::etcd::{EtcdUrl, LocalMember, MemberStatus, Probed};
 use kubetide_core::facts::{Node, StaticPod};
 use kubetide_core::kube::{ApiAccess, Component, CriSocket, ObjectRef, paths};
 use kubetide_core::node::{NodeFacts, RunningPod};
-use kubetide_core::planner::recovery::manifest::Manifest;
 use kubetide_core::planner::setup::existing::Existing;
 use kubetide_core::state::SavedFile;
 use kubetide_core::state::layout::{Layout, StackedEtcd};
@@ -23,27 +22,32 @@ use kubetide_core::{Fact, Problem, Secret};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::cri::{Cri, CriError};
 use kubetide_drivers::etcd::{self, Etcd, LeaseId};
-use kubetide_drivers::files;
+use kubetide_drivers::{files, machine, systemd};
 
 use super::etcd::{SHORT_TIMEOUT, status_until};
 use super::{PROBE_TIMEOUT, admin, agent, ready_api, static_pods, this_host};
 use crate::execute::Executor;
 
 /// `lease` is that of the cluster's lock, if this run holds it. The API is often down, so it is
-/// asked once and briefly.
+/// asked once and briefly. `socket` serves only if the host does not say which runtime it uses.
 pub async fn observe(
     socket: Option<&CriSocket>,
     lease: Option<LeaseId>,
 ) -> Result<NodeFacts, Problem> {
     let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
-    let layout_facts = this_host::layout_facts(&stored).await?;
-    let config = ResetConfig { cri_socket: socket.cloned(), ..ResetConfig::default() };
-    let layout = Layout::locate(&config, &stored, &layout_facts)?;
+    // A phase may run in an image build, where there is no systemd.
+    let kubelet_args = systemd::command_line(systemd::KUBELET).await.unwrap_or_default();
+    let mut layout_facts = this_host::read_layout_facts(&stored, kubelet_args)?;
+    if let Some(socket) = socket {
+        layout_facts.sockets = vec![socket.clone()];
+    }
+    let layout = Layout::locate(&ResetConfig::default(), &stored, &layout_facts)?;
+    let name = this_host::name().await.or_else(|_| machine::hostname().parse())?;
     let mut node = NodeFacts {
         kubelet_config: layout_facts.kubelet_config_file().into(),
         kubelet_keys_created: super::kubelet_keys_created(),
         has_agent: agent::is_installed()?,
-        ..NodeFacts::new(this_host::name().await?, layout.socket(), admin::local_api())
+        ..NodeFacts::new(name, layout.socket(), admin::local_api())
     };
     let kubelets = [
         paths::KUBELET_CONFIG,
@@ -98,7 +102,9 @@ impl FirstManifests {
         let has_restarted =
             executor.has_done(|it| matches!(it, Step::Rollout(RolloutStep::ParkPod { .. })));
         let node = observe(Some(socket), executor.lease()).await?;
-        Ok(Some(Existing { node, since, manifests, has_restarted }))
+        let dir = static_pods::manifest(Component::Etcd).and_then(|pod| data_dir(&pod));
+        let has_data = dir.is_none_or(|dir| dir.join("member").exists());
+        Ok(Some(Existing { node, since, manifests, has_restarted, has_data }))
     }
 }
 
@@ -120,12 +126,13 @@ async fn member(
     lease: Option<LeaseId>,
 ) -> Result<Option<LocalMember>, Problem> {
     let standalone = || {
-        let text = node.text(Component::Etcd.manifest_path())?;
-        let settings = Manifest::parse(Component::Etcd, text).ok()?.etcd_settings().ok()?;
-        let (access, data_dir) = (settings.access?, Some(settings.data_dir));
-        let (pki_dir, peer_urls) =
-            (access.credential.pki_dir()?.into(), settings.initial_member.peer_urls);
-        Some(StackedEtcd { data_dir, pki_dir, peer_urls, hints: access.hints })
+        let pod = StaticPod::parse(node.manifest(Component::Etcd)?.contents.expose()).ok()?;
+        Some(StackedEtcd {
+            data_dir: data_dir(&pod),
+            pki_dir: Path::new(pod.flag("trusted-ca-file")?).ancestors().nth(2)?.into(),
+            peer_urls: EtcdUrl::list(pod.flag("initial-advertise-peer-urls")?).collect(),
+            hints: EtcdUrl::list(pod.flag("advertise-client-urls")?).collect(),
+        })
     };
     let Some(local) = stacked.cloned().or_else(standalone) else { return Ok(None) };
     let on_disk = local.data_dir.as_deref().map(etcd::read_data_dir).transpose()?.flatten();
@@ -140,8 +147,8 @@ async fn member(
     };
     let status = Fact::from_result(ask.await);
     let by_url = || local.peer_urls.iter().find_map(|url| status.known()?.with_peer_url(url));
-    let own = on_disk.as_ref().and_then(|disk| Some(disk.identity?.member));
-    let own = own.or_else(|| Some(by_url()?.member.id));
+    // After a restore by hand, the usual directory may still hold an earlier member.
+    let own = by_url().map(|it| it.member.id).or_else(|| Some(on_disk.as_ref()?.identity?.member));
     let members = on_disk.as_ref().and_then(|disk| disk.members.as_ref());
     let is_only_member = members.is_some_and(|members| members.len() == 1);
     Ok(Some(LocalMember {
@@ -149,6 +156,11 @@ async fn member(
         has_alarm,
         ..LocalMember::new(local.access(on_disk.as_ref(), status.known()), own, status)
     }))
+}
+
+fn data_dir(etcd: &StaticPod) -> Option<PathBuf> {
+    let [(_, dir), ..] = etcd.data_places();
+    dir.map(PathBuf::from)
 }
 
 async fn probe(node: &NodeFacts) -> BTreeMap<Component, bool> {

@@ -14,11 +14,11 @@ use kubetide_drivers::state;
 use super::kubelet_keys_created;
 use super::this_node::saved;
 
-pub fn records() -> Result<Records, Problem> {
+pub async fn records() -> Result<Records, Problem> {
     let stand_in = |it: Component| without_stand_in(&saved(&it.manifest_path()).ok()??.1);
     Ok(Records {
         journal: super::stored(Path::new(paths::DEFAULT_CA_CERT))?.0.journal,
-        recovery: super::recovery::progress()?,
+        recovery: super::recovery::unfinished().await?,
         upgrade: upgrade()?,
         rollout: rollout()?,
         has_stand_in: Component::ALL.into_iter().any(|it| stand_in(it).is_some()),

@@ -56,6 +56,12 @@ impl Disk {
         }
     }
 
+    pub fn has_old_data(&self, progress: Option<&Recovery>) -> bool {
+        progress.is_none_or(|it| self.stage(it) != Stage::Placed)
+            && self.identity().is_some()
+            && !self.has_set_aside
+    }
+
     pub fn identity(&self) -> Option<Identity> {
         self.member.as_ref()?.identity
     }

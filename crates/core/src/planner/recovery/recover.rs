@@ -147,7 +147,7 @@ pub fn rollback(facts: &RecoverFacts) -> Plan {
 }
 
 fn has_old_data(local: &LocalState) -> bool {
-    local.stage() != Stage::Placed && local.disk.identity().is_some() && !local.disk.has_set_aside
+    local.disk.has_old_data(local.progress.as_ref())
 }
 
 fn builder(facts: &RecoverFacts) -> Result<PlanBuilder<'_>, Problem> {

@@ -28,6 +28,8 @@ pub struct Existing {
     pub manifests: BTreeMap<Component, SavedFile>,
     /// This run has stopped a component.
     pub has_restarted: bool,
+    /// Unset only if the directory that etcd's manifest leads to holds no member.
+    pub has_data: bool,
 }
 
 impl Existing {
@@ -72,7 +74,11 @@ impl Existing {
             return Ok(());
         }
 
-        let restart = self.adapt(restart);
+        // An API server cannot become ready on an etcd that only a later phase will repair.
+        let awaits_etcd = node.etcd.as_ref().is_some_and(|it| it.fails_probe)
+            && !due.contains_key(&Component::Etcd);
+        let verifies = !restart.awaits_peers() && !awaits_etcd;
+        let restart = Restart { two_voters: TwoVoters::AcceptPause, verifies, ..restart };
         let has_kubelet = node.kubelet.known().is_some_and(|unit| unit.active);
         let (mut writes, mut targets) = (Vec::new(), Vec::new());
         for (component, manifest) in due {
@@ -84,15 +90,18 @@ impl Existing {
                 continue;
             }
             // Pods outlive their kubelet, and the next one will restart this.
-            if is_up && component == Component::Etcd {
-                writes.push(RolloutStep::CheckQuorum(restart.permit(component)?));
+            if is_up {
+                restart.permit(component)?;
             }
             writes.push(RolloutStep::WriteManifest { component, manifest });
         }
-        if !targets.is_empty() {
-            restart.lock(plan);
+        let writes = copies.into_iter().chain(writes.into_iter().map(Into::into));
+        if targets.is_empty() {
+            restart.add(plan, writes);
+            return Ok(());
         }
-        restart.add(plan, copies.into_iter().chain(writes.into_iter().map(Into::into)));
+        restart.lock(plan);
+        restart.add(plan, writes);
         restart.run(plan, targets)?;
         restart.finish(plan, None);
         Ok(())
@@ -104,14 +113,25 @@ impl Existing {
         if !self.has_restarted {
             return plan;
         }
-        let restart = self.adapt(Restart::new(&self.node, ROLLBACK, "the rollback of a phase"));
+        let restart = Restart::new(&self.node, ROLLBACK, "the rollback of a phase");
+        let restart = Restart { two_voters: TwoVoters::AcceptPause, ..restart };
         let real = |(it, old): (&Component, &SavedFile)| {
             (*it, without_stand_in(old).unwrap_or_else(|| old.clone()))
         };
         let mut old = Vec::from_iter(self.manifests.iter().map(real));
         old.retain(|(component, old)| self.node.manifest(*component) != Some(old));
-        // The old manifest may be what brings the quorum back, so its health is waited for.
-        let restart = Restart { verifies: true, ..restart };
+        let minor = |file: &SavedFile| {
+            let version = StaticPod::parse(file.contents.expose()).ok()?.image_ref()?.version();
+            version.map(|it| (it.major(), it.minor()))
+        };
+        let now = self.node.manifest(Component::Etcd).and_then(minor);
+        if old.extract_if(.., |(it, old)| *it == Component::Etcd && minor(old) != now).count() > 0 {
+            let problem = problem!(
+                RollbackFailed,
+                "etcd is not rolled back: its data may be of the new release"
+            );
+            plan.unchecked.push(problem.next("see what is wrong: kubetide doctor"));
+        }
         match restart.roll_back(&mut plan, old.iter().map(|(component, old)| (*component, old))) {
             Ok(()) => restart.finish(&mut plan, None),
             Err(problem) => plan.unchecked.push(problem),
@@ -119,14 +139,9 @@ impl Existing {
         plan
     }
 
-    fn adapt<'a>(&self, restart: Restart<'a>) -> Restart<'a> {
-        Restart { two_voters: TwoVoters::AcceptPause, verifies: !restart.awaits_peers(), ..restart }
-    }
-
     fn check_data(&self, old: &StaticPod, new: &StaticPod) -> Result<(), Problem> {
-        let has_data = self.node.etcd.as_ref().is_none_or(|member| member.own.is_some());
         let mut places = old.data_places().into_iter().zip(new.data_places());
-        let Some(((flag, was), (_, would))) = places.find(|(old, new)| old != new && has_data)
+        let Some(((flag, was), (_, would))) = places.find(|(old, new)| old != new && self.has_data)
         else {
             return Ok(());
         };

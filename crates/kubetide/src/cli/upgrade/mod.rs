@@ -16,7 +16,7 @@ use kubetide_core::plan::Plan;
 use kubetide_core::planner::check_phases;
 use kubetide_core::planner::setup::phase::{PREFLIGHT, Phase};
 use kubetide_core::planner::upgrade::{self, Goal, Upgrade, UpgradeFacts, manifests, skew};
-use kubetide_core::{Code, Problem, Refusal, problem};
+use kubetide_core::{Refusal, problem};
 use serde_json::json;
 
 use self::args::ChangeArgs;
@@ -159,8 +159,8 @@ fn conclusion(outcome: &Outcome<UpgradeFacts>, version: &KubernetesVersion) -> S
 struct Upgrading<'a> {
     upgrade: Upgrade,
     kubeconfig: Option<&'a Path>,
-    /// Set once a failure has led to a rollback: the old images, or why it cannot be done.
-    rollback: RefCell<Option<Result<Vec<ImageRef>, Vec<Problem>>>>,
+    /// Once a failure has led to a rollback: the images that it goes back to.
+    rollback: RefCell<Option<Vec<ImageRef>>>,
 }
 
 impl<'a> Upgrading<'a> {
@@ -179,13 +179,9 @@ impl<'a> Upgrading<'a> {
 
     /// Says in what state a failure has left the control plane.
     fn with_rollback_result(&self, mut failure: Failure) -> Failure {
-        let Some(rollback) = self.rollback.take() else { return failure };
-        let result = match (rollback, observe::unfinished::upgrade()) {
-            (Err(obstacles), _) => obstacles
-                .into_iter()
-                .map(|it| Problem { code: Code::RollbackFailed, ..it })
-                .collect(),
-            (Ok(images), Ok(None)) => vec![
+        let Some(images) = self.rollback.take() else { return failure };
+        let result = match observe::unfinished::upgrade() {
+            Ok(None) => vec![
                 problem!(
                     RolledBack,
                     "the change is rolled back, and this control plane is healthy again"
@@ -223,9 +219,9 @@ impl Operation for Upgrading<'_> {
 
     fn rollback(&self, facts: &UpgradeFacts) -> Plan {
         let plan = upgrade::rollback(&self.upgrade, facts);
-        self.rollback.replace(facts.attempt.as_ref().map(|attempt| {
-            let old = attempt.swaps.values().filter_map(|swap| manifests::image_of(&swap.before));
-            if plan.unchecked.is_empty() { Ok(old.collect()) } else { Err(plan.unchecked.clone()) }
+        let attempt = facts.attempt.as_ref().filter(|_| plan.unchecked.is_empty());
+        self.rollback.replace(attempt.map(|attempt| {
+            attempt.swaps.values().filter_map(|swap| manifests::image_of(&swap.before)).collect()
         }));
         plan
     }

@@ -35,6 +35,15 @@ pub fn progress() -> Result<Option<Recovery>, Problem> {
     Ok((!disk.has_outlived(&progress, super::kubelet_keys_created())).then_some(progress))
 }
 
+/// Not one that the operator has given up, by letting the old member run again.
+pub async fn unfinished() -> Result<Option<Recovery>, Problem> {
+    let Some(progress) = progress()? else { return Ok(None) };
+    let is_given_up = disk(&progress.data_dir, Some(&progress))?.has_old_data(Some(&progress))
+        && kubetide_core::kube::Component::Etcd.manifest_path().exists()
+        && systemd::unit(systemd::KUBELET).await?.is_some_and(|unit| unit.active);
+    Ok((!is_given_up).then_some(progress))
+}
+
 fn disk(data_dir: &Path, progress: Option<&Recovery>) -> Result<Disk, Problem> {
     let staging = Staging::dir_in(data_dir);
     let is_aside = |part| progress.map_or(Ok(false), |it| files::exists(&it.aside().join(part)));
