@@ -47,15 +47,31 @@ macro_rules! checked_text {
 }
 pub(crate) use checked_text;
 
-/// Declares an enum whose variants are fixed words in a configuration file.
+/// Declares an enum whose variants are fixed words. After `else` comes what to say of any other
+/// word, in place of a list of them all.
 macro_rules! keywords {
-    ($type:ident { $($variant:ident = $word:literal),+ $(,)? }) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum $type { $($variant),+ }
+    ($(#[$attribute:meta])* $type:ident { $($variants:tt)+ }) => {
+        $crate::codec::text::keywords!($(#[$attribute])* $type { $($variants)+ }
+            else format!("is not one of {}", $crate::base::words::list($type::ALL)));
+    };
+    ($(#[$attribute:meta])* $type:ident {
+        $($(#[$note:meta])* $variant:ident = $word:literal),+ $(,)?
+    } else $complaint:expr) => {
+        $(#[$attribute])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum $type { $($(#[$note])* $variant),+ }
+
+        impl $type {
+            pub const ALL: [Self; [$($word),+].len()] = [$(Self::$variant),+];
+
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $word),+ }
+            }
+        }
 
         impl std::fmt::Display for $type {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.pad(match self { $(Self::$variant => $word),+ })
+                f.pad(self.name())
             }
         }
 
@@ -63,10 +79,8 @@ macro_rules! keywords {
             type Err = $crate::Problem;
 
             fn from_str(text: &str) -> Result<Self, $crate::Problem> {
-                match text {
-                    $($word => Ok(Self::$variant),)+
-                    _ => Err($crate::Problem::new($crate::Code::Usage, format!("{text:?} is not one of {}", [$($word),+].join(", ")))),
-                }
+                let found = Self::ALL.into_iter().find(|word| word.name() == text);
+                found.ok_or_else(|| $crate::problem!(Usage, "{text:?} {}", $complaint))
             }
         }
 

@@ -1,9 +1,7 @@
 //! The settings that kubeadm has no field for: the document `kind: Cluster`, and its flags.
 
-use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -12,7 +10,7 @@ use super::compact;
 use super::document::{Document, Field};
 use super::file::{ConfigFile, Kind, OWN_API};
 use crate::codec::duration;
-use crate::codec::text::serde_as_text;
+use crate::codec::text::keywords;
 use crate::{Problem, problem};
 
 /// The address then outlasts an etcd election, which stalls renewals for up to 2.1 s.
@@ -41,13 +39,12 @@ pub struct FloatingAddress {
     pub lease_duration: Duration,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FloatingMode {
+keywords!(FloatingMode {
     /// The Lease's holder binds the address, and announces it by ARP or NDP.
-    Announce,
+    Announce = "announce",
     /// Every ready control plane binds it on `lo`, and a provider routes it to one of them.
-    Routed,
-}
+    Routed = "routed",
+} else "is neither announce nor routed");
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct AgentFlags {
@@ -184,29 +181,6 @@ fn parse_address(text: &str) -> Result<IpAddr, Problem> {
     }
     Ok(address)
 }
-
-impl FromStr for FloatingMode {
-    type Err = Problem;
-
-    fn from_str(text: &str) -> Result<Self, Problem> {
-        match text {
-            "announce" => Ok(Self::Announce),
-            "routed" => Ok(Self::Routed),
-            _ => Err(problem!(Usage, "{text:?} is neither announce nor routed")),
-        }
-    }
-}
-
-impl fmt::Display for FloatingMode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Announce => "announce",
-            Self::Routed => "routed",
-        })
-    }
-}
-
-serde_as_text!(FloatingMode);
 
 impl serde::Serialize for AgentConfig {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

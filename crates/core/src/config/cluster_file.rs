@@ -55,8 +55,7 @@ impl ClusterFile {
             .for_each(|it| it.retain(|key, _| !APPLY_FIELDS.contains(&key.as_str())));
         let cluster = file.documents.entry(Kind::Cluster).or_default();
         if cluster.value.is_null() {
-            let version = ApiVersion::V1beta4.to_string();
-            cluster.value = json!({"apiVersion": version, "kind": Kind::Cluster.name()});
+            cluster.value = json!({"apiVersion": ApiVersion::V1beta4, "kind": Kind::Cluster});
         }
         let (fresh, warnings) = resolve_as_host(&file, hosts[0].target.address)?;
         if let Some(host) = hosts.iter().find(|it| Some(it.target.address) == fresh.agent.address())
@@ -162,9 +161,8 @@ fn read_hosts(list: &Field, ssh: &Ssh, dir: &Path) -> Result<Vec<Listed>, Proble
         let (role, labels) = (field.get("role").required()?, read_labels(&field.get("labels"))?);
         hosts.push(Listed { target, role, labels });
     }
-    if !hosts.iter().any(|host| host.role == Role::ControlPlane) {
-        return Err(list.problem("needs a host with the role control-plane"));
-    }
+    let has_control_plane = hosts.iter().any(|host| host.role == Role::ControlPlane);
+    list.ensure(has_control_plane, "needs a host with the role control-plane")?;
     Ok(hosts)
 }
 
@@ -182,9 +180,7 @@ fn parse_address(text: &str) -> Result<IpAddr, Problem> {
 fn read_labels(field: &Field) -> Result<Labels, Problem> {
     let label = |(key, field): (&str, Field)| {
         let value = field.value.as_str();
-        if key == CONTROL_PLANE_ROLE {
-            return Err(field.problem("follows from the host's role"));
-        }
+        field.ensure(key != CONTROL_PLANE_ROLE, "follows from the host's role")?;
         if !is_label(key, value.unwrap_or_default()) {
             return Err(field
                 .problem("is not a valid label")
@@ -221,8 +217,7 @@ fn read_ssh(field: &Field, default: &Ssh, dir: &Path) -> Result<Ssh, Problem> {
 }
 
 fn read_path(field: &Field, dir: &Path) -> Result<PathBuf, Problem> {
-    match field.required_text()? {
-        url if url.contains("://") => Err(field.problem("must be a file; download it first")),
-        path => Ok(dir.join(path)),
-    }
+    let path = field.required_text()?;
+    field.ensure(!path.contains("://"), "must be a file; download it first")?;
+    Ok(dir.join(path))
 }

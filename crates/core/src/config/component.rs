@@ -49,9 +49,8 @@ pub(super) fn kubelet(
         "healthzPort": 10248,
     });
     let port = given.get("healthzPort");
-    if port.is_set() && port.value.as_u64().is_none_or(|port| port > 65535) {
-        return Err(port.problem("must be a number from 0 to 65535"));
-    }
+    let is_port = port.value.as_u64().is_some_and(|port| port <= 65535);
+    port.ensure(is_port || !port.is_set(), "must be a number from 0 to 65535")?;
     component_fields::KUBELET.check(given, warnings)?;
     let mut config = defaulted(given, &recommended, &kubelet_blank(), warnings)?;
     let rotate = given.get("rotateCertificates");
@@ -108,9 +107,7 @@ fn fill(
     if value.is_null() || (value == "" && default.is_string()) {
         *value = default.clone();
     } else if let Some(defaults) = default.as_object() {
-        if !value.is_object() {
-            return Err(field.problem("must be a mapping"));
-        }
+        field.ensure(value.is_object(), "must be a mapping")?;
         for (key, default) in defaults {
             fill(&mut value[key], default, &field.get(key), differs)?;
         }

@@ -27,7 +27,7 @@ pub fn init(host: HostDefaults, components: &[String]) -> Result<Vec<Value>, Pro
             "token": EXAMPLE_TOKEN,
             "ttl": "24h0m0s",
             "groups": [DEFAULT_GROUP],
-            "usages": [TokenUsage::Signing.to_string(), TokenUsage::Authentication.to_string()],
+            "usages": [TokenUsage::Signing, TokenUsage::Authentication],
         }],
         "localAPIEndpoint": {"advertiseAddress": config.api.ip(), "bindPort": DEFAULT_BIND_PORT},
         "nodeRegistration": registration("node"),

@@ -11,24 +11,18 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::codec::text::keywords;
 use crate::codec::{duration, yaml};
 use crate::{Code, Problem, problem};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum ApiVersion {
-    V1beta3,
-    #[default]
-    V1beta4,
-}
-
-impl fmt::Display for ApiVersion {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::V1beta3 => "kubeadm.k8s.io/v1beta3",
-            Self::V1beta4 => "kubeadm.k8s.io/v1beta4",
-        })
+keywords!(
+    #[derive(Default)]
+    ApiVersion {
+        V1beta3 = "kubeadm.k8s.io/v1beta3",
+        #[default]
+        V1beta4 = "kubeadm.k8s.io/v1beta4",
     }
-}
+);
 
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Document {
@@ -168,13 +162,13 @@ impl<'a> Field<'a> {
         self.locate(Problem::new(Code::InvalidConfig, summary))
     }
 
+    pub fn ensure(&self, holds: bool, rule: &str) -> Result<(), Problem> {
+        if holds { Ok(()) } else { Err(self.problem(rule)) }
+    }
+
     /// Puts the file, line and field, or the flag, before a problem's summary.
     pub fn locate(&self, mut problem: Problem) -> Problem {
-        let mut ancestors = std::iter::successors(Some(self.pointer.as_str()), |pointer| {
-            pointer.rsplit_once('/').map(|(parent, _)| parent)
-        });
-        let place = ancestors.find_map(|pointer| self.document.places.get(pointer));
-        let prefix = match place {
+        let prefix = match yaml::innermost(&self.document.places, &self.pointer) {
             Some(place)
                 if self.document.is_from_file()
                     && !self.pointer.is_empty()

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::document::{ApiVersion, Document};
 use super::schema::{self, Shape, UnknownFields};
+use crate::codec::text::keywords;
 use crate::codec::yaml;
 use crate::kube::token::TokenSpec;
 use crate::{Problem, problem};
@@ -12,43 +13,19 @@ pub(super) const KUBELET_API: &str = "kubelet.config.k8s.io/v1beta1";
 pub(super) const PROXY_API: &str = "kubeproxy.config.k8s.io/v1alpha1";
 pub(crate) const OWN_API: &str = "kubetide.dev/v1alpha1";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Kind {
-    Init,
-    Cluster,
-    Join,
-    Reset,
-    Upgrade,
-    Kubelet,
-    KubeProxy,
+keywords!(Kind {
+    Init = "InitConfiguration",
+    Cluster = "ClusterConfiguration",
+    Join = "JoinConfiguration",
+    Reset = "ResetConfiguration",
+    Upgrade = "UpgradeConfiguration",
+    Kubelet = "KubeletConfiguration",
+    KubeProxy = "KubeProxyConfiguration",
     /// kubetide's own.
-    Own,
-}
+    Own = "Cluster",
+});
 
 impl Kind {
-    const OF_KUBEADM: [Self; 7] = [
-        Self::Init,
-        Self::Cluster,
-        Self::Join,
-        Self::Reset,
-        Self::Upgrade,
-        Self::Kubelet,
-        Self::KubeProxy,
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Init => "InitConfiguration",
-            Self::Cluster => "ClusterConfiguration",
-            Self::Join => "JoinConfiguration",
-            Self::Reset => "ResetConfiguration",
-            Self::Upgrade => "UpgradeConfiguration",
-            Self::Kubelet => "KubeletConfiguration",
-            Self::KubeProxy => "KubeProxyConfiguration",
-            Self::Own => "Cluster",
-        }
-    }
-
     pub(super) fn shape(self) -> Shape {
         match self {
             Self::Init => schema::INIT,
@@ -62,7 +39,7 @@ impl Kind {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ConfigFile {
     pub(super) origin: String,
     pub(super) documents: BTreeMap<Kind, Document>,
@@ -92,13 +69,7 @@ impl ConfigFile {
 
     fn parse_with_typos(origin: &str, bytes: &[u8]) -> Result<(Self, Vec<Problem>), Problem> {
         let stream = yaml::parse_stream(origin, bytes)?;
-        let mut file = Self {
-            origin: origin.to_owned(),
-            documents: BTreeMap::new(),
-            unknown_fields: Vec::new(),
-            foreign: Vec::new(),
-            warnings: Vec::new(),
-        };
+        let mut file = Self { origin: origin.to_owned(), ..Self::default() };
         // One inside an anchor that is merged shows only in the stream.
         let is_placed = stream.documents.iter().any(|it| !it.duplicate_keys.is_empty());
         let mut typos = Vec::from_iter(stream.duplicate_key.filter(|_| !is_placed));
@@ -177,12 +148,9 @@ impl ConfigFile {
         let unused = unused.map(|(kind, document)| {
             document.root().problem(format!("this command does not read {}", kind.name())).summary
         });
-        [&self.warnings, &self.foreign, &self.unknown_fields]
-            .into_iter()
-            .flatten()
-            .cloned()
-            .chain(unused)
-            .collect()
+        let mut warnings = [&self.warnings[..], &self.foreign, &self.unknown_fields].concat();
+        warnings.extend(unused);
+        warnings
     }
 }
 
@@ -200,29 +168,27 @@ fn identify(document: &Document) -> Result<Option<(Kind, ApiVersion)>, Problem> 
             _ => Err(version_field.problem(format!("this kubetide reads only {OWN_API}"))),
         };
     }
-    let Some(kind) = Kind::OF_KUBEADM.into_iter().find(|kind| kind.name() == name) else {
+    let of_kubeadm = || Kind::ALL.into_iter().filter(|kind| *kind != Kind::Own);
+    let Some(kind) = of_kubeadm().find(|kind| kind.name() == name) else {
         let lower = name.to_ascii_lowercase();
         let is_near = |kind: &Kind| {
             lower.len() < 32 && strsim::osa_distance(&lower, &kind.name().to_ascii_lowercase()) <= 2
         };
-        return match Kind::OF_KUBEADM.into_iter().find(is_near) {
-            Some(kind) => {
-                Err(kind_field.problem(format!("unknown kind; did you mean {}?", kind.name())))
-            }
+        return match of_kubeadm().find(is_near) {
+            Some(kind) => Err(kind_field.problem(format!("unknown kind; did you mean {kind}?"))),
             None => Ok(None),
         };
     };
-    let current = ApiVersion::V1beta4.to_string();
     let wanted = match kind {
         Kind::Kubelet => KUBELET_API,
         Kind::KubeProxy => PROXY_API,
-        _ => &current,
+        _ => ApiVersion::V1beta4.name(),
     };
     if version == wanted {
         return Ok(Some((kind, ApiVersion::V1beta4)));
     }
     let in_v1beta3 = matches!(kind, Kind::Init | Kind::Cluster | Kind::Join);
-    if in_v1beta3 && version == ApiVersion::V1beta3.to_string() {
+    if in_v1beta3 && version == ApiVersion::V1beta3.name() {
         return Ok(Some((kind, ApiVersion::V1beta3)));
     }
     let problem = version_field.problem(format!("{name} of {version:?} is not supported"));

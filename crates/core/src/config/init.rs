@@ -6,9 +6,8 @@ use std::net::SocketAddr;
 use super::document::{Document, Field};
 use super::file::{ConfigFile, Kind};
 use super::flags::{parse_feature_gates, refuse_beside_config};
-use super::node::{self, NodeFlags};
 use super::{
-    ClusterConfig, HostDefaults, InitConfig, InitFlags, agent, cluster, component, validate,
+    ClusterConfig, HostDefaults, InitConfig, InitFlags, agent, cluster, component, node, validate,
 };
 use crate::codec::duration;
 use crate::kube::token::{TokenLifetime, TokenSpec};
@@ -59,12 +58,9 @@ impl InitConfig {
         if let Some(timeout) = v1beta3_timeout.duration()? {
             timeouts.control_plane_component_health_check = timeout;
         }
-        let node_flags = NodeFlags {
-            name: flags.node_name.as_ref(),
-            ignore_preflight_errors: &flags.ignore_preflight_errors,
-        };
+        let (name, ignored) = (flags.node_name.as_ref(), &flags.ignore_preflight_errors);
         let config = Self {
-            node: node::read_node(&init.get("nodeRegistration"), &node_flags, true, host)?,
+            node: node::read_node(&init.get("nodeRegistration"), name, ignored, true, host)?,
             tokens: read_tokens(&init.get("bootstrapTokens"))?,
             certificate_key: init.get("certificateKey").parse()?,
             kubelet: component::kubelet(&kubelet, &cluster, &mut warnings)?,

@@ -5,8 +5,7 @@ use serde_json::json;
 use super::document::{Document, Field};
 use super::file::{ConfigFile, Kind};
 use super::flags::refuse_beside_config;
-use super::node::{self, NodeFlags};
-use super::{Discovery, HostDefaults, JoinConfig, JoinControlPlane, JoinFlags};
+use super::{Discovery, HostDefaults, JoinConfig, JoinControlPlane, JoinFlags, node};
 use crate::Problem;
 use crate::kube::paths;
 
@@ -43,17 +42,13 @@ impl JoinConfig {
         let ca_cert = root.get("caCertPath");
         let ca_cert_path =
             ca_cert.absolute_path()?.unwrap_or_else(|| paths::DEFAULT_CA_CERT.into());
-        if ca_cert_path.extension().is_none_or(|extension| extension != "crt") {
-            return Err(ca_cert.problem("must end in .crt"));
-        }
+        let is_crt = ca_cert_path.extension().is_some_and(|extension| extension == "crt");
+        ca_cert.ensure(is_crt, "must end in .crt")?;
         let control_plane = read_control_plane(&root.get("controlPlane"), host)?;
-        let node_flags = NodeFlags {
-            name: flags.node_name.as_ref(),
-            ignore_preflight_errors: &flags.ignore_preflight_errors,
-        };
+        let (name, ignored) = (flags.node_name.as_ref(), &flags.ignore_preflight_errors);
         let registration = root.get("nodeRegistration");
         let config = Self {
-            node: node::read_node(&registration, &node_flags, control_plane.is_some(), host)?,
+            node: node::read_node(&registration, name, ignored, control_plane.is_some(), host)?,
             skip_phases: node::skipped_phases(&root, &flags.skip_phases),
             patches: node::read_patches(&root),
             dry_run: root.get("dryRun").is_true(),
@@ -95,9 +90,8 @@ fn read_discovery(field: &Field, is_control_plane: bool) -> Result<Discovery, Pr
             let field = by_file.get("kubeConfigPath");
             let text = field.required_text()?;
             let path = text.strip_prefix("file://").unwrap_or(&text);
-            if path.contains("://") && !path.starts_with("https://") {
-                return Err(field.problem("must be a path or an https:// URL"));
-            }
+            let is_readable = !path.contains("://") || path.starts_with("https://");
+            field.ensure(is_readable, "must be a path or an https:// URL")?;
             Ok(Discovery::File { path: path.to_owned() })
         }
         (true, true) => {
@@ -176,19 +170,16 @@ impl JoinFlags {
         if self.discovery_file.is_none() {
             let token = self.discovery_token.as_ref().or(self.token.as_ref());
             let pins = &self.discovery_token_ca_cert_hash;
-            let skip = self.discovery_token_unsafe_skip_ca_verification;
-            for (name, flag, value) in [
-                ("apiServerEndpoint", "the API server's address", json!(self.api_server_endpoint)),
-                ("token", "--token", json!(token)),
-                ("caCertHashes", "--discovery-token-ca-cert-hash", json!(pins)),
-                (
-                    "unsafeSkipCAVerification",
-                    "--discovery-token-unsafe-skip-ca-verification",
-                    json!(skip),
-                ),
-            ] {
-                join.set(&format!("/discovery/bootstrapToken/{name}"), flag, value);
-            }
+            let at = |name| format!("/discovery/bootstrapToken/{name}");
+            let endpoint = &self.api_server_endpoint;
+            join.set(&at("apiServerEndpoint"), "the API server's address", endpoint);
+            join.set(&at("token"), "--token", token);
+            join.set(&at("caCertHashes"), "--discovery-token-ca-cert-hash", pins);
+            join.set(
+                &at("unsafeSkipCAVerification"),
+                "--discovery-token-unsafe-skip-ca-verification",
+                self.discovery_token_unsafe_skip_ca_verification,
+            );
         }
         if self.control_plane {
             join.set(

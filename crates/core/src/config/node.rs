@@ -9,15 +9,11 @@ use super::{
 use crate::kube::{CriSocket, NodeName, is_dns_name};
 use crate::{Problem, problem};
 
-/// The flags about a node that are allowed beside `--config`.
-pub(super) struct NodeFlags<'a> {
-    pub name: Option<&'a NodeName>,
-    pub ignore_preflight_errors: &'a [String],
-}
-
+/// Takes the flags about a node that are allowed beside `--config`.
 pub(super) fn read_node(
     node: &Field,
-    flags: &NodeFlags,
+    name_flag: Option<&NodeName>,
+    ignore_flag: &[String],
     is_control_plane: bool,
     host: &HostDefaults,
 ) -> Result<NodeRegistration, Problem> {
@@ -28,14 +24,11 @@ pub(super) fn read_node(
         false => Vec::from_iter(is_control_plane.then(Taint::control_plane)),
     };
     Ok(NodeRegistration {
-        name: read_name(node, flags.name, &kubelet_extra_args, host)?,
+        name: read_name(node, name_flag, &kubelet_extra_args, host)?,
         cri_socket: node.get("criSocket").parse()?.map_or_else(|| detected_socket(host), Ok)?,
         taints,
         kubelet_extra_args,
-        ignore_preflight_errors: ignored_checks(
-            &node.get("ignorePreflightErrors"),
-            flags.ignore_preflight_errors,
-        )?,
+        ignore_preflight_errors: ignored_checks(&node.get("ignorePreflightErrors"), ignore_flag)?,
         image_pull_policy: node.get("imagePullPolicy").parse()?.unwrap_or(PullPolicy::IfNotPresent),
         image_pull_serial: node.get("imagePullSerial").value.as_bool().unwrap_or(true),
     })
@@ -85,9 +78,7 @@ pub(super) fn is_label(key: &str, value: &str) -> bool {
 
 fn read_taint(taint: &Field) -> Result<Taint, Problem> {
     let (key, value) = (taint.get("key").required_text()?, taint.get("value").text_or(""));
-    if !is_label(&key, &value) {
-        return Err(taint.problem("a taint's key and value follow the rules for labels"));
-    }
+    taint.ensure(is_label(&key, &value), "a taint's key and value follow the rules for labels")?;
     let time_added = taint.get("timeAdded").time()?;
     Ok(Taint { key, value, effect: taint.get("effect").required()?, time_added })
 }
@@ -100,22 +91,18 @@ pub(super) fn read_args(args: &Field) -> Result<Vec<Arg>, Problem> {
     for arg in args.items() {
         read.push(Arg::new(arg.get("name").required_text()?, arg.get("value").text_or("")));
     }
-    if read.iter().any(|arg| arg.name.is_empty() || arg.name.starts_with('-')) {
-        return Err(args.problem("write each argument's name without its leading dashes"));
-    }
-    if read.iter().any(|arg| !arg.name.chars().all(|c| c.is_ascii_graphic())) {
-        return Err(args.problem("an argument's name must be one word in ASCII"));
-    }
+    let are_bare = read.iter().all(|arg| !arg.name.is_empty() && !arg.name.starts_with('-'));
+    args.ensure(are_bare, "write each argument's name without its leading dashes")?;
+    let are_words = read.iter().all(|arg| arg.name.chars().all(|c| c.is_ascii_graphic()));
+    args.ensure(are_words, "an argument's name must be one word in ASCII")?;
     Ok(read)
 }
 
 fn read_kubelet_args(field: &Field) -> Result<Vec<Arg>, Problem> {
     let args = read_args(field)?;
-    if args.iter().any(|arg| [&arg.name, &arg.value].iter().any(|t| t.contains(char::is_control))) {
-        return Err(
-            field.problem("a kubelet argument cannot hold a line break or control character")
-        );
-    }
+    let is_plain = |text: &str| !text.contains(char::is_control);
+    let are_plain = args.iter().all(|arg| is_plain(&arg.name) && is_plain(&arg.value));
+    field.ensure(are_plain, "a kubelet argument cannot hold a line break or control character")?;
     Ok(args)
 }
 

@@ -53,27 +53,10 @@ pub(super) const SHAPE: Shape = Object(&[
     ("timeouts", TIMEOUTS),
 ]);
 
-/// Each reads the part of an UpgradeConfiguration that has its name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum UpgradeCommand {
-    Apply,
-    Diff,
-    Node,
-    Plan,
-}
-
-impl UpgradeCommand {
-    pub const ALL: [Self; 4] = [Self::Apply, Self::Diff, Self::Node, Self::Plan];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Apply => "apply",
-            Self::Diff => "diff",
-            Self::Node => "node",
-            Self::Plan => "plan",
-        }
-    }
-}
+keywords!(
+    /// Each reads the part of an UpgradeConfiguration that has its name.
+    UpgradeCommand { Apply = "apply", Diff = "diff", Node = "node", Plan = "plan" }
+);
 
 /// What is set here beats the file.
 #[derive(Clone, Debug, Default, PartialEq)]

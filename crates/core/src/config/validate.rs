@@ -13,14 +13,11 @@ use crate::kube::{ImageRef, is_dns_name};
 pub(super) fn cluster(cluster: &ClusterConfig, root: &Field) -> Vec<Problem> {
     let (networking, etcd) = (root.get("networking"), root.get("etcd"));
     let local = etcd.get("local");
+    let is_domain = is_dns_name(&cluster.networking.dns_domain);
     let mut checks = vec![
         service_subnets(&cluster.networking.service_subnets, &networking.get("serviceSubnet")),
         pod_subnets(cluster, &networking.get("podSubnet")),
-        ensure(
-            is_dns_name(&cluster.networking.dns_domain),
-            &networking.get("dnsDomain"),
-            "must be a DNS name in lower case",
-        ),
+        networking.get("dnsDomain").ensure(is_domain, "must be a DNS name in lower case"),
     ];
     let san_lists = [
         root.get("apiServer").get("certSANs"),
@@ -34,7 +31,7 @@ pub(super) fn cluster(cluster: &ClusterConfig, root: &Field) -> Vec<Problem> {
         }
     }
     if let Etcd::External(external) = &cluster.etcd {
-        checks.push(ensure(!local.is_set(), &etcd, "local and external are mutually exclusive"));
+        checks.push(etcd.ensure(!local.is_set(), "local and external are mutually exclusive"));
         checks.push(external_etcd(cluster, external, &etcd.get("external")));
     }
     let gates = root.get("featureGates").entries();
@@ -46,15 +43,8 @@ pub(super) fn cluster(cluster: &ClusterConfig, root: &Field) -> Vec<Problem> {
 pub(super) fn beyond_kubeadm(cluster: &ClusterConfig, root: &Field) -> Result<(), Problem> {
     let is_known = cluster.encryption_algorithm != KeyAlgorithm::EcdsaP384
         || cluster.kubernetes_version.minor() >= 34;
-    ensure(
-        is_known,
-        &root.get("encryptionAlgorithm"),
-        "kubeadm before 1.34 cannot join or upgrade a cluster with ECDSA-P384",
-    )
-}
-
-fn ensure(holds: bool, field: &Field, rule: &str) -> Result<(), Problem> {
-    if holds { Ok(()) } else { Err(field.problem(rule)) }
+    let rule = "kubeadm before 1.34 cannot join or upgrade a cluster with ECDSA-P384";
+    root.get("encryptionAlgorithm").ensure(is_known, rule)
 }
 
 fn host_bits(subnet: &IpNet) -> u8 {
@@ -62,18 +52,17 @@ fn host_bits(subnet: &IpNet) -> u8 {
 }
 
 fn subnets(subnets: &[IpNet], field: &Field) -> Result<(), Problem> {
-    ensure(
+    field.ensure(
         matches!(subnets, [] | [_] | [IpNet::V4(_), IpNet::V6(_)] | [IpNet::V6(_), IpNet::V4(_)]),
-        field,
         "must be one subnet, or one IPv4 and one IPv6 subnet",
     )?;
-    ensure(subnets.iter().all(|net| host_bits(net) >= 4), field, "needs at least 16 addresses")
+    field.ensure(subnets.iter().all(|net| host_bits(net) >= 4), "needs at least 16 addresses")
 }
 
 fn service_subnets(services: &[IpNet], field: &Field) -> Result<(), Problem> {
     subnets(services, field)?;
     let fits = services.iter().all(|subnet| host_bits(subnet) <= 20);
-    ensure(fits, field, "is too large: the limit is /12 for IPv4 and /108 for IPv6")
+    field.ensure(fits, "is too large: the limit is /12 for IPv4 and /108 for IPv6")
 }
 
 fn pod_subnets(cluster: &ClusterConfig, field: &Field) -> Result<(), Problem> {
@@ -104,7 +93,7 @@ fn alternative_name(field: &Field) -> Result<(), Problem> {
     let valid = field.text().is_none_or(|name| {
         name.parse::<IpAddr>().is_ok() || is_dns_name(name.strip_prefix("*.").unwrap_or(name))
     });
-    ensure(valid, field, "must be an IP address, or a DNS name in lower case")
+    field.ensure(valid, "must be an IP address, or a DNS name in lower case")
 }
 
 fn external_etcd(
@@ -113,25 +102,24 @@ fn external_etcd(
     field: &Field,
 ) -> Result<(), Problem> {
     let has_client = etcd.cert_file.is_some();
-    ensure(
+    field.ensure(
         has_client == etcd.key_file.is_some(),
-        field,
         "certFile and keyFile must be set together",
     )?;
-    ensure(!has_client || etcd.ca_file.is_some(), field, "certFile needs caFile")?;
+    field.ensure(!has_client || etcd.ca_file.is_some(), "certFile needs caFile")?;
     let http = field.get("httpEndpoints");
     // An older kubeadm would drop the field from the stored configuration.
     let is_known = etcd.http_endpoints.is_empty() || cluster.kubernetes_version.minor() >= 35;
-    ensure(is_known, &http, "needs Kubernetes 1.35 or later")?;
+    http.ensure(is_known, "needs Kubernetes 1.35 or later")?;
     let endpoints = field.get("endpoints");
-    ensure(!etcd.endpoints.is_empty(), &endpoints, "is required")?;
+    endpoints.ensure(!etcd.endpoints.is_empty(), "is required")?;
     let allowed = |url: &String| match url.split_once("://") {
         Some((scheme, rest)) => !rest.is_empty() && (scheme == "https" || etcd.ca_file.is_none()),
         None => false,
     };
     let rule = "must be URLs, and https:// ones when certificates are given";
-    ensure(etcd.http_endpoints.iter().all(allowed), &http, rule)?;
-    ensure(etcd.endpoints.iter().all(allowed), &endpoints, rule)
+    http.ensure(etcd.http_endpoints.iter().all(allowed), rule)?;
+    endpoints.ensure(etcd.endpoints.iter().all(allowed), rule)
 }
 
 fn feature_gate(cluster: &ClusterConfig, name: &str, gate: &Field) -> Result<(), Problem> {
@@ -146,7 +134,7 @@ fn feature_gate(cluster: &ClusterConfig, name: &str, gate: &Field) -> Result<(),
     };
     // A gate that the release has dropped would make its kubeadm refuse the stored configuration.
     let minor = cluster.kubernetes_version.minor();
-    ensure(minor < removed_in, gate, &format!("{name} was removed in 1.{removed_in}"))?;
+    gate.ensure(minor < removed_in, &format!("{name} was removed in 1.{removed_in}"))?;
     let rule = format!("{name} cannot be turned off since 1.{always_on_from}");
-    ensure(gate.is_true() || minor < always_on_from, gate, &rule)
+    gate.ensure(gate.is_true() || minor < always_on_from, &rule)
 }

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::codec::text::{checked_text, serde_as_text};
+use crate::codec::text::{checked_text, keywords, serde_as_text};
 use crate::{Code, Problem, Secret, problem};
 
 /// The group that kubeadm's RBAC rules allow to join nodes.
@@ -128,51 +128,25 @@ impl FromStr for CertificateKey {
 
     fn from_str(text: &str) -> Result<Self, Problem> {
         let mut bytes = [0; 32];
-        match hex::decode_to_slice(text, &mut bytes) {
-            Ok(()) => Ok(Self(bytes)),
-            Err(_) => {
-                Err(problem!(Usage, "the certificate key is malformed: it must be 64 hex digits"))
-            }
-        }
+        hex::decode_to_slice(text, &mut bytes).map_err(|_| {
+            problem!(Usage, "the certificate key is malformed: it must be 64 hex digits")
+        })?;
+        Ok(Self(bytes))
     }
 }
 
 serde_as_text!(CertificateKey, expose);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum TokenUsage {
-    Authentication,
-    Signing,
-}
+keywords!(TokenUsage {
+    Authentication = "authentication",
+    Signing = "signing",
+} else "is not a token usage: use signing or authentication");
 
 impl TokenUsage {
-    pub const ALL: [Self; 2] = [Self::Authentication, Self::Signing];
-
     pub(crate) fn secret_key(self) -> String {
         format!("usage-bootstrap-{self}")
     }
 }
-
-impl fmt::Display for TokenUsage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Authentication => "authentication",
-            Self::Signing => "signing",
-        })
-    }
-}
-
-impl FromStr for TokenUsage {
-    type Err = Problem;
-
-    fn from_str(text: &str) -> Result<Self, Problem> {
-        Self::ALL.into_iter().find(|usage| usage.to_string() == text).ok_or_else(|| {
-            problem!(Usage, "{text:?} is not a token usage: use signing or authentication")
-        })
-    }
-}
-
-serde_as_text!(TokenUsage);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -11,60 +11,22 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+use super::text::keywords;
 use super::yaml::{self, Document};
 use crate::{Problem, problem};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Target {
-    Etcd,
-    ApiServer,
-    ControllerManager,
-    Scheduler,
-    KubeletConfiguration,
-    CoreDnsDeployment,
-}
-
-impl Target {
-    const ALL: [Self; 6] = [
-        Self::Etcd,
-        Self::ApiServer,
-        Self::ControllerManager,
-        Self::Scheduler,
-        Self::KubeletConfiguration,
-        Self::CoreDnsDeployment,
-    ];
-
-    /// What the names of its files start with.
-    fn name(self) -> &'static str {
-        match self {
-            Self::Etcd => "etcd",
-            Self::ApiServer => "kube-apiserver",
-            Self::ControllerManager => "kube-controller-manager",
-            Self::Scheduler => "kube-scheduler",
-            Self::KubeletConfiguration => "kubeletconfiguration",
-            Self::CoreDnsDeployment => "corednsdeployment",
-        }
+keywords!(
+    /// Its name is what the names of its files start with.
+    Target {
+        Etcd = "etcd",
+        ApiServer = "kube-apiserver",
+        ControllerManager = "kube-controller-manager",
+        Scheduler = "kube-scheduler",
+        KubeletConfiguration = "kubeletconfiguration",
+        CoreDnsDeployment = "corednsdeployment",
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Format {
-    Strategic,
-    Merge,
-    Json,
-}
-
-impl Format {
-    const ALL: [Self; 3] = [Self::Strategic, Self::Merge, Self::Json];
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Strategic => "strategic",
-            Self::Merge => "merge",
-            Self::Json => "json",
-        }
-    }
-}
+);
+keywords!(Format { Strategic = "strategic", Merge = "merge", Json = "json" });
 
 /// What a file's name says: `<target>[suffix][+<format>].<json|yaml>`.
 enum Name {
@@ -152,10 +114,7 @@ impl Patch {
     }
 
     fn problem(&self, fault: &Fault) -> Problem {
-        let mut outwards = std::iter::successors(Some(fault.pointer.as_str()), |pointer| {
-            pointer.rsplit_once('/').map(|(parent, _)| parent)
-        });
-        let line = outwards.find_map(|pointer| self.document.lines.get(pointer));
+        let line = yaml::innermost(&self.document.lines, &fault.pointer);
         let line = line.map(|line| format!(":{line}")).unwrap_or_default();
         problem!(InvalidConfig, "cannot patch {}: {}", self.target.name(), fault.why)
             .of(format!("{}{line}", self.file.display()))

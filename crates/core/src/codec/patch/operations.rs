@@ -6,9 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Fault;
-
-/// As deep as a YAML file may be. Whatever handles the result recurses.
-const MAX_DEPTH: usize = 24;
+use crate::codec::yaml::MAX_DEPTH;
 
 pub(super) fn parse(patch: &Value) -> Result<Vec<PatchOperation>, Fault> {
     let items = patch.as_array().ok_or_else(|| Fault::at("", "a +json patch must be a list"))?;
@@ -67,6 +65,7 @@ fn perform(
         let left = allowance.checked_sub(source.to_string().len());
         *allowance = left.ok_or("brings what is copied or moved past the limit of 4 MiB")?;
     }
+    // As deep as a YAML file may be. Whatever handles the result recurses.
     if value.or(source).is_some_and(|value| path.count() + depth(value) > MAX_DEPTH) {
         return Err("nests the document too deeply");
     }

@@ -14,7 +14,7 @@ use crate::{Code, Problem, problem};
 
 pub const MAX_BYTES: usize = 4 << 20;
 /// Twice what a manifest needs. The parser recurses, and 64 levels can fill a thread's stack.
-const MAX_DEPTH: usize = 24;
+pub(super) const MAX_DEPTH: usize = 24;
 const NO_BREAK_SPACE: &str = "invalid YAML: a no-break space (U+00A0); type a plain space instead";
 
 #[derive(Clone, PartialEq)]
@@ -48,7 +48,7 @@ pub fn parse(text: &str) -> Result<Value, Problem> {
 
 /// Reads a file as an editor may have saved it. `origin` names it in messages.
 pub fn parse_stream(origin: &str, bytes: &[u8]) -> Result<Stream, Problem> {
-    let text = decode(bytes).map_err(|why| located(origin, 0, why))?;
+    let text = text_of(bytes).map_err(|problem| located(origin, 0, &problem.summary))?;
     let read = |policy| {
         let mut options = serde_saphyr::Options::default();
         options.with_snippet = false;
@@ -119,12 +119,8 @@ fn pasted_by_mistake(origin: &str, text: &str, line: u64) -> Option<Problem> {
 
 /// The text of a file, in whichever encoding an editor saved it.
 pub fn text_of(bytes: &[u8]) -> Result<String, Problem> {
-    decode(bytes).map_err(|why| Problem::new(Code::InvalidConfig, why))
-}
-
-fn decode(bytes: &[u8]) -> Result<String, &'static str> {
     if bytes.len() > MAX_BYTES {
-        return Err("larger than the limit of 4 MiB");
+        return Err(problem!(InvalidConfig, "larger than the limit of 4 MiB"));
     }
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         let (pairs, rest) = bytes.as_chunks();
@@ -139,7 +135,7 @@ fn decode(bytes: &[u8]) -> Result<String, &'static str> {
     // The parser would take a NUL for the end, and drop what follows without a word.
     let text = text
         .filter(|text| !text.contains('\0'))
-        .ok_or("not UTF-8, or UTF-16 with a byte order mark")?;
+        .ok_or_else(|| problem!(InvalidConfig, "not UTF-8, or UTF-16 with a byte order mark"))?;
     // Files joined with cat can have a byte order mark before each document.
     Ok(text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n").replace("\r\n", "\n"))
 }
@@ -189,6 +185,12 @@ pub(crate) fn shown_key(key: &str) -> String {
 
 pub(crate) fn child_pointer(parent: &str, key: &str) -> String {
     format!("{parent}/{}", key.replace('~', "~0").replace('/', "~1"))
+}
+
+/// The entry for a JSON pointer, or else for the nearest of its ancestors.
+pub(crate) fn innermost<'a, T>(entries: &'a BTreeMap<String, T>, pointer: &str) -> Option<&'a T> {
+    std::iter::successors(Some(pointer), |it| it.rsplit_once('/').map(|(parent, _)| parent))
+        .find_map(|pointer| entries.get(pointer))
 }
 
 /// A value whose children remember their lines.
