@@ -169,43 +169,23 @@ pub fn kubeconfigs_in(node: &ControlPlaneNode, dir: &Path) -> Vec<KubeconfigSpec
 pub fn kubeconfigs(node: &ControlPlaneNode) -> Vec<KubeconfigSpec> {
     let (shared, own) = (node.cluster.endpoint(node.api), HostPort::from(node.api));
     let kubelet_server = if node.cluster.release().kubelet_local_mode { &own } else { &shared };
-    let config = |path: &str, phase, server: &HostPort, user: &str, group| KubeconfigSpec {
+    let admin = CertSpec::client("kubernetes-admin", Some(ADMIN_GROUP));
+    let super_admin = CertSpec::client("kubernetes-super-admin", Some("system:masters"));
+    let kubelet = CertSpec::client(&format!("system:node:{}", node.node.name), Some(NODES_GROUP));
+    let manager = CertSpec::client("system:kube-controller-manager", None);
+    let scheduler = CertSpec::client("system:kube-scheduler", None);
+    let config = |path: &str, phase, server: &HostPort, spec| KubeconfigSpec {
         path: path.into(),
         phase,
         server: server.clone(),
-        spec: CertSpec::client(user, group),
+        spec,
     };
-    let kubelet = format!("system:node:{}", node.node.name);
     vec![
-        config(
-            paths::ADMIN_CONF,
-            "kubeconfig/admin",
-            &shared,
-            "kubernetes-admin",
-            Some(ADMIN_GROUP),
-        ),
-        config(
-            paths::SUPER_ADMIN_CONF,
-            "kubeconfig/super-admin",
-            &shared,
-            "kubernetes-super-admin",
-            Some("system:masters"),
-        ),
-        config(
-            paths::KUBELET_CONF,
-            "kubeconfig/kubelet",
-            kubelet_server,
-            &kubelet,
-            Some(NODES_GROUP),
-        ),
-        config(
-            paths::CONTROLLER_MANAGER_CONF,
-            "kubeconfig/controller-manager",
-            &own,
-            "system:kube-controller-manager",
-            None,
-        ),
-        config(paths::SCHEDULER_CONF, "kubeconfig/scheduler", &own, "system:kube-scheduler", None),
+        config(paths::ADMIN_CONF, "kubeconfig/admin", &shared, admin),
+        config(paths::SUPER_ADMIN_CONF, "kubeconfig/super-admin", &shared, super_admin),
+        config(paths::KUBELET_CONF, "kubeconfig/kubelet", kubelet_server, kubelet),
+        config(paths::CONTROLLER_MANAGER_CONF, "kubeconfig/controller-manager", &own, manager),
+        config(paths::SCHEDULER_CONF, "kubeconfig/scheduler", &own, scheduler),
     ]
 }
 

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use super::pod::{Pod, ProbeTarget, directory};
 use super::{CA_DIR_CANDIDATES, ControlPlaneNode, RenderedFile, images};
 use crate::config::{Arg, Etcd, ExternalEtcd, HostMount, LocalEtcd, PathType, subnet_list};
+use crate::etcd::EtcdUrl;
 use crate::facts::StaticPod;
-use crate::kube::{CLIENT_PORT, Component, HostPort, KubernetesVersion, PEER_PORT, paths};
+use crate::kube::{Component, HostPort, KubernetesVersion, paths};
 
 pub const API_ENDPOINT_ANNOTATION: &str =
     "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint";
@@ -122,9 +123,9 @@ pub fn etcd(
     initial_cluster: &[(String, String)],
 ) -> RenderedFile {
     let image = images::etcd(node.cluster, local);
-    let client_url = https_url(node.api.ip(), CLIENT_PORT);
-    let peer_url = https_url(node.api.ip(), PEER_PORT);
-    let loopback_url = https_url(loopback(node), CLIENT_PORT);
+    let client_url = EtcdUrl::client(node.api.ip()).0;
+    let peer_url = EtcdUrl::peer(node.api.ip()).0;
+    let loopback_url = EtcdUrl::client(loopback(node)).0;
     let metrics = SocketAddr::new(loopback(node), ETCD_METRICS_PORT);
     let mut args = vec![
         Arg::new("name", &node.node.name),
@@ -190,10 +191,6 @@ fn loopback(node: &ControlPlaneNode) -> IpAddr {
     if node.api.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
 }
 
-fn https_url(address: IpAddr, port: u16) -> String {
-    HostPort::from(SocketAddr::new(address, port)).url()
-}
-
 fn pki(node: &ControlPlaneNode, flag: &str, file: &str) -> Arg {
     Arg::new(flag, node.cluster.certificates_dir.join(file).display())
 }
@@ -231,7 +228,7 @@ fn api_server_args(node: &ControlPlaneNode) -> Vec<Arg> {
     }
     match &node.cluster.etcd {
         Etcd::Local(local) => {
-            let default = https_url(loopback(node), CLIENT_PORT);
+            let default = EtcdUrl::client(loopback(node)).0;
             let servers = Arg::last(&local.extra_args, "advertise-client-urls").unwrap_or(&default);
             args.extend([
                 Arg::new("etcd-servers", servers),
