@@ -126,6 +126,15 @@ impl Member {
     }
 }
 
+/// What an operator calls a member. One that is not running may be known only by its address.
+pub fn display_name(member: &Member) -> String {
+    match (member.name.as_str(), member.address()) {
+        ("", Some(address)) => address.to_string(),
+        ("", None) => member.id.to_string(),
+        (name, _) => name.to_owned(),
+    }
+}
+
 /// A member, and the result of probing it directly.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Probed {

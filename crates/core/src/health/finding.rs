@@ -25,24 +25,18 @@ pub enum Remedy {
     Reset,
 }
 
-impl Code {
-    pub fn found(self, problem: Problem) -> Finding {
-        Finding {
-            id: self,
-            severity: self.severity(),
-            problem: Problem { code: self, ..problem },
-            remedy: None,
-        }
+impl From<Problem> for Finding {
+    fn from(problem: Problem) -> Self {
+        Self::new(problem, None)
     }
 }
 
 impl Finding {
-    pub fn unchecked(what: &str, why: &str) -> Self {
-        Code::Unchecked.found(problem!(Unchecked, "could not check {what}").detail(why))
+    pub fn new(problem: Problem, remedy: Option<Remedy>) -> Self {
+        Self { id: problem.code, severity: problem.code.severity(), problem, remedy }
     }
+}
 
-    #[must_use]
-    pub fn fixed_by(self, remedy: Option<Remedy>) -> Self {
-        Self { remedy, ..self }
-    }
+pub(crate) fn unchecked(what: &str, why: &str) -> Problem {
+    problem!(Unchecked, "could not check {what}").detail(why)
 }

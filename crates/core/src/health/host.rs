@@ -1,11 +1,11 @@
 //! The findings about the host that `doctor` runs on.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Finding, HostView, Remedy};
+use super::{Finding, HostView, Remedy, unchecked};
 use crate::base::words::{list, some_of};
 use crate::facts::{Certificate, StaticPod};
 use crate::health::checks;
@@ -13,77 +13,58 @@ use crate::kube::paths::{self, DEFAULT_CNI_CONFIG_DIR};
 use crate::kube::{CLIENT_PORT, Component, Host, KUBELET_PORT, PEER_PORT};
 use crate::state::Intent;
 use crate::step::{FileStep, Step};
-use crate::{Code, Fact, Problem, problem};
+use crate::{Fact, Problem, problem};
 
 pub(crate) fn renew_on(host: &str) -> String {
     format!("on {host}: kubetide certs renew all --restart")
 }
 
 pub(crate) fn examine(host: &HostView) -> Vec<Finding> {
-    let mut findings = basics(host);
-    findings.extend(unfinished(host));
+    let mut problems = basics(host);
+    problems.extend(unfinished(host));
     if host.name.is_none() {
-        findings.extend(leftovers(host));
-        return findings;
+        return problems.into_iter().map(Finding::from).chain(leftovers(host)).collect();
     }
-    findings.extend(components(host));
-    findings.extend(ports(host));
-    findings.extend(fit(host));
-    findings.extend(addresses(host));
-    findings.extend(certificates(host));
-    findings.extend(shadowed_manifests(host));
-    findings.extend(pod_network(host));
-    findings
-}
-
-fn found(checks: impl IntoIterator<Item = (Code, Option<Problem>)>) -> Vec<Finding> {
-    checks.into_iter().filter_map(|(id, problem)| Some(id.found(problem?))).collect()
+    for check in [components, ports, fit, addresses, certificates] {
+        problems.extend(check(host));
+    }
+    let findings = problems.into_iter().map(Finding::from);
+    findings.chain(shadowed_manifests(host)).chain(pod_network(host)).collect()
 }
 
 /// What preflight checks on any host.
-fn basics(host: &HostView) -> Vec<Finding> {
+fn basics(host: &HostView) -> Vec<Problem> {
     let HostView { machine, runtime, kubelet_settings: kubelet, .. } = host;
-    let of_cluster = host.cluster.known().map(|cluster| cluster.networking.service_subnets.clone());
-    let families = of_cluster.map_or(vec![Ipv4Addr::UNSPECIFIED.into()], |subnets| {
-        subnets.iter().map(|net| net.addr()).collect()
-    });
-    let sandbox = runtime
-        .known()
-        .and_then(|runtime| runtime.sandbox_image.as_ref())
-        .filter(|_| host.has_sandbox_image == Some(false));
-    let sandbox = sandbox.map(|image| {
-        problem!(
+    let mut problems = Vec::from_iter(checks::runtime(runtime));
+    problems.extend(checks::cgroup_driver(runtime, kubelet).filter(|_| host.name.is_some()));
+    problems.extend(checks::swap(machine, kubelet));
+    problems.extend(checks::cgroup_version(machine, kubelet));
+    let sandbox = runtime.known().and_then(|runtime| runtime.sandbox_image.as_ref());
+    if let Some(image) = sandbox.filter(|_| host.has_sandbox_image == Some(false)) {
+        let problem = problem!(
             SandboxImageMissing,
             "the runtime lacks its sandbox image, {image}, without which no pod starts"
-        )
-        .next(format!("check that it can be pulled: crictl pull {image}"))
+        );
+        problems.push(problem.next(format!("check that it can be pulled: crictl pull {image}")));
+    }
+    let families = host.cluster.known().map_or(vec![Ipv4Addr::UNSPECIFIED.into()], |cluster| {
+        cluster.networking.service_subnets.iter().map(|net| net.addr()).collect()
     });
-    let mut checks = vec![
-        (Code::RuntimeDown, checks::runtime(runtime)),
-        (
-            Code::CgroupDriver,
-            checks::cgroup_driver(runtime, kubelet).filter(|_| host.name.is_some()),
-        ),
-        (Code::Swap, checks::swap(machine, kubelet)),
-        (Code::CgroupV1, checks::cgroup_version(machine, kubelet)),
-        (Code::SandboxImageMissing, sandbox),
-    ];
-    checks.extend(families.into_iter().map(|family: IpAddr| {
-        (Code::ForwardingOff, checks::forwarding(machine, family).map(|(_, problem)| problem))
-    }));
-    found(checks)
+    let forwarding = families.into_iter().filter_map(|family| checks::forwarding(machine, family));
+    problems.extend(forwarding.map(|(_, problem)| problem));
+    problems
 }
 
-fn unfinished(host: &HostView) -> Option<Finding> {
+fn unfinished(host: &HostView) -> Option<Problem> {
     let mut problem = host.unfinished.as_ref()?.problem();
     problem.next = problem.next.map(|next| format!("unless it is still running: {next}"));
-    Some(Code::Unfinished.found(problem))
+    Some(problem)
 }
 
 /// Keys and data may have been put there for the next cluster, so only a person deals with those.
 fn leftovers(host: &HostView) -> Option<Finding> {
     if let Some(why) = host.reset.why_unknown() {
-        return Some(Finding::unchecked("for an earlier cluster's leftovers", why));
+        return Some(unchecked("for an earlier cluster's leftovers", why).into());
     }
     let tasks = host.reset.known()?.tasks();
     let is_leftover =
@@ -97,47 +78,36 @@ fn leftovers(host: &HostView) -> Option<Finding> {
     let touches_keys = tasks
         .iter()
         .any(|task| matches!(task.step, Step::File(FileStep::SetAside { .. }) | Step::Etcd(..)));
-    let is_being_set_up = host
-        .stored
-        .journal
-        .as_ref()
-        .is_some_and(|journal| !matches!(journal.intent, Intent::Reset(_)));
-    let is_closing = host.stored.journal.is_some() && !tasks.is_empty();
+    let journal = host.stored.journal.as_ref();
+    let is_being_set_up = journal.is_some_and(|it| !matches!(it.intent, Intent::Reset(_)));
+    let is_closing = journal.is_some() && !tasks.is_empty();
     (!is_being_set_up && (!evidence.is_empty() || is_closing)).then(|| {
         let problem = problem!(ResetLeftovers, "this host is in no cluster, but has leftovers of one that would interfere with the next");
-        Code::ResetLeftovers
-            .found(problem.details(evidence).next("kubetide reset"))
-            .fixed_by((!touches_keys).then_some(Remedy::Reset))
+        let remedy = (!touches_keys).then_some(Remedy::Reset);
+        Finding::new(problem.details(evidence).next("kubetide reset"), remedy)
     })
 }
 
-fn components(host: &HostView) -> Vec<Finding> {
-    let disabled = host.kubelet.known().filter(|unit| !unit.enabled);
-    let mut findings = found([
-        (Code::KubeletDown, host.vitals.kubelet_trouble()),
-        (
-            Code::KubeletDisabled,
-            disabled.map(|_| {
-                problem!(KubeletDisabled, "the kubelet will not start after a reboot")
-                    .next("systemctl enable kubelet")
-            }),
-        ),
-    ]);
+fn components(host: &HostView) -> Vec<Problem> {
+    let mut problems = Vec::from_iter(host.vitals.kubelet_trouble());
+    if host.kubelet.known().is_some_and(|unit| !unit.enabled) {
+        let problem = problem!(KubeletDisabled, "the kubelet will not start after a reboot");
+        problems.push(problem.next("systemctl enable kubelet"));
+    }
     let is_api_ready = host.api.is_some_and(|(_, is_ready)| is_ready);
-    findings.extend(host.agent_trouble.as_ref().filter(|_| is_api_ready).map(|trouble| {
-        let problem =
-            problem!(AgentDown, "this host's agent could not take over the floating address (VIP)")
-                .detail(trouble);
-        Code::AgentDown.found(problem.next("to reinstall it: kubetide agent install"))
+    problems.extend(host.agent_trouble.as_ref().filter(|_| is_api_ready).map(|trouble| {
+        problem!(AgentDown, "this host's agent could not take over the floating address (VIP)")
+            .detail(trouble)
+            .next("to reinstall it: kubetide agent install")
     }));
-    findings.extend(host.kubelet.why_unknown().map(|why| Finding::unchecked("the kubelet", why)));
+    problems.extend(host.kubelet.why_unknown().map(|why| unchecked("the kubelet", why)));
     let crashed =
         host.vitals.runs.iter().filter(|run| host.manifests.has(run.component.manifest_path()));
-    findings.extend(found(crashed.map(|run| (Code::ComponentCrashing, run.trouble()))));
-    findings
+    problems.extend(crashed.filter_map(|run| run.trouble()));
+    problems
 }
 
-fn ports(host: &HostView) -> Vec<Finding> {
+fn ports(host: &HostView) -> Vec<Problem> {
     let mut own = vec![(KUBELET_PORT, "kubelet")];
     own.extend(host.api.map(|(address, _)| (address.port(), Component::ApiServer.name())));
     if host.manifests.has(Component::Etcd.manifest_path()) {
@@ -150,7 +120,7 @@ fn ports(host: &HostView) -> Vec<Finding> {
         host.machine.port_owners.get(port).is_some_and(|owner| owner.name != *process)
             && !is_shared(*port)
     });
-    found(own.into_iter().map(|(port, _)| (Code::PortInUse, checks::port(&host.machine, port))))
+    own.into_iter().filter_map(|(port, _)| checks::port(&host.machine, port)).collect()
 }
 
 fn api_manifest(host: &HostView) -> Option<StaticPod> {
@@ -158,48 +128,35 @@ fn api_manifest(host: &HostView) -> Option<StaticPod> {
 }
 
 /// What preflight checks against the cluster.
-fn fit(host: &HostView) -> Vec<Finding> {
-    let mut checks = vec![
-        (Code::ClockSkew, host.clock_ahead.and_then(checks::clock)),
-        (
-            Code::EndpointUnresolved,
-            host.endpoint.as_ref().and_then(|(name, addresses)| checks::resolves(name, addresses)),
-        ),
-    ];
+fn fit(host: &HostView) -> Vec<Problem> {
+    let mut problems = Vec::from_iter(host.clock_ahead.and_then(checks::clock));
+    if let Some((name, addresses)) = &host.endpoint {
+        problems.extend(checks::resolves(name, addresses));
+    }
     if host.api.is_some() {
-        checks.extend(
-            [checks::cpus, checks::memory].map(|check| (Code::SmallHost, check(&host.machine))),
-        );
+        problems.extend(checks::cpus(&host.machine));
+        problems.extend(checks::memory(&host.machine));
     }
     if let Some(cluster) = host.cluster.known() {
         let networking = &cluster.networking;
-        checks.push((Code::SubnetOverlap, checks::subnets_apart(networking)));
-        checks.push((
-            Code::SubnetOverlap,
-            checks::subnets_beside_host(networking, &host.network.uplink_subnets()),
-        ));
+        problems.extend(checks::subnets_apart(networking));
+        problems.extend(checks::subnets_beside_host(networking, &host.network.uplink_subnets()));
         if let Some(((api, _), pod)) = host.api.zip(api_manifest(host)) {
             let servers = [Host::Ip(api.ip()), cluster.endpoint(api).host];
-            checks.push((Code::Proxy, checks::proxy(&pod.environment(), &servers, networking)));
+            problems.extend(checks::proxy(&pod.environment(), &servers, networking));
         }
+    } else if let Some(why) = host.cluster.why_unknown() {
+        problems.push(unchecked("this host's clock, subnets and proxy", why));
     }
-    let mut findings = found(checks);
-    findings.extend(
-        host.cluster
-            .why_unknown()
-            .map(|why| Finding::unchecked("this host's clock, subnets and proxy", why)),
-    );
-    findings
+    problems
 }
 
-fn addresses(host: &HostView) -> Vec<Finding> {
+fn addresses(host: &HostView) -> Vec<Problem> {
     let (machine, own) = (&host.machine, host.api.map(|(address, _)| address.ip()));
-    let mut checks = Vec::new();
+    let mut problems = Vec::new();
     let certificate = |name: &str| {
-        host.certificates
-            .iter()
-            .find(|(path, _)| path.ends_with(name))
-            .and_then(|(path, it)| Some((path, it.known()?)))
+        let (path, it) = host.certificates.iter().find(|(path, _)| path.ends_with(name))?;
+        Some((path, it.known()?))
     };
     // An API server may advertise an address that is translated on the way; etcd has to listen on its own.
     let lost = certificate("etcd/peer.crt").filter(|(_, peer)| {
@@ -218,7 +175,7 @@ fn addresses(host: &HostView) -> Vec<Finding> {
             .detail(format!("{} is for {}", path.display(), list(&certificate.ips)))
             .detail(format!("the host has {}", some_of(present)))
             .next("give the host its old address back; or, unless it is the only control plane, reset it and join again");
-        checks.push((Code::AddressChanged, Some(problem)));
+        problems.push(problem);
     }
     if let Some((endpoint, Fact::Known(addresses))) = &host.endpoint {
         let bound = addresses.iter().find(|address| {
@@ -229,47 +186,54 @@ fn addresses(host: &HostView) -> Vec<Finding> {
             .get(&endpoint.port)
             .is_some_and(|owner| owner.name != Component::ApiServer.name());
         let is_served = is_balanced || host.api.is_some_and(|(_, is_ready)| is_ready);
-        checks.push((Code::AddressWithoutApi, bound.filter(|_| !is_served).map(|address| {
+        problems.extend(bound.filter(|_| !is_served).map(|address| {
             let mut links = host.network.links.known().into_iter().flatten();
-            let place = links.find_map(|link| Some((link.addresses.iter().find(|it| it.net.addr() == *address)?.net, &link.name)));
-            let unbind = place.map(|(net, link)| format!(": ip address del {net} dev {link}")).unwrap_or_default();
-            problem!(AddressWithoutApi, "this host has the endpoint's address, {address}, and no ready API server")
-                .detail("local processes, and clients that are routed here, reach no other control plane")
-                .next(format!("fix the API server and run kubetide agent install; until then, unbind it{unbind}"))
-        })));
+            let place = links.find_map(|link| {
+                Some((link.addresses.iter().find(|it| it.net.addr() == *address)?.net, &link.name))
+            });
+            let unbind = place
+                .map(|(net, link)| format!(": ip address del {net} dev {link}"))
+                .unwrap_or_default();
+            problem!(
+                AddressWithoutApi,
+                "this host has the endpoint's address, {address}, and no ready API server"
+            )
+            .detail(
+                "local processes, and clients that are routed here, reach no other control plane",
+            )
+            .next(format!(
+                "fix the API server and run kubetide agent install; until then, unbind it{unbind}"
+            ))
+        }));
     }
-    found(checks)
+    problems
 }
 
-fn certificates(host: &HostView) -> Vec<Finding> {
+fn certificates(host: &HostView) -> Vec<Problem> {
     const KUBELETS: &str =
         "kubetide certs renew kubelet.conf --restart; on a worker, add --token with a new token";
-    let readable = |of_kubelet: bool| {
-        let is_kubelets = |path: &Path| path == Path::new(paths::KUBELET_CONF);
-        let chosen =
-            host.certificates.iter().filter(move |(path, _)| is_kubelets(path) == of_kubelet);
-        chosen.filter_map(move |(path, it)| {
-            Some((
-                format!("{}{}", if of_kubelet { "the kubelet's, in " } else { "" }, path.display()),
-                it.known()?,
-            ))
-        })
-    };
-    let mut findings = expiry(readable(false), host.now, &renew_on("this control plane"));
-    findings.extend(expiry(readable(true), host.now, KUBELETS));
-    let unreadable = host.certificates.iter().filter_map(|(path, it)| {
-        Some(Finding::unchecked(&path.display().to_string(), it.why_unknown()?))
-    });
-    findings.extend(unreadable);
-    findings
+    let (mut kubelets, mut others, mut unreadable) = (Vec::new(), Vec::new(), Vec::new());
+    for (path, certificate) in &host.certificates {
+        let name = path.display().to_string();
+        match certificate {
+            Fact::Known(it) if path == Path::new(paths::KUBELET_CONF) => {
+                kubelets.push((format!("the kubelet's, in {name}"), it));
+            }
+            Fact::Known(it) => others.push((name, it)),
+            Fact::Unknown(why) => unreadable.push(unchecked(&name, why)),
+            Fact::Absent => {}
+        }
+    }
+    let others = expiry(others, host.now, &renew_on("this control plane"));
+    [others, expiry(kubelets, host.now, KUBELETS), unreadable].concat()
 }
 
 /// A kubelet renews by itself before the last tenth, so a short-lived certificate is judged by that.
 pub(crate) fn expiry<'a>(
-    certificates: impl Iterator<Item = (String, &'a Certificate)>,
+    certificates: impl IntoIterator<Item = (String, &'a Certificate)>,
     now: Timestamp,
     fix: &str,
-) -> Vec<Finding> {
+) -> Vec<Problem> {
     const NOTICE: SignedDuration = SignedDuration::from_hours(30 * 24);
     let (mut expired, mut expiring) = (Vec::new(), Vec::new());
     for (name, Certificate { not_before, not_after, .. }) in certificates {
@@ -282,13 +246,12 @@ pub(crate) fn expiry<'a>(
             _ => {}
         }
     }
-    let problem = |code: Code, summary: &str, lines: Vec<String>| {
-        (code, (!lines.is_empty()).then(|| Problem::new(code, summary).details(lines).next(fix)))
-    };
-    found([
-        problem(Code::CertificateExpired, "certificates have expired", expired),
-        problem(Code::CertificateExpiring, "certificates will soon expire", expiring),
-    ])
+    let mut problems = vec![
+        problem!(CertificateExpired, "certificates have expired").details(expired),
+        problem!(CertificateExpiring, "certificates will soon expire").details(expiring),
+    ];
+    problems.retain(|problem| !problem.details.is_empty());
+    problems.into_iter().map(|problem| problem.next(fix)).collect()
 }
 
 /// The kubelet reads every file in the directory, whatever its extension, and runs one pod of each
@@ -333,15 +296,15 @@ fn shadowed_manifests(host: &HostView) -> Vec<Finding> {
                 .any(|it| it.name() == pod.identity().1);
             let problem = problem.details(is_vital.then(|| "moving it restarts the pod".into()));
             let remedy = original.filter(|_| !is_vital).map(|_| Remedy::SetAside((*copy).clone()));
-            findings.push(Code::StaticPodShadowed.found(problem).fixed_by(remedy));
+            findings.push(Finding::new(problem, remedy));
         }
     }
     findings
 }
 
-fn pod_network(host: &HostView) -> Vec<Finding> {
+fn pod_network(host: &HostView) -> Option<Finding> {
     if let Some(why) = host.network.cni_files.why_unknown().or(host.runtime.why_unknown()) {
-        return vec![Finding::unchecked("the pod network", why)];
+        return Some(unchecked("the pod network", why).into());
     }
     let configs = host.network.cni_configs();
     let Some((used, others)) = configs.split_first() else {
@@ -354,10 +317,9 @@ fn pod_network(host: &HostView) -> Vec<Finding> {
             CniConfigMissing,
             "this host has no CNI config, so it runs only host-network pods"
         )
-        .detail(format!("{} has none", dir.display()));
-        return vec![Code::CniConfigMissing.found(problem.next(
-            "apply a pod network; if there is one, see why its pod on this node does not run",
-        ))];
+        .detail(format!("{} has none", dir.display()))
+        .next("apply a pod network; if there is one, see why its pod on this node does not run");
+        return Some(problem.into());
     };
     let pods = Vec::from_iter(
         host.sandboxes
@@ -377,18 +339,13 @@ fn pod_network(host: &HostView) -> Vec<Finding> {
         .next(format!(
             "move it away, then delete the pods that it gave addresses to: mv {stale} /root"
         ));
-        return vec![
-            Code::CniConfigShadowed
-                .found(problem)
-                .fixed_by(used.is_a_pod_networks().then(|| Remedy::SetAside(used.path.clone()))),
-        ];
+        let remedy = used.is_a_pod_networks().then(|| Remedy::SetAside(used.path.clone()));
+        return Some(Finding::new(problem, remedy));
     }
     let dirs = host.runtime.known().map_or(&[][..], |runtime| &runtime.cni_plugin_dirs);
     if dirs.is_empty() {
-        return vec![Finding::unchecked(
-            "the CNI plugins",
-            "the runtime does not report its plugin directories",
-        )];
+        let why = "the runtime does not report its plugin directories";
+        return Some(unchecked("the CNI plugins", why).into());
     }
     let wanted = used.network.iter().flat_map(|network| &network.plugins);
     let missing: Vec<_> = wanted
@@ -396,18 +353,14 @@ fn pod_network(host: &HostView) -> Vec<Finding> {
         .collect();
     let elsewhere =
         host.cni_plugins.iter().filter(|path| missing.iter().any(|name| path.ends_with(name)));
-    found([(
-        Code::CniPluginMissing,
-        (!missing.is_empty()).then(|| {
-            problem!(
-                CniPluginMissing,
-                "{} needs plugins that the runtime lacks: {}",
-                used.path.display(),
-                list(&missing)
-            )
-            .detail(format!("it looks in {}", list(dirs.iter().map(|dir| dir.display()))))
-            .details(elsewhere.map(|path| format!("there is {}", path.display())))
-            .next("install them there, or point the runtime's bin_dir at their directory")
-        }),
-    )])
+    let problem = problem!(
+        CniPluginMissing,
+        "{} needs plugins that the runtime lacks: {}",
+        used.path.display(),
+        list(&missing)
+    )
+    .detail(format!("it looks in {}", list(dirs.iter().map(|dir| dir.display()))))
+    .details(elsewhere.map(|path| format!("there is {}", path.display())))
+    .next("install them there, or point the runtime's bin_dir at their directory");
+    (!missing.is_empty()).then(|| problem.into())
 }

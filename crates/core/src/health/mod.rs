@@ -10,6 +10,7 @@ pub mod status;
 mod view;
 pub mod vitals;
 
+pub(crate) use finding::unchecked;
 pub use finding::{Finding, Remedy};
 pub use restart::Restarts;
 pub use slow::deserves_longer_timeout;

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::ClusterView;
 use crate::Fact;
-use crate::etcd::{Health, MemberId, Probed, quorum};
+use crate::etcd::{Health, MemberId, Probed, display_name, quorum};
 use crate::facts::{Node, Runs};
 use crate::kube::{Host, HostPort, KubernetesVersion, NodeName};
 
@@ -100,21 +100,13 @@ fn api(view: &ClusterView) -> Part {
         (false, true) => PartState::Unknown,
         (false, false) => PartState::Down,
     };
-    let planes = || {
-        view.api
-            .known()
-            .into_iter()
-            .flat_map(|api| &api.nodes)
-            .filter(|node| node.is_control_plane())
-    };
+    let planes = || view.nodes().iter().filter(|node| node.is_control_plane());
     let (healthy, total) = if view.servers.is_empty() {
         // From outside their network, their Nodes' state has to do.
         (planes().filter(|node| node.runs != Runs::None).count(), planes().count())
     } else {
-        (
-            view.servers.values().filter(|server| server.trouble.is_none()).count(),
-            view.servers.len(),
-        )
+        let ready = view.servers.values().filter(|server| server.trouble.is_none());
+        (ready.count(), view.servers.len())
     };
     Part { state, healthy, total, reason }
 }
@@ -129,9 +121,7 @@ fn etcd(view: &ClusterView) -> Part {
         Fact::Unknown(_) => PartState::Unknown,
     };
     let is_up = |probed: &&Probed| {
-        probed.is_healthy_voter()
-            || state == PartState::NoQuorum
-                && (!matches!(probed.health, Health::Unreachable(_)) || view.is_slow(probed))
+        probed.is_healthy_voter() || state == PartState::NoQuorum && is_reachable(view, probed)
     };
     Part {
         state,
@@ -139,6 +129,10 @@ fn etcd(view: &ClusterView) -> Part {
         total: voters().count(),
         reason: view.etcd.why_unknown().map(String::from),
     }
+}
+
+fn is_reachable(view: &ClusterView, probed: &Probed) -> bool {
+    !matches!(probed.health, Health::Unreachable(_)) || view.is_slow(probed)
 }
 
 /// How many failures the endpoint survives, and why.
@@ -163,29 +157,18 @@ fn weak_spot(view: &ClusterView) -> Option<(usize, String)> {
 fn rows(view: &ClusterView) -> Vec<Row> {
     let api = view.api.known();
     let members = view.etcd.known().map_or(&[][..], |etcd| &etcd.status.members);
-    let owners: Vec<_> = members
-        .iter()
-        .map(|probed| api.and_then(|api| api.node_of(&probed.member)).map(|node| &node.name))
-        .collect();
+    let owned = members.iter().filter_map(|probed| Some((api?.node_of(&probed.member)?, probed)));
+    let owned = Vec::from_iter(owned);
     let member_of = |name: &NodeName| {
-        members
-            .iter()
-            .zip(&owners)
-            .find(|(_, owner)| **owner == Some(name))
-            .map(|(probed, _)| probed)
+        owned.iter().find(|(owner, _)| owner.name == *name).map(|(_, probed)| *probed)
     };
-    let nodes = api.into_iter().flat_map(|api| &api.nodes);
+    let nodes = view.nodes().iter();
     let mut rows: Vec<_> = nodes.map(|node| row(view, Some(node), member_of(&node.name))).collect();
     let is_shown = |probed: &&Probed| {
         rows.iter().any(|row| row.etcd.as_ref().is_some_and(|member| member.id == probed.member.id))
     };
-    let loose = Vec::from_iter(
-        members
-            .iter()
-            .filter(|probed| !is_shown(probed))
-            .map(|probed| row(view, None, Some(probed))),
-    );
-    rows.extend(loose);
+    let loose = Vec::from_iter(members.iter().filter(|probed| !is_shown(probed)));
+    rows.extend(loose.into_iter().map(|probed| row(view, None, Some(probed))));
     rows.sort_by(|one, other| {
         (!one.control_plane, &one.name).cmp(&(!other.control_plane, &other.name))
     });
@@ -208,18 +191,10 @@ fn row(view: &ClusterView, node: Option<&Node>, probed: Option<&Probed>) -> Row 
         leader: etcd.status.leader == Some(member.id),
         learner: member.learner,
         healthy: *health == Health::Healthy,
-        reachable: !matches!(health, Health::Unreachable(_))
-            || probed.is_some_and(|it| view.is_slow(it)),
+        reachable: probed.is_some_and(|it| is_reachable(view, it)),
         database_bytes: etcd.stats.get(&member.id).map(|stats| stats.database_bytes),
     });
-    let unnamed = || {
-        probed.map(|probed| {
-            Some(probed.member.name.clone())
-                .filter(|name| !name.is_empty())
-                .or(of_member.map(|it| it.to_string()))
-                .unwrap_or(probed.member.id.to_string())
-        })
-    };
+    let unnamed = || probed.map(|probed| display_name(&probed.member));
     Row {
         name: node.map(|node| node.name.to_string()).or_else(unnamed).unwrap_or_default(),
         control_plane: probed.is_some() || node.is_some_and(Node::is_control_plane),

@@ -71,6 +71,11 @@ pub struct ServerView {
 }
 
 impl ClusterView {
+    /// Empty while the API does not answer.
+    pub fn nodes(&self) -> &[Node] {
+        self.api.known().map_or(&[], |api| &api.nodes)
+    }
+
     /// The addresses of the API servers that were found ready there.
     pub fn ready_apis(&self) -> BTreeSet<IpAddr> {
         let ready = self.servers.iter().filter(|(_, server)| server.trouble.is_none());
@@ -89,17 +94,12 @@ impl ClusterView {
             return Some(format!("the etcd member {} is {}", probed.member.label(), probed.health));
         }
         // A Node stops reporting while its own API server is down, and takes seconds to recover.
-        let nodes = self.api.known().into_iter().flat_map(|api| &api.nodes);
+        let nodes = self.nodes().iter();
         let mut others = nodes.filter(|node| node.is_control_plane() && Some(&node.name) != except);
         if let Some(node) = others.find(|node| node.runs == Runs::None) {
             return Some(format!("the Node {} is not Ready", node.name));
         }
-        let own = self
-            .api
-            .known()
-            .into_iter()
-            .flat_map(|api| &api.nodes)
-            .find(|it| Some(&it.name) == except);
+        let own = self.nodes().iter().find(|it| Some(&it.name) == except);
         let is_own = |address| own.is_some_and(|node| node.addresses.contains(&address));
         let mut others = self.servers.iter().filter(|(address, _)| !is_own(address.ip()));
         others.find_map(|(_, server)| server.trouble.clone())

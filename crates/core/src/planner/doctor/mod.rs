@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::agent::install::{self, InstallFacts};
 use crate::etcd::guard::Condition;
 use crate::etcd::{LockState, Member};
-use crate::health::{self, ClusterView, EtcdView, Finding, HostView, Remedy};
+use crate::health::{self, ClusterView, EtcdView, Finding, HostView, Remedy, unchecked};
 use crate::plan::{After, Plan, Task};
 use crate::step::api_endpoints::EndpointRemoval;
 use crate::step::{EtcdStep, FileStep, NodeStep};
@@ -33,9 +33,9 @@ pub struct DoctorFacts {
 
 /// Every finding, the most severe first. A view is absent where there is nothing of its kind.
 pub fn examine(cluster: &Fact<ClusterView>, host: &Fact<HostView>) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    findings.extend(cluster.why_unknown().map(|why| Finding::unchecked("the cluster", why)));
-    findings.extend(host.why_unknown().map(|why| Finding::unchecked("this host", why)));
+    let mut findings: Vec<Finding> = Vec::new();
+    findings.extend(cluster.why_unknown().map(|why| unchecked("the cluster", why).into()));
+    findings.extend(host.why_unknown().map(|why| unchecked("this host", why).into()));
     let own = host.known().filter(|host| host.name.is_some());
     findings.extend(cluster.known().into_iter().flat_map(|view| cluster::examine(view, own)));
     findings.extend(host.known().into_iter().flat_map(health::host::examine));
@@ -63,25 +63,22 @@ pub fn may_be_promoting(view: &ClusterView) -> bool {
 
 pub fn plan(facts: &DoctorFacts) -> Plan {
     let (cluster, host) = (facts.cluster.known(), facts.host.known());
+    let etcd = cluster.and_then(|cluster| cluster.etcd.known());
     let findings = facts.findings();
-    let remedies = || {
-        findings
-            .iter()
-            .filter_map(|finding| Some((finding.remedy.as_ref()?, &finding.problem.summary)))
-    };
     // A host that is in no cluster has no other remedy of its own.
-    let resets = remedies().any(|(remedy, _)| *remedy == Remedy::Reset);
+    let resets = findings.iter().any(|finding| finding.remedy == Some(Remedy::Reset));
     let mut plan =
         host.and_then(|host| host.reset.known()).filter(|_| resets).cloned().unwrap_or_default();
     let mut members = Vec::new();
-    for (remedy, why) in remedies() {
+    for Finding { remedy, problem, .. } in &findings {
+        let (Some(remedy), why) = (remedy, &problem.summary) else { continue };
         let step = match remedy {
             Remedy::SetAside(path) => host.map(|host| set_aside(path, host).into()),
             Remedy::DeleteStatusEntry(name) => cluster
                 .and_then(|cluster| cluster.api.known())
                 .map(|api| api.access.on_node(name, NodeStep::DeleteStatusEntry)),
             Remedy::RemoveMember(id) => {
-                members.push((*id, why));
+                members.extend(etcd.and_then(|etcd| Some((&etcd.status.member(*id)?.member, why))));
                 None
             }
             Remedy::InstallAgent | Remedy::Reset => None,
@@ -93,11 +90,7 @@ pub fn plan(facts: &DoctorFacts) -> Plan {
     {
         plan.warnings.push(format!("cannot install the agent: {}", problem.summary));
     }
-    if let Some((cluster, etcd)) = cluster.and_then(|it| Some((it, it.etcd.known()?))) {
-        let members: Vec<_> = members
-            .into_iter()
-            .filter_map(|(id, why)| Some((&etcd.status.member(id)?.member, why)))
-            .collect();
+    if let Some((cluster, etcd)) = cluster.zip(etcd) {
         let removed = remove_members(&mut plan, etcd, &members, &facts.hostname);
         let voters = members.iter().filter(|(member, _)| !member.learner);
         plan.then(&removed, voters.filter_map(|(member, _)| remove_endpoint(cluster, member)));

@@ -10,17 +10,20 @@ pub mod spec;
 mod startup;
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use jiff::{SignedDuration, Timestamp};
 pub use lost_nodes::{RecoveredCluster, names_of_lost};
-pub use others::{Other, Reachability, display_name, merge_members};
+use manifest::EtcdSettings;
+pub use others::{Other, Reachability, merge_members};
 
 use crate::Kept;
 use crate::config::Timeouts;
+pub use crate::etcd::display_name;
 use crate::etcd::{EtcdAccess, Identity};
-use crate::kube::{ApiAccess, CONTROLLERS, Component, Host, HostPort, paths};
+use crate::facts::Node;
+use crate::kube::{ApiAccess, CONTROLLERS, Component, CriSocket, Host, HostPort, NodeName, paths};
 use crate::plan::{After, Plan, Task};
 use crate::state::layout::EtcdOnDisk;
 use crate::state::recovery::Recovery;
@@ -94,6 +97,10 @@ pub struct LocalState {
 }
 
 impl LocalState {
+    fn nodes(&self) -> &[Node] {
+        self.recovered_cluster.as_ref().map_or(&[], |it| &it.nodes)
+    }
+
     pub fn stage(&self) -> Stage {
         self.progress.as_ref().map_or(Stage::Unmade, |progress| self.disk.stage(progress))
     }
@@ -131,7 +138,31 @@ struct PlanBuilder<'a> {
     etcd: Option<EtcdAccess>,
 }
 
-impl PlanBuilder<'_> {
+impl<'a> PlanBuilder<'a> {
+    fn new(
+        local: &'a LocalState,
+        node: &NodeName,
+        api: SocketAddr,
+        socket: &CriSocket,
+        etcd: EtcdSettings,
+        archive: Option<Timestamp>,
+    ) -> Self {
+        let progress = local.progress.clone().unwrap_or_else(|| Recovery {
+            started: local.now,
+            archive,
+            kubelet_keys_created: local.kubelet_keys_created,
+            node: node.clone(),
+            api,
+            cri_socket: socket.clone(),
+            data_dir: etcd.data_dir.clone(),
+            lost: Vec::new(),
+            rebuilt: None,
+        });
+        let staging =
+            Staging { data_dir: etcd.data_dir, socket: socket.clone(), image: etcd.image };
+        Self { local, progress, staging, etcd: etcd.access }
+    }
+
     fn task(&self, step: impl Into<Step>) -> Task {
         Task::new(self.progress.command(), step)
     }
@@ -187,11 +218,7 @@ impl PlanBuilder<'_> {
     /// The new data has the lost API servers' leases, and etcd restarts each one's TTL.
     fn remove_endpoints(&self) -> Option<Step> {
         let Recovery { lost, node: own, api, started, .. } = &self.progress;
-        let nodes = self
-            .local
-            .recovered_cluster
-            .iter()
-            .flat_map(|recovered_cluster| &recovered_cluster.nodes);
+        let nodes = self.local.nodes().iter();
         let others = nodes.filter(|node| node.is_control_plane() && node.name != *own);
         // A resumed run may find control planes that have joined since.
         let (new, old): (Vec<_>, Vec<_>) = others.partition(|node| node.created > Some(*started));

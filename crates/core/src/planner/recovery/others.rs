@@ -3,7 +3,7 @@
 
 use crate::base::words::list;
 use crate::etcd::quorum::majority;
-use crate::etcd::{Member, Port};
+use crate::etcd::{Member, Port, display_name};
 use crate::state::recovery::{HostState, Lost};
 use crate::{Code, Problem, problem};
 
@@ -41,15 +41,6 @@ impl Reachability {
             None if etcd.is_empty() => Self::Unreachable("it has no address".into()),
             None => Self::Stopped,
         }
-    }
-}
-
-/// What an operator calls a member. One that is not running may be known only by its address.
-pub fn display_name(member: &Member) -> String {
-    match (member.name.as_str(), member.address()) {
-        ("", Some(address)) => address.to_string(),
-        ("", None) => member.id.to_string(),
-        (name, _) => name.to_owned(),
     }
 }
 

@@ -13,7 +13,7 @@ use crate::etcd::Member;
 use crate::kube::{Component, CriSocket, HostPort, NodeName, paths};
 use crate::plan::Plan;
 use crate::state::recovery::Recovery;
-use crate::step::{AgentStep, FileStep, KubeletStep, RecoveryStep, RolloutStep, Staging};
+use crate::step::{AgentStep, FileStep, KubeletStep, RecoveryStep, RolloutStep};
 use crate::{Code, Problem, Refusal, Secret, problem};
 
 const FROM_ARCHIVE: &str = "run this on another survivor; if there is none: kubetide restore FILE";
@@ -153,21 +153,9 @@ fn has_old_data(local: &LocalState) -> bool {
 fn builder(facts: &RecoverFacts) -> Result<PlanBuilder<'_>, Problem> {
     let local = &facts.local;
     let etcd = Manifest::parse(Component::Etcd, facts.manifest.expose())?.etcd_settings()?;
-    let mut progress = local.progress.clone().unwrap_or_else(|| Recovery {
-        started: local.now,
-        archive: None,
-        kubelet_keys_created: local.kubelet_keys_created,
-        node: facts.node.clone(),
-        api: facts.api,
-        cri_socket: facts.socket.clone(),
-        data_dir: etcd.data_dir.clone(),
-        lost: Vec::new(),
-        rebuilt: None,
-    });
-    progress.rebuilt.take_if(|_| local.stage() == Stage::Unmade);
-    let staging =
-        Staging { data_dir: etcd.data_dir, socket: facts.socket.clone(), image: etcd.image };
-    Ok(PlanBuilder { local, progress, staging, etcd: etcd.access })
+    let mut builder = PlanBuilder::new(local, &facts.node, facts.api, &facts.socket, etcd, None);
+    builder.progress.rebuilt.take_if(|_| local.stage() == Stage::Unmade);
+    Ok(builder)
 }
 
 /// Whether there is anything to recover from, and this is the host to do it on.

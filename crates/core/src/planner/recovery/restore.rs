@@ -13,7 +13,7 @@ use crate::planner::agent::{self, AgentFacts, Server};
 use crate::planner::setup::preflight::Preflight;
 use crate::planner::setup::{self, SetupFacts};
 use crate::state::recovery::Recovery;
-use crate::step::{FileStep, KubeletStep, RecoveryStep, Staging};
+use crate::step::{FileStep, KubeletStep, RecoveryStep};
 use crate::{Code, Problem, Refusal, problem, state};
 
 /// On a host that is in no cluster, an earlier cluster's would mislead the kubelet.
@@ -157,20 +157,8 @@ pub fn is_live(facts: &RestoreFacts) -> bool {
 }
 
 fn builder<'a>(spec: &RestoreSpec, local: &'a LocalState) -> PlanBuilder<'a> {
-    let (data_dir, socket) = (spec.etcd.data_dir.clone(), spec.node.cri_socket.clone());
-    let progress = local.progress.clone().unwrap_or_else(|| Recovery {
-        started: local.now,
-        archive: Some(spec.archive.index.created),
-        kubelet_keys_created: local.kubelet_keys_created,
-        node: spec.node.name.clone(),
-        api: spec.api,
-        cri_socket: socket.clone(),
-        data_dir: data_dir.clone(),
-        lost: Vec::new(),
-        rebuilt: None,
-    });
-    let staging = Staging { data_dir, socket, image: spec.etcd.image.clone() };
-    PlanBuilder { local, progress, staging, etcd: spec.etcd.access.clone() }
+    let (node, archive) = (&spec.node, Some(spec.archive.index.created));
+    PlanBuilder::new(local, &node.name, spec.api, &node.cri_socket, spec.etcd.clone(), archive)
 }
 
 /// The manifests come first, so that nothing starts on what is half replaced.

@@ -29,7 +29,7 @@ pub(super) fn extend(
     let RestoreSpec { cluster, api, timeouts, .. } = spec;
     let host = &as_it_will_be(plan, spec, facts);
     let mut node = agent::pin_node_address(&spec.node, api.ip(), &spec.agent, &host.machine);
-    node.taints = taints(&node, facts.local.recovered_cluster.as_ref().map_or(&[], |it| &it.nodes));
+    node.taints = taints(&node, facts.local.nodes());
     let (patches, ca_file) = (&Patches::default(), spec.ca_file());
     let shared = host.adopt_cgroup_driver(&spec.kubelet, &mut Vec::new());
     let kubelet = &kubelet::for_node(&shared, &host.profile, patches)?;
