@@ -11,7 +11,7 @@ use crate::kube::{
 };
 use crate::plan::{After, Plan, Task};
 use crate::step::{ClusterStep, NodeStep, Overrides, Step};
-use crate::{Code, Problem, Refusal};
+use crate::{Code, Problem, Refusal, problem};
 
 const PHASE: &str = "apply";
 
@@ -98,15 +98,9 @@ pub fn predict(
 
     let unmanaged: Vec<_> = running.iter().filter(|pod| pod.controller.is_none()).collect();
     if !unmanaged.is_empty() && !overrides.delete_unmanaged_pods {
-        let summary = format!(
-            "no controller would recreate {}: {}",
-            count(unmanaged.len(), "pod"),
-            some_of(unmanaged)
-        );
-        blockers.push(
-            Problem::new(Code::DrainBlocked, summary)
-                .next("move them, or pass --delete-unmanaged-pods"),
-        );
+        let (number, names) = (count(unmanaged.len(), "pod"), some_of(unmanaged));
+        let problem = problem!(DrainBlocked, "no controller would recreate {number}: {names}");
+        blockers.push(problem.next("move them, or pass --delete-unmanaged-pods"));
     }
     let budgets = if overrides.ignore_disruption_budgets { &[] } else { budgets };
     let next = "change the budget or add replicas, or pass --ignore-disruption-budgets";

@@ -42,11 +42,8 @@ impl ListedHost<'_> {
         } else {
             node.is_silent.then_some("its kubelet has stopped posting node status")?
         };
-        Some(
-            Problem::new(Code::Unhealthy, text)
-                .of(&self.host.target)
-                .next("run there: kubetide doctor"),
-        )
+        let problem = Problem::new(Code::Unhealthy, text).of(&self.host.target);
+        Some(problem.next("run there: kubetide doctor"))
     }
 
     pub fn is_at(&self, MemberReport { member, .. }: &MemberReport) -> bool {

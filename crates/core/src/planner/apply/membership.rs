@@ -3,8 +3,8 @@
 use super::inventory::{ListedHost, UnlistedNode};
 use super::{PlanBuilder, check_has_endpoint, in_cluster, names};
 use crate::config::hosts::Role;
-use crate::fleet::{ClusterReport, Stage};
-use crate::kube::{Host, HostPort};
+use crate::fleet::Stage;
+use crate::kube::{Host, HostPort, NodeName};
 use crate::plan::After;
 use crate::step::{ClusterOrder, HostOrder};
 use crate::{Fact, Kept, Problem, problem};
@@ -18,33 +18,25 @@ impl<'a> PlanBuilder<'a> {
         self.hosts.iter().copied().filter(is_new).collect()
     }
 
-    pub(super) fn check_membership(
-        &mut self,
-        cluster: &ClusterReport,
-        unlisted: &[UnlistedNode],
-        endpoint: Option<HostPort>,
-    ) -> Result<(), Problem> {
+    fn is_unlisted(&self, name: &NodeName) -> bool {
+        self.unlisted.iter().any(|it| it.name == *name)
+    }
+
+    pub(super) fn check_membership(&mut self, endpoint: Option<HostPort>) -> Result<(), Problem> {
+        let unlisted = self.unlisted;
         let adds_plane = !self.newcomers(Role::ControlPlane).is_empty();
         check_has_endpoint(adds_plane, endpoint.is_some())?;
-        let has_listed_name = |it: &&UnlistedNode| {
-            it.word.is_some() && self.hosts.iter().any(|listed| *listed.name() == it.name)
-        };
+        let has_listed_name = |it: &&UnlistedNode| it.word.is_some() && self.is_listed(&it.name);
         if let Some(UnlistedNode { name, .. }) =
             unlisted.iter().filter(has_listed_name).find(|it| !it.is_dead)
         {
             return Err(problem!(Conflict, "another machine is running as the node {name}")
                 .next("give the new host another name"));
         }
-        if let Some(name) =
-            self.apply.powered_off.iter().find(|name| unlisted.iter().all(|it| it.name != **name))
+        if let Some(name) = self.apply.powered_off.iter().find(|name| !self.is_unlisted(name))
+            && (self.is_listed(name) || self.cluster.node(name).is_some())
         {
-            let is_listed = self.hosts.iter().any(|listed| listed.name() == name);
-            if is_listed || cluster.node(name).is_some() {
-                return Err(problem!(
-                    Usage,
-                    "--powered-off names {name}, which is not being removed"
-                ));
-            }
+            return Err(problem!(Usage, "--powered-off names {name}, which is not being removed"));
         }
         let has_endpoint = |it: &&UnlistedNode| {
             let own = it.target.as_ref().map(|target| Host::Ip(target.address));
@@ -81,14 +73,9 @@ impl<'a> PlanBuilder<'a> {
     }
 
     /// The old etcd members of reinstalled hosts count as dead, and need no `--prune`.
-    pub(super) fn remove_dead(
-        &mut self,
-        after: &After,
-        cluster: &ClusterReport,
-        unlisted: &[UnlistedNode],
-    ) -> After {
-        let mut done = after.clone();
-        for listed in self.hosts.iter().filter(|listed| listed.report.stage == Stage::Blank) {
+    pub(super) fn remove_dead(&mut self, after: &After) -> After {
+        let (cluster, mut done) = (self.cluster, after.clone());
+        for listed in self.hosts_at(Stage::Blank) {
             for old in cluster.members.iter().filter(|old| listed.is_at(old) && !old.is_healthy) {
                 let (name, word) = (listed.name().clone(), old.member.id.to_string());
                 let overrides = self.apply.overrides.clone();
@@ -98,21 +85,17 @@ impl<'a> PlanBuilder<'a> {
                     .then(&done, [in_cluster(order).because("the host at its address is blank")]);
             }
         }
-        let is_back = |name: &&_| unlisted.iter().all(|it| it.name != **name);
-        for name in cluster.departures.keys().filter(is_back).cloned() {
-            self.plan.then(
-                &After::START,
-                [in_cluster(ClusterOrder::NoteDeparture { name, address: None })],
-            );
-        }
-        for unlisted_node in self.leaving(unlisted, Role::ControlPlane, true) {
-            done = self.depart(&done, cluster, unlisted_node);
+        let back = cluster.departures.keys().filter(|name| !self.is_unlisted(name)).cloned();
+        let notes = back.map(|name| ClusterOrder::NoteDeparture { name, address: None });
+        self.plan.then(&After::START, Vec::from_iter(notes.map(in_cluster)));
+        for unlisted_node in self.leaving(Role::ControlPlane, true) {
+            done = self.depart(&done, unlisted_node);
         }
         // A dead worker holds nothing up, unless a new host needs its name.
         let mut all = done.clone();
-        for unlisted_node in self.leaving(unlisted, Role::Worker, true) {
-            let gone = self.depart(&done, cluster, unlisted_node);
-            if self.hosts.iter().any(|listed| *listed.name() == unlisted_node.name) {
+        for unlisted_node in self.leaving(Role::Worker, true) {
+            let gone = self.depart(&done, unlisted_node);
+            if self.is_listed(&unlisted_node.name) {
                 all = all.and(&gone);
             }
         }
@@ -120,14 +103,10 @@ impl<'a> PlanBuilder<'a> {
     }
 
     /// Old workers go last, when their pods have somewhere to go.
-    pub(super) fn replace(
-        &mut self,
-        after: &After,
-        cluster: &ClusterReport,
-        unlisted: &[UnlistedNode],
-    ) {
+    pub(super) fn replace(&mut self, after: &After) {
+        let cluster = self.cluster;
         let [old_planes, old_workers] =
-            [Role::ControlPlane, Role::Worker].map(|role| self.leaving(unlisted, role, false));
+            [Role::ControlPlane, Role::Worker].map(|role| self.leaving(role, false));
         let has_network = cluster.nodes.iter().any(|node| node.ready);
         let await_ready =
             |builder: &mut Self, joined: &After, listed: ListedHost, is_successor: bool| {
@@ -136,7 +115,7 @@ impl<'a> PlanBuilder<'a> {
             };
         // An earlier run may have ended between a join and this wait.
         let (mut planes_ready, mut workers_ready) = (after.clone(), after.clone());
-        for listed in self.hosts.clone().into_iter().filter(|it| it.report.stage == Stage::Member) {
+        for listed in self.hosts_at(Stage::Member) {
             let (point, old) = match listed.host.role {
                 Role::ControlPlane => (&mut planes_ready, &old_planes),
                 Role::Worker => (&mut workers_ready, &old_workers),
@@ -153,38 +132,26 @@ impl<'a> PlanBuilder<'a> {
         let surplus = old_planes.len().saturating_sub(new_planes.len());
         let mut old_planes = old_planes.into_iter();
         for old in old_planes.by_ref().take(surplus) {
-            planes_ready = self.depart(&planes_ready, cluster, old);
+            planes_ready = self.depart(&planes_ready, old);
         }
         for listed in new_planes {
             planes_ready = self.join(&planes_ready, listed, cluster.port);
             if let Some(old) = old_planes.next() {
                 let ready = await_ready(self, &planes_ready, listed, true);
-                planes_ready = self.depart(&ready, cluster, old);
+                planes_ready = self.depart(&ready, old);
             }
         }
         old_workers
             .into_iter()
-            .fold(planes_ready.and(&workers_ready), |done, old| self.depart(&done, cluster, old));
+            .fold(planes_ready.and(&workers_ready), |done, old| self.depart(&done, old));
     }
 
-    fn leaving<'s>(
-        &self,
-        unlisted: &'s [UnlistedNode],
-        role: Role,
-        dead: bool,
-    ) -> Vec<&'s UnlistedNode> {
-        unlisted
-            .iter()
-            .filter(|it| self.apply.prune && it.role == role && it.is_dead == dead)
-            .collect()
+    fn leaving(&self, role: Role, dead: bool) -> Vec<&'a UnlistedNode> {
+        let is_due = |it: &&UnlistedNode| self.apply.prune && it.role == role && it.is_dead == dead;
+        self.unlisted.iter().filter(is_due).collect()
     }
 
-    fn depart(
-        &mut self,
-        after: &After,
-        cluster: &ClusterReport,
-        unlisted_node: &UnlistedNode,
-    ) -> After {
+    fn depart(&mut self, after: &After, unlisted_node: &UnlistedNode) -> After {
         let UnlistedNode { name, word, .. } = unlisted_node;
         let overrides = self.apply.overrides_for(name);
         let why = if unlisted_node.is_dead {
@@ -199,7 +166,7 @@ impl<'a> PlanBuilder<'a> {
         });
         let note =
             |address| in_cluster(ClusterOrder::NoteDeparture { name: name.clone(), address });
-        let is_noted = cluster.departures.contains_key(name);
+        let is_noted = self.cluster.departures.contains_key(name);
         let host = unlisted_node.host(self.facts);
         if let (Fact::Unknown(why), Some(target)) = (&host, &unlisted_node.target) {
             self.plan.warnings.push(format!(

@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
 
-use inventory::ListedHost;
+use inventory::{ListedHost, UnlistedNode};
 use upgrade::{Backlog, is_behind};
 
 use crate::base::words::{list, some_of};
@@ -103,10 +103,14 @@ pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
     let stored = cluster.and_then(|cluster| cluster.stored.read().ok());
     let version = apply.file.version.clone().or(stored.map(|it| it.kubernetes_version));
     let version = version.or_else(|| first_control_plane(&hosts)?.report.kubelet_version.clone());
-    let mut builder = PlanBuilder { plan, apply, facts, hosts, installed, version };
-    match facts.cluster.known() {
-        Some(cluster) => builder.update(&restored, cluster)?,
-        None => builder.create()?,
+    let empty = ClusterReport::default();
+    let (hosts, cluster) = (&hosts[..], cluster.unwrap_or(&empty));
+    let unlisted = &inventory::unlisted(&apply.file, hosts, cluster);
+    let mut builder =
+        PlanBuilder { plan, apply, facts, hosts, cluster, unlisted, installed, version };
+    match facts.cluster.is_known() {
+        true => builder.update(&restored)?,
+        false => builder.create()?,
     }
     Ok(builder.plan)
 }
@@ -165,16 +169,27 @@ struct PlanBuilder<'a> {
     plan: Plan,
     apply: &'a Apply,
     facts: &'a ApplyFacts,
-    hosts: Vec<ListedHost<'a>>,
+    hosts: &'a [ListedHost<'a>],
+    /// Empty if it has yet to be created.
+    cluster: &'a ClusterReport,
+    unlisted: &'a [UnlistedNode],
     /// The point at which each host that lacked the binary has it.
     installed: BTreeMap<NodeName, After>,
     /// What the cluster is to run.
     version: Option<KubernetesVersion>,
 }
 
-impl PlanBuilder<'_> {
+impl<'a> PlanBuilder<'a> {
+    fn is_listed(&self, name: &NodeName) -> bool {
+        self.hosts.iter().any(|listed| listed.name() == name)
+    }
+
+    fn hosts_at(&self, stage: Stage) -> impl Iterator<Item = ListedHost<'a>> + use<'a> {
+        self.hosts.iter().copied().filter(move |listed| listed.report.stage == stage)
+    }
+
     fn create(&mut self) -> Result<(), Problem> {
-        let (file, Some(first)) = (&self.apply.file, first_control_plane(&self.hosts)) else {
+        let (file, Some(first)) = (&self.apply.file, first_control_plane(self.hosts)) else {
             return Ok(());
         };
         let endpoint = &file.fresh.cluster.control_plane_endpoint;
@@ -186,8 +201,7 @@ impl PlanBuilder<'_> {
         let up = self.apply_objects(&created, self.apply.objects.clone());
 
         let (port, mut whole) = (file.fresh.api.port(), up.clone());
-        for listed in self.hosts.clone().into_iter().filter(|listed| listed.name() != first.name())
-        {
+        for listed in self.hosts.iter().copied().filter(|listed| listed.name() != first.name()) {
             match listed.host.role {
                 Role::ControlPlane => whole = self.join(&whole, listed, port),
                 Role::Worker => drop(self.join(&up, listed, port)),
@@ -196,28 +210,26 @@ impl PlanBuilder<'_> {
         Ok(())
     }
 
-    fn update(&mut self, restored: &After, cluster: &ClusterReport) -> Result<(), Refusal> {
-        let unlisted = inventory::unlisted(&self.apply.file, &self.hosts, cluster);
-        let backlog = Backlog::of(self.apply, &self.hosts, cluster)?;
+    fn update(&mut self, restored: &After) -> Result<(), Refusal> {
+        let cluster = self.cluster;
+        let backlog = Backlog::of(self.apply, self.hosts, cluster)?;
         let desired = rollout::DesiredState::of(self.apply, cluster)?;
-        self.check_membership(cluster, &unlisted, desired.change.wanted.endpoint())?;
+        self.check_membership(desired.change.wanted.endpoint())?;
         if !self.hosts.iter().any(|listed| listed.report.has_joined()) {
             self.plan.warnings.push(format!(
                 "no host of the file is in a cluster, but its endpoint leads to that of {}",
                 some_of(cluster.nodes.iter().map(|node| &node.name))
             ));
         }
-        for listed in
-            self.hosts.clone().into_iter().filter(|listed| listed.report.stage == Stage::Member)
-        {
+        for listed in self.hosts_at(Stage::Member) {
             self.label(&After::START, listed, Some(cluster));
         }
         let due = cluster.due_objects.iter().filter_map(|index| self.apply.objects.get(*index));
         let supplied = self.apply_objects(restored, due.cloned().collect());
-        let removed = self.remove_dead(restored, cluster, &unlisted);
-        let rolled = self.roll(&supplied.and(&removed), cluster, &unlisted, &desired)?;
-        self.replace(&rolled, cluster, &unlisted);
-        self.upgrade(&backlog, cluster, &unlisted)
+        let removed = self.remove_dead(restored);
+        let rolled = self.roll(&supplied.and(&removed), &desired)?;
+        self.replace(&rolled);
+        self.upgrade(&backlog)
     }
 
     /// Adds an order for a host, once that has the binary.
@@ -282,6 +294,6 @@ fn check_has_endpoint(is_needed: bool, is_there: bool) -> Result<(), Problem> {
     ))
 }
 
-fn names<'a>(unlisted: impl IntoIterator<Item = &'a inventory::UnlistedNode>) -> String {
+fn names<'a>(unlisted: impl IntoIterator<Item = &'a UnlistedNode>) -> String {
     list(unlisted.into_iter().map(|unlisted_node| &unlisted_node.name))
 }

@@ -133,11 +133,8 @@ fn edited(
         return Ok(None);
     }
     let named = |problem: Problem| problem.of(path.display());
-    let file = facts
-        .node
-        .files
-        .get(path)
-        .ok_or_else(|| named(problem!(NotFound, "there is no such file")))?;
+    let missing = || named(problem!(NotFound, "there is no such file"));
+    let file = facts.node.files.get(path).ok_or_else(missing)?;
     let current = yaml::parse(file.contents.expose()).map_err(named)?;
     let merged = merge::carry(old, new, &current);
     let contents = Secret::new(yaml::to_string(&merged));

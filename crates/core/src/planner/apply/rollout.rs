@@ -107,20 +107,13 @@ fn check_outage(planes: usize, change: &Change) -> Result<Option<String>, Proble
 type Member<'a> = (&'a Target, &'a HostReport);
 
 impl PlanBuilder<'_> {
-    pub(super) fn roll(
-        &mut self,
-        after: &After,
-        cluster: &ClusterReport,
-        unlisted: &[UnlistedNode],
-        desired: &DesiredState,
-    ) -> Result<After, Problem> {
+    pub(super) fn roll(&mut self, after: &After, desired: &DesiredState) -> Result<After, Problem> {
+        let (facts, unlisted) = (self.facts, self.unlisted);
         if !self.apply.prune {
             check_none_is_missed(unlisted, &desired.change)?;
         }
-        let (facts, hosts) = (self.facts, self.hosts.clone());
-        let mut members =
-            Vec::from_iter(hosts.iter().map(|listed| (&listed.host.target, listed.report)));
-        members.retain(|(_, report)| report.stage == Stage::Member);
+        let listed = self.hosts_at(Stage::Member);
+        let mut members = Vec::from_iter(listed.map(|listed| (&listed.host.target, listed.report)));
         let living = || unlisted.iter().filter(|it| !it.is_dead);
         let planes = members.iter().filter(|(_, report)| report.is_control_plane).count()
             + living().filter(|it| it.role == Role::ControlPlane).count();
@@ -135,26 +128,20 @@ impl PlanBuilder<'_> {
                 .warnings
                 .push(format!("these nodes keep the old endpoint: {}", names(living())));
         }
-        let installed = self.install_agents(after, cluster, &members, &desired.agent);
-        let switched = self.switch(&installed, cluster, &members, desired);
+        let installed = self.install_agents(after, &members, &desired.agent);
+        let switched = self.switch(&installed, &members, desired);
         Ok(self.reconfigure(&switched, planes > 1, &members, &desired.change))
     }
 
     /// A standby agent is part of a manual cutover, and is left alone.
-    fn install_agents(
-        &mut self,
-        after: &After,
-        cluster: &ClusterReport,
-        members: &[Member],
-        wanted: &AgentConfig,
-    ) -> After {
+    fn install_agents(&mut self, after: &After, members: &[Member], wanted: &AgentConfig) -> After {
         let is_due = |(target, report): &&Member| {
-            let is_staying = self.hosts.iter().any(|listed| *listed.name() == target.name);
+            let is_staying = self.is_listed(&target.name);
             let lacks = report.agent.as_ref().is_none_or(|it| !it.standby && it.cluster != *wanted);
             wanted.is_wanted()
                 && report.is_control_plane
                 && lacks
-                && (is_staying || cluster.agent != *wanted)
+                && (is_staying || self.cluster.agent != *wanted)
         };
         let due = Vec::from_iter(members.iter().filter(is_due));
         due.into_iter().fold(after.clone(), |done, (target, _)| {
@@ -162,13 +149,7 @@ impl PlanBuilder<'_> {
         })
     }
 
-    fn switch(
-        &mut self,
-        after: &After,
-        cluster: &ClusterReport,
-        members: &[Member],
-        desired: &DesiredState,
-    ) -> After {
+    fn switch(&mut self, after: &After, members: &[Member], desired: &DesiredState) -> After {
         let (Some(endpoint), mut done) = (desired.change.stored.endpoint(), after.clone()) else {
             return after.clone();
         };
@@ -180,7 +161,7 @@ impl PlanBuilder<'_> {
             done = self.order(&done, target, HostOrder::AddName(endpoint.clone()), None);
         }
         for (target, _) in members {
-            if is_new || cluster.node(&target.name).is_some_and(|node| node.is_switching) {
+            if is_new || self.cluster.node(&target.name).is_some_and(|node| node.is_switching) {
                 done = self.order(&done, target, HostOrder::SetEndpoint(endpoint.clone()), None);
             }
         }

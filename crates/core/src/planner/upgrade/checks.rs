@@ -8,7 +8,7 @@ use crate::facts::Runs;
 use crate::health::checks::{FIRST_TO_REFUSE_CGROUP_V1, is_ignored, version_skew};
 use crate::kube::paths;
 use crate::node::edits;
-use crate::{Code, Problem, problem};
+use crate::{Problem, problem};
 
 pub const IMAGE_PULL: &str = "ImagePull";
 
@@ -68,8 +68,7 @@ impl Findings {
     }
 
     fn edits(&mut self, goal: &Goal, changes: &Changes) {
-        let edited = changes.manifests.iter().filter(|it| it.differs && !it.edits.is_empty());
-        for change in edited {
+        for change in changes.edited() {
             let path = change.component.manifest_path();
             let lines = change.edits.iter().map(ToString::to_string);
             let problem = problem!(
@@ -112,11 +111,9 @@ impl Findings {
         if config.image_pull_policy == PullPolicy::Never {
             let missing = goal.images(changes).into_iter().filter(|it| !facts.images.contains(it));
             named.extend(missing.map(|image| {
-                let problem = format!("{image} is missing, and imagePullPolicy is Never");
-                (
-                    IMAGE_PULL,
-                    Problem::new(Code::ImageUnavailable, problem).next("load it into the runtime"),
-                )
+                let problem =
+                    problem!(ImageUnavailable, "{image} is missing, and imagePullPolicy is Never");
+                (IMAGE_PULL, problem.next("load it into the runtime"))
             }));
         }
         named.extend(cgroup_v1(goal).map(|problem| ("SystemVerification", problem)));

@@ -1,6 +1,6 @@
 //! Which etcd version a member may be upgraded to, and whether it may be rolled back.
 
-use super::skew::release;
+use super::skew::{minor, release};
 use crate::base::words::list;
 use crate::etcd::{LocalMember, quorum};
 use crate::kube::KubernetesVersion;
@@ -20,10 +20,6 @@ pub struct Hop {
 
 fn version_of(tag: &str) -> Option<KubernetesVersion> {
     tag.parse().ok().as_ref().map(release)
-}
-
-fn minor(version: &KubernetesVersion) -> (u32, u32) {
-    (version.major(), version.minor())
 }
 
 /// The next image on the way from the tag `current` to `wanted`.

@@ -36,7 +36,7 @@ pub fn follow(plan: &mut Plan, after: &After, goal: &Goal) -> Result<(), Problem
     let phase = if is_last { "post-upgrade" } else { PHASE };
     done = plan.in_sequence(&done, phase, without_flags(goal, &dropped));
     done = plan.in_sequence(&done, PHASE, without_annotation(goal));
-    plan.in_sequence(&done, "kubeconfig", to_own_api_server(goal));
+    plan.in_sequence(&done, "kubeconfig", to_own_api_server(goal).unwrap_or_default());
     Ok(())
 }
 
@@ -89,10 +89,8 @@ fn rewritten(path: impl AsRef<Path>, like: &SavedFile, text: String) -> Step {
 }
 
 /// Neither flag's value can hold a space or a quote, so the rest of the text is left as it is.
-fn without_flags(goal: &Goal, flags: &[&str]) -> Vec<Step> {
-    let Some(file) = goal.facts.node.files.get(Path::new(paths::KUBELET_FLAGS)) else {
-        return Vec::new();
-    };
+fn without_flags(goal: &Goal, flags: &[&str]) -> Option<Step> {
+    let file = goal.facts.node.files.get(Path::new(paths::KUBELET_FLAGS))?;
     let mut text = file.contents.expose().to_owned();
     for flag in flags {
         while let Some(start) = text.find(&format!("{flag}=")) {
@@ -104,9 +102,7 @@ fn without_flags(goal: &Goal, flags: &[&str]) -> Vec<Step> {
             };
         }
     }
-    Vec::from_iter(
-        (text != file.contents.expose()).then(|| rewritten(paths::KUBELET_FLAGS, file, text)),
-    )
+    (text != file.contents.expose()).then(|| rewritten(paths::KUBELET_FLAGS, file, text))
 }
 
 fn without_annotation(goal: &Goal) -> Option<Step> {
@@ -121,25 +117,21 @@ fn without_annotation(goal: &Goal) -> Option<Step> {
 }
 
 /// A control plane's kubelet is upgraded with it, and must not talk to an older API server.
-fn to_own_api_server(goal: &Goal) -> Vec<Step> {
-    let steps = || {
-        let own = HostPort::from(
-            goal.facts.node.api.filter(|_| goal.cluster.release().kubelet_local_mode)?,
-        );
-        let file = goal.facts.node.files.get(Path::new(paths::KUBELET_CONF))?;
-        let kubeconfig = Kubeconfig::parse(file.contents.expose()).ok()?;
-        let server = HostPort::from_url(kubeconfig.server()).ok()?;
-        if server == own || goal.cluster.control_plane_endpoint != Some(server) {
-            return None;
-        }
-        let contents = kubeconfig.with_server(&own.url()).to_yaml();
-        let restart = RolloutStep::RestartKubelet {
-            health_url: kubelet::health_url(&goal.live.kubelet),
-            node: None,
-            limit: goal.upgrade.config.timeouts.kubelet_health_check,
-        };
-        let file = SavedFile { mode: file.mode, contents };
-        Some(vec![FileStep::write(paths::KUBELET_CONF, &file).into(), restart.into()])
+fn to_own_api_server(goal: &Goal) -> Option<Vec<Step>> {
+    let own =
+        HostPort::from(goal.facts.node.api.filter(|_| goal.cluster.release().kubelet_local_mode)?);
+    let file = goal.facts.node.files.get(Path::new(paths::KUBELET_CONF))?;
+    let kubeconfig = Kubeconfig::parse(file.contents.expose()).ok()?;
+    let server = HostPort::from_url(kubeconfig.server()).ok()?;
+    if server == own || goal.cluster.control_plane_endpoint != Some(server) {
+        return None;
+    }
+    let contents = kubeconfig.with_server(&own.url()).to_yaml();
+    let restart = RolloutStep::RestartKubelet {
+        health_url: kubelet::health_url(&goal.live.kubelet),
+        node: None,
+        limit: goal.upgrade.config.timeouts.kubelet_health_check,
     };
-    steps().unwrap_or_default()
+    let file = SavedFile { mode: file.mode, contents };
+    Some(vec![FileStep::write(paths::KUBELET_CONF, &file).into(), restart.into()])
 }

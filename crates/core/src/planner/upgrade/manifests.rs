@@ -43,31 +43,34 @@ pub struct Change {
 }
 
 impl Changes {
+    pub(super) fn changed(&self) -> impl Iterator<Item = &Change> {
+        self.manifests.iter().filter(|change| change.differs)
+    }
+
+    pub(super) fn edited(&self) -> impl Iterator<Item = &Change> {
+        self.changed().filter(|change| !change.edits.is_empty())
+    }
+
     pub fn any(&self) -> bool {
-        self.manifests.iter().any(|change| change.differs)
+        self.changed().next().is_some()
     }
 
     pub fn restarts(&self, component: Component) -> bool {
-        self.manifests.iter().any(|change| change.component == component && change.differs)
+        self.changed().any(|change| change.component == component)
     }
 
     pub(super) fn is_only_etcd(&self) -> bool {
-        let changed = self.manifests.iter().filter(|change| change.differs);
-        changed.map(|change| change.component).eq([Component::Etcd])
+        self.changed().map(|change| change.component).eq([Component::Etcd])
     }
 
     /// Each manifest that is to change and has edits, and those in one line.
     pub fn edits(&self) -> impl Iterator<Item = (PathBuf, String)> {
-        let edited = self.manifests.iter().filter(|it| it.differs && !it.edits.is_empty());
-        edited.map(|change| (change.component.manifest_path(), list(&change.edits)))
+        self.edited().map(|change| (change.component.manifest_path(), list(&change.edits)))
     }
 
     pub(super) fn images(&self) -> Vec<ImageRef> {
-        let changed = self.manifests.iter().filter(|change| change.differs);
-        changed
-            .filter_map(|change| image_of(&change.after))
-            .chain(self.later_image.clone())
-            .collect()
+        let images = self.changed().filter_map(|change| image_of(&change.after));
+        images.chain(self.later_image.clone()).collect()
     }
 }
 
@@ -87,8 +90,7 @@ impl Goal<'_> {
     pub fn changes(&self) -> Result<Changes, Problem> {
         let mut changes = Changes::default();
         let Some(api) = self.facts.node.api else { return Ok(changes) };
-        let on_disk = |component: Component| self.facts.node.files.get(&component.manifest_path());
-        changes.version = on_disk(Component::ApiServer).and_then(version_of);
+        changes.version = self.facts.node.manifest(Component::ApiServer).and_then(version_of);
         // By itself, preflight judges the change that the next phase would make.
         if self.skips(CONTROL_PLANE) && !self.upgrade.only_checks {
             return Ok(changes);
@@ -99,7 +101,7 @@ impl Goal<'_> {
                 continue;
             }
             let path = component.manifest_path();
-            let before = on_disk(component).ok_or_else(|| {
+            let before = self.facts.node.manifest(component).ok_or_else(|| {
                 problem!(NotFound, "{} is missing", path.display())
                     .next("put it back; `kubetide init phase` can write it")
             })?;

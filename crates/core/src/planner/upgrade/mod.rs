@@ -138,15 +138,12 @@ impl<'a> Goal<'a> {
     }
 
     fn registration(&self) -> NodeRegistration {
-        let config = &self.upgrade.config;
+        let (config, node) = (&self.upgrade.config, &self.facts.node);
         NodeRegistration {
-            name: self.facts.node.name.clone(),
-            cri_socket: self.facts.node.socket.clone(),
-            taints: Vec::new(),
-            kubelet_extra_args: Vec::new(),
             ignore_preflight_errors: config.ignore_preflight_errors.clone(),
             image_pull_policy: config.image_pull_policy,
             image_pull_serial: config.image_pull_serial,
+            ..NodeRegistration::plain(node.name.clone(), node.socket.clone())
         }
     }
 
@@ -205,7 +202,7 @@ impl<'a> Goal<'a> {
             let steps = backup::before_upgrade(sources, self.facts.now);
             plan.in_sequence(&plan.end(), BACKUP, steps.into_iter().filter(is_wanted));
         }
-        let copies = changes.manifests.iter().filter(|change| change.differs).map(|change| {
+        let copies = changes.changed().map(|change| {
             let (path, time) = (change.component.manifest_path(), self.upgrade.started);
             let (_, step) = edits::keep_copy(edits::MANIFEST_COPIES, time, &path, &change.before);
             Task::new(CONTROL_PLANE, step)

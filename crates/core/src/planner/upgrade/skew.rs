@@ -59,3 +59,7 @@ pub fn risks(
 pub fn release(version: &KubernetesVersion) -> KubernetesVersion {
     KubernetesVersion::new(version.major(), version.minor(), version.patch())
 }
+
+pub fn minor(version: &KubernetesVersion) -> (u32, u32) {
+    (version.major(), version.minor())
+}

@@ -7,7 +7,7 @@ use crate::fleet::{ClusterReport, NodeReport, Stage};
 use crate::kube::KubernetesVersion;
 use crate::planner::apply::Apply;
 use crate::planner::apply::inventory::ListedHost;
-use crate::planner::upgrade::skew;
+use crate::planner::upgrade::skew::{self, minor};
 use crate::render::images;
 use crate::step::{NodeUpgrade, UpgradeScope};
 use crate::{Problem, problem};
@@ -84,7 +84,6 @@ impl<'a> Backlog<'a> {
         let planes_are_done = members.iter().any(|(_, node)| is_begun(node));
         // etcd reaches its next minor release first on the last control plane, once all are ready
         // for it. The others then need a second upgrade.
-        let minor = |version: &KubernetesVersion| (version.major(), version.minor());
         let etcd_of = |listed: &ListedHost| listed.report.etcd_version.as_ref().map(minor);
         let wanted = stored.etcd.local().and_then(|it| images::etcd(&stored, it).version());
         let reached = members.iter().filter_map(|(listed, _)| etcd_of(listed)).max();

@@ -9,13 +9,11 @@ mod check;
 
 pub use backlog::{Backlog, NodeBacklog, is_behind};
 
-use super::inventory::UnlistedNode;
 use super::rolling::Pace;
 use super::{PlanBuilder, in_cluster};
 use crate::base::words::some_of;
 use crate::config::hosts::Role;
 use crate::facts::Node;
-use crate::fleet::ClusterReport;
 use crate::kube::{KubernetesVersion, NodeName};
 use crate::plan::{After, Task};
 use crate::step::{ClusterOrder, HostOrder, KubeletInstall, RemoteStep, Step, UpgradeScope};
@@ -63,13 +61,9 @@ fn name<'a>(progress: &'a &NodeBacklog) -> &'a NodeName {
 
 impl PlanBuilder<'_> {
     /// It comes after everything else.
-    pub(super) fn upgrade(
-        &mut self,
-        backlog: &Backlog,
-        cluster: &ClusterReport,
-        unlisted: &[UnlistedNode],
-    ) -> Result<(), Refusal> {
-        self.note_old_kubelets(backlog, cluster);
+    pub(super) fn upgrade(&mut self, backlog: &Backlog) -> Result<(), Refusal> {
+        let cluster = self.cluster;
+        self.note_old_kubelets(backlog);
         if backlog.is_empty() {
             return Ok(());
         }
@@ -80,7 +74,7 @@ impl PlanBuilder<'_> {
             // An upgrade that has begun may depend on those, such as the removal of a dead member.
             self.plan.replan();
         } else if !backlog.nodes.iter().any(NodeBacklog::is_interrupted) {
-            problems.extend(check::health(backlog, cluster, unlisted));
+            problems.extend(check::health(backlog, cluster, self.unlisted));
             if problems.is_empty() {
                 problems = check::dry_runs(self.facts);
             }
@@ -184,7 +178,7 @@ impl PlanBuilder<'_> {
     }
 
     /// A cluster may run with older kubelets for as long as it likes.
-    fn note_old_kubelets(&mut self, backlog: &Backlog, cluster: &ClusterReport) {
+    fn note_old_kubelets(&mut self, backlog: &Backlog) {
         let Backlog { from, to, nodes } = backlog;
         let is_old = |version: &Option<_>| is_behind(version.as_ref(), to);
         let left = nodes
@@ -195,9 +189,8 @@ impl PlanBuilder<'_> {
             let what = format!("the kubelets that are older than {to}: {left}");
             self.plan.kept.push(Kept::new(what, "the file has no installKubelet"));
         }
-        let is_listed = |name: &&_| self.hosts.iter().any(|listed| listed.name() == *name);
-        let old = cluster.nodes.iter().filter(|node| is_old(&node.version));
-        let missed = some_of(old.map(|node| &node.name).filter(|name| !is_listed(name)));
+        let old = self.cluster.nodes.iter().filter(|node| is_old(&node.version));
+        let missed = some_of(old.map(|node| &node.name).filter(|name| !self.is_listed(name)));
         if from != to && !missed.is_empty() {
             self.plan.warnings.push(format!(
                 "nodes that the file does not list keep their old kubelets: {missed}"
