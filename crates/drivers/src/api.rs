@@ -21,6 +21,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
 pub use self::error::ApiError;
 use self::error::message_of;
+use crate::root_cause;
 
 const USER_AGENT: &str = concat!("kubetide/", env!("CARGO_PKG_VERSION"));
 const REQUEST: Duration = Duration::from_secs(10);
@@ -55,16 +56,13 @@ impl Api {
             let reason = match error {
                 // The parser's own message quotes the file, keys and all.
                 kube::config::KubeconfigError::Parse(_) => "it is not a valid kubeconfig".into(),
-                other => crate::root_cause(&other),
+                other => root_cause(&other),
             };
-            ApiError::Setup { what: what.clone(), reason }
+            ApiError::setup(&what, reason)
         };
         let kubeconfig = parsed.map_err(unusable)?;
-        let names_proxy = kubeconfig
-            .clusters
-            .iter()
-            .filter_map(|it| it.cluster.as_ref())
-            .any(|it| it.proxy_url.is_some());
+        let mut clusters = kubeconfig.clusters.iter().filter_map(|it| it.cluster.as_ref());
+        let names_proxy = clusters.any(|it| it.proxy_url.is_some());
         let options = KubeConfigOptions::default();
         let mut config =
             Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(unusable)?;
@@ -103,12 +101,9 @@ impl Api {
     fn new(mut config: Config, what: &str, max_reply: usize) -> Result<Self, ApiError> {
         config.default_retry = false;
         let server = config.cluster_url.authority().map(ToString::to_string).unwrap_or_default();
-        match Client::try_from(config) {
-            Ok(client) => Ok(Self { client, server, limit: REQUEST, max_reply }),
-            Err(error) => {
-                Err(ApiError::Setup { what: what.to_owned(), reason: crate::root_cause(&error) })
-            }
-        }
+        let client =
+            Client::try_from(config).map_err(|error| ApiError::setup(what, root_cause(&error)))?;
+        Ok(Self { client, server, limit: REQUEST, max_reply })
     }
 
     /// The same client with another deadline for each request.
@@ -125,10 +120,8 @@ impl Api {
 
     /// How far this host's clock is ahead of the server's, to about a second. Any reply will do.
     pub async fn clock_ahead(&self) -> Option<SignedDuration> {
-        let request = Request::get("/version")
-            .header(header::USER_AGENT, USER_AGENT)
-            .body(Body::empty())
-            .ok()?;
+        let request = Request::get("/version").header(header::USER_AGENT, USER_AGENT);
+        let request = request.body(Body::empty()).ok()?;
         let response =
             tokio::time::timeout(self.limit, self.client.send(request)).await.ok()?.ok()?;
         let date = response.headers().get(header::DATE)?.as_bytes();
@@ -212,7 +205,7 @@ impl Api {
             let mut body = self.open(&Method::GET, &path, None).await?;
             let mut unread = Vec::new();
             while let Some(frame) = body.frame().await {
-                let frame = frame.map_err(|error| self.unreachable(crate::root_cause(&error)))?;
+                let frame = frame.map_err(|error| self.unreachable(root_cause(&error)))?;
                 unread.extend(frame.into_data().unwrap_or_default());
                 while let Some(end) = unread.iter().position(|byte| *byte == b'\n') {
                     let event: Value = serde_json::from_slice(&unread[..end]).unwrap_or_default();
@@ -241,7 +234,7 @@ impl Api {
         let session = async {
             let options = AttachParams::default().stdin(!input.is_empty());
             let mut process =
-                pods.exec(pod, argv, &options).await.map_err(|error| crate::root_cause(&error))?;
+                pods.exec(pod, argv, &options).await.map_err(|error| root_cause(&error))?;
             let (mut stdin, status) = (process.stdin(), process.take_status());
             if let Some(stdin) = &mut stdin {
                 stdin.write_all(input.as_bytes()).await.map_err(|error| error.to_string())?;
@@ -306,15 +299,9 @@ impl Api {
             .header(header::CONTENT_TYPE, content_type)
             .header(header::USER_AGENT, USER_AGENT)
             .body(body.map_or(Body::empty(), |body| body.to_string().into_bytes().into()))
-            .map_err(|error| ApiError::Setup {
-                what: path.to_owned(),
-                reason: error.to_string(),
-            })?;
-        let response = self
-            .client
-            .send(request)
-            .await
-            .map_err(|error| self.unreachable(crate::root_cause(&error)))?;
+            .map_err(|error| ApiError::setup(path, error))?;
+        let sent = self.client.send(request).await;
+        let response = sent.map_err(|error| self.unreachable(root_cause(&error)))?;
         let status = response.status();
         if status.is_success() {
             return Ok(response.into_body());
@@ -333,10 +320,9 @@ impl Api {
             true => {
                 self.excessive(format!("larger than the limit of {} MiB", self.max_reply >> 20))
             }
-            false => self.unreachable(crate::root_cause(error.as_ref())),
-        });
-        let bytes = bytes?.to_bytes();
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
+            false => self.unreachable(root_cause(error.as_ref())),
+        })?;
+        Ok(String::from_utf8_lossy(&bytes.to_bytes()).into_owned())
     }
 
     async fn in_time<T>(
@@ -374,8 +360,7 @@ fn absent_if_not_found<T>(result: Result<T, ApiError>) -> Result<Option<T>, ApiE
 }
 
 fn parse_url(url: &str) -> Result<Uri, ApiError> {
-    url.parse()
-        .map_err(|error| ApiError::Setup { what: "a URL".into(), reason: format!("{error}") })
+    url.parse::<Uri>().map_err(|error| ApiError::setup("a URL", error))
 }
 
 fn origin(url: &str) -> Result<Uri, ApiError> {

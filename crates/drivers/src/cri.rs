@@ -17,11 +17,13 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
 
 pub use self::one_off::{Ended, OneOff};
+use self::proto::container_list::Item as ListedContainer;
 use self::proto::container_status_reply::Status as ContainerStatus;
 use self::proto::image_service_client::ImageServiceClient;
 use self::proto::runtime_service_client::RuntimeServiceClient;
+use self::proto::sandbox_list::Item as ListedSandbox;
 use crate::files::{self, FileError};
-use crate::grpc;
+use crate::{grpc, root_cause};
 
 mod proto {
     tonic::include_proto!("runtime.v1");
@@ -45,6 +47,16 @@ pub struct CriError {
 }
 
 impl CriError {
+    fn new(socket: &CriSocket, action: &str, status: &Status) -> Self {
+        let reason = match status.code() {
+            Code::Unimplemented => {
+                "its CRI plugin is disabled; remove \"cri\" from disabled_plugins in /etc/containerd/config.toml, and restart containerd".to_owned()
+            }
+            _ => grpc::reason(status),
+        };
+        Self { socket: socket.clone(), action: action.to_owned(), reason, code: status.code() }
+    }
+
     /// The socket is served, but by a containerd whose CRI plugin is off.
     pub fn is_not_cri(&self) -> bool {
         self.code == Code::Unimplemented
@@ -70,15 +82,10 @@ pub struct Cri {
 impl Cri {
     /// Connects at the first call, and again whenever the runtime has restarted.
     pub fn new(socket: &CriSocket) -> Result<Self, CriError> {
-        match Endpoint::from_shared(socket.to_string()) {
-            Ok(endpoint) => Ok(Self { socket: socket.clone(), channel: endpoint.connect_lazy() }),
-            Err(error) => Err(CriError {
-                socket: socket.clone(),
-                action: "be addressed".into(),
-                reason: crate::root_cause(&error),
-                code: Code::InvalidArgument,
-            }),
-        }
+        let endpoint = Endpoint::from_shared(socket.to_string()).map_err(|error| {
+            CriError::new(socket, "be addressed", &Status::invalid_argument(root_cause(&error)))
+        })?;
+        Ok(Self { socket: socket.clone(), channel: endpoint.connect_lazy() })
     }
 
     pub async fn describe(&self) -> Result<Runtime, CriError> {
@@ -88,7 +95,8 @@ impl Cri {
         let reply = self.call(ACTION, QUESTION, self.runtime().status(request)).await?;
         let conditions = reply.status.unwrap_or_default().conditions;
         if let Some(down) = conditions.iter().find(|it| it.r#type == "RuntimeReady" && !it.status) {
-            return Err(self.error("run containers", &Status::unavailable(&down.message)));
+            let status = Status::unavailable(&down.message);
+            return Err(CriError::new(&self.socket, "run containers", &status));
         }
         let mut runtime = runtime_from(version.runtime_name, &reply.info);
         // containerd has this call from 2.0 on.
@@ -112,49 +120,36 @@ impl Cri {
 
     /// The newest container of each of the control plane's components.
     pub async fn component_runs(&self) -> Result<Vec<Run>, CriError> {
-        let list = self
-            .call("list containers", QUESTION, self.runtime().list_containers(proto::Empty {}))
-            .await?;
+        let listed = self.list_containers().await?;
         let mut runs = Vec::new();
         for component in Component::ALL {
-            let is_it = |item: &&proto::container_list::Item| {
+            let is_it = |item: &&ListedContainer| {
+                let namespace = item.labels.get("io.kubernetes.pod.namespace");
                 item.metadata.as_ref().is_some_and(|metadata| metadata.name == component.name())
-                    && item
-                        .labels
-                        .get("io.kubernetes.pod.namespace")
-                        .is_some_and(|it| it == KUBE_SYSTEM)
+                    && namespace.is_some_and(|it| it == KUBE_SYSTEM)
             };
-            if let Some(item) =
-                list.items.iter().filter(is_it).max_by_key(|item| item.created_nanoseconds)
-            {
-                let exit = if item.state == EXITED {
-                    Some(self.exit_of(item, component).await?)
-                } else {
-                    None
-                };
-                runs.push(Run { component, id: ContainerId(item.id.clone()), exit });
-            }
+            let newest = listed.iter().filter(is_it).max_by_key(|item| item.created_nanoseconds);
+            let Some(item) = newest else { continue };
+            let exit = match item.state {
+                EXITED => Some(self.exit_of(item, component).await?),
+                _ => None,
+            };
+            runs.push(Run { component, id: ContainerId(item.id.clone()), exit });
         }
         Ok(runs)
     }
 
     async fn exit_of(
         &self,
-        item: &proto::container_list::Item,
+        item: &ListedContainer,
         component: Component,
     ) -> Result<Exit, CriError> {
-        let created =
-            Timestamp::from_nanosecond(item.created_nanoseconds.into()).unwrap_or_default();
+        let time = |nanos: i64| Timestamp::from_nanosecond(nanos.into()).unwrap_or_default();
         let status = self.container_status(&item.id).await?;
-        let at = Timestamp::from_nanosecond(status.finished_nanoseconds.into()).unwrap_or_default();
         let log = last_log_lines(&status);
         let written = files::modified(&component.manifest_path()).ok().flatten();
-        Ok(Exit {
-            code: status.exit_code,
-            at,
-            is_outdated: written.is_none_or(|written| written > created),
-            log,
-        })
+        let is_outdated = written.is_none_or(|written| written > time(item.created_nanoseconds));
+        Ok(Exit { code: status.exit_code, at: time(status.finished_nanoseconds), is_outdated, log })
     }
 
     async fn container_status(&self, id: &str) -> Result<ContainerStatus, CriError> {
@@ -173,16 +168,11 @@ impl Cri {
         Ok(sandboxes)
     }
 
-    async fn sandbox(
-        &self,
-        mut item: proto::sandbox_list::Item,
-    ) -> Result<Option<Sandbox>, CriError> {
+    async fn sandbox(&self, mut item: ListedSandbox) -> Result<Option<Sandbox>, CriError> {
         const NODE_NAMESPACE: i32 = 2;
-        let request = proto::ById { id: item.id.clone() };
-        let status = match self
-            .call("describe a pod", QUESTION, self.runtime().pod_sandbox_status(request))
-            .await
-        {
+        let (mut client, request) = (self.runtime(), proto::ById { id: item.id.clone() });
+        let reply = self.call("describe a pod", QUESTION, client.pod_sandbox_status(request));
+        let status = match reply.await {
             Ok(reply) => reply.status,
             Err(error) if error.code == Code::NotFound => return Ok(None),
             // A half-made sandbox may have no status, and must not hide the others.
@@ -202,10 +192,7 @@ impl Cri {
     }
 
     pub async fn containers(&self) -> Result<Vec<Container>, CriError> {
-        let mut client = self.runtime();
-        let list =
-            self.call("list containers", QUESTION, client.list_containers(proto::Empty {})).await?;
-        let container = |item: proto::container_list::Item| {
+        let container = |item: ListedContainer| {
             let grace = item.annotations.get("io.kubernetes.pod.terminationGracePeriod");
             Container {
                 grace: grace.and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs),
@@ -215,7 +202,13 @@ impl Cri {
                 running: item.state != EXITED,
             }
         };
-        Ok(list.items.into_iter().map(container).collect())
+        Ok(self.list_containers().await?.into_iter().map(container).collect())
+    }
+
+    async fn list_containers(&self) -> Result<Vec<ListedContainer>, CriError> {
+        let mut client = self.runtime();
+        let list = self.call("list containers", QUESTION, client.list_containers(proto::Empty {}));
+        Ok(list.await?.items)
     }
 
     /// Sends the container's stop signal, and SIGKILL once `grace` is over.
@@ -241,26 +234,21 @@ impl Cri {
     pub async fn remove_sandbox(&self, pod: &Sandbox, limit: Duration) -> Result<(), CriError> {
         let request = proto::ById { id: pod.id.0.clone() };
         let action = format!("remove the pod {pod}");
-        ignore_not_found(
-            self.call(&action, limit, self.runtime().remove_pod_sandbox(request)).await,
-        )
+        let removed = self.call(&action, limit, self.runtime().remove_pod_sandbox(request)).await;
+        ignore_not_found(removed)
     }
 
     pub async fn has_image(&self, image: &ImageRef) -> Result<bool, CriError> {
         let mut client = ImageServiceClient::new(self.channel.clone());
         let action = format!("look up {image}");
-        Ok(self
-            .call(&action, QUESTION, client.image_status(image_request(image)))
-            .await?
-            .image
-            .is_some())
+        let reply = self.call(&action, QUESTION, client.image_status(image_request(image))).await?;
+        Ok(reply.image.is_some())
     }
 
     pub async fn pull(&self, image: &ImageRef, limit: Duration) -> Result<(), CriError> {
         let mut client = ImageServiceClient::new(self.channel.clone());
-        self.call(&format!("pull {image}"), limit, client.pull_image(image_request(image)))
-            .await
-            .map(drop)
+        let action = format!("pull {image}");
+        self.call(&action, limit, client.pull_image(image_request(image))).await.map(drop)
     }
 
     fn runtime(&self) -> RuntimeServiceClient<Channel> {
@@ -273,22 +261,9 @@ impl Cri {
         limit: Duration,
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T, CriError> {
-        grpc::within(limit, call).await.map_err(|status| self.error(action, &status))
-    }
-
-    fn error(&self, action: &str, status: &Status) -> CriError {
-        let reason = match status.code() {
-            Code::Unimplemented => {
-                "its CRI plugin is disabled; remove \"cri\" from disabled_plugins in /etc/containerd/config.toml, and restart containerd".to_owned()
-            }
-            _ => grpc::reason(status),
-        };
-        CriError {
-            socket: self.socket.clone(),
-            action: action.to_owned(),
-            reason,
-            code: status.code(),
-        }
+        grpc::within(limit, call)
+            .await
+            .map_err(|status| CriError::new(&self.socket, action, &status))
     }
 }
 
@@ -327,21 +302,16 @@ fn runtime_from(name: String, info: &HashMap<String, String>) -> Runtime {
         &containerd["runtimes"][containerd["defaultRuntimeName"].as_str().unwrap_or_default()];
     let is_runc =
         default["runtimeType"].as_str().is_some_and(|kind| kind.starts_with("io.containerd.runc."));
+    let plugin_dirs = cni["PluginDirs"].as_array().into_iter().flatten();
+    let networks = cni["Networks"].as_array().into_iter().flatten();
     Runtime {
         name,
         cgroup_driver: is_runc.then(|| driver(default["options"]["SystemdCgroup"] == true)),
         leads_cgroup_driver: false,
         sandbox_image: config["sandboxImage"].as_str().and_then(|image| image.parse().ok()),
         cni_config_dir: path(&config["cni"]["confDir"]).or(path(&cni["PluginConfDir"])),
-        cni_plugin_dirs: cni["PluginDirs"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(path)
-            .collect(),
-        cni_networks: cni.is_object().then(|| {
-            cni["Networks"].as_array().into_iter().flatten().filter_map(network_name).collect()
-        }),
+        cni_plugin_dirs: plugin_dirs.filter_map(path).collect(),
+        cni_networks: cni.is_object().then(|| networks.filter_map(network_name).collect()),
         sandbox_dir: path(&config["stateDir"]).map(|dir| dir.join("sandboxes")),
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
@@ -24,9 +24,8 @@ pub(crate) fn failed<E: Into<io::Error>>(
 
 pub(crate) fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
-        Ok(value) => Ok(Some(value)),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(error),
+        other => other.map(Some),
     }
 }
 
@@ -73,6 +72,12 @@ pub fn tail(path: &Path) -> Result<String, FileError> {
     read().map_err(failed("read", path))
 }
 
+/// `None` unless exactly that part can be read.
+pub(crate) fn part(file: &File, offset: u64, length: usize) -> Option<Vec<u8>> {
+    let mut bytes = vec![0; length];
+    file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
+}
+
 /// Whether the path exists, even as a dangling symlink.
 pub fn exists(path: &Path) -> Result<bool, FileError> {
     Ok(optional(fs::symlink_metadata(path)).map_err(failed("stat", path))?.is_some())
@@ -94,10 +99,8 @@ pub fn list(dir: &Path) -> Result<Option<Vec<PathBuf>>, FileError> {
     let Some(entries) = optional(fs::read_dir(dir)).map_err(failed("list", dir))? else {
         return Ok(None);
     };
-    let mut paths = entries
-        .map(|entry| entry.map(|entry| entry.path()))
-        .collect::<io::Result<Vec<_>>>()
-        .map_err(failed("list", dir))?;
+    let paths: io::Result<Vec<_>> = entries.map(|entry| Ok(entry?.path())).collect();
+    let mut paths = paths.map_err(failed("list", dir))?;
     paths.sort();
     Ok(Some(paths))
 }
@@ -119,7 +122,6 @@ pub fn create_dir(path: &Path, mode: u32) -> Result<(), FileError> {
 
 /// Replaces `path` atomically and durably.
 pub fn write(path: &Path, contents: impl AsRef<[u8]>, mode: u32) -> Result<(), FileError> {
-    create_dir(parent(path), 0o755)?;
     let mut draft = Draft::new(path)?;
     draft.append(contents.as_ref())?;
     draft.commit(mode)
@@ -132,7 +134,9 @@ pub struct Draft {
 }
 
 impl Draft {
+    /// Missing directories are made with mode 0755.
     pub fn new(path: &Path) -> Result<Self, FileError> {
+        create_dir(parent(path), 0o755)?;
         let draft = draft_of(path);
         let file = optional(fs::remove_file(&draft))
             .and_then(|_| OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft));

@@ -49,10 +49,8 @@ pub async fn unmount_all(
         let Some(first) = before.first() else { return Ok(detached) };
         stop_propagation(&before).await?;
         let next = next_to_unmount(&before);
-        for (mount, result) in next
-            .iter()
-            .zip(join_all(next.iter().map(|mount| unmount_or_detach(mount, flags))).await)
-        {
+        let results = join_all(next.iter().map(|mount| unmount_or_detach(mount, flags))).await;
+        for (mount, result) in next.iter().zip(results) {
             match result {
                 Ok(was_detached) => detached.extend(was_detached.then(|| mount.point.clone())),
                 Err(cause) => {

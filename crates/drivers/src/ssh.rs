@@ -92,7 +92,7 @@ fn command(target: &Target) -> Command {
     command
 }
 
-/// It runs the first of `programs` that is for the host's architecture.
+/// It runs the first of `binaries` that is for the host's architecture.
 pub async fn open(target: &Target, binaries: &[Binary]) -> Result<Connection, Problem> {
     let mut command = command(target);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);

@@ -91,8 +91,11 @@ impl Notifier {
 }
 
 pub async fn last_log_lines(name: &str, lines: usize) -> Result<Vec<String>, ProgramError> {
-    let argv =
-        ["journalctl", "--quiet", "--output=cat", "--unit", name, "--lines", &lines.to_string()];
+    journal(&["--unit", name, "--lines", &lines.to_string()]).await
+}
+
+async fn journal(options: &[&str]) -> Result<Vec<String>, ProgramError> {
+    let argv = [&["journalctl", "--quiet", "--output=cat"], options].concat();
     Ok(program::run(&argv, "", QUERY_TIMEOUT).await?.lines().map(str::to_owned).collect())
 }
 
@@ -112,14 +115,8 @@ pub async fn kubelet_vitals(since: Timestamp, wants_log: bool) -> Result<Kubelet
             Some(id) => format!("_SYSTEMD_INVOCATION_ID={id}"),
             None => format!("_SYSTEMD_UNIT={KUBELET}"),
         };
-        let argv =
-            ["journalctl", "--quiet", "--output=cat", "--reverse", "--lines=400", &since, &own];
-        log = program::run(&argv, "", QUERY_TIMEOUT)
-            .await?
-            .lines()
-            .rev()
-            .map(str::to_owned)
-            .collect();
+        log = journal(&["--reverse", "--lines=400", &since, &own]).await?;
+        log.reverse();
     }
     Ok(Kubelet { is_down, is_stopped, restarts, log })
 }
@@ -130,14 +127,11 @@ pub async fn command_line(name: &str) -> Result<Vec<String>, ProgramError> {
     let read = |path: &str| files::read_optional(Path::new(path)).ok().flatten();
     let running = values(&shown, "MainPID").find_map(|pid| read(&format!("/proc/{pid}/cmdline")));
     // Between its fork and its exec, the process does not have its arguments yet.
-    Ok(
-        match running
-            .filter(|arguments| arguments.contains("\0--") && !arguments.contains("--deserialize"))
-        {
-            Some(arguments) => arguments.split_terminator('\0').map(str::to_owned).collect(),
-            None => expand(&shown, read),
-        },
-    )
+    let is_started = |line: &String| line.contains("\0--") && !line.contains("--deserialize");
+    Ok(match running.filter(is_started) {
+        Some(arguments) => arguments.split_terminator('\0').map(str::to_owned).collect(),
+        None => expand(&shown, read),
+    })
 }
 
 async fn show(name: &str, properties: &str) -> Result<String, ProgramError> {

@@ -18,6 +18,10 @@ pub enum ApiError {
 }
 
 impl ApiError {
+    pub(super) fn setup(what: &str, reason: impl ToString) -> Self {
+        Self::Setup { what: what.to_owned(), reason: reason.to_string() }
+    }
+
     pub fn status(&self) -> Option<StatusCode> {
         match self {
             Self::Rejected { status, .. } => Some(*status),
@@ -31,30 +35,28 @@ impl ApiError {
 
     /// The server's certificate is from another CA than the one trusted.
     pub fn is_untrusted(&self) -> bool {
-        let is_it =
-            |reason: &str| reason.contains("UnknownIssuer") || reason.contains("BadSignature");
-        matches!(self, Self::Unreachable { reason, .. } if is_it(reason))
+        self.is_unreachable_with("UnknownIssuer") || self.is_unreachable_with("BadSignature")
     }
 
     /// Nothing listens there.
     pub fn is_refused(&self) -> bool {
-        matches!(self, Self::Unreachable { reason, .. } if reason.contains("Connection refused"))
+        self.is_unreachable_with("Connection refused")
     }
 
     /// The server's certificate is from the CA, but does not have the name that was asked for.
     pub fn lacks_name(&self) -> bool {
-        let is_it = |reason: &str| {
-            reason.contains("not valid for name") || reason.contains("NotValidForName")
-        };
-        matches!(self, Self::Unreachable { reason, .. } if is_it(reason))
+        self.is_unreachable_with("not valid for name")
+            || self.is_unreachable_with("NotValidForName")
+    }
+
+    fn is_unreachable_with(&self, phrase: &str) -> bool {
+        matches!(self, Self::Unreachable { reason, .. } if reason.contains(phrase))
     }
 
     /// Retrying will not help.
     pub fn is_permanent(&self) -> bool {
         matches!(self, Self::Setup { .. } | Self::Excessive { .. })
-            || self.is(400)
-            || self.is(413)
-            || self.is(422)
+            || [400, 413, 422].into_iter().any(|code| self.is(code))
     }
 }
 

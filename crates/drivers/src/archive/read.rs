@@ -9,7 +9,7 @@ use kubetide_core::{Problem, problem};
 
 use super::tar_reader::{TarReader, corrupt};
 use super::{INDEX, INDEX_CHECKSUM, checksum_line};
-use crate::files::{self, Draft};
+use crate::files::Draft;
 
 /// Reads the whole archive, and returns its index if every entry matches it. Changes nothing.
 pub fn inspect(archive: &Path) -> Result<Index, Problem> {
@@ -61,7 +61,6 @@ pub fn read_text(archive: &Path, entry: &Entry) -> Result<String, Problem> {
 pub fn extract(archive: &Path, entry: &Entry, to: &Path) -> Result<(), Problem> {
     with_reader(archive, |tar_reader| {
         let size = find(tar_reader, entry)?;
-        files::create_dir(files::parent(to), 0o755)?;
         let mut draft = Draft::new(to)?;
         stream_entry(tar_reader, entry, size, |part| Ok(draft.append(part)?))?;
         Ok(draft.commit(entry.mode)?)

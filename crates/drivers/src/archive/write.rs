@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest::{Context, SHA256};
@@ -100,11 +100,7 @@ impl Scratch {
     pub fn revision(&self) -> Result<u64, Problem> {
         let path = self.snapshot();
         let file = File::open(&path).map_err(failed("read", &path))?;
-        let part = |offset, length| {
-            let mut bytes = vec![0; length];
-            file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
-        };
-        storage::revision(part).ok_or_else(|| {
+        storage::revision(|offset, length| files::part(&file, offset, length)).ok_or_else(|| {
             problem!(
                 Unsupported,
                 "etcd's snapshot is not in a database format that this kubetide can read"
@@ -126,13 +122,10 @@ impl Scratch {
                 OpenOptions::new().write(true).create_new(true).mode(PRIVATE).open(&archive)?;
             let mut out = BufWriter::with_capacity(BUFFER, file);
             let time = index.created.as_second().try_into().unwrap_or(0);
-            for (name, text) in [(INDEX, &text), (INDEX_CHECKSUM, &checksum_line(text.as_bytes()))]
-            {
-                append(
-                    &mut out,
-                    &header(name, text.len() as u64, PRIVATE, time)?,
-                    text.as_bytes(),
-                )?;
+            let checksum = checksum_line(text.as_bytes());
+            for (name, text) in [(INDEX, &text), (INDEX_CHECKSUM, &checksum)] {
+                let header = header(name, text.len() as u64, PRIVATE, time)?;
+                append(&mut out, &header, text.as_bytes())?;
             }
             for (place, entry) in index.entries.iter().enumerate() {
                 let header = header(&entry.name, entry.size, entry.mode, time)?;

@@ -16,7 +16,7 @@ use self::proto::maintenance_client::MaintenanceClient;
 use self::proto::transaction::{Compare, Operation, Put};
 use super::client::{EndpointStatus, Entry};
 use super::{EtcdError, LeaseId};
-use crate::{files, grpc};
+use crate::{files, grpc, root_cause};
 
 mod proto {
     tonic::include_proto!("etcdserverpb");
@@ -56,18 +56,10 @@ impl Direct {
         endpoint: Result<Endpoint, tonic::transport::Error>,
         limit: Duration,
     ) -> Result<Self, EtcdError> {
-        match endpoint {
-            Ok(endpoint) => Ok(Self {
-                url: url.clone(),
-                channel: endpoint.connect_timeout(limit).connect_lazy(),
-                limit,
-            }),
-            Err(error) => Err(EtcdError::Call {
-                url: url.clone(),
-                action: "be addressed",
-                reason: crate::root_cause(&error),
-            }),
-        }
+        let endpoint =
+            endpoint.map_err(|error| EtcdError::call(url, "be addressed", root_cause(&error)))?;
+        let channel = endpoint.connect_timeout(limit).connect_lazy();
+        Ok(Self { url: url.clone(), channel, limit })
     }
 
     pub async fn status(&self) -> Result<EndpointStatus, EtcdError> {
@@ -105,31 +97,25 @@ impl Direct {
     }
 
     pub async fn promote(&self, id: MemberId) -> Result<(), EtcdError> {
-        self.call("promote the learner", self.cluster().member_promote(proto::ById { id: id.0 }))
-            .await
-            .map(drop)
+        let request = proto::ById { id: id.0 };
+        self.call("promote the learner", self.cluster().member_promote(request)).await.map(drop)
     }
 
     pub async fn remove(&self, id: MemberId) -> Result<(), EtcdError> {
-        self.call("remove the member", self.cluster().member_remove(proto::ById { id: id.0 }))
-            .await
-            .map(drop)
+        let request = proto::ById { id: id.0 };
+        self.call("remove the member", self.cluster().member_remove(request)).await.map(drop)
     }
 
     pub async fn move_leader(&self, to: MemberId) -> Result<(), EtcdError> {
-        self.call("hand over leadership", self.maintenance().move_leader(proto::ById { id: to.0 }))
-            .await
-            .map(drop)
+        let request = proto::ById { id: to.0 };
+        self.call("hand over leadership", self.maintenance().move_leader(request)).await.map(drop)
     }
 
     pub async fn get(&self, key: &str) -> Result<Option<Entry>, EtcdError> {
         let mut kv = KvClient::new(self.channel.clone());
         let reply = self.call("read a key", kv.range(proto::Key { key: key.into() })).await?;
-        Ok(reply
-            .entries
-            .into_iter()
-            .next()
-            .map(|entry| Entry { value: entry.value, lease: LeaseId(entry.lease) }))
+        let first = reply.entries.into_iter().next();
+        Ok(first.map(|entry| Entry { value: entry.value, lease: LeaseId(entry.lease) }))
     }
 
     pub async fn create(&self, key: &str, value: &str, lease: LeaseId) -> Result<(), EtcdError> {
@@ -146,11 +132,8 @@ impl Direct {
     }
 
     pub async fn delete(&self, key: &str) -> Result<(), EtcdError> {
-        self.transact(
-            Vec::new(),
-            Operation { put: None, delete: Some(proto::Key { key: key.into() }) },
-        )
-        .await
+        let delete = Some(proto::Key { key: key.into() });
+        self.transact(Vec::new(), Operation { put: None, delete }).await
     }
 
     pub async fn grant(&self, lifetime: Duration) -> Result<LeaseId, EtcdError> {
@@ -169,9 +152,8 @@ impl Direct {
     }
 
     pub async fn revoke(&self, lease: LeaseId) -> Result<(), EtcdError> {
-        self.call("revoke a lease", self.lease().lease_revoke(proto::ById { id: lease.0 }))
-            .await
-            .map(drop)
+        let request = proto::ById { id: lease.0 };
+        self.call("revoke a lease", self.lease().lease_revoke(request)).await.map(drop)
     }
 
     pub async fn roles(&self) -> Result<Vec<String>, EtcdError> {
@@ -179,9 +161,8 @@ impl Direct {
     }
 
     pub async fn add_role(&self, name: &str) -> Result<(), EtcdError> {
-        self.call("add a role", self.auth().role_add(proto::Role { name: name.into() }))
-            .await
-            .map(drop)
+        let request = proto::Role { name: name.into() };
+        self.call("add a role", self.auth().role_add(request)).await.map(drop)
     }
 
     pub async fn delete_role(&self, name: &str) -> Result<(), EtcdError> {
@@ -204,16 +185,15 @@ impl Direct {
             hash.update(&std::mem::replace(&mut last, part.data));
         }
         if hash.finish().as_ref() != last {
-            return Err(self.error(ACTION, "its checksum does not match".into()));
+            return Err(EtcdError::call(&self.url, ACTION, "its checksum does not match"));
         }
         Ok(draft.commit(0o600)?)
     }
 
     async fn transact(&self, compare: Vec<Compare>, operation: Operation) -> Result<(), EtcdError> {
         let mut kv = KvClient::new(self.channel.clone());
-        self.call("write a key", kv.txn(proto::Transaction { compare, success: vec![operation] }))
-            .await
-            .map(drop)
+        let request = proto::Transaction { compare, success: vec![operation] };
+        self.call("write a key", kv.txn(request)).await.map(drop)
     }
 
     fn auth(&self) -> AuthClient<Channel> {
@@ -237,12 +217,7 @@ impl Direct {
         action: &'static str,
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T, EtcdError> {
-        grpc::within(self.limit, call)
-            .await
-            .map_err(|status| self.error(action, grpc::reason(&status)))
-    }
-
-    fn error(&self, action: &'static str, reason: String) -> EtcdError {
-        EtcdError::Call { url: self.url.clone(), action, reason }
+        let reply = grpc::within(self.limit, call).await;
+        reply.map_err(|status| EtcdError::call(&self.url, action, grpc::reason(&status)))
     }
 }

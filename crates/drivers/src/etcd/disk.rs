@@ -1,14 +1,13 @@
 //! A member's data directory.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use kubetide_core::etcd::storage;
 use kubetide_core::kube::KubernetesVersion;
 use kubetide_core::state::layout::EtcdOnDisk;
 
-use crate::files::{self, FileError, failed, sync_dir};
+use crate::files::{self, FileError, failed, part, sync_dir};
 
 /// Far more than a log's first two records take.
 const WAL_HEAD: usize = 512;
@@ -35,11 +34,6 @@ pub fn read_data_dir(dir: &Path) -> Result<Option<EtcdOnDisk>, FileError> {
 pub fn read_cluster_version(dir: &Path) -> Option<KubernetesVersion> {
     let database = File::open(dir.join(DATABASE)).ok()?;
     storage::cluster_version(|offset, length| part(&database, offset, length))
-}
-
-fn part(file: &File, offset: u64, length: usize) -> Option<Vec<u8>> {
-    let mut bytes = vec![0; length];
-    file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
 }
 
 /// Moves a member from one data directory to another on the same file system, in one durable step.

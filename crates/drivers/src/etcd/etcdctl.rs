@@ -17,16 +17,12 @@ const SNAPSHOT_LIMIT: Duration = Duration::from_mins(10);
 
 #[derive(Clone)]
 pub struct Etcdctl {
-    api: Api,
-    pod: Box<EtcdPod>,
-    url: EtcdUrl,
+    pub(super) api: Api,
+    pub(super) pod: Box<EtcdPod>,
+    pub(super) url: EtcdUrl,
 }
 
 impl Etcdctl {
-    pub(super) fn new(api: Api, pod: Box<EtcdPod>, url: EtcdUrl) -> Self {
-        Self { api, pod, url }
-    }
-
     pub async fn status(&self) -> Result<EndpointStatus, EtcdError> {
         self.ask("be reached", &["endpoint", "status"], |reply| {
             let status = &reply[0]["Status"];
@@ -68,11 +64,8 @@ impl Etcdctl {
     }
 
     pub async fn add_learner(&self, peer_url: &EtcdUrl) -> Result<(), EtcdError> {
-        self.tell(
-            "add a learner",
-            &["member", "add", "learner", "--learner", "--peer-urls", &peer_url.0],
-        )
-        .await
+        let command = ["member", "add", "learner", "--learner", "--peer-urls", &peer_url.0];
+        self.tell("add a learner", &command).await
     }
 
     pub async fn promote(&self, id: MemberId) -> Result<(), EtcdError> {
@@ -114,10 +107,8 @@ impl Etcdctl {
 
     pub async fn grant(&self, lifetime: Duration) -> Result<LeaseId, EtcdError> {
         let seconds = lifetime.as_secs().to_string();
-        self.ask("grant a lease", &["lease", "grant", &seconds], |reply| {
-            reply["ID"].as_u64().map(LeaseId)
-        })
-        .await
+        let read = |reply: &Value| reply["ID"].as_u64().map(LeaseId);
+        self.ask("grant a lease", &["lease", "grant", &seconds], read).await
     }
 
     pub async fn renew(&self, lease: LeaseId) -> Result<(), EtcdError> {
@@ -148,9 +139,8 @@ impl Etcdctl {
         let path = self.pod.data_dir.join(EtcdPod::SNAPSHOT);
         let limit = format!("--command-timeout={}s", SNAPSHOT_LIMIT.as_secs());
         let command = ["snapshot", "save", &limit, &path.to_string_lossy()];
-        self.run(&self.api.clone().within(SNAPSHOT_LIMIT), "save a snapshot", &command, "")
-            .await
-            .map(drop)
+        let api = self.api.clone().within(SNAPSHOT_LIMIT);
+        self.run(&api, "save a snapshot", &command, "").await.map(drop)
     }
 
     async fn tell(&self, action: &'static str, command: &[&str]) -> Result<(), EtcdError> {
@@ -165,7 +155,7 @@ impl Etcdctl {
     ) -> Result<T, EtcdError> {
         let text = self.run(&self.api, action, command, "").await?;
         let value = serde_json::from_str(&text).ok().as_ref().and_then(read);
-        value.ok_or_else(|| self.error(action, "etcdctl's answer cannot be read".into()))
+        value.ok_or_else(|| EtcdError::call(&self.url, action, "etcdctl's answer cannot be read"))
     }
 
     async fn run(
@@ -185,12 +175,7 @@ impl Etcdctl {
             format!("--key={}", client.key.display()),
         ];
         argv.extend(command.iter().map(|word| (*word).to_owned()));
-        api.exec(KUBE_SYSTEM, name, &argv, input)
-            .await
-            .map_err(|error| self.error(action, error.to_string()))
-    }
-
-    fn error(&self, action: &'static str, reason: String) -> EtcdError {
-        EtcdError::Call { url: self.url.clone(), action, reason }
+        let output = api.exec(KUBE_SYSTEM, name, &argv, input).await;
+        output.map_err(|error| EtcdError::call(&self.url, action, error))
     }
 }

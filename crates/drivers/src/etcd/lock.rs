@@ -144,10 +144,8 @@ async fn other_holder(
 }
 
 pub(super) async fn joining(member: &Client) -> Result<Option<EtcdUrl>, EtcdError> {
-    Ok(member
-        .get(JOINING_KEY)
-        .await?
-        .map(|entry| EtcdUrl(String::from_utf8_lossy(&entry.value).into_owned())))
+    let entry = member.get(JOINING_KEY).await?;
+    Ok(entry.map(|entry| EtcdUrl(String::from_utf8_lossy(&entry.value).into_owned())))
 }
 
 pub(super) async fn state(member: &Client, ours: Option<LeaseId>) -> Result<LockState, EtcdError> {

@@ -42,6 +42,10 @@ pub enum EtcdError {
 }
 
 impl EtcdError {
+    fn call(url: &EtcdUrl, action: &'static str, reason: impl ToString) -> Self {
+        Self::Call { url: url.clone(), action, reason: reason.to_string() }
+    }
+
     /// The cause, without the member that it came from.
     pub fn reason(&self) -> String {
         match self {
@@ -101,7 +105,7 @@ impl Etcd {
         Ok(match &self.route {
             Route::Direct(tls) => Client::Direct(Direct::new(url, tls, self.limit)?),
             Route::ThroughPod(api, pod) => {
-                Client::Etcdctl(Etcdctl::new(api.clone(), pod.clone(), url.clone()))
+                Client::Etcdctl(Etcdctl { api: api.clone(), pod: pod.clone(), url: url.clone() })
             }
         })
     }

@@ -30,9 +30,8 @@ impl RoleWatch {
         roles.retain(|role| role.starts_with(PREFIX) && ours.is_none_or(|id| !is_of(role, id)));
         for role in roles {
             if self.0.entry(role.clone()).or_insert_with(Instant::now).elapsed() < LIFETIME {
-                return Ok(Some(read_holder(
-                    role.splitn(4, '/').last().unwrap_or_default().as_bytes(),
-                )));
+                let holder = role.splitn(4, '/').last().unwrap_or_default();
+                return Ok(Some(read_holder(holder.as_bytes())));
             }
             member.delete_role(&role).await?;
         }

@@ -25,7 +25,7 @@ struct Listing {
 }
 
 impl Etcd {
-    /// `patience` is how long a member has to answer. `ours` is the lease of the lock, if we hold it.
+    /// A member has `call_timeout` to answer. `ours` is the lease of the lock, if we hold it.
     pub async fn status(
         &self,
         call_timeout: Duration,
@@ -34,11 +34,8 @@ impl Etcd {
         let call_timeout = self.allowing_for_route(call_timeout);
         let mut listing = self.list(call_timeout).await?;
         for _ in 0..MAX_ATTEMPTS {
-            let probes = listing
-                .members
-                .iter()
-                .map(|member| self.probe(listing.cluster, member, call_timeout));
-            let answers = join_all(probes).await;
+            let probe = |member| self.probe(listing.cluster, member, call_timeout);
+            let answers = join_all(listing.members.iter().map(probe)).await;
             let (mut lock, mut joining) = (LockState::Free, None);
             if let Some(confirmed_by) = &listing.confirmed_by {
                 let keys =
@@ -78,10 +75,8 @@ impl Etcd {
             let mut reply =
                 timeout(self.allowing_for_route(call_timeout), client.status()).await.ok()?.ok()?;
             reply.errors.retain(|error| error.contains("alarm:"));
-            Some((
-                probed.member.id,
-                MemberStats { database_bytes: reply.database_bytes, alarms: reply.errors },
-            ))
+            let stats = MemberStats { database_bytes: reply.database_bytes, alarms: reply.errors };
+            Some((probed.member.id, stats))
         };
         let answering =
             status.members.iter().filter(|probed| !matches!(probed.health, Health::Unreachable(_)));
@@ -136,11 +131,8 @@ impl Etcd {
                 }
                 Ok(((cluster, members), _)) => {
                     pending.push(ask(url, true, Duration::ZERO));
-                    for url in members
-                        .iter()
-                        .flat_map(Member::likely_client_urls)
-                        .filter(|url| asked.insert(url.clone()))
-                    {
+                    let named = members.iter().flat_map(Member::likely_client_urls);
+                    for url in named.filter(|url| asked.insert(url.clone())) {
                         pending.push(ask(url, false, Duration::ZERO));
                     }
                     unconfirmed = Some(Listing { cluster, members, confirmed_by: None });
@@ -167,18 +159,13 @@ impl Etcd {
         let mut last = Health::timed_out(call_timeout);
         let attempts = async {
             loop {
-                let url = member
-                    .likely_client_urls()
-                    .into_iter()
-                    .next()
-                    .ok_or("it has no address".to_owned())?;
-                let client = self.client(&url).map_err(|error| error.reason())?;
+                let urls = member.likely_client_urls();
+                let url = urls.first().ok_or("it has no address".to_owned())?;
+                let client = self.client(url).map_err(|error| error.reason())?;
                 let status = client.status().await.map_err(|error| error.reason())?;
                 if status.identity != (Identity { member: member.id, cluster }) {
-                    return Err(format!(
-                        "{url} is served by another member, {}",
-                        status.identity.member
-                    ));
+                    let other = status.identity.member;
+                    return Err(format!("{url} is served by another member, {other}"));
                 }
                 last = Health::Failing("it cannot reach a quorum".into());
                 if status.leader.is_some() && (member.learner || client.members(true).await.is_ok())

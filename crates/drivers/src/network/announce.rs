@@ -84,14 +84,8 @@ struct Recipient {
 impl Recipient {
     fn new(link: u32, protocol: u16, [a, b, c, d, e, f]: Mac) -> Self {
         let (family, protocol) = (AddressFamily::PACKET.as_raw(), protocol.to_be_bytes());
-        Self {
-            family,
-            protocol,
-            link,
-            unused: [0; 3],
-            address_length: 6,
-            address: [a, b, c, d, e, f, 0, 0],
-        }
+        let address = [a, b, c, d, e, f, 0, 0];
+        Self { family, protocol, link, unused: [0; 3], address_length: 6, address }
     }
 }
 

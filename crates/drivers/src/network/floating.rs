@@ -13,7 +13,7 @@ use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage, RouteScope, R
 
 use super::announce::{Announcer, Mac};
 use super::netlink::{self, Netlink, deleted, failed};
-use super::{NetworkError, all, sockets};
+use super::{NetworkError, all, kernel, sockets};
 
 const LOCAL_TABLE: u8 = 255;
 
@@ -97,26 +97,19 @@ impl Floating {
             Place::Link(name) => name.as_deref(),
         };
         let links = self.netlink.links().await?;
-        let missing = || {
-            name.map_or("no interface is on its subnet".into(), |name| {
-                format!("there is no interface {name}")
-            })
+        let missing = || match name {
+            Some(name) => self.cannot_bind(format!("there is no interface {name}")),
+            None => self.cannot_bind("no interface is on its subnet".into()),
         };
-        link_for(&links, self.address, name)
-            .map(|link| link.index)
-            .ok_or_else(|| self.cannot_bind(missing()))
+        link_for(&links, self.address, name).map(|link| link.index).ok_or_else(missing)
     }
 
     async fn check_link(&self, index: u32) -> Result<Option<Mac>, NetworkError> {
-        let request = self.netlink.handle.link().get().match_index(index);
-        let found: Vec<_> = request
-            .execute()
-            .try_collect()
-            .await
-            .map_err(failed("read the address's interface"))?;
-        let link = found
-            .first()
-            .filter(|link| link.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp));
+        let replies = self.netlink.handle.link().get().match_index(index).execute();
+        let found: Vec<_> =
+            replies.try_collect().await.map_err(failed("read the address's interface"))?;
+        let up = LinkFlags::Up | LinkFlags::LowerUp;
+        let link = found.first().filter(|link| link.header.flags.contains(up));
         let link = link.ok_or_else(|| self.cannot_bind("its interface is down".into()))?;
         Ok(link.attributes.iter().find_map(|attribute| match attribute {
             LinkAttribute::Address(bytes) => bytes.as_slice().try_into().ok(),
@@ -177,11 +170,6 @@ impl Floating {
     }
 
     fn cannot_bind(&self, reason: String) -> NetworkError {
-        kernel(&format!("bind {}", self.address))(io::Error::other(reason))
+        kernel(format!("bind {}", self.address))(io::Error::other(reason))
     }
-}
-
-fn kernel(action: &str) -> impl FnOnce(io::Error) -> NetworkError + use<> {
-    let action = action.to_owned();
-    move |cause| NetworkError::Kernel { action, cause }
 }

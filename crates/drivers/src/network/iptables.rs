@@ -57,10 +57,8 @@ async fn read(flavor: Flavor) -> Result<(Ruleset, Option<String>), NetworkError>
     let saved = program::run(&[&save], "", LIMIT).await?;
     let skipped =
         saved.lines().find(|line| line.starts_with("# Table") && line.contains("incompatible"));
-    Ok((
-        Ruleset::parse(flavor, &saved),
-        skipped.map(|line| line.trim_start_matches("# ").to_owned()),
-    ))
+    let remark = skipped.map(|line| line.trim_start_matches("# ").to_owned());
+    Ok((Ruleset::parse(flavor, &saved), remark))
 }
 
 /// Whether the kernel has a chain of the cluster's that none of the rulesets shows.

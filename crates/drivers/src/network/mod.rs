@@ -54,7 +54,7 @@ pub async fn observe(cni_config_dirs: &[PathBuf]) -> Inventory {
         cni_files,
         state_dirs,
         bpf_pins: Fact::from_result(cni::bpf_pins()),
-        links: Fact::from_result(async { Netlink::open()?.links().await }.await),
+        links: Fact::from_result(links().await),
         routes: Fact::from_result(async { Netlink::open()?.routes().await }.await),
         policy_rules: Fact::from_result(async { Netlink::open()?.policy_rules().await }.await),
         namespaces: Fact::from_result(namespaces::list()),
@@ -116,6 +116,11 @@ pub async fn links() -> Result<Vec<Link>, NetworkError> {
 pub async fn addresses() -> Result<Vec<IpAddr>, NetworkError> {
     let links = links().await?;
     Ok(links.iter().flat_map(|link| &link.addresses).map(|address| address.net.addr()).collect())
+}
+
+/// For `map_err`: names what the kernel was asked to do.
+fn kernel(action: impl Into<String>) -> impl FnOnce(io::Error) -> NetworkError {
+    move |cause| NetworkError::Kernel { action: action.into(), cause }
 }
 
 /// Makes every attempt, and reports the first that failed.

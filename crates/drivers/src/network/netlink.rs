@@ -19,7 +19,7 @@ use rtnetlink::{Handle, IpVersion};
 use rustix::io::Errno;
 use tokio::task::JoinHandle;
 
-use super::{NetworkError, all};
+use super::{NetworkError, all, kernel};
 
 pub struct Netlink {
     pub(super) handle: Handle,
@@ -34,21 +34,14 @@ impl Drop for Netlink {
 
 impl Netlink {
     pub fn open() -> Result<Self, NetworkError> {
-        let (connection, handle, _) = rtnetlink::new_connection().map_err(|cause| {
-            NetworkError::Kernel { action: "open a netlink socket".into(), cause }
-        })?;
+        let (connection, handle, _) =
+            rtnetlink::new_connection().map_err(kernel("open a netlink socket"))?;
         Ok(Self { handle, connection: tokio::spawn(connection) })
     }
 
     pub async fn links(&self) -> Result<Vec<Link>, NetworkError> {
-        let messages: Vec<_> = self
-            .handle
-            .link()
-            .get()
-            .execute()
-            .try_collect()
-            .await
-            .map_err(failed("list interfaces"))?;
+        let replies = self.handle.link().get().execute();
+        let messages: Vec<_> = replies.try_collect().await.map_err(failed("list interfaces"))?;
         let mut links: Vec<_> = messages.iter().map(link).collect();
         for message in self.address_messages().await? {
             if let Some(link) = links.iter_mut().find(|link| link.index == message.header.index) {
@@ -108,15 +101,10 @@ impl Netlink {
                 continue;
             };
             // The kernel reports a next-hop object along with its contents, but refuses both at once.
-            if message
-                .attributes
-                .iter()
-                .any(|attribute| matches!(attribute, RouteAttribute::NhId(_)))
-            {
+            let attributes = &mut message.attributes;
+            if attributes.iter().any(|attribute| matches!(attribute, RouteAttribute::NhId(_))) {
                 use RouteAttribute::{Gateway, MultiPath, Oif, Via};
-                message
-                    .attributes
-                    .retain(|a| !matches!(a, Gateway(_) | Via(_) | Oif(_) | MultiPath(_)));
+                attributes.retain(|a| !matches!(a, Gateway(_) | Via(_) | Oif(_) | MultiPath(_)));
             }
             let result = self.handle.route().del(message).execute().await;
             results.push(deleted(result, format!("delete route {route}")));
@@ -274,7 +262,7 @@ pub(super) fn failed(action: impl Into<String>) -> impl FnOnce(rtnetlink::Error)
             rtnetlink::Error::NetlinkError(message) => message.to_io(),
             other => io::Error::other(other),
         };
-        NetworkError::Kernel { action: action.into(), cause }
+        kernel(action)(cause)
     }
 }
 

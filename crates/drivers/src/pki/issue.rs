@@ -72,17 +72,12 @@ impl Issuer {
         validity: Duration,
     ) -> Result<String, PkiError> {
         let mut params = base(&spec.common_name, now, validity)?;
-        params.is_ca = IsCa::ExplicitNoCa;
-        params.use_authority_key_identifier_extension = true;
         describe(&mut params, spec)?;
-        params
-            .extended_key_usages
-            .extend(spec.server_auth.then_some(ExtendedKeyUsagePurpose::ServerAuth));
-        params
-            .extended_key_usages
-            .extend(spec.client_auth.then_some(ExtendedKeyUsagePurpose::ClientAuth));
+        let usages = &mut params.extended_key_usages;
+        usages.extend(spec.server_auth.then_some(ExtendedKeyUsagePurpose::ServerAuth));
+        usages.extend(spec.client_auth.then_some(ExtendedKeyUsagePurpose::ClientAuth));
         let subject = (spec.organizations.len() > 1).then(|| encoded_subject(spec));
-        self.issue(&params, key, subject.as_deref())
+        self.issue(params, key, subject.as_deref())
     }
 
     /// A certificate for `key` with the subject, names and uses of `old_pem`, byte for byte.
@@ -96,8 +91,6 @@ impl Issuer {
         let der = der_blocks(old_pem)?.swap_remove(0);
         let old = parse(&der)?;
         let mut params = base("", now, validity)?;
-        params.is_ca = IsCa::ExplicitNoCa;
-        params.use_authority_key_identifier_extension = true;
         params.key_usages.clear();
         let kept = [
             OID_X509_EXT_KEY_USAGE,
@@ -110,16 +103,18 @@ impl Issuer {
             copy.set_criticality(extension.critical);
             params.custom_extensions.push(copy);
         }
-        self.issue(&params, key, Some(old.subject().as_raw()))
+        self.issue(params, key, Some(old.subject().as_raw()))
     }
 
-    /// `subject`, in DER, replaces that of `params`.
+    /// Signs a leaf. `subject`, in DER, replaces that of `params`.
     fn issue(
         &self,
-        params: &CertificateParams,
+        mut params: CertificateParams,
         key: &Key,
         subject: Option<&[u8]>,
     ) -> Result<String, PkiError> {
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.use_authority_key_identifier_extension = true;
         let certificate = params.signed_by(&key.pair, &self.signer).map_err(failed(SIGN))?;
         Ok(to_pem("CERTIFICATE", self.with_exact_names(certificate.der(), subject)?))
     }

@@ -27,11 +27,8 @@ pub fn only_pinned(pem: &str, pins: &[CaPin]) -> Result<String, PkiError> {
     let is_pinned = |der: &Vec<u8>| {
         parse(der).is_ok_and(|parsed| pins.contains(&CaPin::from_spki_der(parsed.public_key().raw)))
     };
-    Ok(der_blocks(pem)?
-        .into_iter()
-        .filter(is_pinned)
-        .map(|der| to_pem("CERTIFICATE", der))
-        .collect())
+    let pinned = der_blocks(pem)?.into_iter().filter(is_pinned);
+    Ok(pinned.map(|der| to_pem("CERTIFICATE", der)).collect())
 }
 
 /// Whether the first certificate leads to one in `ca_pem`, through those that follow it.

@@ -34,7 +34,6 @@ pub fn replace_combined(path: &Path, contents: &Secret, now: Timestamp) -> Resul
 /// Writes `path` atomically, with the owner and mode of `model`; privately if there is none.
 pub fn write_like(path: &Path, contents: &str, model: &Path) -> Result<(), FileError> {
     let owner = accounts::owner(model)?;
-    files::create_dir(parent(path), 0o755)?;
     let mut draft = Draft::new(path)?;
     draft.append(contents.as_bytes())?;
     chown(files::draft_of(path), owner.map(|it| it.user), owner.map(|it| it.group))
@@ -62,10 +61,8 @@ enum Move<'a> {
 }
 
 fn moves<'a>(files: &'a PairPaths, certificate: &'a str, key: &'a str) -> Vec<Move<'a>> {
-    let stage = files.certificate.with_file_name({
-        let name = files.certificate.file_name().unwrap_or_default();
-        format!(".{}.kubetide-pair", name.display())
-    });
+    let name = files.certificate.file_name().unwrap_or_default();
+    let stage = files.certificate.with_file_name(format!(".{}.kubetide-pair", name.display()));
     let both = [(&files.certificate, "crt", certificate), (&files.key, "key", key)];
     let settle = || {
         let copies = both.map(|(path, ..)| Move::Copy { from: path, to: path.clone() });
