@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+use crate::codec::json::items;
+
 pub(super) const DEFAULT_BRIDGE: &str = "cni0";
 pub(super) const SANDBOX_ID_LENGTH: usize = 64;
 
@@ -42,7 +44,7 @@ impl Network {
             network.plugins.insert(kind);
 
             let ipam = &plugin["ipam"];
-            let ranges = array(&ipam["ranges"]).iter().flat_map(array).chain([ipam]);
+            let ranges = items(&ipam["ranges"]).flat_map(items).chain([ipam]);
             network.subnets.extend(ranges.filter_map(|range| net(&range["subnet"])));
             network.lease_root = network.lease_root.or(text(&ipam["dataDir"]).map(Into::into));
             let kubeconfig =
@@ -94,25 +96,20 @@ impl Attachment {
         };
         let config = text(&entry["config"]).and_then(|config| STANDARD.decode(config).ok());
         let network = config.and_then(|config| Network::parse(&config)).unwrap_or_default();
-        let has_uid = (array(&entry["cniArgs"]).iter())
+        let has_uid = items(&entry["cniArgs"])
             .any(|pair| pair[0] == "K8S_POD_UID" && text(&pair[1]).is_some());
-        let interfaces = array(&entry["result"]["interfaces"]);
-        let sandboxes = interfaces.iter().map(|interface| &interface["sandbox"]);
+        let result = &entry["result"];
+        let sandboxes = items(&result["interfaces"]).map(|interface| &interface["sandbox"]);
+        let on_host = items(&result["interfaces"]).filter(|link| text(&link["sandbox"]).is_none());
+        let host_link =
+            |link: &Value| Some(HostLink { name: text(&link["name"])?, mac: text(&link["mac"]) });
         Some(Self {
             container,
             network: Network { name, ..network },
             caller: if has_uid { Caller::Cri } else { Caller::Other },
             namespace: sandboxes.chain([&entry["netns"]]).find_map(namespace_name),
-            host_links: (interfaces.iter())
-                .filter(|interface| text(&interface["sandbox"]).is_none())
-                .filter_map(|link| {
-                    Some(HostLink { name: text(&link["name"])?, mac: text(&link["mac"]) })
-                })
-                .collect(),
-            addresses: array(&entry["result"]["ips"])
-                .iter()
-                .filter_map(|ip| net(&ip["address"]))
-                .collect(),
+            host_links: on_host.filter_map(host_link).collect(),
+            addresses: items(&result["ips"]).filter_map(|ip| net(&ip["address"])).collect(),
         })
     }
 
@@ -151,8 +148,4 @@ fn text(value: &Value) -> Option<String> {
 
 fn net(value: &Value) -> Option<IpNet> {
     value.as_str()?.parse().ok()
-}
-
-fn array(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }

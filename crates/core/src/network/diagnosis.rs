@@ -51,12 +51,7 @@ impl Inventory {
 
     /// The subnets of the interfaces that the default routes use.
     pub fn uplink_subnets(&self) -> Vec<IpNet> {
-        let is_uplink = |index| {
-            items(&self.routes).iter().any(|route| {
-                route.is_default() && route.table == Route::MAIN_TABLE && route.link == Some(index)
-            })
-        };
-        let uplinks = items(&self.links).iter().filter(|link| is_uplink(link.index));
+        let uplinks = items(&self.links).iter().filter(|link| self.is_uplink(link));
         uplinks.flat_map(|link| link.global_addresses()).map(|net| net.trunc()).collect()
     }
 }

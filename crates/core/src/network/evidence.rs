@@ -81,14 +81,12 @@ impl Evidence {
             ..Self::default()
         };
         evidence.note_pod_subnets(&unmasqueraded_sources(inventory));
+        let networks = || files.iter().filter_map(|file| file.network.as_ref());
         for file in files {
             // An operator's backup copy says nothing about what runs here.
             let counts = known::renamer(file.name()).is_none_or(|(renamer, _)| {
                 renamer.rename_suffix == Some(known::CILIUM_SUFFIX)
-                    || files
-                        .iter()
-                        .filter_map(|f| f.network.as_ref())
-                        .any(|n| renamer.matches_config(n))
+                    || networks().any(|network| renamer.matches_config(network))
             });
             evidence.configs.extend(Config::of(file).filter(|_| counts));
         }

@@ -52,6 +52,13 @@ impl Inventory {
             && self.iptables.iter().all(|ruleset| ruleset.why_unknown().is_none())
     }
 
+    /// Whether a default route of the main table leads through it.
+    pub(super) fn is_uplink(&self, link: &Link) -> bool {
+        items(&self.routes).iter().any(|route| {
+            route.is_default() && route.table == Route::MAIN_TABLE && route.link == Some(link.index)
+        })
+    }
+
     /// Each part that could not be read, with the reason.
     pub(super) fn unknown(&self) -> Vec<String> {
         let parts = [

@@ -76,63 +76,48 @@ impl Removal {
     }
 
     pub fn describe(&self) -> String {
-        let delete = |what: String| format!("delete {what}");
-        match &self.action {
-            Action::EditIptables { flavor, edits } => describe_iptables(*flavor, edits),
+        let deleted = match &self.action {
+            Action::EditIptables { flavor, edits } => return describe_iptables(*flavor, edits),
+            Action::MoveConfigAside(CniFile { path, link_target: Some(target), .. }) => {
+                let (path, target) = (path.display(), target.display());
+                return format!("move the symlink {path} aside; {target} stays");
+            }
+            Action::MoveConfigAside(file) => return format!("move {} aside", file.path.display()),
+            Action::RestoreName(file) => {
+                let original = file.original_path();
+                return format!("rename {} back to {}", file.path.display(), original.display());
+            }
             Action::DeleteNftRules(table) => {
-                delete(format!("{} from nftables table {table}", count(table.rules.len(), "rule")))
+                format!("{} from nftables table {table}", count(table.rules.len(), "rule"))
             }
-            Action::DeleteNftTables(tables) => delete(some("nftables table", tables)),
-            Action::DeleteIpvsServices(services) => delete(some("IPVS service", services)),
-            Action::DestroyIpsets(sets) => delete(some("ipset", sets)),
-            Action::DeletePolicyRules(rules) => delete(some("policy rule", rules)),
-            Action::DeleteRoutes(routes) => delete(some("route", routes)),
+            Action::DeleteNftTables(tables) => some("nftables table", tables),
+            Action::DeleteIpvsServices(services) => some("IPVS service", services),
+            Action::DestroyIpsets(sets) => some("ipset", sets),
+            Action::DeletePolicyRules(rules) => some("policy rule", rules),
+            Action::DeleteRoutes(routes) => some("route", routes),
             Action::DeleteAddresses(link) => {
-                format!(
-                    "delete {} from interface {}",
-                    first_few(link.global_addresses()),
-                    link.name
-                )
+                format!("{} from interface {}", first_few(link.global_addresses()), link.name)
             }
-            Action::DeleteLinks(links) => delete(some("interface", links.iter().map(|l| &l.name))),
+            Action::DeleteLinks(links) => some("interface", links.iter().map(|l| &l.name)),
             Action::DeleteNamespaces(namespaces) => {
-                delete(some("network namespace", namespaces.iter().map(|n| &n.name)))
+                some("network namespace", namespaces.iter().map(|n| &n.name))
             }
             Action::DeleteLeases { directory, leases, .. } if leases.is_empty() => {
-                delete(format!("the unused lease directory {}", directory.display()))
+                format!("the unused lease directory {}", directory.display())
             }
-            Action::DeleteLeases { directory, leases, whole } => {
-                let (leases, directory) =
-                    (count(leases.len(), "address lease"), directory.display());
-                delete(if *whole {
-                    format!("{directory} ({leases})")
-                } else {
-                    format!("{leases} in {directory}")
-                })
+            Action::DeleteLeases { directory, leases, whole: true } => {
+                format!("{} ({})", directory.display(), count(leases.len(), "address lease"))
             }
-            Action::DeleteCacheEntries(entries) => {
-                delete(count(entries.len(), "cached CNI result"))
+            Action::DeleteLeases { directory, leases, whole: false } => {
+                format!("{} in {}", count(leases.len(), "address lease"), directory.display())
             }
-            Action::DeleteDirs(paths) => {
-                delete(some("directory", paths.iter().map(|p| p.display())))
-            }
+            Action::DeleteCacheEntries(entries) => count(entries.len(), "cached CNI result"),
+            Action::DeleteDirs(paths) => some("directory", paths.iter().map(|p| p.display())),
             Action::DeleteCredentials(paths) => {
-                delete(some("credential", paths.iter().map(|path| path.display())))
+                some("credential", paths.iter().map(|path| path.display()))
             }
-            Action::MoveConfigAside(file) => match &file.link_target {
-                Some(target) => {
-                    format!(
-                        "move the symlink {} aside; {} stays",
-                        file.path.display(),
-                        target.display()
-                    )
-                }
-                None => format!("move {} aside", file.path.display()),
-            },
-            Action::RestoreName(file) => {
-                format!("rename {} back to {}", file.path.display(), file.original_path().display())
-            }
-        }
+        };
+        format!("delete {deleted}")
     }
 }
 

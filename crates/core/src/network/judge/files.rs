@@ -56,10 +56,8 @@ fn configs(owners: &Owners, verdicts: &mut Verdicts) {
             match why_not_restore(owners, file, renamer) {
                 Some(why) => verdicts.doubt(path, why),
                 None if !taken.insert(file.original_path()) => {
-                    verdicts.doubt(
-                        path,
-                        format!("{} renamed it, and its old name is taken", renamer.name),
-                    );
+                    let why = format!("{} renamed it, and its old name is taken", renamer.name);
+                    verdicts.doubt(path, why);
                 }
                 None => {
                     let evidence =

@@ -188,9 +188,9 @@ impl<'a> Case<'a> {
             edits.entry(claim).or_default().chains.insert((*chain).to_owned());
         }
         for (at, rule) in self.table.rules.iter().enumerate() {
+            let target = self.targets[at].as_deref().and_then(|target| self.chains.get(target));
             let Some(holder) = self.chains.get(rule.chain.as_str()) else {
                 // The rule must be deleted before the chain that it jumps to.
-                let target = self.targets[at].as_deref().and_then(|target| self.chains.get(target));
                 if let Some(claim) = self.claim_on(at) {
                     edits.entry(target.unwrap_or(claim)).or_default().rules.push(rule.clone());
                 }
@@ -200,7 +200,6 @@ impl<'a> Case<'a> {
                 edits.entry(holder).or_default().emptied.insert(rule.chain.clone());
             }
             // A jump from one owner's chain to another's is listed with both, so either may go first.
-            let target = self.targets[at].as_deref().and_then(|target| self.chains.get(target));
             if let Some(claim) = target.filter(|claim| *claim != holder) {
                 edits.entry(claim).or_default().rules.push(rule.clone());
             }
@@ -213,12 +212,9 @@ impl<'a> Case<'a> {
 /// The addresses that pods had, less any that have since gone to another container.
 fn pod_addresses(owners: &Owners) -> BTreeSet<IpAddr> {
     let leases = items(&owners.inventory.leases).iter().flat_map(|directory| &directory.leases);
-    let reused: BTreeSet<_> = (owners
-        .foreign_attachments()
-        .flat_map(|a| &a.addresses)
-        .map(IpNet::addr))
-    .chain(leases.filter(|lease| !owners.is_pod(&lease.container)).map(|lease| lease.address))
-    .collect();
+    let leased = leases.filter(|lease| !owners.is_pod(&lease.container)).map(|lease| lease.address);
+    let attached = owners.foreign_attachments().flat_map(|a| &a.addresses).map(IpNet::addr);
+    let reused: BTreeSet<_> = attached.chain(leased).collect();
     let had =
         owners.pod_attachments().flat_map(|attachment| &attachment.addresses).map(IpNet::addr);
     had.filter(|address| !reused.contains(address)).collect()

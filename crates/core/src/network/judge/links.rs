@@ -7,7 +7,7 @@ use super::owners::{Claim, Owners, Ownership, holds};
 use crate::network::cni::DEFAULT_BRIDGE;
 use crate::network::inventory::items;
 use crate::network::removal::some;
-use crate::network::{Action, Link, Route, known};
+use crate::network::{Action, Link, known};
 
 /// The cluster's interfaces, by index.
 #[derive(Default)]
@@ -69,22 +69,15 @@ fn ownership(owners: &Owners, link: &Link) -> Option<Ownership> {
     if ownership.claim().is_none() {
         return Some(ownership);
     }
-    let is_default_route = |route: &Route| {
-        route.is_default() && route.table == Route::MAIN_TABLE && route.link == Some(link.index)
-    };
-    if items(&owners.inventory.routes).iter().any(is_default_route) {
+    if owners.inventory.is_uplink(link) {
         return Some(Ownership::Retained("the host's default route leads through it".to_owned()));
     }
     let foreign_port = (items(&owners.inventory.links).iter())
         .filter(|port| port.controller == Some(link.index))
         .find(|port| tie(owners, port).is_none_or(|ownership| ownership.claim().is_none()));
-    Some(match foreign_port {
-        Some(port) => Ownership::Retained(format!(
-            "{}, which is not the cluster's, is attached to it",
-            port.name
-        )),
-        None => ownership,
-    })
+    let Some(port) = foreign_port else { return Some(ownership) };
+    let why = format!("{}, which is not the cluster's, is attached to it", port.name);
+    Some(Ownership::Retained(why))
 }
 
 /// What ties an interface to the cluster, leaving aside who else depends on it.

@@ -48,7 +48,7 @@ fn nftables(owners: &Owners, verdicts: &mut Verdicts) {
 /// portmap's comment is the container's ID, and that of the masquerade rules ends with it.
 fn is_pods(owners: &Owners, rule: &NftRule) -> bool {
     let id = rule.comment.rsplit(' ').next().unwrap_or_default();
-    id.len() >= SHORTEST_ID && owners.pod_ids().any(|pod| pod.starts_with(id))
+    id.len() >= SHORTEST_ID && owners.pods.iter().any(|pod| pod.starts_with(id))
 }
 
 fn ipsets(

@@ -46,7 +46,7 @@ pub struct Owners<'a> {
     pub inventory: &'a Inventory,
     pub evidence: &'a Evidence,
     baseline: Option<&'a Baseline>,
-    pods: BTreeSet<&'a str>,
+    pub pods: BTreeSet<&'a str>,
     /// Those remembered and those in the cache now.
     attachments: BTreeSet<&'a Attachment>,
     /// The configs that are the cluster's unless a package owns them or their network is spared.
@@ -250,23 +250,17 @@ impl<'a> Owners<'a> {
     }
 
     fn is_foreign(&self, container: &str) -> bool {
+        let is_told = |a: &&Attachment| a.container == container && a.caller != Caller::Untold;
         !self.is_pod(container)
             && (!is_sandbox_id(container)
                 || self.evidence.foreign_sandboxes.contains(container)
-                || self
-                    .attachments
-                    .iter()
-                    .any(|a| a.container == container && a.caller != Caller::Untold))
+                || self.attachments.iter().any(is_told))
     }
 
     /// Whether it is a pod, or an unidentified leftover on a network that is the cluster's alone.
     pub fn was_pod(&self, network: &str, container: &str) -> bool {
         self.is_pod(container)
             || (self.network_claim(network).is_some() && !self.is_foreign(container))
-    }
-
-    pub fn pod_ids(&self) -> impl Iterator<Item = &str> {
-        self.pods.iter().copied()
     }
 
     pub fn pod_attachments(&self) -> impl Iterator<Item = &'a Attachment> {
@@ -310,10 +304,9 @@ impl<'a> Owners<'a> {
 
     /// The standing of the product that has `name` among the patterns that `column` picks.
     pub fn by_name(&self, column: fn(&Product) -> &[&str], name: &str) -> Option<&Ownership> {
-        let mut products = self.products();
-        products
-            .find(|(row, _)| known::any_matches(column(row), name))
-            .map(|(_, ownership)| ownership)
+        let (_, ownership) =
+            self.products().find(|(row, _)| known::any_matches(column(row), name))?;
+        Some(ownership)
     }
 
     pub fn in_pod_subnets(&self, net: &IpNet) -> bool {
