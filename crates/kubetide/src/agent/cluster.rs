@@ -17,6 +17,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 
 use super::{Message, MessageSender, Topic, credential};
+use crate::execute::tolerate;
 
 /// Renewing the Lease already tests etcd, and these checks would fail during every etcd election.
 const READYZ_WITHOUT_ETCD: &str = "/readyz?exclude=etcd&exclude=etcd-readiness";
@@ -54,12 +55,10 @@ impl Cluster {
     pub fn probe(&self, sent: Moment) {
         let floating = self.settings.cluster.floating.as_ref();
         let is_routed = floating.is_some_and(|floating| floating.mode == FloatingMode::Routed);
+        let path = if is_routed { "/readyz" } else { READYZ_WITHOUT_ETCD };
         let this = self.clone();
         tokio::spawn(async move {
-            let answer = this
-                .local_api()
-                .text(if is_routed { "/readyz" } else { READYZ_WITHOUT_ETCD })
-                .await;
+            let answer = this.local_api().text(path).await;
             match &answer {
                 Ok(_) => this.tell(Event::Probed { sent, ready: true }),
                 Err(error) if error.is(500) || error.is_refused() => {
@@ -83,10 +82,7 @@ impl Cluster {
                 // With a stalled watch, it would claim with a stale version for ever.
                 this.restart_watch.notify_one();
             }
-            this.report(
-                Topic::Claim,
-                answer.or_else(|error| if error.is(409) { Ok(Value::Null) } else { Err(error) }),
-            );
+            this.report(Topic::Claim, tolerate(&[409], answer));
         });
     }
 
@@ -123,12 +119,7 @@ impl Cluster {
         tokio::spawn(async move {
             // It has no resourceVersion, so it is rejected if another agent was first.
             let answer = this.local_api().replace(&Lease::reference(), object.value()).await;
-            this.report(
-                Topic::Claim,
-                answer.or_else(|error| {
-                    if error.is(409) || error.is(422) { Ok(Value::Null) } else { Err(error) }
-                }),
-            );
+            this.report(Topic::Claim, tolerate(&[409, 422], answer));
         });
     }
 

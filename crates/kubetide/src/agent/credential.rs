@@ -9,13 +9,15 @@ use kubetide_core::agent::CREDENTIAL;
 use kubetide_core::kube::ApiAccess;
 use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::render::objects::agent::account;
-use kubetide_core::{Code, Problem, Secret};
+use kubetide_core::{Problem, Secret};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::files;
 use serde_json::json;
 use tokio::sync::watch;
 
 use super::{Message, MessageSender, Topic};
+use crate::execute::in_background;
+use crate::observe::read_kubeconfig;
 
 const LIFETIME: Duration = Duration::from_hours(365 * 24);
 const LONGEST_PAUSE: Duration = Duration::from_hours(24);
@@ -46,10 +48,8 @@ pub(super) async fn keep_fresh(client: watch::Sender<Api>, sender: MessageSender
         let pause = renewed
             .as_ref()
             .map_or(AFTER_FAILURE, |lifetime| (*lifetime / 3).clamp(AFTER_FAILURE, LONGEST_PAUSE));
-        let _ = sender.send(Message::Outcome(
-            Topic::Credential,
-            renewed.map(drop).map_err(|problem| problem.summary),
-        ));
+        let outcome = renewed.map(drop).map_err(|problem| problem.summary);
+        let _ = sender.send(Message::Outcome(Topic::Credential, outcome));
         tokio::time::sleep(pause).await;
     }
 }
@@ -57,11 +57,9 @@ pub(super) async fn keep_fresh(client: watch::Sender<Api>, sender: MessageSender
 async fn renew(client: &watch::Sender<Api>) -> Result<Duration, Problem> {
     let api = client.borrow().clone();
     let (token, lifetime) = request(&api).await?;
-    let kubeconfig =
-        Kubeconfig::parse(&files::read(Path::new(CREDENTIAL))?)?.with_credential(token);
+    let kubeconfig = read_kubeconfig(Path::new(CREDENTIAL))?.with_credential(token);
     // In use even if the disk is full.
     client.send_replace(Api::connect(&ApiAccess::text(kubeconfig.to_yaml())).await?);
     // A slow disk must not hold up the election.
-    let saved = tokio::task::spawn_blocking(move || save(&kubeconfig)).await;
-    saved.map_err(|error| Problem::new(Code::Internal, error.to_string()))?.map(|()| lifetime)
+    in_background(move || save(&kubeconfig)).await.map(|()| lifetime)
 }

@@ -225,11 +225,9 @@ impl Agent {
                 if let Some(is_leaving) =
                     is_leaving.filter(|_| !self.settings.standby && !self.is_stopping)
                 {
-                    self.tell(Event::Participation(if is_leaving {
-                        Participation::Aside
-                    } else {
-                        Participation::Active
-                    }));
+                    let part =
+                        if is_leaving { Participation::Aside } else { Participation::Active };
+                    self.tell(Event::Participation(part));
                 }
             }
             Message::Outcome(topic, outcome) => self.note(topic, outcome),
@@ -260,12 +258,10 @@ impl Agent {
         let bound = floating.bind(seconds.try_into().unwrap_or(1), is_first).await;
         match bound {
             Ok(was_missing) => {
-                if was_missing {
-                    log(if is_first {
-                        "bound the VIP"
-                    } else {
-                        "the VIP was missing, and is bound again"
-                    });
+                if was_missing && is_first {
+                    log("bound the VIP");
+                } else if was_missing {
+                    log("the VIP was missing, and is bound again");
                 }
                 self.tell(Event::Bound { until: now + Duration::from_secs(seconds), was_missing });
             }
@@ -305,10 +301,8 @@ impl Agent {
             let outcome =
                 program::run_script(&argv.each_ref().map(String::as_str), HOOK_LIMIT).await;
             let _ = sender.send(Message::Election(Event::HookEnded { term, ok: outcome.is_ok() }));
-            let _ = sender.send(Message::Outcome(
-                Topic::Hook,
-                outcome.map(drop).map_err(|error| error.to_string()),
-            ));
+            let outcome = outcome.map(drop).map_err(|error| error.to_string());
+            let _ = sender.send(Message::Outcome(Topic::Hook, outcome));
         });
         self.hook = Some((term, task));
     }
@@ -326,10 +320,8 @@ impl Agent {
         if is_new || Instant::now() >= self.next_housekeeping {
             self.next_housekeeping = Instant::now() + HOUSEKEEPING_INTERVAL;
             self.notifier.send("WATCHDOG=1");
-            let (listed, entry) = (
-                self.election.lease().map(|lease| lease.entry(&self.settings.node)),
-                self.entry(state),
-            );
+            let listed = self.election.lease().map(|lease| lease.entry(&self.settings.node));
+            let entry = self.entry(state);
             if state != State::Stopped
                 && listed.is_some_and(|listed| listed != entry.as_ref())
                 && self.election.is_ready(self.now())

@@ -102,12 +102,9 @@ impl Reaper {
     async fn remove(&self, member: &Member, api: &Api) -> Result<(), Failure> {
         let (name, after) = (member.label(), duration::format(self.after));
         log(format!("{name} has been dead for {after}, and is being removed"));
-        let outcome = engine::run(
-            &Reaping(RemovalObserver::new(member.id.to_string(), paths::ADMIN_CONF.into())),
-            Mode::Go,
-            &Progress::new(Style::Plain, false),
-        )
-        .await?;
+        let reaping =
+            Reaping(RemovalObserver::new(member.id.to_string(), paths::ADMIN_CONF.into()));
+        let outcome = engine::run(&reaping, Mode::Go, &Progress::new(Style::Plain, false)).await?;
         let rest = match outcome.facts.cluster.known().and_then(|cluster| cluster.node.as_ref()) {
             Some(_) => format!(
                 "Its Node stays, for its StatefulSet pods or volumes. Once it is off, run: kubetide remove {name} --powered-off"

@@ -33,16 +33,10 @@ pub async fn perform(
         }
         AgentStep::IssueCredential { admin, ca_file, server } => {
             let api = Api::connect(admin).await?;
-            let (token, _) =
-                wait::until(activity, call_timeout, async || Ok(credential::request(&api).await?))
-                    .await?;
-            credential::save(&Kubeconfig::new(
-                "kubernetes",
-                &HostPort::from(*server).url(),
-                &files::read(ca_file)?,
-                NAME,
-                token,
-            ))
+            let request = async || Ok(credential::request(&api).await?);
+            let (token, _) = wait::until(activity, call_timeout, request).await?;
+            let (url, ca) = (HostPort::from(*server).url(), files::read(ca_file)?);
+            credential::save(&Kubeconfig::new("kubernetes", &url, &ca, NAME, token))
         }
         AgentStep::Start => {
             systemd::set_enabled(UNIT, true).await?;

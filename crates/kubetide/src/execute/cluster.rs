@@ -7,7 +7,6 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use kubetide_core::facts::Node;
 use kubetide_core::kube::token::{
     BootstrapToken, CertificateKey, ListedToken, TokenLifetime, TokenSpec,
 };
@@ -23,6 +22,7 @@ use super::api_endpoints;
 use super::host::{read_pod_log, with_log};
 use super::node::{PARALLEL, patch_if_there};
 use crate::observe::endpoint::answers_as;
+use crate::observe::nodes;
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
 
@@ -42,12 +42,8 @@ pub async fn perform(
             ready.await.map_err(|problem| problem.next(read_pod_log(Component::ApiServer.name())))
         }
         ClusterStep::AwaitNode { name, since, limit } => {
-            with_log(
-                "kubelet",
-                wait::until(activity, *limit, async || has_reported(&api, name, *since).await)
-                    .await,
-            )
-            .await
+            let reported = async || has_reported(&api, name, *since).await;
+            with_log("kubelet", wait::until(activity, *limit, reported).await).await
         }
         ClusterStep::MarkNode { name, marks } => {
             wait::until(activity, call_timeout, async || mark(&api, name, marks).await).await
@@ -83,12 +79,9 @@ pub async fn perform(
             wait::until(activity, limit, async || Ok(answers_as(access, name).await?)).await
         }
         ClusterStep::CreateTokens { tokens, update } => {
-            let attempt = async || {
-                try_join_all(
-                    tokens.iter().map(|(token, spec)| create_token(&api, token, spec, *update)),
-                )
-                .await
-            };
+            let each =
+                || tokens.iter().map(|(token, spec)| create_token(&api, token, spec, *update));
+            let attempt = async || try_join_all(each()).await;
             wait::until(activity, call_timeout, attempt).await.map(drop)
         }
         ClusterStep::DeleteToken { id } => {
@@ -130,12 +123,7 @@ async fn create_token(
 }
 
 async fn has_reported(api: &Api, name: &NodeName, since: Timestamp) -> Result<(), NotYet> {
-    match api
-        .get(&ObjectRef::cluster(Kind::Node, name.as_str()))
-        .await?
-        .as_ref()
-        .and_then(Node::from_object)
-    {
+    match nodes::get(api, name).await? {
         Some(node) if node.has_reported_since(since) => Ok(()),
         Some(_) => because("a Node has that name, but this kubelet has not reported to it"),
         None => because("the kubelet has not created it"),
@@ -143,7 +131,7 @@ async fn has_reported(api: &Api, name: &NodeName, since: Timestamp) -> Result<()
 }
 
 async fn mark(api: &Api, name: &NodeName, marks: &NodeMarks) -> Result<(), NotYet> {
-    let reference = ObjectRef::cluster(Kind::Node, name.as_str());
+    let reference = ObjectRef::node(name);
     let Some(node) = api.get(&reference).await? else { return because("the Node does not exist") };
     let mut patch = json!({"metadata": {"labels": marks.labels, "annotations": marks.annotations}});
     if !marks.taints.is_empty() {
@@ -170,10 +158,8 @@ fn seal(
             Some(text) => crypto::seal(key, text.as_bytes()),
             None => Some(Vec::new()),
         };
-        Ok((
-            name.clone(),
-            sealed.ok_or_else(|| problem!(Internal, "cannot encrypt {}", path.display()))?,
-        ))
+        let failed = || problem!(Internal, "cannot encrypt {}", path.display());
+        Ok((name.clone(), sealed.ok_or_else(failed)?))
     };
     files.iter().map(seal_one).collect()
 }

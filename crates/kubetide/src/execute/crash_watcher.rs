@@ -28,7 +28,9 @@ struct Watch {
 
 impl CrashWatcher {
     pub fn new() -> Self {
-        Self(Mutex::new(Watch::new()))
+        let (since, next_check) = (Timestamp::now(), Instant::now());
+        let detector = FailureDetector::new(since);
+        Self(Mutex::new(Watch { since, detector, next_check, checks: 0, verdict: None }))
     }
 
     /// Returns only on a fatal error.
@@ -48,17 +50,6 @@ impl CrashWatcher {
 }
 
 impl Watch {
-    fn new() -> Self {
-        let since = Timestamp::now();
-        Self {
-            since,
-            detector: FailureDetector::new(since),
-            next_check: Instant::now(),
-            checks: 0,
-            verdict: None,
-        }
-    }
-
     async fn check(&mut self) -> Option<Problem> {
         self.checks += 1;
         let stored = state::load().ok()?;

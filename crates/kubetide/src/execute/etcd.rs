@@ -49,10 +49,8 @@ pub async fn perform(
             Ok(())
         }
         EtcdStep::SaveSnapshot => {
-            let (voter, _) = wait::until(activity, call_timeout, async || {
-                Ok(cluster.etcd.confirmed_members(HANDOVER_LIMIT).await?)
-            })
-            .await?;
+            let find = async || Ok(cluster.etcd.confirmed_members(HANDOVER_LIMIT).await?);
+            let (voter, _) = wait::until(activity, call_timeout, find).await?;
             Ok(voter.snapshot(Path::new(SNAPSHOT)).await?)
         }
         EtcdStep::RemoveMember { id, only_if, .. } => {
@@ -72,12 +70,9 @@ pub async fn perform(
         EtcdStep::Promote { peer_url } => {
             let promoted =
                 wait::until(activity, call_timeout, async || cluster.promote(peer_url).await).await;
-            promoted.map_err(|problem| {
-                problem.next(format!(
-                    "check that the other members can reach {peer_url}, and {}",
-                    read_pod_log(Component::Etcd.name())
-                ))
-            })
+            let log = read_pod_log(Component::Etcd.name());
+            let next = format!("check that the other members can reach {peer_url}, and {log}");
+            promoted.map_err(|problem| problem.next(next))
         }
     }
 }
@@ -115,33 +110,23 @@ impl Cluster<'_> {
         if members.iter().any(|member| member.id == id) {
             return because("it is still listed");
         }
-        if status
-            .joining
-            .as_ref()
-            .and_then(|url| status.with_peer_url(url))
-            .is_some_and(|probed| probed.member.id == id)
-        {
+        let joining = status.joining.as_ref().and_then(|url| status.with_peer_url(url));
+        if joining.is_some_and(|probed| probed.member.id == id) {
             forget_joining(&through).await;
         }
         Ok(())
     }
 
     async fn add_learner(&self, peer_url: &EtcdUrl) -> Result<(), NotYet> {
-        let Some((_, through)) =
-            self.recheck(|status| guard::add_learner(status, peer_url)).await?
-        else {
-            return Ok(());
-        };
+        let judge = |status: &MemberStatus| guard::add_learner(status, peer_url);
+        let Some((_, through)) = self.recheck(judge).await? else { return Ok(()) };
         through.put(JOINING_KEY, &peer_url.0).await?;
         Ok(through.add_learner(peer_url).await?)
     }
 
     async fn promote(&self, peer_url: &EtcdUrl) -> Result<(), NotYet> {
-        let Some((status, through)) =
-            self.recheck(|status| guard::promote(status, peer_url)).await?
-        else {
-            return Ok(());
-        };
+        let judge = |status: &MemberStatus| guard::promote(status, peer_url);
+        let Some((status, through)) = self.recheck(judge).await? else { return Ok(()) };
         if let Some(learner) = status.with_peer_url(peer_url) {
             through.promote(learner.member.id).await?;
         }

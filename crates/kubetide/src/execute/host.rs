@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use kubetide_core::base::words::{count, some_of};
 use kubetide_core::kube::paths;
 use kubetide_core::planner::setup::KUBELET;
-use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
+use kubetide_core::render::kubeconfig::Credential;
 use kubetide_core::state::Finished;
 use kubetide_core::step::{FileStep, HealthWait, KubeletStep, StateStep};
 use kubetide_core::{Problem, render};
@@ -16,7 +16,7 @@ use kubetide_drivers::cgroups::Hierarchies;
 use kubetide_drivers::{delete, files, mounts, pki, state, systemd};
 
 use super::in_background;
-use crate::observe;
+use crate::observe::{self, read_kubeconfig};
 use crate::output::Activity;
 use crate::wait::{self, because};
 
@@ -105,9 +105,7 @@ pub async fn drive_kubelet(step: &KubeletStep, activity: &Activity<'_>) -> Resul
         }
         KubeletStep::AwaitCredential { certificate, limit } => {
             let issued = wait::until(activity, *limit, async || {
-                let is_whole =
-                    files::read(kubeconfig).is_ok_and(|text| Kubeconfig::parse(&text).is_ok());
-                if is_whole && certificate.exists() {
+                if read_kubeconfig(kubeconfig).is_ok() && certificate.exists() {
                     return Ok(());
                 }
                 because("the cluster has not signed it yet")
@@ -116,8 +114,7 @@ pub async fn drive_kubelet(step: &KubeletStep, activity: &Activity<'_>) -> Resul
         }
         KubeletStep::UseRotatedCertificate { certificate } => {
             let credential = Credential::CertificateFile(certificate.clone());
-            let text =
-                Kubeconfig::parse(&files::read(kubeconfig)?)?.with_credential(credential).to_yaml();
+            let text = read_kubeconfig(kubeconfig)?.with_credential(credential).to_yaml();
             Ok(files::write(kubeconfig, text.expose(), 0o600)?)
         }
     }

@@ -16,7 +16,6 @@ mod pods;
 mod recovery;
 mod renewal;
 mod rollout;
-mod upgrade;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,13 +26,14 @@ use kubetide_core::config::Timeouts;
 use kubetide_core::kube::Component;
 use kubetide_core::plan::Task;
 use kubetide_core::planner::setup::phase::Phase;
-use kubetide_core::state::{Once, Stored};
-use kubetide_core::step::Step;
+use kubetide_core::state::{Once, Stored, UPGRADE};
+use kubetide_core::step::{Step, UpgradeStep};
 use kubetide_core::{Code, Problem, problem};
 use kubetide_drivers::etcd::{LeaseId, MembershipLock};
 use kubetide_drivers::{network, state};
 
 pub use self::host::read_pod_log;
+pub use self::node::tolerate;
 pub use self::pki::issue_credential;
 
 use self::crash_watcher::CrashWatcher;
@@ -137,7 +137,10 @@ impl<'a> Executor<'a> {
             Step::Backup(step) => backup::perform(step, activity).await,
             Step::Recovery(step) => recovery::perform(self, step, activity).await,
             Step::Renewal(step) => renewal::perform(step, activity).await,
-            Step::Upgrade(step) => upgrade::perform(step),
+            Step::Upgrade(UpgradeStep::Begin(attempt) | UpgradeStep::KeepEtcd(attempt)) => {
+                state::write(UPGRADE, attempt)
+            }
+            Step::Upgrade(UpgradeStep::End) => state::discard(UPGRADE),
             Step::Remote(step) => match self.fleet {
                 Some(fleet) => fleet.perform(step, activity).await,
                 None => Err(problem!(Internal, "this command reaches no other host")),
@@ -160,7 +163,7 @@ impl<'a> Executor<'a> {
 }
 
 /// For work that would hold up the other steps: making keys, and deleting large trees.
-async fn in_background(
+pub async fn in_background(
     work: impl FnOnce() -> Result<(), Problem> + Send + 'static,
 ) -> Result<(), Problem> {
     tokio::task::spawn_blocking(work)

@@ -6,7 +6,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use kubetide_core::agent::lease::{self, Lease};
 use kubetide_core::base::words::{count, some_of};
 use kubetide_core::codec::yaml;
-use kubetide_core::facts::{Node, Pod};
+use kubetide_core::facts::Pod;
 use kubetide_core::kube::{
     ApiAccess, CORDONED_ANNOTATION, Kind, LEAVING_ANNOTATION, MEMBER_ANNOTATION, NodeName,
     ObjectRef,
@@ -34,9 +34,10 @@ pub async fn perform(
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
     let api = Api::connect(access).await?;
-    let node = ObjectRef::cluster(Kind::Node, name.as_str());
+    let node = ObjectRef::node(name);
     let cordon = |on: Option<bool>| json!({"metadata": {"annotations": {CORDONED_ANNOTATION: on.map(|_| "true")}}, "spec": {"unschedulable": on}});
-    let leaving = |on: Option<&str>| json!({"metadata": {"annotations": {LEAVING_ANNOTATION: on}}});
+    let annotation = |key: &str, value: Value| json!({"metadata": {"annotations": {key: value}}});
+    let leaving = |on: Option<&str>| annotation(LEAVING_ANNOTATION, json!(on));
     let started = Instant::now();
     let attempt = async || match step {
         NodeStep::ReleaseVip => patch_if_there(&api, &node, leaving(Some("true"))).await,
@@ -50,22 +51,11 @@ pub async fn perform(
         NodeStep::Cordon => patch_if_there(&api, &node, cordon(Some(true))).await,
         NodeStep::Uncordon => patch_if_there(&api, &node, cordon(None)).await,
         NodeStep::NoteMember(id) => {
-            patch_if_there(
-                &api,
-                &node,
-                json!({"metadata": {"annotations": {MEMBER_ANNOTATION: id}}}),
-            )
-            .await
+            patch_if_there(&api, &node, annotation(MEMBER_ANNOTATION, json!(id))).await
         }
         NodeStep::Drain { pods, ignore_budgets, volumes_staying, .. } => {
             evict(&api, name, pods, *ignore_budgets).await?;
-            match api
-                .get(&node)
-                .await?
-                .as_ref()
-                .and_then(Node::from_object)
-                .map(|node| node.attached_volumes)
-            {
+            match nodes::get(&api, name).await?.map(|node| node.attached_volumes) {
                 Some(volumes) if volumes.len() > *volumes_staying => {
                     because(format!("still attached: {}", some_of(volumes)))
                 }
@@ -89,8 +79,13 @@ pub async fn perform(
 }
 
 pub async fn patch_if_there(api: &Api, object: &ObjectRef, patch: Value) -> Result<(), NotYet> {
-    match api.patch(object, &patch).await {
-        Err(error) if !error.is(404) => Err(error.into()),
+    Ok(tolerate(&[404], api.patch(object, &patch).await)?)
+}
+
+/// A rejection with one of these statuses counts as success.
+pub fn tolerate<T>(statuses: &[u16], answer: Result<T, ApiError>) -> Result<(), ApiError> {
+    match answer {
+        Err(error) if !statuses.iter().any(|status| error.is(*status)) => Err(error),
         _ => Ok(()),
     }
 }
@@ -167,7 +162,7 @@ async fn delete_lease_and_pods(api: &Api, node: &NodeName) -> Result<(), NotYet>
 
 /// A pod that is gone, or whose name another has taken, needs nothing more.
 fn unless_replaced(answer: Result<(), ApiError>) -> Result<(), ApiError> {
-    answer.or_else(|error| if error.is(404) || error.is(409) { Ok(()) } else { Err(error) })
+    tolerate(&[404, 409], answer)
 }
 
 fn reference(pod: &Pod) -> ObjectRef {
@@ -178,18 +173,11 @@ async fn delete_status_entry(api: &Api, node: &NodeName) -> Result<(), NotYet> {
     let reference = ObjectRef::system(Kind::ConfigMap, KUBEADM_CONFIG);
     let Some(map) = api.get(&reference).await? else { return Ok(()) };
     let mut status = nodes::document(&map, "ClusterStatus");
-    if status
-        .get_mut("apiEndpoints")
-        .and_then(|entries| entries.as_object_mut()?.remove(node.as_str()))
-        .is_none()
-    {
+    let entries = status.get_mut("apiEndpoints").and_then(Value::as_object_mut);
+    if entries.and_then(|entries| entries.remove(node.as_str())).is_none() {
         return Ok(());
     }
     let unchanged_since = json!({"resourceVersion": map["metadata"]["resourceVersion"]});
-    patch_if_there(
-        api,
-        &reference,
-        json!({"metadata": unchanged_since, "data": {"ClusterStatus": yaml::to_string(&status)}}),
-    )
-    .await
+    let data = json!({"ClusterStatus": yaml::to_string(&status)});
+    patch_if_there(api, &reference, json!({"metadata": unchanged_since, "data": data})).await
 }

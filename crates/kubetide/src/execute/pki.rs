@@ -42,15 +42,10 @@ pub fn make(step: &PkiStep) -> Result<(), Problem> {
             let key = match key {
                 KeyPlace::File(file) => key_at(file, *algorithm)?,
                 KeyPlace::Kubeconfig { path, server, cluster_name } => {
-                    key_in_kubeconfig(path, *algorithm, |credential| {
-                        Kubeconfig::new(
-                            cluster_name,
-                            &server.url(),
-                            "",
-                            &spec.common_name,
-                            credential,
-                        )
-                    })?
+                    let (url, user) = (server.url(), &spec.common_name);
+                    let make =
+                        |credential| Kubeconfig::new(cluster_name, &url, "", user, credential);
+                    key_in_kubeconfig(path, *algorithm, make)?
                 }
             };
             Ok(files::write(path, pki::request(spec, &key)?, PUBLIC)?)

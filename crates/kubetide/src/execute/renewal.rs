@@ -10,7 +10,7 @@ use kubetide_core::facts::PairPaths;
 use kubetide_core::kube::token::BootstrapToken;
 use kubetide_core::kube::{ApiAccess, paths, percent_encode};
 use kubetide_core::render::certs::{CertSpec, NODES_GROUP};
-use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
+use kubetide_core::render::kubeconfig::Credential;
 use kubetide_core::step::{KeyPolicy, RenewalStep, Store};
 use kubetide_core::{Code, Fact, Problem, Secret, problem};
 use kubetide_drivers::api::Api;
@@ -19,7 +19,7 @@ use kubetide_drivers::pki::{self, Key};
 use serde_json::json;
 
 use super::in_background;
-use crate::observe::{certs, discovery};
+use crate::observe::{certs, discovery, read_kubeconfig};
 use crate::output::Activity;
 use crate::wait::{self, because};
 
@@ -70,8 +70,7 @@ async fn request(
             "usages": ["digital signature", "client auth"],
         },
     });
-    let as_joiner =
-        Kubeconfig::parse(&files::read(path)?)?.with_credential(Credential::Token(token));
+    let as_joiner = read_kubeconfig(path)?.with_credential(Credential::Token(token));
     let access = ApiAccess::text(discovery::embed_files(as_joiner, path)?.to_yaml());
     let api = Api::connect(&access).await?;
     let create = async || match api.post(REQUESTS, &object).await {
@@ -116,7 +115,7 @@ fn keep(store: &Store, pem: String, key: &Secret, ca_pem: Option<&str>) -> Resul
         Store::Files(files) => return Ok(pki::replace_pair(files, &pem, key)?),
         Store::Kubeconfig(path) => path,
     };
-    let old = Kubeconfig::parse(&files::read(path)?)?;
+    let old = read_kubeconfig(path)?;
     let mut new = match ca_pem.filter(|_| old.ca_data().is_some()) {
         Some(ca_pem) => old.clone().with_ca(ca_pem),
         None => old.clone(),

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::etcd::Permit;
-use kubetide_core::facts::Node;
-use kubetide_core::kube::{Component, ObjectRef, PARKED_LABEL, paths};
+use kubetide_core::kube::{Component, PARKED_LABEL, paths};
 use kubetide_core::node::restart;
 use kubetide_core::state::SavedFile;
 use kubetide_core::step::{NodeGate, RolloutStep};
@@ -178,8 +177,7 @@ async fn check_kubelet(
     if nodes::last_renewal(&api, name).await?.is_none_or(|renewed| renewed < since) {
         return because("it has not renewed its Lease");
     }
-    let node = api.get(&ObjectRef::node(name)).await?;
-    match node.as_ref().and_then(Node::from_object) {
+    match nodes::get(&api, name).await? {
         Some(node) if *must_be_ready && !node.ready => because(node.trouble.unwrap_or_default()),
         Some(_) => Ok(()),
         None => because("its Node is gone"),

@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use kubetide_core::kube::{ApiAccess, Component, NodeName, paths};
-use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::render::manifests::API_ENDPOINT_ANNOTATION;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::{Api, ApiError};
@@ -35,11 +34,10 @@ pub fn kubeconfig(flag: Option<&Path>) -> Result<PathBuf, Problem> {
 /// This host's own API server, or else the kubeconfig's, so that it works when the endpoint is what
 /// broke. The kubeconfig's CA decides whether this host's is the same cluster's.
 pub async fn access(kubeconfig: &Path) -> Result<ApiAccess, Problem> {
-    let named = ApiAccess::file(kubeconfig);
-    let local = local_api().map(|address| named.clone().at(address));
     let mut failure = problem!(ApiDown, "no API server is ready");
+    let candidates = candidates(kubeconfig);
     // Twice over, since an etcd election makes every API server unready for a moment.
-    for access in [local.as_ref(), Some(&named)].repeat(2).into_iter().flatten() {
+    for access in candidates.iter().chain(&candidates) {
         match ready_api(access).await {
             Ok(_) => return Ok(access.clone()),
             Err(problem) => failure = problem,
@@ -48,10 +46,17 @@ pub async fn access(kubeconfig: &Path) -> Result<ApiAccess, Problem> {
     Err(failure.next("check that an API server is up, or pass another --kubeconfig"))
 }
 
+/// The kubeconfig at this host's API server, if it has one, and then as it is.
+pub(super) fn candidates(kubeconfig: &Path) -> Vec<ApiAccess> {
+    let named = ApiAccess::file(kubeconfig);
+    let local = local_api().map(|address| named.clone().at(address));
+    local.into_iter().chain([named]).collect()
+}
+
 /// Whether the CA in this file is that of the kubeconfig's cluster.
 pub fn trusts(kubeconfig: &Path, ca_file: &Path) -> bool {
     let compare = || {
-        let parsed = Kubeconfig::parse(&files::read(kubeconfig).ok()?).ok()?;
+        let parsed = super::read_kubeconfig(kubeconfig).ok()?;
         let theirs = pki::pins(&super::setup::ca_of(&parsed, kubeconfig).ok()??).ok()?;
         Some(pki::pins(&files::read(ca_file).ok()?).ok()?.iter().any(|pin| theirs.contains(pin)))
     };
@@ -85,10 +90,8 @@ impl ControlPlane {
     /// Gives an etcd election time to pass.
     pub async fn ready_api(&self) -> Result<Api, Problem> {
         let api = Api::connect(&self.access).await?;
-        let ready = super::with_retries(async || {
-            api.clone().within(super::PROBE_TIMEOUT).text("/readyz").await
-        })
-        .await;
+        let probe = api.clone().within(super::PROBE_TIMEOUT);
+        let ready = super::with_retries(async || probe.text("/readyz").await).await;
         ready.map(|_| api).map_err(|error| {
             super::not_ready(error)
                 .of("this host's API server is not ready")

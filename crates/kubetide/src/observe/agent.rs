@@ -54,7 +54,7 @@ pub async fn sole_address() -> Option<IpAddr> {
     // Not from `status`: after an upgrade of the binary, the agent is of another version.
     systemd::unit(UNIT).await.ok()?.filter(|unit| unit.active)?;
     let Settings { node, .. } = state::read(SETTINGS).ok()??;
-    let api = Api::connect(&ApiAccess::file(CREDENTIAL)).await.ok()?.within(PROBE_TIMEOUT);
+    let api = super::probing_api(&ApiAccess::file(CREDENTIAL)).await.ok()?;
     let lease = lease(&api).await.ok()??;
     let own = lease.entry(&node).filter(|own| own.state.is_candidate())?;
     own.address.filter(|_| !lease.has_successor(&node))
@@ -129,14 +129,12 @@ pub async fn for_install(flags: &AgentFlags, standby: bool) -> Result<InstallFac
     let settings = Settings { node: plane.name.clone(), api: plane.address, standby, cluster };
     agent.environment = vip_environment::observe(&settings, Some(&api)).await?;
 
-    let stored = nodes::document(
-        &with_retries(async || nodes::kubeadm_config(&api).await).await?,
-        "ClusterConfiguration",
-    );
+    let map = with_retries(async || nodes::kubeadm_config(&api).await).await?;
+    let stored = nodes::document(&map, "ClusterConfiguration");
     let endpoint = stored["controlPlaneEndpoint"]
         .as_str()
         .and_then(|text| HostPort::with_default_port(text, plane.address.port()).ok());
-    let endpoint_addresses = OptionFuture::from(endpoint.as_ref().map(super::resolve)).await;
+    let resolved = OptionFuture::from(endpoint.as_ref().map(super::resolve)).await;
     let bind_address = static_pods::manifest(Component::ApiServer)
         .and_then(|pod| pod.flag("bind-address")?.parse().ok());
     Ok(InstallFacts {
@@ -146,11 +144,7 @@ pub async fn for_install(flags: &AgentFlags, standby: bool) -> Result<InstallFac
             endpoint,
             has_external_etcd: stored["etcd"]["external"].is_object(),
         },
-        endpoint_addresses: endpoint_addresses
-            .unwrap_or_default()
-            .known()
-            .cloned()
-            .unwrap_or_default(),
+        endpoint_addresses: resolved.and_then(|it| it.known().cloned()).unwrap_or_default(),
         kubelet_args: systemd::command_line(systemd::KUBELET).await?,
         kubelet_flags_file: files::read_optional(Path::new(paths::KUBELET_FLAGS))?,
         admin: plane.access,

@@ -2,28 +2,24 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use futures::future::join_all;
 use kubetide_core::agent::{SETTINGS, Settings};
 use kubetide_core::backup::{self, ConfigOrigin, HostFacts, Index, Role, Series, Sources};
 use kubetide_core::codec::yaml;
 use kubetide_core::etcd::{ClusterId, Member};
-use kubetide_core::kube::{ApiAccess, Component, Kind, ObjectRef, paths};
+use kubetide_core::kube::{ApiAccess, Component, paths};
 use kubetide_core::planner::backup::{BackupConditions, SnapshotSource};
 use kubetide_core::render::objects::agent::config_map_reference;
 use kubetide_core::render::objects::{KUBEADM_CONFIG, KUBELET_CONFIG};
 use kubetide_core::step::Backup;
 use kubetide_core::{Fact, Problem, problem};
-use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::{Client, Etcd, EtcdError};
-use kubetide_drivers::{archive, files, machine, pki, state};
+use kubetide_drivers::{archive, files, machine, state};
 
 use super::admin::ControlPlane;
-use super::{PROBE_TIMEOUT, this_host};
-
-/// Longer than an election.
-const QUORUM_TIMEOUT: Duration = Duration::from_secs(4);
+use super::etcd::LONG_TIMEOUT;
+use super::{certs, nodes, this_host};
 
 /// Asks nothing of the cluster.
 pub async fn sources() -> Result<Sources, Problem> {
@@ -37,12 +33,10 @@ pub async fn sources() -> Result<Sources, Problem> {
     let stored = super::stored(&here.ca_file)?.0;
     let (layout, layout_facts) = this_host::layout(&stored).await?;
     let pki_dir = layout_facts.pki_dir(&stored);
-    let ca = pki::certificates(&files::read(&here.ca_file)?)
-        .map_err(|error| Problem::from(error).of(here.ca_file.display()))?;
     let host = HostFacts {
         node: here.name,
         api: here.address,
-        ca: ca[0].pin.clone(),
+        ca: certs::in_file(&here.ca_file)?.pin,
         pki_files: pki_files(&pki_dir)?,
         pki_dir,
         manifests: files::list(Path::new(paths::MANIFESTS_DIR))?.unwrap_or_default(),
@@ -94,7 +88,7 @@ async fn source(sources: &Sources) -> Result<Source, EtcdError> {
         let snapshot_source = SnapshotSource { database_bytes: status.database_bytes, has_quorum };
         Ok::<_, EtcdError>(Source { client, cluster, members, snapshot_source })
     };
-    let failure = match etcd.confirmed_members(QUORUM_TIMEOUT).await {
+    let failure = match etcd.confirmed_members(LONG_TIMEOUT).await {
         Ok((voter, _)) => return ask(voter, true).await,
         Err(failure) => failure,
     };
@@ -131,13 +125,12 @@ pub async fn documents(
             return Ok((ConfigOrigin::Api, documents));
         }
     }
-    let served = files::read(&sources.pki_dir.join("apiserver.crt")).ok();
-    let served = served.and_then(|pem| pki::certificates(&pem).ok()).unwrap_or_default();
+    let served = certs::in_file(&sources.pki_dir.join("apiserver.crt")).ok();
     let cluster = backup::cluster_configuration(
         sources,
         &super::read_files(Component::ALL.map(Component::manifest_path))?,
         super::server_of(Path::new(paths::ADMIN_CONF)),
-        served.first(),
+        served.as_ref(),
     )?;
     let settings = state::read::<Settings>(SETTINGS)?;
     let documents = present([
@@ -149,15 +142,12 @@ pub async fn documents(
 }
 
 async fn stored_documents(access: &ApiAccess) -> Option<BTreeMap<Role, String>> {
-    let api = Api::connect(access).await.ok()?.within(PROBE_TIMEOUT);
-    let read = async |map: ObjectRef, key: &str| {
-        let text = |map: serde_json::Value| Some(map["data"][key].as_str()?.to_owned());
-        api.get(&map).await.map(|map| map.and_then(text))
-    };
+    let api = super::probing_api(access).await.ok()?;
+    let settings = config_map_reference();
     let (cluster, kubelet, settings) = tokio::try_join!(
-        read(ObjectRef::system(Kind::ConfigMap, KUBEADM_CONFIG), "ClusterConfiguration"),
-        read(ObjectRef::system(Kind::ConfigMap, KUBELET_CONFIG), "kubelet"),
-        read(config_map_reference(), "Cluster"),
+        nodes::config_text(&api, KUBEADM_CONFIG, "ClusterConfiguration"),
+        nodes::config_text(&api, KUBELET_CONFIG, "kubelet"),
+        nodes::config_text(&api, &settings.name, "Cluster"),
     )
     .ok()?;
     Some(present([

@@ -7,7 +7,6 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use futures::FutureExt;
 use futures::future::{join_all, select_ok};
 use jiff::Timestamp;
 use kubetide_core::config::DEFAULT_BIND_PORT;
@@ -23,7 +22,7 @@ use serde_json::Value;
 
 use super::etcd::{by_own_keys, etcd_pod};
 use super::nodes::{self, Roster};
-use super::{admin, agent, static_pods};
+use super::{admin, agent, fact, gather, static_pods};
 
 const ETCD_TIMEOUT: Duration = Duration::from_secs(2);
 /// For a second try at members that accept connections, and so may only be slow.
@@ -56,14 +55,9 @@ impl ClusterObserver {
         let named = ApiAccess::file(&self.kubeconfig);
         let local = admin::local_api();
         let first = async {
-            let candidates =
-                local.map(|address| named.clone().at(address)).into_iter().chain([named.clone()]);
-            let (access, _) =
-                select_ok(candidates.map(|access| {
-                    async { check_ready(&access).await.map(|()| access) }.boxed_local()
-                }))
-                .await?;
-            read(access).await
+            let if_ready = async |access: ApiAccess| check_ready(&access).await.map(|()| access);
+            let candidates = admin::candidates(&self.kubeconfig).into_iter();
+            read(select_ok(candidates.map(|access| Box::pin(if_ready(access)))).await?.0).await
         };
         let (mut reading, endpoint_trouble, mut etcd) =
             tokio::join!(first, check_ready(&named), self.etcd_by_own_keys(lease));
@@ -74,11 +68,8 @@ impl ClusterObserver {
             .or(local)
             .map_or(DEFAULT_BIND_PORT, |server| server.port());
         let addresses = server_addresses(known, etcd.known(), local, port);
-        let servers = join_all(
-            addresses.into_iter().map(async |address| (address, self.server(address).await)),
-        )
-        .await;
-        let mut servers: BTreeMap<_, _> = servers.into_iter().collect();
+        let ask = async |address| (address, self.server(address).await);
+        let mut servers = BTreeMap::from_iter(join_all(addresses.into_iter().map(ask)).await);
         if let Some((address, _)) =
             servers.iter().find(|(_, server)| server.trouble.is_none() && reading.is_err())
         {
@@ -91,9 +82,7 @@ impl ClusterObserver {
             if reading.has_external_etcd {
                 etcd = Fact::Absent;
             } else if etcd.is_absent() {
-                etcd = Fact::from_result(
-                    self.etcd_through_pod(reading, lease).await.map_err(|problem| problem.summary),
-                );
+                etcd = fact(self.etcd_through_pod(reading, lease).await);
             }
         } else if etcd.is_absent() {
             etcd =
@@ -104,9 +93,7 @@ impl ClusterObserver {
             is_unauthorized: endpoint_trouble.as_ref().is_err_and(|error| error.is(401)),
             endpoint: super::server_of(&self.kubeconfig)
                 .map(|server| (server, endpoint_trouble.err().map(|error| error.to_string()))),
-            api: Fact::from_result(
-                reading.map(|reading| reading.view).map_err(|problem| problem.summary),
-            ),
+            api: fact(reading.map(|reading| reading.view)),
             etcd,
             servers,
         }
@@ -126,9 +113,7 @@ impl ClusterObserver {
             return Fact::Absent;
         };
         let pod = static_pods::manifest(Component::Etcd);
-        Fact::from_result(
-            self.etcd(access, pod.as_ref(), lease).await.map_err(|problem| problem.summary),
-        )
+        fact(self.etcd(access, pod.as_ref(), lease).await)
     }
 
     async fn etcd_through_pod(
@@ -136,26 +121,18 @@ impl ClusterObserver {
         reading: &Reading,
         lease: Option<LeaseId>,
     ) -> Result<EtcdView, Problem> {
+        let ApiView { nodes, access, .. } = &reading.view;
         let is_alive = |pod: &&Value| {
-            reading
-                .view
-                .nodes
+            nodes
                 .iter()
                 .any(|node| pod["spec"]["nodeName"] == node.name.as_str() && !node.is_silent)
         };
         let attempts = reading.etcd_pods.iter().filter(is_alive).filter_map(|object| {
-            let (pod, url) = etcd_pod(object, &reading.view.access)?;
-            let access = EtcdAccess {
-                credential: EtcdCredential::Pod(Box::new(pod)),
-                hints: [url.clone()].into(),
-            };
-            Some(
-                async move {
-                    Etcd::new(&access).await?.client(&url)?.status().await?;
-                    Ok::<_, Problem>((access, StaticPod::from_mirror(object.clone())))
-                }
-                .boxed_local(),
-            )
+            let (_, access, url) = etcd_pod(object, access)?;
+            Some(Box::pin(async move {
+                Etcd::new(&access).await?.client(&url)?.status().await?;
+                Ok::<_, Problem>((access, StaticPod::from_mirror(object.clone())))
+            }))
         });
         let attempts = Vec::from_iter(attempts);
         if attempts.is_empty() {
@@ -210,10 +187,10 @@ async fn member_statuses(
     let attempt = async |etcd: &Etcd, timeout| {
         let status = etcd.status(timeout, lease).await?;
         let silent = status.members.iter().filter(|probed| probed.health.has_timed_out());
-        let ports = join_all(silent.map(async |probed| {
+        let ports = gather(silent.map(async |probed| {
             Some((probed.member.id, port(probed.member.likely_client_urls().first()?).await?))
         }));
-        let ports = BTreeMap::from_iter(ports.await.into_iter().flatten());
+        let ports: BTreeMap<_, _> = ports.await;
         Ok::<_, EtcdError>((status, ports))
     };
     let first = attempt(etcd, ETCD_TIMEOUT).await;

@@ -24,12 +24,15 @@ use kubetide_drivers::{crypto, files, pki};
 use serde_json::Value;
 
 use super::join_etcd::mint_admin;
+use super::nodes::config_text;
 use super::setup::ca_of;
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
 
 const BOOTSTRAP_USER: &str = "tls-bootstrap-token-user";
 const NEW_COMMAND: &str = "on a control plane, run: kubetide token create --print-join-command";
+const NEW_PLANE_COMMAND: &str =
+    "on a control plane, run: kubetide token create --print-join-command --control-plane";
 /// A token that was only just created takes a moment to reach every API server.
 const TOKEN_SPREAD: Duration = Duration::from_secs(5);
 
@@ -89,11 +92,8 @@ impl Discoverer<'_> {
                 CaKeyMissing,
                 "with no token, a control plane needs a copy of the cluster's CA to join: {error}"
             );
-            Failure::usage(
-                problem.next(format!(
-                    "put the shared keys in place; or {NEW_COMMAND} --control-plane"
-                )),
-            )
+            let next = format!("put the shared keys in place; or {NEW_PLANE_COMMAND}");
+            Failure::usage(problem.next(next))
         })?;
         mint_admin(endpoint, &ca, &key).map_err(Failure::usage)
     }
@@ -118,32 +118,23 @@ impl Discoverer<'_> {
         let server = HostPort::from_url(bootstrap.server())?;
         self.check_resolves(&server).await?;
         let mut rejection = Rejection::default();
-        let (cluster, kubelet) = self
-            .wait_for_cluster(async || {
-                self.check_clock(&server).await?;
-                let read = async |name, key| {
-                    let map = api.get(&ObjectRef::system(Kind::ConfigMap, name)).await;
-                    let text = map.map(|map| Some(map?["data"][key].as_str()?.to_owned()));
-                    text.map(|text| {
-                        text.ok_or_else(|| {
-                            format!("the cluster has no ConfigMap kube-system/{name} yet")
-                        })
-                    })
-                };
-                match tokio::try_join!(
-                    read(KUBEADM_CONFIG, "ClusterConfiguration"),
-                    read(KUBELET_CONFIG, "kubelet")
-                ) {
-                    Ok((Ok(cluster), Ok(kubelet))) => Ok((cluster, kubelet)),
-                    Ok((Err(missing), _) | (_, Err(missing))) => because(missing),
-                    Err(error) if error.is(401) => rejection.note(),
-                    Err(error) if error.is_untrusted() => Err(Problem::from(error)
-                        .detail("its certificate is not signed by the CA that this host has")
-                        .into()),
-                    Err(error) => Err(error.into()),
-                }
-            })
-            .await?;
+        let missing =
+            |name| because(format!("the cluster has no ConfigMap kube-system/{name} yet"));
+        let read = async || {
+            self.check_clock(&server).await?;
+            let cluster = config_text(&api, KUBEADM_CONFIG, "ClusterConfiguration");
+            match tokio::try_join!(cluster, config_text(&api, KUBELET_CONFIG, "kubelet")) {
+                Ok((Some(cluster), Some(kubelet))) => Ok((cluster, kubelet)),
+                Ok((None, _)) => missing(KUBEADM_CONFIG),
+                Ok((_, None)) => missing(KUBELET_CONFIG),
+                Err(error) if error.is(401) => rejection.note(),
+                Err(error) if error.is_untrusted() => Err(Problem::from(error)
+                    .detail("its certificate is not signed by the CA that this host has")
+                    .into()),
+                Err(error) => Err(error.into()),
+            }
+        };
+        let (cluster, kubelet) = self.wait_for_cluster(read).await?;
         let port =
             self.config.control_plane.as_ref().map_or(DEFAULT_BIND_PORT, |plane| plane.api.port());
         let (config, mut warnings) =
@@ -170,8 +161,6 @@ impl Discoverer<'_> {
         api: &Api,
         cluster: &ClusterConfig,
     ) -> Result<BTreeMap<PathBuf, Secret>, Failure> {
-        const NEW_KEY: &str =
-            "on a control plane, run: kubetide token create --print-join-command --control-plane";
         let mut wanted = certs::shared_files(cluster);
         wanted.retain(|(_, path)| !path.as_os_str().is_empty());
         let key =
@@ -187,20 +176,17 @@ impl Discoverer<'_> {
                 NotFound,
                 "the cluster has no uploaded certificates; they last two hours"
             )
-            .next(NEW_KEY)
+            .next(NEW_PLANE_COMMAND)
             .into()),
         });
         let secret = secret.await?;
         let open = |(name, path): (String, PathBuf)| {
             let sealed = secret["data"][&name].as_str().filter(|sealed| !sealed.is_empty())?;
             let wrong_key = || {
-                problem!(CredentialRejected, "the certificate key is not the one that the certificates were last uploaded with").next(NEW_KEY)
+                problem!(CredentialRejected, "the certificate key is not the one that the certificates were last uploaded with").next(NEW_PLANE_COMMAND)
             };
-            Some(
-                crypto::open_shared(key, sealed)
-                    .map(|text| (path, Secret::new(text)))
-                    .ok_or_else(wrong_key),
-            )
+            let text = crypto::open_shared(key, sealed).ok_or_else(wrong_key);
+            Some(text.map(|text| (path, Secret::new(text))))
         };
         wanted.into_iter().filter_map(open).collect::<Result<_, _>>().map_err(Failure::refused)
     }
@@ -279,11 +265,8 @@ impl Discoverer<'_> {
 
     /// Without verifying the server, since a wrong clock is what would make that fail.
     async fn check_clock(&self, server: &HostPort) -> Result<(), Problem> {
-        let Some(ahead) =
-            Api::unverified(&server.url())?.within(super::PROBE_TIMEOUT).clock_ahead().await
-        else {
-            return Ok(());
-        };
+        let api = Api::unverified(&server.url())?.within(super::PROBE_TIMEOUT);
+        let Some(ahead) = api.clock_ahead().await else { return Ok(()) };
         checks::clock(ahead).map_or(Ok(()), |problem| {
             self.object(CLOCK, problem, ahead.abs() >= checks::FATAL_SKEW)
         })
@@ -364,10 +347,7 @@ async fn cluster_info(api: &Api) -> Result<Value, NotYet> {
 
 fn parse_cluster_info(data: &Value) -> Result<Kubeconfig, Problem> {
     Kubeconfig::parse(data["kubeconfig"].as_str().unwrap_or_default()).map_err(|problem| {
-        Problem::new(
-            problem.code,
-            format!("the cluster's cluster-info cannot be read: {}", problem.summary),
-        )
+        Problem::new(problem.code, problem.summary).of("the cluster's cluster-info cannot be read")
     })
 }
 

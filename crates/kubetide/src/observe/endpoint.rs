@@ -8,12 +8,11 @@ use kubetide_core::engine::Failure;
 use kubetide_core::facts::{Node, PairPaths};
 use kubetide_core::kube::{ApiAccess, Component, Host, HostPort, Kind, ObjectRef, paths};
 use kubetide_core::planner::endpoint::{self, EndpointFacts, KUBECONFIGS, Objects, pod_networks};
-use kubetide_core::{Problem, problem};
+use kubetide_core::problem;
 use kubetide_drivers::api::{Api, ApiError};
-use kubetide_drivers::{files, pki};
 
 use super::admin::{self, ControlPlane};
-use super::{PROBE_TIMEOUT, nodes, read_files, static_pods, this_host, with_retries};
+use super::{PROBE_TIMEOUT, certs, nodes, read_files, static_pods, this_host, with_retries};
 
 pub async fn observe(endpoint: &HostPort) -> Result<EndpointFacts, Failure> {
     match ControlPlane::here().await? {
@@ -68,21 +67,16 @@ async fn control_plane(endpoint: &HostPort, plane: ControlPlane) -> Result<Endpo
         failures.partition(|(server, error)| error.lacks_name() || *server == plane.address);
 
     let usual = PairPaths::new(plane.ca_file.parent().unwrap_or(Path::new("/")), "apiserver");
-    let flag = |name| {
-        static_pods::manifest(Component::ApiServer)
-            .and_then(|pod| pod.flag(name).map(PathBuf::from))
-    };
+    let pod = static_pods::manifest(Component::ApiServer);
+    let flag = |name| pod.as_ref()?.flag(name).map(PathBuf::from);
     let files = PairPaths {
         certificate: flag("tls-cert-file").unwrap_or(usual.certificate),
         key: flag("tls-private-key-file").unwrap_or(usual.key),
     };
     let issuer = PairPaths { key: plane.ca_file.with_extension("key"), certificate: plane.ca_file };
-    let certificates = pki::certificates(&files::read(&files.certificate)?);
     let control_plane = endpoint::ControlPlane {
         address: plane.address,
-        certificate: certificates
-            .map_err(|error| Problem::from(error).of(files.certificate.display()))?
-            .swap_remove(0),
+        certificate: certs::in_file(&files.certificate)?,
         issuer: issuer.key.exists().then_some(issuer),
         lacking: lacking.into_iter().map(|(server, _)| server).collect(),
         silent: silent.into_iter().map(|(server, _)| server).collect(),
@@ -112,14 +106,14 @@ async fn worker(endpoint: &HostPort) -> Result<EndpointFacts, Failure> {
         let problem = problem!(Untrusted, "the API server's certificate lacks {}", endpoint.host);
         return Err(Failure::refused(problem.next("run this on the control planes first")));
     }
-    let (api, own) = (Api::connect(&access).await?, ObjectRef::node(&name));
-    let (kubeadm_config, node) =
-        with_retries(async || tokio::try_join!(nodes::kubeadm_config(&api), api.get(&own))).await?;
+    let api = Api::connect(&access).await?;
+    let read = async || tokio::try_join!(nodes::kubeadm_config(&api), nodes::get(&api, &name));
+    let (kubeadm_config, node) = with_retries(read).await?;
     Ok(EndpointFacts {
         name,
         api: access,
         kubeconfigs: read_files([paths::KUBELET_CONF.into()])?,
-        nodes: node.as_ref().and_then(Node::from_object).into_iter().collect(),
+        nodes: Vec::from_iter(node),
         objects: Objects { kubeadm_config, ..Objects::default() },
         control_plane: None,
     })
@@ -132,14 +126,11 @@ pub async fn stale_settings(access: &ApiAccess, host: &Host) -> Result<Vec<Strin
         let stale = |workload: &_| pod_networks::in_workload(&kind.to_string(), workload, host);
         found.extend(api.list_as(&kind.collection_path(None), stale).await?);
     }
+    let maps = Kind::ConfigMap.collection_path(None);
     for (name, setting) in pod_networks::CONFIG_MAPS {
-        let path = format!(
-            "{}?fieldSelector=metadata.name%3D{name}",
-            Kind::ConfigMap.collection_path(None)
-        );
-        found.extend(
-            api.list_as(&path, |map| pod_networks::in_config_map(map, setting, host)).await?,
-        );
+        let path = format!("{maps}?fieldSelector=metadata.name%3D{name}");
+        let stale = |map: &_| pod_networks::in_config_map(map, setting, host);
+        found.extend(api.list_as(&path, stale).await?);
     }
     Ok(found)
 }

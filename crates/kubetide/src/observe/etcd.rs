@@ -3,12 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kubetide_core::etcd::{EtcdAccess, EtcdPod, EtcdUrl, MemberStatus};
+use kubetide_core::etcd::{EtcdAccess, EtcdCredential, EtcdPod, EtcdUrl, MemberStatus};
 use kubetide_core::facts::{PairPaths, StaticPod};
 use kubetide_core::kube::{ApiAccess, KubernetesVersion};
 use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::{Problem, Secret};
-use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::{self, Etcd, EtcdError, LeaseId};
 use serde_json::Value;
 
@@ -17,7 +16,7 @@ use super::{admin, this_host};
 /// A dead member delays every status check by this long, so it is short.
 pub(super) const SHORT_TIMEOUT: Duration = Duration::from_millis(1500);
 /// Before a refusal, a slow member gets longer than an election takes.
-const LONG_TIMEOUT: Duration = Duration::from_secs(4);
+pub(super) const LONG_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// This control plane's own etcd keys, if it is in the kubeconfig's cluster and they can be read.
 pub async fn by_own_keys(kubeconfig: &Path) -> Option<EtcdAccess> {
@@ -28,18 +27,21 @@ pub async fn by_own_keys(kubeconfig: &Path) -> Option<EtcdAccess> {
         .then_some(access)
 }
 
-/// How to run etcdctl in a member's pod, and that member's client URL.
-pub(super) fn etcd_pod(object: &Value, api: &ApiAccess) -> Option<(EtcdPod, EtcdUrl)> {
+/// The name of a member's pod, access to etcd through etcdctl in it, and that member's client URL.
+pub(super) fn etcd_pod(object: &Value, api: &ApiAccess) -> Option<(String, EtcdAccess, EtcdUrl)> {
+    let name = object["metadata"]["name"].as_str()?.to_owned();
     let pod = StaticPod::from_mirror(object.clone());
     let path = |flag| pod.flag(flag).map(PathBuf::from);
     let described = EtcdPod {
         api: api.clone(),
-        name: object["metadata"]["name"].as_str()?.to_owned(),
+        name: name.clone(),
         ca: path("trusted-ca-file")?,
         client: PairPaths { certificate: path("cert-file")?, key: path("key-file")? },
         data_dir: path("data-dir")?,
     };
-    Some((described, EtcdUrl::list(pod.flag("advertise-client-urls")?).next()?))
+    let url = EtcdUrl::list(pod.flag("advertise-client-urls")?).next()?;
+    let credential = EtcdCredential::Pod(Box::new(described));
+    Some((name, EtcdAccess { credential, hints: [url.clone()].into() }, url))
 }
 
 /// The members' status with the short timeout, and again with the long one if that is not enough.
@@ -69,8 +71,7 @@ pub async fn versions(
 ) -> Result<Versions, Problem> {
     let credential = Credential::Certificate { cert_pem: certificate.into(), key_pem };
     let kubeconfig = Kubeconfig::new("etcd", url, ca, "client", credential);
-    let api =
-        Api::connect(&ApiAccess::text(kubeconfig.to_yaml())).await?.within(super::PROBE_TIMEOUT);
+    let api = super::probing_api(&ApiAccess::text(kubeconfig.to_yaml())).await?;
     let reply = api.get_at("/version").await?.unwrap_or_default();
     let version = |field: &str| reply[field].as_str().unwrap_or_default().parse();
     Ok(Versions { server: version("etcdserver")?, cluster: version("etcdcluster").ok() })

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
 use kubetide_core::codec::yaml;
-use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT, ResetConfig};
+use kubetide_core::config::{ClusterConfig, ResetConfig};
 use kubetide_core::facts::{Certificate, Files, KubeletSettings, flag_value};
 use kubetide_core::health::HostView;
 use kubetide_core::health::vitals::Vitals;
@@ -15,7 +15,6 @@ use kubetide_core::kube::{ApiAccess, CriSocket, HostPort};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::endpoint::KUBECONFIGS;
 use kubetide_core::planner::reset::{self, Reset};
-use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::state::layout::Layout;
 use kubetide_core::state::reset::Evidence;
 use kubetide_core::{Fact, Problem, Secret, problem};
@@ -23,7 +22,7 @@ use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{files, machine, network, pki, program, systemd};
 
-use super::{PROBE_TIMEOUT, admin, discovery, kubelet_unit, nodes, this_host};
+use super::{PROBE_TIMEOUT, admin, certs, fact, is_visible_file, kubelet_unit, nodes, this_host};
 
 const USUAL_PLUGIN_DIRS: [&str; 3] = ["/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni"];
 
@@ -35,7 +34,7 @@ pub async fn observe(kubeconfig: Option<&Path>) -> Fact<HostView> {
     if !machine::is_root() {
         return Fact::Unknown("that needs root".into());
     }
-    Fact::from_result(read_view(kubeconfig, true).await.map_err(|problem| problem.summary))
+    fact(read_view(kubeconfig, true).await)
 }
 
 /// Also says whether the runtime answered. What cannot be read counts as no error.
@@ -53,7 +52,7 @@ pub async fn local() -> Result<HostView, Problem> {
 }
 
 async fn read_view(kubeconfig: Option<&Path>, asks_cluster: bool) -> Result<HostView, Problem> {
-    let (stored, membership) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
+    let (stored, membership) = super::usual_stored()?;
     let (layout, layout_facts) = this_host::layout(&stored).await?;
     let socket = layout.socket();
     let document = files::read(layout_facts.kubelet_config_file())
@@ -89,7 +88,7 @@ async fn read_view(kubeconfig: Option<&Path>, asks_cluster: bool) -> Result<Host
         if is_member {
             add_member(&mut view, &layout, &socket).await?;
         } else if asks_cluster {
-            view.reset = Fact::from_result(reset_plan().await.map_err(|problem| problem.summary));
+            view.reset = fact(reset_plan().await);
         }
         Ok::<_, Problem>(())
     };
@@ -147,51 +146,31 @@ async fn add_member(
 
 /// Except hidden files.
 fn files_in(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let is_plain = |path: &PathBuf| {
-        path.is_file()
-            && path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
-    };
-    files::list(dir).ok().flatten().into_iter().flatten().filter(is_plain)
+    files::list(dir).ok().flatten().into_iter().flatten().filter(|path| is_visible_file(path))
 }
 
 fn certificates(layout: &Layout) -> BTreeMap<PathBuf, Fact<Certificate>> {
-    let first = |pem: &str| Ok::<_, Problem>(Some(pki::certificates(pem)?.swap_remove(0)));
-    let in_dir = layout
-        .pki_dirs
-        .iter()
-        .take(1)
-        .flat_map(|dir| files_in(dir).chain(files_in(&dir.join("etcd"))));
-    let plain =
-        in_dir.filter(|path| path.extension().is_some_and(|ending| ending == "crt")).map(|path| {
-            let read = files::read(&path).map_err(Problem::from).and_then(|pem| first(&pem));
-            (path, read)
-        });
-    let kubeconfigs = KUBECONFIGS
-        .into_iter()
-        .chain([paths::CONTROLLER_MANAGER_CONF, paths::SCHEDULER_CONF])
-        .map(PathBuf::from);
-    let embedded = kubeconfigs.filter(|path| path.exists()).map(|path| {
-        let read = || {
-            let kubeconfig =
-                discovery::embed_files(Kubeconfig::parse(&files::read(&path)?)?, &path)?;
-            kubeconfig.client_cert_data().map_or(Ok(None), |pem| first(&pem))
-        };
-        (path.clone(), read())
-    });
-    plain
-        .chain(embedded)
-        .map(|(path, read)| (path, Fact::from_lookup(read.map_err(|problem| problem.summary))))
-        .collect()
+    let dirs = layout.pki_dirs.iter().take(1).flat_map(|dir| [dir.clone(), dir.join("etcd")]);
+    let plain = dirs.flat_map(|dir| files_in(&dir));
+    let mut found = BTreeMap::new();
+    for path in plain.filter(|path| path.extension().is_some_and(|ending| ending == "crt")) {
+        let read = || Ok(pki::certificates(&files::read(&path)?)?.swap_remove(0));
+        found.insert(path.clone(), fact(read()));
+    }
+    let controllers = [paths::CONTROLLER_MANAGER_CONF, paths::SCHEDULER_CONF];
+    for path in KUBECONFIGS.iter().chain(&controllers).map(Path::new).filter(|path| path.exists()) {
+        let read = certs::in_kubeconfig(path).map_err(|problem| problem.summary);
+        found.insert(path.to_owned(), Fact::from_lookup(read));
+    }
+    found
 }
 
 async fn own_api() -> Option<(SocketAddr, bool)> {
     let address = admin::local_api()?;
     // As the kubelet asks, so that an expired admin.conf does not pass for a dead server.
     let url = format!("{}/readyz", HostPort::from(address).url());
-    let (as_admin, as_anyone) = (
-        ApiAccess::file(paths::ADMIN_CONF).at(address),
-        Api::unverified(&url).ok()?.within(PROBE_TIMEOUT),
-    );
+    let as_admin = ApiAccess::file(paths::ADMIN_CONF).at(address);
+    let as_anyone = Api::unverified(&url).ok()?.within(PROBE_TIMEOUT);
     let (as_admin, as_anyone) = tokio::join!(super::ready_api(&as_admin), as_anyone.text(&url));
     Some((address, as_admin.is_ok() || as_anyone.is_ok()))
 }
@@ -207,19 +186,13 @@ async fn endpoint(kubeconfig: Option<&Path>) -> Option<(HostPort, Fact<BTreeSet<
 /// With the kubelet's credential, so that it works on a worker too.
 async fn cluster() -> (Fact<ClusterConfig>, Option<SignedDuration>) {
     let path = Path::new(paths::KUBELET_CONF);
-    let config = async {
-        let api = Api::connect(&ApiAccess::file(path)).await?.within(PROBE_TIMEOUT);
-        nodes::cluster_config(&nodes::kubeadm_config(&api).await?, DEFAULT_BIND_PORT)
-    };
     let clock = async {
-        Api::unverified(&super::server_of(path)?.url())
-            .ok()?
-            .within(PROBE_TIMEOUT)
-            .clock_ahead()
-            .await
+        let api = Api::unverified(&super::server_of(path)?.url()).ok()?;
+        api.within(PROBE_TIMEOUT).clock_ahead().await
     };
-    let (config, clock) = tokio::join!(config, clock);
-    (Fact::from_result(config.map_err(|problem| problem.summary)), clock)
+    let access = ApiAccess::file(path);
+    let (config, clock) = tokio::join!(nodes::probe_config(&access), clock);
+    (fact(config), clock)
 }
 
 async fn reset_plan() -> Result<Plan, Problem> {

@@ -24,7 +24,7 @@ use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::files;
 use serde_json::Value;
 
-use super::{admin, agent, ready_api, setup, with_retries};
+use super::{admin, agent, gather, ready_api, setup, with_retries};
 use crate::output::{Activity, Progress};
 use crate::wait::{self, because};
 
@@ -39,8 +39,7 @@ pub async fn observe(init: &Init, version: &Fact<KubernetesVersion>) -> Result<I
         let look_up =
             async |object| matches!(api.get(&object).await, Ok(Some(_))).then_some(object);
         let wanted = references(init, &facts.setup.profile);
-        facts.objects =
-            join_all(wanted.into_iter().map(look_up)).await.into_iter().flatten().collect();
+        facts.objects = gather(wanted.into_iter().map(look_up)).await;
     }
     Ok(facts)
 }
@@ -66,10 +65,8 @@ pub async fn for_phase(
     let node = init.node(&profile);
     setup::add_keys(&mut facts, &node)?;
     let specs = certs::kubeconfigs_in(&node, kubeconfig_dir).into_iter();
-    setup::add_kubeconfigs(
-        &mut facts,
-        specs.filter(|it| phase.includes(it.phase)).map(|it| it.path),
-    )?;
+    let paths = specs.filter(|it| phase.includes(it.phase)).map(|it| it.path);
+    setup::add_kubeconfigs(&mut facts, paths)?;
     Ok(facts)
 }
 
@@ -156,13 +153,10 @@ pub async fn live_cluster(
     let api = Api::connect(&access).await?;
     let binding = objects::admin_binding().reference();
     let is_unbound = api.get(&binding).await.is_err_and(|error| error.is(403));
-    let binder = (is_unbound
-        && host.files.has(paths::SUPER_ADMIN_CONF)
-        && path == paths::ADMIN_CONF)
-        .then(|| ApiAccess {
-            server: access.server.clone(),
-            ..ApiAccess::file(paths::SUPER_ADMIN_CONF)
-        });
+    let may_bind = host.files.has(paths::SUPER_ADMIN_CONF) && path == paths::ADMIN_CONF;
+    let super_admin = ApiAccess::file(paths::SUPER_ADMIN_CONF);
+    let binder = (is_unbound && may_bind)
+        .then(|| ApiAccess { server: access.server.clone(), ..super_admin });
     let reader = Api::connect(binder.as_ref().unwrap_or(&access)).await?;
     let look_up = async |object: ObjectRef| {
         let live: Option<Value> = with_retries(async || reader.get(&object).await).await?;

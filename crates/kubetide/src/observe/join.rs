@@ -7,8 +7,8 @@ use kubetide_core::engine::Failure;
 use kubetide_core::kube::{ApiAccess, CaPin, Component, paths};
 use kubetide_core::planner::join::{self, Discovered, JoinFacts};
 use kubetide_core::planner::setup::SetupFacts;
-use kubetide_core::render::ControlPlaneNode;
 use kubetide_core::render::kubeconfig::Kubeconfig;
+use kubetide_core::render::{ControlPlaneNode, certs};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::LeaseId;
 
@@ -48,9 +48,7 @@ impl Found {
         let cluster = discoverer.describe(kubeconfig).await?;
         let mut credentials = None;
         if config.control_plane.is_some() {
-            let paths = kubetide_core::render::certs::shared_files(&cluster.config)
-                .into_iter()
-                .map(|(_, path)| path);
+            let paths = certs::shared_files(&cluster.config).into_iter().map(|(_, path)| path);
             join::check_has_endpoint(&cluster.config).map_err(Failure::refused)?;
             join::check_shared_files(&cluster.config, &read_files(paths)?, &cluster.shared)
                 .map_err(Failure::refused)?;
@@ -60,11 +58,8 @@ impl Found {
             }
             credentials = Some(made);
         }
-        Ok(Self {
-            pins: pins.unwrap_or_else(|| cluster.pins.clone()),
-            cluster: Some(cluster),
-            credentials,
-        })
+        let pins = pins.unwrap_or_else(|| cluster.pins.clone());
+        Ok(Self { pins, cluster: Some(cluster), credentials })
     }
 
     pub fn ca_file(&self, config: &JoinConfig) -> PathBuf {
@@ -99,17 +94,11 @@ impl Found {
         facts.setup.node = super::node(&access, &config.node.name).await;
         let Some(cluster) = &self.cluster else { return Ok(facts) };
         setup::add_node(&mut facts.setup, &cluster.config).await;
-        setup::add_images(
-            &mut facts.setup,
-            &cluster.config,
-            &config.node,
-            config.control_plane.is_some(),
-        )
-        .await?;
+        let is_control_plane = config.control_plane.is_some();
+        setup::add_images(&mut facts.setup, &cluster.config, &config.node, is_control_plane)
+            .await?;
 
-        let Some((plane, credentials)) =
-            config.control_plane.as_ref().zip(self.credentials.as_ref())
-        else {
+        let (Some(plane), Some(credentials)) = (&config.control_plane, &self.credentials) else {
             return Ok(facts);
         };
         let host = facts.setup.profile.clone();
@@ -138,11 +127,9 @@ impl Found {
             }
         }
         if let Some(local) = cluster.config.etcd.local().filter(|_| is_same_cluster) {
-            facts.etcd = Some(
-                credentials
-                    .observe(cluster, local, &config.node.cri_socket, is_resuming, lease)
-                    .await?,
-            );
+            let etcd =
+                credentials.observe(cluster, local, &config.node.cri_socket, is_resuming, lease);
+            facts.etcd = Some(etcd.await?);
         }
         Ok(facts)
     }
@@ -167,9 +154,6 @@ fn own_kubeconfig(
 
 /// The kubelet writes its kubeconfig first, and gets the certificate that it names afterwards.
 fn kubelets_own(host: &SetupFacts) -> Option<Kubeconfig> {
-    embed_files(
-        Kubeconfig::parse(host.files.get(paths::KUBELET_CONF)?).ok()?,
-        Path::new(paths::KUBELET_CONF),
-    )
-    .ok()
+    let path = Path::new(paths::KUBELET_CONF);
+    embed_files(Kubeconfig::parse(host.files.get(path)?).ok()?, path).ok()
 }

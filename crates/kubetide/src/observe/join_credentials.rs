@@ -8,7 +8,6 @@ use kubetide_core::kube::{ApiAccess, HostPort, Kind, ObjectRef};
 use kubetide_core::planner::join::check_has_endpoint;
 use kubetide_core::planner::token::JoinCommand;
 use kubetide_core::render::certs;
-use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::render::objects::{self, CERTS_SECRET};
 use kubetide_core::step::ClusterStep;
 use kubetide_core::{Problem, problem};
@@ -80,7 +79,7 @@ impl CertificateUpload {
 }
 
 pub fn join_command(path: &Path, token: &BootstrapToken) -> Result<JoinCommand, Problem> {
-    let kubeconfig = Kubeconfig::parse(&files::read(path)?)?;
+    let kubeconfig = super::read_kubeconfig(path)?;
     let ca = ca_of(&kubeconfig, path)?
         .ok_or_else(|| problem!(InvalidFile, "{} names no CA to pin", path.display()))?;
     Ok(JoinCommand {

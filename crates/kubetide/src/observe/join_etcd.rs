@@ -81,12 +81,8 @@ impl Credentials {
         if let Host::Ip(address) = cluster.server.host {
             access.hints.insert(EtcdUrl::client(address));
         }
-        let status = async {
-            status_until(&Etcd::new(&access).await?, lease, |status| {
-                self.has_no_new_suspect(status)
-            })
-            .await
-        };
+        let is_enough = |status: &_| self.has_no_new_suspect(status);
+        let status = async { status_until(&Etcd::new(&access).await?, lease, is_enough).await };
         let status = Fact::from_result(status.await);
         let mut facts = MembershipFacts {
             api: self.admin.clone(),
@@ -106,12 +102,8 @@ impl Credentials {
             return Ok(facts);
         };
         facts.access.hints.extend(status.client_urls());
-        let unfit: Vec<_> = status
-            .members
-            .iter()
-            .filter(|probed| !probed.is_healthy_voter())
-            .map(|probed| &probed.member)
-            .collect();
+        let unfit = status.members.iter().filter(|probed| !probed.is_healthy_voter());
+        let unfit = Vec::from_iter(unfit.map(|probed| &probed.member));
         self.suspected_since
             .borrow_mut()
             .retain(|id, _| unfit.iter().any(|member| member.id == *id));
@@ -146,15 +138,13 @@ fn is_orphan(node: &Node, status: &MemberStatus) -> bool {
 }
 
 async fn describe(api: &Api, node: &Node, roster: &Roster) -> Result<SuspectNode, Problem> {
+    let name = &node.name;
     let read = async || {
-        tokio::try_join!(
-            nodes::silence(api, &node.name, &roster.nodes),
-            nodes::traces(api, &node.name)
-        )
+        tokio::try_join!(nodes::silence(api, name, &roster.nodes), nodes::traces(api, name))
     };
     let (silent_for, traces) = super::with_retries(read).await?;
     Ok(SuspectNode {
-        name: node.name.clone(),
+        name: name.clone(),
         addresses: node.addresses.clone(),
         silent_for,
         pinned_work: pinned_work(node, &traces.pods),
@@ -164,24 +154,12 @@ async fn describe(api: &Api, node: &Node, roster: &Roster) -> Result<SuspectNode
 
 pub fn mint_admin(server: &HostPort, ca_pem: &str, ca_key: &str) -> Result<Kubeconfig, Problem> {
     let (cert_pem, key_pem) = mint(ca_pem, ca_key, Some(ADMIN_GROUP))?;
-    Ok(Kubeconfig::new(
-        "cluster",
-        &server.url(),
-        ca_pem,
-        "admin",
-        Credential::Certificate { cert_pem, key_pem },
-    ))
+    let credential = Credential::Certificate { cert_pem, key_pem };
+    Ok(Kubeconfig::new("cluster", &server.url(), ca_pem, "admin", credential))
 }
 
 fn mint(ca_pem: &str, ca_key: &str, group: Option<&str>) -> Result<(String, Secret), Problem> {
-    let spec = CertSpec {
-        common_name: "kubetide-join".into(),
-        organizations: group.map(String::from).into_iter().collect(),
-        dns_names: Vec::new(),
-        ips: Vec::new(),
-        server_auth: false,
-        client_auth: true,
-    };
+    let spec = CertSpec::client("kubetide-join", group);
     let key = Key::generate(KeyAlgorithm::EcdsaP256)?;
     let issuer = Issuer::new(ca_pem, ca_key)
         .map_err(|error| problem!(InvalidFile, "one of the cluster's CAs is unusable: {error}"))?;

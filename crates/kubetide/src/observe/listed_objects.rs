@@ -39,13 +39,12 @@ impl<'a> Catalog<'a> {
             }));
         }
         Ok(self.kinds.borrow().get(&key).map(|(resource, is_namespaced)| {
-            let scope = is_namespaced
-                .then(|| format!("/namespaces/{}", percent_encode(object.namespace())));
-            format!(
-                "{root}{}/{resource}/{}",
-                scope.unwrap_or_default(),
-                percent_encode(object.name())
-            )
+            let (namespace, name) =
+                (percent_encode(object.namespace()), percent_encode(object.name()));
+            match is_namespaced {
+                true => format!("{root}/namespaces/{namespace}/{resource}/{name}"),
+                false => format!("{root}/{resource}/{name}"),
+            }
         }))
     }
 }

@@ -34,6 +34,7 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use futures::future::join_all;
 use jiff::Timestamp;
 use kubetide_core::facts::{Files, Node, Runtime, Unit};
 use kubetide_core::kube::{ApiAccess, Component, CriSocket, HostPort, NodeName, ObjectRef, paths};
@@ -56,6 +57,11 @@ pub fn stored(ca_file: &Path) -> Result<(Stored, Membership), Problem> {
     let stored = on_disk.still_true_of(&marks);
     let marks = if stored == Stored::default() { membership(ca_file)? } else { marks };
     Ok((stored, marks))
+}
+
+/// For a caller that knows of no other place for the CA than the usual one.
+fn usual_stored() -> Result<(Stored, Membership), Problem> {
+    stored(Path::new(paths::DEFAULT_CA_CERT))
 }
 
 fn membership(ca_file: &Path) -> Result<Membership, Problem> {
@@ -83,6 +89,22 @@ fn read_files(paths: impl IntoIterator<Item = PathBuf>) -> Result<Files, Problem
         }
     }
     Ok(found)
+}
+
+fn is_visible_file(path: &Path) -> bool {
+    path.is_file() && path.file_name().is_some_and(|it| !it.as_encoded_bytes().starts_with(b"."))
+}
+
+/// Unknown for the problem's summary alone, without its details and its advice.
+fn fact<T>(result: Result<T, Problem>) -> Fact<T> {
+    Fact::from_result(result.map_err(|problem| problem.summary))
+}
+
+/// Asks all at once, and keeps the answers of those that have one.
+async fn gather<T, C: FromIterator<T>>(
+    asked: impl Iterator<Item: Future<Output = Option<T>>>,
+) -> C {
+    join_all(asked).await.into_iter().flatten().collect()
 }
 
 async fn kubelet_unit() -> Fact<Unit> {
@@ -119,6 +141,11 @@ pub async fn node(access: &ApiAccess, name: &NodeName) -> Fact<Node> {
     })
 }
 
+/// A client that soon gives up on each request.
+async fn probing_api(access: &ApiAccess) -> Result<Api, ApiError> {
+    Ok(Api::connect(access).await?.within(PROBE_TIMEOUT))
+}
+
 /// The API server's client, if it is ready.
 pub async fn ready_api(access: &ApiAccess) -> Result<Api, Problem> {
     let api = Api::connect(access).await?;
@@ -142,5 +169,9 @@ pub async fn resolve(endpoint: &HostPort) -> Fact<BTreeSet<IpAddr>> {
 
 /// The server that a kubeconfig names.
 pub fn server_of(kubeconfig: &Path) -> Option<HostPort> {
-    HostPort::from_url(Kubeconfig::parse(&files::read(kubeconfig).ok()?).ok()?.server()).ok()
+    HostPort::from_url(read_kubeconfig(kubeconfig).ok()?.server()).ok()
+}
+
+pub fn read_kubeconfig(path: &Path) -> Result<Kubeconfig, Problem> {
+    Kubeconfig::parse(&files::read(path)?)
 }

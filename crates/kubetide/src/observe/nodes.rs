@@ -7,10 +7,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kubetide_core::Problem;
 use kubetide_core::codec::yaml;
-use kubetide_core::config::{CONTROL_PLANE_ROLE, ClusterConfig};
+use kubetide_core::config::{CONTROL_PLANE_ROLE, ClusterConfig, DEFAULT_BIND_PORT};
 use kubetide_core::etcd::EtcdUrl;
 use kubetide_core::facts::{Node, Pod};
-use kubetide_core::kube::{Component, KUBE_SYSTEM, Kind, NodeName, ObjectRef, percent_encode};
+use kubetide_core::kube::{
+    ApiAccess, Component, KUBE_SYSTEM, Kind, NodeName, ObjectRef, percent_encode,
+};
 use kubetide_core::planner::remove::Traces;
 use kubetide_core::render::manifests::{API_ENDPOINT_ANNOTATION, ETCD_URL_ANNOTATION};
 use kubetide_core::render::objects::KUBEADM_CONFIG;
@@ -20,7 +22,6 @@ use serde_json::Value;
 const LEASE_NAMESPACE: &str = "kube-node-lease";
 
 /// Nodes, with the mirror pods of the control planes' API servers and etcd members.
-#[derive(Default)]
 pub struct Roster {
     pub nodes: Vec<Node>,
     pub etcd_pods: Vec<Value>,
@@ -32,15 +33,9 @@ impl Roster {
     }
 
     pub async fn of_control_planes(api: &Api) -> Result<Self, ApiError> {
-        Self::read(
-            api,
-            &format!(
-                "{}?labelSelector={}",
-                Kind::Node.collection_path(None),
-                percent_encode(CONTROL_PLANE_ROLE)
-            ),
-        )
-        .await
+        let nodes = Kind::Node.collection_path(None);
+        Self::read(api, &format!("{nodes}?labelSelector={}", percent_encode(CONTROL_PLANE_ROLE)))
+            .await
     }
 
     /// On a host with several interfaces, the address that it advertises may not be its Node's.
@@ -75,6 +70,10 @@ impl Roster {
     }
 }
 
+pub async fn get(api: &Api, name: &NodeName) -> Result<Option<Node>, ApiError> {
+    Ok(api.get(&ObjectRef::node(name)).await?.as_ref().and_then(Node::from_object))
+}
+
 pub async fn mirror_pods(api: &Api, component: Component) -> Result<Vec<Value>, ApiError> {
     let selector = percent_encode(&format!("tier=control-plane,component={component}"));
     api.list(&format!("{}?labelSelector={selector}", Kind::Pod.collection_path(Some(KUBE_SYSTEM))))
@@ -107,6 +106,17 @@ pub async fn kubeadm_config(api: &Api) -> Result<Value, ApiError> {
 pub fn cluster_config(map: &Value, port: u16) -> Result<ClusterConfig, Problem> {
     let stored = map["data"]["ClusterConfiguration"].as_str().unwrap_or_default();
     Ok(ClusterConfig::from_stored(stored, port)?.0)
+}
+
+/// The configuration in kubeadm-config, from an API server that may well be down.
+pub(super) async fn probe_config(access: &ApiAccess) -> Result<ClusterConfig, Problem> {
+    cluster_config(&kubeadm_config(&super::probing_api(access).await?).await?, DEFAULT_BIND_PORT)
+}
+
+/// One entry of a ConfigMap in kube-system.
+pub async fn config_text(api: &Api, name: &str, key: &str) -> Result<Option<String>, ApiError> {
+    let map = api.get(&ObjectRef::system(Kind::ConfigMap, name)).await?.unwrap_or_default();
+    Ok(map["data"][key].as_str().map(String::from))
 }
 
 /// One YAML document of a ConfigMap, untyped, so that any kubeadm's version of it will do.

@@ -6,10 +6,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::select_ok;
 use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::engine::Failure;
-use kubetide_core::etcd::{EtcdAccess, EtcdCredential, EtcdPod, EtcdUrl, Health, MemberStatus};
+use kubetide_core::etcd::{EtcdAccess, EtcdUrl, Health, MemberStatus};
 use kubetide_core::facts::{Budget, Node};
 use kubetide_core::kube::{ApiAccess, HostPort, KUBE_PUBLIC, KUBE_SYSTEM, Kind, ObjectRef};
 use kubetide_core::planner::remove::{self, NodeInCluster, RemoveFacts, Target};
@@ -22,7 +22,7 @@ use serde_json::Value;
 
 use super::etcd::{by_own_keys, etcd_pod, status_until};
 use super::nodes::{self, Roster};
-use super::{PROBE_TIMEOUT, admin, ready_api, with_retries};
+use super::{PROBE_TIMEOUT, admin, fact, gather, ready_api, with_retries};
 use crate::output::{Activity, Progress};
 use crate::wait::{self, because};
 
@@ -30,6 +30,7 @@ use crate::wait::{self, because};
 const RENEWAL_WAIT: Duration = Duration::from_secs(13);
 
 /// Observes one node, and remembers what the first observation resolved.
+#[derive(Default)]
 pub struct RemovalObserver {
     word: String,
     kubeconfig: PathBuf,
@@ -37,7 +38,8 @@ pub struct RemovalObserver {
     target: RefCell<Option<Target>>,
     is_live: Cell<Option<bool>>,
     survivor: RefCell<Option<ApiAccess>>,
-    etcd_pod: RefCell<Option<EtcdPod>>,
+    /// The name of the pod in which etcdctl runs.
+    etcd_pod: RefCell<Option<String>>,
 }
 
 /// The API's view, before the target is known.
@@ -51,14 +53,7 @@ struct Overview {
 
 impl RemovalObserver {
     pub fn new(word: String, kubeconfig: PathBuf) -> Self {
-        Self {
-            word,
-            kubeconfig,
-            target: RefCell::default(),
-            is_live: Cell::default(),
-            survivor: RefCell::default(),
-            etcd_pod: RefCell::default(),
-        }
+        Self { word, kubeconfig, ..Self::default() }
     }
 
     pub async fn observe(
@@ -72,9 +67,7 @@ impl RemovalObserver {
         });
         let status = etcd.known().map(|(_, status)| status);
         let nodes = overview.as_ref().map_or(&[][..], |overview| &overview.roster.nodes);
-        let known = self.target.borrow().clone();
-        let target =
-            known.map_or_else(|| self.resolve(nodes, status), Ok).map_err(Failure::refused)?;
+        let target = self.resolve(nodes, status).map_err(Failure::refused)?;
         self.target.replace(Some(target.clone()));
 
         let is_member_down = target
@@ -98,11 +91,11 @@ impl RemovalObserver {
     }
 
     fn resolve(&self, nodes: &[Node], status: Option<&MemberStatus>) -> Result<Target, Problem> {
-        let members: Vec<_> = status
-            .iter()
-            .flat_map(|status| &status.members)
-            .map(|probed| probed.member.clone())
-            .collect();
+        if let Some(known) = self.target.borrow().clone() {
+            return Ok(known);
+        }
+        let probed = status.iter().flat_map(|status| &status.members);
+        let members = Vec::from_iter(probed.map(|probed| probed.member.clone()));
         remove::resolve(&self.word, nodes, &members)
     }
 
@@ -129,8 +122,7 @@ impl RemovalObserver {
             let answer = tokio::time::timeout(super::etcd::SHORT_TIMEOUT, ready_api(&access)).await;
             matches!(answer, Ok(Ok(_))).then(|| (address.ip(), Some(access)))
         };
-        let reached: Vec<_> =
-            join_all(listed.iter().map(probe)).await.into_iter().flatten().collect();
+        let reached: Vec<_> = gather(listed.iter().map(probe)).await;
         if !reached.is_empty() {
             return reached;
         }
@@ -167,14 +159,8 @@ impl RemovalObserver {
                 let check = async |activity: &Activity<'_>| {
                     is_live(api, node, has_api, is_member_down, activity).await
                 };
-                progress
-                    .step(
-                        "check-node",
-                        "remove",
-                        format!("check whether {} is alive", node.name),
-                        check,
-                    )
-                    .await?
+                let text = format!("check whether {} is alive", node.name);
+                progress.step("check-node", "remove", text, check).await?
             }
         };
         self.is_live.set(Some(is_live));
@@ -226,50 +212,38 @@ impl RemovalObserver {
                     ));
                 }
             };
-            access
-                .hints
-                .extend(overview.map(|overview| overview.roster.etcd_hints()).unwrap_or_default());
+            access.hints.extend(overview.iter().flat_map(|overview| overview.roster.etcd_hints()));
             let nodes = overview.map_or(&[][..], |overview| &overview.roster.nodes);
             let is_enough = |status: &MemberStatus| {
-                let known = self.target.borrow().clone();
-                known
-                    .or_else(|| self.resolve(nodes, Some(status)).ok())
-                    .is_none_or(|target| remove::may_remove(&target, status))
+                self.resolve(nodes, Some(status))
+                    .ok()
+                    .is_none_or(|it| remove::may_remove(&it, status))
             };
             let status = status_until(&Etcd::new(&access).await?, lease, is_enough).await?;
             access.hints.extend(status.client_urls());
             Ok((access, status))
         };
-        Fact::from_result(observation.await.map_err(|problem| problem.summary))
+        fact(observation.await)
     }
 
     /// The pod of a member that answers and is not being removed.
     async fn through_pod(&self, overview: &Overview) -> Result<EtcdAccess, Problem> {
         let known = self.etcd_pod.borrow().clone();
-        let mut candidates: Vec<_> = overview
-            .roster
-            .etcd_pods
-            .iter()
-            .filter_map(|pod| etcd_pod(pod, &overview.access))
-            .collect();
-        candidates.retain(|(pod, _)| known.as_ref().is_none_or(|known| known.name == pod.name));
-        let member_in = async |(pod, url): &(EtcdPod, EtcdUrl)| {
-            let access = EtcdAccess {
-                credential: EtcdCredential::Pod(Box::new(pod.clone())),
-                hints: [url.clone()].into(),
-            };
-            let client = Etcd::new(&access).await?.client(url)?;
+        let pods = overview.roster.etcd_pods.iter();
+        let mut candidates = Vec::from_iter(pods.filter_map(|pod| etcd_pod(pod, &overview.access)));
+        candidates.retain(|(pod, ..)| known.as_ref().is_none_or(|known| known == pod));
+        let member_in = async |(pod, access, url): (String, EtcdAccess, EtcdUrl)| {
+            let client = Etcd::new(&access).await?.client(&url)?;
             let (status, (_, members)) = tokio::try_join!(client.status(), client.members(true))?;
             let target =
                 remove::resolve(&self.word, &overview.roster.nodes, &members).unwrap_or_default();
             if target.member == Some(status.identity.member) && members.len() > 1 {
                 return Err(problem!(
                     EtcdUnreachable,
-                    "only {} answers, and it is the member to remove",
-                    pod.name
+                    "only {pod} answers, and it is the member to remove"
                 ));
             }
-            Ok((access, pod.clone()))
+            Ok((access, pod))
         };
         if candidates.is_empty() {
             return Err(problem!(
@@ -277,12 +251,10 @@ impl RemovalObserver {
                 "this machine has no etcd keys, and {KUBE_SYSTEM} has no etcd pod"
             ));
         }
-        let (found, _) = futures::future::select_ok(
-            candidates.iter().map(|candidate| Box::pin(member_in(candidate))),
-        )
-        .await?;
-        self.etcd_pod.replace(Some(found.1));
-        Ok(found.0)
+        let attempts = candidates.into_iter().map(|candidate| Box::pin(member_in(candidate)));
+        let ((access, pod), _) = select_ok(attempts).await?;
+        self.etcd_pod.replace(Some(pod));
+        Ok(access)
     }
 }
 
@@ -315,19 +287,14 @@ async fn is_live(
 /// With no `controlPlaneEndpoint`, the server that joining nodes are sent to is the endpoint.
 async fn endpoint(overview: &Overview) -> Result<Option<(HostPort, BTreeSet<IpAddr>)>, ApiError> {
     let configured = overview.config["controlPlaneEndpoint"].as_str();
-    let endpoint = match configured
-        .and_then(|text| HostPort::with_default_port(text, DEFAULT_BIND_PORT).ok())
-    {
-        Some(endpoint) => Some(endpoint),
-        None => {
-            let map = overview
-                .api
-                .get(&ObjectRef::namespaced(Kind::ConfigMap, KUBE_PUBLIC, CLUSTER_INFO))
-                .await?;
-            let server = nodes::document(&map.unwrap_or_default(), "kubeconfig")["clusters"][0]["cluster"]["server"].clone();
-            server.as_str().and_then(|url| HostPort::from_url(url).ok())
-        }
-    };
+    let mut endpoint =
+        configured.and_then(|text| HostPort::with_default_port(text, DEFAULT_BIND_PORT).ok());
+    if endpoint.is_none() {
+        let reference = ObjectRef::namespaced(Kind::ConfigMap, KUBE_PUBLIC, CLUSTER_INFO);
+        let map = overview.api.get(&reference).await?.unwrap_or_default();
+        let server = &nodes::document(&map, "kubeconfig")["clusters"][0]["cluster"]["server"];
+        endpoint = server.as_str().and_then(|url| HostPort::from_url(url).ok());
+    }
     let Some(endpoint) = endpoint else { return Ok(None) };
     let addresses = super::resolve(&endpoint).await.known().cloned().unwrap_or_default();
     Ok(Some((endpoint, addresses)))

@@ -3,7 +3,6 @@
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
-use futures::future::join_all;
 use kubetide_core::config::hosts::Role;
 use kubetide_core::config::{DEFAULT_BIND_PORT, LiveConfig};
 use kubetide_core::etcd::Health;
@@ -16,7 +15,6 @@ use kubetide_core::kube::{
 };
 use kubetide_core::planner::endpoint::Objects;
 use kubetide_core::planner::remove;
-use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::render::objects::KUBELET_CONFIG;
 use kubetide_core::step::Overrides;
 use kubetide_core::{Code, Fact, Problem, Refusal, problem};
@@ -79,11 +77,7 @@ pub async fn trace(endpoint: &HostPort) -> Result<Vec<IpAddr>, Problem> {
         let is_api = served.dns_names.iter().any(|name| name == "kubernetes.default");
         is_api.then(|| served.ips.get(1).copied().unwrap_or(*address))
     };
-    Ok(join_all(addresses.known().into_iter().flatten().map(ask))
-        .await
-        .into_iter()
-        .flatten()
-        .collect())
+    Ok(super::gather(addresses.known().into_iter().flatten().map(ask)).await)
 }
 
 pub async fn blockers(leaving: &[(NodeName, Overrides)]) -> Result<Vec<Problem>, Problem> {
@@ -107,10 +101,8 @@ pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterR
         return Err(problem!(EtcdUnreachable, "cannot ask etcd: {reason}"));
     }
     let Fact::Known(known) = view.api else {
-        return Err(Problem::new(
-            Code::ApiDown,
-            view.api.why_unknown().unwrap_or("the API does not answer"),
-        ));
+        let why = view.api.why_unknown().unwrap_or("the API does not answer");
+        return Err(Problem::new(Code::ApiDown, why));
     };
     let api = Api::connect(&known.access).await?;
     let get = async |object: &ObjectRef| Ok(api.get(object).await?.unwrap_or_default());
@@ -126,7 +118,7 @@ pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterR
     let any_server = admin::local_api().or(view.servers.keys().next().copied());
     let port = any_server.map_or(DEFAULT_BIND_PORT, |server| server.port());
     let config = nodes::cluster_config(&kubeadm, port)?;
-    let ca = super::setup::ca_of(&Kubeconfig::parse(&files::read(kubeconfig)?)?, kubeconfig)?;
+    let ca = super::setup::ca_of(&super::read_kubeconfig(kubeconfig)?, kubeconfig)?;
     let members = view.etcd.known().into_iter().flat_map(|etcd| &etcd.status.members);
     Ok(ClusterReport {
         ca: ca.as_deref().map(pki::pins).transpose()?.unwrap_or_default(),

@@ -3,35 +3,33 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use futures::future::{OptionFuture, join_all};
+use futures::future::OptionFuture;
 use ipnet::IpNet;
 use jiff::Timestamp;
 use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::engine::Failure;
 use kubetide_core::facts::cgroups::{self, Cgroups};
-use kubetide_core::facts::{Node, Runtime, Sandbox};
-use kubetide_core::kube::{ApiAccess, CriSocket, Kind, ObjectRef, paths};
+use kubetide_core::facts::{Runtime, Sandbox};
+use kubetide_core::kube::{ApiAccess, CriSocket, paths};
 use kubetide_core::planner::reset::{self, ApiServers, DepartureFacts, Reset, ResetFacts};
-use kubetide_core::render::objects::KUBEADM_CONFIG;
 use kubetide_core::state::Stored;
 use kubetide_core::state::layout::{Layout, StackedEtcd};
 use kubetide_core::state::reset::Evidence;
 use kubetide_core::{Fact, Problem};
-use kubetide_drivers::api::Api;
 use kubetide_drivers::cgroups::Hierarchies;
 use kubetide_drivers::cri::{self, Cri};
 use kubetide_drivers::etcd::{self, Etcd, LeaseId};
 use kubetide_drivers::{files, machine, mounts, network, systemd};
 
 use super::etcd::status_until;
-use super::{PROBE_TIMEOUT, admin, kubelet_unit, nodes, ready_api, this_host};
+use super::{admin, fact, gather, kubelet_unit, nodes, probing_api, ready_api, this_host};
 
 pub async fn observe(
     reset: &Reset,
     admin: &Path,
     lease: Option<LeaseId>,
 ) -> Result<ResetFacts, Failure> {
-    let (stored, membership) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
+    let (stored, membership) = super::usual_stored()?;
     let mut layout =
         Layout::locate(&reset.config, &stored, &this_host::layout_facts(&stored).await?)
             .map_err(Failure::usage)?;
@@ -59,7 +57,7 @@ pub async fn observe(
     let cni_dirs = Vec::from_iter(Evidence::cni_config_dirs(&facts.stored, runtime.known()));
     facts = ResetFacts {
         network: network::observe(&cni_dirs).await,
-        cgroups: Fact::from_result(pod_cgroups(&facts.layout).await.map_err(|it| it.summary)),
+        cgroups: fact(pod_cgroups(&facts.layout).await),
         kubelet,
         runtime,
         sandboxes,
@@ -99,10 +97,8 @@ fn add_files(facts: &mut ResetFacts) -> Result<(), Problem> {
     for _ in 0..2 {
         for dir in facts.dirs_of_interest().into_iter().filter(|dir| dir.is_dir()) {
             let names = files::list(&dir)?.unwrap_or_default().into_iter();
-            facts.directories.insert(
-                dir,
-                names.filter_map(|path| path.file_name().map(PathBuf::from)).collect(),
-            );
+            let names = names.filter_map(|path| path.file_name().map(PathBuf::from));
+            facts.directories.insert(dir, names.collect());
         }
     }
     Ok(())
@@ -137,16 +133,12 @@ async fn pods(facts: &ResetFacts) -> (Fact<Runtime>, Fact<Vec<Sandbox>>) {
 /// Asked once, before the journal has them. They are only further evidence, so any failure is fine.
 async fn pod_subnets(stored: &Stored) -> Vec<IpNet> {
     let ask = async {
-        let own_node = ObjectRef::node(&this_host::kubelets_name()?);
-        let config = ObjectRef::system(Kind::ConfigMap, KUBEADM_CONFIG);
-        let api =
-            Api::connect(&ApiAccess::file(paths::KUBELET_CONF)).await.ok()?.within(PROBE_TIMEOUT);
-        let (node, config) = tokio::join!(api.get(&own_node), api.get(&config));
-        let of_node =
-            node.ok().flatten().as_ref().and_then(Node::from_object).map(|node| node.pod_subnets);
-        let of_cluster = config.ok().flatten().and_then(|map| {
-            Some(nodes::cluster_config(&map, DEFAULT_BIND_PORT).ok()?.networking.pod_subnets)
-        });
+        let name = this_host::kubelets_name()?;
+        let api = probing_api(&ApiAccess::file(paths::KUBELET_CONF)).await.ok()?;
+        let (node, map) = tokio::join!(nodes::get(&api, &name), nodes::kubeadm_config(&api));
+        let config = map.ok().and_then(|map| nodes::cluster_config(&map, DEFAULT_BIND_PORT).ok());
+        let of_node = node.ok().flatten().map(|node| node.pod_subnets);
+        let of_cluster = config.map(|config| config.networking.pod_subnets);
         Some(of_node.into_iter().chain(of_cluster).flatten().collect())
     };
     if Evidence::saved(stored).is_some() { Vec::new() } else { ask.await.unwrap_or_default() }
@@ -166,10 +158,8 @@ async fn member(
     facts.endpoint = super::server_of(admin);
     let status = async {
         let is_enough = |status: &_| {
-            reset::may_leave(
-                stacked,
-                &DepartureFacts { status: Fact::Known(Clone::clone(status)), ..facts.clone() },
-            )
+            let status = Fact::Known(Clone::clone(status));
+            reset::may_leave(stacked, &DepartureFacts { status, ..facts.clone() })
         };
         status_until(&Etcd::new(&facts.access(stacked)).await?, lease, is_enough).await
     };
@@ -187,7 +177,7 @@ async fn api_servers(kubeconfig: &Path) -> Option<(bool, Option<ApiServers>)> {
     };
     let others = admin::api_servers(&api).await.ok()?.into_iter().filter(|it| it.ip() != own.ip());
     let probe = async |address| ready_api(&at(address)).await.ok().map(|_| address);
-    let ready = Vec::from_iter(join_all(others.map(probe)).await.into_iter().flatten());
+    let ready: Vec<_> = gather(others.map(probe)).await;
     // The manifest of a host whose address has changed may name another control plane's.
     let is_own = network::addresses().await.is_ok_and(|all| all.contains(&own.ip()));
     let servers = ready.first().filter(|_| is_own).map(|first| ApiServers {

@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use futures::future::join_all;
 use jiff::Timestamp;
 use kubetide_core::config::{ClusterConfig, NodeRegistration};
 use kubetide_core::facts::{Files, KubeconfigFile, PairPaths};
@@ -18,7 +17,7 @@ use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{accounts, files, machine, network, pki, systemd};
 
-use super::{PROBE_TIMEOUT, kubelet_unit, read_files, runtime_with_sandbox_image};
+use super::{PROBE_TIMEOUT, gather, kubelet_unit, read_files, runtime_with_sandbox_image};
 
 const KUBECONFIGS: [&str; 6] = [
     paths::ADMIN_CONF,
@@ -95,14 +94,11 @@ pub async fn add_node(facts: &mut SetupFacts, cluster: &ClusterConfig) {
             paths::KUBELET_DIR,
             paths::DEFAULT_ETCD_DIR,
         ];
-        let configured = cluster
-            .etcd
-            .local()
-            .map(|etcd| etcd.data_dir.clone())
-            .into_iter()
-            .chain([cluster.certificates_dir.clone()]);
-        let all = usual.map(PathBuf::from).into_iter().chain(configured).chain(cni_dirs.clone());
-        let directories = all.filter(|dir| dir.exists()).collect();
+        let mut all = Vec::from(usual.map(PathBuf::from));
+        all.extend(cluster.etcd.local().map(|etcd| etcd.data_dir.clone()));
+        all.push(cluster.certificates_dir.clone());
+        all.extend(cni_dirs.clone());
+        let directories = all.into_iter().filter(|dir| dir.exists()).collect();
         facts.network = network::observe(&cni_dirs).await;
         facts.before = Before { network: facts.network.baseline(), directories };
     } else {
@@ -125,10 +121,8 @@ pub async fn add_control_plane(
     }
     if node.cluster.is_rootless() {
         facts.accounts = accounts::observe()?;
-        for (path, _) in Component::ALL
-            .iter()
-            .flat_map(|it| rootless::owners(node.cluster, *it, &facts.accounts))
-        {
+        let owners = |component| rootless::owners(node.cluster, component, &facts.accounts);
+        for (path, _) in Component::ALL.into_iter().flat_map(owners) {
             facts.owners.extend(accounts::owner(&path)?.map(|owner| (path, owner)));
         }
     }
@@ -178,7 +172,7 @@ async fn healthy(endpoints: Vec<(&'static str, String)>) -> BTreeSet<&'static st
     let check = async |(component, url): (&'static str, String)| {
         Api::unverified(&url).ok()?.within(PROBE_TIMEOUT).text(&url).await.ok().map(|_| component)
     };
-    join_all(endpoints.into_iter().map(check)).await.into_iter().flatten().collect()
+    gather(endpoints.into_iter().map(check)).await
 }
 
 fn kubeconfig(found: &Files, path: &Path) -> Fact<KubeconfigFile> {

@@ -5,11 +5,15 @@ use std::path::Path;
 
 use kubetide_core::config::{Arg, ClusterConfig};
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::{ApiAccess, Kind, ObjectRef};
+use kubetide_core::kube::ApiAccess;
 use kubetide_core::problem;
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, pki};
 use serde_json::Value;
+
+use super::nodes::config_text;
+
+const AUTHENTICATION: &str = "extension-apiserver-authentication";
 
 /// Refuses only on evidence from the cluster: what it does not publish proves nothing.
 pub async fn check(cluster: &ClusterConfig, admin: &ApiAccess) -> Result<(), Failure> {
@@ -27,7 +31,8 @@ pub async fn check(cluster: &ClusterConfig, admin: &ApiAccess) -> Result<(), Fai
     if is_default("requestheader-client-ca-file") {
         let path = dir.join("front-proxy-ca.crt");
         let own = pki::pins(&files::read(&path)?).map_err(|error| wrong(&path, error))?;
-        let published = front_proxy_cas(&api).await.and_then(|pem| pki::pins(&pem).ok());
+        let published = config_text(&api, AUTHENTICATION, "requestheader-client-ca-file").await;
+        let published = published.ok().flatten().and_then(|pem| pki::pins(&pem).ok());
         if published.is_some_and(|pins| !own.iter().any(|pin| pins.contains(pin))) {
             return Err(wrong(&path, "the API servers trust another CA"));
         }
@@ -38,11 +43,6 @@ pub async fn check(cluster: &ClusterConfig, admin: &ApiAccess) -> Result<(), Fai
 async fn signing_key_ids(api: &Api) -> Option<Vec<String>> {
     let set: Value = serde_json::from_str(&api.text("/openid/v1/jwks").await.ok()?).ok()?;
     set["keys"].as_array()?.iter().map(|key| Some(key["kid"].as_str()?.to_owned())).collect()
-}
-
-async fn front_proxy_cas(api: &Api) -> Option<String> {
-    let map = ObjectRef::system(Kind::ConfigMap, "extension-apiserver-authentication");
-    Some(api.get(&map).await.ok()??["data"]["requestheader-client-ca-file"].as_str()?.to_owned())
 }
 
 fn wrong(path: &Path, reason: impl std::fmt::Display) -> Failure {

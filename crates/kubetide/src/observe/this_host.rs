@@ -6,18 +6,17 @@ use kubetide_core::Problem;
 use kubetide_core::codec::yaml;
 use kubetide_core::config::ResetConfig;
 use kubetide_core::kube::{NodeName, paths};
-use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::state::Stored;
 use kubetide_core::state::layout::{Layout, LayoutFacts, StackedEtcd};
 use kubetide_core::state::reset::Evidence;
 use kubetide_drivers::etcd;
-use kubetide_drivers::{files, machine, pki, systemd};
+use kubetide_drivers::{files, machine, systemd};
 
-use super::{discovery, read_files};
+use super::{certs, read_files};
 
 /// The name under which this host is a node, and the file that holds its cluster's CA.
 pub async fn identity() -> Result<Option<(NodeName, PathBuf)>, Problem> {
-    let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
+    let (stored, _) = super::usual_stored()?;
     if let Some(record) = stored.record {
         return Ok(Some((record.node, record.ca_file)));
     }
@@ -33,10 +32,7 @@ pub async fn name() -> Result<NodeName, Problem> {
 }
 
 pub(super) fn kubelets_name() -> Option<NodeName> {
-    let path = Path::new(paths::KUBELET_CONF);
-    let kubeconfig =
-        discovery::embed_files(Kubeconfig::parse(&files::read(path).ok()?).ok()?, path).ok()?;
-    let user = pki::certificates(&kubeconfig.client_cert_data()?).ok()?.swap_remove(0).common_name;
+    let user = certs::in_kubeconfig(Path::new(paths::KUBELET_CONF)).ok()??.common_name;
     user.strip_prefix("system:node:")?.parse().ok()
 }
 
@@ -47,12 +43,12 @@ pub async fn layout(stored: &Stored) -> Result<(Layout, LayoutFacts), Problem> {
 
 /// For a caller that knows of no other place for the CA than the usual one.
 pub async fn usual_layout() -> Result<(Layout, LayoutFacts), Problem> {
-    layout(&super::stored(Path::new(paths::DEFAULT_CA_CERT))?.0).await
+    layout(&super::usual_stored()?.0).await
 }
 
 /// This host's stacked etcd member, if it has one.
 pub async fn member() -> Result<Option<StackedEtcd>, Problem> {
-    let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
+    let (stored, _) = super::usual_stored()?;
     let layout_facts = LayoutFacts { sockets: Vec::new(), ..layout_facts(&stored).await? };
     Ok(Layout::locate(&ResetConfig::default(), &stored, &layout_facts)?.stacked_etcd().cloned())
 }

@@ -6,26 +6,27 @@ use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use futures::future::join_all;
 use jiff::Timestamp;
 use kubetide_core::agent::lease::Lease;
 use kubetide_core::config::ResetConfig;
 use kubetide_core::etcd::{EtcdUrl, LocalMember, MemberStatus, Probed};
-use kubetide_core::facts::{Node, StaticPod};
-use kubetide_core::kube::{ApiAccess, Component, CriSocket, ObjectRef, paths};
+use kubetide_core::facts::StaticPod;
+use kubetide_core::kube::{ApiAccess, Component, CriSocket, paths};
 use kubetide_core::node::{NodeFacts, RunningPod};
 use kubetide_core::planner::setup::existing::Existing;
 use kubetide_core::state::SavedFile;
 use kubetide_core::state::layout::{Layout, StackedEtcd};
 use kubetide_core::step::{RolloutStep, Step};
 use kubetide_core::{Fact, Problem, Secret};
-use kubetide_drivers::api::{Api, ApiError};
+use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::{Cri, CriError};
 use kubetide_drivers::etcd::{self, Etcd, LeaseId};
 use kubetide_drivers::{files, machine, systemd};
 
 use super::etcd::{SHORT_TIMEOUT, status_until};
-use super::{PROBE_TIMEOUT, admin, agent, ready_api, static_pods, this_host};
+use super::{
+    PROBE_TIMEOUT, admin, agent, gather, nodes, probing_api, ready_api, static_pods, this_host,
+};
 use crate::execute::Executor;
 
 /// `lease` is that of the cluster's lock, if this run holds it. The API is often down, so it is
@@ -34,7 +35,7 @@ pub async fn observe(
     socket: Option<&CriSocket>,
     lease: Option<LeaseId>,
 ) -> Result<NodeFacts, Problem> {
-    let (stored, _) = super::stored(Path::new(paths::DEFAULT_CA_CERT))?;
+    let (stored, _) = super::usual_stored()?;
     // A phase may run in an image build, where there is no systemd.
     let kubelet_args = systemd::command_line(systemd::KUBELET).await.unwrap_or_default();
     let mut layout_facts = this_host::read_layout_facts(&stored, kubelet_args)?;
@@ -61,11 +62,12 @@ pub async fn observe(
     }
     // It takes a few seconds if etcd has just started, and the rest should be seen after that.
     let member = member(&node, layout.stacked_etcd(), lease).await?;
+    let object = async { nodes::get(&probing_api(&node.access).await?, &node.name).await };
     let (kubelet, pods, healthy, object, agents) = tokio::join!(
         super::kubelet_unit(),
         pods(&node.socket),
         probe(&node),
-        object(&node),
+        object,
         agents(&node)
     );
     let fails_probe = healthy.get(&Component::Etcd) == Some(&false);
@@ -173,19 +175,12 @@ async fn probe(node: &NodeFacts) -> BTreeMap<Component, bool> {
         };
         Some((component, is_healthy))
     };
-    join_all(Component::ALL.map(ask)).await.into_iter().flatten().collect()
-}
-
-async fn object(node: &NodeFacts) -> Result<Option<Node>, ApiError> {
-    let api = Api::connect(&node.access).await?.within(PROBE_TIMEOUT);
-    Ok(api.get(&ObjectRef::node(&node.name)).await?.as_ref().and_then(Node::from_object))
+    gather(Component::ALL.into_iter().map(ask)).await
 }
 
 async fn agents(node: &NodeFacts) -> Option<(Lease, BTreeSet<IpAddr>)> {
     node.api?;
-    let lease = agent::lease(&Api::connect(&node.access).await.ok()?.within(PROBE_TIMEOUT))
-        .await
-        .ok()??;
+    let lease = agent::lease(&probing_api(&node.access).await.ok()?).await.ok()??;
     let ready = ready_apis(&node.access, &lease).await;
     Some((lease, ready))
 }
@@ -195,5 +190,5 @@ pub async fn ready_apis(access: &ApiAccess, lease: &Lease) -> BTreeSet<IpAddr> {
     let ask = async |api: std::net::SocketAddr| {
         ready_api(&access.clone().at(api)).await.ok().map(|_| api.ip())
     };
-    join_all(lease.roster.iter().map(|entry| ask(entry.api))).await.into_iter().flatten().collect()
+    gather(lease.roster.iter().map(|entry| ask(entry.api))).await
 }

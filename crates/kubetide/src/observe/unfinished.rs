@@ -1,10 +1,8 @@
 //! What operations have left unfinished on this host. Records from before a reset by kubeadm no
 //! longer count.
 
-use std::path::Path;
-
 use kubetide_core::Problem;
-use kubetide_core::kube::{Component, paths};
+use kubetide_core::kube::Component;
 use kubetide_core::node::restart::without_stand_in;
 use kubetide_core::state::unfinished::Records;
 use kubetide_core::state::upgrade::Attempt;
@@ -17,7 +15,7 @@ use super::this_node::saved;
 pub async fn records() -> Result<Records, Problem> {
     let stand_in = |it: Component| without_stand_in(&saved(&it.manifest_path()).ok()??.1);
     Ok(Records {
-        journal: super::stored(Path::new(paths::DEFAULT_CA_CERT))?.0.journal,
+        journal: super::usual_stored()?.0.journal,
         recovery: super::recovery::unfinished().await?,
         upgrade: upgrade()?,
         rollout: rollout()?,

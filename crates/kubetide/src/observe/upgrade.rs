@@ -24,7 +24,8 @@ use kubetide_drivers::{accounts, files, machine};
 
 use super::etcd::Versions;
 use super::{
-    PROBE_TIMEOUT, admin, backup, certs, nodes, this_host, this_node, unfinished, with_retries,
+    PROBE_TIMEOUT, admin, backup, certs, fact, gather, nodes, this_host, this_node, unfinished,
+    with_retries,
 };
 
 /// `done` is what this run has carried out, and `lease` that of etcd's lock if it holds that.
@@ -75,7 +76,7 @@ pub async fn observe(
         patched: done.iter().flat_map(patched_objects).collect(),
         certificates: Default::default(),
         backup: Fact::Absent,
-        cluster: Fact::from_result(cluster.map_err(|problem| problem.summary)),
+        cluster: fact(cluster),
     };
     if is_control_plane {
         add_control_plane(upgrade, &mut facts).await?;
@@ -116,7 +117,7 @@ async fn add_control_plane(upgrade: &Upgrade, facts: &mut UpgradeFacts) -> Resul
     }
     let (cri, images) = (Cri::new(&facts.node.socket)?, upgrade::needed_images(upgrade, facts));
     if !images.is_empty() {
-        facts.backup = Fact::from_result(backup::sources().await.map_err(|it| it.summary));
+        facts.backup = fact(backup::sources().await);
     }
     for image in images {
         if cri.has_image(&image).await? {
@@ -151,10 +152,8 @@ async fn cluster(node: &NodeFacts, is_midway: bool) -> Result<UpgradeCluster, Pr
         return Ok(facts);
     };
     let all = Kind::Node.collection_path(None);
-    let read = async || {
-        let nodes = api.list_as(&all, Node::from_object);
-        tokio::try_join!(nodes, admin::api_servers(&api))
-    };
+    let read =
+        async || tokio::try_join!(api.list_as(&all, Node::from_object), admin::api_servers(&api));
     let mut servers;
     (facts.nodes, servers) = with_retries(read).await?;
     servers.insert(own);
@@ -165,7 +164,7 @@ async fn cluster(node: &NodeFacts, is_midway: bool) -> Result<UpgradeCluster, Pr
 }
 
 async fn version(access: ApiAccess) -> Result<KubernetesVersion, Problem> {
-    let reply = Api::connect(&access).await?.within(PROBE_TIMEOUT).get_at("/version").await?;
+    let reply = super::probing_api(&access).await?.get_at("/version").await?;
     reply.unwrap_or_default()["gitVersion"].as_str().unwrap_or_default().parse()
 }
 
@@ -176,7 +175,7 @@ async fn add_versions(member: &mut LocalMember) -> Result<(), Problem> {
     let ask = async |probed: &Probed| {
         Some((probed.member.id, versions(access, &probed.member.client_urls.first()?.0).await?))
     };
-    let answers = Vec::from_iter(join_all(members.map(ask)).await.into_iter().flatten());
+    let answers: Vec<_> = gather(members.map(ask)).await;
     let agreed = answers.iter().filter_map(|(_, said)| said.cluster.clone());
     member.cluster_version =
         agreed.chain(data_dir.as_deref().and_then(etcd::read_cluster_version)).max();

@@ -16,7 +16,7 @@ use kubetide_drivers::{files, machine, network, systemd};
 use serde_json::Value;
 use tokio::net::TcpStream;
 
-use super::with_retries;
+use super::{is_visible_file, with_retries};
 
 const NETWORK_CONFIGURATION: [&str; 8] = [
     "/etc/NetworkManager/system-connections",
@@ -82,11 +82,8 @@ async fn answers(server: SocketAddr) -> bool {
 async fn vip_managers(address: IpAddr, api: Option<&Api>) -> Result<Vec<VipManager>, Problem> {
     let mut vip_managers = Vec::new();
     if systemd::unit("keepalived.service").await?.is_some_and(|unit| unit.active || unit.enabled) {
-        vip_managers.extend(
-            mentioning(Path::new("/etc/keepalived"), address)
-                .into_iter()
-                .map(VipManager::Keepalived),
-        );
+        let files = mentioning(Path::new("/etc/keepalived"), address);
+        vip_managers.extend(files.into_iter().map(VipManager::Keepalived));
     }
     let is_kube_vip =
         |file: &PathBuf| files::read(file).is_ok_and(|text| text.contains("kube-vip"));
@@ -100,12 +97,8 @@ async fn vip_managers(address: IpAddr, api: Option<&Api>) -> Result<Vec<VipManag
                 VipManager::KubeVipDaemonSet { namespace: text("namespace")?, name: text("name")? };
             (containers.contains("kube-vip") && mentions(&containers, address)).then_some(rival)
         };
-        vip_managers.extend(
-            with_retries(async || {
-                api.list_as(&Kind::DaemonSet.collection_path(None), as_rival).await
-            })
-            .await?,
-        );
+        let sets = Kind::DaemonSet.collection_path(None);
+        vip_managers.extend(with_retries(async || api.list_as(&sets, as_rival).await).await?);
     }
     Ok(vip_managers)
 }
@@ -120,13 +113,10 @@ fn mentioning(path: &Path, address: IpAddr) -> Vec<PathBuf> {
             .flat_map(|path| files::list(&path).ok().flatten().unwrap_or(vec![path]))
             .collect();
     }
-    let is_hidden = |path: &Path| {
-        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
-    };
     let read =
         |path: &Path| std::fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     paths.retain(|path| {
-        path.is_file() && !is_hidden(path) && read(path).is_ok_and(|text| mentions(&text, address))
+        is_visible_file(path) && read(path).is_ok_and(|text| mentions(&text, address))
     });
     paths
 }

@@ -5,19 +5,17 @@ pub mod running;
 use std::path::{Path, PathBuf};
 
 use futures::future::select_ok;
-use kubetide_core::config::{ClusterConfig, DEFAULT_BIND_PORT};
-use kubetide_core::facts::{Pair, PairPaths};
-use kubetide_core::kube::{ApiAccess, Component, paths};
+use kubetide_core::config::ClusterConfig;
+use kubetide_core::facts::{Certificate, Pair, PairPaths};
+use kubetide_core::kube::{Component, paths};
 use kubetide_core::planner::certs::renew::{Inventory, Renewable};
 use kubetide_core::render::certs::Authority;
 use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::step::Store;
 use kubetide_core::{Fact, Problem, Secret};
-use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, pki};
 
-use super::{PROBE_TIMEOUT, admin, nodes};
-use crate::observe::static_pods;
+use super::{admin, discovery, nodes, read_kubeconfig, static_pods};
 
 /// The directory that this host's API server reads, or else the usual one.
 pub fn directory() -> PathBuf {
@@ -28,14 +26,20 @@ pub fn directory() -> PathBuf {
 
 /// One short try, at this host's API server and at the kubeconfig's: both may well be down.
 pub async fn cluster_config(kubeconfig: &Path) -> Result<ClusterConfig, Problem> {
-    let named = ApiAccess::file(kubeconfig);
-    let local = admin::local_api().map(|address| named.clone().at(address));
-    let read = async |access: ApiAccess| {
-        let api = Api::connect(&access).await?.within(PROBE_TIMEOUT);
-        nodes::cluster_config(&nodes::kubeadm_config(&api).await?, DEFAULT_BIND_PORT)
-    };
-    let tries = local.into_iter().chain([named]).map(|access| Box::pin(read(access)));
-    Ok(select_ok(tries).await?.0)
+    let candidates = admin::candidates(kubeconfig);
+    Ok(select_ok(candidates.iter().map(|access| Box::pin(nodes::probe_config(access)))).await?.0)
+}
+
+/// The first certificate in a file.
+pub(super) fn in_file(path: &Path) -> Result<Certificate, Problem> {
+    let certificates = pki::certificates(&files::read(path)?);
+    Ok(certificates.map_err(|error| Problem::from(error).of(path.display()))?.swap_remove(0))
+}
+
+/// The client certificate that a kubeconfig embeds or names.
+pub(super) fn in_kubeconfig(path: &Path) -> Result<Option<Certificate>, Problem> {
+    let pem = discovery::embed_files(read_kubeconfig(path)?, path)?.client_cert_data();
+    pem.map(|pem| Ok(pki::certificates(&pem)?.swap_remove(0))).transpose()
 }
 
 pub fn inventory(certificates_dir: &Path) -> Result<Inventory, Problem> {

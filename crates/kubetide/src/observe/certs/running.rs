@@ -4,7 +4,6 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use futures::future::join_all;
 use jiff::Timestamp;
 use kubetide_core::agent::CREDENTIAL;
 use kubetide_core::etcd::EtcdUrl;
@@ -14,11 +13,10 @@ use kubetide_core::node::NodeFacts;
 use kubetide_core::planner::certs::renew::{CertificateUsers, Renewable};
 use kubetide_core::step::{RolloutStep, Step};
 use kubetide_core::{Code, Problem};
-use kubetide_drivers::api::Api;
 use kubetide_drivers::{pki, systemd};
 
 use crate::execute::Executor;
-use crate::observe::{PROBE_TIMEOUT, agent, static_pods, this_node};
+use crate::observe::{PROBE_TIMEOUT, agent, gather, probing_api, static_pods, this_node};
 
 pub async fn is_kubelet_down() -> Result<bool, Problem> {
     Ok(systemd::kubelet_vitals(Timestamp::now(), false).await?.is_down)
@@ -72,14 +70,12 @@ async fn served(api: Option<SocketAddr>) -> BTreeMap<Renewable, (SocketAddr, Opt
         let key = pki::served_certificate(server?, PROBE_TIMEOUT).await.map(|it| it.pin);
         Some((which, (server?, key)))
     };
-    join_all(servers.map(ask)).await.into_iter().flatten().collect()
+    gather(servers.into_iter().map(ask)).await
 }
 
 /// False unless the API accepts the admin's credential.
 async fn is_agent_rejected(node: &NodeFacts) -> bool {
-    let read = async {
-        agent::lease(&Api::connect(&ApiAccess::file(CREDENTIAL)).await?.within(PROBE_TIMEOUT)).await
-    };
+    let read = async { agent::lease(&probing_api(&ApiAccess::file(CREDENTIAL)).await?).await };
     node.api.is_some()
         && node.object.why_unknown().is_none()
         && read.await.is_err_and(|error| error.is(401))

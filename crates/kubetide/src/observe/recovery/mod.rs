@@ -5,9 +5,8 @@ pub mod restore;
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::Duration;
 
-use futures::future::{join_all, try_join_all};
+use futures::future::{OptionFuture, join_all, try_join_all};
 use jiff::Timestamp;
 use kubetide_core::Problem;
 use kubetide_core::etcd::{EtcdAccess, EtcdCredential, EtcdUrl, Member, Port};
@@ -24,9 +23,6 @@ use kubetide_drivers::{files, state, systemd};
 
 use super::nodes::{self, Roster};
 use super::{ready_api, with_retries};
-
-/// Longer than an election.
-const QUORUM_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// An earlier run's progress, unless the host was reset or the cluster has grown since.
 pub fn progress() -> Result<Option<Recovery>, Problem> {
@@ -95,16 +91,10 @@ async fn probe_members(members: Vec<Member>) -> Vec<Other> {
     join_all(members.into_iter().map(async |member| {
         let urls = member.likely_client_urls().into_iter().chain(member.peer_urls.clone());
         let servers = Vec::from_iter(urls.filter_map(|url| url.server()));
-        let kubelet = async {
-            match servers.last() {
-                Some(server) => {
-                    probe_port(&HostPort { port: KUBELET_PORT, ..server.clone() }).await
-                }
-                None => Port::Closed,
-            }
-        };
+        let kubelet = servers.last().map(|it| HostPort { port: KUBELET_PORT, ..it.clone() });
+        let kubelet = OptionFuture::from(kubelet.as_ref().map(probe_port));
         let (etcd, kubelet) = tokio::join!(join_all(servers.iter().map(probe_port)), kubelet);
-        Other { seen: Reachability::from_ports(&etcd, &kubelet), member }
+        Other { seen: Reachability::from_ports(&etcd, &kubelet.unwrap_or(Port::Closed)), member }
     }))
     .await
 }

@@ -11,8 +11,9 @@ use kubetide_core::planner::recovery::{Reachability, Stage, merge_members};
 use kubetide_core::{Problem, Secret, problem};
 use kubetide_drivers::files;
 
-use super::{QUORUM_TIMEOUT, etcd_at, probe_members};
+use super::{etcd_at, probe_members};
 use crate::observe::admin::ControlPlane;
+use crate::observe::etcd::LONG_TIMEOUT;
 use crate::observe::{self, PROBE_TIMEOUT, this_host};
 
 pub async fn observe() -> Result<RecoverFacts, Problem> {
@@ -91,7 +92,7 @@ async fn add_members(
     let hints = running.flat_map(|other| other.member.likely_client_urls()).chain(own.clone());
     let etcd = etcd_at(pki_dir, Vec::from_iter(hints)).await;
     if let Some(etcd) = &etcd
-        && let Ok((listed, has_quorum)) = etcd.members(QUORUM_TIMEOUT).await
+        && let Ok((listed, has_quorum)) = etcd.members(LONG_TIMEOUT).await
     {
         facts.has_quorum = has_quorum;
         merge_members(&mut known, listed);

@@ -14,7 +14,8 @@ use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{archive, crypto, files, pki};
 
-use super::{QUORUM_TIMEOUT, etcd_at, probe_members};
+use super::{etcd_at, probe_members};
+use crate::observe::etcd::LONG_TIMEOUT;
 use crate::observe::{self, PROBE_TIMEOUT, agent, setup, this_host};
 
 /// Checks every byte of it.
@@ -114,7 +115,7 @@ async fn others(
     if known.iter().any(|member| member.name.is_empty())
         && local.running.contains(&Component::Etcd)
         && let Some(etcd) = etcd_at(&index.pki_dir, [EtcdUrl::client(spec.api.ip())]).await
-        && let Ok((listed, _)) = etcd.members(QUORUM_TIMEOUT).await
+        && let Ok((listed, _)) = etcd.members(LONG_TIMEOUT).await
     {
         merge_members(&mut known, listed);
     }
