@@ -59,6 +59,16 @@ pub enum Mode {
     Go,
 }
 
+impl Mode {
+    pub fn new(dry_run: bool, is_confirmed: bool) -> Self {
+        match (dry_run, is_confirmed) {
+            (true, _) => Self::DryRun,
+            (false, true) => Self::Go,
+            (false, false) => Self::Ask,
+        }
+    }
+}
+
 pub async fn run<O: Operation>(
     operation: &O,
     mode: Mode,
@@ -71,12 +81,43 @@ pub async fn run<O: Operation>(
     kubetide_core::engine::run(&run, mode == Mode::DryRun).await
 }
 
-/// For steps that leave nothing to observe.
+/// For an operation that only observes and plans, and keeps every default of [`Operation`].
+pub async fn run_with<Facts>(
+    observe: impl AsyncFn() -> Result<Facts, Failure>,
+    plan: impl Fn(&Facts) -> Result<Plan, Refusal>,
+    mode: Mode,
+    progress: &Progress,
+) -> Result<Outcome<Facts>, Failure> {
+    run(&Plain { observe, plan }, mode, progress).await
+}
+
+struct Plain<Observer, Planner> {
+    observe: Observer,
+    plan: Planner,
+}
+
+impl<Facts, Observer, Planner> Operation for Plain<Observer, Planner>
+where
+    Observer: AsyncFn() -> Result<Facts, Failure>,
+    Planner: Fn(&Facts) -> Result<Plan, Refusal>,
+{
+    type Facts = Facts;
+
+    async fn observe(&self, _: &Executor<'_>) -> Result<Facts, Failure> {
+        (self.observe)().await
+    }
+
+    fn plan(&self, facts: &Facts) -> Result<Plan, Refusal> {
+        (self.plan)(facts)
+    }
+}
+
 pub async fn run_once(plan: Plan, progress: &Progress) -> Result<(), Failure> {
     run(&Once(plan), Mode::Go, progress).await.map(drop)
 }
 
-struct Once(Plan);
+/// For steps that leave nothing to observe.
+pub struct Once(pub Plan);
 
 impl Operation for Once {
     type Facts = bool;

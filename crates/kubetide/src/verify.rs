@@ -78,10 +78,8 @@ impl Verifier<'_> {
             problem!(Unfinished, "interrupted").next("to finish, or to clean up: kubetide verify")
         };
         let earlier = self.api.get(&probe::namespace().reference()).await?;
-        if earlier
-            .as_ref()
-            .is_some_and(|namespace| namespace["metadata"]["labels"][OWNER_LABEL].is_null())
-        {
+        let is_foreign = |namespace: &Value| namespace["metadata"]["labels"][OWNER_LABEL].is_null();
+        if earlier.as_ref().is_some_and(is_foreign) {
             let problem = problem!(
                 Conflict,
                 "the namespace {NAMESPACE} exists, and verify did not create it"
@@ -122,10 +120,8 @@ impl Verifier<'_> {
                 .map(|(index, node)| self.start(format!("probe-{index}"), node, activity));
             Ok::<_, Problem>((service, pods.buffered(PARALLEL).collect::<Vec<_>>().await))
         };
-        let (service, started) = self
-            .progress
-            .step("start-probes", "verify", "start a pod on each node".into(), start)
-            .await?;
+        let text = "start a pod on each node".into();
+        let (service, started) = self.progress.step("start-probes", "verify", text, start).await?;
         let service = address(&service["spec"]["clusterIP"])
             .ok_or(problem!(ApiRejected, "the Service got no address"))?;
         let mut probes = Vec::new();
@@ -136,16 +132,11 @@ impl Verifier<'_> {
         }
 
         let deadline = Instant::now() + self.call_timeout;
-        for check in Check::ALL
-            .into_iter()
-            .skip(1)
-            .filter(|check| *check != Check::PodToPod || probes.len() > 1)
-        {
+        let applies = |check: &Check| *check != Check::PodToPod || probes.len() > 1;
+        for check in Check::ALL.into_iter().skip(1).filter(applies) {
             let can_run = |(probe, _): &(&Probe, _)| {
-                outcomes
-                    .get(&probe.node)
-                    .and_then(|done| done.get(&Check::Exec))
-                    .is_none_or(Result::is_ok)
+                let exec = outcomes.get(&probe.node).and_then(|done| done.get(&Check::Exec));
+                exec.is_none_or(Result::is_ok)
             };
             // Each pod calls the next, in a ring.
             let pairs =
@@ -153,21 +144,15 @@ impl Verifier<'_> {
             let work = async |activity: &Activity<'_>| {
                 let one = async |(probe, next): &(&Probe, &Probe)| {
                     let limit = deadline.saturating_duration_since(Instant::now()).max(LAST_CHANCE);
-                    let outcome = wait::until(activity, limit, async || {
-                        self.attempt(check, probe, next, service).await
-                    })
-                    .await;
+                    let attempt = async || self.attempt(check, probe, next, service).await;
+                    let outcome = wait::until(activity, limit, attempt).await;
                     (probe.node.clone(), outcome.map_err(|problem| problem.summary))
                 };
-                Ok::<_, Problem>(
-                    stream::iter(&pairs).map(one).buffered(PARALLEL).collect::<Vec<_>>().await,
-                )
+                let all = stream::iter(&pairs).map(one).buffered(PARALLEL);
+                Ok::<_, Problem>(all.collect::<Vec<_>>().await)
             };
-            for (node, outcome) in self
-                .progress
-                .step("check", "verify", format!("check {}", check.name()), work)
-                .await?
-            {
+            let text = format!("check {}", check.name());
+            for (node, outcome) in self.progress.step("check", "verify", text, work).await? {
                 outcomes.entry(node).or_default().insert(check, outcome);
             }
         }
@@ -176,11 +161,8 @@ impl Verifier<'_> {
 
     /// A new namespace takes no pod until it has its ServiceAccount.
     async fn create(&self, object: &Object, activity: &Activity<'_>) -> Result<Value, Problem> {
-        let attempt = async || match self
-            .api
-            .post(&object.reference().collection_path(), object.value())
-            .await
-        {
+        let path = object.reference().collection_path();
+        let attempt = async || match self.api.post(&path, object.value()).await {
             Err(error) if error.is(409) => {
                 self.api.get(&object.reference()).await?.map_or(because(error.to_string()), Ok)
             }
@@ -204,20 +186,11 @@ impl Verifier<'_> {
             "ErrImageNeverPull",
             "CreateContainerConfigError",
         ];
-        let pod = probe::pod(
-            &name,
-            &node.name,
-            &self.image,
-            10 * self.call_timeout.as_secs() + CLEANING.as_secs(),
-        );
+        let lifetime = 10 * self.call_timeout.as_secs() + CLEANING.as_secs();
+        let pod = probe::pod(&name, &node.name, &self.image, lifetime);
         // Right after a pod network is applied, its nodes are about to be ready.
-        let is_ready = async || match self
-            .api
-            .get(&ObjectRef::node(&node.name))
-            .await?
-            .as_ref()
-            .and_then(Node::from_object)
-        {
+        let read = async || self.api.get(&ObjectRef::node(&node.name)).await;
+        let is_ready = async || match read().await?.as_ref().and_then(Node::from_object) {
             Some(node) if node.runs == Runs::All => Ok(()),
             Some(node) if !node.is_silent => {
                 because(node.trouble.unwrap_or("it is not Ready".into()))
@@ -240,10 +213,8 @@ impl Verifier<'_> {
                 )
                 .into()),
                 None if status["phase"] == "Failed" || status["phase"] == "Succeeded" => {
-                    let (said, code) = (
-                        text(&status["message"]) + &text(&state["terminated"]["message"]),
-                        &state["terminated"]["exitCode"],
-                    );
+                    let said = text(&status["message"]) + &text(&state["terminated"]["message"]);
+                    let code = &state["terminated"]["exitCode"];
                     Err(problem!(
                         CommandFailed,
                         "the pod ended with code {code}; is the image busybox? {said}"
@@ -262,15 +233,10 @@ impl Verifier<'_> {
     }
 
     async fn latest_warning(&self, pod: &str) -> Option<String> {
-        let path = format!(
-            "{}?fieldSelector=type%3DWarning,involvedObject.name%3D{pod}",
-            Kind::Event.collection_path(Some(NAMESPACE))
-        );
-        self.api
-            .list_as(&path, |event| event["message"].as_str().map(String::from))
-            .await
-            .ok()?
-            .pop()
+        let events = Kind::Event.collection_path(Some(NAMESPACE));
+        let path = format!("{events}?fieldSelector=type%3DWarning,involvedObject.name%3D{pod}");
+        let message = |event: &Value| event["message"].as_str().map(String::from);
+        self.api.list_as(&path, message).await.ok()?.pop()
     }
 
     async fn attempt(
@@ -281,25 +247,16 @@ impl Verifier<'_> {
         service: IpAddr,
     ) -> Result<(), NotYet> {
         let exec = async |argv: &[&str]| {
-            self.api
-                .exec(
-                    NAMESPACE,
-                    &probe.name,
-                    &Vec::from_iter(argv.iter().map(|word| (*word).to_owned())),
-                    "",
-                )
-                .await
+            let argv = Vec::from_iter(argv.iter().map(|word| (*word).to_owned()));
+            self.api.exec(NAMESPACE, &probe.name, &argv, "").await
         };
         let fetch = async |server: String| {
             exec(&["wget", "-qO-", "-T2", &format!("http://{server}/")]).await
         };
         let (answer, expected) = match check {
             Check::Pod | Check::Logs => {
-                let log = format!(
-                    "{}/log",
-                    ObjectRef::namespaced(Kind::Pod, NAMESPACE, &probe.name).url_path()
-                );
-                (self.api.text(&log).await, probe.name.as_str())
+                let pod = ObjectRef::namespaced(Kind::Pod, NAMESPACE, &probe.name).url_path();
+                (self.api.text(&format!("{pod}/log")).await, probe.name.as_str())
             }
             Check::Exec => (exec(&["cat", "/www/index.html"]).await, probe.name.as_str()),
             Check::PodToPod => {
@@ -308,10 +265,9 @@ impl Verifier<'_> {
             Check::Service => (fetch(SocketAddr::new(service, PORT).to_string()).await, ""),
             Check::Dns => (fetch(format!("{SERVICE}.{NAMESPACE}.svc:{PORT}")).await, ""),
         };
-        let context = if check == Check::PodToPod {
-            format!("calling the pod on {}: ", next.node)
-        } else {
-            String::new()
+        let context = match check {
+            Check::PodToPod => format!("calling the pod on {}: ", next.node),
+            _ => String::new(),
         };
         match answer {
             Ok(text) if text.starts_with(&format!("{GREETING} {expected}")) => Ok(()),
@@ -342,18 +298,14 @@ impl Verifier<'_> {
                 Some(pod).filter(is_due)?["metadata"]["name"].as_str().map(String::from)
             };
             for name in self.api.list_as(&Kind::Pod.collection_path(Some(NAMESPACE)), name).await? {
-                self.api
-                    .delete(&ObjectRef::namespaced(Kind::Pod, NAMESPACE, name), Some(&grace))
-                    .await?;
+                let pod = ObjectRef::namespaced(Kind::Pod, NAMESPACE, name);
+                self.api.delete(&pod, Some(&grace)).await?;
             }
             because("the namespace is still being deleted")
         };
         let work = async |activity: &Activity<'_>| wait::until(activity, CLEANING, is_gone).await;
-        let cleaned = self
-            .progress
-            .step("clean-up", "verify", format!("delete the namespace {NAMESPACE}"), work)
-            .await;
-        cleaned.map_err(|problem| {
+        let text = format!("delete the namespace {NAMESPACE}");
+        self.progress.step("clean-up", "verify", text, work).await.map_err(|problem| {
             problem.next(format!("see what holds it: kubectl describe namespace {NAMESPACE}"))
         })
     }

@@ -41,7 +41,7 @@ pub async fn version(args: VersionArgs) -> Result<(), Failure> {
         "clientVersion": {"major": major, "minor": minor, "gitVersion": version, "platform": platform},
         "kubetideVersion": own,
     });
-    Ok(output::print(&match args.output {
+    output::print(&match args.output {
         Some(Format::Short) => version.to_string(),
         Some(Format::Json) => format!("{document:#}"),
         Some(Format::Yaml) => yaml::to_string(&document),
@@ -55,7 +55,7 @@ pub async fn version(args: VersionArgs) -> Result<(), Failure> {
             releases::OLDEST_MINOR,
             releases::NEWEST_MINOR
         ),
-    })?)
+    })
 }
 
 #[derive(clap::Args)]
@@ -66,5 +66,5 @@ pub struct CompletionArgs {
 pub fn completion(args: &CompletionArgs) -> Result<(), Failure> {
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut super::command(true), binary_name::get(), &mut script);
-    Ok(output::print_data(&String::from_utf8_lossy(&script))?)
+    output::print_data(&String::from_utf8_lossy(&script))
 }

@@ -4,17 +4,14 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use kubetide_core::Refusal;
 use kubetide_core::config::{AgentFlags, FloatingMode};
 use kubetide_core::engine::Failure;
-use kubetide_core::plan::Plan;
 use kubetide_core::planner::agent::install::{self, InstallFacts};
-use kubetide_core::planner::agent::uninstall::{self, UninstallFacts};
+use kubetide_core::planner::agent::uninstall;
 use serde_json::json;
 
 use super::input::{self, RunArgs, parse_duration};
-use crate::engine::{self, Operation};
-use crate::execute::Executor;
+use crate::engine;
 use crate::observe;
 use crate::output::{Progress, report};
 
@@ -81,15 +78,21 @@ pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
     match command {
         Command::Run => Ok(crate::agent::run().await?),
         Command::Install { settings, standby, run } => {
-            install(Installing { flags: settings.flags(), standby }, run, progress).await
+            install(&settings.flags(), standby, run, progress).await
         }
         Command::Uninstall { yes, run } => uninstall(yes, run, progress).await,
     }
 }
 
-async fn install(operation: Installing, args: RunArgs, progress: &Progress) -> Result<(), Failure> {
+async fn install(
+    flags: &AgentFlags,
+    standby: bool,
+    args: RunArgs,
+    progress: &Progress,
+) -> Result<(), Failure> {
     let _lock = input::claim_host("agent install", args.mode(true), &[])?;
-    let outcome = engine::run(&operation, args.mode(true), progress).await?;
+    let observe = async || observe::agent::for_install(flags, standby).await;
+    let outcome = engine::run_with(observe, install::plan, args.mode(true), progress).await?;
     let InstallFacts { settings, agent, .. } = &outcome.facts;
     let holder = agent.status.as_ref().and_then(|status| status.holder.as_ref());
     let name = &settings.node;
@@ -105,53 +108,19 @@ async fn install(operation: Installing, args: RunArgs, progress: &Progress) -> R
     };
     let text = if outcome.log.changed { state } else { format!("{state}\nNothing was changed.") };
     let fields = json!({"node": name, "address": settings.cluster.address(), "holder": holder});
-    Ok(report::print(&outcome, args.output, progress, &text, fields)?)
+    report::print(&outcome, args.output, progress, &text, fields)
 }
 
 async fn uninstall(yes: bool, args: RunArgs, progress: &Progress) -> Result<(), Failure> {
     let _lock = input::claim_host("agent uninstall", args.mode(yes), &[])?;
-    let outcome = engine::run(&Uninstalling, args.mode(yes), progress).await?;
+    let observe = async || Ok(observe::agent::for_uninstall().await?);
+    let plan = |facts: &_| Ok(uninstall::plan(facts));
+    let outcome = engine::run_with(observe, plan, args.mode(yes), progress).await?;
     let conclusion = if outcome.log.changed {
         "The agent is removed from this host."
     } else {
         "This host has no agent. Nothing was changed."
     };
-    Ok(report::print(
-        &outcome,
-        args.output,
-        progress,
-        &(report::account(&outcome) + conclusion),
-        json!({}),
-    )?)
-}
-
-struct Installing {
-    flags: AgentFlags,
-    standby: bool,
-}
-
-impl Operation for Installing {
-    type Facts = InstallFacts;
-
-    async fn observe(&self, _: &Executor<'_>) -> Result<InstallFacts, Failure> {
-        observe::agent::for_install(&self.flags, self.standby).await
-    }
-
-    fn plan(&self, facts: &InstallFacts) -> Result<Plan, Refusal> {
-        install::plan(facts)
-    }
-}
-
-struct Uninstalling;
-
-impl Operation for Uninstalling {
-    type Facts = UninstallFacts;
-
-    async fn observe(&self, _: &Executor<'_>) -> Result<UninstallFacts, Failure> {
-        Ok(observe::agent::for_uninstall().await?)
-    }
-
-    fn plan(&self, facts: &UninstallFacts) -> Result<Plan, Refusal> {
-        Ok(uninstall::plan(facts))
-    }
+    let text = report::account(&outcome) + conclusion;
+    report::print(&outcome, args.output, progress, &text, json!({}))
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kubetide_core::base::words::count;
+use kubetide_core::base::words::{count, some_of};
 use kubetide_core::config::{ClusterFile, ManifestEdits, json_schema};
 use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::fleet::Script;
@@ -88,10 +88,10 @@ pub struct Args {
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let Some(path) = &args.file else {
         if args.schema {
-            return Ok(output::print(&format!("{:#}", json_schema::cluster_file()))?);
+            return output::print(&format!("{:#}", json_schema::cluster_file()));
         }
         let cluster = reports::cluster(&args.admin.find().map_err(Failure::usage)?, &[]).await?;
-        return Ok(output::print(&ClusterFile::export(&cluster))?);
+        return output::print(&ClusterFile::export(&cluster));
     };
     let file = cluster_file(path, progress)?;
     args.kubeconfig_out.as_deref().map_or(Ok(()), check_kubeconfig_out).map_err(Failure::usage)?;
@@ -135,7 +135,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     });
     let text =
         report::account(&outcome) + &conclusion(&operation.apply.file, &outcome, out.as_deref());
-    Ok(report::print(&outcome, args.fleet.run.output, progress, &text, fields)?)
+    report::print(&outcome, args.fleet.run.output, progress, &text, fields)
 }
 
 fn conclusion(
@@ -159,11 +159,9 @@ fn conclusion(
         cluster.iter().flat_map(|it| &it.nodes).filter(|it| !it.ready).map(|it| &it.name),
     );
     if !unready.is_empty() {
-        let names = kubetide_core::base::words::some_of(unready);
-        text += &report::wrap(
-            "",
-            &format!("NotReady, which is normal until the pod network has started: {names}."),
-        );
+        let names = some_of(unready);
+        let note = format!("NotReady, which is normal until the pod network has started: {names}.");
+        text += &report::wrap("", &note);
     }
     if let Some(path) = kubeconfig.filter(|_| outcome.log.changed) {
         text += &format!(
@@ -178,10 +176,8 @@ fn conclusion(
 fn read_manifests(paths: &[PathBuf]) -> Result<Vec<Manifest>, Problem> {
     let mut objects: Vec<Manifest> = Vec::new();
     for path in paths {
-        for object in Manifest::parse_all(
-            &path.display().to_string(),
-            &kubetide_drivers::files::read_bounded(path)?,
-        )? {
+        let bytes = files::read_bounded(path)?;
+        for object in Manifest::parse_all(&path.display().to_string(), &bytes)? {
             match objects.iter_mut().find(|earlier| earlier.is_same_object(&object)) {
                 Some(earlier) => *earlier = object,
                 None => objects.push(object),
@@ -236,11 +232,7 @@ impl Operation for Applying {
     const ALWAYS_ASKS: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<ApplyFacts, Failure> {
-        self.workstation
-            .inspect(&self.apply.file, executor.progress, async |inspect| {
-                inspect.for_apply(&self.apply).await
-            })
-            .await
+        self.workstation.inspect(&self.apply.file, Some(&self.apply), executor.progress).await
     }
 
     fn plan(&self, facts: &ApplyFacts) -> Result<Plan, Refusal> {

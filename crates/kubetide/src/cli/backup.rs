@@ -8,15 +8,13 @@ use jiff::Timestamp;
 use kubetide_core::backup::{DEFAULT_DIR, Etcd, Index};
 use kubetide_core::base::words::{bytes, count};
 use kubetide_core::engine::Failure;
-use kubetide_core::plan::Plan;
 use kubetide_core::planner::backup::{self, BackupConditions, BackupFacts, Destination, Intent};
-use kubetide_core::{Fact, Problem, Refusal, problem};
+use kubetide_core::{Fact, Problem, problem};
 use kubetide_drivers::files;
 use serde_json::json;
 
 use super::input::{self, RunArgs};
-use crate::engine::{self, Operation};
-use crate::execute::Executor;
+use crate::engine;
 use crate::observe;
 use crate::output::{Progress, report};
 
@@ -43,7 +41,8 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let intent =
         Intent::new(&sources, &to, args.without_etcd, Timestamp::now()).map_err(Failure::usage)?;
     let before = series(&intent)?;
-    let outcome = engine::run(&intent, mode, progress).await?;
+    let observe = async || observe(&intent).await;
+    let outcome = engine::run_with(observe, |it| backup::plan(&intent, it), mode, progress).await?;
 
     let path = &intent.backup.path;
     let deleted = Vec::from_iter(before.into_keys().filter_map(|path| {
@@ -61,7 +60,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         text = describe(path, size, index);
     }
     text += &(report::items("Deleted:", &deleted) + &report::account(&outcome));
-    Ok(report::print(&outcome, args.run.output, progress, &text, fields)?)
+    report::print(&outcome, args.run.output, progress, &text, fields)
 }
 
 fn describe(path: &Path, size: u64, index: &Index) -> String {
@@ -84,11 +83,9 @@ fn destination(file: Option<PathBuf>, keep: Option<NonZeroUsize>) -> Result<Dest
         return Ok(Destination::Directory { dir: DEFAULT_DIR.into(), keep });
     };
     if file == Path::new("-") {
-        return Err(problem!(
-            Usage,
-            "a backup is read back to check it, so it cannot go to a pipe"
-        )
-        .next("name a file or a directory"));
+        let problem =
+            problem!(Usage, "a backup is read back to check it, so it cannot go to a pipe");
+        return Err(problem.next("name a file or a directory"));
     }
     let is_dir = file.is_dir() || file.as_os_str().as_encoded_bytes().ends_with(b"/");
     let path = std::path::absolute(&file)
@@ -114,22 +111,14 @@ fn series(intent: &Intent) -> Result<BTreeMap<PathBuf, Fact<Index>>, Problem> {
     Ok(found.transpose()?.unwrap_or_default())
 }
 
-impl Operation for Intent {
-    type Facts = BackupFacts;
-
-    async fn observe(&self, _: &Executor<'_>) -> Result<BackupFacts, Failure> {
-        let existing_file = observe::backup::existing_file(&self.backup.path);
-        let backup_conditions = if backup::is_taken(&self.backup, &existing_file) {
-            BackupConditions { existing_file, ..BackupConditions::default() }
-        } else {
-            observe::backup::backup_conditions(&self.backup).await.0
-        };
-        Ok(BackupFacts { backup_conditions, series: series(self)? })
-    }
-
-    fn plan(&self, facts: &BackupFacts) -> Result<Plan, Refusal> {
-        backup::plan(self, facts)
-    }
+async fn observe(intent: &Intent) -> Result<BackupFacts, Failure> {
+    let existing_file = observe::backup::existing_file(&intent.backup.path);
+    let backup_conditions = if backup::is_taken(&intent.backup, &existing_file) {
+        BackupConditions { existing_file, ..BackupConditions::default() }
+    } else {
+        observe::backup::backup_conditions(&intent.backup).await.0
+    };
+    Ok(BackupFacts { backup_conditions, series: series(intent)? })
 }
 
 #[cfg(test)]

@@ -10,13 +10,12 @@ use kubetide_core::kube::CriSocket;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::setup;
 use kubetide_core::render::images;
-use kubetide_core::{Problem, Refusal, problem};
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::{files, machine};
 use serde_json::json;
 
 use super::input;
-use crate::engine::{self, Operation};
-use crate::execute::Executor;
+use crate::engine::{self, Once};
 use crate::output::{self, Progress, report, structured};
 
 #[derive(clap::Args)]
@@ -144,17 +143,17 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
                 Defaults::Reset => vec![defaults::reset()],
                 Defaults::Upgrade => vec![defaults::upgrade()],
             };
-            Ok(output::print_data(&yaml::to_stream(&documents))?)
+            output::print_data(&yaml::to_stream(&documents))
         }
         Command::Validate { config, experimental } => {
             validated(&config, &experimental)?;
-            Ok(output::print("ok")?)
+            output::print("ok")
         }
         Command::Migrate { old_config, new_config, experimental } => {
             let text = validated(&old_config, &experimental)?.migrated().map_err(Failure::usage)?;
             match new_config {
                 Some(path) => Ok(write_config(&path, text.expose())?),
-                None => Ok(output::print_data(text.expose())?),
+                None => output::print_data(text.expose()),
             }
         }
         Command::Images(Images::List { cluster, output }) => {
@@ -163,17 +162,18 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
             let text: String = images.iter().map(|image| format!("{image}\n")).collect();
             let document =
                 json!({"apiVersion": structured::API_VERSION, "kind": "Images", "images": images});
-            Ok(output.print(&[document], &text, progress)?)
+            output.print(&[document], &text, progress)
         }
         Command::Images(Images::Pull { cluster, cri_socket, run }) => {
             let host = host.with_any_version().with_any_address();
-            let pull = Pull(cluster.resolve(cri_socket, host, progress)?);
-
-            let outcome = engine::run(&pull, run.mode(true), progress).await?;
-            let images = images::all(&pull.0.cluster);
+            let config = cluster.resolve(cri_socket, host, progress)?;
+            let (mut plan, images) = (Plan::default(), images::all(&config.cluster));
+            // A tag may have moved, so an image that is there proves nothing.
+            setup::pull(&mut plan, "images", &config.node, images.clone(), true);
+            let outcome = engine::run(&Once(plan), run.mode(true), progress).await?;
             let text: String =
                 images.iter().map(|it| format!("[config/images] Pulled {it}\n")).collect();
-            Ok(report::print(&outcome, run.output, progress, &text, json!({"images": images}))?)
+            report::print(&outcome, run.output, progress, &text, json!({"images": images}))
         }
     }
 }
@@ -203,23 +203,5 @@ impl ImageArgs {
             ..InitFlags::default()
         };
         input::init_config(config.as_deref(), &flags, &host, progress)
-    }
-}
-
-struct Pull(InitConfig);
-
-impl Operation for Pull {
-    /// Whether it has been done. A tag may have moved, so an image that is there proves nothing.
-    type Facts = bool;
-
-    async fn observe(&self, executor: &Executor<'_>) -> Result<bool, Failure> {
-        Ok(executor.has_done(|_| true))
-    }
-
-    fn plan(&self, is_done: &bool) -> Result<Plan, Refusal> {
-        let mut plan = Plan::default();
-        let wanted = if *is_done { Vec::new() } else { images::all(&self.0.cluster) };
-        setup::pull(&mut plan, "images", &self.0.node, wanted, true);
-        Ok(plan)
     }
 }

@@ -36,7 +36,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         "No host of the file is in a cluster. Nothing was changed."
     };
     let text = report::account(&outcome) + conclusion;
-    Ok(report::print(&outcome, args.fleet.run.output, progress, &text, json!({}))?)
+    report::print(&outcome, args.fleet.run.output, progress, &text, json!({}))
 }
 
 struct Destroying {
@@ -48,9 +48,7 @@ impl Operation for Destroying {
     type Facts = ApplyFacts;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<ApplyFacts, Failure> {
-        self.workstation
-            .inspect(&self.file, executor.progress, async |inspect| inspect.for_destroy().await)
-            .await
+        self.workstation.inspect(&self.file, None, executor.progress).await
     }
 
     fn plan(&self, facts: &ApplyFacts) -> Result<Plan, Refusal> {

@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 
-use futures::future::OptionFuture;
 use kubetide_core::config::AgentFlags;
 use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::health::{ClusterView, Finding, Remedy};
@@ -19,7 +18,7 @@ use crate::execute::Executor;
 use crate::observe::cluster_view::ClusterObserver;
 use crate::observe::{agent, host_view};
 use crate::output::report::{self, Format};
-use crate::output::{self, Activity, Progress, findings};
+use crate::output::{Activity, Progress, findings};
 use crate::wait::{self, because};
 
 #[derive(clap::Args)]
@@ -65,13 +64,9 @@ struct Doctor {
 impl Doctor {
     async fn report(&self, format: Format, progress: &Progress) -> Result<Vec<Finding>, Failure> {
         let found = self.examine(None, progress).await?.findings();
-        output::print(&match format {
-            Format::Text => findings::text(&found),
-            Format::Json => format!(
-                "{:#}",
-                json!({"findings": findings::json(&found), "changed": false, "rebootRequired": false})
-            ),
-        })?;
+        let document =
+            json!({"findings": findings::json(&found), "changed": false, "rebootRequired": false});
+        format.print(&findings::text(&found), &document)?;
         Ok(found)
     }
 
@@ -93,13 +88,8 @@ impl Doctor {
             "There is nothing that --fix can fix. Nothing was changed.\n".into()
         };
         let text = format!("{done}\n{}", findings::text(&found));
-        report::print(
-            &outcome,
-            args.run.output,
-            progress,
-            &text,
-            json!({"findings": findings::json(&found)}),
-        )?;
+        let fields = json!({"findings": findings::json(&found)});
+        report::print(&outcome, args.run.output, progress, &text, fields)?;
         Ok((found, outcome.log.changed))
     }
 
@@ -108,22 +98,20 @@ impl Doctor {
         lease: Option<LeaseId>,
         progress: &Progress,
     ) -> Result<DoctorFacts, Failure> {
-        let cluster = OptionFuture::from(
-            self.observer.as_ref().ok().map(|observer| settled_view(observer, lease, progress)),
-        );
-        let (cluster, host) = tokio::join!(cluster, host_view::observe(self.kubeconfig.as_deref()));
-        let cluster = match (cluster, &self.observer) {
-            (_, Err(problem)) if !host.is_known() => {
-                return Err(Failure::usage(
-                    problem.clone().details(
-                        host.why_unknown()
-                            .map(|why| format!("this host cannot be checked either: {why}")),
-                    ),
-                ));
+        let cluster = async {
+            match &self.observer {
+                Ok(observer) => Fact::Known(settled_view(observer, lease, progress).await),
+                Err(problem) => Fact::Unknown(problem.summary.clone()),
             }
-            (_, Err(problem)) => Fact::Unknown(problem.summary.clone()),
-            (view, Ok(_)) => view.map_or(Fact::Absent, Fact::Known),
         };
+        let (cluster, host) = tokio::join!(cluster, host_view::observe(self.kubeconfig.as_deref()));
+        if let Err(problem) = &self.observer
+            && !host.is_known()
+        {
+            let why =
+                host.why_unknown().map(|why| format!("this host cannot be checked either: {why}"));
+            return Err(Failure::usage(problem.clone().details(why)));
+        }
         Ok(DoctorFacts { hostname: machine::hostname(), cluster, host, install: None })
     }
 }
@@ -146,15 +134,8 @@ async fn settled_view(
         };
         wait::until(activity, 2 * doctor::LEARNER_GRACE, attempt).await
     };
-    progress
-        .step(
-            "watch-member",
-            "doctor",
-            "see whether a join is promoting etcd's learner".into(),
-            watch,
-        )
-        .await
-        .unwrap_or(view)
+    let text = "see whether a join is promoting etcd's learner".into();
+    progress.step("watch-member", "doctor", text, watch).await.unwrap_or(view)
 }
 
 impl Operation for Doctor {

@@ -5,14 +5,12 @@ use std::path::Path;
 use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::engine::Failure;
 use kubetide_core::kube::{HostPort, paths};
-use kubetide_core::plan::Plan;
-use kubetide_core::planner::endpoint::{self, EndpointFacts};
-use kubetide_core::{Code, Problem, Refusal};
+use kubetide_core::planner::endpoint;
+use kubetide_core::{Code, Problem};
 use serde_json::json;
 
 use super::input::{self, RunArgs};
-use crate::engine::{self, Operation};
-use crate::execute::Executor;
+use crate::engine;
 use crate::observe;
 use crate::output::{Progress, report};
 
@@ -39,8 +37,10 @@ pub async fn run(
         Failure::usage(Problem { code: Code::Usage, ..problem.of("the endpoint") })
     })?;
     let _lock = input::claim_host("endpoint set", run.mode(true), &[])?;
-    let operation = Switching { endpoint: endpoint.clone(), certificate_only };
-    let outcome = engine::run(&operation, run.mode(true), progress).await?;
+    let observe = async || observe::endpoint::observe(&endpoint).await;
+    let plan = if certificate_only { endpoint::plan_certificate } else { endpoint::plan };
+    let outcome =
+        engine::run_with(observe, |it| plan(&endpoint, it), run.mode(true), progress).await?;
 
     let facts = &outcome.facts;
     let unchanged = if outcome.log.changed { "" } else { " Nothing was changed." };
@@ -70,7 +70,7 @@ pub async fn run(
         }
         (fields["pendingNodes"], fields["staleSettings"]) = (json!(pending), json!(settings));
     }
-    Ok(report::print(&outcome, run.output, progress, &text, fields)?)
+    report::print(&outcome, run.output, progress, &text, fields)
 }
 
 fn port_in_use() -> u16 {
@@ -80,22 +80,4 @@ fn port_in_use() -> u16 {
         .map(|own| own.port())
         .or_else(of_kubelet)
         .unwrap_or(DEFAULT_BIND_PORT)
-}
-
-struct Switching {
-    endpoint: HostPort,
-    certificate_only: bool,
-}
-
-impl Operation for Switching {
-    type Facts = EndpointFacts;
-
-    async fn observe(&self, _: &Executor<'_>) -> Result<EndpointFacts, Failure> {
-        observe::endpoint::observe(&self.endpoint).await
-    }
-
-    fn plan(&self, facts: &EndpointFacts) -> Result<Plan, Refusal> {
-        let plan = if self.certificate_only { endpoint::plan_certificate } else { endpoint::plan };
-        plan(&self.endpoint, facts)
-    }
 }

@@ -6,7 +6,7 @@ use kubetide_core::plan::Plan;
 use kubetide_core::planner::apply::install_kubelet;
 use kubetide_core::planner::apply::reconfigure::{self, ReconfigureFacts};
 use kubetide_core::step::{Change, KubeletInstall, KubeletStep, Step};
-use kubetide_core::{Code, Fact, Problem, Refusal};
+use kubetide_core::{Code, Fact, Refusal};
 use kubetide_drivers::host_lock::HostLock;
 use serde::de::DeserializeOwned;
 
@@ -29,10 +29,11 @@ pub enum Command {
 
 pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
     match command {
-        Command::Serve => Ok(serve::run().await?),
+        Command::Serve => serve::run().await,
         Command::Reconfigure => {
             let (change, _lock) = read_request()?;
-            reconfigure(change, progress).await
+            let outcome = engine::run(&Reconfiguring(change), Mode::Go, progress).await;
+            outcome.map(drop).map_err(with_rollback_result)
         }
         Command::InstallKubelet => {
             let (order, _lock) = read_request()?;
@@ -53,30 +54,20 @@ fn read_request<T: DeserializeOwned>() -> Result<(T, Option<HostLock>), Failure>
     Ok((order, input::claim_host("apply", Mode::Go, &[])?))
 }
 
-async fn reconfigure(change: Change, progress: &Progress) -> Result<(), Failure> {
-    let outcome = engine::run(&Reconfiguring(change), Mode::Go, progress).await;
-    outcome.map(drop).map_err(|mut failure| {
-        if let Some(first) = failure.problems.first_mut().filter(|_| failure.changed) {
-            conclude(first);
-        }
-        failure
-    })
-}
-
-fn conclude(problem: &mut Problem) {
-    let is_rolled_back =
-        observe::unfinished::rollout().is_ok_and(|it| it.is_none_or(|it| !it.is_unverified()));
-    let (state, next) = if is_rolled_back {
-        ("the node is rolled back, and healthy", "correct the file, then apply again")
-    } else {
-        (
-            "the node could not be rolled back",
-            "run there: kubetide doctor; the next apply tries again",
-        )
+fn with_rollback_result(mut failure: Failure) -> Failure {
+    let Some(problem) = failure.problems.first_mut().filter(|_| failure.changed) else {
+        return failure;
     };
-    problem.code = if is_rolled_back { Code::RolledBack } else { Code::RollbackFailed };
-    problem.details.push(state.into());
-    problem.next = Some(next.into());
+    if observe::unfinished::rollout().is_ok_and(|it| it.is_none_or(|it| !it.is_unverified())) {
+        problem.code = Code::RolledBack;
+        problem.details.push("the node is rolled back, and healthy".into());
+        problem.next = Some("correct the file, then apply again".into());
+    } else {
+        problem.code = Code::RollbackFailed;
+        problem.details.push("the node could not be rolled back".into());
+        problem.next = Some("run there: kubetide doctor; the next apply tries again".into());
+    }
+    failure
 }
 
 struct Reconfiguring(Change);

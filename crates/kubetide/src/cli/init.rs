@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kubetide_core::config::{HostDefaults, InitFlags, Timeouts};
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::token::{CertificateKey, TokenUsage};
+use kubetide_core::kube::token::TokenUsage;
 use kubetide_core::kube::{KubernetesVersion, NodeName, paths};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::check_phases;
@@ -107,7 +107,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         "controlPlaneJoinCommand": result.control_plane,
     });
     let text = if outcome.log.changed { result.text() } else { result.unchanged_text() };
-    Ok(report::print(&outcome, args.host.output, progress, &text, fields)?)
+    report::print(&outcome, args.host.output, progress, &text, fields)
 }
 
 /// kubeadm's callers look for these lines.
@@ -145,7 +145,7 @@ impl Args {
     }
 
     pub fn mode(&self, init: &Init) -> Mode {
-        if self.host.dry_run || init.config.dry_run { Mode::DryRun } else { Mode::Go }
+        Mode::new(self.host.dry_run || init.config.dry_run, true)
     }
 
     fn flags(&self) -> Result<InitFlags, Failure> {
@@ -240,7 +240,7 @@ impl<'a> Conclusion<'a> {
                     pins: facts.setup.membership.ca.clone(),
                 })
             });
-        let key: Option<&CertificateKey> = secrets
+        let key = secrets
             .map(|secrets| &secrets.certificate_key)
             .filter(|_| !args.skip_certificate_key_print);
         let is_uploaded = init.upload_certs && !skipped.skips("upload-certs");
@@ -251,12 +251,8 @@ impl<'a> Conclusion<'a> {
         let has_tokens = !args.skip_token_print && !skipped.skips("bootstrap-token");
         let secret_lines =
             key_lines.into_iter().chain(shown.filter(|_| has_tokens).map(token_lines)).collect();
-        Self {
-            init,
-            worker: command.map(|command| command.for_worker()),
-            control_plane,
-            secret_lines,
-        }
+        let worker = command.map(|command| command.for_worker());
+        Self { init, worker, control_plane, secret_lines }
     }
 
     fn text(&self) -> String {

@@ -86,18 +86,17 @@ pub async fn run(phase: Phase, args: Args, progress: &Progress) -> Result<(), Fa
         text = join_command(init, &outcome.facts, args.init.skip_token_print)?;
         fields["joinCommand"] = text.clone().into();
     }
-    Ok(report::print(&outcome, args.init.host.output, progress, &text, fields)?)
+    report::print(&outcome, args.init.host.output, progress, &text, fields)
 }
 
 fn why_noop(phase: Phase, init: &Init) -> Option<&'static str> {
     let cluster = &init.config.cluster;
-    [
-        (phase.0 == "upload-certs" && !init.upload_certs, "--upload-certs is not given"),
-        (phase.0 == "addon" && cluster.dns.disabled && cluster.proxy.disabled, "both are disabled"),
-        (phase.0.contains("etcd") && cluster.etcd.local().is_none(), "etcd is external"),
-    ]
-    .into_iter()
-    .find_map(|(holds, reason)| holds.then_some(reason))
+    match phase.0 {
+        "upload-certs" if !init.upload_certs => Some("--upload-certs is not given"),
+        "addon" if cluster.dns.disabled && cluster.proxy.disabled => Some("both are disabled"),
+        name if name.contains("etcd") && cluster.etcd.local().is_none() => Some("etcd is external"),
+        _ => None,
+    }
 }
 
 async fn print_objects(init: &Init) -> Result<(), Failure> {
@@ -107,7 +106,7 @@ async fn print_objects(init: &Init) -> Result<(), Failure> {
         groups.iter().filter(|(phase, ..)| phase.starts_with("addon") && !plan.skips(phase));
     let objects = addons.flat_map(|(.., objects)| objects);
     let text: String = objects.map(|it| format!("---\n{}", yaml::to_string(it.value()))).collect();
-    Ok(output::print_data(&text)?)
+    output::print_data(&text)
 }
 
 /// Only a token that the configuration names can be shown, since this phase creates none.

@@ -2,9 +2,8 @@
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::time::Duration;
 
-use kubetide_core::codec::duration;
+pub use kubetide_core::codec::duration::parse as parse_duration;
 use kubetide_core::codec::patch::Patches;
 use kubetide_core::config::{
     ConfigFile, HostDefaults, InitConfig, InitFlags, NodeRegistration, PatchDir,
@@ -65,7 +64,7 @@ impl HostArgs {
 pub struct RunArgs {
     /// Show what would be done, and change nothing
     #[arg(long)]
-    dry_run: bool,
+    pub dry_run: bool,
     /// The output format
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     pub output: Format,
@@ -73,11 +72,7 @@ pub struct RunArgs {
 
 impl RunArgs {
     pub fn mode(&self, is_confirmed: bool) -> Mode {
-        match (self.dry_run, is_confirmed) {
-            (true, _) => Mode::DryRun,
-            (false, true) => Mode::Go,
-            (false, false) => Mode::Ask,
-        }
+        Mode::new(self.dry_run, is_confirmed)
     }
 }
 
@@ -166,10 +161,6 @@ pub fn secret<T: FromStr<Err = Problem>>(
 ) -> Result<Option<T>, Failure> {
     let named = |problem: Problem| Failure::usage(problem.of(flag));
     text.map(str::parse).transpose().map_err(named)
-}
-
-pub fn parse_duration(text: &str) -> Result<Duration, Problem> {
-    duration::parse(text)
 }
 
 /// Hides whatever looks like a token's secret or a certificate key, for one that lands in the

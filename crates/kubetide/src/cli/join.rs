@@ -93,10 +93,8 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
         input::resolved(JoinConfig::resolve(file.as_ref(), &flags, &defaults), progress)?;
     input::complete(&mut config.node, &mut config.patches, progress)?;
     if args.replace_dead && config.control_plane.is_none() {
-        return Err(Failure::usage(
-            problem!(Usage, "--replace-dead is for joining as a control plane")
-                .next("add --control-plane"),
-        ));
+        let problem = problem!(Usage, "--replace-dead is for joining as a control plane");
+        return Err(Failure::usage(problem.next("add --control-plane")));
     }
     check_phases(&config.skip_phases, join::PHASES).map_err(Failure::usage)?;
     if let Some(phase) = phase {
@@ -105,7 +103,7 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
         }
         config.skip_phases = join::phases_beside(phase, &config);
     }
-    let mode = if args.host.dry_run || config.dry_run { Mode::DryRun } else { Mode::Go };
+    let mode = Mode::new(args.host.dry_run || config.dry_run, true);
     let _lock = input::claim_host("join", mode, &config.node.ignore_preflight_errors)?;
 
     let replacement = Replacement { allowed: args.replace_dead, dead_for: args.dead_for };
@@ -132,7 +130,7 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
             "{name} has already joined this cluster, and its Node is registered. Nothing was changed."
         )
     };
-    Ok(report::print(&outcome, args.host.output, progress, &text, json!({"node": name}))?)
+    report::print(&outcome, args.host.output, progress, &text, json!({"node": name}))
 }
 
 impl Args {

@@ -71,20 +71,11 @@ pub async fn run(Command::User(args): Command, progress: &Progress) -> Result<()
             let organizations = input::without_blanks(&args.org);
             let spec = CertSpec { organizations, ..CertSpec::client(&args.client_name, None) };
             let validity = args.validity_period.unwrap_or(cluster.certificate_validity);
-            execute::issue_credential(
-                &spec,
-                &ca,
-                KeyPolicy { algorithm: cluster.encryption_algorithm, validity },
-            )
+            execute::issue_credential(&spec, &ca, KeyPolicy { validity, ..KeyPolicy::of(cluster) })
         }
     }
     .map_err(|problem| Failure::refused(problem.next("run this as root on a control plane")))?;
-    let kubeconfig = Kubeconfig::new(
-        &cluster.cluster_name,
-        &server.url(),
-        &ca_pem,
-        &args.client_name,
-        credential,
-    );
-    Ok(output::print_data(kubeconfig.to_yaml().expose())?)
+    let (name, user) = (&cluster.cluster_name, &args.client_name);
+    let kubeconfig = Kubeconfig::new(name, &server.url(), &ca_pem, user, credential);
+    output::print_data(kubeconfig.to_yaml().expose())
 }

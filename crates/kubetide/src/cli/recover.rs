@@ -41,7 +41,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let outcome = engine::run(&Recover(args.powered_off()), mode, progress).await?;
     let (text, fields) = conclusion(outcome.facts.local.progress.as_ref());
     let text = report::account(&outcome) + &text;
-    Ok(report::print(&outcome, args.run.output, progress, &text, fields)?)
+    report::print(&outcome, args.run.output, progress, &text, fields)
 }
 
 /// What is left for the operator to do. A dry run may have no recorded progress.

@@ -59,36 +59,22 @@ pub struct Args {
 
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let mode = args.run.mode(args.yes);
-    let Args {
-        timeout,
-        delete_unmanaged_pods,
-        ignore_disruption_budgets,
-        powered_off,
-        keep_node,
-        grace_period,
-        ..
-    } = args;
-    let config = ResetConfig::default();
+    let (config, grace_period) = (ResetConfig::default(), args.grace_period);
     let reset = Reset { config, grace_period, destroy_cluster: false, abandon_etcd: false };
     let kubeconfig = match admin::kubeconfig(args.kubeconfig.as_deref()) {
         Ok(path) => path,
         // The credentials go last, so only the end of this host's reset can be left to do.
         Err(_) if is_being_reset() && is_named(&args.node).await => {
-            return super::reset::perform(
-                reset,
-                paths::ADMIN_CONF.into(),
-                mode,
-                args.run.output,
-                progress,
-            )
-            .await;
+            let kubeconfig = paths::ADMIN_CONF.into();
+            return super::reset::perform(reset, kubeconfig, mode, args.run.output, progress).await;
         }
         Err(problem) => return Err(Failure::usage(problem)),
     };
+    let Args { timeout, delete_unmanaged_pods, ignore_disruption_budgets, powered_off, .. } = args;
     let overrides =
         Overrides { timeout, delete_unmanaged_pods, ignore_disruption_budgets, powered_off };
     let operation = Removal {
-        remove: Remove { overrides, keep_node },
+        remove: Remove { overrides, keep_node: args.keep_node },
         observer: RemovalObserver::new(args.node.clone(), kubeconfig.clone()),
         here: OnceCell::new(),
         kubeconfig,
@@ -98,13 +84,8 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let outcome = engine::run(&operation, mode, progress).await?;
     let text = format!("{}{}", report::account(&outcome), conclusion(&args, &outcome));
     let target = &outcome.facts.0.target;
-    Ok(report::print(
-        &outcome,
-        args.run.output,
-        progress,
-        &text,
-        json!({"node": target.node, "member": target.member}),
-    )?)
+    let fields = json!({"node": target.node, "member": target.member});
+    report::print(&outcome, args.run.output, progress, &text, fields)
 }
 
 fn is_being_reset() -> bool {
@@ -154,8 +135,7 @@ impl Operation for Removal {
     const ROLLS_BACK: bool = true;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<Facts, Failure> {
-        let is_here = self.here.get().is_some_and(Option::is_some);
-        let mut facts = if is_here && !self.kubeconfig.exists() {
+        let mut facts = if self.is_here() && !self.kubeconfig.exists() {
             // The reset has deleted it, and does so only once the cluster's half is done.
             self.observer.nothing_left()
         } else {
@@ -164,23 +144,15 @@ impl Operation for Removal {
         facts.drained =
             executor.has_done(|step| matches!(step, Step::Node(.., NodeStep::Drain { .. })));
         if self.here.get().is_none() {
-            let lock = if self.is_this_host(&facts).await? {
-                Some(input::claim_host("remove", self.mode, &[])?)
-            } else {
-                None
-            };
+            let claim = || input::claim_host("remove", self.mode, &[]);
+            let lock = self.is_this_host(&facts).await?.then(claim).transpose()?;
             self.here.get_or_init(|| lock);
         }
-        match self.here.get() {
-            Some(Some(_)) => Ok((
-                facts,
-                Some(
-                    observe::reset::observe(&self.reset, &self.kubeconfig, executor.lease())
-                        .await?,
-                ),
-            )),
-            _ => Ok((facts, None)),
+        if !self.is_here() {
+            return Ok((facts, None));
         }
+        let host = observe::reset::observe(&self.reset, &self.kubeconfig, executor.lease()).await?;
+        Ok((facts, Some(host)))
     }
 
     fn plan(&self, (facts, host): &Facts) -> Result<Plan, Refusal> {
@@ -199,6 +171,10 @@ impl Operation for Removal {
 }
 
 impl Removal {
+    fn is_here(&self) -> bool {
+        self.here.get().is_some_and(Option::is_some)
+    }
+
     /// It must be of the same cluster, and its kubelet must have the node's name and, where the
     /// cluster still knows one, its address: two hosts may share a name, and networks an address.
     async fn is_this_host(&self, facts: &RemoveFacts) -> Result<bool, Problem> {

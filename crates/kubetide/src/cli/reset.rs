@@ -69,14 +69,9 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
     if let Some(phase) = phase.filter(|phase| phase.0 != PREFLIGHT) {
         reset::select(phase, &mut config);
     }
-    let mode = if args.host.dry_run || config.dry_run {
-        Mode::DryRun
-    } else if config.force || config.skip_phases.iter().any(|phase| phase == "preflight") {
-        // kubeadm's question is part of its preflight phase.
-        Mode::Go
-    } else {
-        Mode::Ask
-    };
+    // kubeadm's question is part of its preflight phase.
+    let is_confirmed = config.force || config.skip_phases.iter().any(|phase| phase == PREFLIGHT);
+    let mode = Mode::new(args.host.dry_run || config.dry_run, is_confirmed);
     let Args { grace_period, destroy_cluster, abandon_etcd, kubeconfig, host, .. } = args;
     let reset = Reset { config, grace_period, destroy_cluster, abandon_etcd };
     match phase {
@@ -89,7 +84,7 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
             }
             let outcome = Outcome { plan: Plan::default(), dry_run: false, ..dry_run_outcome };
             let text = report::phase_done(phase, &outcome);
-            Ok(report::print(&outcome, host.output, progress, &text, json!({}))?)
+            report::print(&outcome, host.output, progress, &text, json!({}))
         }
         _ => perform(reset, kubeconfig, mode, host.output, progress).await,
     }
@@ -106,7 +101,7 @@ pub async fn perform(
     let operation = Resetting { reset, kubeconfig };
     let outcome = engine::run(&operation, mode, progress).await?;
     let text = format!("{}{}", report::account(&outcome), conclusion(&outcome, &operation.reset));
-    Ok(report::print(&outcome, format, progress, &text, json!({}))?)
+    report::print(&outcome, format, progress, &text, json!({}))
 }
 
 fn conclusion(outcome: &Outcome<ResetFacts>, reset: &Reset) -> String {

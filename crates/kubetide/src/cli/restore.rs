@@ -64,7 +64,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let (text, mut fields) = super::recover::conclusion(outcome.facts.local.progress.as_ref());
     fields["archiveCreated"] = operation.spec.archive.index.created.to_string().into();
     let text = report::account(&outcome) + &text;
-    Ok(report::print(&outcome, args.shared.run.output, progress, &text, fields)?)
+    report::print(&outcome, args.shared.run.output, progress, &text, fields)
 }
 
 impl Args {

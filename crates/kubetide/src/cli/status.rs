@@ -44,12 +44,10 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         };
         if !args.watch {
             output::print(&text)?;
-            let is_unreachable = !view.api.is_known() && !view.etcd.is_known();
-            return if is_unreachable {
-                Err(problem!(ApiDown, "neither the API nor etcd could be read").into())
-            } else {
-                Ok(())
-            };
+            if !view.api.is_known() && !view.etcd.is_known() {
+                return Err(problem!(ApiDown, "neither the API nor etcd could be read").into());
+            }
+            return Ok(());
         }
         if text != shown {
             let heading = match (args.output, std::io::stdout().is_terminal()) {

@@ -12,17 +12,14 @@ use kubetide_core::kube::token::{
     BootstrapToken, ListedToken, SECRET_TYPE, TokenId, TokenLifetime, TokenSpec, TokenUsage,
 };
 use kubetide_core::kube::{ApiAccess, KUBE_SYSTEM, Kind, ObjectRef, percent_encode};
-use kubetide_core::plan::Plan;
 use kubetide_core::planner::token;
-use kubetide_core::step::ClusterStep;
-use kubetide_core::{Problem, Refusal, problem};
+use kubetide_core::problem;
 use kubetide_drivers::api::Api;
 use kubetide_drivers::crypto;
 use serde_json::{Value, json};
 
 use super::input::{self, parse_duration, secret};
-use crate::engine::{self, Mode, Operation};
-use crate::execute::Executor;
+use crate::engine::{self, Mode};
 use crate::observe::admin;
 use crate::observe::join_credentials::{CertificateUpload, join_command};
 use crate::output::{self, Progress, report, structured};
@@ -88,9 +85,9 @@ struct CreateArgs {
 
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let kubeconfig = || admin::kubeconfig(args.kubeconfig.as_deref()).map_err(Failure::usage);
-    let mode = if args.dry_run { Mode::DryRun } else { Mode::Go };
+    let mode = Mode::new(args.dry_run, true);
     match &args.command {
-        Command::Generate => Ok(output::print(&crypto::new_token().expose())?),
+        Command::Generate => output::print(&crypto::new_token().expose()),
         Command::Create(create_args) => {
             let specs = create_args.specs()?;
             create(create_args, specs, &kubeconfig()?, mode, progress).await
@@ -154,56 +151,29 @@ async fn create(
         Some(command) => command.for_worker(),
         None => first.expose(),
     };
-    let operation = Create { access, tokens, upload, is_first_round: Cell::new(true) };
-    let outcome = engine::run(&operation, mode, progress).await?;
-    Ok(report::print(&outcome, report::Format::Text, progress, &text, json!({}))?)
-}
-
-struct Create {
-    access: ApiAccess,
-    tokens: Vec<(BootstrapToken, TokenSpec)>,
-    upload: Vec<ClusterStep>,
-    is_first_round: Cell<bool>,
-}
-
-impl Operation for Create {
-    type Facts = BTreeSet<TokenId>;
-
-    async fn observe(&self, _: &Executor<'_>) -> Result<Self::Facts, Failure> {
-        let existing =
-            existing(&self.access, self.tokens.iter().map(|(token, _)| token.id())).await?;
-        match existing.first().filter(|_| self.is_first_round.take()) {
-            Some(id) => Err(Failure::refused(
-                problem!(Conflict, "a token with the ID {id} exists")
-                    .next(format!("kubetide token delete {id}")),
-            )),
-            None => {
-                self.is_first_round.set(false);
-                Ok(existing)
-            }
+    let is_first_round = Cell::new(true);
+    let observe = async || {
+        let existing = existing(&access, tokens.iter().map(|(token, _)| token.id())).await?;
+        if let (true, Some(id)) = (is_first_round.take(), existing.first()) {
+            let problem = problem!(Conflict, "a token with the ID {id} exists");
+            return Err(Failure::refused(problem.next(format!("kubetide token delete {id}"))));
         }
-    }
-
-    fn plan(&self, existing: &Self::Facts) -> Result<Plan, Refusal> {
-        let missing: Vec<_> = self
-            .tokens
-            .iter()
-            .filter(|(token, _)| !existing.contains(token.id()))
-            .cloned()
-            .collect();
+        Ok(existing)
+    };
+    let plan = |existing: &BTreeSet<TokenId>| {
+        let mut missing = tokens.clone();
+        missing.retain(|(token, _)| !existing.contains(token.id()));
         // The upload comes before the token, so a token that exists shows it to be done.
-        Ok(token::create(
-            &self.access,
-            &missing,
-            if missing.is_empty() { &[] } else { &self.upload },
-        ))
-    }
+        Ok(token::create(&access, &missing, if missing.is_empty() { &[] } else { &upload }))
+    };
+    let outcome = engine::run_with(observe, plan, mode, progress).await?;
+    report::print(&outcome, report::Format::Text, progress, &text, json!({}))
 }
 
 async fn existing(
     access: &ApiAccess,
     ids: impl IntoIterator<Item = &TokenId>,
-) -> Result<BTreeSet<TokenId>, Problem> {
+) -> Result<BTreeSet<TokenId>, Failure> {
     let api = Api::connect(access).await?;
     let mut found = BTreeSet::new();
     for id in ids {
@@ -225,31 +195,16 @@ async fn delete(
     mode: Mode,
     progress: &Progress,
 ) -> Result<(), Failure> {
-    let present = existing(&access, &ids).await?;
+    let observe = async || existing(&access, &ids).await;
+    let present = observe().await?;
     let line = |id| match present.contains(id) {
         true => format!("bootstrap token \"{id}\" deleted\n"),
         false => format!("bootstrap token \"{id}\" does not exist\n"),
     };
     let text: String = ids.iter().map(line).collect();
-    let outcome = engine::run(&Delete { access, ids }, mode, progress).await?;
-    Ok(report::print(&outcome, report::Format::Text, progress, &text, json!({}))?)
-}
-
-struct Delete {
-    access: ApiAccess,
-    ids: BTreeSet<TokenId>,
-}
-
-impl Operation for Delete {
-    type Facts = BTreeSet<TokenId>;
-
-    async fn observe(&self, _: &Executor<'_>) -> Result<Self::Facts, Failure> {
-        Ok(existing(&self.access, &self.ids).await?)
-    }
-
-    fn plan(&self, existing: &Self::Facts) -> Result<Plan, Refusal> {
-        Ok(token::delete(&self.access, existing))
-    }
+    let plan = |existing: &_| Ok(token::delete(&access, existing));
+    let outcome = engine::run_with(observe, plan, mode, progress).await?;
+    report::print(&outcome, report::Format::Text, progress, &text, json!({}))
 }
 
 async fn list(
@@ -268,7 +223,7 @@ async fn list(
         }
     }
     let text = if tokens.is_empty() { String::new() } else { table(&tokens, Timestamp::now()) };
-    Ok(output.print(&Vec::from_iter(tokens.iter().map(document)), &text, progress)?)
+    output.print(&Vec::from_iter(tokens.iter().map(document)), &text, progress)
 }
 
 /// In kubeadm's output schema.
@@ -311,8 +266,5 @@ fn table(tokens: &[ListedToken], now: Timestamp) -> String {
     };
     let heading =
         ["TOKEN", "TTL", "EXPIRES", "USAGES", "DESCRIPTION", "EXTRA GROUPS"].map(String::from);
-    report::table(
-        &std::iter::once(heading).chain(tokens.iter().map(row)).collect::<Vec<_>>(),
-        "   ",
-    )
+    report::table(&Vec::from_iter([heading].into_iter().chain(tokens.iter().map(row))), "   ")
 }

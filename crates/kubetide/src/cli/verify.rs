@@ -12,10 +12,8 @@ use kubetide_drivers::api::Api;
 use serde_json::json;
 
 use super::input::{AdminArgs, RunArgs, parse_duration};
-use crate::engine::Mode;
 use crate::observe::admin;
-use crate::output::report::{self, Format};
-use crate::output::{self, Progress};
+use crate::output::{Progress, report};
 use crate::verify::{Check, Outcomes, Verifier};
 
 #[derive(clap::Args)]
@@ -38,12 +36,9 @@ pub struct Args {
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let api =
         Api::connect(&admin::access(&args.admin.find().map_err(Failure::usage)?).await?).await?;
-    let nodes = choose(
-        api.list_as(&Kind::Node.collection_path(None), Node::from_object).await?,
-        &args.nodes,
-    )
-    .map_err(Failure::usage)?;
-    if args.run.mode(true) == Mode::DryRun {
+    let nodes = api.list_as(&Kind::Node.collection_path(None), Node::from_object).await?;
+    let nodes = choose(nodes, &args.nodes).map_err(Failure::usage)?;
+    if args.run.dry_run {
         let names: Vec<_> = nodes.iter().map(|node| &node.name).collect();
         let plan = format!(
             "Would run {} of {} in the namespace {NAMESPACE}, on {}, and delete it again.",
@@ -51,27 +46,16 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
             args.image,
             some_of(&names)
         );
-        return Ok(output::print(&match args.run.output {
-            Format::Text => report::wrap("", &plan) + "This was a dry run: nothing was changed.",
-            Format::Json => format!(
-                "{:#}",
-                json!({"dryRun": true, "changed": false, "rebootRequired": false, "nodes": names})
-            ),
-        })?);
+        let text = report::wrap("", &plan) + "This was a dry run: nothing was changed.";
+        let document =
+            json!({"dryRun": true, "changed": false, "rebootRequired": false, "nodes": names});
+        return args.run.output.print(&text, &document);
     }
-    let outcomes = Verifier { api, image: args.image, call_timeout: args.timeout, progress }
-        .run(&nodes)
-        .await?;
-    output::print(&match args.run.output {
-        Format::Text => text(&outcomes),
-        Format::Json => format!("{:#}", json_of(&outcomes)),
-    })?;
-    let failed = Vec::from_iter(
-        outcomes
-            .iter()
-            .filter(|(_, checks)| checks.values().any(Result::is_err))
-            .map(|(node, _)| node),
-    );
+    let verifier = Verifier { api, image: args.image, call_timeout: args.timeout, progress };
+    let outcomes = verifier.run(&nodes).await?;
+    args.run.output.print(&text(&outcomes), &json_of(&outcomes))?;
+    let failed = outcomes.iter().filter(|(_, checks)| checks.values().any(Result::is_err));
+    let failed = Vec::from_iter(failed.map(|(node, _)| node));
     if failed.is_empty() {
         return Ok(());
     }
@@ -95,20 +79,19 @@ fn choose(mut nodes: Vec<Node>, wanted: &[NodeName]) -> Result<Vec<Node>, Proble
 }
 
 fn text(outcomes: &Outcomes) -> String {
-    let heading = |column: usize| {
-        column.checked_sub(1).map_or("node", |index| Check::ALL[index].name()).to_uppercase()
+    let row = |first: &str, cells: [&str; 6]| {
+        Vec::from_iter([first].into_iter().chain(cells).map(String::from))
     };
-    let mut rows = vec![std::array::from_fn::<_, 7, _>(heading)];
+    let mut rows = vec![row("node", Check::ALL.map(Check::name))];
+    rows[0].iter_mut().for_each(|heading| heading.make_ascii_uppercase());
     let mut failures = String::new();
     for (node, checks) in outcomes {
-        let cell = |index: usize| {
-            checks
-                .get(&Check::ALL[index])
-                .map_or("-", |outcome| if outcome.is_ok() { "ok" } else { "FAILED" })
+        let cell = |check| match checks.get(&check) {
+            Some(Ok(())) => "ok",
+            Some(Err(_)) => "FAILED",
+            None => "-",
         };
-        rows.push(std::array::from_fn(|column| {
-            column.checked_sub(1).map_or(node.as_str(), cell).to_owned()
-        }));
+        rows.push(row(node.as_str(), Check::ALL.map(cell)));
         let errors =
             checks.iter().filter_map(|(check, outcome)| Some((check, outcome.as_ref().err()?)));
         failures.extend(errors.map(|(check, error)| {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use kubetide_core::config::ClusterFile;
 use kubetide_core::engine::Failure;
-use kubetide_core::planner::apply::ApplyFacts;
+use kubetide_core::planner::apply::{Apply, ApplyFacts};
 use kubetide_drivers::machine;
 use kubetide_drivers::ssh::Binary;
 
@@ -61,18 +61,21 @@ impl Workstation {
         })
     }
 
+    /// Without `apply`, the facts are those that `destroy` needs.
     pub async fn inspect(
         &self,
         file: &ClusterFile,
+        apply: Option<&Apply>,
         progress: &Progress,
-        work: impl AsyncFnOnce(&FleetObserver<'_>) -> Result<ApplyFacts, Failure>,
     ) -> Result<ApplyFacts, Failure> {
         let holder = (self.mode != Mode::DryRun).then(|| self.holder.clone());
-        let inspect = async |activity: &Activity<'_>| {
-            work(&FleetObserver { fleet: &self.fleet, file, holder, activity }).await
+        let work = async |activity: &Activity<'_>| {
+            let observer = FleetObserver { fleet: &self.fleet, file, holder, activity };
+            match apply {
+                Some(apply) => observer.for_apply(apply).await,
+                None => observer.for_destroy().await,
+            }
         };
-        progress
-            .step("check-hosts", "check", "check the hosts and the cluster".into(), inspect)
-            .await
+        progress.step("check-hosts", "check", "check the hosts and the cluster".into(), work).await
     }
 }

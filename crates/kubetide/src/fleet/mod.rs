@@ -53,18 +53,12 @@ pub enum HostError {
     Answered(Vec<Problem>),
 }
 
-impl HostError {
-    pub fn problems(self) -> Vec<Problem> {
-        match self {
-            Self::Unreachable(problem) => vec![problem],
-            Self::Answered(problems) => problems,
-        }
-    }
-}
-
 impl From<HostError> for Problem {
     fn from(trouble: HostError) -> Self {
-        let mut problems = trouble.problems().into_iter();
+        let mut problems = match trouble {
+            HostError::Unreachable(problem) => return problem,
+            HostError::Answered(problems) => problems.into_iter(),
+        };
         let first = problems.next().unwrap_or_else(protocol_error);
         let more =
             problems.flat_map(|it| [format!("also: {}", it.summary)].into_iter().chain(it.next));

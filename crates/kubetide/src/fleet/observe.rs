@@ -114,10 +114,8 @@ impl FleetObserver<'_> {
         delegate: &Target,
         objects: &[Manifest],
     ) -> Result<ClusterReport, Problem> {
-        let cluster = self
-            .fleet
-            .ask(delegate, &Request::DescribeCluster(objects.to_vec()), self.activity)
-            .await;
+        let request = Request::DescribeCluster(objects.to_vec());
+        let cluster = self.fleet.ask(delegate, &request, self.activity).await;
         let cluster = cluster.map_err(|trouble| Problem::from(trouble).of(&delegate.name))?;
         self.fleet.delegates.replace(vec![delegate.clone()]);
         Ok(cluster)
@@ -243,10 +241,8 @@ impl FleetObserver<'_> {
         };
         let request = |host: &Listed, report: &HostReport| {
             if first.is_some_and(|first| first.host == host) {
-                return run(
-                    ["init", "--dry-run", "--config=/dev/stdin"],
-                    Some(self.file.for_init(host, report)),
-                );
+                let file = self.file.for_init(host, report);
+                return run(["init", "--dry-run", "--config=/dev/stdin"], Some(file));
             }
             let (endpoint, token) = (self.file.fresh.api.into(), crypto::new_token());
             let pins = vec![CaPin::from_spki_der(&[])];

@@ -53,16 +53,13 @@ impl Report {
             })),
         };
         let leaf = |which: Renewable| {
-            let expiry = expiry(inventory.leaf(which), &inventory.path_of(which), which.authority)?;
-            Ok::<_, Problem>(Row {
-                name: which.name,
-                ca_name: Some(name_of(which.authority)),
-                expiry,
-            })
+            let expiry = expiry(inventory.leaf(which), &inventory.path_of(which), which.authority);
+            let ca_name = Some(name_of(which.authority));
+            expiry.map(|expiry| Row { name: which.name, ca_name, expiry })
         };
         let authority = |(name, ca): (&'static str, Authority)| {
-            let expiry = expiry(inventory.authority(ca), &inventory.files_of(ca).certificate, ca)?;
-            Ok::<_, Problem>(Row { name, ca_name: None, expiry })
+            let expiry = expiry(inventory.authority(ca), &inventory.files_of(ca).certificate, ca);
+            expiry.map(|expiry| Row { name, ca_name: None, expiry })
         };
         let signers =
             BTreeMap::from_iter(leaves.iter().map(|it| (name_of(it.authority), it.authority)));

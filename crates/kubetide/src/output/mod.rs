@@ -77,12 +77,15 @@ struct StepInfo {
     text: String,
 }
 
+#[derive(Default)]
 enum Sink {
     Terminal(terminal::Terminal),
+    #[default]
     Plain,
     Json,
 }
 
+#[derive(Default)]
 pub struct Progress {
     sink: Sink,
     /// Shows the end of every step, and the first reason of every wait.
@@ -103,15 +106,7 @@ impl Progress {
             Style::Auto | Style::Plain => Sink::Plain,
             Style::Json | Style::Apply => Sink::Json,
         };
-        let (steps_go_to_stdout, next_id, warnings) = Default::default();
-        Self {
-            sink,
-            is_verbose,
-            is_under_apply: style == Style::Apply,
-            steps_go_to_stdout,
-            next_id,
-            warnings,
-        }
+        Self { sink, is_verbose, is_under_apply: style == Style::Apply, ..Self::default() }
     }
 
     /// For `init`, `join` and `reset`, whose phases kubeadm's callers follow on standard output.
@@ -165,11 +160,8 @@ impl Progress {
     pub fn fail(&self, failure: &Failure) {
         failure.problems.iter().for_each(|problem| self.emit(&Event::Error(problem)));
         let Failure { exit, changed, .. } = *failure;
-        self.emit(&Event::Exit {
-            code: binary_name::exit_code(exit),
-            is_refusal: exit == Exit::Refused,
-            changed,
-        });
+        let code = binary_name::exit_code(exit);
+        self.emit(&Event::Exit { code, is_refusal: exit == Exit::Refused, changed });
     }
 
     fn emit(&self, event: &Event) {
@@ -201,11 +193,8 @@ impl Activity<'_> {
         let now = Instant::now();
         if matches!(self.progress.sink, Sink::Terminal(_)) || now >= self.next_line.get() {
             self.next_line.set(now + WAIT_REMINDER);
-            self.progress.emit(&Event::Waiting {
-                step: &self.info,
-                reason,
-                seconds: self.seconds(),
-            });
+            let (step, seconds) = (&self.info, self.seconds());
+            self.progress.emit(&Event::Waiting { step, reason, seconds });
         }
     }
 
@@ -220,16 +209,16 @@ pub fn to_stderr(text: &str) {
 }
 
 /// Lines for a person, in which there may be commands to run.
-pub fn print(text: &str) -> Result<(), Problem> {
+pub fn print(text: &str) -> Result<(), Failure> {
     print_data(&format!("{}\n", binary_name::in_commands(text.trim_end_matches('\n'))))
 }
 
 /// A result that could not be delivered is a failure, unless its reader chose to stop reading.
-pub fn print_data(text: &str) -> Result<(), Problem> {
+pub fn print_data(text: &str) -> Result<(), Failure> {
     let mut stdout = std::io::stdout();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-            Err(problem!(Io, "cannot write the result: {error}"))
+            Err(problem!(Io, "cannot write the result: {error}").into())
         }
         _ => Ok(()),
     }

@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use kubetide_core::engine::Failure;
 use kubetide_core::plan::{Plan, Task};
 use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::step::{FileStep, Step};
@@ -16,15 +17,23 @@ pub enum Format {
     Json,
 }
 
+impl Format {
+    /// Prints a result that is not an operation's.
+    pub fn print(self, text: &str, document: &Value) -> Result<(), Failure> {
+        match self {
+            Self::Text => super::print(text),
+            Self::Json => super::print(&format!("{document:#}")),
+        }
+    }
+}
+
 /// What a plan would do and what it would leave, each with its evidence.
 pub fn forecast(plan: &Plan) -> String {
-    let mut text = if plan.is_empty() {
-        "There is nothing to do.\n".into()
-    } else {
-        tasks("The plan:", plan.tasks())
-    };
-    text.push_str(&remains(plan));
-    text
+    if plan.is_empty() {
+        return format!("There is nothing to do.\n{}", remains(plan));
+    }
+    let steps = plan.tasks().iter().map(|task| (task.step.summary().text, task.evidence.clone()));
+    section("The plan:", steps) + &remains(plan)
 }
 
 /// What is left after a run, and where. Its progress has already told each step.
@@ -43,13 +52,6 @@ pub fn phase_done<Facts>(phase: Phase, outcome: &Outcome<Facts>) -> String {
     format!("The phase {phase} is done.{changes}")
 }
 
-fn tasks<'a>(heading: &str, tasks: impl IntoIterator<Item = &'a Task>) -> String {
-    section(
-        heading,
-        tasks.into_iter().map(|task| (task.step.summary().text, task.evidence.clone())),
-    )
-}
-
 fn remains(plan: &Plan) -> String {
     let kept = |in_doubt| {
         let matching = plan.kept.iter().filter(move |kept| kept.in_doubt == in_doubt);
@@ -57,10 +59,7 @@ fn remains(plan: &Plan) -> String {
     };
     section("Stays:", kept(false))
         + &section("Stays, but may be the cluster's:", kept(true))
-        + &section(
-            "Only a reboot clears:",
-            plan.needs_reboot.iter().map(|what| (what.clone(), None)),
-        )
+        + &items("Only a reboot clears:", &plan.needs_reboot)
 }
 
 /// A heading and its lines, or nothing if there are none.
@@ -86,7 +85,7 @@ pub fn print<Facts>(
     progress: &Progress,
     text: &str,
     mut fields: Value,
-) -> Result<(), kubetide_core::Problem> {
+) -> Result<(), Failure> {
     let Outcome { plan, log, dry_run, .. } = outcome;
     if format == Format::Text {
         return super::print(&if *dry_run {

@@ -30,16 +30,8 @@ pub fn text(status: &Status, now: Timestamp, shows_all: bool) -> String {
     rows.extend(planes.into_iter().chain(workers).map(|row| cells(row, now)));
     for ((pods, version), number) in &counted {
         let (name, version) = (format!("({number} more)"), or_dash(*version));
-        rows.push([
-            name,
-            "worker".into(),
-            version,
-            "-".into(),
-            "-".into(),
-            "-".into(),
-            "-".into(),
-            grade(*pods),
-        ]);
+        let dash = || "-".to_owned();
+        rows.push([name, "worker".into(), version, dash(), dash(), dash(), dash(), grade(*pods)]);
     }
     let mut text = if status.nodes.is_empty() { String::new() } else { table(&rows, "  ") + "\n" };
     if !counted.is_empty() {
@@ -107,16 +99,14 @@ fn api(Status { api, endpoint, .. }: &Status) -> String {
 }
 
 fn etcd(Part { state, healthy, total, reason }: &Part) -> String {
-    let needed = quorum::majority(*total);
+    let (voters, needed) = (count(*total, "voter"), quorum::majority(*total));
     match state {
-        PartState::Up => format!(
-            "etcd has its quorum: {healthy} of {} healthy, {needed} needed.",
-            count(*total, "voter")
-        ),
-        PartState::NoQuorum => format!(
-            "etcd has lost its quorum: {healthy} of {} running, {needed} needed.",
-            count(*total, "voter")
-        ),
+        PartState::Up => {
+            format!("etcd has its quorum: {healthy} of {voters} healthy, {needed} needed.")
+        }
+        PartState::NoQuorum => {
+            format!("etcd has lost its quorum: {healthy} of {voters} running, {needed} needed.")
+        }
         PartState::External => "etcd is external, and was not checked.".into(),
         PartState::Down | PartState::Unknown => {
             format!("etcd cannot be seen: {}.", reason.as_deref().unwrap_or_default())

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use kubetide_core::codec::jsonpath::Template;
 use kubetide_core::codec::yaml;
+use kubetide_core::engine::Failure;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::files;
 use serde_json::Value;
@@ -94,7 +95,7 @@ impl Args {
         documents: &[Value],
         text: &str,
         progress: &Progress,
-    ) -> Result<(), Problem> {
+    ) -> Result<(), Failure> {
         if self.show_managed_fields {
             progress.warn("--show-managed-fields has no effect: this result has none");
         }

@@ -132,7 +132,7 @@ async fn await_health(
     let observer = ClusterObserver::new(paths::ADMIN_CONF.into());
     let are_healthy =
         async || observer.view(None).await.health_problem(except).map_or(Ok(()), because);
-    let waited = wait_for(progress, "health", limit, are_healthy);
+    let waited = wait_for(progress, "await", "health", limit, are_healthy);
     Ok(waited.await.map_err(|problem| problem.next("on a control plane, run: kubetide doctor"))?)
 }
 
@@ -150,7 +150,7 @@ async fn apply(
             Some(path) => Ok(api.apply(&path, &object.stamped()).await?),
             None => because(format!("the cluster has no such kind in {}", object.api_version())),
         };
-        match wait_for(progress, &object.to_string(), limit, attempt).await {
+        match wait_for(progress, "await", &object.to_string(), limit, attempt).await {
             Err(problem) if may_fail => {
                 progress.warn(&format!(
                     "{object} is postponed until the hosts have joined: {}",

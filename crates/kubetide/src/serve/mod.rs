@@ -40,7 +40,7 @@ struct Server {
     program: RefCell<PathBuf>,
 }
 
-pub async fn run() -> Result<(), Problem> {
+pub async fn run() -> Result<(), Failure> {
     let installed = std::env::current_exe().ok().filter(|path| path.exists());
     let program = RefCell::new(installed.unwrap_or(OWN_BINARY.into()));
     let server = Server { lock: RefCell::default(), program };
@@ -126,9 +126,7 @@ impl Server {
                 Err(problem.next("wait for it to end").into())
             }
         };
-        let take =
-            async |activity: &Activity<'_>| wait::until(activity, 2 * SILENCE, attempt).await;
-        let lock = progress.step("lock", PHASE, "take the lock".into(), take).await?;
+        let lock = wait_for(progress, "lock", "take the lock", 2 * SILENCE, attempt).await?;
         self.lock.replace(Some(lock));
         Ok(())
     }
@@ -154,22 +152,22 @@ impl Server {
     }
 }
 
-async fn wait_for(
+async fn wait_for<T>(
     progress: &Progress,
+    kind: &'static str,
     text: &str,
     limit: Duration,
-    attempt: impl AsyncFnMut() -> Result<(), NotYet>,
-) -> Result<(), Problem> {
+    attempt: impl AsyncFnMut() -> Result<T, NotYet>,
+) -> Result<T, Problem> {
     let work = async |activity: &Activity<'_>| wait::until(activity, limit, attempt).await;
-    progress.step("await", PHASE, text.into(), work).await
+    progress.step(kind, PHASE, text.into(), work).await
 }
 
 async fn await_idle(progress: &Progress) -> Result<(), Problem> {
     let is_idle = async || host_lock::holder(host_lock::PATH.as_ref()).map_or(Ok(()), because);
-    let work = async |activity: &Activity<'_>| wait::until(activity, BUSY_LIMIT, is_idle).await;
     let text = format!("wait for the command that is changing {}", machine::hostname());
     match is_idle().await {
         Ok(()) => Ok(()),
-        Err(_) => progress.step("await-quiet", PHASE, text, work).await,
+        Err(_) => wait_for(progress, "await-quiet", &text, BUSY_LIMIT, is_idle).await,
     }
 }

@@ -1,21 +1,16 @@
 //! `kubetide certs generate-csr`.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use kubetide_core::Refusal;
 use kubetide_core::config::InitFlags;
 use kubetide_core::engine::Failure;
 use kubetide_core::kube::paths;
-use kubetide_core::plan::Plan;
 use kubetide_core::planner::certs::generate_csr;
 use kubetide_core::render::{ControlPlaneNode, HostProfile};
-use kubetide_core::step::PkiStep;
 use serde_json::json;
 
 use crate::cli::input::{self, RunArgs};
-use crate::engine::{self, Operation};
-use crate::execute::Executor;
+use crate::engine;
 use crate::output::{Progress, report};
 
 #[derive(clap::Args)]
@@ -40,26 +35,14 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     config.cluster.certificates_dir = args.cert_dir.unwrap_or(config.cluster.certificates_dir);
     let (cluster, timeouts, host) = (&config.cluster, &config.timeouts, &HostProfile::default());
     let node = ControlPlaneNode { cluster, node: &config.node, api: config.api, timeouts, host };
-    let operation = Requesting(generate_csr::wanted(&node, &args.kubeconfig_dir));
-    let outcome = engine::run(&operation, args.run.mode(true), progress).await?;
+    let wanted = generate_csr::wanted(&node, &args.kubeconfig_dir);
+    let requests = || wanted.iter().map(|(path, _)| path);
+    let observe = async || Ok(requests().filter(|path| path.exists()).cloned().collect());
+    let plan = |existing: &_| Ok(generate_csr::plan(&wanted, existing));
+    let outcome = engine::run_with(observe, plan, args.run.mode(true), progress).await?;
 
-    let paths = Vec::from_iter(operation.0.iter().map(|(path, _)| path.display().to_string()));
+    let paths = Vec::from_iter(requests().map(|path| path.display().to_string()));
     let text = report::items("Have these signed:", &paths)
         + "Put each certificate beside its key as NAME.crt, or into its kubeconfig with the CA's.";
-    Ok(report::print(&outcome, args.run.output, progress, &text, json!({"requests": paths}))?)
-}
-
-struct Requesting(Vec<(PathBuf, PkiStep)>);
-
-impl Operation for Requesting {
-    /// The requests that exist.
-    type Facts = BTreeSet<PathBuf>;
-
-    async fn observe(&self, _: &Executor<'_>) -> Result<Self::Facts, Failure> {
-        Ok(self.0.iter().map(|(path, _)| path.clone()).filter(|path| path.exists()).collect())
-    }
-
-    fn plan(&self, existing: &Self::Facts) -> Result<Plan, Refusal> {
-        Ok(generate_csr::plan(&self.0, existing))
-    }
+    report::print(&outcome, args.run.output, progress, &text, json!({"requests": paths}))
 }

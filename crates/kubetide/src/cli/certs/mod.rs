@@ -97,7 +97,7 @@ impl Source {
 
 pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
     match command {
-        Command::CertificateKey => Ok(output::print(&crypto::new_certificate_key().expose())?),
+        Command::CertificateKey => output::print(&crypto::new_certificate_key().expose()),
         Command::CheckExpiration { source, output } => {
             check_expiration(&source.read(progress).await?, &output, progress)
         }
@@ -118,7 +118,7 @@ fn check_expiration(
     let expired = inventory.authorities.keys().filter_map(|ca| expired_ca(&inventory, *ca, now));
     expired.for_each(|problem| progress.warn(&problem.to_string()));
     let text = source.preamble("check-expiration") + &report.text();
-    Ok(output.print(&[report.document()], &text, progress)?)
+    output.print(&[report.document()], &text, progress)
 }
 
 fn read_inventory(dir: &Path) -> Result<Inventory, Problem> {

@@ -80,10 +80,8 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let (Chosen(chosen), mode) = (args.chosen, args.run.mode(true));
     let token = input::secret("--token", args.token.as_deref())?;
     if token.is_some() && chosen != Some(Renewable::KUBELET) {
-        return Err(Failure::usage(problem!(
-            Usage,
-            "--token is only for certs renew kubelet.conf"
-        )));
+        let problem = problem!(Usage, "--token is only for certs renew kubelet.conf");
+        return Err(Failure::usage(problem));
     }
     let source = args.source.read(progress).await?;
     let _lock = input::claim_host("certs renew", mode, &[])?;
@@ -129,7 +127,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         "certificates": Value::from_iter(renewal.wanted.iter().map(entry)),
         "restartRequired": outdated,
     });
-    Ok(report::print(&outcome, args.run.output, progress, &text, fields)?)
+    report::print(&outcome, args.run.output, progress, &text, fields)
 }
 
 /// What still runs with the old certificates. If that is unknown, all of their users.
@@ -192,16 +190,12 @@ impl Operation for Renewing {
     type Facts = RenewFacts;
 
     async fn observe(&self, executor: &Executor<'_>) -> Result<RenewFacts, Failure> {
-        let observation = async {
-            if !self.renewal.restart {
-                return Ok(None);
-            }
-            running::observe(&self.outdated, executor).await.map(Some)
+        let running = match self.renewal.restart {
+            true => running::observe(&self.outdated, executor).await.map(Some),
+            false => Ok(None),
         };
         Ok(RenewFacts {
-            running: Fact::from_lookup(
-                observation.await.map_err(|problem: Problem| problem.summary),
-            ),
+            running: Fact::from_lookup(running.map_err(|problem| problem.summary)),
             inventory: read_inventory(&self.renewal.before.certificates_dir)?,
             now: Timestamp::now(),
         })

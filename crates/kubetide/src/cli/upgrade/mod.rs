@@ -11,7 +11,7 @@ use kubetide_core::codec::yaml;
 use kubetide_core::config::{Timeouts, UpgradeCommand, UpgradeFlags};
 use kubetide_core::engine::Failure;
 use kubetide_core::etcd::TwoVoters;
-use kubetide_core::kube::{ImageRef, KubernetesVersion};
+use kubetide_core::kube::{ImageRef, KubernetesVersion, paths};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::check_phases;
 use kubetide_core::planner::setup::phase::{PREFLIGHT, Phase};
@@ -97,12 +97,9 @@ async fn change(
         None => {}
     }
     let asks = !is_confirmed && !upgrade.config.force && phase.is_none_or(|it| it.0 == PREFLIGHT);
-    let mode = match (upgrade.config.dry_run, asks) {
-        (true, _) => Mode::DryRun,
-        // As in kubeadm, the question is part of preflight.
-        (false, true) if !upgrade.config.skip_phases.iter().any(|it| it == PREFLIGHT) => Mode::Ask,
-        (false, _) => Mode::Go,
-    };
+    // As in kubeadm, the question is part of preflight.
+    let skips_preflight = upgrade.config.skip_phases.iter().any(|it| it == PREFLIGHT);
+    let mode = Mode::new(upgrade.config.dry_run, !asks || skips_preflight);
     let _lock = input::claim_host("upgrade", mode, &upgrade.config.ignore_preflight_errors)?;
     let operation = Upgrading::new(upgrade, args.source.kubeconfig.as_deref());
     if operation.upgrade.config.print_config {
@@ -119,7 +116,7 @@ async fn change(
         (None, Err(_)) => String::new(),
     };
     let fields = json!({"kubernetesVersion": version.ok()});
-    Ok(report::print(&outcome, args.output, progress, &text, fields)?)
+    report::print(&outcome, args.output, progress, &text, fields)
 }
 
 fn conclusion(outcome: &Outcome<UpgradeFacts>, version: &KubernetesVersion) -> String {
@@ -180,25 +177,17 @@ impl<'a> Upgrading<'a> {
     /// Says in what state a failure has left the control plane.
     fn with_rollback_result(&self, mut failure: Failure) -> Failure {
         let Some(images) = self.rollback.take() else { return failure };
-        let result = match observe::unfinished::upgrade() {
-            Ok(None) => vec![
-                problem!(
-                    RolledBack,
-                    "the change is rolled back, and this control plane is healthy again"
-                )
-                .details(images.iter().map(|image| format!("it runs {image}")))
-                .next("fix the cause, then run the same command again"),
-            ],
-            _ => vec![
-                problem!(RollbackFailed, "the rollback did not finish")
-                    .detail(format!(
-                        "the old manifests are in {}",
-                        kubetide_core::kube::paths::TMP_DIR
-                    ))
-                    .next("see what is wrong: kubetide doctor; then run the same command again"),
-            ],
-        };
-        failure.problems.extend(result);
+        failure.problems.push(match observe::unfinished::upgrade() {
+            Ok(None) => problem!(
+                RolledBack,
+                "the change is rolled back, and this control plane is healthy again"
+            )
+            .details(images.iter().map(|image| format!("it runs {image}")))
+            .next("fix the cause, then run the same command again"),
+            _ => problem!(RollbackFailed, "the rollback did not finish")
+                .detail(format!("the old manifests are in {}", paths::TMP_DIR))
+                .next("see what is wrong: kubetide doctor; then run the same command again"),
+        });
         failure
     }
 }

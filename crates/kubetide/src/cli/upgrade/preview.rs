@@ -97,7 +97,7 @@ pub async fn plan(args: PlanArgs, progress: &Progress) -> Result<(), Failure> {
             "Every component is at {version}. To check another version: kubetide upgrade plan vX.Y.Z\n"
         ),
     };
-    Ok(args.output.print(&[document], &crate::binary_name::in_commands(&text), progress)?)
+    args.output.print(&[document], &crate::binary_name::in_commands(&text), progress)
 }
 
 fn tables(rows: &[Row], version: &KubernetesVersion) -> String {
@@ -138,5 +138,5 @@ pub async fn diff(args: DiffArgs, progress: &Progress) -> Result<(), Failure> {
         diff.context_radius(operation.upgrade.config.context_lines).header(&path, "new manifest");
         let _ = write!(text, "{diff}");
     }
-    Ok(output::print_data(&text)?)
+    output::print_data(&text)
 }
