@@ -90,6 +90,18 @@ impl Plan {
         if added.is_empty() { after.clone() } else { After(added) }
     }
 
+    /// Like [`Self::then`], for tasks that change the facts on which the rest depend. If there are
+    /// any, the round ends with them.
+    pub fn then_replan(&mut self, after: &After, tasks: impl IntoIterator<Item = Task>) -> After {
+        let tasks = Vec::from_iter(tasks);
+        if tasks.is_empty() {
+            return after.clone();
+        }
+        let done = self.then(after, tasks);
+        self.replan();
+        done
+    }
+
     /// Adds steps that run one after the other.
     pub fn in_sequence(
         &mut self,

@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::codec::json::items;
 use crate::config::{CONTROL_PLANE_ROLE, Taint};
 use crate::kube::{KubernetesVersion, NodeName};
 
@@ -45,9 +46,9 @@ pub enum Runs {
 
 impl Node {
     pub fn from_object(object: &Value) -> Option<Self> {
-        let items = |pointer| items(object, pointer);
-        let ready = items("/status/conditions").find(|condition| condition["type"] == "Ready");
-        let no_network = items("/status/conditions")
+        let [metadata, spec, status] = ["metadata", "spec", "status"].map(|part| &object[part]);
+        let ready = items(&status["conditions"]).find(|condition| condition["type"] == "Ready");
+        let no_network = items(&status["conditions"])
             .find(|it| it["type"] == "NetworkUnavailable" && it["status"] == "True");
         let complaint = ready.filter(|condition| condition["status"] != "True");
         let message =
@@ -62,24 +63,24 @@ impl Node {
             _ => Runs::None,
         };
         Some(Self {
-            version: read(&object["status"]["nodeInfo"]["kubeletVersion"]),
+            version: read(&status["nodeInfo"]["kubeletVersion"]),
             runs,
             trouble: complaint.or(no_network).map(message),
-            name: read(&object["metadata"]["name"])?,
-            labels: read(&object["metadata"]["labels"]).unwrap_or_default(),
-            annotations: read(&object["metadata"]["annotations"]).unwrap_or_default(),
-            taints: items("/spec/taints").filter_map(read).collect(),
-            addresses: items("/status/addresses")
+            name: read(&metadata["name"])?,
+            labels: read(&metadata["labels"]).unwrap_or_default(),
+            annotations: read(&metadata["annotations"]).unwrap_or_default(),
+            taints: items(&spec["taints"]).filter_map(read).collect(),
+            addresses: items(&status["addresses"])
                 .filter_map(|item| read(&item["address"]))
                 .collect(),
-            pod_subnets: items("/spec/podCIDRs").filter_map(read).collect(),
-            attached_volumes: items("/status/volumesAttached")
+            pod_subnets: items(&spec["podCIDRs"]).filter_map(read).collect(),
+            attached_volumes: items(&status["volumesAttached"])
                 .filter_map(|item| read(&item["name"]))
                 .collect(),
-            unschedulable: object["spec"]["unschedulable"] == true,
+            unschedulable: spec["unschedulable"] == true,
             ready: ready.is_some_and(|condition| condition["status"] == "True"),
             is_silent: ready.is_some_and(|condition| condition["status"] == "Unknown"),
-            created: read(&object["metadata"]["creationTimestamp"]),
+            created: read(&metadata["creationTimestamp"]),
             heartbeat: ready.and_then(|condition| read(&condition["lastHeartbeatTime"])),
         })
     }
@@ -92,13 +93,6 @@ impl Node {
     pub fn has_reported_since(&self, time: Timestamp) -> bool {
         self.heartbeat.is_some_and(|heartbeat| heartbeat.as_second() >= time.as_second())
     }
-}
-
-pub(super) fn items<'a>(
-    object: &'a Value,
-    pointer: &str,
-) -> impl Iterator<Item = &'a Value> + use<'a> {
-    object.pointer(pointer).and_then(Value::as_array).into_iter().flatten()
 }
 
 pub(super) fn read<T: DeserializeOwned>(value: &Value) -> Option<T> {

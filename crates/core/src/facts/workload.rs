@@ -6,7 +6,8 @@ use std::fmt;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::cluster::{items, read};
+use super::cluster::read;
+use crate::codec::json::items;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pod {
@@ -28,7 +29,7 @@ impl Pod {
     pub fn from_object(object: &Value) -> Option<Self> {
         let metadata = &object["metadata"];
         let controller =
-            items(object, "/metadata/ownerReferences").find(|owner| owner["controller"] == true);
+            items(&metadata["ownerReferences"]).find(|owner| owner["controller"] == true);
         let is_claim = |volume: &&Value| {
             volume["persistentVolumeClaim"].is_object() || volume["ephemeral"].is_object()
         };
@@ -41,9 +42,9 @@ impl Pod {
             mirror: metadata["annotations"]["kubernetes.io/config.mirror"].is_string(),
             ending: metadata["deletionTimestamp"].is_string()
                 || matches!(object["status"]["phase"].as_str(), Some("Succeeded" | "Failed")),
-            ready: items(object, "/status/conditions")
+            ready: items(&object["status"]["conditions"])
                 .any(|it| it["type"] == "Ready" && it["status"] == "True"),
-            volume_claims: items(object, "/spec/volumes").filter(is_claim).count(),
+            volume_claims: items(&object["spec"]["volumes"]).filter(is_claim).count(),
         })
     }
 

@@ -61,14 +61,11 @@ impl Records {
             Intent::Join => Unfinished::Join,
         });
         let recovery = self.recovery.as_ref();
+        let is_reconfiguring = self.rollout.as_ref().is_some_and(Rollout::is_unverified);
         (journal.clone().filter(|it| *it == Unfinished::Reset))
             .or(recovery.map(|it| it.archive.map_or(Unfinished::Recover, Unfinished::Restore)))
             .or(self.upgrade.as_ref().map(|it| Unfinished::Upgrade(it.version.clone())))
-            .or(self
-                .rollout
-                .as_ref()
-                .filter(|it| it.is_unverified())
-                .map(|_| Unfinished::Reconfigure))
+            .or(is_reconfiguring.then_some(Unfinished::Reconfigure))
             .or(journal)
             .or(self.has_stand_in.then_some(Unfinished::Phase))
     }
@@ -78,28 +75,29 @@ impl Unfinished {
     /// Names it, and says how to resume it.
     pub fn problem(&self) -> Problem {
         const AGAIN: &str = "run the same command again; or start over: kubetide reset";
-        let (what, next) = match self {
-            Self::Reset => ("kubetide reset".into(), "kubetide reset".into()),
-            Self::Recover => ("kubetide recover".into(), "run kubetide recover again".into()),
-            Self::Restore(taken) => (
-                "kubetide restore".into(),
-                format!("run kubetide restore again, with the archive taken at {taken}"),
+        let problem = |what: &str, next: &str| {
+            problem!(Unfinished, "{what} did not finish on this host").next(next)
+        };
+        match self {
+            Self::Reset => problem("kubetide reset", "kubetide reset"),
+            Self::Recover => problem("kubetide recover", "run kubetide recover again"),
+            Self::Restore(taken) => problem(
+                "kubetide restore",
+                &format!("run kubetide restore again, with the archive taken at {taken}"),
             ),
-            Self::Upgrade(to) => (
-                format!("kubetide upgrade to {to}"),
-                format!("run the same command again, such as: kubetide upgrade apply {to}"),
+            Self::Upgrade(to) => problem(
+                &format!("kubetide upgrade to {to}"),
+                &format!("run the same command again, such as: kubetide upgrade apply {to}"),
             ),
             Self::Reconfigure => {
-                ("a configuration change by kubetide apply".into(), "kubetide apply -f FILE".into())
+                problem("a configuration change by kubetide apply", "kubetide apply -f FILE")
             }
-            Self::Init => ("kubetide init".into(), AGAIN.into()),
-            Self::Join => ("kubetide join".into(), AGAIN.into()),
+            Self::Init => problem("kubetide init", AGAIN),
+            Self::Join => problem("kubetide join", AGAIN),
             Self::Phase => {
-                ("a phase's restart of the control plane".into(), "run the same phase again".into())
+                problem("a phase's restart of the control plane", "run the same phase again")
             }
-        };
-        let (what, next): (String, String) = (what, next);
-        problem!(Unfinished, "{what} did not finish on this host").next(next)
+        }
     }
 
     /// A warning for a command that may run anyway, nothing for one that resumes it, and a

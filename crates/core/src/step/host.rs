@@ -114,9 +114,7 @@ impl FileStep {
             }
         }
     }
-}
 
-impl FileStep {
     pub fn write(path: impl Into<PathBuf>, SavedFile { mode, contents }: &SavedFile) -> Self {
         Self::Write { path: path.into(), mode: *mode, contents: contents.clone() }
     }

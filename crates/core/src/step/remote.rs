@@ -225,11 +225,9 @@ impl ClusterOrder {
                     format!("{name}: label {}", list(labels.iter().map(show))),
                 )
             }
-            Self::NoteDeparture { name, address: Some(_) } => {
-                Summary::changes("note-departure", format!("{name}: note that it is leaving"))
-            }
-            Self::NoteDeparture { name, address: None } => {
-                Summary::changes("note-departure", format!("{name}: note that it has left"))
+            Self::NoteDeparture { name, address } => {
+                let state = if address.is_some() { "is leaving" } else { "has left" };
+                Summary::changes("note-departure", format!("{name}: note that it {state}"))
             }
             Self::AwaitOthers { except } => Summary::waits(
                 "await-others",

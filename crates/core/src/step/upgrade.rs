@@ -13,14 +13,11 @@ pub enum UpgradeStep {
 
 impl UpgradeStep {
     pub(super) fn summary(&self) -> Summary {
-        match self {
-            Self::Begin(_) => {
-                Summary::changes("begin-upgrade", "save the manifests, for a rollback")
-            }
-            Self::KeepEtcd(_) => Summary::changes("keep-etcd", "record that etcd is upgraded"),
-            Self::End => {
-                Summary::changes("end-upgrade", "record that the control plane is healthy")
-            }
-        }
+        let (kind, text) = match self {
+            Self::Begin(_) => ("begin-upgrade", "save the manifests, for a rollback"),
+            Self::KeepEtcd(_) => ("keep-etcd", "record that etcd is upgraded"),
+            Self::End => ("end-upgrade", "record that the control plane is healthy"),
+        };
+        Summary::changes(kind, text)
     }
 }

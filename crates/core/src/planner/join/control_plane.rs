@@ -23,7 +23,6 @@ use crate::planner::setup::static_pods::StaticPods;
 use crate::render::ControlPlaneNode;
 use crate::render::certs::{self, Authority, KubeconfigSpec};
 use crate::render::kubeconfig::Kubeconfig;
-use crate::state::{Intent, Origin};
 use crate::step::{FileStep, KubeletStep};
 use crate::{Problem, Refusal, Secret, problem};
 
@@ -75,10 +74,7 @@ pub(super) fn plan(
         ready = candidate.watch(plan, &ready, obstacles);
     }
     let pulled = ready.and(&setup.pull_images(plan));
-    let begun = plan.then(
-        &pulled,
-        setup.begin(Origin::Join, cluster.pins.first().cloned(), config.settings(), Intent::Join),
-    );
+    let begun = plan.then(&pulled, super::begin(config, setup, cluster));
     let keyed = keys(plan, &begun, setup, &pki, cluster, downloads)?;
     let keyed = pods.create_accounts(plan, &keyed);
     let started = setup.start_kubelet(plan, &begun, &keyed);
@@ -152,18 +148,14 @@ pub fn check_shared_files(
     on_disk: &Files,
     downloaded: &BTreeMap<PathBuf, Secret>,
 ) -> Result<(), Problem> {
-    let shared = certs::shared_files(cluster)
-        .into_iter()
-        .filter(|(name, path)| !name.ends_with("ca.key") && !path.as_os_str().is_empty());
-    let missing: Vec<_> = shared
-        .map(|(_, path)| path)
-        .filter(|path| !on_disk.has(path) && !downloaded.contains_key(path))
-        .collect();
+    let mut missing = certs::shared_files(cluster);
+    missing.retain(|(name, path)| !name.ends_with("ca.key") && !path.as_os_str().is_empty());
+    missing.retain(|(_, path)| !on_disk.has(path) && !downloaded.contains_key(path));
     if missing.is_empty() {
         return Ok(());
     }
     Err(problem!(NotFound, "this host lacks the keys that all control planes share")
-        .detail(list(missing.iter().map(|path| path.display())))
+        .detail(list(missing.iter().map(|(_, path)| path.display())))
         .next("copy them here, or on a control plane run: kubetide token create --print-join-command --control-plane"))
 }
 
@@ -182,11 +174,8 @@ fn download_tasks(
                     .next("move it away, or clean the host: kubetide reset"));
             }
             None => {
-                let mode = if path.extension().is_some_and(|ending| ending == "crt") {
-                    0o644
-                } else {
-                    0o600
-                };
+                let is_public = path.extension().is_some_and(|ending| ending == "crt");
+                let mode = if is_public { 0o644 } else { 0o600 };
                 let write =
                     FileStep::Write { path: path.clone(), mode, contents: contents.clone() };
                 tasks.push(Task::new(DOWNLOAD, write));
@@ -213,10 +202,7 @@ fn keys(
         )
         .next(format!("run the phase {DOWNLOAD} first")));
     }
-    let shared = plan.then(begun, downloads);
-    if is_downloading {
-        plan.replan();
-    }
+    let shared = plan.then_replan(begun, downloads);
     let mut done = shared.clone();
     for authority in certs::authorities(setup.cluster) {
         // Only its check is wanted: a joining host never makes a CA.

@@ -112,7 +112,7 @@ impl<'a> Candidate<'a> {
         for probed in &status.members {
             let verdict = self.judge(status, probed, &mut found);
             // Whoever holds the lock is changing the member list, so a refusal would be premature.
-            if !matches!(status.lock, LockState::Taken(_)) {
+            if !self.is_another_at_work() {
                 verdict?;
             }
         }
@@ -171,13 +171,15 @@ impl<'a> Candidate<'a> {
         let watched = suspect.map_or(Duration::ZERO, |suspect| suspect.watched);
         let silent_for =
             suspect.and_then(|suspect| suspect.node.as_ref()?.silent_for).unwrap_or(watched);
-        let refuse = |summary: String, hint: &str| {
-            let next = format!(
-                "on a control plane, run: kubetide remove {}{hint}",
-                quorum::removal_name(probed)
-            );
-            let code = if member.learner { Code::AbandonedLearner } else { Code::DeadVoter };
-            Err(Problem::new(code, summary).details(quorum::roster(status)).next(next))
+        let refuse = |trouble: &str, hint: &str| {
+            let (code, role) = match member.learner {
+                true => (Code::AbandonedLearner, "learner"),
+                false => (Code::DeadVoter, "member"),
+            };
+            let name = quorum::removal_name(probed);
+            Err(Problem::new(code, format!("the etcd {role} {} {trouble}", member.label()))
+                .details(quorum::roster(status))
+                .next(format!("on a control plane, run: kubetide remove {name}{hint}")))
         };
         // A voter that answers at all may be catching up after a reboot.
         let is_down = match probed.health {
@@ -186,44 +188,29 @@ impl<'a> Candidate<'a> {
             Health::Unreachable(_) => true,
         };
         let is_replaceable = *allowed && is_down;
-        let name = member.label();
         if member.learner {
             // It may be that of a kubeadm join, which takes no lock.
             if watched < *dead_for {
                 found.watch.push((member, watched, *dead_for - watched));
             } else if is_replaceable {
-                found
-                    .remove
-                    .push((member, format!("it has not answered for {} s", watched.as_secs())));
+                let evidence = format!("it has not answered for {} s", watched.as_secs());
+                found.remove.push((member, evidence));
             } else {
-                return refuse(
-                    format!(
-                        "the etcd learner {name} is not being promoted, and etcd allows one at a time"
-                    ),
-                    "",
-                );
+                return refuse("is not being promoted, and etcd allows one at a time", "");
             }
         } else if !is_replaceable {
-            return refuse(
-                format!("the etcd member {name} is down, and etcd accepts no new member meanwhile"),
-                if is_down {
-                    "; or join with --replace-dead"
-                } else {
-                    "; or wait for it to recover"
-                },
-            );
+            let hint = if is_down {
+                "; or join with --replace-dead"
+            } else {
+                "; or wait for it to recover"
+            };
+            return refuse("is down, and etcd accepts no new member meanwhile", hint);
         } else if silent_for >= *dead_for {
-            found.remove.push((
-                member,
-                format!("it is unreachable, and has been silent for {} s", silent_for.as_secs()),
-            ));
+            let evidence =
+                format!("it is unreachable, and has been silent for {} s", silent_for.as_secs());
+            found.remove.push((member, evidence));
         } else if watched > *dead_for + LEASE_SLACK {
-            return refuse(
-                format!(
-                    "the etcd member {name} is down, but its kubelet still reports, so it is not dead"
-                ),
-                "",
-            );
+            return refuse("is down, but its kubelet still reports, so it is not dead", "");
         } else {
             found.watch.push((member, watched, *dead_for - silent_for));
             found.remove.push((member, "unless it comes back".into()));
@@ -233,12 +220,7 @@ impl<'a> Candidate<'a> {
 
     /// Comes before the first change, and without the lock, since it may take minutes.
     pub fn watch(&self, plan: &mut Plan, after: &After, obstacles: &Obstacles) -> After {
-        let is_another_at_work = self
-            .facts
-            .status
-            .known()
-            .is_some_and(|status| matches!(status.lock, LockState::Taken(_)));
-        if obstacles.watch.is_empty() || is_another_at_work {
+        if obstacles.watch.is_empty() || self.is_another_at_work() {
             return after.clone();
         }
         let released = plan.then(after, self.unlock());
@@ -246,9 +228,7 @@ impl<'a> Candidate<'a> {
             let (id, name, limit) = (member.id, member.label(), SHORTEST_WATCH.max(*more));
             self.task(EtcdStep::Watch { id, name, watched: *watched, limit })
         });
-        let done = plan.then(&released, watches);
-        plan.replan();
-        done
+        plan.then_replan(&released, watches)
     }
 
     /// From the lock to the promotion. `write_manifest` is given the new member's initial cluster.
@@ -274,22 +254,20 @@ impl<'a> Candidate<'a> {
                 false => write_manifest(plan, &released, &self.initial_cluster(status)),
             };
         }
-        done = self.lock(plan, &done);
+        done = plan.then_replan(&done, self.lock());
         let tasks_before = plan.tasks().len();
         done = self.remove_members(plan, &done, obstacles);
         done = self.clear_own_member(plan, &done);
         if plan.tasks().len() > tasks_before {
             plan.replan();
         }
-        let peer_url = &self.peer_url;
-        done = plan.then(&done, [self.task(EtcdStep::AddLearner { peer_url: peer_url.clone() })]);
-        done = plan.then(
-            &done,
-            [Task::new(PHASE, FileStep::CreateDir { path: self.data_dir.to_owned(), mode: 0o700 })],
-        );
+        let (access, peer_url) = (&self.facts.access, self.peer_url.clone());
+        let add = access.step(EtcdStep::AddLearner { peer_url: peer_url.clone() });
+        let create = FileStep::CreateDir { path: self.data_dir.to_owned(), mode: 0o700 };
+        done = plan.in_sequence(&done, PHASE, [add, create.into()]);
         done = write_manifest(plan, &done, &self.initial_cluster(status))?;
-        done = plan.then(&done, [self.task(EtcdStep::Promote { peer_url: peer_url.clone() })]);
-        Ok(plan.then(&done, [self.task(EtcdStep::Unlock)]))
+        let last = [EtcdStep::Promote { peer_url }, EtcdStep::Unlock];
+        Ok(plan.in_sequence(&done, PHASE, last.map(|step| access.step(step))))
     }
 
     /// After a failure: removes the learner that this host added. A voter stays.
@@ -297,43 +275,31 @@ impl<'a> Candidate<'a> {
         let mut plan = Plan::default();
         let own = self.status().ok().and_then(|status| status.with_peer_url(&self.peer_url));
         if let Some(learner) = own.filter(|probed| probed.member.learner) {
-            let locked = plan.then(&After::START, self.lock_task());
-            let removed = plan.then(
-                &locked,
-                [Task::new(
-                    PHASE,
-                    self.facts.access.remove(&learner.member, Condition::StillLearner),
-                )],
-            );
+            let locked = plan.then(&After::START, self.lock());
+            let remove = self.facts.access.remove(&learner.member, Condition::StillLearner);
+            let removed = plan.then(&locked, [Task::new(PHASE, remove)]);
             self.clear_own_member(&mut plan, &removed);
         }
         plan
     }
 
     fn remove_members(&self, plan: &mut Plan, after: &After, obstacles: &Obstacles) -> After {
+        let MembershipFacts { api, access, suspects, .. } = self.facts;
         let has_voters = obstacles.remove.iter().any(|(member, _)| !member.learner);
         let mut done = plan.then(after, has_voters.then(|| self.task(EtcdStep::SaveSnapshot)));
         for (member, evidence) in &obstacles.remove {
-            let node =
-                self.facts.suspects.get(&member.id).and_then(|suspect| suspect.node.as_ref());
+            let node = suspects.get(&member.id).and_then(|suspect| suspect.node.as_ref());
             let endpoint = self.remove_endpoint(Some(member), node).filter(|_| !member.learner);
             // A Node of this host's own name is taken over.
             let node = node.filter(|node| !member.learner && node.name != *self.name);
             if let Some(node) = node.filter(|node| node.pinned_work.is_empty()) {
-                done = plan.then(
-                    &done,
-                    [Task::new(
-                        PHASE,
-                        self.facts.api.on_node(&node.name, NodeStep::NoteMember(member.id)),
-                    )],
-                );
+                let note = api.on_node(&node.name, NodeStep::NoteMember(member.id));
+                done = plan.then(&done, [Task::new(PHASE, note)]);
             }
             let only_if =
                 if member.learner { Condition::StillLearner } else { Condition::StillDown };
-            done = plan.then(
-                &done,
-                [Task::new(PHASE, self.facts.access.remove(member, only_if)).because(evidence)],
-            );
+            let remove = access.remove(member, only_if);
+            done = plan.then(&done, [Task::new(PHASE, remove).because(evidence)]);
             done = plan.then(&done, endpoint);
             if let Some(node) = node {
                 done = self.delete_node(plan, &done, node);
@@ -384,26 +350,17 @@ impl<'a> Candidate<'a> {
             dir: self.data_dir.to_owned(),
             entries: vec!["member".into()],
         };
-        let mut done = plan.then(after, [Task::new(PHASE, KubeletStep::Stop)]);
-        done = plan.then(
-            &done,
-            [Task::new(PHASE, FileStep::Discard { path: Component::Etcd.manifest_path() })],
-        );
+        let discard = FileStep::Discard { path: Component::Etcd.manifest_path() };
+        let mut done = plan.in_sequence(after, PHASE, [KubeletStep::Stop.into(), discard.into()]);
         done = plan.then(&done, (!facts.local_pods.is_empty()).then(|| Task::new(PHASE, remove)));
-        plan.then(
-            &done,
-            [Task::new(PHASE, data)
-                .because("etcd's quorum confirmed that this host is not a voter")],
-        )
+        let evidence = "etcd's quorum confirmed that this host is not a voter";
+        plan.then(&done, [Task::new(PHASE, data).because(evidence)])
     }
 
     /// As etcd wants it: every member, the unnamed ones under their ID.
     fn initial_cluster(&self, status: &MemberStatus) -> Vec<(String, String)> {
-        let others = status
-            .members
-            .iter()
-            .map(|probed| &probed.member)
-            .filter(|member| !member.peer_urls.contains(&self.peer_url));
+        let members = status.members.iter().map(|probed| &probed.member);
+        let others = members.filter(|member| !member.peer_urls.contains(&self.peer_url));
         let entries = others.flat_map(|member| {
             let name =
                 if member.name.is_empty() { member.id.to_string() } else { member.name.clone() };
@@ -412,14 +369,7 @@ impl<'a> Candidate<'a> {
         entries.chain([(self.name.to_string(), self.peer_url.to_string())]).collect()
     }
 
-    fn lock(&self, plan: &mut Plan, after: &After) -> After {
-        let Some(task) = self.lock_task() else { return after.clone() };
-        let locked = plan.then(after, [task]);
-        plan.replan();
-        locked
-    }
-
-    fn lock_task(&self) -> Option<Task> {
+    fn lock(&self) -> Option<Task> {
         let lock = self.facts.access.lock(self.name.as_str(), format!("join at {}", self.peer_url));
         (!self.holds_lock()).then(|| Task::new(PHASE, lock))
     }
@@ -430,6 +380,10 @@ impl<'a> Candidate<'a> {
 
     fn holds_lock(&self) -> bool {
         self.facts.status.known().is_some_and(|status| status.lock == LockState::Ours)
+    }
+
+    fn is_another_at_work(&self) -> bool {
+        self.facts.status.known().is_some_and(|status| matches!(status.lock, LockState::Taken(_)))
     }
 
     fn task(&self, step: EtcdStep) -> Task {

@@ -98,12 +98,8 @@ pub fn phases_beside(phase: Phase, config: &JoinConfig) -> Vec<String> {
 
 /// `None` if this host gets no agent.
 pub fn agent_settings(config: &JoinConfig, shared: &AgentConfig) -> Option<Settings> {
-    agent::settings(
-        &config.node.name,
-        config.control_plane.as_ref()?.api,
-        shared,
-        &config.skip_phases,
-    )
+    let api = config.control_plane.as_ref()?.api;
+    agent::settings(&config.node.name, api, shared, &config.skip_phases)
 }
 
 /// The refusals that need no cluster. They come first, since discovery may wait for minutes.
@@ -131,7 +127,11 @@ pub fn plan(join: &Join, facts: &JoinFacts) -> Result<Plan, Refusal> {
     plan.warnings.extend(cluster.warnings.clone());
     let kubelet = own_kubelet(config, host, &cluster.kubelet, &mut plan.warnings)?;
     if runs_preflight(config, host) {
-        plan.warnings.extend(check_fit(join, facts, &cluster.config, &kubelet)?);
+        check_name_is_free(join, facts)?;
+        if config.control_plane.is_some() {
+            check_has_endpoint(&cluster.config)?;
+        }
+        plan.warnings.extend(check_host_fits(config, host, &cluster.config, &kubelet)?);
     }
     let api = config.control_plane.as_ref().map(|plane| plane.api);
     let pinned = api.map(|api| {
@@ -188,15 +188,18 @@ pub fn ca_file(config: &JoinConfig, cluster: &ClusterConfig) -> PathBuf {
 }
 
 fn worker(plan: &mut Plan, config: &JoinConfig, setup: &Setup, cluster: &Discovered) {
-    let pin = cluster.pins.first().cloned();
     let pulled = setup.pull_images(plan);
-    let begun = plan.then(&pulled, setup.begin(Origin::Join, pin, config.settings(), Intent::Join));
+    let begun = plan.then(&pulled, begin(config, setup, cluster));
     let trusted = plan.then(&begun, write_ca(setup, cluster));
     let prepared = plan.then(&trusted, write_bootstrap_conf(setup, &cluster.bootstrap));
     let started = setup.start_kubelet(plan, &begun, &prepared);
     let running = setup.await_kubelet(plan, &started, BOOTSTRAP);
     let issued = await_bootstrap(plan, &running, setup);
     setup.register_node(plan, &issued, BOOTSTRAP, &ApiAccess::file(paths::KUBELET_CONF));
+}
+
+fn begin(config: &JoinConfig, setup: &Setup, cluster: &Discovered) -> Option<Task> {
+    setup.begin(Origin::Join, cluster.pins.first().cloned(), config.settings(), Intent::Join)
 }
 
 fn write_ca(setup: &Setup, cluster: &Discovered) -> Option<Task> {
@@ -209,11 +212,8 @@ fn write_bootstrap_conf(setup: &Setup, kubeconfig: &Secret) -> Option<Task> {
     if setup.facts.files.has(paths::KUBELET_CONF) {
         return None;
     }
-    let path = paths::BOOTSTRAP_KUBELET_CONF.into();
-    setup.write(
-        "kubelet-start",
-        RenderedFile { path, mode: 0o600, contents: kubeconfig.expose().into() },
-    )
+    let (path, contents) = (paths::BOOTSTRAP_KUBELET_CONF.into(), kubeconfig.expose().into());
+    setup.write("kubelet-start", RenderedFile { path, mode: 0o600, contents })
 }
 
 /// Waits for the kubelet to trade its token for a certificate, then takes the token off the disk.
@@ -243,19 +243,6 @@ fn check_same_cluster(facts: &JoinFacts) -> Result<(), Problem> {
         .detail(format!("its CA:       {}", own[0]))
         .detail(format!("asked to join {}", list(&facts.pins)))
         .next("to move it: kubetide reset, then join again"))
-}
-
-fn check_fit(
-    join: &Join,
-    facts: &JoinFacts,
-    cluster: &ClusterConfig,
-    kubelet: &ComponentConfig,
-) -> Result<Vec<String>, Refusal> {
-    check_name_is_free(join, facts)?;
-    if join.config.control_plane.is_some() {
-        check_has_endpoint(cluster)?;
-    }
-    check_host_fits(&join.config, &facts.setup, cluster, kubelet)
 }
 
 /// The refusals that need the cluster's configuration, but not the cluster.

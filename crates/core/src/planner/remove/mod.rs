@@ -181,23 +181,14 @@ fn drain(plan: &mut Plan, remove: &Remove, facts: &RemoveFacts) -> Result<After,
     else {
         return Ok(moved);
     };
-    plan.warnings.extend(drain::predict(
-        &remove.overrides,
-        &cluster.traces.pods,
-        &cluster.budgets,
-    )?);
+    let pods = &cluster.traces.pods;
+    plan.warnings.extend(drain::predict(&remove.overrides, pods, &cluster.budgets)?);
     let on_node = |step| Task::new(PHASE, cluster.api.on_node(&node.name, step));
     let handed_over = plan.then(&moved, hand_over(facts));
+    // The list of pods is final only after the cordon.
     let cordoned =
-        plan.then(&handed_over, (!node.unschedulable).then(|| on_node(NodeStep::Cordon)));
-    if !node.unschedulable {
-        // The list of pods is final only now.
-        plan.replan();
-    }
-    let drained = plan.then(
-        &cordoned,
-        drain::eviction(&remove.overrides, node, &cluster.traces.pods).map(on_node),
-    );
+        plan.then_replan(&handed_over, (!node.unschedulable).then(|| on_node(NodeStep::Cordon)));
+    let drained = plan.then(&cordoned, drain::eviction(&remove.overrides, node, pods).map(on_node));
     plan.replan();
     Ok(drained)
 }
@@ -213,31 +204,24 @@ fn hand_over(facts: &RemoveFacts) -> Option<Task> {
 fn remove_member(plan: &mut Plan, after: &After, remove: &Remove, facts: &RemoveFacts) -> After {
     let Some((access, status, probed)) = facts.member() else { return after.clone() };
     let Probed { member, health } = probed;
-    let mut done = after.clone();
-    if status.lock != LockState::Ours {
-        done = plan.then(
-            &done,
-            [Task::new(PHASE, access.lock(&facts.hostname, format!("remove {}", member.label())))],
-        );
-        plan.replan();
-    }
+    let lock = Task::new(PHASE, access.lock(&facts.hostname, format!("remove {}", member.label())));
+    let locked = plan.then_replan(after, (status.lock != LockState::Ours).then_some(lock));
     let is_down = *health != Health::Healthy;
-    let snapshot = Task::new(PHASE, access.step(EtcdStep::SaveSnapshot));
-    done = plan.then(&done, (is_down && !member.learner).then_some(snapshot));
-    if let Some((cluster, node)) = facts
-        .node()
-        .filter(|(_, node)| !remove.keep_node && !node.annotations.contains_key(MEMBER_ANNOTATION))
+    let mut steps = Vec::new();
+    if is_down && !member.learner {
+        steps.push(access.step(EtcdStep::SaveSnapshot));
+    }
+    if let Some((cluster, node)) = facts.node()
+        && !remove.keep_node
+        && !node.annotations.contains_key(MEMBER_ANNOTATION)
     {
-        done = plan.then(
-            &done,
-            [Task::new(PHASE, cluster.api.on_node(&node.name, NodeStep::NoteMember(member.id)))],
-        );
+        steps.push(cluster.api.on_node(&node.name, NodeStep::NoteMember(member.id)));
     }
     // A node that was taken for dead was not drained.
     let only_if =
         if is_down && !facts.is_live() { Condition::StillDown } else { Condition::Always };
-    done = plan.then(&done, [Task::new(PHASE, access.remove(member, only_if))]);
-    plan.then(&done, [Task::new(PHASE, access.step(EtcdStep::Unlock))])
+    steps.extend([access.remove(member, only_if), access.step(EtcdStep::Unlock)]);
+    plan.in_sequence(&locked, PHASE, steps)
 }
 
 /// Without its member, an API server can no longer renew its lease. One that uses an external etcd
@@ -273,9 +257,8 @@ pub(super) fn forget_node(
     exists: bool,
     traces: &Traces,
 ) -> After {
-    steps_to_forget(exists, traces).into_iter().fold(after.clone(), |done, step| {
-        plan.then(&done, [Task::new(PHASE, api.on_node(name, step))])
-    })
+    let steps = steps_to_forget(exists, traces).into_iter().map(|step| api.on_node(name, step));
+    plan.in_sequence(after, PHASE, steps)
 }
 
 /// The Node goes before its pods and Lease, which a DaemonSet or a kubelet would otherwise recreate.

@@ -71,26 +71,19 @@ pub fn resolve(word: &str, nodes: &[Node], members: &[Member]) -> Result<Target,
         node: Some(node),
         member: members.iter().find(|member| is_same_machine(node, member)),
     });
-    let loose: Vec<_> = members
-        .iter()
-        .filter(|member| !nodes.iter().any(|node| is_same_machine(node, member)))
-        .collect();
-    let machines =
-        with_node.chain(loose.iter().map(|member| Machine { node: None, member: Some(member) }));
+    let loose =
+        members.iter().filter(|member| !nodes.iter().any(|node| is_same_machine(node, member)));
+    let alone = |member| Machine { node: None, member: Some(member) };
+    let machines = with_node.chain(loose.clone().map(alone));
     let mut named: Vec<_> =
         machines.filter(|machine| !word.is_empty() && machine.is_named_by(word)).collect();
 
     // Removing such a Node alone could leave its member behind under another name.
     if let [Machine { node: Some(node), member: None }] = named[..] {
-        let shares_address = |member: &&&Member| {
+        let shares_address = |member: &&Member| {
             member.address().is_some_and(|address| node.addresses.contains(&address))
         };
-        named.extend(
-            loose
-                .iter()
-                .filter(shares_address)
-                .map(|member| Machine { node: None, member: Some(member) }),
-        );
+        named.extend(loose.filter(shares_address).map(alone));
     }
     let unclaimed =
         |name: &str| name.parse().ok().filter(|name| !nodes.iter().any(|node| node.name == *name));

@@ -4,7 +4,7 @@ use super::{CLEAN, LEAVE, Reset, ResetFacts};
 use crate::base::words::list;
 use crate::etcd::guard::Condition;
 use crate::etcd::{
-    EtcdAccess, LocalMember, LockHolder, LockState, Member, MemberId, MemberStatus, Permit,
+    EtcdAccess, Identity, LocalMember, LockHolder, LockState, Member, MemberStatus, Permit,
     TwoVoters, quorum,
 };
 use crate::facts::Tier;
@@ -30,6 +30,14 @@ pub struct DepartureFacts {
 impl DepartureFacts {
     pub fn access(&self, stacked: &StackedEtcd) -> EtcdAccess {
         stacked.access(self.on_disk.as_ref(), self.status.known())
+    }
+
+    pub(super) fn has_quorum(&self) -> bool {
+        self.status.known().is_some_and(|status| status.confirmed)
+    }
+
+    fn identity(&self) -> Option<Identity> {
+        self.on_disk.as_ref()?.identity
     }
 }
 
@@ -91,22 +99,19 @@ pub(super) fn decide(reset: &Reset, facts: &ResetFacts) -> Result<Departure, Pro
     if let Some(fate) = is_settled(facts) {
         return Ok(Departure::Settled { access, fate });
     }
-    let verdict = judge(stacked, &facts.etcd).and_then(|verdict| match verdict {
-        Verdict::Leave(member) if reset.config.only_cleans => {
-            Err(problem!(Conflict, "{} is still a member of etcd", member.label())
-                .next("first run: kubetide reset phase remove-etcd-member"))
+    let problem = match judge(stacked, &facts.etcd) {
+        Ok(Verdict::Leave(member)) if reset.config.only_cleans => {
+            problem!(Conflict, "{} is still a member of etcd", member.label())
+                .next("first run: kubetide reset phase remove-etcd-member")
         }
-        other => Ok(other),
-    });
-    match verdict {
-        Ok(Verdict::Leave(member)) => Ok(Departure::Leave { access, member }),
-        Ok(Verdict::Settled(fate)) => Ok(Departure::Settled { access, fate }),
-        Err(_) if reset.abandon_etcd => Ok(Departure::Settled {
-            access,
-            fate: MemberOutcome::Abandoned(own_name(stacked, facts)),
-        }),
-        Err(problem) => Err(with_overrides(problem)),
+        Ok(Verdict::Leave(member)) => return Ok(Departure::Leave { access, member }),
+        Ok(Verdict::Settled(fate)) => return Ok(Departure::Settled { access, fate }),
+        Err(problem) => problem,
+    };
+    if !reset.abandon_etcd {
+        return Err(with_overrides(problem));
     }
+    Ok(Departure::Settled { access, fate: MemberOutcome::Abandoned(own_name(stacked, facts)) })
 }
 
 /// A member that is stopped for good still counts against the quorum.
@@ -141,7 +146,7 @@ enum Verdict {
 }
 
 fn judge(stacked: &StackedEtcd, facts: &DepartureFacts) -> Result<Verdict, Problem> {
-    let identity = facts.on_disk.as_ref().and_then(|disk| disk.identity);
+    let identity = facts.identity();
     let is_own = |member: &Member| match identity {
         Some(identity) => member.id == identity.member,
         None => member.peer_urls.iter().any(|url| stacked.peer_urls.contains(url)),
@@ -197,7 +202,7 @@ fn judge_alone(
             others.map(ToString::to_string).collect()
         }
     };
-    let never_started = facts.on_disk.as_ref().is_none_or(|disk| disk.identity.is_none());
+    let never_started = facts.identity().is_none();
     if peers.is_empty() && (stored.is_some() || never_started) {
         return Ok(Verdict::Settled(MemberOutcome::Last));
     }
@@ -212,10 +217,9 @@ fn judge_alone(
 }
 
 fn own_name(stacked: &StackedEtcd, facts: &ResetFacts) -> String {
-    let id: Option<MemberId> =
-        facts.etcd.on_disk.as_ref().and_then(|disk| Some(disk.identity?.member));
+    let id = facts.etcd.identity().map(|own| own.member.to_string());
     let address = stacked.address().map(|address| address.to_string());
-    id.map(|id| id.to_string()).or(address).unwrap_or_else(|| facts.hostname.clone())
+    id.or(address).unwrap_or_else(|| facts.hostname.clone())
 }
 
 impl Departure {
@@ -227,31 +231,26 @@ impl Departure {
     }
 
     /// Takes the lock if the member is to leave, and releases it if not.
-    pub fn lock(&self, plan: &mut Plan, after: &After, facts: &ResetFacts) -> After {
+    pub fn lock(&self, facts: &ResetFacts) -> Option<Task> {
         let is_ours =
             facts.etcd.status.known().is_some_and(|status| status.lock == LockState::Ours);
-        let has_quorum = facts.etcd.status.known().is_some_and(|status| status.confirmed);
-        if let Self::Skipped(Some(permit)) = self
-            && let Some((access, holder)) = permit.etcd().filter(|_| !is_ours)
-        {
-            let done = plan
-                .then(after, [Task::new(CLEAN, access.lock(&holder.host, holder.doing.clone()))]);
-            plan.replan();
-            return done;
-        }
-        let step = match self {
-            Self::Leave { access, .. } if !is_ours => access.lock(&facts.hostname, "reset".into()),
+        let lock =
+            |access: &EtcdAccess| Task::new(LEAVE, access.lock(&facts.hostname, "reset".into()));
+        match self {
+            Self::Skipped(Some(permit)) if !is_ours => {
+                let (access, holder) = permit.etcd()?;
+                Some(Task::new(CLEAN, access.lock(&holder.host, holder.doing.clone())))
+            }
+            Self::Leave { access, .. } if !is_ours => Some(lock(access)),
             // Until the run ends, so that no host joins a member that is about to stop.
-            Self::Settled { access, fate: MemberOutcome::Last } if has_quorum => match is_ours {
-                true => return after.clone(),
-                false => access.lock(&facts.hostname, "reset".into()),
-            },
-            Self::Settled { access, .. } if is_ours => access.step(EtcdStep::Unlock),
-            _ => return after.clone(),
-        };
-        let done = plan.then(after, [Task::new(LEAVE, step)]);
-        plan.replan();
-        done
+            Self::Settled { access, fate: MemberOutcome::Last } if facts.etcd.has_quorum() => {
+                (!is_ours).then(|| lock(access))
+            }
+            Self::Settled { access, .. } if is_ours => {
+                Some(Task::new(LEAVE, access.step(EtcdStep::Unlock)))
+            }
+            _ => None,
+        }
     }
 
     pub fn hand_over(&self, facts: &ResetFacts) -> Option<Task> {

@@ -20,15 +20,15 @@ impl Evidence {
             ..Self::default()
         });
         let ids = |kubelets: bool| {
-            let all = facts.sandboxes.known().into_iter().flatten();
-            all.filter(|pod| pod.is_kubelets() == kubelets).map(|pod| pod.id.0.clone()).collect()
+            let pods = facts.listed().filter(|pod| pod.is_kubelets() == kubelets);
+            pods.map(|pod| pod.id.0.clone()).collect()
         };
         // Without the runtime's list, another CRI client's sandbox would pass for a pod long gone.
         if facts.sandboxes.why_unknown().is_none() {
             let sandboxes = Sandboxes { kubelet: ids(true), foreign: ids(false) };
             evidence.network.merge(network::Evidence::gather(&facts.network, &sandboxes));
         }
-        let pods = facts.sandboxes.known().into_iter().flatten().filter(|pod| pod.is_kubelets());
+        let pods = facts.listed().filter(|pod| pod.is_kubelets());
         evidence.pod_uids.extend(pods.filter_map(Sandbox::uid).cloned());
         evidence.network.note_pod_subnets(&facts.layout.pod_subnets);
         evidence.network.note_pod_subnets(&facts.pod_subnets);
@@ -47,8 +47,7 @@ impl Evidence {
 
     pub(super) fn journal(&self, facts: &ResetFacts) -> Journal {
         let intent = Intent::Reset(Box::new(self.clone()));
-        let Some(saved) =
-            facts.stored.journal.clone().filter(|_| Self::saved(&facts.stored).is_some())
+        let Some(saved @ Journal { intent: Intent::Reset(_), .. }) = facts.stored.journal.clone()
         else {
             return Journal::new(facts.now, intent);
         };
@@ -70,9 +69,7 @@ impl ResetFacts {
                 && pod.labels.get("k8s-app").is_some_and(|app| app == "kube-proxy")
         };
         let proxies = self.pods(Tier::HostNetwork).into_iter().filter(is_proxy);
-        let uids = Vec::from_iter(
-            proxies.filter_map(|mut pod| pod.labels.remove("io.kubernetes.pod.uid")),
-        );
+        let uids = Vec::from_iter(proxies.filter_map(|pod| pod.uid().cloned()));
         let pods = self.kubelet_roots.iter().map(|root| root.join("pods"));
         pods.flat_map(|pods| uids.iter().map(move |uid| pods.join(uid).join(FILE))).collect()
     }

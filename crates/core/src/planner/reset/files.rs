@@ -54,6 +54,7 @@ const NOT_KUBELETS: [&str; 6] =
 const UNREPORTED: [&str; 2] = ["lost+found", ".kubelet-keep"];
 
 const POD_LOGS: &str = "/var/log/pods";
+const WRITTEN: &str = "init and join write these names";
 const SET_ASIDE_KIND: &str = "cluster";
 /// Each has one name whether it is deleted or set aside, so that a member that finds itself the
 /// last one needs no second consent.
@@ -85,57 +86,45 @@ fn is_of_recovery(copy: &Path) -> bool {
     [Recovery::RECOVER, Recovery::RESTORE].iter().any(|it| copy.to_string_lossy().starts_with(it))
 }
 
-pub(super) fn clean(
-    plan: &mut Plan,
-    steps: &Steps,
-    departure: &Departure,
-    podless: &After,
-    rest: &After,
-) {
-    let sorter = Sorter { steps, departure };
-    // Without its manifest, a kubelet that comes back cannot start etcd on an empty directory.
-    let manifests = sorter.manifests(plan);
-    let disarmed = plan.then(podless, manifests);
-    let data = sorter.etcd_data(plan);
-    let mut done = plan.then(&disarmed, data.into_iter().chain(sorter.snapshot())).and(rest);
-    for root in &steps.facts.kubelet_roots {
-        done = done.and(&sorter.kubelet_root(plan, podless, root));
+impl Steps<'_> {
+    pub(super) fn clean_files(&self, plan: &mut Plan, podless: &After, rest: &After) {
+        // Without its manifest, a kubelet that comes back cannot start etcd on an empty directory.
+        let manifests = self.manifests(plan);
+        let disarmed = plan.then(podless, manifests);
+        let data = self.etcd_data(plan);
+        let mut done = plan.then(&disarmed, data.into_iter().chain(self.snapshot())).and(rest);
+        for root in &self.facts.kubelet_roots {
+            done = done.and(&self.kubelet_root(plan, podless, root));
+        }
+        let scratch = self.scratch(plan);
+        done = done.and(&plan.then(podless, scratch));
+        // Last, since a run that was killed needs them to finish.
+        let credentials = self.credentials(plan);
+        let wiped = plan.then(&done, credentials);
+        let superseded = self.superseded_copies(plan);
+        plan.then(&wiped, superseded.into_iter().chain(self.empty_dirs()));
+        if !self.facts.entries(POD_LOGS).is_empty() {
+            let why = "logs may explain an outage; the next kubelet clears them";
+            plan.kept.push(Kept::new(POD_LOGS, why));
+        }
     }
-    let scratch = sorter.scratch(plan);
-    done = done.and(&plan.then(podless, scratch));
-    // Last, since a run that was killed needs them to finish.
-    let credentials = sorter.credentials(plan);
-    let wiped = plan.then(&done, credentials);
-    let superseded = sorter.superseded_copies(plan);
-    plan.then(&wiped, superseded.into_iter().chain(sorter.empty_dirs()));
-    if !steps.facts.entries(POD_LOGS).is_empty() {
-        plan.kept
-            .push(Kept::new(POD_LOGS, "logs may explain an outage; the next kubelet clears them"));
+
+    pub(super) fn unmount(&self, root: &Path, paths: Vec<PathBuf>) -> Option<Task> {
+        let is_below = |point: &&PathBuf| paths.iter().any(|path| point.starts_with(path));
+        let mounts = self.facts.mount_points.iter().filter(is_below).count();
+        let flags = self.reset.config.unmount_flags.clone();
+        (mounts > 0).then(|| {
+            Task::new(CLEAN, FileStep::Unmount { root: root.to_owned(), paths, mounts, flags })
+        })
     }
-}
 
-pub(super) fn unmount(steps: &Steps, root: &Path, paths: Vec<PathBuf>) -> Option<Task> {
-    let is_below = |point: &&PathBuf| paths.iter().any(|path| point.starts_with(path));
-    let mounts = steps.facts.mount_points.iter().filter(is_below).count();
-    let flags = steps.reset.config.unmount_flags.clone();
-    (mounts > 0).then(|| {
-        Task::new(CLEAN, FileStep::Unmount { root: root.to_owned(), paths, mounts, flags })
-    })
-}
-
-struct Sorter<'a> {
-    steps: &'a Steps<'a>,
-    departure: &'a Departure,
-}
-
-impl Sorter<'_> {
     /// A directory's entries: those that `is_ours` accepts, with their temporary files, and the rest.
     fn split(
         &self,
         dir: impl AsRef<Path>,
         is_ours: impl Fn(&str) -> bool,
     ) -> (Vec<PathBuf>, Vec<PathBuf>) {
-        self.steps.facts.entries(dir).iter().cloned().partition(|name| {
+        self.facts.entries(dir).iter().cloned().partition(|name| {
             let name = name.to_string_lossy();
             let draft_of =
                 name.strip_prefix('.').and_then(|name| name.strip_suffix(".kubetide-draft"));
@@ -145,7 +134,7 @@ impl Sorter<'_> {
 
     fn manifests(&self, plan: &mut Plan) -> Option<Task> {
         let dir = Path::new(paths::MANIFESTS_DIR);
-        let standalone = self.steps.facts.layout.etcd == LocalEtcd::Standalone;
+        let standalone = self.facts.layout.etcd == LocalEtcd::Standalone;
         let (ours, others) = self.split(dir, |name| {
             let mut own =
                 Component::ALL.into_iter().filter(|c| !(standalone && *c == Component::Etcd));
@@ -156,11 +145,11 @@ impl Sorter<'_> {
             let why = "it is not part of this host's control plane; the next kubelet will run it as a static pod";
             plan.kept.push(Kept::in_doubt(dir.join(name).display(), why));
         }
-        delete("the control plane's manifests", dir, ours, "init and join write these names")
+        delete("the control plane's manifests", dir, ours, WRITTEN)
     }
 
     fn etcd_data(&self, plan: &mut Plan) -> Option<Task> {
-        let facts = self.steps.facts;
+        let facts = self.facts;
         let own = facts.layout.stacked_etcd().and_then(|etcd| etcd.data_dir.as_deref());
         if let (Some(dir), Departure::Skipped(_)) = (own, self.departure) {
             plan.kept.push(Kept::new(dir.display(), "the phase remove-etcd-member is skipped"));
@@ -198,16 +187,12 @@ impl Sorter<'_> {
         directory: &str,
     ) -> Option<Task> {
         let why_kept = match self.departure {
-            _ if self.steps.reset.destroy_cluster => {
+            _ if self.reset.destroy_cluster => {
                 return delete(what, dir, entries, "--destroy-cluster was given");
             }
             Departure::Settled { fate: MemberOutcome::Left, .. } => {
-                return delete(
-                    what,
-                    dir,
-                    entries,
-                    "etcd's quorum confirmed that this host has left",
-                );
+                let why = "etcd's quorum confirmed that this host has left";
+                return delete(what, dir, entries, why);
             }
             Departure::Leave { .. } => {
                 let why = "the other members hold it; should they leave first, it is set aside in place of any older copy";
@@ -225,12 +210,12 @@ impl Sorter<'_> {
     }
 
     fn aside(&self) -> PathBuf {
-        state::set_aside_dir(SET_ASIDE_KIND, self.steps.journal.started)
+        state::set_aside_dir(SET_ASIDE_KIND, self.journal.started)
     }
 
     /// Only the newest copy is kept, but keys alone never displace a copy that has data.
     fn superseded_copies(&self, plan: &mut Plan) -> Option<Task> {
-        let facts = self.steps.facts;
+        let facts = self.facts;
         let (dir, newest) = (Path::new(SET_ASIDE_DIR), self.aside());
         let has = |copy: &Path, part: &str| {
             let is_planned = |task: &Task| matches!(&task.step, Step::File(FileStep::SetAside { to, .. }) if *to == copy.join(part));
@@ -259,7 +244,7 @@ impl Sorter<'_> {
     fn kubelet_root(&self, plan: &mut Plan, after: &After, root: &Path) -> After {
         let is_dedicated =
             root.file_name().is_some_and(|name| name.to_string_lossy().contains("kubelet"));
-        let is_home = self.steps.facts.kubelet_home.as_deref() == Some(root);
+        let is_home = self.facts.kubelet_home.as_deref() == Some(root);
         let (ours, others) = self.split(root, |name| {
             if is_dedicated {
                 !NOT_KUBELETS.contains(&name) && !UNREPORTED.contains(&name)
@@ -271,7 +256,7 @@ impl Sorter<'_> {
             plan.kept.push(Kept::new(root.join(name).display(), "the kubelet did not make it"));
         }
         let paths = ours.iter().map(|name| root.join(name)).collect();
-        let unmounted = plan.then(after, unmount(self.steps, root, paths));
+        let unmounted = plan.then(after, self.unmount(root, paths));
         let evidence = if is_dedicated {
             "it is the kubelet's directory"
         } else {
@@ -281,14 +266,10 @@ impl Sorter<'_> {
     }
 
     fn scratch(&self, plan: &mut Plan) -> Option<Task> {
-        let entries = self.steps.facts.entries(paths::TMP_DIR).to_vec();
-        if self.steps.reset.config.cleanup_tmp_dir {
-            return delete(
-                "kubeadm's backups",
-                Path::new(paths::TMP_DIR),
-                entries,
-                "--cleanup-tmp-dir was given",
-            );
+        let dir = Path::new(paths::TMP_DIR);
+        let entries = self.facts.entries(dir).to_vec();
+        if self.reset.config.cleanup_tmp_dir {
+            return delete("kubeadm's backups", dir, entries, "--cleanup-tmp-dir was given");
         }
         if !entries.is_empty() {
             let why = "kubeadm's upgrade backups, which may hold etcd's data; --cleanup-tmp-dir deletes them";
@@ -298,34 +279,21 @@ impl Sorter<'_> {
     }
 
     fn credentials(&self, plan: &mut Plan) -> Vec<Task> {
-        const WRITTEN: &str = "init and join write these names";
-        let layout = &self.steps.facts.layout;
-        let (kubeconfigs, _) = self.split(paths::KUBERNETES_DIR, |name| {
-            KUBECONFIGS.contains(&name.trim_end_matches(".csr"))
-        });
-        let mut tasks = Vec::from_iter(delete(
-            "the kubeconfigs",
-            Path::new(paths::KUBERNETES_DIR),
-            kubeconfigs,
-            WRITTEN,
-        ));
-        let recorded = self.steps.facts.stored.record.iter().map(|record| &record.ca_file);
+        let layout = &self.facts.layout;
+        let dir = Path::new(paths::KUBERNETES_DIR);
+        let (kubeconfigs, _) =
+            self.split(dir, |name| KUBECONFIGS.contains(&name.trim_end_matches(".csr")));
+        let mut tasks = Vec::from_iter(delete("the kubeconfigs", dir, kubeconfigs, WRITTEN));
+        let recorded = self.facts.stored.record.iter().map(|record| &record.ca_file);
         for ca_file in recorded.filter(|file| !file.ends_with("ca.crt")) {
             let why = "it was the join's caCertPath, and others may use it too";
             plan.kept.push(Kept::in_doubt(ca_file.display(), why));
         }
         if let Some(dir) = &layout.kubelet_cert_dir {
-            let is_kubelets = |name: &str| {
-                ["kubelet-client", "kubelet-server", "kubelet.crt", "kubelet.key"]
-                    .iter()
-                    .any(|start| name.starts_with(start))
-            };
-            tasks.extend(delete(
-                KUBELET_FILES,
-                dir,
-                self.split(dir, is_kubelets).0,
-                "it is the kubelet's --cert-dir",
-            ));
+            let starts = ["kubelet-client", "kubelet-server", "kubelet.crt", "kubelet.key"];
+            let (keys, _) =
+                self.split(dir, |name| starts.iter().any(|start| name.starts_with(start)));
+            tasks.extend(delete(KUBELET_FILES, dir, keys, "it is the kubelet's --cert-dir"));
         }
         for (index, dir) in layout.pki_dirs.iter().enumerate() {
             let directory =
@@ -333,12 +301,8 @@ impl Sorter<'_> {
             let keys = self.keys_in(plan, dir);
             // A worker has only the public CA, which every node and kubeconfig has too.
             if keys.iter().all(|name| name == "ca.crt") && layout.stacked_etcd().is_none() {
-                tasks.extend(delete(
-                    "the cluster's CA certificate",
-                    dir,
-                    keys,
-                    "it is public, and every node has it",
-                ));
+                let why = "it is public, and every node has it";
+                tasks.extend(delete("the cluster's CA certificate", dir, keys, why));
             } else {
                 tasks.extend(self.dispose(CLUSTER_PKI, dir, keys, &directory));
             }
@@ -348,7 +312,7 @@ impl Sorter<'_> {
 
     /// The cluster's keys and certificates in a PKI directory, as paths below it.
     fn keys_in(&self, plan: &mut Plan, dir: &Path) -> Vec<PathBuf> {
-        let stacked = self.steps.facts.layout.stacked_etcd().is_some();
+        let stacked = self.facts.layout.stacked_etcd().is_some();
         let is_one_of = |name: &str, bases: &[&str]| {
             name.rsplit_once('.').is_some_and(|(base, ending)| {
                 bases.contains(&base) && ["crt", "csr", "key", "pub"].contains(&ending)
@@ -363,18 +327,14 @@ impl Sorter<'_> {
         others.retain(|name| name != "etcd");
         others.extend(strays.into_iter().map(in_etcd));
         ours.extend(etcds.into_iter().map(in_etcd));
-        for name in others {
-            plan.kept.push(Kept::new(
-                dir.join(name).display(),
-                "nothing shows that init or join made it",
-            ));
-        }
+        let why = "nothing shows that init or join made it";
+        plan.kept.extend(others.iter().map(|name| Kept::new(dir.join(name).display(), why)));
         ours
     }
 
     /// The directories that the cluster's files leave empty, unless the host had them before.
     fn empty_dirs(&self) -> Option<Task> {
-        let facts = self.steps.facts;
+        let facts = self.facts;
         let record = facts.stored.record.as_ref();
         let stacked = facts.layout.stacked_etcd();
         let made_here =

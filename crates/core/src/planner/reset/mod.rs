@@ -14,14 +14,14 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 
 use self::departure::Departure;
-use super::setup::phase::{PREFLIGHT, Phase};
+use super::setup::phase::{PREFLIGHT, Phase, RECORD};
 use crate::base::words::{count, some_of};
 use crate::config::ResetConfig;
 use crate::facts::cgroups::{self, Cgroups};
 use crate::facts::{Accounts, Runtime, Sandbox, SandboxId, Tier, Unit};
 use crate::health::checks::is_ignored;
 use crate::kube::paths::{self, DEFAULT_CNI_CONFIG_DIR};
-use crate::kube::{ApiAccess, CriSocket, KUBELET_PORT};
+use crate::kube::{ApiAccess, KUBELET_PORT};
 use crate::network::{self, Inventory, Sandboxes};
 use crate::plan::{After, Plan, Task};
 use crate::render::rootless;
@@ -111,9 +111,13 @@ impl ResetFacts {
         !self.pods(Tier::ApiServer).is_empty()
     }
 
+    /// Empty if the runtime did not answer.
+    fn listed(&self) -> impl Iterator<Item = &Sandbox> {
+        self.sandboxes.known().into_iter().flatten()
+    }
+
     fn pods(&self, tier: Tier) -> Vec<Sandbox> {
-        let all = self.sandboxes.known().into_iter().flatten();
-        all.filter(|pod| pod.is_kubelets() && pod.tier() == tier).cloned().collect()
+        self.listed().filter(|pod| pod.is_kubelets() && pod.tier() == tier).cloned().collect()
     }
 
     fn kubelet_may_run(&self) -> bool {
@@ -147,9 +151,10 @@ pub(super) fn extend(
     check_kubelet(reset, facts)?;
     let departure = departure::decide(reset, facts)?;
     let evidence = Evidence::gather(facts, departure.fate());
-    let steps = Steps { reset, facts, journal: &evidence.journal(facts), evidence: &evidence };
+    let journal = evidence.journal(facts);
+    let steps = Steps { reset, facts, departure: &departure, journal, evidence };
 
-    let locked = departure.lock(plan, after, facts);
+    let locked = plan.then_replan(after, departure.lock(facts));
     let saved = plan.then(&locked, steps.save_evidence());
     // With no peer to hand it to, the address must last as long as the pods that may use it.
     let has_peers = matches!(departure, Departure::Leave { .. }) && facts.sole_address.is_none();
@@ -161,7 +166,7 @@ pub(super) fn extend(
     let closed = plan.then(&emptied, steps.remove_pods(Tier::ApiServer));
     let unbound = plan.then(&closed, steps.remove_agent().filter(|_| !has_peers));
     let left = departure.leave(plan, &unbound);
-    let unlisted = plan.then(&left, steps.remove_endpoint(&departure));
+    let unlisted = plan.then(&left, steps.remove_endpoint());
     let stopped = plan.then(&unlisted, steps.remove_pods(Tier::Etcd));
     let podless = steps.abandon_stuck_pods(plan, &stopped);
     let cleaned = steps.clean_network(plan, &podless);
@@ -169,10 +174,10 @@ pub(super) fn extend(
     steps.delete_cgroups(plan, &podless);
     let cleaned = plan.then(&cleaned, steps.delete_accounts());
     let signed_off = before_wipe(plan, &cleaned);
-    files::clean(plan, &steps, &departure, &podless, &signed_off);
+    steps.clean_files(plan, &podless, &signed_off);
 
     steps.close(plan);
-    steps.report(plan, &departure);
+    steps.report(plan);
     Ok(())
 }
 
@@ -193,18 +198,15 @@ fn check_kubelet(reset: &Reset, facts: &ResetFacts) -> Result<(), Problem> {
 struct Steps<'a> {
     reset: &'a Reset,
     facts: &'a ResetFacts,
-    journal: &'a Journal,
-    evidence: &'a Evidence,
+    departure: &'a Departure,
+    journal: Journal,
+    evidence: Evidence,
 }
 
 impl Steps<'_> {
-    fn socket(&self) -> CriSocket {
-        self.facts.layout.cri_socket.clone().unwrap_or_else(CriSocket::containerd)
-    }
-
     fn save_evidence(&self) -> Option<Task> {
-        (self.reset.keeps_journal() && self.facts.stored.journal.as_ref() != Some(self.journal))
-            .then(|| Task::new("record", StateStep::WriteJournal(Box::new(self.journal.clone()))))
+        (self.reset.keeps_journal() && self.facts.stored.journal.as_ref() != Some(&self.journal))
+            .then(|| Task::new(RECORD, StateStep::WriteJournal(Box::new(self.journal.clone()))))
     }
 
     fn remove_agent(&self) -> Option<Task> {
@@ -227,28 +229,21 @@ impl Steps<'_> {
     /// The list of pods is final only once the kubelet has stopped, and the runtime has answered and
     /// finished what the kubelet last asked of it.
     fn stop_kubelet(&self, plan: &mut Plan, after: &After) -> After {
-        let mut quiet = after.clone();
-        if self.facts.kubelet_may_run() {
-            let more =
-                "the files, interfaces and rules that it and its pods make until then go too";
-            quiet = plan.then(&quiet, [Task::new(CLEAN, KubeletStep::Stop).because(more)]);
-            plan.replan();
-        }
-        if self.facts.sandboxes.why_unknown().is_some() {
-            let wait = PodStep::AwaitRuntime { socket: self.socket() };
-            quiet = plan.then(&quiet, [Task::new(CLEAN, wait)]);
-            plan.replan();
-        }
-        let mut sandboxes = self.facts.begun_sandboxes.clone();
-        let listed = self.facts.sandboxes.known().into_iter().flatten();
-        sandboxes.retain(|id| listed.clone().all(|pod| pod.id != *id));
-        if !sandboxes.is_empty() && self.facts.has_had_pods() {
-            let dir = self.facts.runtime.known().and_then(|runtime| runtime.sandbox_dir.clone());
-            let wait = PodStep::AwaitUnlisted { socket: self.socket(), sandboxes, dir };
-            quiet = plan.then(&quiet, [Task::new(CLEAN, wait)]);
-            plan.replan();
-        }
-        quiet
+        let (facts, socket) = (self.facts, self.facts.layout.socket());
+        let more = "the files, interfaces and rules that it and its pods make until then go too";
+        let stop = Task::new(CLEAN, KubeletStep::Stop).because(more);
+        let stopped = plan.then_replan(after, facts.kubelet_may_run().then_some(stop));
+
+        let wait = Task::new(CLEAN, PodStep::AwaitRuntime { socket: socket.clone() });
+        let is_silent = facts.sandboxes.why_unknown().is_some();
+        let answered = plan.then_replan(&stopped, is_silent.then_some(wait));
+
+        let mut sandboxes = facts.begun_sandboxes.clone();
+        sandboxes.retain(|id| facts.listed().all(|pod| pod.id != *id));
+        let is_starting = !sandboxes.is_empty() && facts.has_had_pods();
+        let dir = facts.runtime.known().and_then(|runtime| runtime.sandbox_dir.clone());
+        let wait = Task::new(CLEAN, PodStep::AwaitUnlisted { socket, sandboxes, dir });
+        plan.then_replan(&answered, is_starting.then_some(wait))
     }
 
     fn remove_networked_pods(&self) -> Option<Task> {
@@ -259,7 +254,7 @@ impl Steps<'_> {
 
     fn remove_pods(&self, tier: Tier) -> Option<Task> {
         let pods = Some(self.facts.pods(tier)).filter(|pods| !pods.is_empty())?;
-        let socket = self.socket();
+        let socket = self.facts.layout.socket();
         let grace_cap = match tier {
             Tier::ApiServer => self.reset.grace_period.min(API_SERVER_GRACE),
             _ => self.reset.grace_period,
@@ -278,15 +273,14 @@ impl Steps<'_> {
 
     /// An API server that hangs, has crashed or is too slow for its grace period has not done this
     /// itself, and the next host's network plugin would be sent to it.
-    fn remove_endpoint(&self, departure: &Departure) -> Option<Task> {
+    fn remove_endpoint(&self) -> Option<Task> {
         let facts = self.facts;
         let servers = facts.api_servers.as_ref()?;
-        let phase = match departure {
+        let phase = match self.departure {
             Departure::Leave { .. } => LEAVE,
             _ => facts.has_api_server_pod().then_some(CLEAN)?,
         };
-        let has_quorum = facts.etcd.status.known().is_some_and(|status| status.confirmed);
-        let stacked = facts.layout.stacked_etcd().filter(|_| has_quorum);
+        let stacked = facts.layout.stacked_etcd().filter(|_| facts.etcd.has_quorum());
         let removal = EndpointRemoval {
             addresses: [servers.own].into(),
             ready: servers.ready.clone(),
@@ -305,7 +299,7 @@ impl Steps<'_> {
         }
         let pods = evidence::stuck_pods(self.facts);
         // A hung plugin can keep containerd from describing itself, so the saved directories serve.
-        let Evidence { runtime_cni_dir, cni_plugin_dirs, .. } = self.evidence;
+        let Evidence { runtime_cni_dir, cni_plugin_dirs, .. } = &self.evidence;
         if pods.is_empty() {
             return after.clone();
         }
@@ -315,15 +309,13 @@ impl Steps<'_> {
         let is_armed = settings.any(|name| Path::new(paths::KUBELET_CONFIG).ends_with(name));
         let disarmed = plan.then(after, is_armed.then_some(disarm));
         let step = PodStep::AbandonNetwork {
-            socket: self.socket(),
+            socket: self.facts.layout.socket(),
             pods,
             config_dir: runtime_cni_dir.clone().unwrap_or(DEFAULT_CNI_CONFIG_DIR.into()),
             plugin_dirs: cni_plugin_dirs.clone(),
         };
-        let done = plan
-            .then(&disarmed, [Task::new(CLEAN, step).because("their plugin did not release them")]);
-        plan.replan();
-        done
+        let abandon = Task::new(CLEAN, step).because("their plugin did not release them");
+        plan.then_replan(&disarmed, [abandon])
     }
 
     fn clean_network(&self, plan: &mut Plan, after: &After) -> After {
@@ -339,7 +331,7 @@ impl Steps<'_> {
         for removal in verdicts.removals {
             for directory in removal.directories() {
                 let paths = vec![directory.clone()];
-                done = plan.then(&done, files::unmount(self, &directory, paths));
+                done = plan.then(&done, self.unmount(&directory, paths));
             }
             let evidence = removal.evidence.clone();
             let step = Step::Network { removal, aside: aside.clone() };
@@ -412,13 +404,12 @@ impl Steps<'_> {
         }
     }
 
-    fn report(&self, plan: &mut Plan, departure: &Departure) {
-        let foreign =
-            self.facts.sandboxes.known().into_iter().flatten().filter(|pod| !pod.is_kubelets());
+    fn report(&self, plan: &mut Plan) {
+        let foreign = self.facts.listed().filter(|pod| !pod.is_kubelets());
         plan.kept.extend(
             foreign.map(|pod| Kept::new(format!("sandbox {pod}"), "the kubelet did not start it")),
         );
-        plan.warnings.extend(departure.warning(self.facts));
+        plan.warnings.extend(self.departure.warning(self.facts));
         let abandoned = &self.evidence.abandoned_pods;
         if !abandoned.is_empty() {
             plan.warnings.push(format!(

@@ -185,8 +185,7 @@ pub fn pull(
 
 /// The health endpoint that the kubelet's configuration on this host gives it.
 pub fn kubelet_health_url(files: &Files) -> Option<(&'static str, String)> {
-    let config = ComponentConfig::from_stored(files.get(paths::KUBELET_CONFIG)?).ok()?;
-    Some((KUBELET, kubelet::health_url(&config)?))
+    Some((KUBELET, kubelet::health_url_in(files.get(paths::KUBELET_CONFIG)?)?))
 }
 
 /// The health endpoints that the manifests on this host give the controllers.

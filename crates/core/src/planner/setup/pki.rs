@@ -3,10 +3,8 @@
 
 use std::path::Path;
 
-use jiff::Timestamp;
-
 use super::SetupFacts;
-use crate::facts::{KeyState, Pair, PairPaths};
+use crate::facts::{Certificate, KeyState, Pair, PairPaths};
 use crate::plan::{After, Plan, Task};
 use crate::render::ControlPlaneNode;
 use crate::render::certs::{self, Authority, CertSpec, KubeconfigSpec};
@@ -67,12 +65,8 @@ impl PkiPlanner<'_> {
                 continue;
             }
             let issuer = self.signer(plan, authority, &files.certificate)?;
-            let step = PkiStep::Certificate {
-                files,
-                issuer,
-                spec: leaf.spec,
-                policy: KeyPolicy::of(self.node.cluster),
-            };
+            let policy = KeyPolicy::of(self.node.cluster);
+            let step = PkiStep::Certificate { files, issuer, spec: leaf.spec, policy };
             tasks.push(Task::new(phase, step));
         }
         Ok(plan.then(after, tasks))
@@ -120,8 +114,8 @@ impl PkiPlanner<'_> {
         wanted: &Path,
     ) -> Result<PairPaths, Problem> {
         let files = self.files_of(authority);
+        let (wanted, ca) = (wanted.display(), files.certificate.display());
         if self.facts.pki.pair(&files).is_absent() && plan.skips(authority.phase()) {
-            let (wanted, ca) = (wanted.display(), files.certificate.display());
             let phase = authority.phase().replace('/', " ");
             return Err(problem!(NotFound, "cannot make {wanted}: its CA, {ca}, is missing")
                 .next(format!("put it there, or run: kubetide init phase {phase}")));
@@ -129,41 +123,29 @@ impl PkiPlanner<'_> {
         if !self.is_external(authority) {
             return Ok(files);
         }
-        Err(problem!(CaKeyMissing, "{} is missing, and cannot be made here", wanted.display())
-            .detail(format!(
-                "{} is there without {}",
-                files.certificate.display(),
-                files.key.display()
-            ))
+        Err(problem!(CaKeyMissing, "{wanted} is missing, and cannot be made here")
+            .detail(format!("{ca} is there without {}", files.key.display()))
             .next("supply the key or the missing file; if that CA is a leftover: kubetide reset"))
     }
 
     fn existing(&self, files: &PairPaths) -> Result<Option<&Pair>, Problem> {
-        match self.facts.pki.pair(files) {
-            Fact::Absent => Ok(None),
-            Fact::Unknown(reason) => Err(unfit(&files.certificate, reason)),
-            Fact::Known(pair) => match (&pair.key, check_dates(pair, self.facts.now)) {
-                (KeyState::Unusable(reason), _) => Err(unfit(&files.key, reason)),
-                (_, Err(reason)) => {
-                    let has_expired = self.facts.now > pair.certificate.not_after;
-                    let code = if has_expired { Code::CertificateExpired } else { Code::ClockSkew };
-                    Err(Problem { code, ..unfit(&files.certificate, &reason) })
-                }
-                _ => Ok(Some(pair)),
-            },
+        let pair = match self.facts.pki.pair(files) {
+            Fact::Known(pair) => pair,
+            Fact::Absent => return Ok(None),
+            Fact::Unknown(reason) => return Err(unfit(&files.certificate, reason)),
+        };
+        if let KeyState::Unusable(reason) = &pair.key {
+            return Err(unfit(&files.key, reason));
         }
-    }
-}
-
-fn check_dates(pair: &Pair, now: Timestamp) -> Result<(), String> {
-    match &pair.certificate {
-        certificate if now > certificate.not_after => {
-            Err(format!("it expired at {}", certificate.not_after))
-        }
-        certificate if now < certificate.not_before => {
-            Err(format!("it is not valid before {}; is the clock right?", certificate.not_before))
-        }
-        _ => Ok(()),
+        let Certificate { not_before, not_after, .. } = pair.certificate;
+        let (code, reason) = if self.facts.now > not_after {
+            (Code::CertificateExpired, format!("it expired at {not_after}"))
+        } else if self.facts.now < not_before {
+            (Code::ClockSkew, format!("it is not valid before {not_before}; is the clock right?"))
+        } else {
+            return Ok(Some(pair));
+        };
+        Err(Problem { code, ..unfit(&files.certificate, &reason) })
     }
 }
 

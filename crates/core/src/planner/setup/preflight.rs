@@ -76,10 +76,8 @@ impl<'a> Preflight<'a> {
             }
             Fact::Known(_) => {}
             other => {
-                let problem = Problem::new(
-                    Code::NotFound,
-                    other.why_unknown().unwrap_or("there is no kubelet"),
-                );
+                let reason = other.why_unknown().unwrap_or("there is no kubelet");
+                let problem = Problem::new(Code::NotFound, reason);
                 self.error("KubeletVersion", problem.next("install the kubelet"));
             }
         }
@@ -91,15 +89,11 @@ impl<'a> Preflight<'a> {
             Fact::Known(_) => {}
             other => {
                 let reason = other.why_unknown().unwrap_or("systemd has no kubelet.service");
-                self.error(
-                    "Service-Kubelet",
-                    Problem::new(Code::NotFound, reason).next("install the kubelet's unit"),
-                );
+                let problem = Problem::new(Code::NotFound, reason);
+                self.error("Service-Kubelet", problem.next("install the kubelet's unit"));
             }
         }
-        let port =
-            Arg::last(&self.node.kubelet_extra_args, "port").and_then(|port| port.parse().ok());
-        self.port_is_free(port.unwrap_or(KUBELET_PORT));
+        self.port_is_free(port(&self.node.kubelet_extra_args, "port").unwrap_or(KUBELET_PORT));
     }
 
     /// What every node needs, given its cluster.
@@ -107,33 +101,25 @@ impl<'a> Preflight<'a> {
         let SetupFacts { machine, runtime, network, .. } = self.facts;
         let skew = |own| checks::version_skew(own, &cluster.kubernetes_version);
         self.require("KubeletVersion", machine.kubelet_version.known().and_then(skew));
-        for (sysctl, problem) in cluster
-            .networking
-            .service_subnets
-            .iter()
-            .filter_map(|subnet| checks::forwarding(machine, subnet.addr()))
-        {
+        let subnets = cluster.networking.service_subnets.iter();
+        for (sysctl, problem) in subnets.filter_map(|it| checks::forwarding(machine, it.addr())) {
             self.error(&format!("FileContent--proc-sys-{}", sysctl.replace('.', "-")), problem);
         }
         let kubelet = self.facts.kubelet_settings(self.node, kubelet);
         self.require("CgroupDriver", checks::cgroup_driver(runtime, &kubelet));
         self.require("Swap", checks::swap(machine, &kubelet));
         self.require("SystemVerification", checks::cgroup_version(machine, &kubelet));
-        self.advise(
-            "Subnets",
-            checks::subnets_beside_host(&cluster.networking, &network.destinations()),
-        );
+        let overlap = checks::subnets_beside_host(&cluster.networking, &network.destinations());
+        self.advise("Subnets", overlap);
         self.advise("CNIConfig", network.earlier_config());
     }
 
     /// What is settled when a cluster is made.
     pub fn new_cluster(&mut self, cluster: &ClusterConfig) {
         self.require("Subnets", checks::subnets_apart(&cluster.networking));
-        let endpoint = cluster.control_plane_endpoint.as_ref();
-        self.require(
-            RESOLVES,
-            endpoint.and_then(|name| checks::resolves(name, &self.facts.endpoint_addresses)),
-        );
+        if let Some(endpoint) = &cluster.control_plane_endpoint {
+            self.require(RESOLVES, checks::resolves(endpoint, &self.facts.endpoint_addresses));
+        }
         if let Etcd::External(etcd) = &cluster.etcd {
             self.external_etcd(etcd);
         }
@@ -161,10 +147,8 @@ impl<'a> Preflight<'a> {
                     format!("is {it}; upgrade it to {major}.{minor}.{patch} or later")
                 }
                 other => {
-                    format!(
-                        "does not report its version: {}",
-                        other.why_unknown().unwrap_or_default()
-                    )
+                    let why = other.why_unknown().unwrap_or_default();
+                    format!("does not report its version: {why}")
                 }
             };
             self.warn(EXTERNAL_ETCD, &format!("the etcd at {url} {text}"));
@@ -178,12 +162,9 @@ impl<'a> Preflight<'a> {
         let servers = [Host::Ip(api.ip()), cluster.endpoint(api).host];
         self.advise("HTTPProxy", checks::proxy(&profile.proxy_env, &servers, &cluster.networking));
         self.port_is_free(api.port());
-        for (extras, default) in [(&cluster.controller_manager, 10257), (&cluster.scheduler, 10259)]
-        {
-            let port =
-                Arg::last(&extras.extra_args, "secure-port").and_then(|port| port.parse().ok());
-            self.port_is_free(port.unwrap_or(default));
-        }
+        let secure_port = |args| port(args, "secure-port");
+        self.port_is_free(secure_port(&cluster.controller_manager.extra_args).unwrap_or(10257));
+        self.port_is_free(secure_port(&cluster.scheduler.extra_args).unwrap_or(10259));
         for component in Component::ALL {
             if component != Component::Etcd || cluster.etcd.local().is_some() {
                 self.file_is_absent(component.manifest_path());
@@ -226,6 +207,10 @@ impl<'a> Preflight<'a> {
     fn port_is_free(&mut self, port: u16) {
         self.require(&format!("Port-{port}"), checks::port(&self.facts.machine, port));
     }
+}
+
+fn port(args: &[Arg], flag: &str) -> Option<u16> {
+    Arg::last(args, flag)?.parse().ok()
 }
 
 fn dashed(path: &Path) -> String {

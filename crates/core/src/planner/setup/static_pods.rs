@@ -43,9 +43,7 @@ impl StaticPods<'_> {
         else {
             return after.clone();
         };
-        let created = plan.then(after, [Task::new(phase, AccountStep::Create { groups, users })]);
-        plan.replan();
-        created
+        plan.then_replan(after, [Task::new(phase, AccountStep::Create { groups, users })])
     }
 
     /// `members` are those that etcd starts with, or none in a new cluster.
@@ -55,8 +53,7 @@ impl StaticPods<'_> {
         after: &After,
         members: &[(String, String)],
     ) -> Result<After, Problem> {
-        let files = self.render_etcd(members).into_iter().chain(self.render_servers());
-        self.write(plan, after, files.collect(), self.setup.facts.existing.as_ref())
+        self.write(plan, after, &Component::ALL, members, self.setup.facts.existing.as_ref())
     }
 
     /// For a member that joins. It has no vote yet, so its restart costs nothing.
@@ -66,11 +63,11 @@ impl StaticPods<'_> {
         after: &After,
         members: &[(String, String)],
     ) -> Result<After, Problem> {
-        self.write(plan, after, Vec::from_iter(self.render_etcd(members)), None)
+        self.write(plan, after, &[Component::Etcd], members, None)
     }
 
     pub fn write_servers(&self, plan: &mut Plan, after: &After) -> Result<After, Problem> {
-        self.write(plan, after, self.render_servers().into(), self.setup.facts.existing.as_ref())
+        self.write(plan, after, &SERVERS, &[], self.setup.facts.existing.as_ref())
     }
 
     /// Each is asked where its manifest has it listen, whoever wrote or patched that.
@@ -87,7 +84,7 @@ impl StaticPods<'_> {
         for component in CONTROLLERS {
             let manifest = match self.setup.facts.files.get(component.manifest_path()) {
                 Some(on_disk) if plan.skips(self.phase(component)) => on_disk.to_owned(),
-                _ => self.finish(component, self.render(component))?.contents,
+                _ => self.render(component, &[])?.contents,
             };
             let pod = StaticPod::parse(&manifest)
                 .map_err(|it| it.of(component.manifest_path().display()))?;
@@ -102,13 +99,18 @@ impl StaticPods<'_> {
         &self,
         plan: &mut Plan,
         after: &After,
-        mut files: Vec<(Component, RenderedFile)>,
+        components: &[Component],
+        members: &[(String, String)],
         existing: Option<&Existing>,
     ) -> Result<After, Problem> {
-        files.retain(|(component, _)| !plan.skips(self.phase(*component)));
         let (mut written, mut replacements) = (None::<After>, Vec::new());
-        for (component, file) in files {
-            let RenderedFile { path, mode, contents } = self.finish(component, file)?;
+        for &component in components {
+            let is_external =
+                component == Component::Etcd && self.node.cluster.etcd.local().is_none();
+            if is_external || plan.skips(self.phase(component)) {
+                continue;
+            }
+            let RenderedFile { path, mode, contents } = self.render(component, members)?;
             let is_due = self.setup.facts.files.get(&path) != Some(&contents);
             let manifest = SavedFile { mode, contents: Secret::new(contents) };
             let mut done = plan.then(after, self.give_files(component));
@@ -130,17 +132,6 @@ impl StaticPods<'_> {
         Ok(plan.end())
     }
 
-    fn render_etcd(&self, members: &[(String, String)]) -> Option<(Component, RenderedFile)> {
-        Some((
-            Component::Etcd,
-            manifests::etcd(self.node, self.node.cluster.etcd.local()?, members),
-        ))
-    }
-
-    fn render_servers(&self) -> [(Component, RenderedFile); 3] {
-        SERVERS.map(|component| (component, self.render(component)))
-    }
-
     pub fn give_files(&self, component: Component) -> Option<Task> {
         let (cluster, facts) = (self.node.cluster, self.setup.facts);
         let mut paths = rootless::owners(cluster, component, &facts.accounts);
@@ -152,11 +143,15 @@ impl StaticPods<'_> {
         })
     }
 
-    fn render(&self, component: Component) -> RenderedFile {
-        manifests::control_plane(self.node, component, self.external_ca)
-    }
-
-    fn finish(&self, component: Component, file: RenderedFile) -> Result<RenderedFile, Problem> {
+    fn render(
+        &self,
+        component: Component,
+        members: &[(String, String)],
+    ) -> Result<RenderedFile, Problem> {
+        let file = match (component, self.node.cluster.etcd.local()) {
+            (Component::Etcd, Some(etcd)) => manifests::etcd(self.node, etcd, members),
+            _ => manifests::control_plane(self.node, component, self.external_ca),
+        };
         let Setup { cluster, facts, patches, .. } = self.setup;
         let pod = finished(cluster, component, &file, &facts.accounts, patches)?;
         Ok(RenderedFile { contents: yaml::to_string(&pod), ..file })
