@@ -17,6 +17,12 @@ impl ConfigFile {
         if self.documents.is_empty() {
             return Err(problem!(InvalidConfig, "{} holds no configuration", self.origin));
         }
+        if let Some(part) = self.part(|kind| kind == Kind::Reset) {
+            ResetConfig::resolve(Some(&part), &Default::default())?;
+        }
+        for command in UpgradeCommand::ALL {
+            UpgradeConfig::resolve(command, Some(self), &Default::default())?;
+        }
         let host = host.for_any_host();
         let mut warnings = self.warnings(&Vec::from_iter(self.documents.keys().copied()));
         if let Some(mut part) =
@@ -32,12 +38,6 @@ impl ConfigFile {
         }
         if let Some(part) = self.part(|kind| kind == Kind::Join) {
             JoinConfig::resolve(Some(&part), &Default::default(), &host)?;
-        }
-        if let Some(part) = self.part(|kind| kind == Kind::Reset) {
-            ResetConfig::resolve(Some(&part), &Default::default())?;
-        }
-        for command in UpgradeCommand::ALL {
-            UpgradeConfig::resolve(command, Some(self), &Default::default())?;
         }
         Ok(warnings)
     }

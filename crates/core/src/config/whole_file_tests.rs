@@ -85,6 +85,15 @@ fn validation_refuses_what_the_commands_only_warn_about() {
 }
 
 #[test]
+fn a_cluster_files_upgrade_document_is_validated_too() {
+    let own = "apiVersion: kubetide.dev/v1alpha1\nkind: Cluster\n\
+               hosts: [{name: cp1, address: 192.0.2.11, role: control-plane}]\n---\n";
+    let text = own.to_owned() + &document("Upgrade", "apply: {imagePullPolicy: Seldom}");
+    let refusal = parse(&text).unwrap().validate(host()).unwrap_err();
+    assert!(refusal.summary.contains("apply.imagePullPolicy"), "{refusal}");
+}
+
+#[test]
 fn slips_in_the_kubelets_document_only_warn() {
     let body = "maxPods: 1\nmaxPods: 2\nmaxpods: 3\nauthentication: {x590: {}}\nlater: 0\nlogging: {any: 1}\n\
                 evictionHard: &e {a: b}\nevictionSoft: {<<: *e, a: c}";

@@ -1,5 +1,5 @@
-//! The last check before each change of membership, on a survey taken just then. A plan may be
-//! minutes old by the time that one of its steps runs.
+//! The last check before each change of membership, on the members' status at that moment. A plan
+//! may be minutes old by the time that one of its steps runs.
 
 use super::{EtcdUrl, Health, LockState, MemberId, MemberStatus, quorum};
 use crate::{Code, Problem, problem};

@@ -135,7 +135,7 @@ impl Permit {
         self.terms.as_ref().map(|terms| (&terms.access, &terms.holder))
     }
 
-    /// `survey` is taken just now, and is unset if no member answers.
+    /// `status` was read just now, and is unset if no member answers.
     pub fn judge(&self, status: Option<&MemberStatus>) -> Clearance {
         let Some(terms) = &self.terms else { return Clearance::Go };
         let is_etcd = self.component == Component::Etcd;

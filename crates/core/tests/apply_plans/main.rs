@@ -125,6 +125,15 @@ fn an_old_node_stays_until_the_new_one_is_ready_even_across_runs() {
 }
 
 #[test]
+fn no_host_that_stays_may_be_called_powered_off() {
+    let mut site = Site::running("cp1 cp2 cp3");
+    site.prune = true;
+    site.powered_off = ["cp0", "cp2"].map(|name| name.parse().unwrap()).into();
+    let shown = site.apply("cp1 cp2 cp3", "", "");
+    assert!(shown.starts_with("refused: --powered-off names cp2"), "{shown}");
+}
+
+#[test]
 fn a_broken_node_is_no_success() {
     let mut site = Site::running("cp1 cp2 cp3 w1");
     site.cluster().members[1].is_healthy = false;

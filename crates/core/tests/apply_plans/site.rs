@@ -1,6 +1,6 @@
 //! Hosts named `cpN` and `wN`, and the cluster that some of them make up.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
 use std::path::Path;
@@ -66,6 +66,7 @@ pub fn show(result: Result<Plan, Refusal>) -> String {
 pub struct Site {
     pub facts: ApplyFacts,
     pub prune: bool,
+    pub powered_off: BTreeSet<NodeName>,
     pub script: Option<Script>,
     pub batch_size: Option<NonZeroUsize>,
     /// Those that answer.
@@ -176,14 +177,14 @@ impl Site {
 
     pub fn apply_text(&mut self, text: &str) -> String {
         self.look();
-        let (file, (objects, overrides, powered_off)) = (read(text).unwrap(), Default::default());
+        let (file, (objects, overrides)) = (read(text).unwrap(), Default::default());
         show(apply::plan(
             &Apply {
                 file,
                 objects,
                 prune: self.prune,
                 overrides,
-                powered_off,
+                powered_off: self.powered_off.clone(),
                 install_kubelet: self.script.clone(),
                 manifest_edits: None,
                 batch_size: self.batch_size,

@@ -70,9 +70,10 @@ pub async fn perform(
         NodeStep::Drain { limit, .. } => {
             let next =
                 "unblock those pods, or pass a longer --timeout or --ignore-disruption-budgets";
-            wait::until(activity, *limit, attempt)
-                .await
-                .map_err(|problem| Problem { code: Code::DrainBlocked, ..problem }.next(next))
+            wait::until(activity, *limit, attempt).await.map_err(|problem| match problem.code {
+                Code::Timeout => Problem { code: Code::DrainBlocked, ..problem }.next(next),
+                _ => problem,
+            })
         }
         _ => wait::until(activity, call_timeout, attempt).await,
     }

@@ -276,12 +276,14 @@ async fn is_live(
     if !answers && (is_member_down && !has_api || node.is_silent) {
         return Ok(false);
     }
-    let first = with_retries(async || nodes::last_renewal(api, &node.name).await).await?;
+    let read = async || with_retries(async || nodes::last_renewal(api, &node.name).await).await;
+    let first = read().await?;
     let renewed = async || match nodes::last_renewal(api, &node.name).await? {
         latest if latest != first => Ok(()),
         _ => because("its kubelet has not renewed its Lease"),
     };
-    Ok(wait::until(activity, RENEWAL_WAIT, renewed).await.is_ok())
+    // The wait also fails if the API cannot be asked, which says nothing about the node.
+    Ok(wait::until(activity, RENEWAL_WAIT, renewed).await.is_ok() || read().await? != first)
 }
 
 /// With no `controlPlaneEndpoint`, the server that joining nodes are sent to is the endpoint.

@@ -33,8 +33,8 @@ impl<'a> PlanBuilder<'a> {
             return Err(problem!(Conflict, "another machine is running as the node {name}")
                 .next("give the new host another name"));
         }
-        if let Some(name) = self.apply.powered_off.iter().find(|name| !self.is_unlisted(name))
-            && (self.is_listed(name) || self.cluster.node(name).is_some())
+        let mut staying = self.apply.powered_off.iter().filter(|name| !self.is_unlisted(name));
+        if let Some(name) = staying.find(|it| self.is_listed(it) || self.cluster.node(it).is_some())
         {
             return Err(problem!(Usage, "--powered-off names {name}, which is not being removed"));
         }
