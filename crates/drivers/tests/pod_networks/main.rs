@@ -325,7 +325,7 @@ fn a_table_that_iptables_cannot_show_matters_only_if_the_cluster_is_in_it() {
 
 #[test]
 fn giving_up_an_address_ends_its_connections_and_no_others() {
-    use std::net::{IpAddr, TcpListener, TcpStream};
+    use std::net::{IpAddr, TcpListener, TcpStream, UdpSocket};
 
     use kubetide_drivers::network::{Floating, Place, Unbound};
 
@@ -337,6 +337,13 @@ fn giving_up_an_address_ends_its_connections_and_no_others() {
                 let address: IpAddr = address.parse().unwrap();
                 let mut floating = Floating::new(address, Place::Loopback).unwrap();
                 floating.bind(600, true).await.unwrap();
+                // The kernel adds an IPv6 address's local route later, from a work queue.
+                let probe = UdpSocket::bind(server).unwrap();
+                let is_routed = (0..3000).any(|_| {
+                    std::thread::sleep(std::time::Duration::from_millis(10));
+                    probe.connect((address, 9)).is_ok()
+                });
+                assert!(is_routed, "{address} got no route");
                 let server = TcpListener::bind(server).unwrap();
                 let [ended, other] = [address, [127, 0, 0, 1].into()].map(|to| {
                     let client = TcpStream::connect((to, server.local_addr().unwrap().port()));
