@@ -225,6 +225,10 @@ async fn check_unfinished(command: &Command, progress: &Progress) -> Result<(), 
     let found = observe::unfinished::records().await.ok().and_then(|records| records.unfinished());
     let is_running = || host_lock::holder(host_lock::PATH.as_ref()).is_some();
     let Some(found) = found.filter(|_| !is_running()) else { return Ok(()) };
+    if (kind, &found) == (Kind::InitOrJoin, &unfinished::Unfinished::Reset) {
+        // Their planner refuses, once they have deleted the CNI config that a killed reset left.
+        return Ok(());
+    }
     if let Some(Problem { summary, next, .. }) = found.check(kind).map_err(Failure::refused)? {
         progress.warn(&format!("{summary}; to resume it: {}", next.unwrap_or_default()));
     }

@@ -55,7 +55,7 @@ fn it_finds_each_fault_and_fixes_the_safe_ones() -> Result<()> {
         succeed(cp3, &join)?;
         succeed(cp1, "kubetide agent install --vip 198.18.0.100")?;
         for host in [cp2, cp3] {
-            mends(host, "agent-missing")?;
+            fixes(host, "agent-missing")?;
         }
         await_health(cp1)?;
         shows_the_cluster(lab, cp1)?;
@@ -64,7 +64,7 @@ fn it_finds_each_fault_and_fixes_the_safe_ones() -> Result<()> {
         succeed(cp2, "kubetide agent install")?;
 
         w1.sh("kubeadm reset -f 2>&1")?;
-        mends(w1, "reset-leftovers")?;
+        fixes(w1, "reset-leftovers")?;
         witness::assert_clean(w1)?;
         a_control_plane_loses_its_address(cp1, cp3)?;
         says_whether_the_api_or_etcd_is_down(cp1, cp2)
@@ -93,7 +93,7 @@ fn writes_nothing(api: &Host, host: &Host, commands: &[&str], dry_runs: &[&str])
     Ok(())
 }
 
-fn mends(host: &Host, ids: &str) -> Result<()> {
+fn fixes(host: &Host, ids: &str) -> Result<()> {
     assert_has(&finds(host, ids)?, &["doctor --fix can do this"]);
     refused(host, "kubetide doctor --fix", &["The plan:", "not confirmed"])?;
     ensure!([0, 4].contains(&run(host, "kubetide doctor --fix --yes")?.code), "it failed");
@@ -170,7 +170,7 @@ fn faults_of_a_worker(w1: &Host) -> Result<()> {
     ensure!(!findings(w1)?.contains(&"reset-leftovers".into()), "it would reset a running node");
     w1.sh("mv /root/kubelet.conf /etc/kubernetes")?;
     w1.sh(STALE_CONFIG)?;
-    mends(w1, "cni-config-shadowed")?;
+    fixes(w1, "cni-config-shadowed")?;
     w1.sh("ls /var/lib/kubetide/set-aside/doctor-*/net.d/10-calico.conflist")?;
     await_health(w1)
 }
@@ -194,7 +194,6 @@ fn faults_of_a_control_plane(cp1: &Host, w1: &Host) -> Result<()> {
 
     let status = "{\"data\": {\"ClusterStatus\": \"apiEndpoints: {cp1: {bindPort: 6443}, old: {bindPort: 6443}}\"}}";
     cp1.kubectl(["patch", "-nkube-system", "cm/kubeadm-config", "--patch", status])?;
-    cp1.sh("cp /etc/kubernetes/manifests/kube-scheduler.yaml{,.bak}")?;
     let dry_runs = [
         "kubetide reset",
         &format!("kubetide remove {} --delete-unmanaged-pods", w1.name()),
@@ -204,13 +203,12 @@ fn faults_of_a_control_plane(cp1: &Host, w1: &Host) -> Result<()> {
         "kubetide endpoint set 198.18.0.11",
         VERIFY,
     ];
-    writes_nothing(
-        cp1,
-        cp1,
-        &["kubetide status", "kubetide doctor", "kubetide doctor --fix --dry-run"],
-        &dry_runs,
-    )?;
-    mends(cp1, "stale-cluster-status static-pod-shadowed")?;
+    writes_nothing(cp1, cp1, &[], &dry_runs)?;
+    cp1.sh("cp /etc/kubernetes/manifests/kube-scheduler.yaml{,.bak}")?;
+    let reads = ["kubetide status", "kubetide doctor", "kubetide doctor --fix --dry-run"];
+    writes_nothing(cp1, cp1, &reads, &[])?;
+    refused(cp1, "kubetide agent install --vip 198.18.0.100", &["[static-pod-shadowed]"])?;
+    fixes(cp1, "stale-cluster-status static-pod-shadowed")?;
     await_health(cp1)
 }
 
@@ -233,7 +231,7 @@ fn a_learner_is_left_alone_until_it_is_abandoned(
         has_learner
     })?
     .context("no learner")?;
-    mends(cp1, "abandoned-learner even-voters")?;
+    fixes(cp1, "abandoned-learner even-voters")?;
     assert_eq!(cluster::members(cp1)?, "cp1 cp2");
     Ok(())
 }
@@ -269,7 +267,7 @@ fn a_control_plane_loses_its_address(cp1: &Host, cp3: &Host) -> Result<()> {
     run(cp1, "kubetide doctor --fix --yes")?;
     assert_eq!(cluster::members(cp1)?, "cp1 cp2 cp3", "its Node still exists");
     cp1.kubectl(["delete", "node", "cp3"])?;
-    mends(cp1, "member-without-node")?;
+    fixes(cp1, "member-without-node")?;
     assert_eq!(cluster::members(cp1)?, "cp1 cp2");
     Ok(())
 }

@@ -38,7 +38,7 @@ fn the_address_is_on_lo_only_while_the_api_server_is_ready() -> Result<()> {
         refused(cp1, &install, &["the hook /usr/local/bin/vip-hook is not an executable"])?;
         [cp1, cp2].into_iter().try_for_each(give_hook)?;
         let output = run(cp1, &install)?;
-        assert_has(&output.stderr, &["/etc/network/interfaces.d/elastic would bring"]);
+        assert_has(&output.stderr, &["/etc/network/interfaces.d/elastic would add"]);
         assert_has(&output.ok()?, &["mode routed"]);
         join_together(&[cp2], &join_command(cp1)?)?;
         let is_bound = format!("ip address show dev lo to {ELASTIC} | grep dynamic");
