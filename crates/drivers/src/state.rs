@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use kubetide_core::state::{
-    self, JOURNAL, Journal, RECORD, RECOVERY, ROLLOUT, Record, Rollout, STATE_DIR, Stored, UPGRADE,
+    self, JOURNAL, Journal, RECORD, RECOVERY, ROLLOUT, Record, STATE_DIR, Stored, UPGRADE,
 };
 use kubetide_core::{Problem, problem};
 use serde::Serialize;
@@ -15,22 +15,6 @@ pub fn load() -> Result<Stored, Problem> {
     Ok(Stored { record: read(RECORD)?, journal: read(JOURNAL)? })
 }
 
-pub fn save_record(record: &Record) -> Result<(), Problem> {
-    write(RECORD, record)
-}
-
-pub fn save_journal(journal: &Journal) -> Result<(), Problem> {
-    write(JOURNAL, journal)
-}
-
-pub fn load_rollout() -> Result<Option<Rollout>, Problem> {
-    read(ROLLOUT)
-}
-
-pub fn save_rollout(rollout: &Rollout) -> Result<(), Problem> {
-    write(ROLLOUT, rollout)
-}
-
 pub fn update_record(change: impl FnOnce(&mut Record)) -> Result<(), Problem> {
     update(RECORD, change)
 }
@@ -39,15 +23,9 @@ pub fn update_journal(change: impl FnOnce(&mut Journal)) -> Result<(), Problem> 
     update(JOURNAL, change)
 }
 
-pub fn delete_journal() -> Result<(), Problem> {
-    discard(JOURNAL)
-}
-
 /// The journal goes last: without it, a record that is left would be taken for a stale one anyway.
 pub fn forget() -> Result<(), Problem> {
-    [ROLLOUT, RECOVERY, UPGRADE].into_iter().try_for_each(discard)?;
-    discard(RECORD)?;
-    discard(JOURNAL)?;
+    [ROLLOUT, RECOVERY, UPGRADE, RECORD, JOURNAL].into_iter().try_for_each(discard)?;
     Ok(delete::remove_if_empty(Path::new(STATE_DIR)).map(drop)?)
 }
 
@@ -61,7 +39,7 @@ pub fn delete_temporary_files() -> Result<(), Problem> {
         delete::remove(&files::draft_of(&path))?;
         delete::remove(&path)?;
     }
-    save_journal(&journal)
+    write(JOURNAL, &journal)
 }
 
 pub fn read<T: DeserializeOwned>(path: &str) -> Result<Option<T>, Problem> {

@@ -16,39 +16,20 @@ use crate::fleet::Fleet;
 use crate::observe::host_view;
 use crate::output::{self, Progress};
 
-pub trait Operation {
-    type Facts;
-    /// Whether to observe again after a failure, for [`Self::rollback`].
-    const ROLLS_BACK: bool = false;
+/// How an operation runs, beside what it observes and plans.
+pub struct Operation<'a, Facts> {
+    pub mode: Mode,
+    pub progress: &'a Progress,
+    /// What to roll back once a step has failed. It is given a fresh observation.
+    pub rollback: Option<&'a dyn Fn(&Facts) -> Plan>,
     /// Whether it prompts even if it destroys nothing, since the user did not choose its steps.
-    const ALWAYS_ASKS: bool = false;
+    pub always_asks: bool,
     /// Whether its own preflight checks that the kubelet can start.
-    const HAS_PREFLIGHT: bool = false;
-
-    async fn observe(&self, executor: &Executor<'_>) -> Result<Self::Facts, Failure>;
-
-    fn plan(&self, facts: &Self::Facts) -> Result<Plan, Refusal>;
-
-    /// What to roll back once a step has failed.
-    fn rollback(&self, _facts: &Self::Facts) -> Plan {
-        Plan::default()
-    }
-
-    fn timeouts(&self) -> Timeouts {
-        Timeouts::default()
-    }
-
-    fn ignored_checks(&self) -> &[String] {
-        &[]
-    }
-
-    fn fleet(&self) -> Option<&Fleet> {
-        None
-    }
-
-    fn keeps_journal(&self) -> bool {
-        true
-    }
+    pub has_preflight: bool,
+    pub timeouts: Timeouts,
+    pub ignored_checks: &'a [String],
+    pub fleet: Option<&'a Fleet>,
+    pub keeps_journal: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,99 +50,90 @@ impl Mode {
     }
 }
 
-pub async fn run<O: Operation>(
-    operation: &O,
-    mode: Mode,
-    progress: &Progress,
-) -> Result<Outcome<O::Facts>, Failure> {
-    let mut executor = Executor::new(progress, &operation.timeouts());
-    executor.fleet = operation.fleet();
-    executor.marks = (!operation.keeps_journal()).then(Default::default);
-    let run = Run { operation, executor, mode, is_checked: Cell::new(false) };
-    kubetide_core::engine::run(&run, mode == Mode::DryRun).await
+impl<'a, Facts> Operation<'a, Facts> {
+    pub fn new(mode: Mode, progress: &'a Progress) -> Self {
+        Self {
+            mode,
+            progress,
+            rollback: None,
+            always_asks: false,
+            has_preflight: false,
+            timeouts: Timeouts::default(),
+            ignored_checks: &[],
+            fleet: None,
+            keeps_journal: true,
+        }
+    }
+
+    pub async fn run(
+        self,
+        observe: impl AsyncFn(&Executor<'_>) -> Result<Facts, Failure>,
+        plan: impl Fn(&Facts) -> Result<Plan, Refusal>,
+    ) -> Result<Outcome<Facts>, Failure> {
+        let mut executor = Executor::new(self.progress, &self.timeouts);
+        executor.fleet = self.fleet;
+        executor.marks = (!self.keeps_journal).then(Default::default);
+        let run = Run { operation: self, observe, plan, executor, is_checked: Cell::new(false) };
+        kubetide_core::engine::run(&run, run.operation.mode == Mode::DryRun).await
+    }
 }
 
-/// For an operation that only observes and plans, and keeps every default of [`Operation`].
+/// For an operation that keeps every default of [`Operation`], and observes nothing of its own run.
 pub async fn run_with<Facts>(
     observe: impl AsyncFn() -> Result<Facts, Failure>,
     plan: impl Fn(&Facts) -> Result<Plan, Refusal>,
     mode: Mode,
     progress: &Progress,
 ) -> Result<Outcome<Facts>, Failure> {
-    run(&Plain { observe, plan }, mode, progress).await
+    Operation::new(mode, progress).run(async |_| observe().await, plan).await
 }
 
-struct Plain<Observer, Planner> {
+/// For steps that leave nothing to observe.
+pub async fn run_once(
+    plan: Plan,
+    mode: Mode,
+    progress: &Progress,
+) -> Result<Outcome<bool>, Failure> {
+    let has_run = async |executor: &Executor<'_>| Ok(executor.has_done(|_| true));
+    let rest = |has_run: &bool| Ok(if *has_run { Plan::default() } else { plan.clone() });
+    Operation::new(mode, progress).run(has_run, rest).await
+}
+
+struct Run<'a, Facts, Observer, Planner> {
+    operation: Operation<'a, Facts>,
     observe: Observer,
     plan: Planner,
+    executor: Executor<'a>,
+    is_checked: Cell<bool>,
 }
 
-impl<Facts, Observer, Planner> Operation for Plain<Observer, Planner>
+impl<Facts, Observer, Planner> Backend for Run<'_, Facts, Observer, Planner>
 where
-    Observer: AsyncFn() -> Result<Facts, Failure>,
+    Observer: AsyncFn(&Executor<'_>) -> Result<Facts, Failure>,
     Planner: Fn(&Facts) -> Result<Plan, Refusal>,
 {
     type Facts = Facts;
 
-    async fn observe(&self, _: &Executor<'_>) -> Result<Facts, Failure> {
-        (self.observe)().await
+    async fn observe(&self) -> Result<Facts, Failure> {
+        (self.observe)(&self.executor).await
     }
 
     fn plan(&self, facts: &Facts) -> Result<Plan, Refusal> {
         (self.plan)(facts)
     }
-}
-
-pub async fn run_once(plan: Plan, progress: &Progress) -> Result<(), Failure> {
-    run(&Once(plan), Mode::Go, progress).await.map(drop)
-}
-
-/// For steps that leave nothing to observe.
-pub struct Once(pub Plan);
-
-impl Operation for Once {
-    type Facts = bool;
-
-    async fn observe(&self, executor: &Executor<'_>) -> Result<bool, Failure> {
-        Ok(executor.has_done(|_| true))
-    }
-
-    fn plan(&self, is_done: &bool) -> Result<Plan, Refusal> {
-        Ok(if *is_done { Plan::default() } else { self.0.clone() })
-    }
-}
-
-struct Run<'a, O> {
-    operation: &'a O,
-    executor: Executor<'a>,
-    mode: Mode,
-    is_checked: Cell<bool>,
-}
-
-impl<O: Operation> Backend for Run<'_, O> {
-    type Facts = O::Facts;
-    const ROLLS_BACK: bool = O::ROLLS_BACK;
-
-    async fn observe(&self) -> Result<O::Facts, Failure> {
-        self.operation.observe(&self.executor).await
-    }
-
-    fn plan(&self, facts: &O::Facts) -> Result<Plan, Refusal> {
-        self.operation.plan(facts)
-    }
 
     async fn review(&self, plan: &Plan, is_first: bool) -> Result<(), Failure> {
-        let progress = self.executor.progress;
+        let Operation { mode, progress, always_asks, has_preflight, .. } = self.operation;
         let restarts = Restarts::of(plan);
-        if (restarts.static_pods || restarts.kubelet && !O::HAS_PREFLIGHT)
+        if (restarts.static_pods || restarts.kubelet && !has_preflight)
             && !self.is_checked.replace(true)
         {
-            check_host(plan, self.operation.ignored_checks(), progress).await?;
+            check_host(plan, self.operation.ignored_checks, progress).await?;
         }
         plan.warnings.iter().for_each(|warning| progress.warn(warning));
         plan.advice.iter().for_each(|advice| progress.advise(advice));
-        let asks = is_first && !plan.is_empty() && (O::ALWAYS_ASKS || !plan.destroys().is_empty());
-        match self.mode {
+        let asks = is_first && !plan.is_empty() && (always_asks || !plan.destroys().is_empty());
+        match mode {
             Mode::DryRun => plan.unchecked.iter().for_each(|it| progress.warn(&it.summary)),
             Mode::Ask if asks => confirm(plan).await?,
             Mode::Ask | Mode::Go => {}
@@ -175,8 +147,9 @@ impl<O: Operation> Backend for Run<'_, O> {
 
     /// An observation that fails here says nothing new: the failure that led here is the one to report.
     async fn rollback(&self) -> Plan {
+        let Some(rollback) = self.operation.rollback else { return Plan::default() };
         self.executor.stop_watching();
-        self.observe().await.map(|facts| self.operation.rollback(&facts)).unwrap_or_default()
+        self.observe().await.map(|facts| rollback(&facts)).unwrap_or_default()
     }
 
     async fn release(&self) {

@@ -12,12 +12,13 @@ use kubetide_core::kube::{ImageRef, Kind, NodeName, Object, ObjectRef};
 use kubetide_core::render::objects::probe::{
     self, GREETING, NAMESPACE, OWNER_LABEL, PORT, SERVICE,
 };
-use kubetide_core::{Problem, problem};
+use kubetide_core::{Problem, keywords, problem};
 use kubetide_drivers::api::Api;
 use serde_json::Value;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::Instant;
 
+use crate::observe::nodes;
 use crate::output::{Activity, Progress};
 use crate::wait::{self, NotYet, because};
 
@@ -26,15 +27,14 @@ const CLEANING: Duration = Duration::from_secs(120);
 /// The time for a check that starts after the others have used up the timeout.
 const LAST_CHANCE: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Check {
-    Pod,
-    Logs,
-    Exec,
-    PodToPod,
-    Service,
-    Dns,
-}
+keywords!(Check {
+    Pod = "pod",
+    Logs = "logs",
+    Exec = "exec",
+    PodToPod = "pod-to-pod",
+    Service = "service",
+    Dns = "dns",
+});
 
 /// A check that needs one that failed has no entry.
 pub type Outcomes = BTreeMap<NodeName, BTreeMap<Check, Result<(), String>>>;
@@ -50,22 +50,6 @@ struct Probe {
     node: NodeName,
     name: String,
     address: IpAddr,
-}
-
-impl Check {
-    pub const ALL: [Self; 6] =
-        [Self::Pod, Self::Logs, Self::Exec, Self::PodToPod, Self::Service, Self::Dns];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Pod => "pod",
-            Self::Logs => "logs",
-            Self::Exec => "exec",
-            Self::PodToPod => "pod-to-pod",
-            Self::Service => "service",
-            Self::Dns => "dns",
-        }
-    }
 }
 
 impl Verifier<'_> {
@@ -189,8 +173,7 @@ impl Verifier<'_> {
         let lifetime = 10 * self.call_timeout.as_secs() + CLEANING.as_secs();
         let pod = probe::pod(&name, &node.name, &self.image, lifetime);
         // Right after a pod network is applied, its nodes are about to be ready.
-        let read = async || self.api.get(&ObjectRef::node(&node.name)).await;
-        let is_ready = async || match read().await?.as_ref().and_then(Node::from_object) {
+        let is_ready = async || match nodes::get(&self.api, &node.name).await? {
             Some(node) if node.runs == Runs::All => Ok(()),
             Some(node) if !node.is_silent => {
                 because(node.trouble.unwrap_or("it is not Ready".into()))
@@ -303,9 +286,9 @@ impl Verifier<'_> {
             }
             because("the namespace is still being deleted")
         };
-        let work = async |activity: &Activity<'_>| wait::until(activity, CLEANING, is_gone).await;
         let text = format!("delete the namespace {NAMESPACE}");
-        self.progress.step("clean-up", "verify", text, work).await.map_err(|problem| {
+        let waited = wait::step(self.progress, "clean-up", "verify", &text, CLEANING, is_gone);
+        waited.await.map_err(|problem| {
             problem.next(format!("see what holds it: kubectl describe namespace {NAMESPACE}"))
         })
     }

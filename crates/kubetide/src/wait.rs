@@ -9,7 +9,7 @@ use kubetide_drivers::cri::CriError;
 use kubetide_drivers::etcd::EtcdError;
 use tokio::time::{Instant, sleep};
 
-use crate::output::Activity;
+use crate::output::{Activity, Progress};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -50,6 +50,19 @@ impl From<Problem> for NotYet {
 
 pub fn because<T>(reason: impl Into<String>) -> Result<T, NotYet> {
     Err(NotYet::Because(reason.into()))
+}
+
+/// Shows a wait as a step of its own.
+pub async fn step<T>(
+    progress: &Progress,
+    kind: &'static str,
+    phase: &'static str,
+    text: &str,
+    limit: Duration,
+    attempt: impl AsyncFnMut() -> Result<T, NotYet>,
+) -> Result<T, Problem> {
+    let work = async |activity: &Activity<'_>| until(activity, limit, attempt).await;
+    progress.step(kind, phase, text.into(), work).await
 }
 
 /// Repeats `attempt` until it succeeds. Pauses grow with the time already spent, so that a short

@@ -1,6 +1,5 @@
 //! The Lease that decides who holds the address. Its annotations also list the agents.
 
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
@@ -10,6 +9,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::{NAME, Settings};
+use crate::codec::text::keywords;
 use crate::config::DEFAULT_LEASE;
 use crate::kube::{Kind, NodeName, Object, ObjectRef};
 
@@ -54,28 +54,20 @@ pub struct Entry {
     pub state: State,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum State {
+keywords!(State {
     /// It has the Lease, and the address leads to it.
-    Holding,
+    Holding = "holding",
     /// It would take over.
-    Active,
+    Active = "active",
     /// Its Node is leaving.
-    Aside,
-    Standby,
-    Stopped,
-}
+    Aside = "aside",
+    Standby = "standby",
+    Stopped = "stopped",
+});
 
 impl State {
     pub fn is_candidate(self) -> bool {
         matches!(self, Self::Holding | Self::Active)
-    }
-}
-
-impl fmt::Display for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
     }
 }
 

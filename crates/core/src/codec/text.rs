@@ -1,9 +1,10 @@
 //! Macros for the types that are written as text.
 
 /// Serde through `FromStr` and `Display`, or through the given method for a secret.
+#[macro_export]
 macro_rules! serde_as_text {
     ($type:ty) => {
-        $crate::codec::text::serde_as_text!($type, to_string);
+        $crate::serde_as_text!($type, to_string);
     };
     ($type:ty, $text:ident) => {
         impl serde::Serialize for $type {
@@ -42,16 +43,17 @@ macro_rules! checked_text {
             }
         }
 
-        $crate::codec::text::serde_as_text!($type);
+        $crate::serde_as_text!($type);
     };
 }
 pub(crate) use checked_text;
 
 /// Declares an enum whose variants are fixed words. After `else` comes what to say of any other
 /// word, in place of a list of them all.
+#[macro_export]
 macro_rules! keywords {
     ($(#[$attribute:meta])* $type:ident { $($variants:tt)+ }) => {
-        $crate::codec::text::keywords!($(#[$attribute])* $type { $($variants)+ }
+        $crate::keywords!($(#[$attribute])* $type { $($variants)+ }
             else format!("is not one of {}", $crate::base::words::list($type::ALL)));
     };
     ($(#[$attribute:meta])* $type:ident {
@@ -84,7 +86,7 @@ macro_rules! keywords {
             }
         }
 
-        $crate::codec::text::serde_as_text!($type);
+        $crate::serde_as_text!($type);
     };
 }
 pub(crate) use keywords;

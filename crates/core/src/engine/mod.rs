@@ -20,8 +20,6 @@ use crate::{Code, Problem, Refusal};
 #[expect(async_fn_in_trait, reason = "the loop runs on one thread, so no future has to be Send")]
 pub trait Backend {
     type Facts;
-    /// Whether a failed step is followed by [`Self::rollback`].
-    const ROLLS_BACK: bool;
 
     async fn observe(&self) -> Result<Self::Facts, Failure>;
 
@@ -61,7 +59,6 @@ pub async fn run<B: Backend>(backend: &B, dry_run: bool) -> Result<Outcome<B::Fa
     let mut result = converge(backend, dry_run, &mut log).await;
     if let Err(failure) = &mut result
         && log.changed
-        && B::ROLLS_BACK
     {
         let plan = backend.rollback().await;
         let failed = execute(backend, &plan, &mut log).await.err();

@@ -124,14 +124,18 @@ impl Member {
             (name, _) => name.to_owned(),
         }
     }
-}
 
-/// What an operator calls a member. One that is not running may be known only by its address.
-pub fn display_name(member: &Member) -> String {
-    match (member.name.as_str(), member.address()) {
-        ("", Some(address)) => address.to_string(),
-        ("", None) => member.id.to_string(),
-        (name, _) => name.to_owned(),
+    /// What an operator calls it. One that is not running may be known only by its address.
+    pub fn display_name(&self) -> String {
+        match self.address() {
+            Some(address) if self.name.is_empty() => address.to_string(),
+            _ => self.name_or_id(),
+        }
+    }
+
+    /// As `kubetide remove` and etcd's `--initial-cluster` take it.
+    pub fn name_or_id(&self) -> String {
+        if self.name.is_empty() { self.id.to_string() } else { self.name.clone() }
     }
 }
 

@@ -64,7 +64,7 @@ fn advise(problem: Problem, others: &[&Probed]) -> Problem {
         Some(dead) => problem.next(format!(
             "bring {} back, or remove it first: kubetide remove {}",
             dead.member.label(),
-            removal_name(dead)
+            dead.member.name_or_id()
         )),
         None => problem,
     }
@@ -79,14 +79,6 @@ pub fn check_quorum(status: &MemberStatus) -> Result<(), Problem> {
         .detail(format!("it needs {} of its {}", majority(voters), count(voters, "voter")))
         .details(roster(status))
         .next("bring enough of the voters back; if they are lost, run on a survivor: kubetide recover"))
-}
-
-/// What to give `kubetide remove` for this member.
-pub fn removal_name(probed: &Probed) -> String {
-    match probed.member.name.as_str() {
-        "" => probed.member.id.to_string(),
-        name => name.to_owned(),
-    }
 }
 
 /// One line for each member.

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use crate::kube::KubernetesVersion;
+use super::StaticPod;
+use crate::kube::{Component, KubernetesVersion};
 use crate::{Fact, Secret};
 
 #[derive(Clone, Debug, Default)]
@@ -71,6 +72,11 @@ pub struct Files(pub BTreeMap<PathBuf, Secret>);
 impl Files {
     pub fn get(&self, path: impl AsRef<Path>) -> Option<&str> {
         self.0.get(path.as_ref()).map(Secret::expose)
+    }
+
+    /// `None` if it is missing or damaged.
+    pub fn manifest(&self, component: Component) -> Option<StaticPod> {
+        StaticPod::parse(self.get(component.manifest_path())?).ok()
     }
 
     pub fn has(&self, path: impl AsRef<Path>) -> bool {

@@ -123,10 +123,6 @@ fn ports(host: &HostView) -> Vec<Problem> {
     own.into_iter().filter_map(|(port, _)| checks::port(&host.machine, port)).collect()
 }
 
-fn api_manifest(host: &HostView) -> Option<StaticPod> {
-    StaticPod::parse(host.manifests.get(Component::ApiServer.manifest_path())?).ok()
-}
-
 /// What preflight checks against the cluster.
 fn fit(host: &HostView) -> Vec<Problem> {
     let mut problems = Vec::from_iter(host.clock_ahead.and_then(checks::clock));
@@ -141,7 +137,7 @@ fn fit(host: &HostView) -> Vec<Problem> {
         let networking = &cluster.networking;
         problems.extend(checks::subnets_apart(networking));
         problems.extend(checks::subnets_beside_host(networking, &host.network.uplink_subnets()));
-        if let Some(((api, _), pod)) = host.api.zip(api_manifest(host)) {
+        if let Some(((api, _), pod)) = host.api.zip(host.manifests.manifest(Component::ApiServer)) {
             let servers = [Host::Ip(api.ip()), cluster.endpoint(api).host];
             problems.extend(checks::proxy(&pod.environment(), &servers, networking));
         }

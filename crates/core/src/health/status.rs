@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::ClusterView;
 use crate::Fact;
-use crate::etcd::{Health, MemberId, Probed, display_name, quorum};
+use crate::etcd::{Health, MemberId, Probed, quorum};
 use crate::facts::{Node, Runs};
 use crate::kube::{Host, HostPort, KubernetesVersion, NodeName};
 
@@ -194,7 +194,7 @@ fn row(view: &ClusterView, node: Option<&Node>, probed: Option<&Probed>) -> Row 
         reachable: probed.is_some_and(|it| is_reachable(view, it)),
         database_bytes: etcd.stats.get(&member.id).map(|stats| stats.database_bytes),
     });
-    let unnamed = || probed.map(|probed| display_name(&probed.member));
+    let unnamed = || probed.map(|probed| probed.member.display_name());
     Row {
         name: node.map(|node| node.name.to_string()).or_else(unnamed).unwrap_or_default(),
         control_plane: probed.is_some() || node.is_some_and(Node::is_control_plane),

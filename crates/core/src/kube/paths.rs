@@ -14,6 +14,14 @@ pub const KUBELET_CONF: &str = "/etc/kubernetes/kubelet.conf";
 pub const BOOTSTRAP_KUBELET_CONF: &str = "/etc/kubernetes/bootstrap-kubelet.conf";
 pub const CONTROLLER_MANAGER_CONF: &str = "/etc/kubernetes/controller-manager.conf";
 pub const SCHEDULER_CONF: &str = "/etc/kubernetes/scheduler.conf";
+pub const KUBECONFIGS: [&str; 6] = [
+    ADMIN_CONF,
+    SUPER_ADMIN_CONF,
+    KUBELET_CONF,
+    BOOTSTRAP_KUBELET_CONF,
+    CONTROLLER_MANAGER_CONF,
+    SCHEDULER_CONF,
+];
 
 pub const KUBELET_DIR: &str = "/var/lib/kubelet";
 pub const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";

@@ -3,11 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Backend {
-    Legacy,
-    Nft,
-}
+use crate::codec::text::keywords;
+
+keywords!(Backend { Legacy = "legacy", Nft = "nft" });
 
 /// One of the kernel's four independent sets of iptables tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,11 +17,7 @@ pub struct Flavor {
 /// Baselines hold this text, so it must not change.
 impl fmt::Display for Flavor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let backend = match self.backend {
-            Backend::Legacy => "legacy",
-            Backend::Nft => "nft",
-        };
-        write!(f, "{backend}, {}", if self.ipv6 { "IPv6" } else { "IPv4" })
+        write!(f, "{}, {}", self.backend, if self.ipv6 { "IPv6" } else { "IPv4" })
     }
 }
 

@@ -7,24 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::inventory::{Inventory, items};
 use super::known;
+use crate::codec::text::keywords;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Protocol {
-    Tcp,
-    Udp,
-    Sctp,
-}
-
-impl Protocol {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Tcp => "tcp",
-            Self::Udp => "udp",
-            Self::Sctp => "sctp",
-        }
-    }
-}
+keywords!(Protocol { Tcp = "tcp", Udp = "udp", Sctp = "sctp" });
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Service {
@@ -35,7 +20,7 @@ pub struct Service {
 /// Baselines hold this text, so it must not change.
 impl fmt::Display for Service {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.protocol.name(), self.address)
+        write!(f, "{} {}", self.protocol, self.address)
     }
 }
 

@@ -10,7 +10,7 @@ use crate::kube::{
     UPGRADING_ANNOTATION,
 };
 use crate::plan::{After, Plan, Task};
-use crate::step::{ClusterStep, NodeStep, Overrides, Step};
+use crate::step::{NodeStep, Overrides, Step};
 use crate::{Code, Problem, Refusal, problem};
 
 const PHASE: &str = "apply";
@@ -84,7 +84,7 @@ pub fn return_to_service<'a>(api: &ApiAccess, nodes: impl IntoIterator<Item = &'
 fn mark(api: &ApiAccess, name: &NodeName, to: Option<&KubernetesVersion>) -> Step {
     let patch = json!({"metadata": {"annotations": {UPGRADING_ANNOTATION: to}}});
     let what = format!("record the upgrade's progress on {name}");
-    api.step(ClusterStep::Patch { what, patches: vec![(ObjectRef::node(name), patch)] })
+    api.patch(what, ObjectRef::node(name), patch)
 }
 
 /// The warnings, or everything that would block the drain for good.

@@ -8,15 +8,14 @@
 use std::time::Duration;
 
 use super::{NodeFacts, vip};
+use crate::Problem;
 use crate::codec::{duration, yaml};
 use crate::config::Timeouts;
 use crate::etcd::{LocalMember, LockHolder, Permit, TwoVoters, quorum};
-use crate::facts::StaticPod;
 use crate::kube::{Component, PARKED_LABEL};
 use crate::plan::{After, Plan, Task};
 use crate::state::SavedFile;
 use crate::step::{ClusterStep, EtcdStep, HealthWait, NodeStep, RolloutStep, Step};
-use crate::{Problem, Secret};
 
 /// The phase of a rollback's steps.
 pub const ROLLBACK: &str = "roll-back";
@@ -281,10 +280,9 @@ impl<'a> Restart<'a> {
 
     /// Uses the kubelet's own probe, since the kubelet kills a component that fails it.
     fn verify(&self, target: &Target) -> Vec<Step> {
-        let pod = StaticPod::parse(target.manifest.contents.expose()).ok();
         let (program, limit) =
             (target.component.name(), self.timeouts.control_plane_component_health_check);
-        let wait = match pod.and_then(|pod| pod.probe_url()) {
+        let wait = match target.manifest.pod().and_then(|pod| pod.probe_url()) {
             Some(url) => Some(HealthWait { program, url, limit }.into()),
             None => (target.component == Component::ApiServer).then(|| self.await_api()),
         };
@@ -302,24 +300,24 @@ fn takes_lock(plan: &Plan) -> bool {
 
 /// How long a component may take to stop. An API server may be told to give a load balancer time.
 fn grace(component: Component, manifest: &SavedFile) -> Duration {
-    let pod = StaticPod::parse(manifest.contents.expose()).ok();
+    let pod = manifest.pod();
     let delay = pod.and_then(|pod| duration::parse(pod.flag("shutdown-delay-duration")?).ok());
     if component == Component::ApiServer { GRACE + delay.unwrap_or_default() } else { 6 * GRACE }
 }
 
 /// The same pod under another UID.
 fn stand_in(like: &SavedFile) -> Option<SavedFile> {
-    let mut pod = StaticPod::parse(like.contents.expose()).ok()?.into_value();
+    let mut pod = like.pod()?.into_value();
     let labels = pod.pointer_mut("/metadata/labels")?.as_object_mut()?;
     labels.insert(PARKED_LABEL.into(), "true".into());
-    Some(SavedFile { mode: like.mode, contents: Secret::new(yaml::to_string(&pod)) })
+    Some(like.with_text(yaml::to_string(&pod)))
 }
 
 /// The manifest that this one stands in for, if it is a stand-in.
 pub fn without_stand_in(manifest: &SavedFile) -> Option<SavedFile> {
-    let mut pod = StaticPod::parse(manifest.contents.expose()).ok()?.into_value();
+    let mut pod = manifest.pod()?.into_value();
     pod.pointer_mut("/metadata/labels")?.as_object_mut()?.remove(PARKED_LABEL)?;
-    Some(SavedFile { mode: manifest.mode, contents: Secret::new(yaml::to_string(&pod)) })
+    Some(manifest.with_text(yaml::to_string(&pod)))
 }
 
 /// For [`RolloutStep::WriteManifest`], when the component turns out to run.

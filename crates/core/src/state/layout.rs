@@ -12,7 +12,7 @@ use crate::base::words::list;
 use crate::codec::yaml;
 use crate::config::ResetConfig;
 use crate::etcd::{EtcdAccess, EtcdCredential, EtcdUrl, Identity, Member, MemberStatus};
-use crate::facts::{Files, StaticPod, flag_value};
+use crate::facts::{Files, flag_value};
 use crate::kube::{Component, CriSocket, paths};
 use crate::state::Stored;
 use crate::{Problem, problem};
@@ -113,16 +113,12 @@ impl LayoutFacts {
 
     /// The directory that this host's cluster keeps its certificates in.
     pub fn pki_dir(&self, stored: &Stored) -> PathBuf {
-        let api = self.manifest(Component::ApiServer);
+        let api = self.files.manifest(Component::ApiServer);
         let from_api = api.as_ref().and_then(|api| api.host_path("k8s-certs")).map(PathBuf::from);
         // A worker's `caCertPath` may lie in a directory of other people's certificates.
         let ca_file = stored.record.as_ref().map(|record| &record.ca_file);
         let from_record = ca_file.filter(|file| file.ends_with("ca.crt")).and_then(|f| f.parent());
         from_record.map(Path::to_owned).or(from_api).unwrap_or(paths::DEFAULT_PKI_DIR.into())
-    }
-
-    fn manifest(&self, component: Component) -> Option<StaticPod> {
-        StaticPod::parse(self.files.get(component.manifest_path())?).ok()
     }
 
     pub fn kubelet_config_file(&self) -> &Path {
@@ -210,7 +206,7 @@ impl Layout {
             layout.etcd = local_etcd(stored, facts);
         }
         if layout.pod_subnets.is_empty() {
-            let manager = facts.manifest(Component::ControllerManager);
+            let manager = facts.files.manifest(Component::ControllerManager);
             let flag =
                 manager.as_ref().and_then(|pod| pod.flag("cluster-cidr")).unwrap_or_default();
             layout.pod_subnets = flag.split(',').filter_map(|subnet| subnet.parse().ok()).collect();
@@ -235,14 +231,14 @@ impl Layout {
 fn local_etcd(stored: &Stored, facts: &LayoutFacts) -> LocalEtcd {
     let pki_dir = facts.pki_dir(stored);
     let recorded = stored.record.as_ref().and_then(|record| record.etcd_data_dir.clone());
-    let api = facts.manifest(Component::ApiServer);
+    let api = facts.files.manifest(Component::ApiServer);
     let servers: Option<Vec<_>> = api
         .as_ref()
         .and_then(|api| api.flag("etcd-servers"))
         .map(|urls| EtcdUrl::list(urls).collect());
     let is_loopback = |url: &EtcdUrl| url.address().is_some_and(|address| address.is_loopback());
 
-    if let Some(etcd) = facts.manifest(Component::Etcd) {
+    if let Some(etcd) = facts.files.manifest(Component::Etcd) {
         let urls = |flag| EtcdUrl::list(etcd.flag(flag).unwrap_or_default()).collect::<Vec<_>>();
         let own = urls("advertise-client-urls");
         let serves_this_api = servers.map_or(facts.has_api_certificate, |servers| {

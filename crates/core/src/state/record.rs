@@ -8,6 +8,7 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::codec::text::keywords;
 use crate::kube::{CaPin, CriSocket, NodeName};
 use crate::network::Baseline;
 
@@ -31,22 +32,10 @@ pub struct Record {
     pub finished: Option<Finished>,
 }
 
-/// The command that brought the host into its cluster.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Origin {
-    Init,
-    Join,
-}
-
-impl std::fmt::Display for Origin {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(match self {
-            Self::Init => "init",
-            Self::Join => "join",
-        })
-    }
-}
+keywords!(
+    /// The command that brought the host into its cluster.
+    Origin { Init = "init", Join = "join" }
+);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Secret;
 use crate::config::LiveConfig;
+use crate::facts::StaticPod;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -25,6 +26,18 @@ pub struct Rollout {
 pub struct SavedFile {
     pub mode: u32,
     pub contents: Secret,
+}
+
+impl SavedFile {
+    /// `None` unless it is a pod's manifest.
+    pub fn pod(&self) -> Option<StaticPod> {
+        StaticPod::parse(self.contents.expose()).ok()
+    }
+
+    #[must_use]
+    pub fn with_text(&self, text: String) -> Self {
+        Self { mode: self.mode, contents: Secret::new(text) }
+    }
 }
 
 impl Rollout {

@@ -19,6 +19,15 @@ impl ApiAccess {
         Step::Cluster(self.clone(), step)
     }
 
+    /// `None` if there are no objects.
+    pub fn create(&self, what: &'static str, objects: Vec<Object>, update: bool) -> Option<Step> {
+        (!objects.is_empty()).then(|| self.step(ClusterStep::Create { what, objects, update }))
+    }
+
+    pub fn patch(&self, what: String, object: ObjectRef, patch: serde_json::Value) -> Step {
+        self.step(ClusterStep::Patch { what, patches: vec![(object, patch)] })
+    }
+
     pub fn on_node(&self, name: &NodeName, step: NodeStep) -> Step {
         Step::Node(self.clone(), name.clone(), step)
     }

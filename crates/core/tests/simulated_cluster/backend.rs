@@ -152,7 +152,6 @@ impl Run<'_> {
 impl Backend for Run<'_> {
     /// Each planner has facts of its own type, so they are gathered in [`Self::plan`].
     type Facts = ();
-    const ROLLS_BACK: bool = true;
 
     async fn observe(&self) -> Result<(), Failure> {
         self.simulation.sleep(1).await;

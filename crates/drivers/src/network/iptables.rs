@@ -86,10 +86,7 @@ fn has_tables(flavor: Flavor) -> Result<bool, NetworkError> {
 
 async fn tool_name(flavor: Flavor) -> Result<String, ProgramError> {
     let plain = if flavor.ipv6 { "ip6tables" } else { "iptables" };
-    let specific = match flavor.backend {
-        Backend::Legacy => format!("{plain}-legacy"),
-        Backend::Nft => format!("{plain}-nft"),
-    };
+    let specific = format!("{plain}-{}", flavor.backend);
     if program::is_installed(&format!("{specific}-save")) {
         return Ok(specific);
     }

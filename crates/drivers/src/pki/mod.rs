@@ -9,7 +9,7 @@ mod store;
 pub use issue::{Issuer, request, self_signed};
 pub use key::Key;
 pub(crate) use read::der_blocks;
-pub use read::{certificates, is_signed_by, observe_pair, only_pinned, pins};
+pub use read::{certificate, certificates, is_signed_by, observe_pair, only_pinned, pins};
 pub use served::served_certificate;
 pub use store::{replace_combined, replace_pair, write_like};
 

@@ -18,6 +18,11 @@ pub fn certificates(pem: &str) -> Result<Vec<Certificate>, PkiError> {
         .collect()
 }
 
+/// The first of them.
+pub fn certificate(pem: &str) -> Result<Certificate, PkiError> {
+    Ok(certificates(pem)?.swap_remove(0))
+}
+
 pub fn pins(pem: &str) -> Result<Vec<CaPin>, PkiError> {
     Ok(certificates(pem)?.into_iter().map(|certificate| certificate.pin).collect())
 }
@@ -55,7 +60,7 @@ pub fn observe_pair(
     key_pem: Option<&str>,
     issuer_pem: Option<&str>,
 ) -> Result<Pair, PkiError> {
-    let certificate = certificates(pem)?.swap_remove(0);
+    let certificate = certificate(pem)?;
     let key = match key_pem.map(Key::parse) {
         None => KeyState::Missing,
         Some(Err(error)) => KeyState::Unusable(error.to_string()),

@@ -15,7 +15,7 @@ use kubetide_core::agent::election::{Action, AddressMode, Election, Event, Momen
 use kubetide_core::agent::lease::{Entry, Identity, Lease, State, Term};
 use kubetide_core::agent::{Counters, SETTINGS, Settings, Status};
 use kubetide_core::config::{FloatingAddress, FloatingMode};
-use kubetide_core::{Problem, problem, state};
+use kubetide_core::{Problem, keywords, problem, state};
 use kubetide_drivers::network::{Floating, Place, Unbound};
 use kubetide_drivers::systemd::Notifier;
 use kubetide_drivers::{crypto, files, program};
@@ -45,19 +45,20 @@ enum Message {
     Signal,
 }
 
-/// Causes come before their effects.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Topic {
-    Readiness,
-    Watch,
-    Claim,
-    Renewal,
-    Address,
-    Announcement,
-    Hook,
-    Credential,
-    StatusPort,
-}
+keywords!(
+    /// Causes come before their effects.
+    Topic {
+        Readiness = "the API server",
+        Watch = "watching the Lease",
+        Claim = "claiming the Lease",
+        Renewal = "renewing the Lease",
+        Address = "the VIP",
+        Announcement = "announcing the VIP",
+        Hook = "the hook",
+        Credential = "renewing the credential",
+        StatusPort = "the status port",
+    }
+);
 
 type MessageSender = mpsc::UnboundedSender<Message>;
 
@@ -348,12 +349,10 @@ impl Agent {
         self.counters.failed_hooks += u64::from(topic == Topic::Hook && outcome.is_err());
         match outcome {
             Err(text) if self.errors.get(&topic) != Some(&text) => {
-                log(format!("warning: {}: {text}", topic.name()));
+                log(format!("warning: {topic}: {text}"));
                 self.errors.insert(topic, text);
             }
-            Ok(()) if self.errors.remove(&topic).is_some() => {
-                log(format!("{}: recovered", topic.name()))
-            }
+            Ok(()) if self.errors.remove(&topic).is_some() => log(format!("{topic}: recovered")),
             _ => {}
         }
     }
@@ -372,27 +371,8 @@ impl Agent {
                 == self.entry(state).as_ref(),
             bound: self.election.is_bound(),
             holder: lease.and_then(Lease::serving_node).filter(is_true).cloned(),
-            trouble: self
-                .errors
-                .first_key_value()
-                .map(|(topic, text)| format!("{}: {text}", topic.name())),
+            trouble: self.errors.first_key_value().map(|(topic, text)| format!("{topic}: {text}")),
             counters: self.counters.clone(),
-        }
-    }
-}
-
-impl Topic {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Readiness => "the API server",
-            Self::Watch => "watching the Lease",
-            Self::Claim => "claiming the Lease",
-            Self::Renewal => "renewing the Lease",
-            Self::Address => "the VIP",
-            Self::Announcement => "announcing the VIP",
-            Self::Hook => "the hook",
-            Self::Credential => "renewing the credential",
-            Self::StatusPort => "the status port",
         }
     }
 }

@@ -13,16 +13,15 @@ use kubetide_core::codec::duration;
 use kubetide_core::engine::Failure;
 use kubetide_core::etcd::{EtcdAccess, Member, MemberId};
 use kubetide_core::kube::{Kind, paths};
-use kubetide_core::plan::Plan;
-use kubetide_core::planner::remove::{self, RemoveFacts, automatic};
-use kubetide_core::{Problem, Refusal, agent, problem};
+use kubetide_core::planner::remove::{self, automatic};
+use kubetide_core::{Problem, agent, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::Etcd;
 use kubetide_drivers::machine;
 use serde_json::json;
 
 use super::log;
-use crate::engine::{self, Mode, Operation};
+use crate::engine::{Mode, Operation};
 use crate::execute::Executor;
 use crate::observe::admin;
 use crate::observe::etcd::{by_own_keys, status_until};
@@ -102,9 +101,13 @@ impl Reaper {
     async fn remove(&self, member: &Member, api: &Api) -> Result<(), Failure> {
         let (name, after) = (member.label(), duration::format(self.after));
         log(format!("{name} has been dead for {after}, and is being removed"));
-        let reaping =
-            Reaping(RemovalObserver::new(member.id.to_string(), paths::ADMIN_CONF.into()));
-        let outcome = engine::run(&reaping, Mode::Go, &Progress::new(Style::Plain, false)).await?;
+        let observer = RemovalObserver::new(member.id.to_string(), paths::ADMIN_CONF.into());
+        let progress = &Progress::new(Style::Plain, false);
+        let observe =
+            async |executor: &Executor<'_>| observer.observe(executor.lease(), progress).await;
+        let operation =
+            Operation { rollback: Some(&remove::rollback), ..Operation::new(Mode::Go, progress) };
+        let outcome = operation.run(observe, automatic::plan).await?;
         let rest = match outcome.facts.cluster.known().and_then(|cluster| cluster.node.as_ref()) {
             Some(_) => format!(
                 "Its Node stays, for its StatefulSet pods or volumes. Once it is off, run: kubetide remove {name} --powered-off"
@@ -129,24 +132,5 @@ impl Reaper {
             "count": 1,
         });
         Ok(api.post(&Kind::Event.collection_path(Some("default")), &event).await.map(drop)?)
-    }
-}
-
-struct Reaping(RemovalObserver);
-
-impl Operation for Reaping {
-    type Facts = RemoveFacts;
-    const ROLLS_BACK: bool = true;
-
-    async fn observe(&self, executor: &Executor<'_>) -> Result<RemoveFacts, Failure> {
-        self.0.observe(executor.lease(), executor.progress).await
-    }
-
-    fn plan(&self, facts: &RemoveFacts) -> Result<Plan, Refusal> {
-        automatic::plan(facts)
-    }
-
-    fn rollback(&self, facts: &RemoveFacts) -> Plan {
-        remove::rollback(facts)
     }
 }

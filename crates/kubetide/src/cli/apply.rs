@@ -11,16 +11,15 @@ use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::fleet::Script;
 use kubetide_core::fleet::objects::Manifest;
 use kubetide_core::kube::NodeName;
-use kubetide_core::plan::Plan;
 use kubetide_core::planner::apply::{self, Apply, ApplyFacts};
 use kubetide_core::step::Overrides;
-use kubetide_core::{Code, Problem, Refusal, Secret, problem};
+use kubetide_core::{Code, Problem, Secret, problem};
 use kubetide_drivers::files;
 use serde_json::json;
 
 use super::input::{AdminArgs, parse_duration};
 use super::workstation::{FleetArgs, Workstation, cluster_file};
-use crate::engine::{self, Mode, Operation, Outcome};
+use crate::engine::{Mode, Operation, Outcome};
 use crate::execute::Executor;
 use crate::fleet::Fleet;
 use crate::fleet::protocol::Request;
@@ -112,9 +111,13 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         },
         powered_off: args.powered_off.iter().cloned().collect(),
     };
-    let operation = Applying { apply, workstation: Workstation::new("apply", &args.fleet)? };
-    let Workstation { fleet, mode, .. } = &operation.workstation;
-    let result = engine::run(&operation, *mode, progress).await;
+    let workstation = Workstation::new("apply", &args.fleet)?;
+    let Workstation { fleet, mode, .. } = &workstation;
+    let operation =
+        Operation { fleet: Some(fleet), always_asks: true, ..Operation::new(*mode, progress) };
+    let observe =
+        async |_: &Executor<'_>| workstation.inspect(&apply.file, Some(&apply), progress).await;
+    let result = operation.run(observe, |facts| apply::plan(&apply, facts)).await;
 
     // Once the cluster is up, save its kubeconfig even if one of its hosts failed.
     let went_ahead = result.as_ref().err().is_none_or(|failure| failure.exit == Exit::Failed);
@@ -133,8 +136,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         "kubernetesVersion": cluster.map(|it| &it.stored.cluster["kubernetesVersion"]),
         "kubeconfig": out,
     });
-    let text =
-        report::account(&outcome) + &conclusion(&operation.apply.file, &outcome, out.as_deref());
+    let text = report::account(&outcome) + &conclusion(&apply.file, &outcome, out.as_deref());
     report::print(&outcome, args.fleet.run.output, progress, &text, fields)
 }
 
@@ -220,26 +222,4 @@ async fn save_kubeconfig(fleet: &Fleet, path: &Path, progress: &Progress) -> Res
         Ok(files::write(&path, text.expose(), 0o600)?)
     };
     progress.step("save-kubeconfig", "apply", format!("save {}", path.display()), save).await
-}
-
-struct Applying {
-    apply: Apply,
-    workstation: Workstation,
-}
-
-impl Operation for Applying {
-    type Facts = ApplyFacts;
-    const ALWAYS_ASKS: bool = true;
-
-    async fn observe(&self, executor: &Executor<'_>) -> Result<ApplyFacts, Failure> {
-        self.workstation.inspect(&self.apply.file, Some(&self.apply), executor.progress).await
-    }
-
-    fn plan(&self, facts: &ApplyFacts) -> Result<Plan, Refusal> {
-        apply::plan(&self.apply, facts)
-    }
-
-    fn fleet(&self) -> Option<&Fleet> {
-        Some(&self.workstation.fleet)
-    }
 }

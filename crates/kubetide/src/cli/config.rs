@@ -15,7 +15,7 @@ use kubetide_drivers::{files, machine};
 use serde_json::json;
 
 use super::input;
-use crate::engine::{self, Once};
+use crate::engine;
 use crate::output::{self, Progress, report, structured};
 
 #[derive(clap::Args)]
@@ -170,7 +170,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
             let (mut plan, images) = (Plan::default(), images::all(&config.cluster));
             // A tag may have moved, so an image that is there proves nothing.
             setup::pull(&mut plan, "images", &config.node, images.clone(), true);
-            let outcome = engine::run(&Once(plan), run.mode(true), progress).await?;
+            let outcome = engine::run_once(plan, run.mode(true), progress).await?;
             let text: String =
                 images.iter().map(|it| format!("[config/images] Pulled {it}\n")).collect();
             report::print(&outcome, run.output, progress, &text, json!({"images": images}))

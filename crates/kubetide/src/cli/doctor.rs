@@ -5,20 +5,19 @@ use std::path::PathBuf;
 use kubetide_core::config::AgentFlags;
 use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::health::{ClusterView, Finding, Remedy};
-use kubetide_core::plan::Plan;
 use kubetide_core::planner::doctor::{self, DoctorFacts};
-use kubetide_core::{Fact, Problem, Refusal, Severity};
+use kubetide_core::{Fact, Problem, Severity};
 use kubetide_drivers::etcd::LeaseId;
 use kubetide_drivers::machine;
 use serde_json::json;
 
 use super::input::{self, AdminArgs, RunArgs};
-use crate::engine::{self, Mode, Operation};
+use crate::engine::{Mode, Operation};
 use crate::execute::Executor;
 use crate::observe::cluster_view::ClusterObserver;
 use crate::observe::{agent, host_view};
 use crate::output::report::{self, Format};
-use crate::output::{Activity, Progress, findings};
+use crate::output::{Progress, findings};
 use crate::wait::{self, because};
 
 #[derive(clap::Args)]
@@ -74,7 +73,10 @@ impl Doctor {
         let mode = args.run.mode(args.yes);
         let _lock =
             machine::is_root().then(|| input::claim_host("doctor --fix", mode, &[])).transpose()?;
-        let outcome = engine::run(self, mode, progress).await?;
+        let operation = Operation { always_asks: true, ..Operation::new(mode, progress) };
+        let observe =
+            async |executor: &Executor<'_>| self.for_fix(executor.lease(), progress).await;
+        let outcome = operation.run(observe, |facts| Ok(doctor::plan(facts))).await?;
         // A reset's last step comes after the last observation.
         let is_fresh = outcome.plan.is_empty() || mode == Mode::DryRun;
         let found = if is_fresh {
@@ -91,6 +93,23 @@ impl Doctor {
         let fields = json!({"findings": findings::json(&found)});
         report::print(&outcome, args.run.output, progress, &text, fields)?;
         Ok((found, outcome.log.changed))
+    }
+
+    async fn for_fix(
+        &self,
+        lease: Option<LeaseId>,
+        progress: &Progress,
+    ) -> Result<DoctorFacts, Failure> {
+        let mut facts = self.examine(lease, progress).await?;
+        if facts.findings().iter().any(|finding| finding.remedy == Some(Remedy::InstallAgent)) {
+            match agent::for_install(&AgentFlags::default(), false).await {
+                Ok(install) => facts.install = Some(install),
+                Err(failure) => failure.problems.iter().for_each(|problem| {
+                    progress.warn(&format!("cannot install the agent: {}", problem.summary))
+                }),
+            }
+        }
+        Ok(facts)
     }
 
     async fn examine(
@@ -126,38 +145,12 @@ async fn settled_view(
     if !doctor::may_be_promoting(&view) {
         return view;
     }
-    let watch = async |activity: &Activity<'_>| {
-        let attempt = async || {
-            Some(observer.view(lease).await)
-                .filter(|view| !doctor::may_be_promoting(view))
-                .map_or(because("it is still a learner"), Ok)
-        };
-        wait::until(activity, 2 * doctor::LEARNER_GRACE, attempt).await
+    let attempt = async || {
+        Some(observer.view(lease).await)
+            .filter(|view| !doctor::may_be_promoting(view))
+            .map_or(because("it is still a learner"), Ok)
     };
-    let text = "see whether a join is promoting etcd's learner".into();
-    progress.step("watch-member", "doctor", text, watch).await.unwrap_or(view)
-}
-
-impl Operation for Doctor {
-    type Facts = DoctorFacts;
-    const ALWAYS_ASKS: bool = true;
-
-    async fn observe(&self, executor: &Executor<'_>) -> Result<DoctorFacts, Failure> {
-        let mut facts = self.examine(executor.lease(), executor.progress).await?;
-        if facts.findings().iter().any(|finding| finding.remedy == Some(Remedy::InstallAgent)) {
-            match agent::for_install(&AgentFlags::default(), false).await {
-                Ok(install) => facts.install = Some(install),
-                Err(failure) => failure.problems.iter().for_each(|problem| {
-                    executor
-                        .progress
-                        .warn(&format!("cannot install the agent: {}", problem.summary))
-                }),
-            }
-        }
-        Ok(facts)
-    }
-
-    fn plan(&self, facts: &DoctorFacts) -> Result<Plan, Refusal> {
-        Ok(doctor::plan(facts))
-    }
+    let (text, limit) =
+        ("see whether a join is promoting etcd's learner", 2 * doctor::LEARNER_GRACE);
+    wait::step(progress, "watch-member", "doctor", text, limit, attempt).await.unwrap_or(view)
 }

@@ -4,22 +4,20 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use kubetide_core::config::{HostDefaults, InitFlags, Timeouts};
+use kubetide_core::config::{HostDefaults, InitFlags};
 use kubetide_core::engine::Failure;
 use kubetide_core::kube::token::TokenUsage;
-use kubetide_core::kube::{KubernetesVersion, NodeName, paths};
+use kubetide_core::kube::{NodeName, paths};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::check_phases;
 use kubetide_core::planner::init::{self, Init, InitFacts};
-use kubetide_core::planner::setup::existing::Existing;
 use kubetide_core::planner::token::JoinCommand;
 use kubetide_core::state::InitSecrets;
-use kubetide_core::{Fact, Refusal};
 use kubetide_drivers::crypto;
 use serde_json::json;
 
 use super::input::{self, HostArgs, parse_duration, secret};
-use crate::engine::{self, Mode, Operation};
+use crate::engine::{Mode, Operation};
 use crate::execute::Executor;
 use crate::observe::this_node::FirstManifests;
 use crate::output::{Progress, report};
@@ -97,12 +95,25 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let init = args.resolve(&defaults, progress)?;
     let mode = args.mode(&init);
     let _lock = input::claim_host("init", mode, &init.config.node.ignore_preflight_errors)?;
-    let operation = Initialize { init, kubelet_version, found: FirstManifests::default() };
-    let outcome = engine::run(&operation, mode, progress).await?;
-
-    let result = Conclusion::new(&operation.init, &outcome.facts, &args);
+    let found = FirstManifests::default();
+    let observe = async |executor: &Executor<'_>| {
+        let mut facts = observe::init::observe(&init, &kubelet_version).await?;
+        if !facts.setup.stored.is_finished() {
+            facts.setup.existing = found.observe(&init.config.node.cri_socket, executor).await?;
+        }
+        Ok(facts)
+    };
+    let operation = Operation {
+        rollback: Some(&|facts: &InitFacts| facts.setup.rollback()),
+        has_preflight: true,
+        ignored_checks: &init.config.node.ignore_preflight_errors,
+        timeouts: init.config.timeouts.clone(),
+        ..Operation::new(mode, progress)
+    };
+    let outcome = operation.run(observe, |facts| init::plan(&init, facts)).await?;
+    let result = Conclusion::new(&init, &outcome.facts, &args);
     let fields = json!({
-        "node": operation.init.config.node.name,
+        "node": init.config.node.name,
         "joinCommand": result.worker,
         "controlPlaneJoinCommand": result.control_plane,
     });
@@ -171,43 +182,6 @@ impl Args {
             ignore_preflight_errors: self.host.ignored_checks(),
             skip_phases: self.host.skipped_phases(),
         })
-    }
-}
-
-struct Initialize {
-    init: Init,
-    kubelet_version: Fact<KubernetesVersion>,
-    found: FirstManifests,
-}
-
-impl Operation for Initialize {
-    type Facts = InitFacts;
-    const ROLLS_BACK: bool = true;
-    const HAS_PREFLIGHT: bool = true;
-
-    async fn observe(&self, executor: &Executor<'_>) -> Result<InitFacts, Failure> {
-        let mut facts = observe::init::observe(&self.init, &self.kubelet_version).await?;
-        if !facts.setup.stored.is_finished() {
-            facts.setup.existing =
-                self.found.observe(&self.init.config.node.cri_socket, executor).await?;
-        }
-        Ok(facts)
-    }
-
-    fn plan(&self, facts: &InitFacts) -> Result<Plan, Refusal> {
-        init::plan(&self.init, facts)
-    }
-
-    fn rollback(&self, facts: &InitFacts) -> Plan {
-        facts.setup.existing.as_ref().map(Existing::rollback).unwrap_or_default()
-    }
-
-    fn ignored_checks(&self) -> &[String] {
-        &self.init.config.node.ignore_preflight_errors
-    }
-
-    fn timeouts(&self) -> Timeouts {
-        self.init.config.timeouts.clone()
     }
 }
 

@@ -3,22 +3,20 @@
 use std::path::PathBuf;
 
 use kubetide_core::codec::yaml;
-use kubetide_core::config::Timeouts;
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::{KubernetesVersion, paths};
+use kubetide_core::kube::paths;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::init::Init;
 use kubetide_core::planner::init::phase::{self, PhaseFacts};
-use kubetide_core::planner::setup::existing::Existing;
 use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::planner::token::JoinCommand;
-use kubetide_core::{Fact, Refusal, problem};
+use kubetide_core::problem;
 use kubetide_drivers::machine;
 use serde_json::json;
 
 use super::init::{self, key_lines, token_lines};
 use super::input;
-use crate::engine::{self, Operation};
+use crate::engine::Operation;
 use crate::execute::Executor;
 use crate::observe;
 use crate::observe::this_node::FirstManifests;
@@ -66,12 +64,36 @@ pub async fn run(phase: Phase, args: Args, progress: &Progress) -> Result<(), Fa
         true => None,
         false => input::claim_host("init", mode, &init.config.node.ignore_preflight_errors)?,
     };
-    let operation =
-        InitPhase { phase, init, args, kubelet_version, found: FirstManifests::default() };
-    let outcome = engine::run(&operation, mode, progress).await?;
+    let (plan, found) = (Plan::skipping(&init.config.skip_phases), FirstManifests::default());
+    let (init, dir) = (&init, &args.kubeconfig_dir);
+    let observe = async |executor: &Executor<'_>| {
+        let stored = executor.stored_for(phase);
+        let mut setup =
+            observe::init::for_phase(phase, init, stored, dir, &kubelet_version).await?;
+        if ["etcd", "control-plane"].contains(&phase.group()) {
+            setup.existing = found.observe(&init.config.node.cri_socket, executor).await?;
+        }
+        let mut cluster = None;
+        if phase::needs_cluster(phase) {
+            let kubeconfig = args.kubeconfig.as_deref();
+            let live = observe::init::live_cluster(init, kubeconfig, &setup, progress).await?;
+            if !plan.skips("mark-control-plane") {
+                setup.node = observe::node(&live.api, &init.config.node.name).await;
+            }
+            cluster = Some(live);
+        }
+        Ok(PhaseFacts { setup, cluster })
+    };
+    let operation = Operation {
+        rollback: Some(&|facts: &PhaseFacts| facts.setup.rollback()),
+        has_preflight: true,
+        ignored_checks: &init.config.node.ignore_preflight_errors,
+        timeouts: init.config.timeouts.clone(),
+        keeps_journal: false,
+        ..Operation::new(mode, progress)
+    };
+    let outcome = operation.run(observe, |facts| phase::plan(phase, init, dir, facts)).await?;
 
-    let InitPhase { init, args, .. } = &operation;
-    let plan = Plan::skipping(&init.config.skip_phases);
     let (mut text, mut fields) = (report::phase_done(phase, &outcome), json!({}));
     if !plan.skips("bootstrap-token") && !args.init.skip_token_print {
         text = token_lines(&init.secrets);
@@ -119,60 +141,4 @@ fn join_command(init: &Init, facts: &PhaseFacts, hides_token: bool) -> Result<St
     }
     let token = config.tokens.first().and_then(|spec| spec.token.clone()).filter(|_| !hides_token);
     Ok(JoinCommand { endpoint: config.cluster.endpoint(config.api), token, pins }.for_worker())
-}
-
-struct InitPhase {
-    phase: Phase,
-    init: Init,
-    args: Args,
-    kubelet_version: Fact<KubernetesVersion>,
-    found: FirstManifests,
-}
-
-impl Operation for InitPhase {
-    type Facts = PhaseFacts;
-    const ROLLS_BACK: bool = true;
-    const HAS_PREFLIGHT: bool = true;
-
-    async fn observe(&self, executor: &Executor<'_>) -> Result<PhaseFacts, Failure> {
-        let Self { phase, init, args, kubelet_version, found } = self;
-        let (stored, dir) = (executor.stored_for(*phase), &args.kubeconfig_dir);
-        let mut setup =
-            observe::init::for_phase(*phase, init, stored, dir, kubelet_version).await?;
-        if ["etcd", "control-plane"].contains(&phase.group()) {
-            setup.existing = found.observe(&init.config.node.cri_socket, executor).await?;
-        }
-        let mut cluster = None;
-        let plan = Plan::skipping(&init.config.skip_phases);
-        if phase::needs_cluster(*phase) {
-            let kubeconfig = args.kubeconfig.as_deref();
-            let live =
-                observe::init::live_cluster(init, kubeconfig, &setup, executor.progress).await?;
-            if !plan.skips("mark-control-plane") {
-                setup.node = observe::node(&live.api, &init.config.node.name).await;
-            }
-            cluster = Some(live);
-        }
-        Ok(PhaseFacts { setup, cluster })
-    }
-
-    fn plan(&self, facts: &PhaseFacts) -> Result<Plan, Refusal> {
-        phase::plan(self.phase, &self.init, &self.args.kubeconfig_dir, facts)
-    }
-
-    fn rollback(&self, facts: &PhaseFacts) -> Plan {
-        facts.setup.existing.as_ref().map(Existing::rollback).unwrap_or_default()
-    }
-
-    fn ignored_checks(&self) -> &[String] {
-        &self.init.config.node.ignore_preflight_errors
-    }
-
-    fn timeouts(&self) -> Timeouts {
-        self.init.config.timeouts.clone()
-    }
-
-    fn keeps_journal(&self) -> bool {
-        false
-    }
 }

@@ -87,9 +87,8 @@ impl AdminArgs {
     /// Checks that it parses, so that a bad file is not mistaken for a cluster that is down.
     pub fn find(&self) -> Result<PathBuf, Problem> {
         let path = admin::kubeconfig(self.kubeconfig.as_deref())?;
-        let named = |problem: Problem| {
-            Problem::new(problem.code, format!("{}: {}", path.display(), problem.summary))
-        };
+        let named =
+            |problem: Problem| Problem::new(problem.code, problem.summary).of(path.display());
         Kubeconfig::parse(&files::read(&path)?).map_err(named)?;
         Ok(path)
     }

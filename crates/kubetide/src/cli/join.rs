@@ -5,18 +5,18 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use kubetide_core::config::{JoinConfig, JoinFlags, Timeouts};
+use kubetide_core::config::{JoinConfig, JoinFlags};
 use kubetide_core::engine::{Failure, refusal};
 use kubetide_core::kube::{CaPin, HostPort, KubernetesVersion, NodeName, paths};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::check_phases;
 use kubetide_core::planner::join::{self, Join, JoinFacts, Replacement};
 use kubetide_core::planner::setup::phase::Phase;
-use kubetide_core::{Fact, Problem, Refusal, problem};
+use kubetide_core::{Fact, Problem, problem};
 use serde_json::json;
 
 use super::input::{self, HostArgs, secret};
-use crate::engine::{self, Mode, Operation};
+use crate::engine::{Mode, Operation, Outcome};
 use crate::execute::Executor;
 use crate::observe;
 use crate::observe::join::Found;
@@ -107,18 +107,10 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
     let _lock = input::claim_host("join", mode, &config.node.ignore_preflight_errors)?;
 
     let replacement = Replacement { allowed: args.replace_dead, dead_for: args.dead_for };
-    let operation = Joining {
-        join: Join { config, replacement },
-        phase,
-        kubelet_version,
-        found: OnceCell::new(),
-        manifests: FirstManifests::default(),
-    };
-    let outcome = engine::run(&operation, mode, progress).await?;
-
-    let name = &operation.join.config.node.name;
-    let role =
-        if operation.join.config.control_plane.is_some() { " as a control plane" } else { "" };
+    let join = Join { config, replacement };
+    let outcome = perform(&join, phase, &kubelet_version, mode, progress).await?;
+    let name = &join.config.node.name;
+    let role = if join.config.control_plane.is_some() { " as a control plane" } else { "" };
     let text = if let Some(phase) = phase {
         report::phase_done(phase, &outcome)
     } else if outcome.log.changed {
@@ -160,28 +152,23 @@ impl Args {
     }
 }
 
-struct Joining {
-    join: Join,
-    /// Set if it is the only one to run.
+/// `phase` is set if it is the only one to run.
+async fn perform(
+    join: &Join,
     phase: Option<Phase>,
-    kubelet_version: Fact<KubernetesVersion>,
-    /// Discovery is done once for all rounds.
-    found: OnceCell<Found>,
-    manifests: FirstManifests,
-}
-
-impl Operation for Joining {
-    type Facts = JoinFacts;
-    const ROLLS_BACK: bool = true;
-    const HAS_PREFLIGHT: bool = true;
-
-    async fn observe(&self, executor: &Executor<'_>) -> Result<JoinFacts, Failure> {
-        let config = &self.join.config;
+    kubelet_version: &Fact<KubernetesVersion>,
+    mode: Mode,
+    progress: &Progress,
+) -> Result<Outcome<JoinFacts>, Failure> {
+    // Discovery is done once for all rounds.
+    let found = OnceCell::new();
+    let (config, manifests) = (&join.config, FirstManifests::default());
+    let observe = async |executor: &Executor<'_>| {
         let observe_host = async |ca_file: &Path| {
-            let stored = self.phase.map(|phase| executor.stored_for(phase));
-            observe::setup::host(&config.node, ca_file, stored, self.kubelet_version.clone()).await
+            let stored = phase.map(|phase| executor.stored_for(phase));
+            observe::setup::host(&config.node, ca_file, stored, kubelet_version.clone()).await
         };
-        let found = match self.found.get() {
+        let found: &Found = match found.get() {
             Some(found) => found,
             None => {
                 let host = observe_host(&config.ca_cert_path).await?;
@@ -189,35 +176,24 @@ impl Operation for Joining {
                 let text = "find the cluster, and check that it is the right one".into();
                 let work =
                     async |activity: &Activity<'_>| Found::discover(config, &host, activity).await;
-                let found = executor.progress.step("discover", "preflight", text, work).await?;
-                self.found.get_or_init(|| found)
+                let discovered = progress.step("discover", "preflight", text, work).await?;
+                found.get_or_init(|| discovered)
             }
         };
         let mut host = observe_host(&found.ca_file(config)).await?;
         if !host.stored.is_finished() && !Plan::skipping(&config.skip_phases).skips(join::MANIFESTS)
         {
-            host.existing = self.manifests.observe(&config.node.cri_socket, executor).await?;
+            host.existing = manifests.observe(&config.node.cri_socket, executor).await?;
         }
         found.observe(config, host, executor.lease()).await
-    }
-
-    fn plan(&self, facts: &JoinFacts) -> Result<Plan, Refusal> {
-        join::plan(&self.join, facts)
-    }
-
-    fn rollback(&self, facts: &JoinFacts) -> Plan {
-        join::rollback(&self.join, facts)
-    }
-
-    fn ignored_checks(&self) -> &[String] {
-        &self.join.config.node.ignore_preflight_errors
-    }
-
-    fn timeouts(&self) -> Timeouts {
-        self.join.config.timeouts.clone()
-    }
-
-    fn keeps_journal(&self) -> bool {
-        self.phase.is_none()
-    }
+    };
+    let operation = Operation {
+        rollback: Some(&|facts| join::rollback(join, facts)),
+        has_preflight: true,
+        ignored_checks: &config.node.ignore_preflight_errors,
+        timeouts: config.timeouts.clone(),
+        keeps_journal: phase.is_none(),
+        ..Operation::new(mode, progress)
+    };
+    operation.run(observe, |facts| join::plan(join, facts)).await
 }

@@ -152,23 +152,21 @@ fn parse(words: Vec<OsString>) -> Result<Cli, clap::Error> {
     );
     let words = kubeadm_syntax::arrange(&command, words);
     let matches = command.no_binary_name(true).try_get_matches_from(words)?;
-    let phase =
-        match matches.subcommand() {
-            Some(("init", it)) => phases::chosen(phases::INIT, it)?
-                .map(|(phase, args)| Command::InitPhase(phase, args)),
-            Some(("join", it)) => phases::chosen(phases::JOIN, it)?
-                .map(|(phase, args)| Command::JoinPhase(phase, args)),
-            Some(("reset", it)) => phases::chosen(phases::RESET, it)?
-                .map(|(phase, args)| Command::ResetPhase(phase, args)),
-            Some(("upgrade", it)) => match it.subcommand() {
-                Some(("apply", it)) => phases::chosen(phases::UPGRADE_APPLY, it)?
-                    .map(|(phase, args)| Command::UpgradeApplyPhase(phase, args)),
-                Some(("node", it)) => phases::chosen(phases::UPGRADE_NODE, it)?
-                    .map(|(phase, args)| Command::UpgradeNodePhase(phase, args)),
-                _ => None,
-            },
+    let phase = match matches.subcommand() {
+        Some(("init", it)) => phases::chosen(phases::INIT, it, Command::InitPhase)?,
+        Some(("join", it)) => phases::chosen(phases::JOIN, it, Command::JoinPhase)?,
+        Some(("reset", it)) => phases::chosen(phases::RESET, it, Command::ResetPhase)?,
+        Some(("upgrade", it)) => match it.subcommand() {
+            Some(("apply", it)) => {
+                phases::chosen(phases::UPGRADE_APPLY, it, Command::UpgradeApplyPhase)?
+            }
+            Some(("node", it)) => {
+                phases::chosen(phases::UPGRADE_NODE, it, Command::UpgradeNodePhase)?
+            }
             _ => None,
-        };
+        },
+        _ => None,
+    };
     let cli = Cli::from_arg_matches(&matches)?;
     Ok(Cli { command: phase.unwrap_or(cli.command), ..cli })
 }

@@ -141,10 +141,11 @@ pub fn tree<Args: clap::Args>(rows: &[Row]) -> Command {
 }
 
 /// The phase that a command's words name, if any, and its flags.
-pub fn chosen<Args: clap::Args>(
+pub fn chosen<Args: clap::Args, Chosen>(
     rows: &[Row],
     command: &ArgMatches,
-) -> Result<Option<(Phase, Args)>, clap::Error> {
+    wrap: fn(Phase, Args) -> Chosen,
+) -> Result<Option<Chosen>, clap::Error> {
     let Some(mut leaf) = command.subcommand_matches("phase") else { return Ok(None) };
     let mut path = Vec::new();
     while let Some((name, inner)) = leaf.subcommand() {
@@ -159,7 +160,7 @@ pub fn chosen<Args: clap::Args>(
             return Err(clap::Error::raw(clap::error::ErrorKind::UnknownArgument, text));
         }
     }
-    Ok(Some((Phase(row.0), Args::from_arg_matches(leaf)?)))
+    Ok(Some(wrap(Phase(row.0), Args::from_arg_matches(leaf)?)))
 }
 
 fn name_of(arg: &clap::Arg) -> &str {

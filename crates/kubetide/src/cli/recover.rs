@@ -1,17 +1,14 @@
 //! `kubetide recover`.
 
-use kubetide_core::Refusal;
 use kubetide_core::base::words::list;
 use kubetide_core::engine::Failure;
-use kubetide_core::plan::Plan;
-use kubetide_core::planner::recovery::display_name;
-use kubetide_core::planner::recovery::recover::{self, RecoverFacts};
+use kubetide_core::planner::recovery::recover::{self};
 use kubetide_core::state::recovery::Recovery;
 use kubetide_core::step::Step;
 use serde_json::{Value, json};
 
 use super::input::{self, RunArgs};
-use crate::engine::{self, Operation};
+use crate::engine::Operation;
 use crate::execute::Executor;
 use crate::observe;
 use crate::output::{Progress, report};
@@ -38,7 +35,14 @@ impl Args {
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let mode = args.run.mode(args.yes);
     let _lock = input::claim_host(Recovery::RECOVER, mode, &[])?;
-    let outcome = engine::run(&Recover(args.powered_off()), mode, progress).await?;
+    let observe = async |executor: &Executor<'_>| {
+        let mut facts = observe::recovery::recover::observe().await.map_err(Failure::refused)?;
+        facts.local.has_removed_endpoints = executor.has_done(Step::removes_endpoints);
+        Ok(facts)
+    };
+    let operation =
+        Operation { rollback: Some(&recover::rollback), ..Operation::new(mode, progress) };
+    let outcome = operation.run(observe, |facts| recover::plan(&args.powered_off(), facts)).await?;
     let (text, fields) = conclusion(outcome.facts.local.progress.as_ref());
     let text = report::account(&outcome) + &text;
     report::print(&outcome, args.run.output, progress, &text, fields)
@@ -49,7 +53,7 @@ pub fn conclusion(progress: Option<&Recovery>) -> (String, Value) {
     let Some(Recovery { node, lost, rebuilt, .. }) = progress else {
         return (String::new(), json!({}));
     };
-    let lost = Vec::from_iter(lost.iter().map(|lost| display_name(&lost.member)));
+    let lost = Vec::from_iter(lost.iter().map(|lost| lost.member.display_name()));
     let mut text = format!("\nThe cluster is back, with {node} as its only control plane.\n\n");
     if !lost.is_empty() {
         text += &report::wrap(
@@ -66,26 +70,4 @@ pub fn conclusion(progress: Option<&Recovery>) -> (String, Value) {
     text += "  kubetide token create --print-join-command --control-plane";
     let cluster = rebuilt.map(|identity| identity.cluster);
     (text, json!({"node": node, "etcdCluster": cluster, "lostMembers": lost}))
-}
-
-/// Holds the names in `--powered-off`.
-struct Recover(Vec<String>);
-
-impl Operation for Recover {
-    type Facts = RecoverFacts;
-    const ROLLS_BACK: bool = true;
-
-    async fn observe(&self, executor: &Executor<'_>) -> Result<RecoverFacts, Failure> {
-        let mut facts = observe::recovery::recover::observe().await.map_err(Failure::refused)?;
-        facts.local.has_removed_endpoints = executor.has_done(Step::removes_endpoints);
-        Ok(facts)
-    }
-
-    fn plan(&self, facts: &RecoverFacts) -> Result<Plan, Refusal> {
-        recover::plan(&self.0, facts)
-    }
-
-    fn rollback(&self, facts: &RecoverFacts) -> Plan {
-        recover::rollback(facts)
-    }
 }

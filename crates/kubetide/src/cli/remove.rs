@@ -19,7 +19,7 @@ use serde_json::json;
 
 use super::input::{self, RunArgs, parse_duration};
 use super::reset::{GRACE_PERIOD, parse_grace_period};
-use crate::engine::{self, Mode, Operation, Outcome};
+use crate::engine::{Mode, Operation, Outcome};
 use crate::execute::Executor;
 use crate::observe::remove::RemovalObserver;
 use crate::observe::{self, admin, this_host};
@@ -73,7 +73,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let Args { timeout, delete_unmanaged_pods, ignore_disruption_budgets, powered_off, .. } = args;
     let overrides =
         Overrides { timeout, delete_unmanaged_pods, ignore_disruption_budgets, powered_off };
-    let operation = Removal {
+    let removal = Removal {
         remove: Remove { overrides, keep_node: args.keep_node },
         observer: RemovalObserver::new(args.node.clone(), kubeconfig.clone()),
         here: OnceCell::new(),
@@ -81,7 +81,9 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         reset,
         mode,
     };
-    let outcome = engine::run(&operation, mode, progress).await?;
+    let operation = Operation { rollback: Some(&rollback), ..Operation::new(mode, progress) };
+    let observe = async |executor: &Executor<'_>| removal.observe(executor).await;
+    let outcome = operation.run(observe, |facts| removal.plan(facts)).await?;
     let text = format!("{}{}", report::account(&outcome), conclusion(&args, &outcome));
     let target = &outcome.facts.0.target;
     let fields = json!({"node": target.node, "member": target.member});
@@ -120,6 +122,13 @@ fn conclusion(args: &Args, outcome: &Outcome<Facts>) -> String {
 /// The cluster's, and on the departing host also that host's.
 type Facts = (RemoveFacts, Option<ResetFacts>);
 
+fn rollback((facts, host): &Facts) -> Plan {
+    match host {
+        Some(host) => remove::rollback_here(facts, host),
+        None => remove::rollback(facts),
+    }
+}
+
 struct Removal {
     remove: Remove,
     reset: Reset,
@@ -130,10 +139,7 @@ struct Removal {
     here: OnceCell<Option<Option<HostLock>>>,
 }
 
-impl Operation for Removal {
-    type Facts = Facts;
-    const ROLLS_BACK: bool = true;
-
+impl Removal {
     async fn observe(&self, executor: &Executor<'_>) -> Result<Facts, Failure> {
         let mut facts = if self.is_here() && !self.kubeconfig.exists() {
             // The reset has deleted it, and does so only once the cluster's half is done.
@@ -162,15 +168,6 @@ impl Operation for Removal {
         }
     }
 
-    fn rollback(&self, (facts, host): &Facts) -> Plan {
-        match host {
-            Some(host) => remove::rollback_here(facts, host),
-            None => remove::rollback(facts),
-        }
-    }
-}
-
-impl Removal {
     fn is_here(&self) -> bool {
         self.here.get().is_some_and(Option::is_some)
     }

@@ -1,10 +1,9 @@
 //! `kubetide reset`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kubetide_core::Refusal;
-use kubetide_core::config::{ResetConfig, ResetFlags, Timeouts};
+use kubetide_core::config::{ResetConfig, ResetFlags};
 use kubetide_core::engine::Failure;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::check_phases;
@@ -77,8 +76,7 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
     match phase {
         Some(phase @ Phase(PREFLIGHT)) if mode != Mode::DryRun => {
             input::claim_host("reset", Mode::DryRun, &reset.config.ignore_preflight_errors)?;
-            let dry_run_outcome =
-                engine::run(&Resetting { reset, kubeconfig }, Mode::DryRun, progress).await?;
+            let dry_run_outcome = converge(&reset, &kubeconfig, Mode::DryRun, progress).await?;
             if mode == Mode::Ask && !dry_run_outcome.plan.destroys().is_empty() {
                 engine::confirm(&dry_run_outcome.plan).await?;
             }
@@ -98,9 +96,8 @@ pub async fn perform(
     progress: &Progress,
 ) -> Result<(), Failure> {
     let _lock = input::claim_host("reset", mode, &reset.config.ignore_preflight_errors)?;
-    let operation = Resetting { reset, kubeconfig };
-    let outcome = engine::run(&operation, mode, progress).await?;
-    let text = format!("{}{}", report::account(&outcome), conclusion(&outcome, &operation.reset));
+    let outcome = converge(&reset, &kubeconfig, mode, progress).await?;
+    let text = format!("{}{}", report::account(&outcome), conclusion(&outcome, &reset));
     report::print(&outcome, format, progress, &text, json!({}))
 }
 
@@ -125,29 +122,18 @@ fn conclusion(outcome: &Outcome<ResetFacts>, reset: &Reset) -> String {
     format!("This host is reset and checked.{node}")
 }
 
-struct Resetting {
-    reset: Reset,
-    kubeconfig: PathBuf,
-}
-
-impl Operation for Resetting {
-    type Facts = ResetFacts;
-
-    async fn observe(&self, executor: &Executor<'_>) -> Result<ResetFacts, Failure> {
-        observe::reset::observe(&self.reset, &self.kubeconfig, executor.lease()).await
-    }
-
-    fn plan(&self, facts: &ResetFacts) -> Result<Plan, Refusal> {
-        reset::plan(&self.reset, facts)
-    }
-
-    fn timeouts(&self) -> Timeouts {
-        self.reset.config.timeouts.clone()
-    }
-
-    fn keeps_journal(&self) -> bool {
-        self.reset.keeps_journal()
-    }
+async fn converge(
+    reset: &Reset,
+    kubeconfig: &Path,
+    mode: Mode,
+    progress: &Progress,
+) -> Result<Outcome<ResetFacts>, Failure> {
+    let (timeouts, keeps_journal) = (reset.config.timeouts.clone(), reset.keeps_journal());
+    let operation = Operation { timeouts, keeps_journal, ..Operation::new(mode, progress) };
+    let observe = async |executor: &Executor<'_>| {
+        observe::reset::observe(reset, kubeconfig, executor.lease()).await
+    };
+    operation.run(observe, |facts| reset::plan(reset, facts)).await
 }
 
 #[cfg(test)]

@@ -5,17 +5,16 @@ use std::path::PathBuf;
 
 use kubetide_core::config::{AgentFlags, FloatingMode, HostDefaults};
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::{CriSocket, KubernetesVersion, NodeName};
-use kubetide_core::plan::Plan;
-use kubetide_core::planner::recovery::restore::{self, RestoreFacts};
+use kubetide_core::kube::{CriSocket, NodeName};
+use kubetide_core::planner::recovery::restore::{self};
 use kubetide_core::planner::recovery::spec::{Archive, Place, RestoreSpec};
 use kubetide_core::state::recovery::Recovery;
 use kubetide_core::step::Step;
-use kubetide_core::{Fact, Problem, Refusal, problem};
+use kubetide_core::{Problem, problem};
 use kubetide_drivers::network;
 
 use super::input;
-use crate::engine::{self, Operation};
+use crate::engine::Operation;
 use crate::execute::Executor;
 use crate::observe::{self, this_host};
 use crate::output::{Progress, report};
@@ -59,10 +58,23 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         .map_err(|problem| Failure::refused(problem.of(args.file.display())))?;
     spec.node.ignore_preflight_errors = input::without_blanks(&args.ignore_preflight_errors);
 
-    let operation = Restore { spec, powered_off: args.shared.powered_off(), kubelet_version };
-    let outcome = engine::run(&operation, mode, progress).await?;
+    let observe = async |executor: &Executor<'_>| {
+        let facts = observe::recovery::restore::observe(&spec, &kubelet_version);
+        let mut facts = facts.await.map_err(Failure::refused)?;
+        facts.local.has_removed_endpoints = executor.has_done(Step::removes_endpoints);
+        Ok(facts)
+    };
+    let operation = Operation {
+        rollback: Some(&|facts| restore::rollback(&spec, facts)),
+        // Even where it replaces nothing, it reverts the cluster to an earlier state.
+        always_asks: true,
+        ignored_checks: &spec.node.ignore_preflight_errors,
+        ..Operation::new(mode, progress)
+    };
+    let powered_off = args.shared.powered_off();
+    let outcome = operation.run(observe, |facts| restore::plan(&spec, &powered_off, facts)).await?;
     let (text, mut fields) = super::recover::conclusion(outcome.facts.local.progress.as_ref());
-    fields["archiveCreated"] = operation.spec.archive.index.created.to_string().into();
+    fields["archiveCreated"] = spec.archive.index.created.to_string().into();
     let text = report::account(&outcome) + &text;
     report::print(&outcome, args.shared.run.output, progress, &text, fields)
 }
@@ -93,37 +105,5 @@ impl Args {
             })?,
             socket: socket.unwrap_or_else(CriSocket::containerd),
         })
-    }
-}
-
-struct Restore {
-    spec: RestoreSpec,
-    powered_off: Vec<String>,
-    kubelet_version: Fact<KubernetesVersion>,
-}
-
-impl Operation for Restore {
-    type Facts = RestoreFacts;
-    const ROLLS_BACK: bool = true;
-    /// Even where it replaces nothing, it reverts the cluster to an earlier state.
-    const ALWAYS_ASKS: bool = true;
-
-    async fn observe(&self, executor: &Executor<'_>) -> Result<RestoreFacts, Failure> {
-        let facts = observe::recovery::restore::observe(&self.spec, &self.kubelet_version);
-        let mut facts = facts.await.map_err(Failure::refused)?;
-        facts.local.has_removed_endpoints = executor.has_done(Step::removes_endpoints);
-        Ok(facts)
-    }
-
-    fn plan(&self, facts: &RestoreFacts) -> Result<Plan, Refusal> {
-        restore::plan(&self.spec, &self.powered_off, facts)
-    }
-
-    fn rollback(&self, facts: &RestoreFacts) -> Plan {
-        restore::rollback(&self.spec, facts)
-    }
-
-    fn ignored_checks(&self) -> &[String] {
-        &self.spec.node.ignore_preflight_errors
     }
 }

@@ -234,7 +234,7 @@ fn document(listed: &ListedToken) -> Value {
         "token": listed.token.expose(),
         "description": listed.description,
         "expires": listed.expires,
-        "usages": listed.usages.iter().map(ToString::to_string).collect::<Vec<_>>(),
+        "usages": listed.usages,
         "groups": listed.groups,
     });
     if let Some(fields) = document.as_object_mut() {

@@ -8,7 +8,7 @@ use kubetide_core::base::words::{count, some_of};
 use kubetide_core::kube::paths;
 use kubetide_core::planner::setup::KUBELET;
 use kubetide_core::render::kubeconfig::Credential;
-use kubetide_core::state::Finished;
+use kubetide_core::state::{Finished, JOURNAL, RECORD};
 use kubetide_core::step::{FileStep, HealthWait, KubeletStep, StateStep};
 use kubetide_core::{Problem, render};
 use kubetide_drivers::api::Api;
@@ -24,9 +24,9 @@ pub fn keep_state(step: &StateStep) -> Result<(), Problem> {
     match step {
         StateStep::Begin { record, journal } => {
             // A stale journal beside the new record would pass for this operation's.
-            state::delete_journal()?;
-            state::save_record(record)?;
-            state::save_journal(journal)
+            state::discard(JOURNAL)?;
+            state::write(RECORD, record)?;
+            state::write(JOURNAL, journal)
         }
         StateStep::NameCluster { ca } => {
             let pin = pki::pins(&files::read(ca)?)?.into_iter().next();
@@ -40,9 +40,9 @@ pub fn keep_state(step: &StateStep) -> Result<(), Problem> {
             state::update_record(|record| {
                 record.finished = record.finished.take().or(Some(finished))
             })?;
-            state::delete_journal()
+            state::discard(JOURNAL)
         }
-        StateStep::WriteJournal(journal) => state::save_journal(journal),
+        StateStep::WriteJournal(journal) => state::write(JOURNAL, journal),
         StateStep::Forget => state::forget(),
     }
 }

@@ -33,7 +33,7 @@ pub async fn perform(step: &RenewalStep, activity: &Activity<'_>) -> Result<(), 
         }
         RenewalStep::Request { token, limit } => request(token, limit, activity).await,
         RenewalStep::AwaitServed { server, certificate, limit } => {
-            let wanted = pki::certificates(&files::read(&certificate)?)?.swap_remove(0);
+            let wanted = pki::certificate(&files::read(&certificate)?)?;
             let is_served = async || match pki::served_certificate(server, HANDSHAKE).await {
                 Some(served) if served == wanted => Ok(()),
                 Some(served) => {
@@ -60,7 +60,7 @@ async fn request(
 ) -> Result<(), Problem> {
     let path = Path::new(paths::KUBELET_CONF);
     let (store, key) = (Store::Kubeconfig(path.into()), Key::generate(KeyAlgorithm::EcdsaP256)?);
-    let user = pki::certificates(&current(&store)?)?.swap_remove(0).common_name;
+    let user = pki::certificate(&current(&store)?)?.common_name;
     let pem = pki::request(&CertSpec::client(&user, Some(NODES_GROUP)), &key)?;
     let object = json!({
         "metadata": {"generateName": "node-csr-"},

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use kubetide_core::etcd::Permit;
 use kubetide_core::kube::{Component, PARKED_LABEL, paths};
 use kubetide_core::node::restart;
-use kubetide_core::state::SavedFile;
+use kubetide_core::state::{ROLLOUT, SavedFile};
 use kubetide_core::step::{NodeGate, RolloutStep};
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::Api;
@@ -37,7 +37,7 @@ pub async fn perform(
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
     match step {
-        RolloutStep::Save(rollout) => state::save_rollout(rollout),
+        RolloutStep::Save(rollout) => state::write(ROLLOUT, rollout),
         RolloutStep::ParkPod { socket, permit, stand_in, grace } => {
             supersede(executor, &Cri::new(socket)?, permit, stand_in, *grace, activity)
                 .await

@@ -10,10 +10,11 @@ use kubetide_core::agent::{
 };
 use kubetide_core::config::{AgentConfig, AgentFlags};
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::{ApiAccess, Component, HostPort, Object, paths};
+use kubetide_core::kube::{ApiAccess, Component, Object, paths};
 use kubetide_core::planner::agent::install::{self, InstallFacts};
 use kubetide_core::planner::agent::uninstall::UninstallFacts;
 use kubetide_core::planner::agent::{self, AgentFacts, Server, Shared};
+use kubetide_core::planner::endpoint::stored_endpoint;
 use kubetide_core::render::objects::agent::{config_map_reference, read_config_map};
 use kubetide_core::{Fact, Problem, problem, render};
 use kubetide_drivers::api::{Api, ApiError};
@@ -131,9 +132,7 @@ pub async fn for_install(flags: &AgentFlags, standby: bool) -> Result<InstallFac
 
     let map = with_retries(async || nodes::kubeadm_config(&api).await).await?;
     let stored = nodes::document(&map, "ClusterConfiguration");
-    let endpoint = stored["controlPlaneEndpoint"]
-        .as_str()
-        .and_then(|text| HostPort::with_default_port(text, plane.address.port()).ok());
+    let endpoint = stored_endpoint(&stored, plane.address.port());
     let resolved = OptionFuture::from(endpoint.as_ref().map(super::resolve)).await;
     let bind_address = static_pods::manifest(Component::ApiServer)
         .and_then(|pod| pod.flag("bind-address")?.parse().ok());

@@ -25,7 +25,7 @@ use kubetide_drivers::files;
 use serde_json::Value;
 
 use super::{admin, agent, gather, ready_api, setup, with_retries};
-use crate::output::{Activity, Progress};
+use crate::output::Progress;
 use crate::wait::{self, because};
 
 pub async fn observe(init: &Init, version: &Fact<KubernetesVersion>) -> Result<InitFacts, Problem> {
@@ -145,9 +145,9 @@ pub async fn live_cluster(
         Ok(access) => access,
         Err(_) => {
             let reach = async || admin::access(path).await.or_else(|it| because(it.summary));
-            let limit = init.config.timeouts.kubernetes_api_call;
-            let work = async |activity: &Activity<'_>| wait::until(activity, limit, reach).await;
-            progress.step("await-api", "preflight", "wait for the API server".into(), work).await?
+            let (text, limit) =
+                ("wait for the API server", init.config.timeouts.kubernetes_api_call);
+            wait::step(progress, "await-api", "preflight", text, limit, reach).await?
         }
     };
     let api = Api::connect(&access).await?;

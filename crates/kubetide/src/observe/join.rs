@@ -7,8 +7,8 @@ use kubetide_core::engine::Failure;
 use kubetide_core::kube::{ApiAccess, CaPin, Component, paths};
 use kubetide_core::planner::join::{self, Discovered, JoinFacts};
 use kubetide_core::planner::setup::SetupFacts;
+use kubetide_core::render::certs;
 use kubetide_core::render::kubeconfig::Kubeconfig;
-use kubetide_core::render::{ControlPlaneNode, certs};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::etcd::LeaseId;
 
@@ -98,18 +98,12 @@ impl Found {
         setup::add_images(&mut facts.setup, &cluster.config, &config.node, is_control_plane)
             .await?;
 
-        let (Some(plane), Some(credentials)) = (&config.control_plane, &self.credentials) else {
+        let host = facts.setup.profile.clone();
+        let plane = join::plane(config, &cluster.config, &host);
+        let Some((plane, credentials)) = plane.zip(self.credentials.as_ref()) else {
             return Ok(facts);
         };
-        let host = facts.setup.profile.clone();
-        let node = ControlPlaneNode {
-            cluster: &cluster.config,
-            node: &config.node,
-            api: plane.api,
-            timeouts: &config.timeouts,
-            host: &host,
-        };
-        setup::add_control_plane(&mut facts.setup, &node).await?;
+        setup::add_control_plane(&mut facts.setup, &plane).await?;
         let is_resuming = !facts.setup.is_fresh();
         if is_resuming
             && super::ready_api(&ApiAccess::file(paths::ADMIN_CONF).at(plane.api)).await.is_ok()

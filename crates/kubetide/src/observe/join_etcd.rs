@@ -58,10 +58,7 @@ impl Credentials {
                 let (certificate, key) = mint(&ca, &key, None)?;
                 EtcdCredential::Text { ca, certificate, key }
             }
-            None => EtcdCredential::Files {
-                ca: dir.join("etcd/ca.crt"),
-                client: PairPaths::new(dir, "etcd/healthcheck-client"),
-            },
+            None => EtcdCredential::of_member(dir),
         };
         Ok(Self { admin, etcd, suspected_since: RefCell::default() })
     }

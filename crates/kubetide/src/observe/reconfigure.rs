@@ -30,8 +30,7 @@ pub async fn observe(
     for path in &served {
         node.files.extend(this_node::saved(path)?);
     }
-    let read =
-        |path| Some(pki::certificates(node.text(&path)?).ok()?.swap_remove(0)).map(|it| (path, it));
+    let read = |path| pki::certificate(node.text(&path)?).ok().map(|it| (path, it));
     let certificates = served.into_iter().filter_map(read).collect();
     let keys = certs::authorities(&cluster).into_iter().map(|ca| pair(ca.base_name()).key);
     Ok(ReconfigureFacts {

@@ -12,6 +12,7 @@ use kubetide_core::engine::Failure;
 use kubetide_core::etcd::{EtcdAccess, EtcdUrl, Health, MemberStatus};
 use kubetide_core::facts::{Budget, Node};
 use kubetide_core::kube::{ApiAccess, HostPort, KUBE_PUBLIC, KUBE_SYSTEM, Kind, ObjectRef};
+use kubetide_core::planner::endpoint::stored_endpoint;
 use kubetide_core::planner::remove::{self, NodeInCluster, RemoveFacts, Target};
 use kubetide_core::render::objects::CLUSTER_INFO;
 use kubetide_core::{Fact, Problem, problem};
@@ -288,9 +289,7 @@ async fn is_live(
 
 /// With no `controlPlaneEndpoint`, the server that joining nodes are sent to is the endpoint.
 async fn endpoint(overview: &Overview) -> Result<Option<(HostPort, BTreeSet<IpAddr>)>, ApiError> {
-    let configured = overview.config["controlPlaneEndpoint"].as_str();
-    let mut endpoint =
-        configured.and_then(|text| HostPort::with_default_port(text, DEFAULT_BIND_PORT).ok());
+    let mut endpoint = stored_endpoint(&overview.config, DEFAULT_BIND_PORT);
     if endpoint.is_none() {
         let reference = ObjectRef::namespaced(Kind::ConfigMap, KUBE_PUBLIC, CLUSTER_INFO);
         let map = overview.api.get(&reference).await?.unwrap_or_default();

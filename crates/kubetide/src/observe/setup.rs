@@ -19,15 +19,6 @@ use kubetide_drivers::{accounts, files, machine, network, pki, systemd};
 
 use super::{PROBE_TIMEOUT, gather, kubelet_unit, read_files, runtime_with_sandbox_image};
 
-const KUBECONFIGS: [&str; 6] = [
-    paths::ADMIN_CONF,
-    paths::SUPER_ADMIN_CONF,
-    paths::KUBELET_CONF,
-    paths::BOOTSTRAP_KUBELET_CONF,
-    paths::CONTROLLER_MANAGER_CONF,
-    paths::SCHEDULER_CONF,
-];
-
 /// What can be seen without knowing the cluster. A single phase brings its own `stored`.
 pub async fn host(
     node: &NodeRegistration,
@@ -67,7 +58,7 @@ pub async fn host(
         kubelet_args: kubelet_args.unwrap_or_default(),
         ..SetupFacts::default()
     };
-    add_kubeconfigs(&mut facts, KUBECONFIGS.map(PathBuf::from))?;
+    add_kubeconfigs(&mut facts, paths::KUBECONFIGS.map(PathBuf::from))?;
     Ok(facts)
 }
 

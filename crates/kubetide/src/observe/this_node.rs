@@ -128,7 +128,7 @@ async fn member(
     lease: Option<LeaseId>,
 ) -> Result<Option<LocalMember>, Problem> {
     let standalone = || {
-        let pod = StaticPod::parse(node.manifest(Component::Etcd)?.contents.expose()).ok()?;
+        let pod = node.manifest(Component::Etcd)?.pod()?;
         Some(StackedEtcd {
             data_dir: data_dir(&pod),
             pki_dir: Path::new(pod.flag("trusted-ca-file")?).ancestors().nth(2)?.into(),
@@ -167,7 +167,7 @@ fn data_dir(etcd: &StaticPod) -> Option<PathBuf> {
 
 async fn probe(node: &NodeFacts) -> BTreeMap<Component, bool> {
     let ask = async |component| {
-        let pod = StaticPod::parse(node.manifest(component)?.contents.expose()).ok()?;
+        let pod = node.manifest(component)?.pod()?;
         let is_healthy = match pod.probe_url() {
             Some(url) => Api::unverified(&url).ok()?.within(PROBE_TIMEOUT).text(&url).await.is_ok(),
             None if component == Component::ApiServer => ready_api(&node.access).await.is_ok(),

@@ -6,7 +6,7 @@ use kubetide_core::kube::Component;
 use kubetide_core::node::restart::without_stand_in;
 use kubetide_core::state::unfinished::Records;
 use kubetide_core::state::upgrade::Attempt;
-use kubetide_core::state::{Rollout, UPGRADE};
+use kubetide_core::state::{ROLLOUT, Rollout, UPGRADE};
 use kubetide_drivers::state;
 
 use super::kubelet_keys_created;
@@ -29,5 +29,6 @@ pub fn upgrade() -> Result<Option<Attempt>, Problem> {
 }
 
 pub fn rollout() -> Result<Option<Rollout>, Problem> {
-    Ok(state::load_rollout()?.filter(|it| it.kubelet_keys_created == kubelet_keys_created()))
+    let stored = state::read::<Rollout>(ROLLOUT)?;
+    Ok(stored.filter(|it| it.kubelet_keys_created == kubelet_keys_created()))
 }

@@ -19,8 +19,8 @@ use kubetide_drivers::api::Api;
 use kubetide_drivers::crypto;
 use serde_json::{Value, json};
 
-use super::drain::{Draining, has_successor, node};
-use super::{PHASE, wait_for};
+use super::PHASE;
+use super::drain::{has_successor, node};
 use crate::engine::{self, Mode};
 use crate::fleet::{JOIN_CREDENTIALS_REUSE, protocol_error};
 use crate::observe::cluster_view::ClusterObserver;
@@ -28,7 +28,7 @@ use crate::observe::join_credentials::{self, CertificateUpload};
 use crate::observe::listed_objects::Catalog;
 use crate::observe::{admin, nodes};
 use crate::output::Progress;
-use crate::wait::because;
+use crate::wait::{self, because};
 
 const SETTLING: Duration = Duration::from_mins(1);
 /// For static pods that a new kubelet restarts. The first start finds the old pod's port in use.
@@ -84,17 +84,15 @@ pub async fn perform(order: ClusterOrder, progress: &Progress) -> Result<(), Fai
             return Ok(check_kubelet(node(&access, &name).await?, Some(&to), must_be_ready)?);
         }
         ClusterOrder::Drain { names, to, overrides } => {
-            let draining =
-                Draining { api: access, names, to, overrides, untouched: Default::default() };
-            return engine::run(&draining, Mode::Go, progress).await.map(drop);
+            return super::drain::run(&access, &names, &to, &overrides, progress).await;
         }
         ClusterOrder::HandOver { name } => {
             let plan = drain::release_vip(&access, &name, has_successor(&access, &name).await?);
-            return engine::run_once(plan, progress).await;
+            return engine::run_once(plan, Mode::Go, progress).await.map(drop);
         }
         ClusterOrder::PutBack { name } => {
             let plan = drain::return_to_service(&access, [&node(&access, &name).await?]);
-            return engine::run_once(plan, progress).await;
+            return engine::run_once(plan, Mode::Go, progress).await.map(drop);
         }
         ClusterOrder::StoreConfig(change) => store(&access, &change).await?,
         ClusterOrder::Label { name, labels } => {
@@ -121,7 +119,7 @@ async fn take(
 ) -> Result<(), Failure> {
     let mut plan = Plan::default();
     plan.in_sequence(&After::START, PHASE, steps.into_iter().map(|step| access.step(step)));
-    engine::run_once(plan, progress).await
+    engine::run_once(plan, Mode::Go, progress).await.map(drop)
 }
 
 async fn await_health(
@@ -132,7 +130,7 @@ async fn await_health(
     let observer = ClusterObserver::new(paths::ADMIN_CONF.into());
     let are_healthy =
         async || observer.view(None).await.health_problem(except).map_or(Ok(()), because);
-    let waited = wait_for(progress, "await", "health", limit, are_healthy);
+    let waited = wait::step(progress, "await", PHASE, "health", limit, are_healthy);
     Ok(waited.await.map_err(|problem| problem.next("on a control plane, run: kubetide doctor"))?)
 }
 
@@ -150,7 +148,7 @@ async fn apply(
             Some(path) => Ok(api.apply(&path, &object.stamped()).await?),
             None => because(format!("the cluster has no such kind in {}", object.api_version())),
         };
-        match wait_for(progress, "await", &object.to_string(), limit, attempt).await {
+        match wait::step(progress, "await", PHASE, &object.to_string(), limit, attempt).await {
             Err(problem) if may_fail => {
                 progress.warn(&format!(
                     "{object} is postponed until the hosts have joined: {}",

@@ -7,59 +7,48 @@ use kubetide_core::facts::{Budget, Node};
 use kubetide_core::kube::{ApiAccess, KubernetesVersion, NodeName, UPGRADING_ANNOTATION};
 use kubetide_core::node::drain::{self, DrainFacts};
 use kubetide_core::node::vip;
-use kubetide_core::plan::Plan;
 use kubetide_core::step::{NodeStep, Overrides, Step};
-use kubetide_core::{Code, Fact, Problem, Refusal, problem};
+use kubetide_core::{Code, Fact, Problem, problem};
 use kubetide_drivers::api::Api;
 
-use crate::engine::Operation;
+use crate::engine::{Mode, Operation};
 use crate::execute::Executor;
 use crate::observe::{self, agent, nodes, this_node, with_retries};
+use crate::output::Progress;
 
-pub struct Draining {
-    pub api: ApiAccess,
-    pub names: Vec<NodeName>,
-    pub to: KubernetesVersion,
-    pub overrides: Overrides,
-    /// Those that no earlier run had taken out of service, and that a failure returns to it.
-    pub untouched: OnceCell<Vec<NodeName>>,
-}
-
-impl Operation for Draining {
-    type Facts = DrainFacts;
-    const ROLLS_BACK: bool = true;
-
-    async fn observe(&self, executor: &Executor<'_>) -> Result<DrainFacts, Failure> {
-        let (api, mut nodes) = (Api::connect(&self.api).await?, Vec::new());
-        for name in &self.names {
+pub async fn run(
+    access: &ApiAccess,
+    names: &[NodeName],
+    to: &KubernetesVersion,
+    overrides: &Overrides,
+    progress: &Progress,
+) -> Result<(), Failure> {
+    // Those that no earlier run had taken out of service, and that a failure returns to it.
+    let untouched = OnceCell::<Vec<NodeName>>::new();
+    let observe = async |executor: &Executor<'_>| {
+        let (api, mut nodes) = (Api::connect(access).await?, Vec::new());
+        for name in names {
             let pods = with_retries(async || nodes::traces(&api, name).await).await?.pods;
-            nodes.push((node(&self.api, name).await?, pods));
+            nodes.push((node(access, name).await?, pods));
         }
         let unmarked =
             nodes.iter().filter(|(it, _)| !it.annotations.contains_key(UPGRADING_ANNOTATION));
-        self.untouched.get_or_init(|| unmarked.map(|(node, _)| node.name.clone()).collect());
+        untouched.get_or_init(|| unmarked.map(|(node, _)| node.name.clone()).collect());
         Ok(DrainFacts {
-            api: self.api.clone(),
+            api: access.clone(),
             nodes,
             budgets: with_retries(async || api.list_as(Budget::ALL, Budget::from_object).await)
                 .await?,
             has_evicted: executor
                 .has_done(|it| matches!(it, Step::Node(.., NodeStep::Drain { .. }))),
         })
-    }
-
-    fn plan(&self, facts: &DrainFacts) -> Result<Plan, Refusal> {
-        drain::plan(&self.to, &self.overrides, facts)
-    }
-
-    fn rollback(&self, facts: &DrainFacts) -> Plan {
-        let is_ours =
-            |node: &&Node| self.untouched.get().is_some_and(|all| all.contains(&node.name));
-        drain::return_to_service(
-            &self.api,
-            facts.nodes.iter().map(|(node, _)| node).filter(is_ours),
-        )
-    }
+    };
+    let rollback = |facts: &DrainFacts| {
+        let is_ours = |node: &&Node| untouched.get().is_some_and(|all| all.contains(&node.name));
+        drain::return_to_service(access, facts.nodes.iter().map(|(node, _)| node).filter(is_ours))
+    };
+    let operation = Operation { rollback: Some(&rollback), ..Operation::new(Mode::Go, progress) };
+    operation.run(observe, |facts| drain::plan(to, overrides, facts)).await.map(drop)
 }
 
 pub async fn has_successor(access: &ApiAccess, name: &NodeName) -> Result<bool, Problem> {

@@ -26,8 +26,8 @@ use crate::fleet::protocol::{HEARTBEAT, HELLO, Reply, Request, SILENCE};
 use crate::fleet::protocol_error;
 use crate::observe::agent::OWN_BINARY;
 use crate::observe::reports;
-use crate::output::{self, Activity, Progress, Style};
-use crate::wait::{self, NotYet, because};
+use crate::output::{self, Progress, Style};
+use crate::wait::{self, because};
 
 const PHASE: &str = "apply";
 const LOCK: &str = "/run/kubetide-apply.lock";
@@ -126,7 +126,8 @@ impl Server {
                 Err(problem.next("wait for it to end").into())
             }
         };
-        let lock = wait_for(progress, "lock", "take the lock", 2 * SILENCE, attempt).await?;
+        let lock =
+            wait::step(progress, "lock", PHASE, "take the lock", 2 * SILENCE, attempt).await?;
         self.lock.replace(Some(lock));
         Ok(())
     }
@@ -152,22 +153,11 @@ impl Server {
     }
 }
 
-async fn wait_for<T>(
-    progress: &Progress,
-    kind: &'static str,
-    text: &str,
-    limit: Duration,
-    attempt: impl AsyncFnMut() -> Result<T, NotYet>,
-) -> Result<T, Problem> {
-    let work = async |activity: &Activity<'_>| wait::until(activity, limit, attempt).await;
-    progress.step(kind, PHASE, text.into(), work).await
-}
-
 async fn await_idle(progress: &Progress) -> Result<(), Problem> {
     let is_idle = async || host_lock::holder(host_lock::PATH.as_ref()).map_or(Ok(()), because);
     let text = format!("wait for the command that is changing {}", machine::hostname());
     match is_idle().await {
         Ok(()) => Ok(()),
-        Err(_) => wait_for(progress, "await-quiet", &text, BUSY_LIMIT, is_idle).await,
+        Err(_) => wait::step(progress, "await-quiet", PHASE, &text, BUSY_LIMIT, is_idle).await,
     }
 }

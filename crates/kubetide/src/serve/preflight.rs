@@ -3,7 +3,6 @@
 use kubetide_core::Secret;
 use kubetide_core::config::{ComponentConfig, ConfigFile, JoinConfig, JoinFlags, LiveConfig};
 use kubetide_core::planner::join;
-use kubetide_core::render::ControlPlaneNode;
 
 use crate::observe::setup;
 use kubetide_core::engine::{Failure, refusal};
@@ -22,9 +21,7 @@ pub async fn check(file: &Secret, stored: &LiveConfig) -> Result<(), Failure> {
     if !join::runs_preflight(&config, &facts) {
         return Ok(());
     }
-    if let Some(plane) = &config.control_plane {
-        let (node, timeouts, host) = (&config.node, &config.timeouts, &facts.profile.clone());
-        let node = ControlPlaneNode { cluster: &cluster, node, api: plane.api, timeouts, host };
+    if let Some(node) = join::plane(&config, &cluster, &facts.profile.clone()) {
         setup::add_control_plane(&mut facts, &node).await?;
     }
     let kubelet = join::own_kubelet(&config, &facts, &kubelet, &mut Vec::new())?;

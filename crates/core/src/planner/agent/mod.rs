@@ -17,7 +17,7 @@ use crate::facts::{Files, Machine, Node, Unit};
 use crate::kube::{ApiAccess, LEAVING_ANNOTATION, NodeName, Object, ObjectRef};
 use crate::plan::{After, Plan, Task};
 use crate::render::{self, objects};
-use crate::step::{AgentStep, ClusterStep, FileStep, NodeStep};
+use crate::step::{AgentStep, FileStep, NodeStep};
 use crate::{Fact, Problem, state};
 
 pub const PHASE: &str = "agent";
@@ -119,20 +119,13 @@ impl Installation<'_> {
     /// Standby settings stay on their host, so that no joining host acts on them.
     fn share(&self) -> Vec<Task> {
         let Self { settings, facts, admin, .. } = self;
-        let mut steps = Vec::new();
         let mut objects = objects();
         objects.retain(|object| !facts.cluster.objects.contains(&object.reference()));
-        if !objects.is_empty() {
-            let what = "the agents' ServiceAccount, RBAC rules and Lease";
-            steps.push(admin.step(ClusterStep::Create { what, objects, update: false }));
-        }
+        let what = "the agents' ServiceAccount, RBAC rules and Lease";
+        let mut steps = Vec::from_iter(admin.create(what, objects, false));
         if !settings.standby && facts.cluster.config != settings.cluster {
             let objects = vec![objects::agent::config_map(&settings.cluster)];
-            steps.push(admin.step(ClusterStep::Create {
-                what: "kubetide-config",
-                objects,
-                update: true,
-            }));
+            steps.extend(admin.create("kubetide-config", objects, true));
         }
         if self.node.is_some_and(|node| node.annotations.contains_key(LEAVING_ANNOTATION)) {
             steps.push(admin.on_node(&settings.node, NodeStep::AllowVip));

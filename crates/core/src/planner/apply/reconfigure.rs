@@ -19,7 +19,7 @@ use crate::render::certs::{self, CertSpec};
 use crate::render::{ControlPlaneNode, HostProfile, kubelet, manifests};
 use crate::state::{Rollout, SavedFile};
 use crate::step::{Change, ClusterStep, FileStep, KeyPolicy, NodeGate, PkiStep, RolloutStep, Step};
-use crate::{Code, Problem, Refusal, Secret, problem};
+use crate::{Code, Problem, Refusal, problem};
 
 const PHASE: &str = "reconfigure";
 const PURPOSE: &str = "a configuration change";
@@ -137,8 +137,7 @@ fn edited(
     let file = facts.node.files.get(path).ok_or_else(missing)?;
     let current = yaml::parse(file.contents.expose()).map_err(named)?;
     let merged = merge::carry(old, new, &current);
-    let contents = Secret::new(yaml::to_string(&merged));
-    Ok((merged != current).then_some(SavedFile { mode: file.mode, contents }))
+    Ok((merged != current).then(|| file.with_text(yaml::to_string(&merged))))
 }
 
 fn edited_manifests(

@@ -141,7 +141,7 @@ fn member(probed: &Probed, view: &ClusterView, own: Option<&HostView>) -> Option
         host.name.as_ref().is_some_and(|name| name.as_str() == member.name)
             || member.address().is_some_and(|address| host.machine.has_address(address))
     });
-    let words = [quorum::removal_name(probed), member.id.to_string()];
+    let words = [member.name_or_id(), member.id.to_string()];
     let remove = words.iter().find_map(|word| remove_command(view, word)).filter(|_| !is_own);
     let remedy = (!is_own).then_some(Remedy::RemoveMember(member.id));
     if member.learner {

@@ -9,7 +9,7 @@ pub mod pod_networks;
 use std::net::SocketAddr;
 use std::path::Path;
 
-pub use objects::{Objects, redirect};
+pub use objects::{Objects, redirect, stored_endpoint};
 use serde_json::json;
 
 use crate::base::words::list;
@@ -98,8 +98,7 @@ pub fn plan(endpoint: &HostPort, facts: &EndpointFacts) -> Result<Plan, Refusal>
             .then(&done, [mark(facts, "mark every Node as yet to switch", names, Some(endpoint))]);
     }
     for (what, object, patch) in facts.objects.patches(endpoint, is_new)? {
-        let step = ClusterStep::Patch { what, patches: vec![(object, patch)] };
-        done = plan.then(&done, [Task::new(PHASE, facts.api.step(step))]);
+        done = plan.then(&done, [Task::new(PHASE, facts.api.patch(what, object, patch))]);
     }
     switch_host(&mut plan, &done, endpoint, facts, is_new)?;
     Ok(plan)

@@ -38,11 +38,7 @@ impl Objects {
     }
 
     pub fn endpoint(&self, default_port: u16) -> Option<HostPort> {
-        HostPort::with_default_port(
-            self.configuration().ok()?["controlPlaneEndpoint"].as_str()?,
-            default_port,
-        )
-        .ok()
+        stored_endpoint(&self.configuration().ok()?, default_port)
     }
 
     /// kubeadm-config comes last: until it has changed, a second run knows that the rest is due.
@@ -112,11 +108,15 @@ impl Objects {
     }
 }
 
+/// The endpoint in a ClusterConfiguration of any version.
+pub fn stored_endpoint(document: &Value, default_port: u16) -> Option<HostPort> {
+    HostPort::with_default_port(document["controlPlaneEndpoint"].as_str()?, default_port).ok()
+}
+
 /// Gives a ClusterConfiguration this endpoint. The old one is added to `certSANs`, so that
 /// later control planes answer to it too.
 pub fn redirect(document: &mut Value, endpoint: &HostPort) {
-    let old = document["controlPlaneEndpoint"].as_str();
-    let old = old.and_then(|text| HostPort::with_default_port(text, endpoint.port).ok());
+    let old = stored_endpoint(document, endpoint.port);
     if let Some(old) = old.filter(|old| old.host != endpoint.host) {
         let mut names = document["apiServer"]["certSANs"].as_array().cloned().unwrap_or_default();
         names.extend(Some(json!(old.host)).filter(|name| !names.contains(name)));

@@ -9,7 +9,7 @@ use crate::agent::Settings;
 use crate::base::words::list;
 use crate::codec::duration;
 use crate::codec::patch::Target;
-use crate::config::{ComponentConfig, InitConfig, NodeRegistration};
+use crate::config::InitConfig;
 use crate::kube::token::TokenLifetime;
 use crate::kube::{ApiAccess, HostPort, Kind, Object, paths};
 use crate::plan::{Plan, Task};
@@ -34,12 +34,6 @@ pub struct Init {
 /// Objects by phase, and with a name for the user.
 pub type ObjectGroups = Vec<(&'static str, &'static str, Vec<Object>)>;
 
-/// This host's settings, where they differ from what the cluster stores.
-pub(super) struct OwnSettings {
-    node: NodeRegistration,
-    kubelet: ComponentConfig,
-}
-
 impl Init {
     pub fn node<'a>(&'a self, host: &'a HostProfile) -> ControlPlaneNode<'a> {
         let InitConfig { cluster, node, api, timeouts, .. } = &self.config;
@@ -55,26 +49,18 @@ impl Init {
         init
     }
 
-    pub(super) fn own_settings(&self, host: &SetupFacts) -> Result<OwnSettings, Problem> {
-        let InitConfig { node, api, agent, kubelet, patches, .. } = &self.config;
-        Ok(OwnSettings {
-            node: agent::pin_node_address(node, api.ip(), agent, &host.machine),
-            kubelet: kubelet::for_node(kubelet, &host.profile, &patches.contents)?,
-        })
-    }
-
-    pub(super) fn setup<'a>(&'a self, facts: &'a SetupFacts, own: &'a OwnSettings) -> Setup<'a> {
-        let InitConfig { cluster, timeouts, patches, api, .. } = &self.config;
-        Setup {
+    pub(super) fn setup<'a>(&'a self, facts: &'a SetupFacts) -> Result<Setup<'a>, Problem> {
+        let InitConfig { cluster, node, api, agent, kubelet, patches, timeouts, .. } = &self.config;
+        Ok(Setup {
             facts,
             cluster,
-            node: &own.node,
-            kubelet: &own.kubelet,
+            node: agent::pin_node_address(node, api.ip(), agent, &facts.machine),
+            kubelet: kubelet::for_node(kubelet, &facts.profile, &patches.contents)?,
             patches: &patches.contents,
             timeouts,
             ca_file: cluster.certificates_dir.join("ca.crt"),
             api: Some(*api),
-        }
+        })
     }
 
     pub(super) fn static_pods<'a>(&self, setup: &'a Setup, pki: &'a PkiPlanner) -> StaticPods<'a> {
@@ -84,12 +70,7 @@ impl Init {
             "control-plane/controller-manager",
             "control-plane/scheduler",
         ];
-        StaticPods {
-            setup,
-            node: pki.node,
-            external_ca: pki.is_external(Authority::Cluster),
-            phases,
-        }
+        StaticPods::new(setup, pki, phases)
     }
 
     pub(super) fn create_tokens(&self, host: &SetupFacts, api: &ApiAccess) -> Option<Task> {

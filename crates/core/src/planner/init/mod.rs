@@ -13,13 +13,13 @@ use super::setup::pki::PkiPlanner;
 use super::setup::static_pods::StaticPods;
 use super::setup::{Setup, SetupFacts, check_same_intent, finish_if_done};
 use crate::config::InitConfig;
-use crate::facts::{PairPaths, StaticPod};
+use crate::facts::PairPaths;
 use crate::kube::{ApiAccess, Component, Kind, ObjectRef, paths};
 use crate::plan::{After, Plan, Task};
 use crate::planner::setup::preflight::Preflight;
 use crate::render::certs::{self, Authority, KubeconfigSpec};
 use crate::state::{Intent, Origin};
-use crate::step::{ClusterStep, FileStep, StateStep};
+use crate::step::{FileStep, StateStep};
 use crate::{Problem, Refusal, problem};
 
 const WAIT: &str = "wait-control-plane";
@@ -73,8 +73,7 @@ pub fn plan(init: &Init, facts: &InitFacts) -> Result<Plan, Refusal> {
     let (host, asked) = (&facts.setup, init.settings());
     let mut plan = Plan::skipping(&init.config.skip_phases);
     let init = &init.adapted_to(host, &mut plan.warnings);
-    let (config, own) = (&init.config, init.own_settings(host)?);
-    let setup = init.setup(host, &own);
+    let (config, setup) = (&init.config, init.setup(host)?);
     check_same_intent(&host.stored, Origin::Init, &asked)?;
     if host.stored.is_finished() {
         plan.then(&After::START, setup.await_api(WAIT, &init.as_admin()));
@@ -127,7 +126,7 @@ fn preflight(init: &Init, setup: &Setup) -> Result<Vec<String>, Vec<Problem>> {
     let mut checks = Preflight::new(facts, &config.node);
     checks.control_plane(&config.cluster, config.api);
     checks.any_node();
-    checks.fits_cluster(&config.cluster, setup.kubelet);
+    checks.fits_cluster(&config.cluster, &setup.kubelet);
     checks.new_cluster(&config.cluster);
     checks.finish().map_err(|problems| {
         if !(facts.membership.has_manifests && facts.membership.has_kubelet_conf) {
@@ -186,14 +185,14 @@ fn keys(
 }
 
 fn static_pods(plan: &mut Plan, after: &After, pods: &StaticPods) -> Result<After, Problem> {
-    let on_disk = pods.setup.facts.files.get(Component::Etcd.manifest_path());
-    let etcd = pods.node.cluster.etcd.local().filter(|_| !pods.setup.facts.has_etcd_dir);
+    let facts = pods.setup.facts;
+    let etcd = pods.node.cluster.etcd.local().filter(|_| !facts.has_etcd_dir);
     let data = etcd.map(|etcd| FileStep::CreateDir { path: etcd.data_dir.clone(), mode: 0o700 });
     let created = plan.then(after, data.map(|step| Task::new("etcd/local", step)));
     // A member that joined must never bootstrap a new cluster, as it would on an empty disk.
-    let joined = on_disk
-        .filter(|_| pods.setup.facts.is_single_phase() || pods.setup.facts.existing.is_some());
-    let members = joined.and_then(|text| StaticPod::parse(text).ok()?.joined_members());
+    let may_have_joined = facts.is_single_phase() || facts.existing.is_some();
+    let on_disk = facts.files.manifest(Component::Etcd).filter(|_| may_have_joined);
+    let members = on_disk.and_then(|pod| pod.joined_members());
     pods.write_all(plan, &created, &members.unwrap_or_default())
 }
 
@@ -215,11 +214,9 @@ fn populate(
     let mut tasks = Vec::new();
     for (phase, what, mut objects) in init.objects(&facts.setup.profile, ca.unwrap_or_default())? {
         objects.retain(|object| !facts.objects.contains(&object.reference()));
-        if !objects.is_empty() {
-            // On restored etcd data, CoreDNS may have been customised; the rest must follow this host.
-            let update = phase != "addon/coredns";
-            tasks.push(Task::new(phase, api.step(ClusterStep::Create { what, objects, update })));
-        }
+        // On restored etcd data, CoreDNS may have been customised; the rest must follow this host.
+        let update = phase != "addon/coredns";
+        tasks.extend(api.create(what, objects, update).map(|step| Task::new(phase, step)));
     }
     tasks.extend(init.create_tokens(&facts.setup, api));
     if !facts.objects.contains(&uploaded_certificates()) {

@@ -15,7 +15,6 @@ use crate::planner::setup::phase::{PREFLIGHT, Phase};
 use crate::planner::setup::pki::PkiPlanner;
 use crate::render::{certs, objects};
 use crate::state::Once;
-use crate::step::ClusterStep;
 use crate::{Problem, Refusal, problem};
 
 #[derive(Clone, Debug, Default)]
@@ -76,8 +75,7 @@ pub fn plan(
     let (host, start) = (&facts.setup, &After::START);
     let mut plan = Plan::skipping(&init.config.skip_phases);
     let init = &init.adapted_to(host, &mut plan.warnings);
-    let own = init.own_settings(host)?;
-    let (setup, node) = (init.setup(host, &own), init.node(&host.profile));
+    let (setup, node) = (init.setup(host)?, init.node(&host.profile));
     let pki = PkiPlanner { node: &node, facts: host };
     let pods = init.static_pods(&setup, &pki);
     match (phase.group(), &facts.cluster) {
@@ -119,9 +117,8 @@ pub fn plan(
 }
 
 fn bind_admins(phase: Phase, cluster: &LiveCluster) -> Option<Task> {
-    let (what, objects) = (super::ADMIN_BINDING, vec![objects::admin_binding()]);
-    let step = cluster.binder.as_ref()?.step(ClusterStep::Create { what, objects, update: false });
-    Some(Task::new(phase.0, step))
+    let objects = vec![objects::admin_binding()];
+    Some(Task::new(phase.0, cluster.binder.as_ref()?.create(super::ADMIN_BINDING, objects, false)?))
 }
 
 fn populate(
@@ -144,10 +141,8 @@ fn populate(
         groups.into_iter().filter(|(_, what, _)| *what != super::ADMIN_BINDING)
     {
         let objects = Vec::from_iter(objects.into_iter().filter_map(outdated));
-        if !objects.is_empty() {
-            let step = cluster.api.step(ClusterStep::Create { what, objects, update: true });
-            tasks.push(Task::new(phase, step).once(Once::ObjectsWritten));
-        }
+        let create = cluster.api.create(what, objects, true);
+        tasks.extend(create.map(|step| Task::new(phase, step).once(Once::ObjectsWritten)));
     }
     tasks.extend(init.create_tokens(host, &cluster.api));
     if !is_written || !cluster.objects.contains_key(&uploaded_certificates()) {

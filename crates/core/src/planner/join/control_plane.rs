@@ -2,7 +2,6 @@
 //! it never starts against a store that cannot serve it.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use super::membership::{self, Candidate};
@@ -38,31 +37,19 @@ pub(super) fn plan(
     facts: &JoinFacts,
     setup: &Setup,
     cluster: &Discovered,
-    api: SocketAddr,
+    node: &ControlPlaneNode,
 ) -> Result<(), Refusal> {
     let config = &join.config;
-    let node = ControlPlaneNode {
-        cluster: setup.cluster,
-        node: setup.node,
-        api,
-        timeouts: setup.timeouts,
-        host: &setup.facts.profile,
-    };
-    let pki = PkiPlanner { node: &node, facts: setup.facts };
+    let pki = PkiPlanner { node, facts: setup.facts };
     let downloads = download_tasks(setup.cluster, &setup.facts.files, &cluster.shared)?;
-    let pods = StaticPods {
-        setup,
-        node: &node,
-        external_ca: pki.is_external(Authority::Cluster),
-        phases: [membership::PHASE, MANIFESTS, MANIFESTS, MANIFESTS],
-    };
+    let pods = StaticPods::new(setup, &pki, [membership::PHASE, MANIFESTS, MANIFESTS, MANIFESTS]);
     let candidate = candidate(join, facts);
     if candidate.is_some() && plan.skips(CHECK_ETCD) {
         plan.warnings.push(format!("{CHECK_ETCD} is not skipped: etcd is never changed unchecked"));
     }
     let obstacles = candidate.as_ref().map(Candidate::obstacles).transpose()?;
     let joining = candidate.zip(obstacles);
-    let local = ApiAccess::file(paths::ADMIN_CONF).at(api);
+    let local = ApiAccess::file(paths::ADMIN_CONF).at(node.api);
 
     let agent_settings = super::agent_settings(config, &facts.agent.cluster.config);
     if let Some(settings) = agent_settings.as_ref().filter(|_| setup.facts.is_fresh()) {

@@ -176,7 +176,7 @@ impl<'a> Candidate<'a> {
                 true => (Code::AbandonedLearner, "learner"),
                 false => (Code::DeadVoter, "member"),
             };
-            let name = quorum::removal_name(probed);
+            let name = member.name_or_id();
             Err(Problem::new(code, format!("the etcd {role} {} {trouble}", member.label()))
                 .details(quorum::roster(status))
                 .next(format!("on a control plane, run: kubetide remove {name}{hint}")))
@@ -362,9 +362,7 @@ impl<'a> Candidate<'a> {
         let members = status.members.iter().map(|probed| &probed.member);
         let others = members.filter(|member| !member.peer_urls.contains(&self.peer_url));
         let entries = others.flat_map(|member| {
-            let name =
-                if member.name.is_empty() { member.id.to_string() } else { member.name.clone() };
-            member.peer_urls.iter().map(move |url| (name.clone(), url.to_string()))
+            member.peer_urls.iter().map(|url| (member.name_or_id(), url.to_string()))
         });
         entries.chain([(self.name.to_string(), self.peer_url.to_string())]).collect()
     }

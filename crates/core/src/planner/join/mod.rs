@@ -20,7 +20,7 @@ use crate::facts::Node;
 use crate::kube::{ApiAccess, CaPin, HostPort, paths};
 use crate::plan::{After, Plan, Task};
 use crate::planner::setup::preflight::Preflight;
-use crate::render::{RenderedFile, kubelet};
+use crate::render::{ControlPlaneNode, HostProfile, RenderedFile, kubelet};
 use crate::state::{Intent, Origin};
 use crate::step::{FileStep, KubeletStep};
 use crate::{Fact, Problem, Refusal, Secret, problem};
@@ -102,6 +102,16 @@ pub fn agent_settings(config: &JoinConfig, shared: &AgentConfig) -> Option<Setti
     agent::settings(&config.node.name, api, shared, &config.skip_phases)
 }
 
+/// `None` for a worker.
+pub fn plane<'a>(
+    config: &'a JoinConfig,
+    cluster: &'a ClusterConfig,
+    host: &'a HostProfile,
+) -> Option<ControlPlaneNode<'a>> {
+    let (api, timeouts) = (config.control_plane.as_ref()?.api, &config.timeouts);
+    Some(ControlPlaneNode { cluster, node: &config.node, api, timeouts, host })
+}
+
 /// The refusals that need no cluster. They come first, since discovery may wait for minutes.
 pub fn check_host(config: &JoinConfig, facts: &SetupFacts) -> Result<Vec<String>, Refusal> {
     check_same_intent(&facts.stored, Origin::Join, &config.settings())?;
@@ -140,15 +150,15 @@ pub fn plan(join: &Join, facts: &JoinFacts) -> Result<Plan, Refusal> {
     let setup = Setup {
         facts: host,
         cluster: &cluster.config,
-        node: pinned.as_ref().unwrap_or(&config.node),
-        kubelet: &kubelet,
+        node: pinned.unwrap_or_else(|| config.node.clone()),
+        kubelet,
         patches: &config.patches.contents,
         timeouts: &config.timeouts,
         ca_file: ca_file(config, &cluster.config),
         api,
     };
-    match setup.api {
-        Some(api) => control_plane::plan(&mut plan, join, facts, &setup, cluster, api)?,
+    match plane(config, &cluster.config, &host.profile) {
+        Some(node) => control_plane::plan(&mut plan, join, facts, &setup, cluster, &node)?,
         None => worker(&mut plan, config, &setup, cluster),
     }
     finish_if_done(&mut plan, host);

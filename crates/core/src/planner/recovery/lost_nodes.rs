@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use super::display_name;
 use crate::Kept;
 use crate::base::words::some_of;
 use crate::facts::Node;
@@ -44,7 +43,7 @@ pub(super) fn delete(
     api: ApiAccess,
     kept: &mut Vec<Kept>,
 ) -> Option<RecoveryStep> {
-    let mut members = Vec::from_iter(progress.lost.iter().map(|lost| display_name(&lost.member)));
+    let mut members = Vec::from_iter(progress.lost.iter().map(|lost| lost.member.display_name()));
     members.retain(|name| name != progress.node.as_str());
     let Some(recovered_cluster) = recovered_cluster else {
         let is_any = !members.is_empty();

@@ -20,7 +20,6 @@ pub use others::{Other, Reachability, merge_members};
 
 use crate::Kept;
 use crate::config::Timeouts;
-pub use crate::etcd::display_name;
 use crate::etcd::{EtcdAccess, Identity};
 use crate::facts::Node;
 use crate::kube::{ApiAccess, CONTROLLERS, Component, CriSocket, Host, HostPort, NodeName, paths};
@@ -124,7 +123,7 @@ fn stranded_endpoint(progress: &Recovery, endpoint: &HostPort) -> Option<String>
         format!(
             "the cluster's endpoint, {endpoint}, is the address of {}, so workers cannot reach the \
              API until you run here, and then on each: kubetide endpoint set {}",
-            display_name(&owner.member),
+            owner.member.display_name(),
             progress.api
         )
     })

@@ -3,7 +3,7 @@
 
 use crate::base::words::list;
 use crate::etcd::quorum::majority;
-use crate::etcd::{Member, Port, display_name};
+use crate::etcd::{Member, Port};
 use crate::state::recovery::{HostState, Lost};
 use crate::{Code, Problem, problem};
 
@@ -85,7 +85,7 @@ pub(super) fn give_up(others: &[Other], powered_off: &[String]) -> Result<Vec<Lo
             let known = others.iter().map(|Other { member, .. }| {
                 format!(
                     "{} ({}) is at {}",
-                    display_name(member),
+                    member.display_name(),
                     member.id,
                     list(&member.peer_urls)
                 )
@@ -105,7 +105,7 @@ pub(super) fn give_up(others: &[Other], powered_off: &[String]) -> Result<Vec<Lo
     };
     let may_be_firewalled = could_have_quorum(others.iter().filter(is_unproven).count(), others);
     for Other { member, seen } in others {
-        let (name, is_named) = (display_name(member), is_named(member));
+        let (name, is_named) = (member.display_name(), is_named(member));
         let host = match (seen, is_named) {
             (Reachability::Running(_), _) => {
                 let despite = if is_named { ", although --powered-off names it" } else { "" };

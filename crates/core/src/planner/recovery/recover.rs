@@ -7,7 +7,7 @@ use jiff::SignedDuration;
 
 use super::manifest::Manifest;
 use super::others::{self, may_vote};
-use super::{LocalState, PlanBuilder, Reachability, Stage, bump, display_name, stranded_endpoint};
+use super::{LocalState, PlanBuilder, Reachability, Stage, bump, stranded_endpoint};
 use crate::agent::Status;
 use crate::etcd::Member;
 use crate::kube::{Component, CriSocket, HostPort, NodeName, paths};
@@ -191,7 +191,7 @@ fn check(facts: &RecoverFacts) -> Result<(), Problem> {
     }
     let voters = local.others.iter().filter(|other| may_vote(&other.member));
     let told = voters.filter_map(|other| match other.seen {
-        Reachability::Running(Some(index)) => Some((index, display_name(&other.member))),
+        Reachability::Running(Some(index)) => Some((index, other.member.display_name())),
         _ => None,
     });
     match (told.max(), facts.committed) {

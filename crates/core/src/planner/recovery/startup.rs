@@ -32,17 +32,9 @@ pub(super) fn extend(
     node.taints = taints(&node, facts.local.nodes());
     let (patches, ca_file) = (&Patches::default(), spec.ca_file());
     let shared = host.adopt_cgroup_driver(&spec.kubelet, &mut Vec::new());
-    let kubelet = &kubelet::for_node(&shared, &host.profile, patches)?;
-    let setup = Setup {
-        facts: host,
-        cluster,
-        node: &node,
-        kubelet,
-        patches,
-        timeouts,
-        ca_file,
-        api: Some(*api),
-    };
+    let kubelet = kubelet::for_node(&shared, &host.profile, patches)?;
+    let setup =
+        Setup { facts: host, cluster, node, kubelet, patches, timeouts, ca_file, api: Some(*api) };
     let plane = spec.control_plane(&host.profile);
     let external_ca = !spec.can_sign(Authority::Cluster);
 
@@ -110,7 +102,7 @@ fn as_it_will_be(plan: &Plan, spec: &RestoreSpec, facts: &RestoreFacts) -> Setup
 /// A node keeps the files that it has, except a `--node-ip` that names its old address.
 fn kubelet_files(setup: &Setup, spec: &RestoreSpec) -> Vec<RenderedFile> {
     let (host, old, new) = (setup.facts, spec.archive.index.api.ip(), spec.api.ip());
-    let mut files = kubelet::files(setup.cluster, setup.kubelet, setup.node, true, &host.profile);
+    let mut files = kubelet::files(setup.cluster, &setup.kubelet, &setup.node, true, &host.profile);
     files.retain(|file| !host.files.has(&file.path));
     if let Some(text) = host.files.get(paths::KUBELET_FLAGS).filter(|_| old != new) {
         let repin = |text: String, end| {

@@ -14,14 +14,6 @@ use crate::state::reset::MemberOutcome;
 use crate::state::{self, SET_ASIDE_DIR};
 use crate::step::{FileStep, KUBELET_FILES, Step};
 
-const KUBECONFIGS: [&str; 6] = [
-    "admin.conf",
-    "super-admin.conf",
-    "kubelet.conf",
-    "bootstrap-kubelet.conf",
-    "controller-manager.conf",
-    "scheduler.conf",
-];
 const CLUSTER_KEYS: [&str; 6] =
     ["ca", "sa", "apiserver", "apiserver-kubelet-client", "front-proxy-ca", "front-proxy-client"];
 const ETCD_CLIENT_KEY: &str = "apiserver-etcd-client";
@@ -281,8 +273,9 @@ impl Steps<'_> {
     fn credentials(&self, plan: &mut Plan) -> Vec<Task> {
         let layout = &self.facts.layout;
         let dir = Path::new(paths::KUBERNETES_DIR);
+        let known = paths::KUBECONFIGS.map(PathBuf::from);
         let (kubeconfigs, _) =
-            self.split(dir, |name| KUBECONFIGS.contains(&name.trim_end_matches(".csr")));
+            self.split(dir, |name| known.contains(&dir.join(name.trim_end_matches(".csr"))));
         let mut tasks = Vec::from_iter(delete("the kubeconfigs", dir, kubeconfigs, WRITTEN));
         let recorded = self.facts.stored.record.iter().map(|record| &record.ca_file);
         for ca_file in recorded.filter(|file| !file.ends_with("ca.crt")) {

@@ -47,9 +47,8 @@ impl Existing {
         for (component, new) in wanted {
             let Some(old) = node.manifest(component) else { continue };
             let path = component.manifest_path();
-            let pods = [old, &new].map(|file| StaticPod::parse(file.contents.expose()).ok());
             let mut lost = Vec::new();
-            if let [Some(old), Some(new)] = pods {
+            if let Some((old, new)) = old.pod().zip(new.pod()) {
                 self.check_data(&old, &new).map_err(|problem| problem.of(path.display()))?;
                 let (old, new) = (old.into_value(), new.into_value());
                 if edits::is_same(&old, &new) {
@@ -121,8 +120,7 @@ impl Existing {
         let mut old = Vec::from_iter(self.manifests.iter().map(real));
         old.retain(|(component, old)| self.node.manifest(*component) != Some(old));
         let minor = |file: &SavedFile| {
-            let version = StaticPod::parse(file.contents.expose()).ok()?.image_ref()?.version();
-            version.map(|it| (it.major(), it.minor()))
+            file.pod()?.image_ref()?.version().map(|it| (it.major(), it.minor()))
         };
         let now = self.node.manifest(Component::Etcd).and_then(minor);
         if old.extract_if(.., |(it, old)| *it == Component::Etcd && minor(old) != now).count() > 0 {

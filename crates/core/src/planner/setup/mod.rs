@@ -20,9 +20,7 @@ use crate::config::{
     Arg, CONTROL_PLANE_ROLE, ClusterConfig, ComponentConfig, NodeRegistration, PullPolicy,
     Timeouts, differences,
 };
-use crate::facts::{
-    Accounts, Files, KubeletSettings, Machine, Node, Owner, Pki, Runtime, StaticPod, Unit,
-};
+use crate::facts::{Accounts, Files, KubeletSettings, Machine, Node, Owner, Pki, Runtime, Unit};
 use crate::health::checks::is_ignored;
 use crate::kube::{ApiAccess, CONTROLLERS, CaPin, Component, ImageRef, KubernetesVersion, paths};
 use crate::network::Inventory;
@@ -120,6 +118,11 @@ impl SetupFacts {
         config
     }
 
+    /// After a restart that failed, the manifests that the command found.
+    pub fn rollback(&self) -> Plan {
+        self.existing.as_ref().map(Existing::rollback).unwrap_or_default()
+    }
+
     /// When the operation first began.
     pub fn started(&self) -> Timestamp {
         self.stored.journal.as_ref().map_or(self.now, |journal| journal.started)
@@ -194,7 +197,7 @@ pub fn controller_health_urls(
     node: &ControlPlaneNode,
 ) -> Vec<(&'static str, String)> {
     let url = |component: Component| {
-        let pod = StaticPod::parse(files.get(component.manifest_path())?).ok()?;
+        let pod = files.manifest(component)?;
         Some((component.name(), manifests::controller_health_url(node, component, &pod)))
     };
     CONTROLLERS.into_iter().filter_map(url).collect()
@@ -212,9 +215,9 @@ pub fn rotated_certificate(node: &NodeRegistration) -> PathBuf {
 pub(super) struct Setup<'a> {
     pub facts: &'a SetupFacts,
     pub cluster: &'a ClusterConfig,
-    pub node: &'a NodeRegistration,
+    pub node: NodeRegistration,
     /// As this node runs it.
-    pub kubelet: &'a ComponentConfig,
+    pub kubelet: ComponentConfig,
     pub patches: &'a Patches,
     pub timeouts: &'a Timeouts,
     pub ca_file: PathBuf,
@@ -239,7 +242,7 @@ impl Setup<'_> {
             plan.warnings.extend(missing);
             return After::START;
         }
-        pull(plan, "preflight", self.node, wanted, required)
+        pull(plan, "preflight", &self.node, wanted, required)
     }
 
     pub fn begin(
@@ -278,7 +281,7 @@ impl Setup<'_> {
     /// Writes the kubelet's files after `begun`, and starts it once `prepared` is reached too.
     pub fn start_kubelet(&self, plan: &mut Plan, begun: &After, prepared: &After) -> After {
         const PHASE: &str = "kubelet-start";
-        let Self { facts, cluster, kubelet, api, .. } = *self;
+        let Self { facts, cluster, kubelet, api, .. } = self;
         let node = &self.with_agents_pin();
         let files = kubelet::files(cluster, kubelet, node, api.is_some(), &facts.profile);
         let copied = self.keep_copies(plan, &begun.and(prepared), &files, PHASE);
@@ -346,7 +349,7 @@ impl Setup<'_> {
     pub fn await_kubelet(&self, plan: &mut Plan, after: &After, phase: &'static str) -> After {
         let url = match kubelet_health_url(&self.facts.files) {
             Some((_, on_disk)) if plan.skips("kubelet-start") => Some(on_disk),
-            _ => kubelet::health_url(self.kubelet),
+            _ => kubelet::health_url(&self.kubelet),
         };
         let limit = self.timeouts.kubelet_health_check;
         plan.then(after, url.and_then(|url| self.await_health(phase, KUBELET, url, limit)))
@@ -394,7 +397,7 @@ impl Setup<'_> {
     /// A worker's kubelet registers its own taints.
     fn node_marks(&self) -> NodeMarks {
         const NO_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
-        let annotations = kubelet::node_annotations(self.cluster, self.node);
+        let annotations = kubelet::node_annotations(self.cluster, &self.node);
         if self.api.is_none() {
             return NodeMarks { annotations, ..NodeMarks::default() };
         }
@@ -403,7 +406,7 @@ impl Setup<'_> {
     }
 
     pub fn await_kubelet_credential(&self, phase: &'static str) -> Task {
-        let (certificate, limit) = (rotated_certificate(self.node), self.timeouts.tls_bootstrap);
+        let (certificate, limit) = (rotated_certificate(&self.node), self.timeouts.tls_bootstrap);
         Task::new(phase, KubeletStep::AwaitCredential { certificate, limit })
     }
 
@@ -420,7 +423,7 @@ impl Setup<'_> {
             return after.clone();
         }
         let issued = plan.then(after, [self.await_kubelet_credential(phase)]);
-        let certificate = rotated_certificate(self.node);
+        let certificate = rotated_certificate(&self.node);
         plan.then(&issued, [Task::new(phase, KubeletStep::UseRotatedCertificate { certificate })])
     }
 

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::Setup;
 use super::existing::Existing;
+use super::pki::PkiPlanner;
 use crate::codec::patch::{Patches, Target};
 use crate::codec::yaml;
 use crate::config::ClusterConfig;
@@ -11,6 +12,7 @@ use crate::facts::{Accounts, StaticPod};
 use crate::kube::{CONTROLLERS, Component};
 use crate::node::restart::Restart;
 use crate::plan::{After, Plan, Task};
+use crate::render::certs::Authority;
 use crate::render::{ControlPlaneNode, RenderedFile, manifests, rootless};
 use crate::state::SavedFile;
 use crate::step::{AccountStep, RolloutStep};
@@ -28,7 +30,11 @@ pub(crate) struct StaticPods<'a> {
     pub phases: [&'static str; 4],
 }
 
-impl StaticPods<'_> {
+impl<'a> StaticPods<'a> {
+    pub fn new(setup: &'a Setup, pki: &'a PkiPlanner, phases: [&'static str; 4]) -> Self {
+        Self { setup, node: pki.node, external_ca: pki.is_external(Authority::Cluster), phases }
+    }
+
     /// The manifests name the accounts by number, so those come a round earlier.
     pub fn create_accounts(&self, plan: &mut Plan, after: &After) -> After {
         let has = &self.setup.facts.accounts;

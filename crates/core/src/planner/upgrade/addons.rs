@@ -9,25 +9,17 @@ use crate::Problem;
 use crate::base::words::list;
 use crate::codec::merge;
 use crate::codec::patch::Target;
+use crate::codec::text::keywords;
 use crate::kube::{ImageRef, Kind, KubernetesVersion, Object, ObjectRef};
 use crate::plan::{After, Plan, Task};
 use crate::render::{images, objects};
-use crate::step::ClusterStep;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Addon {
-    KubeProxy,
-    CoreDns,
-}
+keywords!(
+    /// Its name is that of its workload, and of the container in that.
+    Addon { KubeProxy = "kube-proxy", CoreDns = "coredns" }
+);
 
 impl Addon {
-    pub const ALL: [Self; 2] = [Self::KubeProxy, Self::CoreDns];
-
-    /// Of its workload, and of the container in that.
-    fn name(self) -> &'static str {
-        if self == Self::CoreDns { "coredns" } else { "kube-proxy" }
-    }
-
     fn phase(self) -> &'static str {
         if self == Self::CoreDns { "addon/coredns" } else { "addon/kube-proxy" }
     }
@@ -129,8 +121,7 @@ pub fn follow(
             ));
         }
         let what = format!("move {} to {}", addon.name(), wanted.tag().unwrap_or_default());
-        let patches = vec![(addon.workload(), json!({"spec": spec}))];
-        let step = goal.live.api.step(ClusterStep::Patch { what, patches });
+        let step = goal.live.api.patch(what, addon.workload(), json!({"spec": spec}));
         plan.then(after, [Task::new(addon.phase(), step)]);
     }
     Ok(())

@@ -15,8 +15,8 @@ use crate::plan::{After, Plan};
 use crate::render::kubeconfig::Kubeconfig;
 use crate::render::kubelet::{self, CRI_SOCKET_ANNOTATION};
 use crate::state::SavedFile;
-use crate::step::{ClusterStep, FileStep, RolloutStep, Step};
-use crate::{Problem, Secret, problem};
+use crate::step::{FileStep, RolloutStep, Step};
+use crate::{Problem, problem};
 
 const PHASE: &str = "kubelet-config";
 const SOCKET_FIELD: &str = "containerRuntimeEndpoint";
@@ -84,8 +84,7 @@ fn configuration(goal: &Goal, warnings: &mut Vec<String>) -> Result<Vec<Step>, P
 }
 
 fn rewritten(path: impl AsRef<Path>, like: &SavedFile, text: String) -> Step {
-    FileStep::write(path.as_ref(), &SavedFile { mode: like.mode, contents: Secret::new(text) })
-        .into()
+    FileStep::write(path.as_ref(), &like.with_text(text)).into()
 }
 
 /// Neither flag's value can hold a space or a quote, so the rest of the text is left as it is.
@@ -111,9 +110,8 @@ fn without_annotation(goal: &Goal) -> Option<Step> {
     let is_stale = goal.cluster.release().instance_config
         && node.annotations.contains_key(CRI_SOCKET_ANNOTATION);
     let patch = json!({"metadata": {"annotations": {CRI_SOCKET_ANNOTATION: null}}});
-    let patches = vec![(ObjectRef::node(name), patch)];
     let what = format!("remove the CRI socket annotation from the Node {name}");
-    is_stale.then(|| goal.live.api.step(ClusterStep::Patch { what, patches }))
+    is_stale.then(|| goal.live.api.patch(what, ObjectRef::node(name), patch))
 }
 
 /// A control plane's kubelet is upgraded with it, and must not talk to an older API server.

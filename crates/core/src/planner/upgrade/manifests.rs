@@ -18,7 +18,7 @@ use crate::planner::setup::static_pods::finished;
 use crate::render::{CA_DIR_CANDIDATES, ControlPlaneNode, HostProfile, images, manifests};
 use crate::state::SavedFile;
 use crate::state::upgrade::{Attempt, Renewal, Swap};
-use crate::{Problem, Secret, problem};
+use crate::{Problem, problem};
 
 #[derive(Clone, Debug, Default)]
 pub struct Changes {
@@ -75,7 +75,7 @@ impl Changes {
 }
 
 pub fn image_of(manifest: &SavedFile) -> Option<ImageRef> {
-    StaticPod::parse(manifest.contents.expose()).ok()?.image_ref()
+    manifest.pod()?.image_ref()
 }
 
 pub(super) fn tag_of(manifest: &SavedFile) -> Option<String> {
@@ -170,7 +170,7 @@ impl Goal<'_> {
         Ok(Change {
             component,
             before: before.clone(),
-            after: SavedFile { mode: before.mode, contents: Secret::new(yaml::to_string(&wanted)) },
+            after: before.with_text(yaml::to_string(&wanted)),
             differs: !edits::is_same(&current, &wanted),
             edits,
         })

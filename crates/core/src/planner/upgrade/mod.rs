@@ -25,7 +25,7 @@ use crate::node::edits;
 use crate::plan::{After, Plan, Task};
 use crate::planner::setup::phase::{PREFLIGHT, Phase};
 use crate::render::objects;
-use crate::step::{BackupStep, ClusterStep, Step, UpgradeStep};
+use crate::step::{BackupStep, Step, UpgradeStep};
 use crate::{Problem, Refusal, problem};
 
 const BACKUP: &str = "backup";
@@ -219,18 +219,15 @@ impl<'a> Goal<'a> {
         let mut tasks = Vec::new();
         for (phase, what, mut objects) in self.stored_objects() {
             objects.retain(|object| !self.live.objects.contains_key(&object.reference()));
-            if !objects.is_empty() {
-                let create = ClusterStep::Create { what, objects, update: false };
-                tasks.push(Task::new(phase, self.live.api.step(create)));
-            }
+            let create = self.live.api.create(what, objects, false);
+            tasks.extend(create.map(|step| Task::new(phase, step)));
         }
         let version = &self.cluster.kubernetes_version;
         if *version != self.live.config.kubernetes_version {
             let map = objects::kubeadm_config(&self.cluster).swap_remove(0);
             let what = format!("store {version} as the cluster's version");
-            let patch =
-                ClusterStep::Patch { what, patches: vec![(map.reference(), map.value().clone())] };
-            tasks.push(Task::new("upload-config/kubeadm", self.live.api.step(patch)));
+            let patch = self.live.api.patch(what, map.reference(), map.value().clone());
+            tasks.push(Task::new("upload-config/kubeadm", patch));
         }
         plan.then(after, tasks)
     }

@@ -6,19 +6,16 @@ use clap::error::ErrorKind;
 use clap::{ArgMatches, FromArgMatches, Subcommand};
 use jiff::Timestamp;
 use kubetide_core::base::words::list;
-use kubetide_core::config::Timeouts;
 use kubetide_core::engine::Failure;
-use kubetide_core::facts::ContainerId;
-use kubetide_core::plan::Plan;
 use kubetide_core::planner::certs::renew::{self, RenewFacts, Renewable, Renewal, Status};
 use kubetide_core::step::KeyPolicy;
-use kubetide_core::{Fact, Problem, Refusal, problem};
+use kubetide_core::{Fact, Problem, problem};
 use serde_json::{Value, json};
 
 use super::{SourceArgs, read_inventory};
 use crate::binary_name;
 use crate::cli::input::{self, RunArgs};
-use crate::engine::{self, Operation, Outcome};
+use crate::engine::{Mode, Operation, Outcome};
 use crate::execute::Executor;
 use crate::observe::certs::running;
 use crate::observe::{this_host, this_node};
@@ -89,7 +86,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     // A script for kubeadm restarts no kubelet, and never passes --restart.
     let kubelets = (args.restart || !binary_name::is_kubeadm()).then_some(Renewable::KUBELET);
     let all = || renew::of_cluster(cluster).into_iter().chain(kubelets).collect();
-    let renewal = Renewal {
+    let renewal = &Renewal {
         wanted: chosen.map_or_else(all, |which| vec![which]),
         policy: cluster.map_or(renew::DEFAULT_POLICY, KeyPolicy::of),
         token,
@@ -115,9 +112,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
             .warn("the kubelet's credential has expired too: kubetide certs renew kubelet.conf");
     }
 
-    let operation = Renewing { renewal, outdated: OnceCell::new() };
-    let outcome = engine::run(&operation, mode, progress).await?;
-    let renewal = &operation.renewal;
+    let outcome = perform(renewal, mode, progress).await?;
     let outdated = if renewal.restart { Vec::new() } else { still_running(renewal).await };
     let mut text = source.preamble("renew");
     text.extend(renewal.wanted.iter().map(|which| line(renewal, *which) + "\n"));
@@ -180,32 +175,25 @@ fn ending(
     text + "\n" + &report::account(outcome)
 }
 
-struct Renewing {
-    renewal: Renewal,
-    /// The containers that were running when the files were written.
-    outdated: OnceCell<Vec<ContainerId>>,
-}
-
-impl Operation for Renewing {
-    type Facts = RenewFacts;
-
-    async fn observe(&self, executor: &Executor<'_>) -> Result<RenewFacts, Failure> {
-        let running = match self.renewal.restart {
-            true => running::observe(&self.outdated, executor).await.map(Some),
+async fn perform(
+    renewal: &Renewal,
+    mode: Mode,
+    progress: &Progress,
+) -> Result<Outcome<RenewFacts>, Failure> {
+    // The containers that were running when the files were written.
+    let outdated = OnceCell::new();
+    let observe = async |executor: &Executor<'_>| {
+        let running = match renewal.restart {
+            true => running::observe(&outdated, executor).await.map(Some),
             false => Ok(None),
         };
         Ok(RenewFacts {
             running: Fact::from_lookup(running.map_err(|problem| problem.summary)),
-            inventory: read_inventory(&self.renewal.before.certificates_dir)?,
+            inventory: read_inventory(&renewal.before.certificates_dir)?,
             now: Timestamp::now(),
         })
-    }
-
-    fn plan(&self, facts: &RenewFacts) -> Result<Plan, Refusal> {
-        renew::plan(&self.renewal, facts)
-    }
-
-    fn timeouts(&self) -> Timeouts {
-        self.renewal.timeouts.clone()
-    }
+    };
+    let operation =
+        Operation { timeouts: renewal.timeouts.clone(), ..Operation::new(mode, progress) };
+    operation.run(observe, |facts| renew::plan(renewal, facts)).await
 }

@@ -8,21 +8,21 @@ use std::path::Path;
 
 use clap::Subcommand;
 use kubetide_core::codec::yaml;
-use kubetide_core::config::{Timeouts, UpgradeCommand, UpgradeFlags};
+use kubetide_core::config::{UpgradeCommand, UpgradeFlags};
 use kubetide_core::engine::Failure;
 use kubetide_core::etcd::TwoVoters;
-use kubetide_core::kube::{ImageRef, KubernetesVersion, paths};
-use kubetide_core::plan::Plan;
+use kubetide_core::kube::{KubernetesVersion, paths};
 use kubetide_core::planner::check_phases;
 use kubetide_core::planner::setup::phase::{PREFLIGHT, Phase};
 use kubetide_core::planner::upgrade::{self, Goal, Upgrade, UpgradeFacts, manifests, skew};
-use kubetide_core::{Refusal, problem};
+use kubetide_core::state::upgrade::Attempt;
+use kubetide_core::{Problem, problem};
 use serde_json::json;
 
-use self::args::ChangeArgs;
 pub use self::args::{ApplyArgs, NodeArgs};
+use self::args::{ChangeArgs, SourceArgs};
 use super::input::{self, without_blanks};
-use crate::engine::{self, Mode, Operation, Outcome};
+use crate::engine::{Mode, Operation, Outcome};
 use crate::execute::Executor;
 use crate::observe;
 use crate::output::{self, Progress, report};
@@ -101,15 +101,11 @@ async fn change(
     let skips_preflight = upgrade.config.skip_phases.iter().any(|it| it == PREFLIGHT);
     let mode = Mode::new(upgrade.config.dry_run, !asks || skips_preflight);
     let _lock = input::claim_host("upgrade", mode, &upgrade.config.ignore_preflight_errors)?;
-    let operation = Upgrading::new(upgrade, args.source.kubeconfig.as_deref());
-    if operation.upgrade.config.print_config {
-        output::to_stderr(&operation.configuration(&operation.inspect().await?)?);
+    if upgrade.config.print_config {
+        print_config(&upgrade, &inspect(&upgrade, &args.source).await?)?;
     }
-    let outcome = engine::run(&operation, mode, progress)
-        .await
-        .map_err(|it| operation.with_rollback_result(it))?;
-    let version =
-        Goal::of(&operation.upgrade, &outcome.facts).map(|it| it.cluster.kubernetes_version);
+    let outcome = perform(&upgrade, args.source.kubeconfig.as_deref(), mode, progress).await?;
+    let version = Goal::of(&upgrade, &outcome.facts).map(|it| it.cluster.kubernetes_version);
     let text = match (phase, &version) {
         (Some(phase), _) => report::phase_done(phase, &outcome),
         (None, Ok(version)) => conclusion(&outcome, version),
@@ -153,77 +149,59 @@ fn conclusion(outcome: &Outcome<UpgradeFacts>, version: &KubernetesVersion) -> S
     lines.join("\n")
 }
 
-struct Upgrading<'a> {
-    upgrade: Upgrade,
-    kubeconfig: Option<&'a Path>,
-    /// Once a failure has led to a rollback: the images that it goes back to.
-    rollback: RefCell<Option<Vec<ImageRef>>>,
+/// The facts, before anything is done.
+async fn inspect(upgrade: &Upgrade, source: &SourceArgs) -> Result<UpgradeFacts, Failure> {
+    observe::upgrade::observe(upgrade, source.kubeconfig.as_deref(), &[], None).await
 }
 
-impl<'a> Upgrading<'a> {
-    fn new(upgrade: Upgrade, kubeconfig: Option<&'a Path>) -> Self {
-        Self { upgrade, kubeconfig, rollback: RefCell::default() }
-    }
-
-    async fn inspect(&self) -> Result<UpgradeFacts, Failure> {
-        observe::upgrade::observe(&self.upgrade, self.kubeconfig, &[], None).await
-    }
-
-    fn configuration(&self, facts: &UpgradeFacts) -> Result<String, Failure> {
-        let goal = Goal::of(&self.upgrade, facts).map_err(Failure::refused)?;
-        Ok(yaml::to_string(&goal.cluster.to_document()))
-    }
-
-    /// Says in what state a failure has left the control plane.
-    fn with_rollback_result(&self, mut failure: Failure) -> Failure {
-        let Some(images) = self.rollback.take() else { return failure };
-        failure.problems.push(match observe::unfinished::upgrade() {
-            Ok(None) => problem!(
-                RolledBack,
-                "the change is rolled back, and this control plane is healthy again"
-            )
-            .details(images.iter().map(|image| format!("it runs {image}")))
-            .next("fix the cause, then run the same command again"),
-            _ => problem!(RollbackFailed, "the rollback did not finish")
-                .detail(format!("the old manifests are in {}", paths::TMP_DIR))
-                .next("see what is wrong: kubetide doctor; then run the same command again"),
-        });
-        failure
-    }
+fn print_config(upgrade: &Upgrade, facts: &UpgradeFacts) -> Result<(), Failure> {
+    let goal = Goal::of(upgrade, facts).map_err(Failure::refused)?;
+    output::to_stderr(&yaml::to_string(&goal.cluster.to_document()));
+    Ok(())
 }
 
-impl Operation for Upgrading<'_> {
-    type Facts = UpgradeFacts;
-    const ROLLS_BACK: bool = true;
-    const ALWAYS_ASKS: bool = true;
-
-    async fn observe(&self, executor: &Executor<'_>) -> Result<UpgradeFacts, Failure> {
-        let (done, lease) = (executor.done(), executor.lease());
-        observe::upgrade::observe(&self.upgrade, self.kubeconfig, &done, lease).await
-    }
-
-    fn plan(&self, facts: &UpgradeFacts) -> Result<Plan, Refusal> {
-        upgrade::plan(&self.upgrade, facts)
-    }
-
-    fn rollback(&self, facts: &UpgradeFacts) -> Plan {
-        let plan = upgrade::rollback(&self.upgrade, facts);
-        let attempt = facts.attempt.as_ref().filter(|_| plan.unchecked.is_empty());
-        self.rollback.replace(attempt.map(|attempt| {
-            attempt.swaps.values().filter_map(|swap| manifests::image_of(&swap.before)).collect()
-        }));
+async fn perform(
+    upgrade: &Upgrade,
+    kubeconfig: Option<&Path>,
+    mode: Mode,
+    progress: &Progress,
+) -> Result<Outcome<UpgradeFacts>, Failure> {
+    let observe = async |executor: &Executor<'_>| {
+        observe::upgrade::observe(upgrade, kubeconfig, &executor.done(), executor.lease()).await
+    };
+    // Once a failure has led to a rollback: the attempt that it undoes.
+    let undone = RefCell::new(None);
+    let rollback = |facts: &UpgradeFacts| {
+        let plan = upgrade::rollback(upgrade, facts);
+        undone.replace(facts.attempt.clone().filter(|_| plan.unchecked.is_empty()));
         plan
-    }
+    };
+    let operation = Operation {
+        rollback: Some(&rollback),
+        always_asks: true,
+        timeouts: upgrade.config.timeouts.clone(),
+        ignored_checks: &upgrade.config.ignore_preflight_errors,
+        keeps_journal: false,
+        ..Operation::new(mode, progress)
+    };
+    operation.run(observe, |facts| upgrade::plan(upgrade, facts)).await.map_err(|mut failure| {
+        failure.problems.extend(undone.take().as_ref().map(rollback_result));
+        failure
+    })
+}
 
-    fn timeouts(&self) -> Timeouts {
-        self.upgrade.config.timeouts.clone()
-    }
-
-    fn ignored_checks(&self) -> &[String] {
-        &self.upgrade.config.ignore_preflight_errors
-    }
-
-    fn keeps_journal(&self) -> bool {
-        false
+/// Says in what state a failure has left the control plane.
+fn rollback_result(attempt: &Attempt) -> Problem {
+    let images = attempt.swaps.values().filter_map(|swap| manifests::image_of(&swap.before));
+    match observe::unfinished::upgrade() {
+        Ok(None) => problem!(
+            RolledBack,
+            "the change is rolled back, and this control plane is healthy again"
+        )
+        .details(images.map(|image| format!("it runs {image}")))
+        .next("fix the cause, then run the same command again"),
+        _ => problem!(RollbackFailed, "the rollback did not finish")
+            .detail(format!("the old manifests are in {}", paths::TMP_DIR))
+            .next("see what is wrong: kubetide doctor; then run the same command again"),
     }
 }

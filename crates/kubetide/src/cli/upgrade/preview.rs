@@ -13,8 +13,8 @@ use kubetide_drivers::machine;
 use serde_json::json;
 use similar::TextDiff;
 
-use super::Upgrading;
 use super::args::{CheckArgs, SourceArgs, TargetArgs};
+use super::{inspect, print_config};
 use crate::cli::input;
 use crate::engine::Mode;
 use crate::observe::nodes;
@@ -47,25 +47,22 @@ pub struct DiffArgs {
 
 pub async fn plan(args: PlanArgs, progress: &Progress) -> Result<(), Failure> {
     let flags = args.target.flags(args.version);
-    let upgrade = args.source.resolve(UpgradeCommand::Plan, flags, &args.checks, progress)?;
+    let mut upgrade = args.source.resolve(UpgradeCommand::Plan, flags, &args.checks, progress)?;
     input::claim_host("upgrade", Mode::DryRun, &upgrade.config.ignore_preflight_errors)?;
-    let mut operation = Upgrading::new(upgrade, args.source.kubeconfig.as_deref());
-    let mut facts = operation.inspect().await?;
-    if let (None, Some(live)) = (&operation.upgrade.config.version, facts.cluster.known()) {
+    let mut facts = inspect(&upgrade, &args.source).await?;
+    if let (None, Some(live)) = (&upgrade.config.version, facts.cluster.known()) {
         let installed = machine::kubelet_version().await.known().cloned();
-        operation.upgrade.config.version =
-            installed.max(Some(live.config.kubernetes_version.clone()));
-        facts = operation.inspect().await?;
+        upgrade.config.version = installed.max(Some(live.config.kubernetes_version.clone()));
+        facts = inspect(&upgrade, &args.source).await?;
     }
-    if operation.upgrade.config.print_config {
-        output::to_stderr(&operation.configuration(&facts)?);
+    if upgrade.config.print_config {
+        print_config(&upgrade, &facts)?;
     }
     // Edits are for `apply` to refuse. Here they are only shown.
-    let upgrade = &mut operation.upgrade;
     let is_undecided = upgrade.edits.is_none();
     upgrade.edits.get_or_insert(ManifestEdits::Keep);
-    let goal = Goal::of(upgrade, &facts).map_err(Failure::refused)?;
-    let plan = upgrade::plan(upgrade, &facts).map_err(refusal)?;
+    let goal = Goal::of(&upgrade, &facts).map_err(Failure::refused)?;
+    let plan = upgrade::plan(&upgrade, &facts).map_err(refusal)?;
     crate::engine::check_host(&plan, &upgrade.config.ignore_preflight_errors, progress).await?;
     plan.warnings.iter().for_each(|it| progress.warn(it));
     for (path, edits) in goal.changes()?.edits().filter(|_| is_undecided) {
@@ -124,9 +121,8 @@ pub async fn diff(args: DiffArgs, progress: &Progress) -> Result<(), Failure> {
     let upgrade =
         args.source.resolve(UpgradeCommand::Diff, flags, &CheckArgs::default(), progress)?;
     input::claim_host("upgrade", Mode::DryRun, &[])?;
-    let operation = Upgrading::new(upgrade, args.source.kubeconfig.as_deref());
-    let facts = operation.inspect().await?;
-    let goal = Goal::of(&operation.upgrade, &facts).map_err(Failure::refused)?;
+    let facts = inspect(&upgrade, &args.source).await?;
+    let goal = Goal::of(&upgrade, &facts).map_err(Failure::refused)?;
     let changes = goal.changes().map_err(Failure::refused)?;
     changes.warnings.iter().for_each(|warning| progress.warn(warning));
     let mut text = String::new();
@@ -135,7 +131,7 @@ pub async fn diff(args: DiffArgs, progress: &Progress) -> Result<(), Failure> {
             TextDiff::from_lines(change.before.contents.expose(), change.after.contents.expose());
         let mut diff = lines.unified_diff();
         let path = change.component.manifest_path().display().to_string();
-        diff.context_radius(operation.upgrade.config.context_lines).header(&path, "new manifest");
+        diff.context_radius(upgrade.config.context_lines).header(&path, "new manifest");
         let _ = write!(text, "{diff}");
     }
     output::print_data(&text)

@@ -32,14 +32,13 @@ pub async fn cluster_config(kubeconfig: &Path) -> Result<ClusterConfig, Problem>
 
 /// The first certificate in a file.
 pub(super) fn in_file(path: &Path) -> Result<Certificate, Problem> {
-    let certificates = pki::certificates(&files::read(path)?);
-    Ok(certificates.map_err(|error| Problem::from(error).of(path.display()))?.swap_remove(0))
+    pki::certificate(&files::read(path)?).map_err(|error| Problem::from(error).of(path.display()))
 }
 
 /// The client certificate that a kubeconfig embeds or names.
 pub(super) fn in_kubeconfig(path: &Path) -> Result<Option<Certificate>, Problem> {
     let pem = discovery::embed_files(read_kubeconfig(path)?, path)?.client_cert_data();
-    pem.map(|pem| Ok(pki::certificates(&pem)?.swap_remove(0))).transpose()
+    Ok(pem.as_deref().map(pki::certificate).transpose()?)
 }
 
 pub fn inventory(certificates_dir: &Path) -> Result<Inventory, Problem> {

@@ -28,7 +28,7 @@ pub fn read(path: &Path) -> Result<Archive, Problem> {
     }
     let served = index.file(index.pki_dir.join("apiserver.crt"));
     let served = served.map(|entry| archive::read_text(path, entry)).transpose()?;
-    let api_certificate = served.and_then(|pem| pki::certificates(&pem).ok()?.into_iter().next());
+    let api_certificate = served.and_then(|pem| pki::certificate(&pem).ok());
     Ok(Archive { path: path.to_owned(), index, texts, api_certificate })
 }
 
