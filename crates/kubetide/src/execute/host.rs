@@ -49,12 +49,7 @@ pub fn keep_state(step: &StateStep) -> Result<(), Problem> {
 
 pub async fn change_files(step: &FileStep, activity: &Activity<'_>) -> Result<(), Problem> {
     match step.clone() {
-        FileStep::Write { path, mode, contents } => {
-            if let Some(directory) = path.parent() {
-                files::create_dir(directory, render::dir_mode(directory))?;
-            }
-            Ok(files::write(&path, contents.expose(), mode)?)
-        }
+        FileStep::Write { path, mode, contents } => write(&path, contents.expose(), mode),
         FileStep::CreateDir { path, mode } => Ok(files::create_dir(&path, mode)?),
         FileStep::Discard { path } => Ok(delete::remove(&path)?),
         FileStep::Delete { dir, entries, .. } => {
@@ -158,6 +153,14 @@ pub async fn await_health(wait: &HealthWait, activity: &Activity<'_>) -> Result<
         return with_log("kubelet", healthy).await;
     }
     healthy.map_err(|problem| problem.next(read_pod_log(wait.program)))
+}
+
+/// A missing directory gets the mode that kubeadm gives it.
+pub fn write(path: &Path, text: &str, mode: u32) -> Result<(), Problem> {
+    if let Some(directory) = path.parent() {
+        files::create_dir(directory, render::dir_mode(directory))?;
+    }
+    Ok(files::write(path, text, mode)?)
 }
 
 pub fn read_pod_log(program: &str) -> String {

@@ -147,7 +147,7 @@ async fn write_manifest(
             permit::clear(executor, &restart::permit_to_write(&node, component)?, activity).await?;
         }
     }
-    Ok(files::write(&path, manifest.contents.expose(), manifest.mode)?)
+    super::host::write(&path, manifest.contents.expose(), manifest.mode)
 }
 
 /// A new kubelet starts its pods beside the old ones, which go on answering health checks until it
