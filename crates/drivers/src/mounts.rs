@@ -7,6 +7,7 @@ use std::{fs, io};
 use futures::future::join_all;
 use kubetide_core::config::UnmountFlag;
 use kubetide_core::facts::mount_table::{Mount, parse};
+use kubetide_core::{Problem, problem};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 
@@ -16,14 +17,6 @@ use crate::files::{FileError, failed};
 const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Each pass takes one level of nesting, or of mounts stacked on one point.
 const MAX_PASSES: usize = 64;
-
-#[derive(Debug, thiserror::Error)]
-pub enum MountError {
-    #[error(transparent)]
-    Table(#[from] FileError),
-    #[error("cannot unmount {}: {cause}", point.display())]
-    Stuck { point: PathBuf, cause: io::Error },
-}
 
 pub fn table() -> Result<Vec<Mount>, FileError> {
     let path = Path::new("/proc/thread-self/mountinfo");
@@ -35,10 +28,11 @@ pub fn table() -> Result<Vec<Mount>, FileError> {
 pub async fn unmount_all(
     paths: &[PathBuf],
     flags: &[UnmountFlag],
-) -> Result<Vec<PathBuf>, MountError> {
+) -> Result<Vec<PathBuf>, Problem> {
     let flags = flags.iter().fold(UnmountFlags::NOFOLLOW, |all, flag| all | kernel_flag(*flag));
+    let table = || table().map_err(|error| problem!(Io, "{error}"));
     let paths = with_aliases(paths, &table()?);
-    let remaining = || -> Result<Vec<Mount>, FileError> {
+    let remaining = || -> Result<Vec<Mount>, Problem> {
         let is_below = |mount: &Mount| paths.iter().any(|path| mount.point.starts_with(path));
         Ok(table()?.into_iter().filter(is_below).collect())
     };
@@ -53,18 +47,16 @@ pub async fn unmount_all(
         for (mount, result) in next.iter().zip(results) {
             match result {
                 Ok(was_detached) => detached.extend(was_detached.then(|| mount.point.clone())),
-                Err(cause) => {
-                    failure = Some(MountError::Stuck { point: mount.point.clone(), cause })
-                }
+                Err(cause) => failure = Some(stuck(&mount.point, cause)),
             }
         }
         if remaining()? == before {
             let cause = io::Error::other("it is still mounted");
-            return Err(failure.unwrap_or(MountError::Stuck { point: first.point.clone(), cause }));
+            return Err(failure.unwrap_or(stuck(&first.point, cause)));
         }
     }
     let cause = io::Error::other("something keeps mounting there");
-    Err(MountError::Stuck { point: paths.first().cloned().unwrap_or_default(), cause })
+    Err(stuck(&paths.first().cloned().unwrap_or_default(), cause))
 }
 
 /// Where a directory is a shared bind mount, each mount in it has an alias in the original directory. The
@@ -88,7 +80,7 @@ fn with_aliases(paths: &[PathBuf], table: &[Mount]) -> Vec<PathBuf> {
 
 /// An unmount is repeated under every peer of the parent mount. If that parent is a shared bind
 /// mount of someone's directory, unmounting its child would take the original's child too.
-async fn stop_propagation(mounts: &[Mount]) -> Result<(), MountError> {
+async fn stop_propagation(mounts: &[Mount]) -> Result<(), Problem> {
     let is_outermost = |mount: &&Mount| {
         !mounts.iter().any(|other| other.id == mount.parent && other.point != mount.point)
     };
@@ -99,7 +91,7 @@ async fn stop_propagation(mounts: &[Mount]) -> Result<(), MountError> {
         let point = mount.point.clone();
         let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
         if let Err(cause) = in_thread(move || mount_change(&point, private)).await {
-            return Err(MountError::Stuck { point: mount.point.clone(), cause });
+            return Err(stuck(&mount.point, cause));
         }
     }
     Ok(())
@@ -155,6 +147,10 @@ async fn in_thread(
         Ok(Ok(result)) => Ok(result?),
         _ => Err(io::Error::new(io::ErrorKind::TimedOut, "its file system does not answer")),
     }
+}
+
+fn stuck(point: &Path, cause: io::Error) -> Problem {
+    problem!(Io, "cannot unmount {}: {cause}", point.display())
 }
 
 fn kernel_flag(flag: UnmountFlag) -> UnmountFlags {

@@ -6,6 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use kubetide_core::{Problem, problem};
+
 use crate::files::{self, FileError, failed, optional, parent};
 use crate::program::{self, ProgramError};
 
@@ -15,17 +17,9 @@ const RPM_FILES: [&str; 3] = ["rpmdb.sqlite", "Packages", "Packages.db"];
 /// A query waits for a running transaction's lock.
 const RPM_LIMIT: Duration = Duration::from_secs(30);
 
-#[derive(Debug, thiserror::Error)]
-pub enum PackageError {
-    #[error(transparent)]
-    File(#[from] FileError),
-    #[error("cannot ask the rpm database: {0}")]
-    Rpm(ProgramError),
-}
-
 /// The package of each path that has one. A path need not exist, and may lie in a directory that its
 /// package knows by another name.
-pub async fn owners(paths: &[PathBuf]) -> Result<BTreeMap<PathBuf, String>, PackageError> {
+pub async fn owners(paths: &[PathBuf]) -> Result<BTreeMap<PathBuf, String>, Problem> {
     let mut owners = from_dpkg(paths)?;
     // rpm creates a database where it finds none, so it is only asked about one that exists.
     let database = (RPM_DATABASES.iter())
@@ -72,7 +66,7 @@ fn in_same_dir(one: &Path, other: &Path) -> bool {
     one == other || real(one).is_some_and(|directory| Some(directory) == real(other))
 }
 
-async fn from_rpm(database: &str, path: &Path) -> Result<Option<String>, PackageError> {
+async fn from_rpm(database: &str, path: &Path) -> Result<Option<String>, Problem> {
     let path = path.to_string_lossy();
     let argv = ["rpm", "--dbpath", database, "--queryformat", "%{NAME}\\n", "-qf", "--", &path];
     match program::run(&argv, "", RPM_LIMIT).await {
@@ -84,6 +78,6 @@ async fn from_rpm(database: &str, path: &Path) -> Result<Option<String>, Package
         {
             Ok(None)
         }
-        Err(error) => Err(PackageError::Rpm(error)),
+        Err(error) => Err(problem!(CommandFailed, "cannot ask the rpm database: {error}")),
     }
 }

@@ -8,9 +8,7 @@ use crate::api::ApiError;
 use crate::cri::CriError;
 use crate::etcd::EtcdError;
 use crate::files::FileError;
-use crate::mounts::MountError;
 use crate::network::NetworkError;
-use crate::pki::PkiError;
 use crate::program::ProgramError;
 
 pub(crate) fn io_code(error: &io::Error) -> Code {
@@ -60,12 +58,6 @@ impl From<FileError> for Problem {
     }
 }
 
-impl From<MountError> for Problem {
-    fn from(error: MountError) -> Self {
-        Self::new(Code::Io, error.to_string())
-    }
-}
-
 impl From<NetworkError> for Problem {
     fn from(error: NetworkError) -> Self {
         let code = match error {
@@ -74,17 +66,6 @@ impl From<NetworkError> for Problem {
             NetworkError::Kernel { .. } => Code::Io,
             NetworkError::Output { .. } => Code::CommandFailed,
             NetworkError::Changed(_) => Code::Changed,
-        };
-        Self::new(code, error.to_string())
-    }
-}
-
-impl From<PkiError> for Problem {
-    fn from(error: PkiError) -> Self {
-        let code = match error {
-            PkiError::NoCertificate | PkiError::NoKey => Code::InvalidFile,
-            // Signing fails over a name or a validity period that was asked for.
-            PkiError::Crypto { .. } => Code::InvalidConfig,
         };
         Self::new(code, error.to_string())
     }

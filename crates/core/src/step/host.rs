@@ -7,9 +7,10 @@ use crate::Secret;
 use crate::base::words::{count, list, some_of};
 use crate::config::UnmountFlag;
 use crate::render::RenderedFile;
+use crate::state::upgrade::Attempt;
 use crate::state::{Journal, Record, SavedFile};
 
-/// Steps on kubetide's own record and journal.
+/// Steps on kubetide's own record and journal, and on the record of an upgrade that is under way.
 #[derive(Clone, Debug, PartialEq)]
 pub enum StateStep {
     Begin {
@@ -25,21 +26,29 @@ pub enum StateStep {
     WriteJournal(Box<Journal>),
     /// Deletes the record and the journal.
     Forget,
+    BeginUpgrade(Box<Attempt>),
+    /// The same attempt without etcd, which from now on stays as it is.
+    KeepEtcd(Box<Attempt>),
+    EndUpgrade,
 }
 
 impl StateStep {
     pub(super) fn summary(&self) -> Summary {
-        match self {
-            Self::Begin { .. } => Summary::changes("begin", "record what this host already has"),
+        let (kind, text) = match self {
+            Self::Begin { .. } => ("begin", "record what this host already has"),
             Self::NameCluster { .. } => {
-                Summary::changes("name-cluster", "record which cluster this host belongs to")
+                ("name-cluster", "record which cluster this host belongs to")
             }
-            Self::Finish => Summary::changes("finish", "record that the work is done and checked"),
+            Self::Finish => ("finish", "record that the work is done and checked"),
             Self::WriteJournal(_) => {
-                Summary::changes("write-journal", "save the evidence that a second run would need")
+                ("write-journal", "save the evidence that a second run would need")
             }
-            Self::Forget => Summary::changes("forget", "delete kubetide's record of this host"),
-        }
+            Self::Forget => ("forget", "delete kubetide's record of this host"),
+            Self::BeginUpgrade(_) => ("begin-upgrade", "save the manifests, for a rollback"),
+            Self::KeepEtcd(_) => ("keep-etcd", "record that etcd is upgraded"),
+            Self::EndUpgrade => ("end-upgrade", "record that the control plane is healthy"),
+        };
+        Summary::changes(kind, text)
     }
 }
 

@@ -14,7 +14,6 @@ mod recovery;
 mod remote;
 mod renewal;
 mod rollout;
-mod upgrade;
 
 pub use accounts::AccountStep;
 pub use agent::AgentStep;
@@ -29,7 +28,6 @@ pub use recovery::*;
 pub use remote::*;
 pub use renewal::*;
 pub use rollout::{NodeGate, RolloutStep};
-pub use upgrade::*;
 
 use crate::etcd::EtcdAccess;
 use crate::kube::{ApiAccess, Component, NodeName};
@@ -39,8 +37,45 @@ use crate::network::Removal;
 pub const PODS: &str = "pods";
 pub const KUBELET_FILES: &str = "the kubelet's files";
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum Step {
+/// Takes the variants that hold nothing but a step, which converts into them.
+macro_rules! steps {
+    ($($variant:ident($type:ty),)+) => {
+        #[derive(Clone, Debug, PartialEq)]
+        pub enum Step {
+            $($variant($type),)+
+            Cluster(ApiAccess, ClusterStep),
+            Node(ApiAccess, NodeName, NodeStep),
+            Etcd(EtcdAccess, EtcdStep),
+            /// `aside` is where this reset keeps the configs that it moves away.
+            Network {
+                removal: Removal,
+                aside: std::path::PathBuf,
+            },
+        }
+
+        $(impl From<$type> for Step {
+            fn from(step: $type) -> Self {
+                Self::$variant(step)
+            }
+        })+
+
+        impl Step {
+            pub fn summary(&self) -> Summary {
+                match self {
+                    $(Self::$variant(step) => step.summary(),)+
+                    Self::Cluster(_, step) => step.summary(),
+                    Self::Node(_, name, step) => step.summary(name),
+                    Self::Etcd(access, step) => step.summary(access),
+                    Self::Network { removal, .. } => {
+                        Summary::destroys("clean-network", &removal.owner, removal.describe())
+                    }
+                }
+            }
+        }
+    };
+}
+
+steps! {
     State(StateStep),
     File(FileStep),
     Pki(PkiStep),
@@ -53,16 +88,7 @@ pub enum Step {
     Backup(BackupStep),
     Recovery(RecoveryStep),
     Renewal(RenewalStep),
-    Upgrade(UpgradeStep),
     Remote(RemoteStep),
-    Cluster(ApiAccess, ClusterStep),
-    Node(ApiAccess, NodeName, NodeStep),
-    Etcd(EtcdAccess, EtcdStep),
-    /// `aside` is where this reset keeps the configs that it moves away.
-    Network {
-        removal: Removal,
-        aside: std::path::PathBuf,
-    },
 }
 
 /// How a step is shown and accounted for.
@@ -103,31 +129,6 @@ impl Summary {
 }
 
 impl Step {
-    pub fn summary(&self) -> Summary {
-        match self {
-            Self::State(step) => step.summary(),
-            Self::File(step) => step.summary(),
-            Self::Pki(step) => step.summary(),
-            Self::Accounts(step) => step.summary(),
-            Self::Kubelet(step) => step.summary(),
-            Self::Pods(step) => step.summary(),
-            Self::Health(wait) => wait.summary(),
-            Self::Agent(step) => step.summary(),
-            Self::Rollout(step) => step.summary(),
-            Self::Backup(step) => step.summary(),
-            Self::Recovery(step) => step.summary(),
-            Self::Renewal(step) => step.summary(),
-            Self::Upgrade(step) => step.summary(),
-            Self::Remote(step) => step.summary(),
-            Self::Cluster(_, step) => step.summary(),
-            Self::Node(_, name, step) => step.summary(name),
-            Self::Etcd(access, step) => step.summary(access),
-            Self::Network { removal, .. } => {
-                Summary::destroys("clean-network", &removal.owner, removal.describe())
-            }
-        }
-    }
-
     /// What it destroys, in the terms that the user consents to.
     pub fn destroys(&self) -> Option<String> {
         match self.summary().effect {
@@ -175,30 +176,3 @@ impl Step {
         )
     }
 }
-
-macro_rules! steps_from {
-    ($($variant:ident($type:ty)),+) => {$(
-        impl From<$type> for Step {
-            fn from(step: $type) -> Self {
-                Self::$variant(step)
-            }
-        }
-    )+};
-}
-
-steps_from!(
-    State(StateStep),
-    File(FileStep),
-    Pki(PkiStep),
-    Accounts(AccountStep),
-    Kubelet(KubeletStep),
-    Pods(PodStep),
-    Health(HealthWait),
-    Agent(AgentStep),
-    Rollout(RolloutStep),
-    Backup(BackupStep),
-    Recovery(RecoveryStep),
-    Renewal(RenewalStep),
-    Upgrade(UpgradeStep),
-    Remote(RemoteStep)
-);

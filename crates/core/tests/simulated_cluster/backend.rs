@@ -7,7 +7,7 @@ use std::task::Poll;
 
 use kubetide_core::engine::{self, Backend, Failure};
 use kubetide_core::plan::{Plan, Task};
-use kubetide_core::step::{Step, UpgradeStep};
+use kubetide_core::step::{StateStep, Step};
 use kubetide_core::{Problem, Refusal};
 
 use crate::executor::Executor;
@@ -200,7 +200,7 @@ impl Backend for Run<'_> {
             }
             None => {}
         }
-        if matches!(task.step, Step::Upgrade(UpgradeStep::Begin(_))) {
+        if matches!(task.step, Step::State(StateStep::BeginUpgrade(_))) {
             simulation.reach(Case::UpgradeBegan);
         }
         self.observer.borrow_mut().note_done(&task.step);

@@ -19,7 +19,7 @@ use kubetide_core::planner::setup::existing::Existing;
 use kubetide_core::planner::upgrade::{self, Upgrade, UpgradeFacts};
 use kubetide_core::state::SavedFile;
 use kubetide_core::state::upgrade::{Attempt, Swap};
-use kubetide_core::step::{KubeletStep, RolloutStep, Step, UpgradeStep};
+use kubetide_core::step::{KubeletStep, RolloutStep, StateStep, Step};
 use kubetide_core::{Fact, Refusal, Secret};
 
 use crate::fixtures::{self, ETCD_PHASE, NEW_ETCD_TAG, OLD_ETCD_TAG};
@@ -43,7 +43,7 @@ pub struct RestartObserver {
 impl RestartObserver {
     pub fn note_done(&mut self, step: &Step) {
         match step {
-            Step::Upgrade(UpgradeStep::Begin(_)) => self.has_begun = true,
+            Step::State(StateStep::BeginUpgrade(_)) => self.has_begun = true,
             Step::Renewal(_) => self.has_signed = true,
             Step::Kubelet(KubeletStep::Install(_)) => self.has_installed = true,
             Step::Rollout(RolloutStep::ParkPod { .. }) => self.has_parked = true,

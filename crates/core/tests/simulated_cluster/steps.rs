@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kubetide_core::kube::{CORDONED_ANNOTATION, MEMBER_ANNOTATION};
 use kubetide_core::step::{
     ClusterStep, EtcdStep, FileStep, KubeletStep, NodeStep, PodStep, RenewalStep, RolloutStep,
-    StateStep, Step, UpgradeStep,
+    StateStep, Step,
 };
 
 use crate::host::Host;
@@ -42,10 +42,10 @@ fn on_host(host: &mut Host, step: &Step) {
             host.journal = Some(journal.clone().into())
         }
         Step::State(StateStep::Forget) => host.journal = None,
-        Step::Upgrade(UpgradeStep::Begin(attempt) | UpgradeStep::KeepEtcd(attempt)) => {
+        Step::State(StateStep::BeginUpgrade(attempt) | StateStep::KeepEtcd(attempt)) => {
             host.attempt = Some(attempt.clone().into());
         }
-        Step::Upgrade(UpgradeStep::End) => host.attempt = None,
+        Step::State(StateStep::EndUpgrade) => host.attempt = None,
         Step::Rollout(RolloutStep::Save(rollout)) => host.rollout = Some(rollout.clone().into()),
         Step::Kubelet(KubeletStep::Stop) => host.kubelet.runs = false,
         Step::Kubelet(KubeletStep::Install(_)) => host.kubelet.has_new_binary = true,

@@ -14,7 +14,7 @@ use kubetide_core::etcd::{Health, LockState};
 use kubetide_core::facts::Runs;
 use kubetide_core::kube::{Component, Kind, ObjectRef, paths};
 use kubetide_core::planner::upgrade::{UpgradeFacts, plan, rollback};
-use kubetide_core::step::{Effect, FileStep, RolloutStep, Step, UpgradeStep};
+use kubetide_core::step::{Effect, FileStep, RolloutStep, StateStep, Step};
 use site::{control_plane, edit, intent, live, manifest, perform, run, show, version};
 
 const ALL: usize = usize::MAX;
@@ -68,7 +68,7 @@ fn a_run_that_is_killed_after_any_step_is_finished_or_undone() {
         back.cluster = Fact::Unknown("connection refused".into());
         rollback(&apply, &back).tasks().iter().for_each(|task| perform(&mut back, &task.step));
         if killed.attempt.is_some() {
-            let keeps = done.iter().any(|it| matches!(it, Step::Upgrade(UpgradeStep::KeepEtcd(_))));
+            let keeps = done.iter().any(|it| matches!(it, Step::State(StateStep::KeepEtcd(_))));
             assert_eq!(manifests(&back)[1..], manifests(&start)[1..], "after {steps}");
             assert_eq!(manifests(&back)[0], manifests(if keeps { &whole } else { &start })[0]);
             assert_eq!(back.attempt, None);
@@ -260,7 +260,7 @@ fn every_member_has_3_5_26_before_any_has_3_6() {
 fn etcd_goes_back_only_while_its_data_is_of_the_old_release() {
     let apply = intent(Some("v1.34.3"), "");
     let start = control_plane("v1.33.4", &["3.5.26", "3.6.5", "3.6.5"], "");
-    let keeps = |it: &Step| matches!(it, Step::Upgrade(UpgradeStep::KeepEtcd(_)));
+    let keeps = |it: &Step| matches!(it, Step::State(StateStep::KeepEtcd(_)));
     let unproved = run(&apply, &mut start.clone(), ALL).iter().position(keeps).unwrap();
     let fate = |agreed: Option<&str>| {
         let mut facts = start.clone();

@@ -17,7 +17,7 @@ use kubetide_core::plan::Plan;
 use kubetide_core::planner::upgrade::{self, Upgrade, UpgradeCluster, UpgradeFacts};
 use kubetide_core::render::{ControlPlaneNode, HostProfile, kubelet, manifests, objects};
 use kubetide_core::state::SavedFile;
-use kubetide_core::step::{ClusterStep, EtcdStep, FileStep, RolloutStep, Step, UpgradeStep};
+use kubetide_core::step::{ClusterStep, EtcdStep, FileStep, RolloutStep, StateStep, Step};
 use kubetide_core::{Fact, Refusal, Secret};
 
 use crate::support;
@@ -199,10 +199,10 @@ pub fn perform(facts: &mut UpgradeFacts, step: &Step) {
             let lock = if *step == EtcdStep::Unlock { LockState::Free } else { LockState::Ours };
             set_lock(facts, lock);
         }
-        Step::Upgrade(UpgradeStep::Begin(attempt) | UpgradeStep::KeepEtcd(attempt)) => {
+        Step::State(StateStep::BeginUpgrade(attempt) | StateStep::KeepEtcd(attempt)) => {
             (facts.attempt, facts.has_begun) = (Some(*attempt.clone()), true);
         }
-        Step::Upgrade(UpgradeStep::End) => facts.attempt = None,
+        Step::State(StateStep::EndUpgrade) => facts.attempt = None,
         Step::Rollout(RolloutStep::ParkPod { permit, stand_in, .. }) => {
             let component = permit.component();
             facts.node.files.insert(component.manifest_path(), stand_in.clone());

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use kubetide_core::Problem;
 use kubetide_core::render::certs::CertSpec;
 use rcgen::{
     BasicConstraints, CertificateParams, CustomExtension, DistinguishedName, DnType,
@@ -15,7 +16,7 @@ use x509_parser::oid_registry::{
 };
 
 use super::read::{der_blocks, parse};
-use super::{Key, PkiError, failed, to_pem};
+use super::{Key, failed, no_certificate, to_pem};
 use crate::crypto;
 
 const SIGN: &str = "sign a certificate";
@@ -28,7 +29,7 @@ pub fn self_signed(
     key: &Key,
     now: Timestamp,
     validity: Duration,
-) -> Result<String, PkiError> {
+) -> Result<String, Problem> {
     let mut params = base(common_name, now, validity)?;
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages.push(KeyUsagePurpose::KeyCertSign);
@@ -38,7 +39,7 @@ pub fn self_signed(
 }
 
 /// A signing request. As in kubeadm's, the uses of the key are left to the signer.
-pub fn request(spec: &CertSpec, key: &Key) -> Result<String, PkiError> {
+pub fn request(spec: &CertSpec, key: &Key) -> Result<String, Problem> {
     const ACTION: &str = "make a signing request";
     if spec.organizations.len() > 1 {
         return Err(failed(ACTION)("it has more than one organization"));
@@ -57,7 +58,7 @@ pub struct Issuer {
 
 impl Issuer {
     /// The first certificate of `certificate_pem` is the one that `key_pem` belongs to.
-    pub fn new(certificate_pem: &str, key_pem: &str) -> Result<Self, PkiError> {
+    pub fn new(certificate_pem: &str, key_pem: &str) -> Result<Self, Problem> {
         let der = der_blocks(certificate_pem)?.swap_remove(0);
         let subject = parse(&der)?.subject().as_raw().to_vec();
         let signer = rcgen::Issuer::from_ca_cert_der(&der.into(), Key::parse(key_pem)?.pair);
@@ -70,7 +71,7 @@ impl Issuer {
         key: &Key,
         now: Timestamp,
         validity: Duration,
-    ) -> Result<String, PkiError> {
+    ) -> Result<String, Problem> {
         let mut params = base(&spec.common_name, now, validity)?;
         describe(&mut params, spec)?;
         let usages = &mut params.extended_key_usages;
@@ -87,7 +88,7 @@ impl Issuer {
         key: &Key,
         now: Timestamp,
         validity: Duration,
-    ) -> Result<String, PkiError> {
+    ) -> Result<String, Problem> {
         let der = der_blocks(old_pem)?.swap_remove(0);
         let old = parse(&der)?;
         let mut params = base("", now, validity)?;
@@ -112,7 +113,7 @@ impl Issuer {
         mut params: CertificateParams,
         key: &Key,
         subject: Option<&[u8]>,
-    ) -> Result<String, PkiError> {
+    ) -> Result<String, Problem> {
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
         let certificate = params.signed_by(&key.pair, &self.signer).map_err(failed(SIGN))?;
@@ -122,7 +123,7 @@ impl Issuer {
     /// rcgen keeps one attribute of each type, so a CA named `DC=com, DC=example` would sign
     /// certificates that do not verify, and a user would lose all groups but one. This puts the
     /// right names in, and signs again.
-    fn with_exact_names(&self, der: &[u8], subject: Option<&[u8]>) -> Result<Vec<u8>, PkiError> {
+    fn with_exact_names(&self, der: &[u8], subject: Option<&[u8]>) -> Result<Vec<u8>, Problem> {
         const ISSUER_FIELD: usize = 3;
         const SUBJECT_FIELD: usize = 5;
         const BIT_STRING: u8 = 0x03;
@@ -130,10 +131,10 @@ impl Issuer {
         if signed.issuer().as_raw() == self.subject && subject.is_none() {
             return Ok(der.to_vec());
         }
-        let [body, algorithm, _] = elements(der)?[..] else { return Err(PkiError::NoCertificate) };
+        let [body, algorithm, _] = elements(der)?[..] else { return Err(no_certificate()) };
         let (mut fields, subject) = (elements(body)?, subject.unwrap_or(signed.subject().as_raw()));
-        *fields.get_mut(ISSUER_FIELD).ok_or(PkiError::NoCertificate)? = &self.subject;
-        *fields.get_mut(SUBJECT_FIELD).ok_or(PkiError::NoCertificate)? = subject;
+        *fields.get_mut(ISSUER_FIELD).ok_or_else(no_certificate)? = &self.subject;
+        *fields.get_mut(SUBJECT_FIELD).ok_or_else(no_certificate)? = subject;
         let body = encode(SEQUENCE, &fields);
         let signature = self.signer.key().sign(&body).map_err(failed(SIGN))?;
         let unused_bits = [0];
@@ -142,8 +143,8 @@ impl Issuer {
 }
 
 /// The elements of a DER sequence, each with its header.
-fn elements(sequence: &[u8]) -> Result<Vec<&[u8]>, PkiError> {
-    let read = |bytes| Any::from_der(bytes).map_err(|_| PkiError::NoCertificate);
+fn elements(sequence: &[u8]) -> Result<Vec<&[u8]>, Problem> {
+    let read = |bytes| Any::from_der(bytes).map_err(|_| no_certificate());
     let mut unread = read(sequence)?.1.data;
     let mut found = Vec::new();
     while !unread.is_empty() {
@@ -169,7 +170,7 @@ fn base(
     common_name: &str,
     now: Timestamp,
     validity: Duration,
-) -> Result<CertificateParams, PkiError> {
+) -> Result<CertificateParams, Problem> {
     let now = OffsetDateTime::from_unix_timestamp(now.as_second()).map_err(failed(SIGN))?;
     let end = validity.try_into().ok().and_then(|validity| now.checked_add(validity));
     let mut serial = crypto::random::<8>();
@@ -185,7 +186,7 @@ fn base(
 }
 
 /// Sets the subject, with only the first group, and the SANs.
-fn describe(params: &mut CertificateParams, spec: &CertSpec) -> Result<(), PkiError> {
+fn describe(params: &mut CertificateParams, spec: &CertSpec) -> Result<(), Problem> {
     params.distinguished_name = DistinguishedName::new();
     if let Some(group) = spec.organizations.first() {
         params.distinguished_name.push(DnType::OrganizationName, group.as_str());
@@ -212,7 +213,7 @@ fn encoded_subject(spec: &CertSpec) -> Vec<u8> {
     encode(SEQUENCE, &[&groups, &attribute(COMMON_NAME, &spec.common_name)])
 }
 
-fn dns_name(name: &str) -> Result<SanType, PkiError> {
+fn dns_name(name: &str) -> Result<SanType, Problem> {
     Ok(SanType::DnsName(name.try_into().map_err(failed(SIGN))?))
 }
 

@@ -5,12 +5,12 @@ use aws_lc_rs::encoding::{AsDer, EcPrivateKeyRfc5915Der};
 use aws_lc_rs::signature::{self, EcdsaKeyPair};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use kubetide_core::Secret;
 use kubetide_core::config::KeyAlgorithm;
+use kubetide_core::{Problem, Secret};
 use rcgen::{KeyPair, PublicKeyData, RsaKeySize};
 use x509_parser::der_parser::der::parse_der_sequence;
 
-use super::{PkiError, failed, to_pem};
+use super::{failed, no_key, to_pem};
 
 /// rcgen would write a loaded PKCS#1 or SEC1 key back under the PKCS#8 label, which Go then
 /// rejects. So the text is never made from the parsed key.
@@ -21,14 +21,14 @@ pub struct Key {
 
 impl Key {
     /// In the forms that kubeadm writes: PKCS#1 for RSA and SEC1 for ECDSA.
-    pub fn generate(algorithm: KeyAlgorithm) -> Result<Self, PkiError> {
+    pub fn generate(algorithm: KeyAlgorithm) -> Result<Self, Problem> {
         const ACTION: &str = "generate a key";
         let rsa = |size| {
             let pair =
                 KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, size).map_err(failed(ACTION))?;
             let (_, pkcs8) = parse_der_sequence(pair.serialized_der()).map_err(failed(ACTION))?;
             let inner = pkcs8.as_sequence().ok().and_then(|fields| fields.get(2)?.as_slice().ok());
-            Ok::<_, PkiError>(to_pem("RSA PRIVATE KEY", inner.ok_or(PkiError::NoKey)?))
+            Ok::<_, Problem>(to_pem("RSA PRIVATE KEY", inner.ok_or_else(no_key)?))
         };
         let ecdsa = |curve| {
             let pair = EcdsaKeyPair::generate(curve).map_err(failed(ACTION))?;
@@ -46,11 +46,11 @@ impl Key {
     }
 
     /// Takes the first key in the text; `openssl ecparam` puts its parameters before it.
-    pub fn parse(text: &str) -> Result<Self, PkiError> {
-        let blocks = pem::parse_many(text).map_err(|_| PkiError::NoKey)?;
+    pub fn parse(text: &str) -> Result<Self, Problem> {
+        let blocks = pem::parse_many(text).map_err(|_| no_key())?;
         let block = blocks.iter().find(|block| block.tag().ends_with("PRIVATE KEY"));
         let pair = block.and_then(|block| KeyPair::try_from(block.contents()).ok());
-        Ok(Self { pair: pair.ok_or(PkiError::NoKey)?, pem: Secret::new(text) })
+        Ok(Self { pair: pair.ok_or_else(no_key)?, pem: Secret::new(text) })
     }
 
     pub fn pem(&self) -> &Secret {

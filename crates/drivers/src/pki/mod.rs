@@ -8,23 +8,23 @@ mod store;
 
 pub use issue::{Issuer, request, self_signed};
 pub use key::Key;
+use kubetide_core::{Problem, problem};
 pub(crate) use read::der_blocks;
 pub use read::{certificate, certificates, is_signed_by, observe_pair, only_pinned, pins};
 pub use served::served_certificate;
 pub use store::{replace_combined, replace_pair, write_like};
 
-#[derive(Debug, thiserror::Error)]
-pub enum PkiError {
-    #[error("it holds no PEM certificate that can be read")]
-    NoCertificate,
-    #[error("it holds no RSA or ECDSA private key that can be read")]
-    NoKey,
-    #[error("cannot {action}: {reason}")]
-    Crypto { action: &'static str, reason: String },
+fn no_certificate() -> Problem {
+    problem!(InvalidFile, "it holds no PEM certificate that can be read")
 }
 
-fn failed<E: std::fmt::Display>(action: &'static str) -> impl FnOnce(E) -> PkiError {
-    move |error| PkiError::Crypto { action, reason: error.to_string() }
+fn no_key() -> Problem {
+    problem!(InvalidFile, "it holds no RSA or ECDSA private key that can be read")
+}
+
+/// Signing fails over a name or a validity period that was asked for.
+fn failed<E: std::fmt::Display>(action: &'static str) -> impl FnOnce(E) -> Problem {
+    move |error| problem!(InvalidConfig, "cannot {action}: {error}")
 }
 
 fn to_pem(label: &str, der: impl Into<Vec<u8>>) -> String {

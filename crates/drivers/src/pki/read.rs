@@ -3,32 +3,30 @@
 use std::net::IpAddr;
 
 use jiff::Timestamp;
+use kubetide_core::Problem;
 use kubetide_core::facts::{Certificate, KeyState, Pair};
 use kubetide_core::kube::CaPin;
 use rcgen::PublicKeyData;
 use x509_parser::prelude::{GeneralName, X509Certificate};
 
-use super::{Key, PkiError, to_pem};
+use super::{Key, no_certificate, to_pem};
 
 /// Every certificate in a PEM text; at least one.
-pub fn certificates(pem: &str) -> Result<Vec<Certificate>, PkiError> {
-    der_blocks(pem)?
-        .iter()
-        .map(|der| describe(&parse(der)?).ok_or(PkiError::NoCertificate))
-        .collect()
+pub fn certificates(pem: &str) -> Result<Vec<Certificate>, Problem> {
+    der_blocks(pem)?.iter().map(|der| describe(&parse(der)?).ok_or_else(no_certificate)).collect()
 }
 
 /// The first of them.
-pub fn certificate(pem: &str) -> Result<Certificate, PkiError> {
+pub fn certificate(pem: &str) -> Result<Certificate, Problem> {
     Ok(certificates(pem)?.swap_remove(0))
 }
 
-pub fn pins(pem: &str) -> Result<Vec<CaPin>, PkiError> {
+pub fn pins(pem: &str) -> Result<Vec<CaPin>, Problem> {
     Ok(certificates(pem)?.into_iter().map(|certificate| certificate.pin).collect())
 }
 
 /// The certificates of a bundle whose keys these pins name.
-pub fn only_pinned(pem: &str, pins: &[CaPin]) -> Result<String, PkiError> {
+pub fn only_pinned(pem: &str, pins: &[CaPin]) -> Result<String, Problem> {
     let is_pinned = |der: &Vec<u8>| {
         parse(der).is_ok_and(|parsed| pins.contains(&CaPin::from_spki_der(parsed.public_key().raw)))
     };
@@ -59,7 +57,7 @@ pub fn observe_pair(
     pem: &str,
     key_pem: Option<&str>,
     issuer_pem: Option<&str>,
-) -> Result<Pair, PkiError> {
+) -> Result<Pair, Problem> {
     let certificate = certificate(pem)?;
     let key = match key_pem.map(Key::parse) {
         None => KeyState::Missing,
@@ -74,15 +72,15 @@ pub fn observe_pair(
     Ok(Pair { certificate, key, chains: issuer_pem.is_none_or(|issuer| is_signed_by(pem, issuer)) })
 }
 
-pub(crate) fn der_blocks(pem: &str) -> Result<Vec<Vec<u8>>, PkiError> {
-    let blocks = pem::parse_many(pem).map_err(|_| PkiError::NoCertificate)?;
+pub(crate) fn der_blocks(pem: &str) -> Result<Vec<Vec<u8>>, Problem> {
+    let blocks = pem::parse_many(pem).map_err(|_| no_certificate())?;
     let certificates = blocks.into_iter().filter(|block| block.tag() == "CERTIFICATE");
     let ders: Vec<_> = certificates.map(pem::Pem::into_contents).collect();
-    if ders.is_empty() { Err(PkiError::NoCertificate) } else { Ok(ders) }
+    if ders.is_empty() { Err(no_certificate()) } else { Ok(ders) }
 }
 
-pub(super) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, PkiError> {
-    Ok(x509_parser::parse_x509_certificate(der).map_err(|_| PkiError::NoCertificate)?.1)
+pub(super) fn parse(der: &[u8]) -> Result<X509Certificate<'_>, Problem> {
+    Ok(x509_parser::parse_x509_certificate(der).map_err(|_| no_certificate())?.1)
 }
 
 pub(super) fn describe(certificate: &X509Certificate) -> Option<Certificate> {

@@ -8,7 +8,7 @@ use kubetide_core::base::words::{count, some_of};
 use kubetide_core::kube::paths;
 use kubetide_core::planner::setup::KUBELET;
 use kubetide_core::render::kubeconfig::Credential;
-use kubetide_core::state::{Finished, JOURNAL, RECORD};
+use kubetide_core::state::{Finished, JOURNAL, RECORD, UPGRADE};
 use kubetide_core::step::{FileStep, HealthWait, KubeletStep, StateStep};
 use kubetide_core::{Problem, render};
 use kubetide_drivers::api::Api;
@@ -44,6 +44,10 @@ pub fn keep_state(step: &StateStep) -> Result<(), Problem> {
         }
         StateStep::WriteJournal(journal) => state::write(JOURNAL, journal),
         StateStep::Forget => state::forget(),
+        StateStep::BeginUpgrade(attempt) | StateStep::KeepEtcd(attempt) => {
+            state::write(UPGRADE, attempt)
+        }
+        StateStep::EndUpgrade => state::discard(UPGRADE),
     }
 }
 

@@ -26,8 +26,8 @@ use kubetide_core::config::Timeouts;
 use kubetide_core::kube::Component;
 use kubetide_core::plan::Task;
 use kubetide_core::planner::setup::phase::Phase;
-use kubetide_core::state::{Once, Stored, UPGRADE};
-use kubetide_core::step::{Step, UpgradeStep};
+use kubetide_core::state::{Once, Stored};
+use kubetide_core::step::Step;
 use kubetide_core::{Code, Problem, problem};
 use kubetide_drivers::etcd::{LeaseId, MembershipLock};
 use kubetide_drivers::{network, state};
@@ -137,10 +137,6 @@ impl<'a> Executor<'a> {
             Step::Backup(step) => backup::perform(step, activity).await,
             Step::Recovery(step) => recovery::perform(self, step, activity).await,
             Step::Renewal(step) => renewal::perform(step, activity).await,
-            Step::Upgrade(UpgradeStep::Begin(attempt) | UpgradeStep::KeepEtcd(attempt)) => {
-                state::write(UPGRADE, attempt)
-            }
-            Step::Upgrade(UpgradeStep::End) => state::discard(UPGRADE),
             Step::Remote(step) => match self.fleet {
                 Some(fleet) => fleet.perform(step, activity).await,
                 None => Err(problem!(Internal, "this command reaches no other host")),

@@ -87,7 +87,7 @@ fn key_in_kubeconfig(
 /// The key is written before its certificate: a certificate alone would pass for an external CA's.
 fn key_at(path: &Path, algorithm: KeyAlgorithm) -> Result<Key, Problem> {
     if let Some(text) = files::read_optional(path)? {
-        return Key::parse(&text).map_err(|error| Problem::from(error).of(path.display()));
+        return Key::parse(&text).map_err(|problem| problem.of(path.display()));
     }
     let key = Key::generate(algorithm)?;
     files::write(path, key.pem().expose(), PRIVATE)?;

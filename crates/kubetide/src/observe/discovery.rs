@@ -353,7 +353,7 @@ fn parse_cluster_info(data: &Value) -> Result<Kubeconfig, Problem> {
 
 fn pins_of(kubeconfig: &Kubeconfig) -> Result<Vec<CaPin>, Problem> {
     pki::pins(&kubeconfig.ca_data().unwrap_or_default())
-        .map_err(|error| Problem::from(error).of("the cluster's CA"))
+        .map_err(|problem| problem.of("the cluster's CA"))
 }
 
 /// The kubelet's copy of a kubeconfig lives in another directory, and must not depend on these files.

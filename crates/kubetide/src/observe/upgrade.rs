@@ -15,7 +15,7 @@ use kubetide_core::kube::{
 use kubetide_core::node::NodeFacts;
 use kubetide_core::planner::upgrade::{self, Upgrade, UpgradeCluster, UpgradeFacts};
 use kubetide_core::render::objects::KUBELET_CONFIG;
-use kubetide_core::step::{ClusterStep, PodStep, Step, UpgradeStep};
+use kubetide_core::step::{ClusterStep, PodStep, StateStep, Step};
 use kubetide_core::{Code, Fact, Problem, Secret, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
@@ -66,7 +66,7 @@ pub async fn observe(
         now: Timestamp::now(),
         node,
         attempt,
-        has_begun: done.iter().any(|step| matches!(step, Step::Upgrade(UpgradeStep::Begin(_)))),
+        has_begun: done.iter().any(|step| matches!(step, Step::State(StateStep::BeginUpgrade(_)))),
         profile,
         accounts: accounts::observe()?,
         has_ca_key: files::exists(&ca_file.with_extension("key"))?,

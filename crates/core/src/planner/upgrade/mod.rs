@@ -25,7 +25,7 @@ use crate::node::edits;
 use crate::plan::{After, Plan, Task};
 use crate::planner::setup::phase::{PREFLIGHT, Phase};
 use crate::render::objects;
-use crate::step::{BackupStep, Step, UpgradeStep};
+use crate::step::{BackupStep, StateStep, Step};
 use crate::{Problem, Refusal, problem};
 
 const BACKUP: &str = "backup";
@@ -158,7 +158,7 @@ impl<'a> Goal<'a> {
         swapping.restart.lock(plan);
         plan.replan();
         self.back_up(plan, changes)?;
-        let begin = UpgradeStep::Begin(Box::new(attempt.clone()));
+        let begin = StateStep::BeginUpgrade(Box::new(attempt.clone()));
         plan.then(&plan.end(), [Task::new(CONTROL_PLANE, begin)]);
         plan.replan();
         swapping.forward(plan)

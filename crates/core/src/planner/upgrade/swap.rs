@@ -10,7 +10,7 @@ use crate::plan::Plan;
 use crate::planner::certs::renew;
 use crate::state::SavedFile;
 use crate::state::upgrade::{Attempt, Swap};
-use crate::step::{KeyPolicy, Step, UpgradeStep};
+use crate::step::{KeyPolicy, StateStep, Step};
 use crate::{Problem, problem};
 
 pub struct Swapping<'a> {
@@ -52,7 +52,7 @@ impl<'a> Swapping<'a> {
             plan.warnings.push(format!(
                 "an upgrade to {version} did not finish, and is forgotten: the images have changed since"
             ));
-            self.restart.finish(plan, [UpgradeStep::End.into()]);
+            self.restart.finish(plan, [StateStep::EndUpgrade.into()]);
             return Ok(());
         }
         self.restart.lock(plan);
@@ -78,7 +78,7 @@ impl<'a> Swapping<'a> {
             Target { before, after, ..Target::new(component, manifest, action) }
         });
         self.restart.run(plan, targets.collect())?;
-        self.restart.finish(plan, [UpgradeStep::End.into()]);
+        self.restart.finish(plan, [StateStep::EndUpgrade.into()]);
         Ok(())
     }
 
@@ -91,7 +91,7 @@ impl<'a> Swapping<'a> {
         let restart = Restart { phase: ROLLBACK, ..self.restart.clone() };
         restart.roll_back(plan, self.swaps().map(|(component, swap)| (component, &swap.before)))?;
         restart.add(plan, [restart.await_api()]);
-        restart.finish(plan, [UpgradeStep::End.into()]);
+        restart.finish(plan, [StateStep::EndUpgrade.into()]);
         Ok(())
     }
 
@@ -145,7 +145,7 @@ impl<'a> Swapping<'a> {
         let mut rest = self.attempt.clone();
         rest.swaps.remove(&component.manifest_path());
         match component {
-            Component::Etcd => vec![UpgradeStep::KeepEtcd(Box::new(rest)).into()],
+            Component::Etcd => vec![StateStep::KeepEtcd(Box::new(rest)).into()],
             Component::ApiServer => vec![self.restart.await_api()],
             _ => Vec::new(),
         }

@@ -32,7 +32,7 @@ pub async fn cluster_config(kubeconfig: &Path) -> Result<ClusterConfig, Problem>
 
 /// The first certificate in a file.
 pub(super) fn in_file(path: &Path) -> Result<Certificate, Problem> {
-    pki::certificate(&files::read(path)?).map_err(|error| Problem::from(error).of(path.display()))
+    pki::certificate(&files::read(path)?).map_err(|problem| problem.of(path.display()))
 }
 
 /// The client certificate that a kubeconfig embeds or names.
