@@ -329,7 +329,7 @@ async fn is_rejected(kubeconfig: &Kubeconfig) -> bool {
 fn pinned(ca_pem: &str, pins: &[CaPin], endpoint: &HostPort) -> Result<String, Problem> {
     let offered = pki::pins(ca_pem)?;
     if offered.iter().any(|pin| pins.contains(pin)) {
-        return Ok(pki::only_pinned(ca_pem, pins)?);
+        return pki::only_pinned(ca_pem, pins);
     }
     Err(problem!(Untrusted, "the cluster at {endpoint} is not the one that the CA pin names")
         .detail(format!("its CA is {}", list(offered)))

@@ -154,7 +154,7 @@ fn certificates(layout: &Layout) -> BTreeMap<PathBuf, Fact<Certificate>> {
     let plain = dirs.flat_map(|dir| files_in(&dir));
     let mut found = BTreeMap::new();
     for path in plain.filter(|path| path.extension().is_some_and(|ending| ending == "crt")) {
-        let read = || Ok(pki::certificate(&files::read(&path)?)?);
+        let read = || pki::certificate(&files::read(&path)?);
         found.insert(path.clone(), fact(read()));
     }
     let controllers = [paths::CONTROLLER_MANAGER_CONF, paths::SCHEDULER_CONF];

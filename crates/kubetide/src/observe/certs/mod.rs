@@ -38,7 +38,7 @@ pub(super) fn in_file(path: &Path) -> Result<Certificate, Problem> {
 /// The client certificate that a kubeconfig embeds or names.
 pub(super) fn in_kubeconfig(path: &Path) -> Result<Option<Certificate>, Problem> {
     let pem = discovery::embed_files(read_kubeconfig(path)?, path)?.client_cert_data();
-    Ok(pem.as_deref().map(pki::certificate).transpose()?)
+    pem.as_deref().map(pki::certificate).transpose()
 }
 
 pub fn inventory(certificates_dir: &Path) -> Result<Inventory, Problem> {
