@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::Summary;
+use super::{Summary, changes, destroys};
 use crate::base::words::list;
 use crate::facts::Owner;
 
@@ -28,19 +28,13 @@ impl AccountStep {
     pub(super) fn summary(&self) -> Summary {
         const ACCOUNTS: &str = "the control plane's accounts";
         match self {
-            Self::Create { .. } => {
-                Summary::changes("create-accounts", format!("create {ACCOUNTS}"))
-            }
+            Self::Create { .. } => changes("create-accounts", format!("create {ACCOUNTS}")),
             Self::Give { program, .. } => {
-                Summary::changes("give-files", format!("give the account of {program} its files"))
+                changes("give-files", format!("give the account of {program} its files"))
             }
             Self::Delete { users, groups } => {
                 let names = std::collections::BTreeSet::from_iter(users.iter().chain(groups));
-                Summary::destroys(
-                    "delete-accounts",
-                    ACCOUNTS,
-                    format!("delete {ACCOUNTS}: {}", list(names)),
-                )
+                destroys("delete-accounts", ACCOUNTS, format!("delete {ACCOUNTS}: {}", list(names)))
             }
         }
     }

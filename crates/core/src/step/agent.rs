@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::Summary;
+use super::{Summary, changes, destroys, waits};
 use crate::agent::{BINARY_COPY, CREDENTIAL, Settings, UNIT};
 use crate::kube::ApiAccess;
 
@@ -25,24 +25,22 @@ impl AgentStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
             Self::CopyProgram => {
-                Summary::changes("copy-program", format!("copy this binary to {BINARY_COPY}"))
+                changes("copy-program", format!("copy this binary to {BINARY_COPY}"))
             }
             Self::IssueCredential { .. } => {
-                Summary::changes("create-agent-credential", format!("create {CREDENTIAL}"))
+                changes("create-agent-credential", format!("create {CREDENTIAL}"))
             }
-            Self::Start => Summary::changes("start-agent", format!("enable and start {UNIT}")),
+            Self::Start => changes("start-agent", format!("enable and start {UNIT}")),
             Self::Await(settings) => {
                 let address = settings.cluster.address().filter(|_| !settings.standby);
                 let text = address.map_or("wait for the agent".into(), |address| {
                     format!("wait for the agent, and for {address} to have a holder")
                 });
-                Summary::waits("await-agent", text)
+                waits("await-agent", text)
             }
-            Self::Remove => Summary::destroys(
-                "remove-agent",
-                "the agent",
-                format!("stop {UNIT}, and delete its files"),
-            ),
+            Self::Remove => {
+                destroys("remove-agent", "the agent", format!("stop {UNIT}, and delete its files"))
+            }
         }
     }
 }

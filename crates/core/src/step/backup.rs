@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use jiff::Timestamp;
 
-use super::Summary;
+use super::{Summary, changes};
 use crate::backup::{Retention, Sources};
 use crate::base::words::count;
 
@@ -31,10 +31,10 @@ impl BackupStep {
                 let etcd = if backup.with_snapshot { "etcd and " } else { "" };
                 let files = count(backup.sources.gathered.files.len(), "file");
                 let text = format!("save {etcd}{files} in {}", backup.path.display());
-                Summary::changes("take-backup", text)
+                changes("take-backup", text)
             }
             // Newer copies replace these, so it needs no consent beyond the number to keep.
-            Self::Prune(Retention { series, keep, .. }) => Summary::changes(
+            Self::Prune(Retention { series, keep, .. }) => changes(
                 "prune-backups",
                 format!("keep only the newest {keep} of its kind in {}", series.dir.display()),
             ),

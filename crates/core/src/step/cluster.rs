@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{NodeStep, Step, Summary};
+use super::{NodeStep, Step, Summary, changes, destroys, waits};
 use crate::base::words::{list, some_of};
 use crate::config::Taint;
 use crate::facts::Node;
@@ -88,37 +88,32 @@ pub enum ClusterStep {
 impl ClusterStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
-            Self::AwaitReady { .. } => Summary::waits("await-api", "wait for the API server"),
+            Self::AwaitReady { .. } => waits("await-api", "wait for the API server"),
             Self::AwaitNode { name, .. } => {
-                Summary::waits("await-node", format!("wait for the Node {name} to register"))
+                waits("await-node", format!("wait for the Node {name} to register"))
             }
             Self::MarkNode { name, .. } => {
-                Summary::changes("mark-node", format!("mark the Node {name} with its role"))
+                changes("mark-node", format!("mark the Node {name} with its role"))
             }
-            Self::Create { what, .. } => {
-                Summary::changes("create-objects", format!("create {what}"))
-            }
-            Self::Patch { what, .. } => Summary::changes("patch-objects", what),
-            Self::Delete { what, .. } => {
-                Summary::destroys("delete-objects", what, format!("delete {what}"))
-            }
-            Self::RemoveEndpoints(removal) => Summary::changes(
+            Self::Create { what, .. } => changes("create-objects", format!("create {what}")),
+            Self::Patch { what, .. } => changes("patch-objects", what),
+            Self::Delete { what, .. } => destroys("delete-objects", what, format!("delete {what}")),
+            Self::RemoveEndpoints(removal) => changes(
                 "remove-api-endpoint",
                 format!("take {} out of the kubernetes Service", some_of(&removal.addresses)),
             ),
-            Self::AwaitName { name } => Summary::waits(
-                "await-certificate",
-                format!("wait for the API server to answer as {name}"),
-            ),
+            Self::AwaitName { name } => {
+                waits("await-certificate", format!("wait for the API server to answer as {name}"))
+            }
             Self::CreateTokens { tokens, .. } => {
                 let ids = list(tokens.iter().map(|(token, _)| token.id()));
-                Summary::changes("create-token", format!("create the bootstrap token {ids}"))
+                changes("create-token", format!("create the bootstrap token {ids}"))
             }
             Self::DeleteToken { id } => {
                 let text = format!("delete the bootstrap token {id}");
-                Summary::destroys("delete-token", id, text)
+                destroys("delete-token", id, text)
             }
-            Self::UploadCertificates { .. } => Summary::changes(
+            Self::UploadCertificates { .. } => changes(
                 "upload-certs",
                 "upload the encrypted CAs, for two hours, to the Secret kube-system/kubeadm-certs",
             ),
@@ -152,6 +147,6 @@ pub struct HealthWait {
 
 impl HealthWait {
     pub(super) fn summary(&self) -> Summary {
-        Summary::waits("await-health", format!("wait for {}", self.program))
+        waits("await-health", format!("wait for {}", self.program))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Step, Summary};
+use super::{Step, Summary, changes, coordinates, destroys, waits};
 use crate::etcd::guard::Condition;
 use crate::etcd::{EtcdAccess, EtcdCredential, EtcdPod, EtcdUrl, LockHolder, Member, MemberId};
 use crate::state::SNAPSHOT;
@@ -56,10 +56,10 @@ pub enum EtcdStep {
 impl EtcdStep {
     pub(super) fn summary(&self, access: &EtcdAccess) -> Summary {
         match self {
-            Self::Lock { .. } => Summary::coordinates("lock", "take etcd's membership lock"),
-            Self::Unlock => Summary::coordinates("unlock", "release etcd's membership lock"),
+            Self::Lock { .. } => coordinates("lock", "take etcd's membership lock"),
+            Self::Unlock => coordinates("unlock", "release etcd's membership lock"),
             Self::MoveLeadership { .. } => {
-                Summary::changes("move-leader", "hand etcd's leadership to another member")
+                changes("move-leader", "hand etcd's leadership to another member")
             }
             Self::SaveSnapshot => {
                 let place = match &access.credential {
@@ -72,13 +72,13 @@ impl EtcdStep {
                     }
                     _ => SNAPSHOT.to_owned(),
                 };
-                Summary::changes("save-snapshot", format!("save a snapshot of etcd to {place}"))
+                changes("save-snapshot", format!("save a snapshot of etcd to {place}"))
             }
             // A learner has no vote, and no data that the voters lack.
             Self::RemoveMember { id, name, only_if: Condition::StillLearner } => {
-                Summary::changes("remove-learner", format!("remove the etcd learner {name} ({id})"))
+                changes("remove-learner", format!("remove the etcd learner {name} ({id})"))
             }
-            Self::RemoveMember { id, name, .. } => Summary::destroys(
+            Self::RemoveMember { id, name, .. } => destroys(
                 "remove-member",
                 format!("etcd member {id}"),
                 format!("remove the etcd member {name} ({id})"),
@@ -88,15 +88,14 @@ impl EtcdStep {
                     "give the etcd member {name} {} s more to become a healthy voter",
                     limit.as_secs()
                 );
-                Summary::waits("watch-member", text)
+                waits("watch-member", text)
             }
             Self::AddLearner { peer_url } => {
-                Summary::changes("add-learner", format!("add {peer_url} to etcd as a learner"))
+                changes("add-learner", format!("add {peer_url} to etcd as a learner"))
             }
-            Self::Promote { .. } => Summary::changes(
-                "promote-learner",
-                "promote this learner to a voter, once it has caught up",
-            ),
+            Self::Promote { .. } => {
+                changes("promote-learner", "promote this learner to a voter, once it has caught up")
+            }
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{KubeletInstall, PODS, Summary};
+use super::{KubeletInstall, PODS, Summary, changes, destroys, waits};
 use crate::Secret;
 use crate::base::words::{count, list, some_of};
 use crate::config::UnmountFlag;
@@ -48,7 +48,7 @@ impl StateStep {
             Self::KeepEtcd(_) => ("keep-etcd", "record that etcd is upgraded"),
             Self::EndUpgrade => ("end-upgrade", "record that the control plane is healthy"),
         };
-        Summary::changes(kind, text)
+        changes(kind, text)
     }
 }
 
@@ -97,29 +97,25 @@ impl FileStep {
     pub(super) fn summary(&self) -> Summary {
         let names = |entries: &[PathBuf]| list(entries.iter().map(|entry| entry.display()));
         match self {
-            Self::Write { path, .. } => {
-                Summary::changes("write-file", format!("write {}", path.display()))
-            }
+            Self::Write { path, .. } => changes("write-file", format!("write {}", path.display())),
             Self::CreateDir { path, .. } => {
-                Summary::changes("create-folder", format!("create {}", path.display()))
+                changes("create-folder", format!("create {}", path.display()))
             }
-            Self::Discard { path } => {
-                Summary::changes("discard-file", format!("delete {}", path.display()))
-            }
+            Self::Discard { path } => changes("discard-file", format!("delete {}", path.display())),
             Self::Delete { what, dir, entries } => {
                 let text = format!("delete {what} in {}: {}", dir.display(), names(entries));
-                Summary::destroys("delete-files", what, text)
+                destroys("delete-files", what, text)
             }
             Self::DeleteEmpty { dirs } => {
-                Summary::changes("delete-folders", format!("delete, once empty, {}", names(dirs)))
+                changes("delete-folders", format!("delete, once empty, {}", names(dirs)))
             }
             Self::SetAside { what, dir, to, .. } => {
                 let text = format!("move {what} from {} to {}", dir.display(), to.display());
-                Summary::destroys("set-aside", what, text)
+                destroys("set-aside", what, text)
             }
             Self::Unmount { root, mounts, .. } => {
                 let text = format!("unmount {} below {}", count(*mounts, "mount"), root.display());
-                Summary::changes("unmount", text)
+                changes("unmount", text)
             }
         }
     }
@@ -163,20 +159,20 @@ pub enum KubeletStep {
 impl KubeletStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
-            Self::Restart => Summary::changes("start-kubelet", "start the kubelet"),
-            Self::Install(_) => Summary::changes("run-script", "run installKubelet"),
-            Self::Stop => Summary::destroys("stop-kubelet", PODS, "stop the kubelet"),
+            Self::Restart => changes("start-kubelet", "start the kubelet"),
+            Self::Install(_) => changes("run-script", "run installKubelet"),
+            Self::Stop => destroys("stop-kubelet", PODS, "stop the kubelet"),
             Self::DeleteCgroups { paths, kill, .. } => {
                 let names = some_of(paths.iter().map(|path| format!("/{}", path.display())));
                 let first =
                     if kill.is_empty() { "" } else { "kill what is left of removed pods, and " };
                 let text = format!("{first}delete the pods' cgroups: {names}");
-                Summary::destroys("delete-cgroups", "the pods' cgroups", text)
+                destroys("delete-cgroups", "the pods' cgroups", text)
             }
             Self::AwaitCredential { .. } => {
-                Summary::waits("await-kubelet-credential", "wait for the kubelet's certificate")
+                waits("await-kubelet-credential", "wait for the kubelet's certificate")
             }
-            Self::UseRotatedCertificate { .. } => Summary::changes(
+            Self::UseRotatedCertificate { .. } => changes(
                 "finalize-kubelet",
                 "switch kubelet.conf to the certificate that the kubelet renews",
             ),

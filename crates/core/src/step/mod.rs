@@ -67,7 +67,7 @@ macro_rules! steps {
                     Self::Node(_, name, step) => step.summary(name),
                     Self::Etcd(access, step) => step.summary(access),
                     Self::Network { removal, .. } => {
-                        Summary::destroys("clean-network", &removal.owner, removal.describe())
+                        destroys("clean-network", &removal.owner, removal.describe())
                     }
                 }
             }
@@ -110,22 +110,20 @@ pub enum Effect {
     Destroys(String),
 }
 
-impl Summary {
-    fn waits(kind: &'static str, text: impl Into<String>) -> Self {
-        Self { kind, text: text.into(), effect: Effect::Waits }
-    }
+fn waits(kind: &'static str, text: impl Into<String>) -> Summary {
+    Summary { kind, text: text.into(), effect: Effect::Waits }
+}
 
-    fn coordinates(kind: &'static str, text: impl Into<String>) -> Self {
-        Self { kind, text: text.into(), effect: Effect::Coordinates }
-    }
+fn coordinates(kind: &'static str, text: impl Into<String>) -> Summary {
+    Summary { kind, text: text.into(), effect: Effect::Coordinates }
+}
 
-    fn changes(kind: &'static str, text: impl Into<String>) -> Self {
-        Self { kind, text: text.into(), effect: Effect::Changes }
-    }
+fn changes(kind: &'static str, text: impl Into<String>) -> Summary {
+    Summary { kind, text: text.into(), effect: Effect::Changes }
+}
 
-    fn destroys(kind: &'static str, subject: impl ToString, text: impl Into<String>) -> Self {
-        Self { kind, text: text.into(), effect: Effect::Destroys(subject.to_string()) }
-    }
+fn destroys(kind: &'static str, subject: impl ToString, text: impl Into<String>) -> Summary {
+    Summary { kind, text: text.into(), effect: Effect::Destroys(subject.to_string()) }
 }
 
 impl Step {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Summary;
+use super::{Summary, changes, waits};
 use crate::base::words::{count, some_of};
 use crate::facts::Pod;
 use crate::kube::NodeName;
@@ -34,28 +34,24 @@ pub enum NodeStep {
 
 impl NodeStep {
     pub(super) fn summary(&self, node: &NodeName) -> Summary {
-        let destroys =
-            |kind, text: String| Summary::destroys(kind, format!("the Node {node}"), text);
+        let destroys = |kind, text: String| super::destroys(kind, format!("the Node {node}"), text);
         match self {
-            Self::ReleaseVip => Summary::changes(
-                "ask-agent-aside",
-                format!("ask the agent on {node} to release the VIP"),
-            ),
-            Self::AllowVip => Summary::changes(
-                "recall-agent",
-                format!("let the agent on {node} hold the VIP again"),
-            ),
-            Self::AwaitHandOver => {
-                Summary::waits("await-hand-over", format!("wait for the VIP to move off {node}"))
+            Self::ReleaseVip => {
+                changes("ask-agent-aside", format!("ask the agent on {node} to release the VIP"))
             }
-            Self::DeleteAgentEntry => Summary::changes(
-                "delete-agent-entry",
-                format!("take {node} off the list of agents"),
-            ),
-            Self::Cordon => Summary::changes("cordon", format!("cordon {node}")),
-            Self::Uncordon => Summary::changes("uncordon", format!("uncordon {node}")),
+            Self::AllowVip => {
+                changes("recall-agent", format!("let the agent on {node} hold the VIP again"))
+            }
+            Self::AwaitHandOver => {
+                waits("await-hand-over", format!("wait for the VIP to move off {node}"))
+            }
+            Self::DeleteAgentEntry => {
+                changes("delete-agent-entry", format!("take {node} off the list of agents"))
+            }
+            Self::Cordon => changes("cordon", format!("cordon {node}")),
+            Self::Uncordon => changes("uncordon", format!("uncordon {node}")),
             Self::NoteMember(_) => {
-                Summary::changes("note-member", format!("note on {node} which etcd member it had"))
+                changes("note-member", format!("note on {node} which etcd member it had"))
             }
             Self::Drain { pods, .. } => destroys(
                 "drain",

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Summary;
+use super::{Summary, changes};
 use crate::config::{ClusterConfig, KeyAlgorithm};
 use crate::facts::PairPaths;
 use crate::kube::HostPort;
@@ -52,6 +52,6 @@ impl PkiStep {
             Self::Kubeconfig { spec, .. } => ("create-kubeconfig", &spec.path),
             Self::Request { path, .. } => ("create-request", path),
         };
-        Summary::changes(kind, format!("create {}", path.display()))
+        changes(kind, format!("create {}", path.display()))
     }
 }

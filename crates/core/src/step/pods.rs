@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{PODS, Summary};
+use super::{PODS, Summary, changes, destroys};
 use crate::base::words::{count, some_of};
 use crate::facts::{Sandbox, SandboxId, Tier};
 use crate::kube::{CriSocket, ImageRef};
@@ -48,7 +48,7 @@ fn names(sandboxes: &[Sandbox]) -> BTreeSet<String> {
 impl PodStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
-            Self::Pull { image, .. } => Summary::changes("pull-image", format!("pull {image}")),
+            Self::Pull { image, .. } => changes("pull-image", format!("pull {image}")),
             Self::Remove { tier, pods, .. } => {
                 let (number, names) = (count(names(pods).len(), "pod"), some_of(names(pods)));
                 let (kind, text) = match tier {
@@ -62,9 +62,9 @@ impl PodStep {
                     Tier::ApiServer => ("remove-api-server", format!("remove the pod {names}")),
                     Tier::Etcd => ("remove-etcd", format!("remove the pod {names}")),
                 };
-                Summary::destroys(kind, PODS, text)
+                destroys(kind, PODS, text)
             }
-            Self::AbandonNetwork { pods, .. } => Summary::destroys(
+            Self::AbandonNetwork { pods, .. } => destroys(
                 "abandon-pod-network",
                 PODS,
                 format!(
@@ -77,10 +77,10 @@ impl PodStep {
                     "wait for {} that the runtime is still starting",
                     count(sandboxes.len(), "pod")
                 );
-                Summary::destroys("await-starting-pods", PODS, text)
+                destroys("await-starting-pods", PODS, text)
             }
             Self::AwaitRuntime { .. } => {
-                Summary::destroys("await-runtime", PODS, "wait for the runtime, to remove its pods")
+                destroys("await-runtime", PODS, "wait for the runtime, to remove its pods")
             }
         }
     }

@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{NodeStep, Summary};
+use super::{NodeStep, Summary, changes, destroys, waits};
 use crate::backup::Entry;
 use crate::base::words::{count, list};
 use crate::etcd::EtcdUrl;
@@ -100,44 +100,41 @@ pub enum RecoveryStep {
 impl RecoveryStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
-            Self::Begin(_) => Summary::changes("begin-recovery", "record which members are lost"),
+            Self::Begin(_) => changes("begin-recovery", "record which members are lost"),
             Self::StopControlPlane(_) => {
-                Summary::changes("stop-control-plane", "stop this host's control plane")
+                changes("stop-control-plane", "stop this host's control plane")
             }
             Self::Clear(it) => {
-                Summary::changes("clear-workshop", format!("clear {}", it.directory().display()))
+                changes("clear-workshop", format!("clear {}", it.directory().display()))
             }
-            Self::Copy(it) => Summary::changes(
-                "copy-data",
-                format!("copy etcd's data to {}", it.directory().display()),
-            ),
-            Self::Force { .. } => Summary::changes(
+            Self::Copy(it) => {
+                changes("copy-data", format!("copy etcd's data to {}", it.directory().display()))
+            }
+            Self::Force { .. } => changes(
                 "force-member",
                 "run the copy as a cluster of one, and take a snapshot of it",
             ),
-            Self::Unpack { archive, .. } => Summary::changes(
-                "unpack-snapshot",
-                format!("unpack the snapshot of {}", archive.display()),
-            ),
-            Self::Rebuild { initial_member, bump, .. } => Summary::changes(
+            Self::Unpack { archive, .. } => {
+                changes("unpack-snapshot", format!("unpack the snapshot of {}", archive.display()))
+            }
+            Self::Rebuild { initial_member, bump, .. } => changes(
                 "rebuild-data",
                 format!(
                     "make new data with {} as the only member, {bump} revisions ahead",
                     initial_member.name
                 ),
             ),
-            Self::Place(it) => Summary::changes(
-                "place-data",
-                format!("put the new data into {}", it.data_dir.display()),
-            ),
-            Self::Extract { entries, .. } => Summary::changes(
+            Self::Place(it) => {
+                changes("place-data", format!("put the new data into {}", it.data_dir.display()))
+            }
+            Self::Extract { entries, .. } => changes(
                 "extract-files",
                 format!("restore {} from the archive", count(entries.len(), "file")),
             ),
             Self::AwaitComponents { components, .. } => {
-                Summary::waits("await-components", format!("wait for {}", list(components)))
+                waits("await-components", format!("wait for {}", list(components)))
             }
-            Self::DeleteNodes { members, nodes, .. } => Summary::destroys(
+            Self::DeleteNodes { members, nodes, .. } => destroys(
                 "delete-lost-nodes",
                 "the lost members' Nodes",
                 match nodes.is_empty() {
@@ -148,9 +145,7 @@ impl RecoveryStep {
                     ),
                 },
             ),
-            Self::Finish => {
-                Summary::changes("finish-recovery", "record that no recovery is under way")
-            }
+            Self::Finish => changes("finish-recovery", "record that no recovery is under way"),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Summary;
+use super::{Summary, changes, destroys, waits};
 use crate::Secret;
 use crate::base::words::{count, list, some_of};
 use crate::codec::duration;
@@ -171,8 +171,8 @@ impl RemoteStep {
 
 impl HostOrder {
     fn summary(&self, name: &NodeName) -> Summary {
-        let changes = |kind, text: &str| Summary::changes(kind, format!("{name}: {text}"));
-        let destroys = |kind, text| Summary::destroys(kind, name, format!("{name}: {text}"));
+        let changes = |kind, text: &str| super::changes(kind, format!("{name}: {text}"));
+        let destroys = |kind, text| super::destroys(kind, name, format!("{name}: {text}"));
         match self {
             Self::CopyProgram => changes("copy-program", "install this kubetide"),
             Self::Init { .. } => changes("init", "become the first control plane"),
@@ -211,57 +211,53 @@ impl HostOrder {
 impl ClusterOrder {
     fn summary(&self) -> Summary {
         match self {
-            Self::ApplyObjects { objects, .. } => Summary::changes(
+            Self::ApplyObjects { objects, .. } => changes(
                 "apply-objects",
                 format!("apply {} of the manifests", count(objects.len(), "object")),
             ),
-            Self::StoreConfig(_) => Summary::changes("store-config", "store the new configuration"),
+            Self::StoreConfig(_) => changes("store-config", "store the new configuration"),
             Self::Label { name, labels } => {
                 let show = |(key, value): (&String, &Option<String>)| {
                     value.as_ref().map_or(format!("{key}-"), |value| format!("{key}={value}"))
                 };
-                Summary::changes(
-                    "label",
-                    format!("{name}: label {}", list(labels.iter().map(show))),
-                )
+                changes("label", format!("{name}: label {}", list(labels.iter().map(show))))
             }
             Self::NoteDeparture { name, address } => {
                 let state = if address.is_some() { "is leaving" } else { "has left" };
-                Summary::changes("note-departure", format!("{name}: note that it {state}"))
+                changes("note-departure", format!("{name}: note that it {state}"))
             }
-            Self::AwaitOthers { except } => Summary::waits(
+            Self::AwaitOthers { except } => waits(
                 "await-others",
                 format!("{except}: check that the other control planes are healthy"),
             ),
             Self::AwaitReady { name } => {
-                Summary::waits("await-ready", format!("{name}: wait until it can run all pods"))
+                waits("await-ready", format!("{name}: wait until it can run all pods"))
             }
-            Self::Drain { names, .. } => Summary::destroys(
+            Self::Drain { names, .. } => destroys(
                 "drain",
                 "the pods of the nodes that get a new kubelet",
                 format!("{}: cordon and drain", some_of(names)),
             ),
             Self::HandOver { name } => {
-                Summary::changes("hand-over", format!("{name}: hand the floating address over"))
+                changes("hand-over", format!("{name}: hand the floating address over"))
             }
             Self::AwaitKubelet { name, to, must_be_ready } => {
                 let ready = if *must_be_ready { " and is Ready" } else { "" };
                 let text = format!("{name}: wait until its Node reports {to}{ready}");
-                Summary::waits("await-kubelet", text)
+                waits("await-kubelet", text)
             }
-            Self::AwaitControlPlanes { after } => Summary::waits(
+            Self::AwaitControlPlanes { after } => waits(
                 "await-control-planes",
                 format!("{after}: wait until every control plane is healthy"),
             ),
-            Self::PutBack { name } => Summary::changes(
-                "put-back",
-                format!("{name}: uncordon, unless it was cordoned before"),
-            ),
+            Self::PutBack { name } => {
+                changes("put-back", format!("{name}: uncordon, unless it was cordoned before"))
+            }
             Self::Remove { name, keep_node: true, .. } => {
-                Summary::destroys("remove", name, format!("{name}: remove its old etcd member"))
+                destroys("remove", name, format!("{name}: remove its old etcd member"))
             }
             Self::Remove { name, .. } => {
-                Summary::destroys("remove", name, format!("{name}: take it out of the cluster"))
+                destroys("remove", name, format!("{name}: take it out of the cluster"))
             }
         }
     }

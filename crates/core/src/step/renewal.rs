@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{KeyPolicy, Summary};
+use super::{KeyPolicy, Summary, changes, waits};
 use crate::facts::PairPaths;
 use crate::kube::paths;
 use crate::kube::token::BootstrapToken;
@@ -40,13 +40,13 @@ impl RenewalStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
             Self::Sign { store, .. } => {
-                Summary::changes("renew-certificate", format!("renew {}", store.path().display()))
+                changes("renew-certificate", format!("renew {}", store.path().display()))
             }
-            Self::Request { .. } => Summary::changes(
+            Self::Request { .. } => changes(
                 "request-certificate",
                 format!("have the cluster renew {}", paths::KUBELET_CONF),
             ),
-            Self::AwaitServed { server, certificate, .. } => Summary::waits(
+            Self::AwaitServed { server, certificate, .. } => waits(
                 "await-served",
                 format!("wait for {server} to serve the new {}", certificate.display()),
             ),

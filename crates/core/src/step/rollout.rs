@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Summary;
+use super::{Summary, changes, waits};
 use crate::etcd::Permit;
 use crate::kube::{ApiAccess, Component, CriSocket, NodeName};
 use crate::state::{Rollout, SavedFile};
@@ -73,33 +73,28 @@ impl RolloutStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
             Self::Save(rollout) if rollout.is_unverified() => {
-                Summary::changes("save-files", "save the files that are about to change")
+                changes("save-files", "save the files that are about to change")
             }
-            Self::Save(_) => Summary::changes("note-config", "record this host's configuration"),
+            Self::Save(_) => changes("note-config", "record this host's configuration"),
             Self::ParkPod { permit, .. } => {
-                Summary::changes("park-pod", format!("stop {}", permit.component()))
+                changes("park-pod", format!("stop {}", permit.component()))
             }
-            Self::AwaitPodGone { component, .. } => Summary::waits(
-                "await-pod-gone",
-                format!("wait for the old pod of {component} to end"),
-            ),
+            Self::AwaitPodGone { component, .. } => {
+                waits("await-pod-gone", format!("wait for the old pod of {component} to end"))
+            }
             Self::ReplacePod { permit, .. } => {
-                Summary::changes("replace-pod", format!("restart {}", permit.component()))
+                changes("replace-pod", format!("restart {}", permit.component()))
             }
-            Self::WriteManifest { component, .. } => Summary::changes(
-                "write-file",
-                format!("write {}", component.manifest_path().display()),
-            ),
-            Self::CheckQuorum(_) => Summary::waits(
-                "check-quorum",
-                "check that etcd keeps its quorum without this member",
-            ),
+            Self::WriteManifest { component, .. } => {
+                changes("write-file", format!("write {}", component.manifest_path().display()))
+            }
+            Self::CheckQuorum(_) => {
+                waits("check-quorum", "check that etcd keeps its quorum without this member")
+            }
             Self::AwaitStaticPods { .. } => {
-                Summary::waits("await-static-pods", "wait until the static pods run")
+                waits("await-static-pods", "wait until the static pods run")
             }
-            Self::RestartKubelet { .. } => {
-                Summary::changes("restart-kubelet", "restart the kubelet")
-            }
+            Self::RestartKubelet { .. } => changes("restart-kubelet", "restart the kubelet"),
         }
     }
 }
