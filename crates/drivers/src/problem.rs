@@ -8,7 +8,6 @@ use crate::api::ApiError;
 use crate::cri::CriError;
 use crate::etcd::EtcdError;
 use crate::files::FileError;
-use crate::network::NetworkError;
 use crate::program::ProgramError;
 
 pub(crate) fn io_code(error: &io::Error) -> Code {
@@ -55,19 +54,6 @@ impl From<EtcdError> for Problem {
 impl From<FileError> for Problem {
     fn from(error: FileError) -> Self {
         Self::new(io_code(&error.cause), error.to_string())
-    }
-}
-
-impl From<NetworkError> for Problem {
-    fn from(error: NetworkError) -> Self {
-        let code = match error {
-            NetworkError::File(inner) => return inner.into(),
-            NetworkError::Program(inner) => return inner.into(),
-            NetworkError::Kernel { .. } => Code::Io,
-            NetworkError::Output { .. } => Code::CommandFailed,
-            NetworkError::Changed(_) => Code::Changed,
-        };
-        Self::new(code, error.to_string())
     }
 }
 

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use kubetide_core::Fact;
 use kubetide_core::network::cni::{self, Attachment, Network};
 use kubetide_core::network::{CacheEntry, CniFile, Lease, LeaseDir, StateDir, known};
+use kubetide_core::{Fact, Problem};
 
-use super::{NetworkError, all};
+use super::{all, changed};
 use crate::files::{self, FileError, failed, optional, parent, sync_dir};
 use crate::{delete, packages};
 
@@ -131,7 +131,7 @@ pub fn bpf_pins() -> Result<Vec<String>, FileError> {
     Ok(pins.filter_map(|pin| Some(pin.strip_prefix(root).ok()?.display().to_string())).collect())
 }
 
-pub fn delete_leases(directory: &Path, planned: &[Lease], whole: bool) -> Result<(), NetworkError> {
+pub fn delete_leases(directory: &Path, planned: &[Lease], whole: bool) -> Result<(), Problem> {
     // host-local holds this lock while it hands out an address. A hung plugin must not hang reset,
     // so a busy lock is an error, and the next run tries again.
     let lock_path = directory.join("lock");
@@ -144,7 +144,7 @@ pub fn delete_leases(directory: &Path, planned: &[Lease], whole: bool) -> Result
     all(ours.iter().map(|lease| Ok(delete::remove(&lease.path)?)))?;
     if whole {
         if !others.is_empty() {
-            return Err(NetworkError::Changed(directory.display().to_string()));
+            return Err(changed(directory.display()));
         }
         for path in list(directory)?.iter().filter(|path| is_bookkeeping(path)) {
             delete::remove(path)?;
@@ -154,7 +154,7 @@ pub fn delete_leases(directory: &Path, planned: &[Lease], whole: bool) -> Result
     Ok(())
 }
 
-pub fn move_aside(file: &CniFile, aside: &Path) -> Result<(), NetworkError> {
+pub fn move_aside(file: &CniFile, aside: &Path) -> Result<(), Problem> {
     if !is_still_there(file)? {
         return Ok(());
     }
@@ -170,25 +170,25 @@ pub fn move_aside(file: &CniFile, aside: &Path) -> Result<(), NetworkError> {
     Ok(delete::move_aside(&file.path, &target)?)
 }
 
-pub fn restore_name(file: &CniFile) -> Result<(), NetworkError> {
+pub fn restore_name(file: &CniFile) -> Result<(), Problem> {
     if !is_still_there(file)? {
         return Ok(());
     }
     let original = file.original_path();
     if files::exists(&original)? {
-        return Err(NetworkError::Changed(original.display().to_string()));
+        return Err(changed(original.display()));
     }
     fs::rename(&file.path, &original).map_err(failed("rename", &file.path))?;
     Ok(sync_dir(parent(&original))?)
 }
 
-fn is_still_there(planned: &CniFile) -> Result<bool, NetworkError> {
+fn is_still_there(planned: &CniFile) -> Result<bool, Problem> {
     if !files::exists(&planned.path)? {
         return Ok(false);
     }
     let now = config(planned.path.clone())?;
     if (&now.digest, &now.link_target) != (&planned.digest, &planned.link_target) {
-        return Err(NetworkError::Changed(planned.path.display().to_string()));
+        return Err(changed(planned.path.display()));
     }
     Ok(true)
 }

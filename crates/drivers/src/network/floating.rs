@@ -1,11 +1,13 @@
 //! A floating address (VIP) that the kernel removes by itself unless it is renewed.
 
+use std::fmt::Display;
 use std::io;
 use std::net::IpAddr;
 
 use futures::TryStreamExt;
 use ipnet::IpNet;
 use kubetide_core::network::link_for;
+use kubetide_core::{Problem, problem};
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags, AddressMessage, CacheInfo};
 use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags};
@@ -13,7 +15,7 @@ use rtnetlink::packet_route::route::{RouteAttribute, RouteMessage, RouteScope, R
 
 use super::announce::{Announcer, Mac};
 use super::netlink::{self, Netlink, deleted, failed};
-use super::{NetworkError, all, kernel, sockets};
+use super::{all, kernel, sockets};
 
 const LOCAL_TABLE: u8 = 255;
 
@@ -42,14 +44,14 @@ pub enum Unbound {
 }
 
 impl Floating {
-    pub fn new(address: IpAddr, place: Place) -> Result<Self, NetworkError> {
+    pub fn new(address: IpAddr, place: Place) -> Result<Self, Problem> {
         let announcer = Announcer::open().map_err(kernel("open a packet socket"))?;
         Ok(Self { address, place, netlink: Netlink::open()?, announcer, link: None })
     }
 
     /// Gives the address this lifetime from now, and says whether it was missing. `afresh` first
     /// drops any copy, which may have another prefix or have lost its route.
-    pub async fn bind(&mut self, seconds: u32, afresh: bool) -> Result<bool, NetworkError> {
+    pub async fn bind(&mut self, seconds: u32, afresh: bool) -> Result<bool, Problem> {
         let known = self.link.take().filter(|_| !afresh);
         let index = match known {
             Some((index, _)) => index,
@@ -59,27 +61,26 @@ impl Floating {
         if afresh {
             self.delete_copies().await?;
         }
-        let was_missing = match self.add(index, seconds, false).await {
-            Err(NetworkError::Kernel { cause, .. })
-                if cause.kind() == io::ErrorKind::AlreadyExists =>
-            {
+        let added = match self.add(index, seconds, false).await {
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
                 self.add(index, seconds, true).await.map(|()| false)
             }
             added => added.map(|()| true),
-        }?;
+        };
+        let was_missing = added.map_err(|cause| self.cannot_bind(cause))?;
         self.link = Some((index, mac));
         Ok(was_missing)
     }
 
     /// An interface with no Ethernet address, such as a tunnel, has no neighbours to tell.
-    pub fn announce(&self) -> Result<(), NetworkError> {
+    pub fn announce(&self) -> Result<(), Problem> {
         let Some((index, Some(mac))) = self.link else { return Ok(()) };
         self.announcer.announce(self.address, index, mac).map_err(kernel("announce the address"))
     }
 
     /// Without its route the address takes no new connection, but can still send the resets that
     /// end the old ones. Once it is gone it can send nothing, and clients would wait for minutes.
-    pub async fn unbind(&mut self) -> Result<Unbound, NetworkError> {
+    pub async fn unbind(&mut self) -> Result<Unbound, Problem> {
         if self.copies().await?.is_empty() && self.link.is_none() {
             return Ok(Unbound::WasAbsent);
         }
@@ -91,7 +92,7 @@ impl Floating {
         Ok(reset.map_or_else(Unbound::LeftConnections, |()| Unbound::Removed))
     }
 
-    async fn find_link(&self) -> Result<u32, NetworkError> {
+    async fn find_link(&self) -> Result<u32, Problem> {
         let name = match &self.place {
             Place::Loopback => Some("lo"),
             Place::Link(name) => name.as_deref(),
@@ -99,18 +100,18 @@ impl Floating {
         let links = self.netlink.links().await?;
         let missing = || match name {
             Some(name) => self.cannot_bind(format!("there is no interface {name}")),
-            None => self.cannot_bind("no interface is on its subnet".into()),
+            None => self.cannot_bind("no interface is on its subnet"),
         };
         link_for(&links, self.address, name).map(|link| link.index).ok_or_else(missing)
     }
 
-    async fn check_link(&self, index: u32) -> Result<Option<Mac>, NetworkError> {
+    async fn check_link(&self, index: u32) -> Result<Option<Mac>, Problem> {
         let replies = self.netlink.handle.link().get().match_index(index).execute();
         let found: Vec<_> =
             replies.try_collect().await.map_err(failed("read the address's interface"))?;
         let up = LinkFlags::Up | LinkFlags::LowerUp;
         let link = found.first().filter(|link| link.header.flags.contains(up));
-        let link = link.ok_or_else(|| self.cannot_bind("its interface is down".into()))?;
+        let link = link.ok_or_else(|| self.cannot_bind("its interface is down"))?;
         Ok(link.attributes.iter().find_map(|attribute| match attribute {
             LinkAttribute::Address(bytes) => bytes.as_slice().try_into().ok(),
             _ => None,
@@ -118,7 +119,7 @@ impl Floating {
     }
 
     /// Alone in its subnet and deprecated, it is never the source of a connection to another host.
-    async fn add(&self, index: u32, seconds: u32, replace: bool) -> Result<(), NetworkError> {
+    async fn add(&self, index: u32, seconds: u32, replace: bool) -> io::Result<()> {
         let prefix = IpNet::from(self.address).prefix_len();
         let mut request = self.netlink.handle.address().add(index, self.address, prefix);
         let mut lifetimes = CacheInfo::default();
@@ -130,11 +131,11 @@ impl Floating {
             AddressAttribute::Flags(AddressFlags::Nodad | AddressFlags::Noprefixroute),
         ];
         let request = if replace { request.replace() } else { request };
-        request.execute().await.map_err(failed(format!("bind {}", self.address)))
+        request.execute().await.map_err(netlink::cause_of)
     }
 
     /// An interface's primary address in a subnet is the host's own, whatever the settings say.
-    async fn copies(&self) -> Result<Vec<AddressMessage>, NetworkError> {
+    async fn copies(&self) -> Result<Vec<AddressMessage>, Problem> {
         const LOOPBACK: u32 = 1;
         let mut messages = self.netlink.address_messages().await?;
         messages.retain(|message| {
@@ -149,7 +150,7 @@ impl Floating {
         Ok(messages)
     }
 
-    async fn delete_copies(&self) -> Result<(), NetworkError> {
+    async fn delete_copies(&self) -> Result<(), Problem> {
         let mut results = Vec::new();
         for message in self.copies().await? {
             let result = self.netlink.handle.address().del(message).execute().await;
@@ -169,7 +170,7 @@ impl Floating {
         route
     }
 
-    fn cannot_bind(&self, reason: String) -> NetworkError {
-        kernel(format!("bind {}", self.address))(io::Error::other(reason))
+    fn cannot_bind(&self, cause: impl Display) -> Problem {
+        problem!(Io, "cannot bind {}: {cause}", self.address)
     }
 }

@@ -1,11 +1,12 @@
 //! ipsets, through the host's `ipset`.
 
+use kubetide_core::Problem;
 use kubetide_core::network::{Hidden, Ipset, Tool, ipvs};
 
-use super::{LIMIT, NetworkError, all, nfnetlink};
+use super::{LIMIT, all, nfnetlink};
 use crate::program;
 
-pub async fn observe(hidden: &mut Vec<Hidden>) -> Result<Option<Vec<Ipset>>, NetworkError> {
+pub async fn observe(hidden: &mut Vec<Hidden>) -> Result<Option<Vec<Ipset>>, Problem> {
     let in_kernel = nfnetlink::ipsets();
     if in_kernel.as_ref().is_some_and(Vec::is_empty) {
         return Ok(None);
@@ -30,7 +31,7 @@ pub async fn observe(hidden: &mut Vec<Hidden>) -> Result<Option<Vec<Ipset>>, Net
 
 /// The kernel refuses to destroy a set that a rule refers to. It also refuses while a list of sets
 /// holds it, or for a moment after an nft rule is deleted, hence the further passes.
-pub async fn destroy(planned: &[String]) -> Result<(), NetworkError> {
+pub async fn destroy(planned: &[String]) -> Result<(), Problem> {
     const PASSES: u32 = 5;
     const PAUSE: std::time::Duration = std::time::Duration::from_millis(200);
     let mut outcome = Ok(());
@@ -39,7 +40,7 @@ pub async fn destroy(planned: &[String]) -> Result<(), NetworkError> {
         let mut results = Vec::new();
         for name in names().await?.into_iter().filter(|name| planned.contains(name)) {
             let result = program::run(&["ipset", "destroy", &name], "", LIMIT).await;
-            results.push(result.map(drop).map_err(NetworkError::from));
+            results.push(result.map(drop).map_err(Problem::from));
         }
         outcome = all(results);
         if outcome.is_ok() {
@@ -49,7 +50,7 @@ pub async fn destroy(planned: &[String]) -> Result<(), NetworkError> {
     outcome
 }
 
-async fn names() -> Result<Vec<String>, NetworkError> {
+async fn names() -> Result<Vec<String>, Problem> {
     let listing = program::run(&["ipset", "list", "-name"], "", LIMIT).await?;
     Ok(listing.lines().map(str::to_owned).collect())
 }

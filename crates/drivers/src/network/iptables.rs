@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use kubetide_core::Fact;
 use kubetide_core::network::iptables::{Backend, Edit, Flavor, Ruleset};
 use kubetide_core::network::{Hidden, Tool, known};
+use kubetide_core::{Fact, Problem};
 
-use super::{LIMIT, NetworkError, nfnetlink};
-use crate::files;
+use super::{LIMIT, nfnetlink};
+use crate::files::{self, FileError};
 use crate::program::{self, ProgramError};
 
 pub async fn observe(hidden: &mut Vec<Hidden>) -> Vec<Fact<Ruleset>> {
@@ -18,8 +18,17 @@ pub async fn observe(hidden: &mut Vec<Hidden>) -> Vec<Fact<Ruleset>> {
     {
         let mut lacks_tool = false;
         for ipv6 in [false, true] {
-            match read(Flavor { backend, ipv6 }).await {
-                Err(NetworkError::Program(ProgramError::Missing { .. })) => lacks_tool = true,
+            let flavor = Flavor { backend, ipv6 };
+            let saved = match has_tables(flavor) {
+                Ok(true) => read(flavor).await,
+                Ok(false) => continue,
+                Err(error) => {
+                    rulesets.push(Fact::Unknown(error.to_string()));
+                    continue;
+                }
+            };
+            match saved {
+                Err(ProgramError::Missing { .. }) => lacks_tool = true,
                 Err(error) => rulesets.push(Fact::Unknown(error.to_string())),
                 Ok((ruleset, remark)) => {
                     skipped = skipped.or(remark);
@@ -38,7 +47,10 @@ pub async fn observe(hidden: &mut Vec<Hidden>) -> Vec<Fact<Ruleset>> {
     rulesets
 }
 
-pub async fn edit(flavor: Flavor, edits: &[Edit]) -> Result<(), NetworkError> {
+pub async fn edit(flavor: Flavor, edits: &[Edit]) -> Result<(), Problem> {
+    if !has_tables(flavor)? {
+        return Ok(());
+    }
     let script = read(flavor).await?.0.script(edits);
     if !script.is_empty() {
         let restore = format!("{}-restore", tool_name(flavor).await?);
@@ -49,10 +61,7 @@ pub async fn edit(flavor: Flavor, edits: &[Edit]) -> Result<(), NetworkError> {
 
 /// `iptables-nft-save` skips a table that holds a rule in nft's own form, and still succeeds. Its
 /// remark about that is returned too.
-async fn read(flavor: Flavor) -> Result<(Ruleset, Option<String>), NetworkError> {
-    if !has_tables(flavor)? {
-        return Ok((Ruleset::parse(flavor, ""), None));
-    }
+async fn read(flavor: Flavor) -> Result<(Ruleset, Option<String>), ProgramError> {
     let save = format!("{}-save", tool_name(flavor).await?);
     let saved = program::run(&[&save], "", LIMIT).await?;
     let skipped =
@@ -73,7 +82,7 @@ fn misses_a_chain(rulesets: &[Fact<Ruleset>]) -> bool {
 }
 
 /// Checked first, so that an unused backend's tools are neither run nor reported missing.
-fn has_tables(flavor: Flavor) -> Result<bool, NetworkError> {
+fn has_tables(flavor: Flavor) -> Result<bool, FileError> {
     Ok(match flavor.backend {
         Backend::Legacy => {
             let list = if flavor.ipv6 { "ip6_tables_names" } else { "ip_tables_names" };

@@ -2,13 +2,14 @@
 
 use std::path::Path;
 
+use kubetide_core::Problem;
 use kubetide_core::network::ipvs::{self, Service};
 use kubetide_core::network::{Hidden, Tool};
 
-use super::{LIMIT, NetworkError};
+use super::LIMIT;
 use crate::{files, program};
 
-pub fn observe(hidden: &mut Vec<Hidden>) -> Result<Option<Vec<Service>>, NetworkError> {
+pub fn observe(hidden: &mut Vec<Hidden>) -> Result<Option<Vec<Service>>, Problem> {
     let services = services()?;
     if services.is_some() && !program::is_installed("ipvsadm") {
         hidden.push(Hidden { tool: Tool::Ipvsadm, names: None });
@@ -16,7 +17,7 @@ pub fn observe(hidden: &mut Vec<Hidden>) -> Result<Option<Vec<Service>>, Network
     Ok(services)
 }
 
-pub async fn delete(planned: &[Service]) -> Result<(), NetworkError> {
+pub async fn delete(planned: &[Service]) -> Result<(), Problem> {
     for service in services()?.into_iter().flatten().filter(|service| planned.contains(service)) {
         let (kind, address) =
             (format!("--{}-service", service.protocol.name()), service.address.to_string());
@@ -25,6 +26,6 @@ pub async fn delete(planned: &[Service]) -> Result<(), NetworkError> {
     Ok(())
 }
 
-fn services() -> Result<Option<Vec<Service>>, NetworkError> {
+fn services() -> Result<Option<Vec<Service>>, Problem> {
     Ok(files::read_optional(Path::new("/proc/thread-self/net/ip_vs"))?.as_deref().map(ipvs::parse))
 }

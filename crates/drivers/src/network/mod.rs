@@ -13,36 +13,21 @@ mod nft;
 mod raw_netlink;
 mod sockets;
 
+use std::fmt::Display;
 use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kubetide_core::Fact;
 use kubetide_core::network::{Action, Inventory, Link, Removal, node_address};
+use kubetide_core::{Fact, Problem, problem};
 
 use crate::delete;
-use crate::files::FileError;
-use crate::program::ProgramError;
 pub use floating::{Floating, Place, Unbound};
 use netlink::Netlink;
 
 /// For each netfilter command. Tens of thousands of Services take about this long to load.
 const LIMIT: Duration = Duration::from_secs(60);
-
-#[derive(Debug, thiserror::Error)]
-pub enum NetworkError {
-    #[error(transparent)]
-    File(#[from] FileError),
-    #[error(transparent)]
-    Program(#[from] ProgramError),
-    #[error("cannot {action}: {cause}")]
-    Kernel { action: String, cause: io::Error },
-    #[error("cannot understand the output of {program}: {cause}")]
-    Output { program: &'static str, cause: String },
-    #[error("{0} changed after the plan was made, and was left alone")]
-    Changed(String),
-}
 
 /// Writes nothing and creates no table.
 pub async fn observe(cni_config_dirs: &[PathBuf]) -> Inventory {
@@ -77,7 +62,7 @@ pub async fn outline(cni_config_dirs: &[PathBuf]) -> Inventory {
 }
 
 /// What is already gone is no error. Configs are moved to below `aside`, under their full path.
-pub async fn remove(removal: &Removal, aside: &Path) -> Result<(), NetworkError> {
+pub async fn remove(removal: &Removal, aside: &Path) -> Result<(), Problem> {
     match &removal.action {
         Action::EditIptables { flavor, edits } => iptables::edit(*flavor, edits).await,
         Action::DeleteNftRules(table) => nft::delete_rules(table).await,
@@ -103,28 +88,32 @@ pub async fn remove(removal: &Removal, aside: &Path) -> Result<(), NetworkError>
 }
 
 /// The node's address when none is configured. `None` if the host has no default route.
-pub async fn default_address() -> Result<Option<IpAddr>, NetworkError> {
+pub async fn default_address() -> Result<Option<IpAddr>, Problem> {
     let netlink = Netlink::open()?;
     Ok(node_address(&netlink.links().await?, &netlink.routes().await?))
 }
 
-pub async fn links() -> Result<Vec<Link>, NetworkError> {
+pub async fn links() -> Result<Vec<Link>, Problem> {
     Netlink::open()?.links().await
 }
 
 /// Every address of every interface, loopback included.
-pub async fn addresses() -> Result<Vec<IpAddr>, NetworkError> {
+pub async fn addresses() -> Result<Vec<IpAddr>, Problem> {
     let links = links().await?;
     Ok(links.iter().flat_map(|link| &link.addresses).map(|address| address.net.addr()).collect())
 }
 
 /// For `map_err`: names what the kernel was asked to do.
-fn kernel(action: impl Into<String>) -> impl FnOnce(io::Error) -> NetworkError {
-    move |cause| NetworkError::Kernel { action: action.into(), cause }
+fn kernel(action: impl Into<String>) -> impl FnOnce(io::Error) -> Problem {
+    move |cause| problem!(Io, "cannot {}: {cause}", action.into())
+}
+
+fn changed(what: impl Display) -> Problem {
+    problem!(Changed, "{what} changed after the plan was made, and was left alone")
 }
 
 /// Makes every attempt, and reports the first that failed.
-fn all(attempts: impl IntoIterator<Item = Result<(), NetworkError>>) -> Result<(), NetworkError> {
+fn all(attempts: impl IntoIterator<Item = Result<(), Problem>>) -> Result<(), Problem> {
     let failures: Vec<_> = attempts.into_iter().filter_map(Result::err).collect();
     failures.into_iter().next().map_or(Ok(()), Err)
 }

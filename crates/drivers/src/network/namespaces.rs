@@ -4,11 +4,12 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use kubetide_core::Problem;
 use kubetide_core::network::Namespace;
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 
-use super::NetworkError;
+use super::changed;
 use crate::files::{self, FileError, failed, optional};
 
 const DIR: &str = "/run/netns";
@@ -22,12 +23,12 @@ pub fn list() -> Result<Vec<Namespace>, FileError> {
     Ok(namespaces)
 }
 
-pub fn delete(namespace: &Namespace) -> Result<(), NetworkError> {
+pub fn delete(namespace: &Namespace) -> Result<(), Problem> {
     let path = Path::new(DIR).join(&namespace.name);
     match inode(&path)? {
         None => return Ok(()),
         Some(inode) if inode == namespace.inode => {}
-        Some(_) => return Err(NetworkError::Changed(path.display().to_string())),
+        Some(_) => return Err(changed(path.display())),
     }
     match unmount(&path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
         Ok(()) | Err(Errno::INVAL | Errno::NOENT) => {}

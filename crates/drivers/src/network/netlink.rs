@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use futures::TryStreamExt;
 use ipnet::IpNet;
+use kubetide_core::Problem;
 use kubetide_core::network::{Address, Link, PolicyRule, Route};
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::{
@@ -19,7 +20,7 @@ use rtnetlink::{Handle, IpVersion};
 use rustix::io::Errno;
 use tokio::task::JoinHandle;
 
-use super::{NetworkError, all, kernel};
+use super::{all, changed, kernel};
 
 pub struct Netlink {
     pub(super) handle: Handle,
@@ -33,13 +34,13 @@ impl Drop for Netlink {
 }
 
 impl Netlink {
-    pub fn open() -> Result<Self, NetworkError> {
+    pub fn open() -> Result<Self, Problem> {
         let (connection, handle, _) =
             rtnetlink::new_connection().map_err(kernel("open a netlink socket"))?;
         Ok(Self { handle, connection: tokio::spawn(connection) })
     }
 
-    pub async fn links(&self) -> Result<Vec<Link>, NetworkError> {
+    pub async fn links(&self) -> Result<Vec<Link>, Problem> {
         let replies = self.handle.link().get().execute();
         let messages: Vec<_> = replies.try_collect().await.map_err(failed("list interfaces"))?;
         let mut links: Vec<_> = messages.iter().map(link).collect();
@@ -51,15 +52,15 @@ impl Netlink {
         Ok(links)
     }
 
-    pub async fn routes(&self) -> Result<Vec<Route>, NetworkError> {
+    pub async fn routes(&self) -> Result<Vec<Route>, Problem> {
         Ok(self.route_messages().await?.iter().filter_map(route).collect())
     }
 
-    pub async fn policy_rules(&self) -> Result<Vec<PolicyRule>, NetworkError> {
+    pub async fn policy_rules(&self) -> Result<Vec<PolicyRule>, Problem> {
         Ok(self.rule_messages().await?.iter().filter_map(policy_rule).collect())
     }
 
-    pub async fn delete_links(&self, planned: &[Link]) -> Result<(), NetworkError> {
+    pub async fn delete_links(&self, planned: &[Link]) -> Result<(), Problem> {
         let now = self.links().await?;
         let mut results = Vec::new();
         for link in planned {
@@ -70,7 +71,7 @@ impl Netlink {
                     && !planned.iter().any(|l| l.index == port.index)
             });
             results.push(if current.index != link.index || has_foreign_port {
-                Err(NetworkError::Changed(format!("interface {}", link.name)))
+                Err(changed(format!("interface {}", link.name)))
             } else {
                 let result = self.handle.link().del(link.index).execute().await;
                 deleted(result, format!("delete interface {}", link.name))
@@ -79,7 +80,7 @@ impl Netlink {
         all(results)
     }
 
-    pub async fn delete_addresses(&self, link: &Link) -> Result<(), NetworkError> {
+    pub async fn delete_addresses(&self, link: &Link) -> Result<(), Problem> {
         let mut results = Vec::new();
         for message in self.address_messages().await? {
             let planned =
@@ -94,7 +95,7 @@ impl Netlink {
         all(results)
     }
 
-    pub async fn delete_routes(&self, planned: &[Route]) -> Result<(), NetworkError> {
+    pub async fn delete_routes(&self, planned: &[Route]) -> Result<(), Problem> {
         let mut results = Vec::new();
         for mut message in self.route_messages().await? {
             let Some(route) = route(&message).filter(|route| planned.contains(route)) else {
@@ -112,7 +113,7 @@ impl Netlink {
         all(results)
     }
 
-    pub async fn delete_policy_rules(&self, planned: &[PolicyRule]) -> Result<(), NetworkError> {
+    pub async fn delete_policy_rules(&self, planned: &[PolicyRule]) -> Result<(), Problem> {
         let mut results = Vec::new();
         for message in self.rule_messages().await? {
             if let Some(rule) = policy_rule(&message).filter(|rule| planned.contains(rule)) {
@@ -123,17 +124,17 @@ impl Netlink {
         all(results)
     }
 
-    pub(super) async fn address_messages(&self) -> Result<Vec<AddressMessage>, NetworkError> {
+    pub(super) async fn address_messages(&self) -> Result<Vec<AddressMessage>, Problem> {
         self.handle.address().get().execute().try_collect().await.map_err(failed("list addresses"))
     }
 
     /// Of every family and table.
-    async fn route_messages(&self) -> Result<Vec<RouteMessage>, NetworkError> {
+    async fn route_messages(&self) -> Result<Vec<RouteMessage>, Problem> {
         let request = self.handle.route().get(RouteMessage::default());
         request.execute().try_collect().await.map_err(failed("list routes"))
     }
 
-    async fn rule_messages(&self) -> Result<Vec<RuleMessage>, NetworkError> {
+    async fn rule_messages(&self) -> Result<Vec<RuleMessage>, Problem> {
         // Asking for IPv6 by name fails on a kernel that was booted without it.
         let mut request = self.handle.rule().get(IpVersion::V4);
         request.message_mut().header.family = AddressFamily::Unspec;
@@ -256,28 +257,22 @@ fn unspecified(family: AddressFamily) -> Option<IpAddr> {
     }
 }
 
-pub(super) fn failed(action: impl Into<String>) -> impl FnOnce(rtnetlink::Error) -> NetworkError {
-    move |error| {
-        let cause = match error {
-            rtnetlink::Error::NetlinkError(message) => message.to_io(),
-            other => io::Error::other(other),
-        };
-        kernel(action)(cause)
+pub(super) fn cause_of(error: rtnetlink::Error) -> io::Error {
+    match error {
+        rtnetlink::Error::NetlinkError(message) => message.to_io(),
+        other => io::Error::other(other),
     }
 }
 
+pub(super) fn failed(action: &str) -> impl FnOnce(rtnetlink::Error) -> Problem {
+    move |error| kernel(action)(cause_of(error))
+}
+
 /// Each kind of object has its own way of saying that it is already gone.
-pub(super) fn deleted(
-    result: Result<(), rtnetlink::Error>,
-    action: String,
-) -> Result<(), NetworkError> {
+pub(super) fn deleted(result: Result<(), rtnetlink::Error>, action: String) -> Result<(), Problem> {
     const GONE: [Errno; 4] = [Errno::NODEV, Errno::SRCH, Errno::NOENT, Errno::ADDRNOTAVAIL];
-    match result.map_err(failed(action)) {
-        Err(NetworkError::Kernel { cause, .. })
-            if Errno::from_io_error(&cause).is_some_and(|errno| GONE.contains(&errno)) =>
-        {
-            Ok(())
-        }
-        other => other,
+    match result.map_err(cause_of) {
+        Err(cause) if Errno::from_io_error(&cause).is_some_and(|it| GONE.contains(&it)) => Ok(()),
+        other => other.map_err(kernel(action)),
     }
 }

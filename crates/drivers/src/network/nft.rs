@@ -1,12 +1,13 @@
 //! nftables, through the host's `nft`.
 
 use kubetide_core::network::{Hidden, NftRule, NftTable, Tool, known};
+use kubetide_core::{Problem, problem};
 use serde_json::{Value, json};
 
-use super::{LIMIT, NetworkError, nfnetlink};
+use super::{LIMIT, nfnetlink};
 use crate::program;
 
-pub async fn observe(hidden: &mut Vec<Hidden>) -> Result<Option<Vec<NftTable>>, NetworkError> {
+pub async fn observe(hidden: &mut Vec<Hidden>) -> Result<Option<Vec<NftTable>>, Problem> {
     let names = nfnetlink::nft_tables();
     if names.as_ref().is_some_and(Vec::is_empty) {
         return Ok(None);
@@ -20,7 +21,7 @@ pub async fn observe(hidden: &mut Vec<Hidden>) -> Result<Option<Vec<NftTable>>, 
 
 /// It lists no table's contents but the CNI plugins': an older `nft` can crash on the sets that
 /// kube-proxy's newer one has made.
-async fn tables() -> Result<Vec<NftTable>, NetworkError> {
+async fn tables() -> Result<Vec<NftTable>, Problem> {
     let mut tables = Vec::new();
     for line in program::run(&["nft", "list", "tables"], "", LIMIT).await?.lines() {
         if let Some((family, name)) =
@@ -36,11 +37,11 @@ async fn tables() -> Result<Vec<NftTable>, NetworkError> {
     Ok(tables)
 }
 
-async fn rules(family: &str, table: &str) -> Result<Vec<NftRule>, NetworkError> {
+async fn rules(family: &str, table: &str) -> Result<Vec<NftRule>, Problem> {
     let listing =
         program::run(&["nft", "--json", "list", "table", family, table], "", LIMIT).await?;
     let listing: Value = serde_json::from_str(&listing)
-        .map_err(|error| NetworkError::Output { program: "nft", cause: error.to_string() })?;
+        .map_err(|error| problem!(CommandFailed, "cannot understand the output of nft: {error}"))?;
     let rule = |object: &Value| {
         let rule = &object["rule"];
         Some(NftRule {
@@ -52,14 +53,14 @@ async fn rules(family: &str, table: &str) -> Result<Vec<NftRule>, NetworkError> 
     Ok(listing["nftables"].as_array().into_iter().flatten().filter_map(rule).collect())
 }
 
-pub async fn delete_tables(planned: &[NftTable]) -> Result<(), NetworkError> {
+pub async fn delete_tables(planned: &[NftTable]) -> Result<(), Problem> {
     for table in tables().await?.iter().filter(|table| planned.contains(table)) {
         program::run(&["nft", "delete", "table", &table.family, &table.name], "", LIMIT).await?;
     }
     Ok(())
 }
 
-pub async fn delete_rules(planned: &NftTable) -> Result<(), NetworkError> {
+pub async fn delete_rules(planned: &NftTable) -> Result<(), Problem> {
     let NftTable { family, name, rules } = planned;
     let commands: Vec<_> = (tables().await?.iter())
         .filter(|table| table.family == *family && table.name == *name)

@@ -8,10 +8,11 @@ mod support;
 
 use std::path::{Path, PathBuf};
 
+use kubetide_core::Problem;
 use kubetide_core::network::{
     Action, Baseline, Evidence, Inventory, Removal, Sandboxes, Verdicts, judge,
 };
-use kubetide_drivers::network::{self, NetworkError};
+use kubetide_drivers::network;
 use support::{isolated, sh};
 
 const ASIDE: &str = "/var/lib/kubetide/aside";
@@ -25,7 +26,7 @@ fn observe() -> Inventory {
     block_on(network::observe(&[PathBuf::from("/etc/cni/net.d")]))
 }
 
-fn remove(removal: &Removal) -> Result<(), NetworkError> {
+fn remove(removal: &Removal) -> Result<(), Problem> {
     block_on(network::remove(removal, Path::new(ASIDE)))
 }
 

@@ -153,7 +153,7 @@ impl<'a> Executor<'a> {
                 node::perform(access, name, step, self.api_timeout, activity).await
             }
             Step::Etcd(access, step) => etcd::perform(self, access, step, activity).await,
-            Step::Network { removal, aside } => Ok(network::remove(removal, aside).await?),
+            Step::Network { removal, aside } => network::remove(removal, aside).await,
         }
     }
 }
