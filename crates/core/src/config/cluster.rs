@@ -11,7 +11,7 @@ use super::file::{ConfigFile, Kind};
 use super::node::read_args;
 use super::{
     ClusterConfig, ComponentExtras, DEFAULT_IMAGE_REPOSITORY, Dns, EnvVar, Etcd, ExternalEtcd,
-    HostMount, ImageOverride, KeyAlgorithm, LocalEtcd, Networking, Proxy, validate,
+    HostMount, ImageOverride, KeyAlgorithm, LocalEtcd, Networking, validate,
 };
 use crate::codec::duration;
 use crate::kube::{HostPort, KubernetesVersion, paths};
@@ -87,7 +87,7 @@ impl ClusterConfig {
                 "imageRepository": self.dns.image.repository,
                 "imageTag": self.dns.image.tag,
             })),
-            "proxy": compact(json!({"disabled": self.proxy.disabled})),
+            "proxy": compact(json!({"disabled": self.proxy_disabled})),
         }))
     }
 }
@@ -149,7 +149,7 @@ pub(super) fn read(
         ca_certificate_validity: validity("caCertificateValidityPeriod", CA_VALIDITY)?,
         feature_gates,
         dns: Dns { disabled: dns.get("disabled").is_true(), image: read_image(&dns) },
-        proxy: Proxy { disabled: root.get("proxy").get("disabled").is_true() },
+        proxy_disabled: root.get("proxy").get("disabled").is_true(),
     })
 }
 

@@ -31,7 +31,7 @@ pub struct ClusterConfig {
     pub ca_certificate_validity: Duration,
     pub feature_gates: BTreeMap<String, bool>,
     pub dns: Dns,
-    pub proxy: Proxy,
+    pub proxy_disabled: bool,
 }
 
 impl ClusterConfig {
@@ -180,9 +180,4 @@ pub struct HostMount {
 pub struct Dns {
     pub disabled: bool,
     pub image: ImageOverride,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Proxy {
-    pub disabled: bool,
 }

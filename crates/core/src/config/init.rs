@@ -51,7 +51,7 @@ impl InitConfig {
         let skip_phases = node::skipped_phases(&init, &flags.skip_phases);
         let skips = |addon| skip_phases.iter().any(|phase| phase == "addon" || phase == addon);
         cluster.dns.disabled |= skips("addon/coredns");
-        cluster.proxy.disabled |= skips("addon/kube-proxy");
+        cluster.proxy_disabled |= skips("addon/kube-proxy");
 
         let mut timeouts = node::read_timeouts(&init.get("timeouts"))?;
         let v1beta3_timeout = cluster_root.get("apiServer").get("timeoutForControlPlane");

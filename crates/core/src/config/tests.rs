@@ -134,7 +134,7 @@ fn unknown_fields_warn_and_have_no_effect() {
         "colour: red\nproxy: {disabled: true}\ndns: {token:abcdef.0123456789abcdef}",
     );
     let (config, warnings) = init(text.replace("v1beta4", "v1beta3")).unwrap();
-    assert!(!config.cluster.proxy.disabled);
+    assert!(!config.cluster.proxy_disabled);
     assert_eq!(
         warnings,
         [
@@ -216,7 +216,7 @@ fn flags_are_named_in_refusals_and_few_go_with_a_file() {
     let (config, _) = InitConfig::resolve(Some(&file), &allowed, &host()).unwrap();
     assert_eq!(config.node.name.as_str(), "b");
     assert_eq!(config.node.ignore_preflight_errors, ["numcpu", "swap"]);
-    assert_eq!((config.cluster.proxy.disabled, config.cluster.dns.disabled), (true, false));
+    assert_eq!((config.cluster.proxy_disabled, config.cluster.dns.disabled), (true, false));
 }
 
 #[test]

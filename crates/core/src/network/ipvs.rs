@@ -28,12 +28,8 @@ impl fmt::Display for Service {
 pub fn parse(table: &str) -> Vec<Service> {
     let service = |line: &str| {
         let mut words = line.split_whitespace();
-        let protocol = match words.next()? {
-            "TCP" => Protocol::Tcp,
-            "UDP" => Protocol::Udp,
-            "SCTP" => Protocol::Sctp,
-            _ => return None,
-        };
+        let word = words.next()?;
+        let protocol = Protocol::ALL.into_iter().find(|it| it.name().to_uppercase() == word)?;
         let (host, port) = words.next()?.rsplit_once(':')?;
         let host: IpAddr = match host.strip_prefix('[') {
             Some(host) => host.strip_suffix(']')?.parse().ok()?,

@@ -7,7 +7,7 @@ use crate::kube::ImageRef;
 pub fn control_plane(cluster: &ClusterConfig) -> Vec<ImageRef> {
     let core = ["kube-apiserver", "kube-controller-manager", "kube-scheduler"];
     (core.into_iter().map(|name| kubernetes(cluster, name)))
-        .chain((!cluster.proxy.disabled).then(|| kubernetes(cluster, "kube-proxy")))
+        .chain((!cluster.proxy_disabled).then(|| kubernetes(cluster, "kube-proxy")))
         .chain((!cluster.dns.disabled).then(|| coredns(cluster)))
         .chain(cluster.etcd.local().map(|local| etcd(cluster, local)))
         .collect()

@@ -1,7 +1,7 @@
 //! Building an archive in a private directory, and moving it into place.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -160,18 +160,13 @@ impl Drop for Scratch {
 }
 
 fn measure(snapshot: &Path) -> io::Result<Entry> {
-    let mut file = BufReader::with_capacity(BUFFER, File::open(snapshot)?);
+    let (mut file, mut buffer) = (File::open(snapshot)?, vec![0; BUFFER]);
     let (mut hash, mut size) = (Context::new(&SHA256), 0);
-    loop {
-        let part = file.fill_buf()?;
-        let length = part.len();
-        if length == 0 {
-            return Ok(Entry::new(Role::Snapshot, None, size, PRIVATE, hex::encode(hash.finish())));
-        }
-        hash.update(part);
-        file.consume(length);
+    while let length @ 1.. = file.read(&mut buffer)? {
+        hash.update(&buffer[..length]);
         size += length as u64;
     }
+    Ok(Entry::new(Role::Snapshot, None, size, PRIVATE, hex::encode(hash.finish())))
 }
 
 pub(super) fn header(name: &str, size: u64, mode: u32, time: u64) -> io::Result<Header> {

@@ -115,7 +115,7 @@ fn why_noop(phase: Phase, init: &Init) -> Option<&'static str> {
     let cluster = &init.config.cluster;
     match phase.0 {
         "upload-certs" if !init.upload_certs => Some("--upload-certs is not given"),
-        "addon" if cluster.dns.disabled && cluster.proxy.disabled => Some("both are disabled"),
+        "addon" if cluster.dns.disabled && cluster.proxy_disabled => Some("both are disabled"),
         name if name.contains("etcd") && cluster.etcd.local().is_none() => Some("etcd is external"),
         _ => None,
     }

@@ -106,11 +106,7 @@ fn merge_mapping(target: &mut Members, patch: &Members, name: &str, at: &str) ->
             (Some(Value::Array(items)), Value::Array(change), None) => {
                 *items = change.iter().filter_map(replacing_item).collect();
             }
-            (
-                _,
-                Value::Object(_) | Value::String(_) | Value::Number(_) | Value::Bool(_),
-                Some(_),
-            ) => {
+            (_, _, Some(_)) if !change.is_array() && !change.is_null() => {
                 return Err(Fault::at(&at, format!("{field} must be a list")));
             }
             _ => {

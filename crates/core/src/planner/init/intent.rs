@@ -171,7 +171,7 @@ impl Init {
             let objects = objects::coredns(cluster).into_iter().map(patched);
             groups.push(("addon/coredns", "CoreDNS", objects.collect::<Result<_, _>>()?));
         }
-        if !cluster.proxy.disabled {
+        if !cluster.proxy_disabled {
             let objects = objects::kube_proxy(cluster, proxy, &cluster.endpoint(*api), host);
             groups.push(("addon/kube-proxy", "kube-proxy", objects));
         }

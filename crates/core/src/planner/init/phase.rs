@@ -62,7 +62,7 @@ pub fn needs_address(phase: Phase) -> bool {
 pub fn select(phase: Phase, config: &mut InitConfig) {
     config.skip_phases = phase.others(super::PHASES, &[]);
     config.cluster.dns.disabled &= phase.0 != "addon/coredns";
-    config.cluster.proxy.disabled &= phase.0 != "addon/kube-proxy";
+    config.cluster.proxy_disabled &= phase.0 != "addon/kube-proxy";
 }
 
 /// For a configuration that has been through [`select`].

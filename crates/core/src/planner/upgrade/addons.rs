@@ -40,7 +40,7 @@ impl Addon {
         let own = self.containers(goal)?.iter().find(|it| it["name"] == self.name())?;
         let current: ImageRef = own["image"].as_str()?.parse().ok()?;
         let wanted = match self {
-            Self::KubeProxy if !cluster.proxy.disabled => images::kubernetes(cluster, self.name()),
+            Self::KubeProxy if !cluster.proxy_disabled => images::kubernetes(cluster, self.name()),
             Self::CoreDns if !cluster.dns.disabled => images::coredns(cluster),
             _ => return None,
         };
