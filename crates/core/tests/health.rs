@@ -296,3 +296,27 @@ fn a_restart_is_refused_for_what_doctor_would_find_in_its_way() {
     assert_eq!(obstacles(vec![KubeletStep::Restart.into()]), ["swap", "static-pod-shadowed"]);
     assert_eq!(obstacles(vec![fix, KubeletStep::Restart.into()]), ["static-pod-shadowed"]);
 }
+
+#[test]
+fn either_side_names_a_split_brain_and_a_stale_host_advises_no_removal() {
+    let split = |other| {
+        let addresses = [support::address(3)].into();
+        let split_brain = Some(SplitBrain { cluster: support::CLUSTER, other, addresses });
+        ClusterView { split_brain, ..timed_out("VVv", true, &Port::Silent("no answer".into())) }
+    };
+    for other in [Relation::Successor, Relation::Unknown, Relation::Predecessor] {
+        let found = doctor::examine(&Fact::Known(split(other)), &Fact::Absent);
+        assert_eq!(found[0].id, Code::SplitBrain);
+        assert_eq!(found.len() == 1, other != Relation::Predecessor);
+        assert_eq!(Status::of(&split(other)).split_brain.as_ref(), Some(&found[0].problem));
+    }
+}
+
+#[test]
+fn status_has_etcds_alarms() {
+    let (mut view, alarms) = (cluster("VVV", 3), vec!["memberID:2 alarm:NOSPACE".to_owned()]);
+    etcd(&mut view)
+        .stats
+        .insert(MemberId(2), MemberStats { alarms: alarms.clone(), ..Default::default() });
+    assert_eq!(Status::of(&view).alarms, alarms);
+}

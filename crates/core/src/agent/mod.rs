@@ -19,6 +19,8 @@ pub const UNIT_FILE: &str = "/etc/systemd/system/kubetide-agent.service";
 pub const SETTINGS_DIR: &str = "/etc/kubetide";
 pub const SETTINGS: &str = "/etc/kubetide/agent.json";
 pub const CREDENTIAL: &str = "/etc/kubetide/agent.conf";
+/// What the agent has learned, so that a reboot does not bring a replaced cluster back.
+pub const SUPERSEDED: &str = "/etc/kubetide/superseded.json";
 /// Where the binary is copied if it runs from a place that may not last. It is deleted with
 /// the agent, so its name is not one that an operator's own installation would have.
 pub const BINARY_COPY: &str = "/opt/kubetide/bin/kubetide-agent";

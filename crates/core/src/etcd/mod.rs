@@ -4,6 +4,7 @@ mod access;
 pub mod guard;
 mod permit;
 pub mod quorum;
+pub mod split_brain;
 pub mod storage;
 
 use std::collections::BTreeSet;

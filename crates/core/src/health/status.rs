@@ -6,10 +6,11 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::ClusterView;
-use crate::Fact;
+use crate::etcd::split_brain::SplitBrain;
 use crate::etcd::{Health, MemberId, Probed, quorum};
 use crate::facts::{Node, Runs};
 use crate::kube::{Host, HostPort, KubernetesVersion, NodeName};
+use crate::{Fact, Problem};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -21,6 +22,9 @@ pub struct Status {
     pub survives: Option<usize>,
     /// What limits it, beside etcd and the API servers.
     pub weak_spot: Option<String>,
+    /// What says that there are two clusters, and what to do about it.
+    pub split_brain: Option<Problem>,
+    pub alarms: Vec<String>,
     pub nodes: Vec<Row>,
 }
 
@@ -86,6 +90,8 @@ impl Status {
             endpoint: view.endpoint.as_ref().map(|(endpoint, _)| endpoint.clone()),
             survives: weak_spot.as_ref().map(|(spare, _)| *spare).or(survives),
             weak_spot: weak_spot.map(|(_, text)| text),
+            split_brain: view.split_brain.as_ref().map(SplitBrain::problem),
+            alarms: view.etcd.known().map(|etcd| etcd.alarms().to_vec()).unwrap_or_default(),
             nodes: rows(view),
             api,
             etcd,

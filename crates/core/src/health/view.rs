@@ -33,6 +33,8 @@ pub struct ClusterView {
     pub etcd: Fact<EtcdView>,
     /// Each API server, asked at its own address. Empty from outside the nodes' network.
     pub servers: BTreeMap<SocketAddr, ServerView>,
+    /// Looked for only on a control plane.
+    pub split_brain: Option<SplitBrain>,
 }
 
 #[derive(Clone, Debug)]
@@ -146,4 +148,15 @@ pub struct HostView {
     pub clock_ahead: Option<SignedDuration>,
     /// What a reset would do to a host that is in no cluster.
     pub reset: Fact<Plan>,
+}
+
+impl EtcdView {
+    /// Every member reports every alarm.
+    pub fn alarms(&self) -> &[String] {
+        self.stats
+            .values()
+            .map(|stats| &stats.alarms[..])
+            .find(|it| !it.is_empty())
+            .unwrap_or_default()
+    }
 }

@@ -1,12 +1,14 @@
 //! How far a `recover` or a `restore` has come.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::etcd::{Identity, Member};
+use crate::etcd::split_brain::RecoveryRecord;
+use crate::etcd::{ClusterId, Identity, Member};
 use crate::kube::{CriSocket, NodeName};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,6 +25,9 @@ pub struct Recovery {
     pub data_dir: PathBuf,
     /// The members that the cluster goes on without. The new data no longer lists them.
     pub lost: Vec<Lost>,
+    /// The etcd clusters that the new one takes the place of.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub replaces: BTreeSet<ClusterId>,
     /// Set once the new data is complete. The location of these IDs shows what is left to do.
     pub rebuilt: Option<Identity>,
 }
@@ -50,6 +55,18 @@ impl Recovery {
 
     pub fn command(&self) -> &'static str {
         if self.archive.is_some() { Self::RESTORE } else { Self::RECOVER }
+    }
+
+    /// For the new etcd, once its data is complete.
+    pub fn record(&self) -> Option<RecoveryRecord> {
+        let lost = self.lost.iter().filter_map(|lost| lost.member.address());
+        Some(RecoveryRecord {
+            format_version: 1,
+            cluster: self.rebuilt?.cluster,
+            at: self.started,
+            replaces: self.replaces.clone(),
+            lost: lost.collect(),
+        })
     }
 
     /// Where this run keeps whatever it replaces.

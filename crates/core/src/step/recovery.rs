@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::{NodeStep, Summary, changes, destroys, waits};
+use super::{NodeStep, Summary, changes, coordinates, destroys, waits};
 use crate::backup::Entry;
 use crate::base::words::{count, list};
 use crate::etcd::EtcdUrl;
@@ -55,6 +55,12 @@ pub enum RecoveryStep {
     Begin(Box<Recovery>),
     /// Ends the containers of the control plane's pods, etcd's last. The kubelet must be stopped.
     StopControlPlane(CriSocket),
+    /// Ends the containers of the API server and the controllers. etcd stays, so that the cluster
+    /// which has replaced this one can see it.
+    StopServing(CriSocket),
+    /// Listens there until the kubelet starts, so that a recovery on another host takes this
+    /// member for a running one, and is refused.
+    HoldPeerPort(HostPort),
     /// Deletes the staging directory, and ends any tool that still runs in it.
     Clear(Staging),
     Copy(Staging),
@@ -88,6 +94,9 @@ pub enum RecoveryStep {
         components: Vec<Component>,
         limit: Duration,
     },
+    /// Tells the old members, should they come back, that they are superseded. A forecast has no
+    /// record yet.
+    Record(EtcdAccess, Option<RecoveryRecord>),
     /// In a forecast `nodes` is empty: only the API knows which Nodes `members` had.
     DeleteNodes {
         api: ApiAccess,
@@ -103,6 +112,16 @@ impl RecoveryStep {
             Self::Begin(_) => changes("begin-recovery", "record which members are lost"),
             Self::StopControlPlane(_) => {
                 changes("stop-control-plane", "stop this host's control plane")
+            }
+            Self::StopServing(_) => {
+                changes("stop-serving", "stop the API server and the controllers")
+            }
+            Self::HoldPeerPort(port) => coordinates(
+                "hold-peer-port",
+                format!("listen on {port}, to keep other hosts from recovering too"),
+            ),
+            Self::Record(..) => {
+                changes("record-recovery", "record in etcd which cluster this one replaces")
             }
             Self::Clear(it) => {
                 changes("clear-workshop", format!("clear {}", it.directory().display()))

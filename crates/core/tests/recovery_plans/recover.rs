@@ -47,6 +47,7 @@ fn halfway() -> RecoverFacts {
     (local.is_kubelet_active, local.progress) = (false, rebuilt(&first_plan()));
     (local.disk.has_staging, local.disk.waiting) = (true, Some(NEW));
     local.running.clear();
+    local.holds_peer_port = true;
     facts
 }
 
@@ -116,7 +117,10 @@ fn refused_connections_prove_nothing_of_members_that_could_have_a_quorum() {
     };
     let refusal = with(&[2, 3, 4], "cp5");
     assert!(refusal.contains("cp4: it refuses every connection, but so may a firewall"));
-    assert!(refusal.contains("--powered-off cp5,cp2,cp3,cp4"), "{refusal}");
+    assert!(refusal.contains("something answers at cp2, cp3, cp4"), "{refusal}");
+    assert!(!refusal.contains("--powered-off"), "{refusal}");
+    assert!(with(&[2], "cp5").contains("--powered-off cp3,cp4,cp5"));
+    assert!(!with(&[2], "cp2").contains("--powered-off"));
     for shown in [with(&[2, 3], "cp4,cp5"), with(&[2, 3, 4, 5], "cp2,cp3,cp4,cp5")] {
         assert!(shown.starts_with("record which members are lost"), "{shown}");
     }
@@ -144,6 +148,10 @@ fn a_second_run_goes_on_where_the_first_was_killed() {
     assert_snapshot!(cases([
         ("while the new data was made", run(halfway(), "cp2,cp3", unvouched)),
         ("before the swap", after(|_| ())),
+        (
+            "the same, in a new run",
+            run(halfway(), "cp2,cp3", |it| it.local.holds_peer_port = false)
+        ),
         ("with the old data aside", after(|disk| (disk.member, disk.has_set_aside) = (None, true))),
         ("with the new data in place", after(|it| (it.member, it.waiting) = (data(NEW), None))),
         (
@@ -156,7 +164,7 @@ fn a_second_run_goes_on_where_the_first_was_killed() {
             "at the end",
             run(back(), "", |it| {
                 it.local.recovered_cluster.as_mut().unwrap().nodes.truncate(1);
-                it.local.has_removed_endpoints = true;
+                (it.local.has_removed_endpoints, it.local.has_recorded) = (true, true);
             })
         ),
     ]));
@@ -169,7 +177,7 @@ fn a_control_plane_that_has_joined_since_stays_in_the_service() {
     let rejoined = nodes.iter_mut().find(|node| node.addresses.contains(&address(3))).unwrap();
     rejoined.created = Some(jiff::Timestamp::MAX);
     let plan = recover::plan(&[], &facts).unwrap();
-    let Step::Cluster(_, ClusterStep::RemoveEndpoints(removal)) = &plan.round()[0].step else {
+    let Step::Cluster(_, ClusterStep::RemoveEndpoints(removal)) = &plan.round()[1].step else {
         panic!("it comes as soon as the API is back");
     };
     assert_eq!(removal.addresses, [address(2)].into());
@@ -178,7 +186,7 @@ fn a_control_plane_that_has_joined_since_stays_in_the_service() {
 #[test]
 fn the_lost_api_servers_leases_are_deleted_in_the_new_etcd() {
     let plan = recover::plan(&[], &back()).unwrap();
-    let Step::Cluster(_, ClusterStep::RemoveEndpoints(removal)) = &plan.round()[0].step else {
+    let Step::Cluster(_, ClusterStep::RemoveEndpoints(removal)) = &plan.round()[1].step else {
         panic!("it comes as soon as the API is back");
     };
     assert_eq!(removal.addresses, [address(2), address(3)].into());
@@ -253,5 +261,36 @@ fn the_new_manifest_neither_forces_nor_founds_a_cluster() {
 fn stored_progress_opens_whole() {
     let text = include_str!("../stored/recovery-1.json");
     let progress: Recovery = kubetide_core::state::decode("recovery-1.json", text).unwrap();
-    assert_eq!(Some(progress), rebuilt(&first_plan()));
+    let replaces = [OLD.cluster].into();
+    assert_eq!(Some(Recovery { replaces, ..progress }), rebuilt(&first_plan()));
+}
+
+#[test]
+fn the_new_etcd_says_which_cluster_it_replaces() {
+    let plan = recover::plan(&[], &back()).unwrap();
+    let Step::Recovery(RecoveryStep::Record(_, Some(record))) = &plan.round()[0].step else {
+        panic!("it comes as soon as the API is back");
+    };
+    let stored = serde_json::from_str(include_str!("../stored/etcd-recovery-1.json")).unwrap();
+    assert_eq!(*record, stored);
+    assert_eq!((record.cluster, &record.replaces), (NEW.cluster, &[OLD.cluster].into()));
+}
+
+#[test]
+fn a_superseded_control_plane_stops_all_but_etcd() {
+    let stop = |is_active, running: &[Component]| {
+        let running = running.iter().copied().collect();
+        show(Ok(superseded::plan(&CriSocket::containerd(), is_active, &running)), false)
+    };
+    assert_eq!(
+        stop(true, &Component::ALL),
+        "stop the kubelet\nstop the API server and the controllers\n"
+    );
+    assert_eq!(stop(false, &[Component::Etcd]), "");
+    let text = include_str!("../stored/superseded-1.json");
+    let stored: SplitBrain = kubetide_core::state::decode("superseded-1.json", text).unwrap();
+    assert_eq!(
+        (stored.is_superseded(), stored.cluster, stored.addresses),
+        (true, OLD.cluster, [address(1)].into())
+    );
 }

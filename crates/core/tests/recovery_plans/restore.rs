@@ -137,6 +137,7 @@ fn a_second_run_makes_no_new_data_and_overwrites_nothing() {
     let mut facts = running();
     facts.local.progress = rebuilt(&plan(1, "cp2", &facts).unwrap());
     (facts.local.is_kubelet_active, facts.local.disk.waiting) = (false, Some(NEW));
+    facts.local.holds_peer_port = true;
     let waiting = show(plan(1, "cp2", &facts), false);
     (facts.local.disk.member, facts.local.disk.waiting) = (data(NEW), None);
     facts.present.retain(|path, _| path == Path::new("/etc/encryption.yaml"));

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use kubetide_core::etcd::split_brain::RecoveryRecord;
 use kubetide_core::etcd::{ClusterId, EtcdUrl, Identity, Member, MemberId};
 
 use super::direct::Direct;
@@ -19,6 +20,12 @@ impl Client {
     /// For a member that listens only on this Unix socket.
     pub fn on_socket(path: &Path) -> Result<Self, EtcdError> {
         Direct::on_socket(path).map(Self::Direct)
+    }
+
+    /// A linearizable read. A value that is not a record counts as none.
+    pub async fn recovery_record(&self) -> Result<Option<RecoveryRecord>, EtcdError> {
+        let entry = self.get(RecoveryRecord::KEY).await?;
+        Ok(entry.and_then(|entry| serde_json::from_slice(&entry.value).ok()))
     }
 }
 

@@ -54,7 +54,7 @@ impl EtcdError {
         }
     }
 
-    fn is_no_space(&self) -> bool {
+    pub fn is_no_space(&self) -> bool {
         self.reason().contains("database space exceeded")
     }
 }

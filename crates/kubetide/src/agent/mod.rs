@@ -3,6 +3,7 @@
 mod cluster;
 pub mod credential;
 mod remove_dead;
+mod split_brain;
 mod status_server;
 
 use std::collections::BTreeMap;
@@ -20,7 +21,7 @@ use kubetide_drivers::network::{Floating, Place, Unbound};
 use kubetide_drivers::systemd::Notifier;
 use kubetide_drivers::{crypto, files, program};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -42,12 +43,16 @@ enum Message {
     Node(Option<bool>),
     Outcome(Topic, Result<(), String>),
     Question(oneshot::Sender<Status>),
+    /// No other cluster has the VIP, or has replaced this one.
+    Cleared,
+    Superseded(bool),
     Signal,
 }
 
 keywords!(
     /// Causes come before their effects.
     Topic {
+        OtherCluster = "another cluster",
         Readiness = "the API server",
         Watch = "watching the Lease",
         Claim = "claiming the Lease",
@@ -76,6 +81,10 @@ struct Agent {
     is_holder: Arc<AtomicBool>,
     has_node: bool,
     is_stopping: bool,
+    is_superseded: bool,
+    /// When the VIP was last known to be this cluster's, or free.
+    last_cleared: Option<Instant>,
+    request_clearance: Arc<Notify>,
     errors: BTreeMap<Topic, String>,
     counters: Counters,
     logged_state: Option<State>,
@@ -94,6 +103,14 @@ pub async fn run() -> Result<(), Problem> {
 
 fn log(text: impl std::fmt::Display) {
     to_stderr(&format!("{text}\n"));
+}
+
+/// For work that reads the disk or runs programs, and so must not share the election's thread.
+fn in_own_thread(work: impl AsyncFnOnce() + Send + 'static) -> Result<(), Problem> {
+    let cannot = |error: std::io::Error| problem!(Io, "cannot start a thread: {error}");
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot)?;
+    std::thread::Builder::new().spawn(move || runtime.block_on(work())).map(drop).map_err(cannot)
 }
 
 impl Agent {
@@ -131,6 +148,7 @@ impl Agent {
         if let Some(after) = settings.cluster.remove_dead_after {
             remove_dead::start(after, is_holder.clone())?;
         }
+        let request_clearance = split_brain::start(&settings, sender.clone())?;
         let notifier = Notifier::from_environment();
         notifier.send("READY=1");
         Ok(Self {
@@ -146,6 +164,9 @@ impl Agent {
             is_holder,
             has_node: true,
             is_stopping: false,
+            is_superseded: false,
+            last_cleared: None,
+            request_clearance,
             errors: BTreeMap::new(),
             counters: Counters::default(),
             logged_state: None,
@@ -215,7 +236,13 @@ impl Agent {
 
     fn receive(&mut self, message: Message) {
         match message {
+            Message::Election(Event::Probed { sent, .. }) if self.is_superseded => {
+                self.tell(Event::Probed { sent, ready: false });
+            }
             Message::Election(event) => {
+                if self.shows_live_holder(&event) {
+                    self.last_cleared = Some(Instant::now());
+                }
                 self.counters.terms += u64::from(matches!(event, Event::Claimed { won: true, .. }));
                 self.counters.renewals += u64::from(matches!(event, Event::Renewed { .. }));
                 self.tell(event);
@@ -233,14 +260,33 @@ impl Agent {
             }
             Message::Outcome(topic, outcome) => self.note(topic, outcome),
             Message::Question(answer) => drop(answer.send(self.status())),
+            Message::Cleared => self.last_cleared = Some(Instant::now()),
+            Message::Superseded(is_superseded) => self.is_superseded = is_superseded,
             Message::Signal => self.is_stopping = true,
         }
+    }
+
+    /// A Lease that is merely there may be from before every host lost power.
+    fn shows_live_holder(&self, event: &Event) -> bool {
+        let known = self.election.lease().and_then(|lease| lease.holder.as_ref());
+        let Event::Seen(Some(Lease { holder: Some(holder), .. })) = event else { return false };
+        known.is_some_and(|known| known != holder)
+    }
+
+    /// No other cluster takes the VIP from a live holder, so a failover needs no check.
+    fn claim(&mut self, version: &str, term: Term) {
+        let recently = 2 * self.settings.cluster.lease_duration();
+        if self.last_cleared.is_some_and(|time| time.elapsed() < recently) {
+            return self.cluster.claim(version, term);
+        }
+        self.request_clearance.notify_one();
+        self.tell(Event::Claimed { term, won: false });
     }
 
     async fn act(&mut self, action: Action, now: Moment) {
         match action {
             Action::Probe => self.cluster.probe(now),
-            Action::Claim { version, term } => self.cluster.claim(&version, term),
+            Action::Claim { version, term } => self.claim(&version, term),
             Action::Renew(term) => self.cluster.renew(term, now),
             Action::Release(term) => self.cluster.release(term, self.election.lease()),
             Action::RecreateLease => self.cluster.recreate_lease(),

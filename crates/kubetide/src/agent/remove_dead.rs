@@ -47,10 +47,7 @@ pub(super) fn start(after: Duration, is_holder: Arc<AtomicBool>) -> Result<(), P
             last_error = errors;
         }
     };
-    let cannot = |error: std::io::Error| problem!(Io, "cannot start a thread: {error}");
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot)?;
-    std::thread::Builder::new().spawn(move || runtime.block_on(watch())).map(drop).map_err(cannot)
+    super::in_own_thread(watch)
 }
 
 #[derive(Default)]

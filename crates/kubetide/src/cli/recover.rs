@@ -4,7 +4,6 @@ use kubetide_core::base::words::list;
 use kubetide_core::engine::Failure;
 use kubetide_core::planner::recovery::recover::{self};
 use kubetide_core::state::recovery::Recovery;
-use kubetide_core::step::Step;
 use serde_json::{Value, json};
 
 use super::input::{self, RunArgs};
@@ -37,7 +36,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let _lock = input::claim_host(Recovery::RECOVER, mode, &[])?;
     let observe = async |executor: &Executor<'_>| {
         let mut facts = observe::recovery::recover::observe().await.map_err(Failure::refused)?;
-        facts.local.has_removed_endpoints = executor.has_done(Step::removes_endpoints);
+        facts.local.note_done(&executor.done());
         Ok(facts)
     };
     let operation =
@@ -59,8 +58,8 @@ pub fn conclusion(progress: Option<&Recovery>) -> (String, Value) {
         text += &report::wrap(
             "",
             &format!(
-                "The old data is still on {}, and could form a second cluster there. Before such a \
-                 host is back on the network, run on it:",
+                "The old data is still on {}. If such a host comes back, its agent stops it from \
+                 serving; without an agent it could form a second cluster. Run on it:",
                 list(&lost)
             ),
         );

@@ -9,7 +9,6 @@ use kubetide_core::kube::{CriSocket, NodeName};
 use kubetide_core::planner::recovery::restore::{self};
 use kubetide_core::planner::recovery::spec::{Archive, Place, RestoreSpec};
 use kubetide_core::state::recovery::Recovery;
-use kubetide_core::step::Step;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::network;
 
@@ -61,7 +60,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let observe = async |executor: &Executor<'_>| {
         let facts = observe::recovery::restore::observe(&spec, &kubelet_version);
         let mut facts = facts.await.map_err(Failure::refused)?;
-        facts.local.has_removed_endpoints = executor.has_done(Step::removes_endpoints);
+        facts.local.note_done(&executor.done());
         Ok(facts)
     };
     let operation = Operation {

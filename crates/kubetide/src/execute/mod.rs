@@ -27,7 +27,7 @@ use kubetide_core::kube::Component;
 use kubetide_core::plan::Task;
 use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::state::{Once, Stored};
-use kubetide_core::step::Step;
+use kubetide_core::step::{KubeletStep, Step};
 use kubetide_core::{Code, Problem, problem};
 use kubetide_drivers::etcd::{LeaseId, MembershipLock};
 use kubetide_drivers::{network, state};
@@ -46,6 +46,8 @@ pub struct Executor<'a> {
     api_timeout: Duration,
     etcd_timeout: Duration,
     lock: RefCell<Option<MembershipLock>>,
+    /// etcd's, while a recovery holds it.
+    peer_port: RefCell<Option<std::net::TcpListener>>,
     done: RefCell<Vec<Step>>,
     /// When this run last stopped each component.
     stopped: RefCell<BTreeMap<Component, tokio::time::Instant>>,
@@ -64,6 +66,7 @@ impl<'a> Executor<'a> {
             api_timeout: timeouts.kubernetes_api_call,
             etcd_timeout: timeouts.etcd_api_call,
             lock: RefCell::new(None),
+            peer_port: RefCell::default(),
             done: RefCell::default(),
             stopped: RefCell::default(),
             marks: None,
@@ -130,7 +133,12 @@ impl<'a> Executor<'a> {
             Step::State(step) => host::keep_state(step),
             Step::File(step) => host::change_files(step, activity).await,
             Step::Accounts(step) => accounts::perform(step).await,
-            Step::Kubelet(step) => host::drive_kubelet(step, activity).await,
+            Step::Kubelet(step) => {
+                if *step == KubeletStep::Restart {
+                    self.peer_port.take();
+                }
+                host::drive_kubelet(step, activity).await
+            }
             Step::Health(wait) => host::await_health(wait, activity).await,
             Step::Agent(step) => agent::perform(step, self.api_timeout, activity).await,
             Step::Rollout(step) => rollout::perform(self, step, activity).await,

@@ -14,7 +14,7 @@ use kubetide_core::state::recovery::Recovery;
 use kubetide_core::step::{InitialMember, RecoveryStep, Staging};
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::cri::{Cri, CriError, Ended, OneOff};
-use kubetide_drivers::etcd::{self, Client};
+use kubetide_drivers::etcd::{self, Client, Etcd};
 use kubetide_drivers::{accounts, archive, delete, files, state};
 
 use super::host::read_pod_log;
@@ -27,6 +27,8 @@ const TOOL_LIMIT: Duration = Duration::from_mins(30);
 /// Without a quorum, etcd may never finish stopping. A kill costs nothing by then: it writes what
 /// it has applied to its database ten times a second.
 const ETCD_GRACE: Duration = Duration::from_secs(3);
+const SERVING: &[Component] =
+    &[Component::ApiServer, Component::ControllerManager, Component::Scheduler];
 /// etcd wants a port even in the name of a Unix socket, which it makes in its working directory.
 const CLIENT_SOCKET: &str = "client:0";
 
@@ -38,7 +40,23 @@ pub async fn perform(
     match step.clone() {
         RecoveryStep::Begin(progress) => state::write(RECOVERY, &progress),
         RecoveryStep::StopControlPlane(socket) => {
-            Ok(stop_control_plane(&Cri::new(&socket)?).await?)
+            // Only etcd has anything to lose, so it goes last, once nothing writes to it.
+            let cri = Cri::new(&socket)?;
+            stop(&cri, SERVING, Duration::ZERO).await?;
+            Ok(stop(&cri, &[Component::Etcd], ETCD_GRACE).await?)
+        }
+        RecoveryStep::StopServing(socket) => {
+            Ok(stop(&Cri::new(&socket)?, SERVING, Duration::ZERO).await?)
+        }
+        RecoveryStep::HoldPeerPort(port) => {
+            // If it is taken, the old member still runs, which serves as well.
+            executor.peer_port.replace(std::net::TcpListener::bind(port.to_string()).ok());
+            Ok(())
+        }
+        RecoveryStep::Record(access, record) => {
+            let record = record.ok_or_else(|| problem!(Internal, "the new etcd has no ID yet"))?;
+            let save = async || save_record(&access, &record, activity).await;
+            wait::until(activity, executor.etcd_timeout, save).await
         }
         RecoveryStep::Clear(staging) => {
             Cri::new(&staging.socket)?.remove_one_offs().await?;
@@ -92,17 +110,32 @@ pub async fn perform(
     }
 }
 
-/// Only etcd has anything to lose, so it goes last, once nothing writes to it.
-async fn stop_control_plane(cri: &Cri) -> Result<(), CriError> {
+async fn stop(cri: &Cri, components: &[Component], grace: Duration) -> Result<(), CriError> {
     let (containers, pods) = tokio::try_join!(cri.containers(), cri.sandboxes())?;
-    let (member, clients) = Component::ALL.split_at(1);
-    for (components, grace) in [(clients, Duration::ZERO), (member, ETCD_GRACE)] {
-        let pods = pods.iter().filter(|pod| components.iter().any(|it| pod.is_static(*it)));
-        let theirs = pods.flat_map(|pod| containers.iter().filter(|it| it.sandbox == pod.id));
-        try_join_all(theirs.filter(|it| it.running).map(|it| cri.stop_container(it, grace)))
-            .await?;
+    let pods = pods.iter().filter(|pod| components.iter().any(|it| pod.is_static(*it)));
+    let theirs = pods.flat_map(|pod| containers.iter().filter(|it| it.sandbox == pod.id));
+    try_join_all(theirs.filter(|it| it.running).map(|it| cri.stop_container(it, grace)))
+        .await
+        .map(drop)
+}
+
+async fn save_record(
+    access: &EtcdAccess,
+    record: &RecoveryRecord,
+    activity: &Activity<'_>,
+) -> Result<(), NotYet> {
+    let (client, _) = Etcd::new(access).await?.confirmed_members(ETCD_GRACE).await?;
+    let whole = record.clone().after(client.recovery_record().await?);
+    match client.put(RecoveryRecord::KEY, &serde_json::json!(whole).to_string()).await {
+        // A cluster that is back must not be called lost for this.
+        Err(error) if error.is_no_space() => {
+            activity.progress.warn(
+                "etcd's database is full, so the old members cannot learn that they are superseded",
+            );
+            Ok(())
+        }
+        saved => Ok(saved?),
     }
-    Ok(())
 }
 
 fn open(staging: &Staging) -> Result<(), Problem> {

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use futures::future::{OptionFuture, try_join_all};
 use kubetide_core::agent::lease::Lease;
 use kubetide_core::agent::{
-    BINARY_COPY, CREDENTIAL, SETTINGS, STATUS_ADDRESS, Settings, Status, UNIT, UNIT_FILE,
+    BINARY_COPY, CREDENTIAL, SETTINGS, STATUS_ADDRESS, SUPERSEDED, Settings, Status, UNIT,
+    UNIT_FILE,
 };
 use kubetide_core::config::{AgentConfig, AgentFlags};
 use kubetide_core::engine::Failure;
@@ -24,7 +25,7 @@ use super::admin::ControlPlane;
 use super::{PROBE_TIMEOUT, nodes, read_files, static_pods, vip_environment, with_retries};
 
 /// In the order in which they are deleted.
-pub const FILES: [&str; 4] = [SETTINGS, CREDENTIAL, BINARY_COPY, UNIT_FILE];
+pub const FILES: [&str; 5] = [SETTINGS, CREDENTIAL, SUPERSEDED, BINARY_COPY, UNIT_FILE];
 /// It resolves to this binary even if the file has been replaced.
 pub const OWN_BINARY: &str = "/proc/self/exe";
 

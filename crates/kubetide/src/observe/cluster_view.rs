@@ -22,7 +22,7 @@ use serde_json::Value;
 
 use super::etcd::{by_own_keys, etcd_pod};
 use super::nodes::{self, Roster};
-use super::{admin, agent, fact, gather, static_pods};
+use super::{admin, agent, fact, gather, split_brain, static_pods};
 
 const ETCD_TIMEOUT: Duration = Duration::from_secs(2);
 /// For a second try at members that accept connections, and so may only be slow.
@@ -59,8 +59,12 @@ impl ClusterObserver {
             let candidates = admin::candidates(&self.kubeconfig).into_iter();
             read(select_ok(candidates.map(|access| Box::pin(if_ready(access)))).await?.0).await
         };
-        let (mut reading, endpoint_trouble, mut etcd) =
-            tokio::join!(first, check_ready(&named), self.etcd_by_own_keys(lease));
+        let split_brain = async {
+            by_own_keys(&self.kubeconfig).await?;
+            split_brain::through(super::server_of(&self.kubeconfig)).await
+        };
+        let (mut reading, endpoint_trouble, mut etcd, split_brain) =
+            tokio::join!(first, check_ready(&named), self.etcd_by_own_keys(lease), split_brain);
 
         let known = reading.as_ref().ok();
         let port = known
@@ -96,6 +100,7 @@ impl ClusterObserver {
             api: fact(reading.map(|reading| reading.view)),
             etcd,
             servers,
+            split_brain,
         }
         .allowing_for_timeouts()
     }

@@ -22,6 +22,7 @@ pub mod reports;
 pub mod reset;
 pub mod setup;
 mod shared_keys;
+pub mod split_brain;
 pub mod static_pods;
 pub mod this_host;
 pub mod this_node;

@@ -22,7 +22,9 @@ use kubetide_drivers::etcd::{self, Etcd, LeaseId};
 use kubetide_drivers::{files, machine, mounts, network, systemd};
 
 use super::etcd::status_until;
-use super::{admin, fact, gather, kubelet_unit, nodes, probing_api, ready_api, this_host};
+use super::{
+    admin, fact, gather, kubelet_unit, nodes, probing_api, ready_api, split_brain, this_host,
+};
 
 pub async fn observe(
     reset: &Reset,
@@ -163,7 +165,13 @@ async fn member(
         };
         status_until(&Etcd::new(&facts.access(stacked)).await?, lease, is_enough).await
     };
-    let status = Fact::from_result(status.await);
+    // Either cluster might answer, and this member must leave neither.
+    let status = match split_brain::through(facts.endpoint.clone()).await {
+        Some(split) if split.other != Relation::Predecessor => {
+            Fact::Unknown(split.problem().summary)
+        }
+        _ => Fact::from_result(status.await),
+    };
     Ok(DepartureFacts { status, ..facts })
 }
 

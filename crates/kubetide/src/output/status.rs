@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use kubetide_core::base::words::{bytes, count};
+use kubetide_core::Problem;
+use kubetide_core::base::words::{bytes, count, list};
 use kubetide_core::etcd::quorum;
 use kubetide_core::facts::Runs;
 use kubetide_core::health::status::{MemberRow, Part, PartState, Row, Status};
@@ -37,7 +38,12 @@ pub fn text(status: &Status, now: Timestamp, shows_all: bool) -> String {
     if !counted.is_empty() {
         text += "To list every node, add --all.\n";
     }
-    text + &wrap("", &api(status)) + &wrap("", &etcd(&status.etcd)) + &wrap("", &survival(status))
+    text += &(wrap("", &api(status)) + &wrap("", &etcd(&status.etcd)));
+    if !status.alarms.is_empty() {
+        let alarms = list(status.alarms.iter().map(|alarm| alarm.trim()));
+        text += &wrap("", &format!("etcd has an alarm, and rejects writes: {alarms}."));
+    }
+    text + &wrap("", &survival(status))
 }
 
 fn or_dash(value: Option<impl ToString>) -> String {
@@ -116,11 +122,16 @@ fn etcd(Part { state, healthy, total, reason }: &Part) -> String {
 
 fn survival(status: &Status) -> String {
     let why = status.weak_spot.as_ref().map(|text| format!(": {text}")).unwrap_or_default();
+    if let Some(Problem { summary, next, .. }) = &status.split_brain {
+        return format!("There is a {summary}. To end it, {}", next.as_deref().unwrap_or_default());
+    }
     match status.survives {
         _ if status.etcd.state == PartState::NoQuorum => {
             "Bring the voters back. If they are lost, run on a survivor: kubetide recover".into()
         }
-        _ if status.api.state == PartState::Down => "For the cause, run: kubetide doctor".into(),
+        _ if status.api.state == PartState::Down || !status.alarms.is_empty() => {
+            "For the cause, run: kubetide doctor".into()
+        }
         Some(0) => format!("The cluster survives no further control-plane failure{why}."),
         Some(spare) => {
             format!("The cluster survives {}{why}.", count(spare, "more control-plane failure"))

@@ -25,6 +25,7 @@ macro_rules! codes {
 }
 
 codes! {
+    SplitBrain "split-brain" Error,
     QuorumLost "quorum-lost" Error,
     RuntimeDown "runtime-down" Error,
     CgroupDriver "cgroup-driver" Error,

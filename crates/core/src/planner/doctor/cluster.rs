@@ -217,9 +217,8 @@ fn storage(etcd: &EtcdView) -> Vec<Problem> {
     const MAKE_ROOM: &str =
         "free space with etcdctl compact and etcdctl defrag, or raise etcd's --quota-backend-bytes";
     let mut problems = Vec::new();
-    // Every member reports every alarm.
-    if let Some(stats) = etcd.stats.values().find(|stats| !stats.alarms.is_empty()) {
-        let cure = if stats.alarms.iter().any(|alarm| alarm.contains("NOSPACE")) {
+    if !etcd.alarms().is_empty() {
+        let cure = if etcd.alarms().iter().any(|alarm| alarm.contains("NOSPACE")) {
             MAKE_ROOM
         } else if etcd.status.voters().count() == 1 {
             "restore a backup with kubetide restore FILE"
@@ -227,7 +226,7 @@ fn storage(etcd: &EtcdView) -> Vec<Problem> {
             "remove the member that it names"
         };
         let problem = problem!(EtcdAlarm, "etcd has raised an alarm, and rejects writes")
-            .details(stats.alarms.clone());
+            .details(etcd.alarms().to_vec());
         problems.push(problem.next(format!("{cure}; then: etcdctl alarm disarm")));
     }
     let if_full = |Probed { member, .. }: &Probed| {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::agent::install::{self, InstallFacts};
 use crate::etcd::guard::Condition;
+use crate::etcd::split_brain::Relation;
 use crate::etcd::{LockState, Member};
 use crate::health::{self, ClusterView, EtcdView, Finding, HostView, Remedy, unchecked};
 use crate::plan::{After, Plan, Task};
@@ -33,7 +34,12 @@ pub struct DoctorFacts {
 
 /// Every finding, the most severe first. A view is absent where there is nothing of its kind.
 pub fn examine(cluster: &Fact<ClusterView>, host: &Fact<HostView>) -> Vec<Finding> {
-    let mut findings: Vec<Finding> = Vec::new();
+    let split_brain = cluster.known().and_then(|view| view.split_brain.as_ref());
+    let mut findings = Vec::from_iter(split_brain.map(|it| Finding::from(it.problem())));
+    // The rest would mix up two clusters, and advise removing the one that is to stay.
+    if split_brain.is_some_and(|it| it.other != Relation::Predecessor) {
+        return findings;
+    }
     findings.extend(cluster.why_unknown().map(|why| unchecked("the cluster", why).into()));
     findings.extend(host.why_unknown().map(|why| unchecked("this host", why).into()));
     let own = host.known().filter(|host| host.name.is_some());

@@ -8,6 +8,7 @@ pub mod recover;
 pub mod restore;
 pub mod spec;
 mod startup;
+pub mod superseded;
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -93,9 +94,20 @@ pub struct LocalState {
     pub recovered_cluster: Option<RecoveredCluster>,
     /// This run has taken the lost API servers out of the `kubernetes` Service, or tried to.
     pub has_removed_endpoints: bool,
+    pub has_recorded: bool,
+    pub holds_peer_port: bool,
 }
 
 impl LocalState {
+    /// Notes those of this run's steps that leave nothing to observe.
+    pub fn note_done(&mut self, done: &[Step]) {
+        for step in done {
+            self.has_removed_endpoints |= step.removes_endpoints();
+            self.has_recorded |= matches!(step, Step::Recovery(RecoveryStep::Record(..)));
+            self.holds_peer_port |= matches!(step, Step::Recovery(RecoveryStep::HoldPeerPort(_)));
+        }
+    }
+
     fn nodes(&self) -> &[Node] {
         self.recovered_cluster.as_ref().map_or(&[], |it| &it.nodes)
     }
@@ -135,6 +147,7 @@ struct PlanBuilder<'a> {
     progress: Recovery,
     staging: Staging,
     etcd: Option<EtcdAccess>,
+    peer_port: Option<HostPort>,
 }
 
 impl<'a> PlanBuilder<'a> {
@@ -155,11 +168,13 @@ impl<'a> PlanBuilder<'a> {
             cri_socket: socket.clone(),
             data_dir: etcd.data_dir.clone(),
             lost: Vec::new(),
+            replaces: local.disk.identity().map(|old| old.cluster).into_iter().collect(),
             rebuilt: None,
         });
         let staging =
             Staging { data_dir: etcd.data_dir, socket: socket.clone(), image: etcd.image };
-        Self { local, progress, staging, etcd: etcd.access }
+        let peer_port = etcd.initial_member.peer_urls.first().and_then(EtcdUrl::server);
+        Self { local, progress, staging, etcd: etcd.access, peer_port }
     }
 
     fn task(&self, step: impl Into<Step>) -> Task {
@@ -187,6 +202,17 @@ impl<'a> PlanBuilder<'a> {
         }
     }
 
+    /// Of two runs on stopped members, the one that checks the others last then sees the other run.
+    fn hold_peer_port(&self, plan: &mut Plan) {
+        let (stage, is_held) = (self.local.stage(), self.local.holds_peer_port);
+        if let Some(port) = self.peer_port.clone().filter(|_| stage != Stage::Placed && !is_held) {
+            self.next(plan, RecoveryStep::HoldPeerPort(port));
+            if stage == Stage::Waiting {
+                plan.replan();
+            }
+        }
+    }
+
     fn clear_staging(&self, plan: &mut Plan) {
         if self.local.disk.has_staging {
             self.next(plan, RecoveryStep::Clear(self.staging.clone()));
@@ -208,6 +234,9 @@ impl<'a> PlanBuilder<'a> {
         if self.local.recovered_cluster.is_none() {
             self.next(plan, self.admin().step(ClusterStep::AwaitReady { limit }));
             plan.replan();
+        }
+        if let Some(etcd) = self.etcd.clone().filter(|_| !self.local.has_recorded) {
+            self.next(plan, RecoveryStep::Record(etcd, self.progress.record()));
         }
         if let Some(step) = self.remove_endpoints().filter(|_| !self.local.has_removed_endpoints) {
             self.next(plan, step);

@@ -109,7 +109,8 @@ pub(super) fn give_up(others: &[Other], powered_off: &[String]) -> Result<Vec<Lo
         let host = match (seen, is_named) {
             (Reachability::Running(_), _) => {
                 let despite = if is_named { ", although --powered-off names it" } else { "" };
-                let problem = problem!(DataAtRisk, "the etcd member {name} is running{despite}");
+                let problem = problem!(DataAtRisk, "the etcd member {name} is running{despite}")
+                    .detail("a recover or restore that is under way on its host looks the same");
                 problems.push(problem.next(format!("power it off, or run there: {STOP}")));
                 continue;
             }
@@ -136,13 +137,26 @@ pub(super) fn give_up(others: &[Other], powered_off: &[String]) -> Result<Vec<Lo
     }
     if !unsure.is_empty() {
         let names = || unsure.iter().map(|(name, _)| name.as_str());
-        let named = powered_off.iter().filter(|word| is_member(word)).map(String::as_str);
-        let all = Vec::from_iter(named.chain(names())).join(",");
+        let is_unsure = |it: &&Other| names().any(|name| name == it.member.display_name());
+        let due = Vec::from_iter(others.iter().filter(|it| is_named(&it.member) || is_unsure(it)));
+        // Pasted on two survivors, such lists would make two clusters.
+        let answering = due
+            .iter()
+            .filter(|it| !matches!(it.seen, Reachability::Unreachable(_) | Reachability::Replaced));
+        let next = match list(answering.map(|it| it.member.display_name())) {
+            on if on.is_empty() => {
+                let all = Vec::from_iter(due.iter().map(|it| it.member.display_name())).join(",");
+                format!("make sure that each is off, then pass --powered-off {all}")
+            }
+            on => format!(
+                "something answers at {on}: choose one host to go on with, power off the others, and run this again there"
+            ),
+        };
         problems.push(
             problem!(DataAtRisk, "{} cannot be reached, but may still be running", list(names()))
                 .details(unsure.iter().map(|(name, reason)| format!("{name}: {reason}")))
                 .detail("if this host is only cut off, going on would split the cluster in two")
-                .next(format!("make sure that each is off, then pass --powered-off {all}")),
+                .next(next),
         );
     }
     if problems.is_empty() { Ok(lost) } else { Err(problems) }

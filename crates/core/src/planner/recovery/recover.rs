@@ -85,6 +85,7 @@ pub fn plan(powered_off: &[String], facts: &RecoverFacts) -> Result<Plan, Refusa
                 .next(&mut plan, FileStep::SetAside { what: "etcd's manifest", dir, entries, to });
         }
         builder.stop_control_plane(&mut plan);
+        builder.hold_peer_port(&mut plan);
     }
     if stage != Stage::Waiting {
         builder.clear_staging(&mut plan);

@@ -74,6 +74,7 @@ pub fn plan(
         lost.retain(|lost| (lost.member.name.as_str(), lost.member.address()) != own);
         if stage == Stage::Unmade {
             builder.progress.lost = lost;
+            builder.progress.replaces.extend(index.snapshot.as_ref().map(|it| it.cluster));
         }
     }
     let (progress, staging) = (&builder.progress, &builder.staging);
@@ -89,6 +90,7 @@ pub fn plan(
 
     if stage != Stage::Placed {
         builder.stop_kubelet(&mut plan);
+        builder.hold_peer_port(&mut plan);
     }
     if stage != Stage::Waiting {
         builder.clear_staging(&mut plan);
