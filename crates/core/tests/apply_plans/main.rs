@@ -169,3 +169,14 @@ fn destroying() {
     let mut site = Site::running("cp1 cp2 cp3 w1 w2");
     assert_snapshot!([site.destroy("cp1 cp2 cp3 w1"), site.destroy("cp1 cp2 w1")].join("\n"));
 }
+
+#[test]
+fn a_cluster_that_may_only_be_stalled_gets_no_second_beside_it() {
+    let mut site = Site::blank();
+    site.prune = true;
+    assert!(site.apply("cp4", VIP, "").starts_with("refused: no cluster was found, and --prune"));
+    (site.prune, site.facts.open_endpoint) = (false, "198.18.0.100:6443".parse().ok());
+    assert!(site.apply("cp4", VIP, "").starts_with("refused: something accepts connections at"));
+    site.create = true;
+    assert_eq!(site.apply("cp4", VIP, ""), Site::blank().apply("cp4", VIP, ""));
+}

@@ -66,6 +66,7 @@ pub fn show(result: Result<Plan, Refusal>) -> String {
 pub struct Site {
     pub facts: ApplyFacts,
     pub prune: bool,
+    pub create: bool,
     pub powered_off: BTreeSet<NodeName>,
     pub script: Option<Script>,
     pub batch_size: Option<NonZeroUsize>,
@@ -183,6 +184,7 @@ impl Site {
                 file,
                 objects,
                 prune: self.prune,
+                create: self.create,
                 overrides,
                 powered_off: self.powered_off.clone(),
                 install_kubelet: self.script.clone(),

@@ -27,9 +27,10 @@ use crate::observe::reports;
 use crate::output::{self, Activity, Progress, report};
 
 /// The flags that mean something only with a file.
-const FOR_FILE: [&str; 13] = [
+const FOR_FILE: [&str; 14] = [
     "file",
     "prune",
+    "create",
     "kubeconfig_out",
     "yes",
     "parallel",
@@ -51,6 +52,9 @@ pub struct Args {
     /// Remove the nodes that the file does not list, and reset their hosts
     #[arg(long)]
     prune: bool,
+    /// Create the cluster although something, such as its load balancer, accepts connections at the endpoint
+    #[arg(long, conflicts_with = "prune")]
+    create: bool,
     /// Save the admin kubeconfig here
     #[arg(long, value_name = "FILE")]
     kubeconfig_out: Option<PathBuf>,
@@ -103,6 +107,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         batch_size: args.batch_size,
         file,
         prune,
+        create: args.create,
         overrides: Overrides {
             timeout,
             delete_unmanaged_pods,

@@ -37,6 +37,9 @@ impl FleetObserver<'_> {
             Fact::Known(cluster) => Fact::Known(cluster),
             otherwise => self.report_through_endpoint(&facts, objects, otherwise).await?,
         };
+        if facts.cluster.is_absent() {
+            facts.open_endpoint = self.open_endpoint(&facts).await?;
+        }
         if apply.prune {
             self.add_unlisted_nodes(apply, &mut facts).await?;
         }
@@ -195,6 +198,19 @@ impl FleetObserver<'_> {
             api_servers.extend(found.into_iter().map(|address| (address, endpoint.clone())));
         }
         Ok(api_servers)
+    }
+
+    /// Asked from the host that would create the cluster, unless that has begun to.
+    async fn open_endpoint(&self, facts: &ApplyFacts) -> Result<Option<HostPort>, Failure> {
+        let first = first_control_plane(&inventory::listed(self.file, facts));
+        let first = first.filter(|listed| listed.report.stage != Stage::Initializing);
+        let endpoint = self.file.fresh.cluster.control_plane_endpoint.clone();
+        let Some((first, endpoint)) = first.zip(endpoint) else { return Ok(None) };
+        let (prober, request) = (&first.host.target, Request::Probe(endpoint.clone()));
+        let is_open = self.fleet.ask::<bool>(prober, &request, self.activity).await;
+        Ok(is_open
+            .map_err(|it| Failure::refused(Problem::from(it).of(prober)))?
+            .then_some(endpoint))
     }
 
     async fn add_unlisted_nodes(

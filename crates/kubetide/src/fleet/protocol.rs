@@ -32,6 +32,8 @@ pub enum Request {
     },
     /// The addresses of the API servers behind this endpoint.
     Trace(HostPort),
+    /// Whether anything accepts a connection there.
+    Probe(HostPort),
     DescribeCluster(Vec<Manifest>),
     /// The pods that would block the removal or drain of these nodes.
     Blockers(Vec<(NodeName, Overrides)>),

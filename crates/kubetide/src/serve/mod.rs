@@ -14,8 +14,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use kubetide_core::engine::Failure;
+use kubetide_core::etcd::Port;
 use kubetide_core::kube::paths;
 use kubetide_core::{Problem, problem};
+use kubetide_drivers::etcd::probe_port;
 use kubetide_drivers::host_lock::{self, HostLock, LockError};
 use kubetide_drivers::{files, machine, ssh};
 use serde_json::{Value, json};
@@ -91,6 +93,7 @@ impl Server {
             }
             Request::Check { file, config } => json!(preflight::check(&file, &config).await?),
             Request::Trace(endpoint) => json!(reports::trace(&endpoint).await?),
+            Request::Probe(endpoint) => json!(probe_port(&endpoint).await == Port::Open),
             Request::Blockers(nodes) => json!(reports::blockers(&nodes).await?),
             Request::DescribeCluster(objects) => {
                 json!(reports::cluster(paths::ADMIN_CONF.as_ref(), &objects).await?)

@@ -23,7 +23,7 @@ use crate::config::hosts::{Role, Target};
 use crate::config::{ClusterFile, ManifestEdits};
 use crate::fleet::objects::Manifest;
 use crate::fleet::{ClusterReport, HostReport, Script, Stage};
-use crate::kube::{KubernetesVersion, NodeName};
+use crate::kube::{HostPort, KubernetesVersion, NodeName};
 use crate::plan::{After, Plan, Task};
 use crate::state::unfinished::Unfinished;
 use crate::step::{ClusterOrder, HostOrder, KubeletInstall, Overrides, RemoteStep};
@@ -36,6 +36,8 @@ pub struct Apply {
     pub file: ClusterFile,
     pub objects: Vec<Manifest>,
     pub prune: bool,
+    /// What accepts connections at the endpoint is a load balancer with no cluster behind it.
+    pub create: bool,
     pub overrides: Overrides,
     pub powered_off: BTreeSet<NodeName>,
     pub install_kubelet: Option<Script>,
@@ -62,6 +64,8 @@ pub struct ApplyFacts {
     pub blocked: Vec<Problem>,
     /// Absent only if there is no sign of one.
     pub cluster: Fact<ClusterReport>,
+    /// The endpoint, if something accepts connections there although no cluster was found.
+    pub open_endpoint: Option<HostPort>,
     /// The hosts of nodes that the file does not list, where they were asked.
     pub unlisted: BTreeMap<IpAddr, Fact<HostReport>>,
 }
@@ -188,10 +192,25 @@ impl<'a> PlanBuilder<'a> {
         self.hosts.iter().copied().filter(move |listed| listed.report.stage == stage)
     }
 
+    /// A cluster whose API is stalled, or whose VIP has lapsed, looks like none at all.
+    fn check_may_create(&self) -> Result<(), Problem> {
+        if self.apply.prune {
+            return Err(problem!(NotFound, "no cluster was found, and --prune never creates one")
+                .detail("no listed host is in a cluster, and no API server answers at the endpoint")
+                .next("list a control plane of the cluster, or wait for its API; for a new cluster, leave out --prune"));
+        }
+        match self.facts.open_endpoint.as_ref().filter(|_| !self.apply.create) {
+            Some(endpoint) => Err(problem!(Conflict, "something accepts connections at {endpoint}, and may be a cluster whose API is stalled")
+                .next("list one of its control planes; if it is only the load balancer for a new cluster, pass --create")),
+            None => Ok(()),
+        }
+    }
+
     fn create(&mut self) -> Result<(), Problem> {
         let (file, Some(first)) = (&self.apply.file, first_control_plane(self.hosts)) else {
             return Ok(());
         };
+        self.check_may_create()?;
         let endpoint = &file.fresh.cluster.control_plane_endpoint;
         check_has_endpoint(file.control_planes().count() > 1, endpoint.is_some())?;
         let prepared = self.prepare(&After::START, first);
