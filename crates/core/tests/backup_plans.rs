@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 
 use insta::assert_snapshot;
 use jiff::{SignedDuration, Timestamp};
+
 use kubetide_core::backup::{
-    self, ConfigOrigin, Etcd, Found, HostFacts, Index, Kind, Series, Snapshot, Sources,
+    self, ConfigOrigin, Entry, Etcd, Found, HostFacts, Index, Kind, Role, Series, Snapshot, Sources,
 };
 use kubetide_core::config::{ClusterConfig, ConfigFile, HostDefaults, InitConfig, InitFlags};
 use kubetide_core::etcd::{ClusterId, EtcdUrl};
@@ -130,6 +131,7 @@ fn host(etcd: &str) -> HostFacts {
         ca: CaPin::from_spki_der(b"ours"),
         pki_dir: "/srv/pki".into(),
         pki_files: within("/srv/pki"),
+        damaged_keys: Default::default(),
         manifests: within(paths::MANIFESTS_DIR),
         texts,
         stacked,
@@ -197,6 +199,7 @@ impl Case {
             existing_file: Fact::Absent,
             free_bytes: Some(1 << 40),
             snapshot_source,
+            is_api_down: false,
         };
         Self {
             sources: sources(STACKED),
@@ -367,6 +370,74 @@ fn pruning() {
             it.facts.backup_conditions.snapshot_source = Fact::Unknown("refused".into());
         }),
     ]));
+}
+
+#[test]
+fn a_degraded_archive_never_displaces_a_whole_one() {
+    let taken = |had_quorum| {
+        let snapshot =
+            Some(Snapshot { cluster: ClusterId(7), revision: 1, members: Vec::new(), had_quorum });
+        let key = Entry::new(Role::Pki, Some("/srv/pki/ca.key".into()), 0, 0o600, String::new());
+        index(b"ours", days_ago(1)).map(|index| Index { snapshot, entries: vec![key], ..index })
+    };
+    let degradations: [Change; 4] = [
+        |it| {
+            it.facts.backup_conditions.snapshot_source =
+                Fact::Known(SnapshotSource { database_bytes: 1, has_quorum: false })
+        },
+        |it| it.facts.backup_conditions.is_api_down = true,
+        |it| it.sources.gathered.omitted = ["/a is gone".into()].into(),
+        |it| it.sources.gathered.files.retain(|path, _| path != "/srv/pki/ca.key"),
+    ];
+    for degrade in degradations {
+        let mut case = Case::new();
+        case.keep(1, &[]);
+        case.add(Kind::Whole, "cp1", 2, taken(true));
+        assert!(case.shown().contains("it deletes"));
+        degrade(&mut case);
+        assert!(
+            !case.shown().contains("it deletes") && case.shown().contains("stays: "),
+            "{}",
+            case.shown()
+        );
+        case.onto(taken(true));
+        assert!(case.shown().contains("will not be replaced"), "{}", case.shown());
+    }
+    let mut healed = Case::new();
+    healed.keep(2, &[]);
+    let whole = taken(true).map(|mut index| {
+        index.entries = Vec::from_iter(
+            healed
+                .sources
+                .gathered
+                .files
+                .keys()
+                .map(|path| Entry::new(Role::Pki, Some(path.clone()), 0, 0, String::new())),
+        );
+        index
+    });
+    healed.add(Kind::Whole, "cp1", 2, whole);
+    healed.add(Kind::Whole, "cp1", 1, taken(false));
+    assert!(
+        healed.shown().contains("it deletes kubetide-backup-cp1-20260309T120000.250Z.tar\n"),
+        "{}",
+        healed.shown()
+    );
+}
+
+#[test]
+fn a_key_that_no_restore_can_make_again_must_be_whole() {
+    let damaged = |name: &str| {
+        let damaged_keys = [(Path::new("/srv/pki").join(name), "it is cut short".into())].into();
+        let mut host = HostFacts { damaged_keys, ..host(STACKED) };
+        host.pki_files.push("/srv/pki/front-proxy-ca.key".into());
+        sources_of(host)
+    };
+    for name in ["ca.key", "etcd/ca.crt", "front-proxy-ca.key", "sa.key", "sa.pub"] {
+        assert!(damaged(name).unwrap_err().summary.starts_with("a backup could not be restored"));
+    }
+    let omitted = damaged("apiserver.key").unwrap().gathered.omitted;
+    assert!(omitted.contains("/srv/pki/apiserver.key cannot be used: it is cut short"));
 }
 
 #[test]

@@ -8,12 +8,18 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::SignedDuration;
+use kubetide_core::etcd::split_brain::{Relation, SplitBrain};
 use kubetide_core::etcd::{Health, LockState, MemberId, Port, Probed};
-use kubetide_core::facts::{Machine, Runs, Runtime};
+use kubetide_core::facts::{Machine, PairPaths, Runs, Runtime};
 use kubetide_core::health::status::Status;
-use kubetide_core::health::{self, ApiView, ClusterView, EtcdView, HostView, ServerView};
-use kubetide_core::kube::ApiAccess;
+use kubetide_core::health::{
+    self, ApiView, ClusterView, EtcdView, HostView, MemberStats, ServerView,
+};
+use kubetide_core::kube::{ApiAccess, CriSocket};
+use kubetide_core::plan::{After, Plan};
+use kubetide_core::planner::certs::renew::DEFAULT_POLICY;
 use kubetide_core::planner::doctor::{self, DoctorFacts};
+use kubetide_core::step::{FileStep, KubeletStep, RecoveryStep, RenewalStep, Step, Store};
 use kubetide_core::{Code, Fact};
 
 /// `V` is a healthy voter, `v` a dead one and `l` a learner. The first `nodes` of them have a Node.
@@ -269,9 +275,6 @@ fn only_a_new_learner_of_another_tools_is_waited_for() {
 
 #[test]
 fn a_restart_is_refused_for_what_doctor_would_find_in_its_way() {
-    use kubetide_core::plan::{After, Plan};
-    use kubetide_core::step::{FileStep, KubeletStep, Step};
-
     let mut host = HostView { name: "cp1".parse().ok(), ..HostView::default() };
     host.machine.swap_on = Fact::Known(true);
     for (file, pod) in
@@ -319,4 +322,28 @@ fn status_has_etcds_alarms() {
         .stats
         .insert(MemberId(2), MemberStats { alarms: alarms.clone(), ..Default::default() });
     assert_eq!(Status::of(&view).alarms, alarms);
+}
+
+#[test]
+fn a_damaged_key_or_a_full_disk_is_found_and_blocks_a_restart_that_would_not_fix_it() {
+    let pair = |name| PairPaths::new("/pki".as_ref(), name);
+    let place = Step::from(RecoveryStep::StopControlPlane(CriSocket::containerd()));
+    let (store, issuer, policy) = (Store::Files(pair("apiserver")), pair("ca"), DEFAULT_POLICY);
+    let renew = Step::from(RenewalStep::Sign { store, issuer, policy });
+    let obstacles = |host: &HostView, steps: &[&Step]| {
+        let mut plan = Plan::default();
+        plan.in_sequence(&After::START, "any", steps.iter().copied().cloned());
+        Vec::from_iter(
+            health::Restarts::of(&plan).obstacles(&plan, host.clone()).iter().map(|it| it.id),
+        )
+    };
+    let mut host = HostView { name: "cp1".parse().ok(), ..HostView::default() };
+    host.damaged_keys.insert("/pki/etcd/ca.key".into(), "it is cut short".into());
+    let found = doctor::examine(&Fact::Absent, &Fact::Known(host.clone()));
+    assert_eq!((found[0].id, obstacles(&host, &[&place])), (Code::CertificateDamaged, vec![]));
+
+    host.damaged_keys.insert(pair("apiserver").key, "it is cut short".into());
+    assert_eq!(obstacles(&host, &[&place]), [Code::CertificateDamaged]);
+    host.free_bytes.insert("/etc/kubernetes/manifests".into(), 4096);
+    assert_eq!(obstacles(&host, &[&renew, &place]), [Code::DiskFull]);
 }

@@ -1,6 +1,7 @@
 //! Backups: what goes into an archive, how it describes itself, and what it is called.
 //! docs/backup.md has the format.
 
+mod completeness;
 mod container;
 mod gather;
 mod index;
@@ -8,6 +9,7 @@ mod name;
 mod rebuilt;
 mod sources;
 
+pub use completeness::Completeness;
 pub use gather::{Found, Gathered, gather};
 pub use index::{
     ConfigOrigin, Entry, Etcd, FORMAT_VERSION, Index, MAX_FILE_BYTES, MAX_INDEX_BYTES, Role,

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use super::Index;
+use super::{Completeness, Index};
 use crate::kube::{CaPin, NodeName};
 use crate::{Fact, Kept};
 
@@ -75,15 +75,23 @@ impl Retention {
     /// Sorts a directory's files, each with its index, into those to delete and those that only look
     /// as if they could be. A name alone is no evidence: the host may once have been in another
     /// cluster, of which that archive is the last copy.
-    pub fn judge(&self, found: &BTreeMap<PathBuf, Fact<Index>>) -> (Vec<PathBuf>, Vec<Kept>) {
+    pub fn judge(
+        &self,
+        found: &BTreeMap<PathBuf, Fact<Index>>,
+        newest: &Completeness,
+    ) -> (Vec<PathBuf>, Vec<Kept>) {
         let (mut ours, mut others) = (Vec::new(), Vec::new());
         let older = found.iter().filter(|(path, _)| **path != self.newest);
         for (path, index) in older.filter(|(path, _)| self.series.names(path)) {
             let why = match index {
                 Fact::Known(index) if index.ca != self.ca => "it is another cluster's",
                 Fact::Known(index) if index.node != self.series.node => "it is another node's",
-                Fact::Known(_) => {
-                    ours.push(path.clone());
+                Fact::Known(index) => {
+                    let older = Completeness::of(index);
+                    match newest.shortfall(&older) {
+                        Some(why) => others.push(Kept::new(path.display(), why)),
+                        None => ours.push((older.shortfall(newest).is_none(), path.clone())),
+                    }
                     continue;
                 }
                 Fact::Unknown(reason) => reason,
@@ -91,7 +99,9 @@ impl Retention {
             };
             others.push(Kept::new(path.display(), why));
         }
+        // Those that hold less than the newest go first, whatever their age.
+        ours.sort();
         ours.truncate(ours.len().saturating_sub(self.keep.get() - 1));
-        (ours, others)
+        (ours.into_iter().map(|(_, path)| path).collect(), others)
     }
 }

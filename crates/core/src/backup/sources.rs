@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use super::container::{Container, clean};
 use super::{Etcd, Gathered};
 use crate::etcd::{EtcdAccess, EtcdCredential, EtcdUrl};
-use crate::facts::{Files, PairPaths, StaticPod};
-use crate::kube::{CaPin, Component, KubernetesVersion, NodeName};
+use crate::facts::{Damage, Files, PairPaths, StaticPod, is_shared_key};
+use crate::kube::{CONTROLLERS, CaPin, Component, KubernetesVersion, NodeName};
 use crate::state::layout::StackedEtcd;
 use crate::{Problem, problem};
 
@@ -21,6 +21,7 @@ pub struct HostFacts {
     pub pki_dir: PathBuf,
     /// In and below `pki_dir`.
     pub pki_files: Vec<PathBuf>,
+    pub damaged_keys: Damage,
     /// Whatever is in the manifests' directory.
     pub manifests: Vec<PathBuf>,
     /// Has the control plane's manifests.
@@ -46,7 +47,12 @@ pub struct Sources {
 }
 
 impl Sources {
-    pub fn new(host: HostFacts, gathered: Gathered) -> Result<Self, Problem> {
+    pub fn new(host: HostFacts, mut gathered: Gathered) -> Result<Self, Problem> {
+        check_keys(&host, &mut gathered)?;
+        for component in CONTROLLERS.into_iter().filter(|it| host.texts.manifest(*it).is_none()) {
+            let path = component.manifest_path();
+            gathered.omitted.insert(format!("{} is missing or damaged", path.display()));
+        }
         let api = manifest(&host, Component::ApiServer)?;
         let tagged = api.image_ref().and_then(|image| image.version());
         let kubernetes_version = tagged.or(host.kubelet_version.clone()).ok_or_else(|| {
@@ -84,6 +90,24 @@ impl Sources {
     pub fn has_external_etcd(&self) -> bool {
         matches!(self.etcd, Etcd::External { .. })
     }
+}
+
+/// A restore makes every other key and certificate anew, unless it lacks their CA's key.
+fn check_keys(host: &HostFacts, gathered: &mut Gathered) -> Result<(), Problem> {
+    let has = |name: &str| gathered.files.contains_key(&clean(&host.pki_dir.join(name)));
+    let signs_all = has("ca.key")
+        && has("front-proxy-ca.key")
+        && (has("etcd/ca.key") || host.stacked.is_none());
+    let missing = ["sa.key", "sa.pub"].into_iter().find(|name| !has(name));
+    let missing = missing.map(|name| (host.pki_dir.join(name), "it is missing".into()));
+    for (path, why) in host.damaged_keys.clone().into_iter().chain(missing) {
+        if is_shared_key(&path) || !signs_all {
+            return Err(problem!(CertificateDamaged, "a backup could not be restored, since {} cannot be used: {why}", path.display())
+                .next("copy it from another control plane or an earlier backup; or take the backup on another control plane"));
+        }
+        gathered.omitted.insert(format!("{} cannot be used: {why}", path.display()));
+    }
+    Ok(())
 }
 
 /// It is reached as the API server reaches it.

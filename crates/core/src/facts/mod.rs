@@ -14,7 +14,7 @@ pub use cluster::{Node, Runs};
 pub(crate) use flags::command_line;
 pub use flags::{flag_value, flags};
 pub use host::{Accounts, Files, KubeletSettings, Machine, Owner, Process, Unit};
-pub use pki::{Certificate, KeyState, KubeconfigFile, Pair, PairPaths, Pki};
+pub use pki::{Certificate, Damage, KeyState, KubeconfigFile, Pair, PairPaths, Pki, is_shared_key};
 pub use runtime::{Container, ContainerId, Runtime, Sandbox, SandboxId, Tier};
 pub use static_pod::StaticPod;
 pub use workload::{Budget, Pod, Selector};

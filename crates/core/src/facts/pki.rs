@@ -9,6 +9,9 @@ use jiff::Timestamp;
 use crate::Fact;
 use crate::kube::CaPin;
 
+/// Files that cannot be used, each with the reason.
+pub type Damage = BTreeMap<PathBuf, String>;
+
 /// A certificate's file and its key's.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PairPaths {
@@ -73,4 +76,9 @@ impl Pki {
     pub fn kubeconfig(&self, path: impl AsRef<Path>) -> &Fact<KubeconfigFile> {
         self.kubeconfigs.get(path.as_ref()).unwrap_or(&Fact::Absent)
     }
+}
+
+/// Whether it is a CA's file or the signing key's, which every control plane has and none can make again.
+pub fn is_shared_key(path: &Path) -> bool {
+    path.file_stem().is_some_and(|stem| ["ca", "front-proxy-ca", "sa"].iter().any(|it| stem == *it))
 }

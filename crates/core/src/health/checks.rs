@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::path::Path;
 
 use ipnet::IpNet;
 use jiff::SignedDuration;
 
-use crate::base::words::list;
+use crate::base::words::{bytes, list};
 use crate::config::Networking;
 use crate::facts::{KubeletSettings, Machine, Runtime};
 use crate::kube::{Host, HostPort, KubernetesVersion};
@@ -226,6 +227,20 @@ pub fn proxy(
 /// Whether `--ignore-preflight-errors` names this check.
 pub fn is_ignored(ignored: &[String], check: &str) -> bool {
     ignored.iter().any(|name| name == "all" || name.eq_ignore_ascii_case(check))
+}
+
+/// For manifests, certificates and kubetide's own records.
+pub const SMALL_FILES_BYTES: u64 = 500_000;
+
+/// `free` is unset where the file system does not tell.
+pub fn disk_space(path: &Path, free: Option<u64>, needed: u64) -> Option<Problem> {
+    let (free, needed) = (bytes(free.filter(|free| *free < needed)?), bytes(needed));
+    let problem = problem!(
+        DiskFull,
+        "{} needs {needed} of disk space, and its disk has {free}",
+        path.display()
+    );
+    Some(problem.next("free space there"))
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{Finding, HostView, Remedy, unchecked};
 use crate::base::words::{list, some_of};
-use crate::facts::{Certificate, StaticPod};
+use crate::facts::{Certificate, StaticPod, is_shared_key};
 use crate::health::checks;
 use crate::kube::paths::{self, DEFAULT_CNI_CONFIG_DIR};
 use crate::kube::{CLIENT_PORT, Component, Host, KUBELET_PORT, PEER_PORT};
@@ -25,7 +25,7 @@ pub(crate) fn examine(host: &HostView) -> Vec<Finding> {
     if host.name.is_none() {
         return problems.into_iter().map(Finding::from).chain(leftovers(host)).collect();
     }
-    for check in [components, ports, fit, addresses, certificates] {
+    for check in [components, ports, fit, addresses, certificates, damaged_keys, disks] {
         problems.extend(check(host));
     }
     let findings = problems.into_iter().map(Finding::from);
@@ -216,12 +216,33 @@ fn certificates(host: &HostView) -> Vec<Problem> {
                 kubelets.push((format!("the kubelet's, in {name}"), it));
             }
             Fact::Known(it) => others.push((name, it)),
+            Fact::Unknown(_) if host.damaged_keys.contains_key(path) => {}
             Fact::Unknown(why) => unreadable.push(unchecked(&name, why)),
             Fact::Absent => {}
         }
     }
     let others = expiry(others, host.now, &renew_on("this control plane"));
     [others, expiry(kubelets, host.now, KUBELETS), unreadable].concat()
+}
+
+fn damaged_keys(host: &HostView) -> Vec<Problem> {
+    let problem = |(path, why): (&PathBuf, &String)| {
+        let is_leaf_key = path.extension() == Some("key".as_ref()) && !is_shared_key(path);
+        let next = match is_shared_key(path) {
+            true => "copy it from another control plane, or from a backup",
+            false if is_leaf_key => "make a new one: kubetide certs renew all --restart",
+            false => "copy it from a backup of this host",
+        };
+        problem!(CertificateDamaged, "{} cannot be used: {why}", path.display()).next(next)
+    };
+    host.damaged_keys.iter().map(problem).collect()
+}
+
+fn disks(host: &HostView) -> Vec<Problem> {
+    let check = |(dir, free): (&PathBuf, &u64)| {
+        checks::disk_space(dir, Some(*free), checks::SMALL_FILES_BYTES)
+    };
+    host.free_bytes.iter().filter_map(check).collect()
 }
 
 /// A kubelet renews by itself before the last tenth, so a short-lived certificate is judged by that.

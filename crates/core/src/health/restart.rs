@@ -4,10 +4,14 @@
 use super::{Finding, HostView, host};
 use crate::Code;
 use crate::codec::yaml;
-use crate::facts::StaticPod;
+use crate::facts::{StaticPod, is_shared_key};
 use crate::kube::{Component, paths};
 use crate::plan::Plan;
-use crate::step::{FileStep, KubeletStep, RecoveryStep, RolloutStep, Step};
+use crate::step::{FileStep, KubeletStep, RecoveryStep, RenewalStep, RolloutStep, Step};
+
+/// No static pod reads these.
+const NEVER_LOADED: [&str; 5] =
+    ["admin.conf", "super-admin.conf", "kubelet.conf", "etcd/ca.key", "front-proxy-ca.key"];
 
 /// What a plan restarts on this host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,10 +55,21 @@ impl Restarts {
                     view.kubelet_settings.document =
                         yaml::parse(contents.expose()).unwrap_or_default();
                 }
-                Step::Pki(_) => issues_certificates = true,
+                Step::Pki(_) => {
+                    issues_certificates = true;
+                    view.damaged_keys.retain(|path, _| is_shared_key(path));
+                }
+                Step::Renewal(RenewalStep::Sign { store, .. }) => {
+                    view.damaged_keys.retain(|path, _| {
+                        path.with_extension("") != store.path().with_extension("")
+                    });
+                }
+                // A restore brings its own, and checks those.
+                Step::Recovery(RecoveryStep::Extract { .. }) => view.damaged_keys.clear(),
                 _ => {}
             }
         }
+        view.damaged_keys.retain(|path, _| !NEVER_LOADED.iter().any(|end| path.ends_with(end)));
         view.manifests.0.retain(|_, text| {
             let is_component =
                 |pod: StaticPod| Component::ALL.iter().any(|it| it.name() == pod.identity().1);
@@ -65,6 +80,7 @@ impl Restarts {
             Code::StaticPodShadowed | Code::CgroupDriver => static_pods || kubelet,
             Code::Swap | Code::CgroupV1 => kubelet,
             Code::RuntimeDown | Code::PortInUse | Code::SandboxImageMissing => static_pods,
+            Code::CertificateDamaged | Code::DiskFull => static_pods,
             Code::KubeletDown => static_pods && !kubelet,
             Code::AddressChanged => static_pods && !issues_certificates,
             _ => false,

@@ -11,9 +11,10 @@ use super::vitals::Vitals;
 use crate::Fact;
 use crate::agent::lease::Lease;
 use crate::config::ClusterConfig;
+use crate::etcd::split_brain::SplitBrain;
 use crate::etcd::{EtcdAccess, Member, MemberId, MemberStatus, Port};
 use crate::facts::{
-    Certificate, Files, KubeletSettings, Machine, Node, Runs, Runtime, Sandbox, Unit,
+    Certificate, Damage, Files, KubeletSettings, Machine, Node, Runs, Runtime, Sandbox, Unit,
 };
 use crate::kube::{ApiAccess, HostPort, KubernetesVersion, NodeName};
 use crate::network::Inventory;
@@ -139,6 +140,9 @@ pub struct HostView {
     /// Every file that the kubelet reads as a static pod.
     pub manifests: Files,
     pub certificates: BTreeMap<PathBuf, Fact<Certificate>>,
+    pub damaged_keys: Damage,
+    /// On the disks that a restart writes to.
+    pub free_bytes: BTreeMap<PathBuf, u64>,
     /// Its API server's address, and whether that is ready.
     pub api: Option<(SocketAddr, bool)>,
     pub endpoint: Option<(HostPort, Fact<BTreeSet<IpAddr>>)>,

@@ -6,8 +6,11 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use crate::backup::{DEFAULT_DIR, Etcd, Index, Kind, Retention, Series, Sources};
-use crate::base::words::{bytes, list};
+use crate::backup::{
+    Completeness, ConfigOrigin, DEFAULT_DIR, Etcd, Index, Kind, Retention, Series, Sources,
+};
+use crate::base::words::list;
+use crate::health::checks;
 use crate::kube::paths;
 use crate::plan::{After, Plan, Task};
 use crate::step::{Backup, BackupStep, Step};
@@ -37,6 +40,21 @@ pub struct BackupConditions {
     pub free_bytes: Option<u64>,
     /// The member that would give the snapshot. Absent if none is wanted.
     pub snapshot_source: Fact<SnapshotSource>,
+    pub is_api_down: bool,
+}
+
+impl BackupConditions {
+    /// Of the archive if it has been taken, and else of the one that would be.
+    fn completeness(&self, backup: &Backup) -> Completeness {
+        if let Some(index) =
+            self.existing_file.known().filter(|_| is_taken(backup, &self.existing_file))
+        {
+            return Completeness::of(index);
+        }
+        let snapshot = self.snapshot_source.known().map(|source| source.has_quorum);
+        let origin = if self.is_api_down { ConfigOrigin::Host } else { ConfigOrigin::Api };
+        Completeness::expected(&backup.sources, snapshot, origin)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -116,7 +134,8 @@ pub fn plan(Intent { backup, retention }: &Intent, facts: &BackupFacts) -> Resul
         taken = plan.then(&taken, [task]);
     }
     if let Some(retention) = retention {
-        let (superseded, kept) = retention.judge(&facts.series);
+        let (superseded, kept) =
+            retention.judge(&facts.series, &facts.backup_conditions.completeness(backup));
         plan.kept = kept;
         let names = superseded.iter().filter_map(|path| Some(path.file_name()?.display()));
         let task = Task::new(PHASE, BackupStep::Prune(retention.clone()))
@@ -140,7 +159,13 @@ pub fn admit(
 ) -> Result<Vec<String>, Problem> {
     let Backup { sources, path, with_snapshot, .. } = backup;
     check_place(sources, path)?;
-    check_existing_file(backup, &backup_conditions.existing_file)?;
+    if !with_snapshot || backup_conditions.snapshot_source.is_known() {
+        check_existing_file(
+            backup,
+            &backup_conditions.existing_file,
+            &backup_conditions.completeness(backup),
+        )?;
+    }
     let mut warnings =
         Vec::from_iter(sources.gathered.omitted.iter().map(|it| format!("not backed up: {it}")));
     if !with_snapshot {
@@ -158,10 +183,8 @@ pub fn admit(
     };
     // The snapshot and its copy in the archive exist side by side for a moment.
     let needed = snapshot_source.database_bytes.saturating_mul(2).saturating_add(SPARE_BYTES);
-    if let Some(free) = backup_conditions.free_bytes.filter(|free| *free < needed) {
-        let (path, needed, free) = (path.display(), bytes(needed), bytes(free));
-        return Err(problem!(Io, "{path} needs {needed} of disk space, and its disk has {free}")
-            .next("free space there, or name a directory on another disk"));
+    if let Some(problem) = checks::disk_space(path, backup_conditions.free_bytes, needed) {
+        return Err(problem.next("free space there, or name a directory on another disk"));
     }
     if !snapshot_source.has_quorum {
         warnings.push("etcd has no quorum, so the snapshot may lack the latest writes".into());
@@ -170,16 +193,20 @@ pub fn admit(
 }
 
 /// Only an earlier backup of the same cluster may be replaced, and not by one that holds less.
-pub fn check_existing_file(backup: &Backup, existing_file: &Fact<Index>) -> Result<(), Problem> {
+pub fn check_existing_file(
+    backup: &Backup,
+    existing_file: &Fact<Index>,
+    new: &Completeness,
+) -> Result<(), Problem> {
     let why = match existing_file {
-        Fact::Absent => return Ok(()),
-        Fact::Known(index) if index.ca != backup.sources.ca => "it is a backup of another cluster",
-        Fact::Known(index) if index.snapshot.is_some() && !backup.with_snapshot => {
-            "it has a snapshot of etcd, and the new one would have none"
+        Fact::Absent => None,
+        Fact::Known(index) if index.ca != backup.sources.ca => {
+            Some("it is a backup of another cluster".into())
         }
-        Fact::Known(_) => return Ok(()),
-        Fact::Unknown(reason) => reason,
+        Fact::Known(index) => new.shortfall(&Completeness::of(index)),
+        Fact::Unknown(reason) => Some(reason.clone()),
     };
+    let Some(why) = why else { return Ok(()) };
     Err(problem!(Conflict, "{} exists, and will not be replaced", backup.path.display())
         .detail(why)
         .next("name another file, or move that one away"))

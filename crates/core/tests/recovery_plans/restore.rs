@@ -39,7 +39,8 @@ fn archive() -> Archive {
         entries: Vec::new(),
     };
     let (path, texts) = ("/backup.tar".into(), Default::default());
-    let mut archive = Archive { path, index, texts, api_certificate: None };
+    let mut archive =
+        Archive { path, index, texts, api_certificate: None, damaged_keys: Default::default() };
     let mut add = |role, path: Option<PathBuf>, text: String| {
         let entry = Entry::new(role, path, 0, 0o600, String::new());
         archive.texts.insert(entry.name.clone(), Secret::new(text));
@@ -176,6 +177,24 @@ fn refusals() {
         ("half joined", on(9, blank(9), |facts| facts.is_half_set_up = true)),
         ("at someone else's address", on(9, blank(8), |_| ())),
         ("without a CA's key", show(without("pki/ca.key"), false)),
-        ("without a manifest", show(without("kube-scheduler.yaml"), false)),
+        ("without a manifest", show(without("kube-apiserver.yaml"), false)),
     ]));
+}
+
+#[test]
+fn an_archive_is_refused_only_for_damage_that_a_restore_cannot_make_good() {
+    let damaged = |name: &str| {
+        let damaged_keys =
+            [(Path::new(paths::DEFAULT_PKI_DIR).join(name), "it is cut short".into())].into();
+        spec(Archive { damaged_keys, ..archive() }, 1).err().map(|problem| problem.summary)
+    };
+    assert_eq!(
+        damaged("ca.key").unwrap(),
+        "its /etc/kubernetes/pki/ca.key cannot be used: it is cut short"
+    );
+    assert_eq!(damaged("apiserver.key"), None);
+    let mut lacking = archive();
+    lacking.index.entries.retain(|entry| !entry.name.ends_with("kube-scheduler.yaml"));
+    let made = spec(lacking, 1).unwrap().manifests.pop().unwrap();
+    assert_eq!(made.file().contents, manifest(Component::Scheduler));
 }

@@ -65,6 +65,7 @@ fn pack(dir: &Path, snapshot: &[u8]) -> Result<PathBuf, kubetide_core::Problem> 
     let (scratch, archive) = (Scratch::new(dir.join(".draft"))?, dir.join("backup.tar"));
     fs::write(scratch.snapshot(), snapshot).unwrap();
     scratch.pack(blank_index(), &items)?;
+    inspect(&scratch.archive())?;
     scratch.commit(&archive)?;
     Ok(archive)
 }

@@ -11,7 +11,7 @@ use kubetide_core::etcd::storage;
 use kubetide_core::{Problem, Secret, problem};
 use tar::{EntryType, Header};
 
-use super::{END, INDEX, INDEX_CHECKSUM, checksum_line, inspect, padding};
+use super::{END, INDEX, INDEX_CHECKSUM, checksum_line, padding};
 use crate::files::{self, FileError, failed, optional};
 use crate::{crypto, delete};
 
@@ -108,8 +108,7 @@ impl Scratch {
         })
     }
 
-    /// Writes the archive durably, with `items` and any snapshot as the index's entries, and then
-    /// checks it as a restore would.
+    /// Writes the archive durably, with `items` and any snapshot as the index's entries.
     pub fn pack(&self, mut index: Index, items: &[Item]) -> Result<(), Problem> {
         let (archive, snapshot) = (self.archive(), self.snapshot());
         index.entries = items.iter().map(|item| item.entry.clone()).collect();
@@ -137,8 +136,7 @@ impl Scratch {
             out.write_all(&END)?;
             out.into_inner()?.sync_all()
         };
-        write().map_err(failed("write", &archive))?;
-        inspect(&archive).map(drop).map_err(|problem| Problem { next: None, ..problem })
+        Ok(write().map_err(failed("write", &archive))?)
     }
 
     /// Renames the packed archive to `to`, replacing any file there.
@@ -147,7 +145,8 @@ impl Scratch {
         files::sync_dir(files::parent(to))
     }
 
-    fn archive(&self) -> PathBuf {
+    /// Where [`Self::pack`] writes.
+    pub fn archive(&self) -> PathBuf {
         self.dir.join("archive.tar")
     }
 }

@@ -109,3 +109,8 @@ pub(super) fn describe(certificate: &X509Certificate) -> Option<Certificate> {
         ips,
     })
 }
+
+/// Whether the text has a whole PEM block. An API server takes public keys in several forms.
+pub fn has_pem(text: &str) -> bool {
+    pem::parse_many(text).is_ok_and(|blocks| !blocks.is_empty())
+}

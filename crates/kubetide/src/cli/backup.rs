@@ -87,6 +87,14 @@ fn destination(file: Option<PathBuf>, keep: Option<NonZeroUsize>) -> Result<Dest
             problem!(Usage, "a backup is read back to check it, so it cannot go to a pipe");
         return Err(problem.next("name a file or a directory"));
     }
+    if looks_remote(&file) {
+        let problem = problem!(
+            Usage,
+            "{} looks like a place on another machine, and backup writes only local files",
+            file.display()
+        );
+        return Err(problem.next("save it here and copy it there, or mount that place; if a local name is meant, start it with ./"));
+    }
     let is_dir = file.is_dir() || file.as_os_str().as_encoded_bytes().ends_with(b"/");
     let path = std::path::absolute(&file)
         .map_err(|error| problem!(Io, "cannot find {}: {error}", file.display()))?;
@@ -104,6 +112,15 @@ fn destination(file: Option<PathBuf>, keep: Option<NonZeroUsize>) -> Result<Dest
                 .next("name a directory; with a trailing /, it is created if it is missing"))
         }
     }
+}
+
+/// A URL, or scp's `host:path`. A plain file's name may have a colon too, as in a time.
+fn looks_remote(file: &Path) -> bool {
+    let text = file.to_string_lossy();
+    let (first, is_dir) = text.split_once('/').map_or((&*text, false), |(first, _)| (first, true));
+    first
+        .split_once(':')
+        .is_some_and(|(host, rest)| is_dir || rest.is_empty() || host.contains('@'))
 }
 
 fn series(intent: &Intent) -> Result<BTreeMap<PathBuf, Fact<Index>>, Problem> {
@@ -137,6 +154,29 @@ mod tests {
         assert!(of("new", 2).unwrap_err().summary.starts_with("--keep needs a directory"));
         for name in ["note/", "note/a.tar"] {
             assert!(of(name, 0).unwrap_err().summary.ends_with("/note is not a directory"));
+        }
+    }
+
+    #[test]
+    fn a_place_on_another_machine_is_not_made_a_local_directory() {
+        for remote in [
+            "s3://bucket/k8s/",
+            "https://h/a.tar",
+            "me@nas:/backups",
+            "nas:b/",
+            "me@nas:a.tar",
+            "nas:",
+        ] {
+            assert!(
+                destination(Some(remote.into()), None)
+                    .unwrap_err()
+                    .summary
+                    .contains("another machine"),
+                "{remote}"
+            );
+        }
+        for local in ["at-12:00.tar", "./nas:/b/", "/mnt/a:b/"] {
+            assert!(destination(Some(local.into()), None).is_ok(), "{local}");
         }
     }
 }

@@ -1,14 +1,15 @@
 //! Taking a backup, and deleting those that it supersedes.
 
-use kubetide_core::backup::{self, ConfigOrigin, Index, Retention, Snapshot};
+use kubetide_core::backup::{self, Completeness, ConfigOrigin, Index, Retention, Snapshot};
 use kubetide_core::planner::backup::{admit, check_existing_file};
 use kubetide_core::step::{Backup, BackupStep};
-use kubetide_core::{Problem, problem};
+use kubetide_core::{Fact, Problem, problem};
 use kubetide_drivers::archive::{Item, Scratch};
 use kubetide_drivers::delete;
 
 use super::in_background;
 use crate::observe::backup::{self as observe, Source};
+use crate::observe::recovery::restore;
 use crate::output::Activity;
 
 pub async fn perform(step: &BackupStep, activity: &Activity<'_>) -> Result<(), Problem> {
@@ -60,7 +61,8 @@ async fn take(backup: &Backup, activity: &Activity<'_>) -> Result<(), Problem> {
     let backup = backup.clone();
     in_background(move || {
         scratch.pack(index, &items)?;
-        check_existing_file(&backup, &observe::existing_file(&backup.path))?;
+        let completeness = Completeness::of(&restore::check_restorable(&scratch.archive())?);
+        check_existing_file(&backup, &observe::existing_file(&backup.path), &completeness)?;
         Ok(scratch.commit(&backup.path)?)
     })
     .await
@@ -68,12 +70,16 @@ async fn take(backup: &Backup, activity: &Activity<'_>) -> Result<(), Problem> {
 
 fn prune(retention: &Retention) -> Result<(), Problem> {
     let found = observe::series(&retention.series)?;
-    if !found.get(&retention.newest).is_some_and(|index| index.is_known()) {
+    let Some(index) = found.get(&retention.newest).and_then(Fact::known) else {
         let newest = retention.newest.display();
         return Err(problem!(
             InvalidArchive,
             "{newest} is gone or damaged, so the older ones stay"
         ));
-    }
-    retention.judge(&found).0.iter().try_for_each(|path| Ok(delete::remove(path)?))
+    };
+    retention
+        .judge(&found, &Completeness::of(index))
+        .0
+        .iter()
+        .try_for_each(|path| Ok(delete::remove(path)?))
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use futures::future::join_all;
+use futures::future::{OptionFuture, join_all};
 use kubetide_core::agent::{SETTINGS, Settings};
 use kubetide_core::backup::{self, ConfigOrigin, HostFacts, Index, Role, Series, Sources};
 use kubetide_core::codec::yaml;
@@ -38,6 +38,7 @@ pub async fn sources() -> Result<Sources, Problem> {
         api: here.address,
         ca: certs::in_file(&here.ca_file)?.pin,
         pki_files: pki_files(&pki_dir)?,
+        damaged_keys: certs::damage::on_host(&pki_dir),
         pki_dir,
         manifests: files::list(Path::new(paths::MANIFESTS_DIR))?.unwrap_or_default(),
         stacked: layout.stacked_etcd().cloned(),
@@ -67,7 +68,8 @@ pub struct Source {
 }
 
 pub async fn backup_conditions(backup: &Backup) -> (BackupConditions, Option<Source>) {
-    let source = if backup.with_snapshot { Some(source(&backup.sources).await) } else { None };
+    let source = OptionFuture::from(backup.with_snapshot.then(|| source(&backup.sources)));
+    let (source, stored) = tokio::join!(source, stored_documents(&backup.sources));
     let source = source.transpose();
     let snapshot_source =
         source.as_ref().map(|source| source.as_ref().map(|source| source.snapshot_source));
@@ -75,6 +77,7 @@ pub async fn backup_conditions(backup: &Backup) -> (BackupConditions, Option<Sou
         existing_file: existing_file(&backup.path),
         free_bytes: archive::free_bytes(&backup.path),
         snapshot_source: Fact::from_lookup(snapshot_source),
+        is_api_down: stored.is_none(),
     };
     (backup_conditions, source.ok().flatten())
 }
@@ -119,11 +122,8 @@ pub fn series(series: &Series) -> Result<BTreeMap<PathBuf, Fact<Index>>, Problem
 pub async fn documents(
     sources: &Sources,
 ) -> Result<(ConfigOrigin, BTreeMap<Role, String>), Problem> {
-    let named = ApiAccess::file(paths::ADMIN_CONF);
-    for access in [named.clone().at(sources.api), named] {
-        if let Some(documents) = stored_documents(&access).await {
-            return Ok((ConfigOrigin::Api, documents));
-        }
+    if let Some(documents) = stored_documents(sources).await {
+        return Ok((ConfigOrigin::Api, documents));
     }
     let served = certs::in_file(&sources.pki_dir.join("apiserver.crt")).ok();
     let cluster = backup::cluster_configuration(
@@ -132,7 +132,7 @@ pub async fn documents(
         super::server_of(Path::new(paths::ADMIN_CONF)),
         served.as_ref(),
     )?;
-    let settings = state::read::<Settings>(SETTINGS)?;
+    let settings = state::read::<Settings>(SETTINGS).ok().flatten();
     let documents = present([
         (Role::ClusterConfiguration, Some(cluster)),
         (Role::KubeletConfiguration, files::read_optional(&sources.kubelet_config)?),
@@ -141,7 +141,15 @@ pub async fn documents(
     Ok((ConfigOrigin::Host, documents))
 }
 
-async fn stored_documents(access: &ApiAccess) -> Option<BTreeMap<Role, String>> {
+async fn stored_documents(sources: &Sources) -> Option<BTreeMap<Role, String>> {
+    let named = ApiAccess::file(paths::ADMIN_CONF);
+    match documents_at(&named.clone().at(sources.api)).await {
+        None => documents_at(&named).await,
+        found => found,
+    }
+}
+
+async fn documents_at(access: &ApiAccess) -> Option<BTreeMap<Role, String>> {
     let api = super::probing_api(access).await.ok()?;
     let settings = config_map_reference();
     let (cluster, kubelet, settings) = tokio::try_join!(

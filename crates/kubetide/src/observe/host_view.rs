@@ -15,12 +15,13 @@ use kubetide_core::kube::{ApiAccess, CriSocket, HostPort};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::endpoint::KUBECONFIGS;
 use kubetide_core::planner::reset::{self, Reset};
+use kubetide_core::state::STATE_DIR;
 use kubetide_core::state::layout::Layout;
 use kubetide_core::state::reset::Evidence;
 use kubetide_core::{Fact, Problem, Secret, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
-use kubetide_drivers::{files, machine, network, pki, program, systemd};
+use kubetide_drivers::{archive, files, machine, network, pki, program, systemd};
 
 use super::{PROBE_TIMEOUT, admin, certs, fact, is_visible_file, kubelet_unit, nodes, this_host};
 
@@ -138,6 +139,12 @@ async fn add_member(
             .collect(),
     );
     view.certificates = certificates(layout);
+    view.damaged_keys =
+        layout.pki_dirs.first().map(|dir| certs::damage::on_host(dir)).unwrap_or_default();
+    let written = [paths::MANIFESTS_DIR, STATE_DIR].map(PathBuf::from).into_iter();
+    let written = written.chain(layout.stacked_etcd().and_then(|etcd| etcd.data_dir.clone()));
+    view.free_bytes =
+        written.filter_map(|dir| Some((dir.clone(), archive::free_bytes(&dir)?))).collect();
     if super::agent::is_installed()? {
         view.agent_trouble = super::agent::status().await.map_or_else(Some, |it| it.unhealthy());
     }

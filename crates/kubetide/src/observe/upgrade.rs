@@ -13,9 +13,10 @@ use kubetide_core::kube::{
     ApiAccess, ApiCredential, Component, ImageRef, Kind, KubernetesVersion, ObjectRef,
 };
 use kubetide_core::node::NodeFacts;
+use kubetide_core::planner::backup::admit;
 use kubetide_core::planner::upgrade::{self, Upgrade, UpgradeCluster, UpgradeFacts};
 use kubetide_core::render::objects::KUBELET_CONFIG;
-use kubetide_core::step::{ClusterStep, PodStep, StateStep, Step};
+use kubetide_core::step::{BackupStep, ClusterStep, PodStep, StateStep, Step};
 use kubetide_core::{Code, Fact, Problem, Secret, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
@@ -117,7 +118,17 @@ async fn add_control_plane(upgrade: &Upgrade, facts: &mut UpgradeFacts) -> Resul
     }
     let (cri, images) = (Cri::new(&facts.node.socket)?, upgrade::needed_images(upgrade, facts));
     if !images.is_empty() {
-        facts.backup = fact(backup::sources().await);
+        let checked = async {
+            let sources = backup::sources().await?;
+            let first = kubetide_core::planner::backup::before_upgrade(&sources, facts.now)
+                .into_iter()
+                .next();
+            if let Some(Step::Backup(BackupStep::Take(backup))) = first {
+                admit(&backup, &backup::backup_conditions(&backup).await.0)?;
+            }
+            Ok(sources)
+        };
+        facts.backup = fact(checked.await);
     }
     for image in images {
         if cri.has_image(&image).await? {

@@ -33,6 +33,8 @@ codes! {
     Swap "swap" Error,
     PortInUse "port-in-use" Error,
     AddressChanged "address-changed" Error,
+    DiskFull "disk-full" Error,
+    CertificateDamaged "certificate-damaged" Error,
     CertificateExpired "certificate-expired" Error,
     StaticPodShadowed "static-pod-shadowed" Error,
     KubeletDown "kubelet-down" Error,

@@ -10,11 +10,11 @@ use crate::backup::{Entry, Etcd, Index, Role};
 use crate::config::{
     AgentConfig, AgentFlags, ClusterConfig, ComponentConfig, NodeRegistration, Timeouts,
 };
-use crate::facts::{Certificate, PairPaths, StaticPod};
-use crate::kube::{Component, CriSocket, Host, HostPort, ImageRef, NodeName, paths};
+use crate::facts::{Certificate, Damage, PairPaths, StaticPod};
+use crate::kube::{CONTROLLERS, Component, CriSocket, Host, HostPort, ImageRef, NodeName, paths};
 use crate::planner::agent;
 use crate::render::certs::{self, Authority, KubeconfigSpec};
-use crate::render::{ControlPlaneNode, HostProfile};
+use crate::render::{ControlPlaneNode, HostProfile, manifests};
 use crate::{Code, Problem, Secret, problem};
 
 /// An archive that has been read and verified.
@@ -25,6 +25,7 @@ pub struct Archive {
     /// Of the entries that [`Archive::wants_text`], by name.
     pub texts: BTreeMap<String, Secret>,
     pub api_certificate: Option<Certificate>,
+    pub damaged_keys: Damage,
 }
 
 impl Archive {
@@ -94,11 +95,34 @@ impl RestoreSpec {
         let settings = settings.map(|text| AgentConfig::from_stored("its settings", text));
         let agent = settings.transpose()?.unwrap_or_default().with(agent)?;
 
+        let node = NodeRegistration {
+            image_pull_serial: false,
+            ..NodeRegistration::plain(place.name.clone(), place.socket)
+        };
+        let (timeouts, host) = (Timeouts::default(), HostProfile::default());
+        let plane = ControlPlaneNode {
+            cluster: &cluster,
+            node: &node,
+            api,
+            timeouts: &timeouts,
+            host: &host,
+        };
         let mut manifests = Vec::new();
         for component in Component::ALL {
             let text = archive.text(index.file(component.manifest_path()));
-            let text = text.ok_or_else(|| lacks(&format!("the manifest of {component}")))?;
-            let mut manifest = Manifest::parse(component, text)?;
+            let mut manifest = match text.map(|text| Manifest::parse(component, text)) {
+                Some(Ok(manifest)) => manifest,
+                // The controllers' say nothing of where the data is, so they can be made again.
+                _ if CONTROLLERS.contains(&component) => {
+                    let external_ca = index.file(index.pki_dir.join("ca.key")).is_none();
+                    Manifest::parse(
+                        component,
+                        &manifests::control_plane(&plane, component, external_ca).contents,
+                    )?
+                }
+                Some(Err(problem)) => return Err(problem),
+                None => return Err(lacks(&format!("the manifest of {component}"))),
+            };
             manifest.move_to(index.api.ip(), place.address);
             manifests.push(manifest);
         }
@@ -124,11 +148,7 @@ impl RestoreSpec {
         if members.filter_map(|it| it.address()).any(|address| Host::Ip(address) == endpoint.host) {
             cluster.control_plane_endpoint.take_if(|it| it.host != Host::Ip(api.ip()));
         }
-        let node = NodeRegistration {
-            image_pull_serial: false,
-            ..NodeRegistration::plain(place.name, place.socket)
-        };
-        let timeouts = Timeouts::default();
+
         let spec = Self {
             archive,
             cluster,
@@ -218,6 +238,13 @@ impl RestoreSpec {
             .chain(["sa.key", "sa.pub"].map(|name| index.pki_dir.join(name)));
         if let Some(path) = needed.find(|path| index.file(path).is_none()) {
             return Err(problem!(InvalidArchive, "it lacks {}", path.display()));
+        }
+        let made = self.made_here();
+        if let Some((path, why)) =
+            self.archive.damaged_keys.iter().find(|(path, _)| !made.contains(path))
+        {
+            return Err(problem!(InvalidArchive, "its {} cannot be used: {why}", path.display())
+                .next("use another archive"));
         }
         let has_moved = self.node.name != index.node || self.api != index.api;
         match authorities.into_iter().find(|ca| has_moved && !self.can_sign(*ca)) {

@@ -1,5 +1,6 @@
 //! The certificates on this host's disk.
 
+pub mod damage;
 pub mod running;
 
 use std::path::{Path, PathBuf};

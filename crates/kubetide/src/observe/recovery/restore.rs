@@ -2,14 +2,16 @@
 
 use std::path::Path;
 
+use kubetide_core::backup::Index;
+use kubetide_core::config::AgentFlags;
 use kubetide_core::etcd::{EtcdUrl, Member};
-use kubetide_core::kube::{ApiAccess, Component, KubernetesVersion, paths};
+use kubetide_core::kube::{ApiAccess, Component, CriSocket, KubernetesVersion, paths};
 use kubetide_core::planner::recovery::restore::{self, RestoreFacts};
-use kubetide_core::planner::recovery::spec::{Archive, RestoreSpec};
+use kubetide_core::planner::recovery::spec::{Archive, Place, RestoreSpec};
 use kubetide_core::planner::recovery::{Other, Reachability, Stage, merge_members};
 use kubetide_core::state::recovery::Recovery;
 use kubetide_core::state::{Intent, Journal, Stored};
-use kubetide_core::{Fact, Problem, Secret};
+use kubetide_core::{Code, Fact, Problem, Secret};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{archive, crypto, files, pki};
@@ -29,7 +31,31 @@ pub fn read(path: &Path) -> Result<Archive, Problem> {
     let served = index.file(index.pki_dir.join("apiserver.crt"));
     let served = served.map(|entry| archive::read_text(path, entry)).transpose()?;
     let api_certificate = served.and_then(|pem| pki::certificate(&pem).ok());
-    Ok(Archive { path: path.to_owned(), index, texts, api_certificate })
+    let text = |file: &Path| {
+        Some(String::from_utf8_lossy(&archive::read(path, index.file(file)?).ok()?).into_owned())
+    };
+    let damaged_keys = observe::certs::damage::in_pki(&index.pki_dir, text);
+    Ok(Archive { path: path.to_owned(), index, texts, api_certificate, damaged_keys })
+}
+
+/// Makes every check that `restore` would make of it on the host where it was taken.
+pub fn check_restorable(path: &Path) -> Result<Index, Problem> {
+    let restorable = read(path).and_then(|archive| {
+        let index = archive.index.clone();
+        let place = Place {
+            name: index.node.clone(),
+            address: index.api.ip(),
+            socket: CriSocket::containerd(),
+        };
+        match RestoreSpec::new(archive, place, &AgentFlags::default()) {
+            // Such an etcd is restored with its own tools.
+            Err(problem) if problem.code != Code::Unsupported => Err(problem),
+            _ => Ok(index),
+        }
+    });
+    restorable.map_err(|problem| {
+        Problem { next: None, ..problem }.of("the archive could not be restored")
+    })
 }
 
 pub async fn observe(
