@@ -9,8 +9,9 @@ use std::time::Duration;
 use super::{NodeStep, Summary, changes, coordinates, destroys, waits};
 use crate::backup::Entry;
 use crate::base::words::{count, list};
-use crate::etcd::EtcdUrl;
-use crate::kube::{ApiAccess, Component, CriSocket, ImageRef, NodeName};
+use crate::etcd::split_brain::RecoveryRecord;
+use crate::etcd::{EtcdAccess, EtcdUrl};
+use crate::kube::{ApiAccess, Component, CriSocket, HostPort, ImageRef, NodeName};
 use crate::state::recovery::Recovery;
 
 /// A directory inside etcd's data directory, and so on its file system, with the tools to work there.
@@ -84,6 +85,11 @@ pub enum RecoveryStep {
         progress: Box<Recovery>,
     },
     Place(Staging),
+    /// Returns what is in `aside` to its place, over whatever is there now.
+    PutBack {
+        aside: PathBuf,
+        data_dir: PathBuf,
+    },
     /// Writes these files of an archive back to where they were.
     Extract {
         archive: PathBuf,
@@ -146,6 +152,10 @@ impl RecoveryStep {
             Self::Place(it) => {
                 changes("place-data", format!("put the new data into {}", it.data_dir.display()))
             }
+            Self::PutBack { aside, .. } => changes(
+                "put-back",
+                format!("put back the old data and files, from {}", aside.display()),
+            ),
             Self::Extract { entries, .. } => changes(
                 "extract-files",
                 format!("restore {} from the archive", count(entries.len(), "file")),

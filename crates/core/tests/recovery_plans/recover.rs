@@ -1,10 +1,11 @@
 use insta::assert_snapshot;
 use kubetide_core::Secret;
 use kubetide_core::etcd::Port;
+use kubetide_core::etcd::split_brain::SplitBrain;
 use kubetide_core::facts::Pod;
 use kubetide_core::kube::CriSocket;
 use kubetide_core::planner::recovery::recover::{self, RecoverFacts};
-use kubetide_core::planner::recovery::{Disk, LocalState, RecoveredCluster};
+use kubetide_core::planner::recovery::{Disk, LocalState, RecoveredCluster, Room, superseded};
 use kubetide_core::planner::remove::Traces;
 use kubetide_core::state::recovery::HostState;
 use kubetide_core::step::ClusterStep;
@@ -195,11 +196,19 @@ fn the_lost_api_servers_leases_are_deleted_in_the_new_etcd() {
 }
 
 #[test]
-fn only_a_failure_before_the_swap_starts_the_old_member_again() {
+fn only_a_failure_before_the_new_etcd_serves_starts_the_old_member_again() {
     assert_snapshot!(show(Ok(recover::rollback(&halfway())), false));
     let mut moved = halfway();
     moved.local.disk.has_set_aside = true;
-    assert!(recover::rollback(&moved).is_empty() && recover::rollback(&back()).is_empty());
+    let steps = |facts| show(Ok(recover::rollback(&facts)), false);
+    let undone = steps(moved);
+    assert!(
+        undone.starts_with("put back the old data") && undone.ends_with(&steps(halfway())),
+        "{undone}"
+    );
+    let mut served = back();
+    served.local.disk.has_set_aside = true;
+    assert_eq!(steps(served), "");
 }
 
 #[test]
@@ -293,4 +302,23 @@ fn a_superseded_control_plane_stops_all_but_etcd() {
         (stored.is_superseded(), stored.cluster, stored.addresses),
         (true, OLD.cluster, [address(1)].into())
     );
+}
+
+#[test]
+fn a_disk_without_room_is_refused_before_the_member_stops() {
+    let with = |free: u64, is_set_aside_elsewhere| {
+        run(survivor(), "cp2,cp3", |facts| {
+            facts.local.room = Room {
+                free_for_data: Some(free * 1_000_000),
+                free_for_set_aside: Some(1_000_000),
+                free_for_files: None,
+                is_set_aside_elsewhere,
+                old_data_bytes: 300_000_000,
+                old_database_bytes: 100_000_000,
+            };
+        })
+    };
+    assert!(with(528, false).starts_with("record which members are lost"));
+    assert!(with(527, false).starts_with("refused: /var/lib/etcd needs 528 MB"));
+    assert!(with(528, true).starts_with("refused: /var/lib/kubetide/set-aside needs 30"));
 }

@@ -198,3 +198,20 @@ fn an_archive_is_refused_only_for_damage_that_a_restore_cannot_make_good() {
     let made = spec(lacking, 1).unwrap().manifests.pop().unwrap();
     assert_eq!(made.file().contents, manifest(Component::Scheduler));
 }
+
+#[test]
+fn a_control_plane_is_checked_for_room_and_put_back_after_a_failure() {
+    let (mut facts, spec) = (running(), spec(archive(), 1).unwrap());
+    let progress = rebuilt(&plan(1, "cp2", &facts).unwrap());
+    facts.local.room.free_for_data = Some(1_000_000);
+    assert!(show(plan(1, "cp2", &facts), false).starts_with("refused: /var/lib/etcd needs 128 MB"));
+
+    let local = &mut facts.local;
+    (local.progress, local.is_kubelet_active, local.disk.member) = (progress, false, data(NEW));
+    (local.disk.has_set_aside, local.disk.has_set_aside_manifests) = (true, true);
+    assert!(restore::rollback(&spec, &facts).is_empty(), "the new etcd may have served");
+    (facts.present, facts.setup.membership) = Default::default();
+    let undone = restore::rollback(&spec, &facts);
+    let kinds = Vec::from_iter(undone.tasks().iter().map(|task| task.step.summary().kind));
+    assert_eq!(kinds, ["put-back", "finish-recovery", "start-kubelet"]);
+}

@@ -1,11 +1,13 @@
 //! Steps that give this host the data of a new, one-member etcd.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures::future::try_join_all;
 use kubetide_core::backup::{Entry, Role};
 use kubetide_core::base::words::list;
+use kubetide_core::etcd::EtcdAccess;
+use kubetide_core::etcd::split_brain::RecoveryRecord;
 use kubetide_core::facts::{ContainerId, Owner};
 use kubetide_core::health::vitals::error_lines;
 use kubetide_core::kube::Component;
@@ -20,7 +22,7 @@ use kubetide_drivers::{accounts, archive, delete, files, state};
 use super::host::read_pod_log;
 use super::{Executor, in_background, node};
 use crate::output::Activity;
-use crate::wait::{self, because};
+use crate::wait::{self, NotYet, because};
 
 /// For etcd or its tool to work through a database of several gigabytes on a slow disk.
 const TOOL_LIMIT: Duration = Duration::from_mins(30);
@@ -82,6 +84,9 @@ pub async fn perform(
         }
         RecoveryStep::Place(staging) => {
             Ok(etcd::place_member(&staging.directory().join(Staging::NEW), &staging.data_dir)?)
+        }
+        RecoveryStep::PutBack { aside, data_dir } => {
+            in_background(move || put_back(&aside, &data_dir)).await
         }
         RecoveryStep::Extract { archive, entries } => {
             in_background(move || extract(&archive, &entries)).await
@@ -164,6 +169,24 @@ fn unpack(staging: &Staging, archive: &Path) -> Result<(), Problem> {
         .entry(Role::Snapshot)
         .ok_or_else(|| problem!(InvalidArchive, "the archive has no etcd snapshot"))?;
     archive::extract(archive, entry, &staging.directory().join(Staging::SNAPSHOT))
+}
+
+/// A file reaches `aside` only whole, so what is in its place now is the new one, or a remnant.
+fn put_back(aside: &Path, data_dir: &Path) -> Result<(), Problem> {
+    let (member, root) = (aside.join("etcd/member"), aside.join("files"));
+    let mut moves =
+        Vec::from_iter(files::exists(&member)?.then(|| (member, data_dir.join("member"))));
+    if files::exists(&root)? {
+        let origin = |path: PathBuf| {
+            Some((path.clone(), Path::new("/").join(path.strip_prefix(&root).ok()?)))
+        };
+        moves.extend(files::list_deep(&root)?.into_iter().filter_map(origin));
+    }
+    for (from, to) in moves {
+        delete::remove(&to)?;
+        delete::move_aside(&from, &to)?;
+    }
+    Ok(delete::remove(&root)?)
 }
 
 fn extract(archive: &Path, entries: &[Entry]) -> Result<(), Problem> {

@@ -6,6 +6,7 @@ pub mod manifest;
 mod others;
 pub mod recover;
 pub mod restore;
+mod room;
 pub mod spec;
 mod startup;
 pub mod superseded;
@@ -18,10 +19,11 @@ use jiff::{SignedDuration, Timestamp};
 pub use lost_nodes::{RecoveredCluster, names_of_lost};
 use manifest::EtcdSettings;
 pub use others::{Other, Reachability, merge_members};
+pub use room::Room;
 
 use crate::Kept;
 use crate::config::Timeouts;
-use crate::etcd::{EtcdAccess, Identity};
+use crate::etcd::{EtcdAccess, EtcdUrl, Identity};
 use crate::facts::Node;
 use crate::kube::{ApiAccess, CONTROLLERS, Component, CriSocket, Host, HostPort, NodeName, paths};
 use crate::plan::{After, Plan, Task};
@@ -39,6 +41,8 @@ pub struct Disk {
     pub waiting: Option<Identity>,
     /// This run has moved old data or files aside, so what is left in their place is incomplete.
     pub has_set_aside: bool,
+    /// Those files include the manifests of a control plane, which can run again.
+    pub has_set_aside_manifests: bool,
 }
 
 /// Where the new data is.
@@ -86,6 +90,7 @@ pub struct LocalState {
     /// Of an earlier round or run.
     pub progress: Option<Recovery>,
     pub disk: Disk,
+    pub room: Room,
     pub is_kubelet_active: bool,
     pub running: BTreeSet<Component>,
     /// Observed until the new etcd has its manifest.
@@ -227,6 +232,14 @@ impl<'a> PlanBuilder<'a> {
         }
         self.next(plan, RecoveryStep::Place(self.staging.clone()));
         self.next(plan, RecoveryStep::Clear(self.staging.clone()));
+    }
+
+    /// Undoes [`Self::swap`], and whatever else has been set aside.
+    fn put_back(&self, plan: &mut Plan) {
+        if self.local.disk.has_set_aside {
+            let (aside, data_dir) = (self.progress.aside(), self.staging.data_dir.clone());
+            self.next(plan, RecoveryStep::PutBack { aside, data_dir });
+        }
     }
 
     fn await_api(&self, plan: &mut Plan) {

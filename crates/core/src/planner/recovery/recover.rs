@@ -55,6 +55,7 @@ pub fn plan(powered_off: &[String], facts: &RecoverFacts) -> Result<Plan, Refusa
             .and_then(|()| others::give_up(&local.others, powered_off))
             .map_err(|problems| with_rollback_hint(problems, facts))?;
         if stage == Stage::Unmade {
+            local.room.check(&etcd.data_dir, None)?;
             builder.progress.lost = lost;
             plan.warnings.extend(facts.own.as_ref().filter(|own| own.learner).map(|_| {
                 format!(
@@ -126,13 +127,14 @@ pub fn plan(powered_off: &[String], facts: &RecoverFacts) -> Result<Plan, Refusa
     Ok(plan)
 }
 
-/// After a failure that came before the swap, the old member runs again, to be there if the others
-/// come back.
+/// After a failure that came before the new etcd could serve, the old member runs again, to be
+/// there if the others come back.
 pub fn rollback(facts: &RecoverFacts) -> Plan {
     let mut plan = Plan::default();
-    let Some(builder) = builder(facts).ok().filter(|_| has_old_data(&facts.local)) else {
-        return plan;
-    };
+    let can_return =
+        has_old_data(&facts.local) || facts.local.disk.has_set_aside && facts.is_parked;
+    let Some(builder) = builder(facts).ok().filter(|_| can_return) else { return plan };
+    builder.put_back(&mut plan);
     if facts.is_parked {
         builder.next(
             &mut plan,
@@ -164,7 +166,9 @@ fn check(facts: &RecoverFacts) -> Result<(), Problem> {
     let (local, node) = (&facts.local, &facts.node);
     if facts.has_quorum {
         return Err(problem!(Usage, "etcd has its quorum, so there is nothing to recover from")
-            .next("see what is wrong: kubetide doctor; to remove a dead member: kubetide remove"));
+            .next(
+                "see what is wrong: kubetide doctor; to remove a dead member: kubetide remove NODE",
+            ));
     }
     if local.stage() != Stage::Unmade {
         return Ok(());

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::spec::RestoreSpec;
 use super::{LocalState, PlanBuilder, Stage, bump, others, startup, stranded_endpoint};
+use crate::backup::Role;
 use crate::base::words::some_of;
 use crate::health::checks;
 use crate::kube::{Component, ImageRef, NodeName, paths};
@@ -66,6 +67,9 @@ pub fn plan(
     let mut builder = builder(spec, local);
     if stage == Stage::Unmade {
         check_host(spec, facts)?;
+        local
+            .room
+            .check(&spec.etcd.data_dir, index.entry(Role::Snapshot).map(|entry| entry.size))?;
     }
     if !is_live(facts) {
         let mut lost = others::give_up(&local.others, powered_off)?;
@@ -136,17 +140,20 @@ pub fn plan(
     Ok(plan)
 }
 
-/// After a failure that came before anything was moved, the host goes on as it was.
+/// After a failure that came before the new etcd could serve, the host goes on as it was. One that
+/// was no control plane keeps the new data once that is in place, for the next run.
 pub fn rollback(spec: &RestoreSpec, facts: &RestoreFacts) -> Plan {
     let (mut plan, local) = (Plan::default(), &facts.local);
-    if local.stage() != Stage::Placed && !local.disk.has_set_aside {
+    let was_control_plane = local.disk.has_set_aside_manifests;
+    if local.stage() != Stage::Placed || was_control_plane && !is_live(facts) {
         let builder = builder(spec, local);
+        builder.put_back(&mut plan);
         if local.progress.is_some() {
             builder.next(&mut plan, RecoveryStep::Finish);
         }
         let after = plan.end();
         builder.clear_staging(&mut plan);
-        let is_due = is_in_cluster(facts) && !local.is_kubelet_active;
+        let is_due = (is_in_cluster(facts) || was_control_plane) && !local.is_kubelet_active;
         plan.then(&after, is_due.then(|| builder.task(KubeletStep::Restart)));
     }
     plan

@@ -4,7 +4,7 @@ pub mod recover;
 pub mod restore;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use futures::future::{OptionFuture, join_all, try_join_all};
 use jiff::Timestamp;
@@ -12,14 +12,14 @@ use kubetide_core::Problem;
 use kubetide_core::etcd::{EtcdAccess, EtcdCredential, EtcdUrl, Member, Port};
 use kubetide_core::kube::{ApiAccess, CriSocket, HostPort, KUBELET_PORT, paths};
 use kubetide_core::planner::recovery::{
-    Disk, LocalState, Other, Reachability, RecoveredCluster, names_of_lost,
+    Disk, LocalState, Other, Reachability, RecoveredCluster, Room, names_of_lost,
 };
-use kubetide_core::state::RECOVERY;
 use kubetide_core::state::recovery::Recovery;
+use kubetide_core::state::{RECOVERY, SET_ASIDE_DIR};
 use kubetide_core::step::Staging;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::etcd::{self, Etcd, probe_port};
-use kubetide_drivers::{files, state, systemd};
+use kubetide_drivers::{archive, files, mounts, state, systemd};
 
 use super::nodes::{self, Roster};
 use super::{ready_api, with_retries};
@@ -42,13 +42,37 @@ pub async fn unfinished() -> Result<Option<Recovery>, Problem> {
 
 fn disk(data_dir: &Path, progress: Option<&Recovery>) -> Result<Disk, Problem> {
     let staging = Staging::dir_in(data_dir);
-    let is_aside = |part| progress.map_or(Ok(false), |it| files::exists(&it.aside().join(part)));
+    let is_aside =
+        |part: &str| progress.map_or(Ok(false), |it| files::exists(&it.aside().join(part)));
     Ok(Disk {
         member: etcd::read_data_dir(data_dir)?,
         has_staging: files::exists(&staging)?,
         waiting: etcd::read_data_dir(&staging.join(Staging::NEW))?.and_then(|it| it.identity),
         has_set_aside: is_aside("etcd/member")? || is_aside("files")?,
+        has_set_aside_manifests: is_aside(&format!("files{}", paths::MANIFESTS_DIR))?,
     })
+}
+
+fn room(data_dir: &Path) -> Room {
+    let size = |path: &Path| path.metadata().map_or(0, |file| file.len());
+    let total = |dir: PathBuf| {
+        files::list_deep(&dir).unwrap_or_default().iter().map(|it| size(it)).sum::<u64>()
+    };
+    // A rename fails between two mounts even of one file system.
+    let mounts = mounts::table().unwrap_or_default();
+    let mount_of = |path: &Path| {
+        let real = path.ancestors().find_map(|it| it.canonicalize().ok())?;
+        mounts.iter().map(|mount| &mount.point).filter(|point| real.starts_with(point)).max()
+    };
+    let (aside, staged) = (Path::new(SET_ASIDE_DIR), total(Staging::dir_in(data_dir)));
+    Room {
+        free_for_data: archive::free_bytes(data_dir).map(|free| free + staged),
+        free_for_set_aside: archive::free_bytes(aside),
+        free_for_files: archive::free_bytes(paths::KUBERNETES_DIR.as_ref()),
+        is_set_aside_elsewhere: mount_of(aside) != mount_of(data_dir),
+        old_data_bytes: total(data_dir.join("member")),
+        old_database_bytes: size(&data_dir.join("member/snap/db")),
+    }
 }
 
 /// Without the others, and without the API.
@@ -64,6 +88,7 @@ async fn local(
         now: Timestamp::now(),
         kubelet_keys_created: super::kubelet_keys_created(),
         disk: disk(data_dir, progress.as_ref())?,
+        room: room(data_dir),
         progress,
         is_kubelet_active: systemd::unit(systemd::KUBELET).await?.is_some_and(|unit| unit.active),
         running: runs.iter().filter(|run| run.exit.is_none()).map(|run| run.component).collect(),
