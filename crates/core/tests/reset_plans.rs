@@ -20,7 +20,7 @@ use kubetide_core::plan::Plan;
 use kubetide_core::planner::reset::{self, ApiServers, Reset, ResetFacts};
 use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::state::layout::{EtcdOnDisk, Layout, LayoutFacts};
-use kubetide_core::state::{Intent, Once};
+use kubetide_core::state::{Intent, Once, Origin, Record};
 use kubetide_core::step::{ClusterStep, KubeletStep, PodStep, Retry, StateStep, Step};
 use kubetide_core::{Fact, Refusal, Secret};
 
@@ -221,6 +221,77 @@ fn a_worker_whose_kubelet_shares_its_root() {
     host.has("/data", "config.yaml photos pki plugins pods");
     host.facts.mount_points.extend(["/data", "/data/photos", "/data/pods/a"].map(PathBuf::from));
     assert_snapshot!(host.shown());
+}
+
+#[test]
+fn a_kubelet_root_is_not_emptied_for_its_name() {
+    let mut host = Host::worker();
+    host.facts.kubelet_roots.push("/srv/kubelet-and-db".into());
+    host.has("/srv/kubelet-and-db", "postgres pods");
+    assert!(host.shown().contains("files in /srv/kubelet-and-db: pods\n"), "{}", host.shown());
+    assert!(host.shown().contains("stays: /srv/kubelet-and-db/postgres"));
+}
+
+#[test]
+fn volumes_are_released_before_their_servers_and_the_network() {
+    let mut host = Host::worker();
+    host.runs("nfs-server", Some("api"), false);
+    host.runs("csi-node", Some("api"), true);
+    let path = |below| Path::new("/var/lib/kubelet").join(below);
+    host.facts.remote_mounts.insert(path("pods/web/volumes/kubernetes.io~nfs/shared"));
+    host.facts.mount_points.extend(host.facts.remote_mounts.clone());
+    host.facts.mount_points.extend(
+        [
+            "pods/web/volume-subpaths/shared/app/0",
+            "pods/nfs-server/volumes/kubernetes.io~csi/disk/mount",
+            "plugins/kubernetes.io/csi/driver/1a/globalmount",
+            "pods/csi-node/volumes/kubernetes.io~projected/token",
+        ]
+        .map(path),
+    );
+    let plan = host.plan().unwrap();
+    let steps = plan.tasks().iter().enumerate().skip(2).take(3);
+    let steps = Vec::from_iter(steps.map(|(id, task)| {
+        assert_eq!(task.needs, [id - 1].into());
+        task.step.summary().text
+    }));
+    let expected = [
+        "stop ns/web, then sync and unmount 2 volume mounts",
+        "stop ns/nfs-server, then sync and unmount 2 volume mounts",
+        "remove 2 pods on the pod network: ns/nfs-server, ns/web",
+    ];
+    assert_eq!(steps, expected);
+}
+
+#[test]
+fn earlier_copies_and_backups_stay_and_are_named() {
+    for destroy_cluster in [false, true] {
+        let mut host = Host::control_plane(OWN_ETCD).with_etcd(&["10.0.0.1"]);
+        host.reset.destroy_cluster = destroy_cluster;
+        host.has("/var/lib/kubetide/set-aside", "cluster-older recover-older");
+        host.has("/var/backups/kubetide", "kubetide-upgrade-cp1.tar");
+        let plan = host.plan().unwrap();
+        let named = plan.kept.iter().filter(|it| it.in_doubt && it.why.contains("every Secret"));
+        assert_eq!(named.count(), 3);
+        assert!(!plan.tasks().iter().any(|task| task.step.summary().text.contains("older")));
+    }
+}
+
+#[test]
+fn the_keys_of_a_failed_join_are_no_last_copy() {
+    let text = include_str!("stored/record-1.json");
+    let record = kubetide_core::state::decode("record-1.json", text).unwrap();
+    for (origin, is_set_aside) in [(Origin::Join, false), (Origin::Init, true)] {
+        let mut host = Host::worker();
+        host.has("/etc/kubernetes/pki", "ca.key sa.key");
+        host.facts.stored.record = Some(Record { origin, finished: None, ..Clone::clone(&record) });
+        assert_eq!(
+            host.shown().contains("move the cluster's keys"),
+            is_set_aside,
+            "{}",
+            host.shown()
+        );
+    }
 }
 
 #[test]

@@ -8,6 +8,7 @@ use futures::future::join_all;
 use kubetide_core::config::UnmountFlag;
 use kubetide_core::facts::mount_table::{Mount, parse};
 use kubetide_core::{Problem, problem};
+use rustix::fs::{Mode, OFlags, open, syncfs};
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 
@@ -15,6 +16,7 @@ use crate::files::{FileError, failed};
 
 /// A healthy unmount writes back dirty pages, which can take a while; a hung one never ends.
 const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(5);
+const SYNC_TIMEOUT: Duration = Duration::from_mins(2);
 /// Each pass takes one level of nesting, or of mounts stacked on one point.
 const MAX_PASSES: usize = 64;
 
@@ -59,6 +61,27 @@ pub async fn unmount_all(
     Err(stuck(&paths.first().cloned().unwrap_or_default(), cause))
 }
 
+/// Writes out what each mount has cached, which an unmount that has to detach would not wait for.
+/// Returns those that failed.
+pub async fn sync_all(points: &[PathBuf]) -> Vec<(PathBuf, io::Error)> {
+    let sync = async |point: &PathBuf| {
+        let (probed, synced) = (point.clone(), point.clone());
+        let result = async {
+            // One whose server is gone gets no more time than its unmount.
+            in_thread(UNMOUNT_TIMEOUT, move || rustix::fs::statfs(&probed).map(drop)).await?;
+            // Opening a block volume's device would sync the file system of its node instead.
+            let flush =
+                move || match open(&synced, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()) {
+                    Err(Errno::NOTDIR) => Ok(()),
+                    opened => syncfs(opened?),
+                };
+            in_thread(SYNC_TIMEOUT, flush).await
+        };
+        result.await.err().map(|error| (point.clone(), error))
+    };
+    join_all(points.iter().map(sync)).await.into_iter().flatten().collect()
+}
+
 /// Where a directory is a shared bind mount, each mount in it has an alias in the original directory. The
 /// alias pins the same directory, and is not always unmounted with it: see [`stop_propagation`].
 fn with_aliases(paths: &[PathBuf], table: &[Mount]) -> Vec<PathBuf> {
@@ -90,7 +113,8 @@ async fn stop_propagation(mounts: &[Mount]) -> Result<(), Problem> {
     for mount in mounts.iter().filter(is_outermost).filter(has_inner) {
         let point = mount.point.clone();
         let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
-        if let Err(cause) = in_thread(move || mount_change(&point, private)).await {
+        if let Err(cause) = in_thread(UNMOUNT_TIMEOUT, move || mount_change(&point, private)).await
+        {
             return Err(stuck(&mount.point, cause));
         }
     }
@@ -122,7 +146,7 @@ fn next_to_unmount(mounts: &[Mount]) -> Vec<&Mount> {
 async fn unmount_or_detach(mount: &Mount, flags: UnmountFlags) -> io::Result<bool> {
     let attempt = async |flags| {
         let point = mount.point.clone();
-        in_thread(move || match unmount(&point, flags) {
+        in_thread(UNMOUNT_TIMEOUT, move || match unmount(&point, flags) {
             // It was already unmounted by propagation from a peer.
             Err(Errno::INVAL | Errno::NOENT) => Ok(()),
             other => other,
@@ -139,11 +163,12 @@ async fn unmount_or_detach(mount: &Mount, flags: UnmountFlags) -> io::Result<boo
 
 /// A plain thread, which unlike tokio's blocking pool is not waited for at exit if it never returns.
 async fn in_thread(
+    limit: Duration,
     call: impl FnOnce() -> rustix::io::Result<()> + Send + 'static,
 ) -> io::Result<()> {
     let (sender, receiver) = tokio::sync::oneshot::channel();
     std::thread::Builder::new().spawn(move || sender.send(call()))?;
-    match tokio::time::timeout(UNMOUNT_TIMEOUT, receiver).await {
+    match tokio::time::timeout(limit, receiver).await {
         Ok(Ok(result)) => Ok(result?),
         _ => Err(io::Error::new(io::ErrorKind::TimedOut, "its file system does not answer")),
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::{PODS, Summary, changes, destroys};
 use crate::base::words::{count, some_of};
+use crate::config::UnmountFlag;
 use crate::facts::{Sandbox, SandboxId, Tier};
 use crate::kube::{CriSocket, ImageRef};
 
@@ -26,6 +27,15 @@ pub enum PodStep {
     /// Stops each container, with its own grace period up to `grace_cap`, and removes the pod.
     /// A pod whose network plugin fails or hangs is left stopped, for `AbandonNetwork`.
     Remove { socket: CriSocket, tier: Tier, pods: Vec<Sandbox>, grace_cap: Duration, retry: Retry },
+    /// Stops the containers of `pods`, and then syncs and unmounts their volumes. A mount that stays
+    /// only warns, and is the later unmount's to report.
+    ReleaseVolumes {
+        socket: CriSocket,
+        pods: Vec<Sandbox>,
+        grace_cap: Duration,
+        mounts: Vec<PathBuf>,
+        flags: Vec<UnmountFlag>,
+    },
     /// Removes pods without their network plugin, by giving the runtime one that does nothing.
     AbandonNetwork {
         socket: CriSocket,
@@ -63,6 +73,17 @@ impl PodStep {
                     Tier::Etcd => ("remove-etcd", format!("remove the pod {names}")),
                 };
                 destroys(kind, PODS, text)
+            }
+            Self::ReleaseVolumes { pods, mounts, .. } => {
+                let unmount = format!("sync and unmount {}", count(mounts.len(), "volume mount"));
+                match pods.is_empty() {
+                    true => changes("release-volumes", unmount),
+                    false => destroys(
+                        "release-volumes",
+                        PODS,
+                        format!("stop {}, then {unmount}", some_of(names(pods))),
+                    ),
+                }
             }
             Self::AbandonNetwork { pods, .. } => destroys(
                 "abandon-pod-network",

@@ -257,14 +257,14 @@ fn rules_that_no_program_can_show_are_not_called_clean() {
             "kube_proxy; kube_proxy_ipvs; kube_proxy_nftables; iptables-legacy -N KUBE-FORWARD",
         );
         sh("mount -t tmpfs tmpfs $(dirname $(realpath $(command -v nft)))");
-        let unchecked = host.judge().unchecked.join("\n");
+        let left = host.judge().needs_reboot.join("\n");
         for expected in [
             "legacy iptables chains of the cluster's may remain: install iptables-legacy",
             "iptables chains of the cluster's remain (KUBE-",
             "nftables tables of the cluster's remain (kube-proxy): install nft",
             "ipsets of the cluster's remain (KUBE-CLUSTER-IP): install ipset",
         ] {
-            assert!(unchecked.contains(expected), "{unchecked}");
+            assert!(left.contains(expected), "{left}");
         }
     });
 }

@@ -28,7 +28,9 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let observe = async |_: &Executor<'_>| workstation.inspect(&file, None, progress).await;
     let mut outcome = operation.run(observe, |facts| destroy::plan(&file, facts)).await?;
     fleet.add_leftovers(&mut outcome.plan);
-    let conclusion = if outcome.log.changed {
+    let conclusion = if outcome.log.changed && !outcome.plan.kept.is_empty() {
+        "The cluster is gone, and its hosts are reset and checked. What stays is listed above."
+    } else if outcome.log.changed {
         "The cluster is gone, and its hosts are reset and checked."
     } else {
         "No host of the file is in a cluster. Nothing was changed."

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::base::words::{count, some_of};
+use kubetide_core::config::UnmountFlag;
 use kubetide_core::kube::paths;
 use kubetide_core::planner::setup::KUBELET;
 use kubetide_core::render::kubeconfig::Credential;
@@ -68,18 +69,24 @@ pub async fn change_files(step: &FileStep, activity: &Activity<'_>) -> Result<()
             })
             .await
         }
-        FileStep::Unmount { paths, flags, .. } => {
-            let detached = mounts::unmount_all(&paths, &flags).await?;
-            if !detached.is_empty() {
-                activity.progress.warn(&format!(
-                    "detached {} that would not unmount; whatever uses it still can: {}",
-                    count(detached.len(), "mount"),
-                    some_of(detached.iter().map(|point| point.display()))
-                ));
-            }
-            Ok(())
-        }
+        FileStep::Unmount { paths, flags, .. } => unmount(&paths, &flags, activity).await,
     }
+}
+
+pub async fn unmount(
+    paths: &[PathBuf],
+    flags: &[UnmountFlag],
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
+    let detached = mounts::unmount_all(paths, flags).await?;
+    if !detached.is_empty() {
+        activity.progress.warn(&format!(
+            "detached {} that would not unmount; whatever uses it still can: {}",
+            count(detached.len(), "mount"),
+            some_of(detached.iter().map(|point| point.display()))
+        ));
+    }
+    Ok(())
 }
 
 /// Goes on past a failure, and reports them all.

@@ -88,6 +88,18 @@ pub async fn perform(step: &PodStep, activity: &Activity<'_>) -> Result<(), Prob
                 result => result,
             }
         }
+        PodStep::ReleaseVolumes { socket, pods, grace_cap, mounts, flags } => {
+            if !pods.is_empty() {
+                stop_containers(&Cri::new(socket)?, pods, *grace_cap, activity).await?;
+            }
+            for (point, error) in kubetide_drivers::mounts::sync_all(mounts).await {
+                activity.progress.warn(&format!("{} may lack its last writes: {error}", point.display()));
+            }
+            if let Err(problem) = super::host::unmount(mounts, flags, activity).await {
+                activity.progress.warn(&problem.summary);
+            }
+            Ok(())
+        }
         PodStep::AbandonNetwork { socket, pods, config_dir, plugin_dirs } => {
             let cri = Cri::new(socket)?;
             let removed = async {

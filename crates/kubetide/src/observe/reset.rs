@@ -8,6 +8,7 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::engine::Failure;
+use kubetide_core::etcd::split_brain::Relation;
 use kubetide_core::facts::cgroups::{self, Cgroups};
 use kubetide_core::facts::{Runtime, Sandbox};
 use kubetide_core::kube::{ApiAccess, CriSocket, paths};
@@ -88,20 +89,21 @@ pub async fn observe(
 }
 
 fn add_files(facts: &mut ResetFacts) -> Result<(), Problem> {
-    facts.mount_points = mounts::table()?.into_iter().map(|mount| mount.point).collect();
+    let table = mounts::table()?;
+    facts.remote_mounts =
+        table.iter().filter(|it| it.is_remote()).map(|it| it.point.clone()).collect();
+    facts.mount_points = table.into_iter().map(|mount| mount.point).collect();
     for dir in &facts.layout.kubelet_dirs {
         facts.kubelet_roots.extend(files::resolve(dir)?);
     }
     facts.kubelet_roots.sort();
     facts.kubelet_roots.dedup();
     facts.kubelet_home = files::resolve(Path::new(paths::KUBELET_DIR))?;
-    // The first pass finds the set-aside copies, and the second looks into them.
-    for _ in 0..2 {
-        for dir in facts.dirs_of_interest().into_iter().filter(|dir| dir.is_dir()) {
-            let names = files::list(&dir)?.unwrap_or_default().into_iter();
-            let names = names.filter_map(|path| path.file_name().map(PathBuf::from));
-            facts.directories.insert(dir, names.collect());
-        }
+
+    for dir in facts.dirs_of_interest().into_iter().filter(|dir| dir.is_dir()) {
+        let names = files::list(&dir)?.unwrap_or_default().into_iter();
+        let names = names.filter_map(|path| path.file_name().map(PathBuf::from));
+        facts.directories.insert(dir, names.collect());
     }
     Ok(())
 }
@@ -158,19 +160,18 @@ async fn member(
         return Ok(facts);
     }
     facts.endpoint = super::server_of(admin);
-    let status = async {
-        let is_enough = |status: &_| {
-            let status = Fact::Known(Clone::clone(status));
-            reset::may_leave(stacked, &DepartureFacts { status, ..facts.clone() })
-        };
-        status_until(&Etcd::new(&facts.access(stacked)).await?, lease, is_enough).await
+    let is_enough = |status: &_| {
+        let status = Fact::Known(Clone::clone(status));
+        reset::may_leave(stacked, &DepartureFacts { status, ..facts.clone() })
     };
+    let ask =
+        async || status_until(&Etcd::new(&facts.access(stacked)).await?, lease, is_enough).await;
     // Either cluster might answer, and this member must leave neither.
     let status = match split_brain::through(facts.endpoint.clone()).await {
         Some(split) if split.other != Relation::Predecessor => {
             Fact::Unknown(split.problem().summary)
         }
-        _ => Fact::from_result(status.await),
+        _ => Fact::from_result(ask().await),
     };
     Ok(DepartureFacts { status, ..facts })
 }

@@ -13,7 +13,8 @@ use crate::{home, tools};
 pub(super) const SUITE: &str = "trixie";
 const PACKAGES: &str = "systemd,systemd-sysv,dbus,containerd,runc,containernetworking-plugins,\
     iproute2,iptables,nftables,ipset,ipvsadm,conntrack,ethtool,socat,procps,kmod,curl,ca-certificates,\
-    openssh-server,etcd-server,etcd-client,busybox-static,util-linux,mount,keepalived,sudo,fuse3";
+    openssh-server,etcd-server,etcd-client,busybox-static,util-linux,mount,keepalived,sudo,fuse3,\
+    bindfs";
 /// Every host gets a copy of `/var`, so it is kept small.
 const REMOVED: [&str; 4] =
     ["var/cache/apt", "var/lib/apt/lists", "var/lib/etcd", "var/lib/containerd"];

@@ -7,7 +7,7 @@ use super::owners::{Claim, Owners, Ownership};
 use crate::network::inventory::items;
 use crate::network::known::{self, Product};
 use crate::network::removal::{first_few, some};
-use crate::network::{Action, NftRule, NftTable, Tool};
+use crate::network::{Action, Evidence, NftRule, NftTable, Tool};
 
 /// The tables behind iptables-nft, whose chains are judged one by one.
 const IPTABLES_TABLES: &[&str] = &["filter", "nat", "mangle", "raw", "security"];
@@ -120,7 +120,10 @@ fn hidden(owners: &Owners, verdicts: &mut Verdicts) -> bool {
             None => "may remain".to_owned(),
         };
         iptables_hidden |= matches!(hidden.tool, Tool::IptablesLegacy | Tool::IptablesNft);
-        verdicts.unchecked.push(format!(
+        // Where no cluster has left a trace, rules that cannot be read are no reason to reboot.
+        let is_likely = hidden.names.is_some() || *owners.evidence != Evidence::default();
+        let list = if is_likely { &mut verdicts.needs_reboot } else { &mut verdicts.unchecked };
+        list.push(format!(
             "{things} of the cluster's {found}: install {tool} and run reset again, or reboot"
         ));
     }

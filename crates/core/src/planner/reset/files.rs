@@ -4,15 +4,16 @@ use std::path::{Path, PathBuf};
 
 use super::departure::Departure;
 use super::{CLEAN, Steps};
-use crate::Kept;
+use crate::base::words::count;
 use crate::etcd::EtcdPod;
 use crate::kube::{Component, paths};
 use crate::plan::{After, Plan, Task};
 use crate::state::layout::LocalEtcd;
 use crate::state::recovery::Recovery;
 use crate::state::reset::MemberOutcome;
-use crate::state::{self, SET_ASIDE_DIR};
-use crate::step::{FileStep, KUBELET_FILES, Step};
+use crate::state::{self, Origin, SET_ASIDE_DIR};
+use crate::step::{FileStep, KUBELET_FILES};
+use crate::{Kept, backup};
 
 const CLUSTER_KEYS: [&str; 6] =
     ["ca", "sa", "apiserver", "apiserver-kubelet-client", "front-proxy-ca", "front-proxy-client"];
@@ -54,22 +55,20 @@ const CLUSTER_DATA: &str = "the cluster's data";
 const CLUSTER_PKI: &str = "the cluster's keys";
 
 impl super::ResetFacts {
-    /// The directories whose entries the planner needs. `directories` itself adds the set-aside copies.
+    /// The directories whose entries the planner needs.
     pub fn dirs_of_interest(&self) -> Vec<PathBuf> {
         let layout = &self.layout;
         let fixed =
             [paths::KUBERNETES_DIR, paths::MANIFESTS_DIR, paths::TMP_DIR, paths::DEFAULT_ETCD_DIR];
         let mut dirs: Vec<_> = fixed
             .into_iter()
-            .chain([state::STATE_DIR, SET_ASIDE_DIR, POD_LOGS])
+            .chain([state::STATE_DIR, SET_ASIDE_DIR, backup::DEFAULT_DIR, POD_LOGS])
             .map(PathBuf::from)
             .collect();
         dirs.extend(layout.pki_dirs.iter().flat_map(|dir| [dir.clone(), dir.join("etcd")]));
         dirs.extend(self.kubelet_roots.iter().chain(&layout.kubelet_cert_dir).cloned());
         dirs.extend(layout.stacked_etcd().and_then(|etcd| etcd.data_dir.clone()));
-        dirs.extend(
-            self.entries(SET_ASIDE_DIR).iter().map(|name| Path::new(SET_ASIDE_DIR).join(name)),
-        );
+
         dirs
     }
 }
@@ -93,8 +92,8 @@ impl Steps<'_> {
         // Last, since a run that was killed needs them to finish.
         let credentials = self.credentials(plan);
         let wiped = plan.then(&done, credentials);
-        let superseded = self.superseded_copies(plan);
-        plan.then(&wiped, superseded.into_iter().chain(self.empty_dirs()));
+        plan.then(&wiped, self.empty_dirs());
+        self.name_copies(plan);
         if !self.facts.entries(POD_LOGS).is_empty() {
             let why = "logs may explain an outage; the next kubelet clears them";
             plan.kept.push(Kept::new(POD_LOGS, why));
@@ -182,12 +181,20 @@ impl Steps<'_> {
             _ if self.reset.destroy_cluster => {
                 return delete(what, dir, entries, "--destroy-cluster was given");
             }
+            _ if self.has_never_served() => {
+                return delete(
+                    what,
+                    dir,
+                    entries,
+                    "this host's join failed, and the cluster's control planes have them",
+                );
+            }
             Departure::Settled { fate: MemberOutcome::Left, .. } => {
                 let why = "etcd's quorum confirmed that this host has left";
                 return delete(what, dir, entries, why);
             }
             Departure::Leave { .. } => {
-                let why = "the other members hold it; should they leave first, it is set aside in place of any older copy";
+                let why = "the other members hold it; should they leave first, it is set aside";
                 return delete(what, dir, entries, why);
             }
             Departure::Settled { fate: MemberOutcome::Last, .. } => "it is the last copy",
@@ -201,41 +208,40 @@ impl Steps<'_> {
         Some(Task::new(CLEAN, step).because(why_kept))
     }
 
+    /// Whether a join gave it the cluster's keys, and ended before it had any data or component.
+    fn has_never_served(&self) -> bool {
+        let record = self.facts.stored.record.as_ref();
+        record.is_some_and(|record| record.origin == Origin::Join && record.finished.is_none())
+            && !self.evidence.membership.has_manifests
+            && self.facts.etcd.on_disk.is_none()
+            && !self.facts.entries(SET_ASIDE_DIR).iter().any(|name| self.aside().ends_with(name))
+    }
+
     fn aside(&self) -> PathBuf {
         state::set_aside_dir(SET_ASIDE_KIND, self.journal.started)
     }
 
-    /// Only the newest copy is kept, but keys alone never displace a copy that has data.
-    fn superseded_copies(&self, plan: &mut Plan) -> Option<Task> {
-        let facts = self.facts;
-        let (dir, newest) = (Path::new(SET_ASIDE_DIR), self.aside());
-        let has = |copy: &Path, part: &str| {
-            let is_planned = |task: &Task| matches!(&task.step, Step::File(FileStep::SetAside { to, .. }) if *to == copy.join(part));
-            facts.entries(copy).iter().any(|name| name == part)
-                || plan.tasks().iter().any(is_planned)
-        };
-        let (older, others) = self.split(dir, |name| {
-            let copy = dir.join(name);
-            name.starts_with(SET_ASIDE_KIND)
-                && copy != newest
-                && (has(&newest, "etcd") || has(&newest, "pki") && !has(&copy, "etcd"))
-        });
-        for name in others {
-            let why = if name.to_string_lossy().starts_with(SET_ASIDE_KIND) {
-                "a cluster's last data and keys, set aside; delete it once it is not wanted"
-            } else if is_of_recovery(&name) {
-                "what a recovery replaced; delete it once it is not wanted"
+    /// Each may be all that is left of some cluster, so only a person deletes it.
+    fn name_copies(&self, plan: &mut Plan) {
+        const SECRETS: &str = "with the CA's key and every Secret; delete it once it is not wanted";
+        for name in self.facts.entries(SET_ASIDE_DIR) {
+            let path = Path::new(SET_ASIDE_DIR).join(name);
+            plan.kept.push(if name.to_string_lossy().starts_with(SET_ASIDE_KIND) {
+                Kept::in_doubt(path.display(), format!("a cluster's last copy, {SECRETS}"))
+            } else if is_of_recovery(name) {
+                Kept::in_doubt(path.display(), format!("what a recovery replaced, {SECRETS}"))
             } else {
-                "a pod network's configs, set aside"
-            };
-            plan.kept.push(Kept::new(dir.join(name).display(), why));
+                Kept::new(path.display(), "files that were set aside")
+            });
         }
-        delete(CLUSTER_DATA, dir, older, "only the newest copy is kept")
+        let archives = self.facts.entries(backup::DEFAULT_DIR).len();
+        let why = format!("{}, {SECRETS}", count(archives, "backup"));
+        plan.kept.extend((archives > 0).then(|| Kept::in_doubt(backup::DEFAULT_DIR, why)));
     }
 
     fn kubelet_root(&self, plan: &mut Plan, after: &After, root: &Path) -> After {
-        let is_dedicated =
-            root.file_name().is_some_and(|name| name.to_string_lossy().contains("kubelet"));
+        // A name proves nothing: /data/kubelet may be where someone also keeps other things.
+        let is_dedicated = root == paths::KUBELET_DIR;
         let is_home = self.facts.kubelet_home.as_deref() == Some(root);
         let (ours, others) = self.split(root, |name| {
             if is_dedicated {
@@ -264,7 +270,7 @@ impl Steps<'_> {
             return delete("kubeadm's backups", dir, entries, "--cleanup-tmp-dir was given");
         }
         if !entries.is_empty() {
-            let why = "kubeadm's upgrade backups, which may hold etcd's data; --cleanup-tmp-dir deletes them";
+            let why = "kubeadm's upgrade backups, which may hold etcd's data; to delete them: kubetide reset --cleanup-tmp-dir";
             plan.kept.push(Kept::in_doubt(paths::TMP_DIR, why));
         }
         None

@@ -3,6 +3,7 @@
 mod departure;
 mod evidence;
 mod files;
+mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -89,6 +90,8 @@ pub struct ResetFacts {
     pub pod_subnets: Vec<IpNet>,
     pub cgroups: Fact<Cgroups>,
     pub mount_points: Vec<PathBuf>,
+    /// Those of them whose file system has a server.
+    pub remote_mounts: BTreeSet<PathBuf>,
     /// The layout's kubelet directories, with symlinks resolved.
     pub kubelet_roots: Vec<PathBuf>,
     /// The one of them that the usual directory leads to.
@@ -161,7 +164,8 @@ pub(super) fn extend(
     let vip_released = plan.then(&saved, steps.remove_agent().filter(|_| has_peers));
     let handed_over = plan.then(&vip_released, departure.hand_over(facts));
     let quiet = steps.stop_kubelet(plan, &handed_over);
-    let unplugged = plan.then(&quiet, steps.remove_networked_pods());
+    let released = steps.release_volumes(plan, &quiet);
+    let unplugged = plan.then(&released, steps.remove_networked_pods());
     let emptied = plan.then(&unplugged, steps.remove_pods(Tier::HostNetwork));
     let closed = plan.then(&emptied, steps.remove_pods(Tier::ApiServer));
     let unbound = plan.then(&closed, steps.remove_agent().filter(|_| !has_peers));
@@ -192,7 +196,7 @@ fn check_kubelet(reset: &Reset, facts: &ResetFacts) -> Result<(), Problem> {
     }
     Err(problem!(PortInUse, "the kubelet's port is in use, but not by kubelet.service [{check}]")
         .detail("another kubelet, such as k3s's, would lose its pods' files and network while it runs")
-        .next(format!("stop what `ss -ltnp sport {KUBELET_PORT}` shows; if that is not a kubelet, add --ignore-preflight-errors={check}")))
+        .next(format!("stop what `ss -ltnp sport {KUBELET_PORT}` shows; if that is not a kubelet: kubetide reset --ignore-preflight-errors={check}")))
 }
 
 struct Steps<'a> {
