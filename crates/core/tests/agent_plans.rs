@@ -212,6 +212,7 @@ fn behind(endpoint: &str) -> EndpointFacts {
         pin: CaPin::from_spki_der(b""),
         common_name: "kube-apiserver".into(),
         is_ca: false,
+        algorithm: None,
         not_before: Timestamp::UNIX_EPOCH,
         not_after: Timestamp::UNIX_EPOCH,
         dns_names: Vec::new(),

@@ -328,7 +328,14 @@ fn status_has_etcds_alarms() {
 fn a_damaged_key_or_a_full_disk_is_found_and_blocks_a_restart_that_would_not_fix_it() {
     let pair = |name| PairPaths::new("/pki".as_ref(), name);
     let place = Step::from(RecoveryStep::StopControlPlane(CriSocket::containerd()));
-    let (store, issuer, policy) = (Store::Files(pair("apiserver")), pair("ca"), DEFAULT_POLICY);
+    let (store, issuer, policy) = (
+        Store::Files(pair("apiserver")),
+        pair("ca"),
+        KeyPolicy {
+            algorithm: KeyAlgorithm::Rsa2048,
+            validity: std::time::Duration::from_hours(8760),
+        },
+    );
     let renew = Step::from(RenewalStep::Sign { store, issuer, policy });
     let obstacles = |host: &HostView, steps: &[&Step]| {
         let mut plan = Plan::default();

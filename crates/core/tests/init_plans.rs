@@ -152,6 +152,7 @@ impl Case {
             pin: pin(),
             common_name: String::new(),
             is_ca: true,
+            algorithm: None,
             not_before: now - HOUR,
             not_after: now + HOUR,
             dns_names: Vec::new(),

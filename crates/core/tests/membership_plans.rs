@@ -411,3 +411,22 @@ fn joining_an_etcd_that_cannot_take_a_member() {
         ("no answer", with(Fact::Unknown("timed out".into()))),
     ]));
 }
+
+#[test]
+fn a_drain_names_the_pods_that_lose_their_empty_dirs() {
+    let pod = |name, kind, volume: &str| {
+        let owners = serde_json::json!([{"controller": true, "kind": kind}]);
+        let metadata = serde_json::json!({"namespace": "shop", "name": name, "uid": name, "ownerReferences": owners});
+        Pod::from_object(
+            &serde_json::json!({"metadata": metadata, "spec": {"volumes": [{volume: {}}]}}),
+        )
+        .unwrap()
+    };
+    let pods = [
+        pod("cache", "ReplicaSet", "emptyDir"),
+        pod("web", "ReplicaSet", "secret"),
+        pod("log", "DaemonSet", "emptyDir"),
+    ];
+    let warnings = kubetide_core::node::drain::predict(&Default::default(), &pods, &[]).unwrap();
+    assert_eq!(warnings, ["the drain deletes the emptyDir data of shop/cache"]);
+}

@@ -7,21 +7,25 @@ use std::net::SocketAddr;
 use insta::assert_snapshot;
 use jiff::{SignedDuration, Timestamp};
 use kubetide_core::agent::lease::{Entry, Lease, State};
-use kubetide_core::config::{HostDefaults, InitConfig, InitFlags, Timeouts};
+use kubetide_core::config::{HostDefaults, InitConfig, InitFlags, KeyAlgorithm, Timeouts};
 use kubetide_core::etcd::{Health, LocalMember, LockState, MemberId, MemberStatus, Probed};
 use kubetide_core::facts::{Certificate, ContainerId, KeyState, Pair};
 use kubetide_core::kube::{CORDONED_ANNOTATION, CaPin, Component, CriSocket, LEAVING_ANNOTATION};
 use kubetide_core::node::{NodeFacts, RunningPod};
 use kubetide_core::planner::certs::renew::{
-    self, CertificateUsers, DEFAULT_POLICY, Inventory, RenewFacts, Renewable, Renewal,
+    self, CertificateUsers, Inventory, RenewFacts, Renewable, Renewal,
 };
 use kubetide_core::render::certs::Authority;
 use kubetide_core::render::{ControlPlaneNode, HostProfile, manifests};
 use kubetide_core::state::SavedFile;
+use kubetide_core::step::KeyPolicy;
 use kubetide_core::{Fact, Refusal, Secret};
 
 #[expect(dead_code, reason = "the other tests use the rest")]
 mod support;
+
+const POLICY: KeyPolicy =
+    KeyPolicy { algorithm: KeyAlgorithm::Rsa2048, validity: std::time::Duration::from_hours(8760) };
 
 const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
 
@@ -30,6 +34,7 @@ fn pair(key: &str, days_left: i64) -> Fact<Pair> {
         pin: CaPin::from_spki_der(key.as_bytes()),
         common_name: "any".into(),
         is_ca: false,
+        algorithm: None,
         not_before: Timestamp::UNIX_EPOCH,
         not_after: NOW + SignedDuration::from_hours(24 * days_left),
         dns_names: Vec::new(),
@@ -116,7 +121,7 @@ impl Story {
         };
         let renewal = Renewal {
             wanted: Renewable::all().collect(),
-            policy: DEFAULT_POLICY,
+            policy: Some(POLICY),
             token: None,
             restart: true,
             accepts_expired_ca: false,
@@ -300,8 +305,24 @@ fn an_upgrade_renews_only_what_this_hosts_cas_have_signed() {
     found.leaves.insert(Renewable::API_SERVER, foreign);
     let users = Component::ALL.map(Some).into_iter().chain([None]);
     let lines = users.map(|user| {
-        let steps = renew::for_upgrade(&found, user, DEFAULT_POLICY);
+        let steps = renew::for_upgrade(&found, user, POLICY);
         format!("{user:?}: {:?}\n", Vec::from_iter(steps.iter().map(|step| step.summary().text)))
     });
     assert_snapshot!(String::from_iter(lines));
+}
+
+#[test]
+fn without_the_configuration_a_certificate_keeps_its_key_type_and_lifetime() {
+    let validity = std::time::Duration::from_hours(90 * 24);
+    let old = Certificate {
+        pin: CaPin::from_spki_der(b"key"),
+        common_name: String::new(),
+        is_ca: false,
+        algorithm: Some(KeyAlgorithm::EcdsaP384),
+        not_before: Timestamp::UNIX_EPOCH - std::time::Duration::from_mins(5),
+        not_after: Timestamp::UNIX_EPOCH + validity,
+        dns_names: Vec::new(),
+        ips: Vec::new(),
+    };
+    assert_eq!(KeyPolicy::like(&old), KeyPolicy { algorithm: KeyAlgorithm::EcdsaP384, validity });
 }

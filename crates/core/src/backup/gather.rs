@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::container::{Container, clean, documents};
 use super::{HostFacts, MAX_FILE_BYTES, Role, is_clean_absolute};
 use crate::agent::{SETTINGS, Settings};
 use crate::codec::json::items;
+use crate::facts::container_spec::{ContainerSpec, clean, documents};
 use crate::kube::paths;
 use crate::{Problem, Secret, state};
 
@@ -87,7 +87,7 @@ pub fn gather(
     }
     for path in host.manifests.iter().filter(is_shown) {
         let text = walk.take(path, Role::Manifest, None)?;
-        for container in text.iter().flat_map(|text| Container::all(text.expose())) {
+        for container in text.iter().flat_map(|text| ContainerSpec::all(text.expose())) {
             walk.follow_flags(&container)?;
         }
     }
@@ -125,7 +125,7 @@ impl<L: Fn(&Path) -> Result<Found, Problem>> Walk<L> {
         Ok(None)
     }
 
-    fn follow_flags(&mut self, container: &Container) -> Result<(), Problem> {
+    fn follow_flags(&mut self, container: &ContainerSpec) -> Result<(), Problem> {
         let mut due = Vec::<(PathBuf, String)>::new();
         for flag in container.flags.iter().filter(|flag| !is_about_output(&flag.name)) {
             // As in --tls-sni-cert-key=/a.crt,/a.key:example.com.

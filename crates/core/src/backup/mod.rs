@@ -2,7 +2,6 @@
 //! docs/backup.md has the format.
 
 mod completeness;
-mod container;
 mod gather;
 mod index;
 mod name;

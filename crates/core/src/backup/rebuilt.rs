@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 
-use super::container::Container;
 use super::{Etcd, Sources};
 use crate::Problem;
 use crate::codec::yaml;
 use crate::config::{self, ClusterConfig, ComponentExtras, EnvVar, NodeRegistration, Timeouts};
+use crate::facts::container_spec::ContainerSpec;
 use crate::facts::{Certificate, Files, StaticPod};
 use crate::kube::{Component, CriSocket, HostPort, ImageRef};
 use crate::render::{CA_DIR_CANDIDATES, ControlPlaneNode, HostProfile, manifests};
@@ -105,10 +105,10 @@ fn repository(image: &ImageRef) -> Option<&str> {
 /// What a manifest has beyond the `plain` one.
 fn extras(component: Component, manifest: &str, plain: &str) -> ComponentExtras {
     let main = |text| {
-        let mut containers = Container::all(text).into_iter();
+        let mut containers = ContainerSpec::all(text).into_iter();
         containers.find(|container| container.name == component.name()).unwrap_or_default()
     };
-    let (Container { mut flags, mut mounts, .. }, plain) = (main(manifest), main(plain));
+    let (ContainerSpec { mut flags, mut mounts, .. }, plain) = (main(manifest), main(plain));
     // An extra argument replaces every default of its name, so all of that name go together.
     let added = flags.iter().filter(|flag| !plain.flags.contains(flag));
     let changed: BTreeSet<_> = added.map(|flag| flag.name.clone()).collect();

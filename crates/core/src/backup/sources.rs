@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use super::container::{Container, clean};
 use super::{Etcd, Gathered};
 use crate::etcd::{EtcdAccess, EtcdCredential, EtcdUrl};
+use crate::facts::container_spec::{ContainerSpec, clean};
 use crate::facts::{Damage, Files, PairPaths, StaticPod, is_shared_key};
 use crate::kube::{CONTROLLERS, CaPin, Component, KubernetesVersion, NodeName};
 use crate::state::layout::StackedEtcd;
@@ -113,7 +113,7 @@ fn check_keys(host: &HostFacts, gathered: &mut Gathered) -> Result<(), Problem> 
 /// It is reached as the API server reaches it.
 fn external_etcd(host: &HostFacts, api: &StaticPod) -> (Etcd, EtcdAccess) {
     let text = host.texts.get(Component::ApiServer.manifest_path()).unwrap_or_default();
-    let containers = Container::all(text);
+    let containers = ContainerSpec::all(text);
     let file = |flag| {
         let inside = Path::new(api.flag(flag)?);
         containers.iter().find_map(|container| container.on_host(inside))

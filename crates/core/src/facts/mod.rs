@@ -2,6 +2,7 @@
 
 pub mod cgroups;
 mod cluster;
+pub mod container_spec;
 mod flags;
 mod host;
 pub mod mount_table;
@@ -16,5 +17,5 @@ pub use flags::{flag_value, flags};
 pub use host::{Accounts, Files, KubeletSettings, Machine, Owner, Process, Unit};
 pub use pki::{Certificate, Damage, KeyState, KubeconfigFile, Pair, PairPaths, Pki, is_shared_key};
 pub use runtime::{Container, ContainerId, Runtime, Sandbox, SandboxId, Tier};
-pub use static_pod::StaticPod;
+pub use static_pod::{Manifests, StaticPod};
 pub use workload::{Budget, Pod, Selector};

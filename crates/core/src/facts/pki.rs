@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 
 use crate::Fact;
+use crate::config::KeyAlgorithm;
 use crate::kube::CaPin;
 
 /// Files that cannot be used, each with the reason.
@@ -33,6 +34,8 @@ pub struct Certificate {
     pub pin: CaPin,
     pub common_name: String,
     pub is_ca: bool,
+    /// Unset for a kind of key that kubeadm never makes.
+    pub algorithm: Option<KeyAlgorithm>,
     pub not_before: Timestamp,
     pub not_after: Timestamp,
     pub dns_names: Vec<String>,

@@ -1,16 +1,22 @@
 //! Reads a manifest that is already on a host, whoever wrote or edited it.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::container_spec::ContainerSpec;
 use crate::codec::json::items;
 use crate::codec::yaml;
 use crate::facts::{command_line, flag_value};
-use crate::kube::ImageRef;
+use crate::kube::{Component, ImageRef};
 use crate::{Problem, problem};
 
-#[derive(Clone, Debug, PartialEq)]
+/// One control plane's.
+pub type Manifests = BTreeMap<Component, StaticPod>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StaticPod(Value);
 
 impl StaticPod {
@@ -51,6 +57,10 @@ impl StaticPod {
         let containers = &self.0["spec"]["containers"];
         let named = items(containers).find(|item| item["name"] == self.0["metadata"]["name"]);
         named.unwrap_or(&containers[0])
+    }
+
+    pub fn container_spec(&self) -> ContainerSpec {
+        ContainerSpec::read(self.container(), &self.0["spec"]["volumes"])
     }
 
     /// The last value given as `--name=value` or `--name value`.

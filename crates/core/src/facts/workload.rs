@@ -23,6 +23,7 @@ pub struct Pod {
     pub ending: bool,
     pub ready: bool,
     pub volume_claims: usize,
+    pub has_empty_dir: bool,
 }
 
 impl Pod {
@@ -45,6 +46,7 @@ impl Pod {
             ready: items(&object["status"]["conditions"])
                 .any(|it| it["type"] == "Ready" && it["status"] == "True"),
             volume_claims: items(&object["spec"]["volumes"]).filter(is_claim).count(),
+            has_empty_dir: items(&object["spec"]["volumes"]).any(|it| it["emptyDir"].is_object()),
         })
     }
 

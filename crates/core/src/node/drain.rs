@@ -96,6 +96,12 @@ pub fn predict(
     let running: Vec<_> = pods.iter().filter(|pod| pod.is_evictable() && !pod.ending).collect();
     let (mut warnings, mut blockers) = (Vec::new(), Vec::new());
 
+    let with_data = list(running.iter().filter(|pod| pod.has_empty_dir));
+    warnings.extend(
+        (!with_data.is_empty())
+            .then(|| format!("the drain deletes the emptyDir data of {with_data}")),
+    );
+
     let unmanaged: Vec<_> = running.iter().filter(|pod| pod.controller.is_none()).collect();
     if !unmanaged.is_empty() && !overrides.delete_unmanaged_pods {
         let (number, names) = (count(unmanaged.len(), "pod"), some_of(unmanaged));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Summary, changes};
 use crate::config::{ClusterConfig, KeyAlgorithm};
-use crate::facts::PairPaths;
+use crate::facts::{Certificate, PairPaths};
 use crate::kube::HostPort;
 use crate::render::certs::{CertSpec, KubeconfigSpec};
 
@@ -19,6 +19,15 @@ impl KeyPolicy {
     /// For every certificate but a CA's.
     pub fn of(cluster: &ClusterConfig) -> Self {
         Self { algorithm: cluster.encryption_algorithm, validity: cluster.certificate_validity }
+    }
+
+    /// For a certificate that is to be like this one.
+    pub fn like(old: &Certificate) -> Self {
+        // A certificate starts a few minutes in the past, which must not add up over renewals.
+        let span = old.not_before.duration_until(old.not_after).unsigned_abs();
+        let hours = Duration::from_hours(span.as_secs() / 3600);
+        let algorithm = old.algorithm.unwrap_or(KeyAlgorithm::Rsa2048);
+        Self { algorithm, validity: if hours.is_zero() { span } else { hours } }
     }
 }
 

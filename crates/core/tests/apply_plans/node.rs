@@ -45,6 +45,7 @@ fn story() -> (Change, ReconfigureFacts) {
         pin: CaPin::from_spki_der(b"key"),
         common_name: leaf.common_name,
         is_ca: false,
+        algorithm: None,
         not_before: Timestamp::MIN,
         not_after: Timestamp::MAX,
         dns_names: [leaf.dns_names, vec!["by-hand.test".into()]].concat(),

@@ -13,7 +13,7 @@ use kubetide_core::facts::{Certificate, KeyState, Pair};
 use kubetide_core::fleet::Script;
 use kubetide_core::kube::{CaPin, Component, CriSocket, KubernetesVersion};
 use kubetide_core::node::NodeFacts;
-use kubetide_core::planner::certs::renew::{DEFAULT_POLICY, Inventory, Renewable, Renewal};
+use kubetide_core::planner::certs::renew::{Inventory, Renewable, Renewal};
 use kubetide_core::planner::init::{self, Init};
 use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::planner::upgrade::{Upgrade, UpgradeCluster};
@@ -67,7 +67,7 @@ pub static UPGRADED_CLUSTER: LazyLock<UpgradeCluster> = LazyLock::new(|| {
 
 pub static RENEWAL: LazyLock<Renewal> = LazyLock::new(|| Renewal {
     wanted: vec![Renewable::ETCD_SERVER],
-    policy: DEFAULT_POLICY,
+    policy: None,
     token: None,
     restart: true,
     accepts_expired_ca: false,
@@ -152,6 +152,7 @@ fn inventory(key: &str) -> Inventory {
             pin: CaPin::from_spki_der(key.as_bytes()),
             common_name: "any".into(),
             is_ca: false,
+            algorithm: None,
             not_before: Timestamp::MIN,
             not_after: Timestamp::MAX,
             dns_names: Vec::new(),

@@ -4,10 +4,12 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 use kubetide_core::Problem;
+use kubetide_core::config::KeyAlgorithm;
 use kubetide_core::facts::{Certificate, KeyState, Pair};
 use kubetide_core::kube::CaPin;
 use rcgen::PublicKeyData;
 use x509_parser::prelude::{GeneralName, X509Certificate};
+use x509_parser::public_key::PublicKey;
 
 use super::{Key, no_certificate, to_pem};
 
@@ -103,6 +105,7 @@ pub(super) fn describe(certificate: &X509Certificate) -> Option<Certificate> {
         pin: CaPin::from_spki_der(certificate.public_key().raw),
         common_name: common_name.unwrap_or_default().to_owned(),
         is_ca: certificate.is_ca(),
+        algorithm: algorithm(certificate),
         not_before: time(validity.not_before.timestamp()),
         not_after: time(validity.not_after.timestamp()),
         dns_names,
@@ -113,4 +116,15 @@ pub(super) fn describe(certificate: &X509Certificate) -> Option<Certificate> {
 /// Whether the text has a whole PEM block. An API server takes public keys in several forms.
 pub fn has_pem(text: &str) -> bool {
     pem::parse_many(text).is_ok_and(|blocks| !blocks.is_empty())
+}
+
+fn algorithm(certificate: &X509Certificate) -> Option<KeyAlgorithm> {
+    match certificate.public_key().parsed().ok()? {
+        PublicKey::RSA(key) if key.key_size() > 3072 => Some(KeyAlgorithm::Rsa4096),
+        PublicKey::RSA(key) if key.key_size() > 2048 => Some(KeyAlgorithm::Rsa3072),
+        PublicKey::RSA(_) => Some(KeyAlgorithm::Rsa2048),
+        PublicKey::EC(point) if point.key_size() > 256 => Some(KeyAlgorithm::EcdsaP384),
+        PublicKey::EC(_) => Some(KeyAlgorithm::EcdsaP256),
+        _ => None,
+    }
 }

@@ -81,7 +81,11 @@ pub async fn trace(endpoint: &HostPort) -> Result<Vec<IpAddr>, Problem> {
     Ok(super::gather(addresses.known().into_iter().flatten().map(ask)).await)
 }
 
-pub async fn blockers(leaving: &[(NodeName, Overrides)]) -> Result<Vec<Problem>, Problem> {
+/// What does not block a drain is a warning, which the workstation shows with its plan.
+pub async fn blockers(
+    leaving: &[(NodeName, Overrides)],
+    progress: &Progress,
+) -> Result<Vec<Problem>, Problem> {
     let access = admin::access(paths::ADMIN_CONF.as_ref()).await?;
     let (api, mut problems) = (Api::connect(&access).await?, Vec::new());
     let budgets =
@@ -89,8 +93,13 @@ pub async fn blockers(leaving: &[(NodeName, Overrides)]) -> Result<Vec<Problem>,
     for (name, overrides) in leaving {
         let Fact::Known(node) = super::node(&access, name).await else { continue };
         let pods = with_retries(async || nodes::traces(&api, name).await).await?.pods;
-        if let Err(Refusal(found)) = remove::check_pods(overrides, &node, &pods, &budgets) {
-            problems.extend(found.into_iter().map(|problem| problem.of(name)));
+        match remove::check_pods(overrides, &node, &pods, &budgets) {
+            Ok(warnings) => {
+                warnings.iter().for_each(|it| progress.warn(&format!("on {name}, {it}")))
+            }
+            Err(Refusal(found)) => {
+                problems.extend(found.into_iter().map(|problem| problem.of(name)))
+            }
         }
     }
     Ok(problems)

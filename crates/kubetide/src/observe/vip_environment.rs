@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use kubetide_core::agent::{STATUS_ADDRESS, Settings};
+use kubetide_core::codec::yaml;
 use kubetide_core::config::FloatingMode;
 use kubetide_core::kube::{Kind, paths};
-use kubetide_core::planner::agent::{VipEnvironment, VipManager, mentions};
+use kubetide_core::planner::agent::{VipEnvironment, VipManager, kube_vip_has, mentions};
 use kubetide_core::{Fact, Problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, machine, network, systemd};
@@ -47,7 +48,15 @@ pub async fn observe(settings: &Settings, api: Option<&Api>) -> Result<VipEnviro
         .iter()
         .flat_map(|path| mentioning(Path::new(path), address))
         .collect();
-    around.vip_managers = vip_managers(address, api).await?;
+    let managers = vip_managers(address, api).await?;
+    let serves = |pod: &Value| kube_vip_has(pod, "svc_enable", "services") == Some(true);
+    if let Some(api) = api.filter(|_| managers.iter().any(|(_, pod)| serves(pod))) {
+        around.kube_vip_services = kube_vip_services(api).await?;
+    }
+    let is_rival =
+        |(_, pod): &(_, Value)| kube_vip_has(pod, "cp_enable", "controlplane") != Some(false);
+    around.vip_managers =
+        managers.into_iter().filter(is_rival).map(|(manager, _)| manager).collect();
     let is_local =
         around.links.iter().flat_map(|link| &link.addresses).any(|own| own.net.addr() == address);
     if floating.mode == FloatingMode::Announce && !is_local && !settings.standby {
@@ -79,23 +88,42 @@ async fn answers(server: SocketAddr) -> bool {
     })
 }
 
-async fn vip_managers(address: IpAddr, api: Option<&Api>) -> Result<Vec<VipManager>, Problem> {
+async fn kube_vip_services(api: &Api) -> Result<Vec<String>, Problem> {
+    let name = |service: &Value| {
+        let (metadata, spec) = (&service["metadata"], &service["spec"]);
+        let is_its =
+            spec["loadBalancerClass"].as_str().is_none_or(|class| class.contains("kube-vip"));
+        let name = format!("{}/{}", metadata["namespace"].as_str()?, metadata["name"].as_str()?);
+        (spec["type"] == "LoadBalancer" && is_its).then_some(name)
+    };
+    Ok(with_retries(async || api.list_as("/api/v1/services", name).await).await?)
+}
+
+/// Each with its pod, or null.
+async fn vip_managers(
+    address: IpAddr,
+    api: Option<&Api>,
+) -> Result<Vec<(VipManager, Value)>, Problem> {
     let mut vip_managers = Vec::new();
     if systemd::unit("keepalived.service").await?.is_some_and(|unit| unit.active || unit.enabled) {
         let files = mentioning(Path::new("/etc/keepalived"), address);
-        vip_managers.extend(files.into_iter().map(VipManager::Keepalived));
+        vip_managers
+            .extend(files.into_iter().map(|file| (VipManager::Keepalived(file), Value::Null)));
     }
-    let is_kube_vip =
-        |file: &PathBuf| files::read(file).is_ok_and(|text| text.contains("kube-vip"));
+    let as_kube_vip = |file: PathBuf| {
+        let text = files::read(&file).ok().filter(|text| text.contains("kube-vip"))?;
+        Some((VipManager::KubeVipPod(file), yaml::parse(&text).unwrap_or_default()))
+    };
     let manifests = mentioning(Path::new(paths::MANIFESTS_DIR), address);
-    vip_managers.extend(manifests.into_iter().filter(is_kube_vip).map(VipManager::KubeVipPod));
+    vip_managers.extend(manifests.into_iter().filter_map(as_kube_vip));
     if let Some(api) = api {
         let as_rival = |set: &Value| {
             let containers = set["spec"]["template"]["spec"]["containers"].to_string();
             let text = |key| set["metadata"][key].as_str().map(String::from);
             let rival =
                 VipManager::KubeVipDaemonSet { namespace: text("namespace")?, name: text("name")? };
-            (containers.contains("kube-vip") && mentions(&containers, address)).then_some(rival)
+            (containers.contains("kube-vip") && mentions(&containers, address))
+                .then(|| (rival, set["spec"]["template"].clone()))
         };
         let sets = Kind::DaemonSet.collection_path(None);
         vip_managers.extend(with_retries(async || api.list_as(&sets, as_rival).await).await?);

@@ -94,7 +94,7 @@ impl Server {
             Request::Check { file, config } => json!(preflight::check(&file, &config).await?),
             Request::Trace(endpoint) => json!(reports::trace(&endpoint).await?),
             Request::Probe(endpoint) => json!(probe_port(&endpoint).await == Port::Open),
-            Request::Blockers(nodes) => json!(reports::blockers(&nodes).await?),
+            Request::Blockers(nodes) => json!(reports::blockers(&nodes, progress).await?),
             Request::DescribeCluster(objects) => {
                 json!(reports::cluster(paths::ADMIN_CONF.as_ref(), &objects).await?)
             }

@@ -3,10 +3,13 @@
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
+use serde_json::Value;
+
 use super::AgentFacts;
 use crate::agent::{STATUS_ADDRESS, Settings};
-use crate::base::words::list;
+use crate::base::words::{list, some_of};
 use crate::config::{Arg, ClusterConfig, FloatingAddress, FloatingMode};
+use crate::facts::StaticPod;
 use crate::kube::{Host, HostPort};
 use crate::network::{Link, link_for};
 use crate::{Code, Problem, problem};
@@ -15,6 +18,8 @@ use crate::{Code, Problem, problem};
 pub struct VipEnvironment {
     pub links: Vec<Link>,
     pub vip_managers: Vec<VipManager>,
+    /// The Services whose addresses a kube-vip among them also announces.
+    pub kube_vip_services: Vec<String>,
     /// Another host answers at the address, although the agents' Lease has no holder.
     pub is_answered_by_other_host: bool,
     pub hook_is_executable: bool,
@@ -57,6 +62,16 @@ impl VipEnvironment {
             link.addresses.iter().any(|own| own.net.addr() == address && !own.deprecated)
         })
     }
+}
+
+/// Whether this kube-vip pod has a feature on. Unset if its manifest does not say.
+pub fn kube_vip_has(pod: &Value, variable: &str, flag: &str) -> Option<bool> {
+    let pod = StaticPod::from_mirror(pod.clone());
+    let set =
+        pod.environment().into_iter().find(|(name, _)| name == variable).map(|(_, value)| value);
+    let given =
+        || pod.container_spec().flags.into_iter().find(|it| it.name == flag).map(|it| it.value);
+    set.or_else(given).map(|value| ["true", "t", "1"].contains(&value.to_lowercase().as_str()))
 }
 
 /// Whether a configuration file has the address as a word of its own, outside comments.
@@ -105,7 +120,7 @@ fn check_server(address: IpAddr, api: SocketAddr, server: &Server) -> Result<(),
             InvalidConfig,
             "{address} is the address that this host's API server advertises"
         )
-        .next("give --vip a free address, which no host has as its own"));
+        .next("choose a free address for the VIP, which no host has as its own"));
     }
     if let Some(bound) = server.bind_address.filter(|bound| !bound.is_unspecified()) {
         return Err(problem!(
@@ -147,7 +162,7 @@ fn check_interfaces(floating: &FloatingAddress, around: &VipEnvironment) -> Resu
             "{address} is this host's own address on {}",
             link.name
         )
-        .next("give --vip a free address, which no host has as its own"));
+        .next("choose a free address for the VIP, which no host has as its own"));
     }
     if floating.mode == FloatingMode::Routed
         || link_for(&around.links, *address, interface.as_deref()).is_some()
@@ -164,7 +179,7 @@ fn check_interfaces(floating: &FloatingAddress, around: &VipEnvironment) -> Resu
         Some(name) => format!("this host has no interface {name}"),
         None => format!("no interface of this host is on the subnet of {address}"),
     };
-    Err(Problem::new(Code::InvalidConfig, summary).details(has_subnet).next("name the interface with --vip-interface; for an address that a provider routes, pass --vip-mode routed"))
+    Err(Problem::new(Code::InvalidConfig, summary).details(has_subnet).next("set floatingAddress.interface, or for an address that a provider routes, the mode routed; init, restore and agent install also take --vip-interface and --vip-mode"))
 }
 
 fn check_rivals(
@@ -193,7 +208,16 @@ fn check_rivals(
         None => return Ok(()),
     };
     let install = format!("kubetide agent install --vip {address}");
+    let services =
+        (!around.kube_vip_services.is_empty()).then(|| some_of(&around.kube_vip_services));
+    let stop = match services {
+        Some(_) => "set kube-vip's cp_enable to false, and leave it running".into(),
+        None => stop,
+    };
     Err(Problem::new(Code::Conflict, summary)
+        .details(services.map(|names| {
+            format!("it also announces Services, which would go down with it: {names}")
+        }))
         .detail(
             "with two VIP managers, two hosts could hold it. To cut over with a gap of seconds:",
         )

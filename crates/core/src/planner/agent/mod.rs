@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-pub use check::{Server, VipEnvironment, VipManager, check, mentions};
+pub use check::{Server, VipEnvironment, VipManager, check, kube_vip_has, mentions};
 
 use crate::agent::lease::{self, Lease};
 use crate::agent::{BINARY_COPY, SETTINGS_DIR, Settings, Status};

@@ -66,7 +66,11 @@ fn check_unpinned(node: &Node, pods: &[Pod], has_member: bool) -> Result<(), Pro
     if pinned.is_empty() {
         return Ok(());
     }
-    let keep = if has_member { "; --keep-node removes only its etcd member" } else { "" };
+    let keep = if has_member {
+        format!("; to remove only its etcd member: kubetide remove {} --keep-node", node.name)
+    } else {
+        String::new()
+    };
     Err(problem!(
         DataAtRisk,
         "{name} does not answer, but may still be running {}",
@@ -82,11 +86,11 @@ pub fn check_pods(
     node: &Node,
     pods: &[Pod],
     budgets: &[Budget],
-) -> Result<(), Refusal> {
+) -> Result<Vec<String>, Refusal> {
     match (node.is_silent, overrides.powered_off) {
-        (true, true) => Ok(()),
-        (true, false) => Ok(check_unpinned(node, pods, false)?),
-        (false, _) => Ok(drain::predict(overrides, pods, budgets).map(drop)?),
+        (true, true) => Ok(Vec::new()),
+        (true, false) => Ok(check_unpinned(node, pods, false).map(|()| Vec::new())?),
+        (false, _) => Ok(drain::predict(overrides, pods, budgets)?),
     }
 }
 

@@ -88,7 +88,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let all = || renew::of_cluster(cluster).into_iter().chain(kubelets).collect();
     let renewal = &Renewal {
         wanted: chosen.map_or_else(all, |which| vec![which]),
-        policy: cluster.map_or(renew::DEFAULT_POLICY, KeyPolicy::of),
+        policy: cluster.map(KeyPolicy::of),
         token,
         restart: args.restart,
         accepts_expired_ca: binary_name::is_kubeadm(),
@@ -100,7 +100,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         && renewal.targets().next().is_some()
     {
         progress.warn(&format!(
-            "the cluster's configuration cannot be read, so keys are RSA-2048 and certificates last a year, unless you pass --config: {}",
+            "the cluster's configuration cannot be read, so each certificate keeps its key type and lifetime: {}",
             problem.summary
         ));
     }

@@ -11,7 +11,7 @@ use jiff::Timestamp;
 pub use restart::CertificateUsers;
 use serde::Serialize;
 
-use crate::config::{ClusterConfig, KeyAlgorithm, Timeouts};
+use crate::config::{ClusterConfig, Timeouts};
 use crate::facts::Certificate;
 use crate::kube::Component;
 use crate::kube::token::BootstrapToken;
@@ -21,9 +21,7 @@ use crate::step::{KeyPolicy, RenewalStep, Step};
 use crate::{Fact, Problem, Refusal, problem};
 
 const PHASE: &str = "renew";
-/// For when the cluster's configuration cannot be read.
-pub const DEFAULT_POLICY: KeyPolicy =
-    KeyPolicy { algorithm: KeyAlgorithm::Rsa2048, validity: Duration::from_hours(365 * 24) };
+
 /// What a host without the CA's key does about its kubelet's credential.
 const BY_TOKEN: &str = "on a control plane: kubetide token create; \
     then here: kubetide certs renew kubelet.conf --token TOKEN --restart";
@@ -31,7 +29,8 @@ const BY_TOKEN: &str = "on a control plane: kubetide token create; \
 #[derive(Clone, Debug)]
 pub struct Renewal {
     pub wanted: Vec<Renewable>,
-    pub policy: KeyPolicy,
+    /// The cluster's. Without it, each certificate keeps its own key type and lifetime.
+    pub policy: Option<KeyPolicy>,
     /// With it, the cluster signs the kubelet's credential.
     pub token: Option<BootstrapToken>,
     pub restart: bool,
@@ -94,12 +93,16 @@ impl Renewal {
         self.token.as_ref().filter(|_| which == Renewable::KUBELET)
     }
 
-    fn step(&self, which: Renewable) -> Step {
+    fn policy_for(&self, old: &Certificate) -> KeyPolicy {
+        self.policy.unwrap_or_else(|| KeyPolicy::like(old))
+    }
+
+    fn step(&self, which: Renewable) -> Option<Step> {
         let limit = self.timeouts.kubernetes_api_call;
-        match self.token_for(which).cloned() {
+        Some(match self.token_for(which).cloned() {
             Some(token) => RenewalStep::Request { token, limit }.into(),
-            None => self.before.sign(which, self.policy),
-        }
+            None => self.before.sign(which, self.policy_for(self.before.certificate(which)?)),
+        })
     }
 }
 
@@ -111,7 +114,7 @@ pub fn plan(renewal: &Renewal, facts: &RenewFacts) -> Result<Plan, Refusal> {
         old.map(|it| &it.pin) == new.map(|it| &it.pin)
     };
     let due = renewal.targets().filter(is_due);
-    plan.then(&After::START, due.map(|it| Task::new(PHASE, renewal.step(it))));
+    plan.then(&After::START, due.filter_map(|it| Some(Task::new(PHASE, renewal.step(it)?))));
     // With new certificates, etcd and the API may answer where they did not.
     plan.replan();
     if renewal.restart && (renewal.renews_kubelets() || !renewal.users().is_empty()) {
@@ -146,7 +149,12 @@ fn check(renewal: &Renewal, now: Timestamp) -> Result<Vec<String>, Refusal> {
                         warnings.push(problem.to_string())
                     }
                     Some(problem) => problems.push(problem),
-                    None if ends_within(ca, renewal.policy.validity, now) => {
+                    None if ends_within(
+                        ca,
+                        renewal.policy_for(&leaf.certificate).validity,
+                        now,
+                    ) =>
+                    {
                         warnings.push(format!(
                             "{ca_path} expires at {}, and what it signs stops working then",
                             ca.not_after

@@ -10,14 +10,14 @@ use crate::config::{Arg, HostMount};
 use crate::facts::{command_line, flags};
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Container {
+pub struct ContainerSpec {
     pub name: String,
     pub flags: Vec<Arg>,
     /// Only those of the host's directories and files.
     pub mounts: Vec<HostMount>,
 }
 
-impl Container {
+impl ContainerSpec {
     /// Empty if the text is not a pod.
     pub fn all(manifest: &str) -> Vec<Self> {
         let pod = documents(manifest).next().unwrap_or_default();
@@ -26,7 +26,7 @@ impl Container {
         containers.map(|container| Self::read(container, &spec["volumes"])).collect()
     }
 
-    fn read(container: &Value, volumes: &Value) -> Self {
+    pub(super) fn read(container: &Value, volumes: &Value) -> Self {
         let flag = |(name, value): (&str, Option<&str>)| Arg::new(name, value.unwrap_or("true"));
         let mount = |mount: &Value| {
             let source = &items(volumes).find(|it| it["name"] == mount["name"])?["hostPath"];
@@ -59,7 +59,7 @@ impl Container {
 }
 
 /// Without `.`, `..` or a slash at its end.
-pub(super) fn clean(path: &Path) -> PathBuf {
+pub(crate) fn clean(path: &Path) -> PathBuf {
     let mut cleaned = PathBuf::new();
     for part in path.components() {
         if part == Component::ParentDir {
@@ -72,7 +72,7 @@ pub(super) fn clean(path: &Path) -> PathBuf {
 }
 
 /// Empty for text that is neither YAML nor JSON.
-pub(super) fn documents(text: &str) -> impl Iterator<Item = Value> + use<> {
+pub(crate) fn documents(text: &str) -> impl Iterator<Item = Value> + use<> {
     let stream = yaml::parse_stream("", text.as_bytes());
     stream.into_iter().flat_map(|stream| stream.documents).map(|document| document.value)
 }
