@@ -354,3 +354,33 @@ fn a_damaged_key_or_a_full_disk_is_found_and_blocks_a_restart_that_would_not_fix
     host.free_bytes.insert("/etc/kubernetes/manifests".into(), 4096);
     assert_eq!(obstacles(&host, &[&renew, &place]), [Code::DiskFull]);
 }
+
+#[test]
+fn a_node_that_the_api_does_not_serve_is_found_on_that_node() {
+    for (access, expected) in [
+        (KubeletAccess::Rejected("401".into()), Code::CredentialRejected),
+        (KubeletAccess::NoNode, Code::NodeMissing),
+        (KubeletAccess::Unreachable("no route".into()), Code::ApiDown),
+    ] {
+        let host = HostView {
+            name: "w1".parse().ok(),
+            kubelet_access: Some(access),
+            ..HostView::default()
+        };
+        assert_eq!(doctor::examine(&Fact::Absent, &Fact::Known(host))[0].id, expected);
+    }
+}
+
+#[test]
+fn etcd_that_is_half_way_to_another_minor_release_is_found() {
+    let with = |versions: [&str; 3]| {
+        let mut view = cluster("VVV", 3);
+        let stats =
+            versions.map(|it| MemberStats { version: it.parse().ok(), ..MemberStats::default() });
+        etcd(&mut view).stats = (1..).map(MemberId).zip(stats).collect();
+        advice(view, "cp1")
+    };
+    assert_eq!(with(["3.5.21", "3.5.26", "3.5.26"]), [""; 0]);
+    let expected = "etcd-version-skew: on cp1, cp2, one at a time: kubetide upgrade node";
+    assert_eq!(with(["3.5.26", "3.5.26", "3.6.5"]), [expected]);
+}

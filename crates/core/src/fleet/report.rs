@@ -118,6 +118,9 @@ pub struct NodeReport {
     pub labels: BTreeMap<String, String>,
     pub ready: bool,
     pub is_silent: bool,
+    /// Its kubelet runs no pod, or its API server or etcd member is not healthy.
+    pub is_down: bool,
+    pub taints: Vec<Taint>,
     /// It has yet to switch to the cluster's endpoint.
     pub is_switching: bool,
     /// Of its kubelet.

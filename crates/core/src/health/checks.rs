@@ -25,7 +25,7 @@ const MIN_MEMORY_MIB: u64 = 1700;
 
 pub fn runtime(runtime: &Fact<Runtime>) -> Option<Problem> {
     let problem = Problem::new(Code::RuntimeDown, runtime.why_unknown()?);
-    Some(problem.next("start it (systemctl start containerd), or name it with --cri-socket"))
+    Some(problem.next("start it: systemctl start containerd (or crio)"))
 }
 
 pub fn cgroup_driver(runtime: &Fact<Runtime>, kubelet: &KubeletSettings) -> Option<Problem> {
@@ -184,7 +184,7 @@ pub fn clock(ahead: SignedDuration) -> Option<Problem> {
 pub fn proxy(
     variables: &[(String, String)],
     servers: &[Host],
-    networking: &Networking,
+    networking: Option<&Networking>,
 ) -> Option<Problem> {
     let value = |name: &str| {
         let named =
@@ -210,7 +210,9 @@ pub fn proxy(
         .iter()
         .filter(|server| !server.is_loopback() && !is_exempt(server))
         .map(Host::to_string);
-    let nets = subnets(networking)
+    let nets = networking
+        .into_iter()
+        .flat_map(subnets)
         .filter(|(_, subnet)| !covers(subnet))
         .map(|(_, subnet)| subnet.to_string());
     let captured: BTreeSet<_> = servers.chain(nets).collect();
@@ -220,7 +222,7 @@ pub fn proxy(
             "{variable} would send cluster traffic for {} to the proxy",
             list(&captured)
         )
-        .next("add those to NO_PROXY")
+        .next("add those to NO_PROXY, or unset the proxy variables")
     })
 }
 
@@ -264,7 +266,8 @@ mod tests {
         let captured = |exempt: &str| {
             let variables = [("https_proxy", "http://user:secret@proxy"), ("NO_PROXY", exempt)]
                 .map(|(k, v)| (k.into(), v.into()));
-            proxy(&variables, &servers, &networking("10.244.0.0/16")).map(|problem| problem.summary)
+            proxy(&variables, &servers, Some(&networking("10.244.0.0/16")))
+                .map(|problem| problem.summary)
         };
         assert_eq!(
             captured("10.96.0.0/16,ample.com").unwrap(),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Finding, HostView, Remedy, unchecked};
+use super::{Finding, HostView, KubeletAccess, Remedy, unchecked};
 use crate::base::words::{list, some_of};
 use crate::facts::{Certificate, StaticPod, is_shared_key};
 use crate::health::checks;
@@ -22,6 +22,8 @@ pub(crate) fn renew_on(host: &str) -> String {
 pub(crate) fn examine(host: &HostView) -> Vec<Finding> {
     let mut problems = basics(host);
     problems.extend(unfinished(host));
+    problems.extend(host.damaged_state.clone());
+    problems.extend(kubelet_access(host));
     if host.name.is_none() {
         return problems.into_iter().map(Finding::from).chain(leftovers(host)).collect();
     }
@@ -107,6 +109,22 @@ fn components(host: &HostView) -> Vec<Problem> {
     problems
 }
 
+fn kubelet_access(host: &HostView) -> Option<Problem> {
+    const REJOIN: &str = "kubetide reset, and join again";
+    Some(match host.kubelet_access.as_ref().filter(|_| host.unfinished.is_none())? {
+        KubeletAccess::Rejected(why) => problem!(CredentialRejected, "this host's kubelet and the API server do not accept each other")
+            .detail(why)
+            .next(format!("check its certificate, and the API server's --authorization-mode; if the cluster was rebuilt: {REJOIN}")),
+        KubeletAccess::NoNode => problem!(NodeMissing, "the cluster has no Node for this host")
+            .next(format!("if it was removed: {REJOIN}; otherwise: systemctl restart kubelet")),
+        // On a control plane, the findings about the API servers say more.
+        KubeletAccess::Unreachable(_) if host.api.is_some() => return None,
+        KubeletAccess::Unreachable(why) => problem!(ApiDown, "this host's kubelet cannot reach the API")
+            .detail(why)
+            .next("check that the cluster's endpoint is up, and that this host has a route to it"),
+    })
+}
+
 fn ports(host: &HostView) -> Vec<Problem> {
     let mut own = vec![(KUBELET_PORT, "kubelet")];
     own.extend(host.api.map(|(address, _)| (address.port(), Component::ApiServer.name())));
@@ -139,7 +157,7 @@ fn fit(host: &HostView) -> Vec<Problem> {
         problems.extend(checks::subnets_beside_host(networking, &host.network.uplink_subnets()));
         if let Some(((api, _), pod)) = host.api.zip(host.manifests.manifest(Component::ApiServer)) {
             let servers = [Host::Ip(api.ip()), cluster.endpoint(api).host];
-            problems.extend(checks::proxy(&pod.environment(), &servers, networking));
+            problems.extend(checks::proxy(&pod.environment(), &servers, Some(networking)));
         }
     } else if let Some(why) = host.cluster.why_unknown() {
         problems.push(unchecked("this host's clock, subnets and proxy", why));

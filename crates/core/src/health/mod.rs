@@ -14,4 +14,4 @@ pub(crate) use finding::unchecked;
 pub use finding::{Finding, Remedy};
 pub use restart::Restarts;
 pub use slow::deserves_longer_timeout;
-pub use view::{ApiView, ClusterView, EtcdView, HostView, MemberStats, ServerView};
+pub use view::{ApiView, ClusterView, EtcdView, HostView, KubeletAccess, MemberStats, ServerView};

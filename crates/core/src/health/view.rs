@@ -64,6 +64,7 @@ pub struct EtcdView {
 pub struct MemberStats {
     pub database_bytes: u64,
     pub alarms: Vec<String>,
+    pub version: Option<KubernetesVersion>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -83,6 +84,16 @@ impl ClusterView {
     pub fn ready_apis(&self) -> BTreeSet<IpAddr> {
         let ready = self.servers.iter().filter(|(_, server)| server.trouble.is_none());
         ready.map(|(address, _)| address.ip()).collect()
+    }
+
+    /// Whether any part of it is known not to work.
+    pub fn is_down(&self, node: &Node) -> bool {
+        let mut members = self.etcd.known().into_iter().flat_map(|etcd| etcd.status.voters());
+        let mut own =
+            self.servers.iter().filter(|(address, _)| node.addresses.contains(&address.ip()));
+        node.runs == Runs::None
+            || own.any(|(_, server)| server.trouble.is_some())
+            || members.any(|it| it.member.name == node.name.as_str() && !it.is_healthy_voter())
     }
 
     /// Why the control planes are not all healthy, ignoring `except`.
@@ -150,6 +161,7 @@ pub struct HostView {
     /// Why its agent, if it has one, could not take the address over.
     pub agent_trouble: Option<String>,
     pub clock_ahead: Option<SignedDuration>,
+    pub kubelet_access: Option<KubeletAccess>,
     /// What a reset would do to a host that is in no cluster.
     pub reset: Fact<Plan>,
 }
@@ -163,4 +175,12 @@ impl EtcdView {
             .find(|it| !it.is_empty())
             .unwrap_or_default()
     }
+}
+
+/// What goes wrong when the kubelet's credential asks for its own Node.
+#[derive(Clone, Debug)]
+pub enum KubeletAccess {
+    Rejected(String),
+    NoNode,
+    Unreachable(String),
 }

@@ -20,7 +20,7 @@ use crate::etcd::LocalMember;
 use crate::facts::{ContainerId, Node, Unit};
 use crate::kube::{ApiAccess, Component, CriSocket, NodeName, paths};
 use crate::state::SavedFile;
-use crate::step::{NodeStep, Step};
+use crate::step::{ApiClient, NodeStep, Step};
 
 /// This host as a node. Any part of it may be down.
 #[derive(Clone, Debug)]
@@ -40,6 +40,8 @@ pub struct NodeFacts {
     pub pods: Fact<BTreeMap<Component, RunningPod>>,
     /// Whether each component passes its probe, where there is a way to ask.
     pub healthy: BTreeMap<Component, bool>,
+    /// Those that its API server accepts now, and so must accept after a change.
+    pub working_clients: Vec<ApiClient>,
     /// Unset on a worker, and where etcd is external.
     pub etcd: Option<LocalMember>,
     /// Its Node.
@@ -73,6 +75,7 @@ impl NodeFacts {
             files: BTreeMap::new(),
             pods: Fact::Absent,
             healthy: BTreeMap::new(),
+            working_clients: Vec::new(),
             etcd: None,
             object: Fact::Absent,
             has_agent: false,

@@ -286,7 +286,20 @@ impl<'a> Restart<'a> {
             Some(url) => Some(HealthWait { program, url, limit }.into()),
             None => (target.component == Component::ApiServer).then(|| self.await_api()),
         };
-        wait.into_iter().chain(target.after.clone()).filter(|_| self.verifies).collect()
+        let steps = wait.into_iter().chain(target.after.clone()).chain(self.await_clients(target));
+        steps.filter(|_| self.verifies).collect()
+    }
+
+    fn await_clients(&self, target: &Target) -> Option<Step> {
+        let NodeFacts { api, name, working_clients, .. } = self.node;
+        let is_changed =
+            (target.component, target.action) == (Component::ApiServer, Action::Replace);
+        let api =
+            api.filter(|_| is_changed && self.phase != ROLLBACK && !working_clients.is_empty())?;
+        Some(
+            RolloutStep::AwaitClients { api, node: name.clone(), clients: working_clients.clone() }
+                .into(),
+        )
     }
 }
 

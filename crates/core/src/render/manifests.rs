@@ -55,7 +55,7 @@ impl Component {
 
 /// The URL that answers 200 once the component has started.
 pub fn health_url(node: &ControlPlaneNode, component: Component) -> String {
-    url_of(node, component, component.probe_target(node))
+    url_of(node, component.probe_target(node), component.started_path())
 }
 
 /// The same for one of `CONTROLLERS`, going by its manifest.
@@ -64,15 +64,18 @@ pub fn controller_health_url(
     component: Component,
     pod: &StaticPod,
 ) -> String {
-    url_of(node, component, component.listener(|name| pod.flag(name)))
+    // A scheduler is ready only once it has read from the API, unless a file tells it to wait until it leads.
+    let reads_api = component == Component::Scheduler && pod.flag("config").is_none();
+    let path = if reads_api { "/readyz" } else { component.started_path() };
+    url_of(node, component.listener(|name| pod.flag(name)), path)
 }
 
-fn url_of(node: &ControlPlaneNode, component: Component, target: ProbeTarget) -> String {
+fn url_of(node: &ControlPlaneNode, target: ProbeTarget, path: &str) -> String {
     let ProbeTarget { https, host, port } = target;
     let host = host.unwrap_or_else(|| loopback(node).to_string());
     let host = if host.contains(':') { format!("[{host}]") } else { host };
     let scheme = if https { "https" } else { "http" };
-    format!("{scheme}://{host}:{port}{}", component.started_path())
+    format!("{scheme}://{host}:{port}{path}")
 }
 
 /// For `Component::Etcd`, this is the first member of a new cluster.

@@ -27,7 +27,7 @@ pub use pods::{PodStep, Retry};
 pub use recovery::*;
 pub use remote::*;
 pub use renewal::*;
-pub use rollout::{NodeGate, RolloutStep};
+pub use rollout::{ApiClient, NodeGate, RolloutStep};
 
 use crate::etcd::EtcdAccess;
 use crate::kube::{ApiAccess, Component, NodeName};

@@ -1,8 +1,11 @@
 //! Steps that change the configuration of a node while it runs.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::{Summary, changes, waits};
+use crate::base::words::list;
+use crate::codec::text::keywords;
 use crate::etcd::Permit;
 use crate::kube::{ApiAccess, Component, CriSocket, NodeName};
 use crate::state::{Rollout, SavedFile};
@@ -48,6 +51,13 @@ pub enum RolloutStep {
         socket: CriSocket,
         limit: Duration,
     },
+    /// Until this host's API server lets these clients renew their Leases. A probe or an admin
+    /// would not notice that it rejects them.
+    AwaitClients {
+        api: SocketAddr,
+        node: NodeName,
+        clients: Vec<ApiClient>,
+    },
     /// Also waits until it has stayed healthy for some seconds.
     RestartKubelet {
         health_url: Option<String>,
@@ -55,6 +65,11 @@ pub enum RolloutStep {
         limit: Duration,
     },
 }
+
+keywords!(
+    /// What on a control plane cannot work without the API.
+    ApiClient { Kubelet = "the kubelet", ControllerManager = "kube-controller-manager", Scheduler = "kube-scheduler" }
+);
 
 /// The kubelet must be in touch with the cluster again.
 #[derive(Clone, Debug, PartialEq)]
@@ -94,6 +109,10 @@ impl RolloutStep {
             Self::AwaitStaticPods { .. } => {
                 waits("await-static-pods", "wait until the static pods run")
             }
+            Self::AwaitClients { clients, .. } => waits(
+                "await-clients",
+                format!("check that the API server accepts {}", list(clients)),
+            ),
             Self::RestartKubelet { .. } => changes("restart-kubelet", "restart the kubelet"),
         }
     }

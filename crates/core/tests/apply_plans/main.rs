@@ -180,3 +180,13 @@ fn a_cluster_that_may_only_be_stalled_gets_no_second_beside_it() {
     site.create = true;
     assert_eq!(site.apply("cp4", VIP, ""), Site::blank().apply("cp4", VIP, ""));
 }
+
+#[test]
+fn a_node_that_is_down_gets_a_change_first_and_waits_for_no_other() {
+    let (mut site, all) = (Site::running("cp1 cp2 cp3"), "cp1 cp2 cp3");
+    let healthy = site.apply(all, "", FLAG);
+    site.node("cp2").is_down = true;
+    site.node("cp3").is_down = true;
+    assert_snapshot!(site.apply(all, "", FLAG));
+    assert!(healthy.lines().next().unwrap().contains("wait"), "{healthy}");
+}

@@ -13,7 +13,7 @@ use kubetide_core::node::NodeFacts;
 use kubetide_core::planner::apply::reconfigure::{self, ReconfigureFacts};
 use kubetide_core::render::{ControlPlaneNode, HostProfile, manifests};
 use kubetide_core::state::SavedFile;
-use kubetide_core::step::{Change, PkiStep, RolloutStep, Step};
+use kubetide_core::step::{ApiClient, Change, PkiStep, RolloutStep, Step};
 use kubetide_core::{Fact, Secret};
 use serde_json::json;
 
@@ -98,4 +98,13 @@ fn edits_by_hand_stay_and_a_failure_puts_every_file_back() {
     assert_snapshot!(
         [Ok(forward), Ok(back), reconfigure::plan(&change, &keyless)].map(show).join("\n")
     );
+}
+
+#[test]
+fn a_new_api_server_must_accept_the_clients_that_the_old_one_did() {
+    let (change, mut facts) = story();
+    let check = "check that the API server accepts the kubelet, kube-scheduler\n";
+    assert!(!show(reconfigure::plan(&change, &facts)).contains("accepts"));
+    facts.node.working_clients = vec![ApiClient::Kubelet, ApiClient::Scheduler];
+    assert!(show(reconfigure::plan(&change, &facts)).contains(check));
 }

@@ -131,6 +131,8 @@ impl Site {
                 ready: true,
                 is_silent: false,
                 is_switching: false,
+                is_down: false,
+                taints: Vec::new(),
                 version: file.version.clone(),
                 upgrading_to: None,
             });

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use kubetide_core::etcd::split_brain::RecoveryRecord;
 use kubetide_core::etcd::{ClusterId, EtcdUrl, Identity, Member, MemberId};
+use kubetide_core::kube::KubernetesVersion;
 
 use super::direct::Direct;
 use super::etcdctl::Etcdctl;
@@ -32,6 +33,7 @@ impl Client {
 pub struct EndpointStatus {
     pub identity: Identity,
     pub leader: Option<MemberId>,
+    pub version: Option<KubernetesVersion>,
     pub database_bytes: u64,
     /// How far its log is known to be committed.
     pub committed_index: u64,

@@ -71,6 +71,7 @@ impl Direct {
                 cluster: ClusterId(header.cluster_id),
             },
             leader: Some(MemberId(reply.leader)).filter(|leader| leader.0 != 0),
+            version: reply.version.parse().ok(),
             database_bytes: reply.database_bytes,
             committed_index: reply.committed_index,
             errors: reply.errors,

@@ -33,6 +33,7 @@ impl Etcdctl {
                     cluster: ClusterId(id("cluster_id")?),
                 },
                 leader: status["leader"].as_u64().map(MemberId),
+                version: status["version"].as_str().and_then(|text| text.parse().ok()),
                 database_bytes: status["dbSize"].as_u64().unwrap_or(0),
                 committed_index: status["raftIndex"].as_u64().unwrap_or(0),
                 errors: serde_json::from_value(status["errors"].clone()).unwrap_or_default(),

@@ -75,7 +75,11 @@ impl Etcd {
             let mut reply =
                 timeout(self.allowing_for_route(call_timeout), client.status()).await.ok()?.ok()?;
             reply.errors.retain(|error| error.contains("alarm:"));
-            let stats = MemberStats { database_bytes: reply.database_bytes, alarms: reply.errors };
+            let stats = MemberStats {
+                database_bytes: reply.database_bytes,
+                alarms: reply.errors,
+                version: reply.version,
+            };
             Some((probed.member.id, stats))
         };
         let answering =

@@ -18,12 +18,14 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::host::{read_pod_log, with_log};
 use super::{Executor, permit};
 use crate::observe::static_pods::{RunningComponent, running};
-use crate::observe::{nodes, this_node};
+use crate::observe::{api_clients, nodes, this_node};
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
 
 /// A kubelet answers its health check before it has tried all of its settings.
 const STEADY: Duration = Duration::from_secs(4);
+/// The server is ready by then, so only a slow host needs more than one try.
+const CLIENTS_LIMIT: Duration = Duration::from_secs(20);
 const POD_ENDING: Duration = Duration::from_secs(5);
 /// The kubelet forgets a pod once it has stopped its sandbox, seen that at its next relist of the
 /// runtime, which runs once a second, and unmounted its volumes.
@@ -81,6 +83,22 @@ pub async fn perform(
                 because("the kubelet has not started its new pod")
             });
             started.await.map_err(|problem| problem.next(read_pod_log(component.name())))
+        }
+        RolloutStep::AwaitClients { api, node, clients } => {
+            let are_served = async || {
+                for client in clients {
+                    if let Err(error) = api_clients::check(*client, *api, node).await {
+                        return because(format!("{client} cannot work: {error}"));
+                    }
+                }
+                Ok(())
+            };
+            let served = wait::until(activity, CLIENTS_LIMIT, are_served).await;
+            served.map_err(|problem| {
+                problem.next(
+                    "check the API server's authentication, authorization and admission arguments",
+                )
+            })
         }
         RolloutStep::RestartKubelet { health_url, node, limit } => {
             systemd::restart(systemd::KUBELET).await?;

@@ -8,8 +8,8 @@ use jiff::{SignedDuration, Timestamp};
 use kubetide_core::codec::yaml;
 use kubetide_core::config::{ClusterConfig, ResetConfig};
 use kubetide_core::facts::{Certificate, Files, KubeletSettings, flag_value};
-use kubetide_core::health::HostView;
 use kubetide_core::health::vitals::Vitals;
+use kubetide_core::health::{HostView, KubeletAccess};
 use kubetide_core::kube::paths::{self, DEFAULT_CNI_CONFIG_DIR};
 use kubetide_core::kube::{ApiAccess, CriSocket, HostPort};
 use kubetide_core::plan::Plan;
@@ -74,6 +74,7 @@ async fn read_view(kubeconfig: Option<&Path>, asks_cluster: bool) -> Result<Host
         },
         stored,
         unfinished: super::unfinished::records().await?.unfinished(),
+        damaged_state: kubetide_drivers::state::damaged(),
         ..HostView::default()
     };
     let local = async {
@@ -93,12 +94,13 @@ async fn read_view(kubeconfig: Option<&Path>, asks_cluster: bool) -> Result<Host
         }
         Ok::<_, Problem>(())
     };
-    let remote = async { tokio::join!(own_api(), endpoint(kubeconfig), cluster()) };
+    let remote =
+        async { tokio::join!(own_api(), endpoint(kubeconfig), cluster(), kubelet_access()) };
     let remote = futures::future::OptionFuture::from((is_member && asks_cluster).then_some(remote));
     let (local, remote) = tokio::join!(local, remote);
     local?;
-    if let Some((api, endpoint, (cluster, clock_ahead))) = remote {
-        view = HostView { api, endpoint, cluster, clock_ahead, ..view };
+    if let Some((api, endpoint, (cluster, clock_ahead), kubelet_access)) = remote {
+        view = HostView { api, endpoint, cluster, clock_ahead, kubelet_access, ..view };
     } else {
         view.api = admin::local_api().map(|address| (address, false));
     }
@@ -200,6 +202,18 @@ async fn cluster() -> (Fact<ClusterConfig>, Option<SignedDuration>) {
     let access = ApiAccess::file(path);
     let (config, clock) = tokio::join!(nodes::probe_config(&access), clock);
     (fact(config), clock)
+}
+
+/// A kubeconfig that cannot be used is a finding of its own.
+async fn kubelet_access() -> Option<KubeletAccess> {
+    let api = super::probing_api(&ApiAccess::file(paths::KUBELET_CONF)).await.ok()?;
+    match nodes::get(&api, &this_host::kubelets_name()?).await {
+        Ok(node) => node.is_none().then_some(KubeletAccess::NoNode),
+        Err(error) if error.is(401) || error.is(403) || error.is_untrusted() => {
+            Some(KubeletAccess::Rejected(error.to_string()))
+        }
+        Err(error) => Some(KubeletAccess::Unreachable(error.to_string())),
+    }
 }
 
 async fn reset_plan() -> Result<Plan, Problem> {

@@ -2,6 +2,7 @@
 
 pub mod admin;
 pub mod agent;
+pub mod api_clients;
 pub mod backup;
 pub mod certs;
 pub mod cluster_view;

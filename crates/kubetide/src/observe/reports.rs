@@ -113,7 +113,7 @@ pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterR
     if let Some(reason) = view.etcd.why_unknown().filter(|_| view.api.is_known()) {
         return Err(problem!(EtcdUnreachable, "cannot ask etcd: {reason}"));
     }
-    let Fact::Known(known) = view.api else {
+    let Fact::Known(known) = &view.api else {
         let why = view.api.why_unknown().unwrap_or("the API does not answer");
         return Err(Problem::new(Code::ApiDown, why));
     };
@@ -142,7 +142,7 @@ pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterR
         },
         proxy: nodes::document(&proxy, "config.conf"),
         agent: agent::config(&api).await?,
-        nodes: known.nodes.into_iter().map(node).collect(),
+        nodes: known.nodes.iter().map(|it| node(it.clone(), view.is_down(it))).collect(),
         members: members
             .map(|it| MemberReport {
                 member: it.member.clone(),
@@ -154,8 +154,9 @@ pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterR
     })
 }
 
-fn node(node: Node) -> NodeReport {
+fn node(node: Node, is_down: bool) -> NodeReport {
     NodeReport {
+        is_down,
         role: if node.is_control_plane() { Role::ControlPlane } else { Role::Worker },
         is_switching: node.annotations.contains_key(PENDING_ANNOTATION),
         upgrading_to: node.annotations.get(UPGRADING_ANNOTATION).and_then(|to| to.parse().ok()),
@@ -163,6 +164,7 @@ fn node(node: Node) -> NodeReport {
         name: node.name,
         addresses: node.addresses,
         labels: node.labels,
+        taints: node.taints,
         ready: node.ready,
         is_silent: node.is_silent,
     }

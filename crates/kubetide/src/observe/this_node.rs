@@ -63,12 +63,13 @@ pub async fn observe(
     // It takes a few seconds if etcd has just started, and the rest should be seen after that.
     let member = member(&node, layout.stacked_etcd(), lease).await?;
     let object = async { nodes::get(&probing_api(&node.access).await?, &node.name).await };
-    let (kubelet, pods, healthy, object, agents) = tokio::join!(
+    let (kubelet, pods, healthy, object, agents, working_clients) = tokio::join!(
         super::kubelet_unit(),
         pods(&node.socket),
         probe(&node),
         object,
-        agents(&node)
+        agents(&node),
+        super::api_clients::working(node.api, &node.name)
     );
     let fails_probe = healthy.get(&Component::Etcd) == Some(&false);
     let (agents, ready_apis) = agents.unzip();
@@ -79,6 +80,7 @@ pub async fn observe(
         ready_apis: ready_apis.unwrap_or_default(),
         kubelet,
         healthy,
+        working_clients,
         agents,
         ..node
     })

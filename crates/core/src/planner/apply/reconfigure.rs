@@ -73,6 +73,10 @@ pub fn plan(change: &Change, facts: &ReconfigureFacts) -> Result<Plan, Refusal> 
     }
     restart.add(&mut plan, [note(applied, before.collect())]);
     restart.add(&mut plan, certificates.into_values().flatten());
+    // A kubelet that is down restarts no pod, and its new configuration may be the fix.
+    if let Some(file) = kubelet.as_ref().filter(|_| object.is_silent && !manifests.is_empty()) {
+        restart.add(&mut plan, restart_kubelet(node, file, None));
+    }
     let target = |(component, manifest): (&Component, _)| {
         let after =
             Vec::from_iter((*component == Component::ApiServer).then(|| restart.await_api()));

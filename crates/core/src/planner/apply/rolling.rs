@@ -12,13 +12,18 @@ use crate::{Problem, problem};
 
 #[derive(Clone, Copy)]
 pub(super) enum Pace {
-    /// One at a time, each once all the others are healthy.
+    /// One at a time, each once all the others are healthy. One that is down does not wait: the
+    /// change may be its fix, and theirs.
     ControlPlanes { has_peers: bool },
     /// So many at a time.
     Batches(usize),
 }
 
 impl PlanBuilder<'_> {
+    pub(super) fn is_down(&self, name: &NodeName) -> bool {
+        self.cluster.node(name).is_some_and(|node| node.is_down)
+    }
+
     /// `change` adds one batch's steps. A batch that fails stops those after it.
     pub(super) fn roll_through<H>(
         &mut self,
@@ -34,6 +39,7 @@ impl PlanBuilder<'_> {
         };
         hosts.chunks(size).fold(after.clone(), |done, batch| {
             let gate = ClusterOrder::AwaitOthers { except: name(&batch[0]).clone() };
+            let is_gated = is_gated && !self.is_down(name(&batch[0]));
             let cleared = self.plan.then(&done, is_gated.then(|| in_cluster(gate)));
             change(self, &cleared, batch)
         })

@@ -122,7 +122,9 @@ impl PlanBuilder<'_> {
         let leaving =
             living().filter(|_| self.apply.prune).filter_map(|it| it.host(facts).known().copied());
         members.extend(leaving.filter(|(_, report)| report.stage == Stage::Member));
-        members.sort_by_key(|(_, report)| !report.is_control_plane);
+        members.sort_by_key(|(target, report)| {
+            (!report.is_control_plane, !self.is_down(&target.name))
+        });
         if desired.new_endpoint.is_some() && !self.apply.prune && living().next().is_some() {
             self.plan
                 .warnings

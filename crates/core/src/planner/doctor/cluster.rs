@@ -21,6 +21,7 @@ pub(super) fn examine(view: &ClusterView, own: Option<&HostView>) -> Vec<Finding
         Fact::Known(etcd) => {
             findings.extend(members(etcd, view, own));
             problems.extend(storage(etcd));
+            problems.extend(versions(etcd));
         }
         Fact::Absent => problems.push(unchecked("etcd", "it is external")),
         Fact::Unknown(why) => problems.push(unchecked("etcd", why)),
@@ -241,6 +242,20 @@ fn storage(etcd: &EtcdView) -> Vec<Problem> {
         problems.push(problem.details(evidence).next(MAKE_ROOM));
     }
     problems
+}
+
+fn versions(etcd: &EtcdView) -> Option<Problem> {
+    let version =
+        |it: &Probed| Some((it.member.label(), etcd.stats.get(&it.member.id)?.version.clone()?));
+    let versions = Vec::from_iter(etcd.status.members.iter().filter_map(version));
+    let minor = |version: &KubernetesVersion| (version.major(), version.minor());
+    let newest = versions.iter().map(|(_, version)| minor(version)).max()?;
+    let behind = list(versions.iter().filter(|(_, it)| minor(it) < newest).map(|(name, _)| name));
+    (!behind.is_empty()).then(|| {
+        problem!(EtcdVersionSkew, "etcd is only half upgraded to {}.{}", newest.0, newest.1)
+            .details(versions.iter().map(|(name, version)| format!("{name} runs {version}")))
+            .next(format!("on {behind}, one at a time: kubetide upgrade node"))
+    })
 }
 
 fn nodes(api: &ApiView) -> Vec<Problem> {

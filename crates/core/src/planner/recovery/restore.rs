@@ -260,7 +260,9 @@ fn preflight(spec: &RestoreSpec, facts: &RestoreFacts) -> Result<Vec<String>, Ve
         return Ok(Vec::from_iter(skew.map(|problem| problem.summary)));
     }
     // Old data is no obstacle: it is set aside.
-    let host = SetupFacts { etcd_dir_in_use: false, ..facts.setup.clone() };
+    let mut host = SetupFacts { etcd_dir_in_use: false, ..facts.setup.clone() };
+    // The manifests are the archive's, whatever this shell has.
+    host.profile.proxy_env.clear();
     let mut checks = Preflight::new(&host, node);
     checks.control_plane(cluster, *api);
     checks.any_node();

@@ -18,8 +18,19 @@ pub const RESOLVES: &str = "Endpoint";
 pub const CLOCK: &str = "ClockSkew";
 
 /// The checks that stop kubetide, where kubeadm warns or does not check.
-pub const STRICTER_THAN_KUBEADM: [&str; 7] =
-    ["AdvertiseAddress", "CgroupDriver", CLOCK, RESOLVES, "Service-Kubelet", "Subnets", "Swap"];
+pub const STRICTER_THAN_KUBEADM: [&str; 11] = [
+    "AdvertiseAddress",
+    "Arguments",
+    "CgroupDriver",
+    CLOCK,
+    "ControlPlaneArguments",
+    RESOLVES,
+    "HTTPProxy",
+    "NodeName",
+    "Service-Kubelet",
+    "Subnets",
+    "Swap",
+];
 pub const EXTERNAL_ETCD: &str = "ExternalEtcdVersion";
 /// Older ones have known ways of losing data.
 const OLDEST_SAFE_ETCD: (u32, u32, u32) = (3, 5, 24);
@@ -160,7 +171,12 @@ impl<'a> Preflight<'a> {
         self.require("NumCPU", checks::cpus(machine));
         self.require("Mem", checks::memory(machine));
         let servers = [Host::Ip(api.ip()), cluster.endpoint(api).host];
-        self.advise("HTTPProxy", checks::proxy(&profile.proxy_env, &servers, &cluster.networking));
+        let proxy = checks::proxy(&profile.proxy_env, &servers, Some(&cluster.networking));
+        // The controllers reach this host's API server at its own address.
+        match checks::proxy(&profile.proxy_env, &servers[..1], None) {
+            Some(_) => self.require("HTTPProxy", proxy),
+            None => self.advise("HTTPProxy", proxy),
+        }
         self.port_is_free(api.port());
         let secure_port = |args| port(args, "secure-port");
         self.port_is_free(secure_port(&cluster.controller_manager.extra_args).unwrap_or(10257));
