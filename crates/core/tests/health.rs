@@ -8,18 +8,20 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::SignedDuration;
+use kubetide_core::config::KeyAlgorithm;
 use kubetide_core::etcd::split_brain::{Relation, SplitBrain};
 use kubetide_core::etcd::{Health, LockState, MemberId, Port, Probed};
 use kubetide_core::facts::{Machine, PairPaths, Runs, Runtime};
 use kubetide_core::health::status::Status;
 use kubetide_core::health::{
-    self, ApiView, ClusterView, EtcdView, HostView, MemberStats, ServerView,
+    self, ApiView, ClusterView, EtcdView, HostView, KubeletAccess, MemberStats, ServerView,
 };
 use kubetide_core::kube::{ApiAccess, CriSocket};
 use kubetide_core::plan::{After, Plan};
-use kubetide_core::planner::certs::renew::DEFAULT_POLICY;
 use kubetide_core::planner::doctor::{self, DoctorFacts};
-use kubetide_core::step::{FileStep, KubeletStep, RecoveryStep, RenewalStep, Step, Store};
+use kubetide_core::step::{
+    FileStep, KeyPolicy, KubeletStep, RecoveryStep, RenewalStep, Step, Store,
+};
 use kubetide_core::{Code, Fact};
 
 /// `V` is a healthy voter, `v` a dead one and `l` a learner. The first `nodes` of them have a Node.

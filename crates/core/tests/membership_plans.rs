@@ -430,3 +430,31 @@ fn a_drain_names_the_pods_that_lose_their_empty_dirs() {
     let warnings = kubetide_core::node::drain::predict(&Default::default(), &pods, &[]).unwrap();
     assert_eq!(warnings, ["the drain deletes the emptyDir data of shop/cache"]);
 }
+
+#[test]
+fn a_join_that_fails_as_a_voter_leaves_if_the_others_can_do_without_it() {
+    let leave = |others_health: Health| {
+        let voter = |machine: u8, health| Probed {
+            member: support::member(
+                MemberId(machine.into()),
+                &format!("cp{machine}"),
+                machine,
+                false,
+            ),
+            health,
+        };
+        let members =
+            vec![voter(1, Health::Healthy), voter(2, others_health), voter(3, Health::Healthy)];
+        let facts = MembershipFacts {
+            has_manifest: true,
+            ..support::membership_facts(Fact::Known(support::status(members)))
+        };
+        let plan = support::Joiner::new("cp3", 3, false).candidate(&facts).leave();
+        Vec::from_iter(plan.tasks().iter().map(|task| task.step.summary().kind))
+    };
+    assert_eq!(
+        leave(Health::Healthy)[..4],
+        ["lock", "move-leader", "remove-member", "stop-kubelet"]
+    );
+    assert_eq!(leave(Health::Unreachable("off".into())), [""; 0]);
+}

@@ -14,6 +14,7 @@ use kubetide_core::{Problem, Refusal, Severity, problem};
 use crate::execute::Executor;
 use crate::fleet::Fleet;
 use crate::observe::host_view;
+use crate::observe::setup::is_missing;
 use crate::output::{self, Progress};
 
 /// How an operation runs, beside what it observes and plans.
@@ -134,9 +135,11 @@ where
         plan.advice.iter().for_each(|advice| progress.advise(advice));
         let asks = is_first && !plan.is_empty() && (always_asks || !plan.destroys().is_empty());
         match mode {
-            Mode::DryRun => plan.unchecked.iter().for_each(|it| progress.warn(&it.summary)),
+            Mode::DryRun if !plan.is_empty() => {
+                plan.unchecked.iter().for_each(|it| progress.warn(&it.summary))
+            }
             Mode::Ask if asks => confirm(plan).await?,
-            Mode::Ask | Mode::Go => {}
+            _ => {}
         }
         Ok(())
     }
@@ -168,7 +171,10 @@ pub async fn check_host(
         return Ok(());
     }
     let mut problems = Vec::new();
-    for finding in restarts.obstacles(plan, host_view::local().await?) {
+    let view = host_view::local().await?;
+    let missing = Restarts::new_input_files(plan, &view).into_iter().filter(is_missing);
+    let missing = Vec::from_iter(missing.map(|file| file.as_missing().into()));
+    for finding in restarts.obstacles(plan, view).into_iter().chain(missing) {
         let (check, problem) = (finding.id.name(), finding.problem);
         let summary = format!("{} [{check}]", problem.summary);
         match finding.severity == Severity::Error && !is_ignored(ignored, check) {
@@ -188,7 +194,8 @@ pub async fn confirm(plan: &Plan) -> Result<(), Failure> {
     match answer {
         Ok(Some(Ok(line))) if ["y", "yes"].contains(&line.trim().to_lowercase().as_str()) => Ok(()),
         _ => Err(Failure::refused(
-            problem!(NotConfirmed, "the plan was not confirmed").next("answer y, or pass --yes"),
+            problem!(NotConfirmed, "the plan was not confirmed")
+                .next("run it again, and answer y; --help shows how a script skips the question"),
         )),
     }
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::agent::APPLY_FIELDS;
 use super::document::{ApiVersion, Field};
@@ -68,6 +68,17 @@ impl ClusterFile {
 
     pub fn control_planes(&self) -> impl Iterator<Item = &Listed> {
         self.hosts.iter().filter(|host| host.role == Role::ControlPlane)
+    }
+
+    /// Null if the file omits them.
+    pub fn kubelet_args(&self, role: Role) -> Value {
+        let kind = if role == Role::Worker { Kind::Join } else { Kind::Init };
+        self.file.document(kind).value["nodeRegistration"]["kubeletExtraArgs"].take()
+    }
+
+    /// Only if the file gives one.
+    pub fn bind_port(&self) -> Option<u64> {
+        self.file.document(Kind::Init).value["localAPIEndpoint"]["bindPort"].as_u64()
     }
 
     pub fn upgrades_etcd(&self) -> bool {

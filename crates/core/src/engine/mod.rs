@@ -83,11 +83,11 @@ async fn converge<B: Backend>(
         let facts = backend.observe().await?;
         let plan = backend.plan(&facts).map_err(refusal)?;
         backend.review(&plan, rounds.is_first()).await?;
-        if dry_run || plan.is_empty() && plan.unchecked.is_empty() {
-            return Ok((facts, plan));
-        }
-        if plan.is_empty() {
+        if plan.is_empty() && !plan.unchecked.is_empty() {
             return Err(Failure::new(Exit::Failed, plan.unchecked));
+        }
+        if dry_run || plan.is_empty() {
+            return Ok((facts, plan));
         }
         rounds.admit(&plan)?;
         execute(backend, &plan, log).await?;

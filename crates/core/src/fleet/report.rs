@@ -9,10 +9,11 @@ use serde_json::Value;
 
 use crate::agent::Settings;
 use crate::config::hosts::Role;
-use crate::config::{AgentConfig, LiveConfig};
+use crate::config::{AgentConfig, LiveConfig, Taint};
 use crate::etcd::Member;
+use crate::facts::Manifests;
 use crate::kube::token::{BootstrapToken, CertificateKey};
-use crate::kube::{CaPin, HostPort, KubernetesVersion, NodeName};
+use crate::kube::{CaPin, CriSocket, HostPort, KubernetesVersion, NodeName};
 use crate::state::unfinished::Unfinished;
 use crate::state::{Intent, Membership, Origin, Rollout, Stored};
 
@@ -39,6 +40,13 @@ pub struct HostReport {
     pub agent: Option<Settings>,
     pub rollout: Option<Rollout>,
     pub unfinished: Option<Unfinished>,
+    pub manifests: Manifests,
+    /// A digest of each file that must be the same on every control plane.
+    pub shared_files: BTreeMap<String, String>,
+    pub kubelet_args: Vec<String>,
+    pub cri_socket: Option<CriSocket>,
+    /// What `init` or `join` recorded of its `nodeRegistration`, by field. Unset if kubeadm set it up.
+    pub registered_with: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

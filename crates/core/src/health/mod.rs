@@ -1,7 +1,9 @@
 //! What state a cluster and a host are in: the facts, the rows of `status`, the findings on a host,
 //! and the causes that end a wait.
 
+pub mod arguments;
 pub mod checks;
+pub mod drift;
 mod finding;
 pub(crate) mod host;
 mod restart;

@@ -1,12 +1,13 @@
 //! Which of doctor's checks block a restart. The engine runs them before any plan
 //! that has one, so no operation can forget them.
 
+use super::arguments::{InputFile, input_files};
 use super::{Finding, HostView, host};
 use crate::Code;
 use crate::codec::yaml;
 use crate::facts::{StaticPod, is_shared_key};
 use crate::kube::{Component, paths};
-use crate::plan::Plan;
+use crate::plan::{Plan, Task};
 use crate::step::{FileStep, KubeletStep, RecoveryStep, RenewalStep, RolloutStep, Step};
 
 /// No static pod reads these.
@@ -37,6 +38,21 @@ impl Restarts {
             }
         }
         all
+    }
+
+    /// Those that the plan's manifests name, and the ones that run now do not.
+    pub fn new_input_files(plan: &Plan, view: &HostView) -> Vec<InputFile> {
+        let of_task = |task: &Task| {
+            let Step::Rollout(RolloutStep::ReplacePod { permit, manifest, .. }) = &task.step else {
+                return None;
+            };
+            let component = permit.component();
+            let old = view.manifests.manifest(component).map(|pod| input_files(component, &pod));
+            let mut new = input_files(component, &manifest.pod()?);
+            new.retain(|file| old.as_ref().is_none_or(|old| !old.contains(file)));
+            Some(new)
+        };
+        plan.tasks().iter().filter_map(of_task).flatten().collect()
     }
 
     /// What would keep the restarted components from coming back, or from running as planned.

@@ -8,7 +8,6 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 
 use super::vitals::Vitals;
-use crate::Fact;
 use crate::agent::lease::Lease;
 use crate::config::ClusterConfig;
 use crate::etcd::split_brain::SplitBrain;
@@ -16,11 +15,13 @@ use crate::etcd::{EtcdAccess, Member, MemberId, MemberStatus, Port};
 use crate::facts::{
     Certificate, Damage, Files, KubeletSettings, Machine, Node, Runs, Runtime, Sandbox, Unit,
 };
+use crate::health::drift::ControlPlanes;
 use crate::kube::{ApiAccess, HostPort, KubernetesVersion, NodeName};
 use crate::network::Inventory;
 use crate::plan::Plan;
 use crate::state::Stored;
 use crate::state::unfinished::Unfinished;
+use crate::{Fact, Problem};
 
 #[derive(Clone, Debug, Default)]
 pub struct ClusterView {
@@ -34,6 +35,8 @@ pub struct ClusterView {
     pub etcd: Fact<EtcdView>,
     /// Each API server, asked at its own address. Empty from outside the nodes' network.
     pub servers: BTreeMap<SocketAddr, ServerView>,
+    /// For `doctor`: what the control planes run with, and what the cluster stores.
+    pub arguments: Option<(ControlPlanes, ClusterConfig)>,
     /// Looked for only on a control plane.
     pub split_brain: Option<SplitBrain>,
 }
@@ -72,6 +75,9 @@ pub struct ServerView {
     /// Why it is not ready.
     pub trouble: Option<String>,
     pub certificate: Option<Certificate>,
+    /// For `doctor`: why it cannot read Secrets, and the IDs of the keys that sign its tokens.
+    pub secrets_error: Option<String>,
+    pub signing_keys: Option<String>,
 }
 
 impl ClusterView {
@@ -138,6 +144,8 @@ pub struct HostView {
     pub name: Option<NodeName>,
     pub stored: Stored,
     pub unfinished: Option<Unfinished>,
+    /// kubetide's own files that cannot be read.
+    pub damaged_state: Vec<Problem>,
     pub machine: Machine,
     pub runtime: Fact<Runtime>,
     pub has_sandbox_image: Option<bool>,

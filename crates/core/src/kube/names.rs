@@ -165,6 +165,13 @@ checked_text!(
 const UNIX_SCHEME: &str = "unix://";
 
 impl CriSocket {
+    /// `/var/run` is `/run`.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let in_var = |path: &Path| Path::new("/var").join(path.strip_prefix("/").unwrap_or(path));
+        let (one, other) = (self.path(), other.path());
+        one == other || in_var(one) == other || one == in_var(other)
+    }
+
     /// What kubeadm assumes on a host where it finds no runtime.
     pub fn containerd() -> Self {
         Self(format!("{UNIX_SCHEME}/var/run/containerd/containerd.sock"))

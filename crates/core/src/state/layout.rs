@@ -131,15 +131,10 @@ impl LayoutFacts {
 
     /// Another runtime would list none of the pods, and they would lose their files while running.
     fn check_socket(&self, config: &ResetConfig) -> Result<(), Problem> {
-        let same = |one: &CriSocket, other: &CriSocket| {
-            let in_var =
-                |path: &Path| Path::new("/var").join(path.strip_prefix("/").unwrap_or(path));
-            let (one, other) = (one.path(), other.path());
-            one == other || in_var(one) == other || one == in_var(other)
-        };
         match (&config.cri_socket, self.kubelets_socket()) {
             (Some(named), Some(own))
-                if !same(named, &own) && self.sockets.iter().any(|socket| same(socket, &own)) =>
+                if !named.is_same(&own)
+                    && self.sockets.iter().any(|socket| socket.is_same(&own)) =>
             {
                 Err(problem!(Usage, "the kubelet uses the runtime at {own}, not {named}")
                     .next("leave out --cri-socket, or the configuration's criSocket"))
@@ -181,7 +176,7 @@ impl Layout {
                     "this host has several runtimes: {}",
                     list(&facts.sockets)
                 )
-                .next("name the kubelet's with --cri-socket"));
+                .next("set containerRuntimeEndpoint in the kubelet's configuration; for a reset: kubetide reset --cri-socket SOCKET"));
             }
             None => facts.sockets.first().cloned(),
         };

@@ -1,6 +1,7 @@
 //! The orders and refusals of `apply` and `destroy`, and one node's reconfiguration.
 #![cfg(test)]
 
+mod drift;
 mod file;
 mod node;
 mod site;

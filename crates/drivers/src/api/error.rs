@@ -53,6 +53,11 @@ impl ApiError {
         matches!(self, Self::Unreachable { reason, .. } if reason.contains(phrase))
     }
 
+    /// The server cannot decode what etcd has, or its cache of that keeps starting over.
+    pub fn is_storage_failure(&self) -> bool {
+        matches!(self, Self::Rejected { message, .. } if ["transform", "decrypt", "initializing"].iter().any(|it| message.contains(it)))
+    }
+
     /// Retrying will not help.
     pub fn is_permanent(&self) -> bool {
         matches!(self, Self::Setup { .. } | Self::Excessive { .. })

@@ -10,10 +10,12 @@ use kubetide_core::config::{ClusterFile, ManifestEdits, json_schema};
 use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::fleet::Script;
 use kubetide_core::fleet::objects::Manifest;
+use kubetide_core::health::drift::adopt;
 use kubetide_core::kube::NodeName;
 use kubetide_core::planner::apply::{self, Apply, ApplyFacts};
 use kubetide_core::step::Overrides;
 use kubetide_core::{Code, Problem, Secret, problem};
+use kubetide_drivers::api::Api;
 use kubetide_drivers::files;
 use serde_json::json;
 
@@ -23,7 +25,7 @@ use crate::engine::{Mode, Operation, Outcome};
 use crate::execute::Executor;
 use crate::fleet::Fleet;
 use crate::fleet::protocol::Request;
-use crate::observe::reports;
+use crate::observe::{admin, drift, reports};
 use crate::output::{self, Activity, Progress, report};
 
 /// The flags that mean something only with a file.
@@ -93,8 +95,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         if args.schema {
             return output::print(&format!("{:#}", json_schema::cluster_file()));
         }
-        let cluster = reports::cluster(&args.admin.find().map_err(Failure::usage)?, &[]).await?;
-        return output::print(&ClusterFile::export(&cluster));
+        return export(&args.admin.find().map_err(Failure::usage)?, progress).await;
     };
     let file = cluster_file(path, progress)?;
     args.kubeconfig_out.as_deref().map_or(Ok(()), check_kubeconfig_out).map_err(Failure::usage)?;
@@ -143,6 +144,16 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     });
     let text = report::account(&outcome) + &conclusion(&apply.file, &outcome, out.as_deref());
     report::print(&outcome, args.fleet.run.output, progress, &text, fields)
+}
+
+async fn export(kubeconfig: &Path, progress: &Progress) -> Result<(), Failure> {
+    let mut cluster = reports::cluster(kubeconfig, &[]).await?;
+    let api = Api::connect(&admin::access(kubeconfig).await?).await?;
+    let mut config = cluster.stored.read()?;
+    let notes = adopt(&mut config, &drift::control_planes(&api).await?);
+    notes.iter().for_each(|note| progress.warn(note));
+    cluster.stored.cluster = config.to_document();
+    output::print(&ClusterFile::export(&cluster))
 }
 
 fn conclusion(

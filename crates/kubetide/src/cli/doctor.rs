@@ -15,7 +15,7 @@ use super::input::{self, AdminArgs, RunArgs};
 use crate::engine::{Mode, Operation};
 use crate::execute::Executor;
 use crate::observe::cluster_view::ClusterObserver;
-use crate::observe::{agent, host_view};
+use crate::observe::{agent, drift, host_view};
 use crate::output::report::{self, Format};
 use crate::output::{Progress, findings};
 use crate::wait::{self, because};
@@ -119,7 +119,11 @@ impl Doctor {
     ) -> Result<DoctorFacts, Failure> {
         let cluster = async {
             match &self.observer {
-                Ok(observer) => Fact::Known(settled_view(observer, lease, progress).await),
+                Ok(observer) => {
+                    let mut view = settled_view(observer, lease, progress).await;
+                    drift::add_to(&mut view).await;
+                    Fact::Known(view)
+                }
                 Err(problem) => Fact::Unknown(problem.summary.clone()),
             }
         };

@@ -12,6 +12,7 @@ use kubetide_core::plan::Plan;
 use kubetide_core::planner::check_phases;
 use kubetide_core::planner::join::{self, Join, JoinFacts, Replacement};
 use kubetide_core::planner::setup::phase::Phase;
+use kubetide_core::step::{EtcdStep, Step};
 use kubetide_core::{Fact, Problem, problem};
 use serde_json::json;
 
@@ -185,6 +186,8 @@ async fn perform(
         {
             host.existing = manifests.observe(&config.node.cri_socket, executor).await?;
         }
+        host.has_promoted =
+            executor.has_done(|step| matches!(step, Step::Etcd(_, EtcdStep::Promote { .. })));
         found.observe(config, host, executor.lease()).await
     };
     let operation = Operation {

@@ -9,16 +9,18 @@ use kubetide_core::config::hosts::{Listed, Role, Target};
 use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::fleet::objects::Manifest;
 use kubetide_core::fleet::{ClusterReport, HostReport, JoinCredentials, Stage};
+use kubetide_core::health::drift::manual_edits;
 use kubetide_core::kube::{CaPin, HostPort, NodeName};
 use kubetide_core::planner::apply::upgrade::{Backlog, NodeBacklog};
-use kubetide_core::planner::apply::{Apply, ApplyFacts, first_control_plane, inventory};
+use kubetide_core::planner::apply::{Apply, ApplyFacts, drift, first_control_plane, inventory};
 use kubetide_core::{Fact, Problem};
 use kubetide_drivers::crypto;
 use serde::de::IgnoredAny;
 
-use super::protocol::Request;
+use super::protocol::{Peers, Request};
 use super::remote_steps::{run, upgrade_request};
 use super::{Fleet, HostError};
+use crate::observe::drift::ENCRYPTION_CONFIG;
 use crate::output::Activity;
 
 pub struct FleetObserver<'a> {
@@ -255,6 +257,15 @@ impl FleetObserver<'_> {
             (None, Some(first)) => self.file.created_by(first.report),
             (None, None) => return Ok(()),
         };
+        let stored = facts.cluster.known().and_then(|cluster| cluster.stored.read().ok());
+        let digests =
+            hosts.iter().filter_map(|it| it.report.shared_files.get(ENCRYPTION_CONFIG).cloned());
+        let peers = Peers {
+            manual_edits: stored
+                .map(|it| manual_edits(&drift::control_planes(&hosts), &it))
+                .unwrap_or_default(),
+            encryption_digests: digests.collect(),
+        };
         let request = |host: &Listed, report: &HostReport| {
             if first.is_some_and(|first| first.host == host) {
                 let file = self.file.for_init(host, report);
@@ -264,7 +275,7 @@ impl FleetObserver<'_> {
             let pins = vec![CaPin::from_spki_der(&[])];
             let stand_in = JoinCredentials { endpoint, token, pins, certificate_key: None };
             let file = stand_in.complete(self.file.for_join(host, report, port));
-            Request::Check { file, config: config.clone() }
+            Request::Check { file, config: config.clone(), peers: peers.clone() }
         };
         let blank = hosts.iter().filter(|listed| listed.report.stage == Stage::Blank);
         let checks = blank.map(|listed| (&listed.host.target, request(listed.host, listed.report)));

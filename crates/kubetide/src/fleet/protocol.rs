@@ -2,10 +2,12 @@
 //! standard streams, and progress events on standard error. An empty line, either way, is a
 //! heartbeat.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use kubetide_core::config::LiveConfig;
 use kubetide_core::fleet::objects::Manifest;
+use kubetide_core::health::drift::ManualEdit;
 use kubetide_core::kube::{HostPort, NodeName};
 use kubetide_core::step::{ClusterOrder, Overrides};
 use kubetide_core::{Kept, Problem, Secret};
@@ -29,6 +31,7 @@ pub enum Request {
     Check {
         file: Secret,
         config: LiveConfig,
+        peers: Peers,
     },
     /// The addresses of the API servers behind this endpoint.
     Trace(HostPort),
@@ -48,6 +51,13 @@ pub enum Request {
         input: Secret,
     },
     Perform(ClusterOrder),
+}
+
+/// What a new control plane must have in common with those that there are.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Peers {
+    pub manual_edits: Vec<ManualEdit>,
+    pub encryption_digests: BTreeSet<String>,
 }
 
 /// The part of a command's JSON result that is passed on to the operator.

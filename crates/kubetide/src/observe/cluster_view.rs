@@ -101,6 +101,7 @@ impl ClusterObserver {
             etcd,
             servers,
             split_brain,
+            arguments: None,
         }
         .allowing_for_timeouts()
     }
@@ -109,7 +110,11 @@ impl ClusterObserver {
         let access = ApiAccess::file(&self.kubeconfig).at(address);
         let (ready, certificate) =
             tokio::join!(check_ready(&access), pki::served_certificate(address, API_TIMEOUT));
-        ServerView { trouble: ready.err().map(|error| error.to_string()), certificate }
+        ServerView {
+            trouble: ready.err().map(|error| error.to_string()),
+            certificate,
+            ..ServerView::default()
+        }
     }
 
     /// Absent if this machine has none.

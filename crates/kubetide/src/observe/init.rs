@@ -81,6 +81,7 @@ async fn host(
     let profile = facts.profile.clone();
     setup::add_node(&mut facts, cluster).await;
     setup::add_control_plane(&mut facts, &init.node(&profile)).await?;
+    setup::add_arguments(&mut facts, &init.node(&profile), &init.config.patches.contents);
     setup::add_images(&mut facts, cluster, node, true).await?;
     if facts.is_fresh() {
         if let Some(endpoint) = &cluster.control_plane_endpoint {

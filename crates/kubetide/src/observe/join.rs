@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use kubetide_core::config::JoinConfig;
 use kubetide_core::engine::Failure;
+use kubetide_core::health::drift::manual_edits;
 use kubetide_core::kube::{ApiAccess, CaPin, Component, paths};
-use kubetide_core::planner::join::{self, Discovered, JoinFacts};
+use kubetide_core::planner::join::{self, Discovered, JoinFacts, MembershipFacts};
 use kubetide_core::planner::setup::SetupFacts;
 use kubetide_core::render::certs;
 use kubetide_core::render::kubeconfig::Kubeconfig;
@@ -14,7 +15,7 @@ use kubetide_drivers::etcd::LeaseId;
 
 use super::discovery::{Discoverer, embed_files};
 use super::join_etcd::Credentials;
-use super::{read_files, setup};
+use super::{drift, read_files, setup};
 use crate::output::Activity;
 
 /// What discovery yields.
@@ -104,6 +105,7 @@ impl Found {
             return Ok(facts);
         };
         setup::add_control_plane(&mut facts.setup, &plane).await?;
+        setup::add_arguments(&mut facts.setup, &plane, &config.patches.contents);
         let is_resuming = !facts.setup.is_fresh();
         if is_resuming
             && super::ready_api(&ApiAccess::file(paths::ADMIN_CONF).at(plane.api)).await.is_ok()
@@ -124,6 +126,16 @@ impl Found {
             let etcd =
                 credentials.observe(cluster, local, &config.node.cri_socket, is_resuming, lease);
             facts.etcd = Some(etcd.await?);
+        }
+        if is_same_cluster && !is_resuming {
+            let (api, own) = (Api::connect(&credentials.admin).await?, &mut facts.setup);
+            own.manual_edits = manual_edits(&drift::control_planes(&api).await?, &cluster.config);
+            let has_quorum =
+                |etcd: &&MembershipFacts| etcd.status.known().is_some_and(|it| it.confirmed);
+            if let Some(etcd) = facts.etcd.as_ref().filter(has_quorum) {
+                own.wrong_encryption_keys =
+                    drift::wrong_encryption_keys(&own.planned, &api, &etcd.access).await?;
+            }
         }
         Ok(facts)
     }

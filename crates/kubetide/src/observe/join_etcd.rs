@@ -113,7 +113,7 @@ impl Credentials {
             };
             facts.suspects.insert(member.id, Suspect { watched: since.elapsed(), node });
         }
-        for node in roster.nodes.iter().filter(|node| is_resuming && is_orphan(node, status)) {
+        for node in roster.nodes.iter().filter(|node| is_orphan(node, status)) {
             facts.orphans.push(describe(&api, node, &roster).await?);
         }
         Ok(facts)

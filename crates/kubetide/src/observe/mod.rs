@@ -7,6 +7,7 @@ pub mod backup;
 pub mod certs;
 pub mod cluster_view;
 pub mod discovery;
+pub mod drift;
 pub mod endpoint;
 pub mod etcd;
 pub mod host_view;

@@ -26,6 +26,7 @@ use super::cluster_view::ClusterObserver;
 use super::{
     PROBE_TIMEOUT, admin, agent, listed_objects, nodes, static_pods, this_host, with_retries,
 };
+use crate::output::Progress;
 
 pub async fn host() -> Result<HostReport, Problem> {
     let identity = this_host::identity().await?;
@@ -38,7 +39,22 @@ pub async fn host() -> Result<HostReport, Problem> {
         tokio::join!(network::addresses(), network::default_address(), agent::status());
     let is_outside = matches!(stage, Stage::Blank | Stage::Resetting);
     let kubelet = if is_outside { machine::kubelet_version().await } else { Fact::Absent };
+    let manifests = Component::ALL
+        .into_iter()
+        .filter_map(|it| Some((it, static_pods::manifest(it)?)))
+        .collect();
+    let layout = if stage == Stage::Member { this_host::layout(&stored).await.ok() } else { None };
+    let (cri_socket, kubelet_args) =
+        layout.map(|(layout, facts)| (layout.cri_socket, facts.kubelet_args)).unwrap_or_default();
+    let registration = |(field, value): (&String, &String)| {
+        Some((field.split_once(".nodeRegistration.")?.1.into(), value.clone()))
+    };
     Ok(HostReport {
+        shared_files: super::drift::shared_files(&manifests),
+        registered_with: record.map(|it| it.settings.iter().filter_map(registration).collect()),
+        manifests,
+        kubelet_args,
+        cri_socket,
         kubelet_version: kubelet.known().cloned(),
         api_version: version_of(Component::ApiServer),
         etcd_version: version_of(Component::Etcd),

@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
+use kubetide_core::codec::patch::Patches;
 use kubetide_core::config::{ClusterConfig, NodeRegistration};
 use kubetide_core::facts::{Files, KubeconfigFile, PairPaths};
+use kubetide_core::health::arguments::{InputFile, input_files};
 use kubetide_core::kube::{Component, KubernetesVersion, paths};
 use kubetide_core::planner::setup::{self, SetupFacts};
 use kubetide_core::render::kubeconfig::Kubeconfig;
@@ -121,6 +123,19 @@ pub async fn add_control_plane(
         facts.healthy.extend(healthy(setup::controller_health_urls(&facts.files, node)).await);
     }
     Ok(())
+}
+
+/// For preflight, so only before the first change.
+pub fn add_arguments(facts: &mut SetupFacts, node: &ControlPlaneNode<'_>, patches: &Patches) {
+    if facts.is_fresh() {
+        facts.planned = setup::preview(node, &facts.accounts, patches);
+        let needed = facts.planned.iter().flat_map(|(component, pod)| input_files(*component, pod));
+        facts.missing_files = needed.filter(is_missing).collect();
+    }
+}
+
+pub fn is_missing(file: &InputFile) -> bool {
+    file.on_host.as_ref().is_none_or(|path| !path.exists())
 }
 
 pub fn add_keys(facts: &mut SetupFacts, node: &ControlPlaneNode<'_>) -> Result<(), Problem> {

@@ -40,7 +40,7 @@ pub async fn check(cluster: &ClusterConfig, admin: &ApiAccess) -> Result<(), Fai
     Ok(())
 }
 
-async fn signing_key_ids(api: &Api) -> Option<Vec<String>> {
+pub(super) async fn signing_key_ids(api: &Api) -> Option<Vec<String>> {
     let set: Value = serde_json::from_str(&api.text("/openid/v1/jwks").await.ok()?).ok()?;
     set["keys"].as_array()?.iter().map(|key| Some(key["kid"].as_str()?.to_owned())).collect()
 }

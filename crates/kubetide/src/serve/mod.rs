@@ -91,7 +91,9 @@ impl Server {
                 await_idle(progress).await?;
                 json!(reports::host().await?)
             }
-            Request::Check { file, config } => json!(preflight::check(&file, &config).await?),
+            Request::Check { file, config, peers } => {
+                json!(preflight::check(&file, &config, peers).await?)
+            }
             Request::Trace(endpoint) => json!(reports::trace(&endpoint).await?),
             Request::Probe(endpoint) => json!(probe_port(&endpoint).await == Port::Open),
             Request::Blockers(nodes) => json!(reports::blockers(&nodes, progress).await?),

@@ -2,13 +2,16 @@
 
 use kubetide_core::Secret;
 use kubetide_core::config::{ComponentConfig, ConfigFile, JoinConfig, JoinFlags, LiveConfig};
+use kubetide_core::health::drift::ENCRYPTION;
 use kubetide_core::planner::join;
+use kubetide_drivers::encryption;
 
-use crate::observe::setup;
+use crate::fleet::protocol::Peers;
+use crate::observe::{drift, setup};
 use kubetide_core::engine::{Failure, refusal};
 
 /// Warnings are left to the join itself.
-pub async fn check(file: &Secret, stored: &LiveConfig) -> Result<(), Failure> {
+pub async fn check(file: &Secret, stored: &LiveConfig, peers: Peers) -> Result<(), Failure> {
     let file = ConfigFile::parse("the file", file.expose().as_bytes())?;
     let (defaults, version) = crate::cli::host_defaults().await;
     let (mut config, _) = JoinConfig::resolve(Some(&file), &JoinFlags::default(), &defaults)?;
@@ -23,6 +26,13 @@ pub async fn check(file: &Secret, stored: &LiveConfig) -> Result<(), Failure> {
     }
     if let Some(node) = join::plane(&config, &cluster, &facts.profile.clone()) {
         setup::add_control_plane(&mut facts, &node).await?;
+        setup::add_arguments(&mut facts, &node, &config.patches.contents);
+        facts.manual_edits = peers.manual_edits;
+        let differs = |own: &str| {
+            peers.encryption_digests.iter().any(|theirs| *theirs != encryption::digest(own))
+        };
+        let own = drift::named_by(&facts.planned, ENCRYPTION);
+        facts.wrong_encryption_keys = own.filter(|(_, text)| differs(text)).map(|(path, _)| path);
     }
     let kubelet = join::own_kubelet(&config, &facts, &kubelet, &mut Vec::new())?;
     join::check_host_fits(&config, &facts, &cluster, &kubelet).map(drop).map_err(refusal)

@@ -3,6 +3,7 @@
 //! Every step is a whole operation on one host, which can be repeated and has its own refusals.
 //! What is decided here is which of them are due, and in what order.
 
+pub mod drift;
 pub mod install_kubelet;
 pub mod inventory;
 mod membership;
@@ -27,7 +28,7 @@ use crate::kube::{HostPort, KubernetesVersion, NodeName};
 use crate::plan::{After, Plan, Task};
 use crate::state::unfinished::Unfinished;
 use crate::step::{ClusterOrder, HostOrder, KubeletInstall, Overrides, RemoteStep};
-use crate::{Fact, Problem, Refusal, problem};
+use crate::{Fact, Problem, Refusal, health, problem};
 
 const PHASE: &str = "apply";
 
@@ -135,8 +136,7 @@ fn check(
         problems.push(
             problem!(ApiDown, "the cluster exists, but none of its control planes responds")
             .details(why.lines().map(String::from))
-            .next(cut_short.as_deref().unwrap_or(
-                "bring one back, or list one that runs; to delete the cluster: kubetide destroy",
+            .next(cut_short.as_deref().unwrap_or( "bring one back, or list one that runs; if etcd's quorum is lost for good, on a survivor: kubetide recover; to delete the cluster: kubetide destroy -f FILE",
             )),
         );
     }
@@ -160,6 +160,21 @@ fn check(
             problems.push(problem.of(&host.target).next("run there: kubetide reset"));
         }
         plan.unchecked.extend(cluster.and_then(|cluster| listed.health_problem(cluster)));
+    }
+    if let Some(cluster) = cluster {
+        problems.extend(drift::uncarried_edits(&apply.file, hosts, cluster));
+        let planes = drift::control_planes(hosts);
+        let [critical, _] = health::drift::between(&planes);
+        // Neither may block the removal of a node, or the change that ends the difference.
+        plan.unchecked.extend(critical.into_iter().chain(drift::differing_files(hosts)));
+        let wanted = apply.file.lay_over(&cluster.stored, cluster.port).and_then(|it| it.read());
+        let [stored, wanted] = [cluster.stored.read(), wanted]
+            .map(|it| it.map(|it| health::drift::manual_edits(&planes, &it)).unwrap_or_default());
+        let left = Vec::from_iter(stored.into_iter().filter(|edit| wanted.contains(edit)));
+        plan.warnings.extend(
+            health::drift::unstored(&left)
+                .map(|it| format!("{}; {}", it.summary, it.next.unwrap_or_default())),
+        );
     }
     let planes = apply.file.control_planes().count();
     if planes.is_multiple_of(2) && apply.file.fresh.cluster.etcd.local().is_some() {

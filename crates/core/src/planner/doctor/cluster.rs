@@ -4,14 +4,16 @@ use crate::base::words::{bytes, count, list, some_of};
 use crate::etcd::{Health, LockState, Port, Probed, quorum};
 use crate::facts::{Node, Runs};
 use crate::health::{
-    ApiView, ClusterView, EtcdView, Finding, HostView, Remedy, checks, host, unchecked,
+    ApiView, ClusterView, EtcdView, Finding, HostView, Remedy, checks, drift, host, unchecked,
 };
-use crate::kube::{Host, NodeName};
+use crate::kube::{Host, KubernetesVersion, NodeName};
 use crate::planner::remove::{self, NodeInCluster, Remove, RemoveFacts, Traces};
 use crate::state::unfinished;
 use crate::{Code, Fact, Problem, problem};
 
 const ETCD_LOGS: &str = "/var/log/pods/kube-system_etcd-*/*/*.log";
+const READ_API_LOG: &str =
+    "read the log on its host: tail /var/log/pods/kube-system_kube-apiserver-*/*/*.log";
 
 /// `own` is this host, if it is a node.
 pub(super) fn examine(view: &ClusterView, own: Option<&HostView>) -> Vec<Finding> {
@@ -34,6 +36,7 @@ pub(super) fn examine(view: &ClusterView, own: Option<&HostView>) -> Vec<Finding
     } else {
         problems.push(unchecked("Nodes, agents and kubeadm-config", "they are only in the API"));
     }
+    problems.extend(differences(view));
     findings.extend(problems.into_iter().map(Finding::from));
     findings
 }
@@ -53,15 +56,12 @@ fn servers(view: &ClusterView) -> Vec<Problem> {
         problems.push(problem.detail(why).next(next));
     } else if let Some(why) = view.api.why_unknown() {
         let (summary, next) = match has_quorum {
-            Some(true) => (
-                "no API server is ready, although etcd has its quorum",
-                "on each control plane, run: kubetide doctor",
-            ),
+            Some(true) => ("no API server is ready, although etcd has its quorum", READ_API_LOG),
             Some(false) => (
                 "no API server is ready, because etcd has no quorum",
                 "fix etcd first; if its voters are lost: kubetide recover",
             ),
-            None => ("no API server is ready", "on each control plane, run: kubetide doctor"),
+            None => ("no API server is ready", READ_API_LOG),
         };
         let mut evidence = Vec::from_iter(down.map(|(_, trouble)| trouble));
         evidence.extend(evidence.is_empty().then(|| why.to_owned()));
@@ -69,7 +69,7 @@ fn servers(view: &ClusterView) -> Vec<Problem> {
     } else {
         problems.extend(down.map(|(address, trouble)| {
             let problem = problem!(ApiDown, "the API server at {address} is not ready");
-            problem.detail(trouble).next("on that host, run: kubetide doctor")
+            problem.detail(trouble).next(READ_API_LOG)
         }));
         if let Some((endpoint, Some(trouble))) = &view.endpoint {
             let problem = problem!(
@@ -88,6 +88,22 @@ fn servers(view: &ClusterView) -> Vec<Problem> {
         Some((format!("what {address} serves"), server.certificate.as_ref()?))
     });
     problems.extend(host::expiry(served, view.now, &host::renew_on("that control plane")));
+    problems
+}
+
+fn differences(view: &ClusterView) -> Vec<Problem> {
+    let servers = || view.servers.iter();
+    let keys = servers()
+        .filter_map(|(address, it)| Some((address.to_string(), it.signing_keys.as_ref()?)));
+    let mut problems = Vec::from_iter(drift::file_differs("service account keys", keys));
+    problems.extend(servers().filter_map(|(address, server)| {
+        let problem = problem!(ControlPlanesDiffer, "the API server at {address} cannot read Secrets");
+        Some(problem.detail(server.secrets_error.as_ref()?).next("give every control plane the same encryption configuration, with all of the keys that are in use"))
+    }));
+    if let Some((hosts, stored)) = &view.arguments {
+        problems.extend(drift::between(hosts).into_iter().flatten());
+        problems.extend(drift::unstored(&drift::manual_edits(hosts, stored)));
+    }
     problems
 }
 
@@ -157,7 +173,9 @@ fn member(probed: &Probed, view: &ClusterView, own: Option<&HostView>) -> Option
         let problem = problem!(Unchecked, "could not check the etcd voter {name}")
             .detail(evidence)
             .detail("it runs, so it is slow or hung");
-        let next = "see whether its host is overloaded, then run again: kubetide doctor";
+        let next = format!(
+            "see whether its host is overloaded; on {name}, read its log: tail {ETCD_LOGS}"
+        );
         return Some(problem.next(next).into());
     }
     if api.is_some_and(|api| api.node_of(member).is_none()) {
@@ -271,7 +289,13 @@ fn nodes(api: &ApiView) -> Vec<Problem> {
         let problem =
             problem!(NodeNotReady, "{} cannot run all pods: {names}", count(unready.len(), "node"));
         let examples = unready.iter().take(EXAMPLES).map(reason);
-        problems.push(problem.details(examples).next("on each, run: kubetide doctor"));
+        let next = match unready.iter().all(|node| node.runs == Runs::HostNetwork) {
+            true => {
+                "apply a pod network; if there is one, see why its pods do not run: kubectl get pods -A -owide"
+            }
+            false => "on each, read the kubelet's log: journalctl -u kubelet",
+        };
+        problems.push(problem.details(examples).next(next));
     }
     let skew = |node: &Node| checks::version_skew(node.version.as_ref()?, api.version.as_ref()?);
     if let Some(problem) = api.nodes.iter().find_map(skew) {

@@ -16,7 +16,7 @@ use crate::plan::{After, Plan, Task};
 use crate::planner::remove::{Traces, forget_node};
 use crate::state::layout::EtcdOnDisk;
 use crate::step::api_endpoints::EndpointRemoval;
-use crate::step::{EtcdStep, FileStep, KubeletStep, NodeStep, PodStep, Retry};
+use crate::step::{EtcdStep, FileStep, KubeletStep, NodeStep, PodStep, RecoveryStep, Retry};
 use crate::{Code, Fact, Kept, Problem, problem};
 
 pub(super) const PHASE: &str = "etcd-join";
@@ -270,7 +270,7 @@ impl<'a> Candidate<'a> {
         Ok(plan.in_sequence(&done, PHASE, last.map(|step| access.step(step))))
     }
 
-    /// After a failure: removes the learner that this host added. A voter stays.
+    /// After a failure: removes the learner that this host added.
     pub fn rollback(&self) -> Plan {
         let mut plan = Plan::default();
         let own = self.status().ok().and_then(|status| status.with_peer_url(&self.peer_url));
@@ -280,6 +280,32 @@ impl<'a> Candidate<'a> {
             let removed = plan.then(&locked, [Task::new(PHASE, remove)]);
             self.clear_own_member(&mut plan, &removed);
         }
+        plan
+    }
+
+    /// After a failure that followed the promotion: a voter that serves nobody would only add to the
+    /// quorum. It stays if the others could not do without it.
+    pub fn leave(&self) -> Plan {
+        let mut plan = Plan::default();
+        let Ok(status) = self.status() else { return plan };
+        let own = status.with_peer_url(&self.peer_url).map(|probed| &probed.member);
+        let Some(own) = own.filter(|own| quorum::check_removal(status, own.id).is_ok()) else {
+            return plan;
+        };
+        let locked = plan.then(&After::START, self.lock());
+        let leave = [
+            self.facts.access.step(EtcdStep::MoveLeadership { from: own.id }),
+            self.facts.access.remove(own, Condition::Always),
+        ];
+        let left = plan.in_sequence(&locked, PHASE, leave);
+        let cleared = self.clear_own_member(&mut plan, &left);
+        let others = Component::ALL.into_iter().filter(|it| *it != Component::Etcd);
+        let discard = others.map(|it| FileStep::Discard { path: it.manifest_path() }.into());
+        plan.in_sequence(
+            &cleared,
+            PHASE,
+            discard.chain([RecoveryStep::StopServing(self.socket.clone()).into()]),
+        );
         plan
     }
 

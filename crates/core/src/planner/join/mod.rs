@@ -17,7 +17,7 @@ use crate::base::words::list;
 use crate::config::{AgentConfig, ClusterConfig, ComponentConfig, JoinConfig};
 use crate::etcd::Health;
 use crate::facts::Node;
-use crate::kube::{ApiAccess, CaPin, HostPort, paths};
+use crate::kube::{ApiAccess, CaPin, Component, HostPort, paths};
 use crate::plan::{After, Plan, Task};
 use crate::planner::setup::preflight::Preflight;
 use crate::render::{ControlPlaneNode, HostProfile, RenderedFile, kubelet};
@@ -171,7 +171,11 @@ pub fn rollback(join: &Join, facts: &JoinFacts) -> Plan {
         return existing.rollback();
     }
     let candidate = control_plane::candidate(join, facts);
-    let mut plan = candidate.map(|candidate| candidate.rollback()).unwrap_or_default();
+    // One whose API server is ready may have clients, and lacks little that another run would not add.
+    let has_failed_as_voter =
+        facts.setup.has_promoted && !facts.setup.healthy.contains(Component::ApiServer.name());
+    let undo = |it: Candidate| if has_failed_as_voter { it.leave() } else { it.rollback() };
+    let mut plan = candidate.map(undo).unwrap_or_default();
     // A whole join starts it again by itself, and a single phase may run on a live node.
     if facts.setup.is_single_phase() && !plan.is_empty() {
         plan.then(&plan.end(), [Task::new(membership::PHASE, KubeletStep::Restart)]);
@@ -266,6 +270,7 @@ pub fn check_host_fits(
     checks.fits_cluster(cluster, kubelet);
     if let Some(plane) = &config.control_plane {
         checks.control_plane(cluster, plane.api);
+        checks.fits_control_planes(plane.api);
     }
     Ok(checks.finish()?)
 }

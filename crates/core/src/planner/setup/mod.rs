@@ -20,8 +20,12 @@ use crate::config::{
     Arg, CONTROL_PLANE_ROLE, ClusterConfig, ComponentConfig, NodeRegistration, PullPolicy,
     Timeouts, differences,
 };
-use crate::facts::{Accounts, Files, KubeletSettings, Machine, Node, Owner, Pki, Runtime, Unit};
+use crate::facts::{
+    Accounts, Files, KubeletSettings, Machine, Manifests, Node, Owner, Pki, Runtime, Unit,
+};
+use crate::health::arguments::InputFile;
 use crate::health::checks::is_ignored;
+use crate::health::drift::ManualEdit;
 use crate::kube::{ApiAccess, CONTROLLERS, CaPin, Component, ImageRef, KubernetesVersion, paths};
 use crate::network::Inventory;
 use crate::node::edits;
@@ -31,6 +35,8 @@ use crate::state::unfinished::Unfinished;
 use crate::state::{Before, Intent, Journal, Membership, Once, Origin, Record, SavedFile, Stored};
 use crate::step::{ClusterStep, FileStep, HealthWait, KubeletStep, NodeMarks, PodStep, StateStep};
 use crate::{Code, Fact, Problem, problem};
+
+pub use static_pods::preview;
 
 pub const KUBELET: &str = "the kubelet";
 
@@ -69,6 +75,14 @@ pub struct SetupFacts {
     /// These two are observed only for a control plane that does not run as root.
     pub accounts: Accounts,
     pub owners: BTreeMap<PathBuf, Owner>,
+    /// These four are observed only on a control plane that has no record: the manifests that it would
+    /// get, the files that they need and it lacks, and how it would differ from the others.
+    pub planned: Manifests,
+    pub missing_files: Vec<InputFile>,
+    pub manual_edits: Vec<ManualEdit>,
+    pub wrong_encryption_keys: Option<PathBuf>,
+    /// This run has made its etcd member a voter.
+    pub has_promoted: bool,
     /// Observed only if the command may write a manifest, and found one when it began.
     pub existing: Option<Existing>,
 }

@@ -7,7 +7,9 @@ use std::path::Path;
 use crate::config::{
     Arg, ClusterConfig, ComponentConfig, Etcd, ExternalEtcd, LocalEtcd, NodeRegistration,
 };
+use crate::health::arguments::InputFile;
 use crate::health::checks::{self, MAX_KUBELET_LAG, is_ignored};
+use crate::health::{arguments, drift};
 use crate::kube::releases::OLDEST_MINOR;
 use crate::kube::{CLIENT_PORT, Component, Host, KUBELET_PORT, PEER_PORT};
 use crate::planner::setup::SetupFacts;
@@ -32,6 +34,8 @@ pub const STRICTER_THAN_KUBEADM: [&str; 11] = [
     "Swap",
 ];
 pub const EXTERNAL_ETCD: &str = "ExternalEtcdVersion";
+/// The kubelet puts its name into the label `kubernetes.io/hostname`.
+const LONGEST_LABEL: usize = 63;
 /// Older ones have known ways of losing data.
 const OLDEST_SAFE_ETCD: (u32, u32, u32) = (3, 5, 24);
 
@@ -79,7 +83,16 @@ impl<'a> Preflight<'a> {
     /// What every node needs.
     pub fn any_node(&mut self) {
         let SetupFacts { machine, runtime, kubelet, .. } = self.facts;
-        self.require("CRI", checks::runtime(runtime));
+        let runtime = checks::runtime(runtime);
+        self.require("CRI", runtime.map(|it| it.next("start it (systemctl start containerd); if it is at another socket, set that as criSocket")));
+        let name = self.node.name.as_str();
+        if name.len() > LONGEST_LABEL {
+            let problem = problem!(
+                InvalidConfig,
+                "the node name {name} has over {LONGEST_LABEL} characters, so its Node could not be registered"
+            );
+            self.error("NodeName", problem.next("give the node a shorter name"));
+        }
         match &machine.kubelet_version {
             Fact::Known(version) if version.minor() + MAX_KUBELET_LAG < OLDEST_MINOR => {
                 let problem = problem!(VersionSkew, "the kubelet, {version}, is too old");
@@ -177,6 +190,12 @@ impl<'a> Preflight<'a> {
             Some(_) => self.require("HTTPProxy", proxy),
             None => self.advise("HTTPProxy", proxy),
         }
+        let missing = self.facts.missing_files.iter().map(InputFile::as_missing);
+        for problem in
+            missing.chain(arguments::cannot_listen(&self.facts.planned, machine, api.ip()))
+        {
+            self.error("Arguments", problem);
+        }
         self.port_is_free(api.port());
         let secure_port = |args| port(args, "secure-port");
         self.port_is_free(secure_port(&cluster.controller_manager.extra_args).unwrap_or(10257));
@@ -188,6 +207,28 @@ impl<'a> Preflight<'a> {
         }
         if let Some(etcd) = cluster.etcd.local() {
             self.stacked_etcd(etcd, api.ip());
+        }
+    }
+
+    /// What a control plane needs beside others.
+    pub fn fits_control_planes(&mut self, api: SocketAddr) {
+        let SetupFacts { planned, machine, manual_edits, wrong_encryption_keys, .. } = self.facts;
+        for problem in arguments::cannot_join(planned, machine, api.ip()) {
+            self.error("Arguments", problem);
+        }
+        for (flag, problem) in drift::missed_by(planned, manual_edits) {
+            self.error(
+                if flag.name == drift::ENCRYPTION { "Encryption" } else { "ControlPlaneArguments" },
+                problem,
+            );
+        }
+        if let Some(path) = wrong_encryption_keys {
+            let problem = problem!(
+                ControlPlanesDiffer,
+                "{} does not have the encryption keys of the other control planes",
+                path.display()
+            );
+            self.error("Encryption", problem.next("copy it from one of them"));
         }
     }
 
@@ -206,7 +247,7 @@ impl<'a> Preflight<'a> {
         if listens_there && machine.addresses.is_known() && !machine.has_address(address) {
             let problem =
                 problem!(InvalidConfig, "etcd cannot listen on {address}: no interface has it")
-                    .next("give one of this host's addresses as --apiserver-advertise-address");
+                    .next("make one of this host's own addresses its advertise address");
             self.error("AdvertiseAddress", problem);
         }
     }

@@ -8,7 +8,7 @@ use super::pki::PkiPlanner;
 use crate::codec::patch::{Patches, Target};
 use crate::codec::yaml;
 use crate::config::ClusterConfig;
-use crate::facts::{Accounts, StaticPod};
+use crate::facts::{Accounts, Manifests, StaticPod};
 use crate::kube::{CONTROLLERS, Component};
 use crate::node::restart::Restart;
 use crate::plan::{After, Plan, Task};
@@ -204,4 +204,19 @@ pub(crate) fn finished(
         .next("put the value in quotes; the kubelet would not run this pod"));
     }
     Ok(pod)
+}
+
+/// The manifests that a host would get. Whatever keeps one from being rendered is for its plan to say.
+pub fn preview(node: &ControlPlaneNode, accounts: &Accounts, patches: &Patches) -> Manifests {
+    let render = |component| {
+        let file = manifests::control_plane(node, component, false);
+        Some((
+            component,
+            StaticPod::from_mirror(
+                finished(node.cluster, component, &file, accounts, patches).ok()?,
+            ),
+        ))
+    };
+    let is_own = |it: &Component| *it != Component::Etcd || node.cluster.etcd.local().is_some();
+    Component::ALL.into_iter().filter(is_own).filter_map(render).collect()
 }

@@ -1,0 +1,131 @@
+//! Where the nodes differ from each other, or from the file, in ways that no step of `apply` changes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::inventory::ListedHost;
+use crate::base::words::some_of;
+use crate::config::{ClusterFile, Taint};
+use crate::facts::flag_value;
+use crate::fleet::{ClusterReport, HostReport, NodeReport, Stage};
+use crate::health::checks::is_ignored;
+use crate::health::drift::{self, ControlPlanes};
+use crate::kube::{Component, CriSocket};
+use crate::{Problem, problem};
+
+const CHECK: &str = "NodeRegistration";
+
+fn members<'a>(hosts: &'a [ListedHost]) -> impl Iterator<Item = &'a ListedHost<'a>> {
+    hosts.iter().filter(|listed| listed.report.stage == Stage::Member)
+}
+
+pub fn control_planes(hosts: &[ListedHost]) -> ControlPlanes {
+    let planes = members(hosts).filter(|listed| listed.report.is_control_plane);
+    planes.map(|listed| (listed.name().clone(), listed.report.manifests.clone())).collect()
+}
+
+pub(super) fn differing_files(hosts: &[ListedHost]) -> Vec<Problem> {
+    let kinds = BTreeSet::from_iter(members(hosts).flat_map(|it| it.report.shared_files.keys()));
+    let compare = |what: &String| {
+        let digests = members(hosts)
+            .filter_map(|it| Some((it.name().to_string(), it.report.shared_files.get(what)?)));
+        drift::file_differs(what, digests)
+    };
+    kinds.into_iter().filter_map(compare).collect()
+}
+
+/// Refuses the edits of the file that a host takes only as it joins.
+pub(super) fn uncarried_edits(
+    file: &ClusterFile,
+    hosts: &[ListedHost],
+    cluster: &ClusterReport,
+) -> Option<Problem> {
+    let mut found = BTreeMap::<String, Vec<_>>::new();
+    for listed @ ListedHost { host, report } in members(hosts) {
+        let Some(node) = cluster.node(listed.name()) else { continue };
+        let join = file.for_join(host, report, cluster.port);
+        let wanted = &join["nodeRegistration"];
+        if is_ignored(
+            &Vec::deserialize(&wanted["ignorePreflightErrors"]).unwrap_or_default(),
+            CHECK,
+        ) {
+            continue;
+        }
+        let mut lines = [
+            taints(&wanted["taints"], report, node),
+            kubelet_args(&wanted["kubeletExtraArgs"], report),
+        ]
+        .concat();
+        let address = host.target.address;
+        let is_known = node.addresses.is_empty() || node.addresses.contains(&address);
+        if !is_known && (report.addresses.contains(&address) || report.is_control_plane) {
+            lines.push(format!("the address is {}, not {address}", some_of(&node.addresses)));
+        }
+        let socket = CriSocket::deserialize(&wanted["criSocket"]).ok();
+        if let Some((wanted, own)) = socket.zip(report.cri_socket.as_ref())
+            && !wanted.is_same(own)
+        {
+            lines.push(format!("criSocket is {own}"));
+        }
+        let own = report
+            .manifests
+            .get(&Component::ApiServer)
+            .and_then(|pod| pod.flag("secure-port")?.parse::<u64>().ok());
+        if let Some(own) = own.filter(|own| file.bind_port().is_some_and(|wanted| wanted != *own)) {
+            lines.push(format!("bindPort is {own}"));
+        }
+        lines.into_iter().for_each(|line| found.entry(line).or_default().push(listed.name()));
+    }
+    (!found.is_empty()).then(|| {
+        problem!(Unsupported, "the file changes what a host gets only as it joins [{CHECK}]")
+            .details(found.iter().map(|(line, names)| format!("{}: {line}", some_of(names))))
+            .next(format!("undo that, or make the same change on those nodes; if it is meant only for new hosts, add {CHECK} to nodeRegistration.ignorePreflightErrors"))
+    })
+}
+
+/// A taint that the host joined with may have been removed since, by whatever it was waiting for.
+fn taints(wanted: &Value, report: &HostReport, node: &NodeReport) -> Vec<String> {
+    let Ok(wanted) = Vec::<Taint>::deserialize(wanted) else { return Vec::new() };
+    let [wanted, present] =
+        [&wanted, &node.taints].map(|it| BTreeSet::from_iter(it.iter().map(Taint::to_string)));
+    let joined_with: BTreeSet<String> = match &report.registered_with {
+        Some(fields) => {
+            fields.get("taints").iter().flat_map(|it| it.split(", ")).map(String::from).collect()
+        }
+        None => [Taint::control_plane().to_string()].into(),
+    };
+    let added = wanted.difference(&present).filter(|it| !joined_with.contains(*it));
+    let removed = joined_with.intersection(&present).filter(|it| !wanted.contains(*it));
+    let added = added.map(|taint| format!("the Node lacks the taint {taint}"));
+    added.chain(removed.map(|taint| format!("the Node has the taint {taint}"))).collect()
+}
+
+/// An upgrade may have dropped a flag that the host joined with.
+fn kubelet_args(wanted: &Value, report: &HostReport) -> Vec<String> {
+    let mut wanted: BTreeMap<&str, &Value> = match wanted {
+        Value::Array(args) => {
+            args.iter().filter_map(|it| Some((it["name"].as_str()?, &it["value"]))).collect()
+        }
+        Value::Object(args) => args.iter().map(|(name, value)| (name.as_str(), value)).collect(),
+        _ => return Vec::new(),
+    };
+    // apply adds this one by itself, which is not a list in the file.
+    if wanted.remove("node-ip").is_some() && wanted.is_empty() {
+        return Vec::new();
+    }
+    let fields = report.registered_with.iter().flatten();
+    let joined_with = BTreeMap::from_iter(fields.filter_map(|(field, value)| {
+        Some((field.strip_prefix("kubeletExtraArgs.")?, value.as_str()))
+    }));
+    let running = |name| flag_value(&report.kubelet_args, name);
+    let changed = wanted.iter().filter(|(name, value)| {
+        ![running(name), joined_with.get(*name).copied()].contains(&value.as_str())
+    });
+    let removed = joined_with.keys().filter(|name| {
+        **name != "node-ip" && !wanted.contains_key(*name) && running(name).is_some()
+    });
+    let changed = changed.map(|(name, _)| format!("the kubelet lacks the file's --{name}"));
+    changed.chain(removed.map(|name| format!("the kubelet has --{name}"))).collect()
+}
