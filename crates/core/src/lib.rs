@@ -22,5 +22,5 @@ pub mod step;
 
 pub use base::fact::Fact;
 pub use base::kept::Kept;
-pub use base::problem::{Code, Problem, Refusal, Severity};
+pub use base::problem::{Code, Problem, Refusal, Severity, abridged};
 pub use base::secret::Secret;

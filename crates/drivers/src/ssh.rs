@@ -164,8 +164,7 @@ fn explain(target: &Target, said: &[String]) -> Problem {
         problem!(HostUnreachable, "cannot log in: {last}")
             .next("check ssh.user and ssh.identityFile; add a key with a passphrase to ssh-agent")
     } else {
-        problem!(HostUnreachable, "cannot be reached: {last}").next(
-            "bring the host back; if it is gone for good, remove it from the file and pass --prune",
-        )
+        problem!(HostUnreachable, "cannot be reached: {last}")
+            .next(format!("check that the host is up, and that this logs in: ssh {port}{address}"))
     }
 }

@@ -2,17 +2,38 @@
 
 use std::path::Path;
 
+use kubetide_core::state::recovery::Recovery;
+use kubetide_core::state::upgrade::Attempt;
 use kubetide_core::state::{
-    self, JOURNAL, Journal, RECORD, RECOVERY, ROLLOUT, Record, STATE_DIR, Stored, UPGRADE,
+    self, JOURNAL, Journal, RECORD, RECOVERY, ROLLOUT, Record, Rollout, STATE_DIR, Stored, UPGRADE,
 };
-use kubetide_core::{Problem, problem};
+use kubetide_core::{Code, Problem, problem};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::{delete, files};
 
+/// Without a damaged file, the host is like one that kubeadm set up. [`damaged`] names such files.
 pub fn load() -> Result<Stored, Problem> {
-    Ok(Stored { record: read(RECORD)?, journal: read(JOURNAL)? })
+    Ok(Stored { record: unless_damaged(read(RECORD))?, journal: unless_damaged(read(JOURNAL))? })
+}
+
+pub fn unless_damaged<T>(read: Result<Option<T>, Problem>) -> Result<Option<T>, Problem> {
+    match read {
+        Err(problem) if problem.code == Code::StateDamaged => Ok(None),
+        other => other,
+    }
+}
+
+pub fn damaged() -> Vec<Problem> {
+    let errors = [
+        read::<Record>(RECORD).err(),
+        read::<Journal>(JOURNAL).err(),
+        read::<Rollout>(ROLLOUT).err(),
+        read::<Recovery>(RECOVERY).err(),
+        read::<Attempt>(UPGRADE).err(),
+    ];
+    errors.into_iter().flatten().filter(|problem| problem.code == Code::StateDamaged).collect()
 }
 
 pub fn update_record(change: impl FnOnce(&mut Record)) -> Result<(), Problem> {
@@ -31,7 +52,7 @@ pub fn forget() -> Result<(), Problem> {
 
 /// Deletes the temporary files that a killed run left.
 pub fn delete_temporary_files() -> Result<(), Problem> {
-    let Some(mut journal) = read::<Journal>(JOURNAL)? else { return Ok(()) };
+    let Some(mut journal) = unless_damaged(read::<Journal>(JOURNAL))? else { return Ok(()) };
     if journal.temporary_files.is_empty() {
         return Ok(());
     }
@@ -43,7 +64,9 @@ pub fn delete_temporary_files() -> Result<(), Problem> {
 }
 
 pub fn read<T: DeserializeOwned>(path: &str) -> Result<Option<T>, Problem> {
-    files::read_optional(Path::new(path))?.map(|text| state::decode(path, &text)).transpose()
+    let bytes =
+        files::optional(std::fs::read(path)).map_err(files::failed("read", Path::new(path)))?;
+    bytes.map(|bytes| state::decode(path, &String::from_utf8_lossy(&bytes))).transpose()
 }
 
 pub fn write(path: &str, value: &impl Serialize) -> Result<(), Problem> {

@@ -80,8 +80,13 @@ pub fn encode(value: &impl Serialize) -> Result<String, Problem> {
 pub fn decode<T: DeserializeOwned>(path: &str, text: &str) -> Result<T, Problem> {
     // serde's own message may quote a secret.
     let damaged = |error: serde_json::Error| {
-        problem!(InvalidFile, "{path} is damaged at line {}", error.line())
-            .next(format!("move it away (mv {path} {path}.damaged), then run kubetide reset"))
+        let next = match path {
+            crate::agent::SETTINGS => "write it again: kubetide agent install".into(),
+            _ => format!(
+                "move it away, which a healthy node does not notice: mv {path} {path}.damaged"
+            ),
+        };
+        problem!(StateDamaged, "{path} is damaged at line {}", error.line()).next(next)
     };
     let document: serde_json::Value = serde_json::from_str(text).map_err(damaged)?;
     match document["formatVersion"].as_u64() {

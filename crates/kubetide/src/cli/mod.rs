@@ -219,6 +219,13 @@ async fn check_unfinished(command: &Command, progress: &Progress) -> Result<(), 
         | Command::Completion(_) => return Ok(()),
         _ => Kind::Other,
     };
+    for problem in kubetide_drivers::state::damaged() {
+        // The others can do without what the host had before, and without an unfinished run's secrets.
+        if matches!(command, Command::Init(_) | Command::Join(_) | Command::Reset(_)) {
+            return Err(Failure::refused(problem));
+        }
+        progress.warn(&format!("{}; {}", problem.summary, problem.next.unwrap_or_default()));
+    }
     // A record that cannot be read is for the command that needs it to report.
     let found = observe::unfinished::records().await.ok().and_then(|records| records.unfinished());
     let is_running = || host_lock::holder(host_lock::PATH.as_ref()).is_some();

@@ -43,7 +43,10 @@ pub async fn access(kubeconfig: &Path) -> Result<ApiAccess, Problem> {
             Err(problem) => failure = problem,
         }
     }
-    Err(failure.next("check that an API server is up, or pass another --kubeconfig"))
+    Err(failure.next(format!(
+        "check that an API server is up, and that {} is this cluster's",
+        kubeconfig.display()
+    )))
 }
 
 /// The kubeconfig at this host's API server, if it has one, and then as it is.

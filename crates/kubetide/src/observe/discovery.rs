@@ -293,9 +293,8 @@ impl Discoverer<'_> {
                 other => other.map(Ok),
             }
         });
-        let timed_out = |problem: Problem| {
-            problem.next("check the address and the token, then run the same command again")
-        };
+        let timed_out =
+            |problem: Problem| problem.next("fix that, then run the same command again");
         outcome.await.map_err(timed_out)?.map_err(Failure::refused)
     }
 }
@@ -339,9 +338,15 @@ fn pinned(ca_pem: &str, pins: &[CaPin], endpoint: &HostPort) -> Result<String, P
 
 /// The ConfigMap's data.
 async fn cluster_info(api: &Api) -> Result<Value, NotYet> {
-    match api.get(&ObjectRef::namespaced(Kind::ConfigMap, KUBE_PUBLIC, CLUSTER_INFO)).await? {
-        Some(map) => Ok(map["data"].clone()),
-        None => because("the cluster has no cluster-info yet"),
+    match api.get(&ObjectRef::namespaced(Kind::ConfigMap, KUBE_PUBLIC, CLUSTER_INFO)).await {
+        Ok(Some(map)) => Ok(map["data"].clone()),
+        Ok(None) => because("the cluster has no cluster-info yet"),
+        Err(error) if error.is(401) => Err(problem!(ApiRejected, "the API server takes no anonymous requests, so cluster-info cannot be read")
+            .detail(error.to_string())
+            .next("join with --discovery-file and a kubeconfig that has the cluster's CA, and give the token as --tls-bootstrap-token")
+            .into()),
+        Err(error) if error.is(403) => because("anonymous users may not read cluster-info; if that is meant, join with --discovery-file"),
+        Err(error) => Err(error.into()),
     }
 }
 

@@ -16,9 +16,9 @@ pub async fn records() -> Result<Records, Problem> {
     let stand_in = |it: Component| without_stand_in(&saved(&it.manifest_path()).ok()??.1);
     Ok(Records {
         journal: super::usual_stored()?.0.journal,
-        recovery: super::recovery::unfinished().await?,
-        upgrade: upgrade()?,
-        rollout: rollout()?,
+        recovery: state::unless_damaged(super::recovery::unfinished().await)?,
+        upgrade: state::unless_damaged(upgrade())?,
+        rollout: state::unless_damaged(rollout())?,
         has_stand_in: Component::ALL.into_iter().any(|it| stand_in(it).is_some()),
     })
 }

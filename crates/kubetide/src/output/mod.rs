@@ -14,7 +14,7 @@ use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use kubetide_core::engine::{Exit, Failure};
-use kubetide_core::{Problem, problem};
+use kubetide_core::{Problem, abridged, problem};
 use serde::Serialize;
 
 use crate::binary_name;
@@ -158,7 +158,11 @@ impl Progress {
     }
 
     pub fn fail(&self, failure: &Failure) {
-        failure.problems.iter().for_each(|problem| self.emit(&Event::Error(problem)));
+        let problems = match self.sink {
+            Sink::Json => failure.problems.clone(),
+            Sink::Terminal(_) | Sink::Plain => abridged(&failure.problems),
+        };
+        problems.iter().for_each(|problem| self.emit(&Event::Error(problem)));
         let Failure { exit, changed, .. } = *failure;
         let code = binary_name::exit_code(exit);
         self.emit(&Event::Exit { code, is_refusal: exit == Exit::Refused, changed });

@@ -9,25 +9,25 @@ use crate::manual::{code_spans, files, read};
 
 /// A scenario, and the command lines that must succeed in it. Their values do not count.
 const PROVEN_IN: [(&str, &[&str]); 9] = [
-    ("apply", &["apply -f F --dry-run", "apply -f F --prune --yes"]),
-    ("dead-replaced", &["remove N --yes --powered-off", "reset -f --abandon-etcd"]),
+    ("apply", &["apply -f F --dry-run", "apply -f F --prune"]),
+    ("dead-replaced", &["remove N --powered-off", "reset --abandon-etcd"]),
     ("external-etcd", &["backup"]),
-    ("grow-and-shrink", &["remove N --yes", "reset -f"]),
-    ("preflight", &["doctor", "init --config F", "reset -f --destroy-cluster"]),
+    ("grow-and-shrink", &["remove N", "reset"]),
+    ("preflight", &["doctor", "init --config F", "reset --destroy-cluster"]),
     (
         "recovery",
         &[
             "agent install",
-            "recover --yes --powered-off N",
-            "restore F --yes --powered-off N",
+            "recover --powered-off N",
+            "restore F --powered-off N",
             "status",
             "token create --print-join-command",
             "token create --print-join-command --control-plane",
         ],
     ),
-    ("stall", &["apply --export", "apply -f F --yes"]),
+    ("stall", &["apply --export", "apply -f F"]),
     ("upgrade", &["upgrade plan V"]),
-    ("upgrade-own", &["upgrade apply V --yes"]),
+    ("upgrade-own", &["upgrade apply V"]),
 ];
 
 /// What follows `kubetide`, without the values.
@@ -43,7 +43,10 @@ impl Usage {
         let is_name = |word: &&str| {
             !word.starts_with('-') && word.chars().all(|c| c.is_ascii_lowercase() || c == '-')
         };
-        let flags = words.clone().filter(|word| word.starts_with('-'));
+        // A scenario skips the question that an operator is asked.
+        let skips_question =
+            |word: &&str| *word == "--yes" || *word == "-f" && arguments.starts_with("reset");
+        let flags = words.clone().filter(|word| word.starts_with('-') && !skips_question(word));
         Self {
             command: words.take_while(is_name).map(String::from).collect(),
             flags: flags.filter_map(|flag| flag.split('=').next()).map(String::from).collect(),
@@ -89,5 +92,5 @@ fn a_command_with_other_flags_does_not_count() {
     let succeeded =
         "kubetide upgrade plan v1.34.3\nkubetide upgrade apply v1.34.3 --yes --dry-run\n";
     assert_eq!(not_followed("upgrade", succeeded), [""; 0]);
-    assert_eq!(not_followed("upgrade-own", succeeded), ["upgrade apply V --yes"]);
+    assert_eq!(not_followed("upgrade-own", succeeded), ["upgrade apply V"]);
 }

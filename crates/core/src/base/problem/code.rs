@@ -54,6 +54,7 @@ codes! {
     CniConfigShadowed "cni-config-shadowed" Error,
     CniPluginMissing "cni-plugin-missing" Error,
     VersionSkew "version-skew" Error,
+    StateDamaged "state-damaged" Warning,
     Unfinished "unfinished" Warning,
     CniConfigMissing "cni-config-missing" Warning,
     NodeNotReady "node-not-ready" Warning,

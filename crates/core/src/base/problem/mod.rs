@@ -60,6 +60,26 @@ impl Problem {
     }
 }
 
+/// What a person is shown of a failure, however many hosts or pods are behind it.
+pub fn abridged(problems: &[Problem]) -> Vec<Problem> {
+    const PROBLEMS: usize = 12;
+    const DETAILS: usize = 12;
+    const CHARACTERS: usize = 600;
+    let line = |text: &String| match text.char_indices().nth(CHARACTERS) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.clone(),
+    };
+    let more = |left: usize| format!("and {left} more; --progress=json shows all");
+    let shorten = |problem: &Problem| {
+        let rest = problem.details.len().checked_sub(DETAILS).filter(|left| *left > 0).map(more);
+        let details = problem.details.iter().take(DETAILS).map(line).chain(rest).collect();
+        Problem { summary: line(&problem.summary), details, ..problem.clone() }
+    };
+    let rest =
+        problems.get(PROBLEMS).map(|it| Problem::new(it.code, more(problems.len() - PROBLEMS)));
+    problems.iter().take(PROBLEMS).map(shorten).chain(rest).collect()
+}
+
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.summary)?;
@@ -91,5 +111,23 @@ impl From<Problem> for Refusal {
 impl From<Vec<Problem>> for Refusal {
     fn from(problems: Vec<Problem>) -> Self {
         Self(problems)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_on_a_thousand_hosts_is_told_briefly() {
+        let short = problem!(Io, "one").detail("why").next("what to do");
+        assert_eq!(abridged(std::slice::from_ref(&short)), std::slice::from_ref(&short));
+        let long = Problem { summary: "é".repeat(9000), ..short }.details(vec!["line".into(); 999]);
+        let shown = abridged(&vec![long; 1000]);
+        assert_eq!(
+            (shown.len(), shown[0].details.len(), shown[0].summary.chars().count()),
+            (13, 13, 603)
+        );
+        assert!(shown[12].summary.starts_with("and 988 more") && shown[0].next.is_some());
     }
 }

@@ -133,8 +133,8 @@ fn skip(reset: &Reset, stacked: &StackedEtcd, facts: &ResetFacts) -> Result<Depa
 }
 
 fn with_overrides(problem: Problem) -> Problem {
-    let overrides = "to reset without leaving etcd, add --abandon-etcd; \
-                     if the whole cluster is going, add --destroy-cluster";
+    let overrides = "to reset without leaving etcd: kubetide reset --abandon-etcd; \
+        if the whole cluster is going: kubetide reset --destroy-cluster";
     let next =
         problem.next.as_ref().map_or(overrides.into(), |next| format!("{next}; {overrides}"));
     problem.next(next)

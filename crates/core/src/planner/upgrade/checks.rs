@@ -85,7 +85,7 @@ impl Findings {
                 ),
                 None => {
                     self.errors.push(problem.details(lines).next(
-                        "pass --manifest-edits=keep or =drop; or --patches, if patches made it",
+                        "pass --manifest-edits=keep or =drop; or give the patches that made it",
                     ))
                 }
                 Some(ManifestEdits::Drop) => self.warnings.push(format!(
@@ -141,7 +141,7 @@ fn kubelets(goal: &Goal) -> Option<Problem> {
     (!unfit.is_empty()).then(|| {
         problem!(VersionSkew, "these kubelets cannot work with {to}: {}", some_of(unfit))
             .detail("a kubelet may be up to three minors older than its cluster, never newer")
-            .next("install other kubelets there first, or pass --force")
+            .next(format!("install other kubelets there first; to go on regardless: kubetide upgrade apply {to} --force"))
     })
 }
 

@@ -44,9 +44,7 @@ fn configuration(goal: &Goal, warnings: &mut Vec<String>) -> Result<Vec<Step>, P
     let (facts, path) = (goal.facts, Path::new(paths::KUBELET_CONFIG));
     let named = |problem: Problem| problem.of(path.display());
     let file = facts.node.files.get(path).ok_or_else(|| {
-        named(
-            problem!(NotFound, "there is no such file").next(format!("pass --skip-phases={PHASE}")),
-        )
+        named(problem!(NotFound, "there is no such file").next(format!("skip the phase {PHASE}")))
     })?;
     let current = ComponentConfig::from_stored(file.contents.expose()).map_err(named)?.document;
     let patches = &goal.upgrade.config.patches.contents;

@@ -193,7 +193,7 @@ impl<'a> Goal<'a> {
             let Some(sources) = self.facts.backup.known() else {
                 let why = self.facts.backup.why_unknown().unwrap_or("there is nothing to save");
                 return Err(problem!(Io, "no backup can be taken: {why}")
-                    .next(format!("fix that, or go without: --skip-phases={BACKUP}")));
+                    .next(format!("fix that, or skip the phase {BACKUP}")));
             };
             // Retries of etcd alone must not prune the backup from before the Kubernetes upgrade.
             let is_wanted = |step: &Step| {

@@ -34,7 +34,7 @@ pub fn risks(
     if to.minor() < from.minor() {
         let problem = problem!(VersionSkew, "{to} is an older minor release than {from}")
             .detail("Kubernetes does not promise to read what a newer release has stored");
-        risks.push(problem.next("restore a backup from before the upgrade, or pass --force"));
+        risks.push(problem.next(format!("restore a backup from before the upgrade; to go on regardless: kubetide upgrade apply {to} --force")));
     }
     // Vendors mark their builds in the same place, and those are releases.
     let text = to.to_string();
