@@ -1,5 +1,6 @@
 //! Whole clusters from one file.
 
+mod drift;
 mod life;
 mod stall;
 mod upgrade;

@@ -3,6 +3,7 @@
 mod at_once;
 mod dead;
 mod external_etcd;
+mod failed_join;
 mod grow_and_shrink;
 mod quorum;
 

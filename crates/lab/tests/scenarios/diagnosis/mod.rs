@@ -21,7 +21,7 @@ fn tells_its_cgroup_driver(host: &Host) -> bool {
 }
 
 /// The IDs of doctor's errors and warnings, each once.
-fn findings(host: &Host) -> Result<Vec<String>> {
+pub fn findings(host: &Host) -> Result<Vec<String>> {
     let output = host.run(["kubetide", "doctor", "-ojson"])?;
     let result: Value = serde_json::from_str(&output.stdout).with_context(|| output.to_string())?;
     let grave =
@@ -32,7 +32,7 @@ fn findings(host: &Host) -> Result<Vec<String>> {
     Ok(ids)
 }
 
-fn await_health(host: &Host) -> Result<()> {
+pub fn await_health(host: &Host) -> Result<()> {
     wait_for(&format!("doctor to find nothing on {}", host.name()), TIMEOUT, || {
         let ids = findings(host)?;
         ensure!(ids.is_empty(), "it finds {ids:?}");
@@ -41,7 +41,7 @@ fn await_health(host: &Host) -> Result<()> {
 }
 
 /// Waits until doctor has all these findings, and returns what it prints.
-fn finds(host: &Host, ids: &str) -> Result<String> {
+pub fn finds(host: &Host, ids: &str) -> Result<String> {
     wait_for(&format!("doctor to find {ids} on {}", host.name()), TIMEOUT, || {
         let found = findings(host)?;
         ensure!(ids.split(' ').all(|id| found.iter().any(|it| it == id)), "it finds {found:?}");

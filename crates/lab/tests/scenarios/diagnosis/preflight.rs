@@ -119,7 +119,8 @@ fn faults_are_named_before_any_change_or_at_once() -> Result<()> {
             faults.push(other_driver);
         }
         each_is_refused(cp1, INIT, faults)?;
-        what_may_be_harmless_only_warns(cp1, &config)?;
+        refused(cp1, &format!("env https_proxy=http://127.0.0.1:1 {INIT}"), &["NO_PROXY", "[HTTPProxy]"])?;
+what_may_be_harmless_only_warns(cp1, &config)?;
         a_hopeless_wait_ends_at_once(cp1, &config)?;
 
         cp1.write(CONFIG, &config, 0o600)?;
@@ -147,7 +148,7 @@ fn what_may_be_harmless_only_warns(host: &Host, config: &str) -> Result<()> {
     let output = run(
         host,
         &format!(
-            "env HTTPS_PROXY=http://127.0.0.1:1 {INIT} --dry-run --ignore-preflight-errors=swap"
+            "env HTTPS_PROXY=http://127.0.0.1:1 NO_PROXY=198.18.0.11 {INIT} --dry-run --ignore-preflight-errors=swap"
         ),
     )?;
     assert_has(
@@ -265,5 +266,6 @@ fn a_full_database_is_found(cp1: &Host) -> Result<()> {
         ),
     )?;
     assert_has(&finds(cp1, "etcd-alarm etcd-near-quota")?, &["NOSPACE", "of 16 MB"]);
+assert_has(&run(cp1, "kubetide status")?.stdout, &["etcd has an alarm", "NOSPACE"]);
     Ok(())
 }

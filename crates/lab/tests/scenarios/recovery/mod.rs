@@ -1,8 +1,10 @@
 //! One cluster loses its quorum, and later all of its control planes.
 
 mod archives;
+mod damage;
 mod from_archive;
 mod lost_quorum;
+mod split_brain;
 
 use anyhow::{Context, Result, ensure};
 use kubetide_lab::Host;
@@ -15,8 +17,8 @@ use crate::control_planes::join_command;
 use crate::operator::{assert_has, succeed, together};
 use crate::scenario;
 
-const ENCRYPTION_FILE: &str = "/etc/encryption/keys.yaml";
-const ENCRYPTION: &str = "\
+pub const ENCRYPTION_FILE: &str = "/etc/encryption/keys.yaml";
+pub const ENCRYPTION: &str = "\
 apiVersion: apiserver.config.k8s.io/v1
 kind: EncryptionConfiguration
 resources:

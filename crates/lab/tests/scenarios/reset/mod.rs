@@ -4,6 +4,7 @@ mod foreign;
 mod teardown;
 mod troubles;
 mod two_clusters;
+mod volumes;
 
 use std::time::Instant;
 
