@@ -429,7 +429,9 @@ fn patches_decide_where_health_is_asked_and_a_bad_one_refuses_at_once() {
         Vec::from_iter(plan.tasks().iter().filter_map(|task| url(&task.step))).join(" ")
     };
     let flag = "[{op: add, path: /spec/containers/0/command/-, value: --secure-port=1}]";
-    assert!(urls(patched("kube-scheduler+json.yaml", flag)).ends_with("https://127.0.0.1:1/livez"));
+    assert!(
+        urls(patched("kube-scheduler+json.yaml", flag)).ends_with("https://127.0.0.1:1/readyz")
+    );
     assert!(
         urls(patched("kubeletconfiguration.yaml", "healthzPort: 2"))
             .starts_with("http://127.0.0.1:2/")

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use clap::error::ErrorKind;
 
 /// One of these fits each kind of value that a message leaves open.
-const SAMPLES: [&str; 4] = ["cp1", "192.0.2.1", "v1.34.3", "/run/any.sock"];
+const SAMPLES: [&str; 7] =
+    ["cp1", "192.0.2.1", "v1.34.3", "/run/any.sock", "all", "preflight", "abcdef.0123456789abcdef"];
 
 /// The string literals of the product, each with its file. Unit tests and comments are left out.
 fn messages() -> Vec<(PathBuf, String)> {
@@ -37,24 +38,33 @@ fn literals(source: &str) -> Vec<String> {
 fn commands<'a>(root: &clap::Command, text: &'a str) -> Vec<(Vec<&'a str>, bool)> {
     let command = |(start, name): (usize, &str)| {
         let line = text[start + name.len()..].split([';', ',', ')', '`', '\n']).next()?;
-        let (mut level, mut words) = (root, Vec::new());
+        let (mut level, mut words) = (root, Vec::<&str>::new());
         for word in line.split(". ").next()?.trim_end_matches('.').split(' ') {
-            let follows_flag =
-                words.last().is_some_and(|it: &&str| it.starts_with("--") && !it.contains('='));
+            let follows_flag = words.last().is_some_and(|last| takes_value(level, last));
             match level.find_subcommand(word) {
                 Some(inner) => level = inner,
                 None if words.is_empty() => return None,
                 None if word.starts_with(['-', '{']) || is_placeholder(word) => {}
-                None if follows_flag && word.starts_with('/') => {}
+                None if follows_flag => {}
                 None => break,
             }
             words.push(word);
         }
         let is_last = line.trim_end_matches('.').ends_with(words.last()?);
         let lead = text[..start].trim_end();
-        Some((words, is_last && (lead.ends_with(':') || lead.is_empty())))
+        let is_told = lead.ends_with(':') || lead.is_empty() && words.len() > 1;
+        Some((words, is_last && is_told))
     };
     text.match_indices("kubetide ").filter_map(command).collect()
+}
+
+fn takes_value(command: &clap::Command, word: &str) -> bool {
+    let is_named = |arg: &&clap::Arg| {
+        arg.get_long().is_some_and(|long| word == format!("--{long}"))
+            || arg.get_short().is_some_and(|short| word == format!("-{short}"))
+    };
+    let arg = command.get_arguments().find(is_named);
+    arg.is_some_and(|arg| arg.get_action().takes_values() && !arg.is_require_equals_set())
 }
 
 fn is_placeholder(word: &str) -> bool {

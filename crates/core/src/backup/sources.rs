@@ -48,12 +48,12 @@ pub struct Sources {
 
 impl Sources {
     pub fn new(host: HostFacts, mut gathered: Gathered) -> Result<Self, Problem> {
-        check_keys(&host, &mut gathered)?;
         for component in CONTROLLERS.into_iter().filter(|it| host.texts.manifest(*it).is_none()) {
             let path = component.manifest_path();
             gathered.omitted.insert(format!("{} is missing or damaged", path.display()));
         }
         let api = manifest(&host, Component::ApiServer)?;
+        check_keys(&host, &mut gathered)?;
         let tagged = api.image_ref().and_then(|image| image.version());
         let kubernetes_version = tagged.or(host.kubelet_version.clone()).ok_or_else(|| {
             problem!(

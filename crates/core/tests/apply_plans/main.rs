@@ -189,5 +189,5 @@ fn a_node_that_is_down_gets_a_change_first_and_waits_for_no_other() {
     site.node("cp2").is_down = true;
     site.node("cp3").is_down = true;
     assert_snapshot!(site.apply(all, "", FLAG));
-    assert!(healthy.lines().next().unwrap().contains("wait"), "{healthy}");
+    assert!(healthy.lines().next().unwrap().contains("check that the other"), "{healthy}");
 }

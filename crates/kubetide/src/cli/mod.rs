@@ -33,6 +33,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use kubetide_core::engine::{Exit, Failure};
+use kubetide_core::etcd::split_brain::Relation;
+use kubetide_core::kube::paths;
 use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::state::unfinished;
 use kubetide_core::{Problem, problem};
@@ -196,6 +198,24 @@ pub fn main() -> ExitCode {
     }
 }
 
+/// On the wrong side of a split brain, these would mix one cluster's etcd with the other's API, or
+/// make the old cluster serve again.
+async fn check_split_brain(command: &Command) -> Result<(), Failure> {
+    use upgrade::Command::{Apply, Node};
+    if !matches!(
+        command,
+        Command::Recover(_) | Command::Remove(_) | Command::Upgrade(Apply(_) | Node(_))
+    ) {
+        return Ok(());
+    }
+    match observe::split_brain::through(observe::server_of(paths::ADMIN_CONF.as_ref())).await {
+        Some(split) if split.other != Relation::Predecessor => {
+            Err(Failure::refused(split.problem()))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Warns of an unfinished operation on this host, and refuses a command that would build on it.
 async fn check_unfinished(command: &Command, progress: &Progress) -> Result<(), Failure> {
     use unfinished::Command as Kind;
@@ -249,6 +269,7 @@ fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
     let runtime = runtime.map_err(|error| problem!(Io, "cannot start: {error}"))?;
     let result = runtime.block_on(async {
         check_unfinished(&command, progress).await?;
+        check_split_brain(&command).await?;
         match command {
             Command::Init(args) => init::run(*args, progress).await,
             Command::Join(args) => join::run(None, *args, progress).await,

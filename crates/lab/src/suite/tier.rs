@@ -5,18 +5,18 @@ use anyhow::{Result, ensure};
 /// The core tier, which CI runs: every command's main story. Each entry starts a scenario's name.
 /// The longest come first, so that no core idles at the end. Any other scenario is in the full tier.
 const CORE: &[&str] = &[
-    "recovery::a_cluster",                               // backup, recover, restore
+    "recovery::a_cluster",                      // backup, recover, restore
     "apply::stall::",                           // apply, destroy, remove of a live node
-    "recovery::split_brain::lost_hosts", // a superseded control plane
-"apply::drift::", // adoption, the health gate
-"diagnosis::preflight::",                   // preflight, doctor, status, verify
+    "recovery::split_brain::lost_hosts",        // a superseded control plane
+    "apply::drift::",                           // adoption, the health gate
+    "diagnosis::preflight::",                   // preflight, doctor, status, verify
     "reset::two_clusters::hosts_that_kubetide", // reset
     "upgrade::kubetide_upgrades",               // upgrade plan, diff and apply
     "drop_in::kubespray::",                     // phases, config, kubeconfig, upgrade node
     "floating::adoption::a_lone",               // agent, endpoint, remove of a dead node
     "demo::",                                   // init, join, failover
-    "recovery::damage::", // a backup that could not be restored
-"same_as_kubeadm::files",                   // what init makes
+    "recovery::damage::",                       // a backup that could not be restored
+    "same_as_kubeadm::files",                   // what init makes
     "certificates::",                           // certs
     "beside_kubeadm::a_kubetide_cluster",       // token
     "same_as_kubeadm::help::",                  // every flag of kubeadm's

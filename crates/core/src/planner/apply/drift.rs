@@ -55,7 +55,7 @@ pub(super) fn uncarried_edits(
         }
         let mut lines = [
             taints(&wanted["taints"], report, node),
-            kubelet_args(&wanted["kubeletExtraArgs"], report),
+            kubelet_args(&file.kubelet_args(host.role), report),
         ]
         .concat();
         let address = host.target.address;
@@ -104,17 +104,14 @@ fn taints(wanted: &Value, report: &HostReport, node: &NodeReport) -> Vec<String>
 
 /// An upgrade may have dropped a flag that the host joined with.
 fn kubelet_args(wanted: &Value, report: &HostReport) -> Vec<String> {
-    let mut wanted: BTreeMap<&str, &Value> = match wanted {
+    let wanted: BTreeMap<&str, &Value> = match wanted {
         Value::Array(args) => {
             args.iter().filter_map(|it| Some((it["name"].as_str()?, &it["value"]))).collect()
         }
         Value::Object(args) => args.iter().map(|(name, value)| (name.as_str(), value)).collect(),
         _ => return Vec::new(),
     };
-    // apply adds this one by itself, which is not a list in the file.
-    if wanted.remove("node-ip").is_some() && wanted.is_empty() {
-        return Vec::new();
-    }
+
     let fields = report.registered_with.iter().flatten();
     let joined_with = BTreeMap::from_iter(fields.filter_map(|(field, value)| {
         Some((field.strip_prefix("kubeletExtraArgs.")?, value.as_str()))

@@ -33,7 +33,10 @@ fn a_flag_that_was_added_by_hand_reaches_the_next_control_plane() -> Result<()> 
         cluster::add_pod_network(cp1, &PodNetwork::default())?;
         cp1.write(ENCRYPTION_FILE, ENCRYPTION, 0o600)?;
         cp1.sh(ENCRYPT)?;
-        eventually(cp1, &format!("{KUBECTL} get pods -nkube-system -oyaml | grep -e --encryption-"))?;
+        eventually(
+            cp1,
+            &format!("{KUBECTL} get pods -nkube-system -oyaml | grep -e --encryption-"),
+        )?;
 
         assert_has(&finds(cp1, "arguments-not-stored")?, &["--encryption-provider-config"]);
         let join = join_command(cp1)?;
@@ -80,7 +83,11 @@ fn fails_either_way(workstation: &Host, code: i32, phrase: &str) -> Result<()> {
 fn a_server_that_rejects_kubelets_is_rolled_back(ws: &Host, cp1: &Host, good: &str) -> Result<()> {
     let with = |name: &str, value: &str| {
         let first = "- name: encryption-provider-config\n";
-        ws.write(FILE, good.replace(first, &format!("- {{name: {name}, value: {value}}}\n  {first}")), 0o600)
+        ws.write(
+            FILE,
+            good.replace(first, &format!("- {{name: {name}, value: {value}}}\n  {first}")),
+            0o600,
+        )
     };
     let server = cp1.sh("pgrep -x kube-apiserver")?;
     with("audit-policy-file", "/encryption/none.yaml")?;

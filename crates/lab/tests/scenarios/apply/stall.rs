@@ -128,14 +128,14 @@ fn no_second_cluster_is_started(
     workstation.describe(&[blank, worker], ANNOUNCED, "")?;
     refused(ws, &format!("{APPLY} --yes --prune"), &["the cluster exists", "w1 is in it"])?;
     workstation.describe(&[blank], ANNOUNCED, "")?;
-refused(ws, &format!("{APPLY} --yes --prune"), &["--prune never creates one"])?;
-only.heal()?;
-// Without its agent, the host keeps the address while its API server is stalled.
-let stalled = "pkill -STOP -x kube-apiserver; pkill -STOP -f '^[^ ]*kubetide agent'";
-eventually(only, "ip -o address | grep 198.18.0.100")?;
-only.sh(&format!("{stalled}; ip address replace 198.18.0.100/32 dev eth0"))?;
-refused(ws, &format!("{APPLY} --yes"), &["something accepts connections", "--create"])?;
-only.sh(&stalled.replace("STOP", "CONT"))?;
+    refused(ws, &format!("{APPLY} --yes --prune"), &["--prune never creates one"])?;
+    only.heal()?;
+    // Without its agent, the host keeps the address while its API server is stalled.
+    let stalled = "pkill -STOP -x kube-apiserver; pkill -STOP -f '^[^ ]*kubetide agent'";
+    eventually(only, "ip -o address | grep 198.18.0.100")?;
+    only.sh(&format!("{stalled}; ip address replace 198.18.0.100/32 dev eth0"))?;
+    refused(ws, &format!("{APPLY} --yes"), &["something accepts connections", "--create"])?;
+    only.sh(&stalled.replace("STOP", "CONT"))?;
     witness::assert_clean(blank)?;
 
     cluster::init(Tool::Kubetide, blank, &KubeadmConfig::default())?;

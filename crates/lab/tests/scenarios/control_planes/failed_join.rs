@@ -49,7 +49,12 @@ fn add_flag(host: &Host, component: &str, flag: &str) -> Result<()> {
     host.write(&format!("/root/patches/{component}+json.yaml"), patch, 0o644)
 }
 
-fn a_node_that_a_killed_removal_left_stops_no_join(cp1: &Host, gone: &Host, new: &Host, join: &str) -> Result<()> {
+fn a_node_that_a_killed_removal_left_stops_no_join(
+    cp1: &Host,
+    gone: &Host,
+    new: &Host,
+    join: &str,
+) -> Result<()> {
     for host in [gone, new] {
         succeed(host, join)?;
     }
@@ -66,7 +71,11 @@ fn a_node_that_a_killed_removal_left_stops_no_join(cp1: &Host, gone: &Host, new:
 fn kill_removal(survivor: &Host, gone: &Host) -> Result<()> {
     let name = gone.name();
     eventually(survivor, &format!("{KUBECTL} get node/{name} | grep NotReady"))?;
-    witness::kill_after(survivor, &["kubetide", "remove", name, "--yes", "--powered-off"], "remove-member")
+    witness::kill_after(
+        survivor,
+        &["kubetide", "remove", name, "--yes", "--powered-off"],
+        "remove-member",
+    )
 }
 
 fn a_worker_that_the_api_rejects_is_found(cp1: &Host, worker: &Host) -> Result<()> {

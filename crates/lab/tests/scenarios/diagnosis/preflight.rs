@@ -119,8 +119,12 @@ fn faults_are_named_before_any_change_or_at_once() -> Result<()> {
             faults.push(other_driver);
         }
         each_is_refused(cp1, INIT, faults)?;
-        refused(cp1, &format!("env https_proxy=http://127.0.0.1:1 {INIT}"), &["NO_PROXY", "[HTTPProxy]"])?;
-what_may_be_harmless_only_warns(cp1, &config)?;
+        refused(
+            cp1,
+            &format!("env https_proxy=http://127.0.0.1:1 {INIT}"),
+            &["NO_PROXY", "[HTTPProxy]"],
+        )?;
+        what_may_be_harmless_only_warns(cp1, &config)?;
         a_hopeless_wait_ends_at_once(cp1, &config)?;
 
         cp1.write(CONFIG, &config, 0o600)?;
@@ -266,6 +270,6 @@ fn a_full_database_is_found(cp1: &Host) -> Result<()> {
         ),
     )?;
     assert_has(&finds(cp1, "etcd-alarm etcd-near-quota")?, &["NOSPACE", "of 16 MB"]);
-assert_has(&run(cp1, "kubetide status")?.stdout, &["etcd has an alarm", "NOSPACE"]);
+    assert_has(&run(cp1, "kubetide status")?.stdout, &["etcd has an alarm", "NOSPACE"]);
     Ok(())
 }

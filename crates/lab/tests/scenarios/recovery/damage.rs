@@ -1,9 +1,9 @@
 //! Damaged files and full disks cost neither a good backup nor a running node.
 
 use anyhow::{Result, ensure};
+use kubetide_lab::Host;
 use kubetide_lab::cluster::{self, Tool};
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
-use kubetide_lab::Host;
 
 use crate::control_planes::stop_static_pod;
 use crate::diagnosis::{await_health, finds};

@@ -1,10 +1,10 @@
 //! Never two clusters behind one address.
 
 use anyhow::{Result, ensure};
+use kubetide_lab::Host;
 use kubetide_lab::cluster::{self, Tool};
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
 use kubetide_lab::floating::{self, ADDRESS, AddressLog, History};
-use kubetide_lab::Host;
 
 use crate::control_planes::{join_command, join_together, reset};
 use crate::diagnosis::{await_health, finds};
@@ -26,7 +26,8 @@ fn make_cluster(first: &Host, others: &[&Host]) -> Result<()> {
 #[ignore = "needs the lab"]
 fn lost_hosts_that_come_back_stop_serving() -> Result<()> {
     scenario("returning", |lab| {
-        let [cp1, cp2, cp3, w1] = &lab.hosts([("cp1", 11), ("cp2", 12), ("cp3", 13), ("w1", 21)])?;
+        let [cp1, cp2, cp3, w1] =
+            &lab.hosts([("cp1", 11), ("cp2", 12), ("cp3", 13), ("w1", 21)])?;
         make_cluster(cp1, &[cp2, cp3])?;
         cluster::join(Tool::Kubetide, cp1, w1)?;
         let lost = [cp2, cp3];
@@ -49,7 +50,11 @@ fn lost_hosts_that_come_back_stop_serving() -> Result<()> {
         cp3.boot()?;
         eventually(cp3, HAS_STOPPED)?;
         cp1.sh("iptables -D INPUT -s 198.18.0.13 -j DROP")?;
-        assert_eq!(log.history()?, History { arrivals: 1, overlaps: Vec::new() }, "only cp1 has it");
+        assert_eq!(
+            log.history()?,
+            History { arrivals: 1, overlaps: Vec::new() },
+            "only cp1 has it"
+        );
 
         cluster::start_pods(cp1, "later", w1, 1)?;
         cluster::await_pods(cp1, "later", 1)?;
@@ -67,7 +72,10 @@ fn both_sides_name_the_split(survivor: &Host, stale: &Host) -> Result<()> {
     assert_has(&finds(survivor, "split-brain")?, &["198.18.0.12", "reset --abandon-etcd"]);
     let advice = finds(stale, "split-brain")?;
     assert_has(&advice, &["this host is in the old cluster", "198.18.0.11"]);
-    ensure!(!advice.contains("kubetide remove") && !advice.contains("kubetide recover"), "{advice}");
+    ensure!(
+        !advice.contains("kubetide remove") && !advice.contains("kubetide recover"),
+        "{advice}"
+    );
     for host in [survivor, stale] {
         assert_has(&run(host, "kubetide status")?.stdout, &["split brain"]);
     }
