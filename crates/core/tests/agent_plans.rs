@@ -271,3 +271,26 @@ fn setting_an_endpoint() {
         &format!("\n== a worker whose run was killed before the restart\n{}", shown(plan(&worker)));
     assert_snapshot!(text);
 }
+
+#[test]
+fn a_kube_vip_that_announces_services_is_not_to_be_stopped() {
+    let mut host = kubeadms_host();
+    let around = &mut host.agent.environment;
+    around.vip_managers.push(VipManager::KubeVipPod("/manifests/vip.yaml".into()));
+    around.kube_vip_services.push("shop/web".into());
+    let refusal = shown(install::plan(&host));
+    assert!(
+        refusal.contains("would go down with it: shop/web")
+            && refusal.contains("cp_enable to false"),
+        "{refusal}"
+    );
+
+    let has = |container| {
+        let pod = serde_json::json!({"spec": {"containers": [container]}});
+        kubetide_core::planner::agent::kube_vip_has(&pod, "svc_enable", "services")
+    };
+    let variable = |value| serde_json::json!({"env": [{"name": "svc_enable", "value": value}]});
+    assert_eq!([has(variable("True")), has(variable("false"))], [Some(true), Some(false)]);
+    assert_eq!(has(serde_json::json!({"args": ["manager", "--services"]})), Some(true));
+    assert_eq!(has(serde_json::json!({"args": ["manager"]})), None);
+}

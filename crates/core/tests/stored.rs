@@ -45,6 +45,7 @@ fn the_files_of_a_host() {
     assert_opens_whole::<Rollout>("rollout-1.json");
     assert_opens_whole::<state::upgrade::Attempt>("upgrade-1.json");
     assert_opens_whole::<Settings>("agent-1.json");
+    assert_opens_whole::<state::recovery::Superseded>("superseded-1.json");
 }
 
 #[test]

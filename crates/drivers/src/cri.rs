@@ -221,7 +221,16 @@ impl Cri {
         let request = proto::StopRequest { id: container.id.0.clone(), timeout_seconds };
         let action = format!("stop the container {}", container.name);
         let limit = grace.saturating_add(KILL);
-        ignore_not_found(self.call(&action, limit, self.runtime().stop_container(request)).await)
+        let stopped = ignore_not_found(
+            self.call(&action, limit, self.runtime().stop_container(request)).await,
+        );
+        // containerd fails the call if the container ends by itself at that moment.
+        let has_ended =
+            |all: Vec<Container>| !all.iter().any(|it| it.id == container.id && it.running);
+        match stopped {
+            Err(_) if self.containers().await.is_ok_and(has_ended) => Ok(()),
+            other => other,
+        }
     }
 
     /// Kills what still runs in the pod, and has its CNI plugin tear down its network.

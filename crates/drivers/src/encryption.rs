@@ -3,6 +3,8 @@
 use aws_lc_rs::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
 use aws_lc_rs::cipher::{self, DecryptionContext, PaddedBlockDecryptingKey, UnboundCipherKey};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use crypto_secretbox::aead::Aead;
+use crypto_secretbox::{KeyInit, XSalsa20Poly1305};
 use kubetide_core::codec::yaml;
 use serde_json::Value;
 
@@ -12,7 +14,7 @@ pub fn digest(config: &str) -> String {
 }
 
 /// Whether an API server with this configuration could read the value that etcd has at `key`.
-/// For secretbox and KMS, only the key's name is compared.
+/// For KMS, only the key's name is compared.
 pub fn can_read(config: &str, key: &str, stored: &[u8]) -> bool {
     let parts = Vec::from_iter(stored.splitn(6, |byte| *byte == b':'));
     let [b"k8s", b"enc", provider, _, name, data] = parts[..] else { return true };
@@ -28,6 +30,7 @@ pub fn can_read(config: &str, key: &str, stored: &[u8]) -> bool {
         match &*provider {
             "aescbc" => opens_cbc(&secret, data).is_some(),
             "aesgcm" => opens_gcm(&secret, key, data).is_some(),
+            "secretbox" => opens_secretbox(&secret, data).is_some(),
             _ => true,
         }
     })
@@ -59,6 +62,11 @@ fn opens_gcm(secret: &[u8], etcd_key: &str, data: &[u8]) -> Option<()> {
     key.open_in_place(nonce, Aad::from(etcd_key), &mut text.to_vec()).ok().map(drop)
 }
 
+fn opens_secretbox(secret: &[u8], data: &[u8]) -> Option<()> {
+    let (nonce, text) = data.split_first_chunk::<24>()?;
+    XSalsa20Poly1305::new_from_slice(secret).ok()?.decrypt(nonce.into(), text).ok().map(drop)
+}
+
 #[cfg(test)]
 mod tests {
     use aws_lc_rs::cipher::{EncryptionContext, PaddedBlockEncryptingKey};
@@ -87,7 +95,12 @@ mod tests {
             &mut gcm,
         )
         .unwrap();
-        for (provider, iv, text) in [("aescbc", 16, cbc), ("aesgcm", 12, gcm)] {
+        let sealed = XSalsa20Poly1305::new(&[1; 32].into())
+            .encrypt(&[b':'; 24].into(), &b"k8s"[..])
+            .unwrap();
+        for (provider, iv, text) in
+            [("aescbc", 16, cbc), ("aesgcm", 12, gcm), ("secretbox", 24, sealed)]
+        {
             let stored =
                 [format!("k8s:enc:{provider}:v1:one:{}", ":".repeat(iv)).into_bytes(), text]
                     .concat();

@@ -38,9 +38,19 @@ pub fn input_files(component: Component, pod: &StaticPod) -> Vec<InputFile> {
     let container = pod.container_spec();
     let is_input =
         |name: &str| INPUTS.iter().any(|it| name.ends_with(it)) && !name.starts_with("log");
+    let pki_dirs =
+        [pod.host_path("k8s-certs"), pod.host_path("etcd-certs")].map(|it| it.map(PathBuf::from));
+    let is_in_pki = |path: &Path| {
+        pki_dirs
+            .iter()
+            .flatten()
+            .any(|dir| [dir, &dir.join("etcd")].iter().any(|it| path.parent() == Some(it)))
+    };
     let is_generated = |path: &Path| {
         let is_key = path.extension().is_some_and(|it| it == "crt" || it == "key" || it == "pub");
-        is_key && path.file_stem().is_some_and(|stem| GENERATED.iter().any(|it| stem == *it))
+        is_key
+            && is_in_pki(path)
+            && path.file_stem().is_some_and(|stem| GENERATED.iter().any(|it| stem == *it))
             || paths::KUBECONFIGS.iter().any(|it| path == *it)
     };
     let named =

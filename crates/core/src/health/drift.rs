@@ -264,6 +264,6 @@ pub fn file_differs<'a>(
     (groups.len() > 1).then(|| {
         problem!(ControlPlanesDiffer, "the control planes do not have the same {what}")
             .details(groups.values().map(|hosts| format!("one is on {}", list(hosts))))
-            .next("give every control plane the same file, with all of the keys that are in use")
+            .next("give every control plane the same file; one with keys needs all that are in use")
     })
 }

@@ -18,18 +18,12 @@ pub fn program(running: &Path) -> &Path {
 pub fn files(settings: &Settings, running: &Path) -> Result<[RenderedFile; 2], Problem> {
     Ok([
         RenderedFile { path: SETTINGS.into(), mode: 0o600, contents: state::encode(settings)? },
-        RenderedFile {
-            path: UNIT_FILE.into(),
-            mode: 0o644,
-            contents: unit(program(running), settings),
-        },
+        RenderedFile { path: UNIT_FILE.into(), mode: 0o644, contents: unit(program(running)) },
     ])
 }
 
-fn unit(program: &Path, settings: &Settings) -> String {
-    // Hardening guides give etcd's directory to a user of its own.
-    let more =
-        if settings.cluster.remove_dead_after.is_some() { " CAP_DAC_READ_SEARCH" } else { "" };
+/// It may read any file, since hardening guides give etcd's directory and keys to a user of its own.
+fn unit(program: &Path) -> String {
     let (program, state_dir) = (program.display(), state::STATE_DIR);
     format!(
         "\
@@ -52,7 +46,7 @@ WatchdogSignal=SIGKILL
 Nice=-10
 OOMScoreAdjust=-900
 
-CapabilityBoundingSet=CAP_NET_ADMIN CAP_NET_RAW{more}
+CapabilityBoundingSet=CAP_NET_ADMIN CAP_NET_RAW CAP_DAC_READ_SEARCH
 NoNewPrivileges=yes
 ProtectSystem=strict
 ReadWritePaths={SETTINGS_DIR} -{state_dir}

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::etcd::split_brain::RecoveryRecord;
+use crate::etcd::split_brain::{RecoveryRecord, SplitBrain};
 use crate::etcd::{ClusterId, Identity, Member};
 use crate::kube::{CriSocket, NodeName};
 
@@ -47,6 +47,16 @@ pub enum HostState {
     /// Pods outlive their kubelet.
     KubeletStopped,
     KubeletRunning,
+}
+
+/// What an agent has learned of the recovery that replaced its cluster.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Superseded {
+    /// A host that founds a cluster again at the same address gets the same etcd cluster ID.
+    pub kubelet_keys_created: Option<Timestamp>,
+    #[serde(flatten)]
+    pub split: SplitBrain,
 }
 
 impl Recovery {

@@ -126,6 +126,10 @@ fn an_argument_that_cannot_work_on_this_host_is_named() {
     };
     assert_eq!(files(""), [""; 0]);
     assert!(files(ENCRYPTED).concat().ends_with("needs /etc/keys/all.yaml, which this host lacks"));
+    let own_ca = files(
+        "apiServer: {extraArgs: [{name: oidc-ca-file, value: /etc/kubernetes/pki/oidc/ca.crt}]}",
+    );
+    assert!(own_ca.concat().ends_with("oidc/ca.crt, which this host lacks"));
     let unmounted =
         files("apiServer: {extraArgs: [{name: audit-policy-file, value: /srv/a.yaml}]}");
     assert!(unmounted.concat().ends_with("names /srv/a.yaml, which its pod would not see"));

@@ -11,7 +11,7 @@ use insta::assert_snapshot;
 use kubetide_core::fleet::Stage;
 use kubetide_core::kube::CaPin;
 use kubetide_core::state::{Rollout, SavedFile};
-use kubetide_core::{Fact, Problem, Secret};
+use kubetide_core::{Code, Fact, Problem, Secret};
 use site::{Site, VIP};
 
 const FLAG: &str = "apiServer: {extraArgs: [{name: event-ttl, value: 2h}]}";
@@ -190,4 +190,16 @@ fn a_node_that_is_down_gets_a_change_first_and_waits_for_no_other() {
     site.node("cp3").is_down = true;
     assert_snapshot!(site.apply(all, "", FLAG));
     assert!(healthy.lines().next().unwrap().contains("check that the other"), "{healthy}");
+}
+
+#[test]
+fn a_file_that_the_last_host_lacks_stops_the_change_on_the_first() {
+    let (mut site, all) = (Site::running("cp1 cp2 cp3"), "cp1 cp2 cp3");
+    let mut with = |code| {
+        site.facts.reconfigure_checks =
+            [("cp3".parse().unwrap(), vec![Problem::new(code, "no")])].into();
+        site.apply(all, "", FLAG)
+    };
+    assert!(with(Code::MissingFile).starts_with("refused: cp3: no"));
+    assert!(with(Code::QuorumAtRisk).contains("apply the new configuration"));
 }

@@ -1,7 +1,6 @@
 use insta::assert_snapshot;
 use kubetide_core::Secret;
 use kubetide_core::etcd::Port;
-use kubetide_core::etcd::split_brain::SplitBrain;
 use kubetide_core::facts::Pod;
 use kubetide_core::kube::CriSocket;
 use kubetide_core::planner::recovery::recover::{self, RecoverFacts};
@@ -296,12 +295,6 @@ fn a_superseded_control_plane_stops_all_but_etcd() {
         "stop the kubelet\nstop the API server and the controllers\n"
     );
     assert_eq!(stop(false, &[Component::Etcd]), "");
-    let text = include_str!("../stored/superseded-1.json");
-    let stored: SplitBrain = kubetide_core::state::decode("superseded-1.json", text).unwrap();
-    assert_eq!(
-        (stored.is_superseded(), stored.cluster, stored.addresses),
-        (true, OLD.cluster, [address(1)].into())
-    );
 }
 
 #[test]

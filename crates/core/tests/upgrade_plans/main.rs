@@ -333,3 +333,12 @@ fn patches_reach_a_kept_kubelet_and_a_coredns_that_is_ahead() {
     let pod = pod(&mut facts);
     assert_eq!([&pod["priorityClassName"], &pod["containers"][0]["image"]], ["own", image]);
 }
+
+#[test]
+fn a_shells_proxy_may_not_capture_the_controllers() {
+    let (apply, mut facts) = (intent(Some("v1.34.3"), ""), single());
+    facts.profile.proxy_env.push(("https_proxy".into(), "http://proxy.test".into()));
+    assert!(show(plan(&apply, &facts)).contains("to the proxy [HTTPProxy]"));
+    facts.profile.proxy_env.push(("no_proxy".into(), "198.18.0.0/16".into()));
+    assert!(plan(&apply, &facts).is_ok());
+}

@@ -13,6 +13,7 @@ use kubetide_core::engine::Failure;
 use kubetide_core::etcd::split_brain::{Relation, SplitBrain};
 use kubetide_core::kube::ApiAccess;
 use kubetide_core::planner::recovery::superseded;
+use kubetide_core::state::recovery::Superseded;
 use kubetide_core::{Problem, state};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{files, host_lock, network, systemd};
@@ -128,7 +129,11 @@ async fn stop_serving(split: &SplitBrain) -> Result<(), Failure> {
     let progress = &Progress::new(Style::Plain, false);
     let stopped = engine::run_with(observe, |plan| Ok(plan.clone()), Mode::Go, progress).await;
     if split_brain::remembered().as_ref() != Some(split) {
-        files::write(Path::new(SUPERSEDED), state::encode(split)?, 0o600)?;
+        let stored = Superseded {
+            kubelet_keys_created: crate::observe::kubelet_keys_created(),
+            split: split.clone(),
+        };
+        files::write(Path::new(SUPERSEDED), state::encode(&stored)?, 0o600)?;
     }
     stopped.map(drop)
 }

@@ -21,7 +21,11 @@ pub enum Command {
     /// Answer a workstation's requests
     Serve,
     /// Apply the changed configuration from standard input
-    Reconfigure,
+    Reconfigure {
+        /// Only check it
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Run the script from standard input, and start the kubelet that it installs
     InstallKubelet,
 }
@@ -29,24 +33,26 @@ pub enum Command {
 pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
     match command {
         Command::Serve => serve::run().await,
-        Command::Reconfigure => reconfigure(progress).await,
+        Command::Reconfigure { dry_run } => {
+            reconfigure(if dry_run { Mode::DryRun } else { Mode::Go }, progress).await
+        }
         Command::InstallKubelet => install_kubelet(progress).await,
     }
 }
 
-async fn reconfigure(progress: &Progress) -> Result<(), Failure> {
-    let (change, _lock) = read_request::<Change>()?;
+async fn reconfigure(mode: Mode, progress: &Progress) -> Result<(), Failure> {
+    let (change, _lock) = read_request::<Change>(mode)?;
     let observe = async |executor: &Executor<'_>| {
         Ok(observe::reconfigure::observe(&change.wanted, executor.lease()).await?)
     };
     let operation =
-        Operation { rollback: Some(&reconfigure::rollback), ..Operation::new(Mode::Go, progress) };
+        Operation { rollback: Some(&reconfigure::rollback), ..Operation::new(mode, progress) };
     let outcome = operation.run(observe, |facts| reconfigure::plan(&change, facts)).await;
     outcome.map(drop).map_err(with_rollback_result)
 }
 
 async fn install_kubelet(progress: &Progress) -> Result<(), Failure> {
-    let (order, _lock) = read_request::<KubeletInstall>()?;
+    let (order, _lock) = read_request::<KubeletInstall>(Mode::Go)?;
     // Unset once the script has run. The node is absent on a host that has yet to join.
     let observe = async |executor: &Executor<'_>| {
         if executor.has_done(|step| matches!(step, Step::Kubelet(KubeletStep::Install(_)))) {
@@ -70,9 +76,9 @@ async fn install_kubelet(progress: &Progress) -> Result<(), Failure> {
     })
 }
 
-fn read_request<T: DeserializeOwned>() -> Result<(T, Option<HostLock>), Failure> {
+fn read_request<T: DeserializeOwned>(mode: Mode) -> Result<(T, Option<HostLock>), Failure> {
     let order = serde_json::from_reader(std::io::stdin().lock()).map_err(|_| protocol_error())?;
-    Ok((order, input::claim_host("apply", Mode::Go, &[])?))
+    Ok((order, input::claim_host("apply", mode, &[])?))
 }
 
 fn with_rollback_result(mut failure: Failure) -> Failure {

@@ -199,21 +199,22 @@ pub fn main() -> ExitCode {
 }
 
 /// On the wrong side of a split brain, these would mix one cluster's etcd with the other's API, or
-/// make the old cluster serve again.
+/// pass off the old cluster as the current one.
 async fn check_split_brain(command: &Command) -> Result<(), Failure> {
     use upgrade::Command::{Apply, Node};
-    if !matches!(
-        command,
-        Command::Recover(_) | Command::Remove(_) | Command::Upgrade(Apply(_) | Node(_))
-    ) {
-        return Ok(());
-    }
-    match observe::split_brain::through(observe::server_of(paths::ADMIN_CONF.as_ref())).await {
-        Some(split) if split.other != Relation::Predecessor => {
-            Err(Failure::refused(split.problem()))
+    let is_resuming = async || observe::recovery::unfinished().await.is_ok_and(|it| it.is_some());
+    let refused: &[Relation] = match command {
+        Command::Backup(_) => &[Relation::Successor],
+        Command::Recover(_) if is_resuming().await => &[Relation::Successor],
+        Command::Recover(_) | Command::Remove(_) | Command::Upgrade(Apply(_) | Node(_)) => {
+            &[Relation::Successor, Relation::Unknown]
         }
-        _ => Ok(()),
-    }
+        _ => return Ok(()),
+    };
+    let split = observe::split_brain::through(observe::server_of(paths::ADMIN_CONF.as_ref())).await;
+    split
+        .filter(|it| refused.contains(&it.other))
+        .map_or(Ok(()), |it| Err(Failure::refused(it.problem())))
 }
 
 /// Warns of an unfinished operation on this host, and refuses a command that would build on it.
@@ -227,7 +228,7 @@ async fn check_unfinished(command: &Command, progress: &Progress) -> Result<(), 
         Command::Upgrade(upgrade::Command::Apply(_) | upgrade::Command::Node(_))
         | Command::UpgradeApplyPhase(..)
         | Command::UpgradeNodePhase(..) => Kind::Upgrade,
-        Command::Host(host::Command::Reconfigure) => Kind::Reconfigure,
+        Command::Host(host::Command::Reconfigure { .. }) => Kind::Reconfigure,
         Command::Host(host::Command::InstallKubelet) => Kind::InstallKubelet,
         // doctor has a finding for it, apply asks each host, and the rest are not about this one.
         Command::Doctor(_)

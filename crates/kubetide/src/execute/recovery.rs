@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use kubetide_core::backup::{Entry, Role};
 use kubetide_core::base::words::list;
+use kubetide_core::config::Timeouts;
 use kubetide_core::etcd::EtcdAccess;
 use kubetide_core::etcd::split_brain::RecoveryRecord;
 use kubetide_core::facts::{ContainerId, Owner};
@@ -58,7 +59,13 @@ pub async fn perform(
         RecoveryStep::Record(access, record) => {
             let record = record.ok_or_else(|| problem!(Internal, "the new etcd has no ID yet"))?;
             let save = async || save_record(&access, &record, activity).await;
-            wait::until(activity, executor.etcd_timeout, save).await
+            let saved = wait::until(
+                activity,
+                Timeouts::default().control_plane_component_health_check,
+                save,
+            )
+            .await;
+            saved.map_err(|problem| problem.next(read_pod_log(Component::Etcd.name())))
         }
         RecoveryStep::Clear(staging) => {
             Cri::new(&staging.socket)?.remove_one_offs().await?;

@@ -12,13 +12,15 @@ use kubetide_core::fleet::{ClusterReport, HostReport, JoinCredentials, Stage};
 use kubetide_core::health::drift::manual_edits;
 use kubetide_core::kube::{CaPin, HostPort, NodeName};
 use kubetide_core::planner::apply::upgrade::{Backlog, NodeBacklog};
-use kubetide_core::planner::apply::{Apply, ApplyFacts, drift, first_control_plane, inventory};
-use kubetide_core::{Fact, Problem};
+use kubetide_core::planner::apply::{
+    Apply, ApplyFacts, control_planes_to_reconfigure, drift, first_control_plane, inventory,
+};
+use kubetide_core::{Code, Fact, Problem};
 use kubetide_drivers::crypto;
 use serde::de::IgnoredAny;
 
 use super::protocol::{Peers, Request};
-use super::remote_steps::{run, upgrade_request};
+use super::remote_steps::{reconfigure_dry_run, run, upgrade_request};
 use super::{Fleet, HostError};
 use crate::observe::drift::ENCRYPTION_CONFIG;
 use crate::output::Activity;
@@ -35,7 +37,7 @@ impl FleetObserver<'_> {
     pub async fn for_apply(&self, apply: &Apply) -> Result<ApplyFacts, Failure> {
         let objects = &apply.objects;
         let mut facts = self.hosts().await?;
-        facts.cluster = match self.report_through_listed(&facts, objects).await {
+        facts.cluster = match self.report_through_listed(&facts, objects).await? {
             Fact::Known(cluster) => Fact::Known(cluster),
             otherwise => self.report_through_endpoint(&facts, objects, otherwise).await?,
         };
@@ -47,12 +49,16 @@ impl FleetObserver<'_> {
         }
         self.add_preflight(&mut facts).await?;
         self.add_dry_runs(apply, &mut facts).await?;
+        self.add_reconfigure_checks(apply, &mut facts).await?;
         Ok(facts)
     }
 
     pub async fn for_destroy(&self) -> Result<ApplyFacts, Failure> {
         let mut facts = self.hosts().await?;
-        facts.cluster = self.report_through_listed(&facts, &[]).await;
+        facts.cluster = self
+            .report_through_listed(&facts, &[])
+            .await
+            .unwrap_or_else(|_| Fact::Unknown("there is a split brain".into()));
         if !facts.cluster.is_known() {
             let hosts = inventory::listed(self.file, &facts);
             let mut api_servers = self.api_servers(&hosts).await?;
@@ -130,20 +136,24 @@ impl FleetObserver<'_> {
         &self,
         facts: &ApplyFacts,
         objects: &[Manifest],
-    ) -> Fact<ClusterReport> {
+    ) -> Result<Fact<ClusterReport>, Failure> {
         let hosts = inventory::listed(self.file, facts);
-        let mut reasons = Vec::new();
+        let (mut reasons, mut split) = (Vec::new(), None);
         for delegate in hosts.iter().filter(|listed| listed.report.can_serve_api()) {
             match self.status(&delegate.host.target, objects).await {
-                Ok(cluster) => return Fact::Known(cluster),
+                Ok(cluster) => return Ok(Fact::Known(cluster)),
+                Err(problem) if problem.code == Code::SplitBrain => split = Some(problem),
                 Err(problem) => reasons.push(problem.summary),
             }
+        }
+        if let Some(problem) = split {
+            return Err(Failure::refused(problem));
         }
         let inside =
             hosts.iter().filter(|it| matches!(it.report.stage, Stage::Member | Stage::Joining));
         let sign = inside.take(1).map(|listed| format!("{} is in it", listed.name()));
         reasons.splice(..0, sign);
-        if reasons.is_empty() { Fact::Absent } else { Fact::Unknown(reasons.join("\n")) }
+        Ok(if reasons.is_empty() { Fact::Absent } else { Fact::Unknown(reasons.join("\n")) })
     }
 
     /// When the file keeps none of the control planes, they can only be found through the endpoint.
@@ -305,6 +315,24 @@ impl FleetObserver<'_> {
             let blocked = self.fleet.ask_cluster::<Vec<_>>(&request, self.activity).await;
             facts.blocked.extend(blocked.map_err(Failure::refused)?);
         }
+        Ok(())
+    }
+
+    async fn add_reconfigure_checks(
+        &self,
+        apply: &Apply,
+        facts: &mut ApplyFacts,
+    ) -> Result<(), Failure> {
+        let hosts = inventory::listed(self.file, facts);
+        let due = facts
+            .cluster
+            .known()
+            .map(|cluster| control_planes_to_reconfigure(apply, &hosts, cluster));
+        let requests = due
+            .into_iter()
+            .flatten()
+            .map(|(target, change)| (target, reconfigure_dry_run(&change)));
+        facts.reconfigure_checks = self.collect_problems(requests.collect()).await?;
         Ok(())
     }
 

@@ -123,6 +123,13 @@ fn hidden(command: &str, order: &impl Serialize) -> Request {
     run(["host", command], Some(Secret::new(serde_json::json!(order).to_string())))
 }
 
+pub(super) fn reconfigure_dry_run(change: &Change) -> Request {
+    run(
+        ["host", "reconfigure", "--dry-run"],
+        Some(Secret::new(serde_json::json!(change).to_string())),
+    )
+}
+
 /// A dry run comes before the cluster has stored the version, so the version is passed in.
 pub(super) fn upgrade_request(upgrade: &NodeUpgrade, is_dry_run: bool) -> Request {
     let NodeUpgrade { to, reach, file, manifest_edits } = upgrade;

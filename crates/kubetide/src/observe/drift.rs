@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use futures::future::{join_all, try_join_all};
-use kubetide_core::Problem;
 use kubetide_core::config::DEFAULT_BIND_PORT;
-use kubetide_core::etcd::EtcdAccess;
+use kubetide_core::etcd::{EtcdAccess, EtcdCredential, EtcdUrl};
 use kubetide_core::facts::{Manifests, StaticPod};
 use kubetide_core::health::drift::{ControlPlanes, ENCRYPTION};
 use kubetide_core::health::{ClusterView, ServerView};
 use kubetide_core::kube::{ApiAccess, Component, KUBE_SYSTEM, Kind};
+use kubetide_core::{Problem, Secret};
 use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::etcd::Etcd;
 use kubetide_drivers::{encryption, files, pki};
@@ -20,6 +20,14 @@ use super::etcd::LONG_TIMEOUT;
 use super::{nodes, probing_api, shared_keys, with_retries};
 
 pub const ENCRYPTION_CONFIG: &str = "encryption configuration";
+
+const POLICY_FILES: [(&str, &str); 5] = [
+    ("admission configuration", "admission-control-config-file"),
+    ("audit policy", "audit-policy-file"),
+    ("authentication configuration", "authentication-config"),
+    ("authorization configuration", "authorization-config"),
+    ("OIDC CA", "oidc-ca-file"),
+];
 
 /// By their mirror pods.
 pub async fn control_planes(api: &Api) -> Result<ControlPlanes, ApiError> {
@@ -54,7 +62,25 @@ pub fn shared_files(manifests: &Manifests) -> BTreeMap<String, String> {
         ("service account signing key", signing_key.map(|key| key.key_id())),
         ("front proxy CA", front_proxy.map(|ca| ca.pin.to_string())),
     ];
-    digests.into_iter().filter_map(|(what, digest)| Some((what.into(), digest?))).collect()
+    let policies =
+        POLICY_FILES.map(|(what, flag)| (what, text(flag).map(|it| encryption::digest(&it))));
+    digests
+        .into_iter()
+        .chain(policies)
+        .filter_map(|(what, digest)| Some((what.into(), digest?)))
+        .collect()
+}
+
+/// Unset until the host has the client certificate, which a join may bring.
+pub fn external_etcd(manifests: &Manifests) -> Option<EtcdAccess> {
+    let text = |flag| named_by(manifests, flag).map(|(_, text)| text);
+    let servers = manifests.get(&Component::ApiServer)?.flag("etcd-servers")?;
+    let credential = EtcdCredential::Text {
+        ca: text("etcd-cafile")?,
+        certificate: text("etcd-certfile")?,
+        key: Secret::new(text("etcd-keyfile")?),
+    };
+    Some(EtcdAccess { credential, hints: EtcdUrl::list(servers).collect() })
 }
 
 /// This host's encryption configuration, if it cannot read the cluster's newest system Secrets.

@@ -132,9 +132,13 @@ impl Found {
             own.manual_edits = manual_edits(&drift::control_planes(&api).await?, &cluster.config);
             let has_quorum =
                 |etcd: &&MembershipFacts| etcd.status.known().is_some_and(|it| it.confirmed);
-            if let Some(etcd) = facts.etcd.as_ref().filter(has_quorum) {
+            let etcd = match &facts.etcd {
+                None => drift::external_etcd(&own.planned),
+                stacked => stacked.as_ref().filter(has_quorum).map(|it| it.access.clone()),
+            };
+            if let Some(etcd) = etcd {
                 own.wrong_encryption_keys =
-                    drift::wrong_encryption_keys(&own.planned, &api, &etcd.access).await?;
+                    drift::wrong_encryption_keys(&own.planned, &api, &etcd).await?;
             }
         }
         Ok(facts)

@@ -9,6 +9,7 @@ use kubetide_core::etcd::split_brain::{EtcdCluster, SplitBrain};
 use kubetide_core::etcd::{EtcdUrl, Member, Port};
 use kubetide_core::kube::{Component, HostPort};
 use kubetide_core::planner::recovery::manifest::Manifest;
+use kubetide_core::state::recovery::Superseded;
 use kubetide_drivers::etcd::{Etcd, probe_port_within};
 use kubetide_drivers::{files, state};
 
@@ -69,5 +70,6 @@ pub async fn through(endpoint: Option<HostPort>) -> Option<SplitBrain> {
 
 /// What this host's agent has recorded.
 pub fn remembered() -> Option<SplitBrain> {
-    state::read(SUPERSEDED).ok()?
+    let stored: Superseded = state::read(SUPERSEDED).ok()??;
+    (stored.kubelet_keys_created == super::kubelet_keys_created()).then_some(stored.split)
 }

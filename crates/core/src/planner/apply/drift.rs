@@ -59,7 +59,12 @@ pub(super) fn uncarried_edits(
         ]
         .concat();
         let address = host.target.address;
-        let is_known = node.addresses.is_empty() || node.addresses.contains(&address);
+        // Without --node-ip, a Node may show another interface's address than its API server's.
+        let server = report.manifests.get(&Component::ApiServer);
+        let is_advertised =
+            server.and_then(|pod| pod.flag("advertise-address")?.parse().ok()) == Some(address);
+        let is_known =
+            node.addresses.is_empty() || node.addresses.contains(&address) || is_advertised;
         if !is_known && (report.addresses.contains(&address) || report.is_control_plane) {
             lines.push(format!("the address is {}, not {address}", some_of(&node.addresses)));
         }
@@ -69,10 +74,7 @@ pub(super) fn uncarried_edits(
         {
             lines.push(format!("criSocket is {own}"));
         }
-        let own = report
-            .manifests
-            .get(&Component::ApiServer)
-            .and_then(|pod| pod.flag("secure-port")?.parse::<u64>().ok());
+        let own = server.and_then(|pod| pod.flag("secure-port")?.parse::<u64>().ok());
         if let Some(own) = own.filter(|own| file.bind_port().is_some_and(|wanted| wanted != *own)) {
             lines.push(format!("bindPort is {own}"));
         }

@@ -30,6 +30,8 @@ use crate::state::unfinished::Unfinished;
 use crate::step::{ClusterOrder, HostOrder, KubeletInstall, Overrides, RemoteStep};
 use crate::{Fact, Problem, Refusal, health, problem};
 
+pub use rollout::control_planes_to_reconfigure;
+
 const PHASE: &str = "apply";
 
 #[derive(Clone, Debug)]
@@ -61,6 +63,8 @@ pub struct ApplyFacts {
     pub unfit: BTreeMap<NodeName, Vec<Problem>>,
     /// For each host that is yet to be upgraded, what a dry run of its upgrade refuses.
     pub dry_runs: BTreeMap<NodeName, Vec<Problem>>,
+    /// The same for each control plane that is due for a new configuration.
+    pub reconfigure_checks: BTreeMap<NodeName, Vec<Problem>>,
     /// What blocks the drain of the nodes that are to be removed, or to get a new kubelet.
     pub blocked: Vec<Problem>,
     /// Absent only if there is no sign of one.
@@ -261,6 +265,7 @@ impl<'a> PlanBuilder<'a> {
         let due = cluster.due_objects.iter().filter_map(|index| self.apply.objects.get(*index));
         let supplied = self.apply_objects(restored, due.cloned().collect());
         let removed = self.remove_dead(restored);
+        rollout::check_hosts_can_take_it(self.facts)?;
         let rolled = self.roll(&supplied.and(&removed), &desired)?;
         self.replace(&rolled);
         self.upgrade(&backlog)

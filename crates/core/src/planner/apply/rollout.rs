@@ -5,7 +5,7 @@
 
 use super::inventory::{ListedHost, UnlistedNode};
 use super::rolling::{Pace, check_members_can_restart};
-use super::{Apply, PlanBuilder, in_cluster, names, on};
+use super::{Apply, ApplyFacts, PlanBuilder, in_cluster, names, on};
 use crate::base::words::list;
 use crate::config::hosts::{Role, Target};
 use crate::config::{AgentConfig, LiveConfig};
@@ -15,7 +15,7 @@ use crate::plan::{After, Task};
 use crate::planner::endpoint;
 use crate::state::Rollout;
 use crate::step::{Change, ClusterOrder, HostOrder};
-use crate::{Problem, problem};
+use crate::{Problem, Refusal, problem};
 
 pub(super) struct DesiredState {
     agent: AgentConfig,
@@ -55,6 +55,43 @@ impl DesiredState {
         }
         Ok(Self { agent, new_endpoint, change: Change { stored, wanted } })
     }
+}
+
+/// Empty if the file cannot be rolled out at all, which the plan then says.
+pub fn control_planes_to_reconfigure<'a>(
+    apply: &Apply,
+    hosts: &[ListedHost<'a>],
+    cluster: &ClusterReport,
+) -> Vec<(&'a Target, Change)> {
+    let Ok(DesiredState { change, .. }) = DesiredState::of(apply, cluster) else {
+        return Vec::new();
+    };
+    let is_due = |report: &HostReport| {
+        let applied = Rollout::in_force(report.rollout.as_ref(), &change.stored);
+        report.stage == Stage::Member && report.is_control_plane && *applied != change.wanted
+    };
+    hosts
+        .iter()
+        .filter(|it| is_due(it.report))
+        .map(|it| (&it.host.target, change.clone()))
+        .collect()
+}
+
+/// Only for the faults that no earlier step could end, as it could a missing quorum.
+pub(super) fn check_hosts_can_take_it(facts: &ApplyFacts) -> Result<(), Refusal> {
+    use crate::Code::{CaKeyMissing, CertificateDamaged, DiskFull, MissingFile, StaticPodShadowed};
+    let lasts = |it: &&Problem| {
+        matches!(
+            it.code,
+            CaKeyMissing | CertificateDamaged | DiskFull | MissingFile | StaticPodShadowed
+        )
+    };
+    let found = facts
+        .reconfigure_checks
+        .iter()
+        .flat_map(|(name, all)| all.iter().filter(lasts).map(move |it| it.clone().of(name)));
+    let found = Vec::from_iter(found);
+    if found.is_empty() { Ok(()) } else { Err(Refusal(found)) }
 }
 
 /// Nodes reach the API through the address, so they would be cut off half way.

@@ -244,13 +244,15 @@ impl<'a> PlanBuilder<'a> {
 
     fn await_api(&self, plan: &mut Plan) {
         let limit = Timeouts::default().control_plane_component_health_check;
+        // First, since the new etcd is live whether or not its API server ever starts.
+        if let Some(etcd) = self.etcd.clone().filter(|_| !self.local.has_recorded) {
+            self.next(plan, RecoveryStep::Record(etcd, self.progress.record()));
+        }
         if self.local.recovered_cluster.is_none() {
             self.next(plan, self.admin().step(ClusterStep::AwaitReady { limit }));
             plan.replan();
         }
-        if let Some(etcd) = self.etcd.clone().filter(|_| !self.local.has_recorded) {
-            self.next(plan, RecoveryStep::Record(etcd, self.progress.record()));
-        }
+
         if let Some(step) = self.remove_endpoints().filter(|_| !self.local.has_removed_endpoints) {
             self.next(plan, step);
         }

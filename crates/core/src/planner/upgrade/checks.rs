@@ -1,12 +1,14 @@
 //! The reasons not to begin an upgrade.
 
+use std::collections::BTreeMap;
+
 use super::manifests::Changes;
 use super::{Goal, etcd, skew};
 use crate::base::words::some_of;
 use crate::config::{ClusterConfig, DEFAULT_BIND_PORT, ManifestEdits, PullPolicy};
-use crate::facts::Runs;
-use crate::health::checks::{FIRST_TO_REFUSE_CGROUP_V1, is_ignored, version_skew};
-use crate::kube::paths;
+use crate::facts::{Runs, StaticPod};
+use crate::health::checks::{FIRST_TO_REFUSE_CGROUP_V1, is_ignored, proxy, version_skew};
+use crate::kube::{Component, Host, paths};
 use crate::node::edits;
 use crate::{Problem, problem};
 
@@ -116,6 +118,7 @@ impl Findings {
                 (IMAGE_PULL, problem.next("load it into the runtime"))
             }));
         }
+        named.extend(new_proxy(goal).map(|problem| ("HTTPProxy", problem)));
         named.extend(cgroup_v1(goal).map(|problem| ("SystemVerification", problem)));
         for (check, problem) in named {
             let summary = format!("{} [{check}]", problem.summary);
@@ -129,6 +132,17 @@ impl Findings {
         let read = ClusterConfig::from_stored(&document, DEFAULT_BIND_PORT);
         self.warnings.extend(read.map(|(_, warnings)| warnings).unwrap_or_default());
     }
+}
+
+/// This shell's proxy variables go into the new manifests, over those that they have.
+fn new_proxy(goal: &Goal) -> Option<Problem> {
+    let node = &goal.facts.node;
+    let old = StaticPod::parse(node.manifest(Component::ApiServer)?.contents.expose())
+        .ok()?
+        .environment();
+    let new = BTreeMap::from_iter(old.iter().chain(&goal.facts.profile.proxy_env).cloned());
+    let own = [Host::Ip(node.api?.ip())];
+    proxy(&Vec::from_iter(new), &own, None).filter(|_| proxy(&old, &own, None).is_none())
 }
 
 fn kubelets(goal: &Goal) -> Option<Problem> {

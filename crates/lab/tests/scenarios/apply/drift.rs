@@ -91,8 +91,7 @@ fn a_server_that_rejects_kubelets_is_rolled_back(ws: &Host, cp1: &Host, good: &s
     };
     let server = cp1.sh("pgrep -x kube-apiserver")?;
     with("audit-policy-file", "/encryption/none.yaml")?;
-    let output = run(ws, &format!("{APPLY} --yes"))?;
-    assert_has(&output.stderr, &["needs /etc/encryption/none.yaml, which this host lacks"]);
+    fails_either_way(ws, 3, "needs /etc/encryption/none.yaml, which this host lacks")?;
     assert_eq!(cp1.sh("pgrep -x kube-apiserver")?, server);
 
     with("authorization-mode", "RBAC")?;

@@ -33,6 +33,7 @@ fn it_is_refused_or_leaves_etcd_again() -> Result<()> {
         let output = run(cp2, patched)?;
         ensure!(output.code == 1, "{output}");
         assert_has(&output.stderr, &["unknown flag: --no-such-flag"]);
+        ensure!(!output.stderr.contains("warning:"), "{output}");
         assert_eq!(cluster::members(cp1)?, "cp1");
         reset(cp2, "")?;
         assert_eq!(cp2.sh("find /var/lib /etc/kubernetes -name ca.key")?, "");
@@ -83,7 +84,8 @@ fn a_worker_that_the_api_rejects_is_found(cp1: &Host, worker: &Host) -> Result<(
     await_health(worker)?;
     cp1.kubectl(["delete", "node", worker.name()])?;
     finds(worker, "node-missing")?;
-    worker.sh("sed -i '/client-key/d; s/client-certificate:.*/token: stale/' /etc/kubernetes/kubelet.conf")?;
+    worker.sh("openssl req -x509 -newkey ed25519 -nodes -subj /O=system:nodes/CN=system:node:cp2 -out /root/crt -keyout /root/key 2>&1
+        cat /root/crt /root/key >/var/lib/kubelet/pki/kubelet-client-current.pem")?;
     finds(worker, "credential-rejected")?;
     reset(worker, "")
 }

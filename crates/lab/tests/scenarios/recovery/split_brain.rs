@@ -79,7 +79,10 @@ fn both_sides_name_the_split(survivor: &Host, stale: &Host) -> Result<()> {
     for host in [survivor, stale] {
         assert_has(&run(host, "kubetide status")?.stdout, &["split brain"]);
     }
-    refused(stale, "kubetide recover --yes --powered-off cp1,cp3", &["split brain"])
+    for line in ["recover --yes --powered-off cp1,cp3", "remove cp1 --yes", "backup"] {
+        refused(stale, &format!("kubetide {line}"), &["split brain"])?;
+    }
+    Ok(())
 }
 
 #[test]
