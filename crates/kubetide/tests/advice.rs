@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::error::ErrorKind;
 
 /// One of these fits each kind of value that a message leaves open.
-const SAMPLES: [&str; 7] =
-    ["cp1", "192.0.2.1", "v1.34.3", "/run/any.sock", "all", "preflight", "abcdef.0123456789abcdef"];
+const SAMPLES: [&str; 6] = ["cp1", "192.0.2.1", "v1.34.3", "/run/any.sock", "all", "preflight"];
 
 /// The string literals of the product, each with its file. Unit tests and comments are left out.
 fn messages() -> Vec<(PathBuf, String)> {
@@ -74,6 +73,7 @@ fn is_placeholder(word: &str) -> bool {
 fn fault(root: &clap::Command, words: &[&str], is_whole: bool) -> Option<String> {
     let attempt = |sample: &str| {
         let filled = words.iter().map(|word| match word.split_once('{') {
+            _ if word.starts_with("{token}") => "abcdef.0123456789abcdef".into(),
             _ if is_placeholder(word) => sample.to_owned(),
             Some((flag, _)) if flag.ends_with('=') => format!("{flag}{sample}"),
             _ => word.split('{').next().unwrap().to_owned(),

@@ -13,7 +13,6 @@ use crate::facts::container_spec::ContainerSpec;
 use crate::facts::{Certificate, Files, StaticPod};
 use crate::kube::{Component, CriSocket, HostPort, ImageRef};
 use crate::render::{CA_DIR_CANDIDATES, ControlPlaneNode, HostProfile, manifests};
-use crate::step::KeyPolicy;
 
 /// These flags bootstrapped this one member, and would be wrong for any other.
 const BOOTSTRAP_FLAGS: [&str; 3] =
@@ -32,8 +31,9 @@ pub fn cluster_configuration(
         served.dns_names.iter().cloned().chain(served.ips.iter().map(ToString::to_string))
     });
     cluster.api_server_cert_sans = names.filter(|name| !own.contains(name)).collect();
-    if let Some(KeyPolicy { algorithm, validity }) = served.map(KeyPolicy::like) {
-        (cluster.encryption_algorithm, cluster.certificate_validity) = (algorithm, validity);
+    if let Some(served) = served {
+        cluster.encryption_algorithm = served.algorithm.unwrap_or(cluster.encryption_algorithm);
+        cluster.certificate_validity = served.validity();
     }
 
     let registration = NodeRegistration::plain(sources.node.clone(), CriSocket::containerd());

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use jiff::Timestamp;
 
@@ -84,4 +85,12 @@ impl Pki {
 /// Whether it is a CA's file or the signing key's, which every control plane has and none can make again.
 pub fn is_shared_key(path: &Path) -> bool {
     path.file_stem().is_some_and(|stem| ["ca", "front-proxy-ca", "sa"].iter().any(|it| stem == *it))
+}
+
+impl Certificate {
+    /// In whole hours. It starts a few minutes in the past, which must not add up over renewals.
+    pub fn validity(&self) -> Duration {
+        let span = self.not_before.duration_until(self.not_after).unsigned_abs();
+        Some(Duration::from_hours(span.as_secs() / 3600)).filter(|it| !it.is_zero()).unwrap_or(span)
+    }
 }

@@ -23,11 +23,7 @@ impl KeyPolicy {
 
     /// For a certificate that is to be like this one.
     pub fn like(old: &Certificate) -> Self {
-        // A certificate starts a few minutes in the past, which must not add up over renewals.
-        let span = old.not_before.duration_until(old.not_after).unsigned_abs();
-        let hours = Duration::from_hours(span.as_secs() / 3600);
-        let algorithm = old.algorithm.unwrap_or(KeyAlgorithm::Rsa2048);
-        Self { algorithm, validity: if hours.is_zero() { span } else { hours } }
+        Self { algorithm: old.algorithm.unwrap_or(KeyAlgorithm::Rsa2048), validity: old.validity() }
     }
 }
 

@@ -1,8 +1,11 @@
 //! `kubetide recover`.
 
+use std::path::Path;
+
 use kubetide_core::base::words::list;
 use kubetide_core::engine::Failure;
 use kubetide_core::planner::recovery::recover::{self};
+use kubetide_core::state::RECOVERY;
 use kubetide_core::state::recovery::Recovery;
 use serde_json::{Value, json};
 
@@ -41,10 +44,20 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     };
     let operation =
         Operation { rollback: Some(&recover::rollback), ..Operation::new(mode, progress) };
-    let outcome = operation.run(observe, |facts| recover::plan(&args.powered_off(), facts)).await?;
+    let outcome = operation.run(observe, |facts| recover::plan(&args.powered_off(), facts)).await;
+    let outcome = outcome.map_err(with_rollback_result)?;
     let (text, fields) = conclusion(outcome.facts.local.progress.as_ref());
     let text = report::account(&outcome) + &text;
     report::print(&outcome, args.run.output, progress, &text, fields)
+}
+
+/// Only a rollback deletes the record of a run that has not succeeded.
+pub fn with_rollback_result(mut failure: Failure) -> Failure {
+    let is_undone = failure.changed && !Path::new(RECOVERY).exists();
+    if let Some(problem) = failure.problems.first_mut().filter(|_| is_undone) {
+        problem.details.push("it is rolled back: this host has its old data and files".into());
+    }
+    failure
 }
 
 /// What is left for the operator to do. A dry run may have no recorded progress.

@@ -71,7 +71,8 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         ..Operation::new(mode, progress)
     };
     let powered_off = args.shared.powered_off();
-    let outcome = operation.run(observe, |facts| restore::plan(&spec, &powered_off, facts)).await?;
+    let outcome = operation.run(observe, |facts| restore::plan(&spec, &powered_off, facts)).await;
+    let outcome = outcome.map_err(super::recover::with_rollback_result)?;
     let (text, mut fields) = super::recover::conclusion(outcome.facts.local.progress.as_ref());
     fields["archiveCreated"] = spec.archive.index.created.to_string().into();
     let text = report::account(&outcome) + &text;

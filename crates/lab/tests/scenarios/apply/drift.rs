@@ -60,7 +60,7 @@ fn a_flag_that_was_added_by_hand_reaches_the_next_control_plane() -> Result<()> 
         cp2.write(ENCRYPTION_FILE, other_keys(), 0o600)?;
         fails_either_way(ws, 1, "do not have the same encryption configuration")?;
         cp2.write(ENCRYPTION_FILE, ENCRYPTION, 0o600)?;
-        let taints = "---\n{apiVersion: kubeadm.k8s.io/v1beta4, kind: JoinConfiguration, \
+        let taints = "---\n{apiVersion: kubeadm.k8s.io/v1beta4, kind: InitConfiguration, \
             nodeRegistration: {taints: [{key: gpu, effect: NoSchedule}]}}\n";
         ws.write(FILE, grown + taints, 0o600)?;
         fails_either_way(ws, 3, "the Node lacks the taint gpu")

@@ -62,6 +62,7 @@ fn a_restore_that_cannot_work_leaves_the_node_running(host: &Host) -> Result<()>
     host.sh(&format!("mount --bind {pinned} {pinned}"))?;
     let output = run(host, RESTORE)?;
     ensure!(output.code == 1, "{output}");
+    assert_has(&output.stderr, &["it is rolled back"]);
     host.sh(&format!("umount {pinned}"))?;
     await_health(host)?;
     host.kubectl(["get", "configmap", "after-backup"]).map(drop)

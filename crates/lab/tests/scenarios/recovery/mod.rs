@@ -25,6 +25,7 @@ resources:
 - resources: [secrets]
   providers:
   - aescbc: {keys: [{name: lab, secret: MDEyMzQ1Njc4OWFiY2RlZjAxMjM0NTY3ODlhYmNkZWY=}]}
+  - identity: {}
 ";
 const API_SERVER: &str = "\
 apiServer:

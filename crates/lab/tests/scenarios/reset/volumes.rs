@@ -29,7 +29,7 @@ spec:
   - name: server
     image: lab.local/busybox:1
     securityContext: {privileged: true}
-    command: [nsenter, -t, '1', -m, --, /usr/bin/bindfs, -f, /srv/data, /srv/export]
+    command: [sh, -c, exec -a nsenter /bin/sh -t 1 -m -- /usr/bin/bindfs -f /srv/data /srv/export]
 ---
 apiVersion: v1
 kind: Pod
