@@ -179,7 +179,7 @@ fn check_interfaces(floating: &FloatingAddress, around: &VipEnvironment) -> Resu
         Some(name) => format!("this host has no interface {name}"),
         None => format!("no interface of this host is on the subnet of {address}"),
     };
-    Err(Problem::new(Code::InvalidConfig, summary).details(has_subnet).next("set floatingAddress.interface, or for an address that a provider routes, the mode routed; init, restore and agent install also take --vip-interface and --vip-mode"))
+    Err(Problem::new(Code::InvalidConfig, summary).details(has_subnet).next("name the interface, or for an address that a provider routes, use the routed mode: in floatingAddress, or on init, restore and agent install with --vip-interface or --vip-mode routed"))
 }
 
 fn check_rivals(
