@@ -31,7 +31,7 @@ fn it_finds_each_fault_and_fixes_the_safe_ones() -> Result<()> {
     scenario("doctor", |lab| {
         let [cp1, cp2, cp3, w1] =
             &lab.hosts([("cp1", 11), ("cp2", 12), ("cp3", 13), ("w1", 21)])?;
-        together(&[cp1, cp2, cp3], |host| host.write("/var/log/audit/policy", POLICY, 0o644))?;
+        together(&[cp1, cp2, cp3, w1], |host| host.write("/var/log/audit/policy", POLICY, 0o644))?;
         cluster::init(
             Tool::Kubeadm,
             cp1,
