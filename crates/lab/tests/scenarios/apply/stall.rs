@@ -130,12 +130,13 @@ fn no_second_cluster_is_started(
     workstation.describe(&[blank], ANNOUNCED, "")?;
     refused(ws, &format!("{APPLY} --yes --prune"), &["--prune never creates one"])?;
     only.heal()?;
-    // Without its agent, the host keeps the address while its API server is stalled.
-    let stalled = "pkill -STOP -x kube-apiserver; pkill -STOP -f '^[^ ]*kubetide agent'";
-    eventually(only, "ip -o address | grep 198.18.0.100")?;
-    only.sh(&format!("{stalled}; ip address replace 198.18.0.100/32 dev eth0"))?;
+    // As behind a load balancer, the address stays while the API server is stalled.
+    only.sh("systemctl stop kubetide-agent; ip address replace 198.18.0.100/32 dev eth0
+        pkill -STOP -x kube-apiserver")?;
     refused(ws, &format!("{APPLY} --yes"), &["something accepts connections", "--create"])?;
-    only.sh(&stalled.replace("STOP", "CONT"))?;
+    only.sh("pkill -CONT -x kube-apiserver || true
+        ip address del 198.18.0.100/32 dev eth0; systemctl start kubetide-agent")?;
+    cluster::await_api(only)?;
     witness::assert_clean(blank)?;
 
     cluster::init(Tool::Kubetide, blank, &KubeadmConfig::default())?;
