@@ -81,7 +81,6 @@ fn a_bad_key_is_not_backed_up(host: &Host) -> Result<()> {
     host.sh("truncate -s 500 /etc/kubernetes/pki/ca.key")?;
     refused(host, BACKUP, &["could not be restored", "pki/ca.key"])?;
     assert_eq!(host.sh("ls -A /root/archives")?, archives);
-    refused(host, "kubetide upgrade apply v1.34.3 --yes", &["pki/ca.key"])?;
     assert_has(&finds(host, "certificate-damaged")?, &["pki/ca.key"]);
     succeed(host, RESTORE)?;
     await_health(host)

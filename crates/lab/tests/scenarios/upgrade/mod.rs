@@ -33,10 +33,23 @@ fn the_runbooks_command_upgrades_kubetides_cluster() -> Result<()> {
     scenario("upgrade-own", |lab| {
         let host = &old_host(lab)?;
         old_cluster(Tool::Kubetide, host)?;
-        let printed = succeed(host, &format!("kubetide upgrade apply v{NEW} --yes"))?;
+        let line = &format!("kubetide upgrade apply v{NEW} --yes");
+        no_usable_backup_means_no_upgrade(host, line)?;
+        let printed = succeed(host, line)?;
         assert_has(&printed, &["is upgraded to v1.34.3"]);
         assert_serves(host, NEW)
     })
+}
+
+fn no_usable_backup_means_no_upgrade(host: &Host, line: &str) -> Result<()> {
+    let (key, dir) = ("/etc/kubernetes/pki/etcd/ca.key", "/var/backups/kubetide");
+    host.sh(&format!("cp {key} /root/whole; truncate -s 500 {key}"))?;
+    refused(host, line, &["etcd/ca.key cannot be used"])?;
+    host.sh(&format!(
+        "cp /root/whole {key}; mkdir -p {dir}; mount -t tmpfs -o size=1m small {dir}"
+    ))?;
+    refused(host, line, &["of disk space"])?;
+    host.sh(&format!("umount {dir}")).map(drop)
 }
 
 fn old_host(lab: &Lab) -> Result<Host> {
