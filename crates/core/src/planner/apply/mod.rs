@@ -102,6 +102,10 @@ pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
         plan.warnings.push("the rest can be planned only once the API is back".into());
         return Ok(plan);
     }
+    // Before the hosts' preflight, whose advice would clear the way for a second cluster.
+    if facts.cluster.is_absent() {
+        check_may_create(apply, facts)?;
+    }
     check(&mut plan, apply, facts, &hosts)?;
     let lacking = hosts.iter().filter(|listed| !listed.report.has_binary);
     let mut installed = BTreeMap::new();
@@ -122,6 +126,20 @@ pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
         false => builder.create()?,
     }
     Ok(builder.plan)
+}
+
+/// A cluster whose API is stalled, or whose VIP has lapsed, looks like none at all.
+fn check_may_create(apply: &Apply, facts: &ApplyFacts) -> Result<(), Problem> {
+    if apply.prune {
+        return Err(problem!(NotFound, "no cluster was found, and --prune never creates one")
+            .detail("no listed host is in a cluster, and no API server answers at the endpoint")
+            .next("list a control plane of the cluster, or wait for its API; for a new cluster, leave out --prune"));
+    }
+    match facts.open_endpoint.as_ref().filter(|_| !apply.create) {
+        Some(endpoint) => Err(problem!(Conflict, "something accepts connections at {endpoint}, and may be a cluster whose API is stalled")
+            .next("list one of its control planes; if it is only the load balancer for a new cluster, pass --create")),
+        None => Ok(()),
+    }
 }
 
 fn check(
@@ -211,25 +229,10 @@ impl<'a> PlanBuilder<'a> {
         self.hosts.iter().copied().filter(move |listed| listed.report.stage == stage)
     }
 
-    /// A cluster whose API is stalled, or whose VIP has lapsed, looks like none at all.
-    fn check_may_create(&self) -> Result<(), Problem> {
-        if self.apply.prune {
-            return Err(problem!(NotFound, "no cluster was found, and --prune never creates one")
-                .detail("no listed host is in a cluster, and no API server answers at the endpoint")
-                .next("list a control plane of the cluster, or wait for its API; for a new cluster, leave out --prune"));
-        }
-        match self.facts.open_endpoint.as_ref().filter(|_| !self.apply.create) {
-            Some(endpoint) => Err(problem!(Conflict, "something accepts connections at {endpoint}, and may be a cluster whose API is stalled")
-                .next("list one of its control planes; if it is only the load balancer for a new cluster, pass --create")),
-            None => Ok(()),
-        }
-    }
-
     fn create(&mut self) -> Result<(), Problem> {
         let (file, Some(first)) = (&self.apply.file, first_control_plane(self.hosts)) else {
             return Ok(());
         };
-        self.check_may_create()?;
         let endpoint = &file.fresh.cluster.control_plane_endpoint;
         check_has_endpoint(file.control_planes().count() > 1, endpoint.is_some())?;
         let prepared = self.prepare(&After::START, first);
