@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use clap::error::ErrorKind;
 
 /// One of these fits each kind of value that a message leaves open.
-const SAMPLES: [&str; 6] = ["cp1", "192.0.2.1", "v1.34.3", "/run/any.sock", "all", "preflight"];
+const SAMPLES: [&str; 7] =
+    ["cp1", "192.0.2.1", "192.0.2.1:6443", "v1.34.3", "/run/any.sock", "all", "preflight"];
 
 /// The string literals of the product, each with its file. Unit tests and comments are left out.
 fn messages() -> Vec<(PathBuf, String)> {
