@@ -5,8 +5,8 @@ use aws_lc_rs::cipher::{self, DecryptionContext, PaddedBlockDecryptingKey, Unbou
 use base64::prelude::{BASE64_STANDARD, Engine};
 use crypto_secretbox::aead::Aead;
 use crypto_secretbox::{KeyInit, XSalsa20Poly1305};
+use kubetide_core::codec::json::items;
 use kubetide_core::codec::yaml;
-use serde_json::Value;
 
 /// The same for files that differ only in layout and comments.
 pub fn digest(config: &str) -> String {
@@ -34,10 +34,6 @@ pub fn can_read(config: &str, key: &str, stored: &[u8]) -> bool {
             _ => true,
         }
     })
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 /// CBC has no tag, so the proof is the magic number that starts every stored object.

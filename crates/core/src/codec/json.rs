@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 /// None for anything but a list.
-pub(crate) fn items(list: &Value) -> impl Iterator<Item = &Value> {
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 

@@ -1,7 +1,7 @@
 //! Reading, writing and patching documents and values.
 
 pub mod duration;
-pub(crate) mod json;
+pub mod json;
 pub mod jsonpath;
 pub mod merge;
 pub mod patch;

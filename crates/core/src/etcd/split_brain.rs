@@ -108,6 +108,11 @@ impl SplitBrain {
         self.other == Relation::Successor
     }
 
+    /// Whether this host's cluster is known to be the one that goes on.
+    pub fn is_current(&self) -> bool {
+        self.other == Relation::Predecessor
+    }
+
     pub fn problem(&self) -> Problem {
         const RESET: &str = "kubetide reset --abandon-etcd";
         let there = some_of(&self.addresses);

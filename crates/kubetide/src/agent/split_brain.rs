@@ -10,7 +10,7 @@ use std::time::Duration;
 use kubetide_core::agent::{CREDENTIAL, SUPERSEDED, Settings};
 use kubetide_core::base::words::list;
 use kubetide_core::engine::Failure;
-use kubetide_core::etcd::split_brain::{Relation, SplitBrain};
+use kubetide_core::etcd::split_brain::SplitBrain;
 use kubetide_core::kube::ApiAccess;
 use kubetide_core::planner::recovery::superseded;
 use kubetide_core::state::recovery::Superseded;
@@ -88,7 +88,7 @@ impl Watcher {
         }
         match split.filter(|it| holders.iter().any(|holder| it.addresses.contains(holder))) {
             // It is about to stop, and clients must not wait out the hold-off then.
-            Some(split) if split.other == Relation::Predecessor => {
+            Some(split) if split.is_current() => {
                 return Some(split.problem().summary);
             }
             Some(split) => self.taken = Some((Instant::now(), split.problem().summary)),

@@ -73,12 +73,12 @@ impl Fleet {
                 run(["endpoint", "set", "--certificate-only", &to.to_string()], None)
             }
             HostOrder::SetEndpoint(to) => run(["endpoint", "set", &to.to_string()], None),
-            HostOrder::Reconfigure(change) => hidden("reconfigure", change),
+            HostOrder::Reconfigure(change) => hidden(&["reconfigure"], change),
             HostOrder::RollBack(to) => {
-                hidden("reconfigure", &Change { stored: *to.clone(), wanted: *to.clone() })
+                hidden(&["reconfigure"], &Change { stored: *to.clone(), wanted: *to.clone() })
             }
             HostOrder::Upgrade(upgrade) => upgrade_request(upgrade, false),
-            HostOrder::InstallKubelet(install) => hidden("install-kubelet", install),
+            HostOrder::InstallKubelet(install) => hidden(&["install-kubelet"], install),
             HostOrder::Leave(overrides) => {
                 run(removal(target.name.as_str(), overrides.flags()), None)
             }
@@ -119,15 +119,12 @@ impl Fleet {
     }
 }
 
-fn hidden(command: &str, order: &impl Serialize) -> Request {
-    run(["host", command], Some(Secret::new(serde_json::json!(order).to_string())))
+fn hidden(command: &[&str], order: &impl Serialize) -> Request {
+    run(["host"].iter().chain(command), Some(Secret::new(serde_json::json!(order).to_string())))
 }
 
 pub(super) fn reconfigure_dry_run(change: &Change) -> Request {
-    run(
-        ["host", "reconfigure", "--dry-run"],
-        Some(Secret::new(serde_json::json!(change).to_string())),
-    )
+    hidden(&["reconfigure", "--dry-run"], change)
 }
 
 /// A dry run comes before the cluster has stored the version, so the version is passed in.

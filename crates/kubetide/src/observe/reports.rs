@@ -6,7 +6,6 @@ use std::path::Path;
 use kubetide_core::config::hosts::Role;
 use kubetide_core::config::{DEFAULT_BIND_PORT, LiveConfig};
 use kubetide_core::etcd::Health;
-use kubetide_core::etcd::split_brain::Relation;
 use kubetide_core::facts::{Budget, Node};
 use kubetide_core::fleet::objects::{self, Manifest};
 use kubetide_core::fleet::{ClusterReport, HostReport, MemberReport, NodeReport, Stage};
@@ -123,7 +122,7 @@ pub async fn blockers(
 
 pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterReport, Problem> {
     let view = ClusterObserver::new(kubeconfig.into()).view(None).await;
-    if let Some(split) = view.split_brain.as_ref().filter(|it| it.other != Relation::Predecessor) {
+    if let Some(split) = view.split_brain.as_ref().filter(|it| !it.is_current()) {
         return Err(split.problem());
     }
     if let Some(reason) = view.etcd.why_unknown().filter(|_| view.api.is_known()) {

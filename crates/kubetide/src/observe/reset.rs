@@ -8,7 +8,6 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::engine::Failure;
-use kubetide_core::etcd::split_brain::Relation;
 use kubetide_core::facts::cgroups::{self, Cgroups};
 use kubetide_core::facts::{Runtime, Sandbox};
 use kubetide_core::kube::{ApiAccess, CriSocket, paths};
@@ -168,9 +167,7 @@ async fn member(
         async || status_until(&Etcd::new(&facts.access(stacked)).await?, lease, is_enough).await;
     // Either cluster might answer, and this member must leave neither.
     let status = match split_brain::through(facts.endpoint.clone()).await {
-        Some(split) if split.other != Relation::Predecessor => {
-            Fact::Unknown(split.problem().summary)
-        }
+        Some(split) if !split.is_current() => Fact::Unknown(split.problem().summary),
         _ => Fact::from_result(ask().await),
     };
     Ok(DepartureFacts { status, ..facts })

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use super::agent::install::{self, InstallFacts};
 use crate::etcd::guard::Condition;
-use crate::etcd::split_brain::Relation;
 use crate::etcd::{LockState, Member};
 use crate::health::{self, ClusterView, EtcdView, Finding, HostView, Remedy, unchecked};
 use crate::plan::{After, Plan, Task};
@@ -37,7 +36,7 @@ pub fn examine(cluster: &Fact<ClusterView>, host: &Fact<HostView>) -> Vec<Findin
     let split_brain = cluster.known().and_then(|view| view.split_brain.as_ref());
     let mut findings = Vec::from_iter(split_brain.map(|it| Finding::from(it.problem())));
     // The rest would mix up two clusters, and advise removing the one that is to stay.
-    if split_brain.is_some_and(|it| it.other != Relation::Predecessor) {
+    if split_brain.is_some_and(|it| !it.is_current()) {
         return findings;
     }
     findings.extend(cluster.why_unknown().map(|why| unchecked("the cluster", why).into()));

@@ -6,7 +6,7 @@ use super::manifests::Changes;
 use super::{Goal, etcd, skew};
 use crate::base::words::some_of;
 use crate::config::{ClusterConfig, DEFAULT_BIND_PORT, ManifestEdits, PullPolicy};
-use crate::facts::{Runs, StaticPod};
+use crate::facts::Runs;
 use crate::health::checks::{FIRST_TO_REFUSE_CGROUP_V1, is_ignored, proxy, version_skew};
 use crate::kube::{Component, Host, paths};
 use crate::node::edits;
@@ -137,9 +137,7 @@ impl Findings {
 /// This shell's proxy variables go into the new manifests, over those that they have.
 fn new_proxy(goal: &Goal) -> Option<Problem> {
     let node = &goal.facts.node;
-    let old = StaticPod::parse(node.manifest(Component::ApiServer)?.contents.expose())
-        .ok()?
-        .environment();
+    let old = node.manifest(Component::ApiServer)?.pod()?.environment();
     let new = BTreeMap::from_iter(old.iter().chain(&goal.facts.profile.proxy_env).cloned());
     let own = [Host::Ip(node.api?.ip())];
     proxy(&Vec::from_iter(new), &own, None).filter(|_| proxy(&old, &own, None).is_none())
