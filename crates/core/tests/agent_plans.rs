@@ -209,6 +209,7 @@ fn behind(endpoint: &str) -> EndpointFacts {
         kubeconfigs.0.insert(path.into(), Secret::new(kubeconfig(server)));
     }
     let certificate = Certificate {
+        organizations: Default::default(),
         pin: CaPin::from_spki_der(b""),
         common_name: "kube-apiserver".into(),
         is_ca: false,

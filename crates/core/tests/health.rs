@@ -386,3 +386,28 @@ fn etcd_that_is_half_way_to_another_minor_release_is_found() {
     let expected = "etcd-version-skew: on cp1, cp2, one at a time: kubetide upgrade node";
     assert_eq!(with(["3.5.26", "3.5.26", "3.6.5"]), [expected]);
 }
+
+#[test]
+fn a_floating_address_that_calico_took_for_a_nodes_is_found() {
+    let mut view = cluster("hhh", 3);
+    view.endpoint = Some(("[fd00::100]:6443".parse().unwrap(), None));
+    let is_found = |view: &ClusterView| {
+        doctor::examine(&Fact::Known(view.clone()), &Fact::Absent)
+            .iter()
+            .any(|it| it.id == Code::CalicoAddress)
+    };
+    assert!(!is_found(&view));
+    let Fact::Known(api) = &mut view.api else { panic!("the API is down") };
+    api.nodes[0].annotations.insert("projectcalico.org/IPv6Address".into(), "fd00::100/128".into());
+    assert!(is_found(&view));
+}
+
+#[test]
+fn a_cgroup_controller_that_is_off_is_named() {
+    let cgroup_controllers = Fact::Known(["cpu", "cpuset", "io", "pids"].map(String::from).into());
+    let problem = kubetide_core::health::checks::cgroup_controllers(&Machine {
+        cgroup_controllers,
+        ..Machine::default()
+    });
+    assert!(problem.unwrap().summary.ends_with("that are off: memory"));
+}

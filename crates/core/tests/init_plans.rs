@@ -149,6 +149,7 @@ impl Case {
     fn add_pair(&mut self, files: &PairPaths, adjust: impl FnOnce(&mut Pair)) {
         let now = self.facts.setup.now;
         let certificate = Certificate {
+            organizations: Default::default(),
             pin: pin(),
             common_name: String::new(),
             is_ca: true,

@@ -31,6 +31,7 @@ const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
 
 fn pair(key: &str, days_left: i64) -> Fact<Pair> {
     let certificate = Certificate {
+        organizations: Default::default(),
         pin: CaPin::from_spki_der(key.as_bytes()),
         common_name: "any".into(),
         is_ca: false,
@@ -315,6 +316,7 @@ fn an_upgrade_renews_only_what_this_hosts_cas_have_signed() {
 fn without_the_configuration_a_certificate_keeps_its_key_type_and_lifetime() {
     let validity = std::time::Duration::from_hours(90 * 24);
     let old = Certificate {
+        organizations: Default::default(),
         pin: CaPin::from_spki_der(b"key"),
         common_name: String::new(),
         is_ca: false,

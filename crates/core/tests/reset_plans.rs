@@ -490,6 +490,28 @@ fn a_control_plane_whose_peers_do_not_answer() {
 }
 
 #[test]
+fn keys_that_were_supplied_to_init_are_never_deleted() {
+    let text = include_str!("stored/record-1.json");
+    for (dir, expected) in [
+        ("/srv/certs", "/srv/certs/ca.key: it was there before init"),
+        ("/etc/kubernetes/pki", "move the keys that were supplied"),
+    ] {
+        let mut record: Record = kubetide_core::state::decode("record-1.json", text).unwrap();
+        record.ca_file = format!("{dir}/ca.crt").into();
+        record.before.files =
+            ["ca.crt", "ca.key"].map(|name| format!("{dir}/{name}").into()).into();
+        let mut host = Host::worker();
+        host.has(dir, "ca.crt ca.key sa.key");
+        (host.facts.stored.record, host.reset.destroy_cluster) = (Some(record), true);
+        let shown = host.shown();
+        assert!(
+            shown.contains(expected) && shown.contains(&format!("keys in {dir}: sa.key\n")),
+            "{shown}"
+        );
+    }
+}
+
+#[test]
 fn a_cluster_that_is_being_destroyed() {
     let mut host = Host::control_plane(OWN_ETCD).with_etcd(&["10.0.0.1", "10.0.0.2"]);
     host.reset.destroy_cluster = true;

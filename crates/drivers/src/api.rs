@@ -1,6 +1,8 @@
 //! The Kubernetes API, and other HTTP endpoints. Objects are plain JSON, so that fields from any
-//! Kubernetes version survive. Nothing here retries; callers do, under their own deadlines.
+//! Kubernetes version survive. Callers retry, under their own deadlines; only a short
+//! `Retry-After` is followed here.
 
+mod config;
 mod error;
 
 use std::time::Duration;
@@ -13,12 +15,13 @@ use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::AttachParams;
 use kube::client::Body;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
-use kubetide_core::kube::{ApiAccess, ApiCredential, Host, ObjectRef, percent_encode};
+use kubetide_core::kube::{ApiAccess, Host, ObjectRef, percent_encode};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::time::Instant;
 
+pub use self::config::merge as merge_kubeconfigs;
 pub use self::error::ApiError;
 use self::error::message_of;
 use crate::root_cause;
@@ -26,6 +29,8 @@ use crate::root_cause;
 const USER_AGENT: &str = concat!("kubetide/", env!("CARGO_PKG_VERSION"));
 const REQUEST: Duration = Duration::from_secs(10);
 const APPLY: &str = "?fieldManager=kubetide&force=true";
+/// In seconds.
+const LONGEST_RETRY_AFTER: u64 = 60;
 const PAGE_SIZE: usize = 250;
 /// For one page of a list, from a verified server.
 const MAX_REPLY: usize = 64 << 20;
@@ -37,6 +42,8 @@ pub struct Api {
     server: String,
     limit: Duration,
     max_reply: usize,
+    /// It repeats a request when the server says to, if that fits into `limit`.
+    is_patient: bool,
 }
 
 impl Api {
@@ -46,35 +53,13 @@ impl Api {
 
     /// Verifies the server's certificate against `name` instead of the address connected to.
     pub async fn expecting(access: &ApiAccess, name: Option<&Host>) -> Result<Self, ApiError> {
-        let (what, parsed) = match &access.credential {
-            ApiCredential::File(path) => (path.display().to_string(), Kubeconfig::read_from(path)),
-            ApiCredential::Text(text) => {
-                ("the kubeconfig".into(), Kubeconfig::from_yaml(text.expose()))
-            }
-        };
-        let unusable = |error: kube::config::KubeconfigError| {
-            let reason = match error {
-                // The parser's own message quotes the file, keys and all.
-                kube::config::KubeconfigError::Parse(_) => "it is not a valid kubeconfig".into(),
-                other => root_cause(&other),
-            };
-            ApiError::setup(&what, reason)
-        };
-        let kubeconfig = parsed.map_err(unusable)?;
-        let mut clusters = kubeconfig.clusters.iter().filter_map(|it| it.cluster.as_ref());
-        let names_proxy = clusters.any(|it| it.proxy_url.is_some());
-        let options = KubeConfigOptions::default();
-        let mut config =
-            Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(unusable)?;
+        let (what, mut config) = config::load(&access.credential)?;
         if let Some(server) = &access.server {
             config.cluster_url = parse_url(&server.url())?;
             config.tls_server_name = None;
         }
         config.tls_server_name = name.map(Host::to_string).or(config.tls_server_name);
-        // Cluster traffic ignores proxy variables, which are meant for outbound traffic.
-        if !names_proxy {
-            config.proxy_url = None;
-        }
+
         Self::new(config, &what, MAX_REPLY)
     }
 
@@ -95,7 +80,7 @@ impl Api {
 
     /// With no credential, trusting the system's CAs.
     pub fn public(url: &str) -> Result<Self, ApiError> {
-        Self::new(Config::new(origin(url)?), "the discovery URL", MAX_UNTRUSTED_REPLY)
+        Self::new(Config::new(origin(url)?), url, MAX_UNTRUSTED_REPLY)
     }
 
     fn new(mut config: Config, what: &str, max_reply: usize) -> Result<Self, ApiError> {
@@ -103,13 +88,13 @@ impl Api {
         let server = config.cluster_url.authority().map(ToString::to_string).unwrap_or_default();
         let client =
             Client::try_from(config).map_err(|error| ApiError::setup(what, root_cause(&error)))?;
-        Ok(Self { client, server, limit: REQUEST, max_reply })
+        Ok(Self { client, server, limit: REQUEST, max_reply, is_patient: true })
     }
 
-    /// The same client with another deadline for each request.
+    /// The same client with another deadline for each request, which it sends only once.
     #[must_use]
     pub fn within(self, limit: Duration) -> Self {
-        Self { limit, ..self }
+        Self { limit, is_patient: false, ..self }
     }
 
     /// Fetches a path, or the path of a whole URL.
@@ -276,8 +261,17 @@ impl Api {
         path: &str,
         body: Option<&Value>,
     ) -> Result<String, ApiError> {
-        self.in_time(self.limit, async { self.read(self.open(&method, path, body).await?).await })
-            .await
+        let started = Instant::now();
+        loop {
+            let exchange = async { self.read(self.open(&method, path, body).await?).await };
+            let answer = self.in_time(self.limit, exchange).await;
+            match answer.as_ref().err().and_then(ApiError::retry_after) {
+                Some(pause) if self.is_patient && started.elapsed() + pause < self.limit => {
+                    tokio::time::sleep(pause).await
+                }
+                _ => return answer,
+            }
+        }
     }
 
     /// The body of a successful reply.
@@ -306,8 +300,14 @@ impl Api {
         if status.is_success() {
             return Ok(response.into_body());
         }
+        let retry_after = response
+            .headers()
+            .get(header::RETRY_AFTER)
+            .and_then(|it| it.to_str().ok()?.parse().ok());
         Err(ApiError::Rejected {
             server: self.server.clone(),
+            retry_after: retry_after
+                .map(|seconds: u64| Duration::from_secs(seconds.clamp(1, LONGEST_RETRY_AFTER))),
             request: format!("{method} {}", path.split('?').next().unwrap_or_default()),
             status,
             message: message_of(&self.read(response.into_body()).await?),

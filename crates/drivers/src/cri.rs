@@ -292,7 +292,8 @@ fn ignore_not_found(result: Result<proto::Empty, CriError>) -> Result<(), CriErr
 }
 
 fn image_request(image: &ImageRef) -> proto::ImageRequest {
-    proto::ImageRequest { image: Some(proto::image_request::Spec { name: image.to_string() }) }
+    let (name, user_specified_image) = (image.to_string(), image.to_string());
+    proto::ImageRequest { image: Some(proto::image_request::Spec { name, user_specified_image }) }
 }
 
 fn driver(is_systemd: bool) -> &'static str {
@@ -311,11 +312,15 @@ fn runtime_from(name: String, info: &HashMap<String, String>) -> Runtime {
         &containerd["runtimes"][containerd["defaultRuntimeName"].as_str().unwrap_or_default()];
     let is_runc =
         default["runtimeType"].as_str().is_some_and(|kind| kind.starts_with("io.containerd.runc."));
+    // containerd decodes the options without regard to case.
+    let mut options = default["options"].as_object().into_iter().flatten();
+    let is_systemd =
+        options.any(|(name, on)| name.eq_ignore_ascii_case("SystemdCgroup") && *on == true);
     let plugin_dirs = cni["PluginDirs"].as_array().into_iter().flatten();
     let networks = cni["Networks"].as_array().into_iter().flatten();
     Runtime {
         name,
-        cgroup_driver: is_runc.then(|| driver(default["options"]["SystemdCgroup"] == true)),
+        cgroup_driver: is_runc.then(|| driver(is_systemd)),
         leads_cgroup_driver: false,
         sandbox_image: config["sandboxImage"].as_str().and_then(|image| image.parse().ok()),
         cni_config_dir: path(&config["cni"]["confDir"]).or(path(&cni["PluginConfDir"])),
@@ -330,4 +335,20 @@ pub fn sandboxes_in(dir: Option<&Path>) -> Result<BTreeSet<SandboxId>, FileError
     let directories = dir.map(files::list).transpose()?.flatten().unwrap_or_default();
     let id = |directory: &PathBuf| Some(SandboxId(directory.file_name()?.to_str()?.to_owned()));
     Ok(directories.iter().filter_map(id).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cgroup_option_counts_in_any_case() {
+        let runc =
+            r#"{"runtimeType": "io.containerd.runc.v2", "options": {"systemdCgroup": true}}"#;
+        let config = format!(
+            r#"{{"containerd": {{"defaultRuntimeName": "runc", "runtimes": {{"runc": {runc}}}}}}}"#
+        );
+        let runtime = runtime_from("containerd".into(), &[("config".into(), config)].into());
+        assert_eq!(runtime.cgroup_driver, Some("systemd"));
+    }
 }

@@ -6,6 +6,8 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use kubetide_core::codec::yaml::Limits;
+
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action} {}: {cause}", path.display())]
 pub struct FileError {
@@ -40,7 +42,11 @@ pub fn read_optional(path: &Path) -> Result<Option<String>, FileError> {
 /// A user's file, up to just over the parser's limit. The parser then refuses it, and no endless
 /// file is read.
 pub fn read_bounded(path: &Path) -> Result<Vec<u8>, FileError> {
-    let (limit, mut bytes) = (kubetide_core::codec::yaml::MAX_BYTES as u64 + 1, Vec::new());
+    read_within(Limits::USUAL, path)
+}
+
+pub fn read_within(limits: Limits, path: &Path) -> Result<Vec<u8>, FileError> {
+    let (limit, mut bytes) = (limits.bytes as u64 + 1, Vec::new());
     File::open(path)
         .and_then(|file| file.take(limit).read_to_end(&mut bytes))
         .map_err(failed("read", path))?;

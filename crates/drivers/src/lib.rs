@@ -7,6 +7,7 @@ pub mod cgroups;
 pub mod cri;
 pub mod crypto;
 pub mod delete;
+pub mod download;
 pub mod encryption;
 pub mod etcd;
 pub mod files;

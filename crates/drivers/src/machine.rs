@@ -1,6 +1,6 @@
 //! What the kernel and the installed binaries say about this host.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -27,8 +27,18 @@ pub fn cri_sockets() -> Vec<CriSocket> {
     CriSocket::well_known().into_iter().filter(|socket| socket.path().exists()).collect()
 }
 
+/// Of the binary that its unit starts, which need not be the one on `PATH`.
 pub async fn kubelet_version() -> Fact<KubernetesVersion> {
-    match program::run(&["kubelet", "--version"], "", Duration::from_secs(30)).await {
+    let of_unit = systemd::binary(systemd::KUBELET).await;
+    // A wrapper script may ignore its arguments, and start a kubelet.
+    let of_unit = of_unit.filter(|it| it.ends_with("/kubelet") && Path::new(it).is_file());
+    match program::run(
+        &[of_unit.as_deref().unwrap_or("kubelet"), "--version"],
+        "",
+        Duration::from_secs(30),
+    )
+    .await
+    {
         Ok(text) => Fact::from_result(text.split_whitespace().last().unwrap_or_default().parse()),
         Err(ProgramError::Missing { .. }) => Fact::Absent,
         Err(error) => Fact::Unknown(error.to_string()),
@@ -64,8 +74,18 @@ pub async fn observe(kubelet_version: Fact<KubernetesVersion>) -> Machine {
         port_owners: BTreeMap::new(),
         has_cgroup_v1: Path::new("/sys/fs/cgroup/memory").is_dir()
             && !Path::new("/sys/fs/cgroup/cgroup.controllers").exists(),
+        cgroup_controllers: cgroup_controllers(),
         addresses: Fact::from_result(network::addresses().await),
         kubelet_version,
+    }
+}
+
+/// Newer kernels leave controllers out of `/proc/cgroups`, so that serves only for cgroup v1.
+fn cgroup_controllers() -> Fact<BTreeSet<String>> {
+    match files::read(Path::new("/sys/fs/cgroup/cgroup.controllers")) {
+        Ok(text) => Fact::Known(text.split_whitespace().map(String::from).collect()),
+        Err(_) => Fact::from_result(procfs::cgroups())
+            .map(|all| all.0.into_iter().filter(|it| it.enabled).map(|it| it.name).collect()),
     }
 }
 

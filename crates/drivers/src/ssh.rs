@@ -2,17 +2,25 @@
 
 use std::path::Path;
 use std::process::Stdio;
+use std::time::Duration;
 
 use kubetide_core::config::hosts::Target;
 use kubetide_core::{Code, Problem, problem};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWriteExt, BufReader, Split};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
 
 use crate::crypto;
 use crate::problem::io_code;
 
 /// Where kubetide is looked for. It is installed in the first two, which no package owns.
 pub const PLACES: [&str; 3] = ["/usr/local/bin/kubetide", "/opt/bin/kubetide", "/usr/bin/kubetide"];
+/// By default, sshd starts to drop connections when ten have yet to log in. Every host's may go
+/// through one jump host.
+static LOGINS: Semaphore = Semaphore::const_new(8);
+/// After this long a login no longer counts, so that dead hosts do not hold up the others.
+const SLOW_LOGIN: Duration = Duration::from_secs(2);
 const GREETING: &str = "kubetide-host ";
 
 /// The kubetide binary that the hosts run.
@@ -40,11 +48,25 @@ impl Binary {
     }
 }
 
+/// A login script or a banner may print in any encoding.
+pub struct Lines<Pipe>(Split<BufReader<Pipe>>);
+
+impl<Pipe: AsyncRead + Unpin> Lines<Pipe> {
+    fn of(pipe: Pipe) -> Self {
+        Self(BufReader::new(pipe).split(b'\n'))
+    }
+
+    pub async fn next_line(&mut self) -> std::io::Result<Option<String>> {
+        let line = self.0.next_segment().await?;
+        Ok(line.map(|bytes| String::from_utf8_lossy(&bytes).trim_end_matches('\r').into()))
+    }
+}
+
 /// `kubetide host serve` on a host. Dropping it ends ssh.
 pub struct Connection {
     pub input: ChildStdin,
-    pub output: Lines<BufReader<ChildStdout>>,
-    pub errors: Lines<BufReader<ChildStderr>>,
+    pub output: Lines<ChildStdout>,
+    pub errors: Lines<ChildStderr>,
     /// The host has the same binary installed, and runs that.
     pub is_installed: bool,
     pub ssh: Child,
@@ -92,25 +114,37 @@ fn command(target: &Target) -> Command {
     command
 }
 
-/// It runs the first of `binaries` that is for the host's architecture.
-pub async fn open(target: &Target, binaries: &[Binary]) -> Result<Connection, Problem> {
+/// Returns the host's greeting, or else what ssh had to say.
+async fn log_in(target: &Target) -> Result<Result<(Connection, String), Vec<String>>, Problem> {
+    let mut turn = LOGINS.acquire().await.ok();
     let mut command = command(target);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     let mut ssh =
         command.spawn().map_err(|error| problem!(CommandFailed, "cannot run ssh: {error}"))?;
     let pipes = ssh.stdin.take().zip(ssh.stdout.take()).zip(ssh.stderr.take());
     let ((input, output), errors) = pipes.ok_or_else(|| problem!(Internal, "ssh has no pipes"))?;
-    let (output, errors) = (BufReader::new(output).lines(), BufReader::new(errors).lines());
+    let (output, errors) = (Lines::of(output), Lines::of(errors));
     let mut link = Connection { input, output, errors, is_installed: false, ssh };
 
     // A login script may print its own lines first.
-    let greeting = loop {
-        match link.output.next_line().await {
-            Ok(Some(line)) if line.starts_with(GREETING) => break line,
-            Ok(Some(_)) => {}
-            Ok(None) | Err(_) => {
-                return Err(explain(target, &last_log_lines(&mut link.errors).await));
-            }
+    loop {
+        match timeout(SLOW_LOGIN, link.output.next_line()).await {
+            Ok(Ok(Some(line))) if line.starts_with(GREETING) => return Ok(Ok((link, line))),
+            Ok(Ok(Some(_))) => {}
+            Ok(Ok(None) | Err(_)) => return Ok(Err(last_log_lines(&mut link.errors).await)),
+            Err(_) => drop(turn.take()),
+        }
+    }
+}
+
+/// It runs the first of `binaries` that is for the host's architecture.
+pub async fn open(target: &Target, binaries: &[Binary]) -> Result<Connection, Problem> {
+    let mut pauses = [1, 2, 4].map(Duration::from_secs).into_iter();
+    let (mut link, greeting) = loop {
+        match (log_in(target).await?, pauses.next()) {
+            (Ok(greeted), _) => break greeted,
+            (Err(said), Some(pause)) if was_turned_away(&said) => sleep(pause).await,
+            (Err(said), _) => return Err(explain(target, &said)),
         }
     };
     let mut words = greeting.split(' ').skip(1);
@@ -135,12 +169,19 @@ pub async fn open(target: &Target, binaries: &[Binary]) -> Result<Connection, Pr
 }
 
 /// The last stderr lines of ssh or the remote command. A shared connection keeps the pipe open.
-pub async fn last_log_lines(errors: &mut Lines<BufReader<ChildStderr>>) -> Vec<String> {
-    let (mut lines, call_timeout) = (Vec::new(), std::time::Duration::from_secs(1));
-    while let Ok(Ok(Some(line))) = tokio::time::timeout(call_timeout, errors.next_line()).await {
+pub async fn last_log_lines(errors: &mut Lines<ChildStderr>) -> Vec<String> {
+    let (mut lines, call_timeout) = (Vec::new(), Duration::from_secs(1));
+    while let Ok(Ok(Some(line))) = timeout(call_timeout, errors.next_line()).await {
         lines.push(line);
     }
     lines
+}
+
+/// A busy sshd hangs up before it has said anything. A jump host that cannot go on says why.
+fn was_turned_away(said: &[String]) -> bool {
+    let has = |phrase: &str| said.iter().any(|line| line.contains(phrase));
+    let causes = ["open failed", "Permission denied", "verification failed", "Could not resolve"];
+    has("kex_exchange_identification") && !causes.into_iter().any(has)
 }
 
 fn explain(target: &Target, said: &[String]) -> Problem {

@@ -134,6 +134,15 @@ pub async fn command_line(name: &str) -> Result<Vec<String>, ProgramError> {
     })
 }
 
+/// What the unit starts. `None` too if its file has changed since systemd read it.
+pub async fn binary(name: &str) -> Option<String> {
+    let shown = show(name, "ExecStart,NeedDaemonReload").await.ok()?;
+    let is_current = values(&shown, "NeedDaemonReload").all(|it| it == "no");
+    let path =
+        values(&shown, "ExecStart").find_map(|it| it.strip_prefix("{ path=")?.split(" ; ").next());
+    path.filter(|_| is_current).map(String::from)
+}
+
 async fn show(name: &str, properties: &str) -> Result<String, ProgramError> {
     program::run(&["systemctl", "show", "--property", properties, name], "", QUERY_TIMEOUT).await
 }

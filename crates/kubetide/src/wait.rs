@@ -17,15 +17,17 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// Why one attempt did not end the wait.
 pub enum NotYet {
     Because(String),
+    /// The server has said how long to wait.
+    Later(String, Duration),
     Never(Problem),
 }
 
 impl From<ApiError> for NotYet {
     fn from(error: ApiError) -> Self {
-        if error.is_permanent() {
-            Self::Never(error.into())
-        } else {
-            Self::Because(error.to_string())
+        match error.retry_after() {
+            _ if error.is_permanent() => Self::Never(error.into()),
+            Some(pause) => Self::Later(error.to_string(), pause),
+            None => Self::Because(error.to_string()),
         }
     }
 }
@@ -74,10 +76,11 @@ pub async fn until<T>(
 ) -> Result<T, Problem> {
     let started = Instant::now();
     loop {
-        let reason = match attempt().await {
+        let (reason, least) = match attempt().await {
             Ok(value) => return Ok(value),
             Err(NotYet::Never(problem)) => return Err(problem),
-            Err(NotYet::Because(reason)) => reason,
+            Err(NotYet::Because(reason)) => (reason, Duration::ZERO),
+            Err(NotYet::Later(reason, pause)) => (reason, pause),
         };
         if started.elapsed() >= limit {
             return Err(problem!(
@@ -87,6 +90,7 @@ pub async fn until<T>(
             ));
         }
         activity.waiting(&reason);
-        sleep((started.elapsed() / 40).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
+        let least = least.min(limit.saturating_sub(started.elapsed()));
+        sleep((started.elapsed() / 40).clamp(SHORTEST_PAUSE, LONGEST_PAUSE).max(least)).await;
     }
 }

@@ -137,3 +137,34 @@ fn results_come_in_kubeadms_formats() {
     let script = named("kubeadm", "completion bash").1;
     assert!(script.contains("_kubeadm()") && script.contains("upload-certs"));
 }
+
+#[test]
+fn kubeadms_other_spellings_are_understood() {
+    for (arguments, printed) in [
+        ("", "Usage: kubeadm"),
+        ("alpha", "Usage: kubeadm"),
+        ("kubeconfig", "Usage: kubeadm kubeconfig"),
+        ("certificates renew --help", "Usage: kubeadm certs renew"),
+        ("init phase bootstraptoken --help", "phase bootstrap-token"),
+        ("init phase uploadconfig all --help", "phase upload-config all"),
+        ("upgrade apply phase uploadconfig all --help", "phase upload-config all"),
+        ("reset phase cleanupnode --help", "phase cleanup-node"),
+        ("reset phase pre-flight --help", "phase preflight"),
+        ("__complete token cr", "create\tCreate a token, and print it\n:4\n"),
+        ("__completeNoDesc init --cert-", "--cert-dir\n:4\n"),
+        ("__complete init --config k", ":0\n"),
+    ] {
+        let (code, stdout, stderr) = named("kubeadm", arguments);
+        assert!(code == Some(0) && stdout.contains(printed), "{arguments}: {stdout}{stderr}");
+    }
+}
+
+#[test]
+fn the_images_of_a_skipped_addon_are_listed() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let text = "{apiVersion: kubeadm.k8s.io/v1beta4, kind: InitConfiguration, skipPhases: [addon]}";
+    std::fs::write(&file, text).unwrap();
+    let (_, stdout, stderr) =
+        kubetide(&format!("config images list --config {}", file.path().display()));
+    assert!(stdout.contains("kube-proxy") && stdout.contains("coredns"), "{stdout}{stderr}");
+}

@@ -38,7 +38,7 @@ mod wait;
 pub mod witness;
 pub mod workstation;
 
-pub use build::{DEFAULT_RELEASE, EARLIER_RELEASE, Release};
+pub use build::{DEFAULT_RELEASE, EARLIER_RELEASE, Release, extras};
 pub use command::Output;
 pub use home::binary_under_test;
 pub use host::Host;

@@ -150,6 +150,7 @@ pub(super) fn read(
         feature_gates,
         dns: Dns { disabled: dns.get("disabled").is_true(), image: read_image(&dns) },
         proxy_disabled: root.get("proxy").get("disabled").is_true(),
+        has_kubelet_client_binding: None,
     })
 }
 

@@ -32,6 +32,9 @@ pub struct ClusterConfig {
     pub feature_gates: BTreeMap<String, bool>,
     pub dns: Dns,
     pub proxy_disabled: bool,
+    /// Whether the running cluster has the binding for the API server's kubelet client. It is not
+    /// stored, and does not follow from the version: the kubeadm that made the cluster may be older.
+    pub has_kubelet_client_binding: Option<bool>,
 }
 
 impl ClusterConfig {
@@ -59,6 +62,8 @@ impl ClusterConfig {
         if let Some(&enabled) = self.feature_gates.get("ControlPlaneKubeletLocalMode") {
             release.kubelet_local_mode = enabled;
         }
+        release.kubelet_client_binding =
+            self.has_kubelet_client_binding.unwrap_or(release.kubelet_client_binding);
         release
     }
 }

@@ -76,7 +76,11 @@ pub(super) fn proxy(
         recommended["clusterCIDR"] = json!(subnet_list(&cluster.networking.pod_subnets));
     }
     component_fields::PROXY.check(given, warnings)?;
-    defaulted(given, &recommended, &proxy_blank(), warnings)
+    let mut blank = proxy_blank();
+    if cluster.release().explicit_proxy_mode {
+        blank["mode"] = json!("iptables");
+    }
+    defaulted(given, &recommended, &blank, warnings)
 }
 
 fn defaulted(

@@ -14,6 +14,8 @@ pub struct HostDefaults {
     pub hostname: String,
     /// The address of the interface with the default route.
     pub default_address: Option<IpAddr>,
+    /// The same, of the IPv6 default route alone.
+    pub default_ipv6_address: Option<IpAddr>,
     pub kubelet_version: Option<KubernetesVersion>,
     /// Those of [`CriSocket::well_known`] that were found.
     pub cri_sockets: Vec<CriSocket>,

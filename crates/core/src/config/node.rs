@@ -133,10 +133,9 @@ pub(super) fn read_api_endpoint(field: &Field, host: &HostDefaults) -> Result<So
     let given = address_field.read(|text| {
         text.parse::<IpAddr>().map_err(|_| problem!(InvalidConfig, "{text:?} is not an IP address"))
     })?;
-    // The wildcard address asks for the default one.
-    let default = host
-        .default_address
-        .filter(|default| given.is_none_or(|wildcard| wildcard.is_ipv4() || default.is_ipv6()));
+    // A wildcard asks for the default address, of its own family if the host has one.
+    let of_family = host.default_ipv6_address.filter(|_| given.is_some_and(|it| it.is_ipv6()));
+    let default = of_family.or(host.default_address);
     let address =
         given.filter(|address| !address.is_unspecified()).or(default).ok_or_else(|| {
             problem!(Usage, "this host has no default route to take the API server's address from")

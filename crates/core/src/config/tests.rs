@@ -9,6 +9,7 @@ const TOKEN: &str = "abcdef.0123456789abcdef";
 
 pub(crate) fn host() -> HostDefaults {
     HostDefaults {
+        default_ipv6_address: Default::default(),
         hostname: "CP1".into(),
         default_address: "192.0.2.11".parse().ok(),
         kubelet_version: "v1.34.3".parse().ok(),
@@ -295,4 +296,17 @@ fn reset_takes_force_beside_a_file_and_guesses_nothing() {
     assert_eq!((config.cri_socket, config.certificates_dir), (None, None));
     let plain = ResetConfig::resolve(None, &ResetFlags::default()).unwrap();
     assert_eq!(plain, (ResetConfig::default(), Vec::new()));
+}
+
+#[test]
+fn the_ipv6_wildcard_prefers_an_ipv6_address() {
+    let flags =
+        InitFlags { apiserver_advertise_address: "::".parse().ok(), ..InitFlags::default() };
+    for (ipv6, expected) in [("fd00::11", "fd00::11"), ("", "192.0.2.11")] {
+        let host = HostDefaults { default_ipv6_address: ipv6.parse().ok(), ..host() };
+        assert_eq!(
+            InitConfig::resolve(None, &flags, &host).unwrap().0.api.ip().to_string(),
+            expected
+        );
+    }
 }

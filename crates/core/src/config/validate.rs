@@ -125,11 +125,12 @@ fn external_etcd(
 fn feature_gate(cluster: &ClusterConfig, name: &str, gate: &Field) -> Result<(), Problem> {
     const NEVER: u32 = u32::MAX;
     let (always_on_from, removed_in) = match name {
-        "PublicKeysECDSA" | "RootlessControlPlane" => (NEVER, NEVER),
+        "RootlessControlPlane" => (NEVER, NEVER),
+        "PublicKeysECDSA" => (NEVER, 37),
         "EtcdLearnerMode" => (32, 33),
         "WaitForAllControlPlaneComponents" => (NEVER, 35),
         "ControlPlaneKubeletLocalMode" => (35, 36),
-        "NodeLocalCRISocket" => (36, NEVER),
+        "NodeLocalCRISocket" => (36, 37),
         _ => return Err(gate.problem(format!("{name:?} is not one of kubeadm's feature gates"))),
     };
     // A gate that the release has dropped would make its kubeadm refuse the stored configuration.

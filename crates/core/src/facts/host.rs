@@ -20,6 +20,8 @@ pub struct Machine {
     /// The processes that listen, where they were looked for.
     pub port_owners: BTreeMap<u16, Process>,
     pub has_cgroup_v1: bool,
+    /// Those that are enabled, in either version.
+    pub cgroup_controllers: Fact<BTreeSet<String>>,
     pub addresses: Fact<Vec<IpAddr>>,
     pub kubelet_version: Fact<KubernetesVersion>,
 }

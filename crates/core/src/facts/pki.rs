@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use crate::Fact;
 use crate::config::KeyAlgorithm;
-use crate::kube::CaPin;
+use crate::kube::{CaPin, Host};
 
 /// Files that cannot be used, each with the reason.
 pub type Damage = BTreeMap<PathBuf, String>;
@@ -34,6 +34,7 @@ impl PairPaths {
 pub struct Certificate {
     pub pin: CaPin,
     pub common_name: String,
+    pub organizations: Vec<String>,
     pub is_ca: bool,
     /// Unset for a kind of key that kubeadm never makes.
     pub algorithm: Option<KeyAlgorithm>,
@@ -88,6 +89,18 @@ pub fn is_shared_key(path: &Path) -> bool {
 }
 
 impl Certificate {
+    /// Whether a client that asks for this name accepts it. A wildcard stands for one label.
+    pub fn covers(&self, name: &Host) -> bool {
+        match name {
+            Host::Ip(address) => self.ips.contains(address),
+            Host::Dns(name) => {
+                let wildcard = name.split_once('.').map(|(_, parent)| format!("*.{parent}"));
+                let mut spellings = wildcard.iter().chain([name]);
+                spellings.any(|it| self.dns_names.iter().any(|san| san.eq_ignore_ascii_case(it)))
+            }
+        }
+    }
+
     /// In whole hours. It starts a few minutes in the past, which must not add up over renewals.
     pub fn validity(&self) -> Duration {
         let span = self.not_before.duration_until(self.not_after).unsigned_abs();

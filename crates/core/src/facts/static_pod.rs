@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::container_spec::ContainerSpec;
+use super::flags::flags;
 use crate::codec::json::items;
 use crate::codec::yaml;
 use crate::facts::{command_line, flag_value};
@@ -66,6 +67,10 @@ impl StaticPod {
     /// The last value given as `--name=value` or `--name value`.
     pub fn flag(&self, name: &str) -> Option<&str> {
         flag_value(command_line(self.container()), name)
+    }
+
+    pub fn flag_names(&self) -> impl Iterator<Item = &str> {
+        flags(command_line(self.container())).map(|(name, _)| name)
     }
 
     /// The names and peer URLs that an etcd member starts with, if it joined a cluster.

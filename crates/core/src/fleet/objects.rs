@@ -22,7 +22,7 @@ pub struct Manifest(Value);
 
 impl Manifest {
     pub fn parse_all(origin: &str, bytes: &[u8]) -> Result<Vec<Self>, Problem> {
-        let stream = yaml::parse_stream(origin, bytes)?;
+        let stream = yaml::parse_objects(origin, bytes)?;
         stream.duplicate_key.map_or(Ok(()), Err)?;
         let mut manifests = Vec::new();
         for yaml::Document { value, lines, .. } in stream.documents {
@@ -64,11 +64,20 @@ impl Manifest {
         self.0["metadata"]["namespace"].as_str().filter(|it| !it.is_empty()).unwrap_or("default")
     }
 
-    pub fn is_same_object(&self, other: &Self) -> bool {
-        let group = |it: &Self| it.api_version().split_once('/').map(|(group, _)| group.to_owned());
-        (self.kind(), self.namespace(), self.name())
-            == (other.kind(), other.namespace(), other.name())
-            && group(self) == group(other)
+    /// Of several with the same identity, the last one wins, in the place of the first.
+    pub fn without_repeats(all: Vec<Self>) -> Vec<Self> {
+        let (mut places, mut kept) = (BTreeMap::new(), Vec::new());
+        for object in all {
+            let group = object.api_version().rsplit_once('/').unwrap_or_default().0;
+            let identity =
+                [group, object.kind(), object.namespace(), object.name()].map(String::from);
+            let place = *places.entry(identity).or_insert(kept.len());
+            match kept.get_mut(place) {
+                Some(earlier) => *earlier = object,
+                None => kept.push(object),
+            }
+        }
+        kept
     }
 
     fn digest(&self) -> String {

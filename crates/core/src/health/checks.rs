@@ -67,6 +67,17 @@ pub fn cgroup_version(machine: &Machine, kubelet: &KubeletSettings) -> Option<Pr
     })
 }
 
+pub fn cgroup_controllers(machine: &Machine) -> Option<Problem> {
+    let enabled = machine.cgroup_controllers.known()?;
+    let missing = Vec::from_iter(
+        ["cpu", "cpuset", "memory", "pids"].into_iter().filter(|it| !enabled.contains(*it)),
+    );
+    (!missing.is_empty()).then(|| {
+problem!(CgroupControllers, "the kubelet needs cgroup controllers that are off: {}", list(&missing))
+.next("add cgroup_enable=NAME for each to the kernel's command line, and reboot; in a container, delegate them")
+})
+}
+
 /// Drop-ins may set anything, and are not read here.
 fn is_all_seen(kubelet: &KubeletSettings) -> bool {
     kubelet.flag("config-dir").is_none()

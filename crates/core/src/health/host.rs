@@ -41,6 +41,7 @@ fn basics(host: &HostView) -> Vec<Problem> {
     problems.extend(checks::cgroup_driver(runtime, kubelet).filter(|_| host.name.is_some()));
     problems.extend(checks::swap(machine, kubelet));
     problems.extend(checks::cgroup_version(machine, kubelet));
+    problems.extend(checks::cgroup_controllers(machine));
     let sandbox = runtime.known().and_then(|runtime| runtime.sandbox_image.as_ref());
     if let Some(image) = sandbox.filter(|_| host.has_sandbox_image == Some(false)) {
         let problem = problem!(

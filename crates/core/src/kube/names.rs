@@ -7,6 +7,7 @@ use std::str::FromStr;
 
 use sha2::{Digest, Sha256};
 
+use super::version::KubernetesVersion;
 use crate::codec::text::{checked_text, serde_as_text};
 use crate::{Problem, problem};
 
@@ -216,8 +217,24 @@ impl ImageRef {
         name.split_once(':').map(|(_, tag)| tag)
     }
 
+    /// Without its tag and digest.
+    pub fn repository(&self) -> &str {
+        let name = self.0.split('@').next().unwrap_or_default();
+        self.tag().and_then(|tag| name.strip_suffix(tag)?.strip_suffix(':')).unwrap_or(name)
+    }
+
+    /// Another release, with its tag spelt like this one: registry.k8s.io has `3.5.26-0` where
+    /// etcd's own repositories have `v3.5.26`.
+    #[must_use]
+    pub fn with_version(&self, version: &KubernetesVersion) -> Self {
+        let (own, numbers) = (self.tag().unwrap_or_default(), version.release().to_string());
+        let numbers = if own.starts_with('v') { &numbers } else { numbers.trim_start_matches('v') };
+        let has_revision = own.split_once('-').is_some_and(|(_, rest)| rest.parse::<u32>().is_ok());
+        Self(format!("{}:{numbers}{}", self.repository(), if has_revision { "-0" } else { "" }))
+    }
+
     /// A tag has `_` where a version has `+`.
-    pub fn version(&self) -> Option<super::version::KubernetesVersion> {
+    pub fn version(&self) -> Option<KubernetesVersion> {
         self.tag()?.replace('_', "+").parse().ok()
     }
 }

@@ -24,6 +24,8 @@ pub struct Release {
     pub kubelet_client_binding: bool,
     /// Probes name a declared container port instead of giving a number.
     pub named_probe_port: bool,
+    /// kube-proxy's mode is written out, even if it is the default.
+    pub explicit_proxy_mode: bool,
 }
 
 const V1_32: Release = Release {
@@ -38,6 +40,7 @@ const V1_32: Release = Release {
     extra_args_keep_order: false,
     kubelet_client_binding: false,
     named_probe_port: false,
+    explicit_proxy_mode: false,
 };
 const V1_33: Release = Release {
     since: (33, 0),
@@ -67,7 +70,15 @@ const V1_36: Release = Release {
     coredns: "v1.14.2",
     pause: "3.10.2",
     flex_volume_mount: false,
-    ..V1_35_5
+    ..V1_35_1
+};
+const V1_36_1: Release = Release { since: (36, 1), kubelet_client_binding: true, ..V1_36 };
+const V1_37: Release = Release {
+    since: (37, 0),
+    etcd: "3.7.0-0",
+    coredns: "v1.14.6",
+    explicit_proxy_mode: true,
+    ..V1_36_1
 };
 
 const RELEASES: &[Release] = &[
@@ -75,6 +86,7 @@ const RELEASES: &[Release] = &[
     Release { since: (32, 10), etcd: "3.5.24-0", ..V1_32 },
     V1_33,
     Release { since: (33, 6), etcd: "3.5.24-0", ..V1_33 },
+    Release { since: (33, 12), etcd: "3.5.24-0", kubelet_client_binding: true, ..V1_33 },
     V1_34,
     V1_34_2,
     V1_34_4,
@@ -83,6 +95,8 @@ const RELEASES: &[Release] = &[
     V1_35_1,
     V1_35_5,
     V1_36,
+    V1_36_1,
+    V1_37,
 ];
 
 pub const OLDEST_MINOR: u32 = V1_32.since.0;
@@ -124,7 +138,7 @@ mod tests {
             (33, 5, "3.5.21-0", Some(false)),
             (33, 6, "3.5.24-0", Some(false)),
             (34, 3, "3.6.5-0", Some(false)),
-            (40, 0, "3.6.8-0", Some(true)),
+            (40, 0, "3.7.0-0", Some(true)),
         ] {
             let version = KubernetesVersion::new(1, minor, patch);
             assert_eq!(Release::of(&version).etcd, etcd);

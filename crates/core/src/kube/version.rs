@@ -32,6 +32,17 @@ impl KubernetesVersion {
         self.numbers[2]
     }
 
+    /// Without what a build has added after the numbers.
+    #[must_use]
+    pub fn release(&self) -> Self {
+        Self { numbers: self.numbers, suffix: String::new() }
+    }
+
+    /// The major and the minor.
+    pub fn series(&self) -> (u32, u32) {
+        (self.major(), self.minor())
+    }
+
     /// An image tag cannot hold `+`.
     pub fn image_tag(&self) -> String {
         self.to_string().replace('+', "_")

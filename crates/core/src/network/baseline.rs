@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::inventory::{Inventory, Tool};
+use super::inventory::Inventory;
 use super::iptables::Flavor;
 use super::known;
 use crate::Fact;
@@ -46,8 +46,7 @@ impl Inventory {
             routes: names(&self.routes, |route| (!route.is_automatic()).then(|| route.to_string())),
             policy_rules: names(&self.policy_rules, |rule| Some(rule.to_string())),
             chains: bounded(chains).filter(|_| self.sees_all_iptables()),
-            nft_tables: names(&self.nft_tables, |table| Some(table.to_string()))
-                .filter(|_| !self.lacks(Tool::Nft)),
+            nft_tables: names(&self.nft_tables, |table| Some(table.to_string())),
             ipvs_services: names(&self.ipvs, |service| Some(service.to_string())),
         }
     }

@@ -278,7 +278,7 @@ pub struct Ipset {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hidden {
     pub tool: Tool,
-    /// The chains, tables or sets, if the kernel lists them.
+    /// The chains or sets, if the kernel lists them.
     pub names: Option<Vec<String>>,
 }
 
@@ -286,7 +286,6 @@ pub struct Hidden {
 pub enum Tool {
     IptablesLegacy,
     IptablesNft,
-    Nft,
     Ipset,
     Ipvsadm,
 }

@@ -4,6 +4,7 @@ use serde_json::json;
 
 use super::vip;
 use crate::base::words::{count, list, some_of};
+use crate::codec::duration;
 use crate::facts::{Budget, Node, Pod};
 use crate::kube::{
     ApiAccess, CORDONED_ANNOTATION, KubernetesVersion, LEAVING_ANNOTATION, NodeName, ObjectRef,
@@ -42,7 +43,7 @@ pub fn plan(
     let cordoned = plan.end();
     // No kubelet would confirm a silent node's evictions. It is here only if an earlier run drained it.
     for (node, pods) in facts.nodes.iter().filter(|(it, _)| !it.is_silent && !facts.has_evicted) {
-        predict(overrides, pods, &facts.budgets)?;
+        plan.warnings.extend(predict(overrides, pods, &facts.budgets)?);
         // Until it is cordoned, an empty node may still get a pod.
         let (ignore_budgets, limit) = (overrides.ignore_disruption_budgets, overrides.timeout);
         let forecast =
@@ -116,11 +117,8 @@ pub fn predict(
             format!("the disruption budget {budget} allows no eviction of {}", some_of(&held));
         match (held.is_empty(), budget.healthy >= budget.expected) {
             (true, _) => {}
-            (false, true) => blockers.push(
-                Problem::new(Code::DrainBlocked, summary)
-                    .detail("all its pods are healthy, so waiting would not help")
-                    .next(next),
-            ),
+            // Longhorn's and CloudNativePG's operators lift theirs once the node is cordoned.
+(false, true) => warnings.push(format!("{summary}; unless its operator lifts it once the node is cordoned, the drain fails after {}", duration::format(overrides.timeout))),
             (false, false) => warnings.push(format!(
                 "{summary} until more than {} of its {} pods are healthy",
                 budget.healthy, budget.expected

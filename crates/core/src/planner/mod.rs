@@ -19,11 +19,21 @@ pub mod upgrade;
 use crate::plan::is_within;
 use crate::{Problem, problem};
 
-/// Refuses a name in `--skip-phases` that is not one of `phases` or a parent of one.
-pub fn check_phases(skipped: &[String], phases: &[&str]) -> Result<(), Problem> {
-    match skipped.iter().find(|name| !phases.iter().any(|phase| is_within(phase, name))) {
-        Some(name) => Err(problem!(Usage, "cannot skip {name:?}: there is no such phase")
-            .detail(format!("the phases are {}", phases.join(", ")))),
-        None => Ok(()),
+/// Refuses a name in `--skip-phases` that is not one of `phases` or a parent of one. Returns a
+/// warning for each `PARENT/all`, which kubeadm accepts and which skips nothing there either.
+pub fn check_phases(skipped: &[String], phases: &[&str]) -> Result<Vec<String>, Problem> {
+    let mut warnings = Vec::new();
+    for name in skipped {
+        let parent = name.strip_suffix("/all");
+        if !phases.iter().any(|phase| is_within(phase, parent.unwrap_or(name))) {
+            return Err(problem!(Usage, "cannot skip {name:?}: there is no such phase")
+                .detail(format!("the phases are {}", phases.join(", "))));
+        }
+        warnings.extend(parent.map(|parent| {
+            format!(
+                "skipping {name} has no effect, as in kubeadm; to skip those phases, name {parent}"
+            )
+        }));
     }
+    Ok(warnings)
 }

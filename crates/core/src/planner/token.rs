@@ -52,6 +52,11 @@ impl JoinCommand {
         format!("kubetide join {endpoint} --token {token}{}", pins.collect::<String>())
     }
 
+    /// As kubeadm's `init` lays it out, since scripts cut it up by lines and fields.
+    pub fn on_two_lines(&self) -> String {
+        self.for_worker().replacen(" --discovery", " \\\n\t--discovery", 1)
+    }
+
     pub fn for_control_plane(&self, key: Option<&CertificateKey>) -> String {
         let key = key.map_or("<key>".into(), CertificateKey::expose);
         format!("{} --control-plane --certificate-key {key}", self.for_worker())

@@ -106,7 +106,7 @@ fn behaviour_follows_the_release() {
         ("1.34.4", 5),
         ("1.34.8", 6),
         ("1.35.5", 7),
-        ("1.36.0", 8),
+        ("1.36.1", 8),
     ] {
         assert_eq!(traits(at(version)), std::array::from_fn(|index| index >= dropped), "{version}");
     }

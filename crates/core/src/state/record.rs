@@ -43,6 +43,9 @@ pub struct Before {
     pub network: Baseline,
     /// Of the directories that a cluster uses, those that existed.
     pub directories: BTreeSet<PathBuf>,
+    /// The keys and certificates that were supplied to `init`.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub files: BTreeSet<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,7 +88,9 @@ impl Record {
                     && host.has_kubelet_conf
                     && host.kubelet_keys_created == finished.kubelet_keys_created
             }
-            None if self.cluster.is_some() && !host.ca.is_empty() => same_cluster,
+            // The CA is on disk before, or right after, the record names it. If it has gone, another
+            // tool has cleaned the host.
+            None if self.cluster.is_some() => same_cluster,
             // Both come only after the CA is on disk and in the record.
             None => !host.has_kubelet_conf && !host.has_manifests,
         }

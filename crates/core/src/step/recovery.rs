@@ -11,7 +11,9 @@ use crate::backup::Entry;
 use crate::base::words::{count, list};
 use crate::etcd::split_brain::RecoveryRecord;
 use crate::etcd::{EtcdAccess, EtcdUrl};
-use crate::kube::{ApiAccess, Component, CriSocket, HostPort, ImageRef, NodeName};
+use crate::kube::{
+    ApiAccess, Component, CriSocket, HostPort, ImageRef, KubernetesVersion, NodeName,
+};
 use crate::state::recovery::Recovery;
 
 /// A directory inside etcd's data directory, and so on its file system, with the tools to work there.
@@ -23,6 +25,14 @@ pub struct Staging {
 }
 
 impl Staging {
+    /// For an image that lacks etcdutl, as registry.k8s.io's do up to 3.6.4. `None` before 3.6,
+    /// whose etcdctl can still restore a snapshot.
+    pub fn image_with_etcdutl(&self) -> Option<ImageRef> {
+        const FIRST: KubernetesVersion = KubernetesVersion::new(3, 6, 5);
+        let own = self.image.version()?.release();
+        (own.series() == FIRST.series() && own < FIRST).then(|| self.image.with_version(&FIRST))
+    }
+
     /// Its entries: a copy of the old data directory, a snapshot, and the new data directory.
     pub const COPY: &str = "copy";
     pub const SNAPSHOT: &str = "snapshot.db";
@@ -176,5 +186,22 @@ impl RecoveryStep {
             ),
             Self::Finish => changes("finish-recovery", "record that no recovery is under way"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn etcdutl_is_borrowed_only_where_etcdctl_cannot_restore() {
+        let other = |tag: &str| {
+            let image = format!("mirror.test:5000/etcd:{tag}").parse().unwrap();
+            let staging =
+                Staging { data_dir: "/data".into(), socket: CriSocket::containerd(), image };
+            staging.image_with_etcdutl().map(|image| image.to_string())
+        };
+        assert_eq!(other("3.6.4-0").unwrap(), "mirror.test:5000/etcd:3.6.5-0");
+        assert_eq!([other("3.5.21-0"), other("3.6.5-0")], [None, None]);
     }
 }

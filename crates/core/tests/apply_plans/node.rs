@@ -42,6 +42,7 @@ fn story() -> (Change, ReconfigureFacts) {
     files.insert(CERTIFICATE.into(), saved("PEM".into()));
     let leaf = kubetide_core::render::certs::leaves(&node).remove(0).spec;
     let certificate = Certificate {
+        organizations: Default::default(),
         pin: CaPin::from_spki_der(b"key"),
         common_name: leaf.common_name,
         is_ca: false,

@@ -39,8 +39,14 @@ fn archive() -> Archive {
         entries: Vec::new(),
     };
     let (path, texts) = ("/backup.tar".into(), Default::default());
-    let mut archive =
-        Archive { path, index, texts, api_certificate: None, damaged_keys: Default::default() };
+    let mut archive = Archive {
+        kubelet_client: Default::default(),
+        path,
+        index,
+        texts,
+        api_certificate: None,
+        damaged_keys: Default::default(),
+    };
     let mut add = |role, path: Option<PathBuf>, text: String| {
         let entry = Entry::new(role, path, 0, 0o600, String::new());
         archive.texts.insert(entry.name.clone(), Secret::new(text));

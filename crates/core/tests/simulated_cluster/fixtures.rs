@@ -149,6 +149,7 @@ fn config(etcd: &str) -> InitConfig {
 fn inventory(key: &str) -> Inventory {
     let pair = |key: &str| {
         let certificate = Certificate {
+            organizations: Default::default(),
             pin: CaPin::from_spki_der(key.as_bytes()),
             common_name: "any".into(),
             is_ca: false,

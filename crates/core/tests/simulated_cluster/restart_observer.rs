@@ -102,6 +102,7 @@ impl RestartObserver {
             None => Fact::Known(fixtures::UPGRADED_CLUSTER.clone()),
         };
         UpgradeFacts {
+            kubelet_args: Default::default(),
             now: Timestamp::UNIX_EPOCH,
             node,
             attempt: host.attempt.as_deref().cloned(),

@@ -1,6 +1,7 @@
 //! The upgrade of one node: facts in, plans out.
 #![cfg(test)]
 
+mod next_release;
 mod site;
 #[allow(dead_code, reason = "it is shared with tests that use the rest")]
 #[path = "../support/mod.rs"]
@@ -125,7 +126,7 @@ fn refusals() {
     type Fault = fn(&mut UpgradeFacts);
     let cases: [(&str, Fault); 11] = [
         ("v1.35.0", |_| {}),
-        ("v1.37.0", |_| {}),
+        ("v1.38.0", |_| {}),
         ("v1.32.9", |_| {}),
         ("v1.34.0-rc.1", |_| {}),
         ("v1.34.3", |it| live(it).nodes[1].version = Some(version("v1.30.2"))),
@@ -234,13 +235,13 @@ fn etcd_hops(etcds: &[&str], own: &str) -> (Vec<String>, Vec<String>) {
 }
 
 #[test]
-fn every_member_has_3_5_26_before_any_has_3_6() {
+fn every_member_has_3_5_32_before_any_has_3_6() {
     for (etcds, expected, warning) in [
-        (&["3.5.21"][..], &["3.5.26-0", "3.6.5-0"][..], None),
-        (&["3.5.21", "3.5.21", "3.5.27"], &["3.5.26-0"], Some("upgrade cp2, and then")),
-        (&["3.5.27", "3.5.26", "3.5.25"], &["3.5.27-0"], Some("upgrade cp3, and then")),
-        (&["3.5.21", "3.5.26", "3.5.26"], &["3.5.26-0", "3.6.5-0"], Some("older on cp2, cp3")),
-        (&["3.5.26", "3.6.5", "3.6.5"], &["3.6.5-0"], None),
+        (&["3.5.21"][..], &["3.5.32-0", "3.6.5-0"][..], None),
+        (&["3.5.21", "3.5.21", "3.5.33"], &["3.5.32-0"], Some("upgrade cp2, and then")),
+        (&["3.5.33", "3.5.32", "3.5.25"], &["3.5.33-0"], Some("upgrade cp3, and then")),
+        (&["3.5.21", "3.5.32", "3.5.32"], &["3.5.32-0", "3.6.5-0"], Some("older on cp2, cp3")),
+        (&["3.5.32", "3.6.5", "3.6.5"], &["3.6.5-0"], None),
         (&["3.6.9"], &["3.6.9-0"], None),
     ] {
         let (hops, warnings) = etcd_hops(etcds, "");
@@ -250,16 +251,16 @@ fn every_member_has_3_5_26_before_any_has_3_6() {
     }
     assert_eq!(etcd_hops(&["3.5.21"], "etcdUpgrade: false").0, [""; 0]);
 
-    let mut silent = control_plane("v1.33.4", &["3.5.26"; 3], "");
+    let mut silent = control_plane("v1.33.4", &["3.5.32"; 3], "");
     silent.node.etcd.as_mut().unwrap().versions.pop_last();
     run(&intent(Some("v1.34.3"), ""), &mut silent, ALL);
-    assert!(manifest(&silent, Component::Etcd).contains("etcd:3.5.26-0"));
+    assert!(manifest(&silent, Component::Etcd).contains("etcd:3.5.32-0"));
 }
 
 #[test]
 fn etcd_goes_back_only_while_its_data_is_of_the_old_release() {
     let apply = intent(Some("v1.34.3"), "");
-    let start = control_plane("v1.33.4", &["3.5.26", "3.6.5", "3.6.5"], "");
+    let start = control_plane("v1.33.4", &["3.5.32", "3.6.5", "3.6.5"], "");
     let keeps = |it: &Step| matches!(it, Step::State(StateStep::KeepEtcd(_)));
     let unproved = run(&apply, &mut start.clone(), ALL).iter().position(keeps).unwrap();
     let fate = |agreed: Option<&str>| {
@@ -296,7 +297,7 @@ fn a_second_run_checks_again_before_it_restarts_anything() {
 
 #[test]
 fn an_attempt_that_kubeadm_has_finished_is_never_taken_back() {
-    for etcd in ["3.6.5", "3.5.26"] {
+    for etcd in ["3.6.5", "3.5.32"] {
         let mut facts = control_plane("v1.34.3", &[etcd; 3], "");
         facts.attempt = parked("v1.34.3").attempt;
         let steps = run(&intent(Some("v1.35.1"), "etcdUpgrade: false"), &mut facts, ALL);

@@ -92,6 +92,7 @@ pub fn control_plane(kubernetes: &str, etcds: &[&str], more: &str) -> UpgradeFac
     ];
     let access = ApiAccess::file(paths::ADMIN_CONF);
     let mut facts = UpgradeFacts {
+        kubelet_args: Default::default(),
         now: Timestamp::UNIX_EPOCH,
         node: NodeFacts {
             files: files.collect(),

@@ -1,5 +1,7 @@
 //! Why a request failed, and what a caller can tell from that.
 
+use std::time::Duration;
+
 use http::StatusCode;
 use serde_json::Value;
 
@@ -10,7 +12,13 @@ pub enum ApiError {
     #[error("{server} does not answer: {reason}")]
     Unreachable { server: String, reason: String },
     #[error("{server} answered {request} with {}: {message}", status.as_u16())]
-    Rejected { server: String, request: String, status: StatusCode, message: String },
+    Rejected {
+        server: String,
+        request: String,
+        status: StatusCode,
+        message: String,
+        retry_after: Option<Duration>,
+    },
     #[error("the reply of {server} is {limit}")]
     Excessive { server: String, limit: String },
     #[error("in the pod {pod}: {reason}")]
@@ -25,6 +33,14 @@ impl ApiError {
     pub fn status(&self) -> Option<StatusCode> {
         match self {
             Self::Rejected { status, .. } => Some(*status),
+            _ => None,
+        }
+    }
+
+    /// How long the server has asked to be left alone.
+    pub fn retry_after(&self) -> Option<Duration> {
+        match self {
+            Self::Rejected { retry_after, .. } => *retry_after,
             _ => None,
         }
     }

@@ -44,7 +44,7 @@ pub async fn observe(cni_config_dirs: &[PathBuf]) -> Inventory {
         policy_rules: Fact::from_result(async { Netlink::open()?.policy_rules().await }.await),
         namespaces: Fact::from_result(namespaces::list()),
         iptables: iptables::observe(&mut hidden).await,
-        nft_tables: Fact::from_lookup(nft::observe(&mut hidden).await),
+        nft_tables: Fact::from_lookup(nft::observe()),
         ipsets: Fact::from_lookup(ipset::observe(&mut hidden).await),
         ipvs: Fact::from_lookup(ipvs::observe(&mut hidden)),
         hidden,
@@ -65,8 +65,8 @@ pub async fn outline(cni_config_dirs: &[PathBuf]) -> Inventory {
 pub async fn remove(removal: &Removal, aside: &Path) -> Result<(), Problem> {
     match &removal.action {
         Action::EditIptables { flavor, edits } => iptables::edit(*flavor, edits).await,
-        Action::DeleteNftRules(table) => nft::delete_rules(table).await,
-        Action::DeleteNftTables(tables) => nft::delete_tables(tables).await,
+        Action::DeleteNftRules(table) => nft::delete_rules(table),
+        Action::DeleteNftTables(tables) => nft::delete_tables(tables),
         Action::DeleteIpvsServices(services) => ipvs::delete(services).await,
         Action::DestroyIpsets(sets) => ipset::destroy(sets).await,
         Action::DeletePolicyRules(rules) => Netlink::open()?.delete_policy_rules(rules).await,
@@ -91,6 +91,13 @@ pub async fn remove(removal: &Removal, aside: &Path) -> Result<(), Problem> {
 pub async fn default_address() -> Result<Option<IpAddr>, Problem> {
     let netlink = Netlink::open()?;
     Ok(node_address(&netlink.links().await?, &netlink.routes().await?))
+}
+
+pub async fn default_ipv6_address() -> Result<Option<IpAddr>, Problem> {
+    let netlink = Netlink::open()?;
+    let mut routes = netlink.routes().await?;
+    routes.retain(|route| route.destination.addr().is_ipv6());
+    Ok(node_address(&netlink.links().await?, &routes))
 }
 
 pub async fn links() -> Result<Vec<Link>, Problem> {

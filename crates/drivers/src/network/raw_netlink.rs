@@ -24,12 +24,24 @@ impl Socket {
 
     /// Sends one message, and returns the bodies of the replies.
     pub fn ask(&self, kind: u16, flags: u16, body: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-        let mut request = [&[0; HEADER], body].concat();
-        let mut header = NetlinkBuffer::new(&mut request);
-        header.set_length((HEADER + body.len()) as u32);
-        header.set_message_type(kind);
-        header.set_flags(NLM_F_REQUEST | flags);
-        send(&self.0, &request, SendFlags::empty())?;
+        self.ask_all([(kind, flags, body)])
+    }
+
+    /// The same for several in one datagram, up to the first that is answered.
+    pub fn ask_all<'a>(
+        &self,
+        messages: impl IntoIterator<Item = (u16, u16, &'a [u8])>,
+    ) -> io::Result<Vec<Vec<u8>>> {
+        let mut datagram = Vec::new();
+        for (kind, flags, body) in messages {
+            let mut request = [&[0; HEADER], body].concat();
+            let mut header = NetlinkBuffer::new(&mut request);
+            header.set_length((HEADER + body.len()) as u32);
+            header.set_message_type(kind);
+            header.set_flags(NLM_F_REQUEST | flags);
+            datagram.extend(request);
+        }
+        send(&self.0, &datagram, SendFlags::empty())?;
 
         let (mut replies, mut buffer) = (Vec::new(), vec![0; 1 << 16]);
         loop {

@@ -104,6 +104,12 @@ pub(super) fn describe(certificate: &X509Certificate) -> Option<Certificate> {
     Some(Certificate {
         pin: CaPin::from_spki_der(certificate.public_key().raw),
         common_name: common_name.unwrap_or_default().to_owned(),
+        organizations: certificate
+            .subject()
+            .iter_organization()
+            .filter_map(|it| it.as_str().ok())
+            .map(String::from)
+            .collect(),
         is_ca: certificate.is_ca(),
         algorithm: algorithm(certificate),
         not_before: time(validity.not_before.timestamp()),

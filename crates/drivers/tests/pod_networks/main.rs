@@ -261,11 +261,15 @@ fn rules_that_no_program_can_show_are_not_called_clean() {
         for expected in [
             "legacy iptables chains of the cluster's may remain: install iptables-legacy",
             "iptables chains of the cluster's remain (KUBE-",
-            "nftables tables of the cluster's remain (kube-proxy): install nft",
             "ipsets of the cluster's remain (KUBE-CLUSTER-IP): install ipset",
         ] {
             assert!(left.contains(expected), "{left}");
         }
+        let removals = host.judge().removals;
+        assert!(
+            removals.iter().any(|it| it.describe().contains("kube-proxy")),
+            "nftables needs no program"
+        );
     });
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::base::words::{count, some_of};
+use kubetide_core::codec::yaml::Limits;
 use kubetide_core::config::{ClusterFile, ManifestEdits, json_schema};
 use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::fleet::Script;
@@ -190,19 +191,13 @@ fn conclusion(
     text
 }
 
-/// If several files have the same object, the last one wins.
 fn read_manifests(paths: &[PathBuf]) -> Result<Vec<Manifest>, Problem> {
-    let mut objects: Vec<Manifest> = Vec::new();
+    let mut objects = Vec::new();
     for path in paths {
-        let bytes = files::read_bounded(path)?;
-        for object in Manifest::parse_all(&path.display().to_string(), &bytes)? {
-            match objects.iter_mut().find(|earlier| earlier.is_same_object(&object)) {
-                Some(earlier) => *earlier = object,
-                None => objects.push(object),
-            }
-        }
+        let bytes = files::read_within(Limits::OBJECTS, path)?;
+        objects.extend(Manifest::parse_all(&path.display().to_string(), &bytes)?);
     }
-    Ok(objects)
+    Ok(Manifest::without_repeats(objects))
 }
 
 fn read_script(path: &Path) -> Result<Script, Problem> {

@@ -9,6 +9,7 @@ use kubetide_core::engine::Failure;
 use kubetide_core::kube::CriSocket;
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::setup;
+use kubetide_core::planner::setup::phase::PREFLIGHT;
 use kubetide_core::render::images;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::{files, machine};
@@ -200,6 +201,8 @@ impl ImageArgs {
             image_repository,
             kubernetes_version,
             cri_socket,
+            // In place of the file's list: an add-on that init skips is usually installed later.
+            skip_phases: vec![PREFLIGHT.into()],
             ..InitFlags::default()
         };
         input::init_config(config.as_deref(), &flags, &host, progress)

@@ -6,24 +6,20 @@ use std::time::Duration;
 
 use kubetide_core::config::{HostDefaults, InitFlags};
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::token::TokenUsage;
-use kubetide_core::kube::{NodeName, paths};
-use kubetide_core::plan::Plan;
-use kubetide_core::planner::check_phases;
+use kubetide_core::kube::NodeName;
 use kubetide_core::planner::init::{self, Init, InitFacts};
 use kubetide_core::planner::token::JoinCommand;
 use kubetide_core::state::InitSecrets;
 use kubetide_drivers::crypto;
 use serde_json::json;
 
+use super::init_result::Conclusion;
 use super::input::{self, HostArgs, parse_duration, secret};
 use crate::engine::{Mode, Operation};
 use crate::execute::Executor;
+use crate::observe;
 use crate::observe::this_node::FirstManifests;
 use crate::output::{Progress, report};
-use crate::{binary_name, observe};
-
-const UNCHECKED: &str = "With wait-control-plane skipped, its health was not checked.";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -91,6 +87,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
+    progress.narrate_as_kubeadm(args.host.output);
     let (defaults, kubelet_version) = input::host_defaults().await;
     let init = args.resolve(&defaults, progress)?;
     let mode = args.mode(&init);
@@ -113,33 +110,20 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let outcome = operation.run(observe, |facts| init::plan(&init, facts)).await?;
     let result = Conclusion::new(&init, &outcome.facts, &args);
     let fields = json!({
-        "node": init.config.node.name,
-        "joinCommand": result.worker,
-        "controlPlaneJoinCommand": result.control_plane,
+    "node": init.config.node.name,
+    "joinCommand": result.command.as_ref().map(JoinCommand::for_worker),
+    "controlPlaneJoinCommand": result.control_plane_command(),
     });
-    let text = if outcome.log.changed { result.text() } else { result.unchanged_text() };
+    let text = result.text(outcome.log.changed);
     report::print(&outcome, args.host.output, progress, &text, fields)
-}
-
-/// kubeadm's callers look for these lines.
-pub fn token_lines(secrets: &InitSecrets) -> String {
-    let lines =
-        secrets.tokens.iter().map(|it| format!("[bootstrap-token] Using token: {}\n", it.expose()));
-    lines.collect()
-}
-
-/// They take the last of these lines as the key.
-pub fn key_lines(secrets: &InitSecrets) -> String {
-    format!("[upload-certs] Using certificate key:\n{}\n", secrets.certificate_key.expose())
 }
 
 impl Args {
     pub fn resolve(&self, host: &HostDefaults, progress: &Progress) -> Result<Init, Failure> {
-        progress.narrate_as_kubeadm(self.host.output);
         let mut config =
             input::init_config(self.host.config.as_deref(), &self.flags()?, host, progress)?;
         input::complete(&mut config.node, &mut config.patches, progress)?;
-        check_phases(&config.skip_phases, init::PHASES).map_err(Failure::usage)?;
+        input::check_phases(&config.skip_phases, init::PHASES, progress)?;
         if self.certificate_key.is_some() && !self.upload_certs {
             progress.warn("--certificate-key has no effect without --upload-certs");
         }
@@ -182,96 +166,5 @@ impl Args {
             ignore_preflight_errors: self.host.ignored_checks(),
             skip_phases: self.host.skipped_phases(),
         })
-    }
-}
-
-/// What `init` prints at the end.
-struct Conclusion<'a> {
-    init: &'a Init,
-    worker: Option<String>,
-    control_plane: Option<String>,
-    /// Only under the name `kubeadm`.
-    secret_lines: String,
-}
-
-impl<'a> Conclusion<'a> {
-    fn new(init: &'a Init, facts: &InitFacts, args: &Args) -> Self {
-        let config = &init.config;
-        let skipped = Plan::skipping(&config.skip_phases);
-        // Without a journal, this run's secrets were never put to use.
-        let journal = facts.setup.stored.journal.as_ref();
-        let secrets = journal.map(|journal| init.secrets_in_force(Some(journal)));
-        let command = secrets
-            .filter(|_| !skipped.skips("show-join-command") && !skipped.skips("bootstrap-token"))
-            .and_then(|secrets| {
-                let mut tokens = secrets.tokens.iter().zip(&config.tokens);
-                let (token, _) = tokens.find(|(_, spec)| {
-                    TokenUsage::ALL.iter().all(|usage| spec.usages.contains(usage))
-                })?;
-                Some(JoinCommand {
-                    endpoint: config.cluster.endpoint(config.api),
-                    token: (!args.skip_token_print).then(|| token.clone()),
-                    pins: facts.setup.membership.ca.clone(),
-                })
-            });
-        let key = secrets
-            .map(|secrets| &secrets.certificate_key)
-            .filter(|_| !args.skip_certificate_key_print);
-        let is_uploaded = init.upload_certs && !skipped.skips("upload-certs");
-        let control_plane =
-            command.as_ref().filter(|_| is_uploaded).map(|command| command.for_control_plane(key));
-        let shown = secrets.filter(|_| binary_name::is_kubeadm());
-        let key_lines = shown.filter(|_| is_uploaded && key.is_some()).map(key_lines);
-        let has_tokens = !args.skip_token_print && !skipped.skips("bootstrap-token");
-        let secret_lines =
-            key_lines.into_iter().chain(shown.filter(|_| has_tokens).map(token_lines)).collect();
-        let worker = command.map(|command| command.for_worker());
-        Self { init, worker, control_plane, secret_lines }
-    }
-
-    fn text(&self) -> String {
-        let config = &self.init.config;
-        let (name, version) = (&config.node.name, &config.cluster.kubernetes_version);
-        let endpoint = config.cluster.endpoint(config.api);
-        let mut text = if self.has_checked_control_plane() {
-            let dns = if config.cluster.dns.disabled { "" } else { " and CoreDNS is Pending" };
-            format!(
-                "\nThe cluster is up: Kubernetes {version} at {endpoint}.\n\n\
-                 {name} can run host-network pods now, and all pods once a pod network is applied.\n\
-                 Until then the Node is NotReady{dns}, which is normal.\n\n  \
-                 export KUBECONFIG={}\n  kubectl apply -f <your pod network>.yaml\n",
-                paths::ADMIN_CONF,
-            )
-        } else {
-            format!("\nThe phases that were not skipped are done on {name}. {UNCHECKED}\n")
-        };
-        if let Some(command) = &self.control_plane {
-            text += &match config.cluster.control_plane_endpoint {
-                Some(_) => format!(
-                    "\nTo add a control plane within two hours, run on it as root:\n\n  {command}\n"
-                ),
-                None => format!(
-                    "\nOnce the cluster has a controlPlaneEndpoint, control planes join with:\n\n  {command}\n"
-                ),
-            };
-        }
-        if let Some(command) = &self.worker {
-            text += &format!("\nTo add a worker, run on it as root:\n\n  {command}\n");
-        }
-        self.secret_lines.clone() + &text
-    }
-
-    fn unchanged_text(&self) -> String {
-        let name = &self.init.config.node.name;
-        let health =
-            if self.has_checked_control_plane() { "Its API server is ready." } else { UNCHECKED };
-        format!(
-            "{name} is already the control plane of this cluster. {health}\n\
-             Nothing was changed. For a join command, run: kubetide token create --print-join-command"
-        )
-    }
-
-    fn has_checked_control_plane(&self) -> bool {
-        !Plan::skipping(&self.init.config.skip_phases).skips("wait-control-plane")
     }
 }

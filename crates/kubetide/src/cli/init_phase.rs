@@ -14,7 +14,8 @@ use kubetide_core::problem;
 use kubetide_drivers::machine;
 use serde_json::json;
 
-use super::init::{self, key_lines, token_lines};
+use super::init;
+use super::init_result::{key_lines, token_lines};
 use super::input;
 use crate::engine::Operation;
 use crate::execute::Executor;
@@ -39,6 +40,10 @@ pub struct Args {
 }
 
 pub async fn run(phase: Phase, args: Args, progress: &Progress) -> Result<(), Failure> {
+    // Scripts read the key from the whole of that phase's output.
+    if phase.0 != "upload-certs" {
+        progress.narrate_as_kubeadm(args.init.host.output);
+    }
     let (mut defaults, kubelet_version) = input::host_defaults().await;
     let only_makes_keys = phase.only_makes_keys();
     if only_makes_keys {
@@ -54,6 +59,9 @@ pub async fn run(phase: Phase, args: Args, progress: &Progress) -> Result<(), Fa
     phase::select(phase, &mut init.config);
     if let Some(reason) = why_noop(phase, &init) {
         progress.warn(&format!("{phase} does nothing: {reason}"));
+    }
+    if phase.includes("certs/apiserver-kubelet-client") {
+        observe::init::follow_running_cluster(&mut init.config.cluster).await;
     }
     if args.print_manifest {
         return print_objects(&init).await;
@@ -74,7 +82,7 @@ pub async fn run(phase: Phase, args: Args, progress: &Progress) -> Result<(), Fa
             setup.existing = found.observe(&init.config.node.cri_socket, executor).await?;
         }
         let mut cluster = None;
-        if phase::needs_cluster(phase) {
+        if phase::needs_cluster(phase) && why_noop(phase, init).is_none() {
             let kubeconfig = args.kubeconfig.as_deref();
             let live = observe::init::live_cluster(init, kubeconfig, &setup, progress).await?;
             if !plan.skips("mark-control-plane") {

@@ -13,7 +13,7 @@ use kubetide_core::health::checks::is_ignored;
 use kubetide_core::kube::{CriSocket, KubernetesVersion};
 use kubetide_core::planner::setup::preflight::STRICTER_THAN_KUBEADM;
 use kubetide_core::render::kubeconfig::Kubeconfig;
-use kubetide_core::{Code, Fact, Problem, problem};
+use kubetide_core::{Code, Fact, Problem, planner, problem};
 use kubetide_drivers::host_lock::{self, HostLock, LockError};
 use kubetide_drivers::{files, machine, network, state};
 
@@ -153,6 +153,16 @@ pub fn complete(
     Ok(())
 }
 
+pub fn check_phases(
+    skipped: &[String],
+    phases: &[&str],
+    progress: &Progress,
+) -> Result<(), Failure> {
+    let warnings = planner::check_phases(skipped, phases).map_err(Failure::usage)?;
+    warnings.iter().for_each(|warning| progress.warn(warning));
+    Ok(())
+}
+
 /// Secrets are parsed here and not by clap, whose errors quote the value.
 pub fn secret<T: FromStr<Err = Problem>>(
     flag: &str,
@@ -181,10 +191,15 @@ pub fn without_secrets(message: &str) -> String {
 }
 
 pub async fn host_defaults() -> (HostDefaults, Fact<KubernetesVersion>) {
-    let (version, address) = tokio::join!(machine::kubelet_version(), network::default_address());
+    let (version, address, ipv6) = tokio::join!(
+        machine::kubelet_version(),
+        network::default_address(),
+        network::default_ipv6_address()
+    );
     let defaults = HostDefaults {
         hostname: machine::hostname(),
         default_address: address.ok().flatten(),
+        default_ipv6_address: ipv6.ok().flatten(),
         kubelet_version: version.known().cloned(),
         cri_sockets: machine::cri_sockets(),
     };

@@ -9,7 +9,6 @@ use kubetide_core::config::{JoinConfig, JoinFlags};
 use kubetide_core::engine::{Failure, refusal};
 use kubetide_core::kube::{CaPin, HostPort, KubernetesVersion, NodeName, paths};
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::check_phases;
 use kubetide_core::planner::join::{self, Join, JoinFacts, Replacement};
 use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::step::{EtcdStep, Step};
@@ -19,10 +18,10 @@ use serde_json::json;
 use super::input::{self, HostArgs, secret};
 use crate::engine::{Mode, Operation, Outcome};
 use crate::execute::Executor;
-use crate::observe;
 use crate::observe::join::Found;
 use crate::observe::this_node::FirstManifests;
 use crate::output::{Activity, Progress, report};
+use crate::{binary_name, observe};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -97,7 +96,7 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
         let problem = problem!(Usage, "--replace-dead is for joining as a control plane");
         return Err(Failure::usage(problem.next("add --control-plane")));
     }
-    check_phases(&config.skip_phases, join::PHASES).map_err(Failure::usage)?;
+    input::check_phases(&config.skip_phases, join::PHASES, progress)?;
     if let Some(phase) = phase {
         if config.control_plane.is_none() && !["preflight", "kubelet-start"].contains(&phase.0) {
             progress.warn(&format!("{phase} does nothing: it is for a join with --control-plane"));
@@ -123,6 +122,15 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
             "{name} has already joined this cluster, and its Node is registered. Nothing was changed."
         )
     };
+    // kubeadm's callers wait for these words.
+    let marker = match (binary_name::is_kubeadm() && phase.is_none(), &join.config.control_plane) {
+        (false, _) => "",
+        (true, None) => "\nThis node has joined the cluster:\n",
+        (true, Some(_)) => {
+            "\nThis node has joined the cluster and a new control plane instance was created:\n"
+        }
+    };
+    let text = format!("{marker}{text}");
     report::print(&outcome, args.host.output, progress, &text, json!({"node": name}))
 }
 

@@ -6,8 +6,8 @@ use std::ffi::OsString;
 use clap::{Arg, ArgAction, Command};
 use kubetide_core::config::parse_bool;
 
-const INHERITED: [&str; 8] =
-    ["certs", "config", "init", "join", "kubeconfig", "reset", "token", "upgrade"];
+const INHERITED: [&str; 9] =
+    ["certificates", "certs", "config", "init", "join", "kubeconfig", "reset", "token", "upgrade"];
 /// For these an empty value means something, or is an unset variable that must not go unnoticed.
 const NEVER_DROPPED: [&str; 6] =
     ["config", "groups", "kubeconfig", "old-config", "rootfs", "usages"];
@@ -38,6 +38,16 @@ pub fn arrange(root: &Command, words: impl IntoIterator<Item = OsString>) -> Vec
         rest.retain(|word| !word.is_blank);
     }
     commands.into_iter().chain(rest.into_iter().flat_map(|word| word.words)).collect()
+}
+
+/// kubeadm answers these incomplete command lines with its help, and succeeds.
+pub fn ask_for_help(words: &mut Vec<OsString>) {
+    match &words[..] {
+        [only] if only == "alpha" => *words = vec!["--help".into()],
+        [only] if only == "kubeconfig" => words.push("--help".into()),
+        [] => words.push("--help".into()),
+        _ => {}
+    }
 }
 
 /// A flag with its value, or an argument.

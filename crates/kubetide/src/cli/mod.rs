@@ -5,6 +5,7 @@ mod agent;
 mod apply;
 mod backup;
 mod certs;
+mod complete;
 mod config;
 mod destroy;
 mod doctor;
@@ -12,6 +13,7 @@ mod endpoint;
 mod host;
 mod init;
 mod init_phase;
+mod init_result;
 mod input;
 mod join;
 mod kubeadm_syntax;
@@ -101,7 +103,7 @@ enum Command {
     /// Print, check or migrate a configuration; list or pull its images
     Config(config::Args),
     /// Check and renew certificates; generate certificate keys and signing requests
-    #[command(subcommand)]
+    #[command(subcommand, alias = "certificates")]
     Certs(certs::Command),
     /// Generate kubeconfigs
     #[command(subcommand)]
@@ -180,7 +182,14 @@ fn enter(root: &Path) -> Result<(), Failure> {
 }
 
 pub fn main() -> ExitCode {
-    let cli = match parse(std::env::args_os().skip(1).collect()) {
+    let mut words = Vec::from_iter(std::env::args_os().skip(1));
+    if binary_name::is_kubeadm() {
+        if let Some(answer) = complete::answer(&words) {
+            return output::print_data(&answer).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+        }
+        kubeadm_syntax::ask_for_help(&mut words);
+    }
+    let cli = match parse(words) {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() => {
             output::to_stderr(&input::without_secrets(&error.to_string()));

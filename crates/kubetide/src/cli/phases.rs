@@ -115,6 +115,13 @@ pub const UPGRADE_APPLY: &[Row] = &[
 pub const UPGRADE_NODE: &[Row] = UPGRADE_APPLY.split_at(7).0;
 
 const ALL: &str = "all";
+/// kubeadm's other names for these phases.
+const ALIASES: [(&str, &str); 4] = [
+    ("bootstrap-token", "bootstraptoken"),
+    ("cleanup-node", "cleanupnode"),
+    ("preflight", "pre-flight"),
+    ("upload-config", "uploadconfig"),
+];
 
 /// The command `phase`. Each phase knows all the flags of `Args`, and hides those that it refuses.
 pub fn tree<Args: clap::Args>(rows: &[Row]) -> Command {
@@ -136,7 +143,9 @@ pub fn tree<Args: clap::Args>(rows: &[Row]) -> Command {
             leaves => parent(row.0, row.1).subcommand(leaf(ALL, row)).subcommands(leaves),
         }
     };
-    let groups = rows.iter().filter(|row| !row.0.contains('/')).map(group);
+    let aliases = |row: &Row| ALIASES.into_iter().find(|(name, _)| *name == row.0).map(|it| it.1);
+    let groups =
+        rows.iter().filter(|row| !row.0.contains('/')).map(|row| group(row).aliases(aliases(row)));
     parent("phase", "Run one phase by itself; each is safe to repeat").subcommands(groups)
 }
 

@@ -6,7 +6,6 @@ use std::time::Duration;
 use kubetide_core::config::{ResetConfig, ResetFlags};
 use kubetide_core::engine::Failure;
 use kubetide_core::plan::Plan;
-use kubetide_core::planner::check_phases;
 use kubetide_core::planner::reset::{self, Reset, ResetFacts};
 use kubetide_core::planner::setup::phase::{PREFLIGHT, Phase};
 use kubetide_core::state::reset::{Evidence, MemberOutcome};
@@ -64,7 +63,7 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
     };
     let mut config =
         input::resolved(ResetConfig::resolve(args.host.file()?.as_ref(), &flags), progress)?;
-    check_phases(&config.skip_phases, reset::PHASES).map_err(Failure::usage)?;
+    input::check_phases(&config.skip_phases, reset::PHASES, progress)?;
     if let Some(phase) = phase.filter(|phase| phase.0 != PREFLIGHT) {
         reset::select(phase, &mut config);
     }

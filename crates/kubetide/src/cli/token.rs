@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use clap::Subcommand;
 use jiff::Timestamp;
+use kubetide_core::base::words;
 use kubetide_core::engine::Failure;
 use kubetide_core::kube::token::{
     BootstrapToken, ListedToken, SECRET_TYPE, TokenId, TokenLifetime, TokenSpec, TokenUsage,
@@ -19,6 +20,7 @@ use kubetide_drivers::crypto;
 use serde_json::{Value, json};
 
 use super::input::{self, parse_duration, secret};
+use crate::binary_name;
 use crate::engine::{self, Mode};
 use crate::observe::admin;
 use crate::observe::join_credentials::{CertificateUpload, join_command};
@@ -197,6 +199,7 @@ async fn delete(
 ) -> Result<(), Failure> {
     let observe = async || existing(&access, &ids).await;
     let present = observe().await?;
+    let unknown = Vec::from_iter(ids.difference(&present));
     let line = |id| match present.contains(id) {
         true => format!("bootstrap token \"{id}\" deleted\n"),
         false => format!("bootstrap token \"{id}\" does not exist\n"),
@@ -204,7 +207,13 @@ async fn delete(
     let text: String = ids.iter().map(line).collect();
     let plan = |existing: &_| Ok(token::delete(&access, existing));
     let outcome = engine::run_with(observe, plan, mode, progress).await?;
-    report::print(&outcome, report::Format::Text, progress, &text, json!({}))
+    report::print(&outcome, report::Format::Text, progress, &text, json!({}))?;
+    // kubeadm's callers use the failure to tell whether the token was there.
+    if binary_name::is_kubeadm() && !unknown.is_empty() {
+        let problem = problem!(NotFound, "there is no bootstrap token {}", words::list(unknown));
+        return Err(problem.next("kubetide token list").into());
+    }
+    Ok(())
 }
 
 async fn list(

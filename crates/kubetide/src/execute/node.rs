@@ -133,15 +133,15 @@ async fn evict(
             api.post(&format!("{}/eviction", reference.url_path()), &eviction).await.map(drop)
         };
         match answer {
-            Err(ApiError::Rejected { status, message, .. }) if status == 429 => {
-                Ok(Some(format!("{pod}: {message}")))
-            }
+            Err(ApiError::Rejected { status, message, retry_after, .. }) if status == 429 => Ok(
+                Some(NotYet::Later(format!("{pod}: {message}"), retry_after.unwrap_or_default())),
+            ),
             other => unless_replaced(other).map(|()| None),
         }
     };
     let refusals: Vec<_> = stream::iter(unasked).map(ask).buffered(PARALLEL).try_collect().await?;
     match refusals.into_iter().flatten().next() {
-        Some(refusal) => because(refusal),
+        Some(refusal) => Err(refusal),
         None if left.is_empty() => Ok(()),
         None => because(format!(
             "{} still terminating: {}",

@@ -11,7 +11,7 @@ use kubetide_core::etcd::EtcdAccess;
 use kubetide_core::etcd::split_brain::RecoveryRecord;
 use kubetide_core::facts::{ContainerId, Owner};
 use kubetide_core::health::vitals::error_lines;
-use kubetide_core::kube::Component;
+use kubetide_core::kube::{Component, ImageRef};
 use kubetide_core::state::RECOVERY;
 use kubetide_core::state::recovery::Recovery;
 use kubetide_core::step::{InitialMember, RecoveryStep, Staging};
@@ -258,9 +258,16 @@ async fn rebuild(
         ]))
     };
     let (program, container) = match start(cri, staging, command("etcdutl")).await {
-        Err(error) if error.is_missing_binary() => {
-            ("etcdctl", start(cri, staging, command("etcdctl")).await?)
-        }
+        Err(error) if error.is_missing_binary() => match staging.image_with_etcdutl() {
+            Some(image) => {
+                obtain(cri, &image, &staging.image).await?;
+                (
+                    "etcdutl",
+                    start(cri, &Staging { image, ..staging.clone() }, command("etcdutl")).await?,
+                )
+            }
+            None => ("etcdctl", start(cri, staging, command("etcdctl")).await?),
+        },
         started => ("etcdutl", started?),
     };
     wait::until(activity, TOOL_LIMIT, async || match cri.end_of(&container).await? {
@@ -269,6 +276,20 @@ async fn rebuild(
         None => because(format!("{program} is still running")),
     })
     .await
+}
+
+async fn obtain(cri: &Cri, image: &ImageRef, lacking: &ImageRef) -> Result<(), Problem> {
+    if cri.has_image(image).await? {
+        return Ok(());
+    }
+    cri.pull(image, TOOL_LIMIT).await.map_err(|error| {
+        problem!(
+            ImageUnavailable,
+            "{lacking} has no etcdutl, and {image} cannot be pulled: {}",
+            error.reason
+        )
+        .next("load that image into the runtime, then run this again")
+    })
 }
 
 /// Once the progress record names the new data, a later run treats that data as complete.

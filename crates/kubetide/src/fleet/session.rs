@@ -6,7 +6,7 @@ use kubetide_core::config::hosts::Target;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::ssh::{self, Binary, Connection};
 use serde_json::Value;
-use tokio::io::{AsyncWriteExt, BufReader, Lines};
+use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -19,8 +19,8 @@ const OPENING: Duration = Duration::from_mins(5);
 pub struct Session {
     target: Target,
     requests: mpsc::UnboundedSender<String>,
-    replies: Lines<BufReader<ChildStdout>>,
-    events: Lines<BufReader<ChildStderr>>,
+    replies: ssh::Lines<ChildStdout>,
+    events: ssh::Lines<ChildStderr>,
     pub is_installed: bool,
     is_lost: bool,
     ssh: Child,

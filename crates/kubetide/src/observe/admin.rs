@@ -8,7 +8,7 @@ use kubetide_core::kube::{ApiAccess, Component, NodeName, paths};
 use kubetide_core::render::manifests::API_ENDPOINT_ANNOTATION;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::{Api, ApiError};
-use kubetide_drivers::{files, pki};
+use kubetide_drivers::{api, files, pki};
 
 use super::{nodes, ready_api, static_pods, this_host};
 
@@ -19,8 +19,11 @@ pub fn kubeconfig(flag: Option<&Path>) -> Result<PathBuf, Problem> {
     }
     let listed = std::env::var_os("KUBECONFIG").unwrap_or_default();
     let home = std::env::home_dir().map(|home| home.join(".kube/config"));
-    let mut candidates =
-        std::env::split_paths(&listed).chain(home).chain([paths::ADMIN_CONF.into()]);
+    let listed = Vec::from_iter(std::env::split_paths(&listed).filter(|path| path.is_file()));
+    if listed.len() > 1 {
+        return Ok(api::merge_kubeconfigs(&listed)?);
+    }
+    let mut candidates = listed.into_iter().chain(home).chain([paths::ADMIN_CONF.into()]);
     candidates.find(|path| path.is_file()).ok_or_else(|| {
         problem!(
             NotFound,

@@ -20,7 +20,7 @@ use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::render::objects::{CERTS_SECRET, CLUSTER_INFO, KUBEADM_CONFIG, KUBELET_CONFIG};
 use kubetide_core::{Code, Problem, Secret, problem};
 use kubetide_drivers::api::Api;
-use kubetide_drivers::{crypto, files, pki};
+use kubetide_drivers::{crypto, download, files, pki};
 use serde_json::Value;
 
 use super::join_etcd::mint_admin;
@@ -231,17 +231,18 @@ impl Discoverer<'_> {
 
     async fn by_file(&self, source: &str) -> Result<Kubeconfig, Failure> {
         let is_url = source.starts_with("https://");
-        // A URL may carry a signature in its query.
-        let shown = source.split('?').next().unwrap_or_default();
-        let bad_input = |problem: Problem| Failure::usage(problem.of(shown));
-        let text = if is_url {
-            let server = Api::public(source)?;
-            self.wait_for_cluster(async || Ok(server.text(source).await?)).await?
+        let bad_input = |problem: Problem| Failure::usage(problem.of(download::shown(source)));
+        let bytes = if is_url {
+            let fetch = async || {
+                download::small_file(source, yaml::Limits::USUAL.bytes)
+                    .await
+                    .or_else(|it| because(it.summary))
+            };
+            self.wait_for_cluster(fetch).await?
         } else {
-            let bytes = files::read_bounded(Path::new(source));
-            yaml::text_of(&bytes.map_err(|error| Failure::usage(error.into()))?)
-                .map_err(bad_input)?
+            files::read_bounded(Path::new(source)).map_err(|error| Failure::usage(error.into()))?
         };
+        let text = yaml::text_of(&bytes).map_err(bad_input)?;
         let kubeconfig = Kubeconfig::parse(&text)
             .and_then(|parsed| embed_files(parsed, Path::new(source)))
             .map_err(bad_input)?;

@@ -29,7 +29,8 @@ const USUAL_PLUGIN_DIRS: [&str; 3] = ["/opt/cni/bin", "/usr/lib/cni", "/usr/libe
 
 /// Absent on a machine that has no kubelet, such as a workstation.
 pub async fn observe(kubeconfig: Option<&Path>) -> Fact<HostView> {
-    if !program::is_installed("kubelet") && !Path::new(paths::KUBELET_CONF).exists() {
+    let is_node = program::is_installed("kubelet") || Path::new(paths::KUBELET_CONF).exists();
+    if !is_node && !kubelet_unit().await.is_known() {
         return Fact::Absent;
     }
     if !machine::is_root() {

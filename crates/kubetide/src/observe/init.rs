@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use futures::future::{join_all, try_join_all};
+use futures::future::{OptionFuture, join_all, try_join_all};
 use jiff::Timestamp;
-use kubetide_core::config::{Etcd, ExternalEtcd};
+use kubetide_core::config::{ClusterConfig, Etcd, ExternalEtcd};
 use kubetide_core::engine::Failure;
-use kubetide_core::facts::Files;
+use kubetide_core::facts::{Files, PairPaths};
 use kubetide_core::kube::{
     ApiAccess, Component, HostPort, KubernetesVersion, Object, ObjectRef, paths,
 };
@@ -172,4 +172,16 @@ pub async fn live_cluster(
         binder,
         objects: found.into_iter().flatten().collect(),
     })
+}
+
+/// For a phase that may make the API server's kubelet client again, on a control plane that runs.
+pub async fn follow_running_cluster(cluster: &mut ClusterConfig) {
+    let files = PairPaths::new(&cluster.certificates_dir, "apiserver-kubelet-client");
+    let is_needed = !files.certificate.exists() && Component::ApiServer.manifest_path().exists();
+    if is_needed {
+        let api = super::probing_api(&ApiAccess::file(paths::ADMIN_CONF)).await;
+        let has_binding =
+            OptionFuture::from(api.as_ref().ok().map(super::nodes::has_kubelet_client_binding));
+        cluster.has_kubelet_client_binding = Some(has_binding.await == Some(true));
+    }
 }

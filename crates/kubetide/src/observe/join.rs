@@ -46,7 +46,7 @@ impl Found {
             pins = Some(asked);
         }
         let kubeconfig = if let Some(own) = own { own } else { discoverer.find().await? };
-        let cluster = discoverer.describe(kubeconfig).await?;
+        let mut cluster = discoverer.describe(kubeconfig).await?;
         let mut credentials = None;
         if config.control_plane.is_some() {
             let paths = certs::shared_files(&cluster.config).into_iter().map(|(_, path)| path);
@@ -57,6 +57,7 @@ impl Found {
             if cluster.shared.is_empty() {
                 super::shared_keys::check(&cluster.config, &made.admin).await?;
             }
+            made.follow_cluster(&mut cluster).await?;
             credentials = Some(made);
         }
         let pins = pins.unwrap_or_else(|| cluster.pins.clone());

@@ -8,23 +8,23 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use kubetide_core::config::{KeyAlgorithm, LocalEtcd};
 use kubetide_core::etcd::{EtcdAccess, EtcdCredential, EtcdUrl, MemberId, MemberStatus};
-use kubetide_core::facts::{Node, PairPaths, Tier};
+use kubetide_core::facts::{Node, PairPaths, StaticPod, Tier};
 use kubetide_core::kube::{
     ApiAccess, Component, CriSocket, Host, HostPort, MEMBER_ANNOTATION, paths,
 };
 use kubetide_core::node::drain::pinned_work;
-use kubetide_core::planner::join::{Discovered, MembershipFacts, Suspect, SuspectNode};
+use kubetide_core::planner::join::{Discovered, MembershipFacts, Suspect, SuspectNode, etcd_image};
 use kubetide_core::planner::remove::is_same_machine;
 use kubetide_core::render::certs::{ADMIN_GROUP, Authority, CertSpec};
 use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::{Fact, Problem, Secret, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
-use kubetide_drivers::etcd::{self, Etcd, LeaseId};
+use kubetide_drivers::etcd::{self, Etcd, EtcdError, LeaseId};
 use kubetide_drivers::files;
 use kubetide_drivers::pki::{Issuer, Key};
 
-use super::etcd::status_until;
+use super::etcd::{SHORT_TIMEOUT, status_until};
 use super::nodes::{self, Roster};
 
 /// Outlasts any join. The key never leaves this process.
@@ -63,6 +63,51 @@ impl Credentials {
         Ok(Self { admin, etcd, suspected_since: RefCell::default() })
     }
 
+    /// Corrects the configuration where the cluster is not as its version implies.
+    pub async fn follow_cluster(&self, cluster: &mut Discovered) -> Result<(), Problem> {
+        let api = Api::connect(&self.admin).await?;
+        let roster = match super::with_retries(async || Roster::of_control_planes(&api).await).await
+        {
+            // This host has another cluster's CA, for which the planner has the better words.
+            Err(error) if error.is_untrusted() || error.is(401) => return Ok(()),
+            other => other?,
+        };
+        cluster.config.has_kubelet_client_binding =
+            Some(nodes::has_kubelet_client_binding(&api).await);
+
+        let pods = roster.etcd_pods.iter().cloned().map(StaticPod::from_mirror);
+        let images = Vec::from_iter(pods.filter_map(|pod| pod.image_ref()));
+        if !etcd_image::is_in_doubt(&cluster.config, &images) {
+            return Ok(());
+        }
+        let ask = async {
+            let etcd = Etcd::new(&self.etcd_access(cluster, &roster)).await?;
+            let stats =
+                etcd.stats(&status_until(&etcd, None, |_| true).await?, SHORT_TIMEOUT).await;
+            Ok::<_, EtcdError>(Vec::from_iter(stats.into_values().filter_map(|it| it.version)))
+        };
+        let running = match ask.await {
+            Ok(running) if !running.is_empty() => running,
+            other => {
+                let problem =
+                    problem!(EtcdUnreachable, "cannot tell which version etcd's members run");
+                return Err(problem
+                    .details(other.err().map(|it| it.to_string()))
+                    .next("on a control plane, run: kubetide doctor"));
+            }
+        };
+        cluster.warnings.extend(etcd_image::follow(&mut cluster.config, &running, &images));
+        Ok(())
+    }
+
+    fn etcd_access(&self, cluster: &Discovered, roster: &Roster) -> EtcdAccess {
+        let mut hints = roster.etcd_hints();
+        if let Host::Ip(address) = cluster.server.host {
+            hints.insert(EtcdUrl::client(address));
+        }
+        EtcdAccess { credential: self.etcd.clone(), hints }
+    }
+
     /// `is_resuming` also looks for what an earlier round or run left.
     pub async fn observe(
         &self,
@@ -74,10 +119,7 @@ impl Credentials {
     ) -> Result<MembershipFacts, Problem> {
         let api = Api::connect(&self.admin).await?;
         let roster = super::with_retries(async || Roster::of_control_planes(&api).await).await?;
-        let mut access = EtcdAccess { credential: self.etcd.clone(), hints: roster.etcd_hints() };
-        if let Host::Ip(address) = cluster.server.host {
-            access.hints.insert(EtcdUrl::client(address));
-        }
+        let access = self.etcd_access(cluster, &roster);
         let is_enough = |status: &_| self.has_no_new_suspect(status);
         let status = async { status_until(&Etcd::new(&access).await?, lease, is_enough).await };
         let status = Fact::from_result(status.await);

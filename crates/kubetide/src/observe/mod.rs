@@ -127,7 +127,7 @@ pub async fn with_retries<T>(
     for pause in PAUSES {
         match read().await {
             Err(error) if !error.is_permanent() && !error.is(401) && !error.is(403) => {
-                tokio::time::sleep(pause).await
+                tokio::time::sleep(error.retry_after().unwrap_or(pause)).await
             }
             outcome => return outcome,
         }

@@ -15,7 +15,7 @@ use kubetide_core::kube::{
 };
 use kubetide_core::planner::remove::Traces;
 use kubetide_core::render::manifests::{API_ENDPOINT_ANNOTATION, ETCD_URL_ANNOTATION};
-use kubetide_core::render::objects::KUBEADM_CONFIG;
+use kubetide_core::render::objects::{self, KUBEADM_CONFIG};
 use kubetide_drivers::api::{Api, ApiError};
 use serde_json::Value;
 
@@ -170,4 +170,9 @@ pub async fn silence(
         latest = latest.max(last_renewal(api, &peer.name).await?.unwrap_or(last));
     }
     Ok(Some(latest.min(Timestamp::now()).duration_since(last).try_into().unwrap_or_default()))
+}
+
+/// If in doubt it has none, since a certificate in the admins' group works either way.
+pub async fn has_kubelet_client_binding(api: &Api) -> bool {
+    api.get(&objects::kubelet_client_binding().reference()).await.is_ok_and(|found| found.is_some())
 }

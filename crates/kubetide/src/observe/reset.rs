@@ -98,6 +98,13 @@ fn add_files(facts: &mut ResetFacts) -> Result<(), Problem> {
     facts.kubelet_roots.sort();
     facts.kubelet_roots.dedup();
     facts.kubelet_home = files::resolve(Path::new(paths::KUBELET_DIR))?;
+    let usual = files::resolve(Path::new(paths::DEFAULT_PKI_DIR))?;
+    facts.pki_home = facts
+        .layout
+        .pki_dirs
+        .iter()
+        .find(|dir| usual.is_some() && dir.canonicalize().ok() == usual)
+        .cloned();
 
     for dir in facts.dirs_of_interest().into_iter().filter(|dir| dir.is_dir()) {
         let names = files::list(&dir)?.unwrap_or_default().into_iter();

@@ -39,8 +39,11 @@ pub async fn host(
         runtime_with_sandbox_image(&node.cri_socket),
         systemd::command_line(systemd::KUBELET)
     );
+    let mut has_firewalld = false;
     if stored == Stored::default() {
         machine.port_owners = machine::port_owners();
+        has_firewalld =
+            matches!(systemd::unit("firewalld.service").await, Ok(Some(unit)) if unit.active);
     }
     let kubelet_files =
         [paths::KUBELET_CONFIG, paths::KUBELET_INSTANCE_CONFIG, paths::KUBELET_FLAGS];
@@ -56,6 +59,7 @@ pub async fn host(
         kubelet,
         runtime,
         has_agent: super::agent::is_installed()?,
+        has_firewalld,
         has_rotated_certificate: setup::rotated_certificate(node).exists(),
         kubelet_args: kubelet_args.unwrap_or_default(),
         ..SetupFacts::default()
@@ -93,7 +97,8 @@ pub async fn add_node(facts: &mut SetupFacts, cluster: &ClusterConfig) {
         all.extend(cni_dirs.clone());
         let directories = all.into_iter().filter(|dir| dir.exists()).collect();
         facts.network = network::observe(&cni_dirs).await;
-        facts.before = Before { network: facts.network.baseline(), directories };
+        let files = files::list_deep(&cluster.certificates_dir).into_iter().flatten().collect();
+        facts.before = Before { network: facts.network.baseline(), directories, files };
     } else {
         let kubelet = Vec::from_iter(setup::kubelet_health_url(&facts.files));
         facts.healthy.extend(healthy(kubelet).await);

@@ -21,7 +21,7 @@ use kubetide_core::{Code, Fact, Problem, Secret, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::cri::Cri;
 use kubetide_drivers::etcd::{self, LeaseId};
-use kubetide_drivers::{accounts, files, machine};
+use kubetide_drivers::{accounts, files, machine, systemd};
 
 use super::etcd::Versions;
 use super::{
@@ -72,6 +72,7 @@ pub async fn observe(
         accounts: accounts::observe()?,
         has_ca_key: files::exists(&ca_file.with_extension("key"))?,
         has_cgroup_v1: machine.has_cgroup_v1,
+        kubelet_args: systemd::command_line(systemd::KUBELET).await.unwrap_or_default(),
         images: Default::default(),
         pulled: done.iter().filter_map(pulled_image).cloned().collect(),
         patched: done.iter().flat_map(patched_objects).collect(),

@@ -59,7 +59,7 @@ impl FromStr for Format {
     }
 }
 
-/// Fields, quoted text and `range` are all that is used on these flat results, and JSONPath has them.
+/// Fields, quoted text, `range`, `index` and `println` are all that is used on these flat results, and JSONPath has them.
 fn from_go(template: &str) -> Result<Template, Problem> {
     let is_path = |text: &str| {
         text.starts_with('.') && text.chars().all(|c| c == '.' || c.is_ascii_alphanumeric())
@@ -67,20 +67,27 @@ fn from_go(template: &str) -> Result<Template, Problem> {
     let literal = |text: &str| {
         if text.is_empty() { String::new() } else { format!("{{{}}}", Value::from(text)) }
     };
+    let field = |path: &str| format!("{{{}}}", if path == "." { "@" } else { path });
     let unsupported = || {
-        problem!(Unsupported, "of Go templates, only fields, quoted text and range are supported")
-            .next("use -o jsonpath= or -o json")
+        problem!(
+            Unsupported,
+            "of Go templates, only fields, quoted text, range, index and println are supported"
+        )
+        .next("use -o jsonpath= or -o json")
     };
     let mut pieces = template.split("{{");
     let mut path = literal(pieces.next().unwrap_or_default());
     for piece in pieces {
         let (action, text) = piece.split_once("}}").ok_or_else(unsupported)?;
-        path += &match (action.trim(), action.trim().strip_prefix("range ").map(str::trim)) {
-            (".", _) => "{@}".into(),
-            (_, Some(list)) if is_path(list) => format!("{{range {list}[*]}}"),
-            (action, _) if action == "end" || action.starts_with('"') || is_path(action) => {
-                format!("{{{action}}}")
+        path += &match Vec::from_iter(action.split_whitespace())[..] {
+            ["end"] => "{end}".into(),
+            ["range", list] if is_path(list) => format!("{{range {list}[*]}}"),
+            ["index", list, place] if is_path(list) && place.parse::<usize>().is_ok() => {
+                format!("{{{list}[{place}]}}")
             }
+            ["println", path] if is_path(path) => field(path) + &literal("\n"),
+            [path] if is_path(path) => field(path),
+            _ if action.trim().starts_with('"') => format!("{{{}}}", action.trim()),
             _ => return Err(unsupported()),
         };
         path += &literal(text);

@@ -57,12 +57,17 @@ impl Source {
 }
 
 fn from_conda_forge(version: &str, out: &Path) -> Result<()> {
+    let programs = [&KUBERNETES[..], &["coredns"]].concat();
+    conda_programs(&[&format!("kubernetes=={version}"), "coredns"], &programs, out)
+}
+
+/// Puts each of the packages' `programs` directly in `out`.
+pub(super) fn conda_programs(packages: &[&str], programs: &[&str], out: &Path) -> Result<()> {
     let prefix = out.join("conda");
     let mut create = Command::new("micromamba");
     create.args(["create", "-q", "-y", "--override-channels", "-c", "conda-forge", "-p"]);
-    create.arg(&prefix).arg(format!("kubernetes=={version}")).arg("coredns");
-    checked_with(&mut create, b"", DOWNLOAD_DEADLINE)?;
-    for name in KUBERNETES.iter().chain(&["coredns"]) {
+    checked_with(create.arg(&prefix).args(packages), b"", DOWNLOAD_DEADLINE)?;
+    for name in programs {
         fs::copy(prefix.join("bin").join(name), out.join(name))?;
     }
     home::remove_tree(&prefix)

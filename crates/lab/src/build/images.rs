@@ -28,7 +28,7 @@ const GO_SETTINGS: [&str; 2] = ["GOGC=300", "GOMAXPROCS=1"];
 const API_SERVER: &str = "/usr/local/bin/kube-apiserver";
 
 /// Paths in an image, and the files on this machine that fill them.
-type Files = BTreeMap<String, PathBuf>;
+pub(super) type Files = BTreeMap<String, PathBuf>;
 
 pub(super) fn pack_all(system: &System, binaries: &Path, version: &str, out: &Path) -> Result<()> {
     let rootfs = &system.root;
@@ -83,7 +83,7 @@ fn netfilter_programs(rootfs: &Path) -> Vec<String> {
 }
 
 /// Programs of the root file system, and the shared libraries that they load.
-fn with_libraries(rootfs: &Path, programs: &[String]) -> Result<Files> {
+pub(super) fn with_libraries(rootfs: &Path, programs: &[String]) -> Result<Files> {
     let mut ldd = Command::new("chroot");
     // ldd fails on a static program, and still lists the others.
     let (listing, _) = capture(ldd.arg(rootfs).arg("/usr/bin/ldd").args(programs), b"", DEADLINE)?;
@@ -96,7 +96,7 @@ fn with_libraries(rootfs: &Path, programs: &[String]) -> Result<Files> {
     Ok(names.into_iter().map(String::from).zip(sources).collect())
 }
 
-fn pack(to: &Path, tags: &[&str], files: &Files, entrypoint: &[&str]) -> Result<()> {
+pub(super) fn pack(to: &Path, tags: &[&str], files: &Files, entrypoint: &[&str]) -> Result<()> {
     let mut layer = tar::Builder::new(Vec::new());
     for (name, source) in files {
         let data = fs::read(source).with_context(|| format!("cannot read {}", source.display()))?;

@@ -4,6 +4,7 @@ mod cache;
 mod debian;
 mod download;
 mod emulator;
+pub mod extras;
 mod images;
 mod rootfs;
 mod system;

@@ -24,7 +24,8 @@ const CORE: &[&str] = &[
 
 /// These start so many control planes at once, or watch the floating address so closely, that each
 /// needs two cores. Two of them on two cores take longer than one after the other, and time out.
-const HEAVY: [&str; 6] = [
+const HEAVY: [&str; 7] = [
+    "apply::jump_host::",
     "apply::life::",
     "apply::upgrade::",
     "control_planes::at_once::",

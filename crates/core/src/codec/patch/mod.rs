@@ -24,6 +24,7 @@ keywords!(
         Scheduler = "kube-scheduler",
         KubeletConfiguration = "kubeletconfiguration",
         CoreDnsDeployment = "corednsdeployment",
+KubeProxyDaemonSet = "kubeproxydaemonset",
     }
 );
 keywords!(Format { Strategic = "strategic", Merge = "merge", Json = "json" });
@@ -171,7 +172,7 @@ impl Patches {
 
     pub fn apply(&self, target: Target, mut document: Value) -> Result<Value, Problem> {
         // One allowance for all, or each document of a file could double the last one's result.
-        let mut allowance = yaml::MAX_BYTES;
+        let mut allowance = yaml::Limits::USUAL.bytes;
         for patch in self.of(target) {
             patch.apply(&mut document, &mut allowance).map_err(|fault| patch.problem(&fault))?;
         }

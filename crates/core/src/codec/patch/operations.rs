@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Fault;
-use crate::codec::yaml::MAX_DEPTH;
+use crate::codec::yaml::Limits;
 
 pub(super) fn parse(patch: &Value) -> Result<Vec<PatchOperation>, Fault> {
     let items = patch.as_array().ok_or_else(|| Fault::at("", "a +json patch must be a list"))?;
@@ -66,7 +66,7 @@ fn perform(
         *allowance = left.ok_or("brings what is copied or moved past the limit of 4 MiB")?;
     }
     // As deep as a YAML file may be. Whatever handles the result recurses.
-    if value.or(source).is_some_and(|value| path.count() + depth(value) > MAX_DEPTH) {
+    if value.or(source).is_some_and(|value| path.count() + depth(value) > Limits::USUAL.depth) {
         return Err("nests the document too deeply");
     }
     let operation = match operation {

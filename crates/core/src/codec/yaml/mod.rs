@@ -3,7 +3,7 @@
 mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
+use std::{fmt, thread};
 
 use serde::de::{self, Deserialize, Deserializer};
 use serde_json::Value;
@@ -12,9 +12,22 @@ pub use write::{to_stream, to_string};
 
 use crate::{Code, Problem, problem};
 
-pub const MAX_BYTES: usize = 4 << 20;
-/// Twice what a manifest needs. The parser recurses, and 64 levels can fill a thread's stack.
-pub(super) const MAX_DEPTH: usize = 24;
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub bytes: usize,
+    pub depth: usize,
+    documents: usize,
+    nodes: usize,
+}
+
+impl Limits {
+    /// Twice the depth that a pod needs. The parser recurses, and 64 levels can fill a thread's stack.
+    pub const USUAL: Self = Self { bytes: 4 << 20, depth: 24, documents: 1024, nodes: 250_000 };
+    /// For objects of any kind. Real CRDs take megabytes and some 40 levels, and JSON ends at 128.
+    pub const OBJECTS: Self =
+        Self { bytes: 32 << 20, depth: 96, documents: 50_000, nodes: 3_000_000 };
+}
+
 const NO_BREAK_SPACE: &str = "invalid YAML: a no-break space (U+00A0); type a plain space instead";
 
 #[derive(Clone, PartialEq)]
@@ -48,19 +61,36 @@ pub fn parse(text: &str) -> Result<Value, Problem> {
 
 /// Reads a file as an editor may have saved it. `origin` names it in messages.
 pub fn parse_stream(origin: &str, bytes: &[u8]) -> Result<Stream, Problem> {
-    let text = text_of(bytes).map_err(|problem| located(origin, 0, &problem.summary))?;
+    parse_within(Limits::USUAL, origin, bytes)
+}
+
+/// The same under [`Limits::OBJECTS`], on a stack that is deep enough for them.
+pub fn parse_objects(origin: &str, bytes: &[u8]) -> Result<Stream, Problem> {
+    const STACK: usize = 64 << 20;
+    let parse = || parse_within(Limits::OBJECTS, origin, bytes);
+    let parsed = thread::scope(|scope| {
+        thread::Builder::new().stack_size(STACK).spawn_scoped(scope, parse).ok()?.join().ok()
+    });
+    parsed.ok_or_else(|| problem!(Internal, "cannot start a thread to read {origin}"))?
+}
+
+fn parse_within(limits: Limits, origin: &str, bytes: &[u8]) -> Result<Stream, Problem> {
+    let text =
+        text_within(limits, bytes).map_err(|problem| located(origin, 0, &problem.summary))?;
     let read = |policy| {
         let mut options = serde_saphyr::Options::default();
         options.with_snippet = false;
         // File modes in manifests are written 0644.
         options.legacy_octal_numbers = true;
         options.duplicate_keys = policy;
-        options.budget.get_or_insert_default().max_depth = MAX_DEPTH;
+        let budget = options.budget.get_or_insert_default();
+        (budget.max_depth, budget.max_documents) = (limits.depth, limits.documents);
+        (budget.max_nodes, budget.max_events) = (limits.nodes, 4 * limits.nodes);
         serde_saphyr::from_str_multiple_with_options::<_, Vec<Spanned<Node>>>(&text, options)
     };
     let (nodes, duplicate_key) = match read(DuplicateKeyPolicy::Error) {
         Err(error) if matches!(error.original_error(), Error::DuplicateMappingKey { .. }) => {
-            (read(DuplicateKeyPolicy::LastWins), Some(describe(origin, &error)))
+            (read(DuplicateKeyPolicy::LastWins), Some(describe(origin, &error, limits)))
         }
         other => (other, None),
     };
@@ -74,13 +104,13 @@ pub fn parse_stream(origin: &str, bytes: &[u8]) -> Result<Stream, Problem> {
     };
     let nodes = nodes.map_err(|error| {
         let line = error.location().map_or(0, |location| location.line());
-        pasted_by_mistake(origin, &text, line).unwrap_or_else(|| describe(origin, &error))
+        pasted_by_mistake(origin, &text, line).unwrap_or_else(|| describe(origin, &error, limits))
     })?;
     let documents: Vec<_> = nodes.into_iter().filter_map(document).collect();
     // Indenting with no-break spaces is valid YAML, in which a field silently becomes another.
     let keys = documents.iter().flat_map(|document| &document.lines);
     let indented = keys.filter(|(pointer, _)| pointer.contains("/\u{a0}"));
-    let swallowed = documents.iter().flat_map(|document| swallowed_keys(document, &text));
+    let swallowed = swallowed_keys(&documents, &text);
     match indented.map(|(_, line)| *line).chain(swallowed).min() {
         Some(line) => Err(located(origin, line, NO_BREAK_SPACE)),
         None => Ok(Stream { documents, duplicate_key }),
@@ -88,14 +118,16 @@ pub fn parse_stream(origin: &str, bytes: &[u8]) -> Result<Stream, Problem> {
 }
 
 /// The lines on which a no-break space after a key has made one text of the key and its value.
-fn swallowed_keys(document: &Document, text: &str) -> Vec<u64> {
+fn swallowed_keys(documents: &[Document], text: &str) -> Vec<u64> {
     let suspects = (1..).zip(text.lines()).filter_map(|(number, line)| {
         let line = line.trim_start_matches([' ', '-']);
         Some((number, line))
             .filter(|_| line.split(' ').next().is_some_and(|it| it.contains(":\u{a0}")))
     });
     let is_value = |line: &str| {
-        let mut texts = document.lines.keys().filter_map(|it| document.value.pointer(it)?.as_str());
+        let mut texts = documents.iter().flat_map(|document| {
+            document.lines.keys().filter_map(|it| document.value.pointer(it)?.as_str())
+        });
         texts.any(|text| text.starts_with(line.trim_end()) && !text.contains('\n'))
     };
     suspects.take(16).filter(|(_, line)| is_value(line)).map(|(number, _)| number).collect()
@@ -119,8 +151,12 @@ fn pasted_by_mistake(origin: &str, text: &str, line: u64) -> Option<Problem> {
 
 /// The text of a file, in whichever encoding an editor saved it.
 pub fn text_of(bytes: &[u8]) -> Result<String, Problem> {
-    if bytes.len() > MAX_BYTES {
-        return Err(problem!(InvalidConfig, "larger than the limit of 4 MiB"));
+    text_within(Limits::USUAL, bytes)
+}
+
+fn text_within(limits: Limits, bytes: &[u8]) -> Result<String, Problem> {
+    if bytes.len() > limits.bytes {
+        return Err(problem!(InvalidConfig, "larger than the limit of {} MiB", limits.bytes >> 20));
     }
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         let (pairs, rest) = bytes.as_chunks();
@@ -140,7 +176,7 @@ pub fn text_of(bytes: &[u8]) -> Result<String, Problem> {
     Ok(text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n").replace("\r\n", "\n"))
 }
 
-fn describe(origin: &str, error: &Error) -> Problem {
+fn describe(origin: &str, error: &Error, limits: Limits) -> Problem {
     let why = match error.original_error() {
         Error::DuplicateMappingKey { key, .. } => {
             format!("duplicate key {}", shown_key(key.as_deref().unwrap_or_default()))
@@ -149,7 +185,10 @@ fn describe(origin: &str, error: &Error) -> Problem {
         | Error::AliasReplayLimitExceeded { .. }
         | Error::AliasExpansionLimitExceeded { .. }
         | Error::AliasReplayStackDepthExceeded { .. } => {
-            "too deeply nested, or too large once aliases are expanded".to_owned()
+            let Limits { depth, documents, nodes, .. } = limits;
+            format!(
+                "too deeply nested, or too large once aliases are expanded; the limits are {depth} levels, {documents} documents and {nodes} values"
+            )
         }
         Error::UnknownAnchor { .. } => {
             "unknown anchor; quote a value that starts with *".to_owned()
@@ -322,7 +361,7 @@ mod tests {
             (&format!("[&a0 x{deep_aliases}]"), "line 1: too deeply nested"),
             (&wide_aliases, "line 1: too deeply nested, or too large"),
             (&deep, "line 1: too deeply nested"),
-            (&"#".repeat(MAX_BYTES + 1), "larger than"),
+            (&"#".repeat(Limits::USUAL.bytes + 1), "larger than"),
         ] {
             let message = parse(text).unwrap_err().to_string();
             assert!(message.starts_with(expected) && !message.contains("hunter2"), "{message}");

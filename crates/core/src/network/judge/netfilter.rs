@@ -106,7 +106,7 @@ fn hidden(owners: &Owners, verdicts: &mut Verdicts) -> bool {
         let (tool, things, column): (_, _, fn(&Product) -> &[&str]) = match hidden.tool {
             Tool::IptablesLegacy => ("iptables-legacy", "legacy iptables chains", |row| row.chains),
             Tool::IptablesNft => ("iptables-nft", "iptables chains", |row| row.chains),
-            Tool::Nft => ("nft", "nftables tables", |row| row.nft_tables),
+
             Tool::Ipset => ("ipset", "ipsets", |row| row.ipsets),
             Tool::Ipvsadm => continue,
         };

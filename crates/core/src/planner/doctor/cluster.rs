@@ -32,6 +32,7 @@ pub(super) fn examine(view: &ClusterView, own: Option<&HostView>) -> Vec<Finding
         findings.extend(status_entries(api));
         findings.extend(agents(api, own.and_then(|host| host.name.as_ref())));
         problems.extend(nodes(api));
+        problems.extend(calico_addresses(view));
         problems.extend(api.nodes.iter().filter_map(unfinished::of_node));
     } else {
         problems.push(unchecked("Nodes, agents and kubeadm-config", "they are only in the API"));
@@ -39,6 +40,26 @@ pub(super) fn examine(view: &ClusterView, own: Option<&HostView>) -> Vec<Finding
     problems.extend(differences(view));
     findings.extend(problems.into_iter().map(Finding::from));
     findings
+}
+
+/// Calico takes an interface's first address by default, and the kernel lists the newest IPv6
+/// address first, even a deprecated one.
+fn calico_addresses(view: &ClusterView) -> Option<Problem> {
+    let Host::Ip(endpoint) = view.endpoint.as_ref()?.0.host else { return None };
+    let (key, variable) = match endpoint.is_ipv4() {
+        true => ("projectcalico.org/IPv4Address", "IP_AUTODETECTION_METHOD"),
+        false => ("projectcalico.org/IPv6Address", "IP6_AUTODETECTION_METHOD"),
+    };
+    let has_taken = |node: &&Node| {
+        let taken = node.annotations.get(key).and_then(|it| it.split('/').next()?.parse().ok());
+        taken == Some(endpoint) && !node.addresses.contains(&endpoint)
+    };
+    let names = some_of(view.nodes().iter().filter(has_taken).map(|node| &node.name));
+    (!names.is_empty()).then(|| {
+problem!(CalicoAddress, "Calico takes the floating address, {endpoint}, for that of {names}")
+.detail("its pods are cut off when the address moves")
+.next(format!("set {variable}=kubernetes-internal-ip on calico-node, or nodeAddressAutodetection in its operator's Installation"))
+})
 }
 
 fn servers(view: &ClusterView) -> Vec<Problem> {

@@ -10,6 +10,7 @@ use crate::base::words::list;
 use crate::codec::duration;
 use crate::codec::patch::Target;
 use crate::config::InitConfig;
+use crate::facts::Files;
 use crate::kube::token::TokenLifetime;
 use crate::kube::{ApiAccess, HostPort, Kind, Object, paths};
 use crate::plan::{Plan, Task};
@@ -122,8 +123,8 @@ impl Init {
     }
 
     /// `admin.conf` has no rights until its binding exists.
-    pub(super) fn as_super_admin(&self, plan: &Plan) -> ApiAccess {
-        if plan.skips("kubeconfig/super-admin") {
+    pub(super) fn as_super_admin(&self, plan: &Plan, files: &Files) -> ApiAccess {
+        if plan.skips("kubeconfig/super-admin") && !files.has(paths::SUPER_ADMIN_CONF) {
             return self.as_admin();
         }
         ApiAccess::file(paths::SUPER_ADMIN_CONF).at(self.config.api)
@@ -149,13 +150,14 @@ impl Init {
         ca_pem: &str,
     ) -> Result<ObjectGroups, Problem> {
         let InitConfig { cluster, kubelet, proxy, api, patches, .. } = &self.config;
-        let patched = |object: Object| match object.reference() {
-            reference if reference.kind == Kind::Deployment => {
-                let value =
-                    patches.contents.apply(Target::CoreDnsDeployment, object.value().clone())?;
-                Ok::<_, Problem>(Object::new(reference, value))
-            }
-            _ => Ok(object),
+        let patched = |object: Object| {
+            let reference = object.reference();
+            let target = match reference.kind {
+                Kind::Deployment => Target::CoreDnsDeployment,
+                Kind::DaemonSet => Target::KubeProxyDaemonSet,
+                _ => return Ok::<_, Problem>(object),
+            };
+            Ok(Object::new(reference, patches.contents.apply(target, object.value().clone())?))
         };
         let mut groups = vec![
             ("admin", ADMIN_BINDING, vec![objects::admin_binding()]),
@@ -173,6 +175,7 @@ impl Init {
         }
         if !cluster.proxy_disabled {
             let objects = objects::kube_proxy(cluster, proxy, &cluster.endpoint(*api), host);
+            let objects = objects.into_iter().map(patched).collect::<Result<_, _>>()?;
             groups.push(("addon/kube-proxy", "kube-proxy", objects));
         }
         Ok(groups)

@@ -92,7 +92,7 @@ pub fn plan(init: &Init, facts: &InitFacts) -> Result<Plan, Refusal> {
     let node = init.node(&host.profile);
     let pki = PkiPlanner { node: &node, facts: host };
     let pods = init.static_pods(&setup, &pki);
-    let api = init.as_super_admin(&plan);
+    let api = init.as_super_admin(&plan, &host.files);
     let intent = Intent::Init(init.secrets.clone());
     init.check_upload(&pki)?;
 

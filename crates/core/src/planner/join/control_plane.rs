@@ -10,7 +10,7 @@ use super::{
     write_bootstrap_conf,
 };
 use crate::base::words::list;
-use crate::config::ClusterConfig;
+use crate::config::{ClusterConfig, Etcd, ExternalEtcd};
 use crate::etcd::EtcdUrl;
 use crate::facts::Files;
 use crate::kube::{ApiAccess, paths};
@@ -25,7 +25,7 @@ use crate::render::kubeconfig::Kubeconfig;
 use crate::step::{FileStep, KubeletStep};
 use crate::{Problem, Refusal, Secret, problem};
 
-const DOWNLOAD: &str = "control-plane-prepare/download-certs";
+pub(super) const DOWNLOAD: &str = "control-plane-prepare/download-certs";
 const CERTS: &str = "control-plane-prepare/certs";
 const KUBECONFIG: &str = "control-plane-prepare/kubeconfig";
 pub const MANIFESTS: &str = "control-plane-prepare/control-plane";
@@ -61,7 +61,7 @@ pub(super) fn plan(
         ready = candidate.watch(plan, &ready, obstacles);
     }
     let pulled = ready.and(&setup.pull_images(plan));
-    let begun = plan.then(&pulled, super::begin(config, setup, cluster));
+    let begun = super::begin(plan, &pulled, config, setup, cluster);
     let keyed = keys(plan, &begun, setup, &pki, cluster, downloads)?;
     let keyed = pods.create_accounts(plan, &keyed);
     let started = setup.start_kubelet(plan, &begun, &keyed);
@@ -146,14 +146,25 @@ pub fn check_shared_files(
         .next("copy them here, or on a control plane run: kubetide token create --print-join-command --control-plane"))
 }
 
+/// An external etcd may have given each host a client certificate of its own, under one name.
+fn own_etcd_client<'a>(cluster: &'a ClusterConfig, on_disk: &Files) -> Vec<&'a PathBuf> {
+    match &cluster.etcd {
+        Etcd::External(ExternalEtcd {
+            cert_file: Some(certificate), key_file: Some(key), ..
+        }) if on_disk.has(certificate) && on_disk.has(key) => vec![certificate, key],
+        _ => Vec::new(),
+    }
+}
+
 fn download_tasks(
     cluster: &ClusterConfig,
     on_disk: &Files,
     downloaded: &BTreeMap<PathBuf, Secret>,
 ) -> Result<Vec<Task>, Problem> {
     check_shared_files(cluster, on_disk, downloaded)?;
+    let own_client = own_etcd_client(cluster, on_disk);
     let mut tasks = Vec::new();
-    for (path, contents) in downloaded {
+    for (path, contents) in downloaded.iter().filter(|(path, _)| !own_client.contains(path)) {
         match on_disk.get(path) {
             Some(own) if own.trim() == contents.expose().trim() => {}
             Some(_) => {

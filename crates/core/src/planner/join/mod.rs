@@ -1,6 +1,7 @@
 //! `join`: a host joins an existing cluster.
 
 mod control_plane;
+pub mod etcd_image;
 mod membership;
 
 use std::collections::BTreeMap;
@@ -203,7 +204,7 @@ pub fn ca_file(config: &JoinConfig, cluster: &ClusterConfig) -> PathBuf {
 
 fn worker(plan: &mut Plan, config: &JoinConfig, setup: &Setup, cluster: &Discovered) {
     let pulled = setup.pull_images(plan);
-    let begun = plan.then(&pulled, begin(config, setup, cluster));
+    let begun = begin(plan, &pulled, config, setup, cluster);
     let trusted = plan.then(&begun, write_ca(setup, cluster));
     let prepared = plan.then(&trusted, write_bootstrap_conf(setup, &cluster.bootstrap));
     let started = setup.start_kubelet(plan, &begun, &prepared);
@@ -212,8 +213,21 @@ fn worker(plan: &mut Plan, config: &JoinConfig, setup: &Setup, cluster: &Discove
     setup.register_node(plan, &issued, BOOTSTRAP, &ApiAccess::file(paths::KUBELET_CONF));
 }
 
-fn begin(config: &JoinConfig, setup: &Setup, cluster: &Discovered) -> Option<Task> {
-    setup.begin(Origin::Join, cluster.pins.first().cloned(), config.settings(), Intent::Join)
+/// A record names its cluster only if the host is about to have that cluster's CA.
+fn begin(
+    plan: &mut Plan,
+    after: &After,
+    config: &JoinConfig,
+    setup: &Setup,
+    cluster: &Discovered,
+) -> After {
+    let gets_ca = !plan.skips(if config.control_plane.is_some() {
+        control_plane::DOWNLOAD
+    } else {
+        "kubelet-start"
+    });
+    let pin = cluster.pins.first().filter(|_| gets_ca || setup.facts.files.has(&setup.ca_file));
+    plan.then(after, setup.begin(Origin::Join, pin.cloned(), config.settings(), Intent::Join))
 }
 
 fn write_ca(setup: &Setup, cluster: &Discovered) -> Option<Task> {

@@ -25,6 +25,7 @@ pub struct Archive {
     /// Of the entries that [`Archive::wants_text`], by name.
     pub texts: BTreeMap<String, Secret>,
     pub api_certificate: Option<Certificate>,
+    pub kubelet_client: Option<Certificate>,
     pub damaged_keys: Damage,
 }
 
@@ -134,6 +135,9 @@ impl RestoreSpec {
 
         let endpoint = cluster.endpoint(index.api);
         cluster.certificates_dir = index.pki_dir.clone();
+        // A client that was in no group had its binding. One that is in a group works either way.
+        cluster.has_kubelet_client_binding =
+            Some(archive.kubelet_client.as_ref().is_some_and(|it| it.organizations.is_empty()));
         if let crate::config::Etcd::Local(local) = &mut cluster.etcd {
             local.data_dir = etcd.data_dir.clone();
         }

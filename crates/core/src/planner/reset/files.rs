@@ -297,7 +297,9 @@ impl Steps<'_> {
         for (index, dir) in layout.pki_dirs.iter().enumerate() {
             let directory =
                 if index == 0 { "pki".to_owned() } else { format!("pki-{}", index + 1) };
-            let keys = self.keys_in(plan, dir);
+            let mut keys = self.keys_in(plan, dir);
+            let supplied = keys.extract_if(.., |name| self.was_supplied(&dir.join(name))).collect();
+            tasks.extend(self.spare(plan, dir, supplied, &directory));
             // A worker has only the public CA, which every node and kubeconfig has too.
             if keys.iter().all(|name| name == "ca.crt") && layout.stacked_etcd().is_none() {
                 let why = "it is public, and every node has it";
@@ -307,6 +309,32 @@ impl Steps<'_> {
             }
         }
         tasks
+    }
+
+    fn was_supplied(&self, path: &Path) -> bool {
+        self.facts.stored.record.as_ref().is_some_and(|record| record.before.files.contains(path))
+    }
+
+    /// Keys that were supplied to `init` are never deleted. They leave only a directory that
+    /// kubeadm's reset would empty, so that the next cluster does not inherit them.
+    fn spare(
+        &self,
+        plan: &mut Plan,
+        dir: &Path,
+        entries: Vec<PathBuf>,
+        directory: &str,
+    ) -> Option<Task> {
+        const WHY: &str = "it was there before init";
+        let named = self.reset.config.certificates_dir.as_deref();
+        if ![Some(paths::DEFAULT_PKI_DIR.as_ref()), self.facts.pki_home.as_deref(), named]
+            .contains(&Some(dir))
+        {
+            plan.kept.extend(entries.iter().map(|name| Kept::new(dir.join(name).display(), WHY)));
+            return None;
+        }
+        let (is_due, dir, to) = (!entries.is_empty(), dir.to_owned(), self.aside().join(directory));
+        let step = FileStep::SetAside { what: "the keys that were supplied", dir, entries, to };
+        is_due.then(|| Task::new(CLEAN, step).because(WHY))
     }
 
     /// The cluster's keys and certificates in a PKI directory, as paths below it.

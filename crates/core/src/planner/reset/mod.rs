@@ -96,6 +96,8 @@ pub struct ResetFacts {
     pub kubelet_roots: Vec<PathBuf>,
     /// The one of them that the usual directory leads to.
     pub kubelet_home: Option<PathBuf>,
+    /// The one of the layout's PKI directories that the usual one leads to.
+    pub pki_home: Option<PathBuf>,
     /// The names in each directory that matters and exists.
     pub directories: BTreeMap<PathBuf, Vec<PathBuf>>,
 }

@@ -15,7 +15,7 @@ use crate::node::restart::{Action, ROLLBACK, Restart, Target, without_stand_in};
 use crate::node::{NodeFacts, edits};
 use crate::plan::Plan;
 use crate::state::SavedFile;
-use crate::step::RolloutStep;
+use crate::step::{KubeletStep, RolloutStep};
 use crate::{Problem, problem};
 
 /// The control plane that the command found on this host.
@@ -84,7 +84,8 @@ impl Existing {
             let is_parked = node.manifest(component).and_then(without_stand_in).is_some();
             let is_up =
                 node.pod(component).is_some() || node.healthy.get(&component) == Some(&true);
-            if has_kubelet && (is_up || is_parked) {
+            // Without its etcd it serves nobody, so there is nothing to wait for or go back to.
+            if has_kubelet && (is_up && !awaits_etcd || is_parked) {
                 targets.push(Target::new(component, &manifest, Action::Replace));
                 continue;
             }
@@ -97,6 +98,10 @@ impl Existing {
         let writes = copies.into_iter().chain(writes.into_iter().map(Into::into));
         if targets.is_empty() {
             restart.add(plan, writes);
+            // A kubelet that has not reached the API since it started never finishes ending a pod,
+            // and so never starts the one that replaces it.
+            let is_cut_off = has_kubelet && node.healthy.get(&Component::ApiServer) == Some(&false);
+            restart.add(plan, is_cut_off.then_some(KubeletStep::Restart.into()));
             return Ok(());
         }
         restart.lock(plan);

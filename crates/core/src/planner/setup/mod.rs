@@ -67,6 +67,7 @@ pub struct SetupFacts {
     pub node: Fact<Node>,
     /// The command line that the kubelet's unit gives it.
     pub kubelet_args: Vec<String>,
+    pub has_firewalld: bool,
     /// These two are observed only while the host has no record.
     pub network: Inventory,
     pub endpoint_addresses: Fact<BTreeSet<IpAddr>>,
@@ -270,6 +271,11 @@ impl Setup<'_> {
             return None;
         }
         let etcd = self.cluster.etcd.local().filter(|_| self.api.is_some());
+        let mut before = self.facts.before.clone();
+        if origin == Origin::Join {
+            // What a joining host was given are copies of the cluster's.
+            before.files.clear();
+        }
         let record = self.facts.stored.record.clone().unwrap_or_else(|| Record {
             origin,
             cluster,
@@ -280,7 +286,7 @@ impl Setup<'_> {
             etcd_data_dir: etcd.map(|etcd| etcd.data_dir.clone()),
             pod_subnets: self.cluster.networking.pod_subnets.clone(),
             settings,
-            before: self.facts.before.clone(),
+            before,
             finished: None,
         });
         let journal = Box::new(Journal::new(self.facts.now, intent));

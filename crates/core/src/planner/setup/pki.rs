@@ -4,7 +4,9 @@
 use std::path::Path;
 
 use super::SetupFacts;
+use crate::base::words::list;
 use crate::facts::{Certificate, KeyState, Pair, PairPaths};
+use crate::kube::Host;
 use crate::plan::{After, Plan, Task};
 use crate::render::ControlPlaneNode;
 use crate::render::certs::{self, Authority, CertSpec, KubeconfigSpec};
@@ -60,8 +62,13 @@ impl PkiPlanner<'_> {
                 continue;
             }
             if let Some(pair) = self.existing(&files)? {
-                check_leaf(pair, &leaf.spec, &self.files_of(authority))
+                check_leaf(pair, &self.files_of(authority))
                     .map_err(|reason| unfit(&files.certificate, &reason))?;
+                plan.warnings.extend(self.check_names(
+                    &files.certificate,
+                    &pair.certificate,
+                    &leaf.spec,
+                )?);
                 continue;
             }
             let issuer = self.signer(plan, authority, &files.certificate)?;
@@ -70,6 +77,25 @@ impl PkiPlanner<'_> {
             tasks.push(Task::new(phase, step));
         }
         Ok(plan.then(after, tasks))
+    }
+
+    /// Whoever supplies a certificate chooses its names, so one that is missing only warns. The
+    /// exceptions are the two addresses at which this very command will connect.
+    fn check_names(
+        &self,
+        path: &Path,
+        has: &Certificate,
+        spec: &CertSpec,
+    ) -> Result<Option<String>, Problem> {
+        let wanted = (spec.dns_names.iter().cloned().map(Host::Dns))
+            .chain(spec.ips.iter().copied().map(Host::Ip));
+        let missing = Vec::from_iter(wanted.filter(|name| !has.covers(name)));
+        let needed = [Host::Ip(self.node.api.ip()), self.node.cluster.endpoint(self.node.api).host];
+        if !self.facts.is_single_phase() && missing.iter().any(|name| needed.contains(name)) {
+            return Err(unfit(path, &format!("it lacks {}", list(missing))));
+        }
+        Ok((!missing.is_empty())
+            .then(|| format!("{} is kept, although it lacks {}", path.display(), list(missing))))
     }
 
     pub fn service_account_key(&self) -> Option<Task> {
@@ -149,19 +175,14 @@ impl PkiPlanner<'_> {
     }
 }
 
-fn check_leaf(pair: &Pair, spec: &CertSpec, issuer: &PairPaths) -> Result<(), String> {
+fn check_leaf(pair: &Pair, issuer: &PairPaths) -> Result<(), String> {
     if pair.key == KeyState::Missing {
         return Err("its key is missing".into());
     }
     if !pair.chains {
         return Err(format!("it was not signed by {}", issuer.certificate.display()));
     }
-    let has = &pair.certificate;
-    let covers = |name: &&String| has.dns_names.iter().any(|san| san.eq_ignore_ascii_case(name));
-    let names = spec.dns_names.iter().filter(|name| !covers(name)).cloned();
-    let ips = spec.ips.iter().filter(|ip| !has.ips.contains(ip)).map(ToString::to_string);
-    let missing: Vec<_> = names.chain(ips).collect();
-    if missing.is_empty() { Ok(()) } else { Err(format!("it lacks {}", missing.join(", "))) }
+    Ok(())
 }
 
 fn unfit(path: &Path, reason: &str) -> Problem {

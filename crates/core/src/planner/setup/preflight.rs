@@ -20,7 +20,8 @@ pub const RESOLVES: &str = "Endpoint";
 pub const CLOCK: &str = "ClockSkew";
 
 /// The checks that stop kubetide, where kubeadm warns or does not check.
-pub const STRICTER_THAN_KUBEADM: [&str; 11] = [
+pub const STRICTER_THAN_KUBEADM: [&str; 12] = [
+    "address-changed",
     "AdvertiseAddress",
     "Arguments",
     "CgroupDriver",
@@ -118,6 +119,10 @@ impl<'a> Preflight<'a> {
             }
         }
         self.port_is_free(port(&self.node.kubelet_extra_args, "port").unwrap_or(KUBELET_PORT));
+        self.require("SystemVerification", checks::cgroup_controllers(machine));
+        if self.facts.has_firewalld {
+            self.warn("Firewalld", "firewalld is active: open TCP port 10250, on a control plane also the API server's and 2379-2380, and the pod network's");
+        }
     }
 
     /// What every node needs, given its cluster.

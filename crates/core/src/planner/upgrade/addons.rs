@@ -4,15 +4,15 @@
 use serde_json::{Value, json};
 
 use super::manifests::Changes;
-use super::{Goal, UpgradeFacts, etcd, skew};
-use crate::Problem;
+use super::{Goal, UpgradeFacts, etcd};
 use crate::base::words::list;
 use crate::codec::merge;
 use crate::codec::patch::Target;
 use crate::codec::text::keywords;
-use crate::kube::{ImageRef, Kind, KubernetesVersion, Object, ObjectRef};
+use crate::kube::{ImageRef, Kind, KubernetesVersion, ObjectRef};
 use crate::plan::{After, Plan, Task};
 use crate::render::{images, objects};
+use crate::{Problem, problem};
 
 keywords!(
     /// Its name is that of its workload, and of the container in that.
@@ -32,6 +32,29 @@ impl Addon {
     fn containers<'a>(self, goal: &Goal<'a>) -> Option<&'a Vec<Value>> {
         goal.live.objects.get(&self.workload())?["spec"]["template"]["spec"]["containers"]
             .as_array()
+    }
+
+    /// Its workload's spec, if a patch changes that. Patches are written against what `init` makes.
+    fn patched(self, goal: &Goal, image: &ImageRef) -> Result<Option<Value>, Problem> {
+        let (target, made) = match self {
+            Self::CoreDns => {
+                (Target::CoreDnsDeployment, objects::coredns_deployment(&goal.cluster))
+            }
+            Self::KubeProxy => (
+                Target::KubeProxyDaemonSet,
+                objects::proxy_daemon_set(&goal.cluster, &goal.facts.profile),
+            ),
+        };
+        let mut made = made.value().clone();
+        made["spec"]["template"]["spec"]["containers"][0]["image"] = json!(image);
+        let patched = goal.upgrade.config.patches.contents.apply(target, made.clone())?;
+        let mut spec = patched["spec"].clone();
+        if let Some(fields) = spec.as_object_mut()
+            && fields.get("replicas") == Some(&made["spec"]["replicas"])
+        {
+            fields.remove("replicas");
+        }
+        Ok((patched != made).then_some(spec))
     }
 
     /// The image that it has, and the one that it is to have.
@@ -79,10 +102,10 @@ pub fn follow(
         plan.warnings
             .push(format!("etcd is older on {}; run there: kubetide upgrade node", list(behind)));
     }
-    let version = skew::release(&goal.cluster.kubernetes_version);
+    let version = goal.cluster.kubernetes_version.release();
     let is_upgraded = |(address, said): (_, &crate::Fact<KubernetesVersion>)| {
         Some(address) == goal.facts.node.api.as_ref() && changes.any()
-            || said.known().map(skew::release).as_ref() == Some(&version)
+            || said.known().map(KubernetesVersion::release).as_ref() == Some(&version)
     };
     let others = Vec::from_iter(goal.live.servers.iter().filter(|server| !is_upgraded(*server)));
     if !others.is_empty() {
@@ -101,7 +124,7 @@ pub fn follow(
         for container in containers.iter_mut().filter(|it| it["name"] == addon.name()) {
             container["image"] = json!(wanted);
         }
-        let patched = if addon == Addon::CoreDns { patched_coredns(goal, &wanted)? } else { None };
+        let patched = addon.patched(goal, &wanted)?;
         let spec = patched.unwrap_or(json!({"template": {"spec": {"containers": containers}}}));
         // The API server may normalise a value, so what has been written is not compared again.
         let live = goal.live.objects.get(&addon.workload());
@@ -110,11 +133,10 @@ pub fn follow(
         {
             continue;
         }
-        let text =
-            goal.live.objects.get(&corefile()).and_then(|it| it["data"]["Corefile"].as_str());
+
         if addon == Addon::CoreDns
             && current != wanted
-            && text.is_some_and(|it| !objects::is_default_corefile(it))
+            && corefile_text(goal).is_some_and(|it| !objects::is_default_corefile(it))
         {
             plan.warnings.push(format!(
                 "the Corefile has been changed and stays as it is; check that {wanted} starts with it"
@@ -127,21 +149,19 @@ pub fn follow(
     Ok(())
 }
 
-/// Patches are written against the Deployment as `init` makes it.
-fn patched_coredns(goal: &Goal, image: &ImageRef) -> Result<Option<Value>, Problem> {
-    let is_it = |object: &Object| object.reference().kind == Kind::Deployment;
-    let Some(made) = objects::coredns(&goal.cluster).into_iter().find(is_it) else {
-        return Ok(None);
-    };
-    let mut made = made.value().clone();
-    made["spec"]["template"]["spec"]["containers"][0]["image"] = json!(image);
-    let patches = &goal.upgrade.config.patches.contents;
-    let patched = patches.apply(Target::CoreDnsDeployment, made.clone())?;
-    let mut spec = patched["spec"].clone();
-    if let Some(fields) = spec.as_object_mut()
-        && fields.get("replicas") == Some(&made["spec"]["replicas"])
-    {
-        fields.remove("replicas");
-    }
-    Ok((patched != made).then_some(spec))
+fn corefile_text<'a>(goal: &Goal<'a>) -> Option<&'a str> {
+    goal.live.objects.get(&corefile())?["data"]["Corefile"].as_str()
+}
+
+/// What would keep the next CoreDNS from starting. An image of the user's own may have any plugin.
+pub(super) fn corefile_problem(goal: &Goal) -> Option<Problem> {
+    let (current, wanted) = Addon::CoreDns.images(goal)?;
+    let is_checked = current != wanted
+        && !goal.skips(Addon::CoreDns.phase())
+        && goal.cluster.dns.image.repository.is_none();
+    let unsupported = super::corefile::unsupported(corefile_text(goal).filter(|_| is_checked)?);
+    (!unsupported.is_empty()).then(|| {
+problem!(InvalidConfig, "the Corefile uses what {wanted} does not have: {}", list(unsupported))
+.next("change the ConfigMap kube-system/coredns; or keep CoreDNS as it is with --skip-phases=addon/coredns")
+})
 }

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 
 use super::manifests::Changes;
-use super::{Goal, etcd, skew};
-use crate::base::words::some_of;
+use super::{Goal, addons, etcd, kubelet, skew};
+use crate::base::words::{list, some_of};
 use crate::config::{ClusterConfig, DEFAULT_BIND_PORT, ManifestEdits, PullPolicy};
-use crate::facts::Runs;
-use crate::health::checks::{FIRST_TO_REFUSE_CGROUP_V1, is_ignored, proxy, version_skew};
-use crate::kube::{Component, Host, paths};
+use crate::facts::{Machine, Runs};
+use crate::health::checks::{cgroup_version, is_ignored, proxy, version_skew};
+use crate::kube::{Component, Host};
 use crate::node::edits;
-use crate::{Problem, problem};
+use crate::render::images;
+use crate::{Fact, Problem, problem};
 
 pub const IMAGE_PULL: &str = "ImagePull";
 
@@ -34,8 +35,11 @@ pub fn run(
         found.errors.extend(goal.facts.node.etcd.as_ref().and_then(|it| etcd::check(it).err()));
     }
     let is_new = goal.cluster.kubernetes_version != goal.live.config.kubernetes_version;
-    if !skips_preflight && !goal.facts.has_begun && (changes.any() || is_new) {
-        found.preflight(goal, changes);
+    if !skips_preflight && !goal.facts.has_begun {
+        if changes.any() || is_new {
+            found.preflight(goal, changes);
+        }
+        found.named(goal, cgroup_v1(goal).map(|problem| ("SystemVerification", problem)));
     }
     if found.errors.is_empty() { Ok(found.warnings) } else { Err(found.errors) }
 }
@@ -50,7 +54,7 @@ impl Findings {
         let mut all = Vec::from_iter(servers.chain([from, stored]));
         all.sort();
         self.errors.extend(all.into_iter().find_map(|any| skew::check(any, to).err()));
-        if config.version.is_none() && skew::release(from) > skew::release(stored) {
+        if config.version.is_none() && from.release() > stored.release() {
             let problem = problem!(
                 VersionSkew,
                 "this node runs {from}, and the cluster's version is {stored}"
@@ -100,6 +104,16 @@ impl Findings {
         }
     }
 
+    fn named(&mut self, goal: &Goal, problems: impl IntoIterator<Item = (&'static str, Problem)>) {
+        for (check, problem) in problems {
+            let summary = format!("{} [{check}]", problem.summary);
+            match is_ignored(&goal.upgrade.config.ignore_preflight_errors, check) {
+                true => self.warnings.push(summary),
+                false => self.errors.push(Problem { summary, ..problem }),
+            }
+        }
+    }
+
     fn preflight(&mut self, goal: &Goal, changes: &Changes) {
         let (facts, config) = (goal.facts, &goal.upgrade.config);
         let mut named = Vec::new();
@@ -119,14 +133,11 @@ impl Findings {
             }));
         }
         named.extend(new_proxy(goal).map(|problem| ("HTTPProxy", problem)));
-        named.extend(cgroup_v1(goal).map(|problem| ("SystemVerification", problem)));
-        for (check, problem) in named {
-            let summary = format!("{} [{check}]", problem.summary);
-            match is_ignored(&config.ignore_preflight_errors, check) {
-                true => self.warnings.push(summary),
-                false => self.errors.push(Problem { summary, ..problem }),
-            }
-        }
+        named.extend(etcd_arguments(goal, changes).map(|problem| ("EtcdArguments", problem)));
+        named.extend(
+            addons::corefile_problem(goal).map(|problem| ("CoreDNSUnsupportedPlugins", problem)),
+        );
+        self.named(goal, named);
         // Such as a feature gate that the new release has dropped.
         let document = goal.cluster.to_document().to_string();
         let read = ClusterConfig::from_stored(&document, DEFAULT_BIND_PORT);
@@ -157,20 +168,26 @@ fn kubelets(goal: &Goal) -> Option<Problem> {
     })
 }
 
+/// Against the last of etcd's versions, which may be two steps away.
+fn etcd_arguments(goal: &Goal, changes: &Changes) -> Option<Problem> {
+    let change = changes.changed().find(|it| it.component == Component::Etcd)?;
+    let last = images::etcd(&goal.cluster, goal.cluster.etcd.local()?);
+    let dropped = etcd::dropped_flags(&change.after.pod()?, &last.version()?);
+    (!dropped.is_empty()).then(|| {
+problem!(InvalidConfig, "{last} no longer has {}", list(dropped))
+.next("take that out of etcd.local.extraArgs in kubeadm-config, the patches and the manifest; or pass --etcd-upgrade=false")
+})
+}
+
+/// On any node, and by the settings that the upgrade leaves it.
 fn cgroup_v1(goal: &Goal) -> Option<Problem> {
     let to = &goal.cluster.kubernetes_version;
-    let own = goal
-        .facts
-        .node
-        .text(paths::KUBELET_CONFIG)
-        .and_then(|text| crate::codec::yaml::parse(text).ok());
-    let allows = |document: &serde_json::Value| document["failCgroupV1"] == false;
-    let is_allowed = allows(&goal.live.kubelet.document) || own.as_ref().is_some_and(allows);
-    (goal.facts.has_cgroup_v1 && to.minor() >= FIRST_TO_REFUSE_CGROUP_V1 && !is_allowed).then(
-        || {
-            problem!(CgroupV1, "this host has cgroup v1, which the kubelet {to} refuses").next(
-            "boot with systemd.unified_cgroup_hierarchy=1; or give the kubelet failCgroupV1: false",
-        )
-        },
-    )
+
+    let machine = Machine {
+        has_cgroup_v1: goal.facts.has_cgroup_v1,
+        kubelet_version: Fact::Known(to.clone()),
+        ..Machine::default()
+    };
+    let problem = cgroup_version(&machine, &kubelet::next_settings(goal))?;
+    Some(problem.next("boot with systemd.unified_cgroup_hierarchy=1; or set failCgroupV1: false in the ConfigMap kubelet-config, or by a patch"))
 }

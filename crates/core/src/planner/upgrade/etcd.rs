@@ -1,15 +1,21 @@
 //! Which etcd version a member may be upgraded to, and whether it may be rolled back.
 
-use super::skew::{minor, release};
 use crate::base::words::list;
 use crate::etcd::{LocalMember, quorum};
-use crate::kube::KubernetesVersion;
+use crate::facts::StaticPod;
+use crate::kube::{ImageRef, KubernetesVersion};
 use crate::{Problem, problem};
 
-/// Earlier releases of 3.5 can hold members that were removed long ago. 3.6 would count those, and
-/// lose its quorum. This one cleans them out as it starts.
-const BEFORE_3_6: KubernetesVersion = KubernetesVersion::new(3, 5, 26);
-const BEFORE_3_6_TAG: &str = "3.5.26-0";
+/// The patch release that etcd asks every member to run before the next minor. Earlier ones of 3.5
+/// can hold members that were removed long ago; 3.6 would count those, and lose its quorum.
+const STOP_OVERS: [KubernetesVersion; 2] =
+    [KubernetesVersion::new(3, 5, 32), KubernetesVersion::new(3, 6, 11)];
+
+/// The flags that each minor release no longer starts with. One that ends in `-` is a prefix.
+const DROPPED_FLAGS: [((u32, u32), &[&str]); 2] = [
+    ((3, 6), &["enable-v2", "experimental-enable-v2v3", "proxy", "proxy-"]),
+    ((3, 7), &["discovery", "discovery-proxy", "experimental-"]),
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hop {
@@ -19,13 +25,14 @@ pub struct Hop {
 }
 
 fn version_of(tag: &str) -> Option<KubernetesVersion> {
-    tag.parse().ok().as_ref().map(release)
+    tag.parse().ok().as_ref().map(KubernetesVersion::release)
 }
 
-/// The next image on the way from the tag `current` to `wanted`.
-pub fn next(current: &str, wanted: &str, etcd: &LocalMember) -> Result<Hop, Problem> {
+/// The next image on the way from the tag `current` to `image`.
+pub fn next(current: &str, image: &ImageRef, etcd: &LocalMember) -> Result<Hop, Problem> {
+    let wanted = image.tag().unwrap_or_default();
     let to = |tag: &str, note| Ok(Hop { tag: tag.into(), note });
-    let running = etcd.own.and_then(|id| etcd.versions.get(&id)).map(release);
+    let running = etcd.own.and_then(|id| etcd.versions.get(&id)).map(KubernetesVersion::release);
     let Some((from, goal)) = running.or(version_of(current)).zip(version_of(wanted)) else {
         let note =
             format!("the version of etcd's image {wanted} is not known, so it is not checked");
@@ -34,23 +41,21 @@ pub fn next(current: &str, wanted: &str, etcd: &LocalMember) -> Result<Hop, Prob
     if goal < from {
         return to(current, None);
     }
-    if minor(&goal) == minor(&from) {
+    if goal.series() == from.series() {
         return to(wanted, None);
     }
-    if minor(&goal) != (from.major(), from.minor() + 1) {
+    if goal.series() != (from.major(), from.minor() + 1) {
         return Err(problem!(VersionSkew, "etcd cannot go from {current} to {wanted} in one step")
             .next(
                 "set etcd.local.imageTag to its next minor release, or pass --etcd-upgrade=false",
             ));
     }
-    let least = match minor(&goal) {
-        (3, 6) => BEFORE_3_6,
-        _ => KubernetesVersion::new(from.major(), from.minor(), 0),
-    };
+    let least = STOP_OVERS.into_iter().find(|it| it.series() == from.series());
+    let least = least.unwrap_or(KubernetesVersion::new(from.major(), from.minor(), 0));
     let members = etcd.status.known().into_iter().flat_map(|status| &status.members);
     let behind = Vec::from_iter(members.map(|probed| &probed.member).filter(|member| {
         Some(member.id) != etcd.own
-            && etcd.versions.get(&member.id).is_none_or(|version| release(version) < least)
+            && etcd.versions.get(&member.id).is_none_or(|version| version.release() < least)
     }));
     let note = (!behind.is_empty()).then(|| {
         format!(
@@ -61,18 +66,28 @@ pub fn next(current: &str, wanted: &str, etcd: &LocalMember) -> Result<Hop, Prob
         )
     });
     match note {
-        _ if from < least => to(BEFORE_3_6_TAG, note),
+        _ if from < least => to(image.with_version(&least).tag().unwrap_or_default(), note),
         Some(_) => to(current, note),
         None if !etcd.status.is_known() => to(current, None),
         None => to(wanted, None),
     }
 }
 
+/// Those of a manifest's flags that this version of etcd would exit on.
+pub fn dropped_flags(pod: &StaticPod, version: &KubernetesVersion) -> Vec<String> {
+    let passed = DROPPED_FLAGS.iter().filter(|(since, _)| *since <= version.series());
+    let dropped = Vec::from_iter(passed.flat_map(|(_, flags)| *flags));
+    let is_dropped = |name: &&str| {
+        dropped.iter().any(|it| name == *it || it.ends_with('-') && name.starts_with(**it))
+    };
+    pod.flag_names().filter(is_dropped).map(|name| format!("--{name}")).collect()
+}
+
 /// The other members that still run an older minor release than this host's.
 pub fn left_behind(etcd: &LocalMember) -> Vec<String> {
-    let own = etcd.own.and_then(|id| etcd.versions.get(&id)).map(minor);
+    let own = etcd.own.and_then(|id| etcd.versions.get(&id)).map(KubernetesVersion::series);
     let members = etcd.status.known().into_iter().flat_map(|status| &status.members);
-    let is_older = |id| etcd.versions.get(id).is_some_and(|it| Some(minor(it)) < own);
+    let is_older = |id| etcd.versions.get(id).is_some_and(|it| Some(it.series()) < own);
     members.filter(|it| is_older(&it.member.id)).map(|it| it.member.label()).collect()
 }
 
@@ -89,8 +104,8 @@ pub fn check(etcd: &LocalMember) -> Result<(), Problem> {
 pub fn check_rollback(old_tag: &str, new_tag: &str, etcd: &LocalMember) -> Result<(), String> {
     let Some((old, new)) = version_of(old_tag).zip(version_of(new_tag)) else { return Ok(()) };
     match &etcd.cluster_version {
-        None if minor(&old) == minor(&new) => Ok(()),
-        Some(agreed) if minor(agreed) <= minor(&old) => Ok(()),
+        None if old.series() == new.series() => Ok(()),
+        Some(agreed) if agreed.series() <= old.series() => Ok(()),
         Some(agreed) => {
             Err(format!("its data is already that of {}.{}", agreed.major(), agreed.minor()))
         }

@@ -27,6 +27,8 @@ pub struct UpgradeFacts {
     pub accounts: Accounts,
     pub has_ca_key: bool,
     pub has_cgroup_v1: bool,
+    /// The command line that the kubelet's unit gives it.
+    pub kubelet_args: Vec<String>,
     /// Of the images that are needed, those that the runtime has.
     pub images: BTreeSet<ImageRef>,
     /// Those that this run has pulled, or was allowed to fail to.

@@ -3,12 +3,13 @@
 
 use std::path::Path;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Goal;
 use crate::codec::patch::Patches;
 use crate::codec::{merge, yaml};
 use crate::config::{ComponentConfig, ManifestEdits};
+use crate::facts::KubeletSettings;
 use crate::kube::{HostPort, ObjectRef, paths};
 use crate::node::edits;
 use crate::plan::{After, Plan};
@@ -40,7 +41,15 @@ pub fn follow(plan: &mut Plan, after: &After, goal: &Goal) -> Result<(), Problem
     Ok(())
 }
 
-fn configuration(goal: &Goal, warnings: &mut Vec<String>) -> Result<Vec<Step>, Problem> {
+/// What the next kubelet will start with.
+pub(super) fn next_settings(goal: &Goal) -> KubeletSettings {
+    let pick = |(_, current, wanted)| if goal.skips(PHASE) { current } else { wanted };
+    let document = documents(goal).map(pick).unwrap_or_default();
+    KubeletSettings { document, args: goal.facts.kubelet_args.clone() }
+}
+
+/// The kubelet's file, what it says, and what it is to say.
+fn documents<'a>(goal: &Goal<'a>) -> Result<(&'a SavedFile, Value, Value), Problem> {
     let (facts, path) = (goal.facts, Path::new(paths::KUBELET_CONFIG));
     let named = |problem: Problem| problem.of(path.display());
     let file = facts.node.files.get(path).ok_or_else(|| {
@@ -60,6 +69,12 @@ fn configuration(goal: &Goal, warnings: &mut Vec<String>) -> Result<Vec<Step>, P
     if current["cgroupDriver"].is_string() {
         wanted["cgroupDriver"] = current["cgroupDriver"].clone();
     }
+    Ok((file, current, wanted))
+}
+
+fn configuration(goal: &Goal, warnings: &mut Vec<String>) -> Result<Vec<Step>, Problem> {
+    let (facts, path) = (goal.facts, Path::new(paths::KUBELET_CONFIG));
+    let (file, current, mut wanted) = documents(goal)?;
     let mut steps = Vec::new();
     if goal.cluster.release().instance_config {
         let instance =

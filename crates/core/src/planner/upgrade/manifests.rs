@@ -181,7 +181,7 @@ impl Goal<'_> {
             return Ok(current.into());
         };
         let last = images::etcd(&self.cluster, local);
-        let hop = etcd::next(current, last.tag().unwrap_or_default(), member)?;
+        let hop = etcd::next(current, &last, member)?;
         if hop.tag != current && last.tag() != Some(&hop.tag) {
             changes.warnings.push(format!(
                 "etcd goes to {last} by way of the tag {}, which a mirror has to have too",

@@ -3,6 +3,7 @@
 
 mod addons;
 mod checks;
+mod corefile;
 pub mod etcd;
 mod facts;
 mod kubelet;
@@ -203,7 +204,11 @@ impl<'a> Goal<'a> {
             plan.in_sequence(&plan.end(), BACKUP, steps.into_iter().filter(is_wanted));
         }
         let copies = changes.changed().map(|change| {
-            let (path, time) = (change.component.manifest_path(), self.upgrade.started);
+            let (mut path, time) = (change.component.manifest_path(), self.upgrade.started);
+            // By etcd's second step, the usual name holds the manifest from before the upgrade.
+            if let Some(tag) = manifests::tag_of(&change.before).filter(|_| self.facts.has_begun) {
+                path.set_file_name(format!("{}-{tag}.yaml", change.component));
+            }
             let (_, step) = edits::keep_copy(edits::MANIFEST_COPIES, time, &path, &change.before);
             Task::new(CONTROL_PLANE, step)
         });

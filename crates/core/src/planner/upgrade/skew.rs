@@ -54,12 +54,3 @@ pub fn risks(
     );
     risks
 }
-
-/// Without what a build has added after the numbers.
-pub fn release(version: &KubernetesVersion) -> KubernetesVersion {
-    KubernetesVersion::new(version.major(), version.minor(), version.patch())
-}
-
-pub fn minor(version: &KubernetesVersion) -> (u32, u32) {
-    (version.major(), version.minor())
-}

@@ -36,19 +36,24 @@ pub fn coredns(cluster: &ClusterConfig) -> Vec<Object> {
         watch("", &["endpoints", "services", "pods", "namespaces"]),
         watch("discovery.k8s.io", &["endpointslices"]),
     ]);
-    let rollout = json!({
-        "replicas": 2,
-        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 1}},
-    });
+
     let corefile = corefile(&cluster.networking.dns_domain);
     vec![
         in_system(Kind::ConfigMap, COREDNS, json!({"data": {"Corefile": corefile}})),
         cluster_role("system:coredns", rules),
         cluster_binding("system:coredns", "system:coredns", service_account(COREDNS)),
         in_system(Kind::ServiceAccount, COREDNS, json!({})),
-        in_system(Kind::Deployment, COREDNS, workload(KUBE_DNS, rollout, coredns_pod(cluster))),
+        coredns_deployment(cluster),
         in_system(Kind::Service, KUBE_DNS, dns_service(cluster)),
     ]
+}
+
+pub fn coredns_deployment(cluster: &ClusterConfig) -> Object {
+    let rollout = json!({
+        "replicas": 2,
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 1}},
+    });
+    in_system(Kind::Deployment, COREDNS, workload(KUBE_DNS, rollout, coredns_pod(cluster)))
 }
 
 /// Whether it is the unedited default, for any domain.
@@ -184,18 +189,19 @@ pub fn kube_proxy(
     map["metadata"]["labels"] = json!({"app": KUBE_PROXY});
     let map = in_system(Kind::ConfigMap, KUBE_PROXY, map);
     let readers = allow_reading(&map.reference(), KUBE_PROXY, &[group(DEFAULT_GROUP)]);
-    let rollout = json!({"updateStrategy": {"type": "RollingUpdate"}});
+
     let objects = [
         map,
         in_system(Kind::ServiceAccount, KUBE_PROXY, json!({})),
         cluster_binding("kubeadm:node-proxier", "system:node-proxier", service_account(KUBE_PROXY)),
-        in_system(
-            Kind::DaemonSet,
-            KUBE_PROXY,
-            workload(KUBE_PROXY, rollout, proxy_pod(cluster, host)),
-        ),
+        proxy_daemon_set(cluster, host),
     ];
     objects.into_iter().chain(readers).collect()
+}
+
+pub fn proxy_daemon_set(cluster: &ClusterConfig, host: &HostProfile) -> Object {
+    let rollout = json!({"updateStrategy": {"type": "RollingUpdate"}});
+    in_system(Kind::DaemonSet, KUBE_PROXY, workload(KUBE_PROXY, rollout, proxy_pod(cluster, host)))
 }
 
 /// kube-proxy is what makes the `kubernetes` Service work, so it needs the real address.

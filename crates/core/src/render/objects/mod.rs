@@ -7,10 +7,10 @@ mod rbac;
 
 use std::collections::BTreeMap;
 
-pub use addons::{coredns, is_default_corefile, kube_proxy};
+pub use addons::{coredns, coredns_deployment, is_default_corefile, kube_proxy, proxy_daemon_set};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
-pub use rbac::{admin_binding, bootstrap_rbac, certs_rbac};
+pub use rbac::{admin_binding, bootstrap_rbac, certs_rbac, kubelet_client_binding};
 use rbac::{allow_reading, group, user};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};

@@ -80,11 +80,17 @@ pub fn bootstrap_rbac(cluster: &ClusterConfig) -> Vec<Object> {
             group(NODES_GROUP),
         ),
     ];
-    if cluster.release().kubelet_client_binding {
-        let (name, role) = ("kubeadm:apiserver-kubelet-client", "system:kubelet-api-admin");
-        objects.push(cluster_binding(name, role, user(KUBELET_CLIENT_USER)));
-    }
+    objects.extend(cluster.release().kubelet_client_binding.then(kubelet_client_binding));
     objects
+}
+
+/// Lets the API server reach kubelets with a certificate that is in no group.
+pub fn kubelet_client_binding() -> Object {
+    cluster_binding(
+        "kubeadm:apiserver-kubelet-client",
+        "system:kubelet-api-admin",
+        user(KUBELET_CLIENT_USER),
+    )
 }
 
 pub fn certs_rbac() -> Vec<Object> {

@@ -12,9 +12,8 @@ use kubetide_core::config::{UpgradeCommand, UpgradeFlags};
 use kubetide_core::engine::Failure;
 use kubetide_core::etcd::TwoVoters;
 use kubetide_core::kube::{KubernetesVersion, paths};
-use kubetide_core::planner::check_phases;
 use kubetide_core::planner::setup::phase::{PREFLIGHT, Phase};
-use kubetide_core::planner::upgrade::{self, Goal, Upgrade, UpgradeFacts, manifests, skew};
+use kubetide_core::planner::upgrade::{self, Goal, Upgrade, UpgradeFacts, manifests};
 use kubetide_core::state::upgrade::Attempt;
 use kubetide_core::{Problem, problem};
 use serde_json::json;
@@ -87,7 +86,7 @@ async fn change(
         upgrade.two_voters = TwoVoters::Refuse;
     }
     let phases = if upgrade.leads { upgrade::APPLY_PHASES } else { upgrade::NODE_PHASES };
-    check_phases(&upgrade.config.skip_phases, phases).map_err(Failure::usage)?;
+    input::check_phases(&upgrade.config.skip_phases, phases, progress)?;
     match phase {
         Some(phase) => upgrade.select(phase),
         None if upgrade.leads && upgrade.config.version.is_none() => {
@@ -116,7 +115,7 @@ async fn change(
 }
 
 fn conclusion(outcome: &Outcome<UpgradeFacts>, version: &KubernetesVersion) -> String {
-    let (facts, release) = (&outcome.facts, skew::release(version));
+    let (facts, release) = (&outcome.facts, version.release());
     let name = &facts.node.name;
     let mut lines = vec![match (outcome.log.changed, facts.node.api) {
         (false, _) => format!("{name} is already set up for {version}. Nothing was changed."),
@@ -124,8 +123,9 @@ fn conclusion(outcome: &Outcome<UpgradeFacts>, version: &KubernetesVersion) -> S
         (true, None) => format!("The kubelet's files on {name} are ready for {version}."),
     }];
     let Some(live) = facts.cluster.known() else { return lines.concat() };
-    let is_behind =
-        |other: Option<&KubernetesVersion>| other.map(skew::release) != Some(release.clone());
+    let is_behind = |other: Option<&KubernetesVersion>| {
+        other.map(KubernetesVersion::release) != Some(release.clone())
+    };
     let servers = live.servers.iter().filter(|(_, other)| is_behind(other.known()));
     let servers = Vec::from_iter(servers.map(|(address, _)| address.ip()));
     if !servers.is_empty() {

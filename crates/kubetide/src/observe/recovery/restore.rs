@@ -28,14 +28,24 @@ pub fn read(path: &Path) -> Result<Archive, Problem> {
         let text = String::from_utf8_lossy(&archive::read(path, entry)?).into_owned();
         texts.insert(entry.name.clone(), Secret::new(text));
     }
-    let served = index.file(index.pki_dir.join("apiserver.crt"));
-    let served = served.map(|entry| archive::read_text(path, entry)).transpose()?;
-    let api_certificate = served.and_then(|pem| pki::certificate(&pem).ok());
+    let certificate = |name: &str| {
+        let pem = index.file(index.pki_dir.join(name)).map(|entry| archive::read_text(path, entry));
+        Ok::<_, Problem>(pem.transpose()?.and_then(|pem| pki::certificate(&pem).ok()))
+    };
+    let (api_certificate, kubelet_client) =
+        (certificate("apiserver.crt")?, certificate("apiserver-kubelet-client.crt")?);
     let text = |file: &Path| {
         Some(String::from_utf8_lossy(&archive::read(path, index.file(file)?).ok()?).into_owned())
     };
     let damaged_keys = observe::certs::damage::in_pki(&index.pki_dir, text);
-    Ok(Archive { path: path.to_owned(), index, texts, api_certificate, damaged_keys })
+    Ok(Archive {
+        path: path.to_owned(),
+        index,
+        texts,
+        api_certificate,
+        kubelet_client,
+        damaged_keys,
+    })
 }
 
 /// Makes every check that `restore` would make of it on the host where it was taken.

@@ -1,6 +1,7 @@
 //! Whole clusters from one file.
 
 mod drift;
+mod jump_host;
 mod life;
 mod stall;
 mod upgrade;

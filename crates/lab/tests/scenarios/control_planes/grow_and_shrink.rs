@@ -118,9 +118,17 @@ fn blockers_are_named_and_a_failed_drain_is_undone(cp1: &Host) -> Result<()> {
     cp1.apply(UNMANAGED)?;
     cluster::await_pods(cp1, "lone", 1)?;
     budget(2)?;
-    let blockers = ["default/lone", "--delete-unmanaged-pods", "default/keep", "--ignore-disrupt"];
+    let blockers = ["default/lone", "--delete-unmanaged-pods"];
     refused(cp1, "kubetide remove cp3 --yes", &blockers)?;
     assert_eq!(is_cordoned()?, "");
+
+    // A budget may be lifted once the node is cordoned, so the drain is tried.
+    let output = run(cp1, "kubetide remove cp3 --yes --delete-unmanaged-pods --timeout 3s")?;
+    assert_has(
+        &output.stderr,
+        &["default/keep allows no eviction", "] cordon cp3", "--ignore-disruption-budgets"],
+    );
+    assert_eq!((output.code, is_cordoned()?.as_str()), (1, ""));
 
     // One pod may go, and its successor has nowhere to start.
     budget(1)?;

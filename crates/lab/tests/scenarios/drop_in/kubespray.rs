@@ -21,8 +21,8 @@ const JOIN_CONFIG: &str = "/etc/kubernetes/kubeadm-controlplane.yaml";
 const DISCOVERY: &str = "/etc/kubernetes/cluster-info-discovery-kubeconfig.yaml";
 const ADMIN: &str = "/etc/kubernetes/admin.conf";
 const SSL: &str = "/etc/kubernetes/ssl";
-const ETCD_SSL: &str = "/etc/ssl/etcd/ssl";
-const ETCD: &str = "https://198.18.0.11:2379";
+pub(super) const ETCD_SSL: &str = "/etc/ssl/etcd/ssl";
+pub(super) const ETCD: &str = "https://198.18.0.11:2379";
 
 #[test]
 #[ignore = "needs the lab"]
@@ -52,7 +52,7 @@ fn two_control_planes_on_external_etcd() -> Result<()> {
     })
 }
 
-fn start_etcd(host: &Host) -> Result<()> {
+pub(super) fn start_etcd(host: &Host) -> Result<()> {
     host.sh(&format!(
         "mkdir -p {ETCD_SSL}; cd {ETCD_SSL}
         openssl req -x509 {NEW_KEY} -subj /CN=etcd-ca -keyout ca-key.pem -out ca.pem

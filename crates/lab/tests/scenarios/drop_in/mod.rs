@@ -6,6 +6,9 @@ mod ipv6_only;
 mod kind;
 mod kubespray;
 mod minikube;
+mod real_minikube;
+mod scripts;
+mod sprayed_hosts;
 
 use anyhow::{Context, Result, ensure};
 use kubetide_lab::fixtures::PodNetwork;

@@ -7,7 +7,7 @@ use crate::fleet::{ClusterReport, NodeReport, Stage};
 use crate::kube::KubernetesVersion;
 use crate::planner::apply::Apply;
 use crate::planner::apply::inventory::ListedHost;
-use crate::planner::upgrade::skew::{self, minor};
+use crate::planner::upgrade::skew;
 use crate::render::images;
 use crate::step::{NodeUpgrade, UpgradeScope};
 use crate::{Problem, problem};
@@ -32,7 +32,7 @@ pub struct NodeBacklog<'a> {
 
 /// Whatever follows the three numbers is a vendor's, and differs between a cluster's components.
 pub fn is_behind(version: Option<&KubernetesVersion>, to: &KubernetesVersion) -> bool {
-    version.is_some_and(|version| skew::release(version) < skew::release(to))
+    version.is_some_and(|version| version.release() < to.release())
 }
 
 impl<'a> Backlog<'a> {
@@ -84,11 +84,14 @@ impl<'a> Backlog<'a> {
         let planes_are_done = members.iter().any(|(_, node)| is_begun(node));
         // etcd reaches its next minor release first on the last control plane, once all are ready
         // for it. The others then need a second upgrade.
-        let etcd_of = |listed: &ListedHost| listed.report.etcd_version.as_ref().map(minor);
+        let etcd_of = |listed: &ListedHost| {
+            listed.report.etcd_version.as_ref().map(KubernetesVersion::series)
+        };
         let wanted = stored.etcd.local().and_then(|it| images::etcd(&stored, it).version());
         let reached = members.iter().filter_map(|(listed, _)| etcd_of(listed)).max();
-        let due_etcd =
-            reached.min(wanted.as_ref().map(minor)).filter(|_| apply.file.upgrades_etcd());
+        let due_etcd = reached
+            .min(wanted.as_ref().map(KubernetesVersion::series))
+            .filter(|_| apply.file.upgrades_etcd());
         let mut has_to_store = from != to;
         let mut nodes = Vec::new();
         for (listed, node) in members {
