@@ -4,6 +4,7 @@
 pub mod agent;
 pub mod backup;
 pub mod base;
+pub mod bundle;
 pub mod codec;
 pub mod config;
 pub mod engine;

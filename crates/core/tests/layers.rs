@@ -4,9 +4,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const LAYERS: [&str; 18] = [
+const LAYERS: [&str; 19] = [
     "base", "codec", "kube", "config", "facts", "etcd", "network", "agent", "state", "render",
-    "backup", "fleet", "step", "plan", "engine", "node", "health", "planner",
+    "backup", "bundle", "fleet", "step", "plan", "engine", "node", "health", "planner",
 ];
 
 fn files_in(path: PathBuf) -> Vec<PathBuf> {

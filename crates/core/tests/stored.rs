@@ -45,6 +45,8 @@ fn the_files_of_a_host() {
     assert_opens_whole::<Rollout>("rollout-1.json");
     assert_opens_whole::<state::upgrade::Attempt>("upgrade-1.json");
     assert_opens_whole::<Settings>("agent-1.json");
+    assert_opens_whole::<state::prepared::Prepared>("prepared-1.json");
+    assert_opens_whole::<kubetide_core::bundle::Index>("bundle-1.json");
     assert_opens_whole::<state::recovery::Superseded>("superseded-1.json");
 }
 

@@ -1,6 +1,6 @@
 //! The container runtime, through CRI v1.
 
-mod containerd;
+pub mod containerd;
 mod one_off;
 
 use std::collections::{BTreeSet, HashMap};
@@ -11,7 +11,7 @@ use futures::future::try_join_all;
 use jiff::Timestamp;
 use kubetide_core::facts::{Container, ContainerId, Runtime, Sandbox, SandboxId};
 use kubetide_core::health::vitals::{Exit, Run};
-use kubetide_core::kube::{Component, CriSocket, ImageRef, KUBE_SYSTEM};
+use kubetide_core::kube::{Checksum, Component, CriSocket, ImageRef, KUBE_SYSTEM};
 use serde_json::Value;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status};
@@ -248,10 +248,18 @@ impl Cri {
     }
 
     pub async fn has_image(&self, image: &ImageRef) -> Result<bool, CriError> {
+        Ok(self.image(image).await?.is_some())
+    }
+
+    /// Its ID, and whether it is pinned.
+    pub async fn image(
+        &self,
+        image: &ImageRef,
+    ) -> Result<Option<(Option<Checksum>, bool)>, CriError> {
         let mut client = ImageServiceClient::new(self.channel.clone());
         let action = format!("look up {image}");
         let reply = self.call(&action, QUESTION, client.image_status(image_request(image))).await?;
-        Ok(reply.image.is_some())
+        Ok(reply.image.map(|image| (image.id.parse().ok(), image.pinned)))
     }
 
     pub async fn pull(&self, image: &ImageRef, limit: Duration) -> Result<(), CriError> {

@@ -1,10 +1,18 @@
 //! Randomness, and the two small protocols that rest on a shared secret.
 
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::path::Path;
+
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use aws_lc_rs::{constant_time, digest, hmac};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
+use kubetide_core::kube::Checksum;
 use kubetide_core::kube::token::{BootstrapToken, CertificateKey, TokenId};
+use kubetide_core::state::prepared::Stamp;
+
+use crate::files::{self, FileError};
 
 /// Must run before the first TLS connection.
 pub fn install() {
@@ -74,6 +82,48 @@ fn open(key: &CertificateKey, sealed: &[u8]) -> Option<Vec<u8>> {
 
 fn cipher(key: &CertificateKey) -> Option<LessSafeKey> {
     UnboundKey::new(&AES_256_GCM, key.bytes()).ok().map(LessSafeKey::new)
+}
+
+/// Passes bytes on, and measures them.
+pub(crate) struct Measured<W> {
+    out: W,
+    hash: digest::Context,
+    size: u64,
+}
+
+impl<W: Write> Measured<W> {
+    pub fn new(out: W) -> Self {
+        Self { out, hash: digest::Context::new(&digest::SHA256), size: 0 }
+    }
+
+    pub fn finish(self) -> Stamp {
+        Stamp { size: self.size, sha256: Checksum::from_digest(self.hash.finish().as_ref()) }
+    }
+}
+
+impl<W: Write> Write for Measured<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.out.write(bytes)?;
+        self.hash.update(&bytes[..written]);
+        self.size += written as u64;
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
+    }
+}
+
+pub(crate) fn copy_measured(from: impl Read, to: impl Write) -> io::Result<Stamp> {
+    let mut to = Measured::new(to);
+    io::copy(&mut BufReader::with_capacity(files::BUFFER, from), &mut to)?;
+    Ok(to.finish())
+}
+
+pub fn measure(path: &Path) -> Result<Stamp, FileError> {
+    File::open(path)
+        .and_then(|file| copy_measured(file, io::sink()))
+        .map_err(files::failed("read", path))
 }
 
 #[cfg(test)]

@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 
 use kubetide_core::codec::yaml::Limits;
 
+/// For copying large files.
+pub const BUFFER: usize = 256 << 10;
+
 #[derive(Debug, thiserror::Error)]
 #[error("cannot {action} {}: {cause}", path.display())]
 pub struct FileError {
@@ -151,6 +154,10 @@ impl Draft {
 
     pub fn append(&mut self, bytes: &[u8]) -> Result<(), FileError> {
         self.file.write_all(bytes).map_err(failed("write", &self.path))
+    }
+
+    pub(crate) fn file(&self) -> &File {
+        &self.file
     }
 
     pub fn commit(self, mode: u32) -> Result<(), FileError> {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use kubetide_core::Fact;
 use kubetide_core::facts::{Machine, Process};
+use kubetide_core::kube::programs::Architecture;
 use kubetide_core::kube::{CriSocket, KubernetesVersion};
 use kubetide_core::render::{CA_DIR_CANDIDATES, HostProfile};
 use procfs::net::{TcpNetEntry, TcpState};
@@ -21,6 +22,10 @@ pub fn is_root() -> bool {
 
 pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+pub fn architecture() -> Option<Architecture> {
+    Architecture::of_machine(rustix::system::uname().machine().to_str().ok()?)
 }
 
 pub fn cri_sockets() -> Vec<CriSocket> {

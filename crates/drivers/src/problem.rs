@@ -53,7 +53,13 @@ impl From<EtcdError> for Problem {
 
 impl From<FileError> for Problem {
     fn from(error: FileError) -> Self {
-        Self::new(io_code(&error.cause), error.to_string())
+        let problem = Self::new(io_code(&error.cause), error.to_string());
+        match error.cause.kind() {
+            io::ErrorKind::StorageFull => {
+                problem.next("make room on that disk, then run the same command again")
+            }
+            _ => problem,
+        }
     }
 }
 

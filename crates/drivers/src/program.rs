@@ -1,15 +1,18 @@
 //! Running a command on the host, with a timeout.
 
 use std::io;
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process_group};
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncRead, BufReader};
 use tokio::process::Command;
 
+use crate::files;
+
 /// Boot scripts and cron often run with a `PATH` that lacks these.
-const SYSTEM_DIRS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const SYSTEM_DIRS: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/bin";
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProgramError {
@@ -25,12 +28,21 @@ pub enum ProgramError {
 
 /// Runs `argv` with no shell, and returns what it printed.
 pub async fn run(argv: &[&str], input: &str, limit: Duration) -> Result<String, ProgramError> {
+    run_on(argv, input.as_bytes(), limit).await
+}
+
+/// The same, for an input that is too large to hold.
+pub async fn run_on(
+    argv: &[&str],
+    input: impl AsyncRead + Unpin,
+    limit: Duration,
+) -> Result<String, ProgramError> {
     execute(argv, input, limit, false).await
 }
 
 /// For a script: at the deadline, or when the future is dropped, what it has started is killed too.
 pub async fn run_script(argv: &[&str], limit: Duration) -> Result<String, ProgramError> {
-    execute(argv, "", limit, true).await
+    execute(argv, tokio::io::empty(), limit, true).await
 }
 
 struct Group(Option<Pid>);
@@ -44,7 +56,7 @@ impl Drop for Group {
 
 async fn execute(
     argv: &[&str],
-    input: &str,
+    input: impl AsyncRead + Unpin,
     limit: Duration,
     in_own_group: bool,
 ) -> Result<String, ProgramError> {
@@ -77,7 +89,11 @@ async fn execute(
     let feed = async {
         if let Some(mut stdin) = stdin {
             // A process that stops reading says why through its exit status.
-            let _ = stdin.write_all(input.as_bytes()).await;
+            let _ = tokio::io::copy_buf(
+                &mut BufReader::with_capacity(files::BUFFER, input),
+                &mut stdin,
+            )
+            .await;
         }
     };
     let finished = async { tokio::join!(feed, child.wait_with_output()).1 };
@@ -100,7 +116,11 @@ async fn execute(
 }
 
 pub fn is_installed(program: &str) -> bool {
-    std::env::split_paths(&search_path()).any(|dir| dir.join(program).is_file())
+    find(program).is_some()
+}
+
+pub fn find(program: &str) -> Option<PathBuf> {
+    std::env::split_paths(&search_path()).map(|dir| dir.join(program)).find(|path| path.is_file())
 }
 
 fn search_path() -> String {

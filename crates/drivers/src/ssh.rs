@@ -4,6 +4,7 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
+use kubetide_core::Secret;
 use kubetide_core::config::hosts::Target;
 use kubetide_core::{Code, Problem, problem};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWriteExt, BufReader, Split};
@@ -22,6 +23,14 @@ static LOGINS: Semaphore = Semaphore::const_new(8);
 /// After this long a login no longer counts, so that dead hosts do not hold up the others.
 const SLOW_LOGIN: Duration = Duration::from_secs(2);
 const GREETING: &str = "kubetide-host ";
+/// What sudo is told to ask with.
+const PROMPT: &str = "kubetide-password";
+
+/// What every host is opened with.
+pub struct Access {
+    pub binaries: Vec<Binary>,
+    pub sudo_password: Option<Secret>,
+}
 
 /// The kubetide binary that the hosts run.
 pub struct Binary {
@@ -75,12 +84,12 @@ pub struct Connection {
 /// It reports the host's architecture and binary. It then reads either 0, to run that binary, or
 /// the length of one that follows, which runs from a deleted file and so leaves nothing behind.
 ///
-/// It is constant, and on one line without single quotes, so that any login shell passes it on.
-fn script() -> String {
+/// It is on one line and without single quotes, so that any login shell passes it on.
+fn script(has_password: bool) -> String {
     let places = PLACES.join(" ");
     let inner = format!(
         r#"for p in {places}; do test -x $p && break; done;
-        echo; echo "{GREETING}$(uname -m) $(sha256sum $p 2>/dev/null)";
+        echo >&2; echo; echo "{GREETING}$(uname -m) $(sha256sum $p 2>/dev/null)";
         read -r n || exit; test "$n" = 0 && exec $p host serve;
         for d in /dev/shm /run /tmp /var/tmp /root; do
           f=$(mktemp $d/kubetide.XXXXXX 2>/dev/null) || continue;
@@ -89,10 +98,15 @@ fn script() -> String {
         exec 3<$f; rm $f; head -c "$n" >/proc/self/fd/3 && exec /proc/self/fd/3 host serve"#
     );
     let inner = Vec::from_iter(inner.split_whitespace()).join(" ");
-    format!(r#"sh -c 'test "$(id -u)" = 0 || set -- sudo -n; exec "$@" sh -c "$0"' '{inner}'"#)
+    // The prompt has a line break in it, so that it arrives as a line.
+    let options =
+        if has_password { format!(r#"-S -p "$(echo {PROMPT}; echo .)""#) } else { "-n".into() };
+    format!(
+        r#"sh -c 'test "$(id -u)" = 0 || set -- sudo {options}; exec "$@" sh -c "$0"' '{inner}'"#
+    )
 }
 
-fn command(target: &Target) -> Command {
+fn command(target: &Target, has_password: bool) -> Command {
     let Target { address, ssh, .. } = target;
     // ssh expands % in these.
     let file = |option, path: &Path| format!("{option}=\"{}\"", path.display()).replace('%', "%%");
@@ -110,14 +124,17 @@ fn command(target: &Target) -> Command {
         .chain(ssh.known_hosts_file.as_ref().map(|path| file("UserKnownHostsFile", path)));
     let mut command = Command::new("ssh");
     command.args(options.flat_map(|option| ["-o".into(), option]));
-    command.args(["-T", "--", &address.to_string(), &script()]);
+    command.args(["-T", "--", &address.to_string(), &script(has_password)]);
     command
 }
 
 /// Returns the host's greeting, or else what ssh had to say.
-async fn log_in(target: &Target) -> Result<Result<(Connection, String), Vec<String>>, Problem> {
+async fn log_in(
+    target: &Target,
+    password: Option<&Secret>,
+) -> Result<Result<(Connection, String), Vec<String>>, Problem> {
     let mut turn = LOGINS.acquire().await.ok();
-    let mut command = command(target);
+    let mut command = command(target, password.is_some());
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     let mut ssh =
         command.spawn().map_err(|error| problem!(CommandFailed, "cannot run ssh: {error}"))?;
@@ -126,22 +143,38 @@ async fn log_in(target: &Target) -> Result<Result<(Connection, String), Vec<Stri
     let (output, errors) = (Lines::of(output), Lines::of(errors));
     let mut link = Connection { input, output, errors, is_installed: false, ssh };
 
-    // A login script may print its own lines first.
+    let (mut said, mut unsent, mut is_stderr_open) = (Vec::new(), password, true);
     loop {
-        match timeout(SLOW_LOGIN, link.output.next_line()).await {
-            Ok(Ok(Some(line))) if line.starts_with(GREETING) => return Ok(Ok((link, line))),
-            Ok(Ok(Some(_))) => {}
-            Ok(Ok(None) | Err(_)) => return Ok(Err(last_log_lines(&mut link.errors).await)),
-            Err(_) => drop(turn.take()),
+        tokio::select! {
+            // A login script may print its own lines first.
+            line = link.output.next_line() => match line {
+                Ok(Some(line)) if line.starts_with(GREETING) => return Ok(Ok((link, line))),
+                Ok(Some(_)) => {}
+                Ok(None) | Err(_) => return Ok(Err([said, last_log_lines(&mut link.errors).await].concat())),
+            },
+            line = link.errors.next_line(), if is_stderr_open => match line {
+                // Only when it is asked for, and only once: wrong tries may lock the account.
+                Ok(Some(line)) if line.contains(PROMPT) => {
+                    let password = unsent.take().ok_or_else(|| problem!(NotRoot, "sudo did not accept the password").next("run it again with the password of ssh.user"))?;
+                    // If ssh has ended, so has its output.
+                    let _ = link.input.write_all(format!("{}\n", password.expose()).as_bytes()).await;
+                }
+                Ok(Some(line)) => said.push(line),
+                Ok(None) | Err(_) => is_stderr_open = false,
+            },
+            () = sleep(SLOW_LOGIN) => drop(turn.take()),
         }
     }
 }
 
-/// It runs the first of `binaries` that is for the host's architecture.
-pub async fn open(target: &Target, binaries: &[Binary]) -> Result<Connection, Problem> {
+/// It runs the first of the binaries that is for the host's architecture.
+pub async fn open(
+    target: &Target,
+    Access { binaries, sudo_password }: &Access,
+) -> Result<Connection, Problem> {
     let mut pauses = [1, 2, 4].map(Duration::from_secs).into_iter();
     let (mut link, greeting) = loop {
-        match (log_in(target).await?, pauses.next()) {
+        match (log_in(target, sudo_password.as_ref()).await?, pauses.next()) {
             (Ok(greeted), _) => break greeted,
             (Err(said), Some(pause)) if was_turned_away(&said) => sleep(pause).await,
             (Err(said), _) => return Err(explain(target, &said)),
@@ -200,7 +233,7 @@ fn explain(target: &Target, said: &[String]) -> Problem {
             .next(format!("check the key, and add it: ssh-keyscan {port}{address} >>{known_hosts}"))
     } else if has("sudo") && !has("Permission denied (") {
         problem!(NotRoot, "cannot become root: {last}")
-            .next("let the user run sudo without a password, or set ssh.user to root")
+            .next("pass --ask-sudo-password, or set ssh.user to root")
     } else if has("Permission denied (") {
         problem!(HostUnreachable, "cannot log in: {last}")
             .next("check ssh.user and ssh.identityFile; add a key with a passphrase to ssh-agent")

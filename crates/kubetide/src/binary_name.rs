@@ -7,10 +7,11 @@ use std::sync::LazyLock;
 
 const OWN: &str = "kubetide";
 const KUBEADM: &str = "kubeadm";
-const COMMANDS: [&str; 19] = [
+const COMMANDS: [&str; 21] = [
     "agent",
     "apply",
     "backup",
+    "bundle",
     "certs",
     "config",
     "destroy",
@@ -19,6 +20,7 @@ const COMMANDS: [&str; 19] = [
     "init",
     "join",
     "kubeconfig",
+    "prepare",
     "recover",
     "remove",
     "reset",

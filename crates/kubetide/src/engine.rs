@@ -16,6 +16,7 @@ use crate::fleet::Fleet;
 use crate::observe::host_view;
 use crate::observe::setup::is_missing;
 use crate::output::{self, Progress};
+use crate::supply::Supply;
 
 /// How an operation runs, beside what it observes and plans.
 pub struct Operation<'a, Facts> {
@@ -30,6 +31,7 @@ pub struct Operation<'a, Facts> {
     pub timeouts: Timeouts,
     pub ignored_checks: &'a [String],
     pub fleet: Option<&'a Fleet>,
+    pub supply: Option<&'a Supply>,
     pub keeps_journal: bool,
 }
 
@@ -62,6 +64,7 @@ impl<'a, Facts> Operation<'a, Facts> {
             timeouts: Timeouts::default(),
             ignored_checks: &[],
             fleet: None,
+            supply: None,
             keeps_journal: true,
         }
     }
@@ -73,6 +76,7 @@ impl<'a, Facts> Operation<'a, Facts> {
     ) -> Result<Outcome<Facts>, Failure> {
         let mut executor = Executor::new(self.progress, &self.timeouts);
         executor.fleet = self.fleet;
+        executor.supply = self.supply;
         executor.marks = (!self.keeps_journal).then(Default::default);
         let run = Run { operation: self, observe, plan, executor, is_checked: Cell::new(false) };
         kubetide_core::engine::run(&run, run.operation.mode == Mode::DryRun).await

@@ -9,6 +9,7 @@ mod fleet;
 mod observe;
 mod output;
 mod serve;
+mod supply;
 mod verify;
 mod wait;
 

@@ -9,10 +9,14 @@ use super::agent::APPLY_FIELDS;
 use super::document::{ApiVersion, Field};
 use super::file::{ConfigFile, Kind};
 use super::node::{self, is_label};
-use super::{CONTROL_PLANE_ROLE, HostDefaults, InitConfig, InitFlags, JoinConfig, JoinFlags};
+use super::sources::Sources;
+use super::{
+    CONTROL_PLANE_ROLE, ClusterConfig, HostDefaults, InitConfig, InitFlags, JoinConfig, JoinFlags,
+    sources,
+};
 use crate::codec::{merge, yaml};
 use crate::config::hosts::{Labels, Listed, Role, Ssh, Target};
-use crate::kube::KubernetesVersion;
+use crate::kube::{CriSocket, KubernetesVersion};
 use crate::{Problem, Secret, problem};
 
 /// The parts of an UpgradeConfiguration that `apply` has hosts read.
@@ -24,7 +28,7 @@ pub struct ClusterFile {
     pub hosts: Vec<Listed>,
     /// For hosts that are no longer listed.
     pub ssh: Ssh,
-    pub manifests: Vec<PathBuf>,
+    pub sources: Sources,
     pub install_kubelet: Option<PathBuf>,
     /// Only if the file gives one.
     pub version: Option<KubernetesVersion>,
@@ -43,8 +47,7 @@ impl ClusterFile {
         let root = own.root();
         let ssh = read_ssh(&root.get("ssh"), &Ssh::default(), dir)?;
         let hosts = read_hosts(&root.get("hosts"), &ssh, dir)?;
-        let paths = root.get("manifests").items();
-        let manifests = paths.iter().map(|path| read_path(path, dir)).collect::<Result<_, _>>()?;
+        let sources = sources::read(&root, dir)?;
         let script = root.get("installKubelet");
         let install_kubelet = script.is_set().then(|| read_path(&script, dir)).transpose()?;
         let version = file.document(Kind::Cluster).root().get("kubernetesVersion").parse()?;
@@ -63,7 +66,7 @@ impl ClusterFile {
             let field = root.get("floatingAddress").get("address");
             return Err(field.problem(format!("is the address of {}", host.target.name)));
         }
-        Ok((Self { hosts, ssh, manifests, install_kubelet, version, fresh, file }, warnings))
+        Ok((Self { hosts, ssh, sources, install_kubelet, version, fresh, file }, warnings))
     }
 
     pub fn control_planes(&self) -> impl Iterator<Item = &Listed> {
@@ -74,6 +77,17 @@ impl ClusterFile {
     pub fn kubelet_args(&self, role: Role) -> Value {
         let kind = if role == Role::Worker { Kind::Join } else { Kind::Init };
         self.file.document(kind).value["nodeRegistration"]["kubeletExtraArgs"].take()
+    }
+
+    /// The runtime's socket, if the file names one.
+    pub fn cri_socket(&self, role: Role) -> Option<CriSocket> {
+        let kind = if role == Role::Worker { Kind::Join } else { Kind::Init };
+        self.file.document(kind).value["nodeRegistration"]["criSocket"].as_str()?.parse().ok()
+    }
+
+    /// What a new cluster would be, at this version.
+    pub fn cluster_at(&self, version: &KubernetesVersion) -> ClusterConfig {
+        ClusterConfig { kubernetes_version: version.clone(), ..self.fresh.cluster.clone() }
     }
 
     /// Only if the file gives one.
@@ -227,7 +241,7 @@ fn read_ssh(field: &Field, default: &Ssh, dir: &Path) -> Result<Ssh, Problem> {
     })
 }
 
-fn read_path(field: &Field, dir: &Path) -> Result<PathBuf, Problem> {
+pub(super) fn read_path(field: &Field, dir: &Path) -> Result<PathBuf, Problem> {
     let path = field.required_text()?;
     field.ensure(!path.contains("://"), "must be a file; download it first")?;
     Ok(dir.join(path))

@@ -129,7 +129,7 @@ fn resolve_version(
         None => "no kubelet was found to take the version from".to_owned(),
     };
     Err(Problem::new(Code::InvalidConfig, problem)
-        .next("install the matching kubelet, or give an exact version"))
+        .next("give an exact version; or install the kubelet: kubetide prepare"))
 }
 
 pub(super) fn read_tokens(field: &Field) -> Result<Vec<TokenSpec>, Problem> {

@@ -41,6 +41,11 @@ fn of(shape: Shape, version: ApiVersion) -> Value {
         Shape::Args if version == V1beta3 => of(Shape::Map(&Shape::Text), version),
         Shape::Args => of(ARG_LIST, version),
         Shape::Only(_, inner) => of(*inner, version),
+        Shape::TextOr(inner) => {
+            let mut schema = of(*inner, version);
+            schema["type"] = json!(["string", "object"]);
+            schema
+        }
         Shape::About(text, inner) => {
             let mut schema = of(*inner, version);
             schema["description"] = text.into();

@@ -22,6 +22,7 @@ mod overlay;
 mod reset;
 mod schema;
 mod settings;
+pub mod sources;
 #[cfg(test)]
 pub(crate) mod tests;
 mod upgrade;

@@ -15,6 +15,8 @@ pub(super) enum Shape {
     List(&'static Shape),
     Map(&'static Shape),
     Object(&'static [(&'static str, Shape)]),
+    /// Either text, or a mapping of this shape.
+    TextOr(&'static Shape),
     /// A map in v1beta3, a list of names and values in v1beta4.
     Args,
     Only(ApiVersion, &'static Shape),
@@ -25,7 +27,7 @@ pub(super) enum Shape {
 }
 
 use ApiVersion::{V1beta3, V1beta4};
-use Shape::{About, Any, Args, Bool, Integer, List, Map, Object, Only, Text, Words};
+use Shape::{About, Any, Args, Bool, Integer, List, Map, Object, Only, Text, TextOr, Words};
 
 const TEXTS: Shape = List(&Text);
 pub(super) const ARG_LIST: Shape = List(&Object(&[("name", Text), ("value", Text)]));
@@ -197,7 +199,7 @@ const FLOATING_ADDRESS: Shape = Object(&[
     ("leaseDuration", About("How long a failover takes, such as 3.4s.", &Text)),
 ]);
 const SSH: Shape = Object(&[
-    ("user", About("A user other than root needs sudo without a password.", &Text)),
+    ("user", About("A user other than root needs sudo.", &Text)),
     ("port", Integer),
     ("identityFile", About("The private key, relative to this file.", &Text)),
     ("knownHostsFile", About("The hosts' keys, relative to this file.", &Text)),
@@ -210,6 +212,24 @@ const HOST: Shape = Object(&[
     ("ssh", About("Overrides the file's ssh settings.", &SSH)),
 ]);
 
+const REGISTRY: Shape = Object(&[
+    ("name", About("As in an image's name, such as docker.io.", &Text)),
+    ("mirrors", About("URLs to try first.", &TEXTS)),
+    ("caFile", About("The CA of this registry, relative to this file.", &Text)),
+    ("username", Text),
+    ("passwordFile", About("Relative to this file.", &Text)),
+    ("passwordVariable", About("An environment variable on the workstation.", &Text)),
+]);
+const MANIFEST: Shape = Object(&[
+    ("url", Text),
+    ("sha256", About("Of what the URL serves.", &Text)),
+    ("chart", About("A Helm chart's name.", &Text)),
+    ("repo", About("Its repository: an https:// or oci:// URL.", &Text)),
+    ("version", Text),
+    ("namespace", Text),
+    ("values", Map(&Any)),
+]);
+
 pub(super) const OWN: Shape = Object(&[
     ("apiVersion", Text),
     ("kind", Text),
@@ -217,7 +237,17 @@ pub(super) const OWN: Shape = Object(&[
     ("removeDeadAfter", About("Remove a control plane that is dead this long; 0 is never.", &Text)),
     ("ssh", About("What is left out comes from ssh's own configuration.", &SSH)),
     ("hosts", List(&HOST)),
-    ("manifests", About("Files of objects to apply, relative to this file.", &TEXTS)),
+    ("bundle", About("The file of `kubetide bundle create`, relative to this file.", &Text)),
+    (
+        "mirror",
+        About("A URL that stands in for github.com and dl.k8s.io: MIRROR/HOST/PATH.", &Text),
+    ),
+    ("registries", About("For the runtime that kubetide installs.", &List(&REGISTRY))),
+    ("images", About("More images for the bundle, such as those that an operator starts.", &TEXTS)),
+    (
+        "manifests",
+        About("Objects to apply: files, URLs or Helm charts.", &List(&TextOr(&MANIFEST))),
+    ),
     (
         "installKubelet",
         About(
@@ -248,7 +278,8 @@ pub(super) fn check(
             return Ok(());
         }
         (Integer, number) if number.is_i64() => return Ok(()),
-        (Words(_), _) => return check(field, Text, strays),
+        (TextOr(inner), Value::Object(_)) => return check(field, *inner, strays),
+        (Words(_) | TextOr(_), _) => return check(field, Text, strays),
         (Only(_, inner) | About(_, inner), _) => return check(field, *inner, strays),
         (Args, _) if field.api_version() == V1beta3 => return check(field, Map(&Text), strays),
         (Args, Value::Array(_)) => return check(field, ARG_LIST, strays),

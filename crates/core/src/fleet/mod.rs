@@ -2,8 +2,12 @@
 
 mod documents;
 pub mod objects;
+pub mod pod_network;
+mod preparation;
 mod report;
 mod script;
+pub mod template;
 
+pub use preparation::{Needs, Preparation};
 pub use report::{ClusterReport, HostReport, JoinCredentials, MemberReport, NodeReport, Stage};
 pub use script::Script;

@@ -8,12 +8,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+use crate::codec::json::items;
 use crate::codec::{merge, yaml};
-use crate::kube::{Kind, NodeName, Object, ObjectRef};
+use crate::kube::{ImageRef, KUBE_SYSTEM, Kind, NodeName, Object, ObjectRef};
 use crate::{Problem, problem};
 
 /// On each object that was applied: a digest of what the file said.
 const DIGEST_ANNOTATION: &str = "kubetide.dev/manifest";
+
+const CHART: &str = "chart:";
 
 /// An object of any kind. It has an `apiVersion`, a `kind` and a name.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -40,6 +43,53 @@ impl Manifest {
             }
         }
         Ok(manifests)
+    }
+
+    /// What `helm install` would create of a chart's rendered objects, and its namespace first.
+    ///
+    /// A chart may draw new keys at every rendering, so its objects count as changed only with `key`.
+    pub fn of_chart(rendered: Vec<Self>, namespace: &str, key: &str) -> Vec<Self> {
+        let own =
+            Self(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}}));
+        let is_installed = |object: &Self| {
+            object.0["metadata"]["annotations"]["helm.sh/hook"]
+                .as_str()
+                .is_none_or(|hooks| hooks.contains("-install"))
+        };
+        let place = |mut object: Self| {
+            let metadata = &mut object.0["metadata"];
+            // The API server drops it from an object that has none.
+            if metadata["namespace"].as_str().is_none_or(str::is_empty) {
+                metadata["namespace"] = namespace.into();
+            }
+            metadata["annotations"][DIGEST_ANNOTATION] = format!("{CHART}{key}").into();
+            object
+        };
+        let is_built_in = ["default", KUBE_SYSTEM].contains(&namespace);
+        (!is_built_in)
+            .then_some(own)
+            .into_iter()
+            .chain(rendered.into_iter().filter(is_installed).map(place))
+            .collect()
+    }
+
+    pub fn value(&self) -> &Value {
+        &self.0
+    }
+
+    /// Those of any containers in it, however deep. A CRD's schema has mappings there, not lists.
+    pub fn images(&self) -> Vec<ImageRef> {
+        fn collect(value: &Value, found: &mut Vec<ImageRef>) {
+            let containers =
+                ["containers", "initContainers"].into_iter().flat_map(|key| items(&value[key]));
+            found
+                .extend(containers.filter_map(|it| it["image"].as_str()?.parse::<ImageRef>().ok()));
+            let children = value.as_object().into_iter().flat_map(|fields| fields.values());
+            children.chain(items(value)).for_each(|child| collect(child, found));
+        }
+        let mut found = Vec::new();
+        collect(&self.0, &mut found);
+        found
     }
 
     fn is_whole(&self) -> bool {
@@ -81,7 +131,10 @@ impl Manifest {
     }
 
     fn digest(&self) -> String {
-        hex::encode(&Sha256::digest(self.0.to_string())[..16])
+        let given = self.0["metadata"]["annotations"][DIGEST_ANNOTATION]
+            .as_str()
+            .filter(|it| it.starts_with(CHART));
+        given.map_or_else(|| hex::encode(&Sha256::digest(self.0.to_string())[..16]), String::from)
     }
 
     /// What is sent to the server.

@@ -12,6 +12,7 @@ use crate::config::hosts::Role;
 use crate::config::{AgentConfig, LiveConfig, Taint};
 use crate::etcd::Member;
 use crate::facts::Manifests;
+use crate::kube::programs::{Architecture, Program};
 use crate::kube::token::{BootstrapToken, CertificateKey};
 use crate::kube::{CaPin, CriSocket, HostPort, KubernetesVersion, NodeName};
 use crate::state::unfinished::Unfinished;
@@ -21,6 +22,9 @@ use crate::state::{Intent, Membership, Origin, Rollout, Stored};
 pub struct HostReport {
     /// The kubetide that is installed there is the workstation's.
     pub has_binary: bool,
+    /// The programs that `prepare` has installed.
+    pub programs: BTreeSet<Program>,
+    pub architecture: Option<Architecture>,
     pub addresses: BTreeSet<IpAddr>,
     pub default_address: Option<IpAddr>,
     pub stage: Stage,
@@ -60,6 +64,10 @@ pub enum Stage {
 }
 
 impl Stage {
+    pub fn has_joined(self) -> bool {
+        matches!(self, Self::Initializing | Self::Joining | Self::Member)
+    }
+
     pub fn of(stored: &Stored, marks: &Membership) -> Self {
         match (stored.journal.as_ref().map(|journal| &journal.intent), &stored.record) {
             (Some(Intent::Reset(_)), _) => Self::Resetting,
@@ -76,7 +84,7 @@ impl Stage {
 impl HostReport {
     /// Whether it is in a cluster, or is joining or creating one.
     pub fn has_joined(&self) -> bool {
-        matches!(self.stage, Stage::Initializing | Stage::Joining | Stage::Member)
+        self.stage.has_joined()
     }
 
     pub fn unfinished_upgrade(&self) -> Option<&KubernetesVersion> {
@@ -84,6 +92,10 @@ impl HostReport {
             Some(Unfinished::Upgrade(to)) => Some(to),
             _ => None,
         }
+    }
+
+    pub fn owns_kubelet(&self) -> bool {
+        self.programs.contains(&Program::Kubelet)
     }
 
     pub fn role(&self) -> Role {

@@ -44,14 +44,18 @@ pub fn cgroup_driver(runtime: &Fact<Runtime>, kubelet: &KubeletSettings) -> Opti
     )))
 }
 
+pub fn allows_swap(kubelet: &KubeletSettings) -> bool {
+    kubelet.get("fail-swap-on", "failSwapOn").is_some_and(|value| is_false(&value))
+}
+
 pub fn swap(machine: &Machine, kubelet: &KubeletSettings) -> Option<Problem> {
-    let is_allowed =
-        kubelet.get("fail-swap-on", "failSwapOn").is_some_and(|value| is_false(&value));
-    (machine.swap_on == Fact::Known(true) && !is_allowed && is_all_seen(kubelet)).then(|| {
-        problem!(Swap, "swap is on, and the kubelet does not start with it").next(
-            "swapoff -a, and remove it from /etc/fstab; or give the kubelet failSwapOn: false",
-        )
-    })
+    (machine.swap_on == Fact::Known(true) && !allows_swap(kubelet) && is_all_seen(kubelet)).then(
+        || {
+            problem!(Swap, "swap is on, and the kubelet does not start with it").next(
+                "turn it off for good: kubetide prepare; or give the kubelet failSwapOn: false",
+            )
+        },
+    )
 }
 
 pub fn cgroup_version(machine: &Machine, kubelet: &KubeletSettings) -> Option<Problem> {
@@ -103,8 +107,12 @@ pub fn forwarding(machine: &Machine, family: IpAddr) -> Option<(&'static str, Pr
         IpAddr::V4(_) => (&machine.forwards_ipv4, "net.ipv4.ip_forward"),
         IpAddr::V6(_) => (&machine.forwards_ipv6, "net.ipv6.conf.default.forwarding"),
     };
-    let problem = problem!(ForwardingOff, "{sysctl} is off, so pods could reach nothing")
-        .next(format!("sysctl -w {sysctl}=1, and keep it in /etc/sysctl.d"));
+    let problem = problem!(ForwardingOff, "{sysctl} is off, so pods could reach nothing").next(
+        match family {
+            IpAddr::V4(_) => "turn it on for good: kubetide prepare".into(),
+            IpAddr::V6(_) => format!("sysctl -w {sysctl}=1, and keep it in /etc/sysctl.d"),
+        },
+    );
     (forwards.known() != Some(&true)).then_some((sysctl, problem))
 }
 

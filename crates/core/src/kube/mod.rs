@@ -7,9 +7,11 @@ mod names;
 mod object;
 pub mod paths;
 mod ports;
+pub mod programs;
 pub mod releases;
 pub mod token;
 mod version;
+mod web;
 
 pub use access::{ApiAccess, ApiCredential};
 pub use annotations::*;
@@ -18,3 +20,4 @@ pub use names::*;
 pub use object::{KUBE_PUBLIC, KUBE_SYSTEM, Kind, Object, ObjectRef, percent_encode};
 pub use ports::*;
 pub use version::KubernetesVersion;
+pub use web::{Checksum, Url};

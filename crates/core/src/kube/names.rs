@@ -178,10 +178,13 @@ impl CriSocket {
         Self(format!("{UNIX_SCHEME}/var/run/containerd/containerd.sock"))
     }
 
+    pub fn cri_o() -> Self {
+        Self(format!("{UNIX_SCHEME}/var/run/crio/crio.sock"))
+    }
+
     /// Where containerd, CRI-O and cri-dockerd listen by default.
     pub fn well_known() -> [Self; 3] {
-        let under_run = |name| Self(format!("{UNIX_SCHEME}/var/run/{name}"));
-        [Self::containerd(), under_run("crio/crio.sock"), under_run("cri-dockerd.sock")]
+        [Self::containerd(), Self::cri_o(), Self(format!("{UNIX_SCHEME}/var/run/cri-dockerd.sock"))]
     }
 
     pub fn path(&self) -> &Path {
@@ -215,6 +218,33 @@ impl ImageRef {
     pub fn tag(&self) -> Option<&str> {
         let name = self.0.split('@').next()?.rsplit('/').next()?;
         name.split_once(':').map(|(_, tag)| tag)
+    }
+
+    /// As a runtime names it: `nginx` is `docker.io/library/nginx:latest`.
+    #[must_use]
+    pub fn in_full(&self) -> Self {
+        let registry = match self.0.split_once('/') {
+            Some((first, _)) if first.contains(['.', ':']) || first == "localhost" => "",
+            Some(_) => "docker.io/",
+            None => "docker.io/library/",
+        };
+        let tag = if self.tag().is_none() && self.digest().is_none() { ":latest" } else { "" };
+        let name = format!("{registry}{self}{tag}");
+        Self(match name.strip_prefix("docker.io/").filter(|rest| !rest.contains('/')) {
+            Some(official) => format!("docker.io/library/{official}"),
+            None => name,
+        })
+    }
+
+    pub fn digest(&self) -> Option<&str> {
+        self.0.split_once('@').map(|(_, digest)| digest)
+    }
+
+    /// What a runtime looks it up by: with a digest, the tag does not count.
+    #[must_use]
+    pub fn as_stored(&self) -> Self {
+        let full = self.in_full();
+        self.digest().map_or(full.clone(), |digest| Self(format!("{}@{digest}", full.repository())))
     }
 
     /// Without its tag and digest.

@@ -114,6 +114,13 @@ impl Release {
     }
 }
 
+/// The patch release that etcd asks every member to run before the next minor. Earlier ones of 3.5
+/// can hold members that were removed long ago; 3.6 would count those, and lose its quorum.
+pub fn etcd_stop_over(from: &KubernetesVersion) -> Option<KubernetesVersion> {
+    let all = [KubernetesVersion::new(3, 5, 32), KubernetesVersion::new(3, 6, 11)];
+    all.into_iter().find(|it| it.series() == from.series())
+}
+
 /// For `init` and `join`: refuses a version older than the table, and warns of a newer one.
 pub fn check_supported(version: &KubernetesVersion) -> Result<Option<String>, Problem> {
     if version.major() != 1 || version.minor() < OLDEST_MINOR {

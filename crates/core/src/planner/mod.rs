@@ -9,6 +9,7 @@ pub mod doctor;
 pub mod endpoint;
 pub mod init;
 pub mod join;
+pub mod prepare;
 pub mod recovery;
 pub mod remove;
 pub mod reset;

@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod certs;
+pub mod host;
 pub mod images;
 pub mod kubeconfig;
 pub mod kubelet;

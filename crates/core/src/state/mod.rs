@@ -3,6 +3,7 @@
 
 mod journal;
 pub mod layout;
+pub mod prepared;
 mod record;
 pub mod recovery;
 pub mod reset;

@@ -135,7 +135,7 @@ impl From<RenderedFile> for FileStep {
 pub enum KubeletStep {
     Restart,
     Stop,
-    /// Runs the operator's script.
+    /// Runs the operator's script, if there is one, and checks the kubelet's version.
     Install(KubeletInstall),
     /// Deletes these cgroups, with all below them, in every hierarchy, and stops their slices.
     /// It fails if one holds a process, unless that is in `kill`.
@@ -160,6 +160,9 @@ impl KubeletStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
             Self::Restart => changes("start-kubelet", "start the kubelet"),
+            Self::Install(KubeletInstall { script: None, to, .. }) => {
+                waits("check-kubelet", format!("check that the kubelet is {to}"))
+            }
             Self::Install(_) => changes("run-script", "run installKubelet"),
             Self::Stop => destroys("stop-kubelet", PODS, "stop the kubelet"),
             Self::DeleteCgroups { paths, kill, .. } => {

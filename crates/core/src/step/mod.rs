@@ -10,6 +10,7 @@ mod host;
 mod node;
 mod pki;
 mod pods;
+mod prepare;
 mod recovery;
 mod remote;
 mod renewal;
@@ -24,6 +25,7 @@ pub use host::{FileStep, KubeletStep, StateStep};
 pub use node::NodeStep;
 pub use pki::*;
 pub use pods::{PodStep, Retry};
+pub use prepare::{INSTALLED, PrepareStep};
 pub use recovery::*;
 pub use remote::*;
 pub use renewal::*;
@@ -89,6 +91,7 @@ steps! {
     Recovery(RecoveryStep),
     Renewal(RenewalStep),
     Remote(RemoteStep),
+    Prepare(PrepareStep),
 }
 
 /// How a step is shown and accounted for.
@@ -161,7 +164,11 @@ impl Step {
 
     /// A pull is also the check that an image can be had, and one that fails leaves nothing.
     pub fn is_trial(&self) -> bool {
-        matches!(self, Self::Pods(PodStep::Pull { .. }))
+        matches!(
+            self,
+            Self::Pods(PodStep::Pull { .. })
+                | Self::Remote(RemoteStep::On(_, HostOrder::PullImages(_)))
+        )
     }
 
     /// Whether it removes what a kubelet and its pods go on making for as long as they run.

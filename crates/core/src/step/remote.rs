@@ -12,8 +12,8 @@ use crate::base::words::{count, list, some_of};
 use crate::codec::duration;
 use crate::config::hosts::{Labels, Role, Target};
 use crate::config::{AgentConfig, LiveConfig, ManifestEdits};
-use crate::fleet::Script;
 use crate::fleet::objects::Manifest;
+use crate::fleet::{Preparation, Script};
 use crate::kube::{HostPort, KubernetesVersion, NodeName};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +26,9 @@ pub enum RemoteStep {
 #[derive(Clone, Debug, PartialEq)]
 pub enum HostOrder {
     CopyProgram,
+    Prepare(Box<Preparation>),
+    /// Those of this upgrade, ahead of it.
+    PullImages(NodeUpgrade),
     Init {
         file: Secret,
     },
@@ -131,7 +134,8 @@ pub enum UpgradeScope {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KubeletInstall {
-    pub script: Script,
+    /// Unset where `prepare` has installed it already.
+    pub script: Option<Script>,
     pub to: KubernetesVersion,
     /// Not on a host that has yet to join the cluster.
     pub restarts: bool,
@@ -175,6 +179,13 @@ impl HostOrder {
         let destroys = |kind, text| super::destroys(kind, name, format!("{name}: {text}"));
         match self {
             Self::CopyProgram => changes("copy-program", "install this kubetide"),
+            Self::Prepare(order) if order.upgrades => {
+                changes("prepare", &format!("install the programs for {}", order.version))
+            }
+            Self::Prepare(_) => changes("prepare", "prepare it to be a node"),
+            Self::PullImages(upgrade) => {
+                changes("pull-images", &format!("pull the images for {}", upgrade.to))
+            }
             Self::Init { .. } => changes("init", "become the first control plane"),
             Self::Join { role: Role::Worker, .. } => changes("join", "join as a worker"),
             Self::Join { .. } => changes("join", "join as a control plane"),
@@ -196,6 +207,9 @@ impl HostOrder {
                     UpgradeScope::Worker => format!("write the kubelet's files for {to}"),
                 };
                 changes("upgrade", &text)
+            }
+            Self::InstallKubelet(KubeletInstall { to, script: None, .. }) => {
+                changes("install-kubelet", &format!("restart the kubelet as {to}"))
             }
             Self::InstallKubelet(KubeletInstall { to, restarts, .. }) => {
                 let restart = if *restarts { ", and restart it" } else { "" };

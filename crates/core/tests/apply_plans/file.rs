@@ -11,7 +11,10 @@ use crate::site::{VIP, address, read, text};
 #[test]
 fn the_manuals_example_and_schema_are_current() {
     let file = read(include_str!("../../../../docs/examples/cluster.yaml")).unwrap();
-    assert_eq!(file.manifests, [std::path::Path::new("/site/pod-network.yaml")]);
+    assert_eq!(
+        file.sources.manifests,
+        [kubetide_core::config::sources::ManifestSource::File("/site/pod-network.yaml".into())]
+    );
     let published: serde_json::Value =
         serde_json::from_str(include_str!("../../../../docs/cluster.schema.json")).unwrap();
     assert_eq!(published, json_schema::cluster_file(), "run: kubetide apply --schema");

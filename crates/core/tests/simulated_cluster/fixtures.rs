@@ -95,7 +95,7 @@ pub static INIT: LazyLock<Init> = LazyLock::new(|| {
 });
 
 pub static KUBELET_INSTALL: LazyLock<KubeletInstall> = LazyLock::new(|| KubeletInstall {
-    script: Script::parse(b"#!/bin/sh").expect("a valid script"),
+    script: Script::parse(b"#!/bin/sh").ok(),
     to: VERSION,
     restarts: true,
 });

@@ -5,18 +5,16 @@ use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use aws_lc_rs::digest::{Context, SHA256};
 use kubetide_core::backup::{Entry, Found, Index, MAX_FILE_BYTES, Role, mode_behind};
 use kubetide_core::etcd::storage;
 use kubetide_core::{Problem, Secret, problem};
 use tar::{EntryType, Header};
 
 use super::{END, INDEX, INDEX_CHECKSUM, checksum_line, padding};
-use crate::files::{self, FileError, failed, optional};
+use crate::files::{self, BUFFER, FileError, failed, optional};
 use crate::{crypto, delete};
 
 const PRIVATE: u32 = 0o600;
-const BUFFER: usize = 256 << 10;
 
 /// A small entry, read once so that its hash and its bytes agree whatever happens to the file.
 pub struct Item {
@@ -113,7 +111,14 @@ impl Scratch {
         let (archive, snapshot) = (self.archive(), self.snapshot());
         index.entries = items.iter().map(|item| item.entry.clone()).collect();
         if index.snapshot.is_some() {
-            index.entries.push(measure(&snapshot).map_err(failed("read", &snapshot))?);
+            let measured = crypto::measure(&snapshot)?;
+            index.entries.push(Entry::new(
+                Role::Snapshot,
+                None,
+                measured.size,
+                PRIVATE,
+                measured.sha256.to_string(),
+            ));
         }
         let text = index.encode()?;
         let write = || {
@@ -156,16 +161,6 @@ impl Drop for Scratch {
         // The next backup reclaims it, and says so if it cannot.
         let _ = delete::remove(&self.dir);
     }
-}
-
-fn measure(snapshot: &Path) -> io::Result<Entry> {
-    let (mut file, mut buffer) = (File::open(snapshot)?, vec![0; BUFFER]);
-    let (mut hash, mut size) = (Context::new(&SHA256), 0);
-    while let length @ 1.. = file.read(&mut buffer)? {
-        hash.update(&buffer[..length]);
-        size += length as u64;
-    }
-    Ok(Entry::new(Role::Snapshot, None, size, PRIVATE, hex::encode(hash.finish())))
 }
 
 pub(super) fn header(name: &str, size: u64, mode: u32, time: u64) -> io::Result<Header> {

@@ -1,15 +1,18 @@
-//! What containerd 2 does not report through CRI.
+//! What containerd does not report, or do, through CRI.
 
 use std::ffi::OsStr;
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use kubetide_core::facts::flags;
 use kubetide_core::kube::{CriSocket, ImageRef};
+use tokio::io::{AsyncRead, empty};
 use tokio::net::UnixStream;
 
 use super::QUESTION;
-use crate::program;
+use crate::files::{self, FileError};
+use crate::program::{self, ProgramError};
 
 /// Its status has no sandbox image (containerd/containerd#11117). So the binary that serves the
 /// socket is asked for its configuration, which resolves imports, defaults and older formats.
@@ -41,6 +44,60 @@ fn pinned_sandbox(dump: &str) -> Option<ImageRef> {
     let table = lines.skip_while(|line| !line.ends_with(".pinned_images]")).skip(1);
     let mut table = table.take_while(|line| !line.starts_with('['));
     table.find_map(|line| line.strip_prefix("sandbox = "))?.trim_matches(['\'', '"']).parse().ok()
+}
+
+/// The namespace of everything that comes through CRI.
+const KUBELETS: &str = "k8s.io";
+const TASKS: &str = "/run/containerd/io.containerd.runtime.v2.task";
+const IMPORT: Duration = Duration::from_mins(15);
+
+async fn ctr(
+    socket: &CriSocket,
+    words: &[&str],
+    input: impl AsyncRead + Unpin,
+    limit: Duration,
+) -> Result<String, ProgramError> {
+    let address = socket.path().to_string_lossy();
+    program::run_on(
+        &[&["ctr", "--address", &address, "--namespace", KUBELETS], words].concat(),
+        input,
+        limit,
+    )
+    .await
+}
+
+/// From an OCI archive. The transfer service would ask for the platforms that a bundle leaves out.
+pub async fn import(
+    socket: &CriSocket,
+    archive: impl AsyncRead + Unpin,
+) -> Result<(), ProgramError> {
+    ctr(socket, &["images", "import", "--local", "-"], archive, IMPORT).await.map(drop)
+}
+
+pub async fn set_pinned(
+    socket: &CriSocket,
+    image: &ImageRef,
+    is_pinned: bool,
+) -> Result<(), ProgramError> {
+    let label = format!("io.cri-containerd.pinned={}", if is_pinned { "pinned" } else { "" });
+    ctr(socket, &["images", "label", image.as_str(), &label], empty(), 6 * QUESTION).await.map(drop)
+}
+
+/// The namespaces of other clients than the kubelet, such as Docker.
+pub async fn other_namespaces(socket: &CriSocket) -> Result<Vec<String>, ProgramError> {
+    let names = ctr(socket, &["namespaces", "list", "--quiet"], empty(), QUESTION).await?;
+    Ok(names.lines().filter(|name| *name != KUBELETS).map(String::from).collect())
+}
+
+/// Those of them in which something runs, which it does without the daemon too.
+pub fn busy_namespaces() -> Result<Vec<String>, FileError> {
+    let mut names = Vec::new();
+    for dir in files::list(Path::new(TASKS))?.unwrap_or_default() {
+        if !dir.ends_with(KUBELETS) && files::list(&dir)?.is_some_and(|tasks| !tasks.is_empty()) {
+            names.extend(dir.file_name().map(|name| name.to_string_lossy().into_owned()));
+        }
+    }
+    Ok(names)
 }
 
 #[cfg(test)]

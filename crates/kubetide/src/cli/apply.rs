@@ -6,31 +6,33 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::base::words::{count, some_of};
-use kubetide_core::codec::yaml::Limits;
 use kubetide_core::config::{ClusterFile, ManifestEdits, json_schema};
 use kubetide_core::engine::{Exit, Failure};
-use kubetide_core::fleet::Script;
 use kubetide_core::fleet::objects::Manifest;
+use kubetide_core::fleet::{ClusterReport, Script, pod_network};
 use kubetide_core::health::drift::adopt;
-use kubetide_core::kube::NodeName;
+use kubetide_core::kube::{NodeName, releases};
 use kubetide_core::planner::apply::{self, Apply, ApplyFacts};
-use kubetide_core::step::Overrides;
-use kubetide_core::{Code, Problem, Secret, problem};
+use kubetide_core::step::{HostOrder, Overrides, RemoteStep, Step};
+use kubetide_core::{Code, Fact, Problem, Secret, problem};
 use kubetide_drivers::api::Api;
-use kubetide_drivers::files;
+use kubetide_drivers::download::Cache;
+use kubetide_drivers::{bundle, files};
 use serde_json::json;
 
 use super::input::{AdminArgs, parse_duration};
-use super::workstation::{FleetArgs, Workstation, cluster_file};
+use super::workstation::{FleetArgs, Workstation, cluster_file, unreadable};
 use crate::engine::{Mode, Operation, Outcome};
 use crate::execute::Executor;
 use crate::fleet::Fleet;
 use crate::fleet::protocol::Request;
 use crate::observe::{admin, drift, reports};
 use crate::output::{self, Activity, Progress, report};
+use crate::supply::{Supply, sources};
+use crate::wait;
 
 /// The flags that mean something only with a file.
-const FOR_FILE: [&str; 14] = [
+const FOR_FILE: [&str; 15] = [
     "file",
     "prune",
     "create",
@@ -38,6 +40,7 @@ const FOR_FILE: [&str; 14] = [
     "yes",
     "parallel",
     "binary",
+    "ask_sudo_password",
     "dry_run",
     "output",
     "timeout",
@@ -101,8 +104,20 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let file = cluster_file(path, progress)?;
     args.kubeconfig_out.as_deref().map_or(Ok(()), check_kubeconfig_out).map_err(Failure::usage)?;
     let Args { timeout, delete_unmanaged_pods, ignore_disruption_budgets, prune, .. } = args;
+    let opened =
+        file.sources.bundle.as_deref().map(bundle::open).transpose().map_err(Failure::usage)?;
+    let (bundle, parts) = opened.unzip();
+    let supply = parts.map_or_else(
+        || Supply::of_downloads(Cache::of_user(), file.sources.mirror.clone()),
+        Supply::of_parts,
+    );
     let apply = Apply {
-        objects: read_manifests(&file.manifests).map_err(Failure::usage)?,
+        objects: read_manifests(&file, bundle.is_some().then_some(&supply), progress)
+            .await
+            .map_err(unreadable)?,
+        registries: sources::registries(file.sources.registries.as_deref())
+            .map_err(Failure::usage)?,
+        bundle,
         install_kubelet: (file.install_kubelet.as_deref().map(read_script).transpose())
             .map_err(Failure::usage)?,
         manifest_edits: args.manifest_edits,
@@ -118,10 +133,14 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         },
         powered_off: args.powered_off.iter().cloned().collect(),
     };
-    let workstation = Workstation::new("apply", &args.fleet)?;
+    let workstation = Workstation::new("apply", &args.fleet, supply)?;
     let Workstation { fleet, mode, .. } = &workstation;
-    let operation =
-        Operation { fleet: Some(fleet), always_asks: true, ..Operation::new(*mode, progress) };
+    let operation = Operation {
+        fleet: Some(fleet),
+        supply: Some(&fleet.supply),
+        always_asks: true,
+        ..Operation::new(*mode, progress)
+    };
     let observe =
         async |_: &Executor<'_>| workstation.inspect(&apply.file, Some(&apply), progress).await;
     let result = operation.run(observe, |facts| apply::plan(&apply, facts)).await;
@@ -137,13 +156,15 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let mut outcome = result?;
     fleet.add_leftovers(&mut outcome.plan);
     saved?;
+    await_new_nodes(fleet, &apply, &mut outcome, progress).await;
     let cluster = outcome.facts.cluster.known();
     let fields = json!({
         "endpoint": cluster.and_then(|it| it.stored.endpoint()),
         "kubernetesVersion": cluster.map(|it| &it.stored.cluster["kubernetesVersion"]),
         "kubeconfig": out,
+    "notReady": unready(cluster),
     });
-    let text = report::account(&outcome) + &conclusion(&apply.file, &outcome, out.as_deref());
+    let text = report::account(&outcome) + &conclusion(&apply, &outcome, out.as_deref());
     report::print(&outcome, args.fleet.run.output, progress, &text, fields)
 }
 
@@ -157,11 +178,8 @@ async fn export(kubeconfig: &Path, progress: &Progress) -> Result<(), Failure> {
     output::print(&ClusterFile::export(&cluster))
 }
 
-fn conclusion(
-    file: &ClusterFile,
-    outcome: &Outcome<ApplyFacts>,
-    kubeconfig: Option<&Path>,
-) -> String {
+fn conclusion(apply: &Apply, outcome: &Outcome<ApplyFacts>, kubeconfig: Option<&Path>) -> String {
+    let file = &apply.file;
     let (planes, cluster) = (file.control_planes().count(), outcome.facts.cluster.known());
     let (planes, workers) =
         (count(planes, "control plane"), count(file.hosts.len() - planes, "worker"));
@@ -174,28 +192,81 @@ fn conclusion(
     if !outcome.log.changed {
         text += "Nothing was changed.\n";
     }
-    let unready = Vec::from_iter(
-        cluster.iter().flat_map(|it| &it.nodes).filter(|it| !it.ready).map(|it| &it.name),
-    );
-    if !unready.is_empty() {
-        let names = some_of(unready);
-        let note = format!("NotReady, which is normal until the pod network has started: {names}.");
-        text += &report::wrap("", &note);
+    let unready = unready(cluster);
+    if unready.is_empty() {
+        text += "Every node is Ready.\n";
+    } else {
+        let why = if pod_network::is_among(&apply.objects) {
+            "to see why, on a control plane: kubetide doctor"
+        } else {
+            "a node becomes Ready once a pod network runs on it"
+        };
+        text += &report::wrap("", &format!("NotReady: {}; {why}", some_of(unready)));
     }
-    if let Some(path) = kubeconfig.filter(|_| outcome.log.changed) {
-        text += &format!(
-            "To check it from end to end: kubetide verify --kubeconfig {}",
-            path.display()
-        );
+    match kubeconfig.map(Path::display) {
+        _ if !outcome.log.changed => text,
+        Some(path) => format!(
+            "{text}To use it: export KUBECONFIG={path}\nTo check it from end to end: kubetide verify --kubeconfig {path}"
+        ),
+        None => text + "For a kubeconfig: kubetide apply -f FILE --kubeconfig-out admin.conf",
     }
-    text
 }
 
-fn read_manifests(paths: &[PathBuf]) -> Result<Vec<Manifest>, Problem> {
-    let mut objects = Vec::new();
-    for path in paths {
-        let bytes = files::read_within(Limits::OBJECTS, path)?;
-        objects.extend(Manifest::parse_all(&path.display().to_string(), &bytes)?);
+fn unready(cluster: Option<&ClusterReport>) -> Vec<&NodeName> {
+    cluster.iter().flat_map(|it| &it.nodes).filter(|it| !it.ready).map(|it| &it.name).collect()
+}
+
+/// Gives the file's pod network time to start on the hosts that have joined. If it does not, the
+/// cluster still matches the file, and the result names the nodes.
+async fn await_new_nodes(
+    fleet: &Fleet,
+    apply: &Apply,
+    outcome: &mut Outcome<ApplyFacts>,
+    progress: &Progress,
+) {
+    const LIMIT: Duration = Duration::from_mins(3);
+    let joined = Vec::from_iter(outcome.log.done.iter().filter_map(|task| match &task.step {
+        Step::Remote(RemoteStep::On(target, HostOrder::Init { .. } | HostOrder::Join { .. })) => {
+            Some(&target.name)
+        }
+        _ => None,
+    }));
+    let pending = |cluster: &Fact<ClusterReport>| {
+        some_of(unready(cluster.known()).into_iter().filter(|name| joined.contains(name)))
+    };
+    let cluster = &mut outcome.facts.cluster;
+    if !pod_network::is_among(&apply.objects) || pending(cluster).is_empty() {
+        return;
+    }
+    let work = async |activity: &Activity<'_>| {
+        let are_ready = async || {
+            *cluster = Fact::Known(
+                fleet.ask_cluster(&Request::DescribeCluster(Vec::new()), activity).await?,
+            );
+            match pending(cluster) {
+                names if names.is_empty() => Ok(()),
+                names => wait::because(format!("NotReady: {names}")),
+            }
+        };
+        wait::until(activity, LIMIT, are_ready).await
+    };
+    if let Err(problem) = progress
+        .step("await-ready", "apply", "wait until the new nodes are Ready".into(), work)
+        .await
+    {
+        progress.warn(&problem.summary);
+    }
+}
+
+async fn read_manifests(
+    file: &ClusterFile,
+    bundled: Option<&Supply>,
+    progress: &Progress,
+) -> Result<Vec<Manifest>, Problem> {
+    let (mut objects, version) =
+        (Vec::new(), file.version.clone().unwrap_or_else(releases::newest));
+    for source in &file.sources.manifests {
+        objects.extend(sources::render(source, &version, bundled, progress).await?.objects);
     }
     Ok(Manifest::without_repeats(objects))
 }

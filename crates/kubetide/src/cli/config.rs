@@ -6,7 +6,8 @@ use clap::Subcommand;
 use kubetide_core::codec::yaml;
 use kubetide_core::config::{HostDefaults, InitConfig, InitFlags, defaults};
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::CriSocket;
+use kubetide_core::fleet::template::{self, NewHost};
+use kubetide_core::kube::{CriSocket, releases};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::setup;
 use kubetide_core::planner::setup::phase::PREFLIGHT;
@@ -66,6 +67,13 @@ struct Experimental {
 
 #[derive(Subcommand)]
 enum Defaults {
+    /// A commented file for apply, to start from
+    #[command(name = "cluster-file")]
+    ClusterFile {
+        /// [NAME=][USER@]ADDRESS, or a name that resolves; of three or more, the first three are control planes
+        #[arg(required = true, value_name = "HOST")]
+        hosts: Vec<String>,
+    },
     /// InitConfiguration and ClusterConfiguration
     #[command(name = "init-defaults")]
     Init {
@@ -136,6 +144,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     match args.command {
         Command::Print(kind) => {
             let documents = match kind {
+                Defaults::ClusterFile { hosts } => return print_cluster_file(&hosts).await,
                 Defaults::Init { component_configs } => {
                     let kinds = input::without_blanks(&component_configs);
                     defaults::init(host, &kinds).map_err(Failure::usage)?
@@ -177,6 +186,39 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
             report::print(&outcome, run.output, progress, &text, json!({"images": images}))
         }
     }
+}
+
+async fn print_cluster_file(words: &[String]) -> Result<(), Failure> {
+    let mut hosts = Vec::new();
+    for word in words {
+        hosts.push(new_host(word).await.map_err(|problem| Failure::usage(problem.of(word)))?);
+    }
+    output::print_data(&template::cluster_file(&hosts, &releases::newest()))
+}
+
+async fn new_host(word: &str) -> Result<NewHost, Problem> {
+    let (name, rest) = word.split_once('=').map_or((None, word), |(name, rest)| (Some(name), rest));
+    let (user, place) =
+        rest.rsplit_once('@').map_or((None, rest), |(user, place)| (Some(user), place));
+    let (name, address) = match place.parse() {
+        Ok(address) => (name, address),
+        Err(_) => {
+            let found =
+                tokio::net::lookup_host((place, 0)).await.into_iter().flatten().map(|it| it.ip());
+            let address = found.filter(|it| !it.is_loopback()).min();
+            (
+                name.or(Some(place)),
+                address.ok_or_else(|| {
+                    problem!(Usage, "it is not an IP address, or a name that resolves to one")
+                })?,
+            )
+        }
+    };
+    Ok(NewHost {
+        name: name.map(|it| it.to_ascii_lowercase().parse()).transpose()?,
+        address,
+        user: user.map(str::parse).transpose()?,
+    })
 }
 
 /// It may hold tokens. A symlink is followed, and a device such as /dev/stdout is not replaced.

@@ -10,6 +10,7 @@ use super::workstation::{FleetArgs, Workstation, cluster_file};
 use crate::engine::Operation;
 use crate::execute::Executor;
 use crate::output::{Progress, report};
+use crate::supply::Supply;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,7 +23,7 @@ pub struct Args {
 
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let file = cluster_file(&args.file, progress)?;
-    let workstation = Workstation::new("destroy", &args.fleet)?;
+    let workstation = Workstation::new("destroy", &args.fleet, Supply::of_parts(Vec::new()))?;
     let Workstation { fleet, mode, .. } = &workstation;
     let operation = Operation { fleet: Some(fleet), ..Operation::new(*mode, progress) };
     let observe = async |_: &Executor<'_>| workstation.inspect(&file, None, progress).await;

@@ -12,9 +12,11 @@ use serde::de::DeserializeOwned;
 use super::input;
 use crate::engine::{Mode, Operation};
 use crate::execute::Executor;
+use crate::fleet::protocol::Delivery;
 use crate::fleet::protocol_error;
 use crate::output::Progress;
-use crate::{observe, serve};
+use crate::supply::Supply;
+use crate::{observe, serve, supply};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -26,6 +28,8 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
     },
+    /// Prepare this host with what has been sent
+    Prepare,
     /// Run the script from standard input, and start the kubelet that it installs
     InstallKubelet,
 }
@@ -36,6 +40,7 @@ pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
         Command::Reconfigure { dry_run } => {
             reconfigure(if dry_run { Mode::DryRun } else { Mode::Go }, progress).await
         }
+        Command::Prepare => prepare(progress).await,
         Command::InstallKubelet => install_kubelet(progress).await,
     }
 }
@@ -49,6 +54,14 @@ async fn reconfigure(mode: Mode, progress: &Progress) -> Result<(), Failure> {
         Operation { rollback: Some(&reconfigure::rollback), ..Operation::new(mode, progress) };
     let outcome = operation.run(observe, |facts| reconfigure::plan(&change, facts)).await;
     outcome.map(drop).map_err(with_rollback_result)
+}
+
+async fn prepare(progress: &Progress) -> Result<(), Failure> {
+    let (Delivery { order, parts }, _lock) = read_request(Mode::Go)?;
+    let outcome =
+        super::prepare::converge(&order, &Supply::of_parts(parts), Mode::Go, progress).await;
+    supply::discard_incoming();
+    outcome.map(drop)
 }
 
 async fn install_kubelet(progress: &Progress) -> Result<(), Failure> {

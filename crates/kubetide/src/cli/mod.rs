@@ -4,6 +4,7 @@ mod about;
 mod agent;
 mod apply;
 mod backup;
+mod bundle;
 mod certs;
 mod complete;
 mod config;
@@ -19,6 +20,7 @@ mod join;
 mod kubeadm_syntax;
 mod kubeconfig;
 mod phases;
+mod prepare;
 mod recover;
 mod remove;
 mod reset;
@@ -71,6 +73,8 @@ const EXIT_CODES: &str = "Exit codes: 0 done and checked; 1 failed, run it again
 
 #[derive(Subcommand)]
 enum Command {
+    /// Install and set up what this host needs to be a node: containerd, the kubelet, kernel settings
+    Prepare(prepare::Args),
     /// Make this host the first control plane of a new cluster
     Init(Box<init::Args>),
     /// Join this host to a cluster
@@ -83,6 +87,9 @@ enum Command {
     Apply(apply::Args),
     /// Reset every host in a cluster file, and delete the cluster's data
     Destroy(destroy::Args),
+    /// Gather the programs and images for hosts without internet
+    #[command(subcommand)]
+    Bundle(bundle::Command),
     /// Show the nodes, and how many more failures the cluster survives
     Status(status::Args),
     /// Say what is wrong with the cluster and this host, and how to fix it
@@ -238,11 +245,14 @@ async fn check_unfinished(command: &Command, progress: &Progress) -> Result<(), 
         | Command::UpgradeApplyPhase(..)
         | Command::UpgradeNodePhase(..) => Kind::Upgrade,
         Command::Host(host::Command::Reconfigure { .. }) => Kind::Reconfigure,
-        Command::Host(host::Command::InstallKubelet) => Kind::InstallKubelet,
+        Command::Host(host::Command::InstallKubelet | host::Command::Prepare) => {
+            Kind::InstallKubelet
+        }
         // doctor has a finding for it, apply asks each host, and the rest are not about this one.
         Command::Doctor(_)
         | Command::Apply(_)
         | Command::Destroy(_)
+        | Command::Bundle(_)
         | Command::Host(host::Command::Serve)
         | Command::Agent(agent::Command::Run)
         | Command::Version(_)
@@ -281,6 +291,8 @@ fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
         check_unfinished(&command, progress).await?;
         check_split_brain(&command).await?;
         match command {
+            Command::Prepare(args) => prepare::run(args, progress).await,
+            Command::Bundle(command) => bundle::run(command, progress).await,
             Command::Init(args) => init::run(*args, progress).await,
             Command::Join(args) => join::run(None, *args, progress).await,
             Command::Reset(args) => reset::run(None, args, progress).await,

@@ -99,7 +99,7 @@ const CONSENT: &str = "allow-experimental-upgrades allow-release-candidate-upgra
 
 #[rustfmt::skip]
 pub const UPGRADE_APPLY: &[Row] = &[
-    ("preflight", "Check that the upgrade can begin, and pull the images", &[UPGRADING, SOURCES, CONSENT, "etcd-upgrade ignore-preflight-errors"]),
+    ("preflight", "Check that the upgrade can begin, and pull the images", &[UPGRADING, SOURCES, CONSENT, "etcd-upgrade for-version ignore-preflight-errors"]),
     ("control-plane", "Take a backup, and replace this host's etcd and control plane", &[UPGRADING, SOURCES, CONSENT, "certificate-renewal etcd-upgrade"]),
     ("kubelet-config", "Rewrite the kubelet's files from the cluster's configuration", &[UPGRADING, SOURCES]),
     ("addon", "Upgrade the add-ons, once every API server is upgraded", &[UPGRADING, "patches"]),
@@ -129,7 +129,8 @@ pub fn tree<Args: clap::Args>(rows: &[Row]) -> Command {
         let command = Args::augment_args(Command::new(name)).about(row.1).long_about(None);
         command.mut_args(|arg| {
             let is_taken = takes(row, name_of(&arg));
-            arg.hide(!is_taken)
+            let is_hidden = arg.is_hide_set() || !is_taken;
+            arg.hide(is_hidden)
         })
     };
     let parent = |name, about| {

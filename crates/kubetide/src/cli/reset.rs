@@ -6,9 +6,12 @@ use std::time::Duration;
 use kubetide_core::config::{ResetConfig, ResetFlags};
 use kubetide_core::engine::Failure;
 use kubetide_core::plan::Plan;
+use kubetide_core::planner::prepare::uninstall;
 use kubetide_core::planner::reset::{self, Reset, ResetFacts};
 use kubetide_core::planner::setup::phase::{PREFLIGHT, Phase};
+use kubetide_core::problem;
 use kubetide_core::state::reset::{Evidence, MemberOutcome};
+use kubetide_drivers::install;
 use serde_json::json;
 
 use super::input::{self, HostArgs, parse_duration};
@@ -33,6 +36,9 @@ pub struct Args {
     /// The whole cluster is going: do not leave etcd, and delete its data and keys
     #[arg(long)]
     destroy_cluster: bool,
+    /// Also take away what prepare installed: containerd, the kubelet, and their settings
+    #[arg(long, conflicts_with = "skip_phases")]
+    uninstall: bool,
     /// Another directory of the cluster's keys and certificates to clean
     #[arg(long, value_name = "DIR")]
     cert_dir: Option<PathBuf>,
@@ -70,7 +76,14 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
     // kubeadm's question is part of its preflight phase.
     let is_confirmed = config.force || config.skip_phases.iter().any(|phase| phase == PREFLIGHT);
     let mode = Mode::new(args.host.dry_run || config.dry_run, is_confirmed);
-    let Args { grace_period, destroy_cluster, abandon_etcd, kubeconfig, host, .. } = args;
+    if args.uninstall && config.skip_phases.iter().any(|phase| phase != PREFLIGHT) {
+        return Err(Failure::usage(problem!(
+            Usage,
+            "--uninstall needs a whole reset, and the file has skipPhases"
+        )));
+    }
+    let Args { grace_period, destroy_cluster, abandon_etcd, kubeconfig, host, uninstall, .. } =
+        args;
     let reset = Reset { config, grace_period, destroy_cluster, abandon_etcd };
     match phase {
         Some(phase @ Phase(PREFLIGHT)) if mode != Mode::DryRun => {
@@ -82,6 +95,9 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
             let outcome = Outcome { plan: Plan::default(), dry_run: false, ..dry_run_outcome };
             let text = report::phase_done(phase, &outcome);
             report::print(&outcome, host.output, progress, &text, json!({}))
+        }
+        _ if uninstall => {
+            reset_and_uninstall(&reset, &kubeconfig, mode, host.output, progress).await
         }
         _ => perform(reset, kubeconfig, mode, host.output, progress).await,
     }
@@ -98,6 +114,44 @@ pub async fn perform(
     let outcome = converge(&reset, &kubeconfig, mode, progress).await?;
     let text = format!("{}{}", report::account(&outcome), conclusion(&outcome, &reset));
     report::print(&outcome, format, progress, &text, json!({}))
+}
+
+/// One plan, so that it is shown and confirmed as a whole.
+async fn reset_and_uninstall(
+    reset: &Reset,
+    kubeconfig: &Path,
+    mode: Mode,
+    format: report::Format,
+    progress: &Progress,
+) -> Result<(), Failure> {
+    let _lock = input::claim_host("reset", mode, &reset.config.ignore_preflight_errors)?;
+    let record = install::record()?;
+    let observe = async |executor: &Executor<'_>| {
+        let node = observe::reset::observe(reset, kubeconfig, executor.lease()).await?;
+        Ok((node, observe::prepare::for_uninstall(record.clone(), &executor.done()).await?))
+    };
+    let plan = |(node, installed): &_| {
+        let mut plan = reset::plan(reset, node)?;
+        uninstall::extend(&mut plan, installed)?;
+        Ok(plan)
+    };
+    let outcome = operation(reset, mode, progress).run(observe, plan).await?;
+    let conclusion = match (record.is_some(), outcome.log.changed) {
+        (true, _) => "This host is reset and checked, and what prepare installed is gone.",
+        (false, true) => "This host is reset and checked. prepare had installed nothing here.",
+        (false, false) => {
+            "Nothing on this host is a cluster's, or came from prepare. Nothing was changed."
+        }
+    };
+    report::print(&outcome, format, progress, &(report::account(&outcome) + conclusion), json!({}))
+}
+
+fn operation<'a, Facts>(reset: &Reset, mode: Mode, progress: &'a Progress) -> Operation<'a, Facts> {
+    Operation {
+        timeouts: reset.config.timeouts.clone(),
+        keeps_journal: reset.keeps_journal(),
+        ..Operation::new(mode, progress)
+    }
 }
 
 fn conclusion(outcome: &Outcome<ResetFacts>, reset: &Reset) -> String {
@@ -127,12 +181,10 @@ async fn converge(
     mode: Mode,
     progress: &Progress,
 ) -> Result<Outcome<ResetFacts>, Failure> {
-    let (timeouts, keeps_journal) = (reset.config.timeouts.clone(), reset.keeps_journal());
-    let operation = Operation { timeouts, keeps_journal, ..Operation::new(mode, progress) };
     let observe = async |executor: &Executor<'_>| {
         observe::reset::observe(reset, kubeconfig, executor.lease()).await
     };
-    operation.run(observe, |facts| reset::plan(reset, facts)).await
+    operation(reset, mode, progress).run(observe, |facts| reset::plan(reset, facts)).await
 }
 
 #[cfg(test)]

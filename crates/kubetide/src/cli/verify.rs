@@ -19,7 +19,7 @@ use crate::verify::{Check, Outcomes, Verifier};
 #[derive(clap::Args)]
 pub struct Args {
     /// A busybox image
-    #[arg(long, default_value = "registry.k8s.io/e2e-test-images/busybox:1.36.1-1")]
+    #[arg(long, default_value = kubetide_core::bundle::images::VERIFY)]
     image: ImageRef,
     /// Only these nodes [default: every Linux node]
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]

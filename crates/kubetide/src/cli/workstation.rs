@@ -7,8 +7,9 @@ use jiff::Timestamp;
 use kubetide_core::config::ClusterFile;
 use kubetide_core::engine::Failure;
 use kubetide_core::planner::apply::{Apply, ApplyFacts};
+use kubetide_core::{Code, Problem, Secret, problem};
 use kubetide_drivers::machine;
-use kubetide_drivers::ssh::Binary;
+use kubetide_drivers::ssh::{Access, Binary};
 
 use super::input::{self, RunArgs};
 use crate::engine::Mode;
@@ -16,6 +17,7 @@ use crate::fleet::Fleet;
 use crate::fleet::observe::FleetObserver;
 use crate::observe::agent::OWN_BINARY;
 use crate::output::{Activity, Progress};
+use crate::supply::Supply;
 
 #[derive(clap::Args)]
 pub struct FleetArgs {
@@ -28,6 +30,9 @@ pub struct FleetArgs {
     /// A kubetide binary to use instead of this one on hosts of its architecture; can be repeated
     #[arg(long, value_name = "FILE")]
     binary: Vec<PathBuf>,
+    /// Ask for the password that sudo wants on the hosts
+    #[arg(long)]
+    ask_sudo_password: bool,
     #[command(flatten)]
     pub run: RunArgs,
 }
@@ -43,16 +48,30 @@ pub fn cluster_file(path: &Path, progress: &Progress) -> Result<ClusterFile, Fai
     input::resolved(ClusterFile::read(input::config_file(path)?, dir), progress)
 }
 
+/// A download may work the next time. Anything else that is wrong with an entry is the file's fault.
+pub fn unreadable(problem: Problem) -> Failure {
+    if problem.code == Code::DownloadFailed { problem.into() } else { Failure::usage(problem) }
+}
+
 impl Workstation {
-    pub fn new(command: &str, args: &FleetArgs) -> Result<Self, Failure> {
+    pub fn new(command: &str, args: &FleetArgs, supply: Supply) -> Result<Self, Failure> {
         let paths = args.binary.iter().map(PathBuf::as_path).chain([Path::new(OWN_BINARY)]);
         let binaries = paths.map(Binary::read).collect::<Result<_, _>>().map_err(Failure::usage)?;
+        let ask =
+            || rpassword::prompt_password("Password for sudo on the hosts: ").map(Secret::new);
+        let sudo_password = args.ask_sudo_password.then(ask).transpose().map_err(|error| {
+            Failure::usage(problem!(Usage, "--ask-sudo-password needs a terminal: {error}"))
+        })?;
         let user =
             ["SUDO_USER", "USER", "LOGNAME"].iter().find_map(|name| std::env::var(name).ok());
         let user = user.map(|user| format!(" by {user}")).unwrap_or_default();
         let (host, process) = (machine::hostname(), std::process::id());
         Ok(Self {
-            fleet: Fleet::new(binaries, args.parallel.get().into()),
+            fleet: Fleet::new(
+                Access { binaries, sudo_password },
+                supply,
+                args.parallel.get().into(),
+            ),
             mode: args.run.mode(args.yes),
             holder: format!(
                 "{command}{user} on {host} (process {process}), since {:.0}",

@@ -4,6 +4,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use kubetide_core::codec::duration;
+use kubetide_core::fleet::Script;
+use kubetide_core::kube::KubernetesVersion;
 use kubetide_core::planner::apply::install_kubelet::check_installed;
 use kubetide_core::step::KubeletInstall;
 use kubetide_core::{Problem, problem};
@@ -17,12 +19,14 @@ const SCRIPT_LIMIT: Duration = Duration::from_mins(10);
 const LAST_LINES: usize = 10;
 
 pub async fn run(install: &KubeletInstall) -> Result<(), Problem> {
-    run_script(install).await?;
+    if let Some(script) = &install.script {
+        run_script(script, &install.to).await?;
+    }
     // If the kubelet is not on `PATH`, only its Node can show its version.
     machine::kubelet_version().await.known().map_or(Ok(()), |has| check_installed(has, &install.to))
 }
 
-async fn run_script(KubeletInstall { script, to, .. }: &KubeletInstall) -> Result<(), Problem> {
+async fn run_script(script: &Script, to: &KubernetesVersion) -> Result<(), Problem> {
     files::write(Path::new(SCRIPT), script.text(), 0o600)?;
     let variable = format!("KUBERNETES_VERSION={to}");
     let argv = [vec!["env", &variable], script.interpreter(), vec![SCRIPT]].concat();

@@ -13,6 +13,7 @@ mod node;
 mod permit;
 mod pki;
 mod pods;
+mod prepare;
 mod recovery;
 mod renewal;
 mod rollout;
@@ -39,6 +40,7 @@ pub use self::pki::issue_credential;
 use self::crash_watcher::CrashWatcher;
 use crate::fleet::Fleet;
 use crate::output::{Activity, Progress};
+use crate::supply::Supply;
 
 pub struct Executor<'a> {
     pub progress: &'a Progress,
@@ -57,6 +59,8 @@ pub struct Executor<'a> {
     is_watching: Cell<bool>,
     /// Where an operation has other hosts to work on.
     pub fleet: Option<&'a Fleet>,
+    /// Where it has programs or images to install.
+    pub supply: Option<&'a Supply>,
 }
 
 impl<'a> Executor<'a> {
@@ -73,6 +77,7 @@ impl<'a> Executor<'a> {
             crash_watcher: CrashWatcher::new(),
             is_watching: Cell::new(true),
             fleet: None,
+            supply: None,
         }
     }
 
@@ -149,6 +154,7 @@ impl<'a> Executor<'a> {
                 Some(fleet) => fleet.perform(step, activity).await,
                 None => Err(problem!(Internal, "this command reaches no other host")),
             },
+            Step::Prepare(step) => prepare::perform(self.supply, step, activity).await,
             Step::Pki(step) => {
                 let step = step.clone();
                 in_background(move || pki::make(&step)).await
@@ -167,9 +173,9 @@ impl<'a> Executor<'a> {
 }
 
 /// For work that would hold up the other steps: making keys, and deleting large trees.
-pub async fn in_background(
-    work: impl FnOnce() -> Result<(), Problem> + Send + 'static,
-) -> Result<(), Problem> {
+pub async fn in_background<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Problem> + Send + 'static,
+) -> Result<T, Problem> {
     tokio::task::spawn_blocking(work)
         .await
         .map_err(|error| Problem::new(Code::Internal, error.to_string()))?

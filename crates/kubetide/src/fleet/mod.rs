@@ -15,7 +15,7 @@ use kubetide_core::fleet::JoinCredentials;
 use kubetide_core::kube::NodeName;
 use kubetide_core::plan::Plan;
 use kubetide_core::{Kept, Problem, problem};
-use kubetide_drivers::ssh::Binary;
+use kubetide_drivers::ssh::Access;
 use protocol::{Leftovers, Request};
 pub use remote_steps::JOIN_CREDENTIALS_REUSE;
 use serde::de::DeserializeOwned;
@@ -25,12 +25,14 @@ use tokio::time::Instant;
 use self::session::Session;
 pub use self::session::protocol_error;
 use crate::output::Activity;
+use crate::supply::Supply;
 
 /// Each connection is a process with three pipes. Those that hold a lock stay open in any case.
 const KEPT_OPEN: usize = 100;
 
 pub struct Fleet {
-    binaries: Vec<Binary>,
+    access: Access,
+    pub supply: Supply,
     slots: RefCell<BTreeMap<IpAddr, Rc<Mutex<Slot>>>>,
     /// The working control planes, the preferred one first.
     delegates: RefCell<Vec<Target>>,
@@ -67,9 +69,10 @@ impl From<HostError> for Problem {
 }
 
 impl Fleet {
-    pub fn new(binaries: Vec<Binary>, parallel: usize) -> Self {
+    pub fn new(access: Access, supply: Supply, parallel: usize) -> Self {
         Self {
-            binaries,
+            access,
+            supply,
             slots: RefCell::default(),
             delegates: RefCell::default(),
             credentials: Mutex::default(),
@@ -95,7 +98,7 @@ impl Fleet {
     ) -> Result<&'a mut Session, HostError> {
         let session = match slot.session.take() {
             Some(session) => session,
-            None => Session::open(target, &self.binaries).await.map_err(HostError::Unreachable)?,
+            None => Session::open(target, &self.access).await.map_err(HostError::Unreachable)?,
         };
         Ok(slot.session.insert(session))
     }

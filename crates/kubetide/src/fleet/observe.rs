@@ -11,6 +11,7 @@ use kubetide_core::fleet::objects::Manifest;
 use kubetide_core::fleet::{ClusterReport, HostReport, JoinCredentials, Stage};
 use kubetide_core::health::drift::manual_edits;
 use kubetide_core::kube::{CaPin, HostPort, NodeName};
+use kubetide_core::planner::apply::preparation::Orders;
 use kubetide_core::planner::apply::upgrade::{Backlog, NodeBacklog};
 use kubetide_core::planner::apply::{
     Apply, ApplyFacts, control_planes_to_reconfigure, drift, first_control_plane, inventory,
@@ -48,6 +49,7 @@ impl FleetObserver<'_> {
             self.add_unlisted_nodes(apply, &mut facts).await?;
         }
         self.add_preflight(&mut facts).await?;
+        self.add_needs(apply, &mut facts).await?;
         self.add_dry_runs(apply, &mut facts).await?;
         self.add_reconfigure_checks(apply, &mut facts).await?;
         Ok(facts)
@@ -290,6 +292,28 @@ impl FleetObserver<'_> {
         let blank = hosts.iter().filter(|listed| listed.report.stage == Stage::Blank);
         let checks = blank.map(|listed| (&listed.host.target, request(listed.host, listed.report)));
         facts.unfit = self.collect_problems(checks.collect()).await?;
+        Ok(())
+    }
+
+    /// What `prepare` refuses is the cause of whatever preflight has found, and takes its place.
+    async fn add_needs(&self, apply: &Apply, facts: &mut ApplyFacts) -> Result<(), Failure> {
+        let (hosts, orders) = (inventory::listed(self.file, facts), Orders::new(apply, facts));
+        let request = |listed: &inventory::ListedHost| {
+            Some((listed.host.target.clone(), Request::Needs(Box::new(orders.of(*listed)?))))
+        };
+        let requests = Vec::from_iter(hosts.iter().filter_map(request));
+        let ask = async |(target, request): &(Target, Request)| {
+            self.fleet.ask(target, request, self.activity).await
+        };
+        for ((target, _), verdict) in self.each(requests.iter(), ask).await {
+            match verdict {
+                Ok(needs) => drop(facts.needs.insert(target.name.clone(), needs)),
+                Err(HostError::Answered(problems)) => {
+                    drop(facts.unfit.insert(target.name.clone(), problems))
+                }
+                Err(HostError::Unreachable(problem)) => return Err(Failure::refused(problem)),
+            }
+        }
         Ok(())
     }
 

@@ -5,7 +5,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use kubetide_core::bundle::Located;
 use kubetide_core::config::LiveConfig;
+use kubetide_core::fleet::Preparation;
 use kubetide_core::fleet::objects::Manifest;
 use kubetide_core::health::drift::ManualEdit;
 use kubetide_core::kube::{HostPort, NodeName};
@@ -27,6 +29,10 @@ pub enum Request {
         holder: String,
     },
     Describe,
+    /// What preparing the host would take.
+    Needs(Box<Preparation>),
+    /// The part's bytes follow the line. The reply says where the host has put them.
+    Receive(Located),
     /// Preflight, given a file for `join` and what the cluster will store by then.
     Check {
         file: Secret,
@@ -72,4 +78,11 @@ pub struct Leftovers {
 pub struct Reply {
     pub result: Result<Value, Vec<Problem>>,
     pub warnings: Vec<String>,
+}
+
+/// The input of `host prepare`.
+#[derive(Serialize, Deserialize)]
+pub struct Delivery {
+    pub order: Preparation,
+    pub parts: Vec<Located>,
 }

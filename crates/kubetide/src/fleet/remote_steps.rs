@@ -5,7 +5,7 @@ use std::time::Duration;
 use kubetide_core::codec::duration;
 use kubetide_core::config::AgentConfig;
 use kubetide_core::config::hosts::{Role, Target};
-use kubetide_core::fleet::JoinCredentials;
+use kubetide_core::fleet::{JoinCredentials, Needs, Preparation};
 use kubetide_core::kube::paths;
 use kubetide_core::step::{Change, ClusterOrder, HostOrder, NodeUpgrade, RemoteStep, UpgradeScope};
 use kubetide_core::{Problem, Secret};
@@ -14,6 +14,7 @@ use tokio::time::Instant;
 
 use super::protocol::{Leftovers, Request};
 use super::{Fleet, HostError};
+use crate::fleet::protocol::Delivery;
 use crate::output::Activity;
 use crate::wait::{self, because};
 
@@ -63,6 +64,10 @@ impl Fleet {
     ) -> Result<(), Problem> {
         let request = match order {
             HostOrder::CopyProgram => Request::Install,
+            HostOrder::Prepare(order) => {
+                hidden(&["prepare"], &self.deliver(target, order, activity).await?)
+            }
+            HostOrder::PullImages(upgrade) => pull_request(upgrade),
             HostOrder::Init { file } => run(["init", "--config=/dev/stdin"], Some(file.clone())),
             HostOrder::Join { role, config } => {
                 let file = self.join_credentials(*role, activity).await?.complete(config.clone());
@@ -97,6 +102,24 @@ impl Fleet {
             self.delegates.borrow_mut().push(target.clone());
         }
         Ok(())
+    }
+
+    /// Sends the host what it lacks, and nothing else.
+    async fn deliver(
+        &self,
+        target: &Target,
+        order: &Preparation,
+        activity: &Activity<'_>,
+    ) -> Result<Delivery, Problem> {
+        let needs: Needs =
+            self.ask(target, &Request::Needs(Box::new(order.clone())), activity).await?;
+        let mut parts = Vec::new();
+        for content in &needs.contents {
+            let part = self.supply.fetch(content, activity).await?;
+            activity.waiting(&format!("send {content}"));
+            parts.push(self.ask(target, &Request::Receive(part), activity).await?);
+        }
+        Ok(Delivery { order: order.clone(), parts })
     }
 
     async fn join_credentials(
@@ -141,6 +164,14 @@ pub(super) fn upgrade_request(upgrade: &NodeUpgrade, is_dry_run: bool) -> Reques
     args.extend(manifest_edits.map(|choice| format!("--manifest-edits={choice}")));
     args.extend(is_dry_run.then(|| "--dry-run".into()));
     run(args, Some(file.clone()))
+}
+
+fn pull_request(NodeUpgrade { to, file, .. }: &NodeUpgrade) -> Request {
+    let version = format!("--for-version={to}");
+    run(
+        ["upgrade", "node", "phase", "preflight", &version, "--config=/dev/stdin"],
+        Some(file.clone()),
+    )
 }
 
 fn removal(word: &str, flags: Vec<String>) -> impl Iterator<Item = String> + use<> {

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use kubetide_core::config::hosts::Target;
 use kubetide_core::{Problem, problem};
-use kubetide_drivers::ssh::{self, Binary, Connection};
+use kubetide_drivers::ssh::{self, Access, Connection};
+use kubetide_drivers::{bundle, files};
 use serde_json::Value;
-use tokio::io::AsyncWriteExt;
+use tokio::fs::File;
+use tokio::io::{AsyncWriteExt, BufReader, Take, copy_buf};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -16,9 +18,12 @@ use super::protocol::{HEARTBEAT, HELLO, Reply, Request, SILENCE};
 /// For the login, and for uploading the binary over a slow connection.
 const OPENING: Duration = Duration::from_mins(5);
 
+/// A request, and the bytes that follow it.
+type Outgoing = (String, Option<Take<File>>);
+
 pub struct Session {
     target: Target,
-    requests: mpsc::UnboundedSender<String>,
+    requests: mpsc::UnboundedSender<Outgoing>,
     replies: ssh::Lines<ChildStdout>,
     events: ssh::Lines<ChildStderr>,
     pub is_installed: bool,
@@ -27,9 +32,9 @@ pub struct Session {
 }
 
 impl Session {
-    pub async fn open(target: &Target, binaries: &[Binary]) -> Result<Self, Problem> {
+    pub async fn open(target: &Target, access: &Access) -> Result<Self, Problem> {
         let greeted = async {
-            let mut link = ssh::open(target, binaries).await?;
+            let mut link = ssh::open(target, access).await?;
             match link.output.next_line().await {
                 Ok(Some(line)) if line == HELLO => Ok(link),
                 Ok(Some(line)) => Err(problem!(Usage, "--binary is {line:?}, not {HELLO}")),
@@ -58,11 +63,15 @@ impl Session {
 
     /// `show` gets what the host is doing meanwhile. The error is the connection's.
     pub async fn ask(&mut self, request: &Request, show: impl Fn(&str)) -> Result<Reply, Problem> {
+        let bytes = match request {
+            Request::Receive(part) => Some(bundle::stream(part)?),
+            _ => None,
+        };
         if self.is_lost {
             return Err(self.lost(None));
         }
         // If it cannot be sent, the reply's pipe is closed too.
-        let _ = self.requests.send(format!("{}\n", serde_json::json!(request)));
+        let _ = self.requests.send((format!("{}\n", serde_json::json!(request)), bytes));
         let (mut said, mut is_stderr_open) = (Vec::new(), true);
         loop {
             tokio::select! {
@@ -105,12 +114,25 @@ pub fn protocol_error() -> Problem {
 }
 
 /// On a task of its own, so that the heartbeat goes on while the user reads the plan.
-async fn send(mut queue: mpsc::UnboundedReceiver<String>, mut input: ChildStdin) {
-    while let Some(line) = timeout(HEARTBEAT, queue.recv()).await.unwrap_or(Some("\n".into())) {
-        if input.write_all(line.as_bytes()).await.is_err() {
-            return;
+async fn send(
+    mut queue: mpsc::UnboundedReceiver<Outgoing>,
+    mut input: ChildStdin,
+) -> std::io::Result<()> {
+    while let Some((line, bytes)) =
+        timeout(HEARTBEAT, queue.recv()).await.unwrap_or(Some(("\n".into(), None)))
+    {
+        input.write_all(line.as_bytes()).await?;
+        if let Some(bytes) = bytes {
+            let size = bytes.limit();
+            // After a file that has shrunk, the host could not tell where the next request begins.
+            if copy_buf(&mut BufReader::with_capacity(files::BUFFER, bytes), &mut input).await?
+                < size
+            {
+                break;
+            }
         }
     }
+    Ok(())
 }
 
 fn doing(event: &str) -> Option<String> {

@@ -12,7 +12,9 @@ use kubetide_core::config::{
 use kubetide_core::engine::Failure;
 use kubetide_core::health::checks::{self, is_ignored};
 use kubetide_core::kube::token::BootstrapToken;
-use kubetide_core::kube::{ApiAccess, CaPin, HostPort, KUBE_PUBLIC, Kind, ObjectRef, releases};
+use kubetide_core::kube::{
+    ApiAccess, CaPin, HostPort, KUBE_PUBLIC, Kind, ObjectRef, Url, releases,
+};
 use kubetide_core::planner::join::Discovered;
 use kubetide_core::planner::setup::preflight::{CLOCK, RESOLVES};
 use kubetide_core::render::certs;
@@ -230,11 +232,17 @@ impl Discoverer<'_> {
     }
 
     async fn by_file(&self, source: &str) -> Result<Kubeconfig, Failure> {
-        let is_url = source.starts_with("https://");
-        let bad_input = |problem: Problem| Failure::usage(problem.of(download::shown(source)));
-        let bytes = if is_url {
+        let url = source
+            .starts_with("https://")
+            .then(|| source.parse::<Url>())
+            .transpose()
+            .map_err(|it| Failure::usage(it.of("the discovery file")))?;
+        let bad_input = |problem: Problem| {
+            Failure::usage(problem.of(url.as_ref().map_or(source.into(), Url::to_string)))
+        };
+        let bytes = if let Some(url) = &url {
             let fetch = async || {
-                download::small_file(source, yaml::Limits::USUAL.bytes)
+                download::small_file(url, yaml::Limits::USUAL.bytes)
                     .await
                     .or_else(|it| because(it.summary))
             };

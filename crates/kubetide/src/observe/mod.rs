@@ -17,6 +17,7 @@ pub mod join_credentials;
 mod join_etcd;
 pub mod listed_objects;
 pub mod nodes;
+pub mod prepare;
 pub mod reconfigure;
 pub mod recovery;
 pub mod remove;

@@ -19,7 +19,7 @@ use kubetide_core::render::objects::KUBELET_CONFIG;
 use kubetide_core::step::Overrides;
 use kubetide_core::{Code, Fact, Problem, Refusal, problem};
 use kubetide_drivers::api::Api;
-use kubetide_drivers::{files, machine, network, pki};
+use kubetide_drivers::{files, install, machine, network, pki, state};
 
 use super::cluster_view::ClusterObserver;
 use super::{
@@ -58,6 +58,12 @@ pub async fn host() -> Result<HostReport, Problem> {
         api_version: version_of(Component::ApiServer),
         etcd_version: version_of(Component::Etcd),
         has_binary: false,
+        programs: state::unless_damaged(install::record())?
+            .unwrap_or_default()
+            .programs
+            .into_keys()
+            .collect(),
+        architecture: machine::architecture(),
         addresses: addresses?.into_iter().collect(),
         default_address: default_address?,
         stage,

@@ -6,28 +6,28 @@
 mod cluster;
 mod command;
 mod drain;
+mod input;
 mod preflight;
 
 use std::cell::RefCell;
-use std::io::BufRead;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use kubetide_core::engine::Failure;
+use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::etcd::Port;
 use kubetide_core::kube::paths;
+use kubetide_core::planner::prepare;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::etcd::probe_port;
 use kubetide_drivers::host_lock::{self, HostLock, LockError};
-use kubetide_drivers::{files, machine, ssh};
+use kubetide_drivers::{files, install, machine};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use crate::fleet::protocol::{HEARTBEAT, HELLO, Reply, Request, SILENCE};
-use crate::fleet::protocol_error;
 use crate::observe::agent::OWN_BINARY;
-use crate::observe::reports;
+use crate::observe::{self, reports};
 use crate::output::{self, Progress, Style};
 use crate::wait::{self, because};
 
@@ -54,14 +54,12 @@ pub async fn run() -> Result<(), Failure> {
         }
     });
     let (heard, mut lines) = mpsc::unbounded_channel();
-    std::thread::spawn(move || {
-        std::io::stdin().lock().lines().map_while(Result::ok).try_for_each(|line| heard.send(line))
-    });
+    std::thread::spawn(move || input::listen(&heard));
     let (asked, mut requests) = mpsc::unbounded_channel();
     let listen = async {
         while let Ok(Some(line)) = timeout(SILENCE, lines.recv()).await {
             server.lock.borrow().iter().for_each(HostLock::touch);
-            if !line.is_empty() && asked.send(line).is_err() {
+            if line.is_some_and(|request| asked.send(request).is_err()) {
                 break;
             }
         }
@@ -69,11 +67,11 @@ pub async fn run() -> Result<(), Failure> {
         drop(asked);
     };
     let answer = async {
-        while let Some(line) = requests.recv().await {
+        while let Some(request) = requests.recv().await {
             let progress = Progress::new(Style::Json, false);
-            let result = match serde_json::from_str(&line) {
+            let result = match request {
                 Ok(request) => server.answer(request, &progress).await,
-                Err(_) => Err(protocol_error().into()),
+                Err(problem) => Err(problem.into()),
             };
             let result = result.map_err(|failure| failure.problems);
             output::print(&json!(Reply { result, warnings: progress.warnings() }).to_string())?;
@@ -94,6 +92,14 @@ impl Server {
             Request::Check { file, config, peers } => {
                 json!(preflight::check(&file, &config, peers).await?)
             }
+            Request::Needs(order) => {
+                let facts = observe::prepare::observe(&order, &[]).await?;
+                let plan = prepare::plan(&order, &facts)
+                    .map_err(|refusal| Failure::new(Exit::Refused, refusal.0))?;
+                plan.warnings.iter().for_each(|warning| progress.warn(warning));
+                json!(prepare::needs(&plan))
+            }
+            Request::Receive(stored) => json!(stored),
             Request::Trace(endpoint) => json!(reports::trace(&endpoint).await?),
             Request::Probe(endpoint) => json!(probe_port(&endpoint).await == Port::Open),
             Request::Blockers(nodes) => json!(reports::blockers(&nodes, progress).await?),
@@ -137,23 +143,12 @@ impl Server {
         Ok(())
     }
 
-    /// Some systems keep all of `/usr` read-only.
     fn install(&self) -> Result<(), Problem> {
         let bytes = std::fs::read(OWN_BINARY)
             .map_err(|error| problem!(Io, "cannot read the kubetide binary: {error}"))?;
-        let put = |place: &'static str| {
-            let path = Path::new(place);
-            path.parent().map_or(Ok(()), |dir| files::create_dir(dir, 0o755))?;
-            files::write(path, &bytes, 0o755).map(|()| path)
-        };
-        let [usual, other, _] = ssh::PLACES;
-        let path = match put(usual) {
-            Err(error) if error.cause.kind() == std::io::ErrorKind::ReadOnlyFilesystem => {
-                put(other)
-            }
-            result => result,
-        };
-        self.program.replace(path?.into());
+        let path = install::bin_dir().join("kubetide");
+        files::write(&path, &bytes, 0o755)?;
+        self.program.replace(path);
         Ok(())
     }
 }

@@ -5,6 +5,7 @@ mod comparison;
 mod failover;
 mod large_cluster;
 mod nodes;
+mod prepare;
 mod upgrade;
 
 use std::num::NonZeroUsize;
@@ -30,6 +31,8 @@ pub const ALL: &[Benchmark] = &[
     Benchmark { name: "failover-busy", run: failover::busy },
     Benchmark { name: "agent-idle", run: failover::idle },
     Benchmark { name: "apply", run: apply::create_and_replace },
+    Benchmark { name: "bare-hosts", run: prepare::bare_beside_prepared },
+    Benchmark { name: "bundle-memory", run: prepare::memory },
     Benchmark { name: "rollout", run: apply::roll_etcd },
     Benchmark { name: "large-cluster", run: large_cluster::status_and_doctor },
 ];

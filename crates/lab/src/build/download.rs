@@ -12,7 +12,7 @@ use crate::components::KUBERNETES;
 use crate::{home, tools};
 
 const OFFICIAL_COREDNS: &str = "1.12.1";
-pub(super) const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+pub(crate) const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 #[derive(Debug)]
 pub(super) enum Source {

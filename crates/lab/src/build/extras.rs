@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use super::debian;
+use super::rootfs;
 use super::{Release, cache, download, images};
 use crate::{Host, home, tools};
 
@@ -31,6 +33,16 @@ pub fn install_from_conda(host: &Host, package: &str, program: &str) -> Result<(
         download::conda_programs(&["--no-deps", package], &[program], out)
     })?;
     host.write(&format!("/usr/local/bin/{program}"), fs::read(directory.join(program))?, 0o755)
+}
+
+/// Puts a program from a package of Debian's, such as `usr/bin/docker-registry`, at that path on the host.
+pub fn install_from_debian(host: &Host, package: &str, program: &str) -> Result<()> {
+    let cache = home::directory("cache")?;
+    let base = rootfs::entry(&cache)?.join("root");
+    let directory = cache::entry(&cache, package, &format!("{base:?}"), |out| {
+        debian::unpack(&base, rootfs::SUITE, &[package], out)
+    })?;
+    host.write(&format!("/{program}"), fs::read(directory.join(program))?, 0o755)
 }
 
 /// Gives the host the lab's etcd under `tag`, for a caller whose configuration cannot name another.

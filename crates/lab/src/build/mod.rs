@@ -2,7 +2,7 @@
 
 mod cache;
 mod debian;
-mod download;
+pub(crate) mod download;
 mod emulator;
 pub mod extras;
 mod images;

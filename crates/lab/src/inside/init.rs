@@ -40,6 +40,7 @@ pub(super) fn become_systemd(disk: &Disk) -> Result<i32> {
     mount_new("sysfs", &root.join("sys"), MountFlags::RDONLY, "")?;
     mount_cgroups(&root.join("sys/fs/cgroup"))?;
     shield_sysctls(&root)?;
+    hide_swap(&root)?;
     rustix::system::sethostname(disk.name().as_bytes())?;
 
     let mut systemd = Command::new("/sbin/init");
@@ -122,6 +123,13 @@ fn shield_sysctls(root: &Path) -> Result<()> {
         mount::mount_remount(&sysrq, read_only, "")?;
     }
     Ok(mount::mount_remount(&sys, read_only, "")?)
+}
+
+/// A host that saw this machine's swap would turn it off.
+fn hide_swap(root: &Path) -> Result<()> {
+    let (swaps, own) = (root.join("proc/swaps"), root.join("run/swaps"));
+    home::write(&own, "Filename\tType\tSize\tUsed\tPriority\n")?;
+    if swaps.exists() { bind(&own, &swaps) } else { Ok(()) }
 }
 
 fn mount_new(kind: &str, target: &Path, flags: MountFlags, options: &str) -> Result<()> {

@@ -14,6 +14,7 @@ const CORE: &[&str] = &[
     "upgrade::kubetide_upgrades",               // upgrade plan, diff and apply
     "drop_in::kubespray::",                     // phases, config, kubeconfig, upgrade node
     "floating::adoption::a_lone",               // agent, endpoint, remove of a dead node
+    "prepare::one_host::faults",                // bundle, prepare, reset --uninstall
     "demo::",                                   // init, join, failover
     "recovery::damage::",                       // a backup that could not be restored
     "same_as_kubeadm::files",                   // what init makes
@@ -24,13 +25,14 @@ const CORE: &[&str] = &[
 
 /// These start so many control planes at once, or watch the floating address so closely, that each
 /// needs two cores. Two of them on two cores take longer than one after the other, and time out.
-const HEAVY: [&str; 7] = [
+const HEAVY: &[&str] = &[
     "apply::jump_host::",
     "apply::life::",
     "apply::upgrade::",
     "control_planes::at_once::",
     "control_planes::quorum::",
     "floating::announce::",
+    "prepare::offline::",
     "soak::",
 ];
 

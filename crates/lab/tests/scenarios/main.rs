@@ -14,6 +14,7 @@ mod lab_itself;
 mod manual;
 mod operator;
 mod package;
+mod prepare;
 mod recovery;
 mod reset;
 mod runbooks;

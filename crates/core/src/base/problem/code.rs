@@ -103,6 +103,7 @@ codes! {
     HostUnreachable "host-unreachable" Error,
     ImageUnavailable "image-unavailable" Error,
     DownloadFailed "download-failed" Error,
+    ChecksumMismatch "checksum-mismatch" Error,
     InvalidArchive "invalid-archive" Error,
     CommandFailed "command-failed" Error,
     Io "io" Error,

@@ -7,6 +7,7 @@ pub mod drift;
 pub mod install_kubelet;
 pub mod inventory;
 mod membership;
+pub mod preparation;
 pub mod reconfigure;
 mod rolling;
 mod rollout;
@@ -20,10 +21,12 @@ use inventory::{ListedHost, UnlistedNode};
 use upgrade::{Backlog, is_behind};
 
 use crate::base::words::{list, some_of};
+use crate::bundle::Index;
 use crate::config::hosts::{Role, Target};
+use crate::config::sources::Registry;
 use crate::config::{ClusterFile, ManifestEdits};
 use crate::fleet::objects::Manifest;
-use crate::fleet::{ClusterReport, HostReport, Script, Stage};
+use crate::fleet::{ClusterReport, HostReport, Needs, Script, Stage};
 use crate::kube::{HostPort, KubernetesVersion, NodeName};
 use crate::plan::{After, Plan, Task};
 use crate::state::unfinished::Unfinished;
@@ -38,6 +41,9 @@ const PHASE: &str = "apply";
 pub struct Apply {
     pub file: ClusterFile,
     pub objects: Vec<Manifest>,
+    pub bundle: Option<Index>,
+    /// With their CAs and passwords read.
+    pub registries: Option<Vec<Registry>>,
     pub prune: bool,
     /// What accepts connections at the endpoint is a load balancer with no cluster behind it.
     pub create: bool,
@@ -59,7 +65,9 @@ impl Apply {
 pub struct ApplyFacts {
     /// Every host of the file.
     pub hosts: BTreeMap<NodeName, HostReport>,
-    /// What preflight says of those that are blank.
+    /// What preparing each would take.
+    pub needs: BTreeMap<NodeName, Needs>,
+    /// What `prepare` refuses, or else what preflight says of those that are blank.
     pub unfit: BTreeMap<NodeName, Vec<Problem>>,
     /// For each host that is yet to be upgraded, what a dry run of its upgrade refuses.
     pub dry_runs: BTreeMap<NodeName, Vec<Problem>>,
@@ -106,6 +114,8 @@ pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
     if facts.cluster.is_absent() {
         check_may_create(apply, facts)?;
     }
+    let orders = preparation::Orders::new(apply, facts);
+    plan.warnings.extend(orders.check(facts.cluster.is_absent())?);
     check(&mut plan, apply, facts, &hosts)?;
     let lacking = hosts.iter().filter(|listed| !listed.report.has_binary);
     let mut installed = BTreeMap::new();
@@ -113,16 +123,15 @@ pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
         let done = plan.then(&After::START, [on(&listed.host.target, HostOrder::CopyProgram)]);
         installed.insert(listed.name().clone(), done);
     }
-    let stored = cluster.and_then(|cluster| cluster.stored.read().ok());
-    let version = apply.file.version.clone().or(stored.map(|it| it.kubernetes_version));
-    let version = version.or_else(|| first_control_plane(&hosts)?.report.kubelet_version.clone());
+    let version = preparation::version(apply, facts);
     let empty = ClusterReport::default();
     let (hosts, cluster) = (&hosts[..], cluster.unwrap_or(&empty));
     let unlisted = &inventory::unlisted(&apply.file, hosts, cluster);
     let mut builder =
-        PlanBuilder { plan, apply, facts, hosts, cluster, unlisted, installed, version };
+        PlanBuilder { plan, apply, facts, hosts, cluster, unlisted, installed, version, orders };
+    builder.prepare_hosts(&restored);
     match facts.cluster.is_known() {
-        true => builder.update(&restored)?,
+        true => builder.update(&builder.after_preparation(&restored))?,
         false => builder.create()?,
     }
     Ok(builder.plan)
@@ -163,10 +172,14 @@ fn check(
         );
     }
     for listed @ ListedHost { host, report } in hosts {
+        let is_unprepared = facts.needs.get(listed.name()).is_some_and(|it| !it.changes.is_empty());
         let unfit = facts.unfit.get(&host.target.name).into_iter().flatten();
+        let unfit =
+            unfit.filter(|problem| !(is_unprepared && preparation::CURED.contains(&problem.code)));
         let unfit = unfit.map(|problem| problem.clone().of(&host.target.name));
         match host.role {
             Role::ControlPlane => problems.extend(unfit),
+            Role::Worker if report.has_joined() => problems.extend(unfit),
             // One bad worker must not hold up the rest.
             Role::Worker => {
                 plan.warnings.extend(unfit.map(|it| format!("{}; its join will fail", it.summary)))
@@ -217,7 +230,8 @@ struct PlanBuilder<'a> {
     /// The point at which each host that lacked the binary has it.
     installed: BTreeMap<NodeName, After>,
     /// What the cluster is to run.
-    version: Option<KubernetesVersion>,
+    version: KubernetesVersion,
+    orders: preparation::Orders<'a>,
 }
 
 impl<'a> PlanBuilder<'a> {
@@ -235,7 +249,7 @@ impl<'a> PlanBuilder<'a> {
         };
         let endpoint = &file.fresh.cluster.control_plane_endpoint;
         check_has_endpoint(file.control_planes().count() > 1, endpoint.is_some())?;
-        let prepared = self.prepare(&After::START, first);
+        let prepared = self.prepare(&self.after_preparation(&After::START), first);
         let init = HostOrder::Init { file: file.for_init(first.host, first.report) };
         let created = self.order(&prepared, &first.host.target, init, None);
         self.label(&created, first, None);
@@ -294,9 +308,14 @@ impl<'a> PlanBuilder<'a> {
             let why = Some("an earlier reset did not finish");
             done = self.order(&done, &host.target, HostOrder::Reset, why);
         }
-        let to = self.version.clone().filter(|to| is_behind(report.kubelet_version.as_ref(), to));
+        let to = Some(self.version.clone())
+            .filter(|to| is_behind(report.kubelet_version.as_ref(), to) && !report.owns_kubelet());
         if let Some((script, to)) = self.apply.install_kubelet.clone().zip(to) {
-            let order = HostOrder::InstallKubelet(KubeletInstall { script, to, restarts: false });
+            let order = HostOrder::InstallKubelet(KubeletInstall {
+                script: Some(script),
+                to,
+                restarts: false,
+            });
             done = self.order(&done, &host.target, order, None);
         }
         done

@@ -85,7 +85,7 @@ impl<'a> Preflight<'a> {
     pub fn any_node(&mut self) {
         let SetupFacts { machine, runtime, kubelet, .. } = self.facts;
         let runtime = checks::runtime(runtime);
-        self.require("CRI", runtime.map(|it| it.next("start it (systemctl start containerd); if it is at another socket, set that as criSocket")));
+        self.require("CRI", runtime.map(|it| it.next("install or start one: kubetide prepare; if it is at another socket, set that as criSocket")));
         let name = self.node.name.as_str();
         if name.len() > LONGEST_LABEL {
             let problem = problem!(
@@ -103,7 +103,7 @@ impl<'a> Preflight<'a> {
             other => {
                 let reason = other.why_unknown().unwrap_or("there is no kubelet");
                 let problem = Problem::new(Code::NotFound, reason);
-                self.error("KubeletVersion", problem.next("install the kubelet"));
+                self.error("KubeletVersion", problem.next("install it: kubetide prepare"));
             }
         }
         match kubelet {
@@ -115,7 +115,7 @@ impl<'a> Preflight<'a> {
             other => {
                 let reason = other.why_unknown().unwrap_or("systemd has no kubelet.service");
                 let problem = Problem::new(Code::NotFound, reason);
-                self.error("Service-Kubelet", problem.next("install the kubelet's unit"));
+                self.error("Service-Kubelet", problem.next("install it: kubetide prepare"));
             }
         }
         self.port_is_free(port(&self.node.kubelet_extra_args, "port").unwrap_or(KUBELET_PORT));

@@ -3,13 +3,8 @@
 use crate::base::words::list;
 use crate::etcd::{LocalMember, quorum};
 use crate::facts::StaticPod;
-use crate::kube::{ImageRef, KubernetesVersion};
+use crate::kube::{ImageRef, KubernetesVersion, releases};
 use crate::{Problem, problem};
-
-/// The patch release that etcd asks every member to run before the next minor. Earlier ones of 3.5
-/// can hold members that were removed long ago; 3.6 would count those, and lose its quorum.
-const STOP_OVERS: [KubernetesVersion; 2] =
-    [KubernetesVersion::new(3, 5, 32), KubernetesVersion::new(3, 6, 11)];
 
 /// The flags that each minor release no longer starts with. One that ends in `-` is a prefix.
 const DROPPED_FLAGS: [((u32, u32), &[&str]); 2] = [
@@ -50,7 +45,7 @@ pub fn next(current: &str, image: &ImageRef, etcd: &LocalMember) -> Result<Hop, 
                 "set etcd.local.imageTag to its next minor release, or pass --etcd-upgrade=false",
             ));
     }
-    let least = STOP_OVERS.into_iter().find(|it| it.series() == from.series());
+    let least = releases::etcd_stop_over(&from);
     let least = least.unwrap_or(KubernetesVersion::new(from.major(), from.minor(), 0));
     let members = etcd.status.known().into_iter().flat_map(|status| &status.members);
     let behind = Vec::from_iter(members.map(|probed| &probed.member).filter(|member| {

@@ -25,7 +25,7 @@ use crate::kube::{ImageRef, Object};
 use crate::node::edits;
 use crate::plan::{After, Plan, Task};
 use crate::planner::setup::phase::{PREFLIGHT, Phase};
-use crate::render::objects;
+use crate::render::{images, objects};
 use crate::step::{BackupStep, StateStep, Step};
 use crate::{Problem, Refusal, problem};
 
@@ -170,6 +170,11 @@ impl<'a> Goal<'a> {
         if !images.is_empty() {
             images.extend(addons::images(self));
         }
+        // A worker's kubelet would pull it only once the DaemonSet has changed.
+        let is_ahead_of_time = self.facts.node.api.is_none()
+            && self.upgrade.only_checks
+            && !self.cluster.proxy_disabled;
+        images.extend(is_ahead_of_time.then(|| images::kubernetes(&self.cluster, "kube-proxy")));
         images
     }
 
@@ -184,7 +189,9 @@ impl<'a> Goal<'a> {
                     PullPolicy::Never => false,
                 }
         });
-        let required = !is_ignored(&config.ignore_preflight_errors, checks::IMAGE_PULL);
+        // A worker cannot see whether the cluster has kube-proxy at all.
+        let required = facts.node.api.is_some()
+            && !is_ignored(&config.ignore_preflight_errors, checks::IMAGE_PULL);
         setup::pull(plan, PREFLIGHT, &self.registration(), wanted, required)
     }
 

@@ -36,7 +36,7 @@ pub struct ApplyArgs {
 #[derive(clap::Args)]
 pub struct NodeArgs {
     /// As if the cluster already stored this version
-    #[arg(long, hide = true, requires = "dry_run", value_name = "VERSION")]
+    #[arg(long, hide = true, value_name = "VERSION")]
     pub for_version: Option<KubernetesVersion>,
     #[command(flatten)]
     pub change: ChangeArgs,

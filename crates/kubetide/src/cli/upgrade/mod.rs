@@ -62,6 +62,15 @@ pub async fn node(
     args: NodeArgs,
     progress: &Progress,
 ) -> Result<(), Failure> {
+    if args.for_version.is_some()
+        && !args.change.dry_run
+        && phase.is_none_or(|it| it.0 != PREFLIGHT)
+    {
+        return Err(Failure::usage(problem!(
+            Usage,
+            "--for-version is only for a dry run, or the phase preflight"
+        )));
+    }
     let flags = UpgradeFlags { version: args.for_version, ..UpgradeFlags::default() };
     change(UpgradeCommand::Node, phase, flags, args.change, true, progress).await
 }

@@ -81,10 +81,12 @@ fn nothing_changes_before_all_is_checked(
     workstation.trust(&hosts[..1])?;
     ws.write(FILE, file, 0o600)?;
     hosts[2].sh("sysctl -q net.ipv4.ip_forward=0")?;
-    refused(ws, &format!("{APPLY} --yes"), &["cp3: net.ipv4.ip_forward is off"])?;
-    hosts[2].sh("sysctl -q net.ipv4.ip_forward=1")?;
+
     let plan = succeed(ws, &format!("{APPLY} --dry-run"))?;
-    assert_has(&plan, &["cp2: install this kubetide", "cp1: become the first control plane"]);
+    assert_has(
+        &plan,
+        &["cp2: install this kubetide", "cp3: prepare", "cp1: become the first control plane"],
+    );
     assert_eq!(state()?, before);
     Ok(())
 }

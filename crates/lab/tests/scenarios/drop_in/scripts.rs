@@ -91,7 +91,10 @@ fn join_through_a_proxy_and_a_redirect(control_plane: &Host, host: &Host) -> Res
             "env {variables} kubeadm join --discovery-file https://files.test/info --tls-bootstrap-token {TOKEN}"
         ),
     )?;
-    assert_has(&joined.stderr, &["firewalld is active"]);
+    // kubeadm looks for it only on a control plane.
+    if !drop_in::is_real_kubeadm() {
+        assert_has(&joined.stderr, &["firewalld is active"]);
+    }
     joined.ok().map(drop)
 }
 

@@ -103,7 +103,8 @@ impl<'a> Backlog<'a> {
                 must_be_ready: has_network,
             };
             let is_old = is_behind(node.version.as_ref(), &to);
-            progress.replaces_kubelet = apply.install_kubelet.is_some()
+            progress.replaces_kubelet = (apply.install_kubelet.is_some()
+                || listed.report.owns_kubelet())
                 && (is_old || node.upgrading_to.is_some() && !progress.is_sound());
             // Nothing shows whether a node's command ran to its end, so it is repeated if in doubt.
             let reach = match listed.host.role {

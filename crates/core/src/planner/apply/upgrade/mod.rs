@@ -14,6 +14,7 @@ use super::{PlanBuilder, in_cluster};
 use crate::base::words::some_of;
 use crate::config::hosts::Role;
 use crate::facts::Node;
+use crate::fleet::Preparation;
 use crate::kube::{KubernetesVersion, NodeName};
 use crate::plan::{After, Task};
 use crate::step::{ClusterOrder, HostOrder, KubeletInstall, RemoteStep, Step, UpgradeScope};
@@ -45,12 +46,14 @@ fn suits_any_version(task: &Task) -> bool {
     matches!(
         task.step,
         Step::Remote(
-            RemoteStep::On(_, HostOrder::CopyProgram | HostOrder::InstallAgent(_))
-                | RemoteStep::InCluster(
-                    ClusterOrder::ApplyObjects { .. }
-                        | ClusterOrder::Label { .. }
-                        | ClusterOrder::NoteDeparture { .. }
-                )
+            RemoteStep::On(
+                _,
+                HostOrder::CopyProgram | HostOrder::Prepare(_) | HostOrder::InstallAgent(_)
+            ) | RemoteStep::InCluster(
+                ClusterOrder::ApplyObjects { .. }
+                    | ClusterOrder::Label { .. }
+                    | ClusterOrder::NoteDeparture { .. }
+            )
         )
     )
 }
@@ -77,6 +80,7 @@ impl PlanBuilder<'_> {
             problems.extend(check::health(backlog, cluster, self.unlisted));
             if problems.is_empty() {
                 problems = check::dry_runs(self.facts);
+                problems.retain(|it| !(self.is_preparing() && it.code == Code::ImageUnavailable));
             }
         }
         if !problems.is_empty() {
@@ -92,15 +96,15 @@ impl PlanBuilder<'_> {
         let pace = Pace::ControlPlanes { has_peers };
         let due =
             Vec::from_iter(planes.iter().copied().filter(|progress| progress.upgrade.is_some()));
-        let done =
-            self.roll_through(&self.plan.end(), &due, name, pace, |builder, after, batch| {
-                let done = builder.upgrade_node(after, batch[0]);
-                // Its pods may be down until then, and every other host's checks would fail.
-                if batch[0].is_interrupted() {
-                    builder.plan.replan();
-                }
-                done
-            });
+        let supplied = self.supply(backlog);
+        let done = self.roll_through(&supplied, &due, name, pace, |builder, after, batch| {
+            let done = builder.upgrade_node(after, batch[0]);
+            // Its pods may be down until then, and every other host's checks would fail.
+            if batch[0].is_interrupted() {
+                builder.plan.replan();
+            }
+            done
+        });
         let has_vip =
             has_peers && self.apply.file.lay_over_agent(&cluster.agent)?.floating.is_some();
         let due =
@@ -115,6 +119,24 @@ impl PlanBuilder<'_> {
         });
         self.upgrade_workers(&done, backlog);
         Ok(())
+    }
+
+    /// Every host has what it needs before the first is changed. A bundle's images are imported by now.
+    fn supply(&mut self, backlog: &Backlog) -> After {
+        let before = self.plan.end();
+        let replaced = backlog.nodes.iter().filter(|progress| progress.replaces_kubelet);
+        self.fetch_kubelets(&before, replaced.map(|progress| progress.listed));
+        if backlog.from != backlog.to
+            && self.apply.bundle.is_none()
+            && !backlog.nodes.iter().any(NodeBacklog::is_interrupted)
+        {
+            for NodeBacklog { listed, upgrade, .. } in &backlog.nodes {
+                if let Some(upgrade) = upgrade.clone() {
+                    self.order(&before, &listed.host.target, HostOrder::PullImages(upgrade), None);
+                }
+            }
+        }
+        self.plan.end()
     }
 
     fn upgrade_workers(&mut self, done: &After, backlog: &Backlog) {
@@ -159,9 +181,14 @@ impl PlanBuilder<'_> {
         to: &KubernetesVersion,
     ) -> After {
         let (name, mut done) = (|| progress.node.name.clone(), after.clone());
-        if let Some(script) =
-            self.apply.install_kubelet.clone().filter(|_| progress.replaces_kubelet)
-        {
+        if progress.replaces_kubelet {
+            let own =
+                self.orders.of(progress.listed).filter(|_| progress.listed.report.owns_kubelet());
+            let script = self.apply.install_kubelet.clone().filter(|_| own.is_none());
+            if let Some(order) = own {
+                let order = HostOrder::Prepare(Box::new(Preparation { upgrades: true, ..order }));
+                done = self.order(&done, &progress.listed.host.target, order, None);
+            }
             let install = KubeletInstall { script, to: to.clone(), restarts: true };
             let why = progress.node.version.as_ref().map(|has| format!("it runs {has}"));
             let order = HostOrder::InstallKubelet(install);
