@@ -241,11 +241,44 @@ fn an_edited_file_is_neither_rewritten_nor_uninstalled() {
 }
 
 #[test]
-fn the_addresses_are_those_of_the_projects() {
-    let urls = |(program, version)| {
-        let [file, checksums] =
-            Build { program, version, architecture: Architecture::Arm64 }.urls(None);
-        format!("{file}\n{checksums}\n")
-    };
-    assert_snapshot!(String::from_iter(order("v1.34.3").programs.into_iter().map(urls)));
+fn the_runtime_gets_the_proxy_in_a_private_file() {
+    let proxy_env = vec![("HTTPS_PROXY".into(), "http://ops:a\"b@proxy:3128".into())];
+    let plan = plan(&order("v1.34.3"), &PrepareFacts { proxy_env, ..bare() }).unwrap();
+    let written = plan.tasks().iter().find_map(|task| match &task.step {
+        Step::Prepare(PrepareStep::Write { path, mode, contents }) if path == host::PROXY => {
+            Some((*mode, contents.expose().lines().last()?))
+        }
+        _ => None,
+    });
+    assert_eq!(written, Some((0o600, r#"HTTPS_PROXY="http://ops:a\"b@proxy:3128""#)));
+}
+
+#[test]
+fn swap_comes_back_once_it_is_allowed() {
+    let allowing = Preparation { allows_swap: true, ..order("v1.34.3") };
+    let facts = prepared(&allowing, prepared(&order("v1.34.3"), bare()));
+    assert!(host::no_swap().iter().all(|file| !facts.files.contains_key(&file.path)));
+}
+
+#[test]
+fn a_bundle_must_have_the_sandbox_image_of_a_runtime_that_is_kept() {
+    let (mut facts, pause) = (with_own_containerd(bare()), image("registry.k8s.io/pause:3.8"));
+    facts.runtime =
+        facts.runtime.map(|it| Runtime { sandbox_image: Some(pause.name.clone()), ..it });
+    let mut order =
+        Preparation { images: vec![image("registry.k8s.io/pause:3.10.1")], ..order("v1.34.3") };
+    assert_eq!(refusal(&order, &facts), Code::NotFound);
+    order.images.push(pause);
+    prepared(&order, facts);
+}
+
+#[test]
+fn a_runtime_whose_unit_was_edited_is_stopped_before_it_is_uninstalled() {
+    let mut host = prepared(&order("v1.34.3"), bare());
+    host.files.get_mut(&Path::new(host::UNIT_DIR).join(CONTAINERD)).unwrap().is_ours = false;
+    let facts =
+        UninstallFacts { host, other_namespaces: Fact::Known(Vec::new()), has_runtime_data: true };
+    let mut plan = Plan::default();
+    uninstall::extend(&mut plan, &facts).unwrap();
+    assert!(steps(&plan).starts_with("stop and disable kubelet.service, containerd.service\n"));
 }

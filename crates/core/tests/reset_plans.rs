@@ -493,7 +493,7 @@ fn a_control_plane_whose_peers_do_not_answer() {
 fn keys_that_were_supplied_to_init_are_never_deleted() {
     let text = include_str!("stored/record-1.json");
     for (dir, expected) in [
-        ("/srv/certs", "/srv/certs/ca.key: it was there before init"),
+        ("/srv/certs", "/srv/certs/ca.key\n     because it was there before init"),
         ("/etc/kubernetes/pki", "move the keys that were supplied"),
     ] {
         let mut record: Record = kubetide_core::state::decode("record-1.json", text).unwrap();

@@ -45,10 +45,7 @@ pub fn claim_dirs<'a>(dirs: impl IntoIterator<Item = &'a Path>) -> Result<(), Pr
 /// Some systems keep all of `/usr` read-only.
 pub fn bin_dir() -> PathBuf {
     let [usual, other] = ["/usr/local/bin", "/opt/bin"].map(Path::new);
-    let disk = usual.ancestors().find_map(|dir| rustix::fs::statvfs(dir).ok());
-    let is_read_only =
-        disk.is_some_and(|it| it.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY));
-    if is_read_only { other } else { usual }.into()
+    if crate::machine::is_read_only(usual) { other } else { usual }.into()
 }
 
 struct Staged {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use kubetide_core::Fact;
 use kubetide_core::facts::{Machine, Process};
+use kubetide_core::kube::paths;
 use kubetide_core::kube::programs::Architecture;
 use kubetide_core::kube::{CriSocket, KubernetesVersion};
 use kubetide_core::render::{CA_DIR_CANDIDATES, HostProfile};
@@ -50,17 +51,28 @@ pub async fn kubelet_version() -> Fact<KubernetesVersion> {
     }
 }
 
-pub async fn profile() -> HostProfile {
-    let resolved = systemd::unit("systemd-resolved.service").await;
+pub fn proxy_variables() -> Vec<(String, String)> {
     let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
         Some((name.into_string().ok()?, value.into_string().ok()?))
     };
     let is_proxy = |(name, value): &(String, String)| {
         name.to_lowercase().ends_with("_proxy") && !value.is_empty()
     };
+    std::env::vars_os().filter_map(text).filter(is_proxy).collect()
+}
+
+pub fn is_read_only(path: &Path) -> bool {
+    let disk = path.ancestors().find_map(|dir| rustix::fs::statvfs(dir).ok());
+    disk.is_some_and(|it| it.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY))
+}
+
+pub async fn profile() -> HostProfile {
+    let resolved = systemd::unit("systemd-resolved.service").await;
+    let flex_volumes = Path::new(paths::FLEX_VOLUME_DIR);
     HostProfile {
+        cannot_have_flex_volumes: !flex_volumes.exists() && is_read_only(flex_volumes),
         hostname: hostname(),
-        proxy_env: std::env::vars_os().filter_map(text).filter(is_proxy).collect(),
+        proxy_env: proxy_variables(),
         ca_dirs: CA_DIR_CANDIDATES.iter().map(PathBuf::from).filter(|dir| dir.exists()).collect(),
         systemd_resolved: matches!(resolved, Ok(Some(unit)) if unit.active),
     }

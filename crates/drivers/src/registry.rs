@@ -64,8 +64,7 @@ pub async fn pull(
     let (host, repository) = image.repository().split_once('/').unwrap_or_default();
     let mirrors =
         registries.iter().filter(|it| it.name == host).flat_map(|it| &it.mirrors).map(|url| {
-            let (host, path) = url.parts();
-            let prefix = path.strip_prefix("v2").unwrap_or(path);
+            let (host, prefix) = (url.parts().0, url.repository_prefix());
             (
                 host,
                 format!("{prefix}/{repository}").trim_start_matches('/').to_owned(),

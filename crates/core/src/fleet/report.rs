@@ -23,7 +23,7 @@ pub struct HostReport {
     /// The kubetide that is installed there is the workstation's.
     pub has_binary: bool,
     /// The programs that `prepare` has installed.
-    pub programs: BTreeSet<Program>,
+    pub programs: BTreeMap<Program, Option<KubernetesVersion>>,
     pub architecture: Option<Architecture>,
     pub addresses: BTreeSet<IpAddr>,
     pub default_address: Option<IpAddr>,
@@ -95,7 +95,7 @@ impl HostReport {
     }
 
     pub fn owns_kubelet(&self) -> bool {
-        self.programs.contains(&Program::Kubelet)
+        self.programs.contains_key(&Program::Kubelet)
     }
 
     pub fn role(&self) -> Role {

@@ -29,6 +29,15 @@ impl Url {
         (authority.rsplit('@').next().unwrap_or_default(), path.trim_end_matches('/'))
     }
 
+    /// Of a registry's mirror: what comes before a repository's name. People write it with and
+    /// without the API's `/v2`.
+    pub fn repository_prefix(&self) -> &str {
+        match self.parts().1 {
+            "v2" => "",
+            path => path.strip_prefix("v2/").unwrap_or(path),
+        }
+    }
+
     /// `https://HOST/PATH`, or with a mirror `MIRROR/HOST/PATH`.
     pub(crate) fn of(mirror: Option<&Self>, host_and_path: &str) -> Self {
         Self(format!(
@@ -124,5 +133,17 @@ mod tests {
     fn a_url_is_shown_without_its_secrets() {
         let url: Url = "https://me:secret@host:8443/a/b?signature=secret".parse().unwrap();
         assert_eq!(format!("{url} {url:?}"), "https://host:8443/a/b https://host:8443/a/b");
+    }
+
+    #[test]
+    fn a_mirror_has_one_prefix_however_it_is_written() {
+        for (path, prefix) in
+            [("", ""), ("/v2/", ""), ("/hub", "hub"), ("/v2/hub/", "hub"), ("/v2cache", "v2cache")]
+        {
+            assert_eq!(
+                format!("https://m.example{path}").parse::<Url>().unwrap().repository_prefix(),
+                prefix
+            );
+        }
     }
 }

@@ -18,6 +18,7 @@ pub const MODULES: [&str; 2] = ["br_netfilter", "overlay"];
 pub const UNIT_DIR: &str = "/etc/systemd/system";
 pub const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
 pub const CREDENTIALS: &str = "/etc/containerd/conf.d/kubetide-registries.toml";
+pub const PROXY: &str = "/etc/containerd/proxy.env";
 pub const REGISTRY_DIR: &str = "/etc/containerd/certs.d";
 pub const CONTAINERD_DATA: &str = "/var/lib/containerd";
 /// containerd makes these as it starts.
@@ -47,6 +48,7 @@ pub fn containerd(bin_dir: &Path, sandbox_image: &ImageRef) -> [RenderedFile; 2]
         "[Unit]\nDescription=containerd\nAfter=network.target\n\n\
          [Service]\nType=notify\nExecStart={bin_dir}/containerd\n\
          Environment=PATH={bin_dir}:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin\n\
+         EnvironmentFile=-{PROXY}\n\
          Delegate=yes\nKillMode=process\nRestart=always\nRestartSec=5\n\
          LimitNOFILE=1048576\nTasksMax=infinity\nOOMScoreAdjust=-999\n\n\
          [Install]\nWantedBy=multi-user.target\n"
@@ -71,6 +73,12 @@ bin_dirs = ["{CNI_PLUGIN_DIR}"]
     [unit(CONTAINERD, &service), file(CONTAINERD_CONFIG, &config)]
 }
 
+/// Not in the unit, which anyone may read: a proxy's URL can have a password.
+pub fn proxy(variables: &[(String, String)]) -> RenderedFile {
+    let lines = variables.iter().map(|(name, value)| format!("{name}={}\n", quoted(value)));
+    RenderedFile { mode: 0o600, ..file(PROXY, &String::from_iter(lines)) }
+}
+
 /// A mirror is verified and logged in to by the entry of its own name.
 pub fn registries(all: &[Registry]) -> Vec<RenderedFile> {
     let ca_path = |name: &str| Path::new(REGISTRY_DIR).join(name).join("ca.crt");
@@ -79,11 +87,12 @@ pub fn registries(all: &[Registry]) -> Vec<RenderedFile> {
         if has_ca { format!("ca = {}\n", quoted(ca_path(host).display())) } else { String::new() }
     };
     let mirror = |url: &Url| {
-        let (host, path) = url.parts();
-        let has_own_root = !path.is_empty();
+        let (scheme, host) = (if url.is_https() { "https" } else { "http" }, url.parts().0);
+        let root = quoted(
+            format!("{scheme}://{host}/v2/{}", url.repository_prefix()).trim_end_matches('/'),
+        );
         format!(
-            "\n[host.{}]\ncapabilities = [\"pull\", \"resolve\"]\noverride_path = {has_own_root}\n{}",
-            quoted(url),
+            "\n[host.{root}]\ncapabilities = [\"pull\", \"resolve\"]\noverride_path = true\n{}",
             ca_line(host)
         )
     };

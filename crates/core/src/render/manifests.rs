@@ -17,7 +17,6 @@ pub const ETCD_URL_ANNOTATION: &str = "kubeadm.kubernetes.io/etcd.advertise-clie
 pub const ETCD_DATA_VOLUME: &str = "etcd-data";
 const ETCD_METRICS_PORT: u16 = 2381;
 const SYSTEM_CA_DIR: &str = "/etc/ssl/certs";
-const FLEX_VOLUME_DIR: &str = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec";
 
 impl Component {
     pub(super) fn alive_path(self) -> &'static str {
@@ -336,7 +335,8 @@ fn controller_manager_mounts(node: &ControlPlaneNode) -> Vec<HostMount> {
     if node.cluster.release().flex_volume_mount {
         let custom =
             Arg::last(&node.cluster.controller_manager.extra_args, "flex-volume-plugin-dir");
-        mounts.push(directory("flexvolume-dir", custom.unwrap_or(FLEX_VOLUME_DIR), false));
+        let usual = (!node.host.cannot_have_flex_volumes).then_some(paths::FLEX_VOLUME_DIR);
+        mounts.extend(custom.or(usual).map(|dir| directory("flexvolume-dir", dir, false)));
     }
     mounts
 }

@@ -37,6 +37,8 @@ pub struct HostProfile {
     /// Those of [`CA_DIR_CANDIDATES`] that exist.
     pub ca_dirs: Vec<PathBuf>,
     pub systemd_resolved: bool,
+    /// `/usr` is read-only, so a pod that mounts their usual directory would never start.
+    pub cannot_have_flex_volumes: bool,
 }
 
 impl HostProfile {

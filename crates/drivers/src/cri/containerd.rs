@@ -66,12 +66,15 @@ async fn ctr(
     .await
 }
 
-/// From an OCI archive. The transfer service would ask for the platforms that a bundle leaves out.
+/// From an OCI archive. The transfer service would ask for the platforms that a bundle leaves out,
+/// and so would the default of `--platform`, which takes in 386 on amd64 and arm on arm64.
 pub async fn import(
     socket: &CriSocket,
     archive: impl AsyncRead + Unpin,
 ) -> Result<(), ProgramError> {
-    ctr(socket, &["images", "import", "--local", "-"], archive, IMPORT).await.map(drop)
+    let platform = crate::machine::architecture().map(|it| format!("--platform=linux/{it}"));
+    let words = ["images", "import", "--local"].into_iter().chain(platform.as_deref()).chain(["-"]);
+    ctr(socket, &Vec::from_iter(words), archive, IMPORT).await.map(drop)
 }
 
 pub async fn set_pinned(

@@ -32,10 +32,12 @@ pub async fn observe(order: &Preparation, done: &[Step]) -> Result<PrepareFacts,
     let (layout, ipv6_uplinks) = (layout?, kernel::ipv6_uplinks());
     if let Some(socket) = facts.socket.as_ref().filter(|_| facts.runtime.is_known()) {
         let cri = Cri::new(socket)?;
-        for image in &order.images {
-            facts
-                .images
-                .extend(cri.image(&image.name).await?.map(|found| (image.name.clone(), found)));
+        if !order.images.is_empty() && !facts.owns(Program::Containerd) {
+            facts.runtime = super::runtime_with_sandbox_image(socket).await;
+        }
+        let sandbox = facts.runtime.known().and_then(|it| it.sandbox_image.as_ref());
+        for name in order.images.iter().map(|image| &image.name).chain(sandbox) {
+            facts.images.extend(cri.image(name).await?.map(|found| (name.clone(), found)));
         }
     }
     let sysctl = |name: String| kernel::sysctl(&name).map(|value| (name, value));
@@ -49,6 +51,7 @@ pub async fn observe(order: &Preparation, done: &[Step]) -> Result<PrepareFacts,
             .filter(|name| !kernel::has_module(name))
             .collect(),
         sysctls: prepare::sysctl_names(&ipv6_uplinks).into_iter().filter_map(sysctl).collect(),
+        proxy_env: machine::proxy_variables(),
         ipv6_uplinks,
         is_swap_on: kernel::is_swap_on(),
         has_swap_in_fstab: kernel::has_swap_in_fstab(),
@@ -168,6 +171,7 @@ fn is_runtime_outdated(facts: &PrepareFacts) -> bool {
         facts.bin_dir.join(Program::Containerd.binary()),
         host::CONTAINERD_CONFIG.into(),
         host::CREDENTIALS.into(),
+        host::PROXY.into(),
     ];
     let ours =
         read_once.iter().filter(|path| facts.files.get(*path).is_some_and(|file| file.is_ours));

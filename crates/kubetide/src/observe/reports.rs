@@ -58,11 +58,7 @@ pub async fn host() -> Result<HostReport, Problem> {
         api_version: version_of(Component::ApiServer),
         etcd_version: version_of(Component::Etcd),
         has_binary: false,
-        programs: state::unless_damaged(install::record())?
-            .unwrap_or_default()
-            .programs
-            .into_keys()
-            .collect(),
+        programs: state::unless_damaged(install::record())?.unwrap_or_default().programs,
         architecture: machine::architecture(),
         addresses: addresses?.into_iter().collect(),
         default_address: default_address?,

@@ -2,6 +2,7 @@
 
 use super::inventory::{self, ListedHost};
 use super::{Apply, ApplyFacts, PlanBuilder, first_control_plane};
+
 use crate::base::words::{list, some_of};
 use crate::bundle::{self, Content, Purpose};
 use crate::config::ClusterConfig;
@@ -87,7 +88,7 @@ impl<'a> Orders<'a> {
         };
         Some(Preparation {
             socket: report.cri_socket.clone().or(file.cri_socket(host.role)),
-            registries: registries.clone(),
+            registries: Some(registries.clone().unwrap_or_default()),
             allows_swap: self.allows_swap
                 || file.kubelet_args(host.role).to_string().contains("fail-swap-on"),
             ..Preparation::new(&self.cluster, bundle.as_ref(), most)
@@ -148,14 +149,23 @@ impl PlanBuilder<'_> {
         hosts: impl Iterator<Item = ListedHost<'a>>,
     ) -> After {
         let mut steps = Vec::new();
-        for architecture in
-            hosts.filter(|it| it.report.owns_kubelet()).filter_map(|it| it.report.architecture)
-        {
-            for program in [Program::Kubelet, Program::Kubectl] {
-                let version = self.orders.cluster.kubernetes_version.clone();
-                let step =
-                    PrepareStep::Fetch(Content::Program(Build { program, version, architecture }));
-                if !steps.contains(&step) {
+        let version = &self.orders.cluster.kubernetes_version;
+        let wanted = self
+            .apply
+            .bundle
+            .as_ref()
+            .map_or_else(|| Program::versions_for(version), bundle::Index::versions);
+        for ListedHost { report, .. } in hosts.filter(|it| it.report.owns_kubelet()) {
+            let Some(architecture) = report.architecture else { continue };
+            for (&program, version) in &wanted {
+                let step = PrepareStep::Fetch(Content::Program(Build {
+                    program,
+                    version: version.clone(),
+                    architecture,
+                }));
+                let is_behind =
+                    report.programs.get(&program).is_some_and(|own| own.as_ref() < Some(version));
+                if is_behind && !steps.contains(&step) {
                     steps.push(step);
                 }
             }

@@ -42,6 +42,8 @@ pub struct PrepareFacts {
     pub kubelet_version: Fact<KubernetesVersion>,
     pub kubelet: KubeletSettings,
 
+    /// Of this process.
+    pub proxy_env: Vec<(String, String)>,
     pub missing_modules: Vec<&'static str>,
     /// By their paths below `/proc/sys`.
     pub sysctls: BTreeMap<String, String>,

@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::path::PathBuf;
 
 use super::Builder;
 use crate::health::checks;
 use crate::render::host;
+use crate::step::FileStep;
 use crate::step::PrepareStep;
+use crate::step::Step;
 
 const IPV4: &str = "net/ipv4/ip_forward";
 const IPV6: [&str; 2] = ["net/ipv6/conf/all/forwarding", "net/ipv6/conf/default/forwarding"];
@@ -47,6 +50,11 @@ impl Builder<'_> {
 
         let is_allowed =
             self.order.allows_swap || facts.is_member && checks::allows_swap(&facts.kubelet);
+        if self.order.allows_swap {
+            let is_ours = |path: &PathBuf| facts.files.get(path).is_some_and(|file| file.is_ours);
+            let paths = host::no_swap().map(|file| file.path).into_iter().filter(is_ours);
+            self.notes.extend(paths.map(|path| Step::from(FileStep::Discard { path })));
+        }
         if !is_allowed && (facts.is_swap_on || facts.has_swap_in_fstab) {
             host::no_swap().into_iter().for_each(|file| self.write(file));
             steps.extend(facts.is_swap_on.then_some(PrepareStep::SwapOff));

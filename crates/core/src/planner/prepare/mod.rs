@@ -108,7 +108,7 @@ pub fn paths_of_interest(order: &Preparation, bin_dir: &Path) -> Vec<PathBuf> {
         .chain(kubelet)
         .chain(host::no_swap())
         .chain(registries);
-    files.map(|file| file.path).chain([host::SYSCTLS.into()]).collect()
+    files.map(|file| file.path).chain([host::SYSCTLS, host::PROXY].map(PathBuf::from)).collect()
 }
 
 fn check_architecture(order: &Preparation, facts: &PrepareFacts) -> Result<(), Problem> {
@@ -117,7 +117,7 @@ fn check_architecture(order: &Preparation, facts: &PrepareFacts) -> Result<(), P
     };
     let own = facts.architecture.map_or("another", |it| it.name());
     Err(problem!(Unsupported, "the bundle is for {bundled}, and this host's architecture is {own}")
-        .next("make one for this host with kubetide bundle create --arch"))
+        .next("make another, with this host's architecture as --arch"))
 }
 
 struct Builder<'a> {

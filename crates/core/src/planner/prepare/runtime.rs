@@ -6,6 +6,7 @@ use super::{Builder, PHASE};
 use crate::base::words::list;
 use crate::bundle::Image;
 use crate::kube::CriSocket;
+use crate::kube::ImageRef;
 use crate::kube::programs::Program;
 use crate::plan::{After, Task};
 use crate::render::host::{self, CONTAINERD};
@@ -32,6 +33,7 @@ impl Builder<'_> {
             self.plan.warnings.push("registries is not applied here: kubetide did not install this runtime, and leaves its configuration alone".into());
         }
         if facts.runtime.is_known() {
+            self.check_sandbox_image()?;
             self.keep(Program::Containerd);
             return Ok(None);
         }
@@ -54,6 +56,22 @@ impl Builder<'_> {
         }
     }
 
+    /// With a bundle, the host may have nowhere to pull it from.
+    fn check_sandbox_image(&self) -> Result<(), Problem> {
+        let (bundled, facts) = (&self.order.images, self.facts);
+        let is_missing = |name: &&ImageRef| {
+            !facts.images.contains_key(name) && bundled.iter().all(|it| it.name != **name)
+        };
+        match facts.runtime.known().and_then(|it| it.sandbox_image.as_ref()).filter(is_missing) {
+            Some(name) if !bundled.is_empty() => Err(problem!(
+                NotFound,
+                "this host's runtime needs {name}, which neither it nor the bundle has"
+            )
+            .next("list it under images in the cluster file, and make the bundle again")),
+            _ => Ok(()),
+        }
+    }
+
     fn own_containerd(&mut self) -> Result<(), Problem> {
         let (order, facts) = (self.order, self.facts);
         self.want(Program::Containerd)?;
@@ -72,6 +90,10 @@ impl Builder<'_> {
         }
         host::containerd(&facts.bin_dir, sandbox).into_iter().for_each(|file| self.write(file));
 
+        // A node's runtime is not restarted for what one login happens to have in its environment.
+        if !facts.proxy_env.is_empty() && (order.is_explicit || !facts.is_member) {
+            self.write(host::proxy(&facts.proxy_env));
+        }
         let Some(wanted) = order.registries.as_deref().map(host::registries) else { return Ok(()) };
         for (path, _) in facts.files.iter().filter(|(_, file)| file.is_ours) {
             let is_of_registry = path.starts_with(host::REGISTRY_DIR) || path == host::CREDENTIALS;

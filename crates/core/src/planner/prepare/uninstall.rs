@@ -63,8 +63,13 @@ pub fn extend(
     let ours = Vec::from_iter(
         facts.files.iter().filter(|(_, file)| file.is_ours).map(|(path, _)| path.clone()),
     );
-    let has_own_unit = |unit: &&str| ours.contains(&Path::new(host::UNIT_DIR).join(unit));
-    let units = Vec::from_iter([host::KUBELET, host::CONTAINERD].into_iter().filter(has_own_unit));
+    // An edited unit stays, but must not run on once its program is gone.
+    let is_own = |(unit, program)| {
+        let is_gone = facts.owns(program) && facts.units.contains_key(unit);
+        (is_gone || ours.contains(&Path::new(host::UNIT_DIR).join(unit))).then_some(unit)
+    };
+    let units = [(host::KUBELET, Program::Kubelet), (host::CONTAINERD, Program::Containerd)];
+    let units = Vec::from_iter(units.into_iter().filter_map(is_own));
     let is_only_ours = other_namespaces.known().is_some_and(Vec::is_empty);
     let data = record
         .directories

@@ -21,7 +21,7 @@ fn faults_leave_nothing_and_neither_does_uninstall() -> Result<()> {
         mirror::make_bare(host)?;
         mirror::start(ws, &[])?;
         let bare = installed(host)?;
-        refused(host, "kubetide init", &["kubetide prepare"])?;
+        refused(host, "kubetide init --kubernetes-version v1.34.3", &["kubetide prepare"])?;
 
         describe_and_bundle(ws, &[host], "", DEFAULT_RELEASE)?;
         let bundle = ws.read_bytes(&format!("/root/{DEFAULT_RELEASE}.tar"))?;
