@@ -23,7 +23,7 @@ cp -a "%{_sourcedir}/usr" "%{buildroot}"
 %files
 %defattr(-,root,root,-)
 /usr/bin/kubetide
-/usr/lib/systemd/system/*
+/usr/share/kubetide
 /usr/share/bash-completion/completions/*
 /usr/share/fish/vendor_completions.d/*
 /usr/share/zsh/site-functions/*

@@ -126,6 +126,15 @@ impl Plan {
         }
     }
 
+    /// Adds the plan of an operation that runs after this one.
+    pub fn append(&mut self, other: Self) {
+        self.replan();
+        for task in other.tasks {
+            self.then(&self.end(), [task]);
+        }
+        self.kept.extend(other.kept);
+    }
+
     /// Drops every task, and keeps what the plan has to report.
     pub fn clear(&mut self) {
         self.tasks.clear();

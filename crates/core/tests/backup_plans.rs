@@ -9,9 +9,12 @@ use std::path::{Path, PathBuf};
 use insta::assert_snapshot;
 use jiff::{SignedDuration, Timestamp};
 
+use kubetide_core::backup::Metadata;
 use kubetide_core::backup::{
     self, ConfigOrigin, Entry, Etcd, Found, HostFacts, Index, Kind, Role, Series, Snapshot, Sources,
 };
+use kubetide_core::config::location::Location;
+use kubetide_core::config::maintenance::BackupSettings;
 use kubetide_core::config::{ClusterConfig, ConfigFile, HostDefaults, InitConfig, InitFlags};
 use kubetide_core::etcd::{ClusterId, EtcdUrl};
 use kubetide_core::facts::Files;
@@ -188,45 +191,59 @@ struct Case {
     sources: Sources,
     to: Destination,
     without_etcd: bool,
+    settings: BackupSettings,
+    is_scheduled: bool,
     facts: BackupFacts,
 }
 
 impl Case {
     fn new() -> Self {
-        let snapshot_source =
-            Fact::Known(SnapshotSource { database_bytes: 500_000_000, has_quorum: true });
+        let snapshot_source = Fact::Known(SnapshotSource {
+            database_bytes: 500_000_000,
+            has_quorum: true,
+            cluster: ClusterId(7),
+        });
         let backup_conditions = BackupConditions {
             existing_file: Fact::Absent,
             free_bytes: Some(1 << 40),
             snapshot_source,
             is_api_down: false,
+            is_remote: false,
         };
         Self {
             sources: sources(STACKED),
-            to: Destination::Directory { dir: "/backups".into(), keep: None },
+            to: Destination::Directory { dir: Location::local("/backups"), keep: None },
             without_etcd: false,
+            settings: BackupSettings::default(),
+            is_scheduled: false,
             facts: BackupFacts { backup_conditions, series: BTreeMap::new() },
         }
     }
 
     fn onto(&mut self, existing_file: Fact<Index>) {
-        self.to = Destination::File("/backups/latest.tar".into());
-        self.facts.backup_conditions.existing_file = existing_file;
+        self.to = Destination::File(Location::local("/backups/latest.tar"));
+        self.facts.backup_conditions.existing_file = existing_file.map(|it| Metadata::of(&it));
     }
 
     fn keep(&mut self, number: usize, ages: &[i64]) {
-        self.to =
-            Destination::Directory { dir: "/backups".into(), keep: NonZeroUsize::new(number) };
+        self.to = Destination::Directory {
+            dir: Location::local("/backups"),
+            keep: NonZeroUsize::new(number),
+        };
         ages.iter().for_each(|age| self.add(Kind::Whole, "cp1", *age, index(b"ours", now())));
     }
 
     fn add(&mut self, kind: Kind, node: &str, age: i64, index: Fact<Index>) {
-        let series = Series { dir: "/backups".into(), kind, node: node.parse().unwrap() };
-        self.facts.series.insert(series.path_at(days_ago(age)), index);
+        let series = Series { dir: Location::local("/backups"), kind, node: node.parse().unwrap() };
+        let metadata = index.map(|it| Metadata { created: days_ago(age), ..Metadata::of(&it) });
+        self.facts.series.insert(series.at(days_ago(age), false).name(), metadata);
     }
 
     fn shown(&self) -> String {
-        let intent = Intent::new(&self.sources, &self.to, self.without_etcd, now());
+        let intent = match self.is_scheduled {
+            true => Ok(Intent::scheduled(&self.sources, &self.settings, now())),
+            false => Intent::new(&self.sources, &self.to, &self.settings, self.without_etcd, now()),
+        };
         let plan = match intent.map_err(Refusal::from).and_then(|it| plan(&it, &self.facts)) {
             Ok(plan) => plan,
             Err(Refusal(problems)) => return format!("refused: {}\n", problems[0]),
@@ -315,16 +332,20 @@ fn taking() {
         ("the look that follows", |it| it.onto(index(b"ours", now()))),
         ("onto another cluster's", |it| it.onto(index(b"theirs", days_ago(1)))),
         ("onto another file", |it| it.onto(Fact::Unknown("it is not a kubetide backup".into()))),
-        ("where a reset deletes", |it| it.to = Destination::File("/var/lib/kubelet/b".into())),
-        ("among the keys", |it| it.to = Destination::File("/srv/pki/old/b".into())),
-        ("beside etcd's data", |it| it.to = Destination::File("/data/etcd/b".into())),
+        ("where a reset deletes", |it| it.to =
+            Destination::File(Location::local("/var/lib/kubelet/b"))),
+        ("among the keys", |it| it.to = Destination::File(Location::local("/srv/pki/old/b"))),
+        ("beside etcd's data", |it| it.to = Destination::File(Location::local("/data/etcd/b"))),
         ("on a full disk", |it| it.facts.backup_conditions.free_bytes = Some(900_000_000)),
         ("with a file missing", |it| it.sources.gathered.omitted = ["/a is gone".into()].into()),
         ("with etcd down", |it| it.facts.backup_conditions.snapshot_source =
             Fact::Unknown("refused".into())),
         ("without quorum", |it| {
-            it.facts.backup_conditions.snapshot_source =
-                Fact::Known(SnapshotSource { database_bytes: 1, has_quorum: false });
+            it.facts.backup_conditions.snapshot_source = Fact::Known(SnapshotSource {
+                database_bytes: 1,
+                has_quorum: false,
+                cluster: ClusterId(7),
+            });
         }),
         ("without stacked etcd", |it| it.without_etcd = true),
         ("with external etcd", |it| it.sources = sources(EXTERNAL)),
@@ -354,7 +375,8 @@ fn pruning() {
         ("after the clock went back", |it| it.keep(1, &[-1, 1])),
         ("the look that follows", |it| {
             it.keep(2, &[0, 1]);
-            it.facts.backup_conditions.existing_file = index(b"ours", now());
+            it.facts.backup_conditions.existing_file =
+                index(b"ours", now()).map(|it| Metadata::of(&it));
         }),
         ("beside what is not of the series", |it| {
             it.keep(1, &[1]);
@@ -362,14 +384,74 @@ fn pruning() {
             it.add(Kind::Whole, "cp1", 3, Fact::Unknown("it is a symlink".into()));
             it.add(Kind::Whole, "cp1-b", 4, index(b"ours", now()));
             it.add(Kind::BeforeUpgrade, "cp1", 5, index(b"ours", now()));
-            let renamed = "/backups/kubetide-backup-cp1-20260101T000000.000Z-good.tar";
-            it.facts.series.insert(renamed.into(), index(b"ours", now()));
+            let renamed = "kubetide-backup-cp1-20260101T000000.000Z-good.tar";
+            it.facts
+                .series
+                .insert(renamed.into(), index(b"ours", now()).map(|it| Metadata::of(&it)));
         }),
         ("when no new one can be taken", |it| {
             it.keep(1, &[1]);
             it.facts.backup_conditions.snapshot_source = Fact::Unknown("refused".into());
         }),
     ]));
+}
+
+/// As the node's timer would have left it, with etcd of this cluster ID.
+fn scheduled(case: &mut Case, node: &str, age: i64, etcd: u64) {
+    let snapshot = Some(Snapshot {
+        cluster: ClusterId(etcd),
+        revision: 1,
+        members: Vec::new(),
+        had_quorum: true,
+    });
+    let archive =
+        index(b"ours", now()).map(|it| Index { snapshot, node: node.parse().unwrap(), ..it });
+    case.add(Kind::Scheduled, node, age, archive);
+    (case.is_scheduled, case.settings.keep) = (true, NonZeroUsize::new(2).unwrap());
+}
+
+#[test]
+fn the_timer_and_encryption() {
+    fn bucket(name: &str) -> Destination {
+        Destination::File(format!("s3://ops/{name}").parse().unwrap())
+    }
+    assert_snapshot!(shown(&[
+        ("after three nodes took turns", |it| {
+            [("cp2", 1), ("cp3", 2), ("cp1", 3)]
+                .into_iter()
+                .for_each(|(node, age)| scheduled(it, node, age, 7));
+            it.add(Kind::Whole, "cp1", 9, index(b"ours", now()));
+        }),
+        ("with an age to keep", |it| {
+            (1..5).for_each(|age| scheduled(it, "cp1", age, 7));
+            it.settings.keep_for = std::time::Duration::from_hours(72);
+        }),
+        ("as a restored copy", |it| (1..3).for_each(|age| scheduled(it, "cp1", age, 8))),
+        ("onto a mount of another machine", |it| (
+            it.is_scheduled,
+            it.facts.backup_conditions.is_remote
+        ) = (true, true)),
+        ("there, with a recipient", |it| {
+            (it.is_scheduled, it.facts.backup_conditions.is_remote) = (true, true);
+            it.settings.recipients = vec!["age1x".parse().unwrap()];
+        }),
+        ("there by hand", |it| it.facts.backup_conditions.is_remote = true),
+        ("into a bucket by hand", |it| (it.to, it.facts.backup_conditions.is_remote) =
+            (bucket("a.tar"), true)),
+        ("encrypted for nobody", |it| it.to = bucket("a.tar.zst.age")),
+    ]));
+}
+
+#[test]
+fn a_directory_stands_for_its_newest_archive_unless_that_is_ambiguous() {
+    let mut case = Case::new();
+    assert!(backup::newest(&case.facts.series).is_err());
+    [("cp3", 2), ("cp1", 1), ("cp2", 3)]
+        .into_iter()
+        .for_each(|(node, age)| scheduled(&mut case, node, age, 7));
+    assert!(backup::newest(&case.facts.series).unwrap().contains("-cp1-"));
+    scheduled(&mut case, "cp1", 0, 8);
+    assert!(backup::newest(&case.facts.series).unwrap_err().summary.contains("several clusters"));
 }
 
 #[test]
@@ -382,8 +464,11 @@ fn a_degraded_archive_never_displaces_a_whole_one() {
     };
     let degradations: [Change; 4] = [
         |it| {
-            it.facts.backup_conditions.snapshot_source =
-                Fact::Known(SnapshotSource { database_bytes: 1, has_quorum: false })
+            it.facts.backup_conditions.snapshot_source = Fact::Known(SnapshotSource {
+                database_bytes: 1,
+                has_quorum: false,
+                cluster: ClusterId(7),
+            })
         },
         |it| it.facts.backup_conditions.is_api_down = true,
         |it| it.sources.gathered.omitted = ["/a is gone".into()].into(),
@@ -419,7 +504,7 @@ fn a_degraded_archive_never_displaces_a_whole_one() {
     healed.add(Kind::Whole, "cp1", 2, whole);
     healed.add(Kind::Whole, "cp1", 1, taken(false));
     assert!(
-        healed.shown().contains("it deletes kubetide-backup-cp1-20260309T120000.250Z.tar\n"),
+        healed.shown().contains("it deletes kubetide-backup-cp1-20260309T120000.250Z.tar.zst\n"),
         "{}",
         healed.shown()
     );

@@ -155,7 +155,11 @@ impl Api {
 
     /// A JSON patch if it is a list, and else a merge patch.
     pub async fn patch(&self, object: &ObjectRef, patch: &Value) -> Result<Value, ApiError> {
-        self.json(Method::PATCH, &object.url_path(), Some(patch)).await
+        self.patch_at(&object.url_path(), patch).await
+    }
+
+    pub async fn patch_at(&self, path: &str, patch: &Value) -> Result<Value, ApiError> {
+        self.json(Method::PATCH, path, Some(patch)).await
     }
 
     /// Server-side apply, which takes over the fields that `object` has from whoever had them.

@@ -9,6 +9,10 @@ use std::time::SystemTime;
 use crate::files::{self, FileError, failed};
 
 pub const PATH: &str = "/run/kubetide.lock";
+/// Held on each control plane for as long as an `apply` or `destroy` runs.
+pub const APPLY: &str = "/run/kubetide-apply.lock";
+/// Held for a whole run of `maintain`, which takes the host's only for a change.
+pub const MAINTAIN: &str = "/run/kubetide-maintain.lock";
 
 #[derive(Debug, thiserror::Error)]
 pub enum LockError {

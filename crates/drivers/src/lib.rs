@@ -3,6 +3,7 @@
 pub mod accounts;
 pub mod api;
 pub mod archive;
+mod bucket;
 pub mod bundle;
 pub mod cgroups;
 pub mod cri;

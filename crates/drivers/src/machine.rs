@@ -4,12 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use jiff::SignedDuration;
+use jiff::Timestamp;
 use kubetide_core::Fact;
 use kubetide_core::facts::{Machine, Process};
 use kubetide_core::kube::paths;
 use kubetide_core::kube::programs::Architecture;
 use kubetide_core::kube::{CriSocket, KubernetesVersion};
 use kubetide_core::render::{CA_DIR_CANDIDATES, HostProfile};
+use kubetide_core::state::maintenance::Boot;
 use procfs::net::{TcpNetEntry, TcpState};
 use procfs::process::FDTarget;
 use procfs::{Current, Meminfo};
@@ -27,6 +30,21 @@ pub fn hostname() -> String {
 
 pub fn architecture() -> Option<Architecture> {
     Architecture::of_machine(rustix::system::uname().machine().to_str().ok()?)
+}
+
+pub fn user_id() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+pub fn boot() -> Option<Boot> {
+    let id = files::read(Path::new("/proc/sys/kernel/random/boot_id")).ok()?.trim().into();
+    let uptime = files::read(Path::new("/proc/uptime")).ok()?.split('.').next()?.parse().ok()?;
+    Some(Boot { id, at: Timestamp::now().checked_sub(SignedDuration::from_secs(uptime)).ok()? })
+}
+
+pub async fn is_clock_synchronized() -> bool {
+    let argv = ["timedatectl", "show", "--property=NTPSynchronized", "--value"];
+    program::run(&argv, "", Duration::from_secs(5)).await.is_ok_and(|answer| answer.trim() == "yes")
 }
 
 pub fn cri_sockets() -> Vec<CriSocket> {

@@ -33,6 +33,10 @@ pub async fn restart(name: &str) -> Result<(), ProgramError> {
     program::run(&["systemctl", "restart", name], "", JOB_TIMEOUT).await.map(drop)
 }
 
+pub async fn start(name: &str) -> Result<(), ProgramError> {
+    program::run(&["systemctl", "start", name], "", JOB_TIMEOUT).await.map(drop)
+}
+
 pub async fn stop(name: &str) -> Result<(), ProgramError> {
     program::run(&["systemctl", "stop", name], "", JOB_TIMEOUT).await.map(drop)
 }

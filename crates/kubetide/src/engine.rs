@@ -190,7 +190,11 @@ pub async fn check_host(
 }
 
 pub async fn confirm(plan: &Plan) -> Result<(), Failure> {
-    output::to_stderr(&format!("{}\nGo ahead? [y/N]: ", output::report::forecast(plan)));
+    ask(&output::report::forecast(plan)).await
+}
+
+pub async fn ask(plan: &str) -> Result<(), Failure> {
+    output::to_stderr(&format!("{plan}\nGo ahead? [y/N]: "));
     let answer = tokio::task::spawn_blocking(|| std::io::stdin().lock().lines().next()).await;
     if !std::io::stdin().is_terminal() {
         output::to_stderr("\n");

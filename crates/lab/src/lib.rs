@@ -21,6 +21,7 @@ mod host;
 pub mod inside;
 mod lab;
 pub mod lockstep;
+pub mod maintenance;
 pub mod mirror;
 mod network;
 mod outages;

@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 use crate::cluster::TIMEOUT;
 use crate::{Host, Lab};
 
+const ADMIN_CONF: &str = "/etc/kubernetes/admin.conf";
 const WRITES: &str = "/api/v1/namespaces/default/configmaps";
 
 /// Requests start on a fixed beat, so one that hangs delays no other. Dropping it stops them.
@@ -39,21 +40,26 @@ enum Request {
 impl Traffic {
     /// Creates 20 ConfigMaps a second, through the server that the host's `admin.conf` names.
     pub fn writes(lab: &Lab, admin: &Host) -> Result<Self> {
-        Self::start(lab, admin, Request::Write, Duration::from_millis(50))
+        Self::writes_as(lab, admin.read(ADMIN_CONF)?)
+    }
+
+    /// The same with another kubeconfig.
+    pub fn writes_as(lab: &Lab, kubeconfig: String) -> Result<Self> {
+        Self::start(lab, kubeconfig, Request::Write, Duration::from_millis(50))
     }
 
     /// Asks that server for its version 5 times a second.
     pub fn reads(lab: &Lab, admin: &Host) -> Result<Self> {
-        Self::start(lab, admin, Request::Read, Duration::from_millis(200))
+        Self::start(lab, admin.read(ADMIN_CONF)?, Request::Read, Duration::from_millis(200))
     }
 
     /// The same 50 times a second, to time a gap.
     pub fn rapid_reads(lab: &Lab, admin: &Host) -> Result<Self> {
-        Self::start(lab, admin, Request::Read, Duration::from_millis(20))
+        Self::start(lab, admin.read(ADMIN_CONF)?, Request::Read, Duration::from_millis(20))
     }
 
-    fn start(lab: &Lab, admin: &Host, request: Request, beat: Duration) -> Result<Self> {
-        let access = ApiAccess::text(Secret::new(admin.read("/etc/kubernetes/admin.conf")?));
+    fn start(lab: &Lab, kubeconfig: String, request: Request, beat: Duration) -> Result<Self> {
+        let access = ApiAccess::text(Secret::new(kubeconfig));
         let (report, answers) = mpsc::channel();
         let (_stop, stopped) = oneshot::channel();
         let work = async move {

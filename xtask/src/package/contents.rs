@@ -10,8 +10,6 @@ use anyhow::{Context, Result};
 use crate::process::run;
 use crate::workspace::{self, Programs, cargo};
 
-const UNITS: [&str; 2] = ["kubetide-backup.service", "kubetide-backup.timer"];
-
 /// The places on which systems disagree.
 pub struct Layout {
     pub zsh_completion: &'static str,
@@ -46,14 +44,12 @@ impl Contents {
         let completion = |name| self.completions.join(name);
         let mut data = vec![
             (source.join("LICENSE"), PathBuf::from(layout.licence)),
+            (source.join("packaging/alerts.yaml"), "share/kubetide/alerts.yaml".into()),
             (completion("kubetide.bash"), "share/bash-completion/completions/kubetide".into()),
             (completion("kubetide.fish"), "share/fish/vendor_completions.d/kubetide.fish".into()),
             (completion("_kubetide"), layout.zsh_completion.into()),
         ];
-        for unit in UNITS {
-            let place = Path::new("lib/systemd/system").join(unit);
-            data.push((source.join("packaging").join(unit), place));
-        }
+
         for page in &self.pages {
             let name = page.file_name().context("a manual page has no name")?;
             data.push((page.clone(), Path::new("share/man/man1").join(name)));

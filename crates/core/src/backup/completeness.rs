@@ -1,5 +1,7 @@
 //! Whether one archive may take the place of another.
 
+use serde::Deserialize;
+use serde::Serialize;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
@@ -7,7 +9,8 @@ use super::{ConfigOrigin, Index, Sources};
 use crate::facts::is_shared_key;
 
 /// The ways in which an archive can fall short of a whole one.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Completeness {
     /// Whether its snapshot had a quorum. Unset if it has none.
     pub snapshot: Option<bool>,

@@ -1,6 +1,7 @@
 //! An archive's index. Later releases must still read it, so fields are only ever
 //! added, with a default. It holds no secret.
 
+use std::collections::BTreeMap;
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::etcd::{ClusterId, EtcdUrl, Member};
+use crate::facts::Accounts;
 use crate::kube::{CaPin, ImageRef, KubernetesVersion, NodeName};
 use crate::{Problem, problem};
 
@@ -87,8 +89,43 @@ pub struct Entry {
     pub path: Option<PathBuf>,
     pub size: u64,
     pub mode: u32,
+    /// Unset for root's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<FileOwner>,
     /// In lower-case hexadecimal.
     pub sha256: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileOwner {
+    pub uid: u32,
+    pub gid: u32,
+    pub user: Option<String>,
+    pub group: Option<String>,
+}
+
+impl FileOwner {
+    pub fn of(uid: u32, gid: u32, accounts: &Accounts) -> Option<Self> {
+        let name = |all: &BTreeMap<String, u32>, id| {
+            all.iter().find(|(_, it)| **it == id).map(|(name, _)| name.clone())
+        };
+        ((uid, gid) != (0, 0)).then(|| Self {
+            uid,
+            gid,
+            user: name(&accounts.users, uid),
+            group: name(&accounts.groups, gid),
+        })
+    }
+
+    /// As with tar, a name that this host knows counts for more than the number.
+    pub fn ids(&self, accounts: &Accounts) -> (u32, u32) {
+        let id =
+            |all: &BTreeMap<String, u32>, name: &Option<String>| all.get(name.as_ref()?).copied();
+        (
+            id(&accounts.users, &self.user).unwrap_or(self.uid),
+            id(&accounts.groups, &self.group).unwrap_or(self.gid),
+        )
+    }
 }
 
 /// A file that fits several roles gets the first.
@@ -142,11 +179,11 @@ impl Entry {
             None if by_path.len() <= MAX_NAME_BYTES => by_path,
             None => format!("long-names/{}", hex::encode(Sha256::digest(by_path))),
         };
-        Self { name, role, path, size, mode, sha256 }
+        Self { name, role, path, size, mode, owner: None, sha256 }
     }
 
     fn check(&self) -> Result<(), String> {
-        let Self { name, role, path, size, mode, sha256 } = self;
+        let Self { name, role, path, size, mode, sha256, .. } = self;
         if !is_clean_relative(name) {
             return Err(format!("the entry {name:?} leads out of the archive"));
         }

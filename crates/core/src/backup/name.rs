@@ -1,19 +1,15 @@
-//! The names that kubetide gives to archives, and which of those it may delete.
+//! The names that kubetide gives to archives, and what a name says of one.
 
-use std::collections::BTreeMap;
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use super::{Completeness, Index};
-use crate::kube::{CaPin, NodeName};
-use crate::{Fact, Kept};
+use crate::config::location::Location;
+use crate::kube::{NodeName, paths};
 
-pub const DEFAULT_DIR: &str = "/var/backups/kubetide";
 /// Names sort by age.
 const TIME: &str = "%Y%m%dT%H%M%S%.3fZ";
-const TIME_SHAPE: &str = "00000000T000000.000Z";
+const TIME_SHAPE: &str = "-00000000T000000.000Z.tar";
 /// A node's whole name may be too long for a file's.
 const NODE_CHARACTERS: usize = 128;
 
@@ -23,85 +19,73 @@ pub enum Kind {
     Whole,
     BeforeUpgrade,
     WithoutEtcd,
+    /// The timer's. The control planes take turns, so they have one series between them.
+    Scheduled,
 }
 
-/// One node's archives of one kind, in a directory that several nodes may share.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// What is done to the tar file. It follows from the archive's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Packing {
+    pub is_compressed: bool,
+    pub is_encrypted: bool,
+}
+
+impl Packing {
+    pub fn of(name: &str) -> Self {
+        Self::split(name).1
+    }
+
+    fn split(name: &str) -> (&str, Self) {
+        let plain = name.strip_suffix(".age").unwrap_or(name);
+        let tar = plain.strip_suffix(".zst").unwrap_or(plain);
+        (tar, Self { is_compressed: tar != plain, is_encrypted: plain != name })
+    }
+
+    /// Whether the name is an archive's rather than a directory's.
+    pub fn fits(name: &str) -> bool {
+        [".tar", ".zst", ".age"].iter().any(|ending| name.ends_with(ending))
+    }
+}
+
+/// The archives of one kind, in a directory that several nodes may share.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Series {
-    pub dir: PathBuf,
+    pub dir: Location,
     pub kind: Kind,
     pub node: NodeName,
 }
 
 impl Series {
-    pub fn path_at(&self, time: Timestamp) -> PathBuf {
-        self.dir.join(format!("{}{}.tar", self.prefix(), time.strftime(TIME)))
+    pub fn at(&self, time: Timestamp, is_encrypted: bool) -> Location {
+        let (node, time, age) =
+            (&self.node, time.strftime(TIME), if is_encrypted { ".age" } else { "" });
+        self.dir.join(&format!("{}{node:.NODE_CHARACTERS$}-{time}.tar.zst{age}", self.prefix()))
     }
 
-    /// Whether [`Self::path_at`] could have given this name.
-    pub fn names(&self, path: &Path) -> bool {
-        let shape = || {
-            let time = path.file_name()?.to_str()?.strip_prefix(&self.prefix())?;
-            Some(time.strip_suffix(".tar")?.replace(|it: char| it.is_ascii_digit(), "0"))
+    /// Whether kubetide could have given this name to one of them.
+    pub fn names(&self, name: &str) -> bool {
+        let node = || {
+            let rest = Packing::split(name).0.strip_prefix(self.prefix())?;
+            let (node, time) = rest.split_at_checked(rest.len().checked_sub(TIME_SHAPE.len())?)?;
+            (time.replace(|it: char| it.is_ascii_digit(), "0") == TIME_SHAPE).then_some(node)
         };
-        shape().as_deref() == Some(TIME_SHAPE)
+        node().is_some_and(|node| {
+            self.kind == Kind::Scheduled || node == format!("{:.NODE_CHARACTERS$}", self.node)
+        })
     }
 
-    fn prefix(&self) -> String {
-        let kind = match self.kind {
-            Kind::Whole => "backup",
-            Kind::BeforeUpgrade => "upgrade",
-            Kind::WithoutEtcd => "files",
-        };
-        format!("kubetide-{kind}-{:.NODE_CHARACTERS$}-", self.node)
+    fn prefix(&self) -> &'static str {
+        match self.kind {
+            Kind::Whole => "kubetide-backup-",
+            Kind::BeforeUpgrade => "kubetide-upgrade-",
+            Kind::WithoutEtcd => "kubetide-files-",
+            Kind::Scheduled => "kubetide-scheduled-",
+        }
     }
 }
 
 /// Where `archive` is staged. The fixed name lets the next run reclaim what a killed one left.
-pub fn scratch_dir(archive: &Path, node: &NodeName) -> PathBuf {
-    archive.with_file_name(format!(".kubetide-backup-{node:.NODE_CHARACTERS$}.draft"))
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Retention {
-    pub series: Series,
-    pub ca: CaPin,
-    /// It counts as one of those that are kept, even if the clock has gone back.
-    pub newest: PathBuf,
-    pub keep: NonZeroUsize,
-}
-
-impl Retention {
-    /// Sorts a directory's files, each with its index, into those to delete and those that only look
-    /// as if they could be. A name alone is no evidence: the host may once have been in another
-    /// cluster, of which that archive is the last copy.
-    pub fn judge(
-        &self,
-        found: &BTreeMap<PathBuf, Fact<Index>>,
-        newest: &Completeness,
-    ) -> (Vec<PathBuf>, Vec<Kept>) {
-        let (mut ours, mut others) = (Vec::new(), Vec::new());
-        let older = found.iter().filter(|(path, _)| **path != self.newest);
-        for (path, index) in older.filter(|(path, _)| self.series.names(path)) {
-            let why = match index {
-                Fact::Known(index) if index.ca != self.ca => "it is another cluster's",
-                Fact::Known(index) if index.node != self.series.node => "it is another node's",
-                Fact::Known(index) => {
-                    let older = Completeness::of(index);
-                    match newest.shortfall(&older) {
-                        Some(why) => others.push(Kept::new(path.display(), why)),
-                        None => ours.push((older.shortfall(newest).is_none(), path.clone())),
-                    }
-                    continue;
-                }
-                Fact::Unknown(reason) => reason,
-                Fact::Absent => continue,
-            };
-            others.push(Kept::new(path.display(), why));
-        }
-        // Those that hold less than the newest go first, whatever their age.
-        ours.sort();
-        ours.truncate(ours.len().saturating_sub(self.keep.get() - 1));
-        (ours.into_iter().map(|(_, path)| path).collect(), others)
-    }
+pub fn scratch_dir(archive: &Location, node: &NodeName) -> PathBuf {
+    let dir = archive.as_local().and_then(Path::parent).unwrap_or(Path::new(paths::BACKUP_DIR));
+    dir.join(format!(".kubetide-backup-{node:.NODE_CHARACTERS$}.draft"))
 }

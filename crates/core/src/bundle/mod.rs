@@ -38,6 +38,8 @@ pub enum Content {
     Image(Image),
     /// The objects of a URL or a chart, by that entry's key.
     Manifests(Checksum),
+    /// For a restore. It is never in a bundle.
+    Backup,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,6 +75,7 @@ impl Content {
             Self::Program(build) => format!("programs/{}", build.file_name()),
             Self::Image(image) => format!("images/{}.tar", Checksum::of(image.name.as_str())),
             Self::Manifests(key) => format!("manifests/{key}.yaml"),
+            Self::Backup => "backup".into(),
         }
     }
 }
@@ -83,6 +86,7 @@ impl fmt::Display for Content {
             Self::Program(build) => build.fmt(f),
             Self::Image(image) => image.name.fmt(f),
             Self::Manifests(_) => f.write_str("an entry of manifests"),
+            Self::Backup => f.write_str("the backup"),
         }
     }
 }
@@ -91,7 +95,7 @@ impl Index {
     pub fn versions(&self) -> Versions {
         let version = |part: &Part| match &part.content {
             Content::Program(build) => Some((build.program, build.version.clone())),
-            Content::Image(_) | Content::Manifests(_) => None,
+            _ => None,
         };
         self.parts.iter().filter_map(version).collect()
     }
@@ -99,7 +103,7 @@ impl Index {
     pub fn images(&self) -> impl Iterator<Item = &Image> {
         self.parts.iter().filter_map(|part| match &part.content {
             Content::Image(image) => Some(image),
-            Content::Program(_) | Content::Manifests(_) => None,
+            _ => None,
         })
     }
 

@@ -1,6 +1,7 @@
 //! The file of `apply` and `destroy`: a kubeadm configuration whose `Cluster` document lists hosts.
 
 use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
@@ -16,6 +17,10 @@ use super::{
 };
 use crate::codec::{merge, yaml};
 use crate::config::hosts::{Labels, Listed, Role, Ssh, Target};
+use crate::config::maintenance::BucketFiles;
+use crate::config::maintenance::Maintenance;
+use crate::kube::Host;
+use crate::kube::HostPort;
 use crate::kube::{CriSocket, KubernetesVersion};
 use crate::{Problem, Secret, problem};
 
@@ -30,6 +35,8 @@ pub struct ClusterFile {
     pub ssh: Ssh,
     pub sources: Sources,
     pub install_kubelet: Option<PathBuf>,
+    pub maintenance: Maintenance,
+    pub bucket_files: BucketFiles,
     /// Only if the file gives one.
     pub version: Option<KubernetesVersion>,
     /// What a new cluster would be made from, except for what depends on its first host.
@@ -48,6 +55,7 @@ impl ClusterFile {
         let ssh = read_ssh(&root.get("ssh"), &Ssh::default(), dir)?;
         let hosts = read_hosts(&root.get("hosts"), &ssh, dir)?;
         let sources = sources::read(&root, dir)?;
+        let (maintenance, bucket_files) = Maintenance::in_file(&file, dir)?;
         let script = root.get("installKubelet");
         let install_kubelet = script.is_set().then(|| read_path(&script, dir)).transpose()?;
         let version = file.document(Kind::Cluster).root().get("kubernetesVersion").parse()?;
@@ -66,7 +74,20 @@ impl ClusterFile {
             let field = root.get("floatingAddress").get("address");
             return Err(field.problem(format!("is the address of {}", host.target.name)));
         }
-        Ok((Self { hosts, ssh, sources, install_kubelet, version, fresh, file }, warnings))
+        Ok((
+            Self {
+                hosts,
+                ssh,
+                sources,
+                install_kubelet,
+                maintenance,
+                bucket_files,
+                version,
+                fresh,
+                file,
+            },
+            warnings,
+        ))
     }
 
     pub fn control_planes(&self) -> impl Iterator<Item = &Listed> {
@@ -88,6 +109,25 @@ impl ClusterFile {
     /// What a new cluster would be, at this version.
     pub fn cluster_at(&self, version: &KubernetesVersion) -> ClusterConfig {
         ClusterConfig { kubernetes_version: version.clone(), ..self.fresh.cluster.clone() }
+    }
+
+    /// For a cluster that is restored on other hosts, where its old endpoint leads nowhere.
+    pub fn leave_endpoint(&mut self, old: &HostPort, old_members: &[IpAddr]) {
+        let Host::Ip(address) = old.host else { return };
+        let first = self
+            .control_planes()
+            .next()
+            .map(|host| SocketAddr::new(host.target.address, old.port).into());
+        let new = self
+            .fresh
+            .cluster
+            .control_plane_endpoint
+            .clone()
+            .or(first.filter(|_| old_members.contains(&address)));
+        if let Some(new) = new.filter(|new| new != old) {
+            self.file.documents.entry(Kind::Cluster).or_default().value["controlPlaneEndpoint"] =
+                json!(new);
+        }
     }
 
     /// Only if the file gives one.

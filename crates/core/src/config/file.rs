@@ -129,6 +129,10 @@ impl ConfigFile {
         super::init::read_tokens(&self.document(Kind::Init).root().get("bootstrapTokens"))
     }
 
+    pub fn require_own(&self) -> Result<(), Problem> {
+        self.require(&[Kind::Own])
+    }
+
     /// An absent document is an empty one.
     pub(crate) fn document(&self, kind: Kind) -> Document {
         self.documents.get(&kind).cloned().unwrap_or_default()

@@ -15,6 +15,8 @@ mod init;
 mod join;
 pub mod json_schema;
 mod live;
+pub mod location;
+pub mod maintenance;
 mod migrate;
 mod model;
 mod node;
@@ -30,6 +32,7 @@ mod validate;
 mod verdict;
 #[cfg(test)]
 mod whole_file_tests;
+pub mod window;
 
 pub use agent::{
     AgentConfig, AgentFlags, DEFAULT_LEASE, FloatingAddress, FloatingMode, SHORTEST_LEASE,

@@ -7,6 +7,7 @@ use super::file::Kind;
 use super::{AgentConfig, ClusterFile, LiveConfig, agent, cluster, migrate, validate};
 use crate::Problem;
 use crate::codec::merge;
+use crate::config::maintenance::Maintenance;
 
 /// kubeadm stores a KubeletConfiguration without these where they are zero, which is their default.
 const DROPPED_ZEROS: [&str; 3] = ["protectKernelDefaults", "readOnlyPort", "serverTLSBootstrap"];
@@ -42,6 +43,10 @@ impl ClusterFile {
             merge::lay_over(&mut kubelet, &patch.into());
         }
         Ok(LiveConfig { cluster: config.to_document(), kubelet })
+    }
+
+    pub fn lay_over_maintenance(&self, stored: &Maintenance) -> Result<Maintenance, Problem> {
+        stored.with_file(&self.file)
     }
 
     pub fn lay_over_agent(&self, stored: &AgentConfig) -> Result<AgentConfig, Problem> {

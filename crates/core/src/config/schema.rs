@@ -230,11 +230,33 @@ const MANIFEST: Shape = Object(&[
     ("values", Map(&Any)),
 ]);
 
+const MAINTENANCE: Shape = Object(&[
+    ("certificates", About("Renew them at two thirds of their life.", &Bool)),
+    ("servingRequests", About("Approve kubelets' requests for serving certificates.", &Bool)),
+    ("backup", About("Take the backups that `backup` describes.", &Bool)),
+    ("defragment", About("Defragment etcd when it pays.", &Bool)),
+    ("window", About("When to restart, in UTC, such as Sat,Sun 02:00-04:00.", &Text)),
+]);
+const BACKUP: Shape = Object(&[
+    ("to", About("A directory on the control planes, or s3://BUCKET/PATH.", &Text)),
+    ("recipients", About("age or SSH public keys to encrypt for.", &TEXTS)),
+    ("allowUnencrypted", About("Let archives leave the host without recipients.", &Bool)),
+    ("every", About("Such as 24h.", &Text)),
+    ("keep", About("How many of the newest to keep.", &Integer)),
+    ("keepFor", About("Also keep those younger than this, such as 720h.", &Text)),
+    ("endpoint", About("The URL of an S3 server other than Amazon's.", &Text)),
+    ("region", Text),
+    ("caFile", About("The CA of that server, relative to this file.", &Text)),
+    ("credentialsFile", About("One key, as in ~/.aws/credentials, relative to this file.", &Text)),
+]);
+
 pub(super) const OWN: Shape = Object(&[
     ("apiVersion", Text),
     ("kind", Text),
     ("floatingAddress", FLOATING_ADDRESS),
     ("removeDeadAfter", About("Remove a control plane that is dead this long; 0 is never.", &Text)),
+    ("maintenance", About("What the timer does. Each duty is on by default.", &MAINTENANCE)),
+    ("backup", BACKUP),
     ("ssh", About("What is left out comes from ssh's own configuration.", &SSH)),
     ("hosts", List(&HOST)),
     ("bundle", About("The file of `kubetide bundle create`, relative to this file.", &Text)),

@@ -46,6 +46,15 @@ pub struct Outcome<Facts> {
     pub dry_run: bool,
 }
 
+impl<Facts> Outcome<Facts> {
+    /// For a command that is several operations, one after the other.
+    pub fn absorb<Other>(&mut self, Outcome { plan, log, .. }: Outcome<Other>) {
+        self.plan.append(plan);
+        self.log.done.extend(log.done);
+        self.log.changed |= log.changed;
+    }
+}
+
 /// What has been carried out.
 #[derive(Default)]
 pub struct Log {

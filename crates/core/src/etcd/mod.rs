@@ -17,6 +17,7 @@ pub use access::{EtcdAccess, EtcdCredential, EtcdPod};
 pub use permit::{Clearance, LocalMember, Permit, TwoVoters};
 use serde::{Deserialize, Serialize};
 
+use crate::codec::text::keywords;
 use crate::codec::text::serde_as_text;
 use crate::kube::{CLIENT_PORT, Host, HostPort, PEER_PORT};
 use crate::{Problem, problem};
@@ -205,6 +206,23 @@ pub enum Port {
     Closed,
     /// Holds the reason.
     Silent(String),
+}
+
+keywords!(AlarmKind { NoSpace = "NOSPACE", Corrupt = "CORRUPT" });
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Alarm {
+    pub member: MemberId,
+    pub kind: AlarmKind,
+}
+
+impl Alarm {
+    /// From a line of a member's status: `memberID:NUMBER alarm:KIND`.
+    pub fn parse(line: &str) -> Option<Self> {
+        let field = |name| line.split_whitespace().find_map(|word| word.strip_prefix(name));
+        let member = field("memberID:").map_or(Ok(0), str::parse).ok()?;
+        Some(Self { member: MemberId(member), kind: field("alarm:")?.parse().ok()? })
+    }
 }
 
 /// Who holds the membership lock, as stored in it.

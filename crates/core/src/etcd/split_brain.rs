@@ -24,6 +24,9 @@ pub struct RecoveryRecord {
     pub replaces: BTreeSet<ClusterId>,
     /// The hosts that may still have one of those.
     pub lost: BTreeSet<IpAddr>,
+    /// When the archive was taken, if this was a restore.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub archive: Option<Timestamp>,
 }
 
 impl RecoveryRecord {
@@ -152,6 +155,7 @@ mod tests {
 
     fn recovered(id: u64, from: &EtcdCluster, second: i64) -> EtcdCluster {
         let record = RecoveryRecord {
+            archive: None,
             format_version: 1,
             cluster: ClusterId(id),
             at: Timestamp::from_second(second).unwrap(),

@@ -21,6 +21,8 @@ pub struct Node {
     pub annotations: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
     pub addresses: Vec<IpAddr>,
+    /// Those of its addresses that are names.
+    pub host_names: Vec<String>,
     pub pod_subnets: Vec<IpNet>,
     pub attached_volumes: Vec<String>,
     pub unschedulable: bool,
@@ -72,6 +74,10 @@ impl Node {
             taints: items(&spec["taints"]).filter_map(read).collect(),
             addresses: items(&status["addresses"])
                 .filter_map(|item| read(&item["address"]))
+                .collect(),
+            host_names: items(&status["addresses"])
+                .filter_map(|item| read::<String>(&item["address"]))
+                .filter(|it| it.parse::<IpAddr>().is_err())
                 .collect(),
             pod_subnets: items(&spec["podCIDRs"]).filter_map(read).collect(),
             attached_volumes: items(&status["volumesAttached"])

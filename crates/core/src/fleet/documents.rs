@@ -4,10 +4,12 @@ use serde_json::{Value, json};
 
 use super::{ClusterReport, HostReport, JoinCredentials};
 use crate::Secret;
+use crate::codec::merge;
 use crate::codec::yaml;
 use crate::config::document::{ApiVersion, Document};
 use crate::config::file::{Kind, OWN_API};
 use crate::config::hosts::{Listed, Role};
+use crate::config::maintenance;
 use crate::config::{CONTROL_PLANE_ROLE, ClusterFile, LiveConfig, compact};
 
 impl ClusterFile {
@@ -20,7 +22,12 @@ impl ClusterFile {
             init["bootstrapTokens"] = json!([{"ttl": "15m"}]);
         }
         let others = [Kind::Cluster, Kind::Kubelet, Kind::KubeProxy, Kind::Own];
-        let others = others.map(|kind| self.file.document(kind).value);
+        let mut others = others.map(|kind| self.file.document(kind).value);
+        // These name files on the workstation, which stores them itself.
+        let [.., own] = &mut others;
+        own.as_object_mut()
+            .into_iter()
+            .for_each(|it| it.retain(|key, _| !maintenance::FIELDS.contains(&key.as_str())));
         let documents = [&init].into_iter().chain(&others).filter(|it| !it.is_null());
         Secret::new(yaml::to_stream(documents))
     }
@@ -93,6 +100,7 @@ impl ClusterFile {
             }))
         });
         let mut own = cluster.agent.to_document();
+        merge::lay_over(&mut own, &cluster.maintenance.to_document());
         (own["apiVersion"], own["hosts"]) = (OWN_API.into(), hosts.collect());
         let documents = [&own, &cluster.stored.cluster, &cluster.stored.kubelet, &cluster.proxy];
         yaml::to_stream(documents.into_iter().filter(|it| !it.is_null()))

@@ -4,11 +4,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::agent::Settings;
 use crate::config::hosts::Role;
+use crate::config::maintenance::Maintenance;
 use crate::config::{AgentConfig, LiveConfig, Taint};
 use crate::etcd::Member;
 use crate::facts::Manifests;
@@ -42,6 +44,7 @@ pub struct HostReport {
     pub server: Option<HostPort>,
     /// What its agent runs with, if one of this version runs.
     pub agent: Option<Settings>,
+    pub lacks_timer: bool,
     pub rollout: Option<Rollout>,
     pub unfinished: Option<Unfinished>,
     pub manifests: Manifests,
@@ -121,6 +124,11 @@ pub struct ClusterReport {
     /// The KubeProxyConfiguration, or null.
     pub proxy: Value,
     pub agent: AgentConfig,
+    pub maintenance: Maintenance,
+    /// etcd has raised NOSPACE.
+    pub is_full: bool,
+    /// When the archive was taken from which its etcd was last restored.
+    pub restored_from: Option<Timestamp>,
     pub nodes: Vec<NodeReport>,
     /// Empty when etcd is external.
     pub members: Vec<MemberReport>,

@@ -23,6 +23,10 @@ pub enum Remedy {
     SetAside(PathBuf),
     InstallAgent,
     Reset,
+    /// Ends NOSPACE.
+    MakeRoom,
+    /// One that `doctor` on another host has reported.
+    OnItsHost,
 }
 
 impl From<Problem> for Finding {

@@ -4,6 +4,7 @@
 pub mod arguments;
 pub mod checks;
 pub mod drift;
+pub mod duties;
 mod finding;
 pub(crate) mod host;
 mod restart;

@@ -9,6 +9,7 @@ use super::ClusterView;
 use crate::etcd::split_brain::SplitBrain;
 use crate::etcd::{Health, MemberId, Probed, quorum};
 use crate::facts::{Node, Runs};
+use crate::health::duties::FailedDuty;
 use crate::kube::{Host, HostPort, KubernetesVersion, NodeName};
 use crate::{Fact, Problem};
 
@@ -25,6 +26,7 @@ pub struct Status {
     /// What says that there are two clusters, and what to do about it.
     pub split_brain: Option<Problem>,
     pub alarms: Vec<String>,
+    pub failed_duties: Vec<FailedDuty>,
     pub nodes: Vec<Row>,
 }
 
@@ -92,6 +94,7 @@ impl Status {
             weak_spot: weak_spot.map(|(_, text)| text),
             split_brain: view.split_brain.as_ref().map(SplitBrain::problem),
             alarms: view.etcd.known().map(|etcd| etcd.alarms().to_vec()).unwrap_or_default(),
+            failed_duties: view.nodes().iter().flat_map(FailedDuty::of_node).collect(),
             nodes: rows(view),
             api,
             etcd,

@@ -10,6 +10,9 @@ use jiff::{SignedDuration, Timestamp};
 use super::vitals::Vitals;
 use crate::agent::lease::Lease;
 use crate::config::ClusterConfig;
+use crate::config::maintenance::Duty;
+use crate::etcd::Alarm;
+use crate::etcd::AlarmKind;
 use crate::etcd::split_brain::SplitBrain;
 use crate::etcd::{EtcdAccess, Member, MemberId, MemberStatus, Port};
 use crate::facts::{
@@ -19,7 +22,9 @@ use crate::health::drift::ControlPlanes;
 use crate::kube::{ApiAccess, HostPort, KubernetesVersion, NodeName};
 use crate::network::Inventory;
 use crate::plan::Plan;
+use crate::problem;
 use crate::state::Stored;
+use crate::state::maintenance::DutyFailure;
 use crate::state::unfinished::Unfinished;
 use crate::{Fact, Problem};
 
@@ -66,6 +71,10 @@ pub struct EtcdView {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct MemberStats {
     pub database_bytes: u64,
+    /// What a defragmentation would leave of them.
+    pub used_bytes: u64,
+    /// Asked for only under an alarm.
+    pub quota_bytes: Option<u64>,
     pub alarms: Vec<String>,
     pub version: Option<KubernetesVersion>,
 }
@@ -84,6 +93,18 @@ impl ClusterView {
     /// Empty while the API does not answer.
     pub fn nodes(&self) -> &[Node] {
         self.api.known().map_or(&[], |api| &api.nodes)
+    }
+
+    pub fn stacked_etcd(&self) -> Result<&EtcdView, Problem> {
+        match &self.etcd {
+            Fact::Known(etcd) => Ok(etcd),
+            Fact::Absent => {
+                Err(problem!(Unsupported, "etcd is external").next("use its own tools"))
+            }
+            Fact::Unknown(why) => {
+                Err(problem!(EtcdUnreachable, "cannot ask etcd: {why}").next("kubetide doctor"))
+            }
+        }
     }
 
     /// The addresses of the API servers that were found ready there.
@@ -168,6 +189,7 @@ pub struct HostView {
     pub cluster: Fact<ClusterConfig>,
     /// Why its agent, if it has one, could not take the address over.
     pub agent_trouble: Option<String>,
+    pub failed_duties: BTreeMap<Duty, DutyFailure>,
     pub clock_ahead: Option<SignedDuration>,
     pub kubelet_access: Option<KubeletAccess>,
     /// What a reset would do to a host that is in no cluster.
@@ -175,6 +197,14 @@ pub struct HostView {
 }
 
 impl EtcdView {
+    pub fn has_alarm(&self, kind: AlarmKind) -> bool {
+        self.alarms().iter().filter_map(|line| Alarm::parse(line)).any(|alarm| alarm.kind == kind)
+    }
+
+    pub fn quota_of(&self, stats: &MemberStats) -> u64 {
+        stats.quota_bytes.unwrap_or(self.quota_bytes)
+    }
+
     /// Every member reports every alarm.
     pub fn alarms(&self) -> &[String] {
         self.stats

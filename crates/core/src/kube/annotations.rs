@@ -13,3 +13,7 @@ pub const LEAVING_ANNOTATION: &str = "kubetide.dev/leaving";
 pub const UPGRADING_ANNOTATION: &str = "kubetide.dev/upgrading";
 /// On the stand-in that takes the place of a static pod while it restarts.
 pub const PARKED_LABEL: &str = "kubetide.dev/stand-in";
+/// On a Node whose timer has failed at something: the cause for each duty, as JSON.
+pub const FAILURES_ANNOTATION: &str = "kubetide.dev/failed-duties";
+/// On a Node whose host cannot sign: the kubelet's client certificate, without its key.
+pub const CERTIFICATE_ANNOTATION: &str = "kubetide.dev/kubelet-certificate";

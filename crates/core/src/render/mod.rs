@@ -12,6 +12,7 @@ mod pod;
 pub mod rootless;
 #[cfg(test)]
 mod tests;
+pub mod timer;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};

@@ -3,6 +3,7 @@
 
 mod journal;
 pub mod layout;
+pub mod maintenance;
 pub mod prepared;
 mod record;
 pub mod recovery;

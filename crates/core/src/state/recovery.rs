@@ -76,6 +76,7 @@ impl Recovery {
             at: self.started,
             replaces: self.replaces.clone(),
             lost: lost.collect(),
+            archive: self.archive,
         })
     }
 

@@ -48,6 +48,8 @@ pub enum Command {
     Upgrade,
     Reconfigure,
     InstallKubelet,
+    /// A duty of `maintain` that changes the host, or saves its files.
+    Maintain,
     /// One that only reads, or that an operator may need in order to finish the other.
     Other,
 }
@@ -114,9 +116,13 @@ impl Unfinished {
             (Self::Init | Self::Join | Self::Phase, _) => Ok(Some(self.problem())),
             (Self::Reset, Command::InitOrJoin)
             | (Self::Restore(_), Command::Recover)
-            | (_, Command::Upgrade | Command::Reconfigure | Command::InstallKubelet) => {
-                Err(self.problem())
-            }
+            | (
+                _,
+                Command::Upgrade
+                | Command::Reconfigure
+                | Command::InstallKubelet
+                | Command::Maintain,
+            ) => Err(self.problem()),
             _ => Ok(Some(self.problem())),
         }
     }

@@ -59,6 +59,12 @@ pub enum ClusterStep {
         what: String,
         patches: Vec<(ObjectRef, serde_json::Value)>,
     },
+    /// A merge patch of a subresource, by its path.
+    PatchAt {
+        what: String,
+        path: String,
+        patch: serde_json::Value,
+    },
     Delete {
         what: &'static str,
         objects: Vec<ObjectRef>,
@@ -96,7 +102,7 @@ impl ClusterStep {
                 changes("mark-node", format!("mark the Node {name} with its role"))
             }
             Self::Create { what, .. } => changes("create-objects", format!("create {what}")),
-            Self::Patch { what, .. } => changes("patch-objects", what),
+            Self::Patch { what, .. } | Self::PatchAt { what, .. } => changes("patch-objects", what),
             Self::Delete { what, .. } => destroys("delete-objects", what, format!("delete {what}")),
             Self::RemoveEndpoints(removal) => changes(
                 "remove-api-endpoint",

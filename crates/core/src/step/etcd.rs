@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::{Step, Summary, changes, coordinates, destroys, waits};
+use crate::etcd::AlarmKind;
 use crate::etcd::guard::Condition;
 use crate::etcd::{EtcdAccess, EtcdCredential, EtcdPod, EtcdUrl, LockHolder, Member, MemberId};
 use crate::state::SNAPSHOT;
@@ -51,6 +52,14 @@ pub enum EtcdStep {
     Promote {
         peer_url: EtcdUrl,
     },
+    /// Up to the current revision.
+    Compact,
+    /// The member serves nothing meanwhile. If it leads, it hands over first.
+    Defragment {
+        id: MemberId,
+        name: String,
+    },
+    Disarm(AlarmKind),
 }
 
 impl EtcdStep {
@@ -93,6 +102,11 @@ impl EtcdStep {
             Self::AddLearner { peer_url } => {
                 changes("add-learner", format!("add {peer_url} to etcd as a learner"))
             }
+            Self::Compact => changes("compact", "compact etcd's history"),
+            Self::Defragment { name, .. } => {
+                changes("defragment", format!("defragment the etcd member {name}"))
+            }
+            Self::Disarm(kind) => changes("disarm", format!("disarm etcd's {kind} alarm")),
             Self::Promote { .. } => {
                 changes("promote-learner", "promote this learner to a voter, once it has caught up")
             }

@@ -15,6 +15,7 @@ mod recovery;
 mod remote;
 mod renewal;
 mod rollout;
+mod timer;
 
 pub use accounts::AccountStep;
 pub use agent::AgentStep;
@@ -30,6 +31,7 @@ pub use recovery::*;
 pub use remote::*;
 pub use renewal::*;
 pub use rollout::{ApiClient, NodeGate, RolloutStep};
+pub use timer::TimerStep;
 
 use crate::etcd::EtcdAccess;
 use crate::kube::{ApiAccess, Component, NodeName};
@@ -92,6 +94,7 @@ steps! {
     Renewal(RenewalStep),
     Remote(RemoteStep),
     Prepare(PrepareStep),
+    Timer(TimerStep),
 }
 
 /// How a step is shown and accounted for.

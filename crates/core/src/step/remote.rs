@@ -10,8 +10,12 @@ use super::{Summary, changes, destroys, waits};
 use crate::Secret;
 use crate::base::words::{count, list, some_of};
 use crate::codec::duration;
+use crate::config::FloatingAddress;
 use crate::config::hosts::{Labels, Role, Target};
+use crate::config::maintenance::Maintenance;
 use crate::config::{AgentConfig, LiveConfig, ManifestEdits};
+use crate::etcd::MemberId;
+use crate::fleet::HostFile;
 use crate::fleet::objects::Manifest;
 use crate::fleet::{Preparation, Script};
 use crate::kube::{HostPort, KubernetesVersion, NodeName};
@@ -32,6 +36,14 @@ pub enum HostOrder {
     Init {
         file: Secret,
     },
+    /// The archive that the workstation has, of which these are the members.
+    Restore {
+        lost: Vec<MemberId>,
+        floating: Option<FloatingAddress>,
+    },
+    /// Those that it lacks.
+    AddFiles(Vec<HostFile>),
+    InstallTimer,
     /// The configuration lacks its discovery, whose secrets are made when they are needed.
     Join {
         role: Role,
@@ -60,6 +72,12 @@ pub enum ClusterOrder {
         may_fail: bool,
     },
     StoreConfig(Box<Change>),
+    StoreMaintenance(Box<Maintenance>),
+    /// Tells a restored Node where its host is now.
+    Readdress {
+        name: NodeName,
+        address: IpAddr,
+    },
     Label {
         name: NodeName,
         labels: Labels,
@@ -187,6 +205,14 @@ impl HostOrder {
                 changes("pull-images", &format!("pull the images for {}", upgrade.to))
             }
             Self::Init { .. } => changes("init", "become the first control plane"),
+            Self::Restore { .. } => {
+                changes("restore", "restore the backup, as the first control plane")
+            }
+            Self::AddFiles(files) => changes(
+                "add-files",
+                &format!("add {}", some_of(files.iter().map(|it| it.path.display()))),
+            ),
+            Self::InstallTimer => changes("install-timer", "install the timer for maintenance"),
             Self::Join { role: Role::Worker, .. } => changes("join", "join as a worker"),
             Self::Join { .. } => changes("join", "join as a control plane"),
             Self::InstallAgent(_) => changes("install-agent", "install the agent"),
@@ -230,6 +256,12 @@ impl ClusterOrder {
                 format!("apply {} of the manifests", count(objects.len(), "object")),
             ),
             Self::StoreConfig(_) => changes("store-config", "store the new configuration"),
+            Self::StoreMaintenance(_) => {
+                changes("store-maintenance", "store the settings for maintenance and backups")
+            }
+            Self::Readdress { name, address } => {
+                changes("readdress", format!("{name}: give its Node the address {address}"))
+            }
             Self::Label { name, labels } => {
                 let show = |(key, value): (&String, &Option<String>)| {
                     value.as_ref().map_or(format!("{key}-"), |value| format!("{key}={value}"))

@@ -1,11 +1,15 @@
-//! Steps that renew certificates. Each makes a new key.
+//! Steps that renew certificates.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{KeyPolicy, Summary, changes, waits};
+use crate::base::words::some_of;
 use crate::facts::PairPaths;
+use crate::kube::ApiAccess;
+use crate::kube::NodeName;
 use crate::kube::paths;
 use crate::kube::token::BootstrapToken;
 
@@ -28,10 +32,15 @@ impl Store {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum RenewalStep {
-    /// With the subject, names and uses that it has.
+    /// With a new key, and the subject, names and uses that it has.
     Sign { store: Store, issuer: PairPaths, policy: KeyPolicy },
     /// Has the cluster sign the kubelet's credential, as it does for a kubelet that joins.
     Request { token: BootstrapToken, limit: Duration },
+    /// Signs these expired certificates of kubelets again, for the keys that they have, and puts
+    /// them where those kubelets can fetch them. One without a certificate is taken away from there.
+    Offer { api: ApiAccess, issuer: PairPaths, certificates: BTreeMap<NodeName, Option<String>> },
+    /// Fetches what a control plane has so signed for this node's kubelet.
+    Collect { node: NodeName },
     /// Waits until `server` presents the certificate that is in this file.
     AwaitServed { server: SocketAddr, certificate: PathBuf, limit: Duration },
 }
@@ -46,6 +55,16 @@ impl RenewalStep {
                 "request-certificate",
                 format!("have the cluster renew {}", paths::KUBELET_CONF),
             ),
+            Self::Offer { certificates, .. } => {
+                let names = some_of(certificates.keys());
+                changes(
+                    "offer-certificates",
+                    format!("update the certificates that wait for the kubelets of {names}"),
+                )
+            }
+            Self::Collect { .. } => {
+                changes("collect-certificate", "fetch the kubelet's renewed certificate")
+            }
             Self::AwaitServed { server, certificate, .. } => waits(
                 "await-served",
                 format!("wait for {server} to serve the new {}", certificate.display()),

@@ -183,6 +183,8 @@ impl Site {
         let (file, (objects, overrides)) = (read(text).unwrap(), Default::default());
         show(apply::plan(
             &Apply {
+                maintenance: Default::default(),
+                restore: None,
                 bundle: Default::default(),
                 registries: Default::default(),
                 file,

@@ -1,7 +1,9 @@
-//! Backups on disk: a tar file of plain entries, of which the first two are the index and its
+//! Backups on disk: a tar file, perhaps compressed, whose first two entries are the index and its
 //! checksum. Nothing is ever unpacked by the name that it has in the archive.
 
+pub mod encryption;
 mod read;
+pub mod store;
 mod tar_reader;
 #[cfg(test)]
 mod tests;
@@ -12,6 +14,7 @@ pub use write::{Item, Scratch, classify, free_bytes};
 
 const INDEX: &str = "index.json";
 const INDEX_CHECKSUM: &str = "index.sha256";
+const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 const BLOCK: usize = 512;
 /// Two blocks of zeros end a tar file.
 const END: [u8; 2 * BLOCK] = [0; 2 * BLOCK];

@@ -1,6 +1,7 @@
 //! Checking an archive, and taking entries out of it.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::fchown;
 use std::path::Path;
 
 use aws_lc_rs::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
@@ -9,7 +10,9 @@ use kubetide_core::{Problem, problem};
 
 use super::tar_reader::{TarReader, corrupt};
 use super::{INDEX, INDEX_CHECKSUM, checksum_line};
+use crate::accounts;
 use crate::files::Draft;
+use crate::files::failed;
 
 /// Reads the whole archive, and returns its index if every entry matches it. Changes nothing.
 pub fn inspect(archive: &Path) -> Result<Index, Problem> {
@@ -56,13 +59,18 @@ pub fn read_text(archive: &Path, entry: &Entry) -> Result<String, Problem> {
         .map_err(|_| problem!(InvalidArchive, "{} is not text", entry.name).of(archive.display()))
 }
 
-/// Replaces `to` atomically and durably, with the entry's mode, once its hash is checked again.
+/// Replaces `to` atomically and durably, with the entry's mode and owner, once its hash is checked again.
 /// Missing directories are made with mode 0755.
 pub fn extract(archive: &Path, entry: &Entry, to: &Path) -> Result<(), Problem> {
     with_reader(archive, |tar_reader| {
         let size = find(tar_reader, entry)?;
         let mut draft = Draft::new(to)?;
         stream_entry(tar_reader, entry, size, |part| Ok(draft.append(part)?))?;
+        if let Some(owner) = &entry.owner {
+            let (user, group) = owner.ids(&accounts::observe()?);
+            fchown(draft.file(), Some(user), Some(group))
+                .map_err(failed("keep the owner of", to))?;
+        }
         Ok(draft.commit(entry.mode)?)
     })
 }

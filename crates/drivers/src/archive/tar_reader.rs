@@ -10,13 +10,13 @@ use kubetide_core::backup::is_clean_relative;
 use kubetide_core::{Problem, problem};
 use tar::{EntryType, Header};
 
+use super::ZSTD_MAGIC;
 use super::{BLOCK, INDEX, padding};
 
 const PART: usize = 256 << 10;
 
 pub(super) struct TarReader {
-    file: BufReader<File>,
-    length: u64,
+    input: Box<dyn BufRead>,
     position: u64,
 }
 
@@ -29,19 +29,22 @@ impl TarReader {
                 "it is not a kubetide backup: it is not a regular file"
             ));
         }
-        let file = File::open(path).map_err(unreadable)?;
-        let length = file.metadata().map_err(unreadable)?.len();
-        let mut file = BufReader::new(file);
+        let mut input: Box<dyn BufRead> =
+            Box::new(BufReader::new(File::open(path).map_err(unreadable)?));
+        if input.fill_buf().map_err(unreadable)?.starts_with(&ZSTD_MAGIC) {
+            input =
+                Box::new(BufReader::new(zstd::Decoder::with_buffer(input).map_err(unreadable)?));
+        }
         // Otherwise any short file would pass for a truncated backup.
-        let start = file.fill_buf().map_err(unreadable)?;
+        let start = input.fill_buf().map_err(unreadable)?;
         if !start.iter().zip(INDEX.as_bytes()).all(|(found, expected)| found == expected) {
             return Err(problem!(
                 InvalidArchive,
                 "it is not a kubetide backup, or its start is corrupt"
             )
-            .next("if it is compressed or encrypted, decompress or decrypt it first"));
+            .next("if it is packed with another tool than zstd or age, unpack it first"));
         }
-        Ok(Self { file, length, position: 0 })
+        Ok(Self { input, position: 0 })
     }
 
     /// The next entry's name and size, or nothing once the archive has properly ended.
@@ -49,7 +52,10 @@ impl TarReader {
         let (at, mut block) = (self.position, [0; BLOCK]);
         self.fill(&mut block)?;
         if is_blank(&block) {
-            self.expect_blank((self.length - self.position).max(BLOCK as u64))?;
+            self.expect_blank(BLOCK as u64)?;
+            while let rest @ 1.. = self.input.fill_buf().map_err(unreadable)?.len() {
+                self.expect_blank(rest as u64)?;
+            }
             return Ok(None);
         }
         let header = Header::from_byte_slice(&block);
@@ -72,13 +78,8 @@ impl TarReader {
     }
 
     pub fn fill(&mut self, bytes: &mut [u8]) -> Result<(), Problem> {
-        self.advance(bytes.len() as u64)?;
-        self.file.read_exact(bytes).map_err(|error| match error.kind() {
-            ErrorKind::UnexpectedEof => {
-                problem!(InvalidArchive, "it was truncated while it was being read")
-            }
-            _ => unreadable(error),
-        })
+        self.position += bytes.len() as u64;
+        self.input.read_exact(bytes).map_err(unreadable)
     }
 
     pub fn stream(
@@ -101,20 +102,10 @@ impl TarReader {
         self.expect_blank(padding(size) as u64)
     }
 
-    /// Passes over a whole entry without reading it.
+    /// Passes over a whole entry without checking it.
     pub fn skip(&mut self, size: u64) -> Result<(), Problem> {
-        self.advance(size)?;
-        self.file.seek_relative(size.cast_signed()).map_err(unreadable)?;
+        self.stream(size, |_| Ok(()))?;
         self.end_entry(size)
-    }
-
-    fn advance(&mut self, size: u64) -> Result<(), Problem> {
-        if size > self.length - self.position {
-            return Err(problem!(InvalidArchive, "it is truncated, after {} bytes", self.length)
-                .next(ANOTHER_COPY));
-        }
-        self.position += size;
-        Ok(())
     }
 
     fn expect_blank(&mut self, size: u64) -> Result<(), Problem> {
@@ -132,8 +123,19 @@ pub(super) fn corrupt(cause: impl Display) -> Problem {
     problem!(InvalidArchive, "it is corrupt: {cause}").next(ANOTHER_COPY)
 }
 
-fn unreadable(error: io::Error) -> Problem {
-    Problem::new(crate::problem::io_code(&error), format!("it cannot be read: {error}"))
+/// An error that is not the system's comes from zstd or age.
+pub(super) fn unreadable(error: io::Error) -> Problem {
+    match error.raw_os_error() {
+        Some(_) => {
+            Problem::new(crate::problem::io_code(&error), format!("it cannot be read: {error}"))
+        }
+        None if error.kind() == ErrorKind::UnexpectedEof => truncated(),
+        None => corrupt(error),
+    }
+}
+
+pub(super) fn truncated() -> Problem {
+    problem!(InvalidArchive, "it is truncated").next(ANOTHER_COPY)
 }
 
 fn is_blank(bytes: &[u8]) -> bool {

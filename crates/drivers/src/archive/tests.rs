@@ -64,9 +64,9 @@ fn pack(dir: &Path, snapshot: &[u8]) -> Result<PathBuf, kubetide_core::Problem> 
     ];
     let (scratch, archive) = (Scratch::new(dir.join(".draft"))?, dir.join("backup.tar"));
     fs::write(scratch.snapshot(), snapshot).unwrap();
-    scratch.pack(blank_index(), &items)?;
+    scratch.pack(blank_index(), &items, false)?;
     inspect(&scratch.archive())?;
-    scratch.commit(&archive)?;
+    fs::rename(scratch.archive(), &archive).unwrap();
     Ok(archive)
 }
 

@@ -2,19 +2,22 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, BufWriter, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use kubetide_core::backup::FileOwner;
 use kubetide_core::backup::{Entry, Found, Index, MAX_FILE_BYTES, Role, mode_behind};
 use kubetide_core::etcd::storage;
 use kubetide_core::{Problem, Secret, problem};
 use tar::{EntryType, Header};
 
 use super::{END, INDEX, INDEX_CHECKSUM, checksum_line, padding};
+use crate::accounts;
 use crate::files::{self, BUFFER, FileError, failed, optional};
 use crate::{crypto, delete};
 
-const PRIVATE: u32 = 0o600;
+pub(super) const PRIVATE: u32 = 0o600;
 
 /// A small entry, read once so that its hash and its bytes agree whatever happens to the file.
 pub struct Item {
@@ -29,9 +32,11 @@ impl Item {
 
     /// Follows symlinks.
     pub fn file(role: Role, path: &Path) -> Result<Self, FileError> {
+        let accounts = accounts::observe()?;
         let read = || {
             let (file, mut bytes) = (File::open(path)?, Vec::new());
-            let mut mode = file.metadata()?.permissions().mode() & 0o777;
+            let found = file.metadata()?;
+            let mut mode = found.permissions().mode() & 0o777;
             if role == Role::Named {
                 let real = fs::canonicalize(path)?;
                 let directories = real.ancestors().skip(1).map(fs::metadata);
@@ -40,7 +45,9 @@ impl Item {
             }
             // One byte more than an index allows, so that no file is silently truncated.
             file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
-            Ok::<_, io::Error>(Self::new(role, Some(path.to_owned()), mode, bytes))
+            let mut item = Self::new(role, Some(path.to_owned()), mode, bytes);
+            item.entry.owner = FileOwner::of(found.uid(), found.gid(), &accounts);
+            Ok::<_, io::Error>(item)
         };
         read().map_err(failed("read", path))
     }
@@ -75,7 +82,7 @@ pub fn free_bytes(path: &Path) -> Option<u64> {
     (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
-/// A private directory beside the future archive. It is deleted on drop.
+/// A private directory to work on an archive in. It is deleted on drop.
 pub struct Scratch {
     dir: PathBuf,
 }
@@ -106,8 +113,9 @@ impl Scratch {
         })
     }
 
-    /// Writes the archive durably, with `items` and any snapshot as the index's entries.
-    pub fn pack(&self, mut index: Index, items: &[Item]) -> Result<(), Problem> {
+    /// Writes the archive durably, with `items` and any snapshot as the index's entries. The snapshot
+    /// is then deleted, to make room.
+    pub fn pack(&self, mut index: Index, items: &[Item], compresses: bool) -> Result<(), Problem> {
         let (archive, snapshot) = (self.archive(), self.snapshot());
         index.entries = items.iter().map(|item| item.entry.clone()).collect();
         if index.snapshot.is_some() {
@@ -121,10 +129,8 @@ impl Scratch {
             ));
         }
         let text = index.encode()?;
-        let write = || {
-            let file =
-                OpenOptions::new().write(true).create_new(true).mode(PRIVATE).open(&archive)?;
-            let mut out = BufWriter::with_capacity(BUFFER, file);
+        let write_tar = |out: &mut dyn Write| {
+            let mut out = BufWriter::with_capacity(BUFFER, out);
             let time = index.created.as_second().try_into().unwrap_or(0);
             let checksum = checksum_line(text.as_bytes());
             for (name, text) in [(INDEX, &text), (INDEX_CHECKSUM, &checksum)] {
@@ -132,27 +138,39 @@ impl Scratch {
                 append(&mut out, &header, text.as_bytes())?;
             }
             for (place, entry) in index.entries.iter().enumerate() {
-                let header = header(&entry.name, entry.size, entry.mode, time)?;
+                let mut header = header(&entry.name, entry.size, entry.mode, time)?;
+                entry.owner.iter().for_each(|owner| set_owner(&mut header, owner));
                 match items.get(place) {
                     Some(item) => append(&mut out, &header, &item.bytes[..])?,
                     None => append(&mut out, &header, File::open(&snapshot)?)?,
                 }
             }
             out.write_all(&END)?;
-            out.into_inner()?.sync_all()
+            out.flush()
         };
-        Ok(write().map_err(failed("write", &archive))?)
+        let write = || {
+            let mut file = create_private(&archive)?;
+            if compresses {
+                let mut encoder = zstd::Encoder::new(&file, zstd::DEFAULT_COMPRESSION_LEVEL)?;
+                write_tar(&mut encoder)?;
+                encoder.finish()?;
+            } else {
+                write_tar(&mut file)?;
+            }
+            file.sync_all()
+        };
+        write().map_err(failed("write", &archive))?;
+        Ok(delete::remove(&snapshot)?)
     }
 
-    /// Renames the packed archive to `to`, replacing any file there.
-    pub fn commit(self, to: &Path) -> Result<(), FileError> {
-        fs::rename(self.archive(), to).map_err(failed("write", to))?;
-        files::sync_dir(files::parent(to))
+    /// Where an encrypted copy of the archive goes.
+    pub fn encrypted(&self) -> PathBuf {
+        self.dir.join("archive.age")
     }
 
     /// Where [`Self::pack`] writes.
     pub fn archive(&self) -> PathBuf {
-        self.dir.join("archive.tar")
+        self.dir.join("archive")
     }
 }
 
@@ -174,6 +192,19 @@ pub(super) fn header(name: &str, size: u64, mode: u32, time: u64) -> io::Result<
     header.set_gid(0);
     header.set_cksum();
     Ok(header)
+}
+
+/// A name that is too long for the header is still in the index.
+fn set_owner(header: &mut Header, FileOwner { uid, gid, user, group }: &FileOwner) {
+    header.set_uid((*uid).into());
+    header.set_gid((*gid).into());
+    let _ = header.set_username(user.as_deref().unwrap_or_default());
+    let _ = header.set_groupname(group.as_deref().unwrap_or_default());
+    header.set_cksum();
+}
+
+pub(super) fn create_private(path: &Path) -> io::Result<File> {
+    OpenOptions::new().write(true).create_new(true).mode(PRIVATE).open(path)
 }
 
 pub(super) fn append(out: &mut impl Write, header: &Header, mut data: impl Read) -> io::Result<()> {

@@ -3,8 +3,11 @@
 use std::path::Path;
 use std::time::Duration;
 
+use kubetide_core::etcd::Alarm;
+use kubetide_core::etcd::AlarmKind;
 use kubetide_core::etcd::split_brain::RecoveryRecord;
 use kubetide_core::etcd::{ClusterId, EtcdUrl, Identity, Member, MemberId};
+use kubetide_core::health::MemberStats;
 use kubetide_core::kube::KubernetesVersion;
 
 use super::direct::Direct;
@@ -23,6 +26,24 @@ impl Client {
         Direct::on_socket(path).map(Self::Direct)
     }
 
+    /// Drops all history. What is left is what the cluster has now.
+    pub async fn compact_all(&self) -> Result<(), EtcdError> {
+        match self.compact(self.status().await?.revision).await {
+            Err(error) if error.reason().contains("has been compacted") => Ok(()),
+            other => other,
+        }
+    }
+
+    pub async fn disarm_all(&self, kind: AlarmKind) -> Result<(), EtcdError> {
+        let raised = self.status().await?.errors;
+        for alarm in
+            raised.iter().filter_map(|line| Alarm::parse(line)).filter(|it| it.kind == kind)
+        {
+            self.disarm(alarm).await?;
+        }
+        Ok(())
+    }
+
     /// A linearizable read. A value that is not a record counts as none.
     pub async fn recovery_record(&self) -> Result<Option<RecoveryRecord>, EtcdError> {
         let entry = self.get(RecoveryRecord::KEY).await?;
@@ -35,6 +56,8 @@ pub struct EndpointStatus {
     pub leader: Option<MemberId>,
     pub version: Option<KubernetesVersion>,
     pub database_bytes: u64,
+    pub used_bytes: u64,
+    pub revision: i64,
     /// How far its log is known to be committed.
     pub committed_index: u64,
     /// Its alarms, and an error if it has no leader.
@@ -82,6 +105,20 @@ by_either_route! {
     fn roles() -> Vec<String>;
     fn add_role(name: &str) -> ();
     fn delete_role(name: &str) -> ();
+    /// Returns once the old revisions are gone from the database.
+    fn compact(revision: i64) -> ();
+    fn defragment() -> ();
+    /// Through a pod, it disarms every alarm.
+    fn disarm(alarm: Alarm) -> ();
     /// Through a pod, it is saved in that pod's data directory instead.
     fn snapshot(path: &Path) -> ();
+}
+
+impl From<EndpointStatus> for MemberStats {
+    fn from(
+        EndpointStatus { database_bytes, used_bytes, version, mut errors, .. }: EndpointStatus,
+    ) -> Self {
+        errors.retain(|error| error.contains("alarm:"));
+        Self { database_bytes, used_bytes, quota_bytes: None, alarms: errors, version }
+    }
 }

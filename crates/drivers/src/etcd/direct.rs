@@ -4,6 +4,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use aws_lc_rs::digest;
+use kubetide_core::etcd::Alarm;
+use kubetide_core::etcd::AlarmKind;
 use kubetide_core::etcd::{ClusterId, EtcdUrl, Identity, Member, MemberId};
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 use tonic::{Response, Status};
@@ -73,6 +75,8 @@ impl Direct {
             leader: Some(MemberId(reply.leader)).filter(|leader| leader.0 != 0),
             version: reply.version.parse().ok(),
             database_bytes: reply.database_bytes,
+            used_bytes: reply.used_bytes,
+            revision: header.revision,
             committed_index: reply.committed_index,
             errors: reply.errors,
         })
@@ -169,6 +173,35 @@ impl Direct {
     pub async fn delete_role(&self, name: &str) -> Result<(), EtcdError> {
         let role = proto::Role { name: name.into() };
         self.call("delete a role", self.auth().role_delete(role)).await.map(drop)
+    }
+
+    pub async fn compact(&self, revision: i64) -> Result<(), EtcdError> {
+        let (mut kv, request) = (
+            KvClient::new(self.channel.clone()),
+            proto::CompactRequest { revision, physical: true },
+        );
+        self.patient().call("compact its history", kv.compact(request)).await.map(drop)
+    }
+
+    pub async fn defragment(&self) -> Result<(), EtcdError> {
+        self.patient()
+            .call("defragment its database", self.maintenance().defragment(proto::Empty {}))
+            .await
+            .map(drop)
+    }
+
+    pub async fn disarm(&self, Alarm { member, kind }: Alarm) -> Result<(), EtcdError> {
+        const DEACTIVATE: i32 = 2;
+        let kind = match kind {
+            AlarmKind::NoSpace => 1,
+            AlarmKind::Corrupt => 2,
+        };
+        let request = proto::AlarmRequest { action: DEACTIVATE, member: member.0, kind };
+        self.call("disarm an alarm", self.maintenance().alarm(request)).await.map(drop)
+    }
+
+    fn patient(&self) -> Self {
+        Self { url: self.url.clone(), channel: self.channel.clone(), limit: super::REWRITE_LIMIT }
     }
 
     /// Saves the member's database followed by its SHA-256, as `etcdctl snapshot save` does, and

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use kubetide_core::etcd::Alarm;
 use kubetide_core::etcd::{ClusterId, EtcdPod, EtcdUrl, Identity, Member, MemberId};
 use kubetide_core::kube::KUBE_SYSTEM;
 use serde_json::Value;
@@ -12,8 +13,6 @@ use serde_json::Value;
 use super::client::{EndpointStatus, Entry};
 use super::{EtcdError, LeaseId};
 use crate::api::Api;
-
-const SNAPSHOT_LIMIT: Duration = Duration::from_mins(10);
 
 #[derive(Clone)]
 pub struct Etcdctl {
@@ -35,6 +34,8 @@ impl Etcdctl {
                 leader: status["leader"].as_u64().map(MemberId),
                 version: status["version"].as_str().and_then(|text| text.parse().ok()),
                 database_bytes: status["dbSize"].as_u64().unwrap_or(0),
+                used_bytes: status["dbSizeInUse"].as_u64().unwrap_or(0),
+                revision: status["header"]["revision"].as_i64().unwrap_or(0),
                 committed_index: status["raftIndex"].as_u64().unwrap_or(0),
                 errors: serde_json::from_value(status["errors"].clone()).unwrap_or_default(),
             })
@@ -138,10 +139,39 @@ impl Etcdctl {
 
     pub async fn snapshot(&self, _on_this_machine: &Path) -> Result<(), EtcdError> {
         let path = self.pod.data_dir.join(EtcdPod::SNAPSHOT);
-        let limit = format!("--command-timeout={}s", SNAPSHOT_LIMIT.as_secs());
-        let command = ["snapshot", "save", &limit, &path.to_string_lossy()];
-        let api = self.api.clone().within(SNAPSHOT_LIMIT);
-        self.run(&api, "save a snapshot", &command, "").await.map(drop)
+        self.tell_patiently("save a snapshot", &["snapshot", "save", &path.to_string_lossy()]).await
+    }
+
+    pub async fn compact(&self, revision: i64) -> Result<(), EtcdError> {
+        self.tell_patiently(
+            "compact its history",
+            &["compact", "--physical", &revision.to_string()],
+        )
+        .await
+    }
+
+    pub async fn defragment(&self) -> Result<(), EtcdError> {
+        self.tell_patiently("defragment its database", &["defrag"]).await
+    }
+
+    pub async fn disarm(&self, _alarm: Alarm) -> Result<(), EtcdError> {
+        self.tell("disarm an alarm", &["alarm", "disarm"]).await
+    }
+
+    async fn tell_patiently(
+        &self,
+        action: &'static str,
+        command: &[&str],
+    ) -> Result<(), EtcdError> {
+        let limit = format!("--command-timeout={}s", super::REWRITE_LIMIT.as_secs());
+        self.run(
+            &self.api.clone().within(super::REWRITE_LIMIT),
+            action,
+            &[command, &[&limit]].concat(),
+            "",
+        )
+        .await
+        .map(drop)
     }
 
     async fn tell(&self, action: &'static str, command: &[&str]) -> Result<(), EtcdError> {

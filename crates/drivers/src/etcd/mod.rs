@@ -18,6 +18,9 @@ use kubetide_core::etcd::{EtcdAccess, EtcdCredential, EtcdPod, EtcdUrl};
 pub use lock::{JOINING_KEY, LeaseId, MembershipLock};
 pub use probe_port::{probe_port, probe_port_within};
 pub use role_lock::RoleWatch;
+
+/// For a compaction or a defragmentation of gigabytes on a slow disk.
+const REWRITE_LIMIT: Duration = Duration::from_mins(30);
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
 use self::direct::Direct;

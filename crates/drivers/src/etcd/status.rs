@@ -72,15 +72,9 @@ impl Etcd {
     ) -> BTreeMap<MemberId, MemberStats> {
         let ask = async |probed: &Probed| {
             let client = self.client(probed.member.likely_client_urls().first()?).ok()?;
-            let mut reply =
+            let reply =
                 timeout(self.allowing_for_route(call_timeout), client.status()).await.ok()?.ok()?;
-            reply.errors.retain(|error| error.contains("alarm:"));
-            let stats = MemberStats {
-                database_bytes: reply.database_bytes,
-                alarms: reply.errors,
-                version: reply.version,
-            };
-            Some((probed.member.id, stats))
+            Some((probed.member.id, reply.into()))
         };
         let answering =
             status.members.iter().filter(|probed| !matches!(probed.health, Health::Unreachable(_)));

@@ -78,7 +78,7 @@ impl Issuer {
         usages.extend(spec.server_auth.then_some(ExtendedKeyUsagePurpose::ServerAuth));
         usages.extend(spec.client_auth.then_some(ExtendedKeyUsagePurpose::ClientAuth));
         let subject = (spec.organizations.len() > 1).then(|| encoded_subject(spec));
-        self.issue(params, key, subject.as_deref())
+        self.issue(params, &key.pair, subject.as_deref())
     }
 
     /// A certificate for `key` with the subject, names and uses of `old_pem`, byte for byte.
@@ -86,6 +86,29 @@ impl Issuer {
         &self,
         old_pem: &str,
         key: &Key,
+        now: Timestamp,
+        validity: Duration,
+    ) -> Result<String, Problem> {
+        self.sign_like(old_pem, &key.pair, now, validity)
+    }
+
+    /// The same for the key that it has, of which only the public half is needed.
+    pub fn extend(
+        &self,
+        old_pem: &str,
+        now: Timestamp,
+        validity: Duration,
+    ) -> Result<String, Problem> {
+        let der = der_blocks(old_pem)?.swap_remove(0);
+        let key = rcgen::SubjectPublicKeyInfo::from_der(parse(&der)?.public_key().raw)
+            .map_err(failed(SIGN))?;
+        self.sign_like(old_pem, &key, now, validity)
+    }
+
+    fn sign_like(
+        &self,
+        old_pem: &str,
+        key: &impl rcgen::PublicKeyData,
         now: Timestamp,
         validity: Duration,
     ) -> Result<String, Problem> {
@@ -111,12 +134,12 @@ impl Issuer {
     fn issue(
         &self,
         mut params: CertificateParams,
-        key: &Key,
+        key: &impl rcgen::PublicKeyData,
         subject: Option<&[u8]>,
     ) -> Result<String, Problem> {
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
-        let certificate = params.signed_by(&key.pair, &self.signer).map_err(failed(SIGN))?;
+        let certificate = params.signed_by(key, &self.signer).map_err(failed(SIGN))?;
         Ok(to_pem("CERTIFICATE", self.with_exact_names(certificate.der(), subject)?))
     }
 

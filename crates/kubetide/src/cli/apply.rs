@@ -20,6 +20,7 @@ use kubetide_drivers::download::Cache;
 use kubetide_drivers::{bundle, files};
 use serde_json::json;
 
+use super::backup::destination::locate;
 use super::input::{AdminArgs, parse_duration};
 use super::workstation::{FleetArgs, Workstation, cluster_file, unreadable};
 use crate::engine::{Mode, Operation, Outcome};
@@ -28,12 +29,15 @@ use crate::fleet::Fleet;
 use crate::fleet::protocol::Request;
 use crate::observe::{admin, drift, reports};
 use crate::output::{self, Activity, Progress, report};
+use crate::supply;
 use crate::supply::{Supply, sources};
 use crate::wait;
 
 /// The flags that mean something only with a file.
-const FOR_FILE: [&str; 15] = [
+const FOR_FILE: [&str; 17] = [
     "file",
+    "restore",
+    "identity",
     "prune",
     "create",
     "kubeconfig_out",
@@ -61,6 +65,12 @@ pub struct Args {
     /// Create the cluster although something, such as its load balancer, accepts connections at the endpoint
     #[arg(long, conflicts_with = "prune")]
     create: bool,
+    /// Rebuild the cluster on blank hosts from this backup: a path or an s3:// URL; a directory stands for its newest
+    #[arg(long, value_name = "ARCHIVE")]
+    restore: Option<PathBuf>,
+    /// The age or SSH private key of that backup
+    #[arg(short, long, value_name = "FILE", requires = "restore")]
+    identity: Option<PathBuf>,
     /// Save the admin kubeconfig here
     #[arg(long, value_name = "FILE")]
     kubeconfig_out: Option<PathBuf>,
@@ -101,17 +111,34 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         }
         return export(&args.admin.find().map_err(Failure::usage)?, progress).await;
     };
-    let file = cluster_file(path, progress)?;
+    let mut file = cluster_file(path, progress)?;
     args.kubeconfig_out.as_deref().map_or(Ok(()), check_kubeconfig_out).map_err(Failure::usage)?;
     let Args { timeout, delete_unmanaged_pods, ignore_disruption_budgets, prune, .. } = args;
     let opened =
         file.sources.bundle.as_deref().map(bundle::open).transpose().map_err(Failure::usage)?;
     let (bundle, parts) = opened.unzip();
-    let supply = parts.map_or_else(
+    let mut supply = parts.map_or_else(
         || Supply::of_downloads(Cache::of_user(), file.sources.mirror.clone()),
         Supply::of_parts,
     );
+    let maintenance = supply::settings::of_cluster_file(&file).map_err(Failure::usage)?;
+    // A copy of the archive lasts as long as this does.
+    let mut fetched = None;
+    let mut restore = None;
+    if let Some(archive) = &args.restore {
+        let place = locate(Some(archive), &maintenance.backup).map_err(Failure::usage)?;
+        let found =
+            supply::backup::fetch(&place, args.identity.as_deref(), "apply", progress).await;
+        restore = Some(
+            fetched
+                .insert(found.map_err(Failure::refused)?)
+                .for_apply(&mut file, &mut supply)
+                .map_err(Failure::refused)?,
+        );
+    }
     let apply = Apply {
+        maintenance,
+        restore,
         objects: read_manifests(&file, bundle.is_some().then_some(&supply), progress)
             .await
             .map_err(unreadable)?,
@@ -133,7 +160,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         },
         powered_off: args.powered_off.iter().cloned().collect(),
     };
-    let workstation = Workstation::new("apply", &args.fleet, supply)?;
+    let workstation = Workstation::new("apply", &args.fleet.ssh, args.fleet.mode(), supply)?;
     let Workstation { fleet, mode, .. } = &workstation;
     let operation = Operation {
         fleet: Some(fleet),
@@ -226,9 +253,10 @@ async fn await_new_nodes(
 ) {
     const LIMIT: Duration = Duration::from_mins(3);
     let joined = Vec::from_iter(outcome.log.done.iter().filter_map(|task| match &task.step {
-        Step::Remote(RemoteStep::On(target, HostOrder::Init { .. } | HostOrder::Join { .. })) => {
-            Some(&target.name)
-        }
+        Step::Remote(RemoteStep::On(
+            target,
+            HostOrder::Init { .. } | HostOrder::Restore { .. } | HostOrder::Join { .. },
+        )) => Some(&target.name),
         _ => None,
     }));
     let pending = |cluster: &Fact<ClusterReport>| {

@@ -23,7 +23,12 @@ pub struct Args {
 
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let file = cluster_file(&args.file, progress)?;
-    let workstation = Workstation::new("destroy", &args.fleet, Supply::of_parts(Vec::new()))?;
+    let workstation = Workstation::new(
+        "destroy",
+        &args.fleet.ssh,
+        args.fleet.mode(),
+        Supply::of_parts(Vec::new()),
+    )?;
     let Workstation { fleet, mode, .. } = &workstation;
     let operation = Operation { fleet: Some(fleet), ..Operation::new(*mode, progress) };
     let observe = async |_: &Executor<'_>| workstation.inspect(&file, None, progress).await;

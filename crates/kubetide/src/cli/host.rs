@@ -32,6 +32,8 @@ pub enum Command {
     Prepare,
     /// Run the script from standard input, and start the kubelet that it installs
     InstallKubelet,
+    /// Answer one request for the metrics
+    Metrics,
 }
 
 pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
@@ -41,6 +43,7 @@ pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
             reconfigure(if dry_run { Mode::DryRun } else { Mode::Go }, progress).await
         }
         Command::Prepare => prepare(progress).await,
+        Command::Metrics => super::maintain::metrics::serve(),
         Command::InstallKubelet => install_kubelet(progress).await,
     }
 }

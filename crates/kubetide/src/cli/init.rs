@@ -4,6 +4,8 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use kubetide_core::config::ConfigFile;
+use kubetide_core::config::InitConfig;
 use kubetide_core::config::{HostDefaults, InitFlags};
 use kubetide_core::engine::Failure;
 use kubetide_core::kube::NodeName;
@@ -20,6 +22,7 @@ use crate::execute::Executor;
 use crate::observe;
 use crate::observe::this_node::FirstManifests;
 use crate::output::{Progress, report};
+use crate::supply;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -89,7 +92,14 @@ pub struct Args {
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     progress.narrate_as_kubeadm(args.host.output);
     let (defaults, kubelet_version) = input::host_defaults().await;
-    let init = args.resolve(&defaults, progress)?;
+    // Read once, since it may be a pipe.
+    let file = args.host.file()?;
+    let init = args.resolve_from(file.as_ref(), &defaults, progress)?;
+    let settings = file
+        .as_ref()
+        .zip(args.host.config.as_deref())
+        .map(|(file, path)| supply::settings::in_file(file, path));
+    let settings = settings.transpose().map_err(Failure::usage)?;
     let mode = args.mode(&init);
     let _lock = input::claim_host("init", mode, &init.config.node.ignore_preflight_errors)?;
     let found = FirstManifests::default();
@@ -107,7 +117,9 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         timeouts: init.config.timeouts.clone(),
         ..Operation::new(mode, progress)
     };
-    let outcome = operation.run(observe, |facts| init::plan(&init, facts)).await?;
+    let mut outcome = operation.run(observe, |facts| init::plan(&init, facts)).await?;
+    super::maintain::follow_setup(&mut outcome, settings, &init.config.skip_phases, progress)
+        .await?;
     let result = Conclusion::new(&init, &outcome.facts, &args);
     let fields = json!({
     "node": init.config.node.name,
@@ -120,8 +132,17 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
 
 impl Args {
     pub fn resolve(&self, host: &HostDefaults, progress: &Progress) -> Result<Init, Failure> {
+        self.resolve_from(self.host.file()?.as_ref(), host, progress)
+    }
+
+    fn resolve_from(
+        &self,
+        file: Option<&ConfigFile>,
+        host: &HostDefaults,
+        progress: &Progress,
+    ) -> Result<Init, Failure> {
         let mut config =
-            input::init_config(self.host.config.as_deref(), &self.flags()?, host, progress)?;
+            input::resolved(InitConfig::resolve(file, &self.flags()?, host), progress)?;
         input::complete(&mut config.node, &mut config.patches, progress)?;
         input::check_phases(&config.skip_phases, init::PHASES, progress)?;
         if self.certificate_key.is_some() && !self.upload_certs {

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::time::{Duration, Instant};
 
 pub use kubetide_core::codec::duration::parse as parse_duration;
 use kubetide_core::codec::patch::Patches;
@@ -20,6 +21,7 @@ use kubetide_drivers::{files, machine, network, state};
 use crate::binary_name;
 use crate::engine::Mode;
 use crate::observe::admin;
+use crate::output;
 use crate::output::Progress;
 use crate::output::report::Format;
 
@@ -230,15 +232,39 @@ pub fn claim_host(
     if mode == Mode::DryRun {
         return Ok(None);
     }
-    let lock =
-        host_lock::take(Path::new(host_lock::PATH), command).map_err(|error| match error {
-            LockError::Held { .. } => Failure::refused(
-                Problem::new(Code::Busy, error.to_string()).next("wait for it to end"),
-            ),
-            LockError::File(error) => error.into(),
-        })?;
+    if command != super::maintain::COMMAND {
+        await_timer();
+    }
+    let lock = take_lock(host_lock::PATH, command)?;
     state::delete_temporary_files()?;
     Ok(Some(lock))
+}
+
+pub fn take_lock(path: &str, command: &str) -> Result<HostLock, Failure> {
+    host_lock::take(Path::new(path), command).map_err(|error| match error {
+        LockError::Held { .. } => {
+            Failure::refused(Problem::new(Code::Busy, error.to_string()).next("wait for it to end"))
+        }
+        LockError::File(error) => error.into(),
+    })
+}
+
+/// Nobody chose the moment of the timer's work, so it must not make a script fail.
+fn await_timer() {
+    const LIMIT: Duration = Duration::from_mins(15);
+    let is_at_work = || {
+        host_lock::holder(host_lock::PATH.as_ref())
+            .is_some_and(|it| it.starts_with("kubetide maintain,"))
+    };
+    let started = Instant::now();
+    if is_at_work() {
+        output::to_stderr(
+            "waiting for the timer's work to end; to stop it: systemctl stop kubetide-maintain\n",
+        );
+    }
+    while is_at_work() && started.elapsed() < LIMIT {
+        std::thread::sleep(Duration::from_millis(200));
+    }
 }
 
 #[cfg(test)]

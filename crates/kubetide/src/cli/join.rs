@@ -108,7 +108,11 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
 
     let replacement = Replacement { allowed: args.replace_dead, dead_for: args.dead_for };
     let join = Join { config, replacement };
-    let outcome = perform(&join, phase, &kubelet_version, mode, progress).await?;
+    let mut outcome = perform(&join, phase, &kubelet_version, mode, progress).await?;
+    if phase.is_none() {
+        super::maintain::follow_setup(&mut outcome, None, &join.config.skip_phases, progress)
+            .await?;
+    }
     let name = &join.config.node.name;
     let role = if join.config.control_plane.is_some() { " as a control plane" } else { "" };
     let text = if let Some(phase) = phase {

@@ -11,6 +11,7 @@ mod config;
 mod destroy;
 mod doctor;
 mod endpoint;
+mod etcd;
 mod host;
 mod init;
 mod init_phase;
@@ -19,6 +20,7 @@ mod input;
 mod join;
 mod kubeadm_syntax;
 mod kubeconfig;
+mod maintain;
 mod phases;
 mod prepare;
 mod recover;
@@ -26,6 +28,7 @@ mod remove;
 mod reset;
 mod restore;
 mod status;
+mod survey;
 mod token;
 mod upgrade;
 mod verify;
@@ -35,6 +38,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use self::workstation::OptionalFile;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::etcd::split_brain::Relation;
@@ -105,6 +109,11 @@ enum Command {
     Restore(restore::Args),
     /// Recover a cluster that has lost etcd quorum, with this host as its only control plane
     Recover(recover::Args),
+    /// Do what is due on this host: renew certificates, take the backup, defragment etcd
+    Maintain(maintain::Args),
+    /// List etcd's members and alarms, and defragment it
+    #[command(subcommand)]
+    Etcd(etcd::Command),
     /// Manage bootstrap tokens
     Token(token::Args),
     /// Print, check or migrate a configuration; list or pull its images
@@ -220,13 +229,21 @@ async fn check_split_brain(command: &Command) -> Result<(), Failure> {
     use upgrade::Command::{Apply, Node};
     let is_resuming = async || observe::recovery::unfinished().await.is_ok_and(|it| it.is_some());
     let refused: &[Relation] = match command {
-        Command::Backup(_) => &[Relation::Successor],
+        Command::Backup(backup::Args {
+            command: None,
+            cluster: OptionalFile { file: None, .. },
+            ..
+        }) => &[Relation::Successor],
         Command::Recover(_) if is_resuming().await => &[Relation::Successor],
         Command::Recover(_) | Command::Remove(_) | Command::Upgrade(Apply(_) | Node(_)) => {
             &[Relation::Successor, Relation::Unknown]
         }
         _ => return Ok(()),
     };
+    refuse_split_brain(refused).await
+}
+
+async fn refuse_split_brain(refused: &[Relation]) -> Result<(), Failure> {
     let split = observe::split_brain::through(observe::server_of(paths::ADMIN_CONF.as_ref())).await;
     split
         .filter(|it| refused.contains(&it.other))
@@ -248,12 +265,13 @@ async fn check_unfinished(command: &Command, progress: &Progress) -> Result<(), 
         Command::Host(host::Command::InstallKubelet | host::Command::Prepare) => {
             Kind::InstallKubelet
         }
-        // doctor has a finding for it, apply asks each host, and the rest are not about this one.
+        // doctor has a finding for it, apply and maintain ask for themselves, and the rest are not about this one.
         Command::Doctor(_)
         | Command::Apply(_)
         | Command::Destroy(_)
         | Command::Bundle(_)
-        | Command::Host(host::Command::Serve)
+        | Command::Host(host::Command::Serve | host::Command::Metrics)
+        | Command::Maintain(_)
         | Command::Agent(agent::Command::Run)
         | Command::Version(_)
         | Command::Completion(_) => return Ok(()),
@@ -314,13 +332,15 @@ fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
             Command::Apply(args) => apply::run(args, progress).await,
             Command::Destroy(args) => destroy::run(args, progress).await,
             Command::Host(command) => host::run(command, progress).await,
-            Command::Status(args) => status::run(args).await,
+            Command::Status(args) => status::run(args, progress).await,
             Command::Doctor(args) => doctor::run(args, progress).await,
             Command::Verify(args) => verify::run(args, progress).await,
             Command::Upgrade(args) => upgrade::run(args, progress).await,
             Command::Backup(args) => backup::run(args, progress).await,
             Command::Restore(args) => restore::run(args, progress).await,
             Command::Recover(args) => recover::run(args, progress).await,
+            Command::Maintain(args) => maintain::run(args, progress).await,
+            Command::Etcd(command) => etcd::run(command, progress).await,
             Command::Token(args) => token::run(args, progress).await,
             Command::Agent(command) => agent::run(command, progress).await,
             Command::Endpoint(command) => endpoint::run(command, progress).await,

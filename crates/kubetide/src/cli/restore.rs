@@ -12,17 +12,25 @@ use kubetide_core::state::recovery::Recovery;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::network;
 
+use super::backup::destination::locate;
 use super::input;
 use crate::engine::Operation;
 use crate::execute::Executor;
 use crate::observe::{self, this_host};
 use crate::output::{Progress, report};
+use crate::supply;
 
 #[derive(clap::Args)]
 #[group(id = "restore")]
 pub struct Args {
-    /// An archive that `backup` made
+    /// An archive that `backup` made, as a path or an s3:// URL; a directory stands for its newest
     file: PathBuf,
+    /// The age or SSH private key of an encrypted archive
+    #[arg(short, long, value_name = "FILE")]
+    identity: Option<PathBuf>,
+    /// The floating address (VIP) [default: as in the archive]
+    #[arg(long, value_name = "IP")]
+    vip: Option<IpAddr>,
     /// The address of this host's API server [default: the one in use, or that of the default route's interface]
     #[arg(long, value_name = "IP")]
     apiserver_advertise_address: Option<IpAddr>,
@@ -48,13 +56,19 @@ pub struct Args {
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let mode = args.shared.run.mode(args.shared.yes);
     let _lock = input::claim_host(Recovery::RESTORE, mode, &[])?;
-    let archive = observe::recovery::restore::read(&args.file).map_err(Failure::refused)?;
+    let settings = observe::maintenance::settings().await?.backup;
+    let place = locate(Some(&args.file), &settings).map_err(Failure::usage)?;
+    let fetched =
+        supply::backup::fetch(&place, args.identity.as_deref(), "restore", progress).await;
+    let fetched = fetched.map_err(Failure::refused)?;
+    let archive = observe::recovery::restore::read(fetched.readable().map_err(Failure::usage)?);
+    let archive = archive.map_err(|problem| Failure::refused(fetched.explain(problem)))?;
     let (defaults, kubelet_version) = input::host_defaults().await;
     let place = args.place(&archive, &defaults).await.map_err(Failure::usage)?;
     let (vip_interface, vip_mode) = (args.vip_interface.clone(), args.vip_mode);
-    let agent = AgentFlags { vip_interface, vip_mode, ..AgentFlags::default() };
+    let agent = AgentFlags { vip: args.vip, vip_interface, vip_mode, ..AgentFlags::default() };
     let mut spec = RestoreSpec::new(archive, place, &agent)
-        .map_err(|problem| Failure::refused(problem.of(args.file.display())))?;
+        .map_err(|problem| Failure::refused(problem.of(&fetched.origin)))?;
     spec.node.ignore_preflight_errors = input::without_blanks(&args.ignore_preflight_errors);
 
     let observe = async |executor: &Executor<'_>| {
@@ -72,7 +86,8 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     };
     let powered_off = args.shared.powered_off();
     let outcome = operation.run(observe, |facts| restore::plan(&spec, &powered_off, facts)).await;
-    let outcome = outcome.map_err(super::recover::with_rollback_result)?;
+    let mut outcome = outcome.map_err(super::recover::with_rollback_result)?;
+    super::maintain::follow_setup(&mut outcome, None, &[], progress).await?;
     let (text, mut fields) = super::recover::conclusion(outcome.facts.local.progress.as_ref());
     fields["archiveCreated"] = spec.archive.index.created.to_string().into();
     let text = report::account(&outcome) + &text;

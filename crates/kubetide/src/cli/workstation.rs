@@ -1,4 +1,4 @@
-//! What `apply` and `destroy` share: the cluster file, and the connections to its hosts.
+//! What the commands for a workstation share: the cluster file, and the connections to its hosts.
 
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
@@ -24,17 +24,39 @@ pub struct FleetArgs {
     /// Do not ask for confirmation; safety checks still apply
     #[arg(short, long)]
     yes: bool,
-    /// How many hosts to work on at a time
-    #[arg(long, value_name = "NUMBER", default_value = "20")]
-    parallel: NonZeroU16,
-    /// A kubetide binary to use instead of this one on hosts of its architecture; can be repeated
-    #[arg(long, value_name = "FILE")]
-    binary: Vec<PathBuf>,
-    /// Ask for the password that sudo wants on the hosts
-    #[arg(long)]
-    ask_sudo_password: bool,
+    #[command(flatten)]
+    pub ssh: SshArgs,
     #[command(flatten)]
     pub run: RunArgs,
+}
+
+impl FleetArgs {
+    pub fn mode(&self) -> Mode {
+        self.run.mode(self.yes)
+    }
+}
+
+/// For a command that works on this host, or from a workstation.
+#[derive(clap::Args)]
+pub struct OptionalFile {
+    /// Work over SSH, on the hosts of this cluster file
+    #[arg(short, long, value_name = "FILE")]
+    pub file: Option<PathBuf>,
+    #[command(flatten)]
+    pub ssh: SshArgs,
+}
+
+#[derive(clap::Args)]
+pub struct SshArgs {
+    /// How many hosts to work on at a time
+    #[arg(long, value_name = "NUMBER", default_value = "20", requires = "file")]
+    parallel: NonZeroU16,
+    /// A kubetide binary to use instead of this one on hosts of its architecture; can be repeated
+    #[arg(long, value_name = "FILE", requires = "file")]
+    binary: Vec<PathBuf>,
+    /// Ask for the password that sudo wants on the hosts
+    #[arg(long, requires = "file")]
+    ask_sudo_password: bool,
 }
 
 pub struct Workstation {
@@ -54,7 +76,7 @@ pub fn unreadable(problem: Problem) -> Failure {
 }
 
 impl Workstation {
-    pub fn new(command: &str, args: &FleetArgs, supply: Supply) -> Result<Self, Failure> {
+    pub fn new(command: &str, args: &SshArgs, mode: Mode, supply: Supply) -> Result<Self, Failure> {
         let paths = args.binary.iter().map(PathBuf::as_path).chain([Path::new(OWN_BINARY)]);
         let binaries = paths.map(Binary::read).collect::<Result<_, _>>().map_err(Failure::usage)?;
         let ask =
@@ -72,7 +94,7 @@ impl Workstation {
                 supply,
                 args.parallel.get().into(),
             ),
-            mode: args.run.mode(args.yes),
+            mode,
             holder: format!(
                 "{command}{user} on {host} (process {process}), since {:.0}",
                 Timestamp::now()

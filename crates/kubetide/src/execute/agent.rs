@@ -26,11 +26,7 @@ pub async fn perform(
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
     match step {
-        AgentStep::CopyProgram => {
-            let program = std::fs::read(OWN_BINARY)
-                .map_err(|error| problem!(Io, "cannot read the kubetide binary: {error}"))?;
-            Ok(files::write(Path::new(BINARY_COPY), program, 0o755)?)
-        }
+        AgentStep::CopyProgram => copy_program(BINARY_COPY),
         AgentStep::IssueCredential { admin, ca_file, server } => {
             let api = Api::connect(admin).await?;
             let request = async || Ok(credential::request(&api).await?);
@@ -49,6 +45,12 @@ pub async fn perform(
         }
         AgentStep::Remove => remove().await,
     }
+}
+
+pub fn copy_program(to: impl AsRef<Path>) -> Result<(), Problem> {
+    let program = std::fs::read(OWN_BINARY)
+        .map_err(|error| problem!(Io, "cannot read the kubetide binary: {error}"))?;
+    Ok(files::write(to.as_ref(), program, 0o755)?)
 }
 
 async fn is_settled(settings: &Settings) -> Result<(), NotYet> {

@@ -1,11 +1,15 @@
 //! Taking a backup, and deleting those that it supersedes.
 
-use kubetide_core::backup::{self, Completeness, ConfigOrigin, Index, Retention, Snapshot};
+use kubetide_core::backup::Metadata;
+use kubetide_core::backup::Packing;
+use kubetide_core::backup::{self, ConfigOrigin, Index, Retention, Snapshot};
+use kubetide_core::planner::backup::SnapshotSource;
 use kubetide_core::planner::backup::{admit, check_existing_file};
 use kubetide_core::step::{Backup, BackupStep};
 use kubetide_core::{Fact, Problem, problem};
+use kubetide_drivers::archive::encryption;
+use kubetide_drivers::archive::store::Store;
 use kubetide_drivers::archive::{Item, Scratch};
-use kubetide_drivers::delete;
 
 use super::in_background;
 use crate::observe::backup::{self as observe, Source};
@@ -15,14 +19,15 @@ use crate::output::Activity;
 pub async fn perform(step: &BackupStep, activity: &Activity<'_>) -> Result<(), Problem> {
     match step {
         BackupStep::Take(backup) => take(backup, activity).await,
-        BackupStep::Prune(retention) => prune(retention),
+        BackupStep::Prune(retention) => prune(retention).await,
     }
 }
 
 async fn take(backup: &Backup, activity: &Activity<'_>) -> Result<(), Problem> {
-    let Backup { sources, path, created, .. } = backup;
-    let ((backup_conditions, source), documents) =
+    let Backup { sources, to, created, .. } = backup;
+    let (conditions, documents) =
         tokio::join!(observe::backup_conditions(backup), observe::documents(sources));
+    let (backup_conditions, source) = conditions?;
     admit(backup, &backup_conditions)?.iter().for_each(|warning| activity.progress.warn(warning));
     let (config_origin, documents) = documents?;
     if config_origin == ConfigOrigin::Host {
@@ -36,13 +41,17 @@ async fn take(backup: &Backup, activity: &Activity<'_>) -> Result<(), Problem> {
         items.push(Item::file(*role, path)?);
     }
 
-    let scratch = Scratch::new(backup::scratch_dir(path, &sources.node))?;
+    let scratch = Scratch::new(backup::scratch_dir(to, &sources.node))?;
     let mut snapshot = None;
-    if let Some(Source { client, cluster, members, snapshot_source }) = source {
+    if let Some(Source {
+        client,
+        members,
+        snapshot_source: SnapshotSource { cluster, has_quorum, .. },
+    }) = source
+    {
         client.snapshot(&scratch.snapshot()).await?;
         let revision = scratch.revision()?;
-        snapshot =
-            Some(Snapshot { cluster, revision, members, had_quorum: snapshot_source.has_quorum });
+        snapshot = Some(Snapshot { cluster, revision, members, had_quorum: has_quorum });
     }
     let index = Index {
         created: *created,
@@ -58,28 +67,38 @@ async fn take(backup: &Backup, activity: &Activity<'_>) -> Result<(), Problem> {
         omitted: sources.gathered.omitted.iter().cloned().collect(),
         entries: Vec::new(),
     };
-    let backup = backup.clone();
-    in_background(move || {
-        scratch.pack(index, &items)?;
-        let completeness = Completeness::of(&restore::check_restorable(&scratch.archive())?);
-        check_existing_file(&backup, &observe::existing_file(&backup.path), &completeness)?;
-        Ok(scratch.commit(&backup.path)?)
+    let (packing, recipients) = (Packing::of(&to.name()), backup.recipients.clone());
+    let (scratch, file, metadata) = in_background(move || {
+        scratch.pack(index, &items, packing.is_compressed)?;
+        let mut file = scratch.archive();
+        let metadata = Metadata::of(&restore::check_restorable(&file)?);
+        if packing.is_encrypted {
+            encryption::encrypt(&file, &scratch.encrypted(), &recipients)?;
+            file = scratch.encrypted();
+        }
+        Ok((scratch, file, metadata))
     })
-    .await
+    .await?;
+    check_existing_file(backup, &observe::existing_file(to).await?, &metadata.completeness)?;
+    let stored = Store::at(&to.parent())?
+        .put(&file, &to.name(), metadata, &|so_far| activity.waiting(so_far))
+        .await;
+    drop(scratch);
+    stored
 }
 
-fn prune(retention: &Retention) -> Result<(), Problem> {
-    let found = observe::series(&retention.series)?;
-    let Some(index) = found.get(&retention.newest).and_then(Fact::known) else {
-        let newest = retention.newest.display();
+async fn prune(retention: &Retention) -> Result<(), Problem> {
+    let (found, store) =
+        (observe::series(&retention.series).await?, Store::at(&retention.series.dir)?);
+    let Some(newest) = found.get(&retention.newest).and_then(Fact::known) else {
         return Err(problem!(
             InvalidArchive,
-            "{newest} is gone or damaged, so the older ones stay"
+            "{} is gone or damaged, so the older ones stay",
+            retention.newest
         ));
     };
-    retention
-        .judge(&found, &Completeness::of(index))
-        .0
-        .iter()
-        .try_for_each(|path| Ok(delete::remove(path)?))
+    for name in retention.judge(&found, &newest.completeness, newest.etcd_cluster).0 {
+        store.delete(&name).await?;
+    }
+    Ok(())
 }

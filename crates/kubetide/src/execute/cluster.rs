@@ -63,6 +63,14 @@ pub async fn perform(
             })
             .await
         }
+        ClusterStep::PatchAt { path, patch, .. } => {
+            wait::until(activity, call_timeout, async || match api.patch_at(path, patch).await {
+                // Another host was first, which the next observation shows.
+                Err(error) if error.is(404) || error.is(409) => Ok(()),
+                other => Ok(other.map(drop)?),
+            })
+            .await
+        }
         ClusterStep::Delete { objects, .. } => {
             let attempt = async || {
                 Ok(try_join_all(objects.iter().map(|object| api.delete(object, None))).await?)

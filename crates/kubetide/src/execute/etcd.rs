@@ -32,6 +32,8 @@ pub async fn perform(
 ) -> Result<(), Problem> {
     let cluster = Cluster { etcd: Etcd::new(access).await?, executor };
     let call_timeout = executor.etcd_timeout;
+    let find_voter = async || Ok(cluster.etcd.confirmed_members(HANDOVER_LIMIT).await?.0);
+    let voter = async || wait::until(activity, call_timeout, find_voter).await;
     match step {
         EtcdStep::Lock { holder } => lock(executor, access, holder, activity).await,
         EtcdStep::Unlock => {
@@ -48,11 +50,7 @@ pub async fn perform(
             }
             Ok(())
         }
-        EtcdStep::SaveSnapshot => {
-            let find = async || Ok(cluster.etcd.confirmed_members(HANDOVER_LIMIT).await?);
-            let (voter, _) = wait::until(activity, call_timeout, find).await?;
-            Ok(voter.snapshot(Path::new(SNAPSHOT)).await?)
-        }
+        EtcdStep::SaveSnapshot => Ok(voter().await?.snapshot(Path::new(SNAPSHOT)).await?),
         EtcdStep::RemoveMember { id, only_if, .. } => {
             wait::until(activity, call_timeout, async || cluster.remove(*id, *only_if).await).await
         }
@@ -64,6 +62,9 @@ pub async fn perform(
             // A timeout is a result too, which the next observation shows.
             wait::until(activity, *limit, is_resolved).await.or(Ok(()))
         }
+        EtcdStep::Compact => Ok(voter().await?.compact_all().await?),
+        EtcdStep::Defragment { id, .. } => cluster.defragment(*id, activity).await,
+        EtcdStep::Disarm(kind) => Ok(voter().await?.disarm_all(*kind).await?),
         EtcdStep::AddLearner { peer_url } => {
             wait::until(activity, call_timeout, async || cluster.add_learner(peer_url).await).await
         }
@@ -115,6 +116,20 @@ impl Cluster<'_> {
             forget_joining(&through).await;
         }
         Ok(())
+    }
+
+    async fn defragment(&self, id: MemberId, activity: &Activity<'_>) -> Result<(), Problem> {
+        let is_healthy =
+            |status: &MemberStatus| status.member(id).is_some_and(Probed::is_healthy_voter);
+        let healthy = async || match self.status(is_healthy).await? {
+            status if is_healthy(&status) => Ok((self.client(status.member(id))?, status)),
+            _ => because("it is not healthy"),
+        };
+        let (member, status) = wait::until(activity, self.executor.etcd_timeout, healthy).await?;
+        // A failure here costs an election, and nothing more.
+        let _ = self.hand_over(&status, id).await;
+        member.defragment().await?;
+        wait::until(activity, self.executor.etcd_timeout, healthy).await.map(drop)
     }
 
     async fn add_learner(&self, peer_url: &EtcdUrl) -> Result<(), NotYet> {

@@ -17,6 +17,7 @@ mod prepare;
 mod recovery;
 mod renewal;
 mod rollout;
+mod timer;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -33,6 +34,7 @@ use kubetide_core::{Code, Problem, problem};
 use kubetide_drivers::etcd::{LeaseId, MembershipLock};
 use kubetide_drivers::{network, state};
 
+pub use self::agent::copy_program;
 pub use self::host::read_pod_log;
 pub use self::node::tolerate;
 pub use self::pki::issue_credential;
@@ -154,6 +156,7 @@ impl<'a> Executor<'a> {
                 Some(fleet) => fleet.perform(step, activity).await,
                 None => Err(problem!(Internal, "this command reaches no other host")),
             },
+            Step::Timer(step) => timer::perform(step, activity).await,
             Step::Prepare(step) => prepare::perform(self.supply, step, activity).await,
             Step::Pki(step) => {
                 let step = step.clone();

@@ -7,6 +7,7 @@ use futures::future::try_join_all;
 use kubetide_core::backup::{Entry, Role};
 use kubetide_core::base::words::list;
 use kubetide_core::config::Timeouts;
+use kubetide_core::etcd::AlarmKind;
 use kubetide_core::etcd::EtcdAccess;
 use kubetide_core::etcd::split_brain::RecoveryRecord;
 use kubetide_core::facts::{ContainerId, Owner};
@@ -17,6 +18,7 @@ use kubetide_core::state::recovery::Recovery;
 use kubetide_core::step::{InitialMember, RecoveryStep, Staging};
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::cri::{Cri, CriError, Ended, OneOff};
+use kubetide_drivers::etcd::EtcdError;
 use kubetide_drivers::etcd::{self, Client, Etcd};
 use kubetide_drivers::{accounts, archive, delete, files, state};
 
@@ -138,11 +140,21 @@ async fn save_record(
 ) -> Result<(), NotYet> {
     let (client, _) = Etcd::new(access).await?.confirmed_members(ETCD_GRACE).await?;
     let whole = record.clone().after(client.recovery_record().await?);
-    match client.put(RecoveryRecord::KEY, &serde_json::json!(whole).to_string()).await {
+    let save =
+        async || client.put(RecoveryRecord::KEY, &serde_json::json!(whole).to_string()).await;
+    let mut saved = save().await;
+    if saved.as_ref().is_err_and(EtcdError::is_no_space) {
+        // The alarm has come with the data.
+        client.compact_all().await?;
+        client.defragment().await?;
+        client.disarm_all(AlarmKind::NoSpace).await?;
+        saved = save().await;
+    }
+    match saved {
         // A cluster that is back must not be called lost for this.
         Err(error) if error.is_no_space() => {
             activity.progress.warn(
-                "etcd's database is full, so the old members cannot learn that they are superseded",
+                "etcd's database is full, so the old members cannot learn that they are superseded; to raise its quota: kubetide doctor --fix",
             );
             Ok(())
         }

@@ -1,16 +1,23 @@
 //! Steps that renew certificates.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use kubetide_core::config::KeyAlgorithm;
+use kubetide_core::facts::KeyState;
 use kubetide_core::facts::PairPaths;
+use kubetide_core::kube::NodeName;
 use kubetide_core::kube::token::BootstrapToken;
 use kubetide_core::kube::{ApiAccess, paths, percent_encode};
+use kubetide_core::planner::certs::renew::BY_TOKEN;
+use kubetide_core::planner::maintain::serving::REQUESTS;
 use kubetide_core::render::certs::{CertSpec, NODES_GROUP};
 use kubetide_core::render::kubeconfig::Credential;
+use kubetide_core::render::objects::maintenance;
+use kubetide_core::step::ClusterStep;
 use kubetide_core::step::{KeyPolicy, RenewalStep, Store};
 use kubetide_core::{Code, Fact, Problem, Secret, problem};
 use kubetide_drivers::api::Api;
@@ -24,7 +31,8 @@ use crate::output::Activity;
 use crate::wait::{self, because};
 
 const HANDSHAKE: Duration = Duration::from_secs(3);
-const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
+/// A kubelet replaces such a certificate, with a new key, before that.
+const OFFER_VALIDITY: Duration = Duration::from_hours(24);
 
 pub async fn perform(step: &RenewalStep, activity: &Activity<'_>) -> Result<(), Problem> {
     match step.clone() {
@@ -32,6 +40,25 @@ pub async fn perform(step: &RenewalStep, activity: &Activity<'_>) -> Result<(), 
             in_background(move || sign(&store, &issuer, policy)).await
         }
         RenewalStep::Request { token, limit } => request(token, limit, activity).await,
+        RenewalStep::Offer { api, issuer, certificates } => {
+            let (signer, _) = super::pki::load(&issuer)?;
+            let extend = |(node, old): (NodeName, Option<String>)| {
+                Ok::<_, Problem>((
+                    node.to_string(),
+                    old.map(|old| signer.extend(&old, Timestamp::now(), OFFER_VALIDITY))
+                        .transpose()?,
+                ))
+            };
+            let renewed: BTreeMap<_, _> =
+                certificates.into_iter().map(extend).collect::<Result<_, _>>()?;
+            let step = ClusterStep::Create {
+                what: "",
+                objects: maintenance::renewed(json!(renewed)),
+                update: true,
+            };
+            super::cluster::perform(&api, &step, HANDSHAKE, activity).await
+        }
+        RenewalStep::Collect { node } => collect(&node).await,
         RenewalStep::AwaitServed { server, certificate, limit } => {
             let wanted = pki::certificate(&files::read(&certificate)?)?;
             let is_served = async || match pki::served_certificate(server, HANDSHAKE).await {
@@ -95,6 +122,37 @@ async fn request(
     let next = "check that the controller manager runs and has the CA's key: kubectl get csr";
     let pem = signed.await.map_err(|problem| problem.next(next))?;
     keep(&store, pem, key.pem(), None)
+}
+
+async fn collect(node: &NodeName) -> Result<(), Problem> {
+    let path = Path::new(paths::KUBELET_CONF);
+    let (store, kubeconfig) =
+        (Store::Kubeconfig(path.into()), discovery::embed_files(read_kubeconfig(path)?, path)?);
+    let (ca, key) = (kubeconfig.ca_data().unwrap_or_default(), kubeconfig.client_key_data());
+    let fetched = async {
+        Api::trusting(kubeconfig.server(), &ca)?.get(&maintenance::renewed_reference()).await
+    }
+    .await;
+    let fits = |pem: &&str| {
+        let pair = pki::observe_pair(pem, key.as_ref().map(Secret::expose), Some(&ca));
+        pair.is_ok_and(|it| {
+            it.chains && it.key == KeyState::Matches && it.certificate.not_after > Timestamp::now()
+        })
+    };
+    let offered = fetched
+        .as_ref()
+        .ok()
+        .and_then(|map| map.as_ref()?["data"][node.as_str()].as_str())
+        .filter(fits);
+    let Some((pem, key)) = offered.zip(key.as_ref()) else {
+        return Err(problem!(
+            CertificateExpired,
+            "it has expired, and no control plane has signed another yet"
+        )
+        .details(fetched.err().filter(|error| !error.is(403)).map(|error| error.to_string()))
+        .next(format!("wait for their timers; or {BY_TOKEN}")));
+    };
+    keep(&store, pem.into(), key, None)
 }
 
 fn current(store: &Store) -> Result<String, Problem> {

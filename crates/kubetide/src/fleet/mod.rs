@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::rc::Rc;
 
+use futures::future::join_all;
 use kubetide_core::config::hosts::Target;
 use kubetide_core::fleet::JoinCredentials;
 use kubetide_core::kube::NodeName;
@@ -133,6 +134,19 @@ impl Fleet {
         activity: &Activity<'_>,
     ) -> Result<T, Problem> {
         Ok(self.ask(&self.delegate()?, request, activity).await?)
+    }
+
+    /// Asks several hosts at once, as far as `--parallel` allows.
+    pub async fn each<Host: Copy, T>(
+        &self,
+        hosts: impl Iterator<Item = Host>,
+        work: impl AsyncFn(Host) -> T,
+    ) -> Vec<(Host, T)> {
+        let in_turn = async |host| {
+            let _turn = self.parallel.acquire().await;
+            (host, work(host).await)
+        };
+        join_all(hosts.map(in_turn)).await
     }
 
     fn delegate(&self) -> Result<Target, Problem> {

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use futures::future::join_all;
 use kubetide_core::config::ClusterFile;
 use kubetide_core::config::hosts::{Listed, Role, Target};
 use kubetide_core::engine::{Exit, Failure};
@@ -48,7 +47,10 @@ impl FleetObserver<'_> {
         if apply.prune {
             self.add_unlisted_nodes(apply, &mut facts).await?;
         }
-        self.add_preflight(&mut facts).await?;
+        // A restore brings files that the checks would miss, and makes its own.
+        if apply.restore.is_none() {
+            self.add_preflight(&mut facts).await?;
+        }
         self.add_needs(apply, &mut facts).await?;
         self.add_dry_runs(apply, &mut facts).await?;
         self.add_reconfigure_checks(apply, &mut facts).await?;
@@ -75,7 +77,8 @@ impl FleetObserver<'_> {
         let targets = || self.file.hosts.iter().map(|host| &host.target);
         let planes = || self.file.control_planes().map(|host| &host.target);
         // Locked in a fixed order, so that of two concurrent runs one gets all the locks.
-        let opened = self.each(planes(), async |target| self.fleet.connect(target).await).await;
+        let opened =
+            self.fleet.each(planes(), async |target| self.fleet.connect(target).await).await;
         let failed =
             Vec::from_iter(opened.into_iter().filter_map(|(target, it)| Some((target, it.err()?))));
         if failed.is_empty() {
@@ -87,7 +90,7 @@ impl FleetObserver<'_> {
         }
         let (mut facts, mut problems) = (ApplyFacts::default(), Vec::new());
         let rest = targets().filter(|target| failed.iter().all(|(other, _)| other != target));
-        let described = self.each(rest, async |target| self.describe(target).await).await;
+        let described = self.fleet.each(rest, async |target| self.describe(target).await).await;
         let failed = failed.into_iter().map(|(target, trouble)| (target, Err(trouble)));
         for (target, result) in failed.chain(described) {
             match result {
@@ -96,18 +99,6 @@ impl FleetObserver<'_> {
             }
         }
         if problems.is_empty() { Ok(facts) } else { Err(Failure::new(Exit::Refused, problems)) }
-    }
-
-    async fn each<Host: Copy, T>(
-        &self,
-        hosts: impl Iterator<Item = Host>,
-        work: impl AsyncFn(Host) -> T,
-    ) -> Vec<(Host, T)> {
-        let in_sequence = async |host| {
-            let _turn = self.fleet.parallel.acquire().await;
-            (host, work(host).await)
-        };
-        join_all(hosts.map(in_sequence)).await
     }
 
     async fn lock(&self, target: &Target) -> Result<(), Failure> {
@@ -236,7 +227,8 @@ impl FleetObserver<'_> {
         let unlisted =
             inventory::unlisted(self.file, &inventory::listed(self.file, facts), cluster);
         let targets = unlisted.iter().filter_map(|unlisted_node| unlisted_node.target.as_ref());
-        for (target, report) in self.each(targets, async |target| self.describe(target).await).await
+        for (target, report) in
+            self.fleet.each(targets, async |target| self.describe(target).await).await
         {
             let report = report.map_err(|trouble| Problem::from(trouble).summary);
             facts.unlisted.insert(target.address, Fact::from_result(report));
@@ -305,7 +297,7 @@ impl FleetObserver<'_> {
         let ask = async |(target, request): &(Target, Request)| {
             self.fleet.ask(target, request, self.activity).await
         };
-        for ((target, _), verdict) in self.each(requests.iter(), ask).await {
+        for ((target, _), verdict) in self.fleet.each(requests.iter(), ask).await {
             match verdict {
                 Ok(needs) => drop(facts.needs.insert(target.name.clone(), needs)),
                 Err(HostError::Answered(problems)) => {
@@ -369,7 +361,7 @@ impl FleetObserver<'_> {
             self.fleet.ask(target, request, self.activity).await
         };
         let mut found = BTreeMap::new();
-        for ((target, _), verdict) in self.each(requests.iter(), ask).await {
+        for ((target, _), verdict) in self.fleet.each(requests.iter(), ask).await {
             match verdict {
                 Ok(IgnoredAny) => {}
                 Err(HostError::Answered(problems)) => {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use kubetide_core::bundle::Located;
 use kubetide_core::config::LiveConfig;
+use kubetide_core::fleet::HostFile;
 use kubetide_core::fleet::Preparation;
 use kubetide_core::fleet::objects::Manifest;
 use kubetide_core::health::drift::ManualEdit;
@@ -56,7 +57,19 @@ pub enum Request {
         args: Vec<String>,
         input: Secret,
     },
+    /// One that reports. The reply is what it has printed, whatever its exit code.
+    Capture(Vec<String>),
     Perform(ClusterOrder),
+    AddFiles(Vec<HostFile>),
+    /// Deletes what has been received.
+    Discard,
+    /// `backup` with these flags, into a file of this name or else a new one. The reply is its name.
+    TakeBackup {
+        name: Option<String>,
+        flags: Vec<String>,
+    },
+    /// The next bytes of that backup, in base64. None are left once the reply is empty.
+    ReadBackup,
 }
 
 /// What a new control plane must have in common with those that there are.

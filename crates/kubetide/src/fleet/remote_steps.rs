@@ -1,10 +1,15 @@
 //! Steps on other hosts, each as the command that an operator would type there.
 
+use std::path::Path;
 use std::time::Duration;
 
+use kubetide_core::bundle::Content;
+use kubetide_core::bundle::Located;
 use kubetide_core::codec::duration;
 use kubetide_core::config::AgentConfig;
+use kubetide_core::config::FloatingAddress;
 use kubetide_core::config::hosts::{Role, Target};
+use kubetide_core::etcd::MemberId;
 use kubetide_core::fleet::{JoinCredentials, Needs, Preparation};
 use kubetide_core::kube::paths;
 use kubetide_core::step::{Change, ClusterOrder, HostOrder, NodeUpgrade, RemoteStep, UpgradeScope};
@@ -23,7 +28,7 @@ pub const JOIN_CREDENTIALS_REUSE: Duration = Duration::from_mins(10);
 /// Long enough for a pod network to pull its images.
 const READINESS: Duration = Duration::from_mins(10);
 
-pub(super) fn run(args: impl IntoIterator<Item: ToString>, input: Option<Secret>) -> Request {
+pub fn run(args: impl IntoIterator<Item: ToString>, input: Option<Secret>) -> Request {
     let args = args.into_iter().map(|arg| arg.to_string()).collect();
     Request::Run { args, input: input.unwrap_or_else(|| Secret::new("")) }
 }
@@ -73,6 +78,15 @@ impl Fleet {
                 let file = self.join_credentials(*role, activity).await?.complete(config.clone());
                 run(["join", "--config=/dev/stdin"], Some(file))
             }
+            HostOrder::Restore { lost, floating } => {
+                let part = self.supply.fetch(&Content::Backup, activity).await?;
+                activity.waiting("send the backup");
+                let Located { path, .. } =
+                    self.ask(target, &Request::Receive(part), activity).await?;
+                run(restore(&path, target, lost, floating.as_ref()), None)
+            }
+            HostOrder::AddFiles(files) => Request::AddFiles(files.clone()),
+            HostOrder::InstallTimer => run(["maintain", "--install"], None),
             HostOrder::InstallAgent(config) => run(agent_install(config), None),
             HostOrder::AddName(to) => {
                 run(["endpoint", "set", "--certificate-only", &to.to_string()], None)
@@ -93,11 +107,18 @@ impl Fleet {
         if matches!(order, HostOrder::Leave(_) | HostOrder::Reset | HostOrder::Destroy) {
             self.delegates.borrow_mut().retain(|delegate| delegate.address != target.address);
         }
-        let remains: Option<Leftovers> = self.ask(target, &request, activity).await?;
+        let remains = self.ask::<Option<Leftovers>>(target, &request, activity).await;
+        if matches!(order, HostOrder::Restore { .. }) {
+            // It is not encrypted. If this fails, so has the connection.
+            let _ = self.ask::<()>(target, &Request::Discard, activity).await;
+        }
+        let remains = remains?;
         self.remains.borrow_mut().extend(remains.map(|remains| (target.name.clone(), remains)));
         if matches!(
             order,
-            HostOrder::Init { .. } | HostOrder::Join { role: Role::ControlPlane, .. }
+            HostOrder::Init { .. }
+                | HostOrder::Restore { .. }
+                | HostOrder::Join { role: Role::ControlPlane, .. }
         ) {
             self.delegates.borrow_mut().push(target.clone());
         }
@@ -174,6 +195,24 @@ fn pull_request(NodeUpgrade { to, file, .. }: &NodeUpgrade) -> Request {
     )
 }
 
+fn restore(
+    archive: &Path,
+    target: &Target,
+    lost: &[MemberId],
+    floating: Option<&FloatingAddress>,
+) -> Vec<String> {
+    let mut args = vec![
+        "restore".into(),
+        archive.display().to_string(),
+        "--yes".into(),
+        format!("--node-name={}", target.name),
+        format!("--apiserver-advertise-address={}", target.address),
+    ];
+    args.extend(lost.iter().map(|id| format!("--powered-off={id}")));
+    args.extend(floating.into_iter().flat_map(floating_flags).take(3));
+    args
+}
+
 fn removal(word: &str, flags: Vec<String>) -> impl Iterator<Item = String> + use<> {
     ["remove", word, "--yes", "-ojson", "--kubeconfig", paths::ADMIN_CONF]
         .map(String::from)
@@ -185,14 +224,17 @@ fn removal(word: &str, flags: Vec<String>) -> impl Iterator<Item = String> + use
 fn agent_install(config: &AgentConfig) -> Vec<String> {
     let dead = duration::format(config.remove_dead_after.unwrap_or_default());
     let mut args = vec!["agent".into(), "install".into(), format!("--remove-dead-after={dead}")];
-    if let Some(floating) = &config.floating {
-        args.extend([
-            format!("--vip={}", floating.address),
-            format!("--vip-mode={}", floating.mode),
-            format!("--vip-interface={}", floating.interface.clone().unwrap_or_default()),
-            format!("--vip-hook={}", floating.hook.clone().unwrap_or_default().display()),
-            format!("--vip-lease-duration={}", duration::format(floating.lease_duration)),
-        ]);
-    }
+    args.extend(config.floating.iter().flat_map(floating_flags));
     args
+}
+
+/// `restore` takes the first three.
+fn floating_flags(floating: &FloatingAddress) -> [String; 5] {
+    [
+        format!("--vip={}", floating.address),
+        format!("--vip-mode={}", floating.mode),
+        format!("--vip-interface={}", floating.interface.clone().unwrap_or_default()),
+        format!("--vip-hook={}", floating.hook.clone().unwrap_or_default().display()),
+        format!("--vip-lease-duration={}", duration::format(floating.lease_duration)),
+    ]
 }

@@ -36,6 +36,15 @@ pub fn is_installed() -> Result<bool, Problem> {
     FILES.into_iter().try_fold(false, |found, path| Ok(found || is_there(Path::new(path))?))
 }
 
+pub(super) fn running_program() -> Result<PathBuf, Problem> {
+    std::env::current_exe()
+        .map_err(|error| problem!(Io, "cannot find the kubetide binary: {error}"))
+}
+
+pub(super) fn is_copy_of_own(path: &str) -> bool {
+    std::fs::read(path).is_ok_and(|copy| std::fs::read(OWN_BINARY).is_ok_and(|own| own == copy))
+}
+
 pub async fn status() -> Result<Status, String> {
     let url = format!("http://{STATUS_ADDRESS}/status");
     let asked = async { Api::unverified(&url)?.within(PROBE_TIMEOUT).text(&url).await };
@@ -95,8 +104,7 @@ pub async fn for_setup(
 }
 
 async fn host(server: SocketAddr) -> Result<AgentFacts, Problem> {
-    let program = std::env::current_exe()
-        .map_err(|error| problem!(Io, "cannot find the kubetide binary: {error}"))?;
+    let program = running_program()?;
     let is_copied = render::agent::program(&program) == BINARY_COPY;
     let credential = async {
         let api = Api::connect(&ApiAccess::file(CREDENTIAL)).await.ok()?;
@@ -105,9 +113,7 @@ async fn host(server: SocketAddr) -> Result<AgentFacts, Problem> {
     };
     let (unit, status, credential) = tokio::join!(systemd::unit(UNIT), status(), credential);
     Ok(AgentFacts {
-        has_current_copy: is_copied
-            && std::fs::read(BINARY_COPY)
-                .is_ok_and(|copy| std::fs::read(OWN_BINARY).is_ok_and(|own| own == copy)),
+        has_current_copy: is_copied && is_copy_of_own(BINARY_COPY),
         program,
         files: read_files([SETTINGS, UNIT_FILE].map(PathBuf::from))?,
         unit: Fact::from_lookup(unit),

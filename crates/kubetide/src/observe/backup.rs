@@ -5,15 +5,20 @@ use std::path::{Path, PathBuf};
 
 use futures::future::{OptionFuture, join_all};
 use kubetide_core::agent::{SETTINGS, Settings};
-use kubetide_core::backup::{self, ConfigOrigin, HostFacts, Index, Role, Series, Sources};
+use kubetide_core::backup::Listing;
+use kubetide_core::backup::Metadata;
+use kubetide_core::backup::{self, ConfigOrigin, HostFacts, Role, Series, Sources};
 use kubetide_core::codec::yaml;
-use kubetide_core::etcd::{ClusterId, Member};
+use kubetide_core::config::location::Location;
+use kubetide_core::etcd::Member;
 use kubetide_core::kube::{ApiAccess, Component, paths};
 use kubetide_core::planner::backup::{BackupConditions, SnapshotSource};
+use kubetide_core::planner::backup::{BackupFacts, Intent, is_taken};
 use kubetide_core::render::objects::agent::config_map_reference;
 use kubetide_core::render::objects::{KUBEADM_CONFIG, KUBELET_CONFIG};
 use kubetide_core::step::Backup;
 use kubetide_core::{Fact, Problem, problem};
+use kubetide_drivers::archive::store::{self, Store};
 use kubetide_drivers::etcd::{Client, Etcd, EtcdError};
 use kubetide_drivers::{archive, files, machine, state};
 
@@ -62,24 +67,27 @@ fn pki_files(dir: &Path) -> Result<Vec<PathBuf>, Problem> {
 /// The member that the snapshot is taken from.
 pub struct Source {
     pub client: Client,
-    pub cluster: ClusterId,
+
     pub members: Vec<Member>,
     pub snapshot_source: SnapshotSource,
 }
 
-pub async fn backup_conditions(backup: &Backup) -> (BackupConditions, Option<Source>) {
+pub async fn backup_conditions(
+    backup: &Backup,
+) -> Result<(BackupConditions, Option<Source>), Problem> {
     let source = OptionFuture::from(backup.with_snapshot.then(|| source(&backup.sources)));
     let (source, stored) = tokio::join!(source, stored_documents(&backup.sources));
     let source = source.transpose();
     let snapshot_source =
         source.as_ref().map(|source| source.as_ref().map(|source| source.snapshot_source));
     let backup_conditions = BackupConditions {
-        existing_file: existing_file(&backup.path),
-        free_bytes: archive::free_bytes(&backup.path),
+        existing_file: existing_file(&backup.to).await?,
+        is_remote: store::is_remote(&backup.to),
+        free_bytes: archive::free_bytes(&backup::scratch_dir(&backup.to, &backup.sources.node)),
         snapshot_source: Fact::from_lookup(snapshot_source),
         is_api_down: stored.is_none(),
     };
-    (backup_conditions, source.ok().flatten())
+    Ok((backup_conditions, source.ok().flatten()))
 }
 
 /// A member that is part of a quorum, or else any that answers, this host's own first.
@@ -88,8 +96,9 @@ async fn source(sources: &Sources) -> Result<Source, EtcdError> {
     let ask = async |client: Client, has_quorum| {
         let (status, (cluster, members)) =
             tokio::try_join!(client.status(), client.members(false))?;
-        let snapshot_source = SnapshotSource { database_bytes: status.database_bytes, has_quorum };
-        Ok::<_, EtcdError>(Source { client, cluster, members, snapshot_source })
+        let snapshot_source =
+            SnapshotSource { database_bytes: status.database_bytes, has_quorum, cluster };
+        Ok::<_, EtcdError>(Source { client, members, snapshot_source })
     };
     let failure = match etcd.confirmed_members(LONG_TIMEOUT).await {
         Ok((voter, _)) => return ask(voter, true).await,
@@ -101,21 +110,23 @@ async fn source(sources: &Sources) -> Result<Source, EtcdError> {
     join_all(answers).await.into_iter().flatten().next().ok_or(failure)
 }
 
-/// The index of the archive that has this name.
-pub fn existing_file(path: &Path) -> Fact<Index> {
-    if path.is_symlink() {
-        return Fact::Unknown("it is a symlink".into());
-    }
-    let read = || files::exists(path)?.then(|| archive::read_index(path)).transpose();
-    let named = format!("{}: ", path.display());
-    Fact::from_lookup(
-        read().map_err(|problem| problem.summary.trim_start_matches(&named).to_owned()),
-    )
+pub async fn existing_file(archive: &Location) -> Result<Fact<Metadata>, Problem> {
+    Store::at(&archive.parent())?.describe(&archive.name()).await
 }
 
-pub fn series(series: &Series) -> Result<BTreeMap<PathBuf, Fact<Index>>, Problem> {
-    let named = files::list(&series.dir)?.into_iter().flatten().filter(|path| series.names(path));
-    Ok(named.map(|path| (path.clone(), existing_file(&path))).collect())
+pub async fn series(series: &Series) -> Result<Listing, Problem> {
+    Store::at(&series.dir)?.list(|name| series.names(name)).await
+}
+
+pub async fn observe(Intent { backup, retention }: &Intent) -> Result<BackupFacts, Problem> {
+    let existing_file = existing_file(&backup.to).await?;
+    let backup_conditions = if is_taken(backup, &existing_file) {
+        BackupConditions { existing_file, ..BackupConditions::default() }
+    } else {
+        backup_conditions(backup).await?.0
+    };
+    let series = OptionFuture::from(retention.as_ref().map(|it| series(&it.series))).await;
+    Ok(BackupFacts { backup_conditions, series: series.transpose()?.unwrap_or_default() })
 }
 
 /// The cluster's configuration, kubelet configuration and settings, as text.

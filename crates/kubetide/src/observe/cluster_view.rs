@@ -31,7 +31,6 @@ const SLOW_ETCD_TIMEOUT: Duration = Duration::from_secs(10);
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 /// Longer than the API server's own etcd timeout, so that it can report which check fails.
 const API_TIMEOUT: Duration = Duration::from_millis(2500);
-const DEFAULT_QUOTA: u64 = 2 << 30;
 
 pub struct ClusterObserver {
     kubeconfig: PathBuf,
@@ -170,12 +169,15 @@ impl ClusterObserver {
         self.doubtful_since.replace(doubtful.map(|probed| since(probed.member.id)).collect());
         let watched =
             self.doubtful_since.borrow().iter().map(|(id, since)| (*id, since.elapsed())).collect();
-        let quota = pod
-            .and_then(|pod| pod.flag("quota-backend-bytes")?.parse().ok())
-            .filter(|bytes| *bytes > 0);
+        let mut stats = etcd.stats(&status, ETCD_TIMEOUT).await;
+        for (id, stats) in stats.iter_mut().filter(|(_, stats)| !stats.alarms.is_empty()) {
+            if let Some(url) = status.member(*id).and_then(|it| it.member.client_urls.first()) {
+                stats.quota_bytes = super::etcd::quota_at(&access, url).await;
+            }
+        }
         Ok(EtcdView {
-            stats: etcd.stats(&status, ETCD_TIMEOUT).await,
-            quota_bytes: quota.unwrap_or(DEFAULT_QUOTA),
+            stats,
+            quota_bytes: super::etcd::quota_in(pod),
             access,
             status,
             ports,

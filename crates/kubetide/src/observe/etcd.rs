@@ -3,12 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use jiff::Timestamp;
 use kubetide_core::etcd::{EtcdAccess, EtcdCredential, EtcdPod, EtcdUrl, MemberStatus};
 use kubetide_core::facts::{PairPaths, StaticPod};
 use kubetide_core::kube::{ApiAccess, KubernetesVersion};
 use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::{Problem, Secret};
 use kubetide_drivers::etcd::{self, Etcd, EtcdError, LeaseId};
+use kubetide_drivers::files;
 use serde_json::Value;
 
 use super::{admin, this_host};
@@ -75,4 +77,50 @@ pub async fn versions(
     let reply = api.get_at("/version").await?.unwrap_or_default();
     let version = |field: &str| reply[field].as_str().unwrap_or_default().parse();
     Ok(Versions { server: version("etcdserver")?, cluster: version("etcdcluster").ok() })
+}
+
+/// That of a member with this manifest.
+pub fn quota_in(pod: Option<&StaticPod>) -> u64 {
+    const DEFAULT: u64 = 2 << 30;
+    pod.and_then(|pod| pod.flag("quota-backend-bytes")?.parse().ok())
+        .filter(|bytes| *bytes > 0)
+        .unwrap_or(DEFAULT)
+}
+
+/// That of a running member. While etcd is full, its mirror pod cannot follow its manifest.
+pub(super) async fn quota_at(access: &EtcdAccess, url: &EtcdUrl) -> Option<u64> {
+    let EtcdCredential::Files { ca, client } = &access.credential else { return None };
+    let (cert_pem, key_pem) =
+        (files::read(&client.certificate).ok()?, Secret::new(files::read(&client.key).ok()?));
+    let config = Kubeconfig::new(
+        "etcd",
+        &url.0,
+        &files::read(ca).ok()?,
+        "etcd",
+        Credential::Certificate { cert_pem, key_pem },
+    );
+    let metrics = super::probing_api(&ApiAccess::text(config.to_yaml()))
+        .await
+        .ok()?
+        .text("/metrics")
+        .await
+        .ok()?;
+    let bytes = metrics.lines().find_map(|line| {
+        line.strip_prefix("etcd_server_quota_backend_bytes ")?.parse::<f64>().ok()
+    })?;
+    (bytes > 0.0).then_some(bytes as u64)
+}
+
+pub(super) async fn restored_from(access: &EtcdAccess) -> Option<Timestamp> {
+    Etcd::new(access)
+        .await
+        .ok()?
+        .confirmed_members(LONG_TIMEOUT)
+        .await
+        .ok()?
+        .0
+        .recovery_record()
+        .await
+        .ok()??
+        .archive
 }

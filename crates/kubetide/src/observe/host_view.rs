@@ -148,6 +148,7 @@ async fn add_member(
     let written = written.chain(layout.stacked_etcd().and_then(|etcd| etcd.data_dir.clone()));
     view.free_bytes =
         written.filter_map(|dir| Some((dir.clone(), archive::free_bytes(&dir)?))).collect();
+    view.failed_duties = super::maintenance::record()?.failures;
     if super::agent::is_installed()? {
         view.agent_trouble = super::agent::status().await.map_or_else(Some, |it| it.unhealthy());
     }

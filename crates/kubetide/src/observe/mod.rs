@@ -16,6 +16,7 @@ pub mod join;
 pub mod join_credentials;
 mod join_etcd;
 pub mod listed_objects;
+pub mod maintenance;
 pub mod nodes;
 pub mod prepare;
 pub mod reconfigure;

@@ -3,8 +3,10 @@
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
+use futures::future::OptionFuture;
 use kubetide_core::config::hosts::Role;
 use kubetide_core::config::{DEFAULT_BIND_PORT, LiveConfig};
+use kubetide_core::etcd::AlarmKind;
 use kubetide_core::etcd::Health;
 use kubetide_core::facts::{Budget, Node};
 use kubetide_core::fleet::objects::{self, Manifest};
@@ -16,9 +18,11 @@ use kubetide_core::kube::{
 use kubetide_core::planner::endpoint::Objects;
 use kubetide_core::planner::remove;
 use kubetide_core::render::objects::KUBELET_CONFIG;
+use kubetide_core::render::timer;
 use kubetide_core::step::Overrides;
 use kubetide_core::{Code, Fact, Problem, Refusal, problem};
 use kubetide_drivers::api::Api;
+use kubetide_drivers::systemd;
 use kubetide_drivers::{files, install, machine, network, pki, state};
 
 use super::cluster_view::ClusterObserver;
@@ -70,6 +74,9 @@ pub async fn host() -> Result<HostReport, Problem> {
         server: super::server_of(paths::KUBELET_CONF.as_ref()),
         agent: status.ok().map(|status| status.settings),
         unfinished: records.unfinished(),
+        lacks_timer: !systemd::unit(timer::TIMER)
+            .await?
+            .is_some_and(|unit| unit.active && unit.enabled),
         rollout: records.rollout,
     })
 }
@@ -159,6 +166,13 @@ pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterR
         },
         proxy: nodes::document(&proxy, "config.conf"),
         agent: agent::config(&api).await?,
+        maintenance: super::maintenance::stored_settings(&api, true).await?,
+        is_full: view.etcd.known().is_some_and(|etcd| etcd.has_alarm(AlarmKind::NoSpace)),
+        restored_from: OptionFuture::from(
+            view.etcd.known().map(|etcd| super::etcd::restored_from(&etcd.access)),
+        )
+        .await
+        .flatten(),
         nodes: known.nodes.iter().map(|it| node(it.clone(), view.is_down(it))).collect(),
         members: members
             .map(|it| MemberReport {

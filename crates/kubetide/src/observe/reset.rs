@@ -41,6 +41,7 @@ pub async fn observe(
     let mut facts = ResetFacts {
         now: Timestamp::now(),
         hostname: machine::hostname(),
+        has_timer: super::maintenance::has_timer(),
         stored,
         membership,
         layout,

@@ -125,7 +125,7 @@ async fn add_control_plane(upgrade: &Upgrade, facts: &mut UpgradeFacts) -> Resul
                 .into_iter()
                 .next();
             if let Some(Step::Backup(BackupStep::Take(backup))) = first {
-                admit(&backup, &backup::backup_conditions(&backup).await.0)?;
+                admit(&backup, &backup::backup_conditions(&backup).await?.0)?;
             }
             Ok(sources)
         };

@@ -10,7 +10,9 @@ pub mod structured;
 mod terminal;
 
 use std::cell::{Cell, RefCell};
+use std::fs::File;
 use std::io::{IsTerminal, Write};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use kubetide_core::engine::{Exit, Failure};
@@ -226,4 +228,12 @@ pub fn print_data(text: &str) -> Result<(), Failure> {
         }
         _ => Ok(()),
     }
+}
+
+/// A file as the result. Unlike text, a part of it is worth nothing to a reader that stops.
+pub fn send(path: &Path) -> Result<(), Problem> {
+    let mut stdout = std::io::stdout().lock();
+    let sent = File::open(path).and_then(|mut file| std::io::copy(&mut file, &mut stdout));
+    sent.and_then(|_| stdout.flush())
+        .map_err(|error| problem!(Io, "cannot write to standard output: {error}"))
 }

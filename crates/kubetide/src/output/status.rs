@@ -7,6 +7,7 @@ use kubetide_core::Problem;
 use kubetide_core::base::words::{bytes, count, list};
 use kubetide_core::etcd::quorum;
 use kubetide_core::facts::Runs;
+use kubetide_core::health::duties::FailedDuty;
 use kubetide_core::health::status::{MemberRow, Part, PartState, Row, Status};
 
 use super::report::{table, wrap};
@@ -42,6 +43,9 @@ pub fn text(status: &Status, now: Timestamp, shows_all: bool) -> String {
     if !status.alarms.is_empty() {
         let alarms = list(status.alarms.iter().map(|alarm| alarm.trim()));
         text += &wrap("", &format!("etcd has an alarm, and rejects writes: {alarms}."));
+    }
+    for FailedDuty { node, duty, cause } in status.failed_duties.iter().take(MOST_WORKERS) {
+        text += &wrap("", &format!("The duty {duty} has failed on {node}: {cause}."));
     }
     text + &wrap("", &survival(status))
 }

@@ -4,29 +4,30 @@ use std::path::Path;
 use std::time::Duration;
 
 use kubetide_core::Problem;
-use kubetide_core::codec::{merge, yaml};
 use kubetide_core::engine::Failure;
+use kubetide_core::etcd::AlarmKind;
 use kubetide_core::fleet::JoinCredentials;
 use kubetide_core::fleet::objects::{self, Manifest};
 use kubetide_core::kube::token::{TokenLifetime, TokenSpec};
-use kubetide_core::kube::{ApiAccess, Kind, NodeName, ObjectRef, paths};
+use kubetide_core::kube::{ApiAccess, NodeName, ObjectRef, paths};
 use kubetide_core::node::drain;
 use kubetide_core::plan::{After, Plan};
 use kubetide_core::planner::apply::upgrade::check_kubelet;
-use kubetide_core::render::objects::{KUBEADM_CONFIG, KUBELET_CONFIG};
-use kubetide_core::step::{Change, ClusterOrder, ClusterStep};
+use kubetide_core::planner::etcd_storage::Storage;
+use kubetide_core::step::{ClusterOrder, ClusterStep};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::crypto;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::PHASE;
 use super::drain::{has_successor, node};
 use crate::engine::{self, Mode};
 use crate::fleet::{JOIN_CREDENTIALS_REUSE, protocol_error};
+use crate::observe::admin;
 use crate::observe::cluster_view::ClusterObserver;
 use crate::observe::join_credentials::{self, CertificateUpload};
 use crate::observe::listed_objects::Catalog;
-use crate::observe::{admin, nodes};
+use crate::observe::reconfigure;
 use crate::output::Progress;
 use crate::wait::{self, because};
 
@@ -94,7 +95,29 @@ pub async fn perform(order: ClusterOrder, progress: &Progress) -> Result<(), Fai
             let plan = drain::return_to_service(&access, [&node(&access, &name).await?]);
             return engine::run_once(plan, Mode::Go, progress).await.map(drop);
         }
-        ClusterOrder::StoreConfig(change) => store(&access, &change).await?,
+        ClusterOrder::StoreConfig(change) => {
+            // The change may be a larger quota.
+            let view = ClusterObserver::new(paths::ADMIN_CONF.into()).view(None).await;
+            if view.etcd.known().is_some_and(|etcd| etcd.has_alarm(AlarmKind::NoSpace)) {
+                engine::run_once(
+                    Storage { view: &view, done: &[], hostname: "" }.disarm()?,
+                    Mode::Go,
+                    progress,
+                )
+                .await?;
+            }
+            reconfigure::store_step(&access, &change).await?
+        }
+        ClusterOrder::StoreMaintenance(settings) => ClusterStep::Create {
+            what: "the settings",
+            objects: kubetide_core::render::objects::maintenance::settings(&settings),
+            update: true,
+        },
+        ClusterOrder::Readdress { name, address } => ClusterStep::PatchAt {
+            what: "set the Node's address".into(),
+            path: format!("{}/status", ObjectRef::node(&name).url_path()),
+            patch: json!({"status": {"addresses": [{"type": "InternalIP", "address": address}]}}),
+        },
         ClusterOrder::Label { name, labels } => {
             let node = ObjectRef::node(&name);
             let patches = vec![(node, json!({"metadata": {"labels": labels}}))];
@@ -160,25 +183,4 @@ async fn apply(
         }
     }
     Ok(())
-}
-
-/// The change is carried into the stored text, whose fields from a newer kubeadm must stay.
-async fn store(
-    access: &ApiAccess,
-    Change { stored, wanted }: &Change,
-) -> Result<ClusterStep, Problem> {
-    let (api, mut patches) = (Api::connect(access).await?, Vec::new());
-    for (name, key, old, new) in [
-        (KUBELET_CONFIG, "kubelet", &stored.kubelet, &wanted.kubelet),
-        (KUBEADM_CONFIG, "ClusterConfiguration", &stored.cluster, &wanted.cluster),
-    ] {
-        let reference = ObjectRef::system(Kind::ConfigMap, name);
-        let current = nodes::document(&api.get(&reference).await?.unwrap_or_default(), key);
-        let is_same_form = current["apiVersion"] == new["apiVersion"];
-        let document: Value =
-            if is_same_form { merge::carry(old, new, &current) } else { new.clone() };
-        let patch = json!({"data": {key: yaml::to_string(&document)}});
-        patches.extend((old != new).then_some((reference, patch)));
-    }
-    Ok(ClusterStep::Patch { what: "update the ConfigMaps".into(), patches })
 }

@@ -12,13 +12,36 @@ use tokio::process::Command;
 use crate::fleet::protocol::Leftovers;
 use crate::output::{self, Progress};
 
-/// Its progress is relayed live. Its result may hold a token, so only the leftovers are passed on.
+/// Its result may hold a token, so only the leftovers are passed on.
 pub async fn run(
     program: &Path,
     args: &[String],
     input: &Secret,
     progress: &Progress,
 ) -> Result<Leftovers, Failure> {
+    let (stdout, result) = execute(program, args, input, progress).await?;
+    result.map(|()| serde_json::from_slice(&stdout).unwrap_or_default())
+}
+
+/// For a report, which may end with another exit code than 0.
+pub async fn capture(
+    program: &Path,
+    args: &[String],
+    progress: &Progress,
+) -> Result<String, Failure> {
+    match execute(program, args, &Secret::new(""), progress).await? {
+        (stdout, Err(failure)) if stdout.is_empty() => Err(failure),
+        (stdout, _) => Ok(String::from_utf8_lossy(&stdout).into_owned()),
+    }
+}
+
+/// Its progress is relayed live.
+async fn execute(
+    program: &Path,
+    args: &[String],
+    input: &Secret,
+    progress: &Progress,
+) -> Result<(Vec<u8>, Result<(), Failure>), Problem> {
     let failed = |error| problem!(CommandFailed, "cannot run {}: {error}", program.display());
     let mut command = Command::new(program);
     command.arg0("kubetide").args(args).arg("--progress=apply");
@@ -47,10 +70,10 @@ pub async fn run(
     let (.., ended) = tokio::join!(feed, relay, child.wait_with_output());
     let Output { status, stdout, .. } = ended.map_err(failed)?;
     if status.success() {
-        return Ok(serde_json::from_slice(&stdout).unwrap_or_default());
+        return Ok((stdout, Ok(())));
     }
     if problems.is_empty() {
         problems.push(problem!(CommandFailed, "kubetide ended with {status}").details(other_lines));
     }
-    Err(Failure::new(Exit::Failed, problems))
+    Ok((stdout, Err(Failure::new(Exit::Failed, problems))))
 }

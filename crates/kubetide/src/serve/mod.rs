@@ -7,6 +7,7 @@ mod cluster;
 mod command;
 mod drain;
 mod input;
+mod outgoing;
 mod preflight;
 
 use std::cell::RefCell;
@@ -15,6 +16,7 @@ use std::time::Duration;
 
 use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::etcd::Port;
+use kubetide_core::fleet::HostFile;
 use kubetide_core::kube::paths;
 use kubetide_core::planner::prepare;
 use kubetide_core::{Problem, problem};
@@ -25,14 +27,17 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
+use crate::execute::copy_program;
 use crate::fleet::protocol::{HEARTBEAT, HELLO, Reply, Request, SILENCE};
+use crate::fleet::protocol_error;
 use crate::observe::agent::OWN_BINARY;
 use crate::observe::{self, reports};
 use crate::output::{self, Progress, Style};
+use crate::supply;
 use crate::wait::{self, because};
 
 const PHASE: &str = "apply";
-const LOCK: &str = "/run/kubetide-apply.lock";
+
 /// For a command that an earlier run left running here.
 const BUSY_LIMIT: Duration = Duration::from_mins(15);
 
@@ -40,12 +45,13 @@ struct Server {
     lock: RefCell<Option<HostLock>>,
     /// The binary that runs the commands. An agent's unit will name it.
     program: RefCell<PathBuf>,
+    backup: RefCell<Option<std::fs::File>>,
 }
 
 pub async fn run() -> Result<(), Failure> {
     let installed = std::env::current_exe().ok().filter(|path| path.exists());
     let program = RefCell::new(installed.unwrap_or(OWN_BINARY.into()));
-    let server = Server { lock: RefCell::default(), program };
+    let server = Server { lock: RefCell::default(), backup: RefCell::default(), program };
     output::print(HELLO)?;
 
     std::thread::spawn(|| {
@@ -83,6 +89,7 @@ pub async fn run() -> Result<(), Failure> {
 
 impl Server {
     async fn answer(&self, request: Request, progress: &Progress) -> Result<Value, Failure> {
+        let program = self.program.borrow().clone();
         Ok(match request {
             Request::Lock { holder } => json!(self.take_lock(&holder, progress).await?),
             Request::Describe => {
@@ -111,8 +118,19 @@ impl Server {
             }
             Request::AdminConf => json!(files::read(paths::ADMIN_CONF.as_ref())?),
             Request::Install => json!(self.install()?),
+            Request::Capture(args) => json!(command::capture(&program, &args, progress).await?),
+            Request::AddFiles(files) => json!(add_files(&files)?),
+            Request::Discard => json!(supply::discard_incoming()),
+            Request::TakeBackup { name, flags } => {
+                let (name, file) =
+                    outgoing::take(&program, name.as_deref(), flags, progress).await?;
+                self.backup.replace(Some(file));
+                json!(name)
+            }
+            Request::ReadBackup => json!(outgoing::next_chunk(
+                self.backup.borrow().as_ref().ok_or_else(protocol_error)?
+            )?),
             Request::Run { args, input } => {
-                let program = self.program.borrow().clone();
                 json!(command::run(&program, &args, &input, progress).await?)
             }
             Request::Perform(order) => json!(cluster::perform(order, progress).await?),
@@ -124,7 +142,7 @@ impl Server {
         if self.lock.borrow().is_some() {
             return Ok(());
         }
-        let path = Path::new(LOCK);
+        let path = Path::new(host_lock::APPLY);
         let first_seen = files::modified(path)?;
         let attempt = async || match host_lock::take(path, holder) {
             Ok(lock) => Ok(lock),
@@ -144,13 +162,18 @@ impl Server {
     }
 
     fn install(&self) -> Result<(), Problem> {
-        let bytes = std::fs::read(OWN_BINARY)
-            .map_err(|error| problem!(Io, "cannot read the kubetide binary: {error}"))?;
         let path = install::bin_dir().join("kubetide");
-        files::write(&path, &bytes, 0o755)?;
+        copy_program(&path)?;
         self.program.replace(path);
         Ok(())
     }
+}
+
+fn add_files(wanted: &[HostFile]) -> Result<(), Problem> {
+    for file in wanted.iter().filter(|file| !file.path.exists()) {
+        files::write(&file.path, file.bytes(), file.mode)?;
+    }
+    Ok(())
 }
 
 async fn await_idle(progress: &Progress) -> Result<(), Problem> {

@@ -1,5 +1,7 @@
-//! Where programs and images come from: a bundle, a workstation, or their projects' sites.
+//! What comes from outside the cluster: programs, images, backups, and the files that a configuration names.
 
+pub mod backup;
+pub mod settings;
 pub mod sources;
 
 use std::path::Path;

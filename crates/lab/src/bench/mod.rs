@@ -4,6 +4,7 @@ mod apply;
 mod comparison;
 mod failover;
 mod large_cluster;
+mod maintain;
 mod nodes;
 mod prepare;
 mod upgrade;
@@ -33,6 +34,8 @@ pub const ALL: &[Benchmark] = &[
     Benchmark { name: "apply", run: apply::create_and_replace },
     Benchmark { name: "bare-hosts", run: prepare::bare_beside_prepared },
     Benchmark { name: "bundle-memory", run: prepare::memory },
+    Benchmark { name: "renewals", run: maintain::renewals },
+    Benchmark { name: "large-backup", run: maintain::large_backup },
     Benchmark { name: "rollout", run: apply::roll_etcd },
     Benchmark { name: "large-cluster", run: large_cluster::status_and_doctor },
 ];

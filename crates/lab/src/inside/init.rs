@@ -41,6 +41,7 @@ pub(super) fn become_systemd(disk: &Disk) -> Result<i32> {
     mount_cgroups(&root.join("sys/fs/cgroup"))?;
     shield_sysctls(&root)?;
     hide_swap(&root)?;
+    hold_timer(&root)?;
     rustix::system::sethostname(disk.name().as_bytes())?;
 
     let mut systemd = Command::new("/sbin/init");
@@ -123,6 +124,16 @@ fn shield_sysctls(root: &Path) -> Result<()> {
         mount::mount_remount(&sysrq, read_only, "")?;
     }
     Ok(mount::mount_remount(&sys, read_only, "")?)
+}
+
+/// A backup or a restart at a moment of its own would upset a scenario that counts such things.
+fn hold_timer(root: &Path) -> Result<()> {
+    let dir = root.join("run/systemd/system/kubetide-maintain.service.d");
+    fs::create_dir_all(&dir)?;
+    home::write(
+        &dir.join("lab.conf"),
+        format!("[Unit]\nConditionPathExists={}\n", crate::maintenance::RELEASED),
+    )
 }
 
 /// A host that saw this machine's swap would turn it off.

@@ -15,6 +15,7 @@ const CORE: &[&str] = &[
     "drop_in::kubespray::",                     // phases, config, kubeconfig, upgrade node
     "floating::adoption::a_lone",               // agent, endpoint, remove of a dead node
     "prepare::one_host::faults",                // bundle, prepare, reset --uninstall
+    "maintain::one_host::",                     // maintain, etcd, doctor --fix for NOSPACE
     "demo::",                                   // init, join, failover
     "recovery::damage::",                       // a backup that could not be restored
     "same_as_kubeadm::files",                   // what init makes
@@ -32,6 +33,8 @@ const HEAVY: &[&str] = &[
     "control_planes::at_once::",
     "control_planes::quorum::",
     "floating::announce::",
+    "maintain::offsite::",
+    "maintain::unattended::",
     "prepare::offline::",
     "soak::",
 ];

@@ -11,7 +11,7 @@ use crate::scenario;
 
 const AS_KUBEADM: &str = "/root/link/kubeadm";
 /// Prints each of the twelve certificates, as `each_certificate OPENSSL-OPTIONS`.
-const EACH_CERTIFICATE: &str = r#"
+pub const EACH_CERTIFICATE: &str = r#"
     cd /etc/kubernetes
     leaves=$(ls pki/*.crt pki/etcd/*.crt | grep -v ca.crt)
     current=/var/lib/kubelet/pki/kubelet-client-current.pem
@@ -22,9 +22,8 @@ const EACH_CERTIFICATE: &str = r#"
             embedded $file | openssl x509 -noout "$@"
         done
     }"#;
-/// The lab cannot set the clock, so each is signed again with dates in the past. Then the pods start
-/// afresh, and last the kubelet, which would start none with its own expired.
-const EXPIRE: &str = r#"
+/// The lab cannot set the clock, so each is signed again with dates in the past.
+pub const EXPIRE: &str = r#"
     expired() {
         openssl x509 -CA pki/$1.crt -CAkey pki/$1.key -set_serial $RANDOM \
             -not_before 20200101000000Z -not_after 20210101000000Z
@@ -35,7 +34,10 @@ const EXPIRE: &str = r#"
     done
     for file in {admin,super-admin,controller-manager,scheduler}.conf; do
         sed -i "s|\(client-certificate-data:\).*|\1 $(embedded $file | expired ca | base64 -w0)|" $file
-    done
+    done"#;
+
+/// The pods start afresh, and last the kubelet, which would start none with its own expired.
+const RESTART: &str = r#"
     for id in $(ctr -n k8s.io containers ls -q 'labels."io.kubernetes.container.name"~="^(etcd|kube-(api|con|sch))"'); do
         ctr -n k8s.io tasks kill -s KILL $id || true
         while ctr -n k8s.io tasks ls | grep "$id.*RUNNING" >/dev/null; do sleep 0.1; done
@@ -59,7 +61,7 @@ fn one_command_fixes_a_control_plane_whose_certificates_have_all_expired() -> Re
 
         let certificates = |script: &str| cp1.sh(&format!("{EACH_CERTIFICATE}\n{script}"));
         let names = certificates(NAMES)?;
-        certificates(EXPIRE)?;
+        certificates(&format!("{EXPIRE}{RESTART}"))?;
         ensure!(cp1.kubectl(["get", "nodes"]).is_err(), "the API is still up");
         let expired = succeed(&cp1, "kubetide certs check-expiration")?;
         assert_eq!(expired.matches("<invalid>").count(), 12, "{expired}");

@@ -11,6 +11,7 @@ mod floating;
 mod guest;
 mod killed_setup;
 mod lab_itself;
+mod maintain;
 mod manual;
 mod operator;
 mod package;

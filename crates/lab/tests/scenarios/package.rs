@@ -44,7 +44,7 @@ fn a_cluster_outlives_the_package_that_made_it() -> Result<()> {
 
         let extra = &KubeadmConfig::floating(ADDRESS);
         cluster::init(Tool::Kubetide, &host, &KubeadmConfig { extra, ..Default::default() })?;
-        succeed(&host, "systemctl start kubetide-backup.service")?;
+        succeed(&host, "kubetide maintain")?;
         let agent = host.sh(AGENT_PROCESS)?;
         assert_ne!(agent, "0\n");
 
@@ -52,7 +52,7 @@ fn a_cluster_outlives_the_package_that_made_it() -> Result<()> {
         host.sh("dpkg --install /root/*.deb; dpkg --purge kubetide; ! command -v kubetide")?;
         assert_eq!(host.sh("find /usr -name '*kubetide*'")?, "");
         assert_eq!(host.sh(AGENT_PROCESS)?, agent);
-        host.sh("systemctl restart kubetide-agent; ls /var/backups/kubetide/*.tar")?;
+        host.sh("systemctl restart kubetide-agent; ls /var/backups/kubetide/*.tar.zst")?;
         let ask = "kubectl --kubeconfig /etc/kubernetes/admin.conf get node cp1";
         eventually(&host, &format!("{ask} --server https://{ADDRESS}:6443")).map(drop)
     })
@@ -68,10 +68,10 @@ fn make_packages(directory: &Path) -> Result<()> {
 
 fn check_installed(host: &Host) -> Result<()> {
     assert_eq!(host.sh("dpkg-deb --field /root/*.deb Depends Conflicts Breaks Replaces")?, "");
-    let units = host.sh("systemctl is-enabled kubetide-backup.timer || true
-        systemctl list-units --no-legend --state active 'kubetide*'
-        systemd-analyze verify --recursive-errors=no /usr/lib/systemd/system/kubetide-backup.{service,timer} 2>&1")?;
-    assert_eq!(units, "disabled\n");
+    let units = host.sh(
+        "test -s /usr/share/kubetide/alerts.yaml; systemctl list-units --no-legend 'kubetide*'",
+    )?;
+    assert_eq!(units, "");
 
     host.sh("cd /usr/share
         cmp <(kubetide completion bash) bash-completion/completions/kubetide

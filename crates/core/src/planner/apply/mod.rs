@@ -9,6 +9,7 @@ pub mod inventory;
 mod membership;
 pub mod preparation;
 pub mod reconfigure;
+pub mod restore;
 mod rolling;
 mod rollout;
 pub mod upgrade;
@@ -23,6 +24,7 @@ use upgrade::{Backlog, is_behind};
 use crate::base::words::{list, some_of};
 use crate::bundle::Index;
 use crate::config::hosts::{Role, Target};
+use crate::config::maintenance::Maintenance;
 use crate::config::sources::Registry;
 use crate::config::{ClusterFile, ManifestEdits};
 use crate::fleet::objects::Manifest;
@@ -44,6 +46,9 @@ pub struct Apply {
     pub bundle: Option<Index>,
     /// With their CAs and passwords read.
     pub registries: Option<Vec<Registry>>,
+    /// The file's, with its bucket's CA and key read.
+    pub maintenance: Maintenance,
+    pub restore: Option<restore::Restore>,
     pub prune: bool,
     /// What accepts connections at the endpoint is a load balancer with no cluster behind it.
     pub create: bool,
@@ -114,9 +119,16 @@ pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
     if facts.cluster.is_absent() {
         check_may_create(apply, facts)?;
     }
+    let restore = apply.restore.as_ref();
+    let restores = restore.map_or(Ok(false), |it| it.is_due(&hosts, facts))?;
+    plan.warnings.extend(restore.filter(|_| restores).map(restore::Restore::warning));
     let orders = preparation::Orders::new(apply, facts);
-    plan.warnings.extend(orders.check(facts.cluster.is_absent())?);
-    check(&mut plan, apply, facts, &hosts)?;
+    plan.warnings.extend(orders.check(facts.cluster.is_absent() && !restores)?);
+    if !restores
+        || facts.cluster.is_absent() && hosts.iter().all(|it| it.report.unfinished.is_none())
+    {
+        check(&mut plan, apply, facts, &hosts)?;
+    }
     let lacking = hosts.iter().filter(|listed| !listed.report.has_binary);
     let mut installed = BTreeMap::new();
     for listed in lacking {
@@ -130,7 +142,7 @@ pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
     let mut builder =
         PlanBuilder { plan, apply, facts, hosts, cluster, unlisted, installed, version, orders };
     builder.prepare_hosts(&restored);
-    match facts.cluster.is_known() {
+    match facts.cluster.is_known() && !restores {
         true => builder.update(&builder.after_preparation(&restored))?,
         false => builder.create()?,
     }
@@ -250,9 +262,15 @@ impl<'a> PlanBuilder<'a> {
         let endpoint = &file.fresh.cluster.control_plane_endpoint;
         check_has_endpoint(file.control_planes().count() > 1, endpoint.is_some())?;
         let prepared = self.prepare(&self.after_preparation(&After::START), first);
-        let init = HostOrder::Init { file: file.for_init(first.host, first.report) };
-        let created = self.order(&prepared, &first.host.target, init, None);
+        let init = || HostOrder::Init { file: file.for_init(first.host, first.report) };
+        let order = self.apply.restore.as_ref().map_or_else(init, |it| it.order(self.apply));
+        let created = self.order(&prepared, &first.host.target, order, None);
+        if self.apply.restore.is_some() {
+            // The endpoint and the Nodes are the archive's.
+            self.plan.replan();
+        }
         self.label(&created, first, None);
+        self.store_maintenance(&created)?;
         let up = self.apply_objects(&created, self.apply.objects.clone());
 
         let (port, mut whole) = (file.fresh.api.port(), up.clone());
@@ -267,8 +285,18 @@ impl<'a> PlanBuilder<'a> {
 
     fn update(&mut self, restored: &After) -> Result<(), Refusal> {
         let cluster = self.cluster;
+        if self.readdress_nodes() {
+            return Ok(());
+        }
         let backlog = Backlog::of(self.apply, self.hosts, cluster)?;
         let desired = rollout::DesiredState::of(self.apply, cluster)?;
+        if cluster.is_full
+            && !desired.change.stored.restarts_for(&desired.change.wanted, true).contains(&"etcd")
+        {
+            return Err(problem!(EtcdAlarm, "etcd is full, and takes no writes")
+                .next("kubetide doctor --fix -f FILE")
+                .into());
+        }
         self.check_membership(desired.change.wanted.endpoint())?;
         if !self.hosts.iter().any(|listed| listed.report.has_joined()) {
             self.plan.warnings.push(format!(
@@ -284,8 +312,26 @@ impl<'a> PlanBuilder<'a> {
         let removed = self.remove_dead(restored);
         rollout::check_hosts_can_take_it(self.facts)?;
         let rolled = self.roll(&supplied.and(&removed), &desired)?;
+        let stored = self.store_maintenance(&rolled)?;
+        // With a new binary, since the timer may name the one that it shadows.
+        for listed in
+            self.hosts_at(Stage::Member).filter(|it| it.report.lacks_timer || !it.report.has_binary)
+        {
+            self.order(&stored, &listed.host.target, HostOrder::InstallTimer, None);
+        }
         self.replace(&rolled);
         self.upgrade(&backlog)
+    }
+
+    fn store_maintenance(&mut self, after: &After) -> Result<After, Problem> {
+        let (stored, access) =
+            (&self.cluster.maintenance, self.apply.maintenance.backup.server.access.clone());
+        let wanted = self.apply.file.lay_over_maintenance(stored)?.with_access(access);
+        Ok(self.plan.then(
+            after,
+            (wanted != *stored)
+                .then(|| in_cluster(ClusterOrder::StoreMaintenance(Box::new(wanted)))),
+        ))
     }
 
     /// Adds an order for a host, once that has the binary.
@@ -323,7 +369,10 @@ impl<'a> PlanBuilder<'a> {
 
     fn join(&mut self, after: &After, listed: ListedHost, port: u16) -> After {
         let config = self.apply.file.for_join(listed.host, listed.report, port);
-        let (prepared, role) = (self.prepare(after, listed), listed.host.role);
+        let (mut prepared, role) = (self.prepare(after, listed), listed.host.role);
+        if role == Role::ControlPlane {
+            prepared = self.add_restored_files(&prepared, listed);
+        }
         let joined =
             self.order(&prepared, &listed.host.target, HostOrder::Join { role, config }, None);
         self.label(&joined, listed, None);

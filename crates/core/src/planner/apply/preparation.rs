@@ -30,6 +30,9 @@ pub(super) const CURED: [Code; 6] = [
 
 /// What the cluster is to run.
 pub fn version(apply: &Apply, facts: &ApplyFacts) -> KubernetesVersion {
+    if let Some(restore) = apply.restore.as_ref().filter(|_| !facts.cluster.is_known()) {
+        return restore.index.kubernetes_version.clone();
+    }
     let stored = || facts.cluster.known()?.stored.read().ok().map(|it| it.kubernetes_version);
     let bundled = || apply.bundle.as_ref().map(|index| index.kubernetes_version.clone());
     let installed = || {

@@ -1,8 +1,10 @@
 //! The findings about a cluster.
 
 use crate::base::words::{bytes, count, list, some_of};
+use crate::etcd::AlarmKind;
 use crate::etcd::{Health, LockState, Port, Probed, quorum};
 use crate::facts::{Node, Runs};
+use crate::health::duties::FailedDuty;
 use crate::health::{
     ApiView, ClusterView, EtcdView, Finding, HostView, Remedy, checks, drift, host, unchecked,
 };
@@ -22,7 +24,7 @@ pub(super) fn examine(view: &ClusterView, own: Option<&HostView>) -> Vec<Finding
     match &view.etcd {
         Fact::Known(etcd) => {
             findings.extend(members(etcd, view, own));
-            problems.extend(storage(etcd));
+            findings.extend(storage(etcd));
             problems.extend(versions(etcd));
         }
         Fact::Absent => problems.push(unchecked("etcd", "it is external")),
@@ -32,6 +34,12 @@ pub(super) fn examine(view: &ClusterView, own: Option<&HostView>) -> Vec<Finding
         findings.extend(status_entries(api));
         findings.extend(agents(api, own.and_then(|host| host.name.as_ref())));
         problems.extend(nodes(api));
+        // This host's own record is newer, and does not need the API.
+        let others = api
+            .nodes
+            .iter()
+            .filter(|node| own.is_none_or(|it| it.name.as_ref() != Some(&node.name)));
+        problems.extend(others.flat_map(FailedDuty::of_node).map(|it| it.problem()));
         problems.extend(calico_addresses(view));
         problems.extend(api.nodes.iter().filter_map(unfinished::of_node));
     } else {
@@ -253,24 +261,24 @@ fn remove_command(view: &ClusterView, word: &str) -> Option<String> {
     remove::is_allowed(&flags, &facts).then(|| format!("kubetide remove {word}{flag}"))
 }
 
-fn storage(etcd: &EtcdView) -> Vec<Problem> {
-    const MAKE_ROOM: &str =
-        "free space with etcdctl compact and etcdctl defrag, or raise etcd's --quota-backend-bytes";
-    let mut problems = Vec::new();
+fn storage(etcd: &EtcdView) -> Vec<Finding> {
+    let mut findings = Vec::new();
     if !etcd.alarms().is_empty() {
-        let cure = if etcd.alarms().iter().any(|alarm| alarm.contains("NOSPACE")) {
-            MAKE_ROOM
-        } else if etcd.status.voters().count() == 1 {
-            "restore a backup with kubetide restore FILE"
-        } else {
-            "remove the member that it names"
+        let is_full = etcd.has_alarm(AlarmKind::NoSpace);
+        let next = match etcd.status.voters().count() {
+            _ if is_full => {
+                "compact, defragment and disarm, or raise its quota: kubetide doctor --fix"
+            }
+            1 => "restore a backup with kubetide restore FILE; then: kubetide etcd alarms --disarm",
+            _ => "remove the member that it names; then: kubetide etcd alarms --disarm",
         };
         let problem = problem!(EtcdAlarm, "etcd has raised an alarm, and rejects writes")
             .details(etcd.alarms().to_vec());
-        problems.push(problem.next(format!("{cure}; then: etcdctl alarm disarm")));
+        findings.push(Finding::new(problem.next(next), is_full.then_some(Remedy::MakeRoom)));
     }
     let if_full = |Probed { member, .. }: &Probed| {
-        let (size, quota) = (etcd.stats.get(&member.id)?.database_bytes, etcd.quota_bytes);
+        let stats = etcd.stats.get(&member.id)?;
+        let (size, quota) = (stats.database_bytes, etcd.quota_of(stats));
         let line = format!("{}: {} of {}", member.label(), bytes(size), bytes(quota));
         (size >= quota / 5 * 4).then_some(line)
     };
@@ -278,9 +286,10 @@ fn storage(etcd: &EtcdView) -> Vec<Problem> {
     if !evidence.is_empty() {
         let problem =
             problem!(EtcdNearQuota, "etcd's database is near the quota at which it rejects writes");
-        problems.push(problem.details(evidence).next(MAKE_ROOM));
+        let next = "delete objects or raise etcd's --quota-backend-bytes, unless this frees enough: kubetide etcd defrag";
+        findings.push(problem.details(evidence).next(next).into());
     }
-    problems
+    findings
 }
 
 fn versions(etcd: &EtcdView) -> Option<Problem> {

@@ -6,10 +6,16 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::agent::install::{self, InstallFacts};
+use crate::config::maintenance::Duty;
 use crate::etcd::guard::Condition;
 use crate::etcd::{LockState, Member};
+use crate::health::duties::FailedDuty;
 use crate::health::{self, ClusterView, EtcdView, Finding, HostView, Remedy, unchecked};
 use crate::plan::{After, Plan, Task};
+use crate::planner::etcd_storage::QuotaFacts;
+use crate::planner::etcd_storage::Storage;
+use crate::state::maintenance::DutyFailure;
+use crate::step::Step;
 use crate::step::api_endpoints::EndpointRemoval;
 use crate::step::{EtcdStep, FileStep, NodeStep};
 use crate::{Fact, state};
@@ -29,6 +35,9 @@ pub struct DoctorFacts {
     pub host: Fact<HostView>,
     /// Observed only for the remedy that needs it.
     pub install: Option<InstallFacts>,
+    pub quota: Option<QuotaFacts>,
+    /// What this run has carried out.
+    pub done: Vec<Step>,
 }
 
 /// Every finding, the most severe first. A view is absent where there is nothing of its kind.
@@ -44,6 +53,14 @@ pub fn examine(cluster: &Fact<ClusterView>, host: &Fact<HostView>) -> Vec<Findin
     let own = host.known().filter(|host| host.name.is_some());
     findings.extend(cluster.known().into_iter().flat_map(|view| cluster::examine(view, own)));
     findings.extend(host.known().into_iter().flat_map(health::host::examine));
+    if let Some((host, node)) = own.and_then(|host| Some((host, host.name.as_ref()?))) {
+        let failed = |(duty, it): (&Duty, &DutyFailure)| FailedDuty {
+            node: node.clone(),
+            duty: *duty,
+            cause: it.problem.summary.clone(),
+        };
+        findings.extend(host.failed_duties.iter().map(|it| Finding::from(failed(it).problem())));
+    }
     findings.sort_by_key(|finding| (finding.severity, finding.id));
     findings
 }
@@ -70,6 +87,13 @@ pub fn plan(facts: &DoctorFacts) -> Plan {
     let (cluster, host) = (facts.cluster.known(), facts.host.known());
     let etcd = cluster.and_then(|cluster| cluster.etcd.known());
     let findings = facts.findings();
+    // Every other remedy has to write.
+    if let Some(cluster) =
+        cluster.filter(|_| findings.iter().any(|it| it.remedy == Some(Remedy::MakeRoom)))
+    {
+        return Storage { view: cluster, done: &facts.done, hostname: &facts.hostname }
+            .make_room(facts.quota.as_ref());
+    }
     // A host that is in no cluster has no other remedy of its own.
     let resets = findings.iter().any(|finding| finding.remedy == Some(Remedy::Reset));
     let mut plan =
@@ -86,7 +110,7 @@ pub fn plan(facts: &DoctorFacts) -> Plan {
                 members.extend(etcd.and_then(|etcd| Some((&etcd.status.member(*id)?.member, why))));
                 None
             }
-            Remedy::InstallAgent | Remedy::Reset => None,
+            Remedy::InstallAgent | Remedy::Reset | Remedy::MakeRoom | Remedy::OnItsHost => None,
         };
         plan.then(&After::START, step.map(|step| Task::new(PHASE, step).because(why)));
     }

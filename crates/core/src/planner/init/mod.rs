@@ -58,6 +58,7 @@ pub const PHASES: &[&str] = &[
     "addon/coredns",
     "addon/kube-proxy",
     agent::PHASE,
+    super::maintain::PHASE,
     "show-join-command",
 ];
 

@@ -45,6 +45,7 @@ pub const PHASES: &[&str] = &[
     "control-plane-join/mark-control-plane",
     "wait-control-plane",
     agent::PHASE,
+    super::maintain::PHASE,
 ];
 
 #[derive(Clone, Debug)]

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::departure::Departure;
 use super::{CLEAN, Steps};
+use crate::Kept;
 use crate::base::words::count;
 use crate::etcd::EtcdPod;
 use crate::kube::{Component, paths};
@@ -13,7 +14,6 @@ use crate::state::recovery::Recovery;
 use crate::state::reset::MemberOutcome;
 use crate::state::{self, Origin, SET_ASIDE_DIR};
 use crate::step::{FileStep, KUBELET_FILES};
-use crate::{Kept, backup};
 
 const CLUSTER_KEYS: [&str; 6] =
     ["ca", "sa", "apiserver", "apiserver-kubelet-client", "front-proxy-ca", "front-proxy-client"];
@@ -62,7 +62,7 @@ impl super::ResetFacts {
             [paths::KUBERNETES_DIR, paths::MANIFESTS_DIR, paths::TMP_DIR, paths::DEFAULT_ETCD_DIR];
         let mut dirs: Vec<_> = fixed
             .into_iter()
-            .chain([state::STATE_DIR, SET_ASIDE_DIR, backup::DEFAULT_DIR, POD_LOGS])
+            .chain([state::STATE_DIR, SET_ASIDE_DIR, paths::BACKUP_DIR, POD_LOGS])
             .map(PathBuf::from)
             .collect();
         dirs.extend(layout.pki_dirs.iter().flat_map(|dir| [dir.clone(), dir.join("etcd")]));
@@ -234,9 +234,9 @@ impl Steps<'_> {
                 Kept::new(path.display(), "files that were set aside")
             });
         }
-        let archives = self.facts.entries(backup::DEFAULT_DIR).len();
+        let archives = self.facts.entries(paths::BACKUP_DIR).len();
         let why = format!("{}, {SECRETS}", count(archives, "backup"));
-        plan.kept.extend((archives > 0).then(|| Kept::in_doubt(backup::DEFAULT_DIR, why)));
+        plan.kept.extend((archives > 0).then(|| Kept::in_doubt(paths::BACKUP_DIR, why)));
     }
 
     fn kubelet_root(&self, plan: &mut Plan, after: &After, root: &Path) -> After {

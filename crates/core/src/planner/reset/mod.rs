@@ -29,6 +29,7 @@ use crate::render::rootless;
 use crate::state::layout::Layout;
 use crate::state::reset::Evidence;
 use crate::state::{self, Journal, Membership, Once, Stored};
+use crate::step::TimerStep;
 use crate::step::api_endpoints::EndpointRemoval;
 use crate::step::{AccountStep, AgentStep, FileStep, KubeletStep, PodStep, Retry, StateStep, Step};
 use crate::{Code, Fact, Kept, Problem, Refusal, problem};
@@ -82,6 +83,7 @@ pub struct ResetFacts {
     /// Set on a control plane, while another has a ready API server.
     pub api_servers: Option<ApiServers>,
     pub has_agent: bool,
+    pub has_timer: bool,
     pub accounts: Accounts,
     /// The floating address, if no agent but this host's can hold it.
     pub sole_address: Option<IpAddr>,
@@ -161,6 +163,12 @@ pub(super) fn extend(
 
     let locked = plan.then_replan(after, departure.lock(facts));
     let saved = plan.then(&locked, steps.save_evidence());
+    let saved = plan.then(
+        &saved,
+        facts
+            .has_timer
+            .then(|| Task::new(CLEAN, TimerStep::Remove).because("it maintains this node")),
+    );
     // With no peer to hand it to, the address must last as long as the pods that may use it.
     let has_peers = matches!(departure, Departure::Leave { .. }) && facts.sole_address.is_none();
     let vip_released = plan.then(&saved, steps.remove_agent().filter(|_| has_peers));

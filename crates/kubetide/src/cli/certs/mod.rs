@@ -1,7 +1,7 @@
 //! `kubetide certs`.
 
 mod generate_csr;
-mod renew;
+pub mod renew;
 
 use std::path::{Path, PathBuf};
 

@@ -175,7 +175,7 @@ fn ending(
     text + "\n" + &report::account(outcome)
 }
 
-async fn perform(
+pub async fn perform(
     renewal: &Renewal,
     mode: Mode,
     progress: &Progress,

@@ -48,21 +48,24 @@ pub fn read(path: &Path) -> Result<Archive, Problem> {
     })
 }
 
-/// Makes every check that `restore` would make of it on the host where it was taken.
+/// For the host where it was taken.
+pub fn spec_as_taken(path: &Path) -> Result<RestoreSpec, Problem> {
+    let archive = read(path)?;
+    let place = Place {
+        name: archive.index.node.clone(),
+        address: archive.index.api.ip(),
+        socket: CriSocket::containerd(),
+    };
+    RestoreSpec::new(archive, place, &AgentFlags::default())
+}
+
+/// Makes every check that `restore` would make of it there.
 pub fn check_restorable(path: &Path) -> Result<Index, Problem> {
-    let restorable = read(path).and_then(|archive| {
-        let index = archive.index.clone();
-        let place = Place {
-            name: index.node.clone(),
-            address: index.api.ip(),
-            socket: CriSocket::containerd(),
-        };
-        match RestoreSpec::new(archive, place, &AgentFlags::default()) {
-            // Such an etcd is restored with its own tools.
-            Err(problem) if problem.code != Code::Unsupported => Err(problem),
-            _ => Ok(index),
-        }
-    });
+    let restorable = match spec_as_taken(path) {
+        // Such an etcd is restored with its own tools.
+        Err(problem) if problem.code == Code::Unsupported => archive::read_index(path),
+        other => other.map(|spec| spec.archive.index),
+    };
     restorable.map_err(|problem| {
         Problem { next: None, ..problem }.of("the archive could not be restored")
     })

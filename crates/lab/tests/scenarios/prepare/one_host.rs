@@ -83,7 +83,9 @@ fn faults_leave_nothing_and_neither_does_uninstall() -> Result<()> {
 fn for_another_architecture(mut bundle: Vec<u8>) -> Vec<u8> {
     let [own, other] =
         if cfg!(target_arch = "x86_64") { [b"amd64", b"arm64"] } else { [b"arm64", b"amd64"] };
-    let index = bundle.len() - (64 << 10);
+    let name = kubetide_core::bundle::INDEX.as_bytes();
+    let index =
+        bundle.windows(name.len()).rposition(|window| window == name).expect("it has an index");
     let first = bundle[index..]
         .windows(own.len())
         .position(|window| window == own)

@@ -5,16 +5,16 @@
 
 use anyhow::{Context, Result};
 use kubetide_lab::Host;
+use kubetide_lab::extras;
 use serde_json::Value;
 
-use crate::operator::{assert_has, refused, succeed};
+use crate::operator::{refused, succeed};
 
 const DIR: &str = "/root/archives";
-const SERVICE: &str = include_str!("../../../../../packaging/kubetide-backup.service");
-const TIMER: &str = include_str!("../../../../../packaging/kubetide-backup.timer");
 
 /// `named` are files on the host that the manifests' flags name, such as an encryption config.
 pub fn check(host: &Host, named: &[&str]) -> Result<()> {
+    extras::install_from_debian(host, "zstd", "usr/bin/zstd")?;
     succeed(host, &format!("kubetide backup {DIR}/ --keep 1 --dry-run"))?;
     host.sh(&format!("test ! -e {DIR}"))?;
 
@@ -40,17 +40,7 @@ pub fn check(host: &Host, named: &[&str]) -> Result<()> {
     assert_eq!(host.sh(&format!("ls -A {DIR} | wc -l"))?, "2\n");
     assert_eq!(host.read(&lookalike)?, "somebody's notes");
 
-    host.write("/etc/systemd/system/kubetide-backup.service", SERVICE, 0o644)?;
-    host.write("/etc/systemd/system/kubetide-backup.timer", TIMER, 0o644)?;
-    let shown = host.sh("systemctl daemon-reload
-        systemctl start kubetide-backup.service
-        systemctl start kubetide-backup.timer
-        systemctl list-timers kubetide-backup.timer
-        systemctl stop kubetide-backup.timer
-        stat -c '%a %n' /var/backups/kubetide /var/backups/kubetide/*")?;
-    let archive = "600 /var/backups/kubetide/kubetide-backup-";
-    assert_has(&shown, &["1 timers listed", "700 /var/backups/kubetide", archive]);
-    Ok(())
+    succeed(host, "kubetide backup").map(drop)
 }
 
 fn backup(host: &Host) -> Result<Value> {

@@ -27,7 +27,7 @@ resources:
   - aescbc: {keys: [{name: lab, secret: MDEyMzQ1Njc4OWFiY2RlZjAxMjM0NTY3ODlhYmNkZWY=}]}
   - identity: {}
 ";
-const API_SERVER: &str = "\
+pub const API_SERVER: &str = "\
 apiServer:
   extraArgs: [{name: encryption-provider-config, value: /encryption/keys.yaml}]
   extraVolumes: [{name: keys, hostPath: /etc/encryption, mountPath: /encryption, readOnly: true}]

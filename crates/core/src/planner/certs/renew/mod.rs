@@ -23,7 +23,7 @@ use crate::{Fact, Problem, Refusal, problem};
 const PHASE: &str = "renew";
 
 /// What a host without the CA's key does about its kubelet's credential.
-const BY_TOKEN: &str = "on a control plane: kubetide token create; \
+pub const BY_TOKEN: &str = "on a control plane: kubetide token create; \
     then here: kubetide certs renew kubelet.conf --token TOKEN --restart";
 
 #[derive(Clone, Debug)]

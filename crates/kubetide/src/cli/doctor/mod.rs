@@ -1,10 +1,14 @@
 //! `kubetide doctor`.
 
+mod remote;
 use std::path::PathBuf;
 
 use kubetide_core::config::AgentFlags;
 use kubetide_core::engine::{Exit, Failure};
+use kubetide_core::etcd::AlarmKind;
+use kubetide_core::etcd::EtcdCredential;
 use kubetide_core::health::{ClusterView, Finding, Remedy};
+use kubetide_core::planner::apply::reconfigure;
 use kubetide_core::planner::doctor::{self, DoctorFacts};
 use kubetide_core::{Fact, Problem, Severity};
 use kubetide_drivers::etcd::LeaseId;
@@ -12,8 +16,10 @@ use kubetide_drivers::machine;
 use serde_json::json;
 
 use super::input::{self, AdminArgs, RunArgs};
+use super::workstation::OptionalFile;
 use crate::engine::{Mode, Operation};
 use crate::execute::Executor;
+use crate::observe;
 use crate::observe::cluster_view::ClusterObserver;
 use crate::observe::{agent, drift, host_view};
 use crate::output::report::{self, Format};
@@ -21,6 +27,7 @@ use crate::output::{Progress, findings};
 use crate::wait::{self, because};
 
 #[derive(clap::Args)]
+#[command(mut_arg("file", |it| it.conflicts_with("kubeconfig")))]
 pub struct Args {
     /// Show a plan of the safe fixes, ask for confirmation, and apply it
     #[arg(long)]
@@ -31,10 +38,16 @@ pub struct Args {
     #[command(flatten)]
     admin: AdminArgs,
     #[command(flatten)]
+    cluster: OptionalFile,
+    #[command(flatten)]
     run: RunArgs,
 }
 
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
+    if let Some(path) = &args.cluster.file {
+        let (found, changed) = remote::run(&args, path, progress).await?;
+        return conclude(&found, changed);
+    }
     let kubeconfig = match args.admin.find() {
         Err(problem) if args.admin.kubeconfig.is_some() => return Err(Failure::usage(problem)),
         found => found,
@@ -48,6 +61,10 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     } else {
         (doctor.report(args.run.output, progress).await?, false)
     };
+    conclude(&found, changed)
+}
+
+fn conclude(found: &[Finding], changed: bool) -> Result<(), Failure> {
     if found.iter().all(|finding| finding.severity == Severity::Note) {
         return Ok(());
     }
@@ -73,9 +90,15 @@ impl Doctor {
         let mode = args.run.mode(args.yes);
         let _lock =
             machine::is_root().then(|| input::claim_host("doctor --fix", mode, &[])).transpose()?;
-        let operation = Operation { always_asks: true, ..Operation::new(mode, progress) };
-        let observe =
-            async |executor: &Executor<'_>| self.for_fix(executor.lease(), progress).await;
+        let rollback = |facts: &DoctorFacts| {
+            facts.quota.as_ref().map(|it| reconfigure::rollback(&it.host)).unwrap_or_default()
+        };
+        let operation = Operation {
+            always_asks: true,
+            rollback: Some(&rollback),
+            ..Operation::new(mode, progress)
+        };
+        let observe = async |executor: &Executor<'_>| self.for_fix(executor, progress).await;
         let outcome = operation.run(observe, |facts| Ok(doctor::plan(facts))).await?;
         // A reset's last step comes after the last observation.
         let is_fresh = outcome.plan.is_empty() || mode == Mode::DryRun;
@@ -97,10 +120,29 @@ impl Doctor {
 
     async fn for_fix(
         &self,
-        lease: Option<LeaseId>,
+        executor: &Executor<'_>,
         progress: &Progress,
     ) -> Result<DoctorFacts, Failure> {
-        let mut facts = self.examine(lease, progress).await?;
+        let mut facts = DoctorFacts {
+            done: executor.done(),
+            ..self.examine(executor.lease(), progress).await?
+        };
+        let etcd = facts
+            .cluster
+            .known()
+            .and_then(|view| view.etcd.known())
+            .filter(|it| it.has_alarm(AlarmKind::NoSpace));
+        // With keys of its own, this host is a control plane of that very cluster.
+        if let Some(etcd) =
+            etcd.filter(|it| matches!(it.access.credential, EtcdCredential::Files { .. }))
+        {
+            match observe::reconfigure::for_quota(etcd, executor.lease()).await {
+                Ok(quota) => facts.quota = quota,
+                Err(problem) => {
+                    progress.warn(&format!("cannot raise etcd's quota: {}", problem.summary))
+                }
+            }
+        }
         if facts.findings().iter().any(|finding| finding.remedy == Some(Remedy::InstallAgent)) {
             match agent::for_install(&AgentFlags::default(), false).await {
                 Ok(install) => facts.install = Some(install),
@@ -135,7 +177,7 @@ impl Doctor {
                 host.why_unknown().map(|why| format!("this host cannot be checked either: {why}"));
             return Err(Failure::usage(problem.clone().details(why)));
         }
-        Ok(DoctorFacts { hostname: machine::hostname(), cluster, host, install: None })
+        Ok(DoctorFacts { hostname: machine::hostname(), cluster, host, ..DoctorFacts::default() })
     }
 }
 

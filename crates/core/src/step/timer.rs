@@ -1,0 +1,27 @@
+//! Steps on the timer that runs `maintain`.
+
+use super::{Summary, changes, destroys};
+use crate::render::timer::{BINARY_COPY, TIMER};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum TimerStep {
+    CopyProgram,
+    /// With the socket for the metrics, which only warns if it cannot listen.
+    Start,
+    /// Ends any run, and deletes the units and what they have recorded.
+    Remove,
+}
+
+impl TimerStep {
+    pub(super) fn summary(&self) -> Summary {
+        match self {
+            Self::CopyProgram => {
+                changes("copy-program", format!("copy this binary to {BINARY_COPY}"))
+            }
+            Self::Start => changes("start-timer", format!("enable and start {TIMER}")),
+            Self::Remove => {
+                destroys("remove-timer", "the timer", format!("stop {TIMER}, and delete its files"))
+            }
+        }
+    }
+}

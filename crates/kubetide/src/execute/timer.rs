@@ -1,0 +1,49 @@
+//! Steps on the timer that runs `maintain`.
+
+use std::path::{Path, PathBuf};
+
+use kubetide_core::Problem;
+use kubetide_core::render::host::UNIT_DIR;
+use kubetide_core::render::timer::{BINARY_COPY, METRICS, SERVICE, SOCKET, TIMER, UNITS};
+use kubetide_core::state::maintenance::RECORD;
+use kubetide_core::step::TimerStep;
+use kubetide_drivers::{delete, files, systemd};
+
+use crate::output::Activity;
+
+pub async fn perform(step: &TimerStep, activity: &Activity<'_>) -> Result<(), Problem> {
+    match step {
+        TimerStep::CopyProgram => super::agent::copy_program(BINARY_COPY),
+        TimerStep::Start => {
+            tokio::try_join!(
+                systemd::set_enabled(SOCKET, true),
+                systemd::set_enabled(TIMER, true)
+            )?;
+            systemd::restart(TIMER).await?;
+            if let Err(error) = systemd::start(SOCKET).await {
+                activity.progress.warn(&format!("there will be no metrics: {error}"));
+            }
+            Ok(())
+        }
+        TimerStep::Remove => remove().await,
+    }
+}
+
+/// The timer's unit goes last, since it shows a second run that there is more to do.
+async fn remove() -> Result<(), Problem> {
+    for unit in [TIMER, SOCKET, SERVICE] {
+        if systemd::unit(unit).await?.is_some() {
+            systemd::stop(unit).await?;
+            systemd::set_enabled(unit, false).await?;
+        }
+    }
+    let units = UNITS.map(|unit| Path::new(UNIT_DIR).join(unit));
+    for path in [RECORD, METRICS, BINARY_COPY].map(PathBuf::from).iter().chain(&units) {
+        delete::remove(&files::draft_of(path))?;
+        delete::remove(path)?;
+    }
+    for directory in Path::new(BINARY_COPY).ancestors().skip(1).take(2) {
+        delete::remove_if_empty(directory)?;
+    }
+    Ok(systemd::reload().await?)
+}
