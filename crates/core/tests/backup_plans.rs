@@ -451,6 +451,8 @@ fn a_directory_stands_for_its_newest_archive_unless_that_is_ambiguous() {
         .for_each(|(node, age)| scheduled(&mut case, node, age, 7));
     assert!(backup::newest(&case.facts.series).unwrap().contains("-cp1-"));
     scheduled(&mut case, "cp1", 0, 8);
+    assert!(backup::newest(&case.facts.series).is_ok(), "it has been recovered");
+    scheduled(&mut case, "cp2", 4, 8);
     assert!(backup::newest(&case.facts.series).unwrap_err().summary.contains("several clusters"));
 }
 

@@ -4,77 +4,28 @@
 #[expect(dead_code, reason = "the other tests use the rest")]
 mod support;
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use jiff::SignedDuration;
 use kubetide_core::config::KeyAlgorithm;
 use kubetide_core::etcd::split_brain::{Relation, SplitBrain};
-use kubetide_core::etcd::{Health, LockState, MemberId, Port, Probed};
+use kubetide_core::etcd::{Health, LockState, MemberId, Port};
 use kubetide_core::facts::{Machine, PairPaths, Runs, Runtime};
 use kubetide_core::health::status::Status;
-use kubetide_core::health::{
-    self, ApiView, ClusterView, EtcdView, HostView, KubeletAccess, MemberStats, ServerView,
-};
-use kubetide_core::kube::{ApiAccess, CriSocket};
+use kubetide_core::health::{self, ClusterView, EtcdView, HostView, KubeletAccess, MemberStats};
+use kubetide_core::kube::CriSocket;
 use kubetide_core::plan::{After, Plan};
 use kubetide_core::planner::doctor::{self, DoctorFacts};
 use kubetide_core::step::{
     FileStep, KeyPolicy, KubeletStep, RecoveryStep, RenewalStep, Step, Store,
 };
 use kubetide_core::{Code, Fact};
-
-/// `V` is a healthy voter, `v` a dead one and `l` a learner. The first `nodes` of them have a Node.
-fn cluster(members: &str, nodes: u8) -> ClusterView {
-    let probed = |(machine, letter): (u8, char)| Probed {
-        member: support::member(
-            MemberId(machine.into()),
-            &format!("cp{machine}"),
-            machine,
-            letter == 'l',
-        ),
-        health: if letter == 'V' {
-            Health::Healthy
-        } else {
-            Health::Unreachable("no answer".into())
-        },
-    };
-    let status = support::status((1..).zip(members.chars()).map(probed).collect());
-    let serving = status.members.iter().filter(|probed| probed.is_healthy_voter());
-    ClusterView {
-        servers: serving
-            .map(|probed| ((probed.member.address().unwrap(), 6443).into(), ServerView::default()))
-            .collect(),
-        api: Fact::Known(ApiView {
-            access: ApiAccess::file("/admin.conf"),
-            version: None,
-            nodes: (1..=nodes)
-                .map(|machine| support::node(&format!("cp{machine}"), machine, true))
-                .collect(),
-            status_entries: Vec::new(),
-            agents: None,
-        }),
-        etcd: Fact::Known(EtcdView {
-            access: support::etcd_access(),
-            status,
-            ports: BTreeMap::new(),
-            stats: BTreeMap::new(),
-            quota_bytes: 1 << 30,
-            watched: BTreeMap::new(),
-        }),
-        ..ClusterView::default()
-    }
-}
+use support::view::{cluster, etcd};
 
 fn fix_steps(view: &ClusterView) -> Vec<&'static str> {
     let plan =
         doctor::plan(&DoctorFacts { cluster: Fact::Known(view.clone()), ..DoctorFacts::default() });
     plan.tasks().iter().map(|task| task.step.summary().kind).collect()
-}
-
-fn etcd(view: &mut ClusterView) -> &mut EtcdView {
-    let Fact::Known(etcd) = &mut view.etcd else { panic!("it has etcd") };
-    etcd
 }
 
 #[test]

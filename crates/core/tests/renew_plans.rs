@@ -126,6 +126,7 @@ impl Story {
             token: None,
             restart: true,
             accepts_expired_ca: false,
+            since: None,
             timeouts: Timeouts::default(),
             before: self::inventory("old", 10),
         };

@@ -47,6 +47,8 @@ fn the_files_of_a_host() {
     assert_opens_whole::<Settings>("agent-1.json");
     assert_opens_whole::<state::prepared::Prepared>("prepared-1.json");
     assert_opens_whole::<kubetide_core::bundle::Index>("bundle-1.json");
+    assert_opens_whole::<state::maintenance::MaintenanceRecord>("maintenance-1.json");
+    assert_opens_whole::<kubetide_core::backup::Metadata>("backup-metadata-1.json");
     assert_opens_whole::<state::recovery::Superseded>("superseded-1.json");
 }
 

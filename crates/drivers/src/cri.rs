@@ -200,6 +200,8 @@ impl Cri {
                 sandbox: SandboxId(item.sandbox_id),
                 name: item.metadata.unwrap_or_default().name,
                 running: item.state != EXITED,
+                created: jiff::Timestamp::from_nanosecond(item.created_nanoseconds.into())
+                    .unwrap_or_default(),
             }
         };
         Ok(self.list_containers().await?.into_iter().map(container).collect())

@@ -125,10 +125,19 @@ pub fn assert_alert(workstation: &Host, host: &Host, duty: &str, fires: bool) ->
     workstation.sh("promtool test rules /root/alerts-test.yaml").map(drop)
 }
 
-/// Writes a megabyte at a time until etcd is full, under one key or each under its own.
+/// Fills etcd with history, which a compaction frees, or with keys that stay.
 pub fn fill_etcd(host: &Host, is_live: bool) -> Result<()> {
+    // Large values leave gaps between them, which a defragmentation would free.
     let key = if is_live { "/lab/$RANDOM$RANDOM" } else { "/lab/one" };
-    host.sh(&format!("for _ in {{1..200}}; do head -c 1M /dev/zero | tr '\\0' x | {ETCDCTL} put {key} >/dev/null 2>&1 || {{ {ETCDCTL} alarm list | grep NOSPACE && exit; }}; done; false")).map(drop)
+    let rounds = if is_live { 3 } else { 1 };
+    host.sh(&format!(
+        r"for round in $(seq {rounds}); do
+            ((round == 1)) || {{ {ETCDCTL} defrag --cluster; {ETCDCTL} alarm disarm; }}
+            while head -c $((1000 / round ** 2))K /dev/zero | tr '\0' x | {ETCDCTL} put {key} >/dev/null; do :; done
+            {ETCDCTL} alarm list | grep NOSPACE
+        done"
+    ))
+    .map(drop)
 }
 
 pub const ETCDCTL: &str = "etcdctl --cacert /etc/kubernetes/pki/etcd/ca.crt --cert /etc/kubernetes/pki/etcd/healthcheck-client.crt \

@@ -85,7 +85,10 @@ impl Series {
 }
 
 /// Where `archive` is staged. The fixed name lets the next run reclaim what a killed one left.
-pub fn scratch_dir(archive: &Location, node: &NodeName) -> PathBuf {
-    let dir = archive.as_local().and_then(Path::parent).unwrap_or(Path::new(paths::BACKUP_DIR));
+pub fn scratch_dir(archive: &Location, node: &NodeName, is_remote: bool) -> PathBuf {
+    // What is staged is not encrypted yet.
+    let stays_here = is_remote && Packing::of(&archive.name()).is_encrypted;
+    let beside = archive.as_local().and_then(Path::parent).filter(|_| !stays_here);
+    let dir = beside.unwrap_or(Path::new(paths::BACKUP_DIR));
     dir.join(format!(".kubetide-backup-{node:.NODE_CHARACTERS$}.draft"))
 }

@@ -100,6 +100,13 @@ impl ClusterFile {
         self.file.document(kind).value["nodeRegistration"]["kubeletExtraArgs"].take()
     }
 
+    pub fn skips(&self, role: Role, phase: &str) -> bool {
+        let kind = if role == Role::Worker { Kind::Join } else { Kind::Init };
+        self.file.document(kind).value["skipPhases"]
+            .as_array()
+            .is_some_and(|all| all.contains(&phase.into()))
+    }
+
     /// The runtime's socket, if the file names one.
     pub fn cri_socket(&self, role: Role) -> Option<CriSocket> {
         let kind = if role == Role::Worker { Kind::Join } else { Kind::Init };

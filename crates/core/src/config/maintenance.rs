@@ -118,7 +118,7 @@ impl Maintenance {
     }
 
     /// These settings, with whichever of the two fields the file has in place of their own.
-    pub(super) fn with_file(&self, file: &ConfigFile) -> Result<Self, Problem> {
+    pub fn with_file(&self, file: &ConfigFile) -> Result<Self, Problem> {
         let (mut merged, own) = (file.document(Kind::Own), self.to_document());
         for name in FIELDS {
             if merged.value[name].is_null() {

@@ -101,6 +101,11 @@ impl Certificate {
         }
     }
 
+    /// To the second, if kubetide or Kubernetes has signed it: both date it five minutes back.
+    pub fn issued(&self) -> Timestamp {
+        self.not_before.checked_add(jiff::SignedDuration::from_mins(5)).unwrap_or(Timestamp::MAX)
+    }
+
     /// In whole hours. It starts a few minutes in the past, which must not add up over renewals.
     pub fn validity(&self) -> Duration {
         let span = self.not_before.duration_until(self.not_after).unsigned_abs();

@@ -94,6 +94,7 @@ pub struct Container {
     pub sandbox: SandboxId,
     pub name: String,
     pub running: bool,
+    pub created: jiff::Timestamp,
     /// Its pod's `terminationGracePeriodSeconds`.
     pub grace: Option<Duration>,
 }

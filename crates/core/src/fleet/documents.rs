@@ -57,6 +57,7 @@ impl ClusterFile {
             "nodeRegistration": init["nodeRegistration"],
             "patches": init["patches"],
             "timeouts": init["timeouts"],
+        "skipPhases": self.skips(host.role, "maintenance").then_some(["maintenance"]),
             "controlPlane": {"localAPIEndpoint": api},
         }))
     }

@@ -213,9 +213,12 @@ pub fn admit(
     };
     // The snapshot and its copy in the archive exist side by side for a moment.
     let needed = snapshot_source.database_bytes.saturating_mul(2).saturating_add(SPARE_BYTES);
-    let scratch = scratch_dir(to, &sources.node);
+    let scratch = scratch_dir(to, &sources.node, backup_conditions.is_remote);
     if let Some(problem) = checks::disk_space(
-        to.as_local().or(scratch.parent()).unwrap_or(&scratch),
+        to.as_local()
+            .filter(|path| path.parent() == scratch.parent())
+            .or(scratch.parent())
+            .unwrap_or(&scratch),
         backup_conditions.free_bytes,
         needed,
     ) {

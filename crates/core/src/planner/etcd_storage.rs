@@ -115,8 +115,25 @@ impl Storage<'_> {
                 vip::RELEASE.map(on_node).into_iter().flatten().chain([defragment(etcd, member)]);
             plan.in_sequence(&plan.end(), PHASE, steps.chain(on_node(NodeStep::AllowVip)));
         }
+        if plan.is_empty() && !matches!(etcd.status.lock, LockState::Taken(_)) {
+            self.end_hand_overs(&mut plan, etcd);
+        }
         self.unlock(&mut plan, etcd);
         Ok(plan)
+    }
+
+    /// Those of a run that was killed. Its member may no longer be due.
+    fn end_hand_overs(&self, plan: &mut Plan, etcd: &EtcdView) {
+        let Some(api) = self.view.api.known() else { return };
+        let is_left = |node: &&Node| {
+            node.annotations.contains_key(LEAVING_ANNOTATION) && self.can_hand_over(node, etcd)
+        };
+        let steps = api
+            .nodes
+            .iter()
+            .filter(is_left)
+            .map(|node| api.access.on_node(&node.name, NodeStep::AllowVip));
+        plan.in_sequence(&plan.end(), PHASE, steps);
     }
 
     /// Ends NOSPACE. What stands in the way of that is left in the plan as unchecked.

@@ -23,6 +23,10 @@ pub struct MaintenanceRecord {
     pub failures: BTreeMap<Duty, DutyFailure>,
     /// Certificates that may be new on the disk, and not yet in use.
     pub renewing: BTreeSet<String>,
+    /// When the first attempt to renew those began.
+    pub renewing_since: Option<Timestamp>,
+    /// A run may have kept a node from the floating address.
+    pub is_defragmenting: bool,
     pub boot: Option<Boot>,
     /// A digest of the annotations that the Node was last given.
     pub published: String,

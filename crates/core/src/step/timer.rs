@@ -6,8 +6,10 @@ use crate::render::timer::{BINARY_COPY, TIMER};
 #[derive(Clone, Debug, PartialEq)]
 pub enum TimerStep {
     CopyProgram,
-    /// With the socket for the metrics, which only warns if it cannot listen.
-    Start,
+    /// The socket for the metrics only warns if it cannot listen.
+    Start {
+        with_socket: bool,
+    },
     /// Ends any run, and deletes the units and what they have recorded.
     Remove,
 }
@@ -18,7 +20,7 @@ impl TimerStep {
             Self::CopyProgram => {
                 changes("copy-program", format!("copy this binary to {BINARY_COPY}"))
             }
-            Self::Start => changes("start-timer", format!("enable and start {TIMER}")),
+            Self::Start { .. } => changes("start-timer", format!("enable and start {TIMER}")),
             Self::Remove => {
                 destroys("remove-timer", "the timer", format!("stop {TIMER}, and delete its files"))
             }

@@ -71,6 +71,7 @@ pub static RENEWAL: LazyLock<Renewal> = LazyLock::new(|| Renewal {
     token: None,
     restart: true,
     accepts_expired_ca: false,
+    since: None,
     timeouts: Timeouts::default(),
     before: inventory("old"),
 });

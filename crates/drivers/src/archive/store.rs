@@ -119,7 +119,7 @@ impl Store {
         ))
     }
 
-    /// `file` has been verified, and is on the same file system unless this is a bucket.
+    /// `file` has been verified.
     pub async fn put(
         &self,
         file: &Path,
@@ -131,17 +131,29 @@ impl Store {
         metadata.stored =
             self.has_metadata_beside(name).then(|| crypto::measure(file)).transpose()?;
         let Some(bucket) = &self.bucket else {
-            fs::rename(file, &path).map_err(failed("write", &path))?;
+            if file.starts_with(&self.dir) {
+                fs::rename(file, &path).map_err(failed("write", &path))?;
+            } else {
+                let (draft, mut source) = (
+                    files::Draft::new(&path)?,
+                    fs::File::open(file).map_err(failed("read", file))?,
+                );
+                io::copy(&mut source, &mut draft.file()).map_err(failed("write", &path))?;
+                draft.commit(PRIVATE)?;
+            }
             return Ok(match metadata.stored {
                 Some(_) => files::write(&beside, state::encode(&metadata)?, PRIVATE),
                 None => files::sync_dir(&self.dir),
             }?);
         };
         bucket.upload(file, &path, report).await?;
-        let found = bucket.download(&path, io::sink(), report).await?;
-        if let Some(sent) = metadata.stored.as_ref().filter(|sent| **sent != found) {
+        let found = bucket.download(&path, io::sink(), report).await;
+        if found.as_ref().ok() != metadata.stored.as_ref() {
             // Without its metadata it counts for nothing, even if it cannot be deleted.
             let _ = bucket.delete(&path).await;
+        }
+        let found = found?;
+        if let Some(sent) = metadata.stored.as_ref().filter(|sent| **sent != found) {
             return Err(problem!(
                 ChecksumMismatch,
                 "the bucket returns other bytes than were uploaded"

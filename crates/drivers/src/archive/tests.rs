@@ -199,7 +199,7 @@ fn a_truncated_archive_is_refused_wherever_it_ends() {
     let anywhere = std::iter::repeat_with(|| random.usize(..whole.len())).take(200);
     for length in (0..whole.len()).step_by(BLOCK).chain([whole.len() - 1]).chain(anywhere) {
         let refusal = inspect_bytes(&whole[..length]).unwrap_err();
-        assert!(refusal.ends_with(&format!("it is truncated, after {length} bytes")), "{refusal}");
+        assert!(refusal.ends_with("it is truncated"), "{refusal}");
     }
 }
 

@@ -72,29 +72,13 @@ impl Issuer {
         now: Timestamp,
         validity: Duration,
     ) -> Result<String, Problem> {
-        let mut params = base(&spec.common_name, now, validity)?;
-        describe(&mut params, spec)?;
-        let usages = &mut params.extended_key_usages;
-        usages.extend(spec.server_auth.then_some(ExtendedKeyUsagePurpose::ServerAuth));
-        usages.extend(spec.client_auth.then_some(ExtendedKeyUsagePurpose::ClientAuth));
-        let subject = (spec.organizations.len() > 1).then(|| encoded_subject(spec));
-        self.issue(params, &key.pair, subject.as_deref())
+        self.sign_for(spec, &key.pair, now, validity)
     }
 
-    /// A certificate for `key` with the subject, names and uses of `old_pem`, byte for byte.
-    pub fn renew(
+    /// The same for the key of `old_pem`, from which nothing else is taken.
+    pub fn sign_key_of(
         &self,
-        old_pem: &str,
-        key: &Key,
-        now: Timestamp,
-        validity: Duration,
-    ) -> Result<String, Problem> {
-        self.sign_like(old_pem, &key.pair, now, validity)
-    }
-
-    /// The same for the key that it has, of which only the public half is needed.
-    pub fn extend(
-        &self,
+        spec: &CertSpec,
         old_pem: &str,
         now: Timestamp,
         validity: Duration,
@@ -102,13 +86,30 @@ impl Issuer {
         let der = der_blocks(old_pem)?.swap_remove(0);
         let key = rcgen::SubjectPublicKeyInfo::from_der(parse(&der)?.public_key().raw)
             .map_err(failed(SIGN))?;
-        self.sign_like(old_pem, &key, now, validity)
+        self.sign_for(spec, &key, now, validity)
     }
 
-    fn sign_like(
+    fn sign_for(
+        &self,
+        spec: &CertSpec,
+        key: &impl rcgen::PublicKeyData,
+        now: Timestamp,
+        validity: Duration,
+    ) -> Result<String, Problem> {
+        let mut params = base(&spec.common_name, now, validity)?;
+        describe(&mut params, spec)?;
+        let usages = &mut params.extended_key_usages;
+        usages.extend(spec.server_auth.then_some(ExtendedKeyUsagePurpose::ServerAuth));
+        usages.extend(spec.client_auth.then_some(ExtendedKeyUsagePurpose::ClientAuth));
+        let subject = (spec.organizations.len() > 1).then(|| encoded_subject(spec));
+        self.issue(params, key, subject.as_deref())
+    }
+
+    /// A certificate for `key` with the subject, names and uses of `old_pem`, byte for byte.
+    pub fn renew(
         &self,
         old_pem: &str,
-        key: &impl rcgen::PublicKeyData,
+        key: &Key,
         now: Timestamp,
         validity: Duration,
     ) -> Result<String, Problem> {
@@ -127,7 +128,7 @@ impl Issuer {
             copy.set_criticality(extension.critical);
             params.custom_extensions.push(copy);
         }
-        self.issue(params, key, Some(old.subject().as_raw()))
+        self.issue(params, &key.pair, Some(old.subject().as_raw()))
     }
 
     /// Signs a leaf. `subject`, in DER, replaces that of `params`.

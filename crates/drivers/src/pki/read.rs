@@ -47,7 +47,9 @@ pub fn is_signed_by(chain_pem: &str, ca_pem: &str) -> bool {
         if cas.iter().any(|ca| signs(ca, link)) {
             return true;
         }
-        if !chain.get(index + 1).is_some_and(|next| signs(next, link)) {
+        // Anyone who has a leaf's key can sign with it.
+        let is_ca = |der: &[u8]| parse(der).is_ok_and(|it| it.is_ca());
+        if !chain.get(index + 1).is_some_and(|next| is_ca(next) && signs(next, link)) {
             break;
         }
     }
@@ -132,5 +134,28 @@ fn algorithm(certificate: &X509Certificate) -> Option<KeyAlgorithm> {
         PublicKey::EC(point) if point.key_size() > 256 => Some(KeyAlgorithm::EcdsaP384),
         PublicKey::EC(_) => Some(KeyAlgorithm::EcdsaP256),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_leaf_is_no_intermediate() {
+        use kubetide_core::render::certs::CertSpec;
+
+        use crate::pki::{Issuer, self_signed};
+
+        let (now, day) = (Timestamp::now(), std::time::Duration::from_hours(24));
+        let [ca_key, node_key] = [(); 2].map(|()| Key::generate(KeyAlgorithm::EcdsaP256).unwrap());
+        let sign = |issuer: &str, key: &Key, user| {
+            let issuer = Issuer::new(issuer, key.pem().expose()).unwrap();
+            issuer.sign(&CertSpec::client(user, None), &node_key, now, day).unwrap()
+        };
+        let ca = self_signed("ca", &ca_key, now, day).unwrap();
+        let node = sign(&ca, &ca_key, "node");
+        assert!(is_signed_by(&node, &ca));
+        assert!(!is_signed_by(&(sign(&node, &node_key, "admin") + &node), &ca));
     }
 }

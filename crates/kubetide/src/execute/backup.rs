@@ -41,7 +41,8 @@ async fn take(backup: &Backup, activity: &Activity<'_>) -> Result<(), Problem> {
         items.push(Item::file(*role, path)?);
     }
 
-    let scratch = Scratch::new(backup::scratch_dir(to, &sources.node))?;
+    let scratch =
+        Scratch::new(backup::scratch_dir(to, &sources.node, backup_conditions.is_remote))?;
     let mut snapshot = None;
     if let Some(Source {
         client,

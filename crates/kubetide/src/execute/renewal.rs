@@ -43,10 +43,13 @@ pub async fn perform(step: &RenewalStep, activity: &Activity<'_>) -> Result<(), 
         RenewalStep::Offer { api, issuer, certificates } => {
             let (signer, _) = super::pki::load(&issuer)?;
             let extend = |(node, old): (NodeName, Option<String>)| {
+                let spec = CertSpec::client(&format!("system:node:{node}"), Some(NODES_GROUP));
                 Ok::<_, Problem>((
                     node.to_string(),
-                    old.map(|old| signer.extend(&old, Timestamp::now(), OFFER_VALIDITY))
-                        .transpose()?,
+                    old.map(|old| {
+                        signer.sign_key_of(&spec, &old, Timestamp::now(), OFFER_VALIDITY)
+                    })
+                    .transpose()?,
                 ))
             };
             let renewed: BTreeMap<_, _> =

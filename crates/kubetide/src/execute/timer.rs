@@ -14,7 +14,11 @@ use crate::output::Activity;
 pub async fn perform(step: &TimerStep, activity: &Activity<'_>) -> Result<(), Problem> {
     match step {
         TimerStep::CopyProgram => super::agent::copy_program(BINARY_COPY),
-        TimerStep::Start => {
+        TimerStep::Start { with_socket: false } => {
+            systemd::reload().await?;
+            Ok(systemd::restart(TIMER).await?)
+        }
+        TimerStep::Start { with_socket: true } => {
             tokio::try_join!(
                 systemd::set_enabled(SOCKET, true),
                 systemd::set_enabled(TIMER, true)

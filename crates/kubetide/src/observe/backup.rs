@@ -80,10 +80,15 @@ pub async fn backup_conditions(
     let source = source.transpose();
     let snapshot_source =
         source.as_ref().map(|source| source.as_ref().map(|source| source.snapshot_source));
+    let is_remote = store::is_remote(&backup.to);
     let backup_conditions = BackupConditions {
         existing_file: existing_file(&backup.to).await?,
-        is_remote: store::is_remote(&backup.to),
-        free_bytes: archive::free_bytes(&backup::scratch_dir(&backup.to, &backup.sources.node)),
+        is_remote,
+        free_bytes: archive::free_bytes(&backup::scratch_dir(
+            &backup.to,
+            &backup.sources.node,
+            is_remote,
+        )),
         snapshot_source: Fact::from_lookup(snapshot_source),
         is_api_down: stored.is_none(),
     };

@@ -160,8 +160,23 @@ pub async fn serving_requests(access: &ApiAccess) -> Result<ServingFacts, Proble
     let asked = |object: &Value| {
         pki::asked_in(&BASE64_STANDARD.decode(object["spec"]["request"].as_str()?).ok()?)
     };
+    if requests.is_empty() {
+        return Ok(ServingFacts::default());
+    }
+    let names = |service: Value| {
+        let [name, namespace] =
+            ["name", "namespace"].map(|key| service["metadata"][key].as_str().unwrap_or_default());
+        [name.to_owned(), format!("{name}.{namespace}")]
+    };
     Ok(ServingFacts {
-        nodes: if requests.is_empty() { Vec::new() } else { nodes(&api).await? },
+        nodes: nodes(&api).await?,
+        service_subnets: super::nodes::probe_config(access).await?.networking.service_subnets,
+        service_names: api
+            .list(&Kind::Service.collection_path(None))
+            .await?
+            .into_iter()
+            .flat_map(names)
+            .collect(),
         pending: requests
             .into_iter()
             .map(|object| (asked(&object), object))

@@ -16,10 +16,12 @@ use std::time::Duration;
 
 use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::etcd::Port;
+use kubetide_core::facts::Owner;
 use kubetide_core::fleet::HostFile;
 use kubetide_core::kube::paths;
 use kubetide_core::planner::prepare;
 use kubetide_core::{Problem, problem};
+use kubetide_drivers::accounts;
 use kubetide_drivers::etcd::probe_port;
 use kubetide_drivers::host_lock::{self, HostLock, LockError};
 use kubetide_drivers::{files, install, machine};
@@ -172,6 +174,10 @@ impl Server {
 fn add_files(wanted: &[HostFile]) -> Result<(), Problem> {
     for file in wanted.iter().filter(|file| !file.path.exists()) {
         files::write(&file.path, file.bytes(), file.mode)?;
+        if let Some(owner) = &file.owner {
+            let (user, group) = owner.ids(&accounts::observe()?);
+            accounts::give(&file.path, Owner { user, group, mode: file.mode })?;
+        }
     }
     Ok(())
 }

@@ -53,7 +53,9 @@ impl Fetched {
             .map_err(|problem| self.explain(problem))?;
         let index = spec.archive.index;
         let read = |(place, entry): (&Path, &Entry)| {
-            Ok::<_, Problem>(HostFile::new(place.into(), entry.mode, &archive::read(path, entry)?))
+            let mut file = HostFile::new(place.into(), entry.mode, &archive::read(path, entry)?);
+            file.owner.clone_from(&entry.owner);
+            Ok::<_, Problem>(file)
         };
         let restore = Restore {
             files: shared_entries(&index).map(read).collect::<Result<_, _>>()?,

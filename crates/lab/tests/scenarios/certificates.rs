@@ -18,7 +18,7 @@ pub const EACH_CERTIFICATE: &str = r#"
     embedded() { awk '/client-certificate-data/ {print $2}' $1 | base64 -d; }
     each_certificate() {
         for file in $leaves $current; do openssl x509 -in $file -noout "$@"; done
-        for file in {admin,super-admin,controller-manager,scheduler}.conf; do
+        for file in *admin.conf {controller-manager,scheduler}.conf; do
             embedded $file | openssl x509 -noout "$@"
         done
     }"#;
@@ -32,7 +32,7 @@ pub const EXPIRE: &str = r#"
         case $file in *etcd*) ca=etcd/ca;; *front*) ca=front-proxy-ca;; *) ca=ca;; esac
         expired $ca <$file >/root/new; cat /root/new >$file
     done
-    for file in {admin,super-admin,controller-manager,scheduler}.conf; do
+    for file in *admin.conf {controller-manager,scheduler}.conf; do
         sed -i "s|\(client-certificate-data:\).*|\1 $(embedded $file | expired ca | base64 -w0)|" $file
     done"#;
 

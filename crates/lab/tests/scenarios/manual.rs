@@ -20,7 +20,8 @@ fn every_command_has_a_row() -> Result<()> {
     let (mut unused, mut queue, mut faults) = (rows, vec![String::new()], Vec::new());
     while let Some(command) = queue.pop() {
         // What is below a listed command are its phases, or the names of things.
-        if unused.remove(command.as_str()) {
+        let has_row = unused.remove(command.as_str());
+        if has_row && !unused.iter().any(|row| row.starts_with(&format!("{command} "))) {
             continue;
         }
         let help = Command::new(&program).args(command.split_whitespace()).arg("-h").output()?;
@@ -31,7 +32,7 @@ fn every_command_has_a_row() -> Result<()> {
             .filter(|name| !["", "help"].contains(name))
             .map(|name| format!("{command} {name}").trim().to_owned())
             .collect();
-        if below.is_empty() {
+        if below.is_empty() && !has_row {
             faults.push(format!("`{command}` has no row"));
         }
         queue.extend(below);

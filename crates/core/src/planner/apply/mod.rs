@@ -314,9 +314,11 @@ impl<'a> PlanBuilder<'a> {
         let rolled = self.roll(&supplied.and(&removed), &desired)?;
         let stored = self.store_maintenance(&rolled)?;
         // With a new binary, since the timer may name the one that it shadows.
-        for listed in
-            self.hosts_at(Stage::Member).filter(|it| it.report.lacks_timer || !it.report.has_binary)
-        {
+        let file = &self.apply.file;
+        let wanting = self
+            .hosts_at(Stage::Member)
+            .filter(|it| !file.skips(it.host.role, super::maintain::PHASE));
+        for listed in wanting.filter(|it| it.report.lacks_timer || !it.report.has_binary) {
             self.order(&stored, &listed.host.target, HostOrder::InstallTimer, None);
         }
         self.replace(&rolled);

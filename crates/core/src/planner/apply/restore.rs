@@ -8,6 +8,7 @@ use crate::backup::{Entry, Index, Role};
 use crate::base::words::list;
 use crate::etcd::Member;
 use crate::facts::is_shared_key;
+use crate::fleet::ClusterReport;
 use crate::fleet::{HostFile, Stage};
 use crate::plan::After;
 use crate::planner::certs::renew::Renewable;
@@ -47,7 +48,17 @@ impl Restore {
         if facts.cluster.is_absent() || hosts.iter().any(|it| self.is_under_way_on(it)) {
             return Ok(true);
         }
-        if facts.cluster.known().is_some_and(|it| it.restored_from == Some(self.index.created)) {
+        // While hosts have yet to join, the newest archive may already be the restored cluster's own.
+        let is_unfinished = hosts.iter().any(|it| it.report.stage != Stage::Member);
+        let is_own = |cluster: &ClusterReport| {
+            self.members().any(|old| cluster.members.iter().any(|it| it.member.id == old.id))
+        };
+        let is_restored = |cluster: &ClusterReport| {
+            cluster
+                .restored_from
+                .is_some_and(|from| from == self.index.created || is_unfinished && is_own(cluster))
+        };
+        if facts.cluster.known().is_some_and(is_restored) {
             return Ok(false);
         }
         Err(problem!(Conflict, "--restore needs blank hosts, and the file's cluster exists")

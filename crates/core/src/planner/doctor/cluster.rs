@@ -266,9 +266,7 @@ fn storage(etcd: &EtcdView) -> Vec<Finding> {
     if !etcd.alarms().is_empty() {
         let is_full = etcd.has_alarm(AlarmKind::NoSpace);
         let next = match etcd.status.voters().count() {
-            _ if is_full => {
-                "compact, defragment and disarm, or raise its quota: kubetide doctor --fix"
-            }
+            _ if is_full => "compact, defragment and disarm, or raise its quota; --fix does that",
             1 => "restore a backup with kubetide restore FILE; then: kubetide etcd alarms --disarm",
             _ => "remove the member that it names; then: kubetide etcd alarms --disarm",
         };

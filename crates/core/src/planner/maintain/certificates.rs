@@ -1,6 +1,8 @@
 //! Which certificates are due, and the renewals that `certs renew` does not do.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::path::Path;
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
@@ -13,13 +15,13 @@ use crate::kube::{ApiAccess, NodeName};
 use crate::plan::{After, Plan};
 use crate::planner::certs::renew::{Inventory, Renewability, Renewable};
 use crate::render::certs::Authority;
+use crate::step::AgentStep;
 use crate::step::{FileStep, RenewalStep, RolloutStep, Step};
 
 /// The name of the certificate that the kubelet serves, if it has signed that itself.
 pub const SERVING: &str = "kubelet.crt";
 /// A ConfigMap holds no more. The rest follow as these are collected.
 const MOST_OFFERS: usize = 400;
-const BACKDATING: SignedDuration = SignedDuration::from_mins(5);
 
 #[derive(Clone, Debug, Default)]
 pub struct CertificateFacts {
@@ -63,7 +65,7 @@ fn is_in_last(
     validity: Option<Duration>,
     now: Timestamp,
 ) -> bool {
-    let span = certificate.not_before.duration_until(certificate.not_after) - BACKDATING;
+    let span = certificate.issued().duration_until(certificate.not_after);
     let life =
         validity.and_then(|it| SignedDuration::try_from(it).ok()).map_or(span, |it| it.min(span));
     now < certificate.not_before || now.duration_until(certificate.not_after) <= life / parts
@@ -113,6 +115,14 @@ pub fn for_kubelet(due: &Due, facts: &CertificateFacts, node: &NodeName) -> Plan
         .then(|| RolloutStep::RestartKubelet { health_url, node: None, limit }.into());
     let mut plan = Plan::default();
     plan.in_sequence(&After::START, PHASE, collect.into_iter().chain(discards).chain(restart));
+    plan
+}
+
+pub fn for_agent(admin: &ApiAccess, ca_file: &Path, server: SocketAddr) -> Plan {
+    let issue =
+        AgentStep::IssueCredential { admin: admin.clone(), ca_file: ca_file.into(), server };
+    let mut plan = Plan::default();
+    plan.in_sequence(&After::START, PHASE, [issue, AgentStep::Start].map(Step::Agent));
     plan
 }
 

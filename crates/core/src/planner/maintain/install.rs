@@ -38,7 +38,9 @@ pub fn plan(facts: &TimerFacts, store: Option<Step>) -> Plan {
     let steps =
         store.into_iter().chain(needs_copy.then(|| TimerStep::CopyProgram.into())).chain(writes);
     let written = plan.then(&After::START, steps.map(|step| Task::new(PHASE, step)));
-    plan.then(&written, starts.then(|| Task::new(PHASE, TimerStep::Start)));
+    // Where the timer runs, the operator may have closed the port.
+    let start = TimerStep::Start { with_socket: !facts.is_running() };
+    plan.then(&written, starts.then(|| Task::new(PHASE, start)));
     plan
 }
 

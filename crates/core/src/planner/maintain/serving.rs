@@ -1,7 +1,9 @@
 //! Approving the requests of kubelets that have `serverTLSBootstrap`.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use super::PHASE;
@@ -27,11 +29,14 @@ pub struct Asked {
     pub has_other_names: bool,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Default)]
 pub struct ServingFacts {
     /// Those that nobody has decided on. The second is unset if the request cannot be parsed.
     pub pending: Vec<(Value, Option<Asked>)>,
     pub nodes: Vec<Node>,
+    pub service_subnets: Vec<IpNet>,
+    /// Each Service as `NAME` and as `NAME.NAMESPACE`, which a pod's search path completes.
+    pub service_names: BTreeSet<String>,
     /// This host's API server's.
     pub api_certificate: Option<Certificate>,
 }
@@ -95,7 +100,19 @@ fn judge<'a>(
             return Err(format!("{name} is not an address of the Node {}", node.name));
         }
         // A kubelet writes its Node's addresses itself. A control plane has the CA's key anyway.
-        let is_service = matches!(&name, Host::Dns(it) if it.contains('*') || it.to_lowercase().split('.').skip(2).any(|label| label == "svc"));
+        let is_service = match &name {
+            Host::Ip(address) => {
+                facts.service_subnets.iter().any(|subnet| subnet.contains(address))
+            }
+            Host::Dns(name) => {
+                let name = name.to_lowercase();
+                let is_short = facts.service_names.contains(name.trim_end_matches('.'))
+                    && name != node.name.as_str();
+                is_short
+                    || name.contains('*')
+                    || name.split('.').skip(2).any(|label| label == "svc")
+            }
+        };
         let is_taken = is_service
             || facts.api_certificate.as_ref().is_none_or(|it| it.covers(&name))
             || facts.nodes.iter().any(|other| other.name != node.name && has(other, &name));

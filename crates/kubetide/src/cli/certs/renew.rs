@@ -9,6 +9,8 @@ use kubetide_core::base::words::list;
 use kubetide_core::engine::Failure;
 use kubetide_core::planner::certs::renew::{self, RenewFacts, Renewable, Renewal, Status};
 use kubetide_core::step::KeyPolicy;
+use kubetide_core::step::RenewalStep;
+use kubetide_core::step::Step;
 use kubetide_core::{Fact, Problem, problem};
 use serde_json::{Value, json};
 
@@ -92,6 +94,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         token,
         restart: args.restart,
         accepts_expired_ca: binary_name::is_kubeadm(),
+        since: None,
         timeouts: source.timeouts.clone(),
         before: read_inventory(&source.dir).map_err(Failure::refused)?,
     };
@@ -183,13 +186,22 @@ pub async fn perform(
     // The containers that were running when the files were written.
     let outdated = OnceCell::new();
     let observe = async |executor: &Executor<'_>| {
-        let running = match renewal.restart {
+        let inventory = read_inventory(&renewal.before.certificates_dir)?;
+        let mut running = match renewal.restart {
             true => running::observe(&outdated, executor).await.map(Some),
             false => Ok(None),
         };
+        if let (Ok(Some(users)), Some(written)) =
+            (&mut running, renewal.since.and(renewal.written(&inventory)))
+            && !executor.has_done(|step| matches!(step, Step::Renewal(RenewalStep::Sign { .. })))
+            && mode != Mode::DryRun
+        {
+            let older = running::started_before(written, &users.node.socket).await?;
+            users.outdated.retain(|container| older.contains(container));
+        }
         Ok(RenewFacts {
             running: Fact::from_lookup(running.map_err(|problem| problem.summary)),
-            inventory: read_inventory(&renewal.before.certificates_dir)?,
+            inventory,
             now: Timestamp::now(),
         })
     };

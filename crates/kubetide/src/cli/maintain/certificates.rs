@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use jiff::Timestamp;
+use kubetide_core::Problem;
 use kubetide_core::config::Timeouts;
 use kubetide_core::config::maintenance::Duty;
 use kubetide_core::engine::Failure;
 use kubetide_core::kube::paths;
+use kubetide_core::planner::certs::renew::Inventory;
 use kubetide_core::planner::certs::renew::Renewal;
 use kubetide_core::planner::maintain::certificates::{self, CertificateFacts, Due};
 use kubetide_core::render::certs::Authority;
@@ -18,6 +20,8 @@ use kubetide_drivers::systemd;
 use super::{Progressed, Round};
 use crate::cli::certs::renew;
 use crate::engine;
+use crate::observe::admin;
+use crate::observe::certs::running;
 use crate::observe::{certs, maintenance};
 
 impl Round<'_> {
@@ -44,6 +48,7 @@ impl Round<'_> {
                 renewed?;
             }
         }
+        self.renew_agents_token().await?;
         self.sign_for_workers(&facts).await?;
         Ok(Progressed::Done(Some(Timestamp::now())))
     }
@@ -63,11 +68,9 @@ impl Round<'_> {
                 problem!(KubeletDown, "certificates are due, and the kubelet has been stopped");
             return Err(Failure::refused(problem.next("see why: kubetide doctor")));
         }
-        maintenance::clock()
-            .await?
-            .check(self.record.boot.as_ref(), &facts.inventory)
-            .map_err(Failure::refused)?;
+        self.check_clock(&facts.inventory).await.map_err(Failure::refused)?;
         self.record.renewing = due.names();
+        self.record.renewing_since.get_or_insert(facts.now);
         self.save()?;
         if !due.leaves.is_empty() {
             let renewal = Renewal {
@@ -76,6 +79,7 @@ impl Round<'_> {
                 token: None,
                 restart: true,
                 accepts_expired_ca: false,
+                since: self.record.renewing_since,
                 timeouts: Timeouts::default(),
                 before: certs::inventory(&facts.inventory.certificates_dir)?,
             };
@@ -84,7 +88,26 @@ impl Round<'_> {
         let plan = certificates::for_kubelet(due, facts, &self.node);
         self.outcome.absorb(engine::run_once(plan, self.mode, self.progress).await?);
         self.record.renewing.clear();
+        self.record.renewing_since = None;
         Ok(self.save()?)
+    }
+
+    pub(super) async fn check_clock(&self, inventory: &Inventory) -> Result<(), Problem> {
+        maintenance::clock().await?.check(self.record.boot.as_ref(), inventory)
+    }
+
+    /// It expires if the cluster is off for a year, however long the certificates last.
+    async fn renew_agents_token(&mut self) -> Result<(), Failure> {
+        let Some((plane, server)) = self.plane.as_ref().zip(admin::local_api()) else {
+            return Ok(());
+        };
+        if self.is_pausing(Duty::Certificates) || !running::is_token_rejected().await {
+            return Ok(());
+        }
+        let _lock = self.claim_host().await?;
+        let plan = certificates::for_agent(&plane.access, &plane.ca_file, server);
+        self.outcome.absorb(engine::run_once(plan, self.mode, self.progress).await?);
+        Ok(())
     }
 
     async fn sign_for_workers(&mut self, facts: &CertificateFacts) -> Result<(), Failure> {
@@ -97,10 +120,7 @@ impl Round<'_> {
             maintenance::workers(&Api::connect(&plane.access).await?, &plane.ca_file).await?;
         let plan = certificates::for_workers(&plane.access, facts, &published, &offered);
         if !plan.is_empty() {
-            maintenance::clock()
-                .await?
-                .check(self.record.boot.as_ref(), &facts.inventory)
-                .map_err(Failure::refused)?;
+            self.check_clock(&facts.inventory).await.map_err(Failure::refused)?;
             self.outcome.absorb(engine::run_once(plan, self.mode, self.progress).await?);
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use kubetide_core::Problem;
 use kubetide_core::config::maintenance::Maintenance;
 use kubetide_core::engine::Failure;
 use kubetide_core::kube::{ApiAccess, paths};
@@ -25,9 +26,8 @@ pub async fn run(
     let read = |path| {
         let file = input::strict_config_file(path)?;
         file.unknown_fields().iter().for_each(|field| progress.warn(field));
-        file.require_own()
-            .and_then(|()| supply::settings::in_file(&file, path))
-            .map_err(Failure::usage)
+        let own = file.require_own().and_then(|()| supply::settings::in_file(&file, path));
+        Ok::<_, Failure>((own.map_err(Failure::usage)?.backup.server.access, file))
     };
     let (settings, mode) = (config.map(read).transpose()?, args.mode(true));
     let _lock = input::claim_host("maintain --install", mode, &[])?;
@@ -39,6 +39,21 @@ pub async fn run(
                 .next("leave out --config"),
         ));
     }
+    // A file that only turns a duty off must not end the backups to a bucket.
+    let settings = match settings {
+        Some((access, file)) => {
+            let api = Api::connect(&admin::access(paths::ADMIN_CONF.as_ref()).await?)
+                .await
+                .map_err(Problem::from)?;
+            Some(
+                maintenance::stored_settings(&api, true)
+                    .await?
+                    .with_file(&file)?
+                    .with_access(access),
+            )
+        }
+        None => None,
+    };
     let outcome = converge(settings.as_ref(), mode, progress).await?;
     let text = match outcome.log.changed {
         true => "The timer runs each minute. To see what is due now: kubetide maintain --dry-run",

@@ -8,11 +8,13 @@ use jiff::Timestamp;
 use kubetide_core::agent::CREDENTIAL;
 use kubetide_core::etcd::EtcdUrl;
 use kubetide_core::facts::ContainerId;
+use kubetide_core::kube::CriSocket;
 use kubetide_core::kube::{ApiAccess, CaPin, Component};
 use kubetide_core::node::NodeFacts;
 use kubetide_core::planner::certs::renew::{CertificateUsers, Renewable};
 use kubetide_core::step::{RolloutStep, Step};
 use kubetide_core::{Code, Problem};
+use kubetide_drivers::cri::Cri;
 use kubetide_drivers::{pki, systemd};
 
 use crate::execute::Executor;
@@ -75,8 +77,21 @@ async fn served(api: Option<SocketAddr>) -> BTreeMap<Renewable, (SocketAddr, Opt
 
 /// False unless the API accepts the admin's credential.
 async fn is_agent_rejected(node: &NodeFacts) -> bool {
+    node.api.is_some() && node.object.why_unknown().is_none() && is_token_rejected().await
+}
+
+/// False where there is no agent.
+pub async fn is_token_rejected() -> bool {
     let read = async { agent::lease(&probing_api(&ApiAccess::file(CREDENTIAL)).await?).await };
-    node.api.is_some()
-        && node.object.why_unknown().is_none()
-        && read.await.is_err_and(|error| error.is(401))
+    read.await.is_err_and(|error| error.is(401))
+}
+
+/// The control plane's containers that are older than `time`.
+pub async fn started_before(
+    time: Timestamp,
+    socket: &CriSocket,
+) -> Result<Vec<ContainerId>, Problem> {
+    let running =
+        static_pods::running(&Cri::new(socket)?).await?.into_iter().map(|it| it.container);
+    Ok(running.filter(|it| it.created < time).map(|it| it.id).collect())
 }

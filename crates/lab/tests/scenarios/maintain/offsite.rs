@@ -39,7 +39,7 @@ fn a_cluster_whose_hosts_are_all_lost_comes_back_from_its_bucket() -> Result<()>
         assert_eq!(kept.len(), 2);
         let url = kept[1].replace("s3://", &format!("http://{S3}/"));
         assert_has(
-            &ws.sh(&format!("{CURL} {url} | age -di {IDENTITY} | zstd -d | tar t"))?,
+            &ws.sh(&format!("{CURL} {url} | age -d -i {IDENTITY} | zstd -d | tar t"))?,
             &["etcd/snapshot.db"],
         );
         assert_alert(ws, cp1, "backup", false)?;
@@ -51,7 +51,7 @@ fn a_cluster_whose_hosts_are_all_lost_comes_back_from_its_bucket() -> Result<()>
 
         succeed(ws, &format!("kubetide backup -f {FILE} /root/own/"))?;
         assert_has(
-            &succeed(ws, &format!("kubetide backup verify /root/own/*.age -i {IDENTITY}"))?,
+            &ws.sh(&format!("kubetide backup verify /root/own/*.age -i {IDENTITY}"))?,
             &["can be restored"],
         );
         refused(

@@ -65,7 +65,7 @@ fn encrypts_for_an_ssh_key_and_keeps_owners(host: &Host) -> Result<()> {
         kubetide backup - --recipient \"$(<key.pub)\" >piped",
     )?;
     assert_has(
-        &host.sh("age -di /root/key /root/piped | zstd -d | tar tv | grep sa.pub")?,
+        &host.sh("age -d -i /root/key /root/piped | zstd -d | tar tv | grep sa.pub")?,
         &["daemon/adm"],
     );
     assert_has(

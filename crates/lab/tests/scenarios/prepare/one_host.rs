@@ -67,7 +67,8 @@ fn faults_leave_nothing_and_neither_does_uninstall() -> Result<()> {
 
         cluster::init(Tool::Kubetide, host, &KubeadmConfig::default())?;
         cluster::add_pod_network(host, &PodNetwork::default())?;
-        host.kubectl(["wait", "node/cp1", "--for=condition=Ready", "--timeout=4m"])?;
+        cluster::start_pods(host, "shop", host, 1)?;
+        cluster::await_pods(host, "shop", 1)?;
 
         host.sh("echo '# mine' >>/etc/modules-load.d/kubetide.conf")?;
         let printed = succeed(host, "kubetide reset --uninstall --destroy-cluster --yes")?;

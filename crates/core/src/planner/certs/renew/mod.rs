@@ -37,6 +37,8 @@ pub struct Renewal {
     /// As kubeadm does, which only warns.
     pub accepts_expired_ca: bool,
     pub timeouts: Timeouts,
+    /// When an earlier attempt began. What it has renewed and restarted is not done again.
+    pub since: Option<Timestamp>,
     /// As the command found it. A certificate has been renewed once it has another key than here.
     pub before: Inventory,
 }
@@ -89,6 +91,16 @@ impl Renewal {
         self.targets().filter_map(|which| which.user).collect()
     }
 
+    /// After this, all of the targets on disk had been written.
+    pub fn written(&self, inventory: &Inventory) -> Option<Timestamp> {
+        let last = self
+            .targets()
+            .filter_map(|which| inventory.certificate(which))
+            .map(Certificate::issued)
+            .max()?;
+        last.checked_add(Duration::from_secs(2)).ok()
+    }
+
     fn token_for(&self, which: Renewable) -> Option<&BootstrapToken> {
         self.token.as_ref().filter(|_| which == Renewable::KUBELET)
     }
@@ -111,7 +123,12 @@ pub fn plan(renewal: &Renewal, facts: &RenewFacts) -> Result<Plan, Refusal> {
     plan.warnings = check(renewal, facts.now)?;
     let is_due = |which: &Renewable| {
         let [old, new] = [&renewal.before, &facts.inventory].map(|it| it.certificate(*which));
-        old.map(|it| &it.pin) == new.map(|it| &it.pin)
+        let is_resumed = |it: &Certificate| {
+            renewal.since.is_some_and(|since| {
+                (since.as_second()..=facts.now.as_second()).contains(&it.issued().as_second())
+            })
+        };
+        old.map(|it| &it.pin) == new.map(|it| &it.pin) && !new.is_some_and(is_resumed)
     };
     let due = renewal.targets().filter(is_due);
     plan.then(&After::START, due.filter_map(|it| Some(Task::new(PHASE, renewal.step(it)?))));
