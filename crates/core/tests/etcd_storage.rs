@@ -3,6 +3,8 @@
 
 #[expect(dead_code, reason = "the other tests use the rest")]
 mod support;
+#[path = "support/view.rs"]
+mod view;
 
 use kubetide_core::Code;
 use kubetide_core::etcd::MemberId;
@@ -10,7 +12,7 @@ use kubetide_core::health::{ClusterView, MemberStats};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::etcd_storage::Storage;
 use kubetide_core::step::{EtcdStep, Step};
-use support::view::{cluster, etcd};
+use view::{cluster, etcd};
 
 const NOSPACE: &str = "memberID:1 alarm:NOSPACE";
 

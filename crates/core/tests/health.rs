@@ -3,6 +3,8 @@
 
 #[expect(dead_code, reason = "the other tests use the rest")]
 mod support;
+#[path = "support/view.rs"]
+mod view;
 
 use std::time::Duration;
 
@@ -20,7 +22,7 @@ use kubetide_core::step::{
     FileStep, KeyPolicy, KubeletStep, RecoveryStep, RenewalStep, Step, Store,
 };
 use kubetide_core::{Code, Fact};
-use support::view::{cluster, etcd};
+use view::{cluster, etcd};
 
 fn fix_steps(view: &ClusterView) -> Vec<&'static str> {
     let plan =

@@ -77,13 +77,15 @@ pub fn newest(found: &Listing) -> Result<&String, Problem> {
     let Some((name, latest)) = whole.iter().max_by_key(|(_, it)| it.created) else {
         return Err(problem!(NotFound, "it has no archive to restore"));
     };
-    // A recovery starts a new series after the old one. A copy's runs beside its original's.
+    // A recovery or a new CA starts a new series after the old one.
+    // A copy's runs beside its original's.
     let origin = |it: &Metadata| (it.ca.clone(), it.etcd_cluster);
     let (own, others): (Vec<_>, Vec<_>) =
         whole.iter().partition(|(_, it)| origin(it) == origin(latest));
     let first = own.iter().map(|(_, it): &&(&String, &Metadata)| it.created).min();
-    let rivals =
-        others.into_iter().filter(|(_, it)| it.ca != latest.ca || Some(it.created) > first);
+    let rivals = others.into_iter().filter(|(_, it)| {
+        it.ca != latest.ca && it.etcd_cluster != latest.etcd_cluster || Some(it.created) > first
+    });
     if let Some((rival, _)) = rivals.max_by_key(|(_, it)| it.created) {
         return Err(problem!(Conflict, "it has archives of several clusters")
             .detail(format!("the newest of one is {name}, and of another {rival}"))

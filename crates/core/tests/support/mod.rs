@@ -1,6 +1,5 @@
 //! Facts about a small cluster. Each type that has no default is built here, and only here.
 
-pub mod view;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::Path;

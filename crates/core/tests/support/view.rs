@@ -10,7 +10,7 @@ use kubetide_core::kube::ApiAccess;
 /// `V` is a healthy voter, `v` a dead one and `l` a learner. The first `nodes` of them have a Node.
 pub fn cluster(members: &str, nodes: u8) -> ClusterView {
     let probed = |(machine, letter): (u8, char)| Probed {
-        member: super::member(
+        member: crate::support::member(
             MemberId(machine.into()),
             &format!("cp{machine}"),
             machine,
@@ -22,7 +22,7 @@ pub fn cluster(members: &str, nodes: u8) -> ClusterView {
             Health::Unreachable("no answer".into())
         },
     };
-    let status = super::status((1..).zip(members.chars()).map(probed).collect());
+    let status = crate::support::status((1..).zip(members.chars()).map(probed).collect());
     let serving = status.members.iter().filter(|probed| probed.is_healthy_voter());
     ClusterView {
         servers: serving
@@ -34,13 +34,13 @@ pub fn cluster(members: &str, nodes: u8) -> ClusterView {
             access: ApiAccess::file("/admin.conf"),
             version: None,
             nodes: (1..=nodes)
-                .map(|machine| super::node(&format!("cp{machine}"), machine, true))
+                .map(|machine| crate::support::node(&format!("cp{machine}"), machine, true))
                 .collect(),
             status_entries: Vec::new(),
             agents: None,
         }),
         etcd: Fact::Known(EtcdView {
-            access: super::etcd_access(),
+            access: crate::support::etcd_access(),
             status,
             ports: BTreeMap::new(),
             stats: BTreeMap::new(),

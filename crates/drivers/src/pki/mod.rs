@@ -11,7 +11,9 @@ pub use issue::{Issuer, request, self_signed};
 pub use key::Key;
 use kubetide_core::{Problem, problem};
 pub(crate) use read::der_blocks;
-pub use read::{certificate, certificates, has_pem, is_signed_by, observe_pair, only_pinned, pins};
+pub use read::{
+    certificate, certificates, has_pem, is_signed_by, observe_pair, only_keys, only_pinned, pins,
+};
 pub use request::asked_in;
 pub use served::served_certificate;
 pub use store::{replace_combined, replace_pair, write_like};

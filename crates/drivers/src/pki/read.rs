@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use jiff::Timestamp;
 use kubetide_core::Problem;
+use kubetide_core::Secret;
 use kubetide_core::config::KeyAlgorithm;
 use kubetide_core::facts::{Certificate, KeyState, Pair};
 use kubetide_core::kube::CaPin;
@@ -34,6 +35,13 @@ pub fn only_pinned(pem: &str, pins: &[CaPin]) -> Result<String, Problem> {
     };
     let pinned = der_blocks(pem)?.into_iter().filter(is_pinned);
     Ok(pinned.map(|der| to_pem("CERTIFICATE", der)).collect())
+}
+
+/// Without the certificates that the kubelet keeps in the same file.
+pub fn only_keys(pem: &Secret) -> Secret {
+    let blocks = pem::parse_many(pem.expose()).unwrap_or_default().into_iter();
+    let keys = blocks.filter(|block| block.tag().ends_with("PRIVATE KEY"));
+    Secret::new(keys.map(|block| to_pem(block.tag(), block.contents())).collect::<String>())
 }
 
 /// Whether the first certificate leads to one in `ca_pem`, through those that follow it.

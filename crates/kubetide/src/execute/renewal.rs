@@ -155,7 +155,7 @@ async fn collect(node: &NodeName) -> Result<(), Problem> {
         .details(fetched.err().filter(|error| !error.is(403)).map(|error| error.to_string()))
         .next(format!("wait for their timers; or {BY_TOKEN}")));
     };
-    keep(&store, pem.into(), key, None)
+    keep(&store, pem.into(), &pki::only_keys(key), None)
 }
 
 fn current(store: &Store) -> Result<String, Problem> {

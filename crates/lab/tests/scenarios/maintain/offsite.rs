@@ -146,7 +146,7 @@ fn comes_back_elsewhere(lab: &Lab, workstation: &Workstation, backup: &str) -> R
     assert_has(&succeed(ws, &format!("{restore} {IDENTITY}"))?, &["Nothing was changed."]);
     assert_eq!(
         ws.sh("find /var/tmp -name 'kubetide-*'")?
-            + &cp1.sh("find /var/lib/kubetide -path '*incoming*'")?,
+            + &cp1.sh("find /var/lib -maxdepth 3 -path '*kubetide/incoming*'")?,
         ""
     );
     Ok(())

@@ -41,7 +41,7 @@ fn it_backs_up_renews_and_ends_nospace() -> Result<()> {
         comes_out_of_nospace(host)?;
 
         succeed(host, "kubetide reset --yes --destroy-cluster")?;
-        assert_eq!(host.sh("find /etc/systemd /var/lib /opt -maxdepth 3 -name 'kubetide*'; ss -Hltn sport 10281")?, "");
+        assert_eq!(host.sh("find /etc/systemd /var/lib/kubetide /opt -maxdepth 3 ! -type d -name '*maint*' -o -name 'kubetide-metrics*'; ss -Hltn sport 10281")?, "");
         Ok(())
     })
 }

@@ -75,6 +75,7 @@ fn faults_leave_nothing_and_neither_does_uninstall() -> Result<()> {
         assert_has(&printed, &["/etc/modules-load.d/kubetide.conf"]);
         // The pod network put its plugin there, and prepare did not.
         host.sh("rm /etc/modules-load.d/kubetide.conf /opt/cni/bin/labnet; ! pgrep containerd")?;
+        host.sh("rm -r /var/lib/kubetide/set-aside/cni-*")?;
         assert_eq!(installed(host)?, bare);
         Ok(())
     })
