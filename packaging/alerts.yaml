@@ -31,7 +31,7 @@ groups:
     expr: kubetide_certificate_expiration_timestamp_seconds{certificate=~"ca|etcd/ca|front-proxy-ca"} - time() < 180 * 86400
     labels: {severity: warning}
     annotations:
-      summary: "The CA {{ $labels.certificate }} expires within half a year, and no timer replaces it."
+      summary: "The CA {{ $labels.certificate }} expires within half a year, and no timer replaces it: kubetide rotate ca."
   - alert: KubetideEtcdNearQuota
     expr: kubetide_etcd_size_bytes > 0.8 * kubetide_etcd_quota_bytes
     for: 15m

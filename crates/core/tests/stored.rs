@@ -3,7 +3,9 @@
 
 use kubetide_core::agent::Settings;
 use kubetide_core::agent::lease::{Lease, State};
+use kubetide_core::fleet::rotation::RotationRecord;
 use kubetide_core::render::objects::agent::{config_map, read_config_map};
+use kubetide_core::render::objects::applied;
 use kubetide_core::state::{self, Journal, Record, Rollout};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -45,6 +47,10 @@ fn the_files_of_a_host() {
     assert_opens_whole::<Rollout>("rollout-1.json");
     assert_opens_whole::<state::upgrade::Attempt>("upgrade-1.json");
     assert_opens_whole::<Settings>("agent-1.json");
+    assert_opens_whole::<state::moving::Move>("move-1.json");
+    for keys in ["ca", "tokens", "encryption"] {
+        assert_opens_whole::<RotationRecord>(&format!("rotation-{keys}-1.json"));
+    }
     assert_opens_whole::<state::prepared::Prepared>("prepared-1.json");
     assert_opens_whole::<kubetide_core::bundle::Index>("bundle-1.json");
     assert_opens_whole::<state::maintenance::MaintenanceRecord>("maintenance-1.json");
@@ -58,6 +64,11 @@ fn the_objects_of_a_cluster() {
     assert_eq!(config_map(&read_config_map(&map).unwrap()).value()["data"], map["data"]);
     map["data"]["formatVersion"] = "99".into();
     assert!(read_config_map(&map).unwrap_err().summary.contains("has format 99"));
+
+    let map = json(&sample("kubetide-applied-1.json"));
+    let record = applied::read(&map).unwrap();
+    assert_eq!(applied::config_map(&record).value()["data"], map["data"]);
+    assert_eq!(Vec::from_iter(record.labels(&"w1".parse().unwrap())), ["disk"]);
 
     let lease = Lease::from_object(&json(&sample("lease-1.json")));
     assert_eq!(lease.serving_node(), "cp1".parse().ok().as_ref());

@@ -213,6 +213,14 @@ impl Cri {
         Ok(list.await?.items)
     }
 
+    pub async fn remove_container(&self, container: &Container) -> Result<(), CriError> {
+        let (request, action) = (
+            proto::ById { id: container.id.0.clone() },
+            format!("remove the container {}", container.name),
+        );
+        ignore_not_found(self.call(&action, KILL, self.runtime().remove_container(request)).await)
+    }
+
     /// Sends the container's stop signal, and SIGKILL once `grace` is over.
     pub async fn stop_container(
         &self,

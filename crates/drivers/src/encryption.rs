@@ -5,8 +5,10 @@ use aws_lc_rs::cipher::{self, DecryptionContext, PaddedBlockDecryptingKey, Unbou
 use base64::prelude::{BASE64_STANDARD, Engine};
 use crypto_secretbox::aead::Aead;
 use crypto_secretbox::{KeyInit, XSalsa20Poly1305};
+use kubetide_core::Secret;
 use kubetide_core::codec::json::items;
 use kubetide_core::codec::yaml;
+use kubetide_core::config::encryption::EncryptionKey;
 
 /// The same for files that differ only in layout and comments.
 pub fn digest(config: &str) -> String {
@@ -61,6 +63,14 @@ fn opens_gcm(secret: &[u8], etcd_key: &str, data: &[u8]) -> Option<()> {
 fn opens_secretbox(secret: &[u8], data: &[u8]) -> Option<()> {
     let (nonce, text) = data.split_first_chunk::<24>()?;
     XSalsa20Poly1305::new_from_slice(secret).ok()?.decrypt(nonce.into(), text).ok().map(drop)
+}
+
+pub fn new_key() -> EncryptionKey {
+    let name = format!("key-{}", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ"));
+    EncryptionKey {
+        name,
+        secret: Secret::new(BASE64_STANDARD.encode(crate::crypto::random::<32>())),
+    }
 }
 
 #[cfg(test)]

@@ -147,6 +147,16 @@ fn listeners() -> impl Iterator<Item = TcpNetEntry> {
     sockets.filter(|socket| socket.state == TcpState::Listen)
 }
 
+/// By the mark of Debian or SUSE, or by dnf's own judgement.
+pub async fn needs_reboot() -> bool {
+    let asked =
+        crate::program::run(&["needs-restarting", "-r"], "", std::time::Duration::from_mins(2))
+            .await;
+    let has_dnf_said_so = matches!(asked, Err(crate::program::ProgramError::Failed { stdout, .. }) if stdout.contains("Reboot is required"));
+    has_dnf_said_so
+        || ["/run/reboot-required", "/run/reboot-needed"].iter().any(|it| Path::new(it).exists())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

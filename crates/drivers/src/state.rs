@@ -46,9 +46,18 @@ pub fn update_journal(change: impl FnOnce(&mut Journal)) -> Result<(), Problem> 
 
 /// The journal goes last: without it, a record that is left would be taken for a stale one anyway.
 pub fn forget() -> Result<(), Problem> {
-    [state::maintenance::RECORD, ROLLOUT, RECOVERY, UPGRADE, RECORD, JOURNAL]
-        .into_iter()
-        .try_for_each(discard)?;
+    [
+        state::maintenance::RECORD,
+        state::ROTATION,
+        state::MOVE,
+        ROLLOUT,
+        RECOVERY,
+        UPGRADE,
+        RECORD,
+        JOURNAL,
+    ]
+    .into_iter()
+    .try_for_each(discard)?;
     Ok(delete::remove_if_empty(Path::new(STATE_DIR)).map(drop)?)
 }
 

@@ -178,6 +178,18 @@ fn words(text: &str) -> Vec<String> {
     ["", "\"", "'"].iter().find_map(|end| shlex::split(&format!("{text}{end}"))).unwrap_or_default()
 }
 
+/// In two seconds.
+pub async fn reboot_soon() -> Result<(), ProgramError> {
+    let argv = [
+        "systemd-run",
+        "--on-active=2",
+        "--timer-property=AccuracySec=100ms",
+        "systemctl",
+        "reboot",
+    ];
+    crate::program::run(&argv, "", std::time::Duration::from_mins(1)).await.map(drop)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -28,6 +28,7 @@ mod outages;
 mod platform;
 mod power;
 mod process;
+pub mod reboots;
 mod running;
 mod runtime;
 mod scenario;

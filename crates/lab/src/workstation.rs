@@ -23,6 +23,13 @@ impl Workstation {
         Ok(Self(host))
     }
 
+    /// A cluster of these hosts, by one `apply`.
+    pub fn create(&self, hosts: &[&Host], own: &str) -> Result<()> {
+        self.trust(hosts)?;
+        self.describe(hosts, own, "")?;
+        self.0.sh(&format!("{APPLY} --yes")).map(drop)
+    }
+
     pub fn trust(&self, hosts: &[&Host]) -> Result<()> {
         hosts.iter().try_for_each(|host| {
             let scan =

@@ -18,8 +18,17 @@ pub const DEFAULT_LEASE: Duration = Duration::from_millis(3400);
 /// A lifetime is in whole seconds, and must outlast the renewal interval.
 pub const SHORTEST_LEASE: Duration = Duration::from_millis(2400);
 
-pub(super) const APPLY_FIELDS: [&str; 8] =
-    ["ssh", "hosts", "manifests", "installKubelet", "bundle", "mirror", "registries", "images"];
+pub(super) const APPLY_FIELDS: [&str; 9] = [
+    "files",
+    "ssh",
+    "hosts",
+    "manifests",
+    "installKubelet",
+    "bundle",
+    "mirror",
+    "registries",
+    "images",
+];
 const LONGEST_LEASE: Duration = Duration::from_mins(5);
 /// A kubelet renews its Lease every ten seconds, so a shorter silence proves nothing.
 const MIN_REMOVE_DEAD_AFTER: Duration = Duration::from_secs(15);

@@ -6,9 +6,12 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use super::Arg;
 use super::agent::APPLY_FIELDS;
+use super::document::Document;
 use super::document::{ApiVersion, Field};
 use super::file::{ConfigFile, Kind};
+use super::host_files::{self, FileEntry};
 use super::node::{self, is_label};
 use super::sources::Sources;
 use super::{
@@ -26,6 +29,7 @@ use crate::{Problem, Secret, problem};
 
 /// The parts of an UpgradeConfiguration that `apply` has hosts read.
 const UPGRADE_COMMANDS: [&str; 2] = ["apply", "node"];
+const SET_PER_HOST: &str = "cannot be used with apply, which sets it for each host";
 
 #[derive(Clone, Debug)]
 pub struct ClusterFile {
@@ -34,6 +38,7 @@ pub struct ClusterFile {
     /// For hosts that are no longer listed.
     pub ssh: Ssh,
     pub sources: Sources,
+    pub files: Vec<FileEntry>,
     pub install_kubelet: Option<PathBuf>,
     pub maintenance: Maintenance,
     pub bucket_files: BucketFiles,
@@ -55,6 +60,7 @@ impl ClusterFile {
         let ssh = read_ssh(&root.get("ssh"), &Ssh::default(), dir)?;
         let hosts = read_hosts(&root.get("hosts"), &ssh, dir)?;
         let sources = sources::read(&root, dir)?;
+        let files = host_files::read(&root.get("files"), &hosts, dir)?;
         let (maintenance, bucket_files) = Maintenance::in_file(&file, dir)?;
         let script = root.get("installKubelet");
         let install_kubelet = script.is_set().then(|| read_path(&script, dir)).transpose()?;
@@ -79,6 +85,7 @@ impl ClusterFile {
                 hosts,
                 ssh,
                 sources,
+                files,
                 install_kubelet,
                 maintenance,
                 bucket_files,
@@ -96,21 +103,35 @@ impl ClusterFile {
 
     /// Null if the file omits them.
     pub fn kubelet_args(&self, role: Role) -> Value {
-        let kind = if role == Role::Worker { Kind::Join } else { Kind::Init };
-        self.file.document(kind).value["nodeRegistration"]["kubeletExtraArgs"].take()
+        self.entry(role).value["nodeRegistration"]["kubeletExtraArgs"].take()
     }
 
     pub fn skips(&self, role: Role, phase: &str) -> bool {
-        let kind = if role == Role::Worker { Kind::Join } else { Kind::Init };
-        self.file.document(kind).value["skipPhases"]
+        self.entry(role).value["skipPhases"]
             .as_array()
             .is_some_and(|all| all.contains(&phase.into()))
     }
 
+    /// Those that every host of this role joins with.
+    pub fn inherited_kubelet_args(&self, role: Role) -> Vec<Arg> {
+        let document = self.entry(role);
+        node::read_args(&document.root().get("nodeRegistration").get("kubeletExtraArgs"))
+            .unwrap_or_default()
+    }
+
+    /// Null if the file has none.
+    pub fn registration_of(&self, role: Role) -> Value {
+        self.entry(role).value["nodeRegistration"].take()
+    }
+
+    /// The document with which a host of this role comes into the cluster.
+    fn entry(&self, role: Role) -> Document {
+        self.file.document(if role == Role::Worker { Kind::Join } else { Kind::Init })
+    }
+
     /// The runtime's socket, if the file names one.
     pub fn cri_socket(&self, role: Role) -> Option<CriSocket> {
-        let kind = if role == Role::Worker { Kind::Join } else { Kind::Init };
-        self.file.document(kind).value["nodeRegistration"]["criSocket"].as_str()?.parse().ok()
+        self.entry(role).value["nodeRegistration"]["criSocket"].as_str()?.parse().ok()
     }
 
     /// What a new cluster would be, at this version.
@@ -150,8 +171,7 @@ impl ClusterFile {
     /// The file for `upgrade` on a host. Unless the UpgradeConfiguration names other patches, they
     /// are those with which a host of that role joins.
     pub fn for_upgrade(&self, role: Role) -> Secret {
-        let entry = if role == Role::Worker { Kind::Join } else { Kind::Init };
-        let patches = &self.file.document(entry).value["patches"];
+        let patches = &self.entry(role).value["patches"];
         let mut upgrade = self.file.document(Kind::Upgrade).value;
         upgrade["apiVersion"] = ApiVersion::V1beta4.to_string().into();
         upgrade["kind"] = Kind::Upgrade.name().into();
@@ -181,7 +201,6 @@ fn resolve_as_host(
 }
 
 fn refuse_per_host_fields(file: &ConfigFile) -> Result<(), Problem> {
-    const SET_PER_HOST: &str = "cannot be used with apply, which sets it for each host";
     const DRY_RUN: &str = "cannot be used with apply; pass --dry-run";
     let documents = [Kind::Init, Kind::Join, Kind::Upgrade].map(|kind| file.document(kind));
     let [init, join, upgrade] = documents.each_ref().map(|document| document.root());
@@ -199,17 +218,21 @@ fn refuse_per_host_fields(file: &ConfigFile) -> Result<(), Problem> {
     ];
     for root in [&init, &join] {
         let registration = root.get("nodeRegistration");
-        let args = registration.get("kubeletExtraArgs");
-        let is_per_host = |name: &str| ["hostname-override", "node-ip"].contains(&name);
-        if let Some(arg) = node::read_args(&args)?.iter().find(|arg| is_per_host(&arg.name)) {
-            return Err(args.problem(format!("{} {SET_PER_HOST}", arg.name)));
-        }
+        refuse_per_host_args(&registration.get("kubeletExtraArgs"))?;
         fields.push((registration.get("name"), SET_PER_HOST));
         fields.push((root.get("dryRun"), DRY_RUN));
     }
     fields.extend(UPGRADE_COMMANDS.map(|command| (upgrade.get(command).get("dryRun"), DRY_RUN)));
     let given = fields.iter().find(|(field, _)| field.is_set());
     given.map_or(Ok(()), |(field, why)| Err(field.problem(*why)))
+}
+
+fn refuse_per_host_args(args: &Field) -> Result<(), Problem> {
+    let is_per_host = |name: &str| ["hostname-override", "node-ip"].contains(&name);
+    match node::read_args(args)?.iter().find(|arg| is_per_host(&arg.name)) {
+        Some(arg) => Err(args.problem(format!("{} {SET_PER_HOST}", arg.name))),
+        None => Ok(()),
+    }
 }
 
 fn read_hosts(list: &Field, ssh: &Ssh, dir: &Path) -> Result<Vec<Listed>, Problem> {
@@ -231,7 +254,11 @@ fn read_hosts(list: &Field, ssh: &Ssh, dir: &Path) -> Result<Vec<Listed>, Proble
             );
         }
         let (role, labels) = (field.get("role").required()?, read_labels(&field.get("labels"))?);
-        hosts.push(Listed { target, role, labels });
+        let taints =
+            field.get("taints").items().iter().map(node::read_taint).collect::<Result<_, _>>()?;
+        let kubelet_args = node::read_kubelet_args(&field.get("kubeletExtraArgs"))?;
+        refuse_per_host_args(&field.get("kubeletExtraArgs"))?;
+        hosts.push(Listed { target, role, labels, taints, kubelet_args });
     }
     let has_control_plane = hosts.iter().any(|host| host.role == Role::ControlPlane);
     list.ensure(has_control_plane, "needs a host with the role control-plane")?;

@@ -1,11 +1,13 @@
 //! The hosts of a cluster file, and how each is reached.
 
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use super::{Arg, Taint};
 use crate::codec::text::{checked_text, keywords};
 use crate::kube::NodeName;
 use crate::{Problem, problem};
@@ -21,6 +23,8 @@ pub struct Listed {
     pub target: Target,
     pub role: Role,
     pub labels: Labels,
+    pub taints: Vec<Taint>,
+    pub kubelet_args: Vec<Arg>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,4 +64,19 @@ impl FromStr for User {
         }
         Ok(Self(text.to_owned()))
     }
+}
+
+/// The hosts that these names and roles stand for.
+pub fn select(hosts: &[Listed], words: &[String]) -> Result<BTreeSet<NodeName>, Problem> {
+    let is_meant = |host: &Listed, word: &String| {
+        [host.target.name.as_str(), host.role.name()].contains(&word.as_str())
+    };
+    let is_unknown = |word: &&String| {
+        word.parse::<Role>().is_err() && !hosts.iter().any(|host| is_meant(host, word))
+    };
+    if let Some(word) = words.iter().find(is_unknown) {
+        return Err(problem!(Usage, "{word:?} is neither a host of the file nor a role"));
+    }
+    let meant = hosts.iter().filter(|host| words.iter().any(|word| is_meant(host, word)));
+    Ok(meant.map(|host| host.target.name.clone()).collect())
 }

@@ -48,6 +48,11 @@ impl InitConfig {
         if let Some(address) = agent.address() {
             serve_at(&mut cluster, SocketAddr::new(address, api.port()));
         }
+        if own.get("encryptSecrets").is_true() {
+            cluster
+                .encrypt_secrets()
+                .map_err(|problem| own.get("encryptSecrets").locate(problem))?;
+        }
         let skip_phases = node::skipped_phases(&init, &flags.skip_phases);
         let skips = |addon| skip_phases.iter().any(|phase| phase == "addon" || phase == addon);
         cluster.dns.disabled |= skips("addon/coredns");

@@ -13,15 +13,19 @@ use crate::kube::HostPort;
 use crate::{Problem, problem};
 
 /// Prefixes of the fields that a rollout can change.
-const CHANGEABLE: [&str; 10] = [
+const CHANGEABLE: [&str; 14] = [
     "ClusterConfiguration.apiServer.",
     "ClusterConfiguration.certificateValidityPeriod",
     "ClusterConfiguration.controllerManager.",
+    "ClusterConfiguration.dns.",
     "ClusterConfiguration.etcd.external.",
     "ClusterConfiguration.etcd.local.extraArgs.",
     "ClusterConfiguration.etcd.local.extraEnvs.",
+    "ClusterConfiguration.etcd.local.imageRepository",
     "ClusterConfiguration.etcd.local.peerCertSANs",
     "ClusterConfiguration.etcd.local.serverCertSANs",
+    "ClusterConfiguration.imageRepository",
+    "ClusterConfiguration.proxy.",
     "ClusterConfiguration.scheduler.",
     "KubeletConfiguration.",
 ];
@@ -78,13 +82,28 @@ impl LiveConfig {
         differences(&flat(self), &flat(wanted))
     }
 
+    /// As the lines of a diff, and only what such a node follows.
+    pub fn diff_to(&self, wanted: &Self, is_control_plane: bool) -> Vec<String> {
+        let [was, now] = [self, wanted].map(|it| json!({Kind::Cluster.name(): is_control_plane.then_some(&it.cluster), Kind::Kubelet.name(): it.kubelet}));
+        settings::diff(&was, &now)
+    }
+
     /// The processes that restart for the change.
     pub fn restarts_for(&self, wanted: &Self, is_control_plane: bool) -> Vec<&'static str> {
         const READERS: [(&str, &[&str]); 5] = [
-            ("etcd", &["etcd.local.extra"]),
-            ("kube-apiserver", &["etcd.local.extra", "etcd.external.", "apiServer.extra"]),
-            ("kube-controller-manager", &["controllerManager."]),
-            ("kube-scheduler", &["scheduler."]),
+            ("etcd", &["etcd.local.extra", "etcd.local.image", "imageRepository"]),
+            (
+                "kube-apiserver",
+                &[
+                    "etcd.local.extra",
+                    "etcd.local.image",
+                    "etcd.external.",
+                    "apiServer.extra",
+                    "imageRepository",
+                ],
+            ),
+            ("kube-controller-manager", &["controllerManager.", "imageRepository"]),
+            ("kube-scheduler", &["scheduler.", "imageRepository"]),
             ("kubelet", &["KubeletConfiguration."]),
         ];
         let changes = self.changes_to(wanted);

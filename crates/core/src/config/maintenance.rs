@@ -119,9 +119,18 @@ impl Maintenance {
 
     /// These settings, with whichever of the two fields the file has in place of their own.
     pub fn with_file(&self, file: &ConfigFile) -> Result<Self, Problem> {
+        self.with_file_but(file, |_| false)
+    }
+
+    /// A field that the file lacks, and that `reverts`, has its default.
+    pub(super) fn with_file_but(
+        &self,
+        file: &ConfigFile,
+        reverts: impl Fn(&str) -> bool,
+    ) -> Result<Self, Problem> {
         let (mut merged, own) = (file.document(Kind::Own), self.to_document());
         for name in FIELDS {
-            if merged.value[name].is_null() {
+            if merged.value[name].is_null() && !reverts(name) {
                 merged.value[name] = own[name].clone();
             }
         }

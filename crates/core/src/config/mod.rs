@@ -1,6 +1,7 @@
 //! kubeadm's configuration: files and flags in, checked and defaulted values out.
 
 mod agent;
+pub mod applied;
 mod cluster;
 mod cluster_file;
 mod cluster_model;
@@ -8,8 +9,10 @@ mod component;
 mod component_fields;
 pub mod defaults;
 pub(crate) mod document;
+pub mod encryption;
 pub(crate) mod file;
 mod flags;
+pub mod host_files;
 pub mod hosts;
 mod init;
 mod join;
@@ -23,7 +26,7 @@ mod node;
 mod overlay;
 mod reset;
 mod schema;
-mod settings;
+pub mod settings;
 pub mod sources;
 #[cfg(test)]
 pub(crate) mod tests;

@@ -166,6 +166,11 @@ impl Taint {
         }
     }
 
+    /// A Node has only one taint of a key and an effect.
+    pub fn slot(&self) -> String {
+        format!("{}:{}", self.key, self.effect)
+    }
+
     /// Ignores `timeAdded`.
     pub fn is(&self, other: &Self) -> bool {
         (&self.key, &self.value, self.effect) == (&other.key, &other.value, other.effect)
@@ -180,7 +185,7 @@ impl fmt::Display for Taint {
 }
 
 /// A component's `--name=value`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Arg {
     pub name: String,
     pub value: String,

@@ -76,7 +76,7 @@ pub(super) fn is_label(key: &str, value: &str) -> bool {
     !name.is_empty() && is_word(name) && is_word(value) && prefix.is_none_or(is_dns_name)
 }
 
-fn read_taint(taint: &Field) -> Result<Taint, Problem> {
+pub(super) fn read_taint(taint: &Field) -> Result<Taint, Problem> {
     let (key, value) = (taint.get("key").required_text()?, taint.get("value").text_or(""));
     taint.ensure(is_label(&key, &value), "a taint's key and value follow the rules for labels")?;
     let time_added = taint.get("timeAdded").time()?;
@@ -98,7 +98,7 @@ pub(super) fn read_args(args: &Field) -> Result<Vec<Arg>, Problem> {
     Ok(read)
 }
 
-fn read_kubelet_args(field: &Field) -> Result<Vec<Arg>, Problem> {
+pub(super) fn read_kubelet_args(field: &Field) -> Result<Vec<Arg>, Problem> {
     let args = read_args(field)?;
     let is_plain = |text: &str| !text.contains(char::is_control);
     let are_plain = args.iter().all(|arg| is_plain(&arg.name) && is_plain(&arg.value));

@@ -1,10 +1,12 @@
 //! Lays the cluster file over what an existing cluster stores.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::applied::Applied;
 use super::document::ApiVersion;
 use super::file::Kind;
 use super::{AgentConfig, ClusterFile, LiveConfig, agent, cluster, migrate, validate};
+use super::{ClusterConfig, component};
 use crate::Problem;
 use crate::codec::merge;
 use crate::config::maintenance::Maintenance;
@@ -14,10 +16,18 @@ const DROPPED_ZEROS: [&str; 3] = ["protectKernelDefaults", "readOnlyPort", "serv
 
 impl ClusterFile {
     /// The stored configuration, with the file's settings merged over it.
-    pub fn lay_over(&self, stored: &LiveConfig, port: u16) -> Result<LiveConfig, Problem> {
+    pub fn lay_over(
+        &self,
+        stored: &LiveConfig,
+        port: u16,
+        applied: &Applied,
+    ) -> Result<LiveConfig, Problem> {
+        let now = &Applied::of(self);
         let mut merged = self.file.document(Kind::Cluster);
         let patch = migrate::with_listed_args(&merged)?;
-        (merged.value, merged.api_version) = (stored.cluster.clone(), ApiVersion::V1beta4);
+        merged.value =
+            applied.revert("cluster", now, &stored.cluster, &self.fresh.cluster.to_document());
+        merged.api_version = ApiVersion::V1beta4;
         merge::lay_over(&mut merged.value, &patch);
         let root = merged.root();
         let version = root.get("kubernetesVersion").parse()?;
@@ -27,12 +37,14 @@ impl ClusterFile {
         let floating = self.fresh.agent.address().map(|address| (address, port));
         let floating = floating.map(|pair| std::net::SocketAddr::from(pair).into());
         config.control_plane_endpoint = config.control_plane_endpoint.or(floating);
+        self.lay_over_encryption(&mut config, stored)?;
         // A running cluster's invalid settings are no reason to reject a file that changes nothing.
         if config.to_document() != stored.cluster {
             validate::cluster(&config, &root).into_iter().next().map_or(Ok(()), Err)?;
         }
 
-        let mut kubelet = stored.kubelet.clone();
+        let mut kubelet =
+            applied.revert("kubelet", now, &stored.kubelet, &self.fresh.kubelet.document);
         if let Value::Object(mut patch) = self.file.document(Kind::Kubelet).value {
             let is_dropped = |key: &str, value: &Value| {
                 DROPPED_ZEROS.contains(&key)
@@ -45,26 +57,68 @@ impl ClusterFile {
         Ok(LiveConfig { cluster: config.to_document(), kubelet })
     }
 
-    pub fn lay_over_maintenance(&self, stored: &Maintenance) -> Result<Maintenance, Problem> {
-        stored.with_file(&self.file)
+    /// Without the key, no Secret could be read, so leaving the field out does not turn it off.
+    fn lay_over_encryption(
+        &self,
+        config: &mut ClusterConfig,
+        stored: &LiveConfig,
+    ) -> Result<(), Problem> {
+        let own = self.file.document(Kind::Own);
+        let (field, is_on) =
+            (own.root().get("encryptSecrets"), stored.read()?.own_encryption().is_some());
+        field.ensure(
+            !is_on || field.value != false,
+            "cannot be turned off, since the Secrets are encrypted",
+        )?;
+        if is_on || field.is_true() {
+            config.encrypt_secrets().map_err(|it| field.locate(it))
+        } else {
+            Ok(())
+        }
     }
 
-    pub fn lay_over_agent(&self, stored: &AgentConfig) -> Result<AgentConfig, Problem> {
+    pub fn lay_over_maintenance(
+        &self,
+        stored: &Maintenance,
+        applied: &Applied,
+    ) -> Result<Maintenance, Problem> {
+        stored.with_file_but(&self.file, |field| applied.has_own(field))
+    }
+
+    pub fn lay_over_agent(
+        &self,
+        stored: &AgentConfig,
+        applied: &Applied,
+    ) -> Result<AgentConfig, Problem> {
         let mut merged = self.file.document(Kind::Own);
-        let patch = std::mem::replace(&mut merged.value, stored.to_document());
+        let base = applied.revert("own", &Applied::of(self), &stored.to_document(), &Value::Null);
+        let patch = std::mem::replace(&mut merged.value, base);
         merge::lay_over(&mut merged.value, &patch);
         agent::read(&merged.root())
     }
 
-    /// One line for each field in which the file's KubeProxyConfiguration differs from the stored
-    /// one.
-    pub fn proxy_differences(&self, stored: &Value) -> Vec<String> {
-        let (patch, mut merged) = (self.file.document(Kind::KubeProxy).value, stored.clone());
-        if patch.is_null() || stored.is_null() {
-            return Vec::new();
+    /// `stored` is null where the cluster has never had kube-proxy.
+    pub fn lay_over_proxy(
+        &self,
+        stored: &Value,
+        cluster: &ClusterConfig,
+        applied: &Applied,
+    ) -> Result<Value, Problem> {
+        let own = self.file.document(Kind::KubeProxy);
+        if stored.is_null() {
+            return Ok(component::proxy(
+                &own.root(),
+                cluster,
+                self.fresh.api.ip(),
+                &mut Vec::new(),
+            )?
+            .document);
         }
-        merge::lay_over(&mut merged, &patch);
-        let flat = |it: &Value| super::settings::flatten(&json!({Kind::KubeProxy.name(): it}));
-        super::differences(&flat(stored), &flat(&merged)).into_values().collect()
+        let mut merged =
+            applied.revert("proxy", &Applied::of(self), stored, &self.fresh.proxy.document);
+        if !own.value.is_null() {
+            merge::lay_over(&mut merged, &own.value);
+        }
+        Ok(merged)
     }
 }

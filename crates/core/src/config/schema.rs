@@ -209,9 +209,17 @@ const HOST: Shape = Object(&[
     ("address", About("The IP address at which ssh and the other nodes reach it.", &Text)),
     ("role", Words(&["control-plane", "worker"])),
     ("labels", About("For the Node. null deletes one.", &Map(&Text))),
+    ("taints", List(&TAINT)),
+    ("kubeletExtraArgs", ARG_LIST),
     ("ssh", About("Overrides the file's ssh settings.", &SSH)),
 ]);
 
+const FILE: Shape = Object(&[
+    ("source", About("Relative to this file.", &Text)),
+    ("path", About("Where the hosts get it.", &Text)),
+    ("mode", About("In quotes. The default is 0600.", &Text)),
+    ("hosts", About("Names and roles. The default is control-plane.", &TEXTS)),
+]);
 const REGISTRY: Shape = Object(&[
     ("name", About("As in an image's name, such as docker.io.", &Text)),
     ("mirrors", About("URLs to try first.", &TEXTS)),
@@ -259,6 +267,8 @@ pub(super) const OWN: Shape = Object(&[
     ("backup", BACKUP),
     ("ssh", About("What is left out comes from ssh's own configuration.", &SSH)),
     ("hosts", List(&HOST)),
+    ("files", About("Text files for the hosts, such as an audit policy.", &List(&FILE))),
+    ("encryptSecrets", About("Encrypt Secrets in etcd, with a generated key.", &Bool)),
     ("bundle", About("The file of `kubetide bundle create`, relative to this file.", &Text)),
     (
         "mirror",

@@ -1,6 +1,7 @@
 //! A configuration flattened to field paths, for showing how two runs differ.
 
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use serde_json::{Value, json};
@@ -53,21 +54,40 @@ fn node(node: &NodeRegistration) -> Value {
     })
 }
 
+type Settings = BTreeMap<String, String>;
+
 /// A line for each field that differs.
-pub(crate) fn differences(
-    was: &BTreeMap<String, String>,
-    now: &BTreeMap<String, String>,
-) -> BTreeMap<String, String> {
-    const MAY_BE_SECRET: [&str; 5] = ["env", "key", "password", "secret", "token"];
+pub(crate) fn differences(was: &Settings, now: &Settings) -> Settings {
     let show = |value: Option<&String>| value.map_or("unset".into(), |value| format!("{value:?}"));
-    let line = |field: &String| {
-        if MAY_BE_SECRET.iter().any(|word| field.to_lowercase().contains(word)) {
-            return format!("{field}: differs");
-        }
-        format!("{field}: was {}, now {}", show(was.get(field)), show(now.get(field)))
+    let line = |field: &String| match may_be_secret(field) {
+        true => format!("{field}: differs"),
+        false => format!("{field}: was {}, now {}", show(was.get(field)), show(now.get(field))),
     };
-    let changed = was.keys().chain(now.keys()).filter(|field| was.get(*field) != now.get(*field));
-    changed.map(|field| (field.clone(), line(field))).collect()
+    changed(was, now).map(|field| (field.clone(), line(field))).collect()
+}
+
+/// The same as the lines of a diff, for documents by their kinds.
+pub fn diff(was: &Value, now: &Value) -> Vec<String> {
+    let (was, now) = (flatten(was), flatten(now));
+    let line = |sign, field: &String, value: &String| {
+        format!("{sign} {field}: {}", if may_be_secret(field) { "<hidden>" } else { value })
+    };
+    let lines = |field| {
+        [('-', &was), ('+', &now)].map(|(sign, side)| Some(line(sign, field, side.get(field)?)))
+    };
+    changed(&was, &now).flat_map(lines).flatten().collect()
+}
+
+fn changed<'a>(was: &'a Settings, now: &'a Settings) -> impl Iterator<Item = &'a String> {
+    BTreeSet::from_iter(was.keys().chain(now.keys()))
+        .into_iter()
+        .filter(|field| was.get(*field) != now.get(*field))
+}
+
+fn may_be_secret(field: &str) -> bool {
+    ["env", "key", "password", "secret", "token"]
+        .iter()
+        .any(|word| field.to_lowercase().contains(word))
 }
 
 pub(super) fn flatten(kinds: &Value) -> BTreeMap<String, String> {

@@ -32,6 +32,7 @@ pub struct Node {
     /// When its kubelet last reported, by that host's clock.
     pub heartbeat: Option<Timestamp>,
     pub version: Option<KubernetesVersion>,
+    pub boot_id: Option<String>,
     pub runs: Runs,
     /// The condition's message on why it cannot run every pod.
     pub trouble: Option<String>,
@@ -66,6 +67,7 @@ impl Node {
         };
         Some(Self {
             version: read(&status["nodeInfo"]["kubeletVersion"]),
+            boot_id: read(&status["nodeInfo"]["bootID"]),
             runs,
             trouble: complaint.or(no_network).map(message),
             name: read(&metadata["name"])?,

@@ -1,11 +1,14 @@
 //! Derives each host's configuration from the cluster file, and a file from a cluster.
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{ClusterReport, HostReport, JoinCredentials};
 use crate::Secret;
 use crate::codec::merge;
 use crate::codec::yaml;
+use crate::config::Arg;
+use crate::config::Taint;
 use crate::config::document::{ApiVersion, Document};
 use crate::config::file::{Kind, OWN_API};
 use crate::config::hosts::{Listed, Role};
@@ -68,15 +71,25 @@ impl ClusterFile {
         value["apiVersion"] = api_version.to_string().into();
         value["kind"] = kind.name().into();
         value["nodeRegistration"]["name"] = json!(host.target.name);
-        let address = host.target.address;
-        if report.addresses.contains(&address) && report.default_address != Some(address) {
-            let args = &mut value["nodeRegistration"]["kubeletExtraArgs"];
-            if api_version == ApiVersion::V1beta3 {
-                args["node-ip"] = json!(address);
-            } else {
-                let given = args.as_array().into_iter().flatten().cloned();
-                *args = given.chain([json!({"name": "node-ip", "value": address})]).collect();
-            }
+        let (address, registration) = (host.target.address, &mut value["nodeRegistration"]);
+        let is_other =
+            report.addresses.contains(&address) && report.default_address != Some(address);
+        let own = Vec::from_iter(
+            host.kubelet_args.iter().cloned().chain(is_other.then(|| Arg::new("node-ip", address))),
+        );
+        if api_version == ApiVersion::V1beta3 {
+            own.iter()
+                .for_each(|arg| registration["kubeletExtraArgs"][&arg.name] = json!(arg.value));
+        } else if !own.is_empty() {
+            let mut all = self.inherited_kubelet_args(host.role);
+            all.retain(|arg| Arg::last(&own, &arg.name).is_none());
+            registration["kubeletExtraArgs"] = json!([all, own].concat());
+        }
+        // A control plane has a taint from the start, which keeps pods off until it has the rest.
+        if host.role == Role::Worker && !host.taints.is_empty() {
+            let mut all = Vec::<Taint>::deserialize(&registration["taints"]).unwrap_or_default();
+            all.retain(|taint| host.taints.iter().all(|own| own.slot() != taint.slot()));
+            registration["taints"] = json!([all, host.taints.clone()].concat());
         }
         value
     }
@@ -93,11 +106,15 @@ impl ClusterFile {
         let hosts = nodes.into_iter().map(|node| {
             let mut labels = node.labels.clone();
             labels.retain(|key, _| !is_systems(key));
+            let taints = Vec::from_iter(node.taints.iter().filter(|it| !is_systems(&it.key)));
+            let args = cluster.applied.kubelet_args(&node.name);
             compact(json!({
                 "name": node.name,
                 "address": node.addresses.first(),
                 "role": node.role,
                 "labels": Some(labels).filter(|labels| !labels.is_empty()),
+            "taints": Some(taints).filter(|it| !it.is_empty()),
+            "kubeletExtraArgs": Some(args).filter(|it| !it.is_empty()),
             }))
         });
         let mut own = cluster.agent.to_document();

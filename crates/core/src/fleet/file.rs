@@ -1,5 +1,6 @@
-//! A file that the workstation has for a host.
+//! Files and settings that the workstation has for a host.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use base64::Engine;
@@ -8,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Secret;
 use crate::backup::FileOwner;
+use crate::config::Arg;
+use crate::state::{Placed, SavedFile};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HostFile {
@@ -24,5 +27,21 @@ impl HostFile {
 
     pub fn bytes(&self) -> Vec<u8> {
         BASE64_STANDARD.decode(self.base64.expose()).unwrap_or_default()
+    }
+}
+
+/// What the cluster file has for one host alone.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostSettings {
+    pub files: BTreeMap<PathBuf, SavedFile>,
+    pub kubelet_args: Vec<Arg>,
+    /// Of its role. They count again once the host has none of their names.
+    pub inherited_args: Vec<Arg>,
+}
+
+impl HostSettings {
+    pub fn as_placed(&self) -> Placed {
+        let files = self.files.iter().map(|(path, file)| (path.clone(), file.stamp())).collect();
+        Placed { files, kubelet_args: self.kubelet_args.clone() }
     }
 }

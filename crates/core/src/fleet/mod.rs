@@ -6,10 +6,11 @@ pub mod objects;
 pub mod pod_network;
 mod preparation;
 mod report;
+pub mod rotation;
 mod script;
 pub mod template;
 
-pub use file::HostFile;
+pub use file::{HostFile, HostSettings};
 pub use preparation::{Needs, Preparation};
 pub use report::{ClusterReport, HostReport, JoinCredentials, MemberReport, NodeReport, Stage};
 pub use script::Script;

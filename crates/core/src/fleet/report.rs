@@ -8,7 +8,11 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::rotation::RotationRecord;
+use crate::Problem;
 use crate::agent::Settings;
+use crate::config::ClusterFile;
+use crate::config::applied::Applied;
 use crate::config::hosts::Role;
 use crate::config::maintenance::Maintenance;
 use crate::config::{AgentConfig, LiveConfig, Taint};
@@ -46,6 +50,10 @@ pub struct HostReport {
     pub agent: Option<Settings>,
     pub lacks_timer: bool,
     pub rollout: Option<Rollout>,
+    pub rotation: Option<RotationRecord>,
+    /// `address set` has not finished.
+    pub is_moving: bool,
+    pub boot_id: Option<String>,
     pub unfinished: Option<Unfinished>,
     pub manifests: Manifests,
     /// A digest of each file that must be the same on every control plane.
@@ -125,6 +133,7 @@ pub struct ClusterReport {
     pub proxy: Value,
     pub agent: AgentConfig,
     pub maintenance: Maintenance,
+    pub applied: Applied,
     /// etcd has raised NOSPACE.
     pub is_full: bool,
     /// When the archive was taken from which its etcd was last restored.
@@ -155,6 +164,9 @@ pub struct NodeReport {
     pub version: Option<KubernetesVersion>,
     /// Set while an upgrade has it out of service.
     pub upgrading_to: Option<KubernetesVersion>,
+    /// As its annotation has it.
+    pub reboot: Option<String>,
+    pub has_old_proxy_rules: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -164,6 +176,11 @@ pub struct MemberReport {
 }
 
 impl ClusterReport {
+    /// The configuration that the file asks of this cluster.
+    pub fn wanted(&self, file: &ClusterFile) -> Result<LiveConfig, Problem> {
+        file.lay_over(&self.stored, self.port, &self.applied)
+    }
+
     pub fn node(&self, name: &NodeName) -> Option<&NodeReport> {
         self.nodes.iter().find(|node| node.name == *name)
     }

@@ -10,19 +10,6 @@ use crate::{Problem, problem};
 
 /// Suffixes of the flags that name a file to read.
 const INPUTS: [&str; 5] = ["-file", "config", "-certificate", "-authority", "-key"];
-/// `init` and `join` write the keys and certificates of these names only later.
-const GENERATED: [&str; 10] = [
-    "apiserver",
-    "apiserver-etcd-client",
-    "apiserver-kubelet-client",
-    "ca",
-    "front-proxy-ca",
-    "front-proxy-client",
-    "healthcheck-client",
-    "peer",
-    "sa",
-    "server",
-];
 
 /// A file that a component reads as it starts.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,10 +34,8 @@ pub fn input_files(component: Component, pod: &StaticPod) -> Vec<InputFile> {
             .any(|dir| [dir, &dir.join("etcd")].iter().any(|it| path.parent() == Some(it)))
     };
     let is_generated = |path: &Path| {
-        let is_key = path.extension().is_some_and(|it| it == "crt" || it == "key" || it == "pub");
-        is_key
-            && is_in_pki(path)
-            && path.file_stem().is_some_and(|stem| GENERATED.iter().any(|it| stem == *it))
+        is_in_pki(path)
+            && path.file_name().is_some_and(|name| paths::is_generated_key(name.as_ref()))
             || paths::KUBECONFIGS.iter().any(|it| path == *it)
     };
     let named =
@@ -64,6 +49,12 @@ pub fn input_files(component: Component, pod: &StaticPod) -> Vec<InputFile> {
         in_pod,
     })
     .collect()
+}
+
+/// Whether putting a file at `path` would end this problem.
+pub fn is_for_lack_of(problem: &Problem, path: &Path) -> bool {
+    problem.code == crate::Code::MissingFile
+        && problem.summary.contains(&format!(" needs {}, ", path.display()))
 }
 
 impl InputFile {

@@ -14,7 +14,7 @@ use crate::kube::{Component, CriSocket, NodeName};
 use crate::render::{CA_DIR_CANDIDATES, ControlPlaneNode, HostProfile, manifests};
 use crate::{Problem, problem};
 
-pub const ENCRYPTION: &str = "encryption-provider-config";
+pub const ENCRYPTION: &str = crate::config::encryption::FLAG;
 
 /// Prefixes of the flags that hold a host's own name or address, depend on which keys it has, or
 /// change with etcd's release.

@@ -1,5 +1,6 @@
 //! The findings about the host that `doctor` runs on.
 
+use std::net::IpAddr;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
@@ -22,6 +23,10 @@ pub(crate) fn renew_on(host: &str) -> String {
 pub(crate) fn examine(host: &HostView) -> Vec<Finding> {
     let mut problems = basics(host);
     problems.extend(unfinished(host));
+    problems.extend(host.rotation.map(|command| {
+        problem!(Unfinished, "a rotation has not finished, so the old key may still be accepted")
+            .next(command)
+    }));
     problems.extend(host.damaged_state.clone());
     problems.extend(kubelet_access(host));
     if host.name.is_none() {
@@ -186,11 +191,29 @@ fn addresses(host: &HostView) -> Vec<Problem> {
         let present = machine.addresses.known().into_iter().flatten().filter(|address| {
             !address.is_loopback() && own.is_none_or(|own| own.is_ipv4() == address.is_ipv4())
         });
-        let problem = problem!(AddressChanged, "this host's address is not the one that its certificates are for")
-            .detail(format!("{} is for {}", path.display(), list(&certificate.ips)))
-            .detail(format!("the host has {}", some_of(present)))
-            .next("give the host its old address back; or, unless it is the only control plane, reset it and join again");
+        let problem = problem!(
+            AddressChanged,
+            "this host's address is not the one that its certificates are for"
+        )
+        .detail(format!("{} is for {}", path.display(), list(&certificate.ips)))
+        .detail(format!("the host has {}", some_of(present)))
+        .next("give the host its old address back; or: kubetide address set ADDRESS");
         problems.push(problem);
+    } else if let Some(pinned) = host
+        .kubelet_settings
+        .flag("node-ip")
+        .and_then(|it| it.split(',').next()?.parse::<IpAddr>().ok())
+        && machine.addresses.is_known()
+        && !pinned.is_unspecified()
+        && !machine.has_address(pinned)
+    {
+        let problem = problem!(
+            AddressChanged,
+            "the kubelet has --node-ip={pinned}, which is no longer this host's address"
+        );
+        problems.push(
+            problem.next("give the host its old address back; or: kubetide address set ADDRESS"),
+        );
     }
     if let Some((endpoint, Fact::Known(addresses))) = &host.endpoint {
         let bound = addresses.iter().find(|address| {

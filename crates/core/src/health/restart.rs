@@ -8,6 +8,7 @@ use crate::codec::yaml;
 use crate::facts::{StaticPod, is_shared_key};
 use crate::kube::{Component, paths};
 use crate::plan::{Plan, Task};
+use crate::step::StateStep;
 use crate::step::{FileStep, KubeletStep, RecoveryStep, RenewalStep, RolloutStep, Step};
 
 /// No static pod reads these.
@@ -52,7 +53,10 @@ impl Restarts {
             new.retain(|file| old.as_ref().is_none_or(|old| !old.contains(file)));
             Some(new)
         };
-        plan.tasks().iter().filter_map(of_task).flatten().collect()
+        let is_written = |file: &InputFile| {
+            plan.tasks().iter().any(|it| matches!(&it.step, Step::File(FileStep::Write { path, .. }) if Some(path) == file.on_host.as_ref()))
+        };
+        plan.tasks().iter().filter_map(of_task).flatten().filter(|file| !is_written(file)).collect()
     }
 
     /// What would keep the restarted components from coming back, or from running as planned.
@@ -71,6 +75,7 @@ impl Restarts {
                     view.kubelet_settings.document =
                         yaml::parse(contents.expose()).unwrap_or_default();
                 }
+                Step::State(StateStep::SaveMove(_)) => issues_certificates = true,
                 Step::Pki(_) => {
                     issues_certificates = true;
                     view.damaged_keys.retain(|path, _| is_shared_key(path));

@@ -165,6 +165,8 @@ pub struct HostView {
     pub name: Option<NodeName>,
     pub stored: Stored,
     pub unfinished: Option<Unfinished>,
+    /// The command that would finish a rotation.
+    pub rotation: Option<&'static str>,
     /// kubetide's own files that cannot be read.
     pub damaged_state: Vec<Problem>,
     pub machine: Machine,

@@ -17,3 +17,10 @@ pub const PARKED_LABEL: &str = "kubetide.dev/stand-in";
 pub const FAILURES_ANNOTATION: &str = "kubetide.dev/failed-duties";
 /// On a Node whose host cannot sign: the kubelet's client certificate, without its key.
 pub const CERTIFICATE_ANNOTATION: &str = "kubetide.dev/kubelet-certificate";
+/// On each Node that `reboot` has yet to finish: "pending", and from its drain on the old boot ID.
+pub const REBOOT_ANNOTATION: &str = "kubetide.dev/reboot";
+/// On each Node that may have rules of a kube-proxy that no longer runs there.
+pub const PROXY_RULES_ANNOTATION: &str = "kubetide.dev/old-proxy-rules";
+/// With one of these, the command that set it decides when the Node may hold the VIP again.
+pub const OUT_OF_SERVICE: [&str; 3] =
+    [CORDONED_ANNOTATION, UPGRADING_ANNOTATION, REBOOT_ANNOTATION];

@@ -1,8 +1,9 @@
-//! The components of a control plane.
+//! The components of a control plane, and the add-ons.
 
 use std::path::{Path, PathBuf};
 
 use super::paths;
+use super::{Kind, ObjectRef};
 use crate::codec::text::keywords;
 
 keywords!(Component {
@@ -19,3 +20,15 @@ impl Component {
 }
 
 pub const CONTROLLERS: [Component; 2] = [Component::ControllerManager, Component::Scheduler];
+
+keywords!(
+    /// Its name is that of its workload, and of the container in that.
+    Addon { KubeProxy = "kube-proxy", CoreDns = "coredns" }
+);
+
+impl Addon {
+    pub fn workload(self) -> ObjectRef {
+        let kind = if self == Self::CoreDns { Kind::Deployment } else { Kind::DaemonSet };
+        ObjectRef::system(kind, self.name())
+    }
+}

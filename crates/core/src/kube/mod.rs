@@ -15,7 +15,7 @@ mod web;
 
 pub use access::{ApiAccess, ApiCredential};
 pub use annotations::*;
-pub use component::{CONTROLLERS, Component};
+pub use component::{Addon, CONTROLLERS, Component};
 pub use names::*;
 pub use object::{KUBE_PUBLIC, KUBE_SYSTEM, Kind, Object, ObjectRef, percent_encode};
 pub use ports::*;

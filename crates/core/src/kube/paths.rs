@@ -31,3 +31,26 @@ pub const KUBELET_PKI_DIR: &str = "/var/lib/kubelet/pki";
 pub const KUBELET_CLIENT_CERT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 pub const FLEX_VOLUME_DIR: &str = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec";
 pub const BACKUP_DIR: &str = "/var/backups/kubetide";
+
+/// In the certificates directory, where `encryptSecrets` is on.
+pub const ENCRYPTION_FILE: &str = "kubetide-encryption.yaml";
+
+/// The keys and certificates that `init` and `join` write.
+const GENERATED: [&str; 10] = [
+    "apiserver",
+    "apiserver-etcd-client",
+    "apiserver-kubelet-client",
+    "ca",
+    "front-proxy-ca",
+    "front-proxy-client",
+    "healthcheck-client",
+    "peer",
+    "sa",
+    "server",
+];
+
+/// Whether `init` and `join` write a file of this name in the certificates directory.
+pub fn is_generated_key(name: &std::path::Path) -> bool {
+    let is_key = name.extension().is_some_and(|it| it == "crt" || it == "key" || it == "pub");
+    is_key && GENERATED.iter().any(|it| *name.with_extension("") == **it) || name == ENCRYPTION_FILE
+}

@@ -30,3 +30,11 @@ pub use removal::{Action, Removal};
 /// Runtimes take the first file in byte order, and only a space or a control character sorts
 /// before `!`.
 pub const TEARDOWN_CONFIG_NAME: &str = "!kubetide-teardown.conflist";
+
+/// What kube-proxy has made on this host, in any of its modes.
+pub fn of_kube_proxy(inventory: &Inventory) -> Vec<Removal> {
+    let mut removals =
+        judge(inventory, &Evidence::gather(inventory, &Sandboxes::default()), None).removals;
+    removals.retain(|removal| removal.owner == known::KUBE_PROXY.name);
+    removals
+}

@@ -16,7 +16,7 @@ use crate::{Code, Problem, Refusal, problem};
 
 const PHASE: &str = "apply";
 
-/// Nodes that an upgrade takes out of service.
+/// Nodes that an upgrade or a reboot takes out of service.
 #[derive(Clone, Debug)]
 pub struct DrainFacts {
     pub api: ApiAccess,
@@ -28,14 +28,15 @@ pub struct DrainFacts {
 
 /// All are cordoned before the first eviction, so that no pod moves from one to another.
 pub fn plan(
-    to: &KubernetesVersion,
+    to: Option<&KubernetesVersion>,
     overrides: &Overrides,
     facts: &DrainFacts,
 ) -> Result<Plan, Refusal> {
     let (mut plan, api) = (Plan::default(), &facts.api);
     for (node, _) in &facts.nodes {
-        let is_marked = node.annotations.get(UPGRADING_ANNOTATION) == Some(&to.to_string());
-        let mark = (!is_marked).then(|| mark(api, &node.name, Some(to)));
+        let is_marked =
+            to.is_none_or(|to| node.annotations.get(UPGRADING_ANNOTATION) == Some(&to.to_string()));
+        let mark = (!is_marked).then(|| mark(api, &node.name, to));
         let cordon = (!node.unschedulable).then(|| api.on_node(&node.name, NodeStep::Cordon));
         plan.in_sequence(&After::START, PHASE, mark.into_iter().chain(cordon));
     }

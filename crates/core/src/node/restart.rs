@@ -12,9 +12,13 @@ use crate::Problem;
 use crate::codec::{duration, yaml};
 use crate::config::Timeouts;
 use crate::etcd::{LocalMember, LockHolder, Permit, TwoVoters, quorum};
+use crate::kube::ApiAccess;
+use crate::kube::paths;
 use crate::kube::{Component, PARKED_LABEL};
 use crate::plan::{After, Plan, Task};
+use crate::render::kubelet;
 use crate::state::SavedFile;
+use crate::step::NodeGate;
 use crate::step::{ClusterStep, EtcdStep, HealthWait, NodeStep, RolloutStep, Step};
 
 /// The phase of a rollback's steps.
@@ -75,12 +79,22 @@ pub struct Restart<'a> {
     pub two_voters: TwoVoters,
     /// Unset while nothing here can become healthy before other hosts have been fixed.
     pub verifies: bool,
+    /// A rollback replaces a pod even if its manifest is as before, since a file that it reads is not.
+    pub has_other_files: bool,
 }
 
 impl<'a> Restart<'a> {
     pub fn new(node: &'a NodeFacts, phase: &'static str, purpose: impl Into<String>) -> Self {
         let (purpose, timeouts) = (purpose.into(), Timeouts::default());
-        Self { node, phase, purpose, timeouts, two_voters: TwoVoters::Refuse, verifies: true }
+        Self {
+            node,
+            phase,
+            purpose,
+            timeouts,
+            two_voters: TwoVoters::Refuse,
+            verifies: true,
+            has_other_files: false,
+        }
     }
 
     /// Whether etcd has no quorum, and needs other members to regain it.
@@ -117,8 +131,8 @@ impl<'a> Restart<'a> {
         Ok(())
     }
 
-    /// For steps after which the kubelet restarts every static pod by itself.
-    pub fn around(&self, plan: &mut Plan, steps: Vec<Step>) -> Result<(), Problem> {
+    /// For steps that stop every static pod by other means.
+    pub fn stopping_all(&self, plan: &mut Plan, steps: Vec<Step>) -> Result<(), Problem> {
         // These steps may take minutes, in which a quorum could come back to depend on this member.
         let status = self.node.etcd.as_ref().and_then(|etcd| etcd.status.known());
         status.filter(|_| self.awaits_peers()).map_or(Ok(()), quorum::check_quorum)?;
@@ -129,6 +143,12 @@ impl<'a> Restart<'a> {
             self.add(plan, check.clone().map(|it| RolloutStep::CheckQuorum(it).into()));
             self.add(plan, [step]);
         }
+        Ok(())
+    }
+
+    /// For steps after which the kubelet restarts every static pod by itself.
+    pub fn around(&self, plan: &mut Plan, steps: Vec<Step>) -> Result<(), Problem> {
+        self.stopping_all(plan, steps)?;
         let (socket, limit) = (self.node.socket.clone(), self.timeouts.upgrade_manifests);
         self.add(plan, [RolloutStep::AwaitStaticPods { socket, limit }.into()]);
         let target = |it| Some(Target::new(it, self.node.manifest(it)?, Action::Verify));
@@ -144,7 +164,7 @@ impl<'a> Restart<'a> {
     ) -> Result<(), Problem> {
         let back = Self { phase: ROLLBACK, ..self.clone() };
         let mut targets = Vec::from_iter(manifests.into_iter().map(|(component, old)| {
-            let is_touched = self.node.manifest(component) != Some(old);
+            let is_touched = self.has_other_files || self.node.manifest(component) != Some(old);
             Target::new(component, old, if is_touched { Action::Replace } else { Action::Verify })
         }));
         let is_denied = |it: &Target| it.stops().then(|| self.permit(it.component).err())?;
@@ -176,6 +196,24 @@ impl<'a> Restart<'a> {
         self.add(plan, closing);
         let locked = self.node.etcd.as_ref().filter(|etcd| etcd.holds_lock() || takes_lock(plan));
         self.add(plan, locked.map(|etcd| etcd.access.step(EtcdStep::Unlock)));
+    }
+
+    /// With `must_report`, it must also be in touch with the cluster again.
+    pub fn kubelet(&self, must_report: bool) -> Step {
+        let node = self.node;
+        let must_be_ready = node.object.known().is_some_and(|it| it.ready);
+        let gate = must_report.then(|| NodeGate {
+            api: ApiAccess::file(paths::KUBELET_CONF),
+            name: node.name.clone(),
+            must_be_ready,
+        });
+        let health_url = node.text(&node.kubelet_config).and_then(kubelet::health_url_in);
+        RolloutStep::RestartKubelet {
+            health_url,
+            node: gate,
+            limit: self.timeouts.kubelet_health_check,
+        }
+        .into()
     }
 
     /// Until the API server is ready for an admin. Its probe is asked without credentials.

@@ -6,7 +6,8 @@ use std::net::IpAddr;
 use super::NodeFacts;
 use crate::Fact;
 use crate::agent::lease::Lease;
-use crate::kube::{CORDONED_ANNOTATION, LEAVING_ANNOTATION, NodeName, UPGRADING_ANNOTATION};
+use crate::kube::OUT_OF_SERVICE;
+use crate::kube::{LEAVING_ANNOTATION, NodeName};
 use crate::step::NodeStep;
 
 pub const RELEASE: [NodeStep; 2] = [NodeStep::ReleaseVip, NodeStep::AwaitHandOver];
@@ -33,7 +34,7 @@ pub(super) fn was_released(node: &NodeFacts, is_restarting: bool) -> bool {
     let is_marked = match &node.object {
         Fact::Known(object) => {
             let has = |key| object.annotations.contains_key(key);
-            has(LEAVING_ANNOTATION) && !has(CORDONED_ANNOTATION) && !has(UPGRADING_ANNOTATION)
+            has(LEAVING_ANNOTATION) && !OUT_OF_SERVICE.into_iter().any(has)
         }
         _ => node.has_agent && is_restarting,
     };

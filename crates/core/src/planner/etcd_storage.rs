@@ -8,7 +8,8 @@ use crate::config::LiveConfig;
 use crate::etcd::{Alarm, AlarmKind, Health, LockState, Member, Probed, quorum};
 use crate::facts::Node;
 use crate::health::{ClusterView, EtcdView, MemberStats};
-use crate::kube::{CORDONED_ANNOTATION, LEAVING_ANNOTATION, UPGRADING_ANNOTATION};
+use crate::kube::LEAVING_ANNOTATION;
+use crate::kube::OUT_OF_SERVICE;
 use crate::node::vip;
 use crate::plan::{Plan, Task};
 use crate::step::{Change, EtcdStep, NodeStep, Step};
@@ -238,9 +239,7 @@ impl Storage<'_> {
     /// An API server stalls with its member. A Node that another command has marked is left to that.
     fn can_hand_over(&self, node: &Node, etcd: &EtcdView) -> bool {
         let agents = self.view.api.known().and_then(|api| api.agents.as_ref());
-        let is_marked = [CORDONED_ANNOTATION, UPGRADING_ANNOTATION]
-            .iter()
-            .any(|key| node.annotations.contains_key(*key));
+        let is_marked = OUT_OF_SERVICE.iter().any(|key| node.annotations.contains_key(*key));
         let is_candidate =
             agents.and_then(|it| it.entry(&node.name)).is_some_and(|own| own.state.is_candidate());
         (is_candidate || node.annotations.contains_key(LEAVING_ANNOTATION))

@@ -1,5 +1,6 @@
 //! One planner for each operation: a pure function from intent and facts to a plan or a refusal.
 
+pub mod address;
 pub mod agent;
 pub mod apply;
 pub mod backup;
@@ -12,9 +13,12 @@ pub mod init;
 pub mod join;
 pub mod maintain;
 pub mod prepare;
+pub mod reboot;
 pub mod recovery;
 pub mod remove;
 pub mod reset;
+pub mod restart;
+pub mod rotate;
 pub mod setup;
 pub mod token;
 pub mod upgrade;

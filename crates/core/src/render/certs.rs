@@ -1,5 +1,7 @@
 //! Which certificates a control plane has, and what each one says.
 
+use serde::Deserialize;
+use serde::Serialize;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
@@ -11,7 +13,8 @@ pub const ADMIN_GROUP: &str = "kubeadm:cluster-admins";
 pub const NODES_GROUP: &str = "system:nodes";
 pub const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub enum Authority {
     Cluster,
     FrontProxy,
@@ -199,6 +202,7 @@ pub fn shared_files(cluster: &ClusterConfig) -> Vec<(String, PathBuf)> {
     let mut files: Vec<_> = (names.chain(["sa.pub", "sa.key"].map(String::from)))
         .map(|name| (name.replace('/', "-"), cluster.certificates_dir.join(name)))
         .collect();
+    files.extend(cluster.own_encryption().map(|path| (paths::ENCRYPTION_FILE.into(), path)));
     if let Etcd::External(external) = &cluster.etcd {
         let keys = ["external-etcd-ca.crt", "external-etcd.crt", "external-etcd.key"];
         files.extend(keys.map(String::from).into_iter().zip(external.files().map(PathBuf::from)));

@@ -12,6 +12,7 @@ use crate::codec::yaml;
 use crate::config::{Arg, ClusterConfig, ComponentConfig, NodeRegistration};
 use crate::kube::paths;
 
+const START: &str = "KUBELET_KUBEADM_ARGS=\"";
 pub const CRI_SOCKET_ANNOTATION: &str = "kubeadm.alpha.kubernetes.io/cri-socket";
 
 /// The cluster's configuration as one node runs it.
@@ -72,10 +73,13 @@ fn flags(
         let taints: Vec<_> = node.taints.iter().map(ToString::to_string).collect();
         args.push(Arg::new("register-with-taints", taints.join(",")));
     }
-    // systemd reads the text twice: as a quoted variable, then as the words of a command line.
     let words = command_line(cluster, args, &node.kubelet_extra_args);
-    let words: Vec<_> = words.iter().map(|word| escape(word, "\\\"' ")).collect();
-    format!("KUBELET_KUBEADM_ARGS=\"{}\"\n", escape(&words.join(" "), "\\\"$`"))
+    format!("{START}{}\"\n", Vec::from_iter(words.iter().map(|word| quoted(word))).join(" "))
+}
+
+/// systemd reads the text twice: as a quoted variable, then as the words of a command line.
+fn quoted(word: &str) -> String {
+    escape(&escape(word, "\\\"' "), "\\\"$`")
 }
 
 fn escape(text: &str, special: &str) -> String {
@@ -84,10 +88,36 @@ fn escape(text: &str, special: &str) -> String {
 
 /// The flags file with `--node-ip` added, or `None` if it is not as kubeadm writes it.
 pub fn with_node_ip(flags_file: &str, address: IpAddr) -> Option<String> {
-    const START: &str = "KUBELET_KUBEADM_ARGS=\"";
     flags_file
         .contains(START)
         .then(|| flags_file.replacen(START, &format!("{START}--node-ip={address} "), 1))
+}
+
+/// The flags file without the arguments in `old`, and with those in `new` in place of any of their
+/// names. `None` if it is not as kubeadm writes it.
+pub fn with_args(flags_file: &str, old: &[Arg], new: &[Arg]) -> Option<String> {
+    let (head, rest) = flags_file.split_once(START)?;
+    let line = rest.lines().next()?;
+    let mut words = Vec::<String>::new();
+    for part in line.trim_end().strip_suffix('"')?.split(' ') {
+        // Escaped twice, a backslash before a space is two, and one of the value's own is four.
+        let continues =
+            |word: &&mut String| (word.len() - word.trim_end_matches('\\').len()) % 4 == 2;
+        match words.last_mut().filter(continues) {
+            Some(word) => *word += &format!(" {part}"),
+            None => words.extend((!part.is_empty()).then(|| part.to_owned())),
+        }
+    }
+    let added =
+        Vec::from_iter(new.iter().map(|arg| quoted(&format!("--{}={}", arg.name, arg.value))));
+    let is_replaced = |word: &String| {
+        old.iter().chain(new).any(|arg| word.split('=').next() == Some(&format!("--{}", arg.name)))
+    };
+    if words.iter().filter(|word| is_replaced(word)).eq(&added) {
+        return Some(flags_file.into());
+    }
+    words.retain(|word| !is_replaced(word));
+    Some(format!("{head}{START}{}\"{}", [words, added].concat().join(" "), &rest[line.len()..]))
 }
 
 /// `None` if the configuration turns the endpoint off.
@@ -113,4 +143,26 @@ pub fn node_annotations(
 ) -> BTreeMap<String, String> {
     let socket = (CRI_SOCKET_ANNOTATION.to_owned(), node.cri_socket.to_string());
     BTreeMap::from_iter((!cluster.release().instance_config).then_some(socket))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn arguments_are_added_and_taken_away_whatever_they_hold() {
+        let (file, odd) = (
+            "# mine\nKUBELET_KUBEADM_ARGS=\"--v=1 --node-ip=10.0.0.1\"\n",
+            [Arg::new("a", "x y\\"), Arg::new("b", "\" $z")],
+        );
+        let edited = with_args(file, &[], &odd).unwrap();
+        assert_eq!(with_args(&edited, &odd, &odd).unwrap(), edited);
+        assert_eq!(with_args(&edited, &odd[..1], &[]), with_args(file, &[], &odd[1..]));
+        assert_eq!(with_args(&edited, &odd, &[]).unwrap(), file);
+        assert!(
+            with_args(file, &[], &[Arg::new("v", 2)])
+                .unwrap()
+                .contains("=\"--node-ip=10.0.0.1 --v=2\"")
+        );
+    }
 }

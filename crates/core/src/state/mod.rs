@@ -4,6 +4,7 @@
 mod journal;
 pub mod layout;
 pub mod maintenance;
+pub mod moving;
 pub mod prepared;
 mod record;
 pub mod recovery;
@@ -16,7 +17,7 @@ use std::path::PathBuf;
 
 pub use journal::{InitSecrets, Intent, Journal, Once};
 pub use record::{Before, Finished, Membership, Origin, Record};
-pub use rollout::{Rollout, SavedFile};
+pub use rollout::{Placed, Rollout, SavedFile};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -26,6 +27,8 @@ pub const STATE_DIR: &str = "/var/lib/kubetide";
 pub const RECORD: &str = "/var/lib/kubetide/record.json";
 pub const JOURNAL: &str = "/var/lib/kubetide/journal.json";
 pub const ROLLOUT: &str = "/var/lib/kubetide/rollout.json";
+pub const ROTATION: &str = "/var/lib/kubetide/rotation.json";
+pub const MOVE: &str = "/var/lib/kubetide/move.json";
 pub const RECOVERY: &str = "/var/lib/kubetide/recovery.json";
 pub const UPGRADE: &str = "/var/lib/kubetide/upgrade.json";
 /// etcd as it was before the latest removal of a dead voter.
@@ -37,6 +40,11 @@ const FORMAT_VERSION: u64 = 1;
 /// A directory under [`SET_ASIDE_DIR`]. The names of one kind sort by age.
 pub fn set_aside_dir(kind: &str, time: jiff::Timestamp) -> PathBuf {
     PathBuf::from(SET_ASIDE_DIR).join(format!("{kind}-{}", time.strftime("%Y%m%dT%H%M%S%.3fZ")))
+}
+
+/// Where the copy of a file stays that the cluster file's `files` has replaced.
+pub fn set_aside_file(path: &std::path::Path) -> PathBuf {
+    format!("{SET_ASIDE_DIR}/files{}", path.display()).into()
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

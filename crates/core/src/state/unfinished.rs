@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::facts::Node;
+use crate::kube::REBOOT_ANNOTATION;
 use crate::kube::{
     CORDONED_ANNOTATION, KubernetesVersion, LEAVING_ANNOTATION, MEMBER_ANNOTATION,
     PENDING_ANNOTATION, UPGRADING_ANNOTATION,
@@ -133,6 +134,8 @@ pub fn of_node(node: &Node) -> Option<Problem> {
     let (name, mark) = (&node.name, |key| node.annotations.get(key));
     let (what, next) = if let Some(to) = mark(UPGRADING_ANNOTATION) {
         (format!("the upgrade of {name} to {to}"), "kubetide apply -f FILE".to_owned())
+    } else if mark(REBOOT_ANNOTATION).is_some() {
+        (format!("the reboot of {name}"), "kubetide reboot -f FILE".to_owned())
     } else if mark(CORDONED_ANNOTATION).or(mark(MEMBER_ANNOTATION)).is_some() {
         (format!("the removal of {name}"), format!("kubetide remove {name}"))
     } else if let Some(endpoint) = mark(PENDING_ANNOTATION) {

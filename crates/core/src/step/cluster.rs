@@ -1,6 +1,7 @@
 //! Steps that go through the Kubernetes API.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -43,6 +44,10 @@ pub enum ClusterStep {
         name: NodeName,
         since: Timestamp,
         limit: Duration,
+    },
+    AwaitAddress {
+        name: NodeName,
+        address: IpAddr,
     },
     MarkNode {
         name: NodeName,
@@ -98,6 +103,9 @@ impl ClusterStep {
             Self::AwaitNode { name, .. } => {
                 waits("await-node", format!("wait for the Node {name} to register"))
             }
+            Self::AwaitAddress { name, address } => {
+                waits("await-address", format!("wait for the Node {name} to show {address}"))
+            }
             Self::MarkNode { name, .. } => {
                 changes("mark-node", format!("mark the Node {name} with its role"))
             }
@@ -133,6 +141,8 @@ pub struct NodeMarks {
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
+    /// Those that it must not carry.
+    pub removed_taints: Vec<Taint>,
 }
 
 impl NodeMarks {

@@ -1,5 +1,6 @@
 //! Steps on etcd's membership. Each reads the member list again just before it acts.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::{Step, Summary, changes, coordinates, destroys, waits};
@@ -52,6 +53,13 @@ pub enum EtcdStep {
     Promote {
         peer_url: EtcdUrl,
     },
+    /// Gives this host's member its new URL. Members that have all moved know only each other's
+    /// old ones, so meanwhile what this one sends to the first of each pair goes to the second.
+    SetPeerUrl {
+        id: MemberId,
+        url: EtcdUrl,
+        forwarded: Vec<(SocketAddr, SocketAddr)>,
+    },
     /// Up to the current revision.
     Compact,
     /// The member serves nothing meanwhile. If it leads, it hands over first.
@@ -101,6 +109,9 @@ impl EtcdStep {
             }
             Self::AddLearner { peer_url } => {
                 changes("add-learner", format!("add {peer_url} to etcd as a learner"))
+            }
+            Self::SetPeerUrl { url, .. } => {
+                changes("update-member", format!("tell etcd that this member is at {url}"))
             }
             Self::Compact => changes("compact", "compact etcd's history"),
             Self::Defragment { name, .. } => {

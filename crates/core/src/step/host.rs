@@ -1,12 +1,16 @@
 //! Steps on this host's files and services.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use super::{KubeletInstall, PODS, Summary, changes, destroys, waits};
 use crate::Secret;
 use crate::base::words::{count, list, some_of};
 use crate::config::UnmountFlag;
+use crate::fleet::rotation::RotationRecord;
+use crate::kube::CaPin;
 use crate::render::RenderedFile;
+use crate::state::moving::Move;
 use crate::state::upgrade::Attempt;
 use crate::state::{Journal, Record, SavedFile};
 
@@ -30,6 +34,12 @@ pub enum StateStep {
     /// The same attempt without etcd, which from now on stays as it is.
     KeepEtcd(Box<Attempt>),
     EndUpgrade,
+    /// It gets the time of its writing.
+    SaveRotation(Box<RotationRecord>),
+    SaveMove(Move),
+    /// These change the record, on a host that has one.
+    NoteCa(CaPin),
+    NoteAddress(IpAddr),
 }
 
 impl StateStep {
@@ -46,6 +56,10 @@ impl StateStep {
             Self::Forget => ("forget", "delete kubetide's record of this host"),
             Self::BeginUpgrade(_) => ("begin-upgrade", "save the manifests, for a rollback"),
             Self::KeepEtcd(_) => ("keep-etcd", "record that etcd is upgraded"),
+            Self::SaveRotation(_) => ("save-rotation", "record how far the rotation has come"),
+            Self::SaveMove(_) => ("save-move", "record this host's old address"),
+            Self::NoteCa(_) => ("name-cluster", "record the cluster's new CA"),
+            Self::NoteAddress(_) => ("note-address", "record this host's new address"),
             Self::EndUpgrade => ("end-upgrade", "record that the control plane is healthy"),
         };
         changes(kind, text)

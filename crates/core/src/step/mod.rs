@@ -11,6 +11,7 @@ mod node;
 mod pki;
 mod pods;
 mod prepare;
+mod reboot;
 mod recovery;
 mod remote;
 mod renewal;
@@ -27,6 +28,7 @@ pub use node::NodeStep;
 pub use pki::*;
 pub use pods::{PodStep, Retry};
 pub use prepare::{INSTALLED, PrepareStep};
+pub use reboot::RebootStep;
 pub use recovery::*;
 pub use remote::*;
 pub use renewal::*;
@@ -95,6 +97,7 @@ steps! {
     Remote(RemoteStep),
     Prepare(PrepareStep),
     Timer(TimerStep),
+Reboot(RebootStep),
 }
 
 /// How a step is shown and accounted for.
@@ -169,7 +172,7 @@ impl Step {
     pub fn is_trial(&self) -> bool {
         matches!(
             self,
-            Self::Pods(PodStep::Pull { .. })
+            Self::Pods(PodStep::Pull { .. } | PodStep::Fetch { .. })
                 | Self::Remote(RemoteStep::On(_, HostOrder::PullImages(_)))
         )
     }

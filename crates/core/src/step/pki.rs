@@ -32,6 +32,7 @@ pub enum PkiStep {
     Authority { files: PairPaths, common_name: String, policy: KeyPolicy },
     Certificate { files: PairPaths, issuer: PairPaths, spec: CertSpec, policy: KeyPolicy },
     ServiceAccountKey { private: PathBuf, public: PathBuf, algorithm: KeyAlgorithm },
+    EncryptionKey { path: PathBuf },
     Kubeconfig { spec: KubeconfigSpec, cluster_name: String, issuer: PairPaths, policy: KeyPolicy },
     Request { path: PathBuf, key: KeyPlace, spec: CertSpec, algorithm: KeyAlgorithm },
 }
@@ -54,6 +55,7 @@ impl PkiStep {
             Self::Authority { files, .. } => ("create-ca", &files.certificate),
             Self::Certificate { files, .. } => ("create-certificate", &files.certificate),
             Self::ServiceAccountKey { private, .. } => ("create-signing-key", private),
+            Self::EncryptionKey { path } => ("create-encryption-key", path),
             Self::Kubeconfig { spec, .. } => ("create-kubeconfig", &spec.path),
             Self::Request { path, .. } => ("create-request", path),
         };

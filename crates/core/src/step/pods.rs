@@ -24,6 +24,8 @@ pub enum Retry {
 pub enum PodStep {
     /// With `required` off, a failure only warns.
     Pull { socket: CriSocket, image: ImageRef, required: bool },
+    /// Pulls it, unless the host has it.
+    Fetch { socket: CriSocket, image: ImageRef },
     /// Stops each container, with its own grace period up to `grace_cap`, and removes the pod.
     /// A pod whose network plugin fails or hangs is left stopped, for `AbandonNetwork`.
     Remove { socket: CriSocket, tier: Tier, pods: Vec<Sandbox>, grace_cap: Duration, retry: Retry },
@@ -58,7 +60,9 @@ fn names(sandboxes: &[Sandbox]) -> BTreeSet<String> {
 impl PodStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
-            Self::Pull { image, .. } => changes("pull-image", format!("pull {image}")),
+            Self::Pull { image, .. } | Self::Fetch { image, .. } => {
+                changes("pull-image", format!("pull {image}"))
+            }
             Self::Remove { tier, pods, .. } => {
                 let (number, names) = (count(names(pods).len(), "pod"), some_of(names(pods)));
                 let (kind, text) = match tier {

@@ -1,5 +1,6 @@
 //! Steps that a workstation runs on other hosts.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -11,18 +12,26 @@ use crate::Secret;
 use crate::base::words::{count, list, some_of};
 use crate::codec::duration;
 use crate::config::FloatingAddress;
+use crate::config::Taint;
+use crate::config::applied::Applied;
+use crate::config::encryption::EncryptionConfig;
 use crate::config::hosts::{Labels, Role, Target};
 use crate::config::maintenance::Maintenance;
 use crate::config::{AgentConfig, LiveConfig, ManifestEdits};
 use crate::etcd::MemberId;
 use crate::fleet::HostFile;
+use crate::fleet::HostSettings;
 use crate::fleet::objects::Manifest;
+use crate::fleet::rotation::{Rotated, RotationOrder, RotationStage};
 use crate::fleet::{Preparation, Script};
+use crate::kube::Addon;
 use crate::kube::{HostPort, KubernetesVersion, NodeName};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum RemoteStep {
     On(Target, HostOrder),
+    /// If this fails, the run goes on without that worker, and names it at the end.
+    Try(Target, HostOrder),
     /// Through any control plane that works at the time.
     InCluster(ClusterOrder),
 }
@@ -41,8 +50,11 @@ pub enum HostOrder {
         lost: Vec<MemberId>,
         floating: Option<FloatingAddress>,
     },
-    /// Those that it lacks.
-    AddFiles(Vec<HostFile>),
+    /// Unless it `replaces`, only those that it lacks.
+    AddFiles {
+        files: Vec<HostFile>,
+        replaces: bool,
+    },
     InstallTimer,
     /// The configuration lacks its discovery, whose secrets are made when they are needed.
     Join {
@@ -57,6 +69,22 @@ pub enum HostOrder {
     RollBack(Box<LiveConfig>),
     Upgrade(NodeUpgrade),
     InstallKubelet(KubeletInstall),
+    /// One of kubetide's commands, by its words.
+    Command {
+        kind: &'static str,
+        text: String,
+        words: Vec<String>,
+    },
+    Rotate(Role, Box<RotationOrder>),
+    RunScript(Script),
+    /// Ends when the host answers with another boot ID.
+    Reboot {
+        if_required: bool,
+    },
+    /// Until its Node shows the boot ID that the host has now.
+    AwaitBoot {
+        must_be_ready: bool,
+    },
     /// Both halves of `remove`.
     Leave(Overrides),
     Reset,
@@ -82,6 +110,52 @@ pub enum ClusterOrder {
         name: NodeName,
         labels: Labels,
     },
+    Taint {
+        name: NodeName,
+        added: Vec<Taint>,
+        removed: Vec<Taint>,
+    },
+    /// `what` is the whole of the step's text.
+    Annotate {
+        what: String,
+        key: String,
+        values: BTreeMap<NodeName, Option<String>>,
+    },
+    NoteApplied(Applied),
+    /// `proxy` is the KubeProxyConfiguration.
+    CreateAddon {
+        addon: Addon,
+        config: LiveConfig,
+        proxy: Value,
+    },
+    DeleteAddon(Addon),
+    /// Without a tag, it keeps the one that it has.
+    SetImage {
+        addon: Addon,
+        repository: String,
+        tag: Option<String>,
+    },
+    /// Tries it on one node first, and stores the old one again if that fails.
+    ConfigureProxy {
+        old: Value,
+        new: Value,
+    },
+    RestartProxy {
+        name: NodeName,
+    },
+    /// What the cluster says of its keys comes to match this control plane's files.
+    PublishKeys {
+        rotated: Rotated,
+        is_final: bool,
+    },
+    /// Writes every object of these kinds again, under the key that is in use.
+    Rewrite(EncryptionConfig),
+    /// Checks once.
+    CheckBoot {
+        name: NodeName,
+        boot_id: Option<String>,
+        must_be_ready: bool,
+    },
     /// Without an address, it removes the note.
     NoteDeparture {
         name: NodeName,
@@ -94,10 +168,10 @@ pub enum ClusterOrder {
     AwaitReady {
         name: NodeName,
     },
-    /// Marks, cordons and drains them. If one fails, all that it marked are restored.
+    /// Cordons and drains them, with a mark if it is for an upgrade. If one fails, all that it marked are restored.
     Drain {
         names: Vec<NodeName>,
-        to: KubernetesVersion,
+        to: Option<KubernetesVersion>,
         overrides: Overrides,
     },
     /// Keeps the floating address away from it, if another agent can hold that.
@@ -130,6 +204,8 @@ pub enum ClusterOrder {
 pub struct Change {
     pub stored: LiveConfig,
     pub wanted: LiveConfig,
+    /// Unset to leave what this host has of its own.
+    pub host: Option<HostSettings>,
 }
 
 /// One run of `upgrade apply` or `upgrade node`.
@@ -185,13 +261,39 @@ impl Overrides {
 impl RemoteStep {
     pub(super) fn summary(&self) -> Summary {
         match self {
-            Self::On(target, order) => order.summary(&target.name),
+            Self::On(target, order) | Self::Try(target, order) => order.summary(&target.name),
             Self::InCluster(order) => order.summary(),
         }
     }
 }
 
+fn rotation_text(order: &RotationOrder) -> String {
+    let what = if order.rotation.rotated() == Rotated::Ca { "CAs" } else { "key" };
+    match order.stage {
+        _ if order.is_at_once => format!("replace the {what}, and every certificate"),
+        RotationStage::Trust => format!("trust the new {what} too"),
+        RotationStage::Issue => format!("switch to the new {what}"),
+        RotationStage::Serve if order.rotation.rotated() == Rotated::Ca => {
+            "serve the API with a new certificate".into()
+        }
+        RotationStage::Serve => "record that nothing needs the old key".into(),
+        RotationStage::Drop => format!("drop the old {what}"),
+    }
+}
+
 impl HostOrder {
+    pub fn command(
+        kind: &'static str,
+        text: impl Into<String>,
+        words: impl IntoIterator<Item: ToString>,
+    ) -> Self {
+        Self::Command {
+            kind,
+            text: text.into(),
+            words: words.into_iter().map(|it| it.to_string()).collect(),
+        }
+    }
+
     fn summary(&self, name: &NodeName) -> Summary {
         let changes = |kind, text: &str| super::changes(kind, format!("{name}: {text}"));
         let destroys = |kind, text| super::destroys(kind, name, format!("{name}: {text}"));
@@ -208,7 +310,7 @@ impl HostOrder {
             Self::Restore { .. } => {
                 changes("restore", "restore the backup, as the first control plane")
             }
-            Self::AddFiles(files) => changes(
+            Self::AddFiles { files, .. } => changes(
                 "add-files",
                 &format!("add {}", some_of(files.iter().map(|it| it.path.display()))),
             ),
@@ -241,6 +343,14 @@ impl HostOrder {
                 let restart = if *restarts { ", and restart it" } else { "" };
                 changes("install-kubelet", &format!("install the kubelet {to}{restart}"))
             }
+            Self::Command { kind, text, .. } => changes(kind, text),
+            Self::Rotate(_, order) => changes("rotate", &rotation_text(order)),
+            Self::RunScript(_) => changes("run-script", "run the script"),
+            Self::Reboot { if_required: false } => changes("reboot", "reboot"),
+            Self::Reboot { if_required: true } => changes("reboot", "reboot, if that is required"),
+            Self::AwaitBoot { .. } => {
+                waits("await-boot", format!("{name}: wait until its Node is back"))
+            }
             Self::Leave(_) => destroys("leave", "drain, leave the cluster, and reset"),
             Self::Reset => destroys("reset", "reset"),
             Self::Destroy => destroys("destroy", "reset, and delete the cluster's data and keys"),
@@ -268,6 +378,35 @@ impl ClusterOrder {
                 };
                 changes("label", format!("{name}: label {}", list(labels.iter().map(show))))
             }
+            Self::Taint { name, added, removed } => {
+                let shown = added
+                    .iter()
+                    .map(Taint::to_string)
+                    .chain(removed.iter().map(|it| format!("{it}-")));
+                changes("taint", format!("{name}: taint {}", list(shown)))
+            }
+            Self::Annotate { what, .. } => changes("annotate", what),
+            Self::NoteApplied(_) => changes("note-applied", "record what the file sets"),
+            Self::CreateAddon { addon, .. } => changes("create-addon", format!("create {addon}")),
+            Self::DeleteAddon(addon) => destroys("delete-addon", addon, format!("delete {addon}")),
+            Self::SetImage { addon, repository, .. } => {
+                changes("set-image", format!("move {addon} to {repository}"))
+            }
+            Self::ConfigureProxy { .. } => {
+                changes("configure-proxy", "restart kube-proxy with its new configuration")
+            }
+            Self::RestartProxy { name } => {
+                changes("restart-proxy", format!("{name}: end the pod of kube-proxy"))
+            }
+            Self::PublishKeys { rotated: Rotated::Ca, .. } => changes(
+                "publish-keys",
+                "publish the CAs in the cluster, and delete any uploaded keys",
+            ),
+            Self::PublishKeys { .. } => changes("publish-keys", "delete any uploaded keys"),
+            Self::Rewrite(config) => {
+                changes("rewrite", format!("write every {} again", list(config.kinds())))
+            }
+            Self::CheckBoot { name, .. } => waits("await-boot", format!("{name}: check its Node")),
             Self::NoteDeparture { name, address } => {
                 let state = if address.is_some() { "is leaving" } else { "has left" };
                 changes("note-departure", format!("{name}: note that it {state}"))
@@ -281,7 +420,7 @@ impl ClusterOrder {
             }
             Self::Drain { names, .. } => destroys(
                 "drain",
-                "the pods of the nodes that get a new kubelet",
+                "the pods of the nodes that are drained",
                 format!("{}: cordon and drain", some_of(names)),
             ),
             Self::HandOver { name } => {

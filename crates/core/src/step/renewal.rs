@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{KeyPolicy, Summary, changes, waits};
+use crate::Secret;
 use crate::base::words::some_of;
 use crate::facts::PairPaths;
 use crate::kube::ApiAccess;
@@ -33,16 +34,43 @@ impl Store {
 #[derive(Clone, Debug, PartialEq)]
 pub enum RenewalStep {
     /// With a new key, and the subject, names and uses that it has.
-    Sign { store: Store, issuer: PairPaths, policy: KeyPolicy },
+    Sign {
+        store: Store,
+        issuer: PairPaths,
+        policy: KeyPolicy,
+    },
     /// Has the cluster sign the kubelet's credential, as it does for a kubelet that joins.
-    Request { token: BootstrapToken, limit: Duration },
+    Request {
+        token: BootstrapToken,
+        limit: Duration,
+    },
     /// Signs these expired certificates of kubelets again, for the keys that they have, and puts
     /// them where those kubelets can fetch them. One without a certificate is taken away from there.
-    Offer { api: ApiAccess, issuer: PairPaths, certificates: BTreeMap<NodeName, Option<String>> },
+    Offer {
+        api: ApiAccess,
+        issuer: PairPaths,
+        certificates: BTreeMap<NodeName, Option<String>>,
+    },
     /// Fetches what a control plane has so signed for this node's kubelet.
-    Collect { node: NodeName },
+    Collect {
+        node: NodeName,
+    },
+    /// The file keeps its owner and mode.
+    Install {
+        path: PathBuf,
+        contents: Secret,
+    },
+    InstallPair {
+        store: Store,
+        public: String,
+        key: Secret,
+    },
     /// Waits until `server` presents the certificate that is in this file.
-    AwaitServed { server: SocketAddr, certificate: PathBuf, limit: Duration },
+    AwaitServed {
+        server: SocketAddr,
+        certificate: PathBuf,
+        limit: Duration,
+    },
 }
 
 impl RenewalStep {
@@ -50,6 +78,12 @@ impl RenewalStep {
         match self {
             Self::Sign { store, .. } => {
                 changes("renew-certificate", format!("renew {}", store.path().display()))
+            }
+            Self::Install { path, .. } => {
+                changes("write-file", format!("write {}", path.display()))
+            }
+            Self::InstallPair { store, .. } => {
+                changes("replace-pair", format!("replace {} and its key", store.path().display()))
             }
             Self::Request { .. } => changes(
                 "request-certificate",

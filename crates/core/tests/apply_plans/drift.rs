@@ -169,8 +169,4 @@ fn an_edit_that_only_a_join_would_carry_is_refused_by_name() {
         shown.contains("the Node has the taint gpu") && shown.contains("the kubelet has --v"),
         "{shown}"
     );
-
-    site.host("w1").addresses.insert(address("w9"));
-    let moved = text("cp1 w1", "", "").replace("198.18.0.21", "198.18.0.29");
-    assert!(site.apply_text(&moved).contains("w1: the address is 198.18.0.21, not 198.18.0.29"));
 }

@@ -1,6 +1,7 @@
 //! The orders and refusals of `apply` and `destroy`, and one node's reconfiguration.
 #![cfg(test)]
 
+mod day_two;
 mod drift;
 mod file;
 mod node;
@@ -92,16 +93,25 @@ fn rolling() {
     let endpoint = site.apply(all, "", "controlPlaneEndpoint: api.example.com");
 
     let stored = site.cluster().stored.clone();
-    let applied = site::read(&site::text(all, "", FLAG)).unwrap().lay_over(&stored, 6443).unwrap();
+    let applied = site::read(&site::text(all, "", FLAG))
+        .unwrap()
+        .lay_over(&stored, 6443, &Default::default())
+        .unwrap();
     let (based_on, before) = (stored.digest(), Default::default());
-    site.host("cp1").rollout =
-        Some(Rollout { kubelet_keys_created: None, based_on, applied, before });
+    site.host("cp1").rollout = Some(Rollout {
+        kubelet_keys_created: None,
+        based_on,
+        applied,
+        before,
+        created: Default::default(),
+        placed: Default::default(),
+    });
     let (resumed, taken_back) = (site.apply(all, "", FLAG), site.apply(all, "", ""));
     assert_snapshot!([flag, endpoint, resumed, taken_back].join("\n"));
 }
 
 #[test]
-fn what_cannot_change_in_place() {
+fn what_can_and_cannot_change_in_place() {
     let mut site = Site::running("cp1");
     let refusals = [
         ("", "networking: {serviceSubnet: 10.32.0.0/16}\ncaCertificateValidityPeriod: 9000h"),
@@ -148,8 +158,14 @@ fn an_unfinished_change_is_taken_back_first_even_with_the_api_down() {
     let applied = site.cluster().stored.clone();
     let file = SavedFile { mode: 0o600, contents: Secret::new("") };
     let (based_on, before) = (applied.digest(), [("/any".into(), file)].into());
-    site.host("cp2").rollout =
-        Some(Rollout { kubelet_keys_created: None, based_on, applied, before });
+    site.host("cp2").rollout = Some(Rollout {
+        kubelet_keys_created: None,
+        based_on,
+        applied,
+        before,
+        created: Default::default(),
+        placed: Default::default(),
+    });
     let with_api = site.apply("cp1 cp2 cp3", "", FLAG);
     site.facts.cluster = Fact::Unknown("it is down".into());
     assert_snapshot!([with_api, site.apply("cp1 cp2 cp3", "", FLAG)].join("\n"));

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use kubetide_core::codec::yaml;
 use kubetide_core::facts::{Certificate, Node};
 use kubetide_core::fleet::HostReport;
+use kubetide_core::fleet::HostSettings;
 use kubetide_core::kube::{CaPin, Component, CriSocket, paths};
 use kubetide_core::node::NodeFacts;
 use kubetide_core::planner::apply::reconfigure::{self, ReconfigureFacts};
@@ -29,7 +30,10 @@ const CERTIFICATE: &str = "/etc/kubernetes/pki/apiserver.crt";
 fn story() -> (Change, ReconfigureFacts) {
     let file = read(&text("cp1", VIP, BEFORE)).unwrap();
     let stored = file.created_by(&HostReport::default());
-    let wanted = read(&text("cp1", VIP, AFTER)).unwrap().lay_over(&stored, 6443).unwrap();
+    let wanted = read(&text("cp1", VIP, AFTER))
+        .unwrap()
+        .lay_over(&stored, 6443, &Default::default())
+        .unwrap();
     let (config, host) = (&file.fresh, &HostProfile::default());
     let (cluster, timeouts) = (&config.cluster, &config.timeouts);
     let node = ControlPlaneNode { cluster, node: &config.node, api: config.api, timeouts, host };
@@ -62,7 +66,7 @@ fn story() -> (Change, ReconfigureFacts) {
         certificates: [(CERTIFICATE.into(), certificate)].into(),
         ca_keys: [PathBuf::from("/etc/kubernetes/pki/ca.key")].into(),
     };
-    (Change { stored, wanted }, facts)
+    (Change { stored, wanted, host: None }, facts)
 }
 
 #[test]
@@ -108,4 +112,33 @@ fn a_new_api_server_must_accept_the_clients_that_the_old_one_did() {
     assert!(!show(reconfigure::plan(&change, &facts)).contains("accepts"));
     facts.node.working_clients = vec![ApiClient::Kubelet, ApiClient::Scheduler];
     assert!(show(reconfigure::plan(&change, &facts)).contains(check));
+}
+
+#[test]
+fn a_changed_file_restarts_only_what_reads_it_and_is_rolled_back_with_that() {
+    let (Change { stored, .. }, mut facts) = story();
+    let (path, file) = (
+        PathBuf::from("/etc/kubernetes/pki/oidc.pem"),
+        SavedFile { mode: 0o600, contents: Secret::new("new") },
+    );
+    let server = facts.node.files.get_mut(&Component::ApiServer.manifest_path()).unwrap();
+    *server = server.with_text(
+        server
+            .contents
+            .expose()
+            .replace("--by-hand=true", "--oidc-ca-file=/etc/kubernetes/pki/oidc.pem"),
+    );
+    facts.node.files.insert(path.clone(), file.with_text("old".into()));
+    let host = Some(HostSettings {
+        files: [(path.clone(), file.clone())].into(),
+        ..HostSettings::default()
+    });
+    let forward =
+        reconfigure::plan(&Change { wanted: stored.clone(), stored, host }, &facts).unwrap();
+    let Step::Rollout(RolloutStep::Save(begun)) = &forward.tasks()[0].step else {
+        panic!("it saves nothing")
+    };
+    facts.rollout = Some(*begun.clone());
+    facts.node.files.insert(path, file);
+    assert_snapshot!([Ok(forward), Ok(reconfigure::rollback(&facts))].map(show).join("\n"));
 }

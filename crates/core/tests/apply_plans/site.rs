@@ -7,6 +7,7 @@ use std::path::Path;
 
 use kubetide_core::agent::Settings;
 use kubetide_core::base::words::list;
+use kubetide_core::config::applied::Applied;
 use kubetide_core::config::hosts::Role;
 use kubetide_core::config::{ClusterFile, ConfigFile};
 use kubetide_core::etcd::{EtcdUrl, Member, MemberId};
@@ -15,6 +16,7 @@ use kubetide_core::kube::{CaPin, NodeName};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::apply::{self, Apply, ApplyFacts};
 use kubetide_core::planner::destroy;
+use kubetide_core::state::SavedFile;
 use kubetide_core::{Fact, Problem, Refusal};
 
 pub const VIP: &str = "floatingAddress: {address: 198.18.0.100}";
@@ -69,6 +71,9 @@ pub struct Site {
     pub create: bool,
     pub powered_off: BTreeSet<NodeName>,
     pub script: Option<Script>,
+    pub files: Vec<SavedFile>,
+    /// Otherwise each file counts as the one that was applied last.
+    pub remembers: bool,
     pub batch_size: Option<NonZeroUsize>,
     /// Those that answer.
     hosts: BTreeMap<NodeName, HostReport>,
@@ -135,6 +140,8 @@ impl Site {
                 taints: Vec::new(),
                 version: file.version.clone(),
                 upgrading_to: None,
+                reboot: None,
+                has_old_proxy_rules: false,
             });
         }
         site.facts.cluster = Fact::Known(cluster);
@@ -165,7 +172,7 @@ impl Site {
         members.filter(|it| it.member.name == name).for_each(|it| it.is_healthy = false);
     }
 
-    fn look(&mut self) {
+    pub fn look(&mut self) {
         let report =
             |name: &str| self.hosts.get(&name.parse().unwrap()).cloned().ok_or("no route to host");
         let all = "cp1 cp2 cp3 w1 w2 w3".split(' ');
@@ -181,10 +188,15 @@ impl Site {
     pub fn apply_text(&mut self, text: &str) -> String {
         self.look();
         let (file, (objects, overrides)) = (read(text).unwrap(), Default::default());
+        if let (Fact::Known(cluster), false) = (&mut self.facts.cluster, self.remembers) {
+            cluster.applied = Applied::of(&file);
+        }
         show(apply::plan(
             &Apply {
                 maintenance: Default::default(),
                 restore: None,
+                files: self.files.clone(),
+                is_limited: self.facts.left_out.values().any(Option::is_none),
                 bundle: Default::default(),
                 registries: Default::default(),
                 file,

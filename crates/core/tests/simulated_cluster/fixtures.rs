@@ -81,7 +81,7 @@ pub static RENEWED: LazyLock<Inventory> = LazyLock::new(|| inventory("new"));
 pub static CHANGE: LazyLock<Change> = LazyLock::new(|| {
     let live =
         |it: &InitConfig| LiveConfig { cluster: it.cluster.to_document(), ..Default::default() };
-    Change { stored: live(&OLD), wanted: live(&WITH_ARGUMENT) }
+    Change { stored: live(&OLD), wanted: live(&WITH_ARGUMENT), host: None }
 });
 
 pub static INIT: LazyLock<Init> = LazyLock::new(|| {

@@ -88,6 +88,7 @@ by_either_route! {
     /// With `linearizable`, it answers only if a quorum does.
     fn members(linearizable: bool) -> (ClusterId, Vec<Member>);
     fn add_learner(peer_url: &EtcdUrl) -> ();
+    fn update(id: MemberId, peer_url: &EtcdUrl) -> ();
     fn promote(id: MemberId) -> ();
     fn remove(id: MemberId) -> ();
     /// Only the leader accepts this.

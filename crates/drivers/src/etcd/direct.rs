@@ -101,6 +101,11 @@ impl Direct {
         self.call("add a learner", self.cluster().member_add(request)).await.map(drop)
     }
 
+    pub async fn update(&self, id: MemberId, peer_url: &EtcdUrl) -> Result<(), EtcdError> {
+        let request = proto::UpdateRequest { id: id.0, peer_urls: vec![peer_url.0.clone()] };
+        self.call("update the member", self.cluster().member_update(request)).await.map(drop)
+    }
+
     pub async fn promote(&self, id: MemberId) -> Result<(), EtcdError> {
         let request = proto::ById { id: id.0 };
         self.call("promote the learner", self.cluster().member_promote(request)).await.map(drop)

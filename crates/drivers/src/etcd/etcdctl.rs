@@ -70,6 +70,14 @@ impl Etcdctl {
         self.tell("add a learner", &command).await
     }
 
+    pub async fn update(&self, id: MemberId, peer_url: &EtcdUrl) -> Result<(), EtcdError> {
+        self.tell(
+            "update the member",
+            &["member", "update", &id.to_string(), &format!("--peer-urls={peer_url}")],
+        )
+        .await
+    }
+
     pub async fn promote(&self, id: MemberId) -> Result<(), EtcdError> {
         self.tell("promote the learner", &["member", "promote", &id.to_string()]).await
     }

@@ -3,6 +3,7 @@
 mod announce;
 mod cni;
 mod floating;
+pub mod forward;
 mod ipset;
 mod iptables;
 mod ipvs;

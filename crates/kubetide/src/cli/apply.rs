@@ -6,14 +6,16 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::base::words::{count, some_of};
+use kubetide_core::config::host_files::FileEntry;
 use kubetide_core::config::{ClusterFile, ManifestEdits, json_schema};
 use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::fleet::objects::Manifest;
-use kubetide_core::fleet::{ClusterReport, Script, pod_network};
+use kubetide_core::fleet::{ClusterReport, pod_network};
 use kubetide_core::health::drift::adopt;
 use kubetide_core::kube::{NodeName, releases};
 use kubetide_core::planner::apply::{self, Apply, ApplyFacts};
-use kubetide_core::step::{HostOrder, Overrides, RemoteStep, Step};
+use kubetide_core::state::SavedFile;
+use kubetide_core::step::{HostOrder, RemoteStep, Step};
 use kubetide_core::{Code, Fact, Problem, Secret, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::download::Cache;
@@ -21,9 +23,10 @@ use kubetide_drivers::{bundle, files};
 use serde_json::json;
 
 use super::backup::destination::locate;
-use super::input::{AdminArgs, parse_duration};
+use super::input::AdminArgs;
+use super::workstation::{DrainArgs, LimitArgs, read_script};
 use super::workstation::{FleetArgs, Workstation, cluster_file, unreadable};
-use crate::engine::{Mode, Operation, Outcome};
+use crate::engine::{Mode, Outcome};
 use crate::execute::Executor;
 use crate::fleet::Fleet;
 use crate::fleet::protocol::Request;
@@ -34,8 +37,9 @@ use crate::supply::{Supply, sources};
 use crate::wait;
 
 /// The flags that mean something only with a file.
-const FOR_FILE: [&str; 17] = [
+const FOR_FILE: [&str; 18] = [
     "file",
+    "limit",
     "restore",
     "identity",
     "prune",
@@ -60,13 +64,13 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE", required_unless_present_any = ["export", "schema"], conflicts_with = "kubeconfig")]
     file: Option<PathBuf>,
     /// Remove the nodes that the file does not list, and reset their hosts
-    #[arg(long)]
+    #[arg(long, conflicts_with = "limit")]
     prune: bool,
     /// Create the cluster although something, such as its load balancer, accepts connections at the endpoint
     #[arg(long, conflicts_with = "prune")]
     create: bool,
     /// Rebuild the cluster on blank hosts from this backup: a path or an s3:// URL; a directory stands for its newest
-    #[arg(long, value_name = "ARCHIVE")]
+    #[arg(long, value_name = "ARCHIVE", conflicts_with = "limit")]
     restore: Option<PathBuf>,
     /// The age or SSH private key of that backup
     #[arg(short, long, value_name = "FILE", requires = "restore")]
@@ -76,15 +80,10 @@ pub struct Args {
     kubeconfig_out: Option<PathBuf>,
     #[command(flatten)]
     fleet: FleetArgs,
-    /// How long each drain may take
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
-    timeout: Duration,
-    /// Evict pods that no controller manages
-    #[arg(long)]
-    delete_unmanaged_pods: bool,
-    /// Delete pods even if a PodDisruptionBudget forbids it
-    #[arg(long)]
-    ignore_disruption_budgets: bool,
+    #[command(flatten)]
+    limit: LimitArgs,
+    #[command(flatten)]
+    drain: DrainArgs,
     /// These hosts are off, so their StatefulSet pods and volumes may start elsewhere
     #[arg(long, value_name = "NAMES", value_delimiter = ',', requires = "prune")]
     powered_off: Vec<NodeName>,
@@ -113,7 +112,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     };
     let mut file = cluster_file(path, progress)?;
     args.kubeconfig_out.as_deref().map_or(Ok(()), check_kubeconfig_out).map_err(Failure::usage)?;
-    let Args { timeout, delete_unmanaged_pods, ignore_disruption_budgets, prune, .. } = args;
+
     let opened =
         file.sources.bundle.as_deref().map(bundle::open).transpose().map_err(Failure::usage)?;
     let (bundle, parts) = opened.unzip();
@@ -145,32 +144,35 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         registries: sources::registries(file.sources.registries.as_deref())
             .map_err(Failure::usage)?,
         bundle,
-        install_kubelet: (file.install_kubelet.as_deref().map(read_script).transpose())
-            .map_err(Failure::usage)?,
+        install_kubelet: file
+            .install_kubelet
+            .as_deref()
+            .map(|path| read_script("installKubelet", path))
+            .transpose()?,
         manifest_edits: args.manifest_edits,
         batch_size: args.batch_size,
+        files: file
+            .files
+            .iter()
+            .map(read_file)
+            .collect::<Result<_, _>>()
+            .map_err(Failure::usage)?,
+        is_limited: !args.limit.limit.is_empty(),
         file,
-        prune,
+        prune: args.prune,
         create: args.create,
-        overrides: Overrides {
-            timeout,
-            delete_unmanaged_pods,
-            ignore_disruption_budgets,
-            powered_off: false,
-        },
+        overrides: args.drain.overrides(),
         powered_off: args.powered_off.iter().cloned().collect(),
     };
-    let workstation = Workstation::new("apply", &args.fleet.ssh, args.fleet.mode(), supply)?;
+    let workstation = Workstation::new("apply", &args.fleet.ssh, args.fleet.mode(), supply)?
+        .limited(&apply.file, &args.limit)?;
     let Workstation { fleet, mode, .. } = &workstation;
-    let operation = Operation {
-        fleet: Some(fleet),
-        supply: Some(&fleet.supply),
-        always_asks: true,
-        ..Operation::new(*mode, progress)
+
+    let observe = async |_: &Executor<'_>| {
+        workstation.inspect(&apply.file, progress, async |it| it.for_apply(&apply).await).await
     };
-    let observe =
-        async |_: &Executor<'_>| workstation.inspect(&apply.file, Some(&apply), progress).await;
-    let result = operation.run(observe, |facts| apply::plan(&apply, facts)).await;
+    let result =
+        workstation.operation(progress).run(observe, |facts| apply::plan(&apply, facts)).await;
 
     // Once the cluster is up, save its kubeconfig even if one of its hosts failed.
     let went_ahead = result.as_ref().err().is_none_or(|failure| failure.exit == Exit::Failed);
@@ -212,7 +214,10 @@ fn conclusion(apply: &Apply, outcome: &Outcome<ApplyFacts>, kubeconfig: Option<&
         (count(planes, "control plane"), count(file.hosts.len() - planes, "worker"));
     let endpoint = cluster.and_then(|cluster| cluster.stored.endpoint());
     let endpoint = endpoint.map(|endpoint| format!(" at {endpoint}")).unwrap_or_default();
-    let mut text = format!("The cluster{endpoint} has the file's {planes} and {workers}.\n");
+    let mut text = match apply.is_limited {
+        true => "The hosts within --limit match the file.\n".into(),
+        false => format!("The cluster{endpoint} has the file's {planes} and {workers}.\n"),
+    };
     if let Some(config) = cluster.and_then(|cluster| cluster.stored.read().ok()) {
         text += &format!("It runs Kubernetes {}.\n", config.kubernetes_version);
     }
@@ -299,9 +304,9 @@ async fn read_manifests(
     Ok(Manifest::without_repeats(objects))
 }
 
-fn read_script(path: &Path) -> Result<Script, Problem> {
-    let script = Script::parse(&files::read_bounded(path)?);
-    script.map_err(|problem| problem.of(format!("installKubelet: {}", path.display())))
+fn read_file(entry: &FileEntry) -> Result<SavedFile, Problem> {
+    let text = sources::text_of(&entry.source).map_err(|problem| problem.of("files"))?;
+    Ok(SavedFile { mode: entry.mode, contents: Secret::new(text) })
 }
 
 fn check_kubeconfig_out(path: &Path) -> Result<(), Problem> {

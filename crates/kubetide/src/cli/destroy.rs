@@ -10,7 +10,6 @@ use super::workstation::{FleetArgs, Workstation, cluster_file};
 use crate::engine::Operation;
 use crate::execute::Executor;
 use crate::output::{Progress, report};
-use crate::supply::Supply;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,15 +22,12 @@ pub struct Args {
 
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let file = cluster_file(&args.file, progress)?;
-    let workstation = Workstation::new(
-        "destroy",
-        &args.fleet.ssh,
-        args.fleet.mode(),
-        Supply::of_parts(Vec::new()),
-    )?;
+    let workstation = Workstation::plain("destroy", &args.fleet.ssh, args.fleet.mode())?;
     let Workstation { fleet, mode, .. } = &workstation;
     let operation = Operation { fleet: Some(fleet), ..Operation::new(*mode, progress) };
-    let observe = async |_: &Executor<'_>| workstation.inspect(&file, None, progress).await;
+    let observe = async |_: &Executor<'_>| {
+        workstation.inspect(&file, progress, async |it| it.for_destroy().await).await
+    };
     let mut outcome = operation.run(observe, |facts| destroy::plan(&file, facts)).await?;
     fleet.add_leftovers(&mut outcome.plan);
     let conclusion = if outcome.log.changed && !outcome.plan.kept.is_empty() {

@@ -1,6 +1,7 @@
 //! The command line: flags in, one operation run, its result out.
 
 mod about;
+mod address;
 mod agent;
 mod apply;
 mod backup;
@@ -23,10 +24,13 @@ mod kubeconfig;
 mod maintain;
 mod phases;
 mod prepare;
+mod reboot;
 mod recover;
 mod remove;
 mod reset;
+mod restart;
 mod restore;
+mod rotate;
 mod status;
 mod survey;
 mod token;
@@ -111,6 +115,15 @@ enum Command {
     Recover(recover::Args),
     /// Do what is due on this host: renew certificates, take the backup, defragment etcd
     Maintain(maintain::Args),
+    /// Restart a component of this node, or of each in turn, without costing etcd its quorum
+    Restart(restart::Args),
+    /// Drain, patch and reboot the hosts of a cluster file, a few at a time
+    Reboot(reboot::Args),
+    /// Replace the CAs, the service accounts' key or the encryption key, on every host of a cluster file
+    Rotate(rotate::Args),
+    /// Follow a change of this host's own address
+    #[command(subcommand)]
+    Address(address::Command),
     /// List etcd's members and alarms, and defragment it
     #[command(subcommand)]
     Etcd(etcd::Command),
@@ -270,6 +283,8 @@ async fn check_unfinished(command: &Command, progress: &Progress) -> Result<(), 
         | Command::Apply(_)
         | Command::Destroy(_)
         | Command::Bundle(_)
+        | Command::Reboot(_)
+        | Command::Rotate(_)
         | Command::Host(host::Command::Serve | host::Command::Metrics)
         | Command::Maintain(_)
         | Command::Agent(agent::Command::Run)
@@ -340,6 +355,10 @@ fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
             Command::Restore(args) => restore::run(args, progress).await,
             Command::Recover(args) => recover::run(args, progress).await,
             Command::Maintain(args) => maintain::run(args, progress).await,
+            Command::Restart(args) => restart::run(args, progress).await,
+            Command::Reboot(args) => reboot::run(args, progress).await,
+            Command::Rotate(args) => rotate::run(args, progress).await,
+            Command::Address(command) => address::run(command, progress).await,
             Command::Etcd(command) => etcd::run(command, progress).await,
             Command::Token(args) => token::run(args, progress).await,
             Command::Agent(command) => agent::run(command, progress).await,

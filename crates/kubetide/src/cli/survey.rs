@@ -13,7 +13,6 @@ use crate::engine::Mode;
 use crate::fleet::Fleet;
 use crate::fleet::protocol::Request;
 use crate::output::{Activity, Progress};
-use crate::supply::Supply;
 
 pub struct Survey {
     pub file: ClusterFile,
@@ -26,8 +25,7 @@ impl Survey {
     /// It takes no lock, and installs nothing.
     pub async fn of(path: &Path, ssh: &SshArgs, progress: &Progress) -> Result<Self, Failure> {
         let file = cluster_file(path, progress)?;
-        let Workstation { fleet, .. } =
-            Workstation::new("", ssh, Mode::DryRun, Supply::of_parts(Vec::new()))?;
+        let Workstation { fleet, .. } = Workstation::plain("", ssh, Mode::DryRun)?;
         let describe = async |activity: &Activity<'_>| {
             let ask = async |target| Ok(fleet.ask(target, &Request::Describe, activity).await?);
             let reports = fleet.each(file.hosts.iter().map(|host| &host.target), ask).await;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
+use kubetide_core::base::words::some_of;
 use kubetide_core::kube::token::{
     BootstrapToken, CertificateKey, ListedToken, TokenLifetime, TokenSpec,
 };
@@ -44,6 +45,19 @@ pub async fn perform(
         ClusterStep::AwaitNode { name, since, limit } => {
             let reported = async || has_reported(&api, name, *since).await;
             with_log("kubelet", wait::until(activity, *limit, reported).await).await
+        }
+        ClusterStep::AwaitAddress { name, address } => {
+            let shows = async || match nodes::get(&api, name).await? {
+                Some(node) if node.addresses.contains(address) => Ok(()),
+                node => because(format!(
+                    "it shows {}",
+                    some_of(node.iter().flat_map(|it| &it.addresses))
+                )),
+            };
+            let next = "if the cluster's endpoint has moved too, first run here: kubetide endpoint set ADDRESS";
+            wait::until(activity, 2 * call_timeout, shows)
+                .await
+                .map_err(|problem| problem.next(next))
         }
         ClusterStep::MarkNode { name, marks } => {
             wait::until(activity, call_timeout, async || mark(&api, name, marks).await).await
@@ -142,13 +156,13 @@ async fn mark(api: &Api, name: &NodeName, marks: &NodeMarks) -> Result<(), NotYe
     let reference = ObjectRef::node(name);
     let Some(node) = api.get(&reference).await? else { return because("the Node does not exist") };
     let mut patch = json!({"metadata": {"labels": marks.labels, "annotations": marks.annotations}});
-    if !marks.taints.is_empty() {
+    if !marks.taints.is_empty() || !marks.removed_taints.is_empty() {
         let mut taints = node["spec"]["taints"].as_array().cloned().unwrap_or_default();
-        for taint in marks.taints.iter().map(|taint| json!(taint)) {
+        for taint in marks.removed_taints.iter().chain(&marks.taints).map(|taint| json!(taint)) {
             taints
                 .retain(|other| other["key"] != taint["key"] || other["effect"] != taint["effect"]);
-            taints.push(taint);
         }
+        taints.extend(marks.taints.iter().map(|taint| json!(taint)));
         // The list is replaced whole, so the patch must fail if a controller got there first.
         patch["metadata"]["resourceVersion"] = node["metadata"]["resourceVersion"].clone();
         patch["spec"] = json!({"taints": taints});

@@ -62,6 +62,9 @@ pub async fn perform(
             // A timeout is a result too, which the next observation shows.
             wait::until(activity, *limit, is_resolved).await.or(Ok(()))
         }
+        EtcdStep::SetPeerUrl { id, url, forwarded } => {
+            super::peer_url::set(&cluster.etcd, *id, url, forwarded, activity).await
+        }
         EtcdStep::Compact => Ok(voter().await?.compact_all().await?),
         EtcdStep::Defragment { id, .. } => cluster.defragment(*id, activity).await,
         EtcdStep::Disarm(kind) => Ok(voter().await?.disarm_all(*kind).await?),

@@ -6,10 +6,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kubetide_core::base::words::{count, some_of};
 use kubetide_core::config::UnmountFlag;
+use kubetide_core::fleet::rotation::RotationRecord;
 use kubetide_core::kube::paths;
 use kubetide_core::planner::setup::KUBELET;
 use kubetide_core::render::kubeconfig::Credential;
 use kubetide_core::state::{Finished, JOURNAL, RECORD, UPGRADE};
+use kubetide_core::state::{MOVE, ROTATION};
 use kubetide_core::step::{FileStep, HealthWait, KubeletStep, StateStep};
 use kubetide_core::{Problem, render};
 use kubetide_drivers::api::Api;
@@ -49,6 +51,18 @@ pub fn keep_state(step: &StateStep) -> Result<(), Problem> {
             state::write(UPGRADE, attempt)
         }
         StateStep::EndUpgrade => state::discard(UPGRADE),
+        StateStep::SaveRotation(record) => state::write(
+            ROTATION,
+            &RotationRecord { at: Some(Timestamp::now()), ..*record.clone() },
+        ),
+        StateStep::SaveMove(record) => state::write(MOVE, record),
+        StateStep::NoteCa(_) | StateStep::NoteAddress(_) if state::load()?.record.is_none() => {
+            Ok(())
+        }
+        StateStep::NoteCa(pin) => state::update_record(|record| record.cluster = Some(pin.clone())),
+        StateStep::NoteAddress(address) => {
+            state::update_record(|record| record.address = record.address.and(Some(*address)))
+        }
     }
 }
 
@@ -104,7 +118,7 @@ pub async fn drive_kubelet(step: &KubeletStep, activity: &Activity<'_>) -> Resul
     let kubeconfig = Path::new(paths::KUBELET_CONF);
     match step {
         KubeletStep::Restart => Ok(systemd::restart(systemd::KUBELET).await?),
-        KubeletStep::Install(install) => super::install_kubelet::run(install).await,
+        KubeletStep::Install(install) => super::script::install_kubelet(install).await,
         KubeletStep::Stop => Ok(systemd::stop(systemd::KUBELET).await?),
         KubeletStep::DeleteCgroups { paths, slices, kill } => {
             delete_cgroups(paths, slices, kill, activity).await

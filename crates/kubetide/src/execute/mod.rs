@@ -8,8 +8,9 @@ mod cluster;
 mod crash_watcher;
 mod etcd;
 mod host;
-mod install_kubelet;
+
 mod node;
+mod peer_url;
 mod permit;
 mod pki;
 mod pods;
@@ -17,6 +18,7 @@ mod prepare;
 mod recovery;
 mod renewal;
 mod rollout;
+mod script;
 mod timer;
 
 use std::cell::{Cell, RefCell};
@@ -29,9 +31,11 @@ use kubetide_core::kube::Component;
 use kubetide_core::plan::Task;
 use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::state::{Once, Stored};
+use kubetide_core::step::RebootStep;
 use kubetide_core::step::{KubeletStep, Step};
 use kubetide_core::{Code, Problem, problem};
 use kubetide_drivers::etcd::{LeaseId, MembershipLock};
+use kubetide_drivers::systemd;
 use kubetide_drivers::{network, state};
 
 pub use self::agent::copy_program;
@@ -157,6 +161,13 @@ impl<'a> Executor<'a> {
                 None => Err(problem!(Internal, "this command reaches no other host")),
             },
             Step::Timer(step) => timer::perform(step, activity).await,
+            Step::Reboot(RebootStep::RunScript(script)) => script::before_reboot(script).await,
+            Step::Reboot(RebootStep::Reboot) => {
+                systemd::reboot_soon().await?;
+                // So that no other member stops in the moment before this one does.
+                std::mem::forget(self.lock.take());
+                Ok(())
+            }
             Step::Prepare(step) => prepare::perform(self.supply, step, activity).await,
             Step::Pki(step) => {
                 let step = step.clone();

@@ -4,11 +4,13 @@ use std::path::Path;
 
 use jiff::Timestamp;
 use kubetide_core::config::KeyAlgorithm;
+use kubetide_core::config::encryption::EncryptionConfig;
 use kubetide_core::facts::PairPaths;
 use kubetide_core::render::certs::CertSpec;
 use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
 use kubetide_core::step::{KeyPlace, KeyPolicy, PkiStep};
 use kubetide_core::{Problem, problem};
+use kubetide_drivers::encryption;
 use kubetide_drivers::files;
 use kubetide_drivers::pki::{self, Issuer, Key};
 
@@ -30,6 +32,11 @@ pub fn make(step: &PkiStep) -> Result<(), Problem> {
         }
         PkiStep::ServiceAccountKey { private, public, algorithm } => {
             Ok(files::write(public, key_at(private, *algorithm)?.public_pem(), PRIVATE)?)
+        }
+        PkiStep::EncryptionKey { path } if path.exists() => Ok(()),
+        PkiStep::EncryptionKey { path } => {
+            let config = EncryptionConfig::without_key().with_only(&encryption::new_key());
+            Ok(files::write(path, config.text().expose(), PRIVATE)?)
         }
         PkiStep::Kubeconfig { spec, cluster_name, issuer, policy } => {
             let (credential, ca_pem) = issue_credential(&spec.spec, issuer, *policy)?;

@@ -50,8 +50,9 @@ const CNI_CACHE: &str = "/var/lib/cni/results";
 
 pub async fn perform(step: &PodStep, activity: &Activity<'_>) -> Result<(), Problem> {
     match step {
-        PodStep::Pull { socket, image, required } => match pull(&Cri::new(socket)?, image, activity).await {
-            Err(error) if *required => Err(Problem::new(Code::ImageUnavailable, error.reason)
+        PodStep::Fetch { socket, image } if Cri::new(socket)?.has_image(image).await? => Ok(()),
+        PodStep::Pull { socket, image, .. } | PodStep::Fetch { socket, image } => match pull(&Cri::new(socket)?, image, activity).await {
+            Err(error) if !matches!(step, PodStep::Pull { required: false, .. }) => Err(Problem::new(Code::ImageUnavailable, error.reason)
                 .next("check that the host can reach the registry, or load the image by hand; then run the same command again")),
             Err(error) => {
                 activity.progress.warn(&error.to_string());

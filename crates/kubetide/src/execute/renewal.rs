@@ -61,6 +61,10 @@ pub async fn perform(step: &RenewalStep, activity: &Activity<'_>) -> Result<(), 
             };
             super::cluster::perform(&api, &step, HANDSHAKE, activity).await
         }
+        RenewalStep::Install { path, contents } => {
+            Ok(pki::write_like(&path, contents.expose(), &path)?)
+        }
+        RenewalStep::InstallPair { store, public, key } => keep(&store, public, &key, None),
         RenewalStep::Collect { node } => collect(&node).await,
         RenewalStep::AwaitServed { server, certificate, limit } => {
             let wanted = pki::certificate(&files::read(&certificate)?)?;

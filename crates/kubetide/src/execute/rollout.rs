@@ -69,6 +69,9 @@ pub async fn perform(
         RolloutStep::ReplacePod { socket, permit, manifest, grace, must_differ, limit } => {
             let (cri, component) = (Cri::new(socket)?, permit.component());
             let old = supersede(executor, &cri, permit, manifest, *grace, activity).await?;
+            if !must_differ {
+                forget_runs(&cri, &old).await;
+            }
             let is_new = |RunningComponent { component: of, pod: new, .. }: &RunningComponent| {
                 *of == component
                     && new.is_stand_in == manifest.contents.expose().contains(PARKED_LABEL)
@@ -149,6 +152,18 @@ async fn supersede(
         executor.stopped.borrow_mut().insert(component, Instant::now());
     }
     Ok(old)
+}
+
+/// The kubelet takes a container that has ended for one that crashed, and from the second within
+/// ten minutes waits up to five before it starts the next. If this fails, that is all it costs.
+async fn forget_runs(cri: &Cri, stopped: &[RunningComponent]) {
+    for container in cri.containers().await.unwrap_or_default().iter().filter(|it| !it.running) {
+        if stopped.iter().any(|it| {
+            (&it.container.sandbox, &it.container.name) == (&container.sandbox, &container.name)
+        }) {
+            let _ = cri.remove_container(container).await;
+        }
+    }
 }
 
 /// The component may have started since the plan was made, or have outlived its kubelet.

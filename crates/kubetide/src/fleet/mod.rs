@@ -1,7 +1,9 @@
 //! The hosts of a cluster file, each over an SSH connection.
 
+mod checks;
 pub mod observe;
 pub mod protocol;
+mod reboot;
 mod remote_steps;
 mod session;
 
@@ -40,6 +42,8 @@ pub struct Fleet {
     /// For workers and for control planes, each with the time at which it was made.
     credentials: Mutex<[Option<(Instant, JoinCredentials)>; 2]>,
     remains: RefCell<Vec<(NodeName, Leftovers)>>,
+    /// The workers that this run has given up on, and why.
+    failed: RefCell<BTreeMap<NodeName, Problem>>,
     /// How many hosts are worked on at a time.
     pub parallel: Semaphore,
 }
@@ -47,7 +51,8 @@ pub struct Fleet {
 #[derive(Default)]
 struct Slot {
     session: Option<Session>,
-    is_locked: bool,
+    /// Set while this run has the host's lock.
+    holder: Option<String>,
 }
 
 /// Why a host did not do what it was asked.
@@ -78,6 +83,7 @@ impl Fleet {
             delegates: RefCell::default(),
             credentials: Mutex::default(),
             remains: RefCell::default(),
+            failed: RefCell::default(),
             parallel: Semaphore::new(parallel),
         }
     }
@@ -121,8 +127,10 @@ impl Fleet {
         }
         let value = reply.result.map_err(HostError::Answered)?;
         session.is_installed |= matches!(request, Request::Install);
-        slot.is_locked |= matches!(request, Request::Lock { .. });
-        if !slot.is_locked && self.slots.borrow().len() > KEPT_OPEN {
+        if let Request::Lock { holder } = request {
+            slot.holder = Some(holder.clone());
+        }
+        if slot.holder.is_none() && self.slots.borrow().len() > KEPT_OPEN {
             slot.session = None;
         }
         serde_json::from_value(value).map_err(|_| HostError::Answered(vec![protocol_error()]))

@@ -7,22 +7,13 @@ use kubetide_core::config::ClusterFile;
 use kubetide_core::config::hosts::{Listed, Role, Target};
 use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::fleet::objects::Manifest;
-use kubetide_core::fleet::{ClusterReport, HostReport, JoinCredentials, Stage};
-use kubetide_core::health::drift::manual_edits;
-use kubetide_core::kube::{CaPin, HostPort, NodeName};
-use kubetide_core::planner::apply::preparation::Orders;
-use kubetide_core::planner::apply::upgrade::{Backlog, NodeBacklog};
-use kubetide_core::planner::apply::{
-    Apply, ApplyFacts, control_planes_to_reconfigure, drift, first_control_plane, inventory,
-};
+use kubetide_core::fleet::{ClusterReport, HostReport, Stage};
+use kubetide_core::kube::{HostPort, NodeName};
+use kubetide_core::planner::apply::{Apply, ApplyFacts, first_control_plane, inventory};
 use kubetide_core::{Code, Fact, Problem};
-use kubetide_drivers::crypto;
-use serde::de::IgnoredAny;
 
-use super::protocol::{Peers, Request};
-use super::remote_steps::{reconfigure_dry_run, run, upgrade_request};
+use super::protocol::Request;
 use super::{Fleet, HostError};
-use crate::observe::drift::ENCRYPTION_CONFIG;
 use crate::output::Activity;
 
 pub struct FleetObserver<'a> {
@@ -31,12 +22,14 @@ pub struct FleetObserver<'a> {
     /// Who holds the lock, as shown to a second run. A dry run takes no lock.
     pub holder: Option<String>,
     pub activity: &'a Activity<'a>,
+    /// Unset for all hosts.
+    pub limit: Option<&'a BTreeSet<NodeName>>,
 }
 
 impl FleetObserver<'_> {
     pub async fn for_apply(&self, apply: &Apply) -> Result<ApplyFacts, Failure> {
         let objects = &apply.objects;
-        let mut facts = self.hosts().await?;
+        let mut facts = self.hosts(true).await?;
         facts.cluster = match self.report_through_listed(&facts, objects).await? {
             Fact::Known(cluster) => Fact::Known(cluster),
             otherwise => self.report_through_endpoint(&facts, objects, otherwise).await?,
@@ -52,13 +45,27 @@ impl FleetObserver<'_> {
             self.add_preflight(&mut facts).await?;
         }
         self.add_needs(apply, &mut facts).await?;
+        self.add_own_settings(apply, &mut facts).await?;
         self.add_dry_runs(apply, &mut facts).await?;
         self.add_reconfigure_checks(apply, &mut facts).await?;
         Ok(facts)
     }
 
+    /// For a command that changes no membership. With the API down, it asks the first control plane.
+    pub async fn for_members(&self) -> Result<ApplyFacts, Failure> {
+        let mut facts = self.hosts(true).await?;
+        facts.cluster = self.report_through_listed(&facts, &[]).await?;
+        if let Some(first) = inventory::reached(self.file, &facts)
+            .iter()
+            .find(|it| it.report.can_serve_api() && !facts.cluster.is_known())
+        {
+            self.fleet.delegates.replace(vec![first.host.target.clone()]);
+        }
+        Ok(facts)
+    }
+
     pub async fn for_destroy(&self) -> Result<ApplyFacts, Failure> {
-        let mut facts = self.hosts().await?;
+        let mut facts = self.hosts(false).await?;
         facts.cluster = self
             .report_through_listed(&facts, &[])
             .await
@@ -73,8 +80,22 @@ impl FleetObserver<'_> {
         Ok(facts)
     }
 
-    async fn hosts(&self) -> Result<ApplyFacts, Failure> {
-        let targets = || self.file.hosts.iter().map(|host| &host.target);
+    /// Every control plane is asked and locked, even outside the limit.
+    async fn hosts(&self, spares_workers: bool) -> Result<ApplyFacts, Failure> {
+        let outside = self
+            .file
+            .hosts
+            .iter()
+            .map(|host| &host.target.name)
+            .filter(|name| self.limit.is_some_and(|it| !it.contains(name)));
+        let mut left_out = BTreeMap::from_iter(outside.map(|name| (name.clone(), None)));
+        left_out.extend(
+            self.fleet.failed.borrow().iter().map(|(name, why)| (name.clone(), Some(why.clone()))),
+        );
+        let is_asked = |host: &&Listed| {
+            host.role == Role::ControlPlane || !left_out.contains_key(&host.target.name)
+        };
+        let targets = || self.file.hosts.iter().filter(is_asked).map(|host| &host.target);
         let planes = || self.file.control_planes().map(|host| &host.target);
         // Locked in a fixed order, so that of two concurrent runs one gets all the locks.
         let opened =
@@ -95,10 +116,20 @@ impl FleetObserver<'_> {
         for (target, result) in failed.chain(described) {
             match result {
                 Ok(report) => drop(facts.hosts.insert(target.name.clone(), report)),
+                Err(trouble) if spares_workers && planes().all(|it| it != target) => {
+                    let problem = Problem::from(trouble).of(target);
+                    self.fleet.failed.borrow_mut().insert(target.name.clone(), problem.clone());
+                    left_out.insert(target.name.clone(), Some(problem));
+                }
                 Err(trouble) => problems.push(Problem::from(trouble).of(target)),
             }
         }
-        if problems.is_empty() { Ok(facts) } else { Err(Failure::new(Exit::Refused, problems)) }
+        facts.left_out = left_out;
+        if problems.is_empty() {
+            Ok(facts)
+        } else {
+            Err(Failure::new(Exit::Refused, problems.into_iter().chain(facts.failed()).collect()))
+        }
     }
 
     async fn lock(&self, target: &Target) -> Result<(), Failure> {
@@ -130,7 +161,7 @@ impl FleetObserver<'_> {
         facts: &ApplyFacts,
         objects: &[Manifest],
     ) -> Result<Fact<ClusterReport>, Failure> {
-        let hosts = inventory::listed(self.file, facts);
+        let hosts = inventory::reached(self.file, facts);
         let (mut reasons, mut split) = (Vec::new(), None);
         for delegate in hosts.iter().filter(|listed| listed.report.can_serve_api()) {
             match self.status(&delegate.host.target, objects).await {
@@ -247,129 +278,5 @@ impl FleetObserver<'_> {
             self.fleet.ask_cluster(&Request::Blockers(nodes.collect()), self.activity).await;
         facts.blocked = blocked.map_err(Failure::refused)?;
         Ok(())
-    }
-
-    /// The host that will bootstrap the cluster does a dry run of `init`.
-    async fn add_preflight(&self, facts: &mut ApplyFacts) -> Result<(), Failure> {
-        let hosts = inventory::listed(self.file, facts);
-        let first = first_control_plane(&hosts).filter(|_| facts.cluster.is_absent());
-        let port = facts.cluster.known().map_or(self.file.fresh.api.port(), |it| it.port);
-        let config = match (facts.cluster.known(), first) {
-            (Some(cluster), _) => {
-                self.file.lay_over(&cluster.stored, port).map_err(Failure::usage)?
-            }
-            (None, Some(first)) => self.file.created_by(first.report),
-            (None, None) => return Ok(()),
-        };
-        let stored = facts.cluster.known().and_then(|cluster| cluster.stored.read().ok());
-        let digests =
-            hosts.iter().filter_map(|it| it.report.shared_files.get(ENCRYPTION_CONFIG).cloned());
-        let peers = Peers {
-            manual_edits: stored
-                .map(|it| manual_edits(&drift::control_planes(&hosts), &it))
-                .unwrap_or_default(),
-            encryption_digests: digests.collect(),
-        };
-        let request = |host: &Listed, report: &HostReport| {
-            if first.is_some_and(|first| first.host == host) {
-                let file = self.file.for_init(host, report);
-                return run(["init", "--dry-run", "--config=/dev/stdin"], Some(file));
-            }
-            let (endpoint, token) = (self.file.fresh.api.into(), crypto::new_token());
-            let pins = vec![CaPin::from_spki_der(&[])];
-            let stand_in = JoinCredentials { endpoint, token, pins, certificate_key: None };
-            let file = stand_in.complete(self.file.for_join(host, report, port));
-            Request::Check { file, config: config.clone(), peers: peers.clone() }
-        };
-        let blank = hosts.iter().filter(|listed| listed.report.stage == Stage::Blank);
-        let checks = blank.map(|listed| (&listed.host.target, request(listed.host, listed.report)));
-        facts.unfit = self.collect_problems(checks.collect()).await?;
-        Ok(())
-    }
-
-    /// What `prepare` refuses is the cause of whatever preflight has found, and takes its place.
-    async fn add_needs(&self, apply: &Apply, facts: &mut ApplyFacts) -> Result<(), Failure> {
-        let (hosts, orders) = (inventory::listed(self.file, facts), Orders::new(apply, facts));
-        let request = |listed: &inventory::ListedHost| {
-            Some((listed.host.target.clone(), Request::Needs(Box::new(orders.of(*listed)?))))
-        };
-        let requests = Vec::from_iter(hosts.iter().filter_map(request));
-        let ask = async |(target, request): &(Target, Request)| {
-            self.fleet.ask(target, request, self.activity).await
-        };
-        for ((target, _), verdict) in self.fleet.each(requests.iter(), ask).await {
-            match verdict {
-                Ok(needs) => drop(facts.needs.insert(target.name.clone(), needs)),
-                Err(HostError::Answered(problems)) => {
-                    drop(facts.unfit.insert(target.name.clone(), problems))
-                }
-                Err(HostError::Unreachable(problem)) => return Err(Failure::refused(problem)),
-            }
-        }
-        Ok(())
-    }
-
-    async fn add_dry_runs(&self, apply: &Apply, facts: &mut ApplyFacts) -> Result<(), Failure> {
-        let hosts = inventory::listed(self.file, facts);
-        // If the pending upgrades cannot be worked out, the planner says why.
-        let Some(Ok(Backlog { nodes, .. })) =
-            facts.cluster.known().map(|cluster| Backlog::of(apply, &hosts, cluster))
-        else {
-            return Ok(());
-        };
-        let dry_runs = nodes.iter().filter_map(|NodeBacklog { listed, upgrade, .. }| {
-            Some((&listed.host.target, upgrade_request(upgrade.as_ref()?, true)))
-        });
-        let dry_runs = self.collect_problems(dry_runs.collect()).await?;
-        let drained =
-            nodes.iter().filter(|progress| progress.replaces_kubelet && !progress.node.is_silent);
-        let drained =
-            Vec::from_iter(drained.map(|it| (it.node.name.clone(), apply.overrides.clone())));
-        facts.dry_runs = dry_runs;
-        if !drained.is_empty() {
-            let request = Request::Blockers(drained);
-            let blocked = self.fleet.ask_cluster::<Vec<_>>(&request, self.activity).await;
-            facts.blocked.extend(blocked.map_err(Failure::refused)?);
-        }
-        Ok(())
-    }
-
-    async fn add_reconfigure_checks(
-        &self,
-        apply: &Apply,
-        facts: &mut ApplyFacts,
-    ) -> Result<(), Failure> {
-        let hosts = inventory::listed(self.file, facts);
-        let due = facts
-            .cluster
-            .known()
-            .map(|cluster| control_planes_to_reconfigure(apply, &hosts, cluster));
-        let requests = due
-            .into_iter()
-            .flatten()
-            .map(|(target, change)| (target, reconfigure_dry_run(&change)));
-        facts.reconfigure_checks = self.collect_problems(requests.collect()).await?;
-        Ok(())
-    }
-
-    /// The problems that each host reports for a read-only request.
-    async fn collect_problems(
-        &self,
-        requests: Vec<(&Target, Request)>,
-    ) -> Result<BTreeMap<NodeName, Vec<Problem>>, Failure> {
-        let ask = async |(target, request): &(&Target, Request)| {
-            self.fleet.ask(target, request, self.activity).await
-        };
-        let mut found = BTreeMap::new();
-        for ((target, _), verdict) in self.fleet.each(requests.iter(), ask).await {
-            match verdict {
-                Ok(IgnoredAny) => {}
-                Err(HostError::Answered(problems)) => {
-                    drop(found.insert(target.name.clone(), problems))
-                }
-                Err(HostError::Unreachable(problem)) => return Err(Failure::refused(problem)),
-            }
-        }
-        Ok(found)
     }
 }

@@ -3,13 +3,16 @@
 //! heartbeat.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use kubetide_core::bundle::Located;
 use kubetide_core::config::LiveConfig;
 use kubetide_core::fleet::HostFile;
 use kubetide_core::fleet::Preparation;
 use kubetide_core::fleet::objects::Manifest;
+use kubetide_core::fleet::rotation::Rotated;
 use kubetide_core::health::drift::ManualEdit;
 use kubetide_core::kube::{HostPort, NodeName};
 use kubetide_core::step::{ClusterOrder, Overrides};
@@ -60,7 +63,17 @@ pub enum Request {
     /// One that reports. The reply is what it has printed, whatever its exit code.
     Capture(Vec<String>),
     Perform(ClusterOrder),
-    AddFiles(Vec<HostFile>),
+    AddFiles {
+        files: Vec<HostFile>,
+        replaces: bool,
+    },
+    /// Of those of these files that the host has.
+    Stamps(Vec<PathBuf>),
+    NewKeys(Rotated),
+    /// What may still need the key that was in use until then.
+    OldUsers(Rotated, Timestamp),
+    NeedsReboot,
+    BootId,
     /// Deletes what has been received.
     Discard,
     /// `backup` with these flags, into a file of this name or else a new one. The reply is its name.

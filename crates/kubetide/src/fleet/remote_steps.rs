@@ -3,17 +3,24 @@
 use std::path::Path;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use kubetide_core::bundle::Content;
 use kubetide_core::bundle::Located;
 use kubetide_core::codec::duration;
 use kubetide_core::config::AgentConfig;
 use kubetide_core::config::FloatingAddress;
+use kubetide_core::config::KeyAlgorithm;
 use kubetide_core::config::hosts::{Role, Target};
 use kubetide_core::etcd::MemberId;
+use kubetide_core::fleet::rotation::{RotationOrder, RotationStage, Succession};
 use kubetide_core::fleet::{JoinCredentials, Needs, Preparation};
 use kubetide_core::kube::paths;
+use kubetide_core::render::certs::Authority;
+use kubetide_core::render::certs::CertSpec;
+use kubetide_core::render::certs::NODES_GROUP;
 use kubetide_core::step::{Change, ClusterOrder, HostOrder, NodeUpgrade, RemoteStep, UpgradeScope};
 use kubetide_core::{Problem, Secret};
+use kubetide_drivers::pki::{Issuer, Key};
 use serde::Serialize;
 use tokio::time::Instant;
 
@@ -37,28 +44,45 @@ impl Fleet {
     pub async fn perform(&self, step: &RemoteStep, activity: &Activity<'_>) -> Result<(), Problem> {
         match step {
             RemoteStep::On(target, order) => self.command(target, order, activity).await,
+            RemoteStep::Try(target, order) => {
+                if let Err(problem) = self.command(target, order, activity).await {
+                    activity.progress.warn(&format!(
+                        "the run goes on without {}: {}",
+                        target.name, problem.summary
+                    ));
+                    self.failed.borrow_mut().insert(target.name.clone(), problem.of(target));
+                }
+                Ok(())
+            }
             RemoteStep::InCluster(ClusterOrder::Remove { word, keep_node, overrides, .. }) => {
                 let args = removal(word, overrides.flags());
                 let args = args.chain(keep_node.then(|| "--keep-node".into()));
                 self.ask_cluster::<Leftovers>(&run(args, None), activity).await.map(drop)
             }
-            // Polled, so that the control plane is free for other requests meanwhile.
             RemoteStep::InCluster(
                 order @ (ClusterOrder::AwaitReady { .. } | ClusterOrder::AwaitKubelet { .. }),
-            ) => {
-                let (request, delegate) = (Request::Perform(order.clone()), || self.delegate());
-                let attempt = async || match self.ask(&delegate()?, &request, activity).await {
-                    Err(HostError::Unreachable(problem)) => Err(problem.into()),
-                    Err(answered) => because(Problem::from(answered).summary),
-                    Ok(()) => Ok(()),
-                };
-                let waited = wait::until(activity, READINESS, attempt).await;
-                waited.map_err(|problem| problem.next("run there: kubetide doctor"))
-            }
+            ) => self.poll(order, activity).await,
             RemoteStep::InCluster(order) => {
                 self.ask_cluster(&Request::Perform(order.clone()), activity).await
             }
         }
+    }
+
+    /// Polled, so that the control plane is free for other requests meanwhile.
+    pub(super) async fn poll(
+        &self,
+        order: &ClusterOrder,
+        activity: &Activity<'_>,
+    ) -> Result<(), Problem> {
+        let request = Request::Perform(order.clone());
+        let attempt = async || match self.ask(&self.delegate()?, &request, activity).await {
+            Err(HostError::Unreachable(problem)) => Err(problem.into()),
+            Err(answered) => because(Problem::from(answered).summary),
+            Ok(()) => Ok(()),
+        };
+        wait::until(activity, READINESS, attempt)
+            .await
+            .map_err(|problem| problem.next("run there: kubetide doctor"))
     }
 
     async fn command(
@@ -85,7 +109,21 @@ impl Fleet {
                     self.ask(target, &Request::Receive(part), activity).await?;
                 run(restore(&path, target, lost, floating.as_ref()), None)
             }
-            HostOrder::AddFiles(files) => Request::AddFiles(files.clone()),
+            HostOrder::AddFiles { files, replaces } => {
+                Request::AddFiles { files: files.clone(), replaces: *replaces }
+            }
+            HostOrder::Command { words, .. } => run(words, None),
+            HostOrder::Rotate(Role::ControlPlane, order) => hidden(&["rotate"], order),
+            HostOrder::Rotate(Role::Worker, order) => {
+                hidden(&["rotate"], &for_worker(*order.clone(), target)?)
+            }
+            HostOrder::RunScript(script) => hidden(&["run-script"], script),
+            HostOrder::Reboot { if_required } => {
+                return self.reboot(target, *if_required, activity).await;
+            }
+            HostOrder::AwaitBoot { must_be_ready } => {
+                return self.await_node(target, *must_be_ready, activity).await;
+            }
             HostOrder::InstallTimer => run(["maintain", "--install"], None),
             HostOrder::InstallAgent(config) => run(agent_install(config), None),
             HostOrder::AddName(to) => {
@@ -93,9 +131,10 @@ impl Fleet {
             }
             HostOrder::SetEndpoint(to) => run(["endpoint", "set", &to.to_string()], None),
             HostOrder::Reconfigure(change) => hidden(&["reconfigure"], change),
-            HostOrder::RollBack(to) => {
-                hidden(&["reconfigure"], &Change { stored: *to.clone(), wanted: *to.clone() })
-            }
+            HostOrder::RollBack(to) => hidden(
+                &["reconfigure"],
+                &Change { stored: *to.clone(), wanted: *to.clone(), host: None },
+            ),
             HostOrder::Upgrade(upgrade) => upgrade_request(upgrade, false),
             HostOrder::InstallKubelet(install) => hidden(&["install-kubelet"], install),
             HostOrder::Leave(overrides) => {
@@ -161,6 +200,29 @@ impl Fleet {
         *slot = Some((Instant::now(), credentials.clone()));
         Ok(credentials)
     }
+}
+
+/// A worker gets its kubelet's credential, and none of the CAs' keys.
+fn for_worker(mut order: RotationOrder, target: &Target) -> Result<RotationOrder, Problem> {
+    if let Some(authorities) =
+        order.rotation.authorities().filter(|_| order.includes(RotationStage::Issue))
+        && let Some(Succession { new, new_key: Some(ca_key), .. }) =
+            authorities.all.get(&Authority::Cluster)
+    {
+        let (spec, key) = (
+            CertSpec::client(&format!("system:node:{}", target.name), Some(NODES_GROUP)),
+            Key::generate(KeyAlgorithm::EcdsaP256)?,
+        );
+        let certificate = Issuer::new(new, ca_key.expose())?.sign(
+            &spec,
+            &key,
+            Timestamp::now(),
+            authorities.validity,
+        )?;
+        order.credential = Some((certificate, key.pem().clone()));
+    }
+    order.rotation.remove_secrets();
+    Ok(order)
 }
 
 fn hidden(command: &[&str], order: &impl Serialize) -> Request {

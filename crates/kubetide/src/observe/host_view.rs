@@ -75,6 +75,7 @@ async fn read_view(kubeconfig: Option<&Path>, asks_cluster: bool) -> Result<Host
         },
         stored,
         unfinished: super::unfinished::records().await?.unfinished(),
+        rotation: super::unfinished::rotation().ok().flatten().map(|it| it.rotation.command()),
         damaged_state: kubetide_drivers::state::damaged(),
         ..HostView::default()
     };

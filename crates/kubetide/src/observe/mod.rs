@@ -1,5 +1,6 @@
 //! Observes the host and the cluster, and changes neither.
 
+pub mod address;
 pub mod admin;
 pub mod agent;
 pub mod api_clients;
@@ -24,6 +25,7 @@ pub mod recovery;
 pub mod remove;
 pub mod reports;
 pub mod reset;
+pub mod rotation;
 pub mod setup;
 mod shared_keys;
 pub mod split_brain;

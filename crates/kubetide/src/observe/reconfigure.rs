@@ -1,7 +1,6 @@
 //! The facts that a node's reconfiguration is planned from.
 
 use kubetide_core::codec::{merge, yaml};
-use kubetide_core::config::LiveConfig;
 use kubetide_core::facts::PairPaths;
 use kubetide_core::health::EtcdView;
 use kubetide_core::kube::Kind;
@@ -13,6 +12,7 @@ use kubetide_core::render::certs;
 use kubetide_core::render::objects::KUBEADM_CONFIG;
 use kubetide_core::render::objects::KUBELET_CONFIG;
 use kubetide_core::state::Rollout;
+use kubetide_core::state::set_aside_file;
 use kubetide_core::step::Change;
 use kubetide_core::step::ClusterStep;
 use kubetide_core::{Problem, problem};
@@ -26,10 +26,7 @@ use super::admin::ControlPlane;
 use super::nodes;
 use super::{this_host, this_node, unfinished};
 
-pub async fn observe(
-    config: &LiveConfig,
-    lease: Option<LeaseId>,
-) -> Result<ReconfigureFacts, Problem> {
+pub async fn observe(change: &Change, lease: Option<LeaseId>) -> Result<ReconfigureFacts, Problem> {
     this_host::identity()
         .await?
         .ok_or_else(|| problem!(WrongRole, "this host is not in a cluster"))?;
@@ -38,7 +35,13 @@ pub async fn observe(
     if !node.object.is_known() && !rollout.as_ref().is_some_and(Rollout::is_unverified) {
         node.object = super::node(&ApiAccess::file(paths::KUBELET_CONF), &node.name).await;
     }
-    let cluster = config.read()?;
+    let wanted = change.host.iter().flat_map(|it| it.files.keys());
+    let earlier = rollout.iter().flat_map(|it| it.placed.files.keys().chain(it.before.keys()));
+    for path in wanted.chain(earlier) {
+        node.files.extend(this_node::saved(path)?);
+        node.files.extend(this_node::saved(&set_aside_file(path))?);
+    }
+    let cluster = change.wanted.read()?;
     let pair = |name| PairPaths::new(&cluster.certificates_dir, name);
     let served = ["apiserver", "etcd/server", "etcd/peer"].map(|name| pair(name).certificate);
     for path in &served {
@@ -58,7 +61,7 @@ pub async fn observe(
 /// The change is carried into the stored text, whose fields from a newer kubeadm must stay.
 pub async fn store_step(
     access: &ApiAccess,
-    Change { stored, wanted }: &Change,
+    Change { stored, wanted, .. }: &Change,
 ) -> Result<ClusterStep, Problem> {
     let (api, mut patches) = (Api::connect(access).await?, Vec::new());
     for (name, key, old, new) in [
@@ -84,7 +87,8 @@ pub async fn for_quota(
     let Some(plane) = ControlPlane::here().await? else { return Ok(None) };
     let stored = super::reports::cluster(paths::ADMIN_CONF.as_ref(), &[]).await?.stored;
     let Some(wanted) = etcd_storage::with_enough_quota(&stored, etcd) else { return Ok(None) };
-    let (host, change) = (observe(&wanted, lease).await?, Change { stored, wanted });
+    let change = Change { stored, wanted, host: None };
+    let host = observe(&change, lease).await?;
     let store = plane.access.step(store_step(&plane.access, &change).await?);
     Ok(Some(QuotaFacts { change, host, store }))
 }

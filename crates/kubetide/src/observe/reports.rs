@@ -1,7 +1,9 @@
 //! What a host reports to a workstation about itself and its cluster.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
+use std::path::PathBuf;
 
 use futures::future::OptionFuture;
 use kubetide_core::config::hosts::Role;
@@ -11,6 +13,9 @@ use kubetide_core::etcd::Health;
 use kubetide_core::facts::{Budget, Node};
 use kubetide_core::fleet::objects::{self, Manifest};
 use kubetide_core::fleet::{ClusterReport, HostReport, MemberReport, NodeReport, Stage};
+use kubetide_core::kube::Checksum;
+use kubetide_core::kube::PROXY_RULES_ANNOTATION;
+use kubetide_core::kube::REBOOT_ANNOTATION;
 use kubetide_core::kube::{
     Component, HostPort, Kind, KubernetesVersion, NodeName, ObjectRef, PENDING_ANNOTATION,
     UPGRADING_ANNOTATION, paths,
@@ -18,6 +23,7 @@ use kubetide_core::kube::{
 use kubetide_core::planner::endpoint::Objects;
 use kubetide_core::planner::remove;
 use kubetide_core::render::objects::KUBELET_CONFIG;
+use kubetide_core::render::objects::applied;
 use kubetide_core::render::timer;
 use kubetide_core::step::Overrides;
 use kubetide_core::{Code, Fact, Problem, Refusal, problem};
@@ -78,7 +84,19 @@ pub async fn host() -> Result<HostReport, Problem> {
             .await?
             .is_some_and(|unit| unit.active && unit.enabled),
         rollout: records.rollout,
+        rotation: super::unfinished::rotation()?,
+        is_moving: super::unfinished::moving()?.is_some(),
+        boot_id: machine::boot().map(|it| it.id),
     })
+}
+
+/// A file that cannot be read is left out, and so counts as differing.
+pub fn stamps(paths: &[PathBuf]) -> BTreeMap<PathBuf, Checksum> {
+    paths
+        .iter()
+        .filter_map(|path| super::this_node::saved(path).ok()?)
+        .map(|(path, file)| (path, file.stamp()))
+        .collect()
 }
 
 fn version_of(component: Component) -> Option<KubernetesVersion> {
@@ -166,6 +184,7 @@ pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterR
         },
         proxy: nodes::document(&proxy, "config.conf"),
         agent: agent::config(&api).await?,
+        applied: applied::read(&with_retries(async || get(&applied::reference()).await).await?)?,
         maintenance: super::maintenance::stored_settings(&api, true).await?,
         is_full: view.etcd.known().is_some_and(|etcd| etcd.has_alarm(AlarmKind::NoSpace)),
         restored_from: OptionFuture::from(
@@ -189,6 +208,8 @@ fn node(node: Node, is_down: bool) -> NodeReport {
     NodeReport {
         is_down,
         role: if node.is_control_plane() { Role::ControlPlane } else { Role::Worker },
+        reboot: node.annotations.get(REBOOT_ANNOTATION).cloned(),
+        has_old_proxy_rules: node.annotations.contains_key(PROXY_RULES_ANNOTATION),
         is_switching: node.annotations.contains_key(PENDING_ANNOTATION),
         upgrading_to: node.annotations.get(UPGRADING_ANNOTATION).and_then(|to| to.parse().ok()),
         version: node.version,

@@ -2,10 +2,13 @@
 //! longer count.
 
 use kubetide_core::Problem;
+use kubetide_core::fleet::rotation::RotationRecord;
 use kubetide_core::kube::Component;
 use kubetide_core::node::restart::without_stand_in;
+use kubetide_core::state::moving::Move;
 use kubetide_core::state::unfinished::Records;
 use kubetide_core::state::upgrade::Attempt;
+use kubetide_core::state::{MOVE, ROTATION};
 use kubetide_core::state::{ROLLOUT, Rollout, UPGRADE};
 use kubetide_drivers::state;
 
@@ -21,6 +24,16 @@ pub async fn records() -> Result<Records, Problem> {
         rollout: state::unless_damaged(rollout())?,
         has_stand_in: Component::ALL.into_iter().any(|it| stand_in(it).is_some()),
     })
+}
+
+pub fn rotation() -> Result<Option<RotationRecord>, Problem> {
+    Ok(state::read::<RotationRecord>(ROTATION)?
+        .filter(|it| it.kubelet_keys_created == kubelet_keys_created()))
+}
+
+pub fn moving() -> Result<Option<Move>, Problem> {
+    Ok(state::unless_damaged(state::read::<Move>(MOVE))?
+        .filter(|it| it.kubelet_keys_created == kubelet_keys_created()))
 }
 
 pub fn upgrade() -> Result<Option<Attempt>, Problem> {

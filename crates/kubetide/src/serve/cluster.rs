@@ -14,6 +14,9 @@ use kubetide_core::node::drain;
 use kubetide_core::plan::{After, Plan};
 use kubetide_core::planner::apply::upgrade::check_kubelet;
 use kubetide_core::planner::etcd_storage::Storage;
+use kubetide_core::problem;
+use kubetide_core::render::objects::applied;
+use kubetide_core::step::NodeMarks;
 use kubetide_core::step::{ClusterOrder, ClusterStep};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::crypto;
@@ -21,6 +24,7 @@ use serde_json::json;
 
 use super::PHASE;
 use super::drain::{has_successor, node};
+use super::{addons, keys};
 use crate::engine::{self, Mode};
 use crate::fleet::{JOIN_CREDENTIALS_REUSE, protocol_error};
 use crate::observe::admin;
@@ -85,7 +89,7 @@ pub async fn perform(order: ClusterOrder, progress: &Progress) -> Result<(), Fai
             return Ok(check_kubelet(node(&access, &name).await?, Some(&to), must_be_ready)?);
         }
         ClusterOrder::Drain { names, to, overrides } => {
-            return super::drain::run(&access, &names, &to, &overrides, progress).await;
+            return super::drain::run(&access, &names, to.as_ref(), &overrides, progress).await;
         }
         ClusterOrder::HandOver { name } => {
             let plan = drain::release_vip(&access, &name, has_successor(&access, &name).await?);
@@ -122,6 +126,51 @@ pub async fn perform(order: ClusterOrder, progress: &Progress) -> Result<(), Fai
             let node = ObjectRef::node(&name);
             let patches = vec![(node, json!({"metadata": {"labels": labels}}))];
             ClusterStep::Patch { what: "label the Node".into(), patches }
+        }
+        ClusterOrder::Taint { name, added, removed } => ClusterStep::MarkNode {
+            name,
+            marks: NodeMarks { taints: added, removed_taints: removed, ..NodeMarks::default() },
+        },
+        ClusterOrder::Annotate { what, key, values } => {
+            let patch = |(name, value)| {
+                (ObjectRef::node(&name), json!({"metadata": {"annotations": {&key: value}}}))
+            };
+            ClusterStep::Patch { what, patches: values.into_iter().map(patch).collect() }
+        }
+        ClusterOrder::NoteApplied(record) => ClusterStep::Create {
+            what: "the record of what is set",
+            objects: vec![applied::config_map(&record)],
+            update: true,
+        },
+        ClusterOrder::CreateAddon { addon, config, proxy } => {
+            addons::create(addon, &config, &proxy).await?
+        }
+        ClusterOrder::DeleteAddon(addon) => {
+            ClusterStep::Delete { what: addon.name(), objects: vec![addon.workload()] }
+        }
+        ClusterOrder::SetImage { addon, repository, tag } => {
+            addons::set_image(&access, addon, &repository, tag).await?
+        }
+        ClusterOrder::ConfigureProxy { old, new } => {
+            return Ok(addons::configure_proxy(&access, &old, &new, progress).await?);
+        }
+        ClusterOrder::RestartProxy { name } => {
+            return Ok(addons::restart_proxy(&access, &name, progress).await?);
+        }
+        ClusterOrder::PublishKeys { rotated, is_final } => {
+            return take(&access, keys::publish(&access, rotated, is_final).await?, progress).await;
+        }
+        ClusterOrder::Rewrite(config) => {
+            return Ok(keys::rewrite(&access, &config, progress).await?);
+        }
+        ClusterOrder::CheckBoot { name, boot_id, must_be_ready } => {
+            let node = node(&access, &name).await?;
+            if node.boot_id != boot_id {
+                return Err(
+                    problem!(NodeNotReady, "its kubelet has not reported since the boot").into()
+                );
+            }
+            return Ok(check_kubelet(node, None, must_be_ready)?);
         }
         ClusterOrder::NoteDeparture { name, address } => {
             let objects = vec![objects::departure(&name, address)];

@@ -1,9 +1,10 @@
-//! Taking Nodes out of service for an upgrade, and returning them to it.
+//! Taking Nodes out of service for an upgrade or a reboot, and returning them to it.
 
 use std::cell::OnceCell;
 
 use kubetide_core::engine::Failure;
 use kubetide_core::facts::{Budget, Node};
+use kubetide_core::kube::CORDONED_ANNOTATION;
 use kubetide_core::kube::{ApiAccess, KubernetesVersion, NodeName, UPGRADING_ANNOTATION};
 use kubetide_core::node::drain::{self, DrainFacts};
 use kubetide_core::node::vip;
@@ -19,7 +20,7 @@ use crate::output::Progress;
 pub async fn run(
     access: &ApiAccess,
     names: &[NodeName],
-    to: &KubernetesVersion,
+    to: Option<&KubernetesVersion>,
     overrides: &Overrides,
     progress: &Progress,
 ) -> Result<(), Failure> {
@@ -31,8 +32,13 @@ pub async fn run(
             let pods = with_retries(async || nodes::traces(&api, name).await).await?.pods;
             nodes.push((node(access, name).await?, pods));
         }
-        let unmarked =
-            nodes.iter().filter(|(it, _)| !it.annotations.contains_key(UPGRADING_ANNOTATION));
+        let unmarked = nodes.iter().filter(|(it, _)| {
+            !it.annotations.contains_key(if to.is_some() {
+                UPGRADING_ANNOTATION
+            } else {
+                CORDONED_ANNOTATION
+            })
+        });
         untouched.get_or_init(|| unmarked.map(|(node, _)| node.name.clone()).collect());
         Ok(DrainFacts {
             api: access.clone(),

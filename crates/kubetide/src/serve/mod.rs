@@ -3,10 +3,12 @@
 //! When the workstation goes away, the lock goes at once, but what has begun is finished: half a
 //! reconfiguration would leave a node broken, with nobody there to roll it back.
 
+mod addons;
 mod cluster;
 mod command;
 mod drain;
 mod input;
+mod keys;
 mod outgoing;
 mod preflight;
 
@@ -20,6 +22,7 @@ use kubetide_core::facts::Owner;
 use kubetide_core::fleet::HostFile;
 use kubetide_core::kube::paths;
 use kubetide_core::planner::prepare;
+use kubetide_core::state::{STATE_DIR, set_aside_file};
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::accounts;
 use kubetide_drivers::etcd::probe_port;
@@ -121,7 +124,14 @@ impl Server {
             Request::AdminConf => json!(files::read(paths::ADMIN_CONF.as_ref())?),
             Request::Install => json!(self.install()?),
             Request::Capture(args) => json!(command::capture(&program, &args, progress).await?),
-            Request::AddFiles(files) => json!(add_files(&files)?),
+            Request::AddFiles { files, replaces } => json!(add_files(&files, replaces)?),
+            Request::Stamps(paths) => json!(reports::stamps(&paths)),
+            Request::NewKeys(rotated) => json!(observe::rotation::new_keys(rotated).await?),
+            Request::OldUsers(rotated, switched) => {
+                json!(observe::rotation::old_users(rotated, switched).await?)
+            }
+            Request::BootId => json!(machine::boot().map(|it| it.id)),
+            Request::NeedsReboot => json!(machine::needs_reboot().await),
             Request::Discard => json!(supply::discard_incoming()),
             Request::TakeBackup { name, flags } => {
                 let (name, file) =
@@ -171,8 +181,18 @@ impl Server {
     }
 }
 
-fn add_files(wanted: &[HostFile]) -> Result<(), Problem> {
-    for file in wanted.iter().filter(|file| !file.path.exists()) {
+fn add_files(wanted: &[HostFile], replaces: bool) -> Result<(), Problem> {
+    for file in wanted.iter().filter(|file| replaces || !file.path.exists()) {
+        if let Ok(old) = std::fs::read(&file.path)
+            && !set_aside_file(&file.path).exists()
+        {
+            files::create_dir(STATE_DIR.as_ref(), 0o700)?;
+            files::write(
+                &set_aside_file(&file.path),
+                old,
+                accounts::owner(&file.path)?.map_or(0o600, |it| it.mode),
+            )?;
+        }
         files::write(&file.path, file.bytes(), file.mode)?;
         if let Some(owner) = &file.owner {
             let (user, group) = owner.ids(&accounts::observe()?);

@@ -118,6 +118,6 @@ fn password(source: &Password) -> Result<Secret, Problem> {
     }
 }
 
-pub(super) fn text_of(path: &Path) -> Result<String, Problem> {
+pub fn text_of(path: &Path) -> Result<String, Problem> {
     yaml::text_of(&files::read_bounded(path)?).map_err(|problem| problem.of(path.display()))
 }

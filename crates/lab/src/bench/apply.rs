@@ -8,6 +8,8 @@ use super::nodes::{ENDPOINT, control_plane_join_command, init_command};
 use super::{Comparison, report, runs, summarise};
 use crate::cluster::{self, Tool};
 use crate::fixtures::PodNetwork;
+use crate::reboots;
+use crate::workstation::FILE;
 use crate::workstation::{ANNOUNCED, APPLY, Workstation};
 use crate::{Host, Lab, OutageWatch, Traffic};
 
@@ -93,4 +95,28 @@ pub fn roll_etcd(lab: &Lab) -> Result<()> {
     summarise("a member is down", lengths);
     summarise("longest gap in writes", gaps);
     client.assert_no_write_lost(hosts[0]).map(drop)
+}
+
+/// Each reboot is a power cut, once kubetide has asked for it.
+pub fn reboot(lab: &Lab) -> Result<()> {
+    let workstation = Workstation::new(lab)?;
+    let hosts = lab.hosts([("cp1", 11), ("cp2", 12), ("cp3", 13), ("w1", 21), ("w2", 22)])?;
+    let (hosts, cp1) = (hosts.each_ref(), &hosts[0]);
+    workstation.create(&hosts, ANNOUNCED)?;
+    reboots::start_service(cp1)?;
+    let (mut client, started) = (Traffic::writes(lab, cp1)?, Instant::now());
+    let ws = workstation.0.with_deadline(Duration::from_mins(20));
+    let (rebooted, [failed, asked]) =
+        reboots::serve(&hosts, || ws.sh(&format!("kubetide reboot -f {FILE} --yes")).map(drop))?;
+    println!(
+        "{} in {:.0?}: the longest gap in the API is {:.2?}",
+        rebooted.join(", "),
+        started.elapsed(),
+        client.longest_gap(started)?
+    );
+    println!(
+        "the Service failed {failed} of {asked} requests; {} writes, and none is lost",
+        client.assert_no_write_lost(cp1)?
+    );
+    Ok(())
 }

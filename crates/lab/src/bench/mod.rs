@@ -37,6 +37,7 @@ pub const ALL: &[Benchmark] = &[
     Benchmark { name: "renewals", run: maintain::renewals },
     Benchmark { name: "large-backup", run: maintain::large_backup },
     Benchmark { name: "rollout", run: apply::roll_etcd },
+    Benchmark { name: "reboot", run: apply::reboot },
     Benchmark { name: "large-cluster", run: large_cluster::status_and_doctor },
 ];
 

@@ -4,6 +4,7 @@ mod apply;
 mod beside_kubeadm;
 mod certificates;
 mod control_planes;
+mod day_two;
 mod demo;
 mod diagnosis;
 mod drop_in;

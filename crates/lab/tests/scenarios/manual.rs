@@ -46,7 +46,11 @@ fn every_field_of_the_cluster_document_has_a_row() -> Result<()> {
     let is_own = |case: &&Value| case["if"]["properties"]["kind"]["const"] == "Cluster";
     let own = schema["allOf"].as_array().into_iter().flatten().find(is_own);
     let mut fields = fields_of(&own.context("the schema has no Cluster")?["then"], "");
-    fields.retain(|name| name != "apiVersion" && name != "kind" && !name.contains("].ssh."));
+    fields.retain(|name| {
+        name != "apiVersion"
+            && name != "kind"
+            && !["].ssh.", "].taints[", "].kubeletExtraArgs["].iter().any(|it| name.contains(it))
+    });
     let page = read("docs/cluster-file.md")?;
     assert_eq!(first_cells(&page).map(String::from).collect::<BTreeSet<_>>(), fields);
     Ok(())

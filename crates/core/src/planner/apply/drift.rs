@@ -7,6 +7,8 @@ use serde_json::Value;
 
 use super::inventory::ListedHost;
 use crate::base::words::some_of;
+use crate::config::Arg;
+use crate::config::hosts::Role;
 use crate::config::{ClusterFile, Taint};
 use crate::facts::flag_value;
 use crate::fleet::{ClusterReport, HostReport, NodeReport, Stage};
@@ -26,7 +28,7 @@ pub fn control_planes(hosts: &[ListedHost]) -> ControlPlanes {
     planes.map(|listed| (listed.name().clone(), listed.report.manifests.clone())).collect()
 }
 
-pub(super) fn differing_files(hosts: &[ListedHost]) -> Vec<Problem> {
+pub fn differing_files(hosts: &[ListedHost]) -> Vec<Problem> {
     let kinds = BTreeSet::from_iter(members(hosts).flat_map(|it| it.report.shared_files.keys()));
     let compare = |what: &String| {
         let digests = members(hosts)
@@ -34,6 +36,14 @@ pub(super) fn differing_files(hosts: &[ListedHost]) -> Vec<Problem> {
         drift::file_differs(what, digests)
     };
     kinds.into_iter().filter_map(compare).collect()
+}
+
+/// Whether the user has said that the nodes need not have what the file would give a new one.
+pub(super) fn is_for_new_hosts(file: &ClusterFile, role: Role) -> bool {
+    is_ignored(
+        &Vec::deserialize(&file.registration_of(role)["ignorePreflightErrors"]).unwrap_or_default(),
+        CHECK,
+    )
 }
 
 /// Refuses the edits of the file that a host takes only as it joins.
@@ -47,17 +57,24 @@ pub(super) fn uncarried_edits(
         let Some(node) = cluster.node(listed.name()) else { continue };
         let join = file.for_join(host, report, cluster.port);
         let wanted = &join["nodeRegistration"];
-        if is_ignored(
-            &Vec::deserialize(&wanted["ignorePreflightErrors"]).unwrap_or_default(),
-            CHECK,
-        ) {
+        if is_for_new_hosts(file, host.role) {
             continue;
         }
-        let mut lines = [
-            taints(&wanted["taints"], report, node),
-            kubelet_args(&file.kubelet_args(host.role), report),
-        ]
-        .concat();
+        let is_own_taint = |it: &Taint| {
+            host.taints.iter().any(|own| own.slot() == it.slot())
+                || cluster.applied.has_taint(listed.name(), it)
+        };
+        let placed = report.rollout.iter().flat_map(|it| it.placed.kubelet_args.clone());
+        let own_args = Vec::from_iter(
+            placed
+                .chain(host.kubelet_args.clone())
+                .chain(cluster.applied.kubelet_args(listed.name())),
+        );
+        let mut lines =
+            taints(&file.registration_of(host.role)["taints"], report, node, is_own_taint);
+        if !file.kubelet_args(host.role).is_null() {
+            lines.extend(kubelet_args(&file.inherited_kubelet_args(host.role), &own_args, report));
+        }
         let address = host.target.address;
         // Without --node-ip, a Node may show another interface's address than its API server's.
         let server = report.manifests.get(&Component::ApiServer);
@@ -65,7 +82,7 @@ pub(super) fn uncarried_edits(
             server.and_then(|pod| pod.flag("advertise-address")?.parse().ok()) == Some(address);
         let is_known =
             node.addresses.is_empty() || node.addresses.contains(&address) || is_advertised;
-        if !is_known && (report.addresses.contains(&address) || report.is_control_plane) {
+        if !is_known && report.is_control_plane {
             lines.push(format!("the address is {}, not {address}", some_of(&node.addresses)));
         }
         let socket = CriSocket::deserialize(&wanted["criSocket"]).ok();
@@ -83,15 +100,20 @@ pub(super) fn uncarried_edits(
     (!found.is_empty()).then(|| {
         problem!(Unsupported, "the file changes what a host gets only as it joins [{CHECK}]")
             .details(found.iter().map(|(line, names)| format!("{}: {line}", some_of(names))))
-            .next(format!("undo that, or make the same change on those nodes; if it is meant only for new hosts, add {CHECK} to nodeRegistration.ignorePreflightErrors"))
+            .next(format!("undo that, or move it into hosts, or make the same change on those nodes; if it is meant only for new hosts, add {CHECK} to nodeRegistration.ignorePreflightErrors"))
     })
 }
 
 /// A taint that the host joined with may have been removed since, by whatever it was waiting for.
-fn taints(wanted: &Value, report: &HostReport, node: &NodeReport) -> Vec<String> {
+fn taints(
+    wanted: &Value,
+    report: &HostReport,
+    node: &NodeReport,
+    is_own: impl Fn(&Taint) -> bool,
+) -> Vec<String> {
     let Ok(wanted) = Vec::<Taint>::deserialize(wanted) else { return Vec::new() };
-    let [wanted, present] =
-        [&wanted, &node.taints].map(|it| BTreeSet::from_iter(it.iter().map(Taint::to_string)));
+    let [wanted, present] = [&wanted, &node.taints]
+        .map(|it| BTreeSet::from_iter(it.iter().filter(|it| !is_own(it)).map(Taint::to_string)));
     let joined_with: BTreeSet<String> = match &report.registered_with {
         Some(fields) => {
             fields.get("taints").iter().flat_map(|it| it.split(", ")).map(String::from).collect()
@@ -104,15 +126,15 @@ fn taints(wanted: &Value, report: &HostReport, node: &NodeReport) -> Vec<String>
     added.chain(removed.map(|taint| format!("the Node has the taint {taint}"))).collect()
 }
 
-/// An upgrade may have dropped a flag that the host joined with.
-fn kubelet_args(wanted: &Value, report: &HostReport) -> Vec<String> {
-    let wanted: BTreeMap<&str, &Value> = match wanted {
-        Value::Array(args) => {
-            args.iter().filter_map(|it| Some((it["name"].as_str()?, &it["value"]))).collect()
-        }
-        Value::Object(args) => args.iter().map(|(name, value)| (name.as_str(), value)).collect(),
-        _ => return Vec::new(),
-    };
+/// An upgrade may have dropped a flag that the host joined with. Those in `own` are carried.
+fn kubelet_args(wanted: &[Arg], own: &[Arg], report: &HostReport) -> Vec<String> {
+    let is_carried = |name: &str| Arg::last(own, name).is_some();
+    let wanted = BTreeMap::from_iter(
+        wanted
+            .iter()
+            .filter(|it| !is_carried(&it.name))
+            .map(|it| (it.name.as_str(), it.value.as_str())),
+    );
 
     let fields = report.registered_with.iter().flatten();
     let joined_with = BTreeMap::from_iter(fields.filter_map(|(field, value)| {
@@ -120,10 +142,13 @@ fn kubelet_args(wanted: &Value, report: &HostReport) -> Vec<String> {
     }));
     let running = |name| flag_value(&report.kubelet_args, name);
     let changed = wanted.iter().filter(|(name, value)| {
-        ![running(name), joined_with.get(*name).copied()].contains(&value.as_str())
+        ![running(name), joined_with.get(*name).copied()].contains(&Some(value))
     });
     let removed = joined_with.keys().filter(|name| {
-        **name != "node-ip" && !wanted.contains_key(*name) && running(name).is_some()
+        **name != "node-ip"
+            && !is_carried(name)
+            && !wanted.contains_key(*name)
+            && running(name).is_some()
     });
     let changed = changed.map(|(name, _)| format!("the kubelet lacks the file's --{name}"));
     changed.chain(removed.map(|name| format!("the kubelet has --{name}"))).collect()

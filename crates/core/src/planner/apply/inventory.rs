@@ -1,5 +1,7 @@
 //! Matches the file's hosts to the cluster's nodes, and finds unlisted nodes and conflicts.
 
+use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use super::ApplyFacts;
@@ -92,7 +94,14 @@ impl UnlistedNode {
     }
 }
 
+/// Those that this run may change.
 pub fn listed<'a>(file: &'a ClusterFile, facts: &'a ApplyFacts) -> Vec<ListedHost<'a>> {
+    let mut hosts = reached(file, facts);
+    hosts.retain(|listed| !facts.left_out.contains_key(listed.name()));
+    hosts
+}
+
+pub fn reached<'a>(file: &'a ClusterFile, facts: &'a ApplyFacts) -> Vec<ListedHost<'a>> {
     let pair =
         |host: &'a Listed| Some(ListedHost { host, report: facts.hosts.get(&host.target.name)? });
     file.hosts.iter().filter_map(pair).collect()
@@ -103,7 +112,21 @@ pub fn unlisted(
     hosts: &[ListedHost],
     cluster: &ClusterReport,
 ) -> Vec<UnlistedNode> {
-    let is_listed = |address: &IpAddr| hosts.iter().any(|listed| listed.has(*address));
+    let (seen, addresses) = (
+        BTreeMap::from_iter(hosts.iter().map(|listed| (listed.name(), listed))),
+        BTreeSet::from_iter(
+            file.hosts
+                .iter()
+                .map(|it| &it.target.address)
+                .chain(hosts.iter().flat_map(|it| &it.report.addresses)),
+        ),
+    );
+    let is_listed = |address: &IpAddr| addresses.contains(address);
+    // A host that this run leaves out is still the file's.
+    let names = BTreeSet::from_iter(file.hosts.iter().map(|host| &host.target.name));
+    let is_owned = |node: &NodeReport| {
+        seen.get(&node.name).map_or(names.contains(&node.name), |listed| listed.owns(node))
+    };
     let unlisted_node =
         |name: &NodeName, word, address: Option<IpAddr>, role, is_dead: bool| UnlistedNode {
             target: (address.filter(|address| !is_listed(address))).map(|address| Target {
@@ -118,7 +141,7 @@ pub fn unlisted(
         };
     let is_of = |node: &NodeReport, it: &MemberReport| node.name.as_str() == it.member.name;
     let mut found = Vec::new();
-    for node in cluster.nodes.iter().filter(|node| !hosts.iter().any(|listed| listed.owns(node))) {
+    for node in cluster.nodes.iter().filter(|node| !is_owned(node)) {
         let member = cluster.members.iter().find(|member| is_of(node, member));
         let is_dead = node.is_silent || member.is_some_and(|member| !member.is_healthy);
         let address = member.and_then(|it| it.member.address()).or(node.addresses.first().copied());

@@ -141,6 +141,13 @@ impl<'a> PlanBuilder<'a> {
                 planes_ready = self.depart(&ready, old);
             }
         }
+        if !old_workers.is_empty() && self.facts.failed().next().is_some() {
+            let why = "a worker of the file has failed, which may be its replacement";
+            self.plan.kept.extend(
+                old_workers.iter().map(|it| Kept::new(format!("the node {}", it.name), why)),
+            );
+            return;
+        }
         old_workers
             .into_iter()
             .fold(planes_ready.and(&workers_ready), |done, old| self.depart(&done, old));

@@ -3,34 +3,45 @@
 //! Every step is a whole operation on one host, which can be repeated and has its own refusals.
 //! What is decided here is which of them are due, and in what order.
 
+mod addons;
 pub mod drift;
+mod host_settings;
 pub mod install_kubelet;
 pub mod inventory;
+mod marks;
 mod membership;
+mod moves;
+mod placement;
 pub mod preparation;
 pub mod reconfigure;
 pub mod restore;
-mod rolling;
+pub mod rolling;
 mod rollout;
 pub mod upgrade;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 
 use inventory::{ListedHost, UnlistedNode};
 use upgrade::{Backlog, is_behind};
 
 use crate::base::words::{list, some_of};
 use crate::bundle::Index;
+use crate::config::applied::Applied;
 use crate::config::hosts::{Role, Target};
 use crate::config::maintenance::Maintenance;
 use crate::config::sources::Registry;
 use crate::config::{ClusterFile, ManifestEdits};
 use crate::fleet::objects::Manifest;
+use crate::fleet::rotation::Rotation;
 use crate::fleet::{ClusterReport, HostReport, Needs, Script, Stage};
+use crate::health::arguments;
+use crate::kube::Checksum;
 use crate::kube::{HostPort, KubernetesVersion, NodeName};
 use crate::plan::{After, Plan, Task};
+use crate::state::SavedFile;
 use crate::state::unfinished::Unfinished;
 use crate::step::{ClusterOrder, HostOrder, KubeletInstall, Overrides, RemoteStep};
 use crate::{Fact, Problem, Refusal, health, problem};
@@ -49,6 +60,10 @@ pub struct Apply {
     /// The file's, with its bucket's CA and key read.
     pub maintenance: Maintenance,
     pub restore: Option<restore::Restore>,
+    /// The contents of the file's `files`, in their order.
+    pub files: Vec<SavedFile>,
+    /// Nothing is to change but on some hosts.
+    pub is_limited: bool,
     pub prune: bool,
     /// What accepts connections at the endpoint is a load balancer with no cluster behind it.
     pub create: bool,
@@ -68,8 +83,14 @@ impl Apply {
 
 #[derive(Clone, Debug, Default)]
 pub struct ApplyFacts {
-    /// Every host of the file.
+    /// Every host of the file, but for workers that are left out.
     pub hosts: BTreeMap<NodeName, HostReport>,
+    /// The hosts that this run leaves alone: outside `--limit`, or else with the reason.
+    pub left_out: BTreeMap<NodeName, Option<Problem>>,
+    /// The stamps of those of the file's `files` that each host has.
+    pub stamps: BTreeMap<NodeName, BTreeMap<PathBuf, Checksum>>,
+    /// Keys for a rotation that no host has begun.
+    pub fresh_keys: Option<Rotation>,
     /// What preparing each would take.
     pub needs: BTreeMap<NodeName, Needs>,
     /// What `prepare` refuses, or else what preflight says of those that are blank.
@@ -88,11 +109,26 @@ pub struct ApplyFacts {
     pub unlisted: BTreeMap<IpAddr, Fact<HostReport>>,
 }
 
-fn on(target: &Target, order: HostOrder) -> Task {
+impl ApplyFacts {
+    /// For a command that needs a running cluster.
+    pub fn no_api(&self) -> Problem {
+        let why = self.cluster.why_unknown().unwrap_or("no host of the file is in a cluster");
+        problem!(ApiDown, "none of the file's control planes responds")
+            .details(why.lines().map(String::from))
+            .next("kubetide doctor -f FILE")
+    }
+
+    /// The workers that could not be reached or changed.
+    pub fn failed(&self) -> impl Iterator<Item = Problem> {
+        self.left_out.values().flatten().cloned()
+    }
+}
+
+pub(super) fn on(target: &Target, order: HostOrder) -> Task {
     Task::new(PHASE, RemoteStep::On(target.clone(), order))
 }
 
-fn in_cluster(order: ClusterOrder) -> Task {
+pub(super) fn in_cluster(order: ClusterOrder) -> Task {
     Task::new(PHASE, RemoteStep::InCluster(order))
 }
 
@@ -106,7 +142,10 @@ pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
     let hosts = inventory::listed(&apply.file, facts);
     let mut plan = Plan::default();
     let cluster = facts.cluster.known();
-    let problems = inventory::check_hosts(&hosts, cluster.map(|cluster| &cluster.ca[..]));
+    let problems = inventory::check_hosts(
+        &inventory::reached(&apply.file, facts),
+        cluster.map(|cluster| &cluster.ca[..]),
+    );
     if !problems.is_empty() {
         return Err(Refusal(problems));
     }
@@ -115,6 +154,10 @@ pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
         plan.warnings.push("the rest can be planned only once the API is back".into());
         return Ok(plan);
     }
+    if moves::control_planes(&mut plan, &restored, &apply.file, &hosts, cluster) {
+        return Ok(plan);
+    }
+    plan.unchecked.extend(facts.failed());
     // Before the hosts' preflight, whose advice would clear the way for a second cluster.
     if facts.cluster.is_absent() {
         check_may_create(apply, facts)?;
@@ -139,8 +182,19 @@ pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
     let empty = ClusterReport::default();
     let (hosts, cluster) = (&hosts[..], cluster.unwrap_or(&empty));
     let unlisted = &inventory::unlisted(&apply.file, hosts, cluster);
-    let mut builder =
-        PlanBuilder { plan, apply, facts, hosts, cluster, unlisted, installed, version, orders };
+    let mut builder = PlanBuilder {
+        plan,
+        apply,
+        facts,
+        hosts,
+        cluster,
+        unlisted,
+        installed,
+        version,
+        orders,
+        adds_files: false,
+    };
+    builder.supply_new_hosts(&restored);
     builder.prepare_hosts(&restored);
     match facts.cluster.is_known() && !restores {
         true => builder.update(&builder.after_preparation(&restored))?,
@@ -151,6 +205,17 @@ pub fn plan(apply: &Apply, facts: &ApplyFacts) -> Result<Plan, Refusal> {
 
 /// A cluster whose API is stalled, or whose VIP has lapsed, looks like none at all.
 fn check_may_create(apply: &Apply, facts: &ApplyFacts) -> Result<(), Problem> {
+    if apply
+        .file
+        .control_planes()
+        .next()
+        .is_some_and(|first| facts.left_out.contains_key(&first.target.name))
+    {
+        return Err(problem!(
+            Usage,
+            "no cluster was found, and --limit leaves out the host that would create it"
+        ));
+    }
     if apply.prune {
         return Err(problem!(NotFound, "no cluster was found, and --prune never creates one")
             .detail("no listed host is in a cluster, and no API server answers at the endpoint")
@@ -188,6 +253,9 @@ fn check(
         let unfit = facts.unfit.get(&host.target.name).into_iter().flatten();
         let unfit =
             unfit.filter(|problem| !(is_unprepared && preparation::CURED.contains(&problem.code)));
+        let files = apply.settings_for(host).files;
+        let unfit = unfit
+            .filter(|problem| !files.keys().any(|path| arguments::is_for_lack_of(problem, path)));
         let unfit = unfit.map(|problem| problem.clone().of(&host.target.name));
         match host.role {
             Role::ControlPlane => problems.extend(unfit),
@@ -214,7 +282,7 @@ fn check(
         let [critical, _] = health::drift::between(&planes);
         // Neither may block the removal of a node, or the change that ends the difference.
         plan.unchecked.extend(critical.into_iter().chain(drift::differing_files(hosts)));
-        let wanted = apply.file.lay_over(&cluster.stored, cluster.port).and_then(|it| it.read());
+        let wanted = cluster.wanted(&apply.file).and_then(|it| it.read());
         let [stored, wanted] = [cluster.stored.read(), wanted]
             .map(|it| it.map(|it| health::drift::manual_edits(&planes, &it)).unwrap_or_default());
         let left = Vec::from_iter(stored.into_iter().filter(|edit| wanted.contains(edit)));
@@ -244,6 +312,7 @@ struct PlanBuilder<'a> {
     /// What the cluster is to run.
     version: KubernetesVersion,
     orders: preparation::Orders<'a>,
+    adds_files: bool,
 }
 
 impl<'a> PlanBuilder<'a> {
@@ -269,7 +338,10 @@ impl<'a> PlanBuilder<'a> {
             // The endpoint and the Nodes are the archive's.
             self.plan.replan();
         }
-        self.label(&created, first, None);
+        self.mark(&created, first, None);
+        if let Some(applied) = Some(Applied::of(file)).filter(|it| *it != Applied::default()) {
+            self.note_applied(&created, applied);
+        }
         self.store_maintenance(&created)?;
         let up = self.apply_objects(&created, self.apply.objects.clone());
 
@@ -304,15 +376,33 @@ impl<'a> PlanBuilder<'a> {
                 some_of(cluster.nodes.iter().map(|node| &node.name))
             ));
         }
+        // Until the run is complete, a second one must know what either file has set.
+        let applied = Applied::of(&self.apply.file);
+        let both = cluster.applied.and(&applied);
+        let restored = &if both == cluster.applied {
+            restored.clone()
+        } else {
+            self.note_applied(restored, both.clone())
+        };
         for listed in self.hosts_at(Stage::Member) {
-            self.label(&After::START, listed, Some(cluster));
+            self.mark(restored, listed, Some(cluster));
         }
-        let due = cluster.due_objects.iter().filter_map(|index| self.apply.objects.get(*index));
+        let due = cluster
+            .due_objects
+            .iter()
+            .filter(|_| !self.apply.is_limited)
+            .filter_map(|index| self.apply.objects.get(*index));
         let supplied = self.apply_objects(restored, due.cloned().collect());
         let removed = self.remove_dead(restored);
         rollout::check_hosts_can_take_it(self.facts)?;
-        let rolled = self.roll(&supplied.and(&removed), &desired)?;
-        let stored = self.store_maintenance(&rolled)?;
+        let keyed = self.encrypt(&supplied.and(&removed), &desired)?;
+        let rolled = self.roll(&keyed, &desired)?;
+        self.move_workers(&rolled);
+        let stored =
+            if self.apply.is_limited { rolled.clone() } else { self.store_maintenance(&rolled)? };
+        if both != applied && self.facts.left_out.is_empty() && !self.apply.is_limited {
+            self.note_applied(&self.plan.end(), applied);
+        }
         // With a new binary, since the timer may name the one that it shadows.
         let file = &self.apply.file;
         let wanting = self
@@ -328,7 +418,11 @@ impl<'a> PlanBuilder<'a> {
     fn store_maintenance(&mut self, after: &After) -> Result<After, Problem> {
         let (stored, access) =
             (&self.cluster.maintenance, self.apply.maintenance.backup.server.access.clone());
-        let wanted = self.apply.file.lay_over_maintenance(stored)?.with_access(access);
+        let wanted = self
+            .apply
+            .file
+            .lay_over_maintenance(stored, &self.cluster.applied)?
+            .with_access(access);
         Ok(self.plan.then(
             after,
             (wanted != *stored)
@@ -344,8 +438,12 @@ impl<'a> PlanBuilder<'a> {
         order: HostOrder,
         why: Option<&str>,
     ) -> After {
+        self.add(after, target, on(target, order), why)
+    }
+
+    fn add(&mut self, after: &After, target: &Target, task: Task, why: Option<&str>) -> After {
         let after = self.installed.get(&target.name).map_or(after.clone(), |it| it.and(after));
-        let task = Task { evidence: why.map(String::from), ..on(target, order) };
+        let task = Task { evidence: why.map(String::from), ..task };
         self.plan.then(&after, [task])
     }
 
@@ -377,16 +475,12 @@ impl<'a> PlanBuilder<'a> {
         }
         let joined =
             self.order(&prepared, &listed.host.target, HostOrder::Join { role, config }, None);
-        self.label(&joined, listed, None);
+        self.mark(&joined, listed, None);
         joined
     }
 
-    fn label(&mut self, after: &After, listed: ListedHost, cluster: Option<&ClusterReport>) {
-        let node = cluster.and_then(|cluster| cluster.node(listed.name()));
-        let mut labels = listed.host.labels.clone();
-        labels.retain(|key, value| node.and_then(|node| node.labels.get(key)) != value.as_ref());
-        let (is_due, name) = (!labels.is_empty(), listed.name().clone());
-        self.plan.then(after, is_due.then(|| in_cluster(ClusterOrder::Label { name, labels })));
+    fn note_applied(&mut self, after: &After, applied: Applied) -> After {
+        self.plan.then(after, [in_cluster(ClusterOrder::NoteApplied(applied))])
     }
 
     fn apply_objects(&mut self, after: &After, objects: Vec<Manifest>) -> After {

@@ -15,6 +15,7 @@ use crate::kube::programs::{Build, Program};
 use crate::kube::{KubernetesVersion, releases};
 use crate::plan::{After, Task};
 use crate::render::images;
+use crate::step::RemoteStep;
 use crate::step::{HostOrder, PrepareStep};
 use crate::{Code, Problem};
 
@@ -58,7 +59,7 @@ pub struct Orders<'a> {
 impl<'a> Orders<'a> {
     pub fn new(apply: &'a Apply, facts: &ApplyFacts) -> Self {
         let (file, version) = (&apply.file, version(apply, facts));
-        let live = facts.cluster.known().and_then(|it| file.lay_over(&it.stored, it.port).ok());
+        let live = facts.cluster.known().and_then(|it| it.wanted(file).ok());
         let cluster = match live.as_ref().and_then(|it| it.read().ok()) {
             Some(cluster) => ClusterConfig { kubernetes_version: version, ..cluster },
             None => file.cluster_at(&version),
@@ -124,12 +125,13 @@ impl PlanBuilder<'_> {
         for &listed in self.hosts {
             let needs = self.facts.needs.get(listed.name()).filter(|it| !it.changes.is_empty());
             if let Some((needs, order)) = needs.zip(self.orders.of(listed)) {
-                self.order(
-                    after,
-                    &listed.host.target,
-                    HostOrder::Prepare(Box::new(order)),
-                    Some(&list(&needs.changes)),
+                let is_newcomer = listed.host.role == Role::Worker && !listed.report.has_joined();
+                let step = if is_newcomer { RemoteStep::Try } else { RemoteStep::On };
+                let task = Task::new(
+                    super::PHASE,
+                    step(listed.host.target.clone(), HostOrder::Prepare(Box::new(order))),
                 );
+                self.add(after, &listed.host.target, task, Some(&list(&needs.changes)));
             }
         }
         if self.is_preparing() {
@@ -142,7 +144,7 @@ impl PlanBuilder<'_> {
     }
 
     pub(super) fn is_preparing(&self) -> bool {
-        self.facts.needs.values().any(|it| !it.changes.is_empty())
+        self.adds_files || self.facts.needs.values().any(|it| !it.changes.is_empty())
     }
 
     /// On the workstation, so that no download fails with a node out of service.

@@ -7,10 +7,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
+use serde_json::json;
 
+use super::placement::{self, Edits, Pods};
 use crate::codec::{merge, yaml};
 use crate::config::{ClusterConfig, LiveConfig, NodeRegistration, Timeouts};
+use crate::facts::StaticPod;
 use crate::facts::{Certificate, PairPaths};
+use crate::fleet::HostSettings;
+use crate::kube::ImageRef;
 use crate::kube::{ApiAccess, Component, paths};
 use crate::node::NodeFacts;
 use crate::node::restart::{Action, ROLLBACK, Restart, Target};
@@ -18,6 +23,7 @@ use crate::plan::Plan;
 use crate::render::certs::{self, CertSpec};
 use crate::render::{ControlPlaneNode, HostProfile, kubelet, manifests};
 use crate::state::{Rollout, SavedFile};
+use crate::step::PodStep;
 use crate::step::{Change, ClusterStep, FileStep, KeyPolicy, NodeGate, PkiStep, RolloutStep, Step};
 use crate::{Code, Problem, Refusal, problem};
 
@@ -40,7 +46,14 @@ pub fn plan(change: &Change, facts: &ReconfigureFacts) -> Result<Plan, Refusal> 
     }
     let (mut plan, node) = (Plan::default(), &facts.node);
     let applied = Rollout::in_force(facts.rollout.as_ref(), &change.stored);
-    if *applied == change.wanted {
+    let placed = facts.rollout.as_ref().map(|it| it.placed.clone()).unwrap_or_default();
+    let wanted_placed = change.host.as_ref().map_or(placed.clone(), HostSettings::as_placed);
+    let has_files = change
+        .host
+        .iter()
+        .flat_map(|it| &it.files)
+        .all(|(path, file)| node.files.get(path) == Some(file));
+    if *applied == change.wanted && placed == wanted_placed && has_files {
         return Ok(plan);
     }
     let Some(object) = node.object.known() else {
@@ -50,28 +63,65 @@ pub fn plan(change: &Change, facts: &ReconfigureFacts) -> Result<Plan, Refusal> 
     };
     let (old, new) = (Setting::of(applied, facts)?, Setting::of(&change.wanted, facts)?);
     let (certificates, mut manifests) = (reissued(&old, &new)?, edited_manifests(&old, &new)?);
+    let pod = |it: Component| Some((it, manifests.get(&it).or(node.manifest(it))?.pod()?));
+    let pods = Pods::from_iter(Component::ALL.into_iter().filter_map(pod));
+    let edits = change
+        .host
+        .as_ref()
+        .map(|it| Edits::of(it, &placed, node, &pods))
+        .transpose()?
+        .unwrap_or_default();
+    for reader in edits.readers(&pods) {
+        manifests.extend(
+            node.manifest(reader)
+                .filter(|_| !manifests.contains_key(&reader))
+                .map(|it| (reader, it.clone())),
+        );
+    }
     let kubelet = edited(facts, &node.kubelet_config, &applied.kubelet, &change.wanted.kubelet)?;
+    let kubelet = kubelet.or(node
+        .files
+        .get(&node.kubelet_config)
+        .filter(|_| edits.restart_kubelet(node))
+        .cloned());
     // It restarts with etcd, so a rollback needs its manifest too.
     let server = node.manifest(Component::ApiServer);
     if let Some(server) = server.filter(|_| manifests.contains_key(&Component::Etcd)) {
         manifests.entry(Component::ApiServer).or_insert_with(|| server.clone());
     }
 
-    let touched = (certificates.keys().cloned())
+    let touched = certificates
+        .keys()
+        .chain(edits.0.keys())
+        .cloned()
         .chain(manifests.keys().map(|component| component.manifest_path()))
         .chain(kubelet.as_ref().map(|_| node.kubelet_config.clone()));
     let before = touched.filter_map(|path| Some((path.clone(), node.files.get(&path)?.clone())));
-    let note = |applied: &LiveConfig, before| {
-        let (based_on, applied) = (change.stored.digest(), applied.clone());
-        let kubelet_keys_created = node.kubelet_keys_created;
-        let rollout = Rollout { kubelet_keys_created, based_on, applied, before };
-        Step::from(RolloutStep::Save(Box::new(rollout)))
+    let done = Rollout {
+        kubelet_keys_created: node.kubelet_keys_created,
+        based_on: change.stored.digest(),
+        applied: change.wanted.clone(),
+        before: BTreeMap::new(),
+        created: BTreeSet::new(),
+        placed: wanted_placed,
+    };
+    let created = edits.0.keys().filter(|path| !node.files.contains_key(*path)).cloned().collect();
+    let begun = Rollout {
+        applied: applied.clone(),
+        before: before.collect(),
+        created,
+        placed: placed.clone(),
+        ..done.clone()
     };
     let restart = Restart::new(node, PHASE, PURPOSE);
+    restart.add(&mut plan, new_images(node, &pods));
     if !manifests.is_empty() {
         restart.lock(&mut plan);
     }
-    restart.add(&mut plan, [note(applied, before.collect())]);
+    let placements =
+        placement::originals(&placed, &done.placed, node).into_iter().chain(edits.steps());
+    restart
+        .add(&mut plan, [RolloutStep::Save(Box::new(begun)).into()].into_iter().chain(placements));
     restart.add(&mut plan, certificates.into_values().flatten());
     // A kubelet that is down restarts no pod, and its new configuration may be the fix.
     if let Some(file) = kubelet.as_ref().filter(|_| object.is_silent && !manifests.is_empty()) {
@@ -88,7 +138,9 @@ pub fn plan(change: &Change, facts: &ReconfigureFacts) -> Result<Plan, Refusal> 
         let gate = NodeGate { api, name: node.name.clone(), must_be_ready: object.ready };
         restart.add(&mut plan, restart_kubelet(node, &file, Some(gate)));
     }
-    restart.finish(&mut plan, [note(&change.wanted, BTreeMap::new())]);
+    let discards = edits.used_copies(node, &done.placed);
+    restart
+        .finish(&mut plan, [RolloutStep::Save(Box::new(done)).into()].into_iter().chain(discards));
     Ok(plan)
 }
 
@@ -97,14 +149,25 @@ pub fn plan(change: &Change, facts: &ReconfigureFacts) -> Result<Plan, Refusal> 
 pub fn rollback(facts: &ReconfigureFacts) -> Plan {
     let (mut plan, node) = (Plan::default(), &facts.node);
     let Some(rollout) = facts.rollout.as_ref().filter(|it| it.is_unverified()) else { return plan };
-    let restart = Restart::new(node, ROLLBACK, PURPOSE);
+    let is_manifest = |path: &PathBuf| Component::ALL.iter().any(|it| it.manifest_path() == *path);
+    let others = Vec::from_iter(
+        rollout
+            .before
+            .iter()
+            .filter(|(path, _)| !is_manifest(path) && **path != node.kubelet_config),
+    );
+    let has_other_files = !rollout.created.is_empty()
+        || others.iter().any(|(path, _)| !facts.certificates.contains_key(*path));
+    let restart = Restart { has_other_files, ..Restart::new(node, ROLLBACK, PURPOSE) };
+    let changed = others.into_iter().filter(|(path, old)| node.files.get(*path) != Some(old));
+    let discards = rollout.created.iter().map(|path| FileStep::Discard { path: path.clone() });
+    restart.add(
+        &mut plan,
+        changed.map(|(path, old)| FileStep::write(path, old)).chain(discards).map(Step::from),
+    );
     if let Some(file) = rollout.before.get(&node.kubelet_config) {
         restart.add(&mut plan, restart_kubelet(node, file, None));
     }
-    let certificates = rollout.before.iter().filter(|(path, old)| {
-        path.extension() == Some("crt".as_ref()) && node.files.get(*path) != Some(old)
-    });
-    restart.add(&mut plan, certificates.map(|(path, old)| FileStep::write(path, old).into()));
     let old =
         |component: Component| Some((component, rollout.before.get(&component.manifest_path())?));
     if let Err(problem) = restart.roll_back(&mut plan, Component::ALL.into_iter().filter_map(old)) {
@@ -112,9 +175,33 @@ pub fn rollback(facts: &ReconfigureFacts) -> Plan {
         return plan;
     }
     restart.add(&mut plan, old(Component::ApiServer).map(|_| restart.await_api()));
-    let settled = Rollout { before: BTreeMap::new(), ..rollout.clone() };
+    let settled = Rollout { before: BTreeMap::new(), created: BTreeSet::new(), ..rollout.clone() };
     restart.finish(&mut plan, [RolloutStep::Save(Box::new(settled)).into()]);
     plan
+}
+
+/// No pod stops for an image that cannot be had.
+fn new_images(node: &NodeFacts, pods: &Pods) -> Vec<Step> {
+    let new = |(component, pod): (&Component, &StaticPod)| {
+        pod.image_ref().filter(|it| {
+            node.manifest(*component).and_then(|old| old.pod()?.image_ref()).as_ref() != Some(it)
+        })
+    };
+    pods.iter()
+        .filter_map(new)
+        .map(|image| PodStep::Fetch { socket: node.socket.clone(), image }.into())
+        .collect()
+}
+
+/// Only the repository is carried. The tag is an upgrade's to change, and etcd's may be behind.
+fn keep_tag(was: &mut Value, now: &mut Value, current: Option<ImageRef>) {
+    let [old, new] = [&*was, &*now].map(|it| StaticPod::from_mirror(it.clone()).image_ref());
+    if let Some((new, tag)) =
+        new.filter(|new| Some(new) != old.as_ref()).zip(current.as_ref().and_then(ImageRef::tag))
+    {
+        was["spec"]["containers"][0]["image"] = json!(current);
+        now["spec"]["containers"][0]["image"] = format!("{}:{tag}", new.repository()).into();
+    }
 }
 
 fn restart_kubelet(node: &NodeFacts, file: &SavedFile, gate: Option<NodeGate>) -> [Step; 2] {
@@ -152,7 +239,12 @@ fn edited_manifests(
     let Some((old_node, new_node)) = old.node().zip(new.node()) else { return Ok(files) };
     for component in Component::ALL {
         let render = |node| yaml::parse(&manifests::control_plane(node, component, false).contents);
-        let (was, now) = (render(&old_node)?, render(&new_node)?);
+        let (mut was, mut now) = (render(&old_node)?, render(&new_node)?);
+        keep_tag(
+            &mut was,
+            &mut now,
+            new.facts.node.manifest(component).and_then(|it| it.pod()?.image_ref()),
+        );
         let file = edited(new.facts, &component.manifest_path(), &was, &now)?;
         files.extend(file.map(|file| (component, file)));
     }

@@ -108,7 +108,7 @@ impl PlanBuilder<'_> {
             Some(restore) => self.order(
                 after,
                 &listed.host.target,
-                HostOrder::AddFiles(restore.files.clone()),
+                HostOrder::AddFiles { files: restore.files.clone(), replaces: false },
                 None,
             ),
             None => after.clone(),

@@ -4,11 +4,15 @@
 //! under the cluster's lock.
 
 use super::{PlanBuilder, in_cluster};
+use crate::config::hosts::Role;
 use crate::etcd::quorum;
+use crate::fleet::ClusterReport;
 use crate::kube::NodeName;
 use crate::plan::After;
+use crate::plan::Plan;
 use crate::step::ClusterOrder;
 use crate::{Problem, problem};
+use std::num::NonZeroUsize;
 
 #[derive(Clone, Copy)]
 pub(super) enum Pace {
@@ -17,6 +21,24 @@ pub(super) enum Pace {
     ControlPlanes { has_peers: bool },
     /// So many at a time.
     Batches(usize),
+}
+
+/// Before a control plane is disturbed. One that is down does not wait: the change may be its fix.
+pub fn gate(plan: &mut Plan, cluster: Option<&ClusterReport>, name: &NodeName) -> After {
+    let has_peers = |it: &ClusterReport| {
+        it.nodes.iter().any(|node| node.role == Role::ControlPlane && node.name != *name)
+    };
+    let waits =
+        cluster.is_some_and(|it| has_peers(it) && it.node(name).is_none_or(|node| !node.is_down));
+    plan.then(
+        &plan.end(),
+        waits.then(|| in_cluster(ClusterOrder::AwaitOthers { except: name.clone() })),
+    )
+}
+
+/// How many workers are out of service at a time, unless the user says otherwise.
+pub fn batch_size(given: Option<NonZeroUsize>, workers: usize) -> usize {
+    given.map_or((workers / 10).max(1), usize::from)
 }
 
 impl PlanBuilder<'_> {
@@ -47,7 +69,7 @@ impl PlanBuilder<'_> {
 }
 
 /// The first host would refuse too, but only after other steps have run.
-pub(super) fn check_members_can_restart(members: usize) -> Result<(), Problem> {
+pub fn check_members_can_restart(members: usize) -> Result<(), Problem> {
     if members <= 1 || members > quorum::majority(members) {
         return Ok(());
     }

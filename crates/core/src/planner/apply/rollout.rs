@@ -3,12 +3,16 @@
 //! The cluster's stored configuration changes last. Until then it is what a joining host gets, and
 //! what tells a second run that the rollout is unfinished.
 
+use super::inventory;
 use super::inventory::{ListedHost, UnlistedNode};
 use super::rolling::{Pace, check_members_can_restart};
 use super::{Apply, ApplyFacts, PlanBuilder, in_cluster, names, on};
+use crate::Kept;
 use crate::base::words::list;
+use crate::base::words::some_of;
+use crate::config::AgentConfig;
 use crate::config::hosts::{Role, Target};
-use crate::config::{AgentConfig, LiveConfig};
+use crate::fleet::NodeReport;
 use crate::fleet::{ClusterReport, HostReport, Stage};
 use crate::kube::HostPort;
 use crate::plan::{After, Task};
@@ -16,6 +20,8 @@ use crate::planner::endpoint;
 use crate::state::Rollout;
 use crate::step::{Change, ClusterOrder, HostOrder};
 use crate::{Problem, Refusal, problem};
+use serde_json::Value;
+use std::collections::BTreeMap;
 
 pub(super) struct DesiredState {
     agent: AgentConfig,
@@ -23,37 +29,29 @@ pub(super) struct DesiredState {
     new_endpoint: Option<HostPort>,
     /// From what will be stored once the endpoint is set.
     pub change: Change,
+    /// The KubeProxyConfiguration.
+    pub proxy: Value,
 }
 
 impl DesiredState {
     pub fn of(apply: &Apply, cluster: &ClusterReport) -> Result<Self, Problem> {
         let (file, mut stored) = (&apply.file, cluster.stored.clone());
-        let agent = file.lay_over_agent(&cluster.agent)?;
+        let agent = file.lay_over_agent(&cluster.agent, &cluster.applied)?;
         check_agent(&cluster.agent, &agent)?;
-        let wanted_endpoint = file.lay_over(&stored, cluster.port)?.endpoint();
+        let wanted_endpoint = cluster.wanted(file)?.endpoint();
         let new_endpoint = wanted_endpoint.filter(|new| stored.endpoint().as_ref() != Some(new));
         if let Some(new) = &new_endpoint {
             endpoint::redirect(&mut stored.cluster, new);
         }
-        let mut wanted = file.lay_over(&stored, cluster.port)?;
+        let mut wanted = file.lay_over(&stored, cluster.port, &cluster.applied)?;
         // No rollout changes the version; an upgrade does.
         wanted.cluster["kubernetesVersion"] = stored.cluster["kubernetesVersion"].clone();
         stored.check_changes_to(&wanted)?;
         if stored.changes_to(&wanted).is_empty() {
             wanted = stored.clone();
         }
-        let proxy = file.proxy_differences(&cluster.proxy);
-        if !proxy.is_empty() {
-            return Err(problem!(
-                Unsupported,
-                "apply does not change the configuration of a running kube-proxy"
-            )
-            .details(proxy)
-            .next(
-                "edit the ConfigMap kube-system/kube-proxy to match, and restart its DaemonSet",
-            ));
-        }
-        Ok(Self { agent, new_endpoint, change: Change { stored, wanted } })
+        let proxy = file.lay_over_proxy(&cluster.proxy, &wanted.read()?, &cluster.applied)?;
+        Ok(Self { agent, new_endpoint, proxy, change: Change { stored, wanted, host: None } })
     }
 }
 
@@ -62,18 +60,23 @@ pub fn control_planes_to_reconfigure<'a>(
     apply: &Apply,
     hosts: &[ListedHost<'a>],
     cluster: &ClusterReport,
+    facts: &ApplyFacts,
 ) -> Vec<(&'a Target, Change)> {
     let Ok(DesiredState { change, .. }) = DesiredState::of(apply, cluster) else {
         return Vec::new();
     };
-    let is_due = |report: &HostReport| {
+    let is_due = |ListedHost { host, report }: &&ListedHost| {
         let applied = Rollout::in_force(report.rollout.as_ref(), &change.stored);
-        report.stage == Stage::Member && report.is_control_plane && *applied != change.wanted
+        let differs =
+            *applied != change.wanted || !apply.own_changes(host, report, facts).is_empty();
+        report.stage == Stage::Member && report.is_control_plane && differs
     };
     hosts
         .iter()
-        .filter(|it| is_due(it.report))
-        .map(|it| (&it.host.target, change.clone()))
+        .filter(is_due)
+        .map(|it| {
+            (&it.host.target, Change { host: Some(apply.settings_for(it.host)), ..change.clone() })
+        })
         .collect()
 }
 
@@ -117,7 +120,7 @@ pub(super) fn roll_back_unfinished(listed: &ListedHost) -> Option<Task> {
 /// A node that misses a change would be assumed to have it, once the cluster has stored it.
 fn check_none_is_missed(unlisted: &[UnlistedNode], change: &Change) -> Result<(), Problem> {
     let is_missed = |it: &&UnlistedNode| {
-        let lines = changes_for(it.role == Role::ControlPlane, &change.stored, &change.wanted);
+        let lines = change.stored.diff_to(&change.wanted, it.role == Role::ControlPlane);
         it.word.is_some() && !lines.is_empty()
     };
     let missed = names(unlisted.iter().filter(is_missed));
@@ -152,7 +155,10 @@ impl PlanBuilder<'_> {
         let listed = self.hosts_at(Stage::Member);
         let mut members = Vec::from_iter(listed.map(|listed| (&listed.host.target, listed.report)));
         let living = || unlisted.iter().filter(|it| !it.is_dead);
-        let planes = members.iter().filter(|(_, report)| report.is_control_plane).count()
+        let planes = inventory::reached(&self.apply.file, facts)
+            .iter()
+            .filter(|it| it.report.stage == Stage::Member && it.report.is_control_plane)
+            .count()
             + living().filter(|it| it.role == Role::ControlPlane).count();
         self.plan.warnings.extend(check_outage(planes, &desired.change)?);
 
@@ -169,7 +175,30 @@ impl PlanBuilder<'_> {
         }
         let installed = self.install_agents(after, &members, &desired.agent);
         let switched = self.switch(&installed, &members, desired);
-        Ok(self.reconfigure(&switched, planes > 1, &members, &desired.change))
+        let rolled = self.reconfigure(&switched, planes > 1, &members, &desired.change);
+        self.store(&rolled, desired)
+    }
+
+    /// Only once every node has the change.
+    fn store(&mut self, after: &After, desired: &DesiredState) -> Result<After, Problem> {
+        let Change { stored, wanted, .. } = &desired.change;
+        let is_missed = |node: &&NodeReport| {
+            self.facts.left_out.contains_key(&node.name)
+                && !stored.diff_to(wanted, node.role == Role::ControlPlane).is_empty()
+        };
+        let missed = some_of(self.cluster.nodes.iter().filter(is_missed).map(|node| &node.name));
+        if !missed.is_empty() {
+            self.plan.kept.push(Kept::new(
+                "the cluster's stored configuration",
+                format!("this run leaves out {missed}"),
+            ));
+        }
+        if !missed.is_empty() || self.apply.is_limited {
+            return Ok(after.clone());
+        }
+        let followed = self.follow_with_addons(after, desired)?;
+        let store = in_cluster(ClusterOrder::StoreConfig(Box::new(desired.change.clone())));
+        Ok(self.plan.then(&followed, (stored != wanted).then_some(store)))
     }
 
     /// A standby agent is part of a manual cutover, and is left alone.
@@ -214,9 +243,17 @@ impl PlanBuilder<'_> {
         members: &[Member],
         change: &Change,
     ) -> After {
+        let (apply, facts) = (self.apply, self.facts);
+        let listed = BTreeMap::from_iter(self.hosts.iter().map(|it| (it.name(), it.host)));
         let due = members.iter().filter_map(|(target, report)| {
             let applied = Rollout::in_force(report.rollout.as_ref(), &change.stored);
-            let mut lines = changes_for(report.is_control_plane, applied, &change.wanted);
+            let mut lines = applied.diff_to(&change.wanted, report.is_control_plane);
+            lines.extend(
+                listed
+                    .get(&target.name)
+                    .into_iter()
+                    .flat_map(|host| apply.own_changes(host, report, facts)),
+            );
             let restarting = list(applied.restarts_for(&change.wanted, report.is_control_plane));
             lines.extend((!restarting.is_empty()).then(|| format!("this restarts {restarting}")));
             (!lines.is_empty()).then(|| (*target, report.is_control_plane, lines.join("\n")))
@@ -234,18 +271,12 @@ impl PlanBuilder<'_> {
                 |builder, after, batch| {
                     let (target, _, why) = &batch[0];
                     let is_new = std::mem::replace(&mut shown, why.clone()) != *why;
-                    let order = HostOrder::Reconfigure(Box::new(change.clone()));
+                    let host = listed.get(&target.name).map(|host| apply.settings_for(host));
+                    let order = HostOrder::Reconfigure(Box::new(Change { host, ..change.clone() }));
                     builder.order(after, target, order, is_new.then_some(why))
                 },
             );
         }
-        let store = in_cluster(ClusterOrder::StoreConfig(Box::new(change.clone())));
-        self.plan.then(&done, (change.stored != change.wanted).then_some(store))
+        done
     }
-}
-
-fn changes_for(is_control_plane: bool, applied: &LiveConfig, wanted: &LiveConfig) -> Vec<String> {
-    let mut changes = applied.changes_to(wanted);
-    changes.retain(|field, _| is_control_plane || field.starts_with("KubeletConfiguration."));
-    changes.into_values().collect()
 }

@@ -163,7 +163,8 @@ fn keys(
     pki: &PkiPlanner,
     kubeconfigs: Vec<KubeconfigSpec>,
 ) -> Result<After, Problem> {
-    let mut done = plan.then(begun, pki.service_account_key());
+    let mut done =
+        plan.then(begun, pki.service_account_key().into_iter().chain(pki.encryption_key()));
     for authority in certs::authorities(pki.node.cluster) {
         let signs_kubeconfigs = authority == Authority::Cluster;
         let leaves = certs::leaves(pki.node).into_iter().filter(|leaf| leaf.authority == authority);

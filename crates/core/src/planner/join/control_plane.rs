@@ -135,6 +135,28 @@ pub fn check_shared_files(
     on_disk: &Files,
     downloaded: &BTreeMap<PathBuf, Secret>,
 ) -> Result<(), Problem> {
+    let text = |name| {
+        downloaded
+            .get(&cluster.certificates_dir.join(name))
+            .map(Secret::expose)
+            .or(on_disk.get(cluster.certificates_dir.join(name)))
+    };
+    let has_own_signer = cluster
+        .controller_manager
+        .extra_args
+        .iter()
+        .any(|it| it.name.starts_with("cluster-signing-"));
+    if text("ca.crt").is_some_and(|it| it.matches("BEGIN CERTIFICATE").count() > 1)
+        && text("ca.key").is_some()
+        && !has_own_signer
+    {
+        let problem = problem!(
+            InvalidFile,
+            "ca.crt has several certificates, and the controller manager signs only with a file that has one"
+        );
+        return Err(problem
+            .next("if the CA is being rotated, finish that first: kubetide rotate ca -f FILE"));
+    }
     let mut missing = certs::shared_files(cluster);
     missing.retain(|(name, path)| !name.ends_with("ca.key") && !path.as_os_str().is_empty());
     missing.retain(|(_, path)| !on_disk.has(path) && !downloaded.contains_key(path));

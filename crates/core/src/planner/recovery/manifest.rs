@@ -16,12 +16,13 @@ use crate::{Problem, problem};
 
 /// The flags that hold a component's own address. Any other that has the old address, such as the
 /// issuer of tokens, is a name that must not change.
-const OWN_ADDRESS_FLAGS: [&str; 9] = [
+const OWN_ADDRESS_FLAGS: [&str; 10] = [
     "advertise-address",
     "advertise-client-urls",
     "bind-address",
     "etcd-servers",
     "initial-advertise-peer-urls",
+    "initial-cluster",
     "listen-client-http-urls",
     "listen-client-urls",
     "listen-metrics-urls",
@@ -109,7 +110,7 @@ impl Manifest {
         self.set_flag("force-new-cluster", None);
     }
 
-    pub(super) fn move_to(&mut self, old: IpAddr, new: IpAddr) {
+    pub(crate) fn move_to(&mut self, old: IpAddr, new: IpAddr) {
         let read = self.read();
         for name in OWN_ADDRESS_FLAGS {
             if let Some(value) = read.flag(name).filter(|value| moved(value, old, new) != *value) {
@@ -140,7 +141,7 @@ impl Manifest {
     }
 
     /// The flag keeps its place, and a new one comes last. `None` removes it.
-    fn set_flag(&mut self, name: &str, value: Option<&str>) {
+    pub(crate) fn set_flag(&mut self, name: &str, value: Option<&str>) {
         let Some(container) = self.container() else { return };
         let mut wanted = value.map(|value| Value::from(format!("--{name}={value}")));
         let last_list = if container["args"].is_array() { "args" } else { "command" };

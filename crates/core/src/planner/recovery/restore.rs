@@ -25,7 +25,8 @@ const KUBELET_FILES: [&str; 4] = [
     paths::KUBELET_CLIENT_CERT,
 ];
 /// They describe a cluster that is about to be replaced.
-const OUTDATED: [&str; 3] = [state::ROLLOUT, state::UPGRADE, paths::BOOTSTRAP_KUBELET_CONF];
+const OUTDATED: [&str; 5] =
+    [state::ROLLOUT, state::ROTATION, state::MOVE, state::UPGRADE, paths::BOOTSTRAP_KUBELET_CONF];
 
 #[derive(Clone, Debug, Default)]
 pub struct RestoreFacts {

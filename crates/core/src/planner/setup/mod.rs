@@ -422,7 +422,12 @@ impl Setup<'_> {
             return NodeMarks { annotations, ..NodeMarks::default() };
         }
         let labels = [CONTROL_PLANE_ROLE, NO_LOAD_BALANCERS].map(|key| (key.into(), String::new()));
-        NodeMarks { labels: labels.into(), annotations, taints: self.node.taints.clone() }
+        NodeMarks {
+            labels: labels.into(),
+            annotations,
+            taints: self.node.taints.clone(),
+            ..NodeMarks::default()
+        }
     }
 
     pub fn await_kubelet_credential(&self, phase: &'static str) -> Task {

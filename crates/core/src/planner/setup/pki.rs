@@ -107,6 +107,11 @@ impl PkiPlanner<'_> {
         })
     }
 
+    pub fn encryption_key(&self) -> Option<Task> {
+        let path = self.node.cluster.own_encryption().filter(|path| !self.facts.files.has(path))?;
+        Some(Task::new("certs/sa", PkiStep::EncryptionKey { path }))
+    }
+
     pub fn add_kubeconfigs(
         &self,
         plan: &mut Plan,

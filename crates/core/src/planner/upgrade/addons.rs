@@ -8,25 +8,15 @@ use super::{Goal, UpgradeFacts, etcd};
 use crate::base::words::list;
 use crate::codec::merge;
 use crate::codec::patch::Target;
-use crate::codec::text::keywords;
+use crate::kube::Addon;
 use crate::kube::{ImageRef, Kind, KubernetesVersion, ObjectRef};
 use crate::plan::{After, Plan, Task};
 use crate::render::{images, objects};
 use crate::{Problem, problem};
 
-keywords!(
-    /// Its name is that of its workload, and of the container in that.
-    Addon { KubeProxy = "kube-proxy", CoreDns = "coredns" }
-);
-
 impl Addon {
     fn phase(self) -> &'static str {
         if self == Self::CoreDns { "addon/coredns" } else { "addon/kube-proxy" }
-    }
-
-    fn workload(self) -> ObjectRef {
-        let kind = if self == Self::CoreDns { Kind::Deployment } else { Kind::DaemonSet };
-        ObjectRef::system(kind, self.name())
     }
 
     fn containers<'a>(self, goal: &Goal<'a>) -> Option<&'a Vec<Value>> {

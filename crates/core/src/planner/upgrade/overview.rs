@@ -4,8 +4,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Goal;
-use super::addons::Addon;
 use crate::facts::StaticPod;
+use crate::kube::Addon;
 use crate::kube::{Component, ImageRef, KubernetesVersion, NodeName};
 use crate::render::images;
 

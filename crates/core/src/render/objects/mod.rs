@@ -2,6 +2,7 @@
 
 mod addons;
 pub mod agent;
+pub mod applied;
 pub mod maintenance;
 pub mod probe;
 mod rbac;

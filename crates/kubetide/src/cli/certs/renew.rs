@@ -8,6 +8,8 @@ use jiff::Timestamp;
 use kubetide_core::base::words::list;
 use kubetide_core::engine::Failure;
 use kubetide_core::planner::certs::renew::{self, RenewFacts, Renewable, Renewal, Status};
+use kubetide_core::planner::restart::InTurn;
+use kubetide_core::step::HostOrder;
 use kubetide_core::step::KeyPolicy;
 use kubetide_core::step::RenewalStep;
 use kubetide_core::step::Step;
@@ -17,6 +19,8 @@ use serde_json::{Value, json};
 use super::{SourceArgs, read_inventory};
 use crate::binary_name;
 use crate::cli::input::{self, RunArgs};
+use crate::cli::restart;
+use crate::cli::workstation::OptionalFile;
 use crate::engine::{Mode, Operation, Outcome};
 use crate::execute::Executor;
 use crate::observe::certs::running;
@@ -35,10 +39,12 @@ pub struct Args {
     #[arg(long)]
     restart: bool,
     /// For kubelet.conf on a worker: a bootstrap token, with which the cluster signs it
-    #[arg(long)]
+    #[arg(long, conflicts_with = "file")]
     token: Option<String>,
     #[command(flatten)]
     source: SourceArgs,
+    #[command(flatten)]
+    cluster: OptionalFile,
     #[command(flatten)]
     run: RunArgs,
 }
@@ -81,6 +87,45 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     if token.is_some() && chosen != Some(Renewable::KUBELET) {
         let problem = problem!(Usage, "--token is only for certs renew kubelet.conf");
         return Err(Failure::usage(problem));
+    }
+    if let Some(path) = &args.cluster.file {
+        let SourceArgs { cert_dir: None, config: None, kubeconfig: None } = args.source else {
+            return Err(Failure::usage(problem!(
+                Usage,
+                "--cert-dir, --config and --kubeconfig are for one host, not for --file"
+            )));
+        };
+        let (name, is_restarted) = (chosen.map_or(ALL, |which| which.name), args.restart);
+        let order = |text, flag: Option<&str>| {
+            HostOrder::command(
+                "renew",
+                format!("renew {name}{text}"),
+                ["certs", "renew", name].into_iter().chain(flag),
+            )
+        };
+        let command = match is_restarted {
+            true => InTurn {
+                order: order(", and restart what uses them", Some("--restart")),
+                with_workers: false,
+                first_aid: Some(order("", None)),
+            },
+            false => InTurn { order: order("", None), with_workers: false, first_aid: None },
+        };
+        let rest = if is_restarted {
+            ", and uses them"
+        } else {
+            ". To put them to use, run this with --restart"
+        };
+        let conclusion = format!("Every control plane has new certificates{rest}.");
+        return restart::in_turn(
+            &command,
+            path,
+            &args.cluster.ssh,
+            &args.run,
+            &conclusion,
+            progress,
+        )
+        .await;
     }
     let source = args.source.read(progress).await?;
     let _lock = input::claim_host("certs renew", mode, &[])?;

@@ -130,7 +130,7 @@ fn a_change_reaches_all_or_none(workstation: &Workstation, hosts: &[&Host]) -> R
     let elsewhere = Workstation::file(hosts, ANNOUNCED, "").replace("10.244.0.0", "10.245.0.0");
     ws.write(FILE, elsewhere, 0o600)?;
     refused(ws, APPLY, &["cannot change in a running cluster", "podSubnet"])?;
-    workstation.describe(hosts, ANNOUNCED, "")?;
+    workstation.describe(hosts, ANNOUNCED, CHANGED)?;
     changes_nothing(ws)
 }
 
@@ -142,7 +142,7 @@ fn all_control_planes_are_replaced(
     let (ws, new) = (&workstation.0, lab.hosts([("cp4", 14), ("cp5", 15), ("cp6", 16)])?);
     let [cp4, cp5, cp6] = &new;
     workstation.trust(&[cp4, cp5, cp6])?;
-    workstation.describe(&[cp4, cp5, cp6, hosts[3], hosts[4]], ANNOUNCED, "")?;
+    workstation.describe(&[cp4, cp5, cp6, hosts[3], hosts[4]], ANNOUNCED, CHANGED)?;
 
     // An order must have reached its host for a kill to fall in the middle of it.
     let kill_while = |host: &Host, command: &str| {

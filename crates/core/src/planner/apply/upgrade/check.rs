@@ -5,6 +5,7 @@ use crate::base::words::some_of;
 use crate::config::hosts::Role;
 use crate::fleet::ClusterReport;
 use crate::health::checks::version_skew;
+use crate::kube::NodeName;
 use crate::plan::Task;
 use crate::planner::apply::inventory::UnlistedNode;
 use crate::planner::apply::rolling::check_members_can_restart;
@@ -93,4 +94,16 @@ pub fn health(
 pub fn dry_runs(facts: &ApplyFacts) -> Vec<Problem> {
     let refusals = facts.dry_runs.iter();
     refusals.flat_map(|(name, all)| all.iter().map(move |it| it.clone().of(name))).collect()
+}
+
+/// No kubelet may get ahead of an API server.
+pub fn limit(backlog: &Backlog, facts: &ApplyFacts) -> Option<Problem> {
+    let is_old = |name: &&NodeName| {
+        facts.hosts.get(*name).is_some_and(|it| is_behind(it.api_version.as_ref(), &backlog.to))
+    };
+    let missed = some_of(facts.left_out.keys().filter(is_old));
+    (!missed.is_empty()).then(|| {
+        problem!(Usage, "the control planes are upgraded first, and --limit leaves out {missed}")
+            .next("add control-plane to --limit")
+    })
 }

@@ -9,6 +9,7 @@ mod check;
 
 pub use backlog::{Backlog, NodeBacklog, is_behind};
 
+use super::rolling;
 use super::rolling::Pace;
 use super::{PlanBuilder, in_cluster};
 use crate::base::words::some_of;
@@ -19,9 +20,6 @@ use crate::kube::{KubernetesVersion, NodeName};
 use crate::plan::{After, Task};
 use crate::step::{ClusterOrder, HostOrder, KubeletInstall, RemoteStep, Step, UpgradeScope};
 use crate::{Code, Kept, Problem, Refusal, problem};
-
-/// Unless the user says otherwise, one worker in so many is out of service at a time.
-const BATCH_DIVISOR: usize = 10;
 
 /// Whether a node is back with its new kubelet. Checks once: the workstation polls.
 pub fn check_kubelet(
@@ -46,14 +44,18 @@ fn suits_any_version(task: &Task) -> bool {
     matches!(
         task.step,
         Step::Remote(
-            RemoteStep::On(
-                _,
-                HostOrder::CopyProgram | HostOrder::Prepare(_) | HostOrder::InstallAgent(_)
-            ) | RemoteStep::InCluster(
-                ClusterOrder::ApplyObjects { .. }
-                    | ClusterOrder::Label { .. }
-                    | ClusterOrder::NoteDeparture { .. }
-            )
+            RemoteStep::Try(_, HostOrder::Prepare(_))
+                | RemoteStep::On(
+                    _,
+                    HostOrder::CopyProgram | HostOrder::Prepare(_) | HostOrder::InstallAgent(_)
+                )
+                | RemoteStep::InCluster(
+                    ClusterOrder::ApplyObjects { .. }
+                        | ClusterOrder::Label { .. }
+                        | ClusterOrder::Taint { .. }
+                        | ClusterOrder::NoteApplied(_)
+                        | ClusterOrder::NoteDeparture { .. }
+                )
         )
     )
 }
@@ -73,6 +75,15 @@ impl PlanBuilder<'_> {
         let others = Vec::from_iter(self.plan.tasks().iter().filter(|it| !suits_any_version(it)));
         check::is_alone(backlog, &others)?;
         let mut problems = check::kubelets(backlog, cluster);
+        problems.extend(check::limit(backlog, self.facts));
+        let rotation = self
+            .hosts
+            .iter()
+            .find_map(|it| it.report.rotation.as_ref().filter(|_| it.report.is_control_plane));
+        problems.extend(rotation.map(|it| {
+            problem!(Unfinished, "an upgrade has to wait until the rotation has finished")
+                .next(it.rotation.command())
+        }));
         if !others.is_empty() {
             // An upgrade that has begun may depend on those, such as the removal of a dead member.
             self.plan.replan();
@@ -105,8 +116,8 @@ impl PlanBuilder<'_> {
             }
             done
         });
-        let has_vip =
-            has_peers && self.apply.file.lay_over_agent(&cluster.agent)?.floating.is_some();
+        let has_vip = has_peers
+            && self.apply.file.lay_over_agent(&cluster.agent, &cluster.applied)?.floating.is_some();
         let due =
             Vec::from_iter(planes.iter().copied().filter(|progress| progress.is_out_of_service()));
         let done = self.roll_through(&done, &due, name, pace, |builder, after, batch| {
@@ -142,7 +153,7 @@ impl PlanBuilder<'_> {
     fn upgrade_workers(&mut self, done: &After, backlog: &Backlog) {
         let workers = || backlog.of_role(Role::Worker);
         let all = workers().count();
-        let size = self.apply.batch_size.map_or((all / BATCH_DIVISOR).max(1), usize::from);
+        let size = rolling::batch_size(self.apply.batch_size, all);
         let due = Vec::from_iter(workers().filter(|progress| progress.is_due()));
         if due.len() == all && size >= all && due.iter().any(|progress| progress.replaces_kubelet) {
             let warning = "no worker is left in service during the drain, so its pods may be down";
@@ -170,7 +181,7 @@ impl PlanBuilder<'_> {
         let due = batch.iter().filter(|progress| progress.replaces_kubelet);
         let names = Vec::from_iter(due.map(|progress| progress.node.name.clone()));
         let (is_due, overrides) = (!names.is_empty(), self.apply.overrides.clone());
-        let order = ClusterOrder::Drain { names, to: to.clone(), overrides };
+        let order = ClusterOrder::Drain { names, to: Some(to.clone()), overrides };
         self.plan.then(after, is_due.then(|| in_cluster(order)))
     }
 

@@ -198,16 +198,12 @@ fn check(renewal: &Renewal, now: Timestamp) -> Result<Vec<String>, Refusal> {
 pub fn expired_ca(inventory: &Inventory, authority: Authority, now: Timestamp) -> Option<Problem> {
     let end = inventory.authority(authority).known()?.certificate.not_after;
     let files = inventory.files_of(authority);
-    let (certificate, key) = (files.certificate.display(), files.key.display());
+    let certificate = files.certificate.display();
     let problem = problem!(CertificateExpired, "the CA {certificate} expired at {end}")
         .detail("nothing that it signs is accepted");
     (end < now).then(|| match inventory.is_external(authority) {
         true => problem.next("put a new certificate for the same key in its place, on every node"),
-        false => problem
-            .detail(format!(
-                "to extend it: openssl x509 -in {certificate} -signkey {key} -days 3650 -out extended.crt"
-            ))
-            .next("put that in its place on every node, then run: kubetide certs renew all --restart"),
+        false => problem.next("replace it, from a workstation: kubetide rotate ca -f FILE"),
     })
 }
 

@@ -5,13 +5,12 @@ use std::net::SocketAddr;
 
 use super::{RenewFacts, Renewable, Renewal};
 use crate::facts::ContainerId;
-use crate::kube::{ApiAccess, CaPin, Component, paths};
+use crate::kube::{CaPin, Component};
 use crate::node::NodeFacts;
 use crate::node::restart::{Action, Restart, Target};
 use crate::plan::Plan;
 use crate::render::certs::Authority;
-use crate::render::kubelet;
-use crate::step::{AgentStep, NodeGate, RenewalStep, RolloutStep, Step};
+use crate::step::{AgentStep, RenewalStep, Step};
 use crate::{Fact, Kept, Problem, problem};
 
 const PHASE: &str = "restart";
@@ -97,7 +96,7 @@ impl Users<'_> {
                 || self.is_outdated(component) && self.is_failing(component)
         };
         if self.components().any(needs_it) && !self.host.was_kubelet_restarted {
-            self.restart.add(plan, [self.restart_kubelet(None)]);
+            self.restart.add(plan, [self.restart.kubelet(false)]);
             plan.replan();
         }
     }
@@ -150,16 +149,7 @@ impl Users<'_> {
             self.restart.add(plan, [issue, AgentStep::Start].map(Step::Agent));
         }
         if self.renewal.renews_kubelets() && !self.host.has_kubelet_reported {
-            let (api, name) = (ApiAccess::file(paths::KUBELET_CONF), node.name.clone());
-            let must_be_ready = node.object.known().is_some_and(|node| node.ready);
-            let gate = NodeGate { api, name, must_be_ready };
-            self.restart.add(plan, [self.restart_kubelet(Some(gate))]);
+            self.restart.add(plan, [self.restart.kubelet(true)]);
         }
-    }
-
-    fn restart_kubelet(&self, gate: Option<NodeGate>) -> Step {
-        let (node, limit) = (&self.host.node, self.renewal.timeouts.kubelet_health_check);
-        let health_url = node.text(&node.kubelet_config).and_then(kubelet::health_url_in);
-        RolloutStep::RestartKubelet { health_url, node: gate, limit }.into()
     }
 }

@@ -1,0 +1,60 @@
+//! A rolling reboot of hosts that have no kernel of their own, under a Service that has to answer.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::{Host, cluster, fixtures};
+
+/// It comes first on `PATH`, so that nothing asks this machine's kernel for a reboot.
+const SYSTEMCTL: &str = "#!/bin/sh\n[ \"$1\" = reboot ] && exec touch /run/wants-reboot\nexec /usr/bin/systemctl \"$@\"\n";
+const SERVICE: &str = "
+{apiVersion: v1, kind: Service, metadata: {name: shop}, spec: {clusterIP: 10.96.0.80, selector: {app: shop}, ports: [{port: 8080}]}}
+---
+{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: shop}, spec: {minAvailable: 1, selector: {matchLabels: {app: shop}}}}
+";
+
+/// Two replicas on any workers, with a budget. Each serves on for a moment once it is told to end.
+pub fn start_service(control_plane: &Host) -> Result<()> {
+    let pods = fixtures::busybox_deployment("shop", "any", 2)
+        .replace("kubernetes.io/hostname: any", "")
+        .replace("{operator: Exists}", "")
+        .replace("trap 'exit 0'", "trap 'sleep 5; exit 0'")
+        .replace("          command:", "          readinessProbe: {tcpSocket: {port: 8080}, periodSeconds: 1}\n          command:");
+    control_plane.apply(&format!("{pods}---{SERVICE}"))?;
+    cluster::await_pods(control_plane, "shop", 2)?;
+    control_plane.kubectl(["rollout", "status", "deployment/shop"]).map(drop)
+}
+
+/// Cuts the power of each host that asks for a reboot during `work`, and boots it again. Returns
+/// their names in order, and how often of how many times the Service did not answer on another host.
+pub fn serve(
+    hosts: &[&Host],
+    work: impl FnOnce() -> Result<()>,
+) -> Result<(Vec<String>, [usize; 2])> {
+    hosts.iter().try_for_each(|host| host.write("/usr/local/sbin/systemctl", SYSTEMCTL, 0o755))?;
+    let is_over = AtomicBool::new(false);
+    let watch = || {
+        let (mut rebooted, mut asked) = (Vec::new(), [0, 0]);
+        while !is_over.load(Ordering::Relaxed) {
+            for host in hosts.iter().filter(|host| host.sh("test -e /run/wants-reboot").is_ok()) {
+                host.power_off()?;
+                host.boot()?;
+                rebooted.push(host.name().to_owned());
+            }
+            let client = hosts[usize::from(rebooted.len() < 2) * 2];
+            asked[0] += usize::from(client.sh("curl -sfm 2 10.96.0.80:8080").is_err());
+            asked[1] += 1;
+            thread::sleep(Duration::from_millis(300));
+        }
+        Ok((rebooted, asked))
+    };
+    thread::scope(|threads| {
+        let watcher = threads.spawn(watch);
+        let worked = work();
+        is_over.store(true, Ordering::Relaxed);
+        worked.and(watcher.join().ok().context("the watcher has failed")?)
+    })
+}
