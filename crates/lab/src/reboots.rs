@@ -10,6 +10,10 @@ use crate::{Host, cluster, fixtures};
 
 /// It comes first on `PATH`, so that nothing asks this machine's kernel for a reboot.
 const SYSTEMCTL: &str = "#!/bin/sh\n[ \"$1\" = reboot ] && exec touch /run/wants-reboot\nexec /usr/bin/systemctl \"$@\"\n";
+/// The lab's pod network adds these only with a pod, and a control plane has none.
+const POD_ROUTES: &str =
+    "for n in 21 22; do ip route add 10.244.$n.0/24 via 198.18.0.$n metric 100 || true; done";
+
 const SERVICE: &str = "
 {apiVersion: v1, kind: Service, metadata: {name: shop}, spec: {clusterIP: 10.96.0.80, selector: {app: shop}, ports: [{port: 8080}]}}
 ---
@@ -42,6 +46,7 @@ pub fn serve(
             for host in hosts.iter().filter(|host| host.sh("test -e /run/wants-reboot").is_ok()) {
                 host.power_off()?;
                 host.boot()?;
+                host.sh(POD_ROUTES)?;
                 rebooted.push(host.name().to_owned());
             }
             let client = hosts[usize::from(rebooted.len() < 2) * 2];

@@ -5,6 +5,7 @@ mod agent;
 pub mod api_endpoints;
 mod backup;
 mod cluster;
+mod cluster_order;
 mod etcd;
 mod host;
 mod node;
@@ -22,6 +23,7 @@ pub use accounts::AccountStep;
 pub use agent::AgentStep;
 pub use backup::*;
 pub use cluster::{ClusterStep, HealthWait, NodeMarks};
+pub use cluster_order::ClusterOrder;
 pub use etcd::EtcdStep;
 pub use host::{FileStep, KubeletStep, StateStep};
 pub use node::NodeStep;
@@ -97,7 +99,7 @@ steps! {
     Remote(RemoteStep),
     Prepare(PrepareStep),
     Timer(TimerStep),
-Reboot(RebootStep),
+    Reboot(RebootStep),
 }
 
 /// How a step is shown and accounted for.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kubetide_core::etcd::Permit;
+use kubetide_core::health::vitals::Run;
 use kubetide_core::kube::{Component, PARKED_LABEL, paths};
 use kubetide_core::node::restart;
 use kubetide_core::state::{ROLLOUT, SavedFile};
@@ -79,9 +80,25 @@ pub async fn perform(
                         was.container != new.container && (was.uid != new.uid || !must_differ)
                     })
             };
+            let mut wake_at = must_differ.then(|| Instant::now() + POD_ENDING);
             let started = wait::until(activity, *limit, async || {
-                if running(&cri).await?.iter().any(is_new) {
+                let now = running(&cri).await?;
+                if now.iter().any(is_new) {
                     return Ok(());
+                }
+                // Stopping a container that had only been created does not keep it from starting.
+                for survivor in now
+                    .iter()
+                    .filter(|it| old.iter().any(|was| was.container.id == it.container.id))
+                {
+                    cri.stop_container(&survivor.container, *grace).await?;
+                }
+                if wake_at.is_some_and(|time| Instant::now() >= time)
+                    && is_still_ending(&cri, component).await
+                {
+                    wake_at = None;
+                    activity.waiting("the kubelet is stuck on the old pod, and is restarted");
+                    systemd::restart(systemd::KUBELET).await.map_err(Problem::from)?;
                 }
                 because("the kubelet has not started its new pod")
             });
@@ -152,6 +169,19 @@ async fn supersede(
         executor.stopped.borrow_mut().insert(component, Instant::now());
     }
     Ok(old)
+}
+
+/// A kubelet that has not reached the API since it started never finishes ending a pod, and so
+/// never starts the one that replaces it. The next kubelet starts that at once.
+async fn is_still_ending(cri: &Cri, component: Component) -> bool {
+    let Ok(runs) = cri.component_runs().await else { return false };
+    let is_old = |run: &Run| run.exit.as_ref().is_some_and(|exit| exit.is_outdated);
+    let mut pods = std::fs::read_dir(Path::new(paths::KUBELET_DIR).join("pods"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    runs.iter().filter(|run| run.component == component).all(is_old)
+        && pods.any(|pod| pod.path().join("containers").join(component.name()).exists())
 }
 
 /// The kubelet takes a container that has ended for one that crashed, and from the second within

@@ -98,15 +98,15 @@ impl Host<'_> {
         self.facts.ca_file.parent().unwrap_or(Path::new(paths::DEFAULT_PKI_DIR))
     }
 
-    /// etcd reads its own certificates for each connection, but its CA only as it starts.
+    /// etcd reads its own certificates for each connection, but its CA only as it starts. A controller
+    /// manager whose watches break again and again waits ever longer to renew them, and meanwhile takes every Node for dead.
     fn restarted(&self) -> Vec<Component> {
         use Component::{ApiServer, ControllerManager, Scheduler};
         let components: &[Component] = match (&self.order.rotation.keys, self.order.stage) {
             (_, Serve) | (Keys::Encryption { is_first: true, .. }, Trust | Drop) => &[],
             (Keys::Authorities(_), Issue) => &[ApiServer, ControllerManager, Scheduler],
             (Keys::Authorities(_), _) => &Component::ALL,
-            (Keys::ServiceAccount(_), Issue | Drop) => &[ApiServer, ControllerManager],
-            _ => &[ApiServer],
+            _ => &[ApiServer, ControllerManager],
         };
         components.iter().copied().filter(|it| self.facts.node.manifest(*it).is_some()).collect()
     }

@@ -123,13 +123,12 @@ fn the_add_ons_and_the_images_follow() -> Result<()> {
         };
         let (iptables, nftables) =
             ("iptables-save | grep KUBE-SVC-", "nft list table ip kube-proxy | grep 10.96.0.1");
-        let conntrack =
-            "conntrack: {maxPerCore: 0, tcpEstablishedTimeout: 0s, tcpCloseWaitTimeout: 0s}";
+        let conntrack = "conntrack: {maxPerCore: 0}";
         apply(ws, &with("", &format!("{conntrack}, mode: nftables")))?;
         eventually(cp1, &format!("{nftables} && ! {iptables}"))?;
         ws.write(
             FILE,
-            with("", &format!("{conntrack}, mode: nftables, nftables: {{syncPeriod: -1s}}")),
+            with("", &format!("{conntrack}, mode: nftables, nftables: {{masqueradeBit: 99}}")),
             0o600,
         )?;
         fails(

@@ -21,7 +21,7 @@ fn rotate(what: &str) -> String {
 
 /// A pod that keeps writing as its service account.
 fn start_writer(cp1: &Host, node: &Host) -> Result<()> {
-    let script = "trap 'exit 0' TERM; while sleep 2; do /kubectl label --overwrite sa/default at=$(date +%s); done";
+    let script = "trap 'exit 0' TERM; while sleep 2; do /loader /kubectl label --overwrite sa/default at=$(date +%s); done";
     let pods = fixtures::busybox_deployment("writer", node.name(), 1);
     let (head, _) = pods.split_once("          command:").context("it has no command")?;
     let kubectl = node.sh("realpath $(command -v kubectl)")?;
@@ -29,8 +29,9 @@ fn start_writer(cp1: &Host, node: &Host) -> Result<()> {
         "create rolebinding writer --clusterrole edit --serviceaccount default:default".split(' '),
     )?;
     cp1.apply(&format!(
-        "{head}          command: [sh, -c, \"{script}\"]\n          volumeMounts: [{{name: kubectl, mountPath: /kubectl}}]\n      \
-         volumes: [{{name: kubectl, hostPath: {{path: {}}}}}]\n", kubectl.trim()
+        "{head}          command: [sh, -c, \"{script}\"]\n          volumeMounts: [{{name: kubectl, mountPath: /kubectl}}, {{name: loader, mountPath: /loader}}]\n      \
+         volumes: [{{name: kubectl, hostPath: {{path: {}}}}}, {{name: loader, hostPath: {{path: {}}}}}]\n", kubectl.trim(),
+node.sh("realpath /lib*/ld-linux* | sed -n 1p")?.trim()
     ))?;
     assert_writer_works(cp1)
 }
@@ -42,6 +43,14 @@ fn assert_writer_works(cp1: &Host) -> Result<()> {
         &format!("(($({KUBECTL} get sa/default -ojsonpath={{.metadata.labels.at}}) + 0 > {now}))"),
     )
     .map(drop)
+}
+
+fn assert_no_node_was_lost(cp1: &Host) -> Result<()> {
+    assert_eq!(
+        cp1.kubectl("get events -A --field-selector reason=NodeNotReady -oname".split(' '))?,
+        ""
+    );
+    Ok(())
 }
 
 fn restart_pods(cp1: &Host) -> Result<()> {
@@ -87,6 +96,7 @@ fn the_cas_are_replaced_under_load_with_a_kill_in_each_stage() -> Result<()> {
         client.assert_no_write_lost(cp1)?;
         cp1.etcdctl(["del", "--prefix", "/registry/configmaps/default/write-"])?;
 
+        assert_no_node_was_lost(cp1)?;
         restart_pods(cp1)?;
         w1.cut()?;
         fails(ws, line, &["cannot end before w1 has the new CA"])?;
@@ -150,6 +160,7 @@ fn an_expired_ca_is_replaced() -> Result<()> {
         refused(cp1, "kubetide certs renew all", &["expired", "kubetide rotate ca"])?;
 
         succeed(ws, &rotate("ca"))?;
+        cp1.kubectl("delete pods -A -l !tier --wait=false".split(' '))?;
         cluster::start_pods(cp1, "later", w1, 1)?;
         cluster::await_pods(cp1, "later", 1)?;
         succeed(ws, &format!("kubetide certs renew all --restart -f {FILE}")).map(drop)
@@ -215,6 +226,7 @@ fn secrets_are_encrypted_and_their_key_and_the_tokens_are_replaced() -> Result<(
             &["Unauthorized"],
         );
 
+        assert_no_node_was_lost(cp1)?;
         cp2.power_off()?;
         succeed(cp1, "kubetide restore /root/before.tar.zst --yes --powered-off cp2")?;
         assert_eq!(pin(cp1)?, "b3Blbi1zZXNhbWU=");

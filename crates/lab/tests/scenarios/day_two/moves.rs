@@ -43,7 +43,7 @@ fn a_single_control_plane_and_its_worker_move() -> Result<()> {
             &run(cp1, "kubetide doctor")?.stdout,
             &["[address-changed]", "kubetide address set"],
         );
-        assert_eq!(run(cp1, "kubetide address set 198.18.0.32")?.code, 2);
+        refused(cp1, "kubetide address set 198.18.0.32", &["not an address of this host"])?;
         assert_has(
             &succeed(cp1, "kubetide address set 198.18.0.31")?,
             &["cp1 is at 198.18.0.31.", "endpoint set 198.18.0.31:6443 w1"],
