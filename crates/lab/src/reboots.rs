@@ -39,6 +39,7 @@ pub fn serve(
     work: impl FnOnce() -> Result<()>,
 ) -> Result<(Vec<String>, [usize; 2])> {
     hosts.iter().try_for_each(|host| host.write("/usr/local/sbin/systemctl", SYSTEMCTL, 0o755))?;
+    hosts.iter().try_for_each(|host| host.sh(POD_ROUTES).map(drop))?;
     let is_over = AtomicBool::new(false);
     let watch = || {
         let (mut rebooted, mut asked) = (Vec::new(), [0, 0]);
@@ -50,7 +51,10 @@ pub fn serve(
                 rebooted.push(host.name().to_owned());
             }
             let client = hosts[usize::from(rebooted.len() < 2) * 2];
-            asked[0] += usize::from(client.sh("curl -sfm 2 10.96.0.80:8080").is_err());
+            if let Err(error) = client.sh("curl -sSfm 2 10.96.0.80:8080") {
+                println!("after the reboots of {rebooted:?}: {error:#}");
+                asked[0] += 1;
+            }
             asked[1] += 1;
             thread::sleep(Duration::from_millis(300));
         }
