@@ -118,8 +118,13 @@ fn installing() {
         }),
         ("another address than the other agents'", |host| {
             let address = "10.0.0.99".parse().ok();
-            let other =
-                Entry { node: "cp2".parse().unwrap(), api: own(), address, state: State::Holding };
+            let other = Entry {
+                node: "cp2".parse().unwrap(),
+                api: own(),
+                address,
+                state: State::Holding,
+                heartbeat: None,
+            };
             host.agent.cluster.lease = Some(Lease { roster: vec![other], ..Lease::default() });
             host.agent.cluster.config =
                 AgentConfig::default().with(&AgentFlags { vip: address, ..flags() }).unwrap();

@@ -141,6 +141,7 @@ impl Story {
 
     fn with_agents(mut self) -> Self {
         let entry = |machine: u8| Entry {
+            heartbeat: None,
             node: format!("cp{machine}").parse().unwrap(),
             api: api(machine),
             address: None,
@@ -256,7 +257,7 @@ fn the_address_goes_only_to_a_ready_successor_and_a_second_run_takes_it_back() {
         node.annotations.insert(key.into(), "true".into());
         story.shown()
     };
-    assert!(note(LEAVING_ANNOTATION).ends_with("let the agent on cp1 hold the VIP again\n"));
+    assert!(note(LEAVING_ANNOTATION).ends_with("let API clients use cp1 again\n"));
     assert_eq!(note(CORDONED_ANNOTATION), "");
 }
 

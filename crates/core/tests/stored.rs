@@ -47,6 +47,7 @@ fn the_files_of_a_host() {
     assert_opens_whole::<Rollout>("rollout-1.json");
     assert_opens_whole::<state::upgrade::Attempt>("upgrade-1.json");
     assert_opens_whole::<Settings>("agent-1.json");
+    assert_opens_whole::<kubetide_core::agent::balancer::ApiServers>("api-servers-1.json");
     assert_opens_whole::<state::moving::Move>("move-1.json");
     for keys in ["ca", "tokens", "encryption"] {
         assert_opens_whole::<RotationRecord>(&format!("rotation-{keys}-1.json"));

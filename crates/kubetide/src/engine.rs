@@ -1,6 +1,7 @@
 //! Runs an operation through the loop in `kubetide_core::engine`, on this host.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::io::{BufRead, IsTerminal};
 
 use kubetide_core::config::Timeouts;
@@ -9,6 +10,8 @@ use kubetide_core::engine::{Backend, Exit, Failure};
 use kubetide_core::health::Restarts;
 use kubetide_core::health::checks::is_ignored;
 use kubetide_core::plan::{Plan, Task};
+use kubetide_core::step::RemoteStep;
+use kubetide_core::step::Step;
 use kubetide_core::{Problem, Refusal, Severity, problem};
 
 use crate::execute::Executor;
@@ -120,6 +123,7 @@ where
     type Facts = Facts;
 
     async fn observe(&self) -> Result<Facts, Failure> {
+        self.operation.progress.stop_counting();
         (self.observe)(&self.executor).await
     }
 
@@ -145,6 +149,9 @@ where
             Mode::Ask if asks => confirm(plan).await?,
             _ => {}
         }
+        if mode != Mode::DryRun && has_many_hosts(plan) {
+            progress.count_steps(plan.round().len());
+        }
         Ok(())
     }
 
@@ -162,6 +169,19 @@ where
     async fn release(&self) {
         self.executor.release().await;
     }
+}
+
+fn has_many_hosts(plan: &Plan) -> bool {
+    const READABLE: usize = 30;
+    let hosts = plan.round().iter().filter_map(|task| match &task.step {
+        Step::Remote(RemoteStep::On(target, _) | RemoteStep::Try(target, _)) => Some(&target.name),
+        _ => None,
+    });
+    let in_cluster = plan
+        .round()
+        .iter()
+        .filter(|task| matches!(task.step, Step::Remote(RemoteStep::InCluster(_))));
+    BTreeSet::from_iter(hosts).len() > READABLE || in_cluster.count() > 10 * READABLE
 }
 
 /// Runs those of doctor's checks that matter to what the plan restarts.

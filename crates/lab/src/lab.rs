@@ -71,6 +71,10 @@ impl Lab {
         sweep::sweep()
     }
 
+    pub(crate) fn fabric(&self) -> String {
+        network::fabric(&self.directory)
+    }
+
     pub fn name(&self) -> String {
         home::file_name(&self.directory)
     }
@@ -78,6 +82,11 @@ impl Lab {
     /// Leaves the lab up until `lab --name NAME down`.
     pub fn keep(&self) -> Result<()> {
         home::write(&self.directory.join(KEPT), "")
+    }
+
+    /// Makes room for hosts 21x, 22x and 23x, which are at 198.18.1.21x, 198.18.2.22x and 198.18.3.23x.
+    pub fn add_subnets(&self) -> Result<()> {
+        network::add_subnets(&self.directory)
     }
 
     /// Creates and boots a host at 198.18.0.`number`.
@@ -182,9 +191,7 @@ impl Lab {
 
     /// Runs `work` in a thread that is on the lab's network, as are the programs that it starts.
     pub fn on_network(&self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
-        let fabric = network::fabric(&self.directory);
-        let inside = move || network::enter(&fabric).and_then(|()| work());
-        thread::spawn(|| inside().map_err(|error| eprintln!("lab: a thread ended: {error:#}")));
+        network::spawn_within(network::fabric(&self.directory), work);
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 //! A test starts from [`scenario`]. `docs/lab.md` is the manual.
 
 pub mod bench;
+pub mod bgp;
 mod build;
 mod cgroups;
 pub mod cluster;
@@ -20,6 +21,7 @@ mod host;
 #[doc(hidden)]
 pub mod inside;
 mod lab;
+pub mod local_endpoint;
 pub mod lockstep;
 pub mod maintenance;
 pub mod mirror;

@@ -27,7 +27,24 @@ pub(crate) fn mac(number: u8) -> String {
 }
 
 pub(crate) fn address(number: u8) -> Ipv4Addr {
-    Ipv4Addr::new(198, 18, 0, number)
+    Ipv4Addr::new(198, 18, subnet(number), number)
+}
+
+/// Hosts 210 to 239 are on the three subnets of [`add_subnets`], by their middle digit.
+fn subnet(number: u8) -> u8 {
+    if (210..240).contains(&number) { number / 10 % 10 } else { 0 }
+}
+
+/// Each has a bridge of its own, and the fabric routes between all four.
+pub(crate) fn add_subnets(lab: &Path) -> Result<()> {
+    let bridge = |n| {
+        format!(
+            "link add br{n} address {} up type bridge\naddr add 198.18.{n}.{GATEWAY}/24 dev br{n}\n",
+            mac(GATEWAY)
+        )
+    };
+    ip(&fabric(lab), &String::from_iter((1..=3).map(bridge)))?;
+    checked(within(&fabric(lab)).args(["sysctl", "-qw", "net.ipv4.ip_forward=1"])).map(drop)
 }
 
 /// Host 11 is `fd00:18::11`: the digits carry over, not the value.
@@ -57,6 +74,11 @@ pub(crate) fn within(namespace: &str) -> Command {
 pub(crate) fn enter(namespace: &str) -> Result<()> {
     let file = File::open(namespace_file(namespace))?;
     Ok(move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network))?)
+}
+
+pub(crate) fn spawn_within(namespace: String, work: impl FnOnce() -> Result<()> + Send + 'static) {
+    let inside = move || enter(&namespace).and_then(|()| work());
+    std::thread::spawn(|| inside().map_err(|error| eprintln!("lab: a thread ended: {error:#}")));
 }
 
 fn ip(namespace: &str, batch: &str) -> Result<()> {
@@ -119,7 +141,10 @@ pub(crate) fn plug(disk: &Disk, spec: &Spec) -> Result<()> {
         );
     }
     add_namespace(&host, FORWARDING)?;
-    let cable = format!("link add name {port} master br0 up type veth peer name eth0 netns {host}");
+    let cable = format!(
+        "link add name {port} master br{} up type veth peer name eth0 netns {host}",
+        subnet(spec.number)
+    );
     ip(&fabric, &format!("{cable}\n"))?;
     ip(&host, &host_setup(spec.number))
 }
@@ -127,7 +152,7 @@ pub(crate) fn plug(disk: &Disk, spec: &Spec) -> Result<()> {
 /// For `ip -batch` on the host.
 pub(crate) fn host_setup(number: u8) -> String {
     let link = format!("link set eth0 address {} up", mac(number));
-    let route = format!("route add default via {}", address(GATEWAY));
+    let route = format!("route add default via 198.18.{}.{GATEWAY}", subnet(number));
     format!("{link}\n{}{route}\n", addresses(number, "eth0"))
 }
 
@@ -144,6 +169,6 @@ pub(crate) fn unplug(disk: &Disk) -> Result<()> {
 
 /// Off the bridge, a host keeps its carrier and its packets vanish.
 pub(crate) fn set_bridged(disk: &Disk, number: u8, bridged: bool) -> Result<()> {
-    let master = if bridged { "master br0" } else { "nomaster" };
+    let master = if bridged { format!("master br{}", subnet(number)) } else { "nomaster".into() };
     ip(&fabric(disk.lab()), &format!("link set dev {} {master}\n", port(number)))
 }

@@ -45,20 +45,35 @@ impl Traffic {
 
     /// The same with another kubeconfig.
     pub fn writes_as(lab: &Lab, kubeconfig: String) -> Result<Self> {
-        Self::start(lab, kubeconfig, Request::Write, Duration::from_millis(50))
+        Self::start(lab.fabric(), kubeconfig, Request::Write, Duration::from_millis(50))
     }
 
     /// Asks that server for its version 5 times a second.
     pub fn reads(lab: &Lab, admin: &Host) -> Result<Self> {
-        Self::start(lab, admin.read(ADMIN_CONF)?, Request::Read, Duration::from_millis(200))
+        Self::start(
+            lab.fabric(),
+            admin.read(ADMIN_CONF)?,
+            Request::Read,
+            Duration::from_millis(200),
+        )
     }
 
     /// The same 50 times a second, to time a gap.
     pub fn rapid_reads(lab: &Lab, admin: &Host) -> Result<Self> {
-        Self::start(lab, admin.read(ADMIN_CONF)?, Request::Read, Duration::from_millis(20))
+        Self::start(lab.fabric(), admin.read(ADMIN_CONF)?, Request::Read, Duration::from_millis(20))
     }
 
-    fn start(lab: &Lab, kubeconfig: String, request: Request, beat: Duration) -> Result<Self> {
+    /// The same from a host, until that loses power.
+    pub fn rapid_reads_on(host: &Host, kubeconfig: String) -> Result<Self> {
+        Self::start(host.disk.id(), kubeconfig, Request::Read, Duration::from_millis(20))
+    }
+
+    fn start(
+        namespace: String,
+        kubeconfig: String,
+        request: Request,
+        beat: Duration,
+    ) -> Result<Self> {
         let access = ApiAccess::text(Secret::new(kubeconfig));
         let (report, answers) = mpsc::channel();
         let (_stop, stopped) = oneshot::channel();
@@ -76,13 +91,14 @@ impl Traffic {
             }
             anyhow::Ok(())
         };
-        lab.on_network(move || {
+        crate::network::spawn_within(namespace, move || {
             kubetide_drivers::crypto::install();
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             runtime.block_on(async {
-                tokio::select! { result = work => result, _ = stopped => Ok(()) }
+                tokio::select! { result = work => result, _ = stopped => Ok(()),
+                }
             })
-        })?;
+        });
         let mut traffic = Self { answers, received: Vec::new(), _stop };
         traffic.await_answer()?;
         Ok(traffic)
@@ -105,6 +121,16 @@ impl Traffic {
         self.await_answer()?;
         let pairs = self.received.windows(2).filter(|pair| pair[1].answered >= since);
         Ok(pairs.map(|pair| pair[1].answered - pair[0].answered).max().unwrap_or_default())
+    }
+
+    /// How many requests had no answer, of those from `since` to the last that has one.
+    pub fn unanswered(&mut self, since: Instant) -> Result<u64> {
+        self.await_answer()?;
+        let before = self.received.iter().filter(|it| it.asked < since).map(|it| it.number).max();
+        let later =
+            Vec::from_iter(self.received.iter().filter(|it| it.asked >= since).map(|it| it.number));
+        Ok((later.iter().max().copied().unwrap_or_default() - before.unwrap_or_default())
+            .saturating_sub(later.len() as u64))
     }
 
     /// Stops, and checks with kubectl that every acknowledged write is there. Returns their number.

@@ -18,6 +18,9 @@ const TERM_POINTER: &str = "/metadata/annotations/kubetide.dev~1term";
 /// The Lease's own field has only whole seconds.
 const MILLISECONDS: &str = "kubetide.dev/lease-milliseconds";
 const ENTRY_PREFIX: &str = "agent.kubetide.dev/";
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// An agent whose heartbeat is this far behind counts as stopped, whatever it last reported.
+const SILENCE: Duration = Duration::from_secs(4);
 
 /// Identifies one unbroken period as holder, so that a request from an earlier one can change
 /// nothing.
@@ -52,6 +55,9 @@ pub struct Entry {
     pub api: SocketAddr,
     pub address: Option<IpAddr>,
     pub state: State,
+    /// The Lease's `renewTime` as this agent last saw it, so that only the holder's clock counts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heartbeat: Option<Timestamp>,
 }
 
 keywords!(State {
@@ -105,6 +111,20 @@ impl Lease {
         let mut roster: Vec<Entry> =
             entries.filter_map(|(_, entry)| serde_json::from_str(entry.as_str()?).ok()).collect();
         roster.sort_by(|one, other| one.node.cmp(&other.node));
+        let renewed = text(&spec["renewTime"]).parse::<Timestamp>().ok();
+        let holding = holder.as_ref().and_then(|it| it.identity.node());
+        for entry in roster
+            .iter_mut()
+            .filter(|it| it.state.is_candidate() && Some(&it.node) != holding.as_ref())
+        {
+            if entry
+                .heartbeat
+                .zip(renewed)
+                .is_some_and(|(beat, renewed)| apart(beat, renewed) >= SILENCE)
+            {
+                entry.state = State::Stopped;
+            }
+        }
         Self { version: text(&object["metadata"]["resourceVersion"]), holder, roster }
     }
 
@@ -124,6 +144,17 @@ impl Lease {
 
     pub fn others<'a>(&'a self, node: &'a NodeName) -> impl Iterator<Item = &'a Entry> {
         self.roster.iter().filter(move |entry| entry.node != *node)
+    }
+
+    /// What this node's entry should have now. The holder's renewals are its heartbeat.
+    pub fn heartbeat_for(&self, node: &NodeName) -> Option<Timestamp> {
+        let last =
+            self.entry(node).filter(|it| it.state.is_candidate()).and_then(|it| it.heartbeat);
+        let Some(renewed) = self.holder.as_ref().and_then(|it| it.renew_time.parse().ok()) else {
+            return last;
+        };
+        let holds = self.holding_node().as_ref() == Some(node);
+        Some(last.filter(|last| holds || apart(*last, renewed) < HEARTBEAT).unwrap_or(renewed))
     }
 
     /// Whether another node's agent could hold the address in this one's place.
@@ -188,6 +219,11 @@ pub fn entry_patch(node: &NodeName, entry: Option<&Entry>) -> Value {
     json!({"metadata": {"annotations": {key: entry.map(|entry| json!(entry).to_string())}}})
 }
 
+/// Either may be the later, once a holder with another clock has taken over.
+fn apart(one: Timestamp, other: Timestamp) -> Duration {
+    one.duration_since(other).unsigned_abs()
+}
+
 fn whole_seconds(duration: Duration) -> u128 {
     duration.as_millis().div_ceil(1000)
 }
@@ -217,5 +253,37 @@ mod tests {
         assert_eq!(Lease::from_object(vacant().value()).holder, None);
         let unknown = Lease::from_object(held_by_unknown(duration).value()).holder.unwrap();
         assert_eq!(unknown.duration, Duration::from_secs(4));
+    }
+
+    #[test]
+    fn an_agent_without_a_heartbeat_is_no_successor() {
+        let time = |second: i64| Timestamp::from_second(1_000_000 + second).unwrap();
+        let [holder, other] = ["cp1", "cp2"].map(|name| name.parse::<NodeName>().unwrap());
+        let lease = |heartbeat: Option<i64>, renewed| {
+            let mut object =
+                claim("1", &Identity("cp1_10.0.0.1".into()), Term(1), DEFAULT_LEASE, time(renewed));
+            for (node, state, heartbeat) in
+                [(&holder, State::Holding, Some(0)), (&other, State::Active, heartbeat)]
+            {
+                let entry = Entry {
+                    node: node.clone(),
+                    api: "10.0.0.1:6443".parse().unwrap(),
+                    address: None,
+                    state,
+                    heartbeat: heartbeat.map(time),
+                };
+                crate::codec::merge::lay_over(&mut object, &entry_patch(node, Some(&entry)));
+            }
+            Lease::from_object(&object)
+        };
+        assert!(lease(Some(100), 103).has_successor(&holder));
+        assert!(!lease(Some(100), 104).has_successor(&holder));
+        assert!(!lease(Some(100), 50).has_successor(&holder), "the next holder's clock is behind");
+        assert!(lease(None, 104).has_successor(&holder), "an entry of format 1 has none");
+        assert_eq!(lease(Some(100), 104).serving_node(), Some(&holder));
+
+        assert_eq!(lease(Some(100), 100).heartbeat_for(&other), Some(time(100)));
+        assert_eq!(lease(Some(100), 101).heartbeat_for(&other), Some(time(101)));
+        assert_eq!(lease(Some(100), 101).heartbeat_for(&holder), Some(time(0)));
     }
 }

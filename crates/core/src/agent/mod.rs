@@ -1,5 +1,6 @@
 //! The agent on each control plane, which holds the floating address (VIP).
 
+pub mod balancer;
 pub mod election;
 pub mod lease;
 mod status;

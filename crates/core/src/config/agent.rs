@@ -36,6 +36,7 @@ const MIN_REMOVE_DEAD_AFTER: Duration = Duration::from_secs(15);
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AgentConfig {
     pub floating: Option<FloatingAddress>,
+    pub local_endpoint: bool,
     pub remove_dead_after: Option<Duration>,
 }
 
@@ -63,6 +64,7 @@ pub struct AgentFlags {
     pub vip_interface: Option<String>,
     pub vip_hook: Option<PathBuf>,
     pub vip_lease_duration: Option<Duration>,
+    pub local_endpoint: Option<bool>,
     pub remove_dead_after: Option<Duration>,
 }
 
@@ -74,6 +76,11 @@ impl AgentConfig {
 
     pub fn address(&self) -> Option<IpAddr> {
         self.floating.as_ref().map(|floating| floating.address)
+    }
+
+    /// Whether the agents can move API clients off a control plane before it stops.
+    pub fn moves_clients(&self) -> bool {
+        self.floating.is_some() || self.local_endpoint
     }
 
     pub fn lease_duration(&self) -> Duration {
@@ -108,6 +115,7 @@ impl AgentConfig {
             "apiVersion": OWN_API,
             "kind": Kind::Own.name(),
             "floatingAddress": floating,
+            "localEndpoint": self.local_endpoint.then_some(true),
             "removeDeadAfter": self.remove_dead_after.map(duration::format),
         }))
     }
@@ -127,6 +135,7 @@ impl AgentFlags {
                 "--vip-lease-duration",
                 json!(lease.map(duration::format)),
             ),
+            ("/localEndpoint", "--local-endpoint", json!(self.local_endpoint)),
             ("/removeDeadAfter", "--remove-dead-after", json!(dead.map(duration::format))),
         ] {
             if !value.is_null()
@@ -134,6 +143,10 @@ impl AgentFlags {
             {
                 document.set(pointer, flag, value);
             }
+        }
+        // `set` takes false for a flag that was not given.
+        if self.local_endpoint == Some(false) {
+            document.value["localEndpoint"] = false.into();
         }
     }
 }
@@ -150,7 +163,11 @@ pub(super) fn read(root: &Field) -> Result<AgentConfig, Problem> {
         return Err(dead.problem(format!("must be at least {shortest}, or 0 for never")));
     }
     let floating = floating.is_set().then(|| read_floating(&floating)).transpose()?;
-    Ok(AgentConfig { floating, remove_dead_after })
+    Ok(AgentConfig {
+        floating,
+        local_endpoint: root.get("localEndpoint").is_true(),
+        remove_dead_after,
+    })
 }
 
 fn read_floating(field: &Field) -> Result<FloatingAddress, Problem> {

@@ -43,6 +43,11 @@ impl ClusterConfig {
         self.control_plane_endpoint.clone().unwrap_or_else(|| api.into())
     }
 
+    /// The same for a client that is on no node, such as a host that has yet to join.
+    pub fn outside_endpoint(&self, api: SocketAddr) -> HostPort {
+        Some(self.endpoint(api)).filter(|it| !it.is_local_endpoint()).unwrap_or_else(|| api.into())
+    }
+
     /// The control-plane components run as non-root users.
     pub fn is_rootless(&self) -> bool {
         self.feature_gates.get("RootlessControlPlane") == Some(&true)

@@ -10,6 +10,7 @@ use super::{
     ClusterConfig, HostDefaults, InitConfig, InitFlags, agent, cluster, component, node, validate,
 };
 use crate::codec::duration;
+use crate::kube::LOCAL_ENDPOINT;
 use crate::kube::token::{TokenLifetime, TokenSpec};
 use crate::kube::{Host, KubernetesVersion, releases};
 use crate::{Code, Problem};
@@ -47,6 +48,9 @@ impl InitConfig {
         let agent = agent::read(&own)?;
         if let Some(address) = agent.address() {
             serve_at(&mut cluster, SocketAddr::new(address, api.port()));
+        }
+        if agent.local_endpoint {
+            cluster.control_plane_endpoint.get_or_insert(LOCAL_ENDPOINT.into());
         }
         if own.get("encryptSecrets").is_true() {
             cluster

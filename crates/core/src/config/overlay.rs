@@ -10,6 +10,7 @@ use super::{ClusterConfig, component};
 use crate::Problem;
 use crate::codec::merge;
 use crate::config::maintenance::Maintenance;
+use crate::kube::LOCAL_ENDPOINT;
 
 /// kubeadm stores a KubeletConfiguration without these where they are zero, which is their default.
 const DROPPED_ZEROS: [&str; 3] = ["protectKernelDefaults", "readOnlyPort", "serverTLSBootstrap"];
@@ -36,7 +37,13 @@ impl ClusterFile {
         let mut config = cluster::read(&root, version, port)?;
         let floating = self.fresh.agent.address().map(|address| (address, port));
         let floating = floating.map(|pair| std::net::SocketAddr::from(pair).into());
-        config.control_plane_endpoint = config.control_plane_endpoint.or(floating);
+        // The local endpoint is the cluster's only for want of one that outside clients can use.
+        let kept = config
+            .control_plane_endpoint
+            .take()
+            .filter(|it| floating.is_none() || !it.is_local_endpoint());
+        let local = self.fresh.agent.local_endpoint.then(|| LOCAL_ENDPOINT.into());
+        config.control_plane_endpoint = kept.or(floating).or(local);
         self.lay_over_encryption(&mut config, stored)?;
         // A running cluster's invalid settings are no reason to reject a file that changes nothing.
         if config.to_document() != stored.cluster {

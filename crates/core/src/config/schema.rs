@@ -262,6 +262,10 @@ pub(super) const OWN: Shape = Object(&[
     ("apiVersion", Text),
     ("kind", Text),
     ("floatingAddress", FLOATING_ADDRESS),
+    (
+        "localEndpoint",
+        About("Each node reaches the API through a balancer on its loopback.", &Bool),
+    ),
     ("removeDeadAfter", About("Remove a control plane that is dead this long; 0 is never.", &Text)),
     ("maintenance", About("What the timer does. Each duty is on by default.", &MAINTENANCE)),
     ("backup", BACKUP),

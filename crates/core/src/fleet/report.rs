@@ -49,6 +49,8 @@ pub struct HostReport {
     /// What its agent runs with, if one of this version runs.
     pub agent: Option<Settings>,
     pub lacks_timer: bool,
+    /// Whether its balancer answers, if it has one.
+    pub balancer: Option<bool>,
     pub rollout: Option<Rollout>,
     pub rotation: Option<RotationRecord>,
     /// `address set` has not finished.
@@ -131,6 +133,8 @@ pub struct ClusterReport {
     pub stored: LiveConfig,
     /// The KubeProxyConfiguration, or null.
     pub proxy: Value,
+    /// Unset without kube-proxy.
+    pub proxy_uses_local_endpoint: Option<bool>,
     pub agent: AgentConfig,
     pub maintenance: Maintenance,
     pub applied: Applied,
@@ -160,6 +164,7 @@ pub struct NodeReport {
     pub taints: Vec<Taint>,
     /// It has yet to switch to the cluster's endpoint.
     pub is_switching: bool,
+    pub uses_local_endpoint: bool,
     /// Of its kubelet.
     pub version: Option<KubernetesVersion>,
     /// Set while an upgrade has it out of service.

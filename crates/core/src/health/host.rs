@@ -108,6 +108,11 @@ fn components(host: &HostView) -> Vec<Problem> {
             .detail(trouble)
             .next("to reinstall it: kubetide agent install")
     }));
+    problems.extend(host.balancer_trouble.as_ref().map(|trouble| {
+        problem!(AgentDown, "no API server answers at this node's local endpoint")
+            .detail(trouble)
+            .next("if one is up: kubetide agent install --api-server ADDRESS")
+    }));
     problems.extend(host.kubelet.why_unknown().map(|why| unchecked("the kubelet", why)));
     let crashed =
         host.vitals.runs.iter().filter(|run| host.manifests.has(run.component.manifest_path()));

@@ -191,6 +191,7 @@ pub struct HostView {
     pub cluster: Fact<ClusterConfig>,
     /// Why its agent, if it has one, could not take the address over.
     pub agent_trouble: Option<String>,
+    pub balancer_trouble: Option<String>,
     pub failed_duties: BTreeMap<Duty, DutyFailure>,
     pub clock_ahead: Option<SignedDuration>,
     pub kubelet_access: Option<KubeletAccess>,

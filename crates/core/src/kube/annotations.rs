@@ -21,6 +21,8 @@ pub const CERTIFICATE_ANNOTATION: &str = "kubetide.dev/kubelet-certificate";
 pub const REBOOT_ANNOTATION: &str = "kubetide.dev/reboot";
 /// On each Node that may have rules of a kube-proxy that no longer runs there.
 pub const PROXY_RULES_ANNOTATION: &str = "kubetide.dev/old-proxy-rules";
+/// On each Node whose kubelet has come to use the local endpoint.
+pub const LOCAL_ENDPOINT_ANNOTATION: &str = "kubetide.dev/local-endpoint";
 /// With one of these, the command that set it decides when the Node may hold the VIP again.
 pub const OUT_OF_SERVICE: [&str; 3] =
     [CORDONED_ANNOTATION, UPGRADING_ANNOTATION, REBOOT_ANNOTATION];

@@ -86,6 +86,10 @@ pub struct HostPort {
 }
 
 impl HostPort {
+    pub fn is_local_endpoint(&self) -> bool {
+        *self == super::LOCAL_ENDPOINT.into()
+    }
+
     pub fn url(&self) -> String {
         format!("https://{self}")
     }

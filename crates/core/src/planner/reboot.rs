@@ -103,7 +103,7 @@ pub fn plan(reboot: &Reboot, facts: &RebootFacts) -> Result<Plan, Refusal> {
         } else {
             rolling::gate(&mut builder.plan, Some(cluster), listed.name())
         };
-        builder.batch(&cleared, &[listed], has_peers && cluster.agent.floating.is_some());
+        builder.batch(&cleared, &[listed], has_peers && cluster.agent.moves_clients());
     }
     let all = cluster.nodes.iter().filter(|node| node.role == Role::Worker).count();
     let mut done = builder.plan.end();

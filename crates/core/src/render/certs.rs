@@ -171,7 +171,9 @@ pub fn kubeconfigs_in(node: &ControlPlaneNode, dir: &Path) -> Vec<KubeconfigSpec
 
 pub fn kubeconfigs(node: &ControlPlaneNode) -> Vec<KubeconfigSpec> {
     let (shared, own) = (node.cluster.endpoint(node.api), HostPort::from(node.api));
-    let kubelet_server = if node.cluster.release().kubelet_local_mode { &own } else { &shared };
+    // The balancer is installed only once the node is up.
+    let uses_own = node.cluster.release().kubelet_local_mode || shared.is_local_endpoint();
+    let kubelet_server = if uses_own { &own } else { &shared };
     let admin = CertSpec::client("kubernetes-admin", Some(ADMIN_GROUP));
     let super_admin = CertSpec::client("kubernetes-super-admin", Some("system:masters"));
     let kubelet = CertSpec::client(&format!("system:node:{}", node.node.name), Some(NODES_GROUP));

@@ -9,8 +9,12 @@ use serde_json::{Value, json};
 use crate::codec::yaml;
 use crate::config::compact;
 use crate::facts::PairPaths;
+use crate::kube::HostPort;
+use crate::kube::LOCAL_ENDPOINT;
 use crate::kube::token::BootstrapToken;
 use crate::{Code, Problem, Secret, problem};
+
+const SERVER_NAME: &str = "tls-server-name";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Credential {
@@ -208,7 +212,33 @@ impl Kubeconfig {
 
     #[must_use]
     pub fn with_server(mut self, server_url: &str) -> Self {
-        self.document["clusters"][self.cluster_index]["cluster"]["server"] = json!(server_url);
+        let was_local = self.uses_local_endpoint();
+        let cluster = &mut self.document["clusters"][self.cluster_index]["cluster"];
+        cluster["server"] = json!(server_url);
+        if let Some(fields) = cluster.as_object_mut().filter(|_| was_local) {
+            fields.remove(SERVER_NAME);
+        }
+        self
+    }
+
+    /// Every API server has the name `kubernetes`, so none needs a new certificate for this.
+    #[must_use]
+    pub fn with_local_endpoint(self) -> Self {
+        let mut config = self.with_server(&HostPort::from(LOCAL_ENDPOINT).url());
+        config.document["clusters"][config.cluster_index]["cluster"][SERVER_NAME] =
+            json!("kubernetes");
+        config
+    }
+
+    pub fn uses_local_endpoint(&self) -> bool {
+        HostPort::from_url(self.server()).is_ok_and(|server| server.is_local_endpoint())
+    }
+
+    #[must_use]
+    pub fn anonymous(mut self) -> Self {
+        if let Some(index) = self.user_index {
+            self.document["users"][index]["user"] = json!({});
+        }
         self
     }
 

@@ -1,6 +1,7 @@
 //! From a configuration to the files, certificates and cluster objects that kubeadm would make.
 
 pub mod agent;
+pub mod balancer;
 pub mod certs;
 pub mod host;
 pub mod images;

@@ -193,7 +193,7 @@ impl ClusterOrder {
                 format!("{}: cordon and drain", some_of(names)),
             ),
             Self::HandOver { name } => {
-                changes("hand-over", format!("{name}: hand the floating address over"))
+                changes("hand-over", format!("{name}: move API clients to the others"))
             }
             Self::AwaitKubelet { name, to, must_be_ready } => {
                 let ready = if *must_be_ready { " and is Ready" } else { "" };

@@ -4,6 +4,7 @@ mod accounts;
 mod agent;
 pub mod api_endpoints;
 mod backup;
+mod balancer;
 mod cluster;
 mod cluster_order;
 mod etcd;
@@ -22,6 +23,7 @@ mod timer;
 pub use accounts::AccountStep;
 pub use agent::AgentStep;
 pub use backup::*;
+pub use balancer::BalancerStep;
 pub use cluster::{ClusterStep, HealthWait, NodeMarks};
 pub use cluster_order::ClusterOrder;
 pub use etcd::EtcdStep;
@@ -92,6 +94,7 @@ steps! {
     Pods(PodStep),
     Health(HealthWait),
     Agent(AgentStep),
+    Balancer(BalancerStep),
     Rollout(RolloutStep),
     Backup(BackupStep),
     Recovery(RecoveryStep),

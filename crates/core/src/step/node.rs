@@ -9,7 +9,7 @@ use crate::kube::NodeName;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum NodeStep {
-    /// Asks its agent to hand the floating address over, and not to take it again.
+    /// Asks its agent to hand the floating address over, and to tell the balancers that it is leaving.
     ReleaseVip,
     /// Lets its agent hold the floating address again.
     AllowVip,
@@ -37,13 +37,11 @@ impl NodeStep {
         let destroys = |kind, text: String| super::destroys(kind, format!("the Node {node}"), text);
         match self {
             Self::ReleaseVip => {
-                changes("ask-agent-aside", format!("ask the agent on {node} to release the VIP"))
+                changes("ask-agent-aside", format!("ask the agents to move API clients off {node}"))
             }
-            Self::AllowVip => {
-                changes("recall-agent", format!("let the agent on {node} hold the VIP again"))
-            }
+            Self::AllowVip => changes("recall-agent", format!("let API clients use {node} again")),
             Self::AwaitHandOver => {
-                waits("await-hand-over", format!("wait for the VIP to move off {node}"))
+                waits("await-hand-over", format!("wait for API clients to move off {node}"))
             }
             Self::DeleteAgentEntry => {
                 changes("delete-agent-entry", format!("take {node} off the list of agents"))

@@ -204,3 +204,22 @@ fn a_reboot_goes_on_where_it_stopped() {
     facts.fleet.left_out.insert("w2".parse().unwrap(), Some(problem!(HostUnreachable, "no route")));
     assert!(reboot::plan(&intent, &facts).is_err());
 }
+
+#[test]
+fn the_local_endpoint_reaches_kube_proxy_last() {
+    let (mut site, hosts) = (Site::running("cp1 cp2 cp3 w1 w2"), "cp1 cp2 cp3 w1 w2");
+    site.cluster().proxy_uses_local_endpoint = Some(false);
+    let on = site.apply(hosts, &format!("{VIP}\nlocalEndpoint: true"), "");
+    site.cluster().agent.local_endpoint = true;
+    for name in hosts.split(' ') {
+        let report = site.host(name);
+        report.balancer = Some(true);
+        report.agent.iter_mut().for_each(|it| it.cluster.local_endpoint = true);
+        site.node(name).uses_local_endpoint = true;
+    }
+    site.cluster().proxy_uses_local_endpoint = Some(true);
+    site.host("w2").balancer = Some(false);
+    let mended = site.apply(hosts, &format!("{VIP}\nlocalEndpoint: true"), "");
+    let off = site.apply(hosts, &format!("{VIP}\nlocalEndpoint: false"), "");
+    assert_snapshot!(format!("== on\n{on}== w2 is cut off\n{mended}== off\n{off}"));
+}

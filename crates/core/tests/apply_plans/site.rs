@@ -129,6 +129,7 @@ impl Site {
                 .extend(is_control_plane.then_some(MemberReport { member, is_healthy: true }));
             let (addresses, labels) = (vec![address], BTreeMap::new());
             cluster.nodes.push(NodeReport {
+                uses_local_endpoint: false,
                 name,
                 addresses,
                 role,

@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures::future::select_ok;
 use jiff::Timestamp;
 use kubetide_core::Problem;
+use kubetide_core::agent::balancer::ApiServers;
 use kubetide_core::agent::election::{Event, Moment, RENEW_INTERVAL};
 use kubetide_core::agent::lease::{self, Entry, Identity, Lease, Term};
 use kubetide_core::agent::{CREDENTIAL, Settings};
@@ -20,7 +21,7 @@ use super::{Message, MessageSender, Topic, credential};
 use crate::execute::tolerate;
 
 /// Renewing the Lease already tests etcd, and these checks would fail during every etcd election.
-const READYZ_WITHOUT_ETCD: &str = "/readyz?exclude=etcd&exclude=etcd-readiness";
+pub(super) const READYZ_WITHOUT_ETCD: &str = "/readyz?exclude=etcd&exclude=etcd-readiness";
 
 #[derive(Clone)]
 pub(super) struct Cluster {
@@ -128,6 +129,14 @@ impl Cluster {
         let (patch, api) =
             (lease::entry_patch(&self.settings.node, entry.as_ref()), self.local_api());
         tokio::spawn(async move { api.patch(&Lease::reference(), &patch).await });
+    }
+
+    pub fn publish(&self, servers: &ApiServers) {
+        let (patch, this) = (servers.to_object(), self.clone());
+        tokio::spawn(async move {
+            let answer = this.local_api().patch(&ApiServers::reference(), &patch).await;
+            this.report(Topic::ApiServers, answer);
+        });
     }
 
     pub async fn sign_off(&self, entry: Option<Entry>, lease: Option<&Lease>) {

@@ -1,8 +1,10 @@
 //! `agent run`: carries out the election's actions, and feeds the results back to it.
 
+pub mod balancer;
 mod cluster;
 pub mod credential;
 mod remove_dead;
+mod roster;
 mod split_brain;
 mod status_server;
 
@@ -13,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use kubetide_core::agent::election::{Action, AddressMode, Election, Event, Moment, Participation};
-use kubetide_core::agent::lease::{Entry, Identity, Lease, State, Term};
+use kubetide_core::agent::lease::{Identity, Lease, State, Term};
 use kubetide_core::agent::{Counters, SETTINGS, Settings, Status};
 use kubetide_core::config::{FloatingAddress, FloatingMode};
 use kubetide_core::{Problem, keywords, problem, state};
@@ -33,7 +35,7 @@ const HOOK_LIMIT: Duration = Duration::from_secs(30);
 const LINGER: Duration = Duration::from_secs(10);
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 const SIGN_OFF_TIMEOUT: Duration = Duration::from_secs(1);
-/// Between watchdog pings to systemd, and between attempts to correct this agent's Lease entry.
+/// Between watchdog pings to systemd.
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A message from a task to the agent's main loop.
@@ -60,6 +62,7 @@ keywords!(
         Address = "the VIP",
         Announcement = "announcing the VIP",
         Hook = "the hook",
+        ApiServers = "listing the API servers for the nodes",
         Credential = "renewing the credential",
         StatusPort = "the status port",
     }
@@ -89,6 +92,7 @@ struct Agent {
     counters: Counters,
     logged_state: Option<State>,
     next_housekeeping: Instant,
+    reports: roster::Reports,
 }
 
 pub async fn run() -> Result<(), Problem> {
@@ -171,6 +175,7 @@ impl Agent {
             counters: Counters::default(),
             logged_state: None,
             next_housekeeping: Instant::now(),
+            reports: roster::Reports::default(),
         })
     }
 
@@ -367,26 +372,9 @@ impl Agent {
         if is_new || Instant::now() >= self.next_housekeeping {
             self.next_housekeeping = Instant::now() + HOUSEKEEPING_INTERVAL;
             self.notifier.send("WATCHDOG=1");
-            let listed = self.election.lease().map(|lease| lease.entry(&self.settings.node));
-            let entry = self.entry(state);
-            if state != State::Stopped
-                && listed.is_some_and(|listed| listed != entry.as_ref())
-                && self.election.is_ready(self.now())
-            {
-                self.cluster.enrol(entry);
-            }
         }
-    }
-
-    /// `None` once `remove` has removed this node.
-    fn entry(&self, state: State) -> Option<Entry> {
-        let Settings { node, api, cluster, .. } = &self.settings;
-        (self.has_node || state != State::Aside).then(|| Entry {
-            node: node.clone(),
-            api: *api,
-            address: cluster.address(),
-            state,
-        })
+        self.keep_entry();
+        self.publish_api_servers();
     }
 
     /// Logs each error once, and again when it clears.
@@ -413,8 +401,7 @@ impl Agent {
             state,
             api_ready: self.election.is_ready(self.now()),
             sees_lease: lease.is_some() && !self.errors.contains_key(&Topic::Watch),
-            listed: lease.and_then(|lease| lease.entry(&self.settings.node))
-                == self.entry(state).as_ref(),
+            listed: self.is_listed(),
             bound: self.election.is_bound(),
             holder: lease.and_then(Lease::serving_node).filter(is_true).cloned(),
             trouble: self.errors.first_key_value().map(|(topic, text)| format!("{topic}: {text}")),

@@ -1,29 +1,41 @@
 //! `kubetide agent`.
 
 use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use kubetide_core::Problem;
+use kubetide_core::agent::Settings;
+use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::config::{AgentFlags, FloatingMode};
 use kubetide_core::engine::Failure;
+use kubetide_core::kube::Host;
+use kubetide_core::kube::HostPort;
 use kubetide_core::planner::agent::install::{self, InstallFacts};
 use kubetide_core::planner::agent::uninstall;
+use kubetide_core::problem;
 use serde_json::json;
 
 use super::input::{self, RunArgs, parse_duration};
+use super::local_endpoint;
 use crate::engine;
 use crate::observe;
+use crate::observe::{admin, this_host};
 use crate::output::{Progress, report};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Install the agent on this control plane, or change its settings. Omitted flags keep the cluster's values
+    /// Install the agent on this node, or change its settings. Omitted flags keep the cluster's values
     Install {
         #[command(flatten)]
         settings: SettingArgs,
         /// Run without holding the VIP, while another tool such as keepalived still manages it
-        #[arg(long)]
+        #[arg(long, conflicts_with = "local_endpoint")]
         standby: bool,
+        /// On a worker that has lost touch with the cluster: where a control plane is now; can be repeated
+        #[arg(long, value_name = "IP[:PORT]", value_parser = parse_api_server)]
+        api_server: Vec<SocketAddr>,
         #[command(flatten)]
         run: RunArgs,
     },
@@ -37,6 +49,8 @@ pub enum Command {
     },
     /// Run the agent; kubetide-agent.service runs this
     Run,
+    /// Serve the local endpoint; kubetide-balancer.service runs this
+    Balance,
 }
 
 #[derive(clap::Args)]
@@ -56,6 +70,9 @@ pub struct SettingArgs {
     /// How long a failover takes; raise it if etcd's disk is slow [default: 3.4s]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     vip_lease_duration: Option<Duration>,
+    /// Have each node reach the API through a balancer on its own loopback
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    local_endpoint: Option<bool>,
     /// Remove a control plane that has been dead this long, where three voters remain [default: 0, never]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     remove_dead_after: Option<Duration>,
@@ -69,16 +86,38 @@ impl SettingArgs {
             vip_interface: self.vip_interface.clone(),
             vip_hook: self.vip_hook.clone().map(PathBuf::from),
             vip_lease_duration: self.vip_lease_duration,
+            local_endpoint: self.local_endpoint,
             remove_dead_after: self.remove_dead_after,
         }
+    }
+}
+
+fn parse_api_server(text: &str) -> Result<SocketAddr, Problem> {
+    match HostPort::with_default_port(text, DEFAULT_BIND_PORT)? {
+        HostPort { host: Host::Ip(address), port } => Ok(SocketAddr::new(address, port)),
+        _ => Err(problem!(Usage, "it is not an IP address")),
     }
 }
 
 pub async fn run(command: Command, progress: &Progress) -> Result<(), Failure> {
     match command {
         Command::Run => Ok(crate::agent::run().await?),
-        Command::Install { settings, standby, run } => {
-            install(&settings.flags(), standby, run, progress).await
+        Command::Balance => Ok(crate::agent::balancer::run().await?),
+        Command::Install { settings, standby, api_server, run } => {
+            let _lock = input::claim_host("agent install", run.mode(true), &[])?;
+            match this_host::identity().await?.filter(|_| admin::local_api().is_none() && !standby)
+            {
+                Some((name, _)) => {
+                    local_endpoint::on_worker(&name, &settings.flags(), &api_server, &run, progress)
+                        .await
+                }
+                None if api_server.is_empty() => {
+                    install(&settings.flags(), standby, run, progress).await
+                }
+                None => Err(Failure::usage(
+                    problem!(Usage, "--api-server is only for a worker").next("leave it out"),
+                )),
+            }
         }
         Command::Uninstall { yes, run } => uninstall(yes, run, progress).await,
     }
@@ -90,9 +129,11 @@ async fn install(
     args: RunArgs,
     progress: &Progress,
 ) -> Result<(), Failure> {
-    let _lock = input::claim_host("agent install", args.mode(true), &[])?;
     let observe = async || observe::agent::for_install(flags, standby).await;
-    let outcome = engine::run_with(observe, install::plan, args.mode(true), progress).await?;
+    let mut outcome = engine::run_with(observe, install::plan, args.mode(true), progress).await?;
+    let Settings { node, cluster, .. } = outcome.facts.settings.clone();
+    let is_wanted = (!standby).then_some(cluster.local_endpoint);
+    let others = local_endpoint::follow(&mut outcome, &node, is_wanted, &[], progress).await?;
     let InstallFacts { settings, agent, .. } = &outcome.facts;
     let holder = agent.status.as_ref().and_then(|status| status.holder.as_ref());
     let name = &settings.node;
@@ -106,15 +147,16 @@ async fn install(
         ),
         _ => format!("The agent on {name} runs."),
     };
-    let text = if outcome.log.changed { state } else { format!("{state}\nNothing was changed.") };
-    let fields = json!({"node": name, "address": settings.cluster.address(), "holder": holder});
+    let unchanged = if outcome.log.changed { "" } else { "Nothing was changed." };
+    let text = format!("{state}\n{}{unchanged}", local_endpoint::conclusion(&others));
+    let fields = json!({"node": name, "address": settings.cluster.address(), "holder": holder, "localEndpoint": others.is_wanted, "pendingNodes": Vec::from_iter(others.pending())});
     report::print(&outcome, args.output, progress, &text, fields)
 }
 
 async fn uninstall(yes: bool, args: RunArgs, progress: &Progress) -> Result<(), Failure> {
     let _lock = input::claim_host("agent uninstall", args.mode(yes), &[])?;
     let observe = async || Ok(observe::agent::for_uninstall().await?);
-    let plan = |facts: &_| Ok(uninstall::plan(facts));
+    let plan = |facts: &_| Ok(uninstall::check(facts).map(|()| uninstall::plan(facts))?);
     let outcome = engine::run_with(observe, plan, args.mode(yes), progress).await?;
     let conclusion = if outcome.log.changed {
         "The agent is removed from this host."

@@ -213,7 +213,10 @@ fn conclusion(apply: &Apply, outcome: &Outcome<ApplyFacts>, kubeconfig: Option<&
     let (planes, workers) =
         (count(planes, "control plane"), count(file.hosts.len() - planes, "worker"));
     let endpoint = cluster.and_then(|cluster| cluster.stored.endpoint());
-    let endpoint = endpoint.map(|endpoint| format!(" at {endpoint}")).unwrap_or_default();
+    let endpoint = endpoint
+        .filter(|it| !it.is_local_endpoint())
+        .map(|endpoint| format!(" at {endpoint}"))
+        .unwrap_or_default();
     let mut text = match apply.is_limited {
         true => "The hosts within --limit match the file.\n".into(),
         false => format!("The cluster{endpoint} has the file's {planes} and {workers}.\n"),

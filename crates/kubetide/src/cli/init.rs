@@ -118,6 +118,15 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
         ..Operation::new(mode, progress)
     };
     let mut outcome = operation.run(observe, |facts| init::plan(&init, facts)).await?;
+    let InitConfig { node, agent, skip_phases, .. } = &init.config;
+    super::local_endpoint::follow_setup(
+        &mut outcome,
+        &node.name,
+        Some(agent.local_endpoint),
+        skip_phases,
+        progress,
+    )
+    .await?;
     super::maintain::follow_setup(&mut outcome, settings, &init.config.skip_phases, progress)
         .await?;
     let result = Conclusion::new(&init, &outcome.facts, &args);

@@ -148,5 +148,6 @@ fn join_command(init: &Init, facts: &PhaseFacts, hides_token: bool) -> Result<St
         return Err(Failure::refused(problem.next("run this on a control plane")));
     }
     let token = config.tokens.first().and_then(|spec| spec.token.clone()).filter(|_| !hides_token);
-    Ok(JoinCommand { endpoint: config.cluster.endpoint(config.api), token, pins }.for_worker())
+    Ok(JoinCommand { endpoint: config.cluster.outside_endpoint(config.api), token, pins }
+        .for_worker())
 }

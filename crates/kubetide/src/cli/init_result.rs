@@ -52,7 +52,7 @@ impl<'a> Conclusion<'a> {
                     TokenUsage::ALL.iter().all(|usage| spec.usages.contains(usage))
                 })?;
                 Some(JoinCommand {
-                    endpoint: config.cluster.endpoint(config.api),
+                    endpoint: config.cluster.outside_endpoint(config.api),
                     token: (!args.skip_token_print).then(|| token.clone()),
                     pins: facts.setup.membership.ca.clone(),
                 })

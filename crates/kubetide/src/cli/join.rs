@@ -110,6 +110,15 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
     let join = Join { config, replacement };
     let mut outcome = perform(&join, phase, &kubelet_version, mode, progress).await?;
     if phase.is_none() {
+        let is_wanted = outcome.facts.cluster.as_ref().map(|it| it.has_local_endpoint);
+        super::local_endpoint::follow_setup(
+            &mut outcome,
+            &join.config.node.name,
+            is_wanted,
+            &join.config.skip_phases,
+            progress,
+        )
+        .await?;
         super::maintain::follow_setup(&mut outcome, None, &join.config.skip_phases, progress)
             .await?;
     }

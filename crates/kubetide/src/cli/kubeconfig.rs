@@ -7,6 +7,7 @@ use clap::Subcommand;
 use kubetide_core::config::InitFlags;
 use kubetide_core::engine::Failure;
 use kubetide_core::facts::PairPaths;
+use kubetide_core::kube::HostPort;
 use kubetide_core::kube::paths;
 use kubetide_core::render::certs::{Authority, CertSpec};
 use kubetide_core::render::kubeconfig::{Credential, Kubeconfig};
@@ -52,11 +53,13 @@ pub async fn run(Command::User(args): Command, progress: &Progress) -> Result<()
     };
     // The host's address counts only if nothing else names the server.
     let mut config = resolve(&host.clone().with_any_address())?;
-    if known_server.is_none() && config.cluster.control_plane_endpoint.is_none() {
+    if known_server.is_none()
+        && config.cluster.control_plane_endpoint.as_ref().is_none_or(HostPort::is_local_endpoint)
+    {
         config = resolve(&host)?;
     }
     let cluster = &config.cluster;
-    let server = known_server.unwrap_or_else(|| cluster.endpoint(config.api));
+    let server = known_server.unwrap_or_else(|| cluster.outside_endpoint(config.api));
     let ca = PairPaths::new(&cluster.certificates_dir, Authority::Cluster.base_name());
     let (credential, ca_pem) = match args.token {
         Some(token) => {

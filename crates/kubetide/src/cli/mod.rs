@@ -21,6 +21,7 @@ mod input;
 mod join;
 mod kubeadm_syntax;
 mod kubeconfig;
+mod local_endpoint;
 mod maintain;
 mod phases;
 mod prepare;

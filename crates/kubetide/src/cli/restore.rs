@@ -87,6 +87,14 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     let powered_off = args.shared.powered_off();
     let outcome = operation.run(observe, |facts| restore::plan(&spec, &powered_off, facts)).await;
     let mut outcome = outcome.map_err(super::recover::with_rollback_result)?;
+    super::local_endpoint::follow_setup(
+        &mut outcome,
+        &spec.node.name,
+        Some(spec.agent.local_endpoint),
+        &[],
+        progress,
+    )
+    .await?;
     super::maintain::follow_setup(&mut outcome, None, &[], progress).await?;
     let (text, mut fields) = super::recover::conclusion(outcome.facts.local.progress.as_ref());
     fields["archiveCreated"] = spec.archive.index.created.to_string().into();

@@ -4,6 +4,7 @@ mod accounts;
 mod agent;
 mod api_endpoints;
 mod backup;
+mod balancer;
 mod cluster;
 mod crash_watcher;
 mod etcd;
@@ -152,6 +153,7 @@ impl<'a> Executor<'a> {
             }
             Step::Health(wait) => host::await_health(wait, activity).await,
             Step::Agent(step) => agent::perform(step, self.api_timeout, activity).await,
+            Step::Balancer(step) => balancer::perform(step, self.api_timeout, activity).await,
             Step::Rollout(step) => rollout::perform(self, step, activity).await,
             Step::Backup(step) => backup::perform(step, activity).await,
             Step::Recovery(step) => recovery::perform(self, step, activity).await,

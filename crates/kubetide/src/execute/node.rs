@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt, stream};
+use kubetide_core::agent::lease::State;
 use kubetide_core::agent::lease::{self, Lease};
 use kubetide_core::base::words::{count, some_of};
 use kubetide_core::codec::yaml;
@@ -17,6 +18,7 @@ use kubetide_core::{Code, Problem};
 use kubetide_drivers::api::{Api, ApiError};
 use serde_json::{Value, json};
 
+use crate::observe::local_endpoint;
 use crate::observe::{agent, nodes};
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
@@ -100,6 +102,12 @@ async fn has_handed_over(
     let lease = agent::lease(api).await?.unwrap_or_default();
     if lease.serving_node().is_none_or(|holder| holder == node) {
         return because("no other agent has taken over");
+    }
+    let aside = lease.entry(node).filter(|entry| entry.state == State::Aside && may_reply);
+    if let Some(entry) = aside
+        && local_endpoint::servers(api).await?.is_some_and(|it| it.serving.contains(&entry.api))
+    {
+        return because("the nodes' balancers have not been told");
     }
     if lease.entry(node).is_some_and(|entry| entry.state.is_candidate()) {
         if may_reply {

@@ -137,7 +137,8 @@ async fn collect(node: &NodeName) -> Result<(), Problem> {
         (Store::Kubeconfig(path.into()), discovery::embed_files(read_kubeconfig(path)?, path)?);
     let (ca, key) = (kubeconfig.ca_data().unwrap_or_default(), kubeconfig.client_key_data());
     let fetched = async {
-        Api::trusting(kubeconfig.server(), &ca)?.get(&maintenance::renewed_reference()).await
+        let access = ApiAccess::text(kubeconfig.clone().anonymous().to_yaml());
+        Api::connect(&access).await?.get(&maintenance::renewed_reference()).await
     }
     .await;
     let fits = |pem: &&str| {

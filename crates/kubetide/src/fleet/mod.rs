@@ -123,7 +123,7 @@ impl Fleet {
         let reply = session.ask(request, |doing| activity.waiting(doing)).await;
         let reply = reply.map_err(HostError::Unreachable)?;
         for warning in &reply.warnings {
-            activity.progress.warn(&format!("{}: {warning}", target.name));
+            activity.progress.warn_of(&target.name, warning);
         }
         let value = reply.result.map_err(HostError::Answered)?;
         session.is_installed |= matches!(request, Request::Install);

@@ -14,6 +14,7 @@ use kubetide_core::config::hosts::{Role, Target};
 use kubetide_core::etcd::MemberId;
 use kubetide_core::fleet::rotation::{RotationOrder, RotationStage, Succession};
 use kubetide_core::fleet::{JoinCredentials, Needs, Preparation};
+use kubetide_core::kube::Host;
 use kubetide_core::kube::paths;
 use kubetide_core::render::certs::Authority;
 use kubetide_core::render::certs::CertSpec;
@@ -145,6 +146,10 @@ impl Fleet {
         };
         if matches!(order, HostOrder::Leave(_) | HostOrder::Reset | HostOrder::Destroy) {
             self.delegates.borrow_mut().retain(|delegate| delegate.address != target.address);
+            // Where the cluster has only the local endpoint, they name a control plane's address.
+            for slot in self.credentials.lock().await.iter_mut() {
+                slot.take_if(|(_, it)| it.endpoint.host == Host::Ip(target.address));
+            }
         }
         let remains = self.ask::<Option<Leftovers>>(target, &request, activity).await;
         if matches!(order, HostOrder::Restore { .. }) {
@@ -286,6 +291,7 @@ fn removal(word: &str, flags: Vec<String>) -> impl Iterator<Item = String> + use
 fn agent_install(config: &AgentConfig) -> Vec<String> {
     let dead = duration::format(config.remove_dead_after.unwrap_or_default());
     let mut args = vec!["agent".into(), "install".into(), format!("--remove-dead-after={dead}")];
+    args.push(format!("--local-endpoint={}", config.local_endpoint));
     args.extend(config.floating.iter().flat_map(floating_flags));
     args
 }

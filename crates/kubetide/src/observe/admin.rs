@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use kubetide_core::kube::HostPort;
 use kubetide_core::kube::{ApiAccess, Component, NodeName, paths};
+use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::render::manifests::API_ENDPOINT_ANNOTATION;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::{Api, ApiError};
@@ -71,6 +73,14 @@ pub fn trusts(kubeconfig: &Path, ca_file: &Path) -> bool {
 
 pub fn local_api() -> Option<SocketAddr> {
     static_pods::manifest(Component::ApiServer)?.annotation(API_ENDPOINT_ANNOTATION)?.parse().ok()
+}
+
+/// For a client on no node, this control plane's own server stands in for the local endpoint.
+pub fn for_outside(kubeconfig: Kubeconfig) -> Kubeconfig {
+    match local_api().filter(|_| kubeconfig.uses_local_endpoint()) {
+        Some(own) => kubeconfig.with_server(&HostPort::from(own).url()),
+        None => kubeconfig,
+    }
 }
 
 /// This host as a control plane, whichever tool made it one.

@@ -16,6 +16,7 @@ use kubetide_core::planner::agent::install::{self, InstallFacts};
 use kubetide_core::planner::agent::uninstall::UninstallFacts;
 use kubetide_core::planner::agent::{self, AgentFacts, Server, Shared};
 use kubetide_core::planner::endpoint::stored_endpoint;
+use kubetide_core::render::objects::agent::for_balancers;
 use kubetide_core::render::objects::agent::{config_map_reference, read_config_map};
 use kubetide_core::{Fact, Problem, problem, render};
 use kubetide_drivers::api::{Api, ApiError};
@@ -77,8 +78,12 @@ pub async fn config(api: &Api) -> Result<AgentConfig, Problem> {
 }
 
 async fn shared(api: &Api) -> Result<Shared, Problem> {
-    let wanted: Vec<_> =
-        agent::objects().iter().map(Object::reference).chain([config_map_reference()]).collect();
+    let wanted: Vec<_> = agent::objects()
+        .iter()
+        .chain(&for_balancers())
+        .map(Object::reference)
+        .chain([config_map_reference()])
+        .collect();
     let look_up = async |object: &_| Ok(api.get(object).await?.map(|_| Clone::clone(object)));
     let (found, lease) = with_retries(async || {
         tokio::try_join!(try_join_all(wanted.iter().map(look_up)), lease(api))
@@ -167,5 +172,9 @@ pub async fn for_uninstall() -> Result<UninstallFacts, Problem> {
         Ok(Some((plane.access, plane.name, shared)))
     };
     let cluster = Fact::from_lookup(observation.await.map_err(|problem: Problem| problem.summary));
-    Ok(UninstallFacts { is_installed: is_installed()?, cluster })
+    Ok(UninstallFacts {
+        is_installed: is_installed()?,
+        has_balancer: super::local_endpoint::is_installed(),
+        cluster,
+    })
 }

@@ -26,6 +26,7 @@ use kubetide_drivers::{crypto, download, files, pki};
 use serde_json::Value;
 
 use super::join_etcd::mint_admin;
+use super::local_endpoint;
 use super::nodes::config_text;
 use super::setup::ca_of;
 use crate::output::Activity;
@@ -111,9 +112,8 @@ impl Discoverer<'_> {
 
     /// Reads what a node needs to know of the cluster.
     pub async fn describe(&self, mut bootstrap: Kubeconfig) -> Result<Discovered, Failure> {
-        if let Some(endpoint) =
-            self.given_endpoint().filter(|_| self.config.control_plane.is_some())
-        {
+        let keeps_to_it = self.config.control_plane.is_some() || bootstrap.uses_local_endpoint();
+        if let Some(endpoint) = self.given_endpoint().filter(|_| keeps_to_it) {
             bootstrap = bootstrap.with_server(&endpoint.url());
         }
         let api = Api::connect(&ApiAccess::text(bootstrap.to_yaml())).await?;
@@ -136,7 +136,9 @@ impl Discoverer<'_> {
                 Err(error) => Err(error.into()),
             }
         };
-        let (cluster, kubelet) = self.wait_for_cluster(read).await?;
+        let (documents, servers) =
+            tokio::join!(self.wait_for_cluster(read), local_endpoint::servers(&api));
+        let (cluster, kubelet) = documents?;
         let port =
             self.config.control_plane.as_ref().map_or(DEFAULT_BIND_PORT, |plane| plane.api.port());
         let (config, mut warnings) =
@@ -147,6 +149,12 @@ impl Discoverer<'_> {
         Ok(Discovered {
             shared: self.download(&api, &config).await?,
             server,
+            // The first request may have come before the cluster was up.
+            has_local_endpoint: match servers {
+                Ok(found) => found,
+                Err(_) => local_endpoint::servers(&api).await?,
+            }
+            .is_some(),
             ca_pem: bootstrap.ca_data().unwrap_or_default(),
             pins: pins_of(&bootstrap)?,
             bootstrap: bootstrap.to_yaml(),
@@ -210,12 +218,18 @@ impl Discoverer<'_> {
             let trusted = if pins.is_empty() { ca } else { pinned(&ca, pins, endpoint)? };
             let proven = Kubeconfig::new("cluster", &endpoint.url(), &trusted, BOOTSTRAP_USER, Credential::Token(token.clone()));
             let Some(signature) = info[format!("jws-kubeconfig-{}", token.id())].as_str() else {
-                // The token is sent only to a server that matches a pin.
-                if !pins.is_empty() && is_rejected(&proven).await {
-                    return rejection.note();
-                }
-                return because(format!("cluster-info has no JWS signature for the token {}; it may be new, expired or unknown", token.id()));
-            };
+// The token is sent only to a server that matches a pin. That proves more than the
+// signature would, which a new controller manager takes seconds to add.
+if !pins.is_empty() {
+let api = Api::connect(&ApiAccess::text(proven.to_yaml())).await?;
+match api.text("/api").await {
+Ok(_) => return Ok(parse_cluster_info(&cluster_info(&api).await?)?),
+Err(error) if error.is(401) => return rejection.note(),
+Err(_) => {}
+}
+}
+return because(format!("cluster-info has no JWS signature for the token {}; it may be new, expired or unknown", token.id()));
+};
             if !crypto::is_signed_by(token, info["kubeconfig"].as_str().unwrap_or_default(), signature) {
                 let summary = format!("the cluster at {endpoint} has a token {}, but with another secret", token.id());
                 return Err(Problem::new(Code::CredentialRejected, summary).next(NEW_COMMAND).into());
@@ -324,12 +338,6 @@ impl Rejection {
         .next(NEW_COMMAND)
         .into())
     }
-}
-
-async fn is_rejected(kubeconfig: &Kubeconfig) -> bool {
-    let asked =
-        async { Api::connect(&ApiAccess::text(kubeconfig.to_yaml())).await?.text("/api").await };
-    asked.await.is_err_and(|error| error.is(401))
 }
 
 /// Of the certificates offered, only those that a pin names are trusted to verify the server. Any

@@ -35,7 +35,10 @@ async fn check_leads_to_cluster(endpoint: &HostPort, kubeconfig: &str) -> Result
         (ApiAccess::file(kubeconfig).at(endpoint.clone()), Host::Dns("kubernetes".into()));
     answers_as(&access, &name).await.map_err(|error| {
         let address = if let Host::Ip(address) = endpoint.host { address.to_string() } else { "ADDRESS".into() };
-        let next = format!("point it at them first, with a load balancer, or by running on each control plane: kubetide agent install --vip {address}");
+        let next = match endpoint.is_local_endpoint() {
+true => "first run on each node: kubetide agent install --local-endpoint".into(),
+false => format!("point it at them first, with a load balancer, or by running on each control plane: kubetide agent install --vip {address}"),
+};
         Failure::refused(problem!(EndpointDown, "{endpoint} does not reach this cluster's API servers").detail(error.to_string()).next(next))
     })
 }

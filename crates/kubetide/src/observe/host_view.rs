@@ -150,6 +150,9 @@ async fn add_member(
     view.free_bytes =
         written.filter_map(|dir| Some((dir.clone(), archive::free_bytes(&dir)?))).collect();
     view.failed_duties = super::maintenance::record()?.failures;
+    if super::local_endpoint::is_installed() {
+        view.balancer_trouble = super::local_endpoint::probe().await.err().map(|it| it.to_string());
+    }
     if super::agent::is_installed()? {
         view.agent_trouble = super::agent::status().await.map_or_else(Some, |it| it.unhealthy());
     }

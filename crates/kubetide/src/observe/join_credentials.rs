@@ -79,7 +79,7 @@ impl CertificateUpload {
 }
 
 pub fn join_command(path: &Path, token: &BootstrapToken) -> Result<JoinCommand, Problem> {
-    let kubeconfig = super::read_kubeconfig(path)?;
+    let kubeconfig = admin::for_outside(super::read_kubeconfig(path)?);
     let ca = ca_of(&kubeconfig, path)?
         .ok_or_else(|| problem!(InvalidFile, "{} names no CA to pin", path.display()))?;
     Ok(JoinCommand {

@@ -17,6 +17,7 @@ pub mod join;
 pub mod join_credentials;
 mod join_etcd;
 pub mod listed_objects;
+pub mod local_endpoint;
 pub mod maintenance;
 pub mod nodes;
 pub mod prepare;

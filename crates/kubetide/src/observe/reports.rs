@@ -20,6 +20,7 @@ use kubetide_core::kube::{
     Component, HostPort, Kind, KubernetesVersion, NodeName, ObjectRef, PENDING_ANNOTATION,
     UPGRADING_ANNOTATION, paths,
 };
+use kubetide_core::planner::agent::local_endpoint::is_switched;
 use kubetide_core::planner::endpoint::Objects;
 use kubetide_core::planner::remove;
 use kubetide_core::render::objects::KUBELET_CONFIG;
@@ -32,6 +33,7 @@ use kubetide_drivers::systemd;
 use kubetide_drivers::{files, install, machine, network, pki, state};
 
 use super::cluster_view::ClusterObserver;
+use super::local_endpoint;
 use super::{
     PROBE_TIMEOUT, admin, agent, listed_objects, nodes, static_pods, this_host, with_retries,
 };
@@ -83,6 +85,9 @@ pub async fn host() -> Result<HostReport, Problem> {
         lacks_timer: !systemd::unit(timer::TIMER)
             .await?
             .is_some_and(|unit| unit.active && unit.enabled),
+        balancer: OptionFuture::from(local_endpoint::is_installed().then(local_endpoint::probe))
+            .await
+            .map(|it| it.is_ok()),
         rollout: records.rollout,
         rotation: super::unfinished::rotation()?,
         is_moving: super::unfinished::moving()?.is_some(),
@@ -183,6 +188,8 @@ pub async fn cluster(kubeconfig: &Path, objects: &[Manifest]) -> Result<ClusterR
             kubelet: nodes::document(&kubelet, "kubelet"),
         },
         proxy: nodes::document(&proxy, "config.conf"),
+        proxy_uses_local_endpoint: Objects { proxy_config: proxy, ..Objects::default() }
+            .proxy_uses_local_endpoint(),
         agent: agent::config(&api).await?,
         applied: applied::read(&with_retries(async || get(&applied::reference()).await).await?)?,
         maintenance: super::maintenance::stored_settings(&api, true).await?,
@@ -210,6 +217,7 @@ fn node(node: Node, is_down: bool) -> NodeReport {
         role: if node.is_control_plane() { Role::ControlPlane } else { Role::Worker },
         reboot: node.annotations.get(REBOOT_ANNOTATION).cloned(),
         has_old_proxy_rules: node.annotations.contains_key(PROXY_RULES_ANNOTATION),
+        uses_local_endpoint: is_switched(&node),
         is_switching: node.annotations.contains_key(PENDING_ANNOTATION),
         upgrading_to: node.annotations.get(UPGRADING_ANNOTATION).and_then(|to| to.parse().ok()),
         version: node.version,

@@ -42,6 +42,7 @@ pub async fn observe(
         now: Timestamp::now(),
         hostname: machine::hostname(),
         has_timer: super::maintenance::has_timer(),
+        has_balancer: super::local_endpoint::is_installed(),
         stored,
         membership,
         layout,

@@ -7,15 +7,19 @@ mod plain;
 pub mod report;
 pub mod status;
 pub mod structured;
+mod tally;
 mod terminal;
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{IsTerminal, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use self::tally::Tally;
 use kubetide_core::engine::{Exit, Failure};
+use kubetide_core::kube::NodeName;
 use kubetide_core::{Problem, abridged, problem};
 use serde::Serialize;
 
@@ -96,6 +100,9 @@ pub struct Progress {
     steps_go_to_stdout: Cell<bool>,
     next_id: Cell<usize>,
     warnings: RefCell<Vec<String>>,
+    /// On how many hosts each warning has come up.
+    hosts_warned: RefCell<BTreeMap<String, usize>>,
+    tally: RefCell<Option<Tally>>,
 }
 
 impl Progress {
@@ -114,6 +121,21 @@ impl Progress {
     /// For `init`, `join` and `reset`, whose phases kubeadm's callers follow on standard output.
     pub fn narrate_as_kubeadm(&self, format: report::Format) {
         self.steps_go_to_stdout.set(binary_name::is_kubeadm() && format == report::Format::Text);
+    }
+
+    /// Until [`Self::stop_counting`], steps are counted, and only those in trouble get a line.
+    pub fn count_steps(&self, total: usize) {
+        if !self.is_verbose && !matches!(self.sink, Sink::Json) {
+            self.tally.replace(Some(Tally::new(total)));
+        }
+    }
+
+    pub fn stop_counting(&self) {
+        match (self.tally.take(), &self.sink) {
+            (Some(tally), Sink::Terminal(terminal)) => terminal.end_count(&tally.line()),
+            (Some(tally), _) => to_stderr(&format!("{}\n", tally.line())),
+            (None, _) => {}
+        }
     }
 
     /// Shows `work` as a step, from its start to its end.
@@ -147,6 +169,28 @@ impl Progress {
         }
     }
 
+    /// What many hosts have in common is shown for a few. The result's JSON has all.
+    pub fn warn_of(&self, host: &NodeName, text: &str) {
+        const SHOWN: usize = 5;
+        let line = format!("{host}: {text}");
+        if self.warnings.borrow().contains(&line) {
+            return;
+        }
+        let hosts = *self
+            .hosts_warned
+            .borrow_mut()
+            .entry(text.into())
+            .and_modify(|it| *it += 1)
+            .or_insert(1);
+        if hosts <= SHOWN || self.is_verbose || matches!(self.sink, Sink::Json) {
+            return self.warn(&line);
+        }
+        self.warnings.borrow_mut().push(line);
+        if hosts == SHOWN + 1 {
+            self.emit(&Event::Warning { text: &format!("more hosts, which -v 1 names: {text}") });
+        }
+    }
+
     /// A warning for whoever typed the command. apply has already checked the file that it passes,
     /// and plans the next commands itself.
     pub fn advise(&self, text: &str) {
@@ -160,6 +204,7 @@ impl Progress {
     }
 
     pub fn fail(&self, failure: &Failure) {
+        self.stop_counting();
         let problems = match self.sink {
             Sink::Json => failure.problems.clone(),
             Sink::Terminal(_) | Sink::Plain => abridged(&failure.problems),
@@ -171,6 +216,17 @@ impl Progress {
     }
 
     fn emit(&self, event: &Event) {
+        if let Some(tally) = self.tally.borrow_mut().as_mut() {
+            let is_notable = tally.count(event);
+            if let Sink::Terminal(terminal) = &self.sink {
+                return terminal.show_counted(event, &tally.line());
+            }
+            let lines = plain::line(event, false)
+                .filter(|_| is_notable)
+                .into_iter()
+                .chain(tally.line_if_due());
+            return lines.for_each(|line| to_stderr(&format!("{line}\n")));
+        }
         let is_narration = self.steps_go_to_stdout.get() && matches!(event, Event::Started(_));
         match &self.sink {
             Sink::Terminal(terminal) if !is_narration || std::io::stdout().is_terminal() => {

@@ -12,6 +12,7 @@ use super::{Event, StepInfo, plain, to_stderr};
 pub(super) struct Terminal {
     area: MultiProgress,
     running: RefCell<BTreeMap<usize, ProgressBar>>,
+    count: RefCell<Option<ProgressBar>>,
 }
 
 impl Terminal {
@@ -38,11 +39,30 @@ impl Terminal {
         }
     }
 
-    fn end(&self, step: &StepInfo, mark: char, seconds: f64) {
-        if let Some(line) = self.running.borrow_mut().remove(&step.id) {
+    /// A step that succeeds leaves no line behind.
+    pub fn show_counted(&self, event: &Event, count: &str) {
+        let first = || self.area.insert(0, ProgressBar::new_spinner());
+        self.count.borrow_mut().get_or_insert_with(first).set_message(count.to_owned());
+        match event {
+            Event::Finished { step, .. } => self.clear(self.running.borrow_mut().remove(&step.id)),
+            _ => self.show(event),
+        }
+    }
+
+    pub fn end_count(&self, count: &str) {
+        self.clear(self.count.take());
+        self.print(count);
+    }
+
+    fn clear(&self, line: Option<ProgressBar>) {
+        if let Some(line) = line {
             line.finish_and_clear();
             self.area.remove(&line);
         }
+    }
+
+    fn end(&self, step: &StepInfo, mark: char, seconds: f64) {
+        self.clear(self.running.borrow_mut().remove(&step.id));
         let time = if seconds >= 1.0 { format!(" ({seconds:.1} s)") } else { String::new() };
         self.print(&format!("{mark} {}{time}", step.text));
     }

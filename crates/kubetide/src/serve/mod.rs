@@ -121,7 +121,10 @@ impl Server {
             Request::JoinCredentials { for_control_plane } => {
                 json!(cluster::join_credentials(for_control_plane, progress).await?)
             }
-            Request::AdminConf => json!(files::read(paths::ADMIN_CONF.as_ref())?),
+            Request::AdminConf => json!(
+                observe::admin::for_outside(observe::read_kubeconfig(paths::ADMIN_CONF.as_ref())?)
+                    .to_yaml()
+            ),
             Request::Install => json!(self.install()?),
             Request::Capture(args) => json!(command::capture(&program, &args, progress).await?),
             Request::AddFiles { files, replaces } => json!(add_files(&files, replaces)?),

@@ -10,6 +10,7 @@ use kubetide_drivers::api::Api;
 use serde_json::{Value, json};
 
 use super::report;
+use crate::Host;
 use crate::Lab;
 use crate::cluster::{self, Tool};
 use crate::fixtures::KubeadmConfig;
@@ -22,23 +23,7 @@ pub fn status_and_doctor(lab: &Lab) -> Result<()> {
     // No kubelet stands behind these Nodes, and the controllers would rewrite every one of them.
     let extra = "proxy: {disabled: true}\ncontrollerManager: {extraArgs: [{name: controllers, value: 'csrapproving,csrsigning'}]}\n";
     cluster::init(Tool::Kubetide, &host, &KubeadmConfig { extra, ..Default::default() })?;
-    let (access, (done, created)) =
-        (ApiAccess::text(Secret::new(host.read("/etc/kubernetes/admin.conf")?)), mpsc::channel());
-    for writer in 0..WRITERS {
-        let (access, done) = (access.clone(), done.clone());
-        lab.on_network(move || {
-            kubetide_drivers::crypto::install();
-            tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-                let api = Api::connect(&access).await?;
-                for number in (writer..NODES).step_by(WRITERS) {
-                    api.post("/api/v1/nodes", &node(number)).await?;
-                }
-                Ok(done.send(())?)
-            })
-        })?;
-    }
-    drop(done);
-    ensure!(created.iter().count() == WRITERS, "some Nodes were not created");
+    create_nodes(lab, &host, 0..NODES)?;
 
     for command in ["status", "doctor"] {
         let mut peak: f64 = 0.0;
@@ -58,6 +43,31 @@ pub fn status_and_doctor(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn create_nodes(lab: &Lab, host: &Host, numbers: std::ops::Range<usize>) -> Result<()> {
+    let (access, (done, created)) =
+        (ApiAccess::text(Secret::new(host.read("/etc/kubernetes/admin.conf")?)), mpsc::channel());
+    for writer in 0..WRITERS {
+        let (access, done, numbers) = (access.clone(), done.clone(), numbers.clone());
+        lab.on_network(move || {
+            kubetide_drivers::crypto::install();
+            tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+                let api = Api::connect(&access).await?;
+                for number in numbers.skip(writer).step_by(WRITERS) {
+                    api.post("/api/v1/nodes", &node(number)).await?;
+                }
+                Ok(done.send(())?)
+            })
+        })?;
+    }
+    drop(done);
+    ensure!(created.iter().count() == WRITERS, "some Nodes were not created");
+    Ok(())
+}
+
+pub(super) fn address(number: usize) -> String {
+    format!("198.19.{}.{}", number / 250, number % 250 + 1)
+}
+
 /// With the 50 images that a kubelet lists at most, which make up most of a Node's 10 kB.
 fn node(number: usize) -> Value {
     let image = |index| {
@@ -69,7 +79,7 @@ fn node(number: usize) -> Value {
     json!({
         "metadata": {"name": format!("worker-{number:04}"), "labels": {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}},
         "status": {
-            "addresses": [{"type": "InternalIP", "address": format!("198.19.{}.{}", number / 250, number % 250 + 1)}],
+            "addresses": [{"type": "InternalIP", "address": address(number)}],
             "conditions": [condition("MemoryPressure", "False"), condition("DiskPressure", "False"), condition("PIDPressure", "False"), condition("Ready", ready)],
             "nodeInfo": {"kubeletVersion": "v1.34.3"},
             "images": Vec::from_iter((0..50).map(image)),

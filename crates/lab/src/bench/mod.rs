@@ -3,10 +3,12 @@
 mod apply;
 mod comparison;
 mod failover;
+mod fleet;
 mod large_cluster;
 mod maintain;
 mod nodes;
 mod prepare;
+mod routed_networks;
 mod upgrade;
 
 use std::num::NonZeroUsize;
@@ -24,12 +26,15 @@ pub struct Benchmark {
 
 pub const ALL: &[Benchmark] = &[
     Benchmark { name: "kubeadm-nodes", run: nodes::beside_kubeadm },
+    Benchmark { name: "kubeadm-join-after-init", run: nodes::join_after_init },
     Benchmark { name: "kubeadm-cluster", run: apply::beside_kubeadm },
     Benchmark { name: "kubeadm-upgrade", run: upgrade::beside_kubeadm },
     Benchmark { name: "reset-by-pods", run: nodes::reset_by_pods },
     Benchmark { name: "failover-agent", run: failover::agent },
     Benchmark { name: "failover-keepalived", run: failover::keepalived },
     Benchmark { name: "failover-busy", run: failover::busy },
+    Benchmark { name: "failover-local-endpoint", run: routed_networks::local_endpoint },
+    Benchmark { name: "failover-bgp", run: routed_networks::bgp },
     Benchmark { name: "agent-idle", run: failover::idle },
     Benchmark { name: "apply", run: apply::create_and_replace },
     Benchmark { name: "bare-hosts", run: prepare::bare_beside_prepared },
@@ -38,6 +43,7 @@ pub const ALL: &[Benchmark] = &[
     Benchmark { name: "large-backup", run: maintain::large_backup },
     Benchmark { name: "rollout", run: apply::roll_etcd },
     Benchmark { name: "reboot", run: apply::reboot },
+    Benchmark { name: "many-hosts", run: fleet::apply },
     Benchmark { name: "large-cluster", run: large_cluster::status_and_doctor },
 ];
 

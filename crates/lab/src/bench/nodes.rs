@@ -41,6 +41,17 @@ pub fn beside_kubeadm(lab: &Lab) -> Result<()> {
     })
 }
 
+/// As a script does it, with no pause for the controller manager to start.
+pub fn join_after_init(lab: &Lab) -> Result<()> {
+    Comparison::of(|tool, results| {
+        let [cp1, w1] = &lab.hosts([("cp1", 11), ("w1", 21)])?;
+        cp1.run(init_command(tool, cp1)?)?.ok()?;
+        let (took, _) = run_timed(w1, &cluster::join_command(tool, cp1)?, &|| Ok(()))?;
+        results.add_time("worker join right after init", tool, took);
+        [cp1, w1].into_iter().try_for_each(Host::remove)
+    })
+}
+
 /// kubetide alone, to show how its time grows.
 pub fn reset_by_pods(lab: &Lab) -> Result<()> {
     let cp1 = &lab.host("cp1", 11)?;

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
+use anyhow::Context;
 use anyhow::{Result, ensure};
 
 use super::debian;
@@ -37,12 +38,45 @@ pub fn install_from_conda(host: &Host, package: &str, program: &str) -> Result<(
 
 /// Puts a program from a package of Debian's, such as `usr/bin/docker-registry`, at that path on the host.
 pub fn install_from_debian(host: &Host, package: &str, program: &str) -> Result<()> {
+    host.write(&format!("/{program}"), fs::read(from_debian(package)?.1.join(program))?, 0o755)
+}
+
+/// The same with the libraries that the host lacks.
+pub fn install_with_libraries(host: &Host, package: &str, program: &str) -> Result<()> {
+    let libraries = home::entries(&from_debian(package)?.1.join(libraries()));
+    for library in libraries.iter().filter(|path| path.is_file()) {
+        host.write(
+            &format!("/{}/{}", self::libraries(), home::file_name(library)),
+            fs::read(library)?,
+            0o644,
+        )?;
+    }
+    install_from_debian(host, package, program)
+}
+
+/// The words that run such a program on this machine, whatever libraries that has.
+pub fn command_from_debian(package: &str, program: &str) -> Result<Vec<String>> {
+    let (base, directory) = from_debian(package)?;
+    let [own, added] = [&base, &directory].map(|root| root.join(libraries()));
+    let loader =
+        home::entries(&own).into_iter().find(|path| home::file_name(path).starts_with("ld-linux"));
+    let loader = loader.context("the hosts' system has no loader")?.display().to_string();
+    let path = format!("{}:{}", own.display(), added.display());
+    Ok(vec![loader, "--library-path".into(), path, directory.join(program).display().to_string()])
+}
+
+fn libraries() -> String {
+    format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH)
+}
+
+/// The hosts' system, and what the package adds to it.
+fn from_debian(package: &str) -> Result<(PathBuf, PathBuf)> {
     let cache = home::directory("cache")?;
     let base = rootfs::entry(&cache)?.join("root");
     let directory = cache::entry(&cache, package, &format!("{base:?}"), |out| {
         debian::unpack(&base, rootfs::SUITE, &[package], out)
     })?;
-    host.write(&format!("/{program}"), fs::read(directory.join(program))?, 0o755)
+    Ok((base, directory))
 }
 
 /// Gives the host the lab's etcd under `tag`, for a caller whose configuration cannot name another.

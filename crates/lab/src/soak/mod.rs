@@ -1,5 +1,6 @@
-//! One cluster through random joins, removals, resets and replacements, under faults.
+//! One cluster through random operations, one or two at a time, under faults.
 
+mod chore;
 mod fault;
 mod site;
 pub mod story;
@@ -11,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 
 use self::site::Site;
 use self::story::{Harm, Operation, Role, Roles, Round};
+use crate::Running;
 use crate::cluster::{self, TIMEOUT};
 use crate::floating::{self, ADDRESS, AddressLog};
 use crate::{Host, Lab, Output, Traffic, wait_for};
@@ -34,7 +36,7 @@ fn play(lab: &Lab, rounds: &[(usize, Round)]) -> Result<()> {
         println!("round {number}: {round}");
         let started = Instant::now();
         let mut play_and_check = || {
-            faults += usize::from(see_through(&mut site, &round)?);
+            faults += usize::from(see_through(&mut site, number, &round)?);
             assert_as_planned(&site, &round.after)?;
             site.assert_foreign_files_intact()?;
             holders.assert_one_holder_at_a_time(1)?;
@@ -51,37 +53,52 @@ fn play(lab: &Lab, rounds: &[(usize, Round)]) -> Result<()> {
 
 /// Does what an operator would: if the command fails, fixes the cause and runs it once more.
 /// Returns whether a fault met the command.
-fn see_through(site: &mut Site, round: &Round) -> Result<bool> {
-    let Round { operation, fault, .. } = *round;
-    let survivor = &site.host(round.staying_control_planes()[0]).clone();
-    let remove = |host: &Host| format!("kubetide remove {} --yes", host.name());
-    let command = &match operation {
-        Operation::Join { role, .. } => site::join_command(survivor, role)?,
-        Operation::Remove { host, .. } => remove(site.host(host)),
-        Operation::Reset { .. } => RESET.into(),
-        Operation::Replace { dead, .. } => {
-            let join = site::join_command(survivor, Role::ControlPlane)?;
-            site.rebuild(dead)?;
-            format!("{join} --replace-dead --dead-for 5s")
-        }
-    };
+fn see_through(site: &mut Site, number: usize, round: &Round) -> Result<bool> {
+    let Round { operation, fault, beside, .. } = *round;
+    let command = &command_for(operation, site, number, round)?;
+    let other = beside
+        .map(|it| {
+            anyhow::Ok((command_for(it, site, number, round)?, site.host(it.actor()).clone()))
+        })
+        .transpose()?;
+    if let Some(dead) = operation.destroys() {
+        site.rebuild(dead)?;
+    }
+    let site = &*site;
     let (actor, subject) = (site.host(operation.actor()), site.host(operation.subject()));
+    let survivor = site.host(round.staying_control_planes()[0]);
     let mut was_struck = false;
-    match fault {
-        None => succeed(actor, command)?,
-        Some(fault) => {
-            let outcome = fault::run_under(site, round, fault, command)?;
-            show(actor, command, &outcome.output);
-            was_struck = outcome.was_in_time;
-            await_recovery(site, round)?;
-            // A `remove` that has got as far as its own credentials has nothing left to run with.
-            let is_done = outcome.output.code == 0
-                || round.after[operation.actor()] == Role::Blank
-                    && site::assert_clean(actor).is_ok();
-            if !is_done {
-                succeed(actor, command)?;
+    if fault.is_none() && other.is_none() {
+        succeed(actor, command)?;
+    } else {
+        let running =
+            other.as_ref().map(|(command, host)| host.spawn(command.split(' '))).transpose()?;
+        let output = match fault {
+            None => actor.run(command.split(' '))?,
+            Some(fault) => {
+                let outcome = fault::run_under(site, round, fault, command)?;
+                was_struck = outcome.was_in_time;
+                outcome.output
             }
-        }
+        };
+        show(actor, command, &output);
+        let other_output = running.map(Running::wait).transpose()?;
+        other
+            .iter()
+            .zip(&other_output)
+            .for_each(|((command, host), output)| show(host, command, output));
+        await_recovery(site, round)?;
+        // A `remove` that has got as far as its own credentials has nothing left to run with.
+        let is_done = output.code == 0
+            || round.after[operation.actor()] == Role::Blank && site::assert_clean(actor).is_ok();
+        let mut failed = Vec::from_iter((!is_done).then_some((command, actor)));
+        failed.extend(
+            other
+                .iter()
+                .filter(|_| other_output.as_ref().is_some_and(|it| it.code != 0))
+                .map(|(command, host)| (command, host)),
+        );
+        repeat(&failed)?;
     }
     match operation {
         Operation::Remove { host, from } if host != from => {
@@ -95,6 +112,34 @@ fn see_through(site: &mut Site, round: &Round) -> Result<bool> {
         _ => {}
     }
     Ok(was_struck)
+}
+
+/// Of two, one may have to wait for what the other has left unfinished.
+fn repeat(failed: &[(&String, &Host)]) -> Result<()> {
+    let again = |(command, host): &(&String, &Host)| succeed(host, command);
+    match failed {
+        [first, second] if again(first).is_err() => [second, first].into_iter().try_for_each(again),
+        [_, second] => again(second),
+        _ => failed.iter().try_for_each(again),
+    }
+}
+
+fn command_for(operation: Operation, site: &Site, number: usize, round: &Round) -> Result<String> {
+    let survivor = site.host(round.staying_control_planes()[0]);
+    Ok(match operation {
+        Operation::Join { role, .. } => site::join_command(survivor, role)?,
+        Operation::Remove { host, .. } => remove(site.host(host)),
+        Operation::Reset { .. } => RESET.into(),
+        Operation::Replace { .. } => format!(
+            "{} --replace-dead --dead-for 5s",
+            site::join_command(survivor, Role::ControlPlane)?
+        ),
+        Operation::Chore { chore, host } => chore.command(site, host, &round.before, number)?,
+    })
+}
+
+fn remove(host: &Host) -> String {
+    format!("kubetide remove {} --yes", host.name())
 }
 
 fn await_recovery(site: &Site, round: &Round) -> Result<()> {

@@ -8,6 +8,7 @@ use super::story::{Role, Roles, SLOTS, Slot, with_role};
 use crate::cluster::{self, Tool};
 use crate::fixtures::{self, KubeadmConfig, PodNetwork};
 use crate::floating::ADDRESS;
+use crate::local_endpoint;
 use crate::{Host, Lab, wait_for, witness};
 
 /// Each lies beside something that a reset deletes.
@@ -37,7 +38,8 @@ impl<'a> Site<'a> {
             site.hosts.push(host);
         }
         let initial_member = with_role(roles, Role::ControlPlane)[0];
-        let (first, floating) = (site.host(initial_member), KubeadmConfig::floating(ADDRESS));
+        let (first, floating) =
+            (site.host(initial_member), KubeadmConfig::floating(ADDRESS) + local_endpoint::SETTING);
         let config = KubeadmConfig { extra: &floating, ..Default::default() };
         cluster::init(Tool::Kubetide, first, &config)?;
         cluster::add_pod_network(first, &PodNetwork::default())?;

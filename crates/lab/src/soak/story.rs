@@ -1,5 +1,6 @@
 //! What a seed decides: the rounds, before any of them runs.
 
+use super::chore::Chore;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -46,6 +47,11 @@ pub enum Operation {
         dead: Slot,
         host: Slot,
     },
+    /// On a control plane.
+    Chore {
+        chore: Chore,
+        host: Slot,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +75,8 @@ pub struct Fault {
 pub struct Round {
     pub operation: Operation,
     pub fault: Option<Fault>,
+    /// Starts at the same time, on another host.
+    pub beside: Option<Operation>,
     pub before: Roles,
     pub after: Roles,
 }
@@ -88,7 +96,17 @@ fn rounds(seed: u64) -> impl Iterator<Item = Round> {
             }
         };
         let fault = Fault::draw(&mut dice, operation, &roles);
-        let round = Round { operation, fault, before: roles, after: operation.applied_to(roles) };
+        let after = operation.applied_to(roles);
+        let beside = (dice.u8(..3) == 0)
+            .then(|| (0..100).find_map(|_| operation.draw_beside(&mut dice, &roles)))
+            .flatten();
+        let round = Round {
+            operation,
+            fault,
+            beside,
+            before: roles,
+            after: beside.map_or(after, |it| it.applied_to(after)),
+        };
         roles = round.after;
         round
     })
@@ -108,7 +126,7 @@ impl Operation {
         // Three is the size that most clusters have, so the story leans toward it.
         let may_leave = role == Role::Worker || planes.len() > dice.choice([1, 2, 2, 3])?;
         let may_join = role == Role::Worker || planes.len() < MOST_CONTROL_PLANES;
-        Some(match dice.u8(..8) {
+        Some(match dice.u8(..12) {
             0..3 if may_join => Self::Join { host: blank?, role },
             3 if may_leave => Self::Remove { host: leaver?, from: dice.choice(planes)? },
             4 if may_leave && role == Role::ControlPlane => {
@@ -118,13 +136,45 @@ impl Operation {
             7 if planes.len() >= 3 && role == Role::ControlPlane => {
                 Self::Replace { dead: leaver?, host: dice.choice([leaver, blank])?? }
             }
+            8.. => {
+                Self::Chore { chore: Chore::draw(dice, [roles; 2])?, host: dice.choice(planes)? }
+            }
             _ => return None,
         })
+    }
+
+    /// A chore on a control plane that stays, or a join.
+    fn draw_beside(self, dice: &mut Rng, roles: &Roles) -> Option<Self> {
+        let after = self.applied_to(*roles);
+        let other = match dice.u8(..3) {
+            0 => Self::Join {
+                host: dice.choice(with_role(roles, Role::Blank))?,
+                role: dice.choice([Role::Worker, Role::ControlPlane])?,
+            },
+            _ => Self::Chore {
+                chore: Chore::draw(dice, [roles, &after])?,
+                host: dice.choice(with_role(roles, Role::ControlPlane))?,
+            },
+        };
+        let is_apart = ![Some(self.actor()), Some(self.subject()), self.destroys()]
+            .contains(&Some(other.subject()));
+        let fits = |one: Self, other: Self| match (one, other) {
+            (Self::Chore { chore, .. }, Self::Chore { chore: other, .. }) => {
+                !(chore.has_file() && other.has_file())
+            }
+            (Self::Chore { chore, .. }, Self::Join { role: Role::Worker, .. }) => !chore.has_file(),
+            (Self::Chore { chore, .. }, _) => !chore.has_file() && chore != Chore::RestartEtcd,
+            _ => true,
+        };
+        let planes = with_role(&other.applied_to(after), Role::ControlPlane).len();
+        (is_apart && fits(self, other) && fits(other, self) && planes <= MOST_CONTROL_PLANES)
+            .then_some(other)
     }
 
     fn applied_to(self, mut roles: Roles) -> Roles {
         match self {
             Self::Join { host, role } => roles[host] = role,
+            Self::Chore { .. } => {}
             Self::Remove { host, .. } | Self::Reset { host } => roles[host] = Role::Blank,
             Self::Replace { dead, host } => {
                 roles[dead] = Role::Blank;
@@ -134,12 +184,13 @@ impl Operation {
         roles
     }
 
-    /// The host that comes or goes.
+    /// The host that comes or goes, or is worked on.
     pub fn subject(self) -> Slot {
         let (Self::Join { host, .. }
         | Self::Remove { host, .. }
         | Self::Reset { host }
-        | Self::Replace { host, .. }) = self;
+        | Self::Replace { host, .. }
+        | Self::Chore { host, .. }) = self;
         host
     }
 
@@ -166,8 +217,9 @@ impl Fault {
         };
         // About as many as the command has.
         let most_steps = match operation {
-            Operation::Join { role: Role::Worker, .. } => 10,
-            Operation::Join { .. } | Operation::Replace { .. } => 42,
+            Operation::Chore { chore, .. } => chore.steps(),
+            Operation::Join { role: Role::Worker, .. } => 18,
+            Operation::Join { .. } | Operation::Replace { .. } => 50,
             Operation::Remove { host, from } if host != from => 9,
             Operation::Reset { host } if roles[host] == Role::Worker => 14,
             Operation::Remove { .. } | Operation::Reset { .. } => 26,
@@ -184,7 +236,10 @@ impl Round {
     /// Those that are control planes throughout. There is always one.
     pub fn staying_control_planes(&self) -> Vec<Slot> {
         let mut slots = with_role(&self.after, Role::ControlPlane);
-        slots.retain(|&slot| slot != self.operation.subject());
+        let is_new = |slot| {
+            self.before[slot] != Role::ControlPlane || self.operation.destroys() == Some(slot)
+        };
+        slots.retain(|&slot| !is_new(slot));
         slots
     }
 }
@@ -195,16 +250,21 @@ impl fmt::Display for Round {
             Role::ControlPlane => format!("the control plane in slot {slot}"),
             Role::Worker | Role::Blank => format!("the worker in slot {slot}"),
         };
-        match self.operation {
-            Operation::Join { host, .. } => write!(f, "join {}", named(host, &self.after)),
+        let describe = |operation| match operation {
+            Operation::Join { host, .. } => format!("join {}", named(host, &self.after)),
             Operation::Remove { host, from } => {
-                write!(f, "from slot {from}, remove {}", named(host, &self.before))
+                format!("from slot {from}, remove {}", named(host, &self.before))
             }
-            Operation::Reset { host } => write!(f, "reset {}", named(host, &self.before)),
+            Operation::Reset { host } => format!("reset {}", named(host, &self.before)),
             Operation::Replace { dead, host } => {
-                write!(f, "replace {} by one in slot {host}", named(dead, &self.before))
+                format!("replace {} by one in slot {host}", named(dead, &self.before))
             }
-        }?;
+            Operation::Chore { chore, host } => format!("{chore:?} in slot {host}"),
+        };
+        write!(f, "{}", describe(self.operation))?;
+        if let Some(beside) = self.beside {
+            write!(f, ", and at once {}", describe(beside))?;
+        }
         write!(f, " ({} voting)", with_role(&self.before, Role::ControlPlane).len())?;
         match self.fault {
             None => Ok(()),
@@ -232,7 +292,9 @@ mod tests {
         let kinds = |round: Round| {
             (discriminant(&round.operation), round.fault.map(|fault| discriminant(&fault.harm)))
         };
-        assert_eq!(HashSet::<_>::from_iter(story().into_iter().map(kinds)).len(), 4 * 5);
+        assert_eq!(HashSet::<_>::from_iter(story().into_iter().map(kinds)).len(), 5 * 5);
+        let pairs = story().iter().filter(|round| round.beside.is_some()).count();
+        assert!((150..185).contains(&pairs), "{pairs} of 500 rounds have two operations");
         let sizes = story().into_iter().map(|it| with_role(&it.after, Role::ControlPlane).len());
         assert_eq!(HashSet::<_>::from_iter(sizes), HashSet::from([1, 2, 3, 4]));
     }

@@ -37,6 +37,8 @@ const HEAVY: &[&str] = &[
     "day_two::moves::three",
     "day_two::reboot::",
     "floating::announce::",
+    "floating::bgp::",
+    "local_endpoint::nodes",
     "maintain::offsite::",
     "maintain::unattended::",
     "prepare::offline::",

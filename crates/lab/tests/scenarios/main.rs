@@ -12,6 +12,7 @@ mod floating;
 mod guest;
 mod killed_setup;
 mod lab_itself;
+mod local_endpoint;
 mod maintain;
 mod manual;
 mod operator;

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
+use super::local_endpoint;
 use super::{AgentFacts, Installation, PHASE, Server, check, may_confuse_kubelet};
 use crate::agent::{SETTINGS, Settings};
 use crate::base::words::list;
@@ -11,6 +12,7 @@ use crate::config::{AgentConfig, AgentFlags, FloatingMode};
 use crate::facts::Node;
 use crate::kube::{ApiAccess, Host, HostPort, paths};
 use crate::plan::{After, Plan, Task};
+use crate::render::objects::agent::config_map_reference;
 use crate::render::{RenderedFile, kubelet};
 use crate::step::{FileStep, KubeletStep};
 use crate::{Problem, Refusal, problem, state};
@@ -36,7 +38,12 @@ pub fn choose(flags: &AgentFlags, facts: &AgentFacts) -> Result<AgentConfig, Pro
     let own =
         facts.files.get(SETTINGS).and_then(|text| state::decode::<Settings>(SETTINGS, text).ok());
     let shared = Some(facts.cluster.config.clone()).filter(AgentConfig::is_wanted);
-    let known = shared.or(own.map(|own| own.cluster)).unwrap_or_default();
+    let had_local_endpoint = own.as_ref().is_some_and(|own| own.cluster.local_endpoint);
+    // Stored settings that want nothing are from a control plane that has turned it off.
+    let is_stored = facts.cluster.objects.contains(&config_map_reference());
+    let own = own
+        .map(|own| AgentConfig { local_endpoint: had_local_endpoint && !is_stored, ..own.cluster });
+    let known = shared.or(own).unwrap_or_default();
     let is_on_lo = |address| {
         facts.environment.permanent_interface(address).is_some_and(|link| link.name == "lo")
     };
@@ -44,9 +51,10 @@ pub fn choose(flags: &AgentFlags, facts: &AgentFacts) -> Result<AgentConfig, Pro
         .then_some(FloatingMode::Routed);
     let config =
         known.with(&AgentFlags { vip_mode: flags.vip_mode.or(implied), ..flags.clone() })?;
-    if !config.is_wanted() {
-        return Err(problem!(Usage, "the agent would have nothing to do")
-            .next("pass --vip ADDRESS; to remove the agent: kubetide agent uninstall"));
+    if !config.is_wanted() && !had_local_endpoint && flags.local_endpoint != Some(false) {
+        return Err(problem!(Usage, "the agent would have nothing to do").next(
+            "pass --vip ADDRESS or --local-endpoint; to remove the agent: kubetide agent uninstall",
+        ));
     }
     Ok(config)
 }
@@ -61,6 +69,9 @@ pub fn extend(plan: &mut Plan, facts: &InstallFacts) -> Result<(), Problem> {
     let InstallFacts { settings, agent, admin, ca_file, node, server, .. } = facts;
     plan.warnings.extend(check(settings, server, agent)?);
     check_others(plan, facts)?;
+    if agent.cluster.config.local_endpoint && !settings.cluster.local_endpoint {
+        local_endpoint::check_can_end(server.endpoint.as_ref())?;
+    }
     let is_name = matches!(server.endpoint, Some(HostPort { host: Host::Dns(_), .. }));
     let notes = if is_name { &mut plan.warnings } else { &mut plan.advice };
     notes.extend(settings.cluster.address().and_then(|address| unused_address(address, facts)));

@@ -2,6 +2,7 @@
 
 mod check;
 pub mod install;
+pub mod local_endpoint;
 pub mod uninstall;
 
 use std::collections::BTreeSet;
@@ -120,6 +121,9 @@ impl Installation<'_> {
     fn share(&self) -> Vec<Task> {
         let Self { settings, facts, admin, .. } = self;
         let mut objects = objects();
+        if settings.cluster.local_endpoint && !settings.standby {
+            objects.extend(objects::agent::for_balancers());
+        }
         objects.retain(|object| !facts.cluster.objects.contains(&object.reference()));
         let what = "the agents' ServiceAccount, RBAC rules and Lease";
         let mut steps = Vec::from_iter(admin.create(what, objects, false));

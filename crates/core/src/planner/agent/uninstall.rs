@@ -1,6 +1,7 @@
 //! `agent uninstall`: hands the VIP over, and removes the agent.
 
 use super::{PHASE, Shared};
+use crate::Problem;
 use crate::base::words::list;
 use crate::kube::{ApiAccess, NodeName};
 use crate::plan::{After, Plan, Task};
@@ -10,8 +11,17 @@ use crate::{Fact, Kept, problem};
 #[derive(Clone, Debug, Default)]
 pub struct UninstallFacts {
     pub is_installed: bool,
+    pub has_balancer: bool,
     /// Absent on a host that is no control plane.
     pub cluster: Fact<(ApiAccess, NodeName, Shared)>,
+}
+
+pub fn check(facts: &UninstallFacts) -> Result<(), Problem> {
+    if !facts.has_balancer {
+        return Ok(());
+    }
+    Err(problem!(OutageRisk, "this node reaches the API through the local endpoint")
+.next("first run on each control plane, then on each worker: kubetide agent install --local-endpoint=false"))
 }
 
 pub fn plan(facts: &UninstallFacts) -> Plan {

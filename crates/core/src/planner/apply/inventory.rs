@@ -179,7 +179,8 @@ pub fn check_hosts(hosts: &[ListedHost], ca: Option<&[CaPin]>) -> Vec<Problem> {
     // Where they disagree, the majority's CA is taken for the cluster's.
     let agreeing =
         |one: &&ListedHost| with_ca().filter(|other| other.report.is_of(&one.report.ca)).count();
-    let ca = ca.or(with_ca().rev().max_by_key(agreeing).map(|listed| &listed.report.ca[..]));
+    let ca =
+        ca.or_else(|| with_ca().rev().max_by_key(agreeing).map(|listed| &listed.report.ca[..]));
     let mut problems = Vec::new();
     for listed @ ListedHost { host, report } in joined() {
         let problem = match (&report.name, ca) {
@@ -201,11 +202,17 @@ pub fn check_hosts(hosts: &[ListedHost], ca: Option<&[CaPin]>) -> Vec<Problem> {
         };
         problems.push(problem.of(&host.target));
     }
-    for (index, listed) in hosts.iter().enumerate() {
-        let is_same = |other: &&ListedHost| {
-            listed.has(other.host.target.address) && other.has(listed.host.target.address)
-        };
-        problems.extend(hosts[..index].iter().find(is_same).map(|other| {
+    let mut earlier = BTreeMap::<IpAddr, &ListedHost>::new();
+    for listed in hosts {
+        let address = listed.host.target.address;
+        let same = listed
+            .report
+            .addresses
+            .iter()
+            .filter_map(|it| earlier.get(it).copied())
+            .find(|other| other.has(address));
+        earlier.insert(address, listed);
+        problems.extend(same.map(|other| {
             problem!(
                 InvalidConfig,
                 "{} and {} are the same machine",

@@ -4,6 +4,7 @@
 //! What is decided here is which of them are due, and in what order.
 
 mod addons;
+mod agents;
 mod check;
 pub mod drift;
 mod host_settings;
@@ -399,7 +400,7 @@ fn check_has_endpoint(is_needed: bool, is_there: bool) -> Result<(), Problem> {
         return Ok(());
     }
     Err(problem!(InvalidConfig, "multiple control planes need a shared controlPlaneEndpoint").next(
-        "give the file a floatingAddress, or a controlPlaneEndpoint that leads to all of them",
+        "give the file a floatingAddress, localEndpoint: true, or a controlPlaneEndpoint that leads to all of them",
     ))
 }
 

@@ -3,6 +3,7 @@
 //! The cluster's stored configuration changes last. Until then it is what a joining host gets, and
 //! what tells a second run that the rollout is unfinished.
 
+use super::agents;
 use super::inventory;
 use super::inventory::{ListedHost, UnlistedNode};
 use super::rolling::{Pace, check_members_can_restart};
@@ -37,7 +38,7 @@ impl DesiredState {
     pub fn of(apply: &Apply, cluster: &ClusterReport) -> Result<Self, Problem> {
         let (file, mut stored) = (&apply.file, cluster.stored.clone());
         let agent = file.lay_over_agent(&cluster.agent, &cluster.applied)?;
-        check_agent(&cluster.agent, &agent)?;
+        agents::check(cluster, &agent)?;
         let wanted_endpoint = cluster.wanted(file)?.endpoint();
         let new_endpoint = wanted_endpoint.filter(|new| stored.endpoint().as_ref() != Some(new));
         if let Some(new) = &new_endpoint {
@@ -97,20 +98,6 @@ pub(super) fn check_hosts_can_take_it(facts: &ApplyFacts) -> Result<(), Refusal>
     if found.is_empty() { Ok(()) } else { Err(Refusal(found)) }
 }
 
-/// Nodes reach the API through the address, so they would be cut off half way.
-fn check_agent(old: &AgentConfig, new: &AgentConfig) -> Result<(), Problem> {
-    let what = |config: &AgentConfig| config.floating.as_ref().map(|it| (it.address, it.mode));
-    match what(old) {
-        Some((address, mode)) if what(old) != what(new) => Err(problem!(Unsupported, "the cluster has the floating address {address} in {mode} mode, and apply cannot change either")
-        .next("change it on the control planes with kubetide agent install, then make the file match")),
-        _ if old.is_wanted() && !new.is_wanted() => {
-            Err(problem!(Unsupported, "apply does not uninstall the agents")
-                .next("on each control plane, run: kubetide agent uninstall"))
-        }
-        _ => Ok(()),
-    }
-}
-
 /// Needs no health check and no API, since this host's change may be what broke the cluster.
 pub(super) fn roll_back_unfinished(listed: &ListedHost) -> Option<Task> {
     let rollout = listed.report.rollout.as_ref().filter(|rollout| rollout.is_unverified())?;
@@ -144,7 +131,7 @@ fn check_outage(planes: usize, change: &Change) -> Result<Option<String>, Proble
     Ok(is_alone.then(|| "there is one control plane, so the API is down while it restarts".into()))
 }
 
-type Member<'a> = (&'a Target, &'a HostReport);
+pub(super) type Member<'a> = (&'a Target, &'a HostReport);
 
 impl PlanBuilder<'_> {
     pub(super) fn roll(&mut self, after: &After, desired: &DesiredState) -> Result<After, Problem> {
@@ -199,22 +186,6 @@ impl PlanBuilder<'_> {
         let followed = self.follow_with_addons(after, desired)?;
         let store = in_cluster(ClusterOrder::StoreConfig(Box::new(desired.change.clone())));
         Ok(self.plan.then(&followed, (stored != wanted).then_some(store)))
-    }
-
-    /// A standby agent is part of a manual cutover, and is left alone.
-    fn install_agents(&mut self, after: &After, members: &[Member], wanted: &AgentConfig) -> After {
-        let is_due = |(target, report): &&Member| {
-            let is_staying = self.is_listed(&target.name);
-            let lacks = report.agent.as_ref().is_none_or(|it| !it.standby && it.cluster != *wanted);
-            wanted.is_wanted()
-                && report.is_control_plane
-                && lacks
-                && (is_staying || self.cluster.agent != *wanted)
-        };
-        let due = Vec::from_iter(members.iter().filter(is_due));
-        due.into_iter().fold(after.clone(), |done, (target, _)| {
-            self.order(&done, target, HostOrder::InstallAgent(wanted.clone()), None)
-        })
     }
 
     fn switch(&mut self, after: &After, members: &[Member], desired: &DesiredState) -> After {

@@ -12,7 +12,9 @@ use std::path::Path;
 pub use objects::{Objects, redirect, stored_endpoint};
 use serde_json::json;
 
+use super::agent::local_endpoint::is_switched;
 use crate::base::words::list;
+use crate::base::words::some_of;
 use crate::config::KeyAlgorithm;
 use crate::facts::{Certificate, Files, Node, PairPaths};
 use crate::kube::{ApiAccess, Host, HostPort, NodeName, ObjectRef, PENDING_ANNOTATION, paths};
@@ -70,6 +72,13 @@ pub fn plan(endpoint: &HostPort, facts: &EndpointFacts) -> Result<Plan, Refusal>
         switch_host(&mut plan, &After::START, endpoint, facts, false)?;
         return Ok(plan);
     };
+    let lacking =
+        some_of(facts.nodes.iter().filter(|node| !is_switched(node)).map(|node| &node.name));
+    if is_new && endpoint.is_local_endpoint() && !lacking.is_empty() {
+        return Err(problem!(OutageRisk, "these nodes lack the local endpoint: {lacking}")
+            .next("on each, run: kubetide agent install --local-endpoint")
+            .into());
+    }
     let certified = certify(&mut plan, &endpoint.host, facts, plane)?;
     plan.warnings.extend(plane.silent.iter().map(|server| {
         format!(
@@ -174,7 +183,8 @@ fn switch_host(
         let is_own_server =
             facts.control_plane.as_ref().is_some_and(|plane| server == plane.address.into());
         // A kubelet does best with its own host's API server, and a local proxy is deliberate.
-        if server.host.is_loopback() || is_kubelets && is_own_server {
+        let is_proxied = server.host.is_loopback() && (is_kubelets || !server.is_local_endpoint());
+        if is_proxied || is_kubelets && is_own_server {
             continue;
         }
         kubelet_follows |= is_kubelets;

@@ -43,34 +43,66 @@ impl Objects {
 
     /// kubeadm-config comes last: until it has changed, a second run knows that the rest is due.
     pub(super) fn patches(&self, endpoint: &HostPort, is_new: bool) -> Result<Vec<Patch>, Problem> {
-        let [config, info, proxy_config, proxy] = Self::references();
+        let [config, info, proxy_config, _] = Self::references();
         let point = |object: ObjectRef, patch| {
             (format!("point {} at {endpoint}", object.name), object, patch)
         };
         let mut patches = Vec::new();
-        if let Some(text) = redirected(&self.cluster_info["data"]["kubeconfig"], endpoint) {
+        if let Some(text) = redirected(&self.cluster_info["data"]["kubeconfig"], endpoint, true) {
             patches.push(point(info, json!({"data": {"kubeconfig": text}})));
         }
         let proxy_kubeconfig = &self.proxy_config["data"][PROXY_KUBECONFIG];
-        let proxy_patch = redirected(proxy_kubeconfig, endpoint).map(|text| self.proxy_patch(text));
+        let proxy_patch =
+            redirected(proxy_kubeconfig, endpoint, false).map(|text| self.proxy_patch(text));
         let follows = proxy_patch.is_some()
             || is_new && server_of(proxy_kubeconfig).as_ref() == Some(endpoint);
         patches.extend(proxy_patch.map(|patch| point(proxy_config, patch)));
         let rolled_to =
             &self.proxy["spec"]["template"]["metadata"]["annotations"][ROLLOUT_ANNOTATION];
         if follows && self.proxy.is_object() && *rolled_to != json!(endpoint) {
-            let template = json!({"metadata": {"annotations": {ROLLOUT_ANNOTATION: endpoint}}});
-            patches.push((
-                "restart kube-proxy, a node at a time".into(),
-                proxy,
-                json!({"spec": {"template": template}}),
-            ));
+            patches.push(restart_proxy(endpoint));
         }
         if is_new {
             let text = self.configuration_with(endpoint)?;
             patches.push(point(config, json!({"data": {"ClusterConfiguration": text}})));
         }
         Ok(patches)
+    }
+
+    pub fn proxy_uses_local_endpoint(&self) -> Option<bool> {
+        server_of(&self.proxy_config["data"][PROXY_KUBECONFIG]).map(|it| it.is_local_endpoint())
+    }
+
+    /// To the local endpoint, or back from it.
+    pub fn switch_proxy(&self, to: &HostPort) -> Vec<Patch> {
+        let [.., map, _] = Self::references();
+        let text = self.proxy_config["data"][PROXY_KUBECONFIG].as_str();
+        let Some(kubeconfig) = text.and_then(|it| Kubeconfig::parse(it).ok()) else {
+            return Vec::new();
+        };
+        let is_due = kubeconfig.uses_local_endpoint() != to.is_local_endpoint();
+        let switched = if to.is_local_endpoint() {
+            kubeconfig.with_local_endpoint()
+        } else {
+            kubeconfig.with_server(&to.url())
+        };
+        let mut patches = Vec::from_iter(is_due.then(|| {
+            (
+                format!("point {PROXY} at {to}"),
+                map,
+                self.proxy_patch(switched.to_yaml().expose().into()),
+            )
+        }));
+        // Pods that have never been restarted for an endpoint have the cluster's.
+        let rolled_to =
+            self.proxy["spec"]["template"]["metadata"]["annotations"][ROLLOUT_ANNOTATION].as_str();
+        let in_use = rolled_to
+            .and_then(|it| HostPort::with_default_port(it, to.port).ok())
+            .or(self.endpoint(to.port));
+        let is_behind = in_use.is_some_and(|it| it.is_local_endpoint()) != to.is_local_endpoint();
+        patches
+            .extend((self.proxy.is_object() && (is_due || is_behind)).then(|| restart_proxy(to)));
+        patches
     }
 
     fn configuration(&self) -> Result<Value, Problem> {
@@ -125,13 +157,22 @@ pub fn redirect(document: &mut Value, endpoint: &HostPort) {
     document["controlPlaneEndpoint"] = json!(endpoint);
 }
 
+fn restart_proxy(endpoint: &HostPort) -> Patch {
+    let [.., proxy] = Objects::references();
+    let template = json!({"metadata": {"annotations": {ROLLOUT_ANNOTATION: endpoint}}});
+    ("restart kube-proxy, a node at a time".into(), proxy, json!({"spec": {"template": template}}))
+}
+
 fn server_of(kubeconfig: &Value) -> Option<HostPort> {
     HostPort::from_url(Kubeconfig::parse(kubeconfig.as_str()?).ok()?.server()).ok()
 }
 
 /// `None` if it needs no change, or goes through a proxy on each host.
-fn redirected(kubeconfig: &Value, endpoint: &HostPort) -> Option<String> {
-    server_of(kubeconfig).filter(|server| server != endpoint && !server.host.is_loopback())?;
+fn redirected(kubeconfig: &Value, endpoint: &HostPort, leaves_local: bool) -> Option<String> {
+    let follows = |server: &HostPort| {
+        !server.host.is_loopback() || leaves_local && server.is_local_endpoint()
+    };
+    server_of(kubeconfig).filter(|server| server != endpoint && follows(server))?;
     let changed = Kubeconfig::parse(kubeconfig.as_str()?).ok()?.with_server(&endpoint.url());
     Some(changed.to_yaml().expose().to_owned())
 }

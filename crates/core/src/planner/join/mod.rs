@@ -66,6 +66,7 @@ pub struct Discovered {
     pub kubelet: ComponentConfig,
     /// The control planes' shared keys, if they were downloaded, by where they belong.
     pub shared: BTreeMap<PathBuf, Secret>,
+    pub has_local_endpoint: bool,
     pub warnings: Vec<String>,
 }
 

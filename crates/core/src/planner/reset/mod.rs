@@ -29,6 +29,7 @@ use crate::render::rootless;
 use crate::state::layout::Layout;
 use crate::state::reset::Evidence;
 use crate::state::{self, Journal, Membership, Once, Stored};
+use crate::step::BalancerStep;
 use crate::step::TimerStep;
 use crate::step::api_endpoints::EndpointRemoval;
 use crate::step::{AccountStep, AgentStep, FileStep, KubeletStep, PodStep, Retry, StateStep, Step};
@@ -84,6 +85,7 @@ pub struct ResetFacts {
     pub api_servers: Option<ApiServers>,
     pub has_agent: bool,
     pub has_timer: bool,
+    pub has_balancer: bool,
     pub accounts: Accounts,
     /// The floating address, if no agent but this host's can hold it.
     pub sole_address: Option<IpAddr>,
@@ -189,6 +191,8 @@ pub(super) fn extend(
     let cleaned = plan.then(&cleaned, steps.delete_accounts());
     let signed_off = before_wipe(plan, &cleaned);
     steps.clean_files(plan, &podless, &signed_off);
+    let balancer = Task::new(CLEAN, BalancerStep::Remove).because("it serves this node's kubelet");
+    plan.then(&signed_off, facts.has_balancer.then_some(balancer));
 
     steps.close(plan);
     steps.report(plan);

@@ -134,7 +134,11 @@ fn to_own_api_server(goal: &Goal) -> Option<Vec<Step>> {
     let file = goal.facts.node.files.get(Path::new(paths::KUBELET_CONF))?;
     let kubeconfig = Kubeconfig::parse(file.contents.expose()).ok()?;
     let server = HostPort::from_url(kubeconfig.server()).ok()?;
-    if server == own || goal.cluster.control_plane_endpoint != Some(server) {
+    // The balancer prefers this host's own server.
+    if server == own
+        || server.is_local_endpoint()
+        || goal.cluster.control_plane_endpoint != Some(server)
+    {
         return None;
     }
     let contents = kubeconfig.with_server(&own.url()).to_yaml();

@@ -2,11 +2,15 @@
 
 use serde_json::{Value, json};
 
+use super::rbac::group;
 use super::rbac::{cluster_binding, cluster_role, role, service_account};
 use crate::agent::NAME;
+use crate::agent::balancer::ApiServers;
 use crate::codec::yaml;
 use crate::config::AgentConfig;
+use crate::kube::token::DEFAULT_GROUP;
 use crate::kube::{KUBE_SYSTEM, Kind, Object, ObjectRef};
+use crate::render::certs::NODES_GROUP;
 use crate::{Problem, problem};
 
 const CONFIG_MAP: &str = "kubetide-config";
@@ -28,6 +32,26 @@ pub fn access() -> Vec<Object> {
     ];
     objects.extend(role(Some(KUBE_SYSTEM), NAME, rules, &[service_account(NAME)]));
     objects
+}
+
+/// The list of API servers, which the agents write and every node reads. It exists for as long as
+/// the cluster has the local endpoint, and that is how a worker knows.
+pub fn for_balancers() -> Vec<Object> {
+    let map = ApiServers::reference();
+    let rule = |verbs: &[&str]| json!([{"apiGroups": [""], "resources": ["configmaps"], "resourceNames": [map.name], "verbs": verbs}]);
+    let readers = role(
+        Some(KUBE_SYSTEM),
+        "kubetide:api-servers-reader",
+        rule(&["get", "watch"]),
+        &[group(NODES_GROUP), group(DEFAULT_GROUP)],
+    );
+    let writers = role(
+        Some(KUBE_SYSTEM),
+        "kubetide:api-servers-writer",
+        rule(&["patch"]),
+        &[service_account(NAME)],
+    );
+    readers.into_iter().chain(writers).chain([Object::new(map.clone(), json!({}))]).collect()
 }
 
 pub fn account() -> ObjectRef {

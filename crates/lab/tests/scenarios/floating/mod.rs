@@ -2,4 +2,5 @@
 
 mod adoption;
 mod announce;
+mod bgp;
 pub mod routed;

@@ -117,7 +117,7 @@ impl PlanBuilder<'_> {
             done
         });
         let has_vip = has_peers
-            && self.apply.file.lay_over_agent(&cluster.agent, &cluster.applied)?.floating.is_some();
+            && self.apply.file.lay_over_agent(&cluster.agent, &cluster.applied)?.moves_clients();
         let due =
             Vec::from_iter(planes.iter().copied().filter(|progress| progress.is_out_of_service()));
         let done = self.roll_through(&done, &due, name, pace, |builder, after, batch| {

@@ -1,0 +1,116 @@
+//! The local endpoint's part of `agent install`, which `init`, `join` and `restore` also end with.
+
+use std::net::SocketAddr;
+
+use kubetide_core::config::AgentFlags;
+use kubetide_core::engine::Failure;
+use kubetide_core::kube::{LOCAL_ENDPOINT, NodeName};
+use kubetide_core::planner::agent::PHASE;
+use kubetide_core::planner::agent::local_endpoint::{LocalEndpointFacts, plan};
+use kubetide_core::problem;
+use serde_json::json;
+
+use super::input::RunArgs;
+use crate::engine::{self, Mode, Outcome};
+use crate::observe::local_endpoint::{forecast, observe};
+use crate::output::{Progress, report};
+
+/// `is_wanted` is unset where the command has not asked the cluster.
+pub async fn follow_setup<Facts>(
+    outcome: &mut Outcome<Facts>,
+    name: &NodeName,
+    is_wanted: Option<bool>,
+    skipped: &[String],
+    progress: &Progress,
+) -> Result<(), Failure> {
+    // Without a kubelet there is no credential to check the servers with.
+    if is_wanted == Some(false)
+        || skipped.iter().any(|phase| phase == PHASE || phase == "kubelet-start")
+    {
+        return Ok(());
+    }
+    if !outcome.dry_run || outcome.plan.is_empty() {
+        return follow(outcome, name, None, &[], progress).await.map(drop);
+    }
+    if is_wanted.is_some() {
+        outcome.absorb(
+            engine::run_with(async || Ok(forecast(name).await?), plan, Mode::DryRun, progress)
+                .await?,
+        );
+    }
+    Ok(())
+}
+
+pub async fn follow<Facts>(
+    outcome: &mut Outcome<Facts>,
+    name: &NodeName,
+    is_wanted: Option<bool>,
+    hints: &[SocketAddr],
+    progress: &Progress,
+) -> Result<LocalEndpointFacts, Failure> {
+    let observe = async || Ok(observe(name, is_wanted, hints).await?);
+    let followed =
+        engine::run_with(observe, plan, Mode::new(outcome.dry_run, true), progress).await;
+    let Outcome { facts, plan, log, dry_run } =
+        followed.map_err(|failure| failure.after_changes(outcome.log.changed))?;
+    outcome.absorb(Outcome { facts: (), plan, log, dry_run });
+    Ok(facts)
+}
+
+/// A worker has only the balancer, and only if the cluster has the local endpoint.
+pub async fn on_worker(
+    name: &NodeName,
+    flags: &AgentFlags,
+    hints: &[SocketAddr],
+    args: &RunArgs,
+    progress: &Progress,
+) -> Result<(), Failure> {
+    let refuse = |text: &str| {
+        Failure::refused(
+            problem!(WrongRole, "this host is not a control plane, {text}")
+                .next("run this on the control planes first"),
+        )
+    };
+    if *flags != (AgentFlags { local_endpoint: flags.local_endpoint, ..AgentFlags::default() }) {
+        return Err(refuse("and takes only --local-endpoint and --api-server"));
+    }
+    let observe = async || {
+        let facts = observe(name, None, hints).await.map_err(Failure::refused)?;
+        match (flags.local_endpoint, facts.is_wanted) {
+            (Some(false), true) => Err(refuse("and the cluster still has the local endpoint")),
+            (Some(true), false) => Err(refuse("and the cluster has no local endpoint")),
+            _ => Ok(facts),
+        }
+    };
+    let outcome = engine::run_with(observe, plan, args.mode(true), progress).await?;
+    let unchanged = if outcome.log.changed { "" } else { "Nothing was changed." };
+    let text = match outcome.facts.is_wanted {
+        true => format!("{}{unchanged}", conclusion(&outcome.facts)),
+        false => {
+            format!("The cluster has no local endpoint, so {name} needs no agent.\n{unchanged}")
+        }
+    };
+    report::print(
+        &outcome,
+        args.output,
+        progress,
+        &text,
+        json!({"node": name, "localEndpoint": outcome.facts.is_wanted}),
+    )
+}
+
+pub fn conclusion(facts: &LocalEndpointFacts) -> String {
+    let pending = Vec::from_iter(facts.pending());
+    if !facts.is_wanted {
+        return report::items(
+            "These nodes still use the local endpoint. On each, run: kubetide agent install",
+            &pending,
+        );
+    }
+    let heading = "These nodes do not yet. On each, and then here again for kube-proxy, run: kubetide agent install";
+    format!(
+        "{} reaches the API at {LOCAL_ENDPOINT}.\n{}",
+        facts.name,
+        report::items(heading, &pending)
+    )
+}

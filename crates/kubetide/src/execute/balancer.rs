@@ -1,0 +1,58 @@
+//! Steps on the balancer behind this host's local endpoint.
+
+use std::path::Path;
+use std::time::Duration;
+
+use kubetide_core::Problem;
+use kubetide_core::agent::balancer::{BINARY_COPY, NAME, SERVICE, SOCKET, STATE_DIR};
+use kubetide_core::kube::LOCAL_ENDPOINT;
+use kubetide_core::step::BalancerStep;
+use kubetide_drivers::{delete, files, systemd};
+
+use super::host::with_log;
+use crate::observe::local_endpoint::{self, FILES};
+use crate::output::Activity;
+use crate::wait;
+
+pub async fn perform(
+    step: &BalancerStep,
+    limit: Duration,
+    activity: &Activity<'_>,
+) -> Result<(), Problem> {
+    match step {
+        BalancerStep::CopyProgram => super::copy_program(BINARY_COPY),
+        BalancerStep::Start => {
+            systemd::set_enabled(SOCKET, true).await?;
+            systemd::start(SOCKET).await.map_err(|error| {
+                let port = LOCAL_ENDPOINT.port();
+                Problem::from(error).next(format!(
+                    "see whether another process has its port: ss -ltnp 'sport = :{port}'"
+                ))
+            })?;
+            with_log(NAME, systemd::restart(SERVICE).await.map_err(Problem::from)).await
+        }
+        BalancerStep::Await => {
+            let answers = async || Ok(local_endpoint::probe().await?);
+            with_log(NAME, wait::until(activity, limit, answers).await).await
+        }
+        BalancerStep::Remove => remove().await,
+    }
+}
+
+async fn remove() -> Result<(), Problem> {
+    for unit in [SOCKET, SERVICE] {
+        if systemd::unit(unit).await?.is_some() {
+            systemd::stop(unit).await?;
+            systemd::set_enabled(unit, false).await?;
+        }
+    }
+    for path in FILES.map(Path::new) {
+        delete::remove(&files::draft_of(path))?;
+        delete::remove(path)?;
+        delete::remove_if_empty(Path::new(STATE_DIR))?;
+    }
+    for directory in Path::new(BINARY_COPY).ancestors().skip(1).take(2) {
+        delete::remove_if_empty(directory)?;
+    }
+    Ok(systemd::reload().await?)
+}
