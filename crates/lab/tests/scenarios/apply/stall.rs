@@ -55,9 +55,13 @@ fn kubeadms_cluster_is_adopted(workstation: &Workstation, cp1: &Host, w1: &Host)
         succeed(cp1, "kubetide apply --export")?.replacen("kind: Cluster\n", ssh, 1),
         0o600,
     )?;
+    let processes = "pgrep -x 'kubelet|etcd|kube-apiserver|kube-proxy'";
+    let before = cp1.sh(processes)?;
+    apply(ws, "")?;
     changes_nothing(ws)?;
     workstation.describe(&[cp1, w1], "", "")?;
-    changes_nothing(ws)?;
+    apply(ws, "")?;
+    assert_eq!(cp1.sh(processes)?, before, "adopting a cluster restarts nothing");
 
     let with = |field: &str| {
         let kind = "kind: KubeletConfiguration\n";

@@ -11,9 +11,9 @@ use serde_json::Value;
 use crate::operator::run;
 
 const VERIFY: &str = "kubetide verify --image lab.local/busybox:1";
-const SWAP_ON: &str =
-    "printf 'Filename\n/swap file 1 0 -2\n' >/run/swaps; mount --bind /run/swaps /proc/swaps";
-const SWAP_OFF: &str = "umount /proc/swaps";
+/// A lab host's /proc/swaps is this file.
+const SWAP_ON: &str = "echo '/swap file 1 0 -2' >>/run/swaps";
+const SWAP_OFF: &str = "echo Filename >/run/swaps";
 
 /// Then the kubelet ignores its own setting, and the two cannot disagree.
 fn tells_its_cgroup_driver(host: &Host) -> bool {

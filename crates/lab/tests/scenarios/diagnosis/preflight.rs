@@ -34,10 +34,10 @@ fn in_containerd(script: &str, phrases: &'static [&'static str]) -> Fault {
 }
 
 fn kubelet_of(version: &str, phrases: &'static [&'static str]) -> Fault {
-    let stand_in = "/usr/local/bin/kubelet";
+    let (path, script) = ("/usr/bin/kubelet", format!("#!/bin/sh\necho Kubernetes {version}"));
     (
-        format!("printf '#!/bin/sh\necho Kubernetes {version}' >{stand_in}; chmod +x {stand_in}"),
-        format!("rm {stand_in}"),
+        format!("mv {path} /root/kubelet; echo '{script}' >{path}; chmod +x {path}"),
+        format!("mv /root/kubelet {path}"),
         phrases,
     )
 }

@@ -13,7 +13,7 @@ use crate::scenario;
 const BACKUP: &str = "kubetide backup /root/archives/ --keep 1";
 const RESTORE: &str = "kubetide restore /root/good.tar --yes";
 const PROCESSES: &str = "pgrep -x 'kubelet|etcd|kube-apiserver'";
-/// As the last release would have archived it: with checksums that match.
+/// An archive whose checksums match, although its key is damaged.
 const WITH_BAD_KEY: &str = "cd $(mktemp -d); tar xf /root/good.tar; tar tf /root/good.tar >../names
     key=files/etc/kubernetes/pki/ca.key; sum() { sha256sum <$key | cut -c-64; }; old=$(sum)
     dd if=/dev/zero of=$key bs=1 seek=100 count=1000 conv=notrunc 2>&1
@@ -28,7 +28,7 @@ fn a_good_backup_and_a_healthy_node_are_kept() -> Result<()> {
         cluster::init(Tool::Kubetide, host, &KubeadmConfig::default())?;
         cluster::add_pod_network(host, &PodNetwork::default())?;
         succeed(host, BACKUP)?;
-        host.sh("cp /root/archives/* /root/good.tar")?;
+        succeed(host, "kubetide backup /root/good.tar")?;
         host.kubectl(["create", "configmap", "after-backup"])?;
 
         a_damaged_record_stops_no_backup(host)?;
