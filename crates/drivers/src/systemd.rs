@@ -68,6 +68,13 @@ pub async fn set_enabled(name: &str, enabled: bool) -> Result<(), ProgramError> 
     program::run(&["systemctl", verb, "--no-reload", name], "", JOB_TIMEOUT).await.map(drop)
 }
 
+/// With `--root`, systemctl only makes the links, and systemd does not ask for a reload afterwards.
+pub async fn enable_new(names: &[&str]) -> Result<(), ProgramError> {
+    program::run(&[&["systemctl", "--root=/", "enable"], names].concat(), "", JOB_TIMEOUT)
+        .await
+        .map(drop)
+}
+
 /// `sd_notify`: tells systemd that the service is ready, and still alive.
 pub struct Notifier(Option<(UnixDatagram, SocketAddr)>);
 

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::output::{Activity, Progress};
 
-const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 /// Why one attempt did not end the wait.

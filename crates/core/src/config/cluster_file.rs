@@ -146,11 +146,14 @@ impl ClusterFile {
             .control_planes()
             .next()
             .map(|host| SocketAddr::new(host.target.address, old.port).into());
+        // The local endpoint is only a default, and so no reason to give up one that may still work.
+        let is_meant = |it: &HostPort| !it.is_local_endpoint() || old_members.contains(&address);
         let new = self
             .fresh
             .cluster
             .control_plane_endpoint
             .clone()
+            .filter(is_meant)
             .or(first.filter(|_| old_members.contains(&address)));
         if let Some(new) = new.filter(|new| new != old) {
             self.file.documents.entry(Kind::Cluster).or_default().value["controlPlaneEndpoint"] =

@@ -65,7 +65,12 @@ pub fn controller_health_url(
 ) -> String {
     // A scheduler is ready only once it has read from the API, unless a file tells it to wait until it leads.
     let reads_api = component == Component::Scheduler && pod.flag("config").is_none();
-    let path = if reads_api { "/readyz" } else { component.started_path() };
+    // In a new cluster it is refused at first and backs off for seconds, so that is waited for only
+    // where a setting could keep it out.
+    let is_stock = node.cluster.api_server.extra_args.is_empty()
+        && node.cluster.scheduler.extra_args.is_empty()
+        && pod.environment().is_empty();
+    let path = if reads_api && !is_stock { "/readyz" } else { component.started_path() };
     url_of(node, component.listener(|name| pod.flag(name)), path)
 }
 

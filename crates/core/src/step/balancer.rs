@@ -2,7 +2,9 @@
 
 use super::{Summary, changes, destroys, waits};
 use crate::agent::balancer::{BINARY_COPY, SERVICE};
+use crate::kube::ApiAccess;
 use crate::kube::LOCAL_ENDPOINT;
+use crate::kube::NodeName;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum BalancerStep {
@@ -10,6 +12,8 @@ pub enum BalancerStep {
     Start,
     /// Until an API server answers through it.
     Await,
+    /// Ahead of its turn in the rollout, which may come long after the balancer has gone.
+    DeleteProxyPod(ApiAccess, NodeName),
     Remove,
 }
 
@@ -23,6 +27,7 @@ impl BalancerStep {
             Self::Await => {
                 waits("await-balancer", format!("wait for the API to answer at {LOCAL_ENDPOINT}"))
             }
+            Self::DeleteProxyPod(..) => changes("restart-proxy", "restart this node's kube-proxy"),
             Self::Remove => destroys(
                 "remove-balancer",
                 "the balancer",

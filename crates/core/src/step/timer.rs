@@ -10,6 +10,8 @@ pub enum TimerStep {
     Start {
         with_socket: bool,
     },
+    /// The same for units that systemd has never loaded, which saves its reloading all others.
+    StartNew,
     /// Ends any run, and deletes the units and what they have recorded.
     Remove,
 }
@@ -20,7 +22,9 @@ impl TimerStep {
             Self::CopyProgram => {
                 changes("copy-program", format!("copy this binary to {BINARY_COPY}"))
             }
-            Self::Start { .. } => changes("start-timer", format!("enable and start {TIMER}")),
+            Self::Start { .. } | Self::StartNew => {
+                changes("start-timer", format!("enable and start {TIMER}"))
+            }
             Self::Remove => {
                 destroys("remove-timer", "the timer", format!("stop {TIMER}, and delete its files"))
             }

@@ -55,6 +55,9 @@ pub async fn run(
     );
     let unchanged = if outcome.log.changed { "" } else { " Nothing was changed." };
     let mut text = format!("{name} is at {address}.{unchanged}\n");
+    text.extend(
+        record.as_ref().and(outcome.facts.node.api).map(super::local_endpoint::advice_for_workers),
+    );
     if let Some((record, api)) =
         record.as_ref().filter(|it| it.was_endpoint).zip(outcome.facts.node.api)
     {

@@ -122,7 +122,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     super::local_endpoint::follow_setup(
         &mut outcome,
         &node.name,
-        Some(agent.local_endpoint),
+        agent.local_endpoint,
         skip_phases,
         progress,
     )

@@ -110,7 +110,9 @@ pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Resul
     let join = Join { config, replacement };
     let mut outcome = perform(&join, phase, &kubelet_version, mode, progress).await?;
     if phase.is_none() {
-        let is_wanted = outcome.facts.cluster.as_ref().map(|it| it.has_local_endpoint);
+        // A cluster that was still being created may have come to have it since.
+        let is_wanted = outcome.facts.cluster.as_ref().is_some_and(|it| it.has_local_endpoint)
+            || observe::local_endpoint::is_offered().await;
         super::local_endpoint::follow_setup(
             &mut outcome,
             &join.config.node.name,

@@ -45,8 +45,11 @@ pub struct UserArgs {
 }
 
 pub async fn run(Command::User(args): Command, progress: &Progress) -> Result<(), Failure> {
+    let admins = observe::read_kubeconfig(Path::new(paths::ADMIN_CONF))
+        .ok()
+        .filter(|_| args.config.is_none());
     let known_server =
-        observe::server_of(Path::new(paths::ADMIN_CONF)).filter(|_| args.config.is_none());
+        admins.and_then(|it| HostPort::from_url(observe::admin::for_outside(it).server()).ok());
     let host = input::host_defaults().await.0.with_any_version().with_any_runtime();
     let resolve = |host: &_| {
         input::init_config(args.config.as_deref(), &InitFlags::default(), host, progress)

@@ -2,42 +2,39 @@
 
 use std::net::SocketAddr;
 
+use kubetide_core::agent::balancer::ApiServers;
 use kubetide_core::config::AgentFlags;
 use kubetide_core::engine::Failure;
 use kubetide_core::kube::{LOCAL_ENDPOINT, NodeName};
 use kubetide_core::planner::agent::PHASE;
+use kubetide_core::planner::agent::local_endpoint::plan_rescue;
 use kubetide_core::planner::agent::local_endpoint::{LocalEndpointFacts, plan};
 use kubetide_core::problem;
 use serde_json::json;
 
 use super::input::RunArgs;
 use crate::engine::{self, Mode, Outcome};
+use crate::observe::local_endpoint::{balancer, is_installed, saved_servers};
 use crate::observe::local_endpoint::{forecast, observe};
 use crate::output::{Progress, report};
 
-/// `is_wanted` is unset where the command has not asked the cluster.
 pub async fn follow_setup<Facts>(
     outcome: &mut Outcome<Facts>,
     name: &NodeName,
-    is_wanted: Option<bool>,
+    is_wanted: bool,
     skipped: &[String],
     progress: &Progress,
 ) -> Result<(), Failure> {
     // Without a kubelet there is no credential to check the servers with.
-    if is_wanted == Some(false)
-        || skipped.iter().any(|phase| phase == PHASE || phase == "kubelet-start")
-    {
+    if !is_wanted || skipped.iter().any(|phase| phase == PHASE || phase == "kubelet-start") {
         return Ok(());
     }
     if !outcome.dry_run || outcome.plan.is_empty() {
         return follow(outcome, name, None, &[], progress).await.map(drop);
     }
-    if is_wanted.is_some() {
-        outcome.absorb(
-            engine::run_with(async || Ok(forecast(name).await?), plan, Mode::DryRun, progress)
-                .await?,
-        );
-    }
+    outcome.absorb(
+        engine::run_with(async || Ok(forecast(name).await?), plan, Mode::DryRun, progress).await?,
+    );
     Ok(())
 }
 
@@ -74,6 +71,13 @@ pub async fn on_worker(
     if *flags != (AgentFlags { local_endpoint: flags.local_endpoint, ..AgentFlags::default() }) {
         return Err(refuse("and takes only --local-endpoint and --api-server"));
     }
+    let mut rescued = None;
+    if !hints.is_empty() {
+        let servers =
+            ApiServers { serving: hints.to_vec(), leaving: saved_servers().in_order(None, 0) };
+        let (observe, plan) = (async || Ok(balancer().await?), |it: &_| plan_rescue(it, &servers));
+        rescued = Some(engine::run_with(observe, plan, args.mode(true), progress).await?);
+    }
     let observe = async || {
         let facts = observe(name, None, hints).await.map_err(Failure::refused)?;
         match (flags.local_endpoint, facts.is_wanted) {
@@ -82,7 +86,11 @@ pub async fn on_worker(
             _ => Ok(facts),
         }
     };
-    let outcome = engine::run_with(observe, plan, args.mode(true), progress).await?;
+    let changed = rescued.as_ref().is_some_and(|it| it.log.changed);
+    let mut outcome = engine::run_with(observe, plan, args.mode(true), progress)
+        .await
+        .map_err(|it| it.after_changes(changed))?;
+    rescued.into_iter().filter(|it| !it.dry_run).for_each(|it| outcome.absorb(it));
     let unchanged = if outcome.log.changed { "" } else { "Nothing was changed." };
     let text = match outcome.facts.is_wanted {
         true => format!("{}{unchanged}", conclusion(&outcome.facts)),
@@ -97,6 +105,16 @@ pub async fn on_worker(
         &text,
         json!({"node": name, "localEndpoint": outcome.facts.is_wanted}),
     )
+}
+
+/// For a control plane that has moved.
+pub fn advice_for_workers(own: SocketAddr) -> String {
+    match is_installed() {
+        true => format!(
+            "If no control plane has kept its address, run on each worker: kubetide agent install --api-server {own}\n"
+        ),
+        false => String::new(),
+    }
 }
 
 pub fn conclusion(facts: &LocalEndpointFacts) -> String {

@@ -90,7 +90,7 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     super::local_endpoint::follow_setup(
         &mut outcome,
         &spec.node.name,
-        Some(spec.agent.local_endpoint),
+        spec.agent.local_endpoint,
         &[],
         progress,
     )
@@ -98,7 +98,11 @@ pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     super::maintain::follow_setup(&mut outcome, None, &[], progress).await?;
     let (text, mut fields) = super::recover::conclusion(outcome.facts.local.progress.as_ref());
     fields["archiveCreated"] = spec.archive.index.created.to_string().into();
-    let text = report::account(&outcome) + &text;
+    let mut text = report::account(&outcome) + &text;
+    if spec.api != spec.archive.index.api {
+        text =
+            format!("{}\n{}", text.trim_end(), super::local_endpoint::advice_for_workers(spec.api));
+    }
     report::print(&outcome, args.shared.run.output, progress, &text, fields)
 }
 

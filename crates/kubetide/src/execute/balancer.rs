@@ -5,12 +5,18 @@ use std::time::Duration;
 
 use kubetide_core::Problem;
 use kubetide_core::agent::balancer::{BINARY_COPY, NAME, SERVICE, SOCKET, STATE_DIR};
+use kubetide_core::kube::Addon;
+use kubetide_core::kube::KUBE_SYSTEM;
+use kubetide_core::kube::Kind;
 use kubetide_core::kube::LOCAL_ENDPOINT;
+use kubetide_core::kube::ObjectRef;
 use kubetide_core::step::BalancerStep;
+use kubetide_drivers::api::Api;
 use kubetide_drivers::{delete, files, systemd};
 
 use super::host::with_log;
 use crate::observe::local_endpoint::{self, FILES};
+use crate::observe::nodes;
 use crate::output::Activity;
 use crate::wait;
 
@@ -34,6 +40,20 @@ pub async fn perform(
         BalancerStep::Await => {
             let answers = async || Ok(local_endpoint::probe().await?);
             with_log(NAME, wait::until(activity, limit, answers).await).await
+        }
+        BalancerStep::DeleteProxyPod(access, node) => {
+            let api = Api::connect(access).await?;
+            let delete = async || {
+                for (object, pod) in nodes::pod_objects(&api, node).await? {
+                    if pod.namespace == KUBE_SYSTEM
+                        && object["metadata"]["labels"]["k8s-app"] == Addon::KubeProxy.name()
+                    {
+                        api.delete(&ObjectRef::system(Kind::Pod, &pod.name), None).await?;
+                    }
+                }
+                Ok(())
+            };
+            wait::until(activity, limit, delete).await
         }
         BalancerStep::Remove => remove().await,
     }

@@ -24,12 +24,20 @@ pub async fn perform(step: &TimerStep, activity: &Activity<'_>) -> Result<(), Pr
                 systemd::set_enabled(TIMER, true)
             )?;
             systemd::restart(TIMER).await?;
-            if let Err(error) = systemd::start(SOCKET).await {
-                activity.progress.warn(&format!("there will be no metrics: {error}"));
-            }
+            start_socket(activity).await;
             Ok(())
         }
+        TimerStep::StartNew => {
+            systemd::enable_new(&[SOCKET, TIMER]).await?;
+            Ok(tokio::join!(systemd::start(TIMER), start_socket(activity)).0?)
+        }
         TimerStep::Remove => remove().await,
+    }
+}
+
+async fn start_socket(activity: &Activity<'_>) {
+    if let Err(error) = systemd::start(SOCKET).await {
+        activity.progress.warn(&format!("there will be no metrics: {error}"));
     }
 }
 

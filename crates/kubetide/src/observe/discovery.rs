@@ -149,12 +149,7 @@ impl Discoverer<'_> {
         Ok(Discovered {
             shared: self.download(&api, &config).await?,
             server,
-            // The first request may have come before the cluster was up.
-            has_local_endpoint: match servers {
-                Ok(found) => found,
-                Err(_) => local_endpoint::servers(&api).await?,
-            }
-            .is_some(),
+            has_local_endpoint: matches!(servers, Ok(Some(_))),
             ca_pem: bootstrap.ca_data().unwrap_or_default(),
             pins: pins_of(&bootstrap)?,
             bootstrap: bootstrap.to_yaml(),
@@ -222,8 +217,9 @@ impl Discoverer<'_> {
 // signature would, which a new controller manager takes seconds to add.
 if !pins.is_empty() {
 let api = Api::connect(&ApiAccess::text(proven.to_yaml())).await?;
+let anonymous = Api::trusting(&endpoint.url(), &trusted)?;
 match api.text("/api").await {
-Ok(_) => return Ok(parse_cluster_info(&cluster_info(&api).await?)?),
+Ok(_) => return Ok(parse_cluster_info(&cluster_info(&anonymous).await?)?),
 Err(error) if error.is(401) => return rejection.note(),
 Err(_) => {}
 }

@@ -16,6 +16,7 @@ use kubetide_drivers::api::{Api, ApiError};
 use kubetide_drivers::{files, state, systemd};
 
 use super::{PROBE_TIMEOUT, admin, agent, nodes, read_files, with_retries};
+use crate::execute::tolerate;
 
 /// In the order in which they are deleted.
 pub const FILES: [&str; 4] = [API_SERVERS, BINARY_COPY, SOCKET_FILE, SERVICE_FILE];
@@ -30,8 +31,21 @@ pub async fn client() -> Result<Api, ApiError> {
     Api::expecting(&access, Some(&Host::Dns("kubernetes".into()))).await
 }
 
+/// A server that rejects the kubelet has answered.
 pub async fn probe() -> Result<(), ApiError> {
-    client().await?.within(PROBE_TIMEOUT).text("/version").await.map(drop)
+    tolerate(&[401, 403], client().await?.within(PROBE_TIMEOUT).text("/version").await)
+}
+
+/// Whether the cluster has the local endpoint, as far as this node's kubelet can ask.
+pub async fn is_offered() -> bool {
+    let Ok(api) = super::probing_api(&ApiAccess::file(paths::KUBELET_CONF)).await else {
+        return false;
+    };
+    matches!(api.get(&ApiServers::reference()).await, Ok(Some(_)))
+}
+
+pub fn saved_servers() -> ApiServers {
+    state::read(API_SERVERS).ok().flatten().unwrap_or_default()
 }
 
 /// `None` if the cluster has no local endpoint. Nobody but an admin may then ask for the list.
@@ -102,7 +116,7 @@ pub async fn observe(
 /// The balancer may be what is broken, so the servers that it knows are asked directly too.
 async fn kubelets_access(hints: &[SocketAddr]) -> Result<ApiAccess, Problem> {
     let named = ApiAccess::file(paths::KUBELET_CONF);
-    let saved = state::read::<ApiServers>(API_SERVERS).ok().flatten().unwrap_or_default();
+    let saved = saved_servers();
     let direct =
         hints.iter().copied().chain(saved.in_order(None, 0)).map(|it| named.clone().at(it));
     let attempts = direct.chain([named.clone()]).map(|access| {
@@ -112,13 +126,18 @@ async fn kubelets_access(hints: &[SocketAddr]) -> Result<ApiAccess, Problem> {
             Ok::<_, Problem>(access)
         })
     });
-    let found = select_ok(attempts).await.map(|(access, _)| access);
-    found.map_err(|problem| {
-        problem.next("name a control plane that is up: kubetide agent install --api-server ADDRESS")
-    })
+    let problem = match select_ok(attempts).await {
+        Ok((access, _)) => return Ok(access),
+        Err(problem) => problem,
+    };
+    let next = match is_installed() && probe().await.is_ok() {
+        true => "see why the kubelet is rejected: kubetide doctor",
+        false => "name a control plane that is up: kubetide agent install --api-server ADDRESS",
+    };
+    Err(problem.next(next))
 }
 
-async fn balancer() -> Result<BalancerFacts, Problem> {
+pub async fn balancer() -> Result<BalancerFacts, Problem> {
     let (program, is_installed) = (agent::running_program()?, is_installed());
     let is_copied = render::balancer::program(&program) == BINARY_COPY;
     Ok(BalancerFacts {

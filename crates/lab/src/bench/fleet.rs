@@ -23,9 +23,10 @@ pub fn apply(lab: &Lab) -> Result<()> {
     ws.sh(&format!("mkdir -p {FILES}/joined; {APPLY} --yes"))?;
     keep_answers(ws)?;
 
-    for (from, to) in [(0, 100), (100, 1000)] {
+    // The real worker is number 0.
+    for (from, to) in [(1, 100), (100, 1000)] {
         large_cluster::create_nodes(lab, cp1, from..to)?;
-        let hosts = (0..to).map(|n| {
+        let hosts = (1..to).map(|n| {
             format!(
                 "- {{name: worker-{n:04}, address: {}, role: worker}}\n",
                 large_cluster::address(n)

@@ -33,6 +33,7 @@ fn nodes_on_four_subnets_outlive_each_control_plane() -> Result<()> {
         );
         ws.sh("kubectl --kubeconfig /root/admin.conf get nodes")?;
         assert_has(&cluster::control_plane_join_command(cp2)?, &["198.18.2.221:6443"]);
+        assert_has(&cp2.sh("kubetide kubeconfig user --client-name ops")?, &["198.18.2.221:6443"]);
         [cp1, w1].into_iter().try_for_each(|host| assert_clients_use(host, LOCAL))?;
         refused(
             cp1,
@@ -121,6 +122,15 @@ fn a_running_cluster_of_kubeadm_gets_it_and_gives_it_up() -> Result<()> {
             "w1 would lose its Services"
         );
         succeed(w1, "kubetide agent install")?;
+        w1.sh("rm /var/lib/kubetide-balancer/api-servers.json")?;
+        cp1.kubectl([
+            "patch",
+            "-nkube-system",
+            "configmap/kubetide-api-servers",
+            "-p",
+            r#"{"data": {"leaving": "198.18.0.99:6443"}}"#,
+        ])?;
+        eventually(w1, "grep 198.18.0.11:6443 /var/lib/kubetide-balancer/api-servers.json")?;
         refused(w1, "kubetide agent uninstall --yes", &["--local-endpoint=false"])?;
 
         // The rest by the file, beside a floating address.

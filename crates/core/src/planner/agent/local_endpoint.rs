@@ -116,6 +116,16 @@ pub fn plan(facts: &LocalEndpointFacts) -> Result<Plan, Refusal> {
     Ok(plan)
 }
 
+/// Gives a balancer that is cut off these servers. It asks nothing of the cluster, since the way to
+/// a new credential for the kubelet leads through the balancer too.
+pub fn plan_rescue(balancer: &BalancerFacts, servers: &ApiServers) -> Result<Plan, Refusal> {
+    let mut plan = Plan::default();
+    if balancer.is_installed && !balancer.answers {
+        plan.in_sequence(&After::START, PHASE, install(balancer, servers)?);
+    }
+    Ok(plan)
+}
+
 /// The mark is set last, so a run that was killed knows that the kubelet's restart is still due.
 fn turn_on(facts: &LocalEndpointFacts) -> Result<Vec<Step>, Problem> {
     let mut steps = install(&facts.balancer, &facts.servers.clone().unwrap_or_default())?;
@@ -175,7 +185,13 @@ fn turn_off(facts: &LocalEndpointFacts) -> Result<Vec<Step>, Problem> {
         let server = facts.own_api.map_or(endpoint.clone(), HostPort::from);
         let local = facts.kubeconfig()?.filter(Kubeconfig::uses_local_endpoint);
         steps.extend(local.map(|kubeconfig| write(&kubeconfig.with_server(&server.url()))));
-        steps.extend([facts.restart_kubelet(), facts.mark(false), BalancerStep::Remove.into()]);
+        let proxy = BalancerStep::DeleteProxyPod(facts.api.clone(), facts.name.clone());
+        steps.extend([
+            facts.restart_kubelet(),
+            proxy.into(),
+            facts.mark(false),
+            BalancerStep::Remove.into(),
+        ]);
     }
     Ok(steps)
 }

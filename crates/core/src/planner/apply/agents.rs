@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use super::PlanBuilder;
+use super::inventory;
 use super::rollout::Member;
 use crate::config::AgentConfig;
 use crate::fleet::ClusterReport;
@@ -53,9 +54,12 @@ impl PlanBuilder<'_> {
             }
         }
         // A worker may know only addresses that the control planes no longer have.
-        let servers = planes.iter().map(|(target, _)| {
-            format!("--api-server={}", SocketAddr::new(target.address, self.cluster.port))
-        });
+        let (mut servers, port) =
+            (inventory::reached(&self.apply.file, self.facts), self.cluster.port);
+        servers.retain(|it| it.report.can_serve_api());
+        let servers = servers
+            .iter()
+            .map(|it| format!("--api-server={}", SocketAddr::new(it.host.target.address, port)));
         let words = [
             "agent".into(),
             "install".into(),

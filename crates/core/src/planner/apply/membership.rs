@@ -123,10 +123,18 @@ impl<'a> PlanBuilder<'a> {
             let is_unready = cluster.node(listed.name()).is_some_and(|node| !node.ready);
             *point = await_ready(self, point, listed, is_unready && !old.is_empty());
         }
+        let mut joins = after.clone();
         for listed in self.newcomers(Role::Worker) {
             let joined = self.join(after, listed, cluster.port);
+            joins = joins.and(&joined);
             workers_ready =
                 workers_ready.and(&await_ready(self, &joined, listed, !old_workers.is_empty()));
+        }
+        // Until it has its balancer, a joining worker depends on one control plane.
+        if !old_planes.is_empty()
+            && cluster.stored.endpoint().is_some_and(|it| it.is_local_endpoint())
+        {
+            planes_ready = planes_ready.and(&joins);
         }
         let new_planes = self.newcomers(Role::ControlPlane);
         let surplus = old_planes.len().saturating_sub(new_planes.len());

@@ -9,6 +9,7 @@ use crate::health::{
     ApiView, ClusterView, EtcdView, Finding, HostView, Remedy, checks, drift, host, unchecked,
 };
 use crate::kube::{Host, KubernetesVersion, NodeName};
+use crate::planner::agent::local_endpoint::is_switched;
 use crate::planner::remove::{self, NodeInCluster, Remove, RemoveFacts, Traces};
 use crate::state::unfinished;
 use crate::{Code, Fact, Problem, problem};
@@ -33,6 +34,7 @@ pub(super) fn examine(view: &ClusterView, own: Option<&HostView>) -> Vec<Finding
     if let Some(api) = view.api.known() {
         findings.extend(status_entries(api));
         findings.extend(agents(api, own.and_then(|host| host.name.as_ref())));
+        findings.extend(balancers(api));
         problems.extend(nodes(api));
         // This host's own record is newer, and does not need the API.
         let others = api
@@ -344,6 +346,20 @@ fn status_entries(api: &ApiView) -> impl Iterator<Item = Finding> {
         .detail("an old kubeadm would look for etcd there")
         .next(format!("kubetide remove {name}"));
         Finding::new(problem, Some(Remedy::DeleteStatusEntry(name.clone())))
+    })
+}
+
+/// Such as a node that kubeadm has joined. Its kube-proxy may have no way to the API.
+fn balancers(api: &ApiView) -> Option<Finding> {
+    let (with, without): (Vec<_>, Vec<_>) = api.nodes.iter().partition(|node| is_switched(node));
+    (!with.is_empty() && !without.is_empty()).then(|| {
+        problem!(
+            AgentMissing,
+            "these nodes lack the local endpoint, which others have: {}",
+            some_of(without.iter().map(|node| &node.name))
+        )
+        .next("on each node that differs from the cluster's setting, run: kubetide agent install")
+        .into()
     })
 }
 

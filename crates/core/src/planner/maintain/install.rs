@@ -39,7 +39,13 @@ pub fn plan(facts: &TimerFacts, store: Option<Step>) -> Plan {
         store.into_iter().chain(needs_copy.then(|| TimerStep::CopyProgram.into())).chain(writes);
     let written = plan.then(&After::START, steps.map(|step| Task::new(PHASE, step)));
     // Where the timer runs, the operator may have closed the port.
-    let start = TimerStep::Start { with_socket: !facts.is_running() };
+    let is_new = facts.timer.is_absent()
+        && timer::files(&facts.program).iter().all(|file| !facts.files.has(&file.path));
+    let start = if is_new {
+        TimerStep::StartNew
+    } else {
+        TimerStep::Start { with_socket: !facts.is_running() }
+    };
     plan.then(&written, starts.then(|| Task::new(PHASE, start)));
     plan
 }

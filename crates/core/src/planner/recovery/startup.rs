@@ -7,6 +7,7 @@ use crate::Problem;
 use crate::codec::patch::Patches;
 use crate::config::{NodeRegistration, Taint};
 use crate::facts::Node;
+use crate::kube::HostPort;
 use crate::kube::{Component, paths};
 use crate::plan::Plan;
 use crate::planner::agent::{self, Installation};
@@ -14,8 +15,10 @@ use crate::planner::setup::pki::PkiPlanner;
 use crate::planner::setup::static_pods::StaticPods;
 use crate::planner::setup::{Setup, SetupFacts};
 use crate::render::certs::{self, Authority};
+use crate::render::kubeconfig::Kubeconfig;
 use crate::render::{RenderedFile, kubelet, rootless};
 use crate::state::recovery::Recovery;
+use crate::step::FileStep;
 use crate::step::{KubeletStep, RolloutStep, Step};
 
 const PHASE: &str = Recovery::RESTORE;
@@ -53,6 +56,18 @@ pub(super) fn extend(
 
     let mut files =
         Vec::from_iter(kubelet_files(&setup, spec).into_iter().map(|it| Step::File(it.into())));
+    // Under an external CA it is the archive's, and the balancer comes only once the node is up.
+    let archived = host
+        .files
+        .get(paths::KUBELET_CONF)
+        .filter(|_| external_ca)
+        .and_then(|it| Kubeconfig::parse(it).ok());
+    if let Some(kubeconfig) = archived.filter(Kubeconfig::uses_local_endpoint) {
+        let contents = kubeconfig.with_server(&HostPort::from(*api).url()).to_yaml();
+        files.push(
+            FileStep::Write { path: paths::KUBELET_CONF.into(), mode: 0o600, contents }.into(),
+        );
+    }
     for manifest in spec.manifests.iter().rev() {
         let mut manifest = manifest.clone();
         if cluster.is_rootless() {

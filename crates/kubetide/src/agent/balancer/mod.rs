@@ -11,9 +11,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kubetide_core::agent::balancer::{API_SERVERS, ApiServers, SOCKET};
+use kubetide_core::state::encode;
 use kubetide_core::{Problem, problem};
-use kubetide_drivers::state;
 use kubetide_drivers::systemd::Notifier;
+use kubetide_drivers::{files, state};
 use tokio::io::copy_bidirectional;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, watch};
@@ -136,7 +137,10 @@ async fn follow(servers: &watch::Sender<ApiServers>) {
 async fn save(mut servers: watch::Receiver<ApiServers>) {
     while servers.changed().await.is_ok() {
         let list = servers.borrow_and_update().clone();
-        if let Err(problem) = in_background(move || state::write(API_SERVERS, &list)).await {
+        if let Err(problem) =
+            in_background(move || Ok(files::write(API_SERVERS.as_ref(), encode(&list)?, 0o600)?))
+                .await
+        {
             log(format!("warning: {}", problem.summary));
             sleep(30 * PAUSE).await;
             servers.mark_changed();
