@@ -29,12 +29,12 @@ fn the_only_control_plane_is_swapped_in_both_modes() -> Result<()> {
         let routed =
             &format!("floatingAddress: {{address: {ELASTIC}, mode: routed, hook: {HOOK}}}\n");
         workstation.describe(&[cp1, w2, w1], routed, "")?;
-        w2.sh("sysctl -q net.ipv4.ip_forward=0")?;
+        w2.sh("systemd-run -u squatter socat TCP-LISTEN:10250,fork - 2>&1")?;
         let output = run(ws, &format!("{APPLY} --yes --parallel 1"))?;
         ensure!(output.code == 1, "{output}");
-        assert_has(&output.stderr, &["error: w2: join as a worker: net.ipv4.ip_forward is off"]);
+        assert_has(&output.stderr, &["error: w2: join as a worker: port 10250 is in use"]);
         assert_eq!(cluster::nodes(cp1)?, "cp1 w1", "one bad worker does not stop the rest");
-        w2.sh("sysctl -q net.ipv4.ip_forward=1")?;
+        w2.sh("systemctl stop squatter")?;
         apply(ws, "")?;
 
         workstation.describe(&[cp1, w1], routed, "")?;
