@@ -429,6 +429,7 @@ fn patches_decide_where_health_is_asked_and_a_bad_one_refuses_at_once() {
             |step: &Step| if let Step::Health(wait) = step { Some(wait.url.clone()) } else { None };
         Vec::from_iter(plan.tasks().iter().filter_map(|task| url(&task.step))).join(" ")
     };
+    assert!(urls(Case::fresh("")).ends_with("https://127.0.0.1:10259/livez"));
     let flag = "[{op: add, path: /spec/containers/0/command/-, value: --secure-port=1}]";
     assert!(
         urls(patched("kube-scheduler+json.yaml", flag)).ends_with("https://127.0.0.1:1/readyz")

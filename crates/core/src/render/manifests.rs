@@ -67,8 +67,10 @@ pub fn controller_health_url(
     let reads_api = component == Component::Scheduler && pod.flag("config").is_none();
     // In a new cluster it is refused at first and backs off for seconds, so that is waited for only
     // where a setting could keep it out.
+    let defaults = client_args(paths::SCHEDULER_CONF);
     let is_stock = node.cluster.api_server.extra_args.is_empty()
-        && node.cluster.scheduler.extra_args.is_empty()
+        && pod.flag_names().count() == defaults.len()
+        && defaults.iter().all(|arg| pod.flag(&arg.name) == Some(&arg.value))
         && pod.environment().is_empty();
     let path = if reads_api && !is_stock { "/readyz" } else { component.started_path() };
     url_of(node, component.listener(|name| pod.flag(name)), path)

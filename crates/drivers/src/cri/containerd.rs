@@ -1,5 +1,6 @@
 //! What containerd does not report, or do, through CRI.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs;
 use std::path::Path;
@@ -9,6 +10,7 @@ use kubetide_core::facts::flags;
 use kubetide_core::kube::{CriSocket, ImageRef};
 use tokio::io::{AsyncRead, empty};
 use tokio::net::UnixStream;
+use tokio::sync::Mutex;
 
 use super::QUESTION;
 use crate::files::{self, FileError};
@@ -17,14 +19,22 @@ use crate::program::{self, ProgramError};
 /// Its status has no sandbox image (containerd/containerd#11117). So the binary that serves the
 /// socket is asked for its configuration, which resolves imports, defaults and older formats.
 pub async fn sandbox_image(socket: &CriSocket) -> Option<ImageRef> {
+    /// Asking takes 40 ms, and a process reads its configuration only once.
+    static BY_PROCESS: Mutex<BTreeMap<i32, ImageRef>> = Mutex::const_new(BTreeMap::new());
     let server = UnixStream::connect(socket.path()).await.ok()?.peer_cred().ok()?;
-    let process = format!("/proc/{}", server.pid()?);
+    let (pid, mut known) = (server.pid()?, BY_PROCESS.lock().await);
+    if let Some(image) = known.get(&pid) {
+        return Some(image.clone());
+    }
+    let process = format!("/proc/{pid}");
     let command_line = fs::read_to_string(format!("{process}/cmdline")).ok()?;
     // Anyone can listen on a socket, and only root's binary may run as root.
     let options = config_option(&command_line).filter(|_| server.uid() == 0)?;
     let binary = format!("{process}/exe");
     let argv = [&[binary.as_str()], &options[..], &["config", "dump"]].concat();
-    pinned_sandbox(&program::run(&argv, "", QUESTION).await.ok()?)
+    let image = pinned_sandbox(&program::run(&argv, "", QUESTION).await.ok()?)?;
+    known.insert(pid, image.clone());
+    Some(image)
 }
 
 /// The arguments that name a containerd's file. `None` for another binary, such as a proxy.

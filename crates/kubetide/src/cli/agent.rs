@@ -58,7 +58,7 @@ pub struct SettingArgs {
     /// A floating address (VIP): an unused IP that fails over between the control planes
     #[arg(long, value_name = "IP")]
     vip: Option<IpAddr>,
-    /// announce, on the hosts' own subnet; or routed, by a provider [default: announce]
+    /// announce, on the hosts' own subnet; or routed, by a provider or BGP [default: announce]
     #[arg(long, value_name = "MODE")]
     vip_mode: Option<FloatingMode>,
     /// The interface on which to announce the VIP [default: the one on its subnet]

@@ -213,19 +213,14 @@ impl Discoverer<'_> {
             let trusted = if pins.is_empty() { ca } else { pinned(&ca, pins, endpoint)? };
             let proven = Kubeconfig::new("cluster", &endpoint.url(), &trusted, BOOTSTRAP_USER, Credential::Token(token.clone()));
             let Some(signature) = info[format!("jws-kubeconfig-{}", token.id())].as_str() else {
-// The token is sent only to a server that matches a pin. That proves more than the
-// signature would, which a new controller manager takes seconds to add.
-if !pins.is_empty() {
-let api = Api::connect(&ApiAccess::text(proven.to_yaml())).await?;
-let anonymous = Api::trusting(&endpoint.url(), &trusted)?;
-match api.text("/api").await {
-Ok(_) => return Ok(parse_cluster_info(&cluster_info(&anonymous).await?)?),
-Err(error) if error.is(401) => return rejection.note(),
-Err(_) => {}
-}
-}
-return because(format!("cluster-info has no JWS signature for the token {}; it may be new, expired or unknown", token.id()));
-};
+                // The token is sent only to a server that matches a pin.
+                if !pins.is_empty() && is_rejected(&proven).await {
+                    return rejection.note();
+                }
+                // A pin would be proof enough. But the controller manager that signs this also signs
+                // the kubelet's certificate, and a kubelet that starts before it backs off for seconds.
+                return because(format!("cluster-info has no JWS signature for the token {}; it may be new, expired or unknown", token.id()));
+            };
             if !crypto::is_signed_by(token, info["kubeconfig"].as_str().unwrap_or_default(), signature) {
                 let summary = format!("the cluster at {endpoint} has a token {}, but with another secret", token.id());
                 return Err(Problem::new(Code::CredentialRejected, summary).next(NEW_COMMAND).into());
@@ -334,6 +329,12 @@ impl Rejection {
         .next(NEW_COMMAND)
         .into())
     }
+}
+
+async fn is_rejected(kubeconfig: &Kubeconfig) -> bool {
+    let asked =
+        async { Api::connect(&ApiAccess::text(kubeconfig.to_yaml())).await?.text("/api").await };
+    asked.await.is_err_and(|error| error.is(401))
 }
 
 /// Of the certificates offered, only those that a pin names are trusted to verify the server. Any

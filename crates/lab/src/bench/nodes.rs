@@ -26,9 +26,7 @@ pub fn beside_kubeadm(lab: &Lab) -> Result<()> {
         cluster::add_pod_network(cp1, &PodNetwork::default())?;
         settle(cp1)?;
 
-        let is_registered = || cp1.kubectl(["get", "node", "w1"]).map(Some);
-        let registered = || wait_for("the Node", TIMEOUT, is_registered).map(drop);
-        measure("worker join", w1, &cluster::join_command(tool, cp1)?, &registered)?;
+        measure("worker join", w1, &cluster::join_command(tool, cp1)?, &|| await_node(cp1, w1))?;
         fill(cp1, w1, PODS)?;
         measure("reset with 50 pods", w1, &reset_command(tool), &|| Ok(()))?;
         // Nothing is to keep the controllers busy during the next measurement.
@@ -45,9 +43,11 @@ pub fn beside_kubeadm(lab: &Lab) -> Result<()> {
 pub fn join_after_init(lab: &Lab) -> Result<()> {
     Comparison::of(|tool, results| {
         let [cp1, w1] = &lab.hosts([("cp1", 11), ("w1", 21)])?;
-        cp1.run(init_command(tool, cp1)?)?.ok()?;
-        let (took, _) = run_timed(w1, &cluster::join_command(tool, cp1)?, &|| Ok(()))?;
-        results.add_time("worker join right after init", tool, took);
+        let (init, _) = run_timed(cp1, &init_command(tool, cp1)?, &|| Ok(()))?;
+        let join = cluster::join_command(tool, cp1)?;
+        let (join, _) = run_timed(w1, &join, &|| await_node(cp1, w1))?;
+        results.add_time("worker join right after init", tool, join);
+        results.add_time("init and that join", tool, init + join);
         [cp1, w1].into_iter().try_for_each(Host::remove)
     })
 }
@@ -89,6 +89,11 @@ pub(super) fn control_plane_join_command(tool: Tool, first: &Host) -> Result<Vec
 
 fn reset_command(tool: Tool) -> Vec<String> {
     [tool.program(), "reset", "--force"].map(String::from).into()
+}
+
+fn await_node(control_plane: &Host, host: &Host) -> Result<()> {
+    let is_registered = || control_plane.kubectl(["get", "node", host.name()]).map(Some);
+    wait_for("the Node", TIMEOUT, is_registered).map(drop)
 }
 
 fn await_voting(host: &Host) -> Result<()> {
