@@ -52,7 +52,9 @@ pub fn serve(
             }
             let client = hosts[usize::from(rebooted.len() < 2) * 2];
             if let Err(error) = client.sh("curl -sSfm 2 10.96.0.80:8080") {
-                println!("after the reboots of {rebooted:?}: {error:#}");
+                let pods =
+                    client.kubectl(["get", "pods,endpointslices", "-owide"]).unwrap_or_default();
+                println!("after the reboots of {rebooted:?}: {error:#}\n{pods}");
                 asked[0] += 1;
             }
             asked[1] += 1;

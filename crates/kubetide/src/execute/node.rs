@@ -27,6 +27,9 @@ use crate::wait::{self, NotYet, because};
 pub const PARALLEL: usize = 16;
 /// An agent that runs answers within a second.
 const AGENT_REPLY: Duration = Duration::from_secs(10);
+/// An election takes 15 s or more, and the new leader seconds to fill its caches.
+const CONTROLLERS_RETURN: Duration = Duration::from_mins(1);
+const UNSCHEDULABLE_TAINT: &str = "node.kubernetes.io/unschedulable";
 
 pub async fn perform(
     access: &ApiAccess,
@@ -69,7 +72,10 @@ pub async fn perform(
         NodeStep::DeleteLeftovers => delete_lease_and_pods(&api, name).await,
     };
     match step {
-        NodeStep::Drain { limit, .. } => {
+        NodeStep::Drain { limit, pods, .. } => {
+            if !pods.is_empty() {
+                await_controllers(&api, &node, CONTROLLERS_RETURN.min(*limit), activity).await;
+            }
             let next =
                 "unblock those pods, or pass a longer --timeout or --ignore-disruption-budgets";
             wait::until(activity, *limit, attempt).await.map_err(|problem| match problem.code {
@@ -118,6 +124,23 @@ async fn has_handed_over(
             .warn(&format!("the agent on {node} does not answer; another agent holds the VIP"));
     }
     Ok(())
+}
+
+/// While the controller manager has no leader, as after a control plane's restart, Services keep
+/// sending to evicted pods and nothing replaces them. The taint that it adds to a cordoned Node shows
+/// that it is at work. That controller can be turned off, so the drain goes on without it in the end.
+async fn await_controllers(api: &Api, node: &ObjectRef, limit: Duration, activity: &Activity<'_>) {
+    let is_tainted = async || {
+        let spec = api.get(node).await?.unwrap_or_default()["spec"].take();
+        let mut taints = spec["taints"].as_array().into_iter().flatten();
+        match spec["unschedulable"] != true || taints.any(|it| it["key"] == UNSCHEDULABLE_TAINT) {
+            true => Ok(()),
+            false => because("the controller manager has not noticed the cordon"),
+        }
+    };
+    if let Err(problem) = wait::until(activity, limit, is_tainted).await {
+        activity.progress.warn(&format!("evicted pods may not be replaced: {}", problem.summary));
+    }
 }
 
 /// Retries the eviction of each of `pods` that still exists, and succeeds once none does.
