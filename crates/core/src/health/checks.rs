@@ -77,9 +77,9 @@ pub fn cgroup_controllers(machine: &Machine) -> Option<Problem> {
         ["cpu", "cpuset", "memory", "pids"].into_iter().filter(|it| !enabled.contains(*it)),
     );
     (!missing.is_empty()).then(|| {
-problem!(CgroupControllers, "the kubelet needs cgroup controllers that are off: {}", list(&missing))
-.next("add cgroup_enable=NAME for each to the kernel's command line, and reboot; in a container, delegate them")
-})
+        problem!(CgroupControllers, "the kubelet needs cgroup controllers that are off: {}", list(&missing))
+            .next("add cgroup_enable=NAME for each to the kernel's command line, and reboot; in a container, delegate them")
+    })
 }
 
 /// Drop-ins may set anything, and are not read here.

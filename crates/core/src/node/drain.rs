@@ -119,7 +119,10 @@ pub fn predict(
         match (held.is_empty(), budget.healthy >= budget.expected) {
             (true, _) => {}
             // Longhorn's and CloudNativePG's operators lift theirs once the node is cordoned.
-(false, true) => warnings.push(format!("{summary}; unless its operator lifts it once the node is cordoned, the drain fails after {}", duration::format(overrides.timeout))),
+            (false, true) => warnings.push(format!(
+                "{summary}; unless its operator lifts it once the node is cordoned, the drain fails after {}",
+                duration::format(overrides.timeout)
+            )),
             (false, false) => warnings.push(format!(
                 "{summary} until more than {} of its {} pods are healthy",
                 budget.healthy, budget.expected

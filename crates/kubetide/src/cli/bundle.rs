@@ -116,7 +116,11 @@ pub async fn run(Command::Create(args): Command, progress: &Progress) -> Result<
         count(images.len(), "image"),
         index.parts.iter().map(|part| part.size).sum::<u64>() >> 20,
     );
-    args.output.print(&text, &json!({"path": args.path, "kubernetesVersion": version, "architecture": architecture, "programs": index.versions(), "images": images, "warnings": progress.warnings()}))
+    let result = json!({
+        "path": args.path, "kubernetesVersion": version, "architecture": architecture,
+        "programs": index.versions(), "images": images, "warnings": progress.warnings(),
+    });
+    args.output.print(&text, &result)
 }
 
 fn read_cluster(

@@ -36,10 +36,14 @@ async fn check_leads_to_cluster(endpoint: &HostPort, kubeconfig: &str) -> Result
     answers_as(&access, &name).await.map_err(|error| {
         let address = if let Host::Ip(address) = endpoint.host { address.to_string() } else { "ADDRESS".into() };
         let next = match endpoint.is_local_endpoint() {
-true => "first run on each node: kubetide agent install --local-endpoint".into(),
-false => format!("point it at them first, with a load balancer, or by running on each control plane: kubetide agent install --vip {address}"),
-};
-        Failure::refused(problem!(EndpointDown, "{endpoint} does not reach this cluster's API servers").detail(error.to_string()).next(next))
+            true => "first run on each node: kubetide agent install --local-endpoint".into(),
+            false => format!(
+                "point it at them first, with a load balancer, or by running on each control plane: \
+                 kubetide agent install --vip {address}"
+            ),
+        };
+        let problem = problem!(EndpointDown, "{endpoint} does not reach this cluster's API servers");
+        Failure::refused(problem.detail(error.to_string()).next(next))
     })
 }
 

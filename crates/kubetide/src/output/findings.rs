@@ -39,6 +39,11 @@ fn fix(advice: &str) -> String {
 }
 
 pub fn json(findings: &[Finding]) -> Value {
-    let one = |Finding { id, severity, problem, remedy }: &Finding| json!({"id": id, "severity": severity, "summary": problem.summary, "evidence": problem.details, "fix": problem.next, "fixable": remedy.is_some()});
+    let one = |Finding { id, severity, problem, remedy }: &Finding| {
+        json!({
+            "id": id, "severity": severity, "summary": problem.summary,
+            "evidence": problem.details, "fix": problem.next, "fixable": remedy.is_some(),
+        })
+    };
     findings.iter().map(one).collect()
 }

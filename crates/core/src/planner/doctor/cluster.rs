@@ -66,10 +66,10 @@ fn calico_addresses(view: &ClusterView) -> Option<Problem> {
     };
     let names = some_of(view.nodes().iter().filter(has_taken).map(|node| &node.name));
     (!names.is_empty()).then(|| {
-problem!(CalicoAddress, "Calico takes the floating address, {endpoint}, for that of {names}")
-.detail("its pods are cut off when the address moves")
-.next(format!("set {variable}=kubernetes-internal-ip on calico-node, or nodeAddressAutodetection in its operator's Installation"))
-})
+        problem!(CalicoAddress, "Calico takes the floating address, {endpoint}, for that of {names}")
+            .detail("its pods are cut off when the address moves")
+            .next(format!("set {variable}=kubernetes-internal-ip on calico-node, or nodeAddressAutodetection in its operator's Installation"))
+    })
 }
 
 fn servers(view: &ClusterView) -> Vec<Problem> {

@@ -151,7 +151,7 @@ pub(super) fn corefile_problem(goal: &Goal) -> Option<Problem> {
         && goal.cluster.dns.image.repository.is_none();
     let unsupported = super::corefile::unsupported(corefile_text(goal).filter(|_| is_checked)?);
     (!unsupported.is_empty()).then(|| {
-problem!(InvalidConfig, "the Corefile uses what {wanted} does not have: {}", list(unsupported))
-.next("change the ConfigMap kube-system/coredns; or keep CoreDNS as it is with --skip-phases=addon/coredns")
-})
+        problem!(InvalidConfig, "the Corefile uses what {wanted} does not have: {}", list(unsupported))
+            .next("change the ConfigMap kube-system/coredns; or keep CoreDNS as it is with --skip-phases=addon/coredns")
+    })
 }

@@ -174,9 +174,9 @@ fn etcd_arguments(goal: &Goal, changes: &Changes) -> Option<Problem> {
     let last = images::etcd(&goal.cluster, goal.cluster.etcd.local()?);
     let dropped = etcd::dropped_flags(&change.after.pod()?, &last.version()?);
     (!dropped.is_empty()).then(|| {
-problem!(InvalidConfig, "{last} no longer has {}", list(dropped))
-.next("take that out of etcd.local.extraArgs in kubeadm-config, the patches and the manifest; or pass --etcd-upgrade=false")
-})
+        problem!(InvalidConfig, "{last} no longer has {}", list(dropped))
+            .next("take that out of etcd.local.extraArgs in kubeadm-config, the patches and the manifest; or pass --etcd-upgrade=false")
+    })
 }
 
 /// On any node, and by the settings that the upgrade leaves it.
