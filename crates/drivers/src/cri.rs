@@ -251,10 +251,18 @@ impl Cri {
     }
 
     pub async fn remove_sandbox(&self, pod: &Sandbox, limit: Duration) -> Result<(), CriError> {
-        let request = proto::ById { id: pod.id.0.clone() };
         let action = format!("remove the pod {pod}");
-        let removed = self.call(&action, limit, self.runtime().remove_pod_sandbox(request)).await;
-        ignore_not_found(removed)
+        let remove = async || {
+            let request = proto::ById { id: pod.id.0.clone() };
+            let mut client = self.runtime();
+            ignore_not_found(self.call(&action, limit, client.remove_pod_sandbox(request)).await)
+        };
+        let Err(error) = remove().await else { return Ok(()) };
+        let Some(task) = containerd::lost_task(&error.reason) else { return Err(error) };
+        match containerd::delete_task(&self.socket, &task).await {
+            Ok(()) => remove().await,
+            Err(cause) => Err(CriError { reason: format!("{}; {cause}", error.reason), ..error }),
+        }
     }
 
     pub async fn has_image(&self, image: &ImageRef) -> Result<bool, CriError> {

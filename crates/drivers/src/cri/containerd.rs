@@ -6,7 +6,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use kubetide_core::facts::flags;
+use kubetide_core::facts::{ContainerId, flags};
 use kubetide_core::kube::{CriSocket, ImageRef};
 use tokio::io::{AsyncRead, empty};
 use tokio::net::UnixStream;
@@ -94,6 +94,18 @@ pub async fn set_pinned(
 ) -> Result<(), ProgramError> {
     let label = format!("io.cri-containerd.pinned={}", if is_pinned { "pinned" } else { "" });
     ctr(socket, &["images", "label", image.as_str(), &label], empty(), 6 * QUESTION).await.map(drop)
+}
+
+/// The container whose task stands in the way of a removal. A start that is cancelled, as by the
+/// kubelet's restart, can leave a task that CRI reports as exited, and so never stops.
+pub(super) fn lost_task(refusal: &str) -> Option<ContainerId> {
+    let (id, _) = refusal.split_once("cannot delete running task ")?.1.split_once(':')?;
+    Some(ContainerId(id.into()))
+}
+
+/// Kills it first.
+pub(super) async fn delete_task(socket: &CriSocket, id: &ContainerId) -> Result<(), ProgramError> {
+    ctr(socket, &["tasks", "delete", "--force", &id.0], empty(), 6 * QUESTION).await.map(drop)
 }
 
 /// The namespaces of other clients than the kubelet, such as Docker.

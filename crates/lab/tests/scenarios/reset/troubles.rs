@@ -55,6 +55,23 @@ fn odd_and_broken_hosts() -> Result<()> {
     })
 }
 
+#[test]
+#[ignore = "needs the lab"]
+fn a_task_that_containerd_reports_as_exited_is_ended() -> Result<()> {
+    scenario("lost-task", |lab| {
+        let host = &lab.host("cp1", 11)?;
+        cluster::init(Tool::Kubetide, host, &KubeadmConfig::default())?;
+        let container = host.sh(r#"systemctl stop kubelet
+            id=$(ctr -n k8s.io containers list -q 'labels."io.kubernetes.container.name"==kube-scheduler')
+            ctr -n k8s.io tasks kill -s KILL $id; echo $id"#)?;
+        // It succeeds once CRI has seen the exit and deleted the old task.
+        let start = format!("ctr -n k8s.io tasks start --detach --null-io {container}");
+        wait_for("a second task", TIMEOUT, || host.sh(&start).map(Some))?;
+        host.sh("pgrep -x kube-scheduler")?;
+        reset(host, &["--yes", "--destroy-cluster"]).map(drop)
+    })
+}
+
 fn join_with_pods(tool: Tool, cp: &Host, worker: &Host) -> Result<()> {
     join(tool, cp, worker, &PodNetwork::default())?;
     run_pods(cp, worker, 2).map(drop)
