@@ -117,7 +117,11 @@ fn each<T: AsRef<Path>>(
 pub async fn drive_kubelet(step: &KubeletStep, activity: &Activity<'_>) -> Result<(), Problem> {
     let kubeconfig = Path::new(paths::KUBELET_CONF);
     match step {
-        KubeletStep::Restart => Ok(systemd::restart(systemd::KUBELET).await?),
+        KubeletStep::Restart => {
+            // Only packages bring it. A kubelet that starts without it sees new manifests 20 s late.
+            files::create_dir(Path::new(paths::MANIFESTS_DIR), 0o700)?;
+            Ok(systemd::restart(systemd::KUBELET).await?)
+        }
         KubeletStep::Install(install) => super::script::install_kubelet(install).await,
         KubeletStep::Stop => Ok(systemd::stop(systemd::KUBELET).await?),
         KubeletStep::DeleteCgroups { paths, slices, kill } => {

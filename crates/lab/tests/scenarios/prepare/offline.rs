@@ -26,6 +26,8 @@ fn bare_hosts_become_a_cluster_and_are_upgraded() -> Result<()> {
         mirror::stop(ws)?;
         let printed = succeed(ws, &format!("{APPLY} --yes --kubeconfig-out /root/admin.conf"))?;
         assert_has(&printed, &["Every node is Ready.", "export KUBECONFIG=/root/admin.conf"]);
+        // A kubelet watches it only if it is there at its start.
+        w1.sh("test -d /etc/kubernetes/manifests")?;
         succeed(ws, VERIFY)?;
         assert_has(&succeed(ws, APPLY)?, &["Nothing was changed."]);
         assert_has(&pinned(w1)?, &[&format!("kube-proxy:v{EARLIER_RELEASE}"), "busybox"]);
