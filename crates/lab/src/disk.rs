@@ -38,9 +38,10 @@ const KERNEL_UNITS: &str = "systemd-sysctl.service systemd-binfmt.service \
     sys-kernel-config.mount sys-kernel-debug.mount sys-kernel-tracing.mount \
     sys-fs-fuse-connections.mount dev-hugepages.mount";
 
-/// Where a small disk is mounted. etcd's log alone reserves 128 MB of it.
+/// Where a small disk is mounted. In a long soak etcd's log and database each grow past 300 MB, and a
+/// backup wants as much again.
 const SMALL_DISK: &str = "small";
-const SMALL_DISK_OPTIONS: &CStr = c"size=768m";
+const SMALL_DISK_OPTIONS: &CStr = c"size=2g";
 
 /// What stays the same for a host's whole life.
 #[derive(Debug, Clone, Serialize, Deserialize)]
