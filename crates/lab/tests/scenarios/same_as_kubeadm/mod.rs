@@ -57,6 +57,7 @@ const DELIBERATE: &[Deliberate] = &[
     ),
     ("fieldOfALaterRelease", ABSENT, "0"),
     ("podsPerCore", ABSENT, "0"),
+    ("w1:/etc/kubernetes/manifests mode", ABSENT, "d 700 root:root"),
 ];
 
 #[test]
