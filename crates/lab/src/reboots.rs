@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::{Host, cluster, fixtures};
+use crate::{Host, cluster, fixtures, wait_for};
 
 /// It comes first on `PATH`, so that nothing asks this machine's kernel for a reboot.
 const SYSTEMCTL: &str = "#!/bin/sh\n[ \"$1\" = reboot ] && exec touch /run/wants-reboot\nexec /usr/bin/systemctl \"$@\"\n";
@@ -14,6 +14,7 @@ const SYSTEMCTL: &str = "#!/bin/sh\n[ \"$1\" = reboot ] && exec touch /run/wants
 const POD_ROUTES: &str =
     "for n in 21 22; do ip route add 10.244.$n.0/24 via 198.18.0.$n metric 100 || true; done";
 
+const ASK: &str = "curl -sSfm 2 10.96.0.80:8080";
 const SERVICE: &str = "
 {apiVersion: v1, kind: Service, metadata: {name: shop}, spec: {clusterIP: 10.96.0.80, selector: {app: shop}, ports: [{port: 8080}]}}
 ---
@@ -40,6 +41,10 @@ pub fn serve(
 ) -> Result<(Vec<String>, [usize; 2])> {
     hosts.iter().try_for_each(|host| host.write("/usr/local/sbin/systemctl", SYSTEMCTL, 0o755))?;
     hosts.iter().try_for_each(|host| host.sh(POD_ROUTES).map(drop))?;
+    // kube-proxy may not have heard of a new Service yet.
+    for host in hosts {
+        wait_for("the Service", cluster::TIMEOUT, || host.sh(ASK).map(Some))?;
+    }
     let is_over = AtomicBool::new(false);
     let watch = || {
         let (mut rebooted, mut asked) = (Vec::new(), [0, 0]);
@@ -51,7 +56,7 @@ pub fn serve(
                 rebooted.push(host.name().to_owned());
             }
             let client = hosts[usize::from(rebooted.len() < 2) * 2];
-            if let Err(error) = client.sh("curl -sSfm 2 10.96.0.80:8080") {
+            if let Err(error) = client.sh(ASK) {
                 let pods =
                     client.kubectl(["get", "pods,endpointslices", "-owide"]).unwrap_or_default();
                 println!("after the reboots of {rebooted:?}: {error:#}\n{pods}");
