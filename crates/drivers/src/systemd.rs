@@ -68,6 +68,17 @@ pub async fn set_enabled(name: &str, enabled: bool) -> Result<(), ProgramError> 
     program::run(&["systemctl", verb, "--no-reload", name], "", JOB_TIMEOUT).await.map(drop)
 }
 
+/// In this order. A unit that does not exist is skipped.
+pub async fn stop_and_disable(names: &[&str]) -> Result<(), ProgramError> {
+    for name in names {
+        if unit(name).await?.is_some() {
+            stop(name).await?;
+            set_enabled(name, false).await?;
+        }
+    }
+    Ok(())
+}
+
 /// With `--root`, systemctl only makes the links, and systemd does not ask for a reload afterwards.
 pub async fn enable_new(names: &[&str]) -> Result<(), ProgramError> {
     program::run(&[&["systemctl", "--root=/", "enable"], names].concat(), "", JOB_TIMEOUT)

@@ -60,12 +60,7 @@ pub async fn perform(
 }
 
 async fn remove() -> Result<(), Problem> {
-    for unit in [SOCKET, SERVICE] {
-        if systemd::unit(unit).await?.is_some() {
-            systemd::stop(unit).await?;
-            systemd::set_enabled(unit, false).await?;
-        }
-    }
+    systemd::stop_and_disable(&[SOCKET, SERVICE]).await?;
     for path in FILES.map(Path::new) {
         delete::remove(&files::draft_of(path))?;
         delete::remove(path)?;

@@ -43,12 +43,7 @@ async fn start_socket(activity: &Activity<'_>) {
 
 /// The timer's unit goes last, since it shows a second run that there is more to do.
 async fn remove() -> Result<(), Problem> {
-    for unit in [TIMER, SOCKET, SERVICE] {
-        if systemd::unit(unit).await?.is_some() {
-            systemd::stop(unit).await?;
-            systemd::set_enabled(unit, false).await?;
-        }
-    }
+    systemd::stop_and_disable(&[TIMER, SOCKET, SERVICE]).await?;
     let units = UNITS.map(|unit| Path::new(UNIT_DIR).join(unit));
     for path in [RECORD, METRICS, BINARY_COPY].map(PathBuf::from).iter().chain(&units) {
         delete::remove(&files::draft_of(path))?;
