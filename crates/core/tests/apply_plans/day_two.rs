@@ -219,7 +219,7 @@ fn the_local_endpoint_reaches_kube_proxy_last() {
     }
     site.cluster().proxy_uses_local_endpoint = Some(true);
     site.host("w2").balancer = Some(false);
-    let mended = site.apply(hosts, &format!("{VIP}\nlocalEndpoint: true"), "");
+    let repaired = site.apply(hosts, &format!("{VIP}\nlocalEndpoint: true"), "");
     let off = site.apply(hosts, &format!("{VIP}\nlocalEndpoint: false"), "");
-    assert_snapshot!(format!("== on\n{on}== w2 is cut off\n{mended}== off\n{off}"));
+    assert_snapshot!(format!("== on\n{on}== w2 is cut off\n{repaired}== off\n{off}"));
 }
