@@ -47,6 +47,11 @@ pub enum Host {
 }
 
 impl Host {
+    /// The name that is in every API server's certificate, whatever its addresses are.
+    pub fn any_api_server() -> Self {
+        Self::Dns("kubernetes".into())
+    }
+
     pub fn is_loopback(&self) -> bool {
         match self {
             Self::Ip(address) => address.is_loopback(),

@@ -17,7 +17,7 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::Route;
+use super::route::Route;
 use crate::agent::cluster::READYZ_WITHOUT_ETCD;
 use crate::agent::log;
 use crate::observe::admin;
@@ -129,11 +129,10 @@ impl Checks {
     /// A server that rejects the kubelet's credential is the one that can replace it.
     async fn passes(&self, server: SocketAddr, path: &str, limit: Duration) -> bool {
         let known = self.clients.borrow().get(&server).cloned();
-        let (access, name) =
-            (ApiAccess::file(paths::KUBELET_CONF).at(server), Host::Dns("kubernetes".into()));
+        let access = ApiAccess::file(paths::KUBELET_CONF).at(server);
         let api = match known {
             Some(api) => Ok(api),
-            None => Api::expecting(&access, Some(&name)).await,
+            None => Api::expecting(&access, Some(&Host::any_api_server())).await,
         };
         let Ok(api) = api else { return false };
         let answer = api.clone().within(limit).text(path).await;

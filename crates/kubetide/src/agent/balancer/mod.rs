@@ -4,10 +4,9 @@
 //! at shutdown, and cannot hold up an election. TLS passes through it unopened.
 
 mod checks;
+mod route;
 
-use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::time::Duration;
 
 use kubetide_core::agent::balancer::{API_SERVERS, ApiServers, SOCKET};
@@ -15,26 +14,16 @@ use kubetide_core::state::encode;
 use kubetide_core::{Problem, problem};
 use kubetide_drivers::systemd::Notifier;
 use kubetide_drivers::{files, state};
-use tokio::io::copy_bidirectional;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Notify, watch};
-use tokio::time::{sleep, timeout};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::time::sleep;
 
+use self::route::Route;
 use super::log;
 use crate::execute::in_background;
 use crate::observe::local_endpoint;
 
-/// How long a new connection is held while no server accepts it.
-const PATIENCE: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_secs(1);
-
-/// The server that all connections go to. Each is closed when this changes.
-#[derive(Clone)]
-struct Route {
-    server: watch::Sender<Option<SocketAddr>>,
-    /// Asks for a check ahead of time.
-    doubt: Arc<Notify>,
-}
 
 pub async fn run() -> Result<(), Problem> {
     let listener = listener_from_systemd().map_err(|error| {
@@ -47,7 +36,7 @@ pub async fn run() -> Result<(), Problem> {
         None
     });
     let servers = watch::Sender::new(saved.unwrap_or_default());
-    let route = Route { server: watch::Sender::new(None), doubt: Arc::default() };
+    let route = Route::default();
     let checks = checks::Checks::new(route.clone(), servers.subscribe());
     tokio::join!(
         accept(&listener, &route),
@@ -77,38 +66,9 @@ async fn feed_watchdog() {
 async fn accept(listener: &TcpListener, route: &Route) {
     loop {
         match listener.accept().await {
-            Ok((client, _)) => drop(tokio::spawn(forward(client, route.clone()))),
+            Ok((client, _)) => drop(tokio::spawn(route.clone().forward(client))),
             // As when it is out of descriptors.
             Err(_) => sleep(PAUSE / 10).await,
-        }
-    }
-}
-
-async fn forward(mut client: TcpStream, route: Route) -> std::io::Result<()> {
-    let mut server = route.server.subscribe();
-    let mut upstream = timeout(PATIENCE, connect(&mut server, &route.doubt)).await?;
-    client.set_nodelay(true)?;
-    upstream.set_nodelay(true)?;
-    tokio::select! {
-        copied = copy_bidirectional(&mut client, &mut upstream) => copied.map(drop),
-        _ = server.changed() => Ok(()),
-    }
-}
-
-/// Nothing has been forwarded yet, so the client does not notice a change of server.
-async fn connect(server: &mut watch::Receiver<Option<SocketAddr>>, doubt: &Notify) -> TcpStream {
-    loop {
-        let address = *server.borrow_and_update();
-        let attempt = async {
-            let stream = TcpStream::connect(address?).await.ok();
-            if stream.is_none() {
-                doubt.notify_one();
-            }
-            stream
-        };
-        tokio::select! {
-            Some(stream) = attempt => return stream,
-            _ = server.changed() => {}
         }
     }
 }
