@@ -176,6 +176,16 @@ impl Host {
         network::set_bridged(&self.disk, self.spec.number, true)
     }
 
+    /// Changes its address as a DHCP client would, until its next boot.
+    pub fn renumber(&self, from: Ipv4Addr, to: Ipv4Addr) -> Result<()> {
+        let script = format!(
+            "read -r _ link _ old _ < <(ip -4 -o address | grep -F ' {from}/')
+            sysctl -q net.ipv4.conf.$link.promote_secondaries=1
+            ip address add {to}/${{old#*/}} dev $link; ip address del $old dev $link"
+        );
+        self.sh(&script).map(drop)
+    }
+
     /// Leaves no room on the disk of a host from [`crate::Lab::host_with_small_disk`].
     pub fn fill_disk(&self) -> Result<()> {
         self.disk.use_up()

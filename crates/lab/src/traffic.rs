@@ -16,12 +16,13 @@ use crate::{Host, Lab};
 
 const ADMIN_CONF: &str = "/etc/kubernetes/admin.conf";
 const WRITES: &str = "/api/v1/namespaces/default/configmaps";
+const WRITE_BEAT: Duration = Duration::from_millis(50);
 
 /// Requests start on a fixed beat, so one that hangs delays no other. Dropping it stops them.
 pub struct Traffic {
     answers: Receiver<Answer>,
     received: Vec<Answer>,
-    _stop: oneshot::Sender<()>,
+    stop: Option<oneshot::Sender<()>>,
 }
 
 #[derive(Clone, Copy)]
@@ -33,7 +34,7 @@ struct Answer {
 
 #[derive(Clone, Copy)]
 enum Request {
-    Write,
+    Write { first: u64 },
     Read,
 }
 
@@ -45,7 +46,7 @@ impl Traffic {
 
     /// The same with another kubeconfig.
     pub fn writes_as(lab: &Lab, kubeconfig: String) -> Result<Self> {
-        Self::start(lab.fabric(), kubeconfig, Request::Write, Duration::from_millis(50))
+        Self::start(lab.fabric(), kubeconfig, Request::Write { first: 0 }, WRITE_BEAT)
     }
 
     /// Asks that server for its version 5 times a second.
@@ -76,11 +77,12 @@ impl Traffic {
     ) -> Result<Self> {
         let access = ApiAccess::text(Secret::new(kubeconfig));
         let (report, answers) = mpsc::channel();
-        let (_stop, stopped) = oneshot::channel();
+        let (stop, stopped) = oneshot::channel();
         let work = async move {
             let api = Api::connect(&access).await?.within(Duration::from_secs(2));
             let mut beats = tokio::time::interval(beat);
-            for number in 0.. {
+            let first = if let Request::Write { first } = request { first } else { 0 };
+            for number in first.. {
                 beats.tick().await;
                 let (api, report, asked) = (api.clone(), report.clone(), Instant::now());
                 tokio::spawn(async move {
@@ -99,9 +101,26 @@ impl Traffic {
                 }
             })
         });
-        let mut traffic = Self { answers, received: Vec::new(), _stop };
+        let mut traffic = Self { answers, received: Vec::new(), stop: Some(stop) };
         traffic.await_answer()?;
         Ok(traffic)
+    }
+
+    /// Returns once no request is under way.
+    pub fn pause(&mut self) {
+        self.stop = None;
+        self.received.extend(self.answers.iter());
+    }
+
+    /// Goes on writing with the host's present `admin.conf`. Earlier writes are still checked.
+    pub fn resume_writes(&mut self, lab: &Lab, admin: &Host) -> Result<()> {
+        self.pause();
+        let first = self.received.iter().map(|answer| answer.number + 1).max().unwrap_or(0);
+        let request = Request::Write { first };
+        let mut next = Self::start(lab.fabric(), admin.read(ADMIN_CONF)?, request, WRITE_BEAT)?;
+        next.received.splice(..0, self.received.drain(..));
+        *self = next;
+        Ok(())
     }
 
     /// Waits for the answer to a request that starts after this call.
@@ -172,7 +191,7 @@ impl Request {
     async fn succeeds(self, api: &Api, number: u64) -> bool {
         match self {
             Self::Read => api.text("/version").await.is_ok(),
-            Self::Write => {
+            Self::Write { .. } => {
                 let map = json!({"metadata": {"name": written(number)}});
                 api.post(WRITES, &map).await.is_ok()
             }

@@ -1,14 +1,17 @@
 //! The operations that leave the cluster's members as they are.
 
+use std::net::Ipv4Addr;
+
 use anyhow::Result;
 use fastrand::Rng;
 
 use super::site::Site;
-use super::story::{Role, Roles, Slot, with_role};
+use super::story::{Role, Roles, SLOTS, Slot, with_role};
 use crate::floating::ADDRESS;
 use crate::{DEFAULT_RELEASE, Host};
 
 const FILE: &str = "/root/cluster.yaml";
+pub(super) const ARCHIVE: &str = "/root/soak.tar.zst";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Chore {
@@ -23,7 +26,12 @@ pub enum Chore {
     SetEndpoint,
     Upgrade,
     Apply,
-    RotateKey,
+    RotateServiceAccountKey,
+    RotateEncryptionKey,
+    RotateCa,
+    /// Of the next node, since the command cannot reboot the host that runs it.
+    Reboot,
+    SetAddress,
 }
 
 impl Chore {
@@ -42,27 +50,40 @@ impl Chore {
             SetEndpoint,
             Upgrade,
             Apply,
-            RotateKey,
+            RotateServiceAccountKey,
+            RotateEncryptionKey,
+            RotateCa,
+            Reboot,
+            SetAddress,
         ])?;
-        let is_possible = match chore {
-            RestartEtcd => roles.iter().all(|it| with_role(it, Role::ControlPlane).len() != 2),
-            // It takes as long as five other rounds.
-            RotateKey => dice.u8(..3) == 0,
-            _ => true,
-        };
-        is_possible.then_some(chore)
+        let has_two_voters = roles.iter().any(|it| with_role(it, Role::ControlPlane).len() == 2);
+        let is_alone = with_role(roles[0], Role::Blank).len() == SLOTS - 1;
+        // A rotation takes as long as five other rounds.
+        let is_too_often = chore.is_rotation() && dice.u8(..3) > 0;
+        let is_impossible = chore.stops_etcd() && has_two_voters || chore == Reboot && is_alone;
+        (!is_too_often && !is_impossible).then_some(chore)
+    }
+
+    fn is_rotation(self) -> bool {
+        matches!(self, Self::RotateServiceAccountKey | Self::RotateEncryptionKey | Self::RotateCa)
+    }
+
+    /// One member at a time, which two voters cannot spare.
+    pub(super) fn stops_etcd(self) -> bool {
+        matches!(self, Self::RestartEtcd | Self::RotateCa | Self::Reboot | Self::SetAddress)
     }
 
     /// It needs a file that lists the hosts, and so cannot run beside a join or a removal.
     pub(super) fn has_file(self) -> bool {
-        matches!(self, Self::Apply | Self::RotateKey)
+        matches!(self, Self::Apply | Self::Reboot) || self.is_rotation()
     }
 
     /// About as many as the command has.
     pub(super) fn steps(self) -> usize {
         match self {
-            Self::RenewCertificates | Self::RotateKey => 24,
-            Self::RestartEtcd | Self::RestartApiServer | Self::Apply => 8,
+            _ if self.is_rotation() => 24,
+            Self::RenewCertificates | Self::SetAddress => 24,
+            Self::RestartEtcd | Self::RestartApiServer | Self::Apply | Self::Reboot => 8,
             _ => 3,
         }
     }
@@ -75,28 +96,67 @@ impl Chore {
         roles: &Roles,
         round: usize,
     ) -> Result<String> {
+        let host = site.host(slot);
         if self.has_file() {
-            write_file(site, site.host(slot), roles, round)?;
+            write_file(site, host, roles, round)?;
         }
-        site.host(slot).sh("rm -f /root/soak.tar.zst")?;
+        let rotate = |what| format!("rotate {what} -f {FILE} --yes");
         let words = match self {
             Self::RenewCertificates => "certs renew all --restart".into(),
             Self::RestartEtcd => "restart etcd".into(),
             Self::RestartApiServer => "restart kube-apiserver".into(),
             Self::RestartKubelet => "restart kubelet".into(),
-            Self::Backup => "backup /root/soak.tar.zst".into(),
+            Self::Backup => return backup_command(host),
             Self::Defragment => "etcd defrag".into(),
             Self::Maintain => "maintain".into(),
             Self::InstallAgent => format!("agent install --vip-lease-duration {}ms", 3400 + round),
             Self::SetEndpoint => format!("endpoint set {ADDRESS}"),
             Self::Upgrade => format!("upgrade apply v{DEFAULT_RELEASE} --yes"),
             Self::Apply => format!("apply -f {FILE} --yes"),
-            Self::RotateKey => {
-                format!("rotate service-account-key -f {FILE} --yes --ignore-old-pods")
+            Self::RotateServiceAccountKey => rotate("service-account-key --ignore-old-pods"),
+            Self::RotateEncryptionKey => rotate("encryption-key"),
+            Self::RotateCa => rotate("ca --ignore-old-pods"),
+            Self::Reboot => {
+                format!(
+                    "reboot -f {FILE} --yes --limit {}",
+                    site.host(next_node(roles, slot)).name()
+                )
+            }
+            Self::SetAddress => {
+                move_away_and_back(host)?;
+                format!("address set {}", host.address())
             }
         };
         Ok(format!("kubetide {words}"))
     }
+
+    /// What the manual asks of the operator once the command has succeeded.
+    pub(super) fn follow_up(self, host: &Host) -> Result<()> {
+        if matches!(self, Self::RotateServiceAccountKey | Self::RotateCa) {
+            host.kubectl("delete pods -A -l !tier --wait=false".split(' '))?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn backup_command(host: &Host) -> Result<String> {
+    host.sh(&format!("rm -f {ARCHIVE}"))?;
+    Ok(format!("kubetide backup {ARCHIVE}"))
+}
+
+pub(super) fn next_node(roles: &Roles, slot: Slot) -> Slot {
+    let mut later = (1..SLOTS).map(|distance| (slot + distance) % SLOTS);
+    later.find(|&it| roles[it] != Role::Blank).unwrap_or(slot)
+}
+
+/// Leaves the node set up for an address that it no longer has. It ends on the slot's own, which
+/// is the one that a host boots with.
+fn move_away_and_back(host: &Host) -> Result<()> {
+    let own = host.address();
+    let other = Ipv4Addr::from_bits(own.to_bits() + 20);
+    host.renumber(own, other)?;
+    super::succeed(host, &format!("kubetide address set {other}"))?;
+    host.renumber(other, own)
 }
 
 /// The host is the workstation, and the file gives the schedulers a new argument.

@@ -76,12 +76,14 @@ fn lift(harm: Harm, victim: &Host) -> Result<()> {
 
 /// A control plane that stays and is unharmed, if the fault alone has left etcd its quorum.
 fn quorum_witness<'a>(site: &'a Site, round: &Round, fault: Fault) -> Option<&'a Host> {
-    let is_down = |slot| fault.harm != Harm::Kill && slot == fault.victim;
+    let is_down =
+        |slot| slot == fault.victim && (fault.harm != Harm::Kill || round.operation.is_repair());
     let stayers = round.staying_control_planes();
     let witness = site.host(stayers.iter().copied().find(|&slot| !is_down(slot))?);
+    let destroyed = round.operation.destroyed(&round.before);
     let has_majority = |roles| {
         let voters = with_role(roles, Role::ControlPlane);
-        let is_up = |&&slot: &&_| !is_down(slot) && round.operation.destroys() != Some(slot);
+        let is_up = |&&slot: &&_| !is_down(slot) && !destroyed.contains(&slot);
         2 * voters.iter().filter(is_up).count() > voters.len()
     };
     let (before, after) = (has_majority(&round.before), has_majority(&round.after));

@@ -10,12 +10,13 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
+use self::chore::Chore;
 use self::site::Site;
-use self::story::{Harm, Operation, Role, Roles, Round};
+use self::story::{Harm, Operation, Role, Roles, Round, Source};
 use crate::Running;
 use crate::cluster::{self, TIMEOUT};
 use crate::floating::{self, ADDRESS, AddressLog};
-use crate::{Host, Lab, Output, Traffic, wait_for};
+use crate::{Host, Lab, Output, Traffic, reboots, wait_for};
 
 const RESET: &str = "kubetide reset --yes";
 
@@ -36,11 +37,21 @@ fn play(lab: &Lab, rounds: &[(usize, Round)]) -> Result<()> {
         println!("round {number}: {round}");
         let started = Instant::now();
         let mut play_and_check = || {
-            faults += usize::from(see_through(&mut site, number, &round)?);
+            let is_recovery = matches!(round.operation, Operation::Recover { .. });
+            if is_recovery {
+                // A recovery promises only the writes that its host has seen committed.
+                client.pause();
+                site.host(round.operation.actor()).etcdctl(["get", "/soak"])?;
+            }
+            faults += usize::from(play_round(&mut site, number, &round)?);
+            let survivor = site.host(round.staying_control_planes()[0]);
+            if is_recovery || round.chores().any(|(chore, _)| chore == Chore::RotateCa) {
+                client.resume_writes(lab, survivor)?;
+            }
             assert_as_planned(&site, &round.after)?;
             site.assert_foreign_files_intact()?;
             holders.assert_one_holder_at_a_time(1)?;
-            client.check_and_prune(site.host(round.staying_control_planes()[0]))
+            client.check_and_prune(survivor)
         };
         writes += play_and_check().with_context(|| format!("round {number}: {round}"))?;
         roles = round.after;
@@ -51,20 +62,29 @@ fn play(lab: &Lab, rounds: &[(usize, Round)]) -> Result<()> {
     Ok(())
 }
 
-/// Does what an operator would: if the command fails, fixes the cause and runs it once more.
 /// Returns whether a fault met the command.
-fn see_through(site: &mut Site, number: usize, round: &Round) -> Result<bool> {
+fn play_round(site: &mut Site, number: usize, round: &Round) -> Result<bool> {
+    let command = command_for(round.operation, site, number, round)?;
+    let other = round.beside.map(|it| command_for(it, site, number, round)).transpose()?;
+    round.operation.destroyed(&round.before).into_iter().try_for_each(|it| site.rebuild(it))?;
+    let rebooted = round.chores().filter(|(chore, _)| *chore == Chore::Reboot);
+    let rebooted =
+        Vec::from_iter(rebooted.map(|(_, slot)| site.host(chore::next_node(&round.before, slot))));
+    let work = || see_through(site, round, &command, other.as_ref());
+    let was_struck = reboots::grant(&rebooted, |_| Ok(()), work)?;
+    round.chores().try_for_each(|(chore, slot)| chore.follow_up(site.host(slot)))?;
+    Ok(was_struck)
+}
+
+/// Does what an operator would: if a command fails, fixes the cause and runs it once more.
+fn see_through(
+    site: &Site,
+    round: &Round,
+    command: &String,
+    other: Option<&String>,
+) -> Result<bool> {
     let Round { operation, fault, beside, .. } = *round;
-    let command = &command_for(operation, site, number, round)?;
-    let other = beside
-        .map(|it| {
-            anyhow::Ok((command_for(it, site, number, round)?, site.host(it.actor()).clone()))
-        })
-        .transpose()?;
-    if let Some(dead) = operation.destroys() {
-        site.rebuild(dead)?;
-    }
-    let site = &*site;
+    let other = other.zip(beside.map(|it| site.host(it.actor())));
     let (actor, subject) = (site.host(operation.actor()), site.host(operation.subject()));
     let survivor = site.host(round.staying_control_planes()[0]);
     let mut was_struck = false;
@@ -87,17 +107,14 @@ fn see_through(site: &mut Site, number: usize, round: &Round) -> Result<bool> {
             .iter()
             .zip(&other_output)
             .for_each(|((command, host), output)| show(host, command, output));
-        await_recovery(site, round)?;
+        if !operation.is_repair() {
+            await_recovery(site, round)?;
+        }
         // A `remove` that has got as far as its own credentials has nothing left to run with.
         let is_done = output.code == 0
             || round.after[operation.actor()] == Role::Blank && site::assert_clean(actor).is_ok();
         let mut failed = Vec::from_iter((!is_done).then_some((command, actor)));
-        failed.extend(
-            other
-                .iter()
-                .filter(|_| other_output.as_ref().is_some_and(|it| it.code != 0))
-                .map(|(command, host)| (command, host)),
-        );
+        failed.extend(other.filter(|_| other_output.is_some_and(|it| it.code != 0)));
         repeat(&failed)?;
     }
     match operation {
@@ -134,6 +151,18 @@ fn command_for(operation: Operation, site: &Site, number: usize, round: &Round) 
             "{} --replace-dead --dead-for 5s",
             site::join_command(survivor, Role::ControlPlane)?
         ),
+        Operation::Recover { from, .. } => {
+            let lost = operation.destroyed(&round.before);
+            let lost = Vec::from_iter(lost.into_iter().map(|it| site.host(it).name())).join(",");
+            let words = match from {
+                Source::OwnData => "recover".into(),
+                Source::Backup => {
+                    succeed(survivor, &chore::backup_command(survivor)?)?;
+                    format!("restore {}", chore::ARCHIVE)
+                }
+            };
+            format!("kubetide {words} --yes --powered-off {lost}")
+        }
         Operation::Chore { chore, host } => chore.command(site, host, &round.before, number)?,
     })
 }
@@ -155,6 +184,7 @@ fn assert_as_planned(site: &Site, roles: &Roles) -> Result<()> {
     let planes = site.with_role(roles, Role::ControlPlane);
     floating::await_agents(&planes)?;
     floating::holder(&planes, ADDRESS)?;
+    planes.iter().try_for_each(|it| site::assert_secret_is_readable(it))?;
     let nodes = |selector: &str| {
         planes[0].kubectl(["get", "nodes", "-l", selector, "-ojsonpath={.items[*].metadata.name}"])
     };

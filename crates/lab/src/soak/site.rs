@@ -38,12 +38,14 @@ impl<'a> Site<'a> {
             site.hosts.push(host);
         }
         let initial_member = with_role(roles, Role::ControlPlane)[0];
-        let (first, floating) =
-            (site.host(initial_member), KubeadmConfig::floating(ADDRESS) + local_endpoint::SETTING);
-        let config = KubeadmConfig { extra: &floating, ..Default::default() };
+        let first = site.host(initial_member);
+        let settings =
+            KubeadmConfig::floating(ADDRESS) + local_endpoint::SETTING + "encryptSecrets: true\n";
+        let config = KubeadmConfig { extra: &settings, ..Default::default() };
         cluster::init(Tool::Kubetide, first, &config)?;
         cluster::add_pod_network(first, &PodNetwork::default())?;
         first.apply(&fixtures::busybox_daemon_set("everywhere"))?;
+        first.kubectl(["create", "secret", "generic", "till", "--from-literal=pin=1234"])?;
         for slot in (0..SLOTS).filter(|&slot| slot != initial_member && roles[slot] != Role::Blank)
         {
             site.host(slot).sh(&join_command(first, roles[slot])?)?;
@@ -82,6 +84,15 @@ impl<'a> Site<'a> {
             Ok(())
         })
     }
+}
+
+/// Every API server still has the key of a Secret from the first day.
+pub fn assert_secret_is_readable(control_plane: &Host) -> Result<()> {
+    let server = format!("--server=https://{}:6443", control_plane.address());
+    let read = || control_plane.kubectl([&server, "get", "secret/till", "-ojsonpath={.data.pin}"]);
+    let pin = wait_for("the Secret", cluster::TIMEOUT, || read().map(Some))?;
+    ensure!(pin == "MTIzNA==", "{} reads the Secret as {pin}", control_plane.name());
+    Ok(())
 }
 
 pub fn assert_clean(host: &Host) -> Result<()> {

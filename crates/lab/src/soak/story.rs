@@ -47,11 +47,22 @@ pub enum Operation {
         dead: Slot,
         host: Slot,
     },
+    /// Every other control plane is destroyed, and this one goes on alone.
+    Recover {
+        host: Slot,
+        from: Source,
+    },
     /// On a control plane.
     Chore {
         chore: Chore,
         host: Slot,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    OwnData,
+    Backup,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,7 +108,8 @@ fn rounds(seed: u64) -> impl Iterator<Item = Round> {
         };
         let fault = Fault::draw(&mut dice, operation, &roles);
         let after = operation.applied_to(roles);
-        let beside = (dice.u8(..3) == 0)
+        // A little over a third, since a repair runs alone.
+        let beside = (dice.u8(..8) < 3 && !operation.is_repair())
             .then(|| (0..100).find_map(|_| operation.draw_beside(&mut dice, &roles)))
             .flatten();
         let round = Round {
@@ -126,7 +138,7 @@ impl Operation {
         // Three is the size that most clusters have, so the story leans toward it.
         let may_leave = role == Role::Worker || planes.len() > dice.choice([1, 2, 2, 3])?;
         let may_join = role == Role::Worker || planes.len() < MOST_CONTROL_PLANES;
-        Some(match dice.u8(..12) {
+        Some(match dice.u8(..13) {
             0..3 if may_join => Self::Join { host: blank?, role },
             3 if may_leave => Self::Remove { host: leaver?, from: dice.choice(planes)? },
             4 if may_leave && role == Role::ControlPlane => {
@@ -136,7 +148,11 @@ impl Operation {
             7 if planes.len() >= 3 && role == Role::ControlPlane => {
                 Self::Replace { dead: leaver?, host: dice.choice([leaver, blank])?? }
             }
-            8.. => {
+            8 if planes.len() >= 2 && dice.u8(..3) == 0 => Self::Recover {
+                host: dice.choice(planes)?,
+                from: dice.choice([Source::OwnData, Source::Backup])?,
+            },
+            9.. => {
                 Self::Chore { chore: Chore::draw(dice, [roles; 2])?, host: dice.choice(planes)? }
             }
             _ => return None,
@@ -156,14 +172,15 @@ impl Operation {
                 host: dice.choice(with_role(roles, Role::ControlPlane))?,
             },
         };
-        let is_apart = ![Some(self.actor()), Some(self.subject()), self.destroys()]
-            .contains(&Some(other.subject()));
+        let is_apart = ![self.actor(), self.subject()].contains(&other.subject())
+            && !self.destroyed(roles).contains(&other.subject())
+            && !other.is_repair();
         let fits = |one: Self, other: Self| match (one, other) {
             (Self::Chore { chore, .. }, Self::Chore { chore: other, .. }) => {
                 !(chore.has_file() && other.has_file())
             }
             (Self::Chore { chore, .. }, Self::Join { role: Role::Worker, .. }) => !chore.has_file(),
-            (Self::Chore { chore, .. }, _) => !chore.has_file() && chore != Chore::RestartEtcd,
+            (Self::Chore { chore, .. }, _) => !chore.has_file() && !chore.stops_etcd(),
             _ => true,
         };
         let planes = with_role(&other.applied_to(after), Role::ControlPlane).len();
@@ -172,14 +189,12 @@ impl Operation {
     }
 
     fn applied_to(self, mut roles: Roles) -> Roles {
+        self.destroyed(&roles).into_iter().for_each(|slot| roles[slot] = Role::Blank);
         match self {
             Self::Join { host, role } => roles[host] = role,
-            Self::Chore { .. } => {}
+            Self::Chore { .. } | Self::Recover { .. } => {}
             Self::Remove { host, .. } | Self::Reset { host } => roles[host] = Role::Blank,
-            Self::Replace { dead, host } => {
-                roles[dead] = Role::Blank;
-                roles[host] = Role::ControlPlane;
-            }
+            Self::Replace { host, .. } => roles[host] = Role::ControlPlane,
         }
         roles
     }
@@ -190,12 +205,25 @@ impl Operation {
         | Self::Remove { host, .. }
         | Self::Reset { host }
         | Self::Replace { host, .. }
+        | Self::Recover { host, .. }
         | Self::Chore { host, .. }) = self;
         host
     }
 
-    pub fn destroys(self) -> Option<Slot> {
-        if let Self::Replace { dead, .. } = self { Some(dead) } else { None }
+    /// The control planes that are lost before the command runs.
+    pub fn destroyed(self, roles: &Roles) -> Vec<Slot> {
+        match self {
+            Self::Replace { dead, .. } => vec![dead],
+            Self::Recover { host, .. } => {
+                with_role(roles, Role::ControlPlane).into_iter().filter(|&it| it != host).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// Its host is broken until the command has succeeded.
+    pub fn is_repair(self) -> bool {
+        matches!(self, Self::Recover { .. } | Self::Chore { chore: Chore::SetAddress, .. })
     }
 
     /// The host on which the first command runs.
@@ -211,8 +239,12 @@ impl Fault {
         let harm = *[Kill, Kill, PowerOff, Cut, FullDisk].get(dice.usize(..6))?;
         let bystander = dice.choice(with_role(roles, Role::ControlPlane))?;
         let victim = match (harm, operation) {
-            // In a replacement one control plane is down already.
-            (Kill, _) | (_, Operation::Replace { .. }) => operation.actor(),
+            (Kill, _) => operation.actor(),
+            // A control plane is down already.
+            (_, Operation::Replace { .. } | Operation::Chore { chore: Chore::Reboot, .. }) => {
+                operation.actor()
+            }
+            _ if operation.is_repair() => operation.actor(),
             _ => dice.choice([operation.actor(), operation.subject(), bystander])?,
         };
         // About as many as the command has.
@@ -222,7 +254,7 @@ impl Fault {
             Operation::Join { .. } | Operation::Replace { .. } => 50,
             Operation::Remove { host, from } if host != from => 9,
             Operation::Reset { host } if roles[host] == Role::Worker => 14,
-            Operation::Remove { .. } | Operation::Reset { .. } => 26,
+            Operation::Remove { .. } | Operation::Reset { .. } | Operation::Recover { .. } => 26,
         };
         let is_early = harm != Kill && dice.u8(..4) == 0;
         let can_be_early = harm != PowerOff || victim != operation.actor();
@@ -236,11 +268,17 @@ impl Round {
     /// Those that are control planes throughout. There is always one.
     pub fn staying_control_planes(&self) -> Vec<Slot> {
         let mut slots = with_role(&self.after, Role::ControlPlane);
-        let is_new = |slot| {
-            self.before[slot] != Role::ControlPlane || self.operation.destroys() == Some(slot)
-        };
-        slots.retain(|&slot| !is_new(slot));
+        let destroyed = self.operation.destroyed(&self.before);
+        slots.retain(|slot| self.before[*slot] == Role::ControlPlane && !destroyed.contains(slot));
         slots
+    }
+
+    /// Each with the host that runs it.
+    pub fn chores(&self) -> impl Iterator<Item = (Chore, Slot)> {
+        [Some(self.operation), self.beside].into_iter().filter_map(|it| match it? {
+            Operation::Chore { chore, host } => Some((chore, host)),
+            _ => None,
+        })
     }
 }
 
@@ -259,6 +297,7 @@ impl fmt::Display for Round {
             Operation::Replace { dead, host } => {
                 format!("replace {} by one in slot {host}", named(dead, &self.before))
             }
+            Operation::Recover { host, from } => format!("recover in slot {host} from {from:?}"),
             Operation::Chore { chore, host } => format!("{chore:?} in slot {host}"),
         };
         write!(f, "{}", describe(self.operation))?;
@@ -287,14 +326,14 @@ mod tests {
 
     #[test]
     fn a_seed_tells_one_story_in_which_every_fault_meets_every_operation() {
-        let story = || Vec::from_iter(rounds(7).take(500));
+        let story = || Vec::from_iter(rounds(7).take(1500));
         assert_eq!(story(), story());
         let kinds = |round: Round| {
             (discriminant(&round.operation), round.fault.map(|fault| discriminant(&fault.harm)))
         };
-        assert_eq!(HashSet::<_>::from_iter(story().into_iter().map(kinds)).len(), 5 * 5);
+        assert_eq!(HashSet::<_>::from_iter(story().into_iter().map(kinds)).len(), 6 * 5);
         let pairs = story().iter().filter(|round| round.beside.is_some()).count();
-        assert!((150..185).contains(&pairs), "{pairs} of 500 rounds have two operations");
+        assert!((470..540).contains(&pairs), "{pairs} of 1,500 rounds have two operations");
         let sizes = story().into_iter().map(|it| with_role(&it.after, Role::ControlPlane).len());
         assert_eq!(HashSet::<_>::from_iter(sizes), HashSet::from([1, 2, 3, 4]));
     }

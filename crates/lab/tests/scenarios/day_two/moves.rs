@@ -8,12 +8,9 @@ use kubetide_lab::{Host, cluster};
 use crate::operator::{assert_has, refused, run, succeed};
 use crate::scenario;
 
-/// As a DHCP client would, and the operator in the cluster file.
+/// On the host, and in the cluster file.
 fn renumber(ws: &Host, host: &Host, from: u8, to: u8) -> Result<()> {
-    host.sh(&format!(
-        "read -r _ link _ old _ < <(ip -4 -o address | grep ' 198.18.0.{from}/'); sysctl -q net.ipv4.conf.$link.promote_secondaries=1
-        ip address add 198.18.0.{to}/${{old#*/}} dev $link; ip address del $old dev $link"
-    ))?;
+    host.renumber([198, 18, 0, from].into(), [198, 18, 0, to].into())?;
     ws.sh(&format!(r"sed -i 's/198.18.0.{from}\b/198.18.0.{to}/' {FILE} /root/known")).map(drop)
 }
 
