@@ -20,6 +20,11 @@ pub fn install() {
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
 }
 
+/// The generator takes 40 ms to seed, which would otherwise delay the first key or connection.
+pub fn seed_in_background() {
+    std::thread::spawn(random::<1>);
+}
+
 pub fn random<const LENGTH: usize>() -> [u8; LENGTH] {
     let mut bytes = [0; LENGTH];
     aws_lc_rs::rand::fill(&mut bytes).expect("aws-lc aborts rather than fail to give random bytes");

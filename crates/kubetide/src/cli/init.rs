@@ -91,6 +91,7 @@ pub struct Args {
 
 pub async fn run(args: Args, progress: &Progress) -> Result<(), Failure> {
     progress.narrate_as_kubeadm(args.host.output);
+    crypto::seed_in_background();
     let (defaults, kubelet_version) = input::host_defaults().await;
     // Read once, since it may be a pipe.
     let file = args.host.file()?;

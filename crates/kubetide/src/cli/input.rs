@@ -16,7 +16,7 @@ use kubetide_core::planner::setup::preflight::STRICTER_THAN_KUBEADM;
 use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::{Code, Fact, Problem, planner, problem};
 use kubetide_drivers::host_lock::{self, HostLock, LockError};
-use kubetide_drivers::{crypto, files, machine, network, state};
+use kubetide_drivers::{files, machine, network, state};
 
 use crate::binary_name;
 use crate::engine::Mode;
@@ -193,8 +193,6 @@ pub fn without_secrets(message: &str) -> String {
 }
 
 pub async fn host_defaults() -> (HostDefaults, Fact<KubernetesVersion>) {
-    // The generator takes 40 ms to seed, which would otherwise delay the first key or connection.
-    tokio::task::spawn_blocking(crypto::random::<1>);
     let (version, address, ipv6) = tokio::join!(
         machine::kubelet_version(),
         network::default_address(),

@@ -13,6 +13,7 @@ use kubetide_core::planner::join::{self, Join, JoinFacts, Replacement};
 use kubetide_core::planner::setup::phase::Phase;
 use kubetide_core::step::{EtcdStep, Step};
 use kubetide_core::{Fact, Problem, problem};
+use kubetide_drivers::crypto;
 use serde_json::json;
 
 use super::input::{self, HostArgs, secret};
@@ -81,6 +82,7 @@ fn parse_endpoint(text: &str) -> Result<HostPort, Problem> {
 
 pub async fn run(phase: Option<Phase>, args: Args, progress: &Progress) -> Result<(), Failure> {
     progress.narrate_as_kubeadm(args.host.output);
+    crypto::seed_in_background();
     let (mut flags, file) = (args.flags()?, args.host.file()?);
     let names_cluster = flags.api_server_endpoint.is_some() || flags.discovery_file.is_some();
     if phase.is_some() && file.is_none() && !names_cluster && Path::new(paths::ADMIN_CONF).exists()

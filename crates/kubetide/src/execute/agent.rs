@@ -3,17 +3,18 @@
 use std::path::Path;
 use std::time::Duration;
 
+use kubetide_core::Problem;
 use kubetide_core::agent::{BINARY_COPY, NAME, SETTINGS, SETTINGS_DIR, Settings, UNIT, UNIT_FILE};
 use kubetide_core::kube::HostPort;
 use kubetide_core::render::kubeconfig::Kubeconfig;
 use kubetide_core::step::AgentStep;
-use kubetide_core::{Problem, problem};
 use kubetide_drivers::api::Api;
 use kubetide_drivers::{delete, files, systemd};
 
 use super::host::with_log;
+use super::service_files;
 use crate::agent::credential;
-use crate::observe::agent::{self, FILES, OWN_BINARY};
+use crate::observe::agent::{self, FILES};
 use crate::output::Activity;
 use crate::wait::{self, NotYet, because};
 
@@ -26,7 +27,7 @@ pub async fn perform(
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
     match step {
-        AgentStep::CopyProgram => copy_program(BINARY_COPY),
+        AgentStep::CopyProgram => service_files::copy_program(BINARY_COPY),
         AgentStep::IssueCredential { admin, ca_file, server } => {
             let api = Api::connect(admin).await?;
             let request = async || Ok(credential::request(&api).await?);
@@ -47,12 +48,6 @@ pub async fn perform(
     }
 }
 
-pub fn copy_program(to: impl AsRef<Path>) -> Result<(), Problem> {
-    let program = std::fs::read(OWN_BINARY)
-        .map_err(|error| problem!(Io, "cannot read the kubetide binary: {error}"))?;
-    Ok(files::write(to.as_ref(), program, 0o755)?)
-}
-
 async fn is_settled(settings: &Settings) -> Result<(), NotYet> {
     let status = agent::status().await.map_err(NotYet::Because)?;
     if status.settings != *settings {
@@ -71,14 +66,8 @@ async fn remove() -> Result<(), Problem> {
     if files::exists(Path::new(UNIT_FILE))? {
         systemd::set_enabled(UNIT, false).await?;
     }
-    for path in FILES.map(Path::new) {
-        delete::remove(&files::draft_of(path))?;
-        delete::remove(path)?;
-    }
-    for directory in
-        Path::new(BINARY_COPY).ancestors().skip(1).take(2).chain([Path::new(SETTINGS_DIR)])
-    {
-        delete::remove_if_empty(directory)?;
-    }
+    service_files::remove(FILES)?;
+    service_files::remove_directories_of(BINARY_COPY)?;
+    delete::remove_if_empty(Path::new(SETTINGS_DIR))?;
     Ok(systemd::reload().await?)
 }

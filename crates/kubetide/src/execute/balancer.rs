@@ -5,18 +5,15 @@ use std::time::Duration;
 
 use kubetide_core::Problem;
 use kubetide_core::agent::balancer::{BINARY_COPY, NAME, SERVICE, SOCKET, STATE_DIR};
-use kubetide_core::kube::Addon;
-use kubetide_core::kube::KUBE_SYSTEM;
-use kubetide_core::kube::Kind;
 use kubetide_core::kube::LOCAL_ENDPOINT;
-use kubetide_core::kube::ObjectRef;
 use kubetide_core::step::BalancerStep;
 use kubetide_drivers::api::Api;
-use kubetide_drivers::{delete, files, systemd};
+use kubetide_drivers::{delete, systemd};
 
 use super::host::with_log;
+use super::node::delete_proxy_pods;
+use super::service_files;
 use crate::observe::local_endpoint::{self, FILES};
-use crate::observe::nodes;
 use crate::output::Activity;
 use crate::wait;
 
@@ -26,7 +23,7 @@ pub async fn perform(
     activity: &Activity<'_>,
 ) -> Result<(), Problem> {
     match step {
-        BalancerStep::CopyProgram => super::copy_program(BINARY_COPY),
+        BalancerStep::CopyProgram => service_files::copy_program(BINARY_COPY),
         BalancerStep::Start => {
             systemd::set_enabled(SOCKET, true).await?;
             systemd::start(SOCKET).await.map_err(|error| {
@@ -43,17 +40,8 @@ pub async fn perform(
         }
         BalancerStep::DeleteProxyPod(access, node) => {
             let api = Api::connect(access).await?;
-            let delete = async || {
-                for (object, pod) in nodes::pod_objects(&api, node).await? {
-                    if pod.namespace == KUBE_SYSTEM
-                        && object["metadata"]["labels"]["k8s-app"] == Addon::KubeProxy.name()
-                    {
-                        api.delete(&ObjectRef::system(Kind::Pod, &pod.name), None).await?;
-                    }
-                }
-                Ok(())
-            };
-            wait::until(activity, limit, delete).await
+            let delete = async || Ok(delete_proxy_pods(&api, node).await?);
+            wait::until(activity, limit, delete).await.map(drop)
         }
         BalancerStep::Remove => remove().await,
     }
@@ -61,13 +49,11 @@ pub async fn perform(
 
 async fn remove() -> Result<(), Problem> {
     systemd::stop_and_disable(&[SOCKET, SERVICE]).await?;
-    for path in FILES.map(Path::new) {
-        delete::remove(&files::draft_of(path))?;
-        delete::remove(path)?;
-        delete::remove_if_empty(Path::new(STATE_DIR))?;
-    }
-    for directory in Path::new(BINARY_COPY).ancestors().skip(1).take(2) {
-        delete::remove_if_empty(directory)?;
-    }
+    // The units go last, since they show a second run that there is more to do.
+    let [servers, copy, units @ ..] = FILES;
+    service_files::remove([servers, copy])?;
+    delete::remove_if_empty(Path::new(STATE_DIR))?;
+    service_files::remove_directories_of(copy)?;
+    service_files::remove(units)?;
     Ok(systemd::reload().await?)
 }

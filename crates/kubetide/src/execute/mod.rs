@@ -9,7 +9,6 @@ mod cluster;
 mod crash_watcher;
 mod etcd;
 mod host;
-
 mod node;
 mod peer_url;
 mod permit;
@@ -20,6 +19,7 @@ mod recovery;
 mod renewal;
 mod rollout;
 mod script;
+mod service_files;
 mod timer;
 
 use std::cell::{Cell, RefCell};
@@ -39,10 +39,10 @@ use kubetide_drivers::etcd::{LeaseId, MembershipLock};
 use kubetide_drivers::systemd;
 use kubetide_drivers::{network, state};
 
-pub use self::agent::copy_program;
 pub use self::host::read_pod_log;
-pub use self::node::tolerate;
+pub use self::node::{delete_proxy_pods, tolerate};
 pub use self::pki::issue_credential;
+pub use self::service_files::copy_program;
 
 use self::crash_watcher::CrashWatcher;
 use crate::fleet::Fleet;

@@ -74,7 +74,7 @@ pub async fn perform(
     match step {
         NodeStep::Drain { limit, pods, .. } => {
             if !pods.is_empty() {
-                await_controllers(&api, &node, CONTROLLERS_RETURN.min(*limit), activity).await;
+                await_controllers(&api, name, CONTROLLERS_RETURN.min(*limit), activity).await;
             }
             let next =
                 "unblock those pods, or pass a longer --timeout or --ignore-disruption-budgets";
@@ -129,14 +129,12 @@ async fn has_handed_over(
 /// While the controller manager has no leader, as after a control plane's restart, Services keep
 /// sending to evicted pods and nothing replaces them. The taint that it adds to a cordoned Node shows
 /// that it is at work. That controller can be turned off, so the drain goes on without it in the end.
-async fn await_controllers(api: &Api, node: &ObjectRef, limit: Duration, activity: &Activity<'_>) {
-    let is_tainted = async || {
-        let spec = api.get(node).await?.unwrap_or_default()["spec"].take();
-        let mut taints = spec["taints"].as_array().into_iter().flatten();
-        match spec["unschedulable"] != true || taints.any(|it| it["key"] == UNSCHEDULABLE_TAINT) {
-            true => Ok(()),
-            false => because("the controller manager has not noticed the cordon"),
+async fn await_controllers(api: &Api, name: &NodeName, limit: Duration, activity: &Activity<'_>) {
+    let is_tainted = async || match nodes::get(api, name).await?.filter(|it| it.unschedulable) {
+        Some(node) if !node.taints.iter().any(|it| it.key == UNSCHEDULABLE_TAINT) => {
+            because("the controller manager has not noticed the cordon")
         }
+        _ => Ok(()),
     };
     if let Err(problem) = wait::until(activity, limit, is_tainted).await {
         activity.progress.warn(&format!("evicted pods may not be replaced: {}", problem.summary));
@@ -190,6 +188,15 @@ async fn delete_lease_and_pods(api: &Api, node: &NodeName) -> Result<(), NotYet>
         unless_replaced(api.delete(&reference(pod), Some(&options)).await)
     };
     Ok(stream::iter(&pods).map(delete).buffered(PARALLEL).try_collect().await?)
+}
+
+/// Returns them as they were. The DaemonSet replaces them.
+pub async fn delete_proxy_pods(api: &Api, node: &NodeName) -> Result<Vec<Value>, ApiError> {
+    let pods = nodes::proxy_pods(api, node).await?;
+    for name in pods.iter().filter_map(|pod| pod["metadata"]["name"].as_str()) {
+        api.delete(&ObjectRef::system(Kind::Pod, name), None).await?;
+    }
+    Ok(pods)
 }
 
 /// A pod that is gone, or whose name another has taken, needs nothing more.

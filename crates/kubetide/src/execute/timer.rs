@@ -1,19 +1,20 @@
 //! Steps on the timer that runs `maintain`.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use kubetide_core::Problem;
 use kubetide_core::render::host::UNIT_DIR;
 use kubetide_core::render::timer::{BINARY_COPY, METRICS, SERVICE, SOCKET, TIMER, UNITS};
 use kubetide_core::state::maintenance::RECORD;
 use kubetide_core::step::TimerStep;
-use kubetide_drivers::{delete, files, systemd};
+use kubetide_drivers::systemd;
 
+use super::service_files;
 use crate::output::Activity;
 
 pub async fn perform(step: &TimerStep, activity: &Activity<'_>) -> Result<(), Problem> {
     match step {
-        TimerStep::CopyProgram => super::agent::copy_program(BINARY_COPY),
+        TimerStep::CopyProgram => service_files::copy_program(BINARY_COPY),
         TimerStep::Start { with_socket: false } => {
             systemd::reload().await?;
             Ok(systemd::restart(TIMER).await?)
@@ -45,12 +46,8 @@ async fn start_socket(activity: &Activity<'_>) {
 async fn remove() -> Result<(), Problem> {
     systemd::stop_and_disable(&[TIMER, SOCKET, SERVICE]).await?;
     let units = UNITS.map(|unit| Path::new(UNIT_DIR).join(unit));
-    for path in [RECORD, METRICS, BINARY_COPY].map(PathBuf::from).iter().chain(&units) {
-        delete::remove(&files::draft_of(path))?;
-        delete::remove(path)?;
-    }
-    for directory in Path::new(BINARY_COPY).ancestors().skip(1).take(2) {
-        delete::remove_if_empty(directory)?;
-    }
+    service_files::remove([RECORD, METRICS, BINARY_COPY])?;
+    service_files::remove_directories_of(BINARY_COPY)?;
+    service_files::remove(units)?;
     Ok(systemd::reload().await?)
 }

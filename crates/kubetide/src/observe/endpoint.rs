@@ -29,11 +29,10 @@ pub async fn answers_as(access: &ApiAccess, name: &Host) -> Result<(), ApiError>
     }
 }
 
-/// Every API server has the name `kubernetes`, so this needs no new certificate.
+/// This needs no new certificate.
 async fn check_leads_to_cluster(endpoint: &HostPort, kubeconfig: &str) -> Result<(), Failure> {
-    let (access, name) =
-        (ApiAccess::file(kubeconfig).at(endpoint.clone()), Host::Dns("kubernetes".into()));
-    answers_as(&access, &name).await.map_err(|error| {
+    let access = ApiAccess::file(kubeconfig).at(endpoint.clone());
+    answers_as(&access, &Host::any_api_server()).await.map_err(|error| {
         let address = if let Host::Ip(address) = endpoint.host { address.to_string() } else { "ADDRESS".into() };
         let next = match endpoint.is_local_endpoint() {
             true => "first run on each node: kubetide agent install --local-endpoint".into(),

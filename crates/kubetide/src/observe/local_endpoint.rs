@@ -28,7 +28,7 @@ pub fn is_installed() -> bool {
 /// A client of the local endpoint, with the kubelet's credential.
 pub async fn client() -> Result<Api, ApiError> {
     let access = ApiAccess::file(paths::KUBELET_CONF).at(LOCAL_ENDPOINT);
-    Api::expecting(&access, Some(&Host::Dns("kubernetes".into()))).await
+    Api::expecting(&access, Some(&Host::any_api_server())).await
 }
 
 /// A server that rejects the kubelet has answered.

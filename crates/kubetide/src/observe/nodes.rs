@@ -98,6 +98,14 @@ pub async fn pod_objects(api: &Api, node: &NodeName) -> Result<Vec<(Value, Pod)>
     api.list_as(&path, |object| Some((object.clone(), Pod::from_object(object)?))).await
 }
 
+pub async fn proxy_pods(api: &Api, node: &NodeName) -> Result<Vec<Value>, ApiError> {
+    let pods = Kind::Pod.collection_path(Some(KUBE_SYSTEM));
+    api.list(&format!(
+        "{pods}?labelSelector=k8s-app%3Dkube-proxy&fieldSelector=spec.nodeName%3D{node}"
+    ))
+    .await
+}
+
 pub async fn kubeadm_config(api: &Api) -> Result<Value, ApiError> {
     Ok(api.get(&ObjectRef::system(Kind::ConfigMap, KUBEADM_CONFIG)).await?.unwrap_or_default())
 }

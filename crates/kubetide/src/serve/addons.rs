@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use kubetide_core::codec::{merge, yaml};
 use kubetide_core::config::{ComponentConfig, LiveConfig};
-use kubetide_core::kube::{Addon, ApiAccess, ImageRef, KUBE_SYSTEM, Kind, NodeName, ObjectRef};
+use kubetide_core::kube::{Addon, ApiAccess, ImageRef, Kind, NodeName, ObjectRef};
 use kubetide_core::render::objects;
 use kubetide_core::step::ClusterStep;
 use kubetide_core::{Code, Problem, problem};
@@ -12,6 +12,7 @@ use kubetide_drivers::api::Api;
 use kubetide_drivers::{crypto, machine};
 use serde_json::{Value, json};
 
+use crate::execute::delete_proxy_pods;
 use crate::observe::{admin, nodes, this_host, with_retries};
 use crate::output::Progress;
 use crate::wait::{self, because};
@@ -104,19 +105,12 @@ pub async fn restart_proxy(
     progress: &Progress,
 ) -> Result<(), Problem> {
     let api = Api::connect(access).await?;
-    let path = format!(
-        "{}?labelSelector=k8s-app%3Dkube-proxy&fieldSelector=spec.nodeName%3D{node}",
-        Kind::Pod.collection_path(Some(KUBE_SYSTEM))
-    );
-    let old = with_retries(async || api.list(&path).await).await?;
-    for name in old.iter().filter_map(|pod| pod["metadata"]["name"].as_str()) {
-        with_retries(async || api.delete(&ObjectRef::system(Kind::Pod, name), None).await).await?;
-    }
+    let old = with_retries(async || delete_proxy_pods(&api, node).await).await?;
     let has_next = !old.is_empty()
         && with_retries(async || api.get(&Addon::KubeProxy.workload()).await).await?.is_some();
     let mut running_since = None;
     let is_replaced = async || {
-        let pods = api.list(&path).await?;
+        let pods = nodes::proxy_pods(&api, node).await?;
         if pods
             .iter()
             .any(|pod| old.iter().any(|it| it["metadata"]["uid"] == pod["metadata"]["uid"]))
