@@ -34,6 +34,8 @@ pub const BACKUP_DIR: &str = "/var/backups/kubetide";
 
 /// In the certificates directory, where `encryptSecrets` is on.
 pub const ENCRYPTION_FILE: &str = "kubetide-encryption.yaml";
+/// Likewise, during `rotate ca`.
+pub const SIGNER_FILE: &str = "kubetide-signer.crt";
 
 /// The keys and certificates that `init` and `join` write.
 const GENERATED: [&str; 10] = [

@@ -21,6 +21,18 @@ fn a_control_plane_whose_peers_do_not_answer() {
 }
 
 #[test]
+fn kubetides_own_keys_go_with_the_clusters() {
+    let mut host = Host::worker();
+    host.has("/etc/kubernetes/pki", "kubetide-encryption.yaml kubetide-signer.crt");
+    host.reset.destroy_cluster = true;
+    let shown = host.shown();
+    assert!(
+        shown.contains("pki: ca.crt, kubetide-encryption.yaml, kubetide-signer.crt"),
+        "{shown}"
+    );
+}
+
+#[test]
 fn keys_that_were_supplied_to_init_are_never_deleted() {
     let text = include_str!("../stored/record-1.json");
     for (dir, expected) in [

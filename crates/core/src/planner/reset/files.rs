@@ -346,7 +346,9 @@ impl Steps<'_> {
             })
         };
         let (mut ours, mut others) = self.split(dir, |name| {
-            is_one_of(name, &CLUSTER_KEYS) || stacked && is_one_of(name, &[ETCD_CLIENT_KEY])
+            is_one_of(name, &CLUSTER_KEYS)
+                || stacked && is_one_of(name, &[ETCD_CLIENT_KEY])
+                || [paths::ENCRYPTION_FILE, paths::SIGNER_FILE].contains(&name)
         });
         let (etcds, strays) =
             self.split(dir.join("etcd"), |name| stacked && is_one_of(name, &ETCD_KEYS));

@@ -21,7 +21,6 @@ use crate::{Problem, Refusal, Secret};
 
 const PHASE: &str = "rotate";
 /// The controller manager signs only with a file that has exactly one certificate.
-const SIGNER: &str = "kubetide-signer.crt";
 const SIGNER_FLAG: &str = "cluster-signing-cert-file";
 
 pub struct KeyFacts {
@@ -156,7 +155,7 @@ impl Host<'_> {
             self.serve(plan, authorities);
             return Ok(());
         }
-        let signer = self.dir().join(SIGNER);
+        let signer = self.dir().join(paths::SIGNER_FILE);
         let manager =
             self.manager_signing_with(if order.stage == Drop { &facts.ca_file } else { &signer })?;
         if facts.node.api.is_some() && order.stage != Drop {
@@ -304,7 +303,7 @@ impl Host<'_> {
             Component::ControllerManager,
             real.as_ref().unwrap_or(saved).contents.expose(),
         )?;
-        let usual = [self.facts.ca_file.clone(), self.dir().join(SIGNER)];
+        let usual = [self.facts.ca_file.clone(), self.dir().join(paths::SIGNER_FILE)];
         let is_due = manifest
             .read()
             .flag(SIGNER_FLAG)
