@@ -30,5 +30,5 @@ fn main() -> Result<()> {
         }
         return Ok(());
     }
-    scenario(&format!("soak-{seed}"), |lab| soak::run(lab, seed, from..=rounds))
+    scenario(&format!("soak-{seed}-from-{from}"), |lab| soak::run(lab, seed, from..=rounds))
 }

@@ -19,6 +19,8 @@ use crate::floating::{self, ADDRESS, AddressLog};
 use crate::{Host, Lab, Output, Traffic, reboots, wait_for};
 
 const RESET: &str = "kubetide reset --yes";
+/// A key in etcd that no restore may bring back.
+const AFTER_BACKUP: &str = "/soak-after-backup";
 
 /// Plays these rounds of a seed, which count from 1, on a cluster as the earlier ones would leave it.
 pub fn run(lab: &Lab, seed: u64, numbers: RangeInclusive<usize>) -> Result<()> {
@@ -126,6 +128,10 @@ fn see_through(
             }
         }
         Operation::Reset { .. } => succeed(survivor, &remove(subject))?,
+        Operation::Recover { from: Source::Backup, .. } => {
+            let found = actor.etcdctl(["get", AFTER_BACKUP])?;
+            ensure!(found.is_empty(), "the restore has kept the old data: {found}");
+        }
         _ => {}
     }
     Ok(was_struck)
@@ -158,6 +164,7 @@ fn command_for(operation: Operation, site: &Site, number: usize, round: &Round) 
                 Source::OwnData => "recover".into(),
                 Source::Backup => {
                     succeed(survivor, &chore::backup_command(survivor)?)?;
+                    survivor.etcdctl(["put", AFTER_BACKUP, "written"])?;
                     format!("restore {}", chore::ARCHIVE)
                 }
             };
@@ -185,6 +192,9 @@ fn assert_as_planned(site: &Site, roles: &Roles) -> Result<()> {
     floating::await_agents(&planes)?;
     floating::holder(&planes, ADDRESS)?;
     planes.iter().try_for_each(|it| site::assert_secret_is_readable(it))?;
+    for node in planes.iter().chain(&site.with_role(roles, Role::Worker)) {
+        site::assert_balancer_knows(node, &planes)?;
+    }
     let nodes = |selector: &str| {
         planes[0].kubectl(["get", "nodes", "-l", selector, "-ojsonpath={.items[*].metadata.name}"])
     };

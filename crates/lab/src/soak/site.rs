@@ -1,5 +1,6 @@
 //! The hosts of a soak, and the things on them that are not the cluster's.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -93,6 +94,18 @@ pub fn assert_secret_is_readable(control_plane: &Host) -> Result<()> {
     let pin = wait_for("the Secret", cluster::TIMEOUT, || read().map(Some))?;
     ensure!(pin == "MTIzNA==", "{} reads the Secret as {pin}", control_plane.name());
     Ok(())
+}
+
+/// The node's balancer answers, and at a boot would know every control plane and no other.
+pub fn assert_balancer_knows(node: &Host, control_planes: &[&Host]) -> Result<()> {
+    let planned = BTreeSet::from_iter(control_planes.iter().map(|it| it.address().to_string()));
+    let script = "curl -sSfkm 3 https://127.0.0.1:7445/readyz >/dev/null
+        grep -oE '198[0-9.]+' /var/lib/kubetide-balancer/api-servers.json";
+    wait_for(&format!("the balancer on {}", node.name()), cluster::TIMEOUT, || {
+        let saved = BTreeSet::from_iter(node.sh(script)?.lines().map(String::from));
+        ensure!(saved == planned, "it has saved {saved:?}");
+        Ok(Some(()))
+    })
 }
 
 pub fn assert_clean(host: &Host) -> Result<()> {
