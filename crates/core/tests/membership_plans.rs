@@ -5,11 +5,13 @@ mod support;
 use std::time::Duration;
 
 use insta::assert_snapshot;
+use kubetide_core::agent::lease::{Entry, Lease, State};
 use kubetide_core::base::words::list;
 use kubetide_core::etcd::{
     ClusterId, EtcdUrl, Health, Identity, LockState, Member, MemberId, MemberStatus, Probed,
 };
 use kubetide_core::facts::{Budget, Node, Pod, Selector};
+use kubetide_core::kube::LOCAL_ENDPOINT_ANNOTATION;
 use kubetide_core::kube::{CORDONED_ANNOTATION, MEMBER_ANNOTATION};
 use kubetide_core::plan::Plan;
 use kubetide_core::planner::join::{MembershipFacts, Suspect};
@@ -245,6 +247,27 @@ fn removing_the_node_that_is_the_endpoint() {
     };
     assert_snapshot!(cases([("live", at("VVV", &[3])), ("dead", at("VVv", &[3]))]));
     assert_eq!(at("VVV", &[2, 3]), Removal::of(3, "VVV").shown(), "the name has another address");
+}
+
+#[test]
+fn the_only_agent_stays_while_the_balancers_need_it() {
+    let with_agents = |machines: &[u8]| {
+        let entry = |machine: &u8| Entry {
+            node: format!("cp{machine}").parse().unwrap(),
+            api: (address(*machine), 6443).into(),
+            address: None,
+            state: State::Active,
+            heartbeat: None,
+        };
+        Removal::of(3, "VVV").after(|it| {
+            it.cluster.agents =
+                Some(Lease { roster: machines.iter().map(entry).collect(), ..Lease::default() });
+            it.node().annotations.insert(LOCAL_ENDPOINT_ANNOTATION.into(), "true".into());
+        })
+    };
+    const REFUSAL: &str = "could take over the balancers' list of API servers from cp3";
+    assert!(with_agents(&[3]).contains(REFUSAL), "{}", with_agents(&[3]));
+    assert!(!with_agents(&[2, 3]).contains(REFUSAL));
 }
 
 #[test]

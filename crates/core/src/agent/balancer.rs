@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::lease::{Lease, State};
+use crate::config::DEFAULT_BIND_PORT;
 use crate::kube::{Kind, ObjectRef};
 
 pub const NAME: &str = "kubetide-balancer";
@@ -57,6 +58,11 @@ impl ApiServers {
 
     pub fn is_empty(&self) -> bool {
         self.serving.is_empty() && self.leaving.is_empty()
+    }
+
+    /// For an endpoint that names none.
+    pub fn port(&self, own: Option<SocketAddr>) -> u16 {
+        self.in_order(own, 0).first().map_or(DEFAULT_BIND_PORT, SocketAddr::port)
     }
 
     /// The best first. A kubelet must not be newer than its API server, so a control plane prefers

@@ -1,5 +1,6 @@
 //! The Lease that decides who holds the address. Its annotations also list the agents.
 
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
@@ -160,6 +161,28 @@ impl Lease {
     /// Whether another node's agent could hold the address in this one's place.
     pub fn has_successor(&self, node: &NodeName) -> bool {
         self.others(node).any(|other| other.state.is_candidate())
+    }
+}
+
+/// What the nodes need some agent for, in order to reach the API.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Duty {
+    Address(IpAddr),
+    ApiServers,
+}
+
+impl Entry {
+    pub fn duty(&self, has_local_endpoint: bool) -> Option<Duty> {
+        self.address.map(Duty::Address).or(has_local_endpoint.then_some(Duty::ApiServers))
+    }
+}
+
+impl fmt::Display for Duty {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(address) => address.fmt(f),
+            Self::ApiServers => f.write_str("over the balancers' list of API servers"),
+        }
     }
 }
 

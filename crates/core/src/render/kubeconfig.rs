@@ -9,12 +9,13 @@ use serde_json::{Value, json};
 use crate::codec::yaml;
 use crate::config::compact;
 use crate::facts::PairPaths;
+use crate::kube::Host;
 use crate::kube::HostPort;
 use crate::kube::LOCAL_ENDPOINT;
 use crate::kube::token::BootstrapToken;
 use crate::{Code, Problem, Secret, problem};
 
-const SERVER_NAME: &str = "tls-server-name";
+pub(super) const SERVER_NAME: &str = "tls-server-name";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Credential {
@@ -226,7 +227,7 @@ impl Kubeconfig {
     pub fn with_local_endpoint(self) -> Self {
         let mut config = self.with_server(&HostPort::from(LOCAL_ENDPOINT).url());
         config.document["clusters"][config.cluster_index]["cluster"][SERVER_NAME] =
-            json!("kubernetes");
+            json!(Host::any_api_server().to_string());
         config
     }
 

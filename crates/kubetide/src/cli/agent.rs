@@ -12,6 +12,7 @@ use kubetide_core::config::{AgentFlags, FloatingMode};
 use kubetide_core::engine::Failure;
 use kubetide_core::kube::Host;
 use kubetide_core::kube::HostPort;
+use kubetide_core::kube::paths;
 use kubetide_core::planner::agent::install::{self, InstallFacts};
 use kubetide_core::planner::agent::uninstall;
 use kubetide_core::problem;
@@ -129,7 +130,13 @@ async fn install(
     args: RunArgs,
     progress: &Progress,
 ) -> Result<(), Failure> {
-    let observe = async || observe::agent::for_install(flags, standby).await;
+    let observe = async || {
+        let facts = observe::agent::for_install(flags, standby).await?;
+        if let Ok(Some(endpoint)) = facts.endpoint_to_return_to() {
+            observe::endpoint::check_leads_to_cluster(endpoint, paths::ADMIN_CONF).await?;
+        }
+        Ok(facts)
+    };
     let mut outcome = engine::run_with(observe, install::plan, args.mode(true), progress).await?;
     let Settings { node, cluster, .. } = outcome.facts.settings.clone();
     let is_wanted = (!standby).then_some(cluster.local_endpoint);

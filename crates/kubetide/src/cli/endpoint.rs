@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use kubetide_core::config::DEFAULT_BIND_PORT;
 use kubetide_core::engine::Failure;
 use kubetide_core::kube::{HostPort, paths};
 use kubetide_core::planner::endpoint;
@@ -74,10 +73,9 @@ pub async fn run(
 }
 
 fn port_in_use() -> u16 {
-    let of_kubelet =
-        || observe::server_of(Path::new(paths::KUBELET_CONF)).map(|server| server.port);
-    observe::admin::local_api()
-        .map(|own| own.port())
-        .or_else(of_kubelet)
-        .unwrap_or(DEFAULT_BIND_PORT)
+    let own = observe::admin::local_api();
+    match observe::server_of(Path::new(paths::KUBELET_CONF)) {
+        Some(server) if own.is_none() && !server.is_local_endpoint() => server.port,
+        _ => observe::local_endpoint::saved_servers().port(own),
+    }
 }

@@ -1,21 +1,23 @@
 //! The local endpoint's part of `agent install`, which `init`, `join` and `restore` also end with.
 
+use std::cell::Cell;
 use std::net::SocketAddr;
 
 use kubetide_core::agent::balancer::ApiServers;
 use kubetide_core::config::AgentFlags;
 use kubetide_core::engine::Failure;
-use kubetide_core::kube::{LOCAL_ENDPOINT, NodeName};
+use kubetide_core::kube::{LOCAL_ENDPOINT, NodeName, paths};
 use kubetide_core::planner::agent::PHASE;
-use kubetide_core::planner::agent::local_endpoint::plan_rescue;
-use kubetide_core::planner::agent::local_endpoint::{LocalEndpointFacts, plan};
+use kubetide_core::planner::agent::local_endpoint::{
+    BalancerFacts, LocalEndpointFacts, plan, plan_rescue,
+};
 use kubetide_core::problem;
 use serde_json::json;
 
 use super::input::RunArgs;
 use crate::engine::{self, Mode, Outcome};
-use crate::observe::local_endpoint::{balancer, is_installed, saved_servers};
-use crate::observe::local_endpoint::{forecast, observe};
+use crate::observe::endpoint::check_leads_to_cluster;
+use crate::observe::local_endpoint::{balancer, forecast, is_installed, observe, saved_servers};
 use crate::output::{Progress, report};
 
 pub async fn follow_setup<Facts>(
@@ -26,7 +28,11 @@ pub async fn follow_setup<Facts>(
     progress: &Progress,
 ) -> Result<(), Failure> {
     // Without a kubelet there is no credential to check the servers with.
-    if !is_wanted || skipped.iter().any(|phase| phase == PHASE || phase == "kubelet-start") {
+    if !is_wanted || skipped.iter().any(|phase| phase == "kubelet-start") {
+        return Ok(());
+    }
+    if skipped.iter().any(|phase| phase == PHASE) {
+        progress.warn("this node has no local endpoint, so its kube-proxy may not reach the API until you run: kubetide agent install");
         return Ok(());
     }
     if !outcome.dry_run || outcome.plan.is_empty() {
@@ -75,7 +81,13 @@ pub async fn on_worker(
     if !hints.is_empty() {
         let servers =
             ApiServers { serving: hints.to_vec(), leaving: saved_servers().in_order(None, 0) };
-        let (observe, plan) = (async || Ok(balancer().await?), |it: &_| plan_rescue(it, &servers));
+        // After a restore elsewhere, the servers that answer may be those of the old cluster.
+        let is_elsewhere = Cell::new(!hints.iter().any(|it| servers.leaving.contains(it)));
+        let observe = async || {
+            let facts = balancer().await?;
+            Ok(BalancerFacts { answers: !is_elsewhere.take() && facts.answers, ..facts })
+        };
+        let plan = |it: &_| plan_rescue(it, &servers);
         rescued = Some(engine::run_with(observe, plan, args.mode(true), progress).await?);
     }
     let observe = async || {
@@ -83,6 +95,10 @@ pub async fn on_worker(
         match (flags.local_endpoint, facts.is_wanted) {
             (Some(false), true) => Err(refuse("and the cluster still has the local endpoint")),
             (Some(true), false) => Err(refuse("and the cluster has no local endpoint")),
+            (_, false) if facts.balancer.is_installed => {
+                let endpoint = facts.other_endpoint().map_err(Failure::refused)?;
+                check_leads_to_cluster(&endpoint, paths::KUBELET_CONF).await.map(|()| facts)
+            }
             _ => Ok(facts),
         }
     };

@@ -1,9 +1,10 @@
 //! Observing this host's agent, and what the agents have in the cluster.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use futures::future::{OptionFuture, try_join_all};
+use kubetide_core::agent::lease::Duty;
 use kubetide_core::agent::lease::Lease;
 use kubetide_core::agent::{
     BINARY_COPY, CREDENTIAL, SETTINGS, STATUS_ADDRESS, SUPERSEDED, Settings, Status, UNIT,
@@ -61,15 +62,15 @@ pub async fn lease(api: &Api) -> Result<Option<Lease>, ApiError> {
     Ok(api.get(&Lease::reference()).await?.as_ref().map(Lease::from_object))
 }
 
-/// The VIP, if this host's agent is the only one that can hold it.
-pub async fn sole_address() -> Option<IpAddr> {
+/// What no agent but this host's can do.
+pub async fn sole_duty() -> Option<Duty> {
     // Not from `status`: after an upgrade of the binary, the agent is of another version.
     systemd::unit(UNIT).await.ok()?.filter(|unit| unit.active)?;
-    let Settings { node, .. } = state::read(SETTINGS).ok()??;
+    let Settings { node, cluster, .. } = state::read(SETTINGS).ok()??;
     let api = super::probing_api(&ApiAccess::file(CREDENTIAL)).await.ok()?;
     let lease = lease(&api).await.ok()??;
     let own = lease.entry(&node).filter(|own| own.state.is_candidate())?;
-    own.address.filter(|_| !lease.has_successor(&node))
+    own.duty(cluster.local_endpoint).filter(|_| !lease.has_successor(&node))
 }
 
 pub async fn config(api: &Api) -> Result<AgentConfig, Problem> {

@@ -259,6 +259,11 @@ impl Discoverer<'_> {
         let kubeconfig = Kubeconfig::parse(&text)
             .and_then(|parsed| embed_files(parsed, Path::new(source)))
             .map_err(bad_input)?;
+        if kubeconfig.uses_local_endpoint() && !local_endpoint::is_installed() {
+            let problem =
+                problem!(Usage, "its server is the local endpoint, which only nodes have");
+            return Err(bad_input(problem.next("put a control plane's address there")));
+        }
         if kubeconfig.ca_data().is_some() {
             return Ok(kubeconfig);
         }

@@ -30,7 +30,7 @@ pub async fn answers_as(access: &ApiAccess, name: &Host) -> Result<(), ApiError>
 }
 
 /// This needs no new certificate.
-async fn check_leads_to_cluster(endpoint: &HostPort, kubeconfig: &str) -> Result<(), Failure> {
+pub async fn check_leads_to_cluster(endpoint: &HostPort, kubeconfig: &str) -> Result<(), Failure> {
     let access = ApiAccess::file(kubeconfig).at(endpoint.clone());
     answers_as(&access, &Host::any_api_server()).await.map_err(|error| {
         let address = if let Host::Ip(address) = endpoint.host { address.to_string() } else { "ADDRESS".into() };

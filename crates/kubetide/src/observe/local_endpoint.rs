@@ -100,6 +100,9 @@ pub async fn observe(
     }
     if let Some(none_yet) = servers.as_mut().filter(|it| it.is_empty()) {
         none_yet.serving.extend(own_api.iter().chain(hints));
+        if none_yet.is_empty() {
+            none_yet.serving = kubelets_servers().await;
+        }
     }
     Ok(LocalEndpointFacts {
         is_wanted: is_wanted.unwrap_or(servers.is_some()),
@@ -111,6 +114,14 @@ pub async fn observe(
         objects,
         balancer: balancer().await?,
     })
+}
+
+/// Where a kubelet that is not yet switched connects. A balancer can learn the rest from there.
+async fn kubelets_servers() -> Vec<SocketAddr> {
+    let server = super::server_of(Path::new(paths::KUBELET_CONF));
+    let Some(server) = server.filter(|it| !it.is_local_endpoint()) else { return Vec::new() };
+    let addresses = super::resolve(&server).await.known().cloned().unwrap_or_default();
+    addresses.into_iter().map(|address| SocketAddr::new(address, server.port)).collect()
 }
 
 /// The balancer may be what is broken, so the servers that it knows are asked directly too.

@@ -71,7 +71,7 @@ pub async fn observe(
         ..facts
     };
     if facts.has_agent {
-        facts.sole_address = super::agent::sole_address().await;
+        facts.sole_duty = super::agent::sole_duty().await;
     }
     for text in facts.proxy_configs().iter().filter_map(|path| files::read(path).ok()) {
         facts.note_proxy_config(&text);

@@ -4,7 +4,7 @@ use anyhow::Result;
 use kubetide_lab::cluster::{self, Tool};
 use kubetide_lab::fixtures::{KubeadmConfig, PodNetwork};
 use kubetide_lab::local_endpoint::{SETTING, Site, assert_never_not_ready, await_renewals, in_use};
-use kubetide_lab::workstation::{ANNOUNCED, APPLY, Workstation};
+use kubetide_lab::workstation::{ANNOUNCED, APPLY, FILE, Workstation};
 use kubetide_lab::{Host, witness};
 
 use crate::operator::{assert_has, eventually, refused, run, succeed};
@@ -149,5 +149,45 @@ fn a_running_cluster_of_kubeadm_gets_it_and_gives_it_up() -> Result<()> {
         assert_clients_use(w1, "198.18.0.100:6443")?;
         w1.sh("! ls -d /var/lib/kubetide-balancer /etc/systemd/system/kubetide-balancer.* 2>/dev/null | grep .")?;
         assert_never_not_ready(cp1)
+    })
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn as_the_only_endpoint_it_outlasts_a_new_ca_and_a_restore_elsewhere() -> Result<()> {
+    scenario("local-endpoint-only", |lab| {
+        let workstation = Workstation::new(lab)?;
+        let (ws, [cp1, cp2, w1]) =
+            (&workstation.0, &lab.hosts([("cp1", 11), ("cp2", 12), ("w1", 21)])?);
+        refused(
+            cp1,
+            "kubetide init --local-endpoint --skip-phases=agent",
+            &["nothing would serve the local endpoint"],
+        )?;
+        workstation.create(&[cp1, w1], SETTING)?;
+        assert_has(
+            &cp1.kubectl(["get", "-nkube-system", "configmap/kube-proxy", "-oyaml"])?,
+            &["tls-server-name: kubernetes"],
+        );
+        cp2.write("/root/found.conf", cp1.read("/etc/kubernetes/admin.conf")?, 0o600)?;
+        let joined = run(cp2, "kubetide join --discovery-file /root/found.conf")?;
+        assert_has(&joined.stderr, &["which only nodes have"]);
+
+        succeed(ws, &format!("kubetide rotate ca -f {FILE} --yes --ignore-old-pods"))?;
+        await_renewals(cp1, &[cp1, w1])?;
+
+        succeed(cp1, "kubetide backup /root/all.tar.zst")?;
+        cp2.write("/root/all.tar.zst", cp1.read_bytes("/root/all.tar.zst")?, 0o600)?;
+        cp1.power_off()?;
+        assert_has(
+            &succeed(cp2, "kubetide restore /root/all.tar.zst --yes --powered-off cp1")?,
+            &["kubetide agent install --api-server 198.18.0.12"],
+        );
+        // The old cluster comes back first, and the worker finds it.
+        cp1.boot()?;
+        eventually(w1, &format!("curl -sfk https://{LOCAL}/readyz"))?;
+        succeed(w1, "kubetide agent install --api-server 198.18.0.12")?;
+        assert_eq!(in_use(w1)?, "198.18.0.12");
+        await_renewals(cp2, &[cp2, w1])
     })
 }

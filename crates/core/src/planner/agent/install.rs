@@ -59,6 +59,15 @@ pub fn choose(flags: &AgentFlags, facts: &AgentFacts) -> Result<AgentConfig, Pro
     Ok(config)
 }
 
+impl InstallFacts {
+    /// Set if this run turns the local endpoint off.
+    pub fn endpoint_to_return_to(&self) -> Result<Option<&HostPort>, Problem> {
+        let ends =
+            self.agent.cluster.config.local_endpoint && !self.settings.cluster.local_endpoint;
+        ends.then(|| local_endpoint::check_can_end(self.server.endpoint.as_ref())).transpose()
+    }
+}
+
 pub fn plan(facts: &InstallFacts) -> Result<Plan, Refusal> {
     let mut plan = Plan::default();
     extend(&mut plan, facts)?;
@@ -69,9 +78,7 @@ pub fn extend(plan: &mut Plan, facts: &InstallFacts) -> Result<(), Problem> {
     let InstallFacts { settings, agent, admin, ca_file, node, server, .. } = facts;
     plan.warnings.extend(check(settings, server, agent)?);
     check_others(plan, facts)?;
-    if agent.cluster.config.local_endpoint && !settings.cluster.local_endpoint {
-        local_endpoint::check_can_end(server.endpoint.as_ref())?;
-    }
+    facts.endpoint_to_return_to()?;
     let is_name = matches!(server.endpoint, Some(HostPort { host: Host::Dns(_), .. }));
     let notes = if is_name { &mut plan.warnings } else { &mut plan.advice };
     notes.extend(settings.cluster.address().and_then(|address| unused_address(address, facts)));

@@ -10,7 +10,6 @@ use serde_json::json;
 
 use super::PHASE;
 use crate::agent::balancer::{API_SERVERS, ApiServers, BINARY_COPY, STATE_DIR};
-use crate::config::DEFAULT_BIND_PORT;
 use crate::config::Timeouts;
 use crate::facts::{Files, Node};
 use crate::kube::{
@@ -55,6 +54,14 @@ impl LocalEndpointFacts {
     /// The Nodes that have yet to follow the cluster's setting.
     pub fn pending(&self) -> impl Iterator<Item = &NodeName> {
         self.nodes.iter().filter(|node| is_switched(node) != self.is_wanted).map(|node| &node.name)
+    }
+
+    /// What the node uses once the local endpoint is off.
+    pub fn other_endpoint(&self) -> Result<HostPort, Problem> {
+        let saved = self.balancer.files.get(API_SERVERS);
+        let saved = saved.and_then(|text| state::decode::<ApiServers>(API_SERVERS, text).ok());
+        let port = saved.unwrap_or_default().port(self.own_api);
+        check_can_end(self.objects.endpoint(port).as_ref()).cloned()
     }
 
     fn is_marked(&self) -> bool {
@@ -173,8 +180,7 @@ fn turn_off(facts: &LocalEndpointFacts) -> Result<Vec<Step>, Problem> {
     if !facts.balancer.is_installed && facts.servers.is_none() {
         return Ok(Vec::new());
     }
-    let stored = facts.objects.endpoint(facts.own_api.map_or(DEFAULT_BIND_PORT, |api| api.port()));
-    let endpoint = check_can_end(stored.as_ref())?;
+    let endpoint = &facts.other_endpoint()?;
     let mut steps = Vec::from_iter(facts.switch_proxy(endpoint));
     if facts.servers.is_some() {
         let objects = objects::agent::for_balancers().iter().rev().map(Object::reference).collect();

@@ -76,6 +76,14 @@ pub fn plan(init: &Init, facts: &InitFacts) -> Result<Plan, Refusal> {
     let init = &init.adapted_to(host, &mut plan.warnings);
     let (config, setup) = (&init.config, init.setup(host)?);
     check_same_intent(&host.stored, Origin::Init, &asked)?;
+    let endpoint = config.cluster.control_plane_endpoint.as_ref();
+    if endpoint.is_some_and(|it| it.is_local_endpoint()) && plan.skips(agent::PHASE) {
+        let problem =
+            problem!(Usage, "without the phase agent, nothing would serve the local endpoint");
+        return Err(problem
+            .next("leave it out of --skip-phases, or set a controlPlaneEndpoint")
+            .into());
+    }
     if host.stored.is_finished() {
         plan.then(&After::START, setup.await_api(WAIT, &init.as_admin()));
         finish_if_done(&mut plan, host);

@@ -5,6 +5,7 @@ use crate::agent::lease::{Entry, Lease};
 use crate::kube::LEAVING_ANNOTATION;
 use crate::node::vip;
 use crate::plan::{After, Plan, Task};
+use crate::planner::agent::local_endpoint::is_switched;
 use crate::step::NodeStep;
 use crate::{Code, Problem};
 
@@ -18,10 +19,11 @@ fn agent(facts: &RemoveFacts) -> Option<(&NodeInCluster, &Lease, &Entry, bool)> 
 
 /// A warning, or a refusal.
 pub(super) fn check(facts: &RemoveFacts, is_up: bool) -> Result<Option<String>, Problem> {
-    let Some((_, _, own @ Entry { node, address: Some(address), .. }, false)) = agent(facts) else {
+    let Some((cluster, _, own @ Entry { node, .. }, false)) = agent(facts) else { return Ok(None) };
+    let Some(duty) = own.duty(cluster.node.as_ref().is_some_and(is_switched)) else {
         return Ok(None);
     };
-    let text = format!("no other control plane has an agent that could take {address} from {node}");
+    let text = format!("no other control plane has an agent that could take {duty} from {node}");
     let next = "on one of them, run: kubetide agent install";
     match (own.state.is_candidate(), is_up) {
         (false, _) => Ok(None),

@@ -277,8 +277,8 @@ impl Departure {
                 "this host stays in etcd's member list, where it counts against quorum. \
                  On a surviving control plane, run: kubetide remove {name}"
             )),
-            Self::Leave { .. } if facts.sole_address.is_some() => facts.sole_address.map(|address| {
-                format!("no other agent could take {address}, so nodes will lose the API until you run on another control plane: kubetide agent install")
+            Self::Leave { .. } if facts.sole_duty.is_some() => facts.sole_duty.map(|duty| {
+                format!("no other agent could take {duty}, so nodes will lose the API until you run on another control plane: kubetide agent install")
             }),
             Self::Leave { member, .. } => {
                 let endpoint = facts.etcd.endpoint.as_ref()?;

@@ -16,6 +16,7 @@ use jiff::Timestamp;
 
 use self::departure::Departure;
 use super::setup::phase::{PREFLIGHT, Phase, RECORD};
+use crate::agent::lease::Duty;
 use crate::base::words::{count, some_of};
 use crate::config::ResetConfig;
 use crate::facts::cgroups::{self, Cgroups};
@@ -87,8 +88,8 @@ pub struct ResetFacts {
     pub has_timer: bool,
     pub has_balancer: bool,
     pub accounts: Accounts,
-    /// The floating address, if no agent but this host's can hold it.
-    pub sole_address: Option<IpAddr>,
+    /// What no agent but this host's can do.
+    pub sole_duty: Option<Duty>,
     pub network: Inventory,
     /// From the API, when it answers, and from kube-proxy's configuration.
     pub pod_subnets: Vec<IpNet>,
@@ -172,7 +173,7 @@ pub(super) fn extend(
             .then(|| Task::new(CLEAN, TimerStep::Remove).because("it maintains this node")),
     );
     // With no peer to hand it to, the address must last as long as the pods that may use it.
-    let has_peers = matches!(departure, Departure::Leave { .. }) && facts.sole_address.is_none();
+    let has_peers = matches!(departure, Departure::Leave { .. }) && facts.sole_duty.is_none();
     let vip_released = plan.then(&saved, steps.remove_agent().filter(|_| has_peers));
     let handed_over = plan.then(&vip_released, departure.hand_over(facts));
     let quiet = steps.stop_kubelet(plan, &handed_over);

@@ -6,8 +6,10 @@ use super::component_map;
 use super::rbac::{allow_reading, cluster_binding, cluster_role, group, service_account};
 use crate::codec::yaml;
 use crate::config::{CONTROL_PLANE_ROLE, ClusterConfig, ComponentConfig};
+use crate::kube::Host;
 use crate::kube::token::DEFAULT_GROUP;
 use crate::kube::{HostPort, Kind, Object, ObjectRef};
+use crate::render::kubeconfig::SERVER_NAME;
 use crate::render::{HostProfile, images};
 
 const COREDNS: &str = "coredns";
@@ -207,8 +209,12 @@ pub fn proxy_daemon_set(cluster: &ClusterConfig, host: &HostProfile) -> Object {
 /// kube-proxy is what makes the `kubernetes` Service work, so it needs the real address.
 fn proxy_kubeconfig(server: &HostPort) -> String {
     const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-    let cluster =
+    let mut cluster =
         json!({"server": server.url(), "certificate-authority": format!("{ACCOUNT}/ca.crt")});
+    // The certificates lose 127.0.0.1 once the cluster has another endpoint.
+    if server.is_local_endpoint() {
+        cluster[SERVER_NAME] = json!(Host::any_api_server().to_string());
+    }
     let context = json!({"cluster": "default", "namespace": "default", "user": "default"});
     let entries = yaml::to_string(&json!({
         "clusters": [{"name": "default", "cluster": cluster}],
