@@ -124,7 +124,7 @@ where
 
     async fn observe(&self) -> Result<Facts, Failure> {
         self.operation.progress.stop_counting();
-        (self.observe)(&self.executor).await
+        self.operation.progress.observation((self.observe)(&self.executor)).await
     }
 
     fn plan(&self, facts: &Facts) -> Result<Plan, Refusal> {

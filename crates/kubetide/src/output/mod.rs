@@ -15,6 +15,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{IsTerminal, Write};
 use std::path::Path;
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use self::tally::Tally;
@@ -22,6 +23,7 @@ use kubetide_core::engine::{Exit, Failure};
 use kubetide_core::kube::NodeName;
 use kubetide_core::{Problem, abridged, problem};
 use serde::Serialize;
+use tokio::time::timeout;
 
 use crate::binary_name;
 
@@ -99,6 +101,7 @@ pub struct Progress {
     is_under_apply: bool,
     steps_go_to_stdout: Cell<bool>,
     next_id: Cell<usize>,
+    steps_under_way: Cell<usize>,
     warnings: RefCell<Vec<String>>,
     /// On how many hosts each warning has come up.
     hosts_warned: RefCell<BTreeMap<String, usize>>,
@@ -151,7 +154,9 @@ impl Progress {
         let next_line = Cell::new(if self.is_verbose { started } else { started + WAIT_GRACE });
         let activity = Activity { progress: self, info, started, next_line };
         self.emit(&Event::Started(&activity.info));
+        self.steps_under_way.update(|count| count + 1);
         let result = work(&activity).await;
+        self.steps_under_way.update(|count| count - 1);
         let (step, seconds) = (&activity.info, activity.seconds());
         self.emit(&if result.is_ok() {
             Event::Finished { step, seconds }
@@ -159,6 +164,38 @@ impl Progress {
             Event::Failed { step, seconds }
         });
         result
+    }
+
+    /// Looking is usually too quick for a line. It becomes a step once it has been silent for long,
+    /// as when an API server has lost its quorum.
+    pub async fn observation<T, E>(
+        &self,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
+        self.step_if_silent(WAIT_REMINDER, Box::pin(work)).await
+    }
+
+    async fn step_if_silent<T, E>(
+        &self,
+        patience: Duration,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
+        let (mut work, mut last_id) = (pin!(work), None);
+        while self.steps_under_way.get() > 0 || last_id != Some(self.next_id.get()) {
+            last_id = Some(self.next_id.get());
+            if let Ok(result) = timeout(patience, &mut work).await {
+                return result;
+            }
+        }
+        let remind = async |activity: &Activity<'_>| loop {
+            match timeout(WAIT_GRACE, &mut work).await {
+                Ok(result) => return result,
+                Err(_) => {
+                    activity.waiting("a server is slow to answer; kubetide doctor says which")
+                }
+            }
+        };
+        self.step("observe", "check", "look at this host and the cluster".into(), remind).await
     }
 
     /// Each round plans its warnings again; the user reads them once.
@@ -292,4 +329,35 @@ pub fn send(path: &Path) -> Result<(), Problem> {
     let sent = File::open(path).and_then(|mut file| std::io::copy(&mut file, &mut stdout));
     sent.and_then(|_| stdout.flush())
         .map_err(|error| problem!(Io, "cannot write to standard output: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_long_and_silent_observation_becomes_a_step() -> Result<(), ()> {
+        const PATIENCE: Duration = Duration::from_millis(1);
+        let progress = Progress::default();
+        let pause = async || {
+            tokio::time::sleep(20 * PATIENCE).await;
+            Ok::<_, ()>(())
+        };
+        progress.step_if_silent(PATIENCE, async { Ok::<_, ()>(()) }).await?;
+        assert_eq!(progress.next_id.get(), 0);
+
+        let own_step = progress.step("check-node", "remove", "ask".into(), async |_| pause().await);
+        progress.step_if_silent(PATIENCE, own_step).await?;
+        assert_eq!(progress.next_id.get(), 1);
+
+        let until_shown = async {
+            while progress.steps_under_way.get() == 0 {
+                pause().await?;
+            }
+            Ok::<_, ()>(())
+        };
+        progress.step_if_silent(PATIENCE, until_shown).await?;
+        assert_eq!(progress.next_id.get(), 2);
+        Ok(())
+    }
 }
