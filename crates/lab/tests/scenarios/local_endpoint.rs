@@ -89,7 +89,15 @@ fn nodes_on_four_subnets_outlive_each_control_plane() -> Result<()> {
         succeed(w1, "kubetide agent install --api-server 198.18.2.221")?;
         await_renewals(cp2, &[w1])?;
         succeed(w1, "kubetide reset --yes")?;
-        witness::assert_clean(w1)
+        witness::assert_clean(w1)?;
+
+        // A server without a quorum would only keep cp2's kubelet from starting etcd.
+        cp3.power_off()?;
+        cp2.sh("systemctl stop kubelet; pkill -KILL -x 'etcd|kube-apiserver'")?;
+        let answer = format!("(curl -sSkm 5 https://{LOCAL}/version 2>&1 || true)");
+        eventually(cp2, &format!("{answer} | grep 'alert internal error'"))?;
+        cp2.sh("systemctl start kubelet")?;
+        await_renewals(cp2, &[cp2])
     })
 }
 

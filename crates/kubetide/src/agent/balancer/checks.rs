@@ -1,5 +1,5 @@
-//! Chooses the API server. Connections are closed only for one that has just proved better, so
-//! trouble that all have, such as an etcd election, moves nobody.
+//! Chooses the API server. Connections are closed only for one that has just proved better, or for
+//! the host's own, so trouble that all have, such as an etcd election, moves no worker.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -56,25 +56,44 @@ impl Checks {
     }
 
     async fn leave_dead_servers(&self) {
-        let is_alive = async |server| self.passes(server, READYZ_WITHOUT_ETCD, SLOW_TIMEOUT).await;
-        let is_open =
-            async |server| matches!(timeout(TIMEOUT, TcpStream::connect(server)).await, Ok(Ok(_)));
         loop {
             let current = self.current();
             if !OptionFuture::from(current.map(|it| self.passes(it, READYZ_WITHOUT_ETCD, TIMEOUT)))
                 .await
                 .unwrap_or(false)
             {
-                let candidates = self.candidates(current);
-                // With an expired CA, say, no probe can pass, and yet a server is of use.
-                let next = match first(&candidates, is_alive).await {
-                    None => first(&candidates, is_open).await,
-                    found => found,
+                let next = match admin::local_api() {
+                    Some(_) => self.ready_or_own(current).await,
+                    None => self.any_alive(current).await,
                 };
                 self.switch(current, next, "the last one has failed");
             }
             let _ = timeout(INTERVAL, self.route.doubt.notified()).await;
         }
+    }
+
+    /// Without a quorum a server lets each request hang for a minute, and the kubelet would start
+    /// no static pod meanwhile, not even the etcd member that the quorum lacks.
+    async fn ready_or_own(&self, current: Option<SocketAddr>) -> Option<SocketAddr> {
+        let is_ready = async |server| self.is_ready(server).await;
+        first(&self.candidates(current), is_ready).await.or_else(admin::local_api)
+    }
+
+    /// A worker does not wait out an etcd election.
+    async fn any_alive(&self, current: Option<SocketAddr>) -> Option<SocketAddr> {
+        let is_alive = async |server| self.passes(server, READYZ_WITHOUT_ETCD, SLOW_TIMEOUT).await;
+        let is_open =
+            async |server| matches!(timeout(TIMEOUT, TcpStream::connect(server)).await, Ok(Ok(_)));
+        let candidates = self.candidates(current);
+        match first(&candidates, is_alive).await {
+            // With an expired CA, say, no probe can pass, and yet a server is of use.
+            None => first(&candidates, is_open).await,
+            found => found,
+        }
+    }
+
+    async fn is_ready(&self, server: SocketAddr) -> bool {
+        self.passes(server, "/readyz", SLOW_TIMEOUT).await
     }
 
     async fn seek_better_servers(&self) {
@@ -93,7 +112,7 @@ impl Checks {
 
     async fn compare(&self) {
         let Some(current) = self.current() else { return };
-        let is_ready = async |server| self.passes(server, "/readyz", SLOW_TIMEOUT).await;
+        let is_ready = async |server| self.is_ready(server).await;
         let better = self.servers.borrow().better_than(current, admin::local_api(), self.turn);
         if let Some(next) = first(&better, is_ready).await {
             self.switch(
@@ -102,7 +121,7 @@ impl Checks {
                 "the last one is leaving, or this one is the host's own",
             );
         } else if !is_ready(current).await {
-            let next = first(&self.candidates(Some(current)), is_ready).await;
+            let next = self.ready_or_own(Some(current)).await;
             self.switch(Some(current), next, "the last one is not ready");
         }
     }
