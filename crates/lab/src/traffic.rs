@@ -12,7 +12,7 @@ use serde_json::json;
 use tokio::sync::oneshot;
 
 use crate::cluster::TIMEOUT;
-use crate::{Host, Lab};
+use crate::{Host, Lab, wait_for};
 
 const ADMIN_CONF: &str = "/etc/kubernetes/admin.conf";
 const WRITES: &str = "/api/v1/namespaces/default/configmaps";
@@ -172,7 +172,8 @@ impl Traffic {
 
     fn check_writes(&mut self, admin: &Host) -> Result<()> {
         self.await_answer()?;
-        let listed = admin.kubectl(["get", "configmaps", "-oname"])?;
+        let list = || admin.kubectl(["get", "configmaps", "-oname"]).map(Some);
+        let listed = wait_for("the ConfigMaps", TIMEOUT, list)?;
         let listed: BTreeSet<_> =
             listed.lines().filter_map(|line| line.strip_prefix("configmap/")).collect();
         let names = self.received.iter().map(|answer| written(answer.number));

@@ -12,6 +12,7 @@ use crate::cluster::Tool;
 pub(super) struct Comparison {
     /// For each kind of work, kubetide's runs and then kubeadm's.
     times: BTreeMap<&'static str, [Vec<Duration>; 2]>,
+    floors: BTreeMap<&'static str, Vec<Duration>>,
     peaks_in_kb: BTreeMap<&'static str, [u64; 2]>,
 }
 
@@ -33,6 +34,10 @@ impl Comparison {
         self.times.entry(work).or_default()[column(tool)].push(took);
     }
 
+    pub fn add_floor(&mut self, work: &'static str, floor: Option<Duration>) {
+        floor.into_iter().for_each(|it| self.floors.entry(work).or_default().push(it));
+    }
+
     pub fn add_peak(&mut self, work: &'static str, tool: Tool, kilobytes: u64) {
         let peak = &mut self.peaks_in_kb.entry(work).or_default()[column(tool)];
         *peak = kilobytes.max(*peak);
@@ -44,6 +49,10 @@ impl Comparison {
                 summarise(&format!("{} {work}", tool.program()), times[column(tool)].clone())
             });
             println!("kubetide takes {:.2} of kubeadm's time", ours.div_duration_f64(theirs));
+            if let Some(floors) = self.floors.get(work) {
+                let floor = summarise("of which it waits for other programs", floors.clone());
+                println!("which is {:.2} of kubeadm's time", floor.div_duration_f64(theirs));
+            }
             if let Some([ours, theirs]) = self.peaks_in_kb.get(work) {
                 println!("and at most {} MB of memory, against {} MB", ours / 1000, theirs / 1000);
             }

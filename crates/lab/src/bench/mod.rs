@@ -9,6 +9,7 @@ mod maintain;
 mod nodes;
 mod prepare;
 mod routed_networks;
+mod timing;
 mod upgrade;
 
 use std::num::NonZeroUsize;

@@ -1,9 +1,8 @@
 //! `init`, `join` and `reset`, beside real kubeadm's.
 
-use std::time::{Duration, Instant};
+use anyhow::Result;
 
-use anyhow::{Context, Result};
-
+use super::timing::Timing;
 use super::{Comparison, runs, summarise};
 use crate::cluster::{self, CONFIG, TIMEOUT, Tool};
 use crate::fixtures::{KubeadmConfig, PodNetwork};
@@ -11,14 +10,14 @@ use crate::{Host, Lab, wait_for, witness};
 
 pub(super) const ENDPOINT: &str = "198.18.0.11:6443";
 const PODS: u32 = 50;
-const PEAK_FILE: &str = "/run/peak-memory";
 
 pub fn beside_kubeadm(lab: &Lab) -> Result<()> {
     Comparison::of(|tool, results| {
         let [cp1, cp2, w1] = &lab.hosts([("cp1", 11), ("cp2", 12), ("w1", 21)])?;
         let mut measure = |work, host, argv: &[String], done: &dyn Fn() -> Result<()>| {
-            let (took, peak) = run_timed(host, argv, done)?;
+            let Timing { took, floor, peak } = Timing::of(tool, host, argv, done)?;
             results.add_time(work, tool, took);
+            results.add_floor(work, floor);
             results.add_peak(work, tool, peak);
             anyhow::Ok(())
         };
@@ -43,9 +42,9 @@ pub fn beside_kubeadm(lab: &Lab) -> Result<()> {
 pub fn join_after_init(lab: &Lab) -> Result<()> {
     Comparison::of(|tool, results| {
         let [cp1, w1] = &lab.hosts([("cp1", 11), ("w1", 21)])?;
-        let (init, _) = run_timed(cp1, &init_command(tool, cp1)?, &|| Ok(()))?;
+        let init = Timing::of(tool, cp1, &init_command(tool, cp1)?, &|| Ok(()))?.took;
         let join = cluster::join_command(tool, cp1)?;
-        let (join, _) = run_timed(w1, &join, &|| await_node(cp1, w1))?;
+        let join = Timing::of(tool, w1, &join, &|| await_node(cp1, w1))?.took;
         results.add_time("worker join right after init", tool, join);
         results.add_time("init and that join", tool, init + join);
         [cp1, w1].into_iter().try_for_each(Host::remove)
@@ -62,7 +61,8 @@ pub fn reset_by_pods(lab: &Lab) -> Result<()> {
             let w1 = lab.host("w1", 21)?;
             cluster::join(Tool::Kubetide, cp1, &w1)?;
             fill(cp1, &w1, pods)?;
-            let (took, _) = run_timed(&w1, &reset_command(Tool::Kubetide), &|| Ok(()))?;
+            let command = reset_command(Tool::Kubetide);
+            let took = Timing::of(Tool::Kubetide, &w1, &command, &|| Ok(()))?.took;
             witness::assert_clean(&w1)?;
             cp1.kubectl(["delete", "deployment/web"])?;
             cp1.sh("kubetide remove w1 --yes --powered-off")?;
@@ -113,18 +113,4 @@ fn fill(control_plane: &Host, worker: &Host, pods: u32) -> Result<()> {
     settle(control_plane)?;
     cluster::start_pods(control_plane, "web", worker, pods)?;
     cluster::await_pods(control_plane, "web", pods as usize).map(drop)
-}
-
-/// Gives the time until the command has ended and `done` has returned, and its peak memory in kB.
-fn run_timed(
-    host: &Host,
-    argv: &[String],
-    done: &dyn Fn() -> Result<()>,
-) -> Result<(Duration, u64)> {
-    let meter = ["busybox", "time", "-f", "%M", "-o", PEAK_FILE].map(String::from);
-    let started = Instant::now();
-    host.run([&meter, argv].concat())?.ok()?;
-    done()?;
-    let took = started.elapsed();
-    Ok((took, host.read(PEAK_FILE)?.trim().parse().context("`time` gave no peak memory")?))
 }

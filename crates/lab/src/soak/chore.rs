@@ -133,7 +133,9 @@ impl Chore {
     /// What the manual asks of the operator once the command has succeeded.
     pub(super) fn follow_up(self, host: &Host) -> Result<()> {
         if matches!(self, Self::RotateServiceAccountKey | Self::RotateCa) {
-            host.kubectl("delete pods -A -l !tier --wait=false".split(' '))?;
+            // So many pods start at once that the lab's two cores may let the VIP lapse.
+            let server = format!("--server=https://{}:6443", host.address());
+            host.kubectl([&server, "delete", "pods", "-A", "-l", "!tier", "--wait=false"])?;
         }
         Ok(())
     }

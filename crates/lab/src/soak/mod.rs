@@ -196,7 +196,8 @@ fn assert_as_planned(site: &Site, roles: &Roles) -> Result<()> {
         site::assert_balancer_knows(node, &planes)?;
     }
     let nodes = |selector: &str| {
-        planes[0].kubectl(["get", "nodes", "-l", selector, "-ojsonpath={.items[*].metadata.name}"])
+        let get = ["get", "nodes", "-l", selector, "-ojsonpath={.items[*].metadata.name}"];
+        wait_for("the Nodes", TIMEOUT, || planes[0].kubectl(get).map(Some))
     };
     for (what, found, role) in [
         ("etcd's members", cluster::members(planes[0])?, Role::ControlPlane),
